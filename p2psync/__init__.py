@@ -1,0 +1,68 @@
+"""Lossless sparse weight sync for RL post-training, over a libp2p swarm."""
+
+import importlib
+from typing import TYPE_CHECKING
+
+from p2psync.errors import (
+    CheckpointError,
+    Error,
+    FormatError,
+    HomeError,
+    HomeInUseError,
+    InviteError,
+    MismatchError,
+    NetworkError,
+    NodeError,
+    NoRoomError,
+    NotReadyError,
+    UsageError,
+    WaitTimeoutError,
+)
+
+if TYPE_CHECKING:
+    from p2psync.client.patches import apply, diff
+    from p2psync.client.publisher import Publisher
+    from p2psync.client.subscriber import Subscriber
+    from p2psync.protocol.records import Position
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "CheckpointError",
+    "Error",
+    "FormatError",
+    "HomeError",
+    "HomeInUseError",
+    "InviteError",
+    "MismatchError",
+    "NetworkError",
+    "NoRoomError",
+    "NodeError",
+    "NotReadyError",
+    "Position",
+    "Publisher",
+    "Subscriber",
+    "UsageError",
+    "WaitTimeoutError",
+    "apply",
+    "diff",
+]
+
+# Loaded on first use: torch and numba take seconds to import, and the command line often needs neither.
+_MODULES = {
+    "Position": "p2psync.protocol.records",
+    "Publisher": "p2psync.client.publisher",
+    "Subscriber": "p2psync.client.subscriber",
+    "apply": "p2psync.client.patches",
+    "diff": "p2psync.client.patches",
+}
+
+
+def __getattr__(name: str) -> object:
+    if name not in _MODULES:
+        raise AttributeError(f"module 'p2psync' has no attribute {name!r}")
+    return getattr(importlib.import_module(_MODULES[name]), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

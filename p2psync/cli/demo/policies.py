@@ -1,0 +1,128 @@
+"""The models that the demo trains: any chat model from Transformers, or a toy that needs only torch."""
+
+import importlib.util
+from abc import ABC, abstractmethod
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from p2psync.errors import CheckpointError, UsageError
+
+
+class Policy(ABC):
+    model: nn.Module
+    stop_token: int
+    learning_rate: float
+
+    @abstractmethod
+    def prompt(self, left: int, right: int) -> list[int]:
+        """Tokens that ask for the sum of two numbers."""
+
+    @abstractmethod
+    def text(self, tokens: list[int]) -> str: ...
+
+    @abstractmethod
+    def logits(self, tokens: torch.Tensor, last: int, cache: Any = None) -> tuple[torch.Tensor, Any]:
+        """For the `last` positions of each row; and what speeds up a next call with one more token."""
+
+    @torch.no_grad()
+    def sample(self, prompt: list[int], count: int, length: int, greedy: bool = False) -> torch.Tensor:
+        tokens, cache = torch.tensor([prompt] * count), None
+        for _ in range(length):
+            logits, cache = self.logits(tokens, 1, cache)
+            chances = logits[:, -1].float().softmax(-1)
+            chosen = chances.argmax(-1, keepdim=True) if greedy else torch.multinomial(chances, 1)
+            tokens = torch.cat([tokens, chosen], 1)
+        return tokens[:, len(prompt) :]
+
+    def answer(self, completion: torch.Tensor) -> str:
+        tokens: list[int] = completion.tolist()
+        return self.text(tokens[: tokens.index(self.stop_token)] if self.stop_token in tokens else tokens)
+
+
+class TransformersPolicy(Policy):
+    learning_rate = 3e-6
+
+    def __init__(self, folder: Path, dtype: torch.dtype, with_weights: bool) -> None:
+        import transformers
+
+        transformers.logging.set_verbosity_error()
+        transformers.logging.disable_progress_bar()
+        models: Any = transformers.AutoModelForCausalLM
+        try:
+            self._tokenizer: Any = transformers.AutoTokenizer.from_pretrained(folder)
+            if with_weights:
+                self.model = models.from_pretrained(folder, dtype=dtype)
+            else:
+                self.model = models.from_config(transformers.AutoConfig.from_pretrained(folder), dtype=dtype)
+        except (OSError, ValueError) as error:
+            cause = str(error).strip().partition("\n")[0]
+            raise CheckpointError(f"Transformers cannot load {folder} as a causal language model: {cause}") from error
+        self.model.eval()
+        self.stop_token = self._tokenizer.eos_token_id
+
+    def prompt(self, left: int, right: int) -> list[int]:
+        text = f"{left} + {right} ="
+        if self._tokenizer.chat_template:
+            chat = [{"role": "user", "content": f"What is {left} + {right}?"}]
+            text = self._tokenizer.apply_chat_template(chat, tokenize=False, add_generation_prompt=True) + text
+        return list(self._tokenizer.encode(text, add_special_tokens=False))
+
+    def text(self, tokens: list[int]) -> str:
+        return str(self._tokenizer.decode(tokens, skip_special_tokens=True))
+
+    def logits(self, tokens: torch.Tensor, last: int, cache: Any = None) -> tuple[torch.Tensor, Any]:
+        unseen = tokens if cache is None else tokens[:, -1:]
+        result = self.model(unseen, past_key_values=cache, use_cache=not torch.is_grad_enabled(), logits_to_keep=last)
+        return result.logits[:, -last:], result.past_key_values
+
+
+class _ToyModel(nn.Module):
+    def __init__(self, symbols: int, width: int = 256, layers: int = 4) -> None:
+        super().__init__()
+        self.embed, self.place = nn.Embedding(symbols, width), nn.Embedding(32, width)
+        self.blocks = nn.ModuleList(
+            nn.TransformerEncoderLayer(width, 4, 4 * width, 0.0, batch_first=True, norm_first=True, bias=False)
+            for _ in range(layers)
+        )
+        self.norm, self.head = nn.LayerNorm(width), nn.Linear(width, symbols, bias=False)
+        self.head.weight = self.embed.weight
+        for weight in self.parameters():
+            if weight.dim() > 1:
+                nn.init.normal_(weight, std=0.01 if weight is self.embed.weight else 0.04)
+
+    def forward(self, tokens: torch.Tensor) -> torch.Tensor:
+        length = tokens.shape[1]
+        hidden = self.embed(tokens) + self.place.weight[:length]
+        future = torch.ones(length, length, dtype=torch.bool).triu(1)
+        for block in self.blocks:
+            hidden = block(hidden, future, is_causal=True)
+        logits: torch.Tensor = self.head(self.norm(hidden))
+        return logits
+
+
+class ToyPolicy(Policy):
+    """Three million random weights that read and write single characters."""
+
+    _SYMBOLS = "0123456789+=."
+    stop_token = _SYMBOLS.index(".")
+    learning_rate = 1e-6
+
+    def __init__(self, dtype: torch.dtype) -> None:
+        self.model = _ToyModel(len(self._SYMBOLS)).to(dtype)
+
+    def prompt(self, left: int, right: int) -> list[int]:
+        return [self._SYMBOLS.index(symbol) for symbol in f"{left}+{right}="]
+
+    def text(self, tokens: list[int]) -> str:
+        return "".join(self._SYMBOLS[token] for token in tokens)
+
+    def logits(self, tokens: torch.Tensor, last: int, cache: Any = None) -> tuple[torch.Tensor, Any]:
+        return self.model(tokens)[:, -last:], None
+
+
+def require_transformers() -> None:
+    if importlib.util.find_spec("transformers") is None:
+        raise UsageError("the demo needs Transformers for a real model: run 'pip install transformers', or use --tiny")

@@ -1,0 +1,117 @@
+"""The demo's trainer, and its table."""
+
+import time
+from contextlib import ExitStack, closing
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import torch
+
+import p2psync
+from p2psync.cli import output
+from p2psync.cli.demo.digest import model_digest
+from p2psync.cli.demo.follower import LOOPBACK, PATIENCE_SECONDS, QUESTION, Applied, Follower, Orders
+from p2psync.cli.demo.grpo import Trainer
+from p2psync.cli.demo.policies import Policy, ToyPolicy, TransformersPolicy, require_transformers
+from p2psync.cli.units import parse_share
+from p2psync.client.checkpoints import locate
+from p2psync.codec.warmup import warm_up
+from p2psync.protocol.invite import Invite
+
+_COLUMNS = "{:>4} {:>6} {:>8} {:>8} {:>8} {:>7} {:>9} {:>6}  {:<4} {:<4} {:<4}"
+_HEADINGS = ("step", "reward", "changed", "patch", "dense", "ratio", "last node", "resent", "A", "B", "C")
+
+
+def run_demo(model: str | None, loss_text: str, steps: int) -> None:
+    started, loss = time.monotonic(), parse_share(loss_text, "--loss")
+    if loss > 0.5:
+        raise p2psync.UsageError("--loss can be at most 50%")
+    if model is not None:
+        require_transformers()
+    folder = None if model is None else locate(model)
+    with ExitStack() as stack:
+        homes = Path(stack.enter_context(TemporaryDirectory(prefix="p2psync-demo-")))
+        followers = [stack.enter_context(closing(Follower(name))) for name in "ABC"]
+        with output.bar("Loading the model and compiling the kernels"):
+            warm_up()
+            torch.manual_seed(0)
+            policy = ToyPolicy(torch.float32) if folder is None else TransformersPolicy(folder, torch.float32, True)
+        publisher = p2psync.Publisher(homes / "trainer", LOOPBACK, dtype="bfloat16", files=folder, linger=0, loss=loss)
+        demo = _Demo(policy, stack.enter_context(publisher), homes, loss)
+        output.say(f"GRPO on {model or 'a toy model'}, with fp32 masters")
+        demo.run(followers, steps)
+    output.say(f"Every node was identical to the trainer at every step. That took {time.monotonic() - started:.0f} s.")
+
+
+class _Demo:
+    def __init__(self, policy: Policy, publisher: p2psync.Publisher, homes: Path, loss: float) -> None:
+        self._policy, self._publisher, self._homes, self._loss = policy, publisher, homes, loss
+        self._weights = sum(parameter.numel() for parameter in policy.model.parameters())
+        self._joined: list[Follower] = []
+        self._results: list[Applied] = []
+
+    def run(self, followers: list[Follower], steps: int) -> None:
+        *early, late = followers
+        late_step, trainer = (steps + 1) // 2, Trainer(self._policy)
+        output.say("Nodes A, B and C each hold a live bf16 model, hashed against the trainer's.")
+        output.say(f"C joins at step {late_step}, and is given only the address of A.")
+        with output.bar("Starting the nodes") as progress:
+            addresses_of_first, _ = self._join(early, self._publisher.invite, [])
+            output.say(_COLUMNS.format(*_HEADINGS))
+            self._share(0, None)
+            for step in range(1, steps + 1):
+                progress.set(f"Training step {step}", step - 1, steps)
+                reward = trainer.step()
+                if step == late_step:
+                    invite = Invite.decode(self._publisher.invite).with_addresses([]).encode()
+                    self._join([late], invite, addresses_of_first)
+                self._share(step, reward)
+        answers = ", ".join(
+            f"{node.name} {result.answer!r}" for node, result in zip(followers, self._results, strict=True)
+        )
+        output.say(f"Asked {QUESTION[0]} + {QUESTION[1]}, the nodes answer: {answers}")
+        if self._loss:
+            counters = [self._publisher.status()["counters"], *(result.counters for result in self._results)]
+            dropped, corrupted = (sum(node[name] for node in counters) for name in ("loss_dropped", "loss_corrupted"))
+            output.say(
+                f"The network dropped {dropped} chunks and corrupted {corrupted}: {self._resent()} retransmissions."
+            )
+
+    def _join(self, followers: list[Follower], invite: str, peers: list[str]) -> list[list[str]]:
+        """Returns their addresses, once they hold what has been published so far."""
+        is_toy = isinstance(self._policy, ToyPolicy)
+        for follower in followers:
+            follower.send(Orders(invite, str(self._homes / follower.name), peers, is_toy, self._loss))
+        addresses = [follower.receive(list[str]) for follower in followers]
+        self._joined += followers
+        self._publisher.wait(nodes=len(self._joined), timeout=PATIENCE_SECONDS)
+        return addresses
+
+    def _share(self, step: int, reward: float | None) -> None:
+        publisher, resent_before, started = self._publisher, self._resent(), time.monotonic()
+        version = publisher.publish(self._policy.model, step=step)
+        publisher.wait(version, nodes=len(self._joined), timeout=PATIENCE_SECONDS)
+        seconds, patch = time.monotonic() - started, publisher.status()["patch"]
+        for follower in self._joined:
+            follower.send(version)
+        expected = model_digest(self._policy.model)
+        self._results = [follower.receive(Applied) for follower in self._joined]
+        verdicts = [
+            "same" if (result.version, result.digest) == (version, expected) else "DIFF" for result in self._results
+        ]
+        row = (
+            step,
+            "-" if reward is None else f"{reward:.2f}",
+            f"{patch['changed'] / self._weights:.2%}" if step else "all",
+            output.size(patch["patch_bytes"]),
+            output.size(patch["dense_bytes"]),
+            f"{patch['dense_bytes'] / patch['patch_bytes']:.{0 if step else 1}f}x",
+            f"{seconds:.2f} s",
+            self._resent() - resent_before,
+        )
+        output.say(_COLUMNS.format(*row, *[*verdicts, "-"][:3]).rstrip())
+        if "DIFF" in verdicts:
+            raise p2psync.MismatchError(f"a node's model differs from the trainer's at step {step}")
+
+    def _resent(self) -> int:
+        return sum(result.counters["retransmissions"] for result in self._results)

@@ -1,0 +1,35 @@
+"""`init` and `invite`."""
+
+from pathlib import Path
+
+from p2psync.cli.output import say
+from p2psync.errors import HomeError
+from p2psync.node.listening import DEFAULT_PORT, EVERYWHERE, address_of, dialable, open_port
+from p2psync.protocol.addresses import parse_dialable
+from p2psync.store.home import Home
+
+
+def make_swarm(path: Path, addresses: list[str]) -> None:
+    home, chosen = Home(path), list(map(parse_dialable, addresses))
+    home.lock()
+    if home.invite() is not None:
+        raise HomeError(f"{home} already belongs to a swarm: 'p2psync invite' prints its invite")
+    if chosen:
+        carried = chosen
+        home.save_addresses("addresses", chosen)
+    else:
+        with open_port(EVERYWHERE, DEFAULT_PORT) as listener:
+            carried = dialable([address_of(listener)])
+    home.save_port(carried[0].port)
+    invite, _ = home.own_swarm()
+    home.save_invite(invite.with_addresses(carried))
+    say(f"Made a swarm at {', '.join(map(str, carried))}")
+    say(f"Its invite is {home / 'invite'}. Keep it secret: whoever has it can read the weights.")
+
+
+def print_invite(path: Path, addresses: list[str]) -> None:
+    home, chosen = Home(path), list(map(parse_dialable, addresses))
+    invite = home.invite() if home.exists() else None
+    if invite is None:
+        raise HomeError(f"{home} belongs to no swarm: 'p2psync init' or 'p2psync publish' makes one")
+    say((invite.with_addresses(chosen) if chosen else invite).encode())

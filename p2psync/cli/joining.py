@@ -1,0 +1,70 @@
+"""`join`."""
+
+import time
+from contextlib import closing, nullcontext
+from pathlib import Path
+
+from p2psync.cli.narration import Narrator, describe_listening
+from p2psync.cli.network_flags import NetworkFlags
+from p2psync.cli.output import Bar, bar, complain, say
+from p2psync.cli.stopping import until_stopped
+from p2psync.client.session import Session
+from p2psync.client.subscriber import join, why_behind
+from p2psync.client.typed_input import read_invite
+from p2psync.codec.pool import available_threads
+from p2psync.errors import WaitTimeoutError
+from p2psync.node.ipc import Status
+from p2psync.store.export import OutFolder
+
+
+def run_join(
+    invite: str | None,
+    home: Path,
+    base: str | None,
+    out: Path | None,
+    until: int | None,
+    timeout: float | None,
+    network: NetworkFlags,
+) -> None:
+    decoded = read_invite(invite)  # read once: it may be a pipe
+    folder = None if out is None else OutFolder(out)
+    with (
+        until_stopped() if until is None else nullcontext(),
+        closing(join(decoded.encode(), home, network.listen, network.peers, base, may_attach=False)) as session,
+    ):
+        say(describe_listening(session.status().addresses))
+        if not (decoded.addresses or network.peers):
+            complain("the invite names no address, and no --peer was given; waiting to be dialled")
+        with bar("Joining") as progress:
+            _follow(session, folder, until, timeout, progress)
+
+
+def _follow(
+    session: Session, folder: OutFolder | None, until: int | None, timeout: float | None, progress: Bar
+) -> None:
+    started, narrator, written, goal = time.monotonic(), Narrator(), 0, until or 1
+    for status in session.watch(None):
+        if status.failure is not None and status.version < (until or status.version + 1):
+            raise status.failure.as_error()
+        narrator.tell(status)
+        _show_progress(status, progress)
+        if folder is not None and status.version > written:
+            progress.set(f"Writing {folder.current}")
+            with session.lease() as lease:
+                assert lease.weights is not None
+                written = lease.position.version
+                folder.switch_to(written, lease.weights, available_threads())
+            say(f"{folder.current} is version {written}")
+        if until is not None and status.version >= until:
+            return
+        if timeout is not None and status.version < goal and time.monotonic() - started > timeout:
+            raise WaitTimeoutError(f"version {goal} did not come within {timeout:g} s: {why_behind(status)}")
+
+
+def _show_progress(status: Status, progress: Bar) -> None:
+    if status.segments_missing:
+        progress.set("Fetching the weights", status.segments - status.segments_missing, status.segments)
+    elif status.patch_bytes_wanted:
+        progress.set("Fetching a patch", status.patch_bytes_here, status.patch_bytes_wanted)
+    else:
+        progress.set(None if status.version else "Waiting for the first version")

@@ -1,0 +1,187 @@
+"""The commands and their flags. Each imports its work when it runs, which keeps `--help` quick."""
+
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+import p2psync
+from p2psync.cli.stopping import stop_on_signals
+
+DEFAULT_HOME = Path("~/.p2psync")
+DEMO_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+app = typer.Typer(
+    help="Send a trainer's new weights to its inference nodes as sparse, signed patches, bit for bit.",
+    no_args_is_help=True,
+    add_completion=False,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+)
+
+HomeOption = Annotated[
+    Path, typer.Option("--home", metavar="DIR", envvar="P2PSYNC_HOME", help="The node's keys and weights.")
+]
+Listen = Annotated[
+    list[str] | None,
+    typer.Option(metavar="ADDR", help="Accept peers here; 'none' only dials out. Default: every interface."),
+]
+Peer = Annotated[list[str] | None, typer.Option(metavar="ADDR", help="A node to dial. Repeatable.")]
+PeerFile = Annotated[Path | None, typer.Option(metavar="FILE", help="A file of addresses to dial.")]
+InviteAddress = Annotated[
+    list[str] | None, typer.Option(metavar="ADDR", help="An address for the invite to carry. Repeatable.")
+]
+Threads = Annotated[int | None, typer.Option(min=1, metavar="N", help="Default: one for each core.")]
+Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+Old = Annotated[str, typer.Argument(metavar="OLD", help="A checkpoint: a folder, a file or a hub id.")]
+Patch = Annotated[Path, typer.Argument(metavar="PATCH", help="A file that diff wrote.")]
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        print(f"p2psync {p2psync.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Print the version.")
+    ] = False,
+) -> None:
+    """Only here to carry --version."""
+
+
+@app.command()
+def demo(
+    model: Annotated[str, typer.Option(metavar="NAME", help="A hub id or a folder.")] = DEMO_MODEL,
+    tiny: Annotated[bool, typer.Option("--tiny", help="Train a toy model, which needs no download.")] = False,
+    loss: Annotated[str, typer.Option(metavar="SHARE", help="Drop or corrupt this share of chunks, like 5%.")] = "0",
+    steps: Annotated[int, typer.Option(min=1, metavar="N", help="Training steps.")] = 6,
+) -> None:
+    """Run real GRPO steps, with a local swarm of three."""
+    from p2psync.cli.demo.run import run_demo
+
+    run_demo(None if tiny else model, loss, steps)
+
+
+@app.command()
+def init(home: HomeOption = DEFAULT_HOME, address: InviteAddress = None) -> None:
+    """Make a swarm, and write its invite to DIR/invite."""
+    from p2psync.cli.inviting import make_swarm
+
+    make_swarm(home, address or [])
+
+
+@app.command()
+def invite(home: HomeOption = DEFAULT_HOME, address: InviteAddress = None) -> None:
+    """Print the swarm's invite, which is a secret."""
+    from p2psync.cli.inviting import print_invite
+
+    print_invite(home, address or [])
+
+
+@app.command()
+def publish(
+    checkpoints: Annotated[
+        list[str] | None, typer.Argument(metavar="CHECKPOINT...", help="Folders, files or hub ids, in order.")
+    ] = None,
+    home: HomeOption = DEFAULT_HOME,
+    watch: Annotated[Path | None, typer.Option(metavar="DIR", help="Publish checkpoints as they appear here.")] = None,
+    dtype: Annotated[str | None, typer.Option(metavar="TYPE", help="Cast floats to this, like bfloat16.")] = None,
+    listen: Listen = None,
+    peer: Peer = None,
+    peers: PeerFile = None,
+) -> None:
+    """Publish checkpoints, and keep serving them.
+
+    If a node already runs in the home, hand them to it and exit.
+    """
+    from p2psync.cli.network_flags import read_network_flags
+    from p2psync.cli.publishing import run_publish
+
+    run_publish(checkpoints or [], home, watch, dtype, read_network_flags(listen, peer, peers))
+
+
+@app.command()
+def join(
+    invite: Annotated[
+        str | None, typer.Argument(metavar="INVITE", help="A file, or the text. Default: $P2PSYNC_INVITE.")
+    ] = None,
+    home: HomeOption = DEFAULT_HOME,
+    base: Annotated[str | None, typer.Option(metavar="MODEL", help="Skip downloading what matches this.")] = None,
+    out: Annotated[Path | None, typer.Option(metavar="DIR", help="Keep a checkpoint at DIR/current.")] = None,
+    until: Annotated[int | None, typer.Option(min=1, metavar="N", help="Exit at version N or later.")] = None,
+    timeout: Annotated[
+        float | None, typer.Option(min=0, metavar="S", help="Fail if version N, or any, takes longer.")
+    ] = None,
+    listen: Listen = None,
+    peer: Peer = None,
+    peers: PeerFile = None,
+) -> None:
+    """Follow a swarm."""
+    from p2psync.cli.joining import run_join
+    from p2psync.cli.network_flags import read_network_flags
+
+    run_join(invite, home, base, out, until, timeout, read_network_flags(listen, peer, peers))
+
+
+@app.command()
+def status(
+    home: HomeOption = DEFAULT_HOME,
+    json: Json = False,
+    watch: Annotated[bool, typer.Option("--watch", help="Keep showing it.")] = False,
+) -> None:
+    """Show what the node in a home is doing."""
+    from p2psync.cli.status import show_status
+
+    show_status(home, json, watch)
+
+
+@app.command()
+def diff(
+    old: Old,
+    new: Annotated[str, typer.Argument(metavar="NEW", help="A later checkpoint.")],
+    output: Annotated[Path, typer.Option("--output", "-o", metavar="PATCH", help="The file to write.")],
+    threads: Threads = None,
+) -> None:
+    """Write the patch from one checkpoint to another."""
+    from p2psync.cli.offline import run_diff
+
+    run_diff(old, new, output, threads)
+
+
+@app.command()
+def apply(
+    old: Old,
+    patch: Patch,
+    output: Annotated[Path, typer.Option("--output", "-o", metavar="NEW", help="A new folder or .safetensors file.")],
+    threads: Threads = None,
+) -> None:
+    """Write the checkpoint that a patch leads to."""
+    from p2psync.cli.offline import run_apply
+
+    run_apply(old, patch, output, threads)
+
+
+@app.command()
+def inspect(patch: Patch, json: Json = False) -> None:
+    """Check a patch file, and show what it changes."""
+    from p2psync.cli.inspecting import run_inspect
+
+    run_inspect(patch, json)
+
+
+def main() -> None:
+    stop_on_signals()
+    try:
+        app(prog_name="p2psync")
+    except (p2psync.Error, OSError) as error:
+        from p2psync.cli.output import complain
+
+        if isinstance(error, OSError) and error.filename is not None:
+            complain(f"error: {error.filename}: {error.strerror}")
+        else:
+            complain(f"error: {error}")
+        sys.exit(1)

@@ -1,0 +1,71 @@
+"""Talking to the user: bars and tables on a terminal, plain lines anywhere else. Text never counts as markup."""
+
+import sys
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+
+from rich import box, progress
+from rich.console import Console
+from rich.table import Table
+
+console = Console(markup=False, highlight=False, emoji=False)
+
+
+def printable(text: str) -> str:
+    """Names come from files and peers, and must not be able to steer the terminal."""
+    return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in text)
+
+
+def say(line: str) -> None:
+    print(printable(line), flush=True)
+
+
+def complain(line: str) -> None:
+    print(printable(f"p2psync: {line}"), file=sys.stderr, flush=True)
+
+
+def size(count: float) -> str:
+    for unit, scale in [("GB", 1e9), ("MB", 1e6), ("kB", 1e3)]:
+        if count >= scale * 0.9995:
+            return f"{count / scale:.3g} {unit}" if count < 999.5e9 else f"{count / scale:,.0f} {unit}"
+    return f"{count:.0f} B"
+
+
+def table_of(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> Table:
+    table = Table(box=box.SIMPLE_HEAD if console.is_terminal else None, pad_edge=False)
+    for number, heading in enumerate(headings):
+        table.add_column(heading, justify="right" if number else "left", overflow="fold")
+    for row in rows:
+        table.add_row(*(printable(str(cell)) for cell in row))
+    return table
+
+
+def show(table: Table) -> None:
+    """In a file or a pipe, a row is never wrapped."""
+    (console if console.is_terminal else Console(markup=False, highlight=False, emoji=False, width=1000)).print(table)
+
+
+class Bar:
+    """Shows nothing unless stdout is a terminal, and leaves nothing behind."""
+
+    def __init__(self, display: progress.Progress, label: str, total: float | None) -> None:
+        self._display, self._task = display, display.add_task(printable(label), total=total)
+
+    def advance(self, amount: float) -> None:
+        self._display.advance(self._task, amount)
+
+    def set(self, label: str | None, done: float = 0, total: float | None = None) -> None:
+        """No label hides the bar."""
+        self._display.tasks[0].total = total
+        self._display.update(self._task, description=printable(label or ""), completed=done, visible=label is not None)
+
+
+@contextmanager
+def bar(label: str, total: float | None = None) -> Iterator[Bar]:
+    columns = (
+        progress.TextColumn("{task.description}", markup=False),
+        progress.BarColumn(),
+        progress.TaskProgressColumn(),
+    )
+    with progress.Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as display:
+        yield Bar(display, label, total)

@@ -1,0 +1,63 @@
+"""`publish`."""
+
+import warnings
+from pathlib import Path
+
+from p2psync.cli.narration import Narrator, describe_listening
+from p2psync.cli.network_flags import NetworkFlags
+from p2psync.cli.output import bar, complain, say
+from p2psync.cli.stopping import until_stopped
+from p2psync.cli.watching import Watcher
+from p2psync.client.checkpoints import locate, open_checkpoint
+from p2psync.client.connection import ask_status, status_if_running
+from p2psync.client.publisher import Publisher
+from p2psync.errors import CheckpointError, UsageError
+from p2psync.store.home import Home
+
+
+def run_publish(
+    checkpoints: list[str], path: Path, watch: Path | None, dtype: str | None, network: NetworkFlags
+) -> None:
+    home, paths = Home(path), [locate(checkpoint) for checkpoint in checkpoints]
+    for checkpoint in paths:
+        open_checkpoint(checkpoint)  # so that a fault in the last is found before the first is published
+    watcher = None if watch is None else Watcher(watch, home)
+    if not (paths or watcher or (home.exists() and home.root_key())):
+        raise UsageError("there is nothing to publish: name a checkpoint, or a folder to --watch")
+    is_handing_over = status_if_running(home) is not None
+    if is_handing_over and not (paths or watcher):
+        raise home.in_use()
+    with Publisher(path, network.listen, network.peers, dtype) as publisher:
+        narrator = Narrator(publisher.version)
+        if not is_handing_over:
+            say(describe_listening(publisher.addresses))
+            say(f"Workers join with the invite in {home / 'invite'}")
+        for checkpoint in paths:
+            _publish(publisher, checkpoint)
+            narrator.tell(ask_status(home))
+        if is_handing_over and watcher is None:
+            return
+        say("Serving until stopped")
+        with until_stopped():
+            _serve(publisher, home, watcher, narrator)
+
+
+def _publish(publisher: Publisher, checkpoint: Path) -> None:
+    with bar(f"Publishing {checkpoint}"), warnings.catch_warnings(record=True) as caught:
+        publisher.wait(publisher.publish(checkpoint), nodes=0)
+    for warning in caught:
+        complain(str(warning.message).replace("dtype='bfloat16'", "--dtype bfloat16"))
+
+
+def _serve(publisher: Publisher, home: Home, watcher: Watcher | None, narrator: Narrator) -> None:
+    serial = -1
+    while True:
+        status = ask_status(home, serial)
+        narrator.tell(status)
+        serial = status.serial
+        if watcher is not None and (checkpoint := watcher.next_ready()) is not None:
+            try:
+                _publish(publisher, checkpoint)
+            except CheckpointError as error:
+                complain(f"skipped {checkpoint}: {error}")
+            watcher.mark_done(checkpoint)

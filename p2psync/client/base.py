@@ -1,0 +1,46 @@
+"""What a Publisher and a Subscriber have in common."""
+
+from abc import ABC, abstractmethod
+from types import TracebackType
+from typing import Any, Self
+
+import msgspec
+
+from p2psync.client.session import Session
+from p2psync.errors import UsageError
+
+
+class Client(ABC):
+    _session: Session
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None) -> None:
+        self.close()
+
+    @property
+    def addresses(self) -> list[str]:
+        """Where the node listens: multiaddrs that end in its peer id."""
+        return self._session.status().addresses
+
+    def status(self) -> dict[str, Any]:
+        """What `p2psync status --json` prints."""
+        status: dict[str, Any] = msgspec.to_builtins(self._session.status())
+        return status
+
+    @abstractmethod
+    def close(self) -> None:
+        """Stop the node, if this client started it."""
+
+
+def check_count(name: str, value: object) -> int:
+    """Takes numpy's and torch's integers too."""
+    index = getattr(value, "__index__", None)
+    try:
+        number = -1 if index is None or isinstance(value, bool) else int(index())
+    except TypeError:
+        number = -1
+    if not 0 <= number < 1 << 63:
+        raise UsageError(f"{name} must be a whole number from 0 up, not {value!r}")
+    return number

@@ -1,0 +1,104 @@
+"""Comparing new weights with the node's, to get the changes that make the next version."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import NamedTuple
+
+from p2psync.codec.changes import Change, find_change
+from p2psync.codec.dtypes import Array, as_bytes, layout_of
+from p2psync.codec.pool import ordered_map
+from p2psync.codec.table import SEGMENT_BYTES, Entry, Source, Table
+from p2psync.errors import UsageError
+from p2psync.store.changeset import ChangeSet, ChangeWriter, Slot, memory_budget
+from p2psync.store.checkpoint import file_entry
+from p2psync.store.weights import MappedWeights
+
+
+class Piece(NamedTuple):
+    """A tensor or a side file. `read` takes a segment's start and size in bytes, from any thread."""
+
+    entry: Entry
+    read: Callable[[int, int], Array]
+
+    def read_into(self, whole: Array) -> None:
+        for start in range(0, len(whole), SEGMENT_BYTES):
+            whole[start : start + SEGMENT_BYTES] = self.read(start, min(SEGMENT_BYTES, len(whole) - start))
+
+
+class Tie(NamedTuple):
+    alias: str
+    name: str
+
+
+class Captured(NamedTuple):
+    table: Table
+    changes: ChangeSet
+    fp32_share_changed: float  # of all the model's bytes
+
+
+def piece_of(entry: Entry, content: Array) -> Piece:
+    return Piece(entry, lambda start, size: content[start : start + size])
+
+
+def file_pieces(files: Mapping[str, bytes]) -> Iterator[Piece]:
+    return (piece_of(file_entry(name, content), as_bytes(content)) for name, content in files.items())
+
+
+def source_pieces(source: Source) -> Iterator[Piece | Tie]:
+    def reader(span: range) -> Callable[[int, int], Array]:
+        return lambda start, _: source.read(span[start // SEGMENT_BYTES])
+
+    yield from (Piece(entry, reader(span)) for entry, span in source.table.spans.items())
+    yield from (Tie(alias, name) for alias, name in source.table.ties.items())
+
+
+class Capture:
+    def __init__(self, base: MappedWeights | None, spill_folder: Path, threads: int) -> None:
+        self._base, self._threads = base, threads
+        self._writer = ChangeWriter(spill_folder, memory_budget(0 if base is None else base.table.size))
+        self._entries: list[Entry] = []
+        self._ties: dict[str, str] = {}
+        self._names: set[tuple[bool, str]] = set()
+        self._slots: list[tuple[Entry, int, Slot]] = []
+        self._fp32_bytes_changed = 0
+
+    def add(self, pieces: Iterable[Piece | Tie]) -> None:
+        """Pieces are read some way ahead, and all before this returns."""
+        for entry, start, change, changed in ordered_map(self._compare, self._segments_of(pieces), self._threads):
+            if len(change.values):
+                self._slots.append((entry, start // SEGMENT_BYTES, self._writer.append(change)))
+            if entry.dtype == "F32":
+                self._fp32_bytes_changed += 4 * changed
+
+    def finish(self) -> Captured:
+        if not any(not entry.is_file for entry in self._entries):
+            raise UsageError("there are no tensors to publish")
+        known = None if self._base is None else self._base.table
+        is_known = known is not None and known.spans.keys() == set(self._entries) and known.ties == self._ties
+        table = known if known is not None and is_known else Table(self._entries, self._ties)
+        slots = {table.spans[entry][number]: slot for entry, number, slot in self._slots}
+        return Captured(table, ChangeSet(self._writer.file, slots), self._fp32_bytes_changed / max(table.size, 1))
+
+    def _segments_of(self, pieces: Iterable[Piece | Tie]) -> Iterator[tuple[Piece, Array | None, int]]:
+        base = self._base
+        for piece in pieces:
+            key = (False, piece.alias) if isinstance(piece, Tie) else (piece.entry.is_file, piece.entry.name)
+            if key in self._names:
+                raise UsageError(f"{key[1]!r} was given twice")
+            self._names.add(key)
+            if isinstance(piece, Tie):
+                self._ties[piece.alias] = piece.name
+                continue
+            self._entries.append(piece.entry)
+            counterpart = None if base is None else base.table.counterpart(piece.entry)
+            old = None if base is None or counterpart is None else base.read_whole(counterpart)
+            yield from ((piece, old, start) for start in range(0, piece.entry.size, SEGMENT_BYTES))
+
+    @staticmethod
+    def _compare(task: tuple[Piece, Array | None, int]) -> tuple[Entry, int, Change, int]:
+        (entry, read), old, start = task
+        new = read(start, min(SEGMENT_BYTES, entry.size - start))
+        if old is None:
+            return entry, start, Change(None, new), 0
+        change = find_change(old[start : start + len(new)], new, layout_of(entry.dtype))
+        return entry, start, change if change.nbytes < len(new) else Change(None, new), len(change.values)

@@ -1,0 +1,93 @@
+"""Live tensors as pieces to capture, cast on the way if the user asked for that."""
+
+import json
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+from fnmatch import fnmatchcase
+from typing import Any
+
+import torch
+
+from p2psync.client import tensors
+from p2psync.client.capture import Piece, Tie, file_pieces, piece_of
+from p2psync.codec.dtypes import BITS, Array, as_bytes
+from p2psync.codec.table import Entry
+from p2psync.errors import UsageError
+
+_CASTABLE = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32, "F64": torch.float64}
+_TARGETS = {str(dtype).removeprefix("torch."): dtype for dtype in _CASTABLE.values()}
+_SHORT_NAMES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
+
+
+class Caster:
+    def __init__(self, dtype: str | torch.dtype | None, keep_dtype: Sequence[str]) -> None:
+        name = str(dtype).removeprefix("torch.")
+        self._target = None if dtype is None else _TARGETS.get(_SHORT_NAMES.get(name, name))
+        if dtype is not None and self._target is None:
+            raise UsageError(f"dtype must be one of {', '.join(_TARGETS)}, not {dtype!r}")
+        self._kept = keep_dtype
+
+    def pieces(self, pairs: Iterable[Any], only_parameters: bool = False) -> Iterator[Piece | Tie]:
+        """Tensors that share memory become ties, so the caller must keep them all alive and unchanged meanwhile."""
+        seen: dict[Hashable, str] = {}
+        for pair in pairs:
+            if not isinstance(pair, tuple | list) or len(pair) != 2:
+                raise UsageError(f"expected (name, tensor) pairs, and got a {type(pair).__name__}")
+            name, tensor = pair
+            entry = tensors.entry_for(name, tensor)
+            is_cast = self._applies_to(entry) and (isinstance(tensor, torch.nn.Parameter) or not only_parameters)
+            identity = tensors.identity_of(tensor), is_cast
+            if identity in seen:
+                yield Tie(name, seen[identity])
+            else:
+                seen[identity] = name
+                yield self._cast_tensor(name, tensor) if is_cast else piece_of(entry, tensors.bytes_of(tensor))
+
+    def recast(self, piece: Piece | Tie) -> Piece | Tie:
+        """For a piece of a checkpoint, which is read a segment at a time."""
+        if isinstance(piece, Tie):
+            return piece
+        if piece.entry.is_file:
+            return self._recast_config(piece) if piece.entry.name == "config.json" else piece
+        if not self._applies_to(piece.entry):
+            return piece
+        tensor = tensors.empty_for(piece.entry)
+        piece.read_into(tensors.bytes_of(tensor))
+        return self._cast_tensor(piece.entry.name, tensor)
+
+    def _applies_to(self, entry: Entry) -> bool:
+        """Floats of 8 bits or fewer were quantised on purpose, and stay."""
+        is_other_float = self._target is not None and _CASTABLE.get(entry.dtype, self._target) != self._target
+        return is_other_float and not any(fnmatchcase(entry.name, pattern) for pattern in self._kept)
+
+    def _cast_tensor(self, name: str, tensor: torch.Tensor) -> Piece:
+        entry, tensor = tensors.entry_for(name, tensor, self._target), tensor.detach()
+        if not tensors.is_plain(tensor):
+            return piece_of(entry, tensors.bytes_of(tensor.to(self._target)))
+        flat, width = tensor.reshape(-1), BITS[entry.dtype] // 8
+
+        def read(start: int, size: int) -> Array:
+            # A segment at a time: the cast values are compared while they are still in the cache.
+            return tensors.bytes_of(flat[start // width : (start + size) // width].to(self._target))
+
+        return Piece(entry, read)
+
+    def _recast_config(self, piece: Piece) -> Piece:
+        """Loaders take the dtype from the config, and would cast the weights straight back."""
+        content = as_bytes(bytearray(piece.entry.size))
+        piece.read_into(content)
+        try:
+            config = json.loads(content.tobytes())
+            stated = [key for key in ("dtype", "torch_dtype") if key in config]
+        except (ValueError, TypeError):
+            return piece
+        name = str(self._target).removeprefix("torch.")
+        if self._target is None or all(config[key] == name for key in stated):
+            return piece
+        text = json.dumps(config | dict.fromkeys(stated, name), indent=2)
+        return next(file_pieces({"config.json": f"{text}\n".encode()}))
+
+
+def config_files(model: object) -> dict[str, bytes]:
+    """A Transformers model's config, without which a follower's checkpoint could not be loaded."""
+    to_json = getattr(getattr(model, "config", None), "to_json_string", None)
+    return {"config.json": to_json().encode()} if callable(to_json) else {}

@@ -1,0 +1,68 @@
+"""One request to the node that runs in a home."""
+
+import socket
+from collections.abc import Sequence
+from types import TracebackType
+from typing import Self, TypeVar
+
+from p2psync.codec.packing import conform, unpack
+from p2psync.errors import NodeError
+from p2psync.node import ipc
+from p2psync.store.files import RawFile
+from p2psync.store.home import Home
+
+T = TypeVar("T")
+
+
+class NodeGoneError(NodeError):
+    def __init__(self, home: Home) -> None:
+        super().__init__(f"the node in {home} has stopped; {home / 'node.log'} may say why")
+
+
+def open_reply(body: bytes, schema: type[T]) -> T:
+    reply = unpack(body, ipc.Reply, "the node's reply")
+    if reply.failure is not None:
+        raise reply.failure.as_error()
+    return conform(reply.value, schema, "the reply of the node, which may run another release of p2psync,")
+
+
+class Connection:
+    def __init__(self, home: Home) -> None:
+        self._home, self._socket = home, socket.socket(socket.AF_UNIX)
+        self._socket.settimeout(None)
+        try:
+            self._socket.connect(str(ipc.socket_path(home)))
+        except BaseException as error:
+            self._socket.close()
+            if isinstance(error, OSError):
+                raise NodeGoneError(home) from error
+            raise
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None) -> None:
+        self._socket.close()
+
+    def call(self, request: object, schema: type[T], files: Sequence[RawFile] = ()) -> tuple[T, list[RawFile]]:
+        data, inbox = memoryview(ipc.framed(request)), ipc.Inbox()
+        try:
+            if rest := data[self._socket.sendmsg([data], ipc.attachment(files)) :]:
+                self._socket.sendall(rest)
+            while inbox.needs:
+                inbox.add(*self._socket.recvmsg(inbox.needs, ipc.Inbox.ANCILLARY_BYTES)[:2])
+        except (OSError, EOFError) as error:
+            raise NodeGoneError(self._home) from error
+        return open_reply(inbox.body, schema), inbox.files
+
+
+def ask_status(home: Home, unless_serial: int = -1) -> ipc.Status:
+    with Connection(home) as connection:
+        return connection.call(ipc.GetStatus(unless_serial), ipc.Status)[0]
+
+
+def status_if_running(home: Home) -> ipc.Status | None:
+    try:
+        return ask_status(home) if home.exists() else None
+    except NodeGoneError:
+        return None

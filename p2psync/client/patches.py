@@ -1,0 +1,116 @@
+"""`diff` and `apply`: the codec on mappings of tensors, with no swarm."""
+
+import io
+from collections.abc import Hashable, Mapping, MutableMapping
+
+import numpy as np
+import torch
+
+from p2psync.client import tensors
+from p2psync.client.tensors import Model, TensorSource, named_tensors
+from p2psync.codec.changes import Change
+from p2psync.codec.dtypes import Array
+from p2psync.codec.patchfile import PatchReader, write_patch
+from p2psync.codec.pool import for_each
+from p2psync.codec.table import Entry, Table
+from p2psync.errors import MismatchError, UsageError
+
+
+def diff(old: Model, new: Model, threads: int = 1) -> bytes:
+    """A patch that turns `old` into `new`, bit for bit. Tensors may be added, removed or resized."""
+    patch = io.BytesIO()
+    write_patch(TensorSource(named_tensors(old)), TensorSource(named_tensors(new)), patch, threads)
+    return patch.getvalue()
+
+
+def apply(state: Model, patch: bytes, threads: int = 1) -> None:
+    """Turn `state` into the weights that `patch` leads to, in place. On any error `state` is untouched."""
+    if not isinstance(patch, bytes | bytearray | memoryview):
+        raise UsageError(f"a patch is bytes, not {type(patch).__name__}")
+    reader, live = PatchReader(io.BytesIO(patch)), named_tensors(state)
+    old = TensorSource(live)
+    table = reader.table_made_from(old)
+    changes = {index: change for index, change in reader.replay(old, threads) if change is not None}
+    update = _Update(live, old, reader.old_table, table, changes)
+    if update.added or update.removed:
+        if not isinstance(state, MutableMapping):
+            raise MismatchError("the patch adds, removes or resizes tensors, so it needs a dict to work on")
+        update.write(threads)
+        for name in update.removed:
+            del state[name]
+        state.update(update.added)
+    else:
+        update.write(threads)
+
+
+class _Update:
+    """Works out every write, and all that could go wrong, before the first."""
+
+    def __init__(
+        self, live: Mapping[str, torch.Tensor], old: TensorSource, was: Table, table: Table, changes: dict[int, Change]
+    ) -> None:
+        self._live, self._old, self._was, self._table, self._changes = live, old, was, table, changes
+        self.removed = [name for name in live if was.tensor(name) is not None and table.tensor(name) is None]
+        self.added: dict[str, torch.Tensor] = {}
+        self._scatters: list[tuple[torch.Tensor, Entry]] = []
+        self._copies: list[tuple[torch.Tensor, Array]] = []
+        self._claims: dict[Hashable, Entry] = {}
+        for entry in table.tensors.values():
+            self._plan(entry)
+
+    def write(self, threads: int) -> None:
+        def scatter(item: tuple[Array, int]) -> None:
+            content, index = item
+            segment = self._table.segments[index]
+            self._changes[index].write_to(content[segment.start : segment.start + segment.size])
+
+        contents = [(tensors.bytes_of(tensor), entry) for tensor, entry in self._scatters]
+        for_each(scatter, ((content, index) for content, entry in contents for index in self._touched(entry)), threads)
+        for tensor, _ in self._scatters:
+            tensors.mark_changed(tensor)
+        for tensor, content in self._copies:
+            tensors.overwrite(tensor, content)
+
+    def _plan(self, entry: Entry) -> None:
+        home: torch.Tensor | None = None
+        for name in self._table.names_of(entry.name):
+            if self._fits(self._old.table, name, entry):
+                home = self._live[name] if home is None else home
+                self._plan_write(name, entry)
+            elif name in self._live or not self._fits(self._was, name, entry):  # else a tied name that was left out
+                if home is None:
+                    home = tensors.empty_for(entry)
+                    self._copies.append((home, self._new_bytes(entry)))
+                self.added[name] = home
+
+    def _plan_write(self, name: str, entry: Entry) -> None:
+        tensor = self._live[name]
+        identity = tensors.identity_of(tensor)
+        if (claim := self._claims.get(identity)) is not None:
+            if claim != entry and not np.array_equal(self._new_bytes(claim), self._new_bytes(entry)):
+                raise MismatchError(f"{claim.name!r} and {name!r} are tied here, and the patch makes them differ")
+            return
+        self._claims[identity] = entry
+        is_base = name == entry.name  # what the changes were verified against
+        if self._touched(entry) or not is_base:
+            tensors.check_writable(name, tensor)
+            if is_base and tensors.is_plain(tensor):
+                self._scatters.append((tensor, entry))
+            else:
+                self._copies.append((tensor, self._new_bytes(entry)))
+
+    def _touched(self, entry: Entry) -> list[int]:
+        return [index for index in self._table.spans[entry] if index in self._changes]
+
+    def _new_bytes(self, entry: Entry) -> Array:
+        names = [name for name in self._was.names_of(entry.name) if self._fits(self._old.table, name, entry)]
+        base = entry.name if entry.name in names or not names else names[0]
+        content = np.array(tensors.bytes_of(self._live[base])) if names else np.empty(entry.size, np.uint8)
+        for index in self._touched(entry):
+            segment = self._table.segments[index]
+            self._changes[index].write_to(content[segment.start : segment.start + segment.size])
+        return content
+
+    @staticmethod
+    def _fits(table: Table, name: str, entry: Entry) -> bool:
+        return table.counterpart(Entry(name, entry.dtype, entry.shape)) is not None

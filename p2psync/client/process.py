@@ -1,0 +1,58 @@
+"""Starting and stopping a node process."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+from types import NoneType
+
+import msgspec
+
+from p2psync.client.connection import NodeGoneError, open_reply
+from p2psync.node import ipc
+from p2psync.node.settings import Settings
+from p2psync.store.home import Home
+
+_STOP_SECONDS = 5.0
+
+
+def python_running(module: str) -> list[str]:
+    """A command that calls a module's `main`, in this very copy of p2psync and never from the working folder."""
+    program = f"import sys; sys.path.insert(0, sys.argv[1]); from {module} import main; main()"
+    return [sys.executable, "-P", "-c", program, str(Path(__file__).parents[2])]
+
+
+class NodeProcess:
+    def __init__(self, home: Home, settings: Settings) -> None:
+        """Returns once the node answers."""
+        with open(os.open(home / "node.log", os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600), "ab") as log:
+            # A session of its own keeps Ctrl-C away from it: its client decides what is finished first.
+            self._process = subprocess.Popen(
+                [*python_running("p2psync.node.main"), str(home)],  # the home is only there for `ps`
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=log,
+                start_new_session=True,
+                bufsize=0,
+            )
+        assert self._process.stdin is not None and self._process.stdout is not None
+        try:
+            with self._process.stdout as replies:
+                self._process.stdin.write(msgspec.json.encode(settings) + b"\n")
+                reply = replies.read()
+            if not reply:
+                raise NodeGoneError(home)
+            open_reply(reply[ipc.LENGTH.size :], NoneType)
+        except BaseException:
+            self.stop()
+            raise
+
+    def stop(self) -> None:
+        self._process.terminate()
+        try:
+            self._process.wait(_STOP_SECONDS)
+        except subprocess.TimeoutExpired:
+            self._process.kill()
+            self._process.wait()
+        assert self._process.stdin is not None
+        self._process.stdin.close()

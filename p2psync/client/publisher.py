@@ -1,0 +1,213 @@
+"""The trainer's side."""
+
+import logging
+import math
+import os
+import warnings
+import weakref
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from contextlib import suppress
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from p2psync.client.base import Client, check_count
+from p2psync.client.capture import Capture, Piece, Tie, file_pieces, source_pieces
+from p2psync.client.checkpoints import PathLike, open_checkpoint
+from p2psync.client.connection import NodeGoneError
+from p2psync.client.session import Addresses, Session, make_settings
+from p2psync.client.typed_input import as_list, read_invite
+from p2psync.codec.pool import available_threads
+from p2psync.errors import UsageError
+from p2psync.node import ipc
+from p2psync.protocol.records import Position
+from p2psync.store.checkpoint import side_files
+from p2psync.store.home import Home
+
+if TYPE_CHECKING:
+    import torch
+
+    from p2psync.client.casting import Caster
+    from p2psync.client.tensors import Model
+
+logger = logging.getLogger("p2psync")
+
+
+class Publisher(Client):
+    """Publishes versions of a model to the swarm of `home`, which is made if the home has none.
+
+    Args:
+        listen: Where the node accepts peers. By default every interface, on port 4001 if that is free.
+            An empty list only dials out.
+        peers: Addresses to dial.
+        dtype: Float parameters are cast to this. Buffers, and names that match a glob in `keep_dtype`, are not.
+        files: Side files to send with each version: a folder that holds a config and a tokenizer, or names and bytes.
+        linger: How many seconds `close` may wait for the neighbours to get the last version.
+        threads: For comparing weights. By default one for each core.
+        loss: The share of outgoing chunks to drop or corrupt, to try a bad network.
+    """
+
+    def __init__(
+        self,
+        home: PathLike,
+        listen: Addresses | None = None,
+        peers: Addresses = (),
+        dtype: "str | torch.dtype | None" = None,
+        *,
+        keep_dtype: str | Iterable[str] = (),
+        files: PathLike | Mapping[str, bytes] | None = None,
+        linger: float = 10.0,
+        threads: int | None = None,
+        loss: float = 0.0,
+    ) -> None:
+        self._dtype, self._keep_dtype = dtype, as_list(keep_dtype)
+        if dtype is not None:
+            _ = self._caster  # a wrong dtype is refused before anything starts
+        if not linger >= 0:
+            raise UsageError(f"linger must be a number of seconds from 0 up, not {linger!r}")
+        self._files = dict(files or {}) if isinstance(files, Mapping | None) else side_files(Path(files))
+        self._threads = available_threads() if threads is None else threads
+        self._has_warned = False
+        self._home = Home(home)
+        self._session = Session(self._home, make_settings(self._home, None, listen, peers, loss))
+        self._finish = weakref.finalize(self, _finish, self._session, linger)
+        status = self._session.status()
+        if status.role != "trainer":
+            raise self._home.cannot_publish()
+        self._position = status.position
+
+    @property
+    def invite(self) -> str:
+        """One line of text that lets a node join. It is a secret: whoever has it can read the weights."""
+        return read_invite(self._home / "invite").encode()
+
+    @property
+    def version(self) -> int:
+        """What `publish` last returned. Before that, the version in the home, or 0."""
+        return 0 if self._position is None else self._position.version
+
+    @property
+    def position(self) -> Position | None:
+        return self._position
+
+    def publish(self, weights: "Model | Iterable[tuple[str, torch.Tensor]] | PathLike", step: int | None = None) -> int:
+        """Capture the weights as the next version, and return its number.
+
+        The caller may change the weights as soon as this returns. Encoding and sending go on in the node.
+        """
+        step = None if step is None else check_count("step", step)
+        with self._session.lease(to_publish=True) as lease:
+            if self._position is not None and lease.position < self._position:
+                logger.warning("%s", self._session.status().problem or f"version {self.version} was never sealed")
+            capture = Capture(lease.weights, self._home.scratch, self._threads)
+            for pieces in self._batches(weights):
+                capture.add(pieces)
+            table, changes, fp32_share_changed = capture.finish()
+            is_same_table = lease.weights is not None and table is lease.weights.table
+            submit = ipc.Submit(b"" if is_same_table else table.compressed, list(changes.slots.items()), step)
+            self._position, _ = lease.connection.call(submit, Position, [changes.file])
+        if self._dtype is None and fp32_share_changed > 0.5 and not self._has_warned:
+            self._has_warned = True
+            advice = "If the workers run in bf16, pass dtype='bfloat16': patches then shrink about a hundredfold."
+            warnings.warn(
+                f"Most fp32 weights changed, so this patch is nearly as large as the model. {advice}", stacklevel=2
+            )
+        return self._position.version
+
+    def wait(
+        self,
+        version: int | None = None,
+        nodes: int | None = None,
+        timeout: float | None = None,
+        *,
+        fraction: float | None = None,
+    ) -> int:
+        """Wait until enough nodes hold `version` or a later one, and return how many do.
+
+        Enough is `nodes`, or `fraction` of those heard from in the last 30 s and at least one. By default it is all
+        of those, and the version is the last one published.
+        """
+        goal = self.version if version is None else check_count("version", version)
+        if nodes is not None and fraction is not None:
+            raise UsageError("give nodes or fraction, not both")
+        if fraction is not None and not 0 < fraction <= 1:
+            raise UsageError(f"fraction must be above 0 and at most 1, not {fraction!r}")
+        count = None if nodes is None else check_count("nodes", nodes)
+
+        def holders(status: ipc.Status) -> int:
+            return sum(node.version >= goal for node in status.nodes)
+
+        def needed(status: ipc.Status) -> int:
+            return max(math.ceil((fraction or 1) * len(status.nodes) - 1e-9), 1) if count is None else count
+
+        def explain(status: ipc.Status) -> str:
+            if status.reserved < goal:
+                return f"version {goal} has not been published"
+            heard = status.problem or f"{len(status.nodes)} heard from in the last 30 s"
+            return f"{holders(status)} of the {needed(status)} nodes needed hold version {goal} ({heard})"
+
+        def is_done(status: ipc.Status) -> bool:
+            return status.version >= goal and holders(status) >= needed(status)
+
+        return holders(self._session.wait_until(is_done, timeout, explain))
+
+    def close(self) -> None:
+        """Seal what is pending, linger until the neighbours hold it, and stop the node if this client started it."""
+        self._finish()
+
+    @cached_property
+    def _caster(self) -> "Caster":
+        from p2psync.client.casting import Caster
+
+        return Caster(self._dtype, self._keep_dtype)
+
+    def _batches(self, weights: Any) -> Iterator[Iterable[Piece | Tie]]:
+        """Each batch is captured whole before the next is asked for."""
+        files = self._files
+        if isinstance(weights, str | os.PathLike):
+            source = open_checkpoint(weights)
+            files = {name: content for name, content in files.items() if name not in source.table.files}
+            yield self._recast(source_pieces(source))
+        elif hasattr(weights, "state_dict") or isinstance(weights, Mapping):
+            from p2psync.client.casting import config_files
+            from p2psync.client.tensors import named_tensors
+
+            files = config_files(weights) | files
+            yield self._caster.pieces(named_tensors(weights).items(), only_parameters=not isinstance(weights, Mapping))
+        elif isinstance(weights, Collection):
+            yield self._caster.pieces(weights)
+        elif isinstance(weights, Iterable):
+            # A generator may free or refill a tensor when it is resumed, so nothing is read ahead or taken for a tie.
+            yield from (self._caster.pieces([pair]) for pair in weights)
+        else:
+            raise UsageError(
+                f"expected a Module, a mapping, (name, tensor) pairs or a path, not {type(weights).__name__}"
+            )
+        yield self._recast(file_pieces(files))
+
+    def _recast(self, pieces: Iterable[Piece | Tie]) -> Iterable[Piece | Tie]:
+        return pieces if self._dtype is None else map(self._caster.recast, pieces)
+
+
+def _finish(session: Session, linger: float) -> None:
+    """Also runs when a publisher is dropped or Python exits, so a script's last version is not lost."""
+    if not session.is_open:
+        return
+    try:
+        with suppress(NodeGoneError):
+            status = session.status()
+            if status.role == "trainer":
+                with session.lease(to_publish=True):  # granted once the version before it is sealed
+                    status = session.status()
+                if status.failure is not None:
+                    raise status.failure.as_error()
+                if session.started_node:
+                    _linger(session, linger)
+    finally:
+        session.close()
+
+
+def _linger(session: Session, seconds: float) -> None:
+    for status in session.watch(seconds):
+        if all(peer.version >= status.version for peer in status.peers):
+            return

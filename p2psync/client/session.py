@@ -1,0 +1,147 @@
+"""A client's hold on the node in its home, which it started or found running."""
+
+import logging
+import os
+import time
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from p2psync.client.connection import Connection, ask_status, status_if_running
+from p2psync.client.process import NodeProcess
+from p2psync.client.typed_input import as_list
+from p2psync.codec.table import Entry, Table
+from p2psync.errors import HomeInUseError, UsageError, WaitTimeoutError
+from p2psync.node import ipc
+from p2psync.node.settings import Settings
+from p2psync.protocol.addresses import parse_address, parse_dialable
+from p2psync.protocol.invite import Invite
+from p2psync.protocol.records import Position
+from p2psync.store.changeset import ChangeSet
+from p2psync.store.home import Home
+from p2psync.store.weights import MappedWeights
+
+logger = logging.getLogger("p2psync")
+
+Addresses = str | Iterable[str]
+
+_RACE_SECONDS = 3.0  # between a node's locking its home and its opening the socket
+_WARN_AFTER_SECONDS = 2.0
+
+
+@dataclass(frozen=True)
+class Lease:
+    """The node's weights, which stay as they are until the lease ends."""
+
+    connection: Connection
+    position: Position
+    root: bytes
+    weights: MappedWeights | None  # only a publisher's may be None
+    checksums: dict[Entry, int]
+    changes: list[ChangeSet] | None
+
+
+def make_settings(
+    home: Home, invite: Invite | None, listen: Addresses | None, peers: Addresses, loss: float
+) -> Settings:
+    if not 0 <= loss < 1:
+        raise UsageError(f"loss must be a share from 0 up to, but not, 1; {loss!r} is not")
+    return Settings(
+        str(home),
+        None if invite is None else invite.encode(),
+        None if listen is None else [str(parse_address(text)) for text in as_list(listen)],
+        [str(parse_dialable(text)) for text in as_list(peers)],
+        loss=loss,
+    )
+
+
+class Session:
+    def __init__(self, home: Home, settings: Settings, may_attach: bool = True) -> None:
+        self.home = home
+        self._process: NodeProcess | None = None
+        self._owner = os.getpid()
+        self._mapped: tuple[bytes, MappedWeights] | None = None
+        self._is_closed = False
+        home.create()
+        give_up_at = time.monotonic() + _RACE_SECONDS
+        while (running := status_if_running(home)) is None:
+            try:
+                self._process = NodeProcess(home, settings)
+                return
+            except HomeInUseError:
+                if time.monotonic() > give_up_at:
+                    raise
+        if not may_attach or not _listens_as_asked(running, settings):
+            raise home.in_use()
+        if settings.peers:
+            logger.warning("a node already runs in %s, and keeps the peers that it was started with", home)
+
+    @property
+    def started_node(self) -> bool:
+        return self._process is not None
+
+    @property
+    def is_open(self) -> bool:
+        """False in a forked child too: the node is its parent's to stop."""
+        return not self._is_closed and os.getpid() == self._owner
+
+    def close(self) -> None:
+        if self.is_open and self._process is not None:
+            self._process.stop()
+        self._is_closed, self._mapped = True, None
+
+    def status(self, unless_serial: int = -1) -> ipc.Status:
+        self._check_open()
+        return ask_status(self.home, unless_serial)
+
+    def watch(self, timeout: float | None) -> Iterator[ipc.Status]:
+        """The status now, then at each change and a few times a second, until the time is up."""
+        if timeout is not None and not timeout >= 0:
+            raise UsageError(f"a timeout must be None or a number of seconds from 0 up, not {timeout!r}")
+        started, status = time.monotonic(), self.status()
+        yield status
+        while timeout is None or time.monotonic() - started < timeout:
+            status = self.status(status.serial)
+            yield status
+
+    def wait_until(
+        self, is_done: Callable[[ipc.Status], bool], timeout: float | None, explain: Callable[[ipc.Status], str]
+    ) -> ipc.Status:
+        """A wait that is held up says why, in a warning as it happens and in the error when it runs out."""
+        started, warned = time.monotonic(), set()
+        for status in self.watch(timeout):
+            if is_done(status):
+                return status
+            if status.failure is not None:
+                raise status.failure.as_error()
+            if status.problem and status.problem not in warned and time.monotonic() - started > _WARN_AFTER_SECONDS:
+                warned.add(status.problem)
+                logger.warning("p2psync is still waiting: %s", status.problem)
+        raise WaitTimeoutError(f"timed out after {timeout:g} s: {explain(status)}")
+
+    @contextmanager
+    def lease(self, root: bytes = b"", to_publish: bool = False) -> Iterator[Lease]:
+        """`root` is what the caller holds already, and so where the lease's changes start."""
+        self._check_open()
+        name, weights = self._mapped or (b"", None)
+        with Connection(self.home) as connection:
+            loan, files = connection.call(ipc.Borrow(name, root, to_publish), ipc.Loan)
+            if loan.table:
+                weights = MappedWeights(Table.from_compressed(loan.table), files.pop(0), writable=False)
+                self._mapped = loan.memory, weights
+            elif not loan.memory:
+                weights = None
+            checksums = dict(zip(weights.table.entries if weights else [], loan.checksums, strict=True))
+            changes = [ChangeSet(file, dict(slots)) for file, slots in zip(files, loan.changes or [], strict=True)]
+            yield Lease(
+                connection, loan.position, loan.root, weights, checksums, None if loan.changes is None else changes
+            )
+
+    def _check_open(self) -> None:
+        if self._is_closed:
+            raise UsageError("this client is closed")
+
+
+def _listens_as_asked(running: ipc.Status, settings: Settings) -> bool:
+    ports = {0, *(parse_address(address).port for address in running.addresses)}
+    return all(parse_address(address).port in ports for address in settings.listen or [])

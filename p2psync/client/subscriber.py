@@ -1,0 +1,166 @@
+"""An inference node's side."""
+
+import os
+import weakref
+from collections.abc import Hashable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import TYPE_CHECKING
+
+import msgspec
+
+from p2psync.client.base import Client, check_count
+from p2psync.client.checkpoints import PathLike, locate, needs_torch, open_checkpoint
+from p2psync.client.session import Addresses, Session, make_settings
+from p2psync.client.typed_input import read_invite
+from p2psync.codec.pool import available_threads
+from p2psync.codec.table import Source, read_side_files
+from p2psync.errors import InviteError
+from p2psync.node import ipc
+from p2psync.protocol.records import Position
+from p2psync.store.export import write_checkpoint
+from p2psync.store.home import Home
+
+if TYPE_CHECKING:
+    import torch
+
+    from p2psync.client.tensors import Model
+
+_MODELS_REMEMBERED = 64
+
+
+class Subscriber(Client):
+    """Follows the swarm of `invite`, and keeps its weights in `home`.
+
+    Args:
+        invite: The text, a file that holds it, or None for the environment's P2PSYNC_INVITE.
+        listen: Where the node accepts peers. By default every interface, on a free port. An empty list only dials out.
+        peers: Addresses to dial, besides those in the invite.
+        base: A checkpoint or a model that the trainer may have started from. What matches in it is not downloaded.
+        threads: For writing to a model. By default one for each core.
+        loss: The share of outgoing chunks to drop or corrupt, to try a bad network.
+    """
+
+    def __init__(
+        self,
+        invite: PathLike | None,
+        home: PathLike,
+        listen: Addresses | None = None,
+        peers: Addresses = (),
+        base: "PathLike | Model | None" = None,
+        *,
+        threads: int | None = None,
+        loss: float = 0.0,
+    ) -> None:
+        self._threads = available_threads() if threads is None else threads
+        self._roots: dict[Hashable, bytes] = {}
+        self._session = join(invite, home, listen, peers, base, loss)
+        self._finish = weakref.finalize(self, self._session.close)
+
+    @property
+    def version(self) -> int:
+        """The verified version that the node holds now, or 0."""
+        return self._session.status().version
+
+    @property
+    def position(self) -> Position | None:
+        return self._session.status().position
+
+    def wait(self, version: int = 1, timeout: float | None = None) -> int:
+        """Wait until the node holds `version` or a later one, and return the one that it holds."""
+        goal = check_count("version", version)
+        return self._session.wait_until(lambda status: status.version >= goal, timeout, why_behind).version
+
+    def apply(self, model: "Model", full: bool = False) -> int:
+        """Write the node's version into a Module or a mapping of tensors, in place, and return its number.
+
+        After the first time only changes are written, unless `full` is set. Either way the result is exact, even if
+        something else wrote to the model in between.
+        """
+        from p2psync.client.scatter import LiveModel, scatter
+
+        live = LiveModel(model)
+        fingerprint = live.fingerprint
+        with self._session.lease(b"" if full else self._roots.get(fingerprint, b"")) as lease:
+            scatter(live, lease, lease.changes, self._threads)
+        self._roots = dict([*self._roots.items()][1 - _MODELS_REMEMBERED :]) | {fingerprint: lease.root}
+        return lease.position.version
+
+    def state_dict(self) -> dict[str, "torch.Tensor"]:
+        """A copy of the node's version, on the CPU. Tied names share a tensor."""
+        from p2psync.client.scatter import state_dict_of
+
+        with self._session.lease() as lease:
+            assert lease.weights is not None
+            return state_dict_of(lease.weights)
+
+    def files(self) -> dict[str, bytes]:
+        """The side files of the node's version, such as its config and tokenizer."""
+        with self._session.lease() as lease:
+            assert lease.weights is not None
+            return read_side_files(lease.weights)
+
+    def save(self, path: PathLike) -> int:
+        """Write the node's version as a new checkpoint folder or a .safetensors file, and return its number."""
+        with self._session.lease() as lease:
+            assert lease.weights is not None
+            write_checkpoint(Path(path), lease.weights, self._threads)
+        return lease.position.version
+
+    def close(self) -> None:
+        self._finish()
+
+
+def join(
+    invite: PathLike | None,
+    home: PathLike,
+    listen: Addresses | None,
+    peers: Addresses,
+    base: "PathLike | Model | None",
+    loss: float = 0.0,
+    may_attach: bool = True,
+) -> Session:
+    decoded, place = read_invite(invite), Home(home)
+    settings = make_settings(place, decoded, listen, peers, loss)
+    with _as_safetensors(base, place) as base_path:
+        session = Session(place, msgspec.structs.replace(settings, base=base_path), may_attach)
+    if session.status().swarm != decoded.swarm.hex():
+        raise InviteError(f"the invite is for another swarm than that of the node in {place}: use another home")
+    return session
+
+
+def why_behind(status: ipc.Status) -> str:
+    held = f"the node holds version {status.version}" if status.version else "the node holds no version"
+    if status.problem:
+        return f"{held}, and {status.problem}"
+    if not status.peers:
+        return f"{held}, and has no peers: give it the address of a node that runs"
+    if status.segments_missing:
+        return f"{held}, and has yet to fetch {status.segments_missing} of {status.segments} segments"
+    if status.head > status.version:
+        return f"{held}, and has not finished fetching version {status.head}"
+    return f"{held}, and its peers know of nothing newer"
+
+
+@contextmanager
+def _as_safetensors(base: "PathLike | Model | None", home: Home) -> Iterator[str | None]:
+    """The node reads safetensors only. It keeps them open, so a converted copy need only last until it has started."""
+    source: Source
+    if base is None:
+        yield None
+        return
+    if isinstance(base, str | os.PathLike):
+        path = locate(base)
+        source = open_checkpoint(path)
+        if not needs_torch(path):
+            yield str(path.absolute())
+            return
+    else:
+        from p2psync.client.tensors import TensorSource, named_tensors
+
+        source = TensorSource(named_tensors(base))
+    home.create()
+    with TemporaryDirectory(dir=home.path) as folder:
+        write_checkpoint(Path(folder, "base"), source)
+        yield str(Path(folder, "base"))

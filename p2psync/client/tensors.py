@@ -1,0 +1,145 @@
+"""torch tensors as bytes."""
+
+from collections.abc import Hashable, Iterable, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+
+from p2psync.codec.dtypes import Array
+from p2psync.codec.table import Entry, Table
+from p2psync.errors import UsageError
+
+_TORCH_NAMES = {
+    "BOOL": "bool",
+    "U8": "uint8",
+    "I8": "int8",
+    "U16": "uint16",
+    "I16": "int16",
+    "U32": "uint32",
+    "I32": "int32",
+    "U64": "uint64",
+    "I64": "int64",
+    "F16": "float16",
+    "BF16": "bfloat16",
+    "F32": "float32",
+    "F64": "float64",
+    "C64": "complex64",
+    "F8_E4M3": "float8_e4m3fn",
+    "F8_E4M3FNUZ": "float8_e4m3fnuz",
+    "F8_E5M2": "float8_e5m2",
+    "F8_E5M2FNUZ": "float8_e5m2fnuz",
+    "F8_E8M0": "float8_e8m0fnu",
+    "F4": "float4_e2m1fn_x2",  # torch counts pairs along the last axis, safetensors single values
+}
+_TORCH_DTYPES = {code: getattr(torch, name) for code, name in _TORCH_NAMES.items() if hasattr(torch, name)}
+_CODES = {dtype: code for code, dtype in _TORCH_DTYPES.items()}
+_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+Model = torch.nn.Module | Mapping[str, torch.Tensor]
+
+
+def named_tensors(model: object) -> Mapping[str, Any]:
+    if isinstance(model, torch.nn.Module):
+        return model.state_dict(keep_vars=True)
+    if isinstance(model, Mapping):
+        return model
+    raise UsageError(f"expected a torch Module or a mapping of names to tensors, not {type(model).__name__}")
+
+
+def entry_for(name: object, tensor: object, dtype: torch.dtype | None = None) -> Entry:
+    """Also the one place that checks that a tensor can travel. `dtype` is what it will be cast to."""
+    if not isinstance(name, str):
+        raise UsageError(f"tensor names must be strings, and {name!r} is not")
+    if not isinstance(tensor, torch.Tensor):
+        raise UsageError(f"{name!r} is a {type(tensor).__name__}, not a tensor")
+    if tensor.is_meta:
+        raise UsageError(f"{name!r} is on the meta device, so it has no values")
+    if tensor.layout != torch.strided or tensor.is_nested or hasattr(tensor, "__tensor_flatten__"):
+        raise UsageError(f"{name!r} is sparse, nested, sharded or otherwise wrapped: pass plain tensors")
+    code, shape = _CODES.get(dtype or tensor.dtype), tuple(tensor.shape)
+    if code is None or (code == "F4" and not shape):
+        raise UsageError(f"{name!r} has the dtype {tensor.dtype}, which safetensors cannot hold")
+    return Entry(name, code, (*shape[:-1], 2 * shape[-1]) if code == "F4" else shape)
+
+
+def empty_for(entry: Entry) -> torch.Tensor:
+    if entry.dtype not in _TORCH_DTYPES:
+        raise UsageError(f"{entry.name!r} has the dtype {entry.dtype}, which this torch does not have")
+    shape = (*entry.shape[:-1], entry.shape[-1] // 2) if entry.dtype == "F4" else entry.shape
+    return torch.empty(shape, dtype=_TORCH_DTYPES[entry.dtype], device="cpu")
+
+
+def identity_of(tensor: torch.Tensor) -> Hashable:
+    """Equal for tied tensors, as long as both are alive."""
+    if not tensor.numel():
+        return object()
+    flags = tensor.is_conj(), tensor.is_neg()
+    return tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride(), flags
+
+
+def table_of(tensors: Iterable[tuple[str, Any]]) -> Table:
+    entries, ties, first_names = [], {}, dict[Hashable, str]()
+    for name, tensor in tensors:
+        entry = entry_for(name, tensor)
+        if (first := first_names.setdefault(identity_of(tensor), name)) == name:
+            entries.append(entry)
+        else:
+            ties[name] = first
+    return Table(entries, ties)
+
+
+def as_integers(tensor: torch.Tensor) -> torch.Tensor:
+    """A copy between float tensors may alter a NaN's payload; one between integers cannot."""
+    return tensor.detach().view(_INTEGERS[tensor.element_size()])
+
+
+def is_plain(tensor: torch.Tensor) -> bool:
+    """Whether its memory holds just its bytes, in order, where numpy can reach them."""
+    return tensor.is_cpu and tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg())
+
+
+def bytes_of(tensor: torch.Tensor) -> Array:
+    """The tensor's own memory if it is plain, and otherwise a copy."""
+    if not tensor.numel():
+        return np.empty(0, np.uint8)
+    if not is_plain(tensor):
+        tensor = as_integers(tensor.resolve_conj().resolve_neg()).contiguous().cpu()
+    return as_integers(tensor).numpy().reshape(-1).view(np.uint8)
+
+
+def check_writable(name: str, tensor: torch.Tensor) -> None:
+    is_expanded = any(stride == 0 and size > 1 for stride, size in zip(tensor.stride(), tensor.shape, strict=True))
+    if tensor.numel() and (is_expanded or tensor.is_conj() or tensor.is_neg()):
+        raise UsageError(f"{name!r} is an expanded or conjugate view, which cannot be written in place")
+
+
+def overwrite(tensor: torch.Tensor, content: Array) -> None:
+    if is_plain(tensor):
+        bytes_of(tensor)[:] = content
+    elif tensor.numel():
+        with torch.inference_mode():
+            target = as_integers(tensor)
+            target.copy_(torch.from_numpy(np.array(content)).view(target.dtype).view(target.shape))
+    mark_changed(tensor)
+
+
+def mark_changed(tensor: torch.Tensor) -> None:
+    """torch cannot see writes through numpy. Autograd, and whatever caches by `_version`, must know of them."""
+    if not tensor.is_inference():
+        torch.autograd.graph.increment_version(tensor)
+
+
+class TensorSource:
+    """A mapping of tensors, read by segment."""
+
+    def __init__(self, tensors: Mapping[str, torch.Tensor], files: Mapping[Entry, bytes] | None = None) -> None:
+        self.table = table_of(tensors.items())
+        self._bytes = {entry: bytes_of(tensors[name]) for name, entry in self.table.tensors.items()}
+        if files:
+            self.table = Table([*self.table.entries, *files], self.table.ties)
+            self._bytes |= {entry: np.frombuffer(content, np.uint8) for entry, content in files.items()}
+
+    def read(self, index: int) -> Array:
+        entry, start, size, *_ = self.table.segments[index]
+        return self._bytes[entry][start : start + size]

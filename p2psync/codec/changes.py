@@ -1,0 +1,80 @@
+"""What changed in one segment: finding it, and writing it."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from p2psync.codec.dtypes import Array, Layout, frozen
+from p2psync.codec.jit import kernel, unsigned
+from p2psync.codec.scratch import scratch
+from p2psync.codec.simd import WORD, count_ones, differing_lanes, trailing_zeros
+from p2psync.errors import FormatError
+
+
+class Change(NamedTuple):
+    """Positions (uint32) and their new lanes, or with no positions, all the segment's new bytes."""
+
+    positions: Array | None
+    values: Array
+
+    @property
+    def nbytes(self) -> int:
+        return self.values.nbytes + (0 if self.positions is None else self.positions.nbytes)
+
+    def write_to(self, segment: Array) -> None:
+        if self.positions is None:
+            segment[:] = self.values
+        elif not _scatter(segment.view(self.values.dtype), frozen(self.positions), frozen(self.values)):
+            raise FormatError("a change lies outside its segment")
+
+    def applied_to(self, old: Array | None) -> Array:
+        """The new segment, leaving `old` as it is. It is good until this thread's next call."""
+        if self.positions is None:
+            return self.values
+        assert old is not None
+        new = scratch("applied", len(old))
+        new[:] = old
+        self.write_to(new)
+        return new
+
+
+def find_change(old: Array, new: Array, layout: Layout) -> Change:
+    """The lanes that differ, in ascending order."""
+    if old.shape != new.shape:
+        raise ValueError("segments of different lengths cannot be compared")
+    old, new = frozen(layout.lanes(old)), frozen(layout.lanes(new))
+    return Change(*_find(old, new, scratch("found", 4 * (len(new) + WORD)).view(np.uint32)))
+
+
+@kernel
+def _find(old: Array, new: Array, found: Array) -> tuple[Array, Array]:
+    count = 0
+    whole = len(old) - len(old) % WORD
+    for at in range(0, whole, WORD):
+        flags = differing_lanes(old, new, at)
+        slot, count = count, count + count_ones(flags)
+        # Four at a time, needed or not: a branch for each change would mispredict about once a word.
+        while True:
+            for _ in range(4):
+                found[unsigned(slot)] = at + trailing_zeros(flags)
+                slot, flags = slot + 1, flags & (flags - 1)
+            if flags == 0:
+                break
+    for at in range(whole, len(old)):
+        found[count] = at
+        count += old[at] != new[at]
+    positions, values = np.empty(count, np.uint32), np.empty(count, new.dtype)
+    for index in range(count):
+        positions[index], values[index] = found[index], new[found[index]]
+    return positions, values
+
+
+@kernel
+def _scatter(lanes: Array, positions: Array, values: Array) -> bool:
+    if len(positions) != len(values):
+        return False
+    for index in range(len(positions)):
+        if positions[index] >= len(lanes):
+            return False
+        lanes[positions[index]] = values[index]
+    return True

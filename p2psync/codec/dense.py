@@ -1,0 +1,85 @@
+"""The dense codec: a whole segment, with the bytes of its lanes in separate planes, each through zstandard.
+
+Lanes are first rotated left by a bit, which gives a bf16 or fp32 exponent a plane to itself. That plane is
+where nearly all the saving lies.
+"""
+
+import struct
+
+import numpy as np
+
+from p2psync.codec.compression import compress_plane, decompress
+from p2psync.codec.dtypes import LANE_TYPES, Array, Layout, as_bytes, frozen
+from p2psync.codec.jit import kernel, wide
+from p2psync.codec.scratch import scratch
+from p2psync.errors import FormatError
+
+_LENGTH = struct.Struct("<I")
+
+
+def encode(segment: Array, layout: Layout) -> bytes:
+    planes = segment.reshape(1, -1)
+    if layout.width > 1:
+        planes = scratch("planes", len(segment)).reshape(layout.width, -1)
+        _split(frozen(layout.lanes(segment)), planes)
+    pieces = [bytes([layout.width])]
+    for plane in planes:
+        packed = compress_plane(plane.data)
+        pieces += [_LENGTH.pack(len(packed)), packed]
+    return b"".join(pieces)
+
+
+def decode(payload: bytes | memoryview, size: int) -> Array:
+    """The `size` bytes of a segment."""
+    width = payload[0] if payload else 0
+    if width not in LANE_TYPES or size % width:
+        raise FormatError("a dense frame is damaged: its lane width is impossible")
+    planes, rest = [], memoryview(payload)[1:]
+    for _ in range(width):
+        stop = _LENGTH.size + int.from_bytes(rest[: _LENGTH.size], "little")
+        if stop > len(rest):
+            raise FormatError("a dense frame is cut short")
+        planes.append(as_bytes(decompress(rest[_LENGTH.size : stop], size // width, size // width, "a dense frame")))
+        rest = rest[stop:]
+    if rest:
+        raise FormatError("a dense frame is damaged: bytes follow its last plane")
+    if width == 1:
+        return planes[0]
+    lanes = np.empty(size // width, LANE_TYPES[width])
+    _join(tuple(planes), lanes)
+    return lanes.view(np.uint8)
+
+
+def is_repetitive(segment: Array, layout: Layout) -> bool:
+    """Whether a sample suggests that the segment would shrink far more than trained weights do."""
+    return _is_repetitive(frozen(layout.lanes(segment)))
+
+
+@kernel
+def _is_repetitive(lanes: Array) -> bool:
+    sample = lanes[:: len(lanes) // 32 | 1].copy()
+    equal_pairs = 0
+    for first in range(len(sample)):
+        for second in range(first):
+            equal_pairs += sample[first] == sample[second]
+    return 16 * equal_pairs >= len(sample) * (len(sample) - 1)
+
+
+@kernel
+def _split(lanes: Array, planes: Array) -> None:
+    top_bit = 8 * lanes.itemsize - 1
+    for byte in range(lanes.itemsize):
+        plane = planes[byte]
+        for index in range(len(lanes)):
+            plane[index] = (lanes[index] << 1 | lanes[index] >> top_bit) >> 8 * byte
+
+
+@kernel
+def _join(planes: tuple[Array, ...], lanes: Array) -> None:
+    top_bit = 8 * len(planes) - 1
+    first, second, third, fourth = planes[0], planes[1], planes[-2], planes[-1]
+    for index in range(len(lanes)):
+        rotated = wide(first[index]) | wide(second[index]) << 8
+        if len(planes) == 4:
+            rotated |= wide(third[index]) << 16 | wide(fourth[index]) << 24
+        lanes[index] = rotated >> 1 | (rotated & 1) << top_bit

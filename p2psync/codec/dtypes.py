@@ -1,0 +1,57 @@
+"""The safetensors dtypes, and how the codec reads the bytes of each."""
+
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+import numpy.typing as npt
+
+Array: TypeAlias = npt.NDArray[Any]
+
+
+class Layout(NamedTuple):
+    """Bytes are read as little-endian unsigned integers, called lanes. A float's lane holds an exponent."""
+
+    width: int
+    exponent_shift: int = 0
+    exponent_mask: int = 0
+
+    def lanes(self, data: Array) -> Array:
+        return data.view(LANE_TYPES[self.width])
+
+
+LANE_TYPES: dict[int, np.dtype[Any]] = {1: np.dtype(np.uint8), 2: np.dtype(np.uint16), 4: np.dtype(np.uint32)}
+
+# Wide integers are read as bytes too: in quantised models they are containers for narrower values.
+BYTES = Layout(1)
+
+BITS = {
+    "F4": 4,
+    **dict.fromkeys(["F6_E2M3", "F6_E3M2"], 6),
+    **dict.fromkeys(["BOOL", "U8", "I8", "F8_E4M3", "F8_E4M3FNUZ", "F8_E5M2", "F8_E5M2FNUZ", "F8_E8M0"], 8),
+    **dict.fromkeys(["U16", "I16", "F16", "BF16"], 16),
+    **dict.fromkeys(["U32", "I32", "F32"], 32),
+    **dict.fromkeys(["U64", "I64", "F64", "C64"], 64),
+}
+
+_FLOAT_LAYOUTS = {
+    "BF16": Layout(2, 7, 0xFF),
+    "F16": Layout(2, 10, 0x1F),
+    **dict.fromkeys(["F32", "C64"], Layout(4, 23, 0xFF)),
+    **dict.fromkeys(["F8_E4M3", "F8_E4M3FNUZ"], Layout(1, 3, 0x0F)),
+    **dict.fromkeys(["F8_E5M2", "F8_E5M2FNUZ"], Layout(1, 2, 0x1F)),
+}
+
+
+def layout_of(dtype: str) -> Layout:
+    return _FLOAT_LAYOUTS.get(dtype, BYTES)
+
+
+def as_bytes(buffer: bytes | bytearray | memoryview) -> Array:
+    return np.frombuffer(buffer, np.uint8)
+
+
+def frozen(array: Array) -> Array:
+    """A read-only view. numba compiles a kernel for each mix of read-only arguments, so all inputs are frozen."""
+    view = array.view()
+    view.flags.writeable = False
+    return view

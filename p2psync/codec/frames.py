@@ -1,0 +1,107 @@
+"""A frame moves one segment to the next version. A patch body is a table, if it changed, and then frames."""
+
+import struct
+from collections.abc import Iterator
+from enum import IntEnum
+from typing import BinaryIO, NamedTuple
+
+from p2psync.codec import dense, sparse
+from p2psync.codec.changes import Change, find_change
+from p2psync.codec.dtypes import Array
+from p2psync.codec.manifest import hash_segment
+from p2psync.codec.table import MAX_TABLE_BYTES, SEGMENT_BYTES, Segment, Table
+from p2psync.errors import FormatError, MismatchError
+
+MAX_PAYLOAD_BYTES = SEGMENT_BYTES + (SEGMENT_BYTES >> 4)  # a dense frame never grows this much
+HEADER = struct.Struct("<IBI32s")  # segment, codec, payload length, hash of the new segment
+_TABLE_LENGTH = struct.Struct("<I")
+
+
+class Codec(IntEnum):
+    DENSE = 0
+    SPARSE = 1
+
+
+class Frame(NamedTuple):
+    segment: int
+    codec: Codec
+    digest: bytes
+    payload: bytes
+
+    def encode(self) -> bytes:
+        return HEADER.pack(self.segment, self.codec, len(self.payload), self.digest) + self.payload
+
+
+def make_frame(index: int, segment: Segment, old: Array | None, new: Array, change: Change) -> Frame:
+    """The smaller of a sparse and a dense frame. `change` leads from `old` to `new`."""
+    digest, layout = hash_segment(new), segment.layout
+    if old is None:
+        return Frame(index, Codec.DENSE, digest, dense.encode(new, layout))
+    positions, values = change if change.positions is not None else find_change(old, new, layout)
+    assert positions is not None
+    frame = Frame(index, Codec.SPARSE, digest, sparse.encode(old, positions, values, layout))
+    # Trained weights never shrink to an eighth, so the usual frame is not worth compressing to compare.
+    if 8 * len(frame.payload) > segment.size or dense.is_repetitive(new, layout):
+        whole = dense.encode(new, layout)
+        if len(whole) <= len(frame.payload):
+            return Frame(index, Codec.DENSE, digest, whole)
+    return frame
+
+
+def open_frame(frame: Frame, segment: Segment, old: Array | None) -> tuple[Change, Array]:
+    """The frame's change and the new segment, which matches the frame's hash. See `Change.applied_to` for its life."""
+    if frame.codec is Codec.DENSE:
+        change = Change(None, dense.decode(frame.payload, segment.size))
+    elif old is None:
+        raise MismatchError("a sparse frame has no old segment to start from")
+    else:
+        change = sparse.decode(old, frame.payload, segment.layout)
+    new = change.applied_to(old)
+    if hash_segment(new) != frame.digest:
+        raise MismatchError("a segment does not match its hash")
+    return change, new
+
+
+def count_changes(frame: Frame, segment: Segment) -> int:
+    """The lanes that a frame writes."""
+    lanes = segment.size // segment.layout.width
+    return lanes if frame.codec is Codec.DENSE else sparse.count_changes(frame.payload, lanes)
+
+
+def encode_table(table: Table | None) -> bytes:
+    """What a patch body starts with. None stands for the table of the version before."""
+    block = b"" if table is None else table.compressed
+    return _TABLE_LENGTH.pack(len(block)) + block
+
+
+def read_table(body: BinaryIO, end: int) -> Table | None:
+    (length,) = _TABLE_LENGTH.unpack(_read(body, _TABLE_LENGTH.size, end))
+    if length > MAX_TABLE_BYTES:
+        raise FormatError("the tensor table is damaged: it states an impossible size")
+    return Table.from_compressed(_read(body, length, end)) if length else None
+
+
+def read_frames(body: BinaryIO, end: int, segments: int, after: int = -1) -> Iterator[Frame]:
+    """The frames from here to offset `end`. They name ascending segments, above `after` and below `segments`."""
+    while body.tell() < end:
+        frame = read_frame(body, end)
+        if not after < frame.segment < segments:
+            raise FormatError(f"a frame names segment {frame.segment}, which is out of order or not in the table")
+        after = frame.segment
+        yield frame
+
+
+def read_frame(body: BinaryIO, end: int) -> Frame:
+    index, codec, length, digest = HEADER.unpack(_read(body, HEADER.size, end))
+    if codec >= len(Codec):
+        raise FormatError(f"a frame uses codec {codec}, which this p2psync does not know: upgrade p2psync")
+    if length > MAX_PAYLOAD_BYTES:
+        raise FormatError("a frame is damaged: it is longer than any segment")
+    return Frame(index, Codec(codec), digest, _read(body, length, end))
+
+
+def _read(body: BinaryIO, length: int, end: int) -> bytes:
+    data = body.read(length) if body.tell() + length <= end else b""
+    if len(data) != length:
+        raise FormatError("the patch is cut short")
+    return data

@@ -1,0 +1,48 @@
+"""A version's table and segment hashes, and the root that commits to them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from blake3 import blake3
+
+from p2psync.codec.dtypes import Array
+from p2psync.codec.packing import Packed, pack, unpack
+from p2psync.codec.table import Table
+from p2psync.errors import FormatError
+
+DIGEST_BYTES = 32
+
+
+def hash_segment(segment: Array) -> bytes:
+    return blake3(segment.data).digest()
+
+
+def split_digests(joined: bytes) -> list[bytes]:
+    return [joined[at : at + DIGEST_BYTES] for at in range(0, len(joined), DIGEST_BYTES)]
+
+
+class _Encoded(Packed, frozen=True):
+    table: bytes
+    hashes: bytes
+
+
+@dataclass(frozen=True)
+class Manifest:
+    table: Table
+    hashes: Sequence[bytes]
+
+    @cached_property
+    def root(self) -> bytes:
+        return blake3(b"".join([b"p2psync root\0", self.table.digest, *self.hashes])).digest()
+
+    def encode(self) -> bytes:
+        return pack(_Encoded(self.table.compressed, b"".join(self.hashes)))
+
+    @classmethod
+    def decode(cls, data: bytes, root: bytes) -> "Manifest":
+        encoded = unpack(data, _Encoded, "a manifest")
+        manifest = cls(Table.from_compressed(encoded.table), split_digests(encoded.hashes))
+        if len(encoded.hashes) != DIGEST_BYTES * len(manifest.table.segments) or manifest.root != root:
+            raise FormatError("a manifest does not match its signed root")
+        return manifest

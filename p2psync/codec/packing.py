@@ -1,0 +1,47 @@
+"""msgpack with a schema: what comes out of `unpack` has been checked field by field."""
+
+from typing import Annotated, Any, TypeVar
+
+import msgpack
+import msgspec
+
+from p2psync.errors import FormatError
+
+T = TypeVar("T")
+
+Count = Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)]
+Digest = Annotated[bytes, msgspec.Meta(min_length=32, max_length=32)]
+
+
+class Packed(msgspec.Struct, array_like=True, frozen=True):
+    """Travels as an array of its fields. Readers ignore extra fields at the end, so later formats may add some."""
+
+
+def pack(value: object) -> bytes:
+    packed: bytes = msgpack.packb(msgspec.to_builtins(value, builtin_types=(bytes,)))
+    return packed
+
+
+def unpack(data: bytes | memoryview, schema: type[T], what: str) -> T:
+    return conform(unpack_untyped(data, what), schema, what)
+
+
+def unpack_untyped(data: bytes | memoryview, what: str) -> Any:
+    try:
+        return msgpack.unpackb(data)
+    except (ValueError, TypeError, msgpack.UnpackException) as error:
+        raise FormatError(f"{what} is damaged: it is not valid msgpack") from error
+
+
+def conform(value: object, schema: type[T], what: str) -> T:
+    try:
+        return msgspec.convert(value, schema, builtin_types=(bytes,))
+    except msgspec.ValidationError as error:
+        raise FormatError(f"{what} is malformed: {error}") from error
+
+
+def check_format(found: int, supported: int, what: str) -> None:
+    if found > supported:
+        raise FormatError(f"{what} has format {found}, and this p2psync reads up to {supported}: upgrade p2psync")
+    if found < 1:
+        raise FormatError(f"{what} is damaged: there is no format {found}")

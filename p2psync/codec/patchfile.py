@@ -1,0 +1,150 @@
+"""A patch that stands alone, unsigned: what `diff` makes and `apply` reads. Both stream."""
+
+import io
+from collections.abc import Callable, Iterator
+from typing import BinaryIO
+
+from blake3 import blake3
+
+from p2psync.codec.changes import Change, find_change
+from p2psync.codec.dtypes import Array
+from p2psync.codec.frames import Frame, encode_table, make_frame, open_frame, read_frames, read_table
+from p2psync.codec.manifest import DIGEST_BYTES, Manifest, hash_segment, split_digests
+from p2psync.codec.packing import check_format
+from p2psync.codec.pool import ordered_map
+from p2psync.codec.table import Entry, Segment, Source, Table, describe_misfit, read_counterpart
+from p2psync.errors import FormatError, MismatchError
+
+MAGIC = b"P2PSYNC-PATCH\n"
+FORMAT = 1
+
+Progress = Callable[[int], object]  # told the bytes of weights that each step covered
+
+
+def write_patch(old: Source, new: Source, out: BinaryIO, threads: int, progress: Progress | None = None) -> None:
+    table, hashes, checksum = new.table, [], blake3()
+
+    def write(data: bytes) -> None:
+        checksum.update(data)
+        out.write(data)
+
+    def compare(index: int) -> tuple[bytes, bytes]:
+        segment, after = table.segments[index], new.read(index)
+        before = read_counterpart(old, segment)
+        change = Change(None, after) if before is None else find_change(before, after, segment.layout)
+        if not len(change.values):
+            return hash_segment(after), b""
+        frame = make_frame(index, segment, before, after, change)
+        return frame.digest, frame.encode()
+
+    has_same_table = old.table.digest == table.digest
+    write(MAGIC + bytes([FORMAT]) + encode_table(table) + encode_table(None if has_same_table else old.table))
+    for index, (digest, frame) in enumerate(ordered_map(compare, range(len(table.segments)), threads)):
+        hashes.append(digest)
+        write(frame)
+        if progress:
+            progress(table.segments[index].size)
+    write(b"".join(hashes[table.tensor_segments :]) + Manifest(table, hashes).root)
+    out.write(checksum.digest())
+
+
+class PatchReader:
+    """Checks the patch's own checksum first, so a later mismatch is the fault of the weights."""
+
+    def __init__(self, file: BinaryIO) -> None:
+        self._file = file
+        self.size = file.seek(0, io.SEEK_END)
+        file.seek(0)
+        start = file.read(len(MAGIC) + 1)
+        if not start or not MAGIC.startswith(start[: len(MAGIC)]):
+            raise FormatError("this is not a p2psync patch")
+        self._frames_end = self.size - 2 * DIGEST_BYTES
+        if self._frames_end < len(start):
+            raise FormatError("the patch is cut short")
+        self.format = start[-1]
+        check_format(self.format, FORMAT, "the patch")
+        self.root = self._check_and_read_root()
+        file.seek(len(start))
+        table = read_table(file, self._frames_end)
+        if table is None:
+            raise FormatError("the patch is damaged: it has no tensor table")
+        self.table, self.old_table = table, read_table(file, self._frames_end) or table
+        self._frames_start, file_hash_bytes = file.tell(), DIGEST_BYTES * (len(table.segments) - table.tensor_segments)
+        self._frames_end -= file_hash_bytes
+        if self._frames_end < self._frames_start:
+            raise FormatError("the patch is cut short")
+        file.seek(self._frames_end)
+        self._file_hashes = split_digests(file.read(file_hash_bytes))
+
+    def _check_and_read_root(self) -> bytes:
+        self._file.seek(0)
+        checksum = blake3()
+        for at in range(0, self._frames_end, 1 << 20):
+            checksum.update(self._file.read(min(1 << 20, self._frames_end - at)))
+        root = self._file.read(DIGEST_BYTES)
+        if checksum.update(root).digest() != self._file.read():
+            raise FormatError("the patch is damaged or cut short: its checksum does not match")
+        return root
+
+    def frames(self) -> Iterator[Frame]:
+        self._file.seek(self._frames_start)
+        return read_frames(self._file, self._frames_end, len(self.table.segments))
+
+    def table_made_from(self, old: Source) -> Table:
+        """Weights with no side files, like a live model, take the patch without its side files."""
+        if self.old_table.files and not old.table.files:
+            return Table(self.table.tensors.values(), self.table.ties)
+        return self.table
+
+    def replay(
+        self, old: Source, threads: int, sink: Callable[[int, Array], object] | None = None
+    ) -> Iterator[tuple[int, Change | None]]:
+        """Each segment's change, or None, leaving `old` as it is. Only a replay that ends has been verified.
+
+        `sink` gets each new segment, from any thread.
+        """
+        if misfit := describe_misfit(self.old_table, old.table):
+            raise MismatchError(f"the patch is for other weights: {misfit}")
+
+        def step(item: tuple[int, Frame | None]) -> tuple[Change | None, bytes]:
+            index, frame = item
+            segment, change = self.table.segments[index], None
+            content = self._old_segment(old, segment)
+            try:
+                if frame is not None:
+                    change, content = open_frame(frame, segment, content)
+                if content is None:
+                    raise MismatchError("there is no such segment")
+            except MismatchError as error:
+                raise MismatchError(
+                    f"the patch is for other weights: {segment.entry.name!r} is not as it was when the patch was made."
+                    " Was the patch applied already, or an earlier one skipped?"
+                ) from error
+            if sink:
+                sink(index, content)
+            return change, hash_segment(content) if frame is None else frame.digest
+
+        hashes, count = [], len(self.table_made_from(old).segments)
+        for index, (change, digest) in enumerate(ordered_map(step, self._frame_of_each_segment(count), threads)):
+            hashes.append(digest)
+            yield index, change
+        if Manifest(self.table, hashes + self._file_hashes[count - self.table.tensor_segments :]).root != self.root:
+            raise MismatchError("the patch is for other weights: they differ in something that it leaves unchanged")
+
+    def _old_segment(self, old: Source, segment: Segment) -> Array | None:
+        """`old` may know a tied tensor by another of its names."""
+        entry = segment.entry
+        if not entry.is_file and old.table.tensor(entry.name) is None:
+            name = next(filter(old.table.tensor, self.old_table.names_of(entry.name)), entry.name)
+            segment = segment._replace(entry=Entry(name, entry.dtype, entry.shape))
+        return read_counterpart(old, segment)
+
+    def _frame_of_each_segment(self, count: int) -> Iterator[tuple[int, Frame | None]]:
+        frames = self.frames()
+        upcoming = next(frames, None)
+        for index in range(count):
+            if upcoming is not None and upcoming.segment == index:
+                yield index, upcoming
+                upcoming = next(frames, None)
+            else:
+                yield index, None

@@ -1,0 +1,157 @@
+"""Between positions in a segment and ranks within a level.
+
+A lane's level is its old exponent, less a base, clamped to 0..15. Its rank counts the lanes of that level before it.
+Lanes of one level are about equally likely to change, so gaps in rank are close to geometric and cheap to code.
+
+Changes are described by four rows of numbers, grouped by level: `starts[level]` is where a level's group begins.
+"""
+
+import numpy as np
+
+from p2psync.codec.dtypes import Array
+from p2psync.codec.jit import helper, kernel, unsigned, wide
+from p2psync.codec.simd import LEVELS, WORD, count_ones, lanes_at_level, tally_levels
+
+Scale = tuple[int, int, int]  # exponent shift, exponent mask, base
+
+GAP, SIZE, FLIP, DOWN = range(4)  # the rows
+ROWS = 4
+
+_TILE_WORDS = 256  # a tile's levels and tallies take 32 KiB, about one first-level cache
+_TILE = _TILE_WORDS * WORD
+
+# For a byte and n, the place of its n-th one.
+_NTH_ONE = np.array(
+    [([bit for bit in range(8) if byte >> bit & 1] + [0] * 8)[:8] for byte in range(256)], np.uint8
+).ravel()
+
+
+@kernel
+def choose_base(old: Array, shift: int, mask: int) -> int:
+    """Put the top level just above nine tenths of the weights: the levels below it then tell the rest apart."""
+    seen = np.zeros(256, np.int32)
+    samples = 0
+    for at in range(0, len(old), len(old) // 64 | 1):
+        exponent = wide(old[at]) >> shift & mask
+        seen[exponent] += 1
+        samples += exponent != 0
+    above, top = 0, 255
+    while top > 0 and (above + seen[top]) * 10 <= samples:
+        above, top = above + seen[top], top - 1
+    return max(top + 1 - (LEVELS - 1), 0)
+
+
+@helper
+def _level_of(lane: int, scale: Scale) -> int:
+    shift, mask, base = scale
+    return min(max((wide(lane) >> shift & mask) - base, 0), LEVELS - 1)
+
+
+@kernel
+def _survey(old: Array, start: int, scale: Scale, levels: Array, tallies: Array) -> None:
+    """Describe the tile at `start`. Row w of `tallies` counts each level in the segment before the tile's word w."""
+    for level in range(LEVELS):
+        tallies[level] = tallies[_TILE_WORDS * LEVELS + level]
+    words = min(len(old) - start, _TILE) // WORD
+    tally_levels(old, start, scale, levels, tallies, 0, words)
+    if words < _TILE_WORDS:
+        # The padding adds lanes after all real ones, so no real rank moves.
+        tail = np.zeros(WORD, old.dtype)
+        for at in range(start + words * WORD, len(old)):
+            tail[at % WORD] = old[at]
+        tally_levels(tail, 0, scale, levels, tallies, words, 1)
+        for at in range((words + 2) * LEVELS, len(tallies)):
+            tallies[at] = tallies[at - LEVELS]
+
+
+@helper
+def _tile_scratch() -> tuple[Array, Array]:
+    return np.empty(_TILE, np.uint8), np.zeros((_TILE_WORDS + 1) * LEVELS, np.int32)
+
+
+@kernel
+def to_ranks(old: Array, positions: Array, values: Array, scale: Scale, starts: Array, rows: Array) -> None:
+    """Describe changes, given in ascending order, in `starts` and `rows`."""
+    starts[:] = 0
+    for index in range(len(positions)):
+        starts[_level_of(old[positions[index]], scale) + 1] += 1
+    for level in range(LEVELS):
+        starts[level + 1] += starts[level]
+    slots, next_ranks = starts[:LEVELS].copy(), np.zeros(LEVELS, np.int64)
+    levels, tallies = _tile_scratch()
+    top_bit = 8 * old.itemsize - 1
+    can_flip = wide(scale[1] != 0)
+    index = 0
+    for start in range(0, len(old), _TILE):
+        if index == len(positions):
+            break
+        _survey(old, start, scale, levels, tallies)
+        while index < len(positions) and positions[unsigned(index)] < start + _TILE:
+            position = positions[unsigned(index)]
+            offset = wide(position) - start
+            word, level = offset >> 6, wide(levels[unsigned(offset)])
+            before = lanes_at_level(levels, word, level) & ((1 << (offset & 63)) - 1)
+            rank = tallies[unsigned(word * LEVELS + level)] + count_ones(before)
+            was, now = wide(old[position]), wide(values[unsigned(index)])
+            # A float that crosses zero keeps about its size, so the sign bit is coded apart from the step.
+            flip = (was ^ now) >> top_bit & can_flip
+            step = ((now ^ flip << top_bit) - was) << (63 - top_bit) >> (63 - top_bit)
+            group = unsigned(level)
+            slot = unsigned(slots[group])
+            rows[GAP, slot], rows[SIZE, slot] = rank - next_ranks[group], abs(step) - 1 + flip
+            rows[FLIP, slot], rows[DOWN, slot] = flip, step < 0
+            slots[group], next_ranks[group] = wide(slot) + 1, rank + 1
+            index += 1
+
+
+@helper
+def _nth_one(flags: int, n: int) -> int:
+    """The place of a word's n-th one, without a branch."""
+    place = 0
+    for width in (32, 16, 8):
+        ones = count_ones(flags >> place & ((1 << width) - 1))
+        passed = (ones - n - 1) >> 63
+        place, n = place + (width & passed), n - (ones & passed)
+    return place + wide(_NTH_ONE[unsigned((flags >> place & 255) << 3 | n)])
+
+
+@helper
+def _word_of(tallies: Array, level: int, rank: int) -> int:
+    at = level
+    for halving in range(8):
+        stride = (_TILE_WORDS * LEVELS // 2) >> halving
+        at += stride & ((wide(tallies[unsigned(at + stride)]) - rank - 1) >> 63)
+    return at >> 4
+
+
+@kernel
+def from_ranks(old: Array, scale: Scale, starts: Array, rows: Array, positions: Array, values: Array) -> bool:
+    """Undo `to_ranks`, in tile order. False if a rank names no lane of `old`."""
+    slots, next_ranks = starts[:LEVELS].copy(), np.zeros(LEVELS, np.int64)
+    levels, tallies = _tile_scratch()
+    top_bit = 8 * old.itemsize - 1
+    found = 0
+    for start in range(0, len(old), _TILE):
+        if found == len(positions):
+            break
+        _survey(old, start, scale, levels, tallies)
+        for level in range(LEVELS):
+            slot, stop, next_rank = slots[level], starts[level + 1], next_ranks[level]
+            ranks_so_far = tallies[_TILE_WORDS * LEVELS + level]
+            while slot < stop:
+                at = unsigned(slot)
+                rank = next_rank + rows[GAP, at]
+                if rank >= ranks_so_far:
+                    break
+                word = _word_of(tallies, level, rank)
+                within = rank - tallies[unsigned(word * LEVELS + level)]
+                position = start + word * WORD + _nth_one(lanes_at_level(levels, word, level), within)
+                if position >= len(old):
+                    return False
+                flip, down = wide(rows[FLIP, at]) & 1, -wide(rows[DOWN, at])
+                step = ((wide(rows[SIZE, at]) + 1 - flip) ^ down) - down
+                positions[unsigned(found)] = position
+                values[unsigned(found)] = (wide(old[unsigned(position)]) + step) ^ flip << top_bit
+                slot, next_rank, found = slot + 1, rank + 1, found + 1
+            slots[level], next_ranks[level] = slot, next_rank
+    return found == len(positions)

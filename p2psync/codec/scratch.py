@@ -1,0 +1,18 @@
+"""Buffers that each thread uses again and again. Fresh ones would cost a page fault for every 4 KiB."""
+
+import threading
+
+import numpy as np
+
+from p2psync.codec.dtypes import Array
+
+_local = threading.local()
+
+
+def scratch(purpose: str, size: int) -> Array:
+    """`size` bytes, good until this thread asks for the same purpose again."""
+    buffer: Array | None = getattr(_local, purpose, None)
+    if buffer is None or len(buffer) < size:
+        buffer = np.empty(size, np.uint8)
+        setattr(_local, purpose, buffer)
+    return buffer[:size]

@@ -1,0 +1,195 @@
+"""The tensor table: what a version holds, and how that is cut into segments."""
+
+import math
+import re
+from collections.abc import Iterable, Mapping
+from functools import cached_property
+from typing import Annotated, NamedTuple, Protocol
+
+import msgspec
+import zstandard
+from blake3 import blake3
+
+from p2psync.codec.compression import decompress
+from p2psync.codec.dtypes import BITS, Array, Layout, layout_of
+from p2psync.codec.packing import Count, Packed, pack, unpack
+from p2psync.errors import FormatError
+
+SEGMENT_BYTES = 1 << 20
+MAX_SEGMENTS = 1 << 21  # 2 TiB
+MAX_TABLE_BYTES = 64 << 20
+FILE = "FILE"  # the dtype of a side file; its shape is its length
+
+_ALIGNMENT = 64
+_FILE_NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.+-]{0,199}")
+
+
+class Entry(Packed, frozen=True):
+    """A tensor or a side file."""
+
+    name: str
+    dtype: str
+    shape: Annotated[tuple[Count, ...], msgspec.Meta(max_length=64)]
+
+    @property
+    def is_file(self) -> bool:
+        return self.dtype == FILE
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape) * BITS.get(self.dtype, 8) // 8
+
+    def describe(self) -> str:
+        return f"{self.dtype} {list(self.shape)}"
+
+
+class Segment(NamedTuple):
+    entry: Entry
+    start: int  # in bytes, within the entry
+    size: int
+    offset: int  # in bytes, with all entries laid end to end
+    layout: Layout
+
+
+class _Encoded(Packed, frozen=True):
+    entries: list[Entry]
+    ties: list[tuple[str, str]]
+
+
+class Table:
+    """Tensors by name, then side files by name. A tie gives a second name to a tensor, which is stored once."""
+
+    def __init__(self, entries: Iterable[Entry], ties: Mapping[str, str] | None = None) -> None:
+        self.entries = sorted(entries, key=lambda entry: (entry.is_file, entry.name))
+        self.ties = dict(sorted((ties or {}).items()))
+        self.tensors = {entry.name: entry for entry in self.entries if not entry.is_file}
+        self.files = {entry.name: entry for entry in self.entries if entry.is_file}
+        self._check()
+        self.segments: list[Segment] = []
+        self.spans: dict[Entry, range] = {}
+        self.offsets: dict[Entry, int] = {}
+        self.size = self.padded_size = 0
+        for entry in self.entries:
+            self._lay_out(entry)
+
+    def _check(self) -> None:
+        if len(self.tensors) + len(self.files) != len(self.entries):
+            raise FormatError("two tensors or two side files have the same name")
+        for name, entry in self.tensors.items():
+            if entry.dtype not in BITS:
+                raise FormatError(f"tensor {name!r} has the unknown dtype {entry.dtype!r}")
+            if math.prod(entry.shape) * BITS[entry.dtype] % 8:
+                raise FormatError(f"tensor {name!r} ({entry.describe()}) does not fill a whole number of bytes")
+        for name in self.files:
+            if not _FILE_NAME.fullmatch(name) or name.lower().endswith((".safetensors", ".index.json")):
+                raise FormatError(f"{name!r} cannot be a side file: it must be a plain file name, and not weights")
+        for alias, name in self.ties.items():
+            if alias in self.tensors or name not in self.tensors:
+                raise FormatError(f"the tie from {alias!r} to {name!r} must give a new name to a stored tensor")
+
+    def _lay_out(self, entry: Entry) -> None:
+        size, first, offset, layout = entry.size, len(self.segments), self.padded_size, layout_of(entry.dtype)
+        if first + -(-size // SEGMENT_BYTES) > MAX_SEGMENTS:
+            raise FormatError(f"the weights need more than {MAX_SEGMENTS:,} segments of 1 MiB")
+        for start in range(0, size, SEGMENT_BYTES):
+            self.segments.append(Segment(entry, start, min(SEGMENT_BYTES, size - start), offset + start, layout))
+        self.spans[entry], self.offsets[entry] = range(first, len(self.segments)), offset
+        self.size += size
+        self.padded_size += size + -size % _ALIGNMENT
+
+    @cached_property
+    def encoded(self) -> bytes:
+        try:
+            return pack(_Encoded(self.entries, list(self.ties.items())))
+        except UnicodeEncodeError as error:
+            raise FormatError(f"the tensor name {error.object!r} is not valid Unicode") from error
+
+    @cached_property
+    def digest(self) -> bytes:
+        return blake3(self.encoded).digest()
+
+    @cached_property
+    def compressed(self) -> bytes:
+        return zstandard.compress(self.encoded)
+
+    @classmethod
+    def from_compressed(cls, data: bytes | memoryview) -> "Table":
+        encoded = unpack(decompress(data, 1, MAX_TABLE_BYTES, "the tensor table"), _Encoded, "the tensor table")
+        return cls(encoded.entries, dict(encoded.ties))
+
+    @property
+    def tensor_segments(self) -> int:
+        """The segments of side files come after this many."""
+        return next((self.spans[entry].start for entry in self.files.values()), len(self.segments))
+
+    def tensor(self, name: str) -> Entry | None:
+        """The stored tensor behind a name, tied or not."""
+        return self.tensors.get(self.ties.get(name, name))
+
+    def names(self) -> list[str]:
+        return [*self.tensors, *self.ties]
+
+    def names_of(self, name: str) -> list[str]:
+        """Every name of the tensor that has this one."""
+        stored = self.ties.get(name, name)
+        return [stored, *self._aliases.get(stored, [])]
+
+    @cached_property
+    def _aliases(self) -> dict[str, list[str]]:
+        aliases: dict[str, list[str]] = {}
+        for alias, name in self.ties.items():
+            aliases.setdefault(name, []).append(alias)
+        return aliases
+
+    def counterpart(self, entry: Entry) -> Entry | None:
+        """What this table stores under the name of another table's entry, if dtype and shape agree."""
+        own = self.files.get(entry.name) if entry.is_file else self.tensor(entry.name)
+        return own if own is not None and (own.dtype, own.shape) == (entry.dtype, entry.shape) else None
+
+    def index_of(self, segment: Segment) -> int | None:
+        """This table's segment at the place of another table's."""
+        span = self.spans.get(segment.entry)
+        if span is None:
+            own = self.counterpart(segment.entry)
+            if own is None:
+                return None
+            span = self.spans[own]
+        return span[segment.start // SEGMENT_BYTES]
+
+
+def describe_misfit(expected: Table, found: Table) -> str | None:
+    """The first difference in names, dtypes or shapes. A tensor with several names need only be found under one."""
+    unknown = [name for name in found.names() if expected.tensor(name) is None]
+    strangers = [name for name in unknown if not any(map(expected.tensor, found.names_of(name)))]
+    absent = [name for name in expected.tensors if not any(map(found.tensor, expected.names_of(name)))]
+    faults = [f"{_some(names)} {fault}" for names, fault in [(absent, "missing"), (strangers, "not expected")] if names]
+    if faults:
+        return ", and ".join(faults)
+    for name in found.names():
+        wanted, actual = expected.tensor(name), found.tensor(name)
+        if wanted and actual and (wanted.dtype, wanted.shape) != (actual.dtype, actual.shape):
+            return f"tensor {name!r} is {actual.describe()}, not {wanted.describe()}"
+    return None
+
+
+def _some(names: list[str]) -> str:
+    return f"tensor {names[0]!r} is" if len(names) == 1 else f"tensor {names[0]!r} and {len(names) - 1} more are"
+
+
+class Source(Protocol):
+    """Weights that can be read a segment at a time, from several threads."""
+
+    @property
+    def table(self) -> Table: ...
+
+    def read(self, index: int) -> Array: ...
+
+
+def read_counterpart(source: Source | None, segment: Segment) -> Array | None:
+    index = None if source is None else source.table.index_of(segment)
+    return None if source is None or index is None else source.read(index)
+
+
+def read_side_files(source: Source) -> dict[str, bytes]:
+    spans, files = source.table.spans, source.table.files
+    return {name: b"".join(source.read(index).tobytes() for index in spans[entry]) for name, entry in files.items()}

@@ -1,0 +1,23 @@
+"""Compiling the kernels, or loading them from the cache, before they are needed."""
+
+from collections.abc import Iterable
+
+import numpy as np
+
+from p2psync.codec import dense
+from p2psync.codec.changes import find_change
+from p2psync.codec.checksum import checksum
+from p2psync.codec.frames import make_frame, open_frame
+from p2psync.codec.table import Entry, Table
+
+
+def warm_up(dtypes: Iterable[str] = ("BF16", "U8")) -> None:
+    """Kernels are compiled for each lane width. By default: bf16 weights, and the bytes of side files."""
+    for dtype in dtypes:
+        (segment,) = Table([Entry("", dtype, (1024,))]).segments
+        old = np.random.default_rng(0).integers(0, 256, segment.size, np.uint8)
+        new = old.copy()
+        new[0] ^= 1
+        dense.decode(dense.encode(new, segment.layout), segment.size)
+        checksum(new, 0)
+        open_frame(make_frame(0, segment, old, new, find_change(old, new, segment.layout)), segment, old)

@@ -1,0 +1,1 @@
+"""The node process. `settings`, `ipc` and `listening` are light enough for clients to import."""

@@ -1,0 +1,107 @@
+"""Answering the clients of this node's home."""
+
+import socket
+from collections.abc import Awaitable, Callable, Sequence
+from contextlib import suppress
+from typing import Any, TypeVar, cast
+
+import trio
+
+from p2psync.codec.packing import unpack
+from p2psync.codec.table import Table
+from p2psync.errors import Error, NotReadyError
+from p2psync.node import ipc
+from p2psync.node.author import Author
+from p2psync.node.worker import Worker, in_thread
+from p2psync.protocol.records import NOTHING, Position
+from p2psync.store.changeset import ChangeSet
+from p2psync.store.files import RawFile
+
+T = TypeVar("T")
+
+
+class _Client:
+    def __init__(self, connection: trio.socket.SocketType) -> None:
+        self._connection = connection
+
+    async def receive(self, schema: type[T]) -> tuple[T, list[RawFile]]:
+        inbox = ipc.Inbox()
+        try:
+            while inbox.needs:
+                inbox.add(*(await self._connection.recvmsg(inbox.needs, ipc.Inbox.ANCILLARY_BYTES))[:2])
+        except ConnectionError:
+            raise EOFError from None
+        return unpack(inbox.body, schema, "a client's request"), inbox.files
+
+    async def reply(self, value: object, files: Sequence[RawFile] = (), failure: ipc.Failure | None = None) -> None:
+        """A client that has gone needs no answer."""
+        data = memoryview(ipc.framed(ipc.Reply(failure, value)))
+        with suppress(ConnectionError):
+            data = data[await self._connection.sendmsg([data], ipc.attachment(files)) :]
+            while data:
+                data = data[await self._connection.send(data) :]
+
+    async def wait_closed(self) -> None:
+        with suppress(ConnectionError):
+            await self._connection.recv(1)
+
+
+class ControlServer:
+    def __init__(
+        self,
+        worker: Worker,
+        author: Author | None,
+        status: Callable[[int], Awaitable[ipc.Status]],
+        head: Callable[[], Position],
+    ) -> None:
+        self._worker, self._author, self._status, self._head = worker, author, status, head
+
+    async def run(self, listener: socket.socket) -> None:
+        await trio.serve_listeners(self._serve, [trio.SocketListener(trio.socket.from_stdlib_socket(listener.dup()))])
+
+    async def _serve(self, stream: trio.SocketStream) -> None:
+        client = _Client(stream.socket)
+        try:
+            request, _ = await client.receive(cast(Any, ipc.Request))
+            if isinstance(request, ipc.GetStatus):
+                await client.reply(await self._status(request.unless_serial))
+            elif request.to_publish:
+                await self._publish(client, request)
+            else:
+                await self._lend(client, request)
+        except EOFError:
+            pass  # the client changed its mind, or died
+        except (Error, OSError) as error:
+            await client.reply(None, failure=ipc.Failure.of(error))
+
+    async def _lend(self, client: _Client, request: ipc.Borrow) -> None:
+        async with self._worker.leases.shared():
+            if self._worker.replica.current is None:
+                raise NotReadyError("the node holds no version yet: wait() for one first")
+            await client.reply(*self._loan(request))
+            await client.wait_closed()
+
+    async def _publish(self, client: _Client, request: ipc.Borrow) -> None:
+        replica = self._worker.replica
+        if self._author is None:
+            raise replica.home.cannot_publish()
+        async with self._worker.turn:  # so nothing commits between the capture and its own commit
+            await client.reply(*self._loan(request))
+            submitted, (file,) = await client.receive(ipc.Submit)
+            if submitted.table or replica.current is None:
+                table = await in_thread(lambda: Table.from_compressed(submitted.table))
+            else:
+                table = replica.current.weights.table
+            changes = ChangeSet(file, dict(submitted.slots))
+            await self._author.publish(table, changes, submitted.step, self._head(), accepted=client.reply)
+
+    def _loan(self, request: ipc.Borrow) -> tuple[ipc.Loan, list[RawFile]]:
+        current, changes = self._worker.replica.current_and_changes_since(request.root)
+        if current is None:
+            return ipc.Loan(NOTHING, b"", b"", b"", [], None), []
+        seal, weights = current
+        is_mapped = request.memory == weights.name
+        table = b"" if is_mapped else weights.table.compressed
+        slots = None if changes is None else [list(changeset.slots.items()) for changeset in changes]
+        files = ([] if is_mapped else [weights.file]) + [changeset.file for changeset in changes or []]
+        return ipc.Loan(seal.position, seal.root, weights.name, table, weights.entry_checksums(), slots), files

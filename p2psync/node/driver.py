@@ -1,0 +1,133 @@
+"""Driving the protocol with real time, sockets and disks."""
+
+import logging
+import time
+from collections import deque
+from random import Random
+from typing import assert_never
+
+import trio
+
+from p2psync.errors import Error
+from p2psync.node.author import Author
+from p2psync.node.faults import Faults
+from p2psync.node.gossip import Gossip
+from p2psync.node.host import Host
+from p2psync.node.listening import dialable
+from p2psync.node.network import Network
+from p2psync.node.premises import Premises
+from p2psync.node.settings import Settings
+from p2psync.node.uploads import Uploads
+from p2psync.node.worker import Worker
+from p2psync.protocol import actions, events, messages
+from p2psync.protocol.records import NOTHING
+from p2psync.protocol.swarm import Member, Swarm
+from p2psync.store.memory import require_room
+from p2psync.store.replica import Replica
+
+logger = logging.getLogger(__name__)
+
+# After these, someone who waits on the node's status may have what they are waiting for.
+_NOTABLE = (events.Holding, events.Connected, events.Disconnected, events.DialFailed, events.Lost, events.Settled)
+
+
+class Driver:
+    def __init__(self, settings: Settings, premises: Premises, replica: Replica, nursery: trio.Nursery) -> None:
+        self.premises, self._nursery = premises, nursery
+        home, invite, identity = premises.home, premises.invite, premises.home.identity()
+        member = Member(
+            invite.root_key,
+            identity,
+            first_serial=time.time_ns(),
+            is_trainer=premises.key is not None,
+            has_base=settings.base is not None,
+            listening=premises.listening,
+            given_peers=premises.peers,
+            known_peers=home.addresses("peers"),
+        )
+        self.swarm = Swarm(member, Random(), trio.current_time())
+        self.addresses = dialable(premises.listening)
+        self.faults = Faults(settings.loss, Random())
+        self.host = Host(identity, self.addresses)
+        self.network = Network(self.host, invite, self.report, Uploads(replica, self.faults).serve)
+        self.gossip = Gossip(self.host, invite, lambda peer: peer in self.swarm.context.neighbours)
+        self.worker = Worker(replica, self.report)
+        self.author = None if premises.key is None else Author(self.worker, invite.swarm, premises.key, self.report)
+        self.serial, self.changed = 0, trio.Event()
+        self._has_joined = premises.key is not None or home.root_key() is not None
+        self._events: deque[events.Event] = deque()
+        self._alarm = trio.CancelScope()
+        self._fault: Exception | None = None
+
+    async def run(self) -> None:
+        self.report(self.worker.replica.holding())
+        self._nursery.start_soon(self.worker.run)
+        self._nursery.start_soon(self.gossip.run, lambda seal: self.report(events.Heard(seal)))
+        for listener in self.premises.listeners:
+            self._nursery.start_soon(self.network.listen, listener)
+        while self._fault is None:
+            self.report(events.Tick())
+            with trio.CancelScope(deadline=self.swarm.deadline) as self._alarm:
+                await trio.sleep_forever()
+        raise self._fault
+
+    def report(self, event: events.Event) -> None:
+        """An event that an action causes waits until the actions before it are done."""
+        self._events.append(event)
+        if len(self._events) > 1:
+            return
+        try:
+            while self._events:
+                self._handle(self._events[0])
+                self._events.popleft()
+            self._alarm.deadline = self.swarm.deadline
+        except Exception as fault:
+            # The caller may be a connection, which would swallow it. A node with a broken state must end instead.
+            self._fault = fault
+            self._alarm.cancel()
+
+    def _handle(self, event: events.Event) -> None:
+        if isinstance(event, events.Connected) and not self._has_joined:
+            # Only now is the home tied to this swarm, so a wrong invite leaves it free for the right one.
+            self.premises.home.save_invite(self.premises.invite)
+            self._has_joined = True
+        for action in self.swarm.handle(event, trio.current_time()):
+            self._carry_out(action)
+        message = event.message if isinstance(event, events.Received) else None
+        if isinstance(event, _NOTABLE) or isinstance(message, messages.Reports | messages.Status):
+            self.changed.set()
+            self.serial, self.changed = self.serial + 1, trio.Event()
+
+    def _carry_out(self, action: actions.Action) -> None:
+        match action:
+            case actions.Send(peer, message):
+                if link := self.network.link_to(peer):
+                    link.send(message)
+            case actions.ServeChunk() | actions.ServeParts() | actions.ServeManifest() | actions.ServeSegment():
+                if link := self.network.link_to(action.peer):
+                    link.upload(action)
+            case actions.KeepChunk():
+                self._keep(action)
+            case actions.Decode() | actions.Commit() | actions.Appraise() | actions.Assemble() | actions.CheckSegment():
+                self.worker.submit(action)
+            case actions.Discard(attempt):
+                self.worker.replica.log.discard(attempt)
+            case actions.Dial(address):
+                self._nursery.start_soon(self.network.dial, address)
+            case actions.Disconnect(peer, reason):
+                logger.warning("dropped %s: %s", peer, reason)
+                self.network.disconnect(peer)
+            case actions.Gossip(seal):
+                self.gossip.announce(seal)
+            case _:
+                assert_never(action)
+
+    def _keep(self, action: actions.KeepChunk) -> None:
+        replica, part = self.worker.replica, action.part
+        try:
+            if part.header.parent == NOTHING and replica.tip is None and not replica.log.is_arriving(part.attempt):
+                require_room(part.header.model_bytes)  # refuse now, not after the download
+            replica.log.arriving(part.attempt).write(part, part.extent_of(action.index)[0], action.data)
+        except (Error, OSError) as error:
+            self.worker.note(error)
+            self.report(events.Lost(part.attempt))

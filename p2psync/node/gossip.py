@@ -1,0 +1,98 @@
+"""GossipSub among members only. It spreads each new seal quickly, and nothing depends on its delivery."""
+
+import logging
+import time
+from collections.abc import Callable
+from typing import Any
+
+import trio
+from libp2p.abc import INetStream
+from libp2p.custom_types import TProtocol
+from libp2p.peer.id import ID
+from libp2p.pubsub.gossipsub import GossipSub
+from libp2p.pubsub.pubsub import Pubsub
+from libp2p.tools.anyio_service import background_trio_service
+
+from p2psync.errors import FormatError
+from p2psync.node.host import Host
+from p2psync.protocol.invite import Invite
+from p2psync.protocol.records import Seal, open_seal
+
+logger = logging.getLogger(__name__)
+
+PROTOCOL = TProtocol("/meshsub/1.1.0")
+
+_ADMISSION_SECONDS = 5.0  # the two ends of a handshake do not finish at the same moment
+_MAX_RPC_BYTES = 1 << 16
+
+
+class _MembersOnly(Pubsub):
+    """Stock Pubsub greets, and listens to, every peer that connects."""
+
+    is_member: Callable[[str], bool]
+
+    async def _handle_new_peer(self, peer_id: ID) -> None:
+        if await self._becomes_member(peer_id):
+            await super()._handle_new_peer(peer_id)
+
+    async def stream_handler(self, stream: INetStream) -> None:
+        if await self._becomes_member(stream.muxed_conn.peer_id):
+            await super().stream_handler(stream)
+        else:
+            await stream.reset()
+
+    def _schedule_peer_stream_retry(self, peer_id: ID) -> None:
+        if self.is_member(str(peer_id)):
+            super()._schedule_peer_stream_retry(peer_id)
+
+    async def _becomes_member(self, peer_id: ID) -> bool:
+        with trio.move_on_after(_ADMISSION_SECONDS):
+            while not self.is_member(str(peer_id)):
+                await trio.sleep(0.1)
+        return self.is_member(str(peer_id))
+
+
+class Gossip:
+    def __init__(self, host: Host, invite: Invite, is_member: Callable[[str], bool]) -> None:
+        self.heard = 0
+        self._root_key, self._topic = invite.root_key, f"p2psync/heads/{invite.subkey('gossip').hex()[:32]}"
+        self._router = GossipSub([PROTOCOL], degree=6, degree_low=4, degree_high=12, heartbeat_interval=1)
+        self._pubsub = _MembersOnly(host.libp2p, self._router, max_inbound_rpc_size=_MAX_RPC_BYTES)
+        self._pubsub.is_member = is_member
+        self._pubsub.counter = time.time_ns()  # numbers from an earlier run would be taken for duplicates
+        self._pubsub.set_topic_validator(self._topic, self._is_seal, False)
+        self._to_announce, self._announcements = trio.open_memory_channel[Seal](8)
+
+    def announce(self, seal: Seal) -> None:
+        try:
+            self._to_announce.send_nowait(seal)
+        except trio.WouldBlock:
+            logger.debug("gossip is behind; neighbours hear of the seal directly")
+
+    async def run(self, hear: Callable[[Seal], None]) -> None:
+        try:
+            async with (
+                background_trio_service(self._pubsub),
+                background_trio_service(self._router),
+                trio.open_nursery() as nursery,
+            ):
+                await self._pubsub.wait_until_ready()
+                subscription = await self._pubsub.subscribe(self._topic)
+                nursery.start_soon(self._publish)
+                while True:
+                    message = await subscription.get()
+                    self.heard += 1
+                    hear(open_seal(message.data, self._root_key))
+        except Exception:
+            logger.exception("gossip stopped; neighbours still exchange heads directly")
+
+    async def _publish(self) -> None:
+        async for seal in self._announcements:
+            await self._pubsub.publish(self._topic, seal.raw)
+
+    def _is_seal(self, _: ID, message: Any) -> bool:
+        try:
+            open_seal(message.data, self._root_key)
+        except FormatError:
+            return False
+        return True

@@ -1,0 +1,188 @@
+"""How a client talks to the node in its home: one Unix connection for each request, with descriptors attached."""
+
+import os
+import socket
+import stat
+import struct
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TypeAlias
+
+import msgspec
+from blake3 import blake3
+
+from p2psync import errors
+from p2psync.codec.packing import Packed, pack
+from p2psync.protocol.records import Position
+from p2psync.store.changeset import Slot
+from p2psync.store.files import RawFile
+from p2psync.store.home import Home
+
+FORMAT = 1
+LENGTH = struct.Struct("<I")
+MAX_DESCRIPTORS = 32
+
+_MAX_SOCKET_PATH = 100  # macOS allows 104 bytes, Linux 108
+
+
+class GetStatus(Packed, frozen=True, tag=True):
+    """Answered at once, or if the status still has this serial, when it changes or after a short wait."""
+
+    unless_serial: int = -1
+
+
+class Borrow(Packed, frozen=True, tag=True):
+    """Answered by a `Loan`. No commit happens until the connection closes."""
+
+    memory: bytes  # the name of the memory that the client has mapped
+    root: bytes  # what its model holds
+    to_publish: bool  # then a `Submit` may follow, and there need be no version yet
+
+
+class Submit(Packed, frozen=True, tag=True):
+    """Comes with the file of its changes, which start from the loan's root. Answered by the new position."""
+
+    table: bytes  # compressed; empty for the loan's
+    slots: list[tuple[int, Slot]]
+    step: int | None
+
+
+Request: TypeAlias = GetStatus | Borrow
+
+
+class Loan(Packed, frozen=True):
+    """Comes with the memory, unless the client has it, and then the file of each set of changes."""
+
+    position: Position
+    root: bytes
+    memory: bytes
+    table: bytes  # compressed; empty if the client has this memory
+    checksums: list[int]
+    changes: list[list[tuple[int, Slot]]] | None  # from the client's root on, if they are still kept
+
+
+class Failure(msgspec.Struct, frozen=True):
+    kind: str
+    message: str
+
+    @classmethod
+    def of(cls, error: BaseException) -> "Failure":
+        if isinstance(error, errors.Error):
+            return cls(type(error).__name__, str(error))
+        if isinstance(error, OSError):
+            return cls("NodeError", f"the node cannot use {error.filename or 'its home'}: {error.strerror}")
+        return cls("NodeError", f"the node failed: {error!r}")
+
+    def as_error(self) -> errors.Error:
+        error: errors.Error = getattr(errors, self.kind, errors.NodeError)(self.message)
+        return error
+
+
+class PatchInfo(msgspec.Struct, frozen=True):
+    version: int
+    step: int | None
+    changed: int
+    patch_bytes: int
+    dense_bytes: int
+
+
+class PeerInfo(msgspec.Struct, frozen=True):
+    id: str
+    address: str | None
+    version: int
+
+
+class NodeInfo(msgspec.Struct, frozen=True):
+    id: str
+    version: int
+    heard_s: float
+
+
+class Status(msgspec.Struct, frozen=True):
+    """docs/commands.md describes the fields."""
+
+    format: int
+    serial: int
+    role: str
+    swarm: str
+    id: str
+    pid: int
+    version: int
+    position: Position | None
+    root: str | None
+    head: int
+    reserved: int
+    patch: PatchInfo | None
+    addresses: list[str]
+    peers: list[PeerInfo]
+    nodes: list[NodeInfo]
+    segments: int
+    segments_missing: int
+    patch_bytes_wanted: int
+    patch_bytes_here: int
+    bytes_sent: int
+    bytes_received: int
+    counters: dict[str, int]
+    problem: str | None
+    failure: Failure | None
+
+
+class Reply(Packed, frozen=True):
+    failure: Failure | None
+    value: object = None
+
+
+def framed(value: object) -> bytes:
+    data = pack(value)
+    return LENGTH.pack(len(data)) + data
+
+
+def attachment(files: Sequence[RawFile]) -> list[tuple[int, int, bytes]]:
+    descriptors = struct.pack(f"{len(files)}i", *(file.descriptor for file in files))
+    return [(socket.SOL_SOCKET, socket.SCM_RIGHTS, descriptors)] if files else []
+
+
+class Inbox:
+    """Collects one framed message, and the files that came with it."""
+
+    ANCILLARY_BYTES = socket.CMSG_SPACE(4 * MAX_DESCRIPTORS)
+
+    def __init__(self) -> None:
+        self.files: list[RawFile] = []
+        self._data = bytearray()
+
+    @property
+    def needs(self) -> int:
+        length: int = LENGTH.unpack_from(self._data)[0] if len(self._data) >= LENGTH.size else 0
+        return min(LENGTH.size + length - len(self._data), 1 << 20)
+
+    @property
+    def body(self) -> bytes:
+        return bytes(self._data[LENGTH.size :])
+
+    def add(self, data: bytes, ancillary: list[tuple[int, int, bytes]]) -> None:
+        for _, _, descriptors in ancillary:
+            for (descriptor,) in struct.iter_unpack("i", descriptors):
+                os.set_inheritable(descriptor, False)
+                self.files.append(RawFile(descriptor))
+        if not data:
+            raise EOFError
+        self._data += data
+
+
+def socket_path(home: Home) -> Path:
+    """In a folder that only this user can enter: inside the home, unless that path is too long for a socket."""
+    path = home / "run" / "node.sock"
+    if len(os.fsencode(path)) > _MAX_SOCKET_PATH:
+        # Not $TMPDIR: every process of this user must arrive at the same place.
+        path = Path(f"/tmp/p2psync-{os.getuid()}", blake3(os.fsencode(home.path)).hexdigest(12))
+    try:
+        path.parent.mkdir(0o700, exist_ok=True)
+        found = path.parent.lstat()
+    except OSError as error:
+        raise errors.HomeError(f"{path.parent} cannot be used: {error.strerror}") from error
+    if not stat.S_ISDIR(found.st_mode) or found.st_uid != os.getuid():
+        raise errors.HomeError(f"{path.parent} is not a folder of this user's")
+    if found.st_mode & 0o077:
+        path.parent.chmod(0o700)
+    return path

@@ -1,0 +1,61 @@
+"""Opening a node's ports, and finding the addresses under which others can reach them.
+
+py-libp2p's own listener sets SO_REUSEPORT, so two nodes would share a port without a word.
+"""
+
+import errno
+import socket
+from collections.abc import Iterable
+
+import psutil
+
+from p2psync.errors import NetworkError
+from p2psync.protocol.addresses import Address, address_at
+
+DEFAULT_PORT = 4001
+EVERYWHERE = address_at("0.0.0.0", 0)
+
+
+def open_port(address: Address, preferred: int | None) -> socket.socket:
+    """For port 0, `preferred` is tried before any other, so that a restarted node stays where invites expect it."""
+    if address.port == 0 and preferred:
+        try:
+            return open_port(address._replace(port=preferred), None)
+        except NetworkError:
+            pass
+    family = socket.AF_INET6 if address.kind.endswith("6") else socket.AF_INET
+    try:
+        return socket.create_server((address.host, address.port), family=family, backlog=128)
+    except OSError as error:
+        reasons = {
+            errno.EADDRINUSE: f"port {address.port} is in use",
+            errno.EADDRNOTAVAIL: f"{address.host} is not an address of this machine",
+            errno.EACCES: f"port {address.port} needs privileges",
+        }
+        raise NetworkError(f"cannot listen on {address}: {reasons.get(error.errno or 0, error.strerror)}") from error
+
+
+def address_of(listener: socket.socket) -> Address:
+    return address_at(*listener.getsockname()[:2])
+
+
+def dialable(listening: Iterable[Address]) -> list[Address]:
+    """Each wildcard becomes the addresses of this machine's interfaces, or loopback if it has no other."""
+    found = []
+    for address in listening:
+        hosts = [address.host]
+        if address.is_wildcard:
+            hosts = _interface_hosts(address.kind) or ["::1" if address.kind == "ip6" else "127.0.0.1"]
+        found += [address_at(host, address.port) for host in hosts]
+    return found
+
+
+def _interface_hosts(kind: str) -> list[str]:
+    family, states = socket.AF_INET6 if kind == "ip6" else socket.AF_INET, psutil.net_if_stats()
+    return [
+        entry.address
+        for name, entries in psutil.net_if_addrs().items()
+        for entry in entries
+        if entry.family == family and name in states and states[name].isup
+        if not entry.address.startswith(("127.", "169.254.", "fe80:")) and entry.address != "::1"
+    ][:6]

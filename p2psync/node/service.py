@@ -1,0 +1,70 @@
+"""A node's life: restore the home, run, and end when told to or when its starter is gone."""
+
+import logging
+import signal
+import threading
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+import trio
+
+from p2psync.codec.pool import available_threads
+from p2psync.codec.warmup import warm_up
+from p2psync.node.control import ControlServer
+from p2psync.node.driver import Driver
+from p2psync.node.premises import Premises
+from p2psync.node.settings import Settings
+from p2psync.node.status import next_status
+from p2psync.node.worker import in_thread
+from p2psync.store.checkpoint import Checkpoint
+from p2psync.store.replica import Replica
+
+logger = logging.getLogger(__name__)
+
+_GOODBYE_SECONDS = 0.1  # for the last report to leave
+_REMEMBER_SECONDS = 2.0
+
+
+def run_node(settings: Settings, premises: Premises, on_ready: Callable[[], None], on_stop: Callable[[], None]) -> None:
+    """`on_stop` must end the process."""
+    base = None if settings.base is None else Checkpoint(Path(settings.base))
+    replica = Replica(premises.home, premises.invite.root_key, available_threads(), base)
+    threading.Thread(target=warm_up, daemon=True).start()
+    trio.run(_serve, settings, premises, replica, on_ready, on_stop)
+
+
+async def _serve(
+    settings: Settings, premises: Premises, replica: Replica, on_ready: Callable[[], None], on_stop: Callable[[], None]
+) -> None:
+    async with trio.open_nursery() as nursery:
+        driver = Driver(settings, premises, replica, nursery)
+        swarm = driver.swarm
+        control = ControlServer(
+            driver.worker, driver.author, partial(next_status, driver), lambda: swarm.history.head_position
+        )
+        with trio.open_signal_receiver(signal.SIGTERM, signal.SIGINT) as signals:
+            async with driver.host.running():
+                nursery.start_soon(driver.run)
+                nursery.start_soon(control.run, premises.control)
+                nursery.start_soon(_remember_peers, driver)
+                logger.info("started as %s, on %s", swarm.peer_id, ", ".join(map(str, driver.addresses)) or "no port")
+                on_ready()
+                await anext(signals)
+                await trio.sleep(_GOODBYE_SECONDS)
+                logger.info("stopped")
+                on_stop()
+
+
+async def _remember_peers(driver: Driver) -> None:
+    """A restarted node can then find the swarm even if every address in its invite is gone."""
+    saved: set[object] = set()
+    while True:
+        await trio.sleep(_REMEMBER_SECONDS)
+        addresses = driver.swarm.mesh.addresses_to_remember()
+        if not saved.issuperset(addresses):
+            saved = set(addresses)
+            try:
+                await in_thread(partial(driver.premises.home.save_addresses, "peers", addresses))
+            except OSError as error:
+                logger.warning("the list of peers cannot be saved: %s", error.strerror)

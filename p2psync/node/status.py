@@ -1,0 +1,72 @@
+"""What a node says about itself."""
+
+import dataclasses
+import os
+
+import trio
+
+from p2psync.node import ipc
+from p2psync.node.driver import Driver
+from p2psync.protocol.records import Seal, peer_id_of
+
+_LONG_POLL_SECONDS = 0.25
+
+
+async def next_status(driver: Driver, unless_serial: int) -> ipc.Status:
+    if driver.serial == unless_serial:
+        with trio.move_on_after(_LONG_POLL_SECONDS):
+            await driver.changed.wait()
+    swarm, author, faults = driver.swarm, driver.author, driver.faults
+    context, current, tip = swarm.context, driver.worker.replica.current, driver.worker.replica.tip
+    seal = None if current is None else current.seal
+    problem, failure = _trouble(driver)
+    return ipc.Status(
+        format=ipc.FORMAT,
+        serial=driver.serial,
+        role="follower" if author is None else "trainer",
+        swarm=driver.premises.invite.swarm.hex(),
+        id=swarm.peer_id,
+        pid=os.getpid(),
+        version=0 if seal is None else seal.position.version,
+        position=None if seal is None else seal.position,
+        root=None if seal is None else seal.root.hex(),
+        head=swarm.history.head_position.version,
+        reserved=0 if author is None else author.reserved.version,
+        patch=None if seal is None else _patch_info(seal),
+        addresses=[str(address._replace(peer=swarm.peer_id)) for address in driver.addresses],
+        peers=[
+            ipc.PeerInfo(
+                peer, str(neighbour.addresses[0]) if neighbour.addresses else None, neighbour.status.held.version
+            )
+            for peer, neighbour in context.neighbours.items()
+        ],
+        nodes=[
+            ipc.NodeInfo(peer_id_of(report.key), report.held.version, round(age, 3))
+            for age, report in swarm.reporter.recent()
+        ],
+        segments=0 if tip is None else len(tip.weights.hashes),
+        segments_missing=swarm.segments.remaining,
+        patch_bytes_wanted=sum(transfer.expected_bytes for transfer in swarm.exchange.wanted),
+        patch_bytes_here=sum(transfer.bytes_here for transfer in swarm.exchange.wanted),
+        bytes_sent=driver.network.traffic.sent,
+        bytes_received=driver.network.traffic.received,
+        counters=dataclasses.asdict(context.counters)
+        | {"gossip_heard": driver.gossip.heard, "loss_dropped": faults.dropped, "loss_corrupted": faults.corrupted},
+        problem=problem,
+        failure=failure,
+    )
+
+
+def _patch_info(seal: Seal) -> ipc.PatchInfo:
+    return ipc.PatchInfo(seal.position.version, seal.step, seal.changed, seal.patch_bytes, seal.header.model_bytes)
+
+
+def _trouble(driver: Driver) -> tuple[str | None, ipc.Failure | None]:
+    """What holds the node up, and the same as an error if waiting will not help."""
+    failure = (driver.author and driver.author.failure) or driver.worker.failure
+    if failure:
+        return failure.message, failure
+    if driver.worker.problem:
+        return driver.worker.problem, None
+    problem, is_final = driver.swarm.mesh.problem() or (None, False)
+    return problem, ipc.Failure("InviteError", problem) if problem and is_final and driver.author is None else None

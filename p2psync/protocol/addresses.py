@@ -1,0 +1,79 @@
+"""TCP addresses, written as multiaddrs or as HOST:PORT."""
+
+import ipaddress
+import re
+from typing import NamedTuple
+
+from p2psync.errors import NetworkError
+
+_MULTIADDR = re.compile(r"/(ip4|ip6|dns|dns4|dns6)/([^/]+)/tcp/([0-9]{1,9})(?:/(?:p2p|ipfs)/([1-9A-Za-z]{32,64}))?/?")
+_HOST_AND_PORT = re.compile(r"(?:\[([^\]]+)\]|([^:/]+)):([0-9]{1,9})")
+_LABEL = re.compile(r"[A-Za-z0-9_-]{1,63}")
+
+
+class Address(NamedTuple):
+    kind: str  # the multiaddr protocol of the host
+    host: str
+    port: int
+    peer: str | None = None
+
+    def __str__(self) -> str:
+        return f"/{self.kind}/{self.host}/tcp/{self.port}" + (f"/p2p/{self.peer}" if self.peer else "")
+
+    @property
+    def is_wildcard(self) -> bool:
+        return self.host in ("0.0.0.0", "::")
+
+    @property
+    def is_loopback(self) -> bool:
+        return is_loopback(self.host)
+
+    def without_peer(self) -> "Address":
+        return self._replace(peer=None)
+
+
+def is_loopback(host: str) -> bool:
+    ip = _as_ip(host)
+    return host == "localhost" if ip is None else ip.is_loopback
+
+
+def address_at(host: str, port: int) -> Address:
+    ip = _as_ip(host)
+    return Address("dns", host, port) if ip is None else Address(f"ip{ip.version}", str(ip), port)
+
+
+def parse_address(text: str) -> Address:
+    text = str(text).strip()
+    if match := _MULTIADDR.fullmatch(text):
+        address = address_at(match[2], int(match[3]))
+        if not match[1].startswith(address.kind):
+            raise NetworkError(f"{text!r} is not an address: {match[2]!r} does not fit /{match[1]}")
+        address = address._replace(kind=match[1], peer=match[4])
+    elif match := _HOST_AND_PORT.fullmatch(text):
+        address = address_at(match[1] or match[2], int(match[3]))
+    else:
+        raise NetworkError(f"{text!r} is not an address: write HOST:PORT, or a multiaddr like /ip4/192.0.2.1/tcp/4001")
+    if address.port > 65535:
+        raise NetworkError(f"{text!r} is not an address: ports end at 65535")
+    if address.kind.startswith("dns") and not _is_host_name(address.host):
+        raise NetworkError(f"{text!r} is not an address: {address.host!r} is neither an IP address nor a host name")
+    return address
+
+
+def parse_dialable(text: str) -> Address:
+    address = parse_address(text)
+    if address.is_wildcard or address.port == 0:
+        raise NetworkError(f"{str(text)!r} cannot be dialled: give the host's own address and a port other than 0")
+    return address
+
+
+def _is_host_name(host: str) -> bool:
+    labels = host.removesuffix(".").split(".")
+    return len(host) <= 253 and not labels[-1].isdigit() and all(map(_LABEL.fullmatch, labels))
+
+
+def _as_ip(host: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
+    try:
+        return None if "%" in host else ipaddress.ip_address(host)
+    except ValueError:
+        return None

@@ -1,0 +1,43 @@
+"""How two connected peers prove the swarm secret to each other, and agree on a format."""
+
+import hmac
+from typing import Annotated
+
+import msgspec
+
+from p2psync.codec.packing import Packed, pack, unpack
+from p2psync.errors import InviteError
+from p2psync.protocol.invite import Invite
+
+FORMATS = (1,)
+FEATURES: tuple[str, ...] = ()
+MAX_HELLO_BYTES = 4096
+
+
+class Hello(Packed, frozen=True):
+    formats: tuple[int, ...]
+    features: tuple[str, ...]
+    proof: bytes  # empty in a refusal
+    boot: Annotated[bytes, msgspec.Meta(max_length=16)]  # new at each start, so that dead connections can be told
+
+
+REFUSAL = pack(Hello(FORMATS, (), b"", b""))
+
+
+def make_hello(invite: Invite, sender: str, receiver: str, boot: bytes) -> bytes:
+    return pack(Hello(FORMATS, FEATURES, _proof(invite, sender, receiver), boot))
+
+
+def check_hello(data: bytes, invite: Invite, sender: str, receiver: str) -> Hello:
+    hello = unpack(data, Hello, "the handshake")
+    if not set(hello.formats) & set(FORMATS):
+        older = "this node" if max(hello.formats, default=0) > max(FORMATS) else "that node"
+        raise InviteError(f"it speaks another format of the protocol: upgrade p2psync on {older}")
+    if not hmac.compare_digest(hello.proof, _proof(invite, sender, receiver)):
+        raise InviteError("it belongs to another swarm, or has another secret, than this invite")
+    return hello
+
+
+def _proof(invite: Invite, sender: str, receiver: str) -> bytes:
+    """Noise has proved both peer ids, so a proof that names them is useless to anyone who overhears or is sent it."""
+    return hmac.digest(invite.subkey("handshake"), f"{sender} {receiver}".encode(), "sha256")

@@ -1,0 +1,204 @@
+"""How to reach the head: by the next patches, or by fresh segments where those are fewer bytes or the only way."""
+
+import math
+from dataclasses import dataclass
+
+from p2psync.protocol.actions import Appraise, Assemble, Commit, Decode
+from p2psync.protocol.chunks import ChunkExchange
+from p2psync.protocol.context import Context, Neighbour, PeerFault
+from p2psync.protocol.events import Appraised, Outcome, Settled
+from p2psync.protocol.history import History, follows
+from p2psync.protocol.messages import GetManifest, GetSeals
+from p2psync.protocol.records import NOTHING, Seal
+from p2psync.protocol.transfer import Transfer, bits_of
+
+_PATCHES_AT_ONCE = 4
+_ASK_SEALS_SECONDS = 1.0
+_FIRST_MANIFEST_SECONDS, _MAX_MANIFEST_SECONDS = 3.0, 60.0
+_BETWEEN_SURVEYS_SECONDS = 1.0
+_RETRY_SECONDS = 5.0
+_SOURCELESS_SECONDS = 5.0  # how long a patch may stand still while no neighbour offers the rest of it
+_STALLED_SECONDS = 180.0  # and while one does
+_MANIFEST_SHARE = 1 << 13  # a model's bytes for each byte that fetching its manifest is worth; a quarter is hashes
+
+
+@dataclass
+class _Survey:
+    """A manifest that was asked for, to learn what fresh segments would cost."""
+
+    peer: str
+    deadline: float
+    rival: tuple[Seal, int] | None = None  # when asking for the origin: the newest version, and its cost
+
+
+class Planner:
+    def __init__(self, context: Context, history: History, exchange: ChunkExchange, has_base: bool) -> None:
+        self._context, self._history, self._exchange, self._has_base = context, history, exchange, has_base
+        self._is_busy = False  # a Commit or an Assemble has not settled
+        self._survey: _Survey | None = None
+        self._manifest_seconds = _FIRST_MANIFEST_SECONDS
+        self._last_fresh_cost = 0
+        self._bad_attempt: bytes | None = None
+        self._paused_until = self._ask_seals_at = self._survey_at = 0.0
+        self._reachable_at = context.now
+
+    def plan(self) -> None:
+        context = self._context
+        if context.now < self._paused_until:
+            return
+        if self._survey is not None and context.now > self._survey.deadline:
+            self._manifest_seconds = min(2 * self._manifest_seconds, _MAX_MANIFEST_SECONDS)
+            self._end_survey()
+        line = self._line()
+        if self._survey is None and not self._is_busy and context.now >= self._survey_at:
+            ahead = [neighbour for neighbour in context.neighbours.values() if neighbour.status.held > context.tip]
+            if ahead and self._is_worth_a_survey(line):
+                self._ask_manifest(context.random.choice(ahead), rival=None)
+        # A first survey takes about a round trip, and whatever was fetched meanwhile might be wasted.
+        is_waiting = self._survey is not None and self._manifest_seconds == _FIRST_MANIFEST_SECONDS
+        self._exchange.want([] if is_waiting else self._transfers_along(line))
+        self._ask_seals(line)
+        self.advance()
+
+    def advance(self) -> None:
+        """Hand the store whatever it can now do with the next patch."""
+        context, wanted = self._context, self._exchange.wanted
+        if self._is_busy or not wanted or not follows(wanted[0].header, context.holding.tip):
+            return
+        transfer = wanted[0]
+        if transfer.seal is not None and transfer.is_complete:
+            self._is_busy = True
+            context.actions.append(Commit(transfer.seal, tuple(transfer.parts)))
+            return
+        while transfer.parts_decoded < transfer.leading_parts:
+            part = transfer.parts[transfer.parts_decoded]
+            if bits_of(part.chunks) & ~transfer.have:
+                break
+            transfer.parts_decoded += 1
+            context.actions.append(Decode(part))
+
+    def handle_settled(self, event: Settled) -> None:
+        self._is_busy, self._reachable_at = False, self._context.now
+        if event.outcome is Outcome.BAD:
+            self._bad_attempt = event.attempt
+            self._exchange.drop(event.attempt)
+        elif event.outcome is Outcome.RETRY:
+            self.pause()
+
+    def pause(self) -> None:
+        self._paused_until = self._context.now + _RETRY_SECONDS
+        self._exchange.want([])
+
+    def handle_manifest(self, neighbour: Neighbour, seal: Seal, manifest: bytes) -> None:
+        survey = self._survey
+        if survey is not None and survey.peer == neighbour.peer and survey.deadline < math.inf:
+            survey.deadline, self._manifest_seconds = math.inf, _FIRST_MANIFEST_SECONDS
+            self._context.actions.append(Appraise(neighbour.peer, seal, manifest))
+
+    def handle_appraised(self, event: Appraised) -> None:
+        context, survey, seal, cost = self._context, self._survey, event.seal, event.cost
+        assert survey is not None  # an appraisal under way has no deadline
+        if cost is None or seal.position <= context.tip:
+            self._end_survey()
+            if cost is None:
+                raise PeerFault("it sent a manifest that does not match its seal")
+        elif survey.rival is not None:
+            newest, newest_cost = survey.rival
+            by_origin = cost + newest.total_bytes - seal.total_bytes
+            self._assemble(seal if seal.position < newest.position and by_origin < newest_cost else newest)
+        elif self._is_on_base and cost and seal.header.parent != NOTHING and (keepers := self._origin_keepers()):
+            self._ask_manifest(context.random.choice(keepers), rival=(seal, cost))
+        elif cost < self._cost_by_patches(seal, self._line()):
+            self._assemble(seal)
+        else:
+            self._last_fresh_cost = cost
+            self._end_survey()
+
+    def handle_disconnected(self, neighbour: Neighbour) -> None:
+        if self._survey is not None and self._survey.peer == neighbour.peer and self._survey.deadline < math.inf:
+            self._end_survey()
+
+    @property
+    def _is_on_base(self) -> bool:
+        """A node with a base model and no version must see a manifest first: it may hold most segments already."""
+        return self._has_base and self._context.holding.tip is None
+
+    def _line(self) -> list[Seal]:
+        line = [] if self._is_on_base else self._history.line_from(self._context.holding.tip, _PATCHES_AT_ONCE)
+        return [] if line and line[0].attempt == self._bad_attempt else line
+
+    def _transfers_along(self, line: list[Seal]) -> list[Transfer]:
+        transfers = []
+        for seal in line:
+            transfers.append(self._exchange.transfer_for(seal.header))
+            transfers[-1].seal = seal
+        if len(line) < _PATCHES_AT_ONCE and not self._is_on_base:
+            last = line[-1] if line else self._context.holding.tip
+            unsealed = [
+                transfer
+                for transfer in self._exchange.transfers.values()
+                if transfer.seal is None and follows(transfer.header, last)
+            ]
+            if unsealed:  # more than one means that a trainer died on the earlier ones
+                transfers.append(max(unsealed, key=lambda transfer: transfer.header.position))
+        return [transfer for transfer in transfers if not transfer.is_own]
+
+    def _is_worth_a_survey(self, line: list[Seal]) -> bool:
+        head = self._history.head
+        if head is None or head.position <= self._context.tip:
+            return False
+        cost = self._cost_by_patches(head, line)
+        if cost == math.inf:
+            return True
+        if head.header.parent == self._context.tip or self._context.holding.tip is None:
+            return False  # a patch is never larger than the segments that it touches
+        return cost > max(self._last_fresh_cost, head.header.model_bytes // _MANIFEST_SHARE)
+
+    def _cost_by_patches(self, goal: Seal, line: list[Seal]) -> float:
+        tip = self._context.holding.tip
+        if not self._can_get_next_patch(line) or (tip is not None and goal.total_bytes < tip.total_bytes):
+            return math.inf
+        here = sum(transfer.bytes_here for transfer in self._exchange.transfers.values())
+        return goal.total_bytes - (0 if tip is None else tip.total_bytes) - here
+
+    def _can_get_next_patch(self, line: list[Seal]) -> bool:
+        context = self._context
+        neighbours, transfer = context.neighbours.values(), line and self._exchange.transfers.get(line[0].attempt)
+        is_logged = any(neighbour.status.can_continue(context.tip) for neighbour in neighbours)
+        if not line:
+            is_known_bad = self._history.line_from(context.holding.tip, 1) != []
+            can_ask = context.holding.tip is not None and is_logged and not is_known_bad
+            return can_ask and context.now < self._reachable_at + _SOURCELESS_SECONDS
+        if not transfer or not transfer.parts:
+            return is_logged and (not transfer or context.now < transfer.progress_at + _SOURCELESS_SECONDS)
+        if transfer.is_own or transfer.is_complete:
+            return True
+        patience = _STALLED_SECONDS if transfer.has_source(neighbours) else _SOURCELESS_SECONDS
+        return context.now < transfer.progress_at + patience
+
+    def _ask_seals(self, line: list[Seal]) -> None:
+        context = self._context
+        last = line[-1].position if line else context.tip
+        keepers = [neighbour for neighbour in context.neighbours.values() if neighbour.status.can_continue(last)]
+        if line or not keepers:
+            self._reachable_at = context.now
+        has_gap = len(line) < _PATCHES_AT_ONCE and NOTHING < last < self._history.head_position
+        if has_gap and keepers and context.now >= self._ask_seals_at:
+            self._ask_seals_at = context.now + _ASK_SEALS_SECONDS
+            context.send(context.random.choice(keepers).peer, GetSeals(last))
+
+    def _origin_keepers(self) -> list[Neighbour]:
+        return [neighbour for neighbour in self._context.neighbours.values() if neighbour.status.has_origin]
+
+    def _ask_manifest(self, neighbour: Neighbour, rival: tuple[Seal, int] | None) -> None:
+        self._survey = _Survey(neighbour.peer, self._context.now + self._manifest_seconds, rival)
+        self._context.send(neighbour.peer, GetManifest(origin=rival is not None))
+
+    def _end_survey(self) -> None:
+        survey, self._survey, self._survey_at = self._survey, None, self._context.now + _BETWEEN_SURVEYS_SECONDS
+        if survey is not None and survey.rival is not None:
+            self._assemble(survey.rival[0])
+
+    def _assemble(self, seal: Seal) -> None:
+        self._survey, self._is_busy, self._last_fresh_cost = None, True, 0
+        self._context.actions.append(Assemble(seal))

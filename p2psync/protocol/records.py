@@ -1,0 +1,191 @@
+"""Signed records: the parts and the seal of a version, and a node's report."""
+
+from functools import lru_cache
+from typing import Annotated, NamedTuple, TypeVar
+
+import base58
+import msgspec
+from blake3 import blake3
+from cryptography.exceptions import InvalidSignature
+from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey, Ed25519PublicKey
+
+from p2psync.codec.packing import Count, Digest, Packed, check_format, conform, pack, unpack, unpack_untyped
+from p2psync.errors import FormatError
+
+FORMAT = 1
+MIN_CHUNK_BYTES = 16 << 10
+MAX_CHUNK_BYTES = 1 << 20
+MAX_CHUNKS = 1 << 22
+
+Attempt = Annotated[bytes, msgspec.Meta(min_length=16, max_length=16)]
+ChunkIndex = Annotated[int, msgspec.Meta(ge=0, le=MAX_CHUNKS)]
+
+
+class Position(NamedTuple):
+    """Where a version stands in a swarm's history. Positions are ordered as tuples."""
+
+    generation: Count
+    epoch: Count
+    version: Count
+
+
+NOTHING = Position(0, 0, 0)  # before every version
+
+
+class Header(Packed, frozen=True):
+    """What all parts and the seal of one attempt at a version share."""
+
+    swarm: Digest
+    attempt: Attempt
+    position: Position
+    parent: Position  # NOTHING for a patch of dense frames only, which needs no old weights
+    parent_root: bytes
+    model_bytes: Count
+
+
+class Record(Packed, frozen=True):
+    raw: bytes  # the signed form, which is what travels; it is not itself one of the signed fields
+
+
+class VersionRecord(Record, frozen=True):
+    header: Header
+
+    @property
+    def position(self) -> Position:
+        return self.header.position
+
+    @property
+    def attempt(self) -> bytes:
+        return self.header.attempt
+
+
+class Part(VersionRecord, frozen=True):
+    """Whole frames of a patch body, cut into chunks."""
+
+    index: ChunkIndex
+    offset: Count
+    length: Count
+    first_chunk: ChunkIndex
+    chunk_bytes: Annotated[int, msgspec.Meta(ge=MIN_CHUNK_BYTES, le=MAX_CHUNK_BYTES)]
+    digests: bytes
+
+    def __post_init__(self) -> None:
+        if not self.length or len(self.digests) != 32 * -(-self.length // self.chunk_bytes):
+            raise ValueError("a part needs one hash for each chunk")
+
+    @property
+    def chunks(self) -> range:
+        return range(self.first_chunk, self.first_chunk + len(self.digests) // 32)
+
+    def digest_of(self, chunk: int) -> bytes:
+        at = 32 * (chunk - self.first_chunk)
+        return self.digests[at : at + 32]
+
+    def extent_of(self, chunk: int) -> tuple[int, int]:
+        """A chunk's offset in the patch body, and its length."""
+        start = (chunk - self.first_chunk) * self.chunk_bytes
+        return self.offset + start, min(self.chunk_bytes, self.length - start)
+
+
+class Seal(VersionRecord, frozen=True):
+    root: Digest
+    parts: ChunkIndex
+    patch_bytes: Count
+    total_bytes: Count  # of this patch and all its ancestors, so two seals give the cost of catching up between them
+    changed: Count  # lanes that differ from the parent's
+    step: int | None
+
+
+class Report(Record, frozen=True):
+    """What one node holds, signed with its libp2p identity."""
+
+    swarm: Digest
+    key: Digest
+    serial: Count
+    held: Position
+
+
+R = TypeVar("R", bound=Record)
+
+
+class _Envelope(Packed, frozen=True):
+    format: int
+    kind: str
+    body: bytes
+    signature: bytes
+
+
+def swarm_id(root_key: bytes) -> bytes:
+    return blake3(b"p2psync swarm\0" + root_key).digest()
+
+
+def public_key_of(key: Ed25519PrivateKey) -> bytes:
+    return key.public_key().public_bytes_raw()
+
+
+def peer_id_of(public_key: bytes) -> str:
+    """libp2p's name for an Ed25519 key: an identity multihash of its protobuf form."""
+    return base58.b58encode(bytes.fromhex("002408011220") + public_key).decode()
+
+
+def hash_chunk(data: bytes | memoryview) -> bytes:
+    return blake3(data).digest()
+
+
+def sign(record: R, key: Ed25519PrivateKey) -> R:
+    kind, body = type(record).__name__.lower(), pack(msgspec.structs.astuple(record)[1:])
+    signature = key.sign(_signed_bytes(FORMAT, kind, body))
+    return msgspec.structs.replace(record, raw=pack(_Envelope(FORMAT, kind, body, signature)))
+
+
+@lru_cache(maxsize=1024)  # each neighbour may pass on the same record
+def open_record(raw: bytes, root_key: bytes) -> Part | Seal:
+    envelope = _open_envelope(raw)
+    _verify(envelope, root_key)
+    record: Part | Seal = _fields(raw, envelope, Part) if envelope.kind == "part" else _fields(raw, envelope, Seal)
+    if record.header.swarm != swarm_id(root_key):
+        raise FormatError("a record belongs to another swarm")
+    if record.header.parent >= record.position:
+        raise FormatError("a record does not come after its parent")
+    return record
+
+
+def open_seal(raw: bytes, root_key: bytes) -> Seal:
+    record = open_record(raw, root_key)
+    if not isinstance(record, Seal):
+        raise FormatError("a part stands where a seal should")
+    return record
+
+
+def open_report(raw: bytes, swarm: bytes) -> Report:
+    envelope = _open_envelope(raw)
+    report = _fields(raw, envelope, Report)
+    _verify(envelope, report.key)
+    if report.swarm != swarm:
+        raise FormatError("a report belongs to another swarm")
+    return report
+
+
+def _open_envelope(raw: bytes) -> _Envelope:
+    envelope = unpack(raw, _Envelope, "a record")
+    check_format(envelope.format, FORMAT, "a record")
+    return envelope
+
+
+def _fields(raw: bytes, envelope: _Envelope, schema: type[R]) -> R:
+    kind, fields = schema.__name__.lower(), unpack_untyped(envelope.body, "a record")
+    if envelope.kind != kind or not isinstance(fields, list):
+        raise FormatError(f"a record is not the {kind} that it should be")
+    return conform([raw, *fields], schema, f"a {kind}")
+
+
+def _verify(envelope: _Envelope, key: bytes) -> None:
+    try:
+        signed = _signed_bytes(envelope.format, envelope.kind, envelope.body)
+        Ed25519PublicKey.from_public_bytes(key).verify(envelope.signature, signed)
+    except InvalidSignature:
+        raise FormatError("a record has a forged signature") from None
+
+
+def _signed_bytes(format_: int, kind: str, body: bytes) -> bytes:
+    return f"p2psync {kind} {format_}\0".encode() + body

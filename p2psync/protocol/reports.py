@@ -1,0 +1,75 @@
+"""Each node's signed report, merged with others on its way to the trainer."""
+
+from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
+
+from p2psync.protocol.context import Context, Neighbour
+from p2psync.protocol.messages import MAX_ITEMS, NO_ROUTE, Reports
+from p2psync.protocol.records import Position, Report, open_report, public_key_of, sign
+
+HEARD_SECONDS = 30.0
+MAX_REPORTS = 20_000
+
+_REFRESH_SECONDS = 5.0
+_MERGE_SECONDS = 0.02
+
+
+class Reporter:
+    def __init__(
+        self, context: Context, swarm: bytes, identity: Ed25519PrivateKey, first_serial: int, is_trainer: bool
+    ) -> None:
+        self._context, self._swarm, self._identity, self._is_trainer = context, swarm, identity, is_trainer
+        self._key, self._serial = public_key_of(identity), first_serial
+        self._heard: dict[bytes, tuple[float, Report]] = {}
+        self._to_pass_on: dict[bytes, Report] = {}
+        self._reported: tuple[str, Position] | None = None  # to whom, and what
+        self._refresh_at = self._send_at = 0.0
+
+    @property
+    def has_news(self) -> bool:
+        return bool(self._to_pass_on)
+
+    @property
+    def hops(self) -> int:
+        upstream = self._upstream()
+        return 0 if self._is_trainer else NO_ROUTE if upstream is None else upstream.status.hops + 1
+
+    def recent(self) -> list[tuple[float, Report]]:
+        """The reports that passed through here lately, and their ages. At the trainer, that is the whole swarm."""
+        now = self._context.now
+        return [(now - at, report) for at, report in self._heard.values() if now - at <= HEARD_SECONDS]
+
+    def handle_reports(self, message: Reports) -> None:
+        for raw in message.reports:
+            report = open_report(raw, self._swarm)
+            earlier = self._heard.get(report.key)
+            is_news = len(self._heard) < MAX_REPORTS if earlier is None else report.serial > earlier[1].serial
+            if is_news and report.key != self._key:
+                self._heard[report.key] = (self._context.now, report)
+                if not self._is_trainer:
+                    self._to_pass_on[report.key] = report
+
+    def tick(self) -> None:
+        context, upstream = self._context, self._upstream()
+        is_due = context.now >= self._refresh_at
+        if is_due:
+            self._refresh_at = context.now + _REFRESH_SECONDS
+            self._heard = {report.key: self._heard[report.key] for _, report in self.recent()}
+        if upstream is None:
+            self._to_pass_on.clear()
+            self._reported = None
+            return
+        is_changed = self._reported != (upstream.peer, context.holding.held)
+        if is_due or is_changed:
+            self._reported, self._serial = (upstream.peer, context.holding.held), self._serial + 1
+            report = Report(b"", self._swarm, self._key, self._serial, context.holding.held)
+            self._to_pass_on[self._key] = sign(report, self._identity)
+        if self._to_pass_on and (is_changed or context.now >= self._send_at):
+            self._send_at = context.now + _MERGE_SECONDS
+            batch = [self._to_pass_on.pop(key).raw for key in list(self._to_pass_on)[:MAX_ITEMS]]
+            context.send(upstream.peer, Reports(batch))
+
+    def _upstream(self) -> Neighbour | None:
+        if self._is_trainer:
+            return None
+        routed = [neighbour for neighbour in self._context.neighbours.values() if neighbour.status.hops < NO_ROUTE - 1]
+        return min(routed, key=lambda neighbour: neighbour.status.hops, default=None)

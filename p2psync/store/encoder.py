@@ -1,0 +1,56 @@
+"""Turning a trainer's changes into a signed patch."""
+
+from collections.abc import Callable
+
+from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
+
+from p2psync.codec.changes import find_change
+from p2psync.codec.frames import encode_table, make_frame
+from p2psync.codec.pool import ordered_map
+from p2psync.protocol.parts import PartCutter, chunk_size_for
+from p2psync.protocol.records import Header, Part, Seal
+from p2psync.store.changeset import ChangeSet
+from p2psync.store.draft import Draft, Step
+from p2psync.store.patchlog import StoredPatch
+from p2psync.store.snapshot import SealedManifest
+
+
+class PatchEncoder:
+    def __init__(self, draft: Draft, changes: ChangeSet, patch: StoredPatch, threads: int) -> None:
+        self._draft, self._changes, self._patch, self._threads = draft, changes, patch, threads
+
+    def encode(
+        self,
+        header: Header,
+        parent: Seal | None,
+        step: int | None,
+        key: Ed25519PrivateKey,
+        announce: Callable[[Part], object],
+    ) -> SealedManifest:
+        """Fill the draft and the stored patch. Each part is announced as soon as its chunks can be read back."""
+        draft, slots = self._draft, self._changes.slots
+        cutter = PartCutter(header, key, chunk_size_for(sum(slot.length for slot in slots.values())))
+
+        def store(cut: tuple[Part, bytes] | None) -> None:
+            if cut is not None:
+                part, data = cut
+                self._patch.write(part, part.offset, data)
+                announce(part)
+
+        store(cutter.add(encode_table(None if draft.is_in_place else draft.table)))
+        changed = 0
+        for made, frame, lanes in ordered_map(self._encode_segment, sorted(slots), self._threads):
+            draft.add(made)
+            store(cutter.add(frame))
+            changed += lanes
+        store(cutter.flush())
+        manifest = draft.manifest()
+        return SealedManifest(cutter.seal(manifest.root, parent.total_bytes if parent else 0, changed, step), manifest)
+
+    def _encode_segment(self, index: int) -> tuple[Step, bytes, int]:
+        segment, old, given = self._draft.table.segments[index], self._draft.old(index), self._changes.read(index)
+        new = given.applied_to(old)
+        change = find_change(old, new, segment.layout) if old is not None and given.positions is None else given
+        frame = make_frame(index, segment, old, new, change)
+        lanes = len(new) // segment.layout.width if old is None else len(change.values)
+        return self._draft.step(index, frame.digest, given, new), frame.encode(), lanes

@@ -1,0 +1,118 @@
+"""Writing weights as a checkpoint that appears whole or not at all."""
+
+import json
+import os
+import re
+import shutil
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from p2psync.codec.dtypes import BITS, Array
+from p2psync.codec.pool import for_each
+from p2psync.codec.table import Entry, Source, Table
+from p2psync.errors import CheckpointError
+from p2psync.store.files import RawFile, sync_folder, temporary_beside
+
+Sink = Callable[[int, Array], None]  # takes a segment, from any thread
+
+_VERSION_FOLDER = re.compile(r"\.?version-[0-9]+(\.[0-9a-f]{8}\.tmp)?")
+
+
+@contextmanager
+def writing_checkpoint(path: Path, table: Table) -> Iterator[Sink]:
+    """`path` is a .safetensors file, which leaves out side files, or else a folder that does not exist or is empty."""
+    is_file, temporary = path.suffix == ".safetensors", temporary_beside(path.absolute())
+    try:
+        if not is_file and path.exists() and (not path.is_dir() or any(path.iterdir())):
+            raise CheckpointError(f"{path} already exists: remove it, or write somewhere else")
+        temporary.parent.mkdir(parents=True, exist_ok=True)
+        places = _lay_out_tensors(temporary, table) if is_file else _lay_out_folder(temporary, table)
+
+        def sink(index: int, content: Array) -> None:
+            segment = table.segments[index]
+            for file, offset in places.get(segment.entry, []):
+                file.write(offset + segment.start, content)
+
+        yield sink
+        for file in {file for copies in places.values() for file, _ in copies}:
+            file.sync()
+        sync_folder(temporary)
+        temporary.replace(path)
+        sync_folder(temporary.parent)
+    except OSError as error:
+        raise CheckpointError(f"{path} cannot be written: {error.strerror}") from error
+    finally:
+        shutil.rmtree(temporary, ignore_errors=True)
+        if os.path.lexists(temporary):
+            temporary.unlink()
+
+
+def write_checkpoint(path: Path, source: Source, threads: int = 1) -> None:
+    with writing_checkpoint(path, source.table) as sink:
+        for_each(lambda index: sink(index, source.read(index)), range(len(source.table.segments)), threads)
+
+
+class OutFolder:
+    """A folder whose link `current` always leads to one whole checkpoint."""
+
+    def __init__(self, path: Path) -> None:
+        self._path, self.current = path, path / "current"
+        try:
+            path.mkdir(parents=True, exist_ok=True)
+            is_ours = self.current.is_symlink() and _VERSION_FOLDER.fullmatch(os.readlink(self.current))
+        except OSError as error:
+            raise CheckpointError(f"{path} cannot be used as a folder for checkpoints: {error.strerror}") from error
+        if os.path.lexists(self.current) and not is_ours:
+            raise CheckpointError(f"{self.current} exists and p2psync did not make it: move it, or pick another folder")
+
+    def switch_to(self, version: int, source: Source, threads: int) -> None:
+        """The checkpoint before stays until the next switch, for whoever is still loading it."""
+        before = os.readlink(self.current) if self.current.is_symlink() else None
+        # The name is never that of a folder in use, even when a restart writes the same version again.
+        name = f"version-{version}" if before != f"version-{version}" else f"version-0{version}"
+        try:
+            self._remove_all_but(before)
+            write_checkpoint(self._path / name, source, threads)
+            link = temporary_beside(self.current)
+            link.symlink_to(name)
+            link.replace(self.current)
+            sync_folder(self._path)
+        except OSError as error:
+            raise CheckpointError(f"{self.current} cannot be switched: {error.strerror}") from error
+
+    def _remove_all_but(self, kept: str | None) -> None:
+        for path in self._path.iterdir():
+            if path.name != kept and _VERSION_FOLDER.fullmatch(path.name):
+                shutil.rmtree(path)
+
+
+_Places = dict[Entry, list[tuple[RawFile, int]]]
+
+
+def _lay_out_folder(folder: Path, table: Table) -> _Places:
+    folder.mkdir()
+    name = "adapter_model.safetensors" if "adapter_config.json" in table.files else "model.safetensors"
+    places = _lay_out_tensors(folder / name, table)
+    return places | {entry: [(RawFile.create(folder / name, 0o666), 0)] for name, entry in table.files.items()}
+
+
+def _lay_out_tensors(path: Path, table: Table) -> _Places:
+    """A tied tensor is written under each of its names, so that any loader finds the ones that it expects."""
+    if "__metadata__" in table.names():
+        raise CheckpointError("safetensors cannot hold a tensor named '__metadata__'")
+    named = [(name, table.tensors[table.ties.get(name, name)]) for name in table.names()]
+    header: dict[str, object] = {"__metadata__": {"format": "pt"}}
+    starts, end = [], 0
+    for name, entry in sorted(named, key=lambda item: -BITS[item[1].dtype]):  # widest first keeps all aligned
+        header[name] = {"dtype": entry.dtype, "shape": entry.shape, "data_offsets": [end, end + entry.size]}
+        starts.append((entry, end))
+        end += entry.size
+    text = json.dumps(header, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    file = RawFile.create(path, 0o666)
+    file.write(0, len(text).to_bytes(8, "little") + text)
+    places: _Places = {}
+    for entry, start in starts:
+        places.setdefault(entry, []).append((file, 8 + len(text) + start))
+    return places

@@ -1,0 +1,169 @@
+"""A home: the folder where a node keeps its keys, its invite and its weights. protocol/files.md has the layout."""
+
+import fcntl
+import os
+import secrets
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import TypeVar
+
+from cryptography.hazmat.primitives import serialization
+from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
+
+from p2psync.codec.packing import check_format
+from p2psync.errors import Error, HomeError, HomeInUseError, InviteError
+from p2psync.protocol.addresses import Address, parse_dialable
+from p2psync.protocol.invite import Invite
+from p2psync.protocol.records import NOTHING, Position, public_key_of
+from p2psync.store.files import RawFile, write_whole
+
+FORMAT = 1
+
+T = TypeVar("T")
+
+_MARK = "p2psync home "
+_OWN_NAMES = {"format", "lock", "log", "snapshot", "scratch", "run", "addresses", "peers", "port", "reserved", "floor"}
+
+
+def position_name(position: Position) -> str:
+    return "-".join(map(str, position))
+
+
+def parse_position(name: str) -> Position:
+    generation, epoch, version = map(int, name.split("-"))
+    return Position(generation, epoch, version)
+
+
+class Home:
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self.path = Path(path).expanduser().resolve()
+        self.scratch = self.path / "scratch"  # emptied at each start
+        self._lock: RawFile | None = None
+
+    def __str__(self) -> str:
+        return str(self.path)
+
+    def exists(self) -> bool:
+        mark = self._read("format", str)
+        if mark is None:
+            return False
+        if not mark.startswith(_MARK) or not mark.removeprefix(_MARK).isdecimal():
+            raise HomeError(f"{self} is not a p2psync home, or its 'format' file is damaged")
+        check_format(int(mark.removeprefix(_MARK)), FORMAT, f"the home {self}")
+        return True
+
+    def create(self) -> None:
+        """Make the folder a home, unless it is one."""
+        try:
+            self.path.mkdir(0o700, parents=True, exist_ok=True)
+            clashes = _OWN_NAMES.intersection(os.listdir(self.path))
+            if self.exists():
+                return
+            if clashes:
+                raise HomeError(
+                    f"{self} is not a p2psync home, and has a {min(clashes)!r} of its own: pick another folder"
+                )
+            self._write("format", f"{_MARK}{FORMAT}")
+        except OSError as error:
+            reason = "it is a file" if isinstance(error, FileExistsError) else error.strerror
+            raise HomeError(f"{self} cannot be used as a home: {reason}") from error
+
+    def lock(self) -> None:
+        """Held until this object or its process ends."""
+        self.create()
+        lock = RawFile.open(self.path / "lock", os.O_RDWR | os.O_CREAT)
+        try:
+            fcntl.flock(lock.descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise self.in_use() from None
+        self._lock = lock
+
+    def in_use(self) -> HomeInUseError:
+        return HomeInUseError(f"the home {self} is in use by a running node: stop it, or pick another home")
+
+    def identity(self) -> Ed25519PrivateKey:
+        return self._read_key("identity.key") or self._new_key("identity.key")
+
+    def root_key(self) -> Ed25519PrivateKey | None:
+        return self._read_key("root.key")
+
+    def invite(self) -> Invite | None:
+        return self._read("invite", Invite.decode)
+
+    def save_invite(self, invite: Invite) -> None:
+        self._write("invite", invite.encode())
+
+    def check_swarm(self, invite: Invite) -> None:
+        own = self.invite()
+        if own is not None and own.swarm != invite.swarm:
+            raise InviteError(f"the invite is for another swarm than the one that {self} belongs to: use another home")
+
+    def own_swarm(self) -> tuple[Invite, Ed25519PrivateKey]:
+        """The swarm that this home publishes to, which is made if the home has none. The home must be locked."""
+        invite, key = self.invite(), self.root_key()
+        if invite is None:
+            if self.position("reserved") != NOTHING:
+                raise HomeError(f"{self / 'invite'} is missing: put back any copy of this swarm's invite")
+            key = key or self._new_key("root.key")
+            invite = Invite(public_key_of(key), secrets.token_bytes(32))
+            self.save_invite(invite)
+        if key is None or public_key_of(key) != invite.root_key:
+            raise self.cannot_publish()
+        return invite, key
+
+    def cannot_publish(self) -> HomeError:
+        return HomeError(
+            f"{self} follows a swarm and has no key to publish to it: use the trainer's home, or a new one"
+        )
+
+    def addresses(self, name: str) -> list[Address]:
+        """'addresses' are those that the invite was told to carry; 'peers' are the last run's neighbours."""
+        return self._read(name, lambda text: list(map(parse_dialable, text.split()))) or []
+
+    def save_addresses(self, name: str, addresses: Iterable[Address]) -> None:
+        self._write(name, "\n".join(map(str, addresses)))
+
+    def port(self) -> int | None:
+        return self._read("port", int)
+
+    def save_port(self, port: int) -> None:
+        self._write("port", str(port))
+
+    def position(self, name: str) -> Position:
+        """'reserved' is the last one that the trainer handed out; 'floor' is one that the node once held."""
+        return self._read(name, parse_position) or NOTHING
+
+    def save_position(self, name: str, position: Position) -> None:
+        self._write(name, position_name(position))
+
+    def __truediv__(self, name: str) -> Path:
+        return self.path / name
+
+    def _read(self, name: str, parse: Callable[[str], T]) -> T | None:
+        try:
+            return parse((self / name).read_text("utf-8").strip())
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+        except OSError as error:
+            raise HomeError(f"{self / name} cannot be read: {error.strerror}") from error
+        except (ValueError, TypeError, Error) as error:
+            raise HomeError(f"{self / name} is damaged: {error}") from error
+
+    def _write(self, name: str, text: str) -> None:
+        write_whole(self / name, f"{text}\n".encode())
+
+    def _read_key(self, name: str) -> Ed25519PrivateKey | None:
+        def parse(text: str) -> Ed25519PrivateKey:
+            key = serialization.load_pem_private_key(text.encode(), None)
+            if not isinstance(key, Ed25519PrivateKey):
+                raise ValueError("it is not an Ed25519 key")
+            return key
+
+        return self._read(name, parse)
+
+    def _new_key(self, name: str) -> Ed25519PrivateKey:
+        key, plain = Ed25519PrivateKey.generate(), serialization.NoEncryption()
+        write_whole(
+            self / name, key.private_bytes(serialization.Encoding.PEM, serialization.PrivateFormat.PKCS8, plain)
+        )
+        return key

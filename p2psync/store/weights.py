@@ -1,0 +1,48 @@
+"""One version's bytes in shared memory."""
+
+import secrets
+
+from p2psync.codec.checksum import MODULUS, checksum
+from p2psync.codec.dtypes import Array
+from p2psync.codec.manifest import Manifest
+from p2psync.codec.table import Entry, Table
+from p2psync.store.files import RawFile
+from p2psync.store.memory import map_memory, shared_memory
+
+
+class MappedWeights:
+    """A table's entries, end to end. Clients map them read-only."""
+
+    def __init__(self, table: Table, file: RawFile, writable: bool) -> None:
+        self.table, self.file = table, file
+        self._bytes = map_memory(file, table.padded_size, writable)
+
+    def read(self, index: int) -> Array:
+        segment = self.table.segments[index]
+        return self._bytes[segment.offset : segment.offset + segment.size]
+
+    def read_whole(self, entry: Entry) -> Array:
+        offset = self.table.offsets[entry]
+        return self._bytes[offset : offset + entry.size]
+
+
+class Weights(MappedWeights):
+    """The node's own view. Every segment that is not `missing` matches its hash."""
+
+    def __init__(self, table: Table) -> None:
+        super().__init__(table, shared_memory(table.padded_size), writable=True)
+        self.name = secrets.token_bytes(8)  # tells a client whether its mapping is of this memory
+        self.hashes = [b""] * len(table.segments)
+        self.checksums = [0] * len(table.segments)
+        self.missing = set(range(len(table.segments)))
+
+    def manifest(self) -> Manifest:
+        return Manifest(self.table, list(self.hashes))
+
+    def fill(self, index: int, verified: Array) -> None:
+        self.read(index)[:] = verified
+        self.checksums[index] = checksum(verified, self.table.segments[index].start)
+        self.missing.discard(index)
+
+    def entry_checksums(self) -> list[int]:
+        return [sum(self.checksums[span.start : span.stop]) % MODULUS for span in self.table.spans.values()]
