@@ -1,5 +1,6 @@
 """The commands and their flags. Each imports its work when it runs, which keeps `--help` quick."""
 
+import os
 import sys
 from pathlib import Path
 from typing import Annotated
@@ -175,6 +176,8 @@ def inspect(patch: Patch, json: Json = False) -> None:
 
 def main() -> None:
     stop_on_signals()
+    if not sys.stderr.isatty():
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     try:
         app(prog_name="p2psync")
     except (p2psync.Error, OSError) as error:

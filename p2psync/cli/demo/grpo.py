@@ -44,7 +44,8 @@ class Trainer:
         advantages = (rewards - rewards.mean()) / (rewards.std() + 1e-6)
 
         tokens = torch.cat([torch.tensor([prompt] * _GROUP_SIZE), completions[:, :-1]], 1)
-        log_chances = policy.logits(tokens, ANSWER_TOKENS)[0].log_softmax(-1).gather(-1, completions[..., None])[..., 0]
+        logits = policy.logits(tokens, completions.shape[1])
+        log_chances = logits.log_softmax(-1).gather(-1, completions[..., None])[..., 0]
         is_stop = (completions == policy.stop_token).long()
         counted = is_stop.cumsum(1) - is_stop == 0
         # With one update for each batch, GRPO's probability ratio is 1 and its clipping does nothing.

@@ -3,7 +3,7 @@
 import importlib.util
 from abc import ABC, abstractmethod
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import nn
@@ -24,18 +24,12 @@ class Policy(ABC):
     def text(self, tokens: list[int]) -> str: ...
 
     @abstractmethod
-    def logits(self, tokens: torch.Tensor, last: int, cache: Any = None) -> tuple[torch.Tensor, Any]:
-        """For the `last` positions of each row; and what speeds up a next call with one more token."""
+    def logits(self, tokens: torch.Tensor, last: int) -> torch.Tensor:
+        """For the `last` positions of each row."""
 
-    @torch.no_grad()
+    @abstractmethod
     def sample(self, prompt: list[int], count: int, length: int, greedy: bool = False) -> torch.Tensor:
-        tokens, cache = torch.tensor([prompt] * count), None
-        for _ in range(length):
-            logits, cache = self.logits(tokens, 1, cache)
-            chances = logits[:, -1].float().softmax(-1)
-            chosen = chances.argmax(-1, keepdim=True) if greedy else torch.multinomial(chances, 1)
-            tokens = torch.cat([tokens, chosen], 1)
-        return tokens[:, len(prompt) :]
+        """`count` completions of at most `length` tokens."""
 
     def answer(self, completion: torch.Tensor) -> str:
         tokens: list[int] = completion.tolist()
@@ -73,10 +67,24 @@ class TransformersPolicy(Policy):
     def text(self, tokens: list[int]) -> str:
         return str(self._tokenizer.decode(tokens, skip_special_tokens=True))
 
-    def logits(self, tokens: torch.Tensor, last: int, cache: Any = None) -> tuple[torch.Tensor, Any]:
-        unseen = tokens if cache is None else tokens[:, -1:]
-        result = self.model(unseen, past_key_values=cache, use_cache=not torch.is_grad_enabled(), logits_to_keep=last)
-        return result.logits[:, -last:], result.past_key_values
+    def logits(self, tokens: torch.Tensor, last: int) -> torch.Tensor:
+        logits: torch.Tensor = self.model(tokens, use_cache=False).logits
+        return logits[:, -last:]
+
+    def sample(self, prompt: list[int], count: int, length: int, greedy: bool = False) -> torch.Tensor:
+        prompts, model = torch.tensor([prompt] * count), cast(Any, self.model)
+        # GRPO needs samples of the policy itself, whatever the model's own settings for sampling are.
+        plain = {} if greedy else {"temperature": 1.0, "top_k": 0, "top_p": 1.0, "repetition_penalty": 1.0}
+        stops = {"eos_token_id": self.stop_token, "pad_token_id": self.stop_token}
+        tokens: torch.Tensor = model.generate(
+            prompts,
+            attention_mask=torch.ones_like(prompts),
+            max_new_tokens=length,
+            do_sample=not greedy,
+            **plain,
+            **stops,
+        )
+        return tokens[:, len(prompt) :]
 
 
 class _ToyModel(nn.Module):
@@ -119,8 +127,18 @@ class ToyPolicy(Policy):
     def text(self, tokens: list[int]) -> str:
         return "".join(self._SYMBOLS[token] for token in tokens)
 
-    def logits(self, tokens: torch.Tensor, last: int, cache: Any = None) -> tuple[torch.Tensor, Any]:
-        return self.model(tokens)[:, -last:], None
+    def logits(self, tokens: torch.Tensor, last: int) -> torch.Tensor:
+        logits: torch.Tensor = self.model(tokens)
+        return logits[:, -last:]
+
+    @torch.no_grad()
+    def sample(self, prompt: list[int], count: int, length: int, greedy: bool = False) -> torch.Tensor:
+        tokens = torch.tensor([prompt] * count)
+        for _ in range(length):
+            chances = self.logits(tokens, 1)[:, 0].float().softmax(-1)
+            chosen = chances.argmax(-1, keepdim=True) if greedy else torch.multinomial(chances, 1)
+            tokens = torch.cat([tokens, chosen], 1)
+        return tokens[:, len(prompt) :]
 
 
 def require_transformers() -> None:

@@ -5,6 +5,7 @@ from contextlib import ExitStack, closing
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+import numba
 import torch
 
 import p2psync
@@ -38,7 +39,7 @@ def run_demo(model: str | None, loss_text: str, steps: int) -> None:
             policy = ToyPolicy(torch.float32) if folder is None else TransformersPolicy(folder, torch.float32, True)
         publisher = p2psync.Publisher(homes / "trainer", LOOPBACK, dtype="bfloat16", files=folder, linger=0, loss=loss)
         demo = _Demo(policy, stack.enter_context(publisher), homes, loss)
-        output.say(f"GRPO on {model or 'a toy model'}, with fp32 masters")
+        output.say(f"GRPO on {model or 'a toy model'}, with fp32 masters; patches by numba {numba.__version__} kernels")
         demo.run(followers, steps)
     output.say(f"Every node was identical to the trainer at every step. That took {time.monotonic() - started:.0f} s.")
 
@@ -57,7 +58,7 @@ class _Demo:
         output.say(f"C joins at step {late_step}, and is given only the address of A.")
         with output.bar("Starting the nodes") as progress:
             addresses_of_first, _ = self._join(early, self._publisher.invite, [])
-            output.say(_COLUMNS.format(*_HEADINGS))
+            output.say(_COLUMNS.format(*_HEADINGS).rstrip())
             self._share(0, None)
             for step in range(1, steps + 1):
                 progress.set(f"Training step {step}", step - 1, steps)

@@ -1,0 +1,120 @@
+"""Writes vectors.json beside this file."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import torch
+from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
+
+import p2psync
+from p2psync.codec import dense, sparse
+from p2psync.codec.changes import find_change
+from p2psync.codec.dtypes import Array, layout_of
+from p2psync.codec.frames import Codec, Frame, encode_table
+from p2psync.codec.manifest import Manifest, hash_segment
+from p2psync.codec.table import FILE, Entry, Table
+from p2psync.protocol import handshake, messages, records
+from p2psync.protocol.addresses import parse_address
+from p2psync.protocol.invite import Invite
+from p2psync.protocol.parts import PartCutter
+from p2psync.protocol.records import NOTHING, Position
+
+ROOT_SEED, NODE_SEED, SECRET = bytes(range(32)), bytes(range(32, 64)), bytes(range(64, 96))
+
+
+def as_bytes(tensor: torch.Tensor) -> Array:
+    return tensor.view(torch.uint8).numpy()
+
+
+def segment_vectors() -> list[dict[str, str]]:
+    generator = torch.Generator().manual_seed(0)
+    old = torch.randn(700, generator=generator)
+    drift = torch.randn(700, generator=generator)
+    mostly_ones = torch.arange(700) % 50 == 0
+    cases = {
+        "BF16": (old.bfloat16(), (old + 0.003 * drift).bfloat16()),
+        "F16": (old.half(), torch.where(mostly_ones, -old, old).half()),
+        "F32": (old[:70], torch.where(mostly_ones, drift, old + 1e-6)[:70]),
+        "F8_E4M3": (old.to(torch.float8_e4m3fn), (old + 0.01 * drift).to(torch.float8_e4m3fn)),
+        "F8_E5M2": (old.to(torch.float8_e5m2), (old + 0.01 * drift).to(torch.float8_e5m2)),
+        "I8": ((9 * old).char(), (9 * old).char() + 1 + 40 * mostly_ones.char()),
+    }
+    vectors = []
+    for dtype, pair in cases.items():
+        (before, after), layout = map(as_bytes, pair), layout_of(dtype)
+        positions, values = find_change(before, after, layout)
+        payloads = {"sparse": sparse.encode(before, positions, values, layout), "dense": dense.encode(after, layout)}
+        hexed = {
+            name: data.hex() for name, data in {"old": before.tobytes(), "new": after.tobytes(), **payloads}.items()
+        }
+        vectors.append({"dtype": dtype, **hexed})
+    return vectors
+
+
+def patch_file_vector() -> dict[str, object]:
+    old = {"b": torch.linspace(0, 1, 100).bfloat16(), "gone": torch.ones(2, dtype=torch.uint8)}
+    new = {"b": old["b"].clone(), "a": torch.arange(3, dtype=torch.uint8)}
+    new["b"][17] *= 1.01
+    hexed = ({name: as_bytes(tensor).tobytes().hex() for name, tensor in state.items()} for state in (old, new))
+    return dict(zip(("old", "new"), hexed, strict=True)) | {"patch": p2psync.diff(old, new).hex()}
+
+
+def swarm_vectors() -> dict[str, object]:
+    root_key, node_key = map(Ed25519PrivateKey.from_private_bytes, (ROOT_SEED, NODE_SEED))
+    invite = Invite(records.public_key_of(root_key), SECRET, 0, (parse_address("192.0.2.1:4001"),))
+    table = Table([Entry("config.json", FILE, (2,)), Entry("w", "BF16", (2, 2))], {"tied": "w"})
+    contents = [np.arange(8, dtype=np.uint8), np.frombuffer(b"{}", np.uint8)]
+    manifest = Manifest(table, list(map(hash_segment, contents)))
+    body = encode_table(table)
+    for index, content in enumerate(contents):
+        payload = dense.encode(content, table.segments[index].layout)
+        body += Frame(index, Codec.DENSE, manifest.hashes[index], payload).encode()
+    attempt, first = bytes(range(16)), Position(0, 0, 1)
+    cutter = PartCutter(records.Header(invite.swarm, attempt, first, NOTHING, b"", table.size), root_key, 1 << 14)
+    cutter.add(body)
+    cutter.flush()
+    seal = cutter.seal(manifest.root, 0, 6, step=7)
+    report = records.sign(records.Report(b"", invite.swarm, records.public_key_of(node_key), 5, first), node_key)
+    sender, receiver = records.peer_id_of(report.key), records.peer_id_of(invite.root_key)
+    examples = [
+        messages.Status(first, first, NOTHING, first, True, 1),
+        messages.Peers(["/ip4/0.0.0.0/tcp/4001"], [(receiver, ["/ip4/192.0.2.1/tcp/4001"])]),
+        messages.Records([cutter.parts[0].raw, seal.raw]),
+        messages.GetSeals(first),
+        messages.GetParts(attempt, 0),
+        messages.Have.of(attempt, 0b1000000101000),
+        messages.GetChunks(attempt, [3, 12]),
+        messages.Chunk(attempt, 0, body),
+        messages.NoChunk(attempt, 3),
+        messages.GetManifest(False),
+        messages.ManifestData(seal.raw, manifest.encode()),
+        messages.GetSegments(table.digest, [1]),
+        messages.SegmentData(table.digest, 1, first, payload),
+        messages.Reports([report.raw]),
+    ]
+    return {
+        "root_seed": ROOT_SEED.hex(),
+        "node_seed": NODE_SEED.hex(),
+        "secret": SECRET.hex(),
+        "swarm_id": invite.swarm.hex(),
+        "invite": invite.encode(),
+        "hello": {
+            "from": sender,
+            "to": receiver,
+            "bytes": handshake.make_hello(invite, sender, receiver, b"boot").hex(),
+        },
+        "table": table.encoded.hex(),
+        "segments": [content.tobytes().hex() for content in contents],
+        "root": manifest.root.hex(),
+        "body": body.hex(),
+        "part": cutter.parts[0].raw.hex(),
+        "seal": seal.raw.hex(),
+        "report": report.raw.hex(),
+        "messages": {type(message).__name__: messages.encode_message(message).hex() for message in examples},
+    }
+
+
+if __name__ == "__main__":
+    vectors = {"segments": segment_vectors(), "patch_file": patch_file_vector(), "swarm": swarm_vectors()}
+    Path(__file__).with_name("vectors.json").write_text(json.dumps(vectors, indent=1) + "\n")

@@ -1,0 +1,31 @@
+import os
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+from p2psync.codec.warmup import warm_up
+from tests.support.processes import Nodes
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+torch.set_num_threads(1)
+
+
+def pytest_configure(config):
+    if not hasattr(config, "workerinput"):
+        warm_up(["BF16", "U8", "F32"])  # once, so that the many processes of the tests find the kernels cached
+
+
+@pytest.fixture
+def nodes(tmp_path):
+    started = Nodes(tmp_path)
+    yield started
+    started.close()
+
+
+@pytest.fixture
+def no_fsync(monkeypatch):
+    monkeypatch.setattr(os, "fsync", lambda descriptor: None)

@@ -1,0 +1,280 @@
+"""The protocol and the store, joined by a network that is only a heap: virtual time, no sockets and no threads."""
+
+import heapq
+import itertools
+from collections import deque
+from random import Random
+
+import numpy as np
+from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
+
+from p2psync.client.capture import Capture, source_pieces
+from p2psync.client.tensors import TensorSource
+from p2psync.codec.manifest import Manifest
+from p2psync.errors import FormatError, MismatchError
+from p2psync.node.faults import Faults
+from p2psync.protocol import actions, events, messages
+from p2psync.protocol.addresses import address_at
+from p2psync.protocol.history import follows
+from p2psync.protocol.records import NOTHING, Header, hash_chunk, public_key_of, swarm_id
+from p2psync.protocol.swarm import Member, Swarm
+from p2psync.store.draft import Draft
+from p2psync.store.encoder import PatchEncoder
+from p2psync.store.home import Home
+from p2psync.store.replica import Replica
+from p2psync.store.snapshot import SealedManifest
+
+ROOT_KEY = Ed25519PrivateKey.from_private_bytes(bytes(32))
+ROOT = public_key_of(ROOT_KEY)
+
+
+def open_replica(folder, base=None):
+    home = Home(folder)
+    home.create()
+    return Replica(home, ROOT, 1, None if base is None else TensorSource(base))
+
+
+def author(replica, state, attempt, announce=lambda record: None, version=None):
+    """What a trainer's node does with one `publish`."""
+    parent, base = replica.current or (None, None)
+    capture = Capture(base, replica.home.scratch, 1)
+    capture.add(source_pieces(TensorSource(state)))
+    table, changes, _ = capture.finish()
+    last = NOTHING if parent is None else parent.position
+    position = last._replace(version=version or last.version + 1)
+    header = Header(swarm_id(ROOT), attempt, position, last, parent.root if parent else b"", table.size)
+    draft, patch = Draft(base, table, replica.home.scratch, changes), replica.log.arriving(attempt)
+    sealed = PatchEncoder(draft, changes, patch, 1).encode(header, parent, None, ROOT_KEY, announce)
+    replica.record(sealed, patch)
+    announce(sealed.seal)
+    replica.commit(draft, sealed)
+    return sealed.seal
+
+
+def holds(replica, state):
+    source, weights = TensorSource(state), replica.current.weights
+    same = (np.array_equal(weights.read(index), source.read(index)) for index in range(len(source.table.segments)))
+    return weights.table.digest == source.table.digest and all(same)
+
+
+class Lab:
+    def __init__(self, folder, seed=0, loss=0.0, duplication=0.0, jitter=0.0, corruption=0.0, rate=1e7):
+        self.folder, self.random, self.now = folder, Random(seed), 0.0
+        self.loss, self.duplication, self.jitter, self.rate = loss, duplication, jitter, rate
+        self.faults = Faults(2 * corruption, self.random)
+        self.nodes, self.published = {}, {}
+        self.tamper = lambda sender, receiver, message: message
+        self._queue, self._order = [], itertools.count()
+
+    def add(self, name, peers=(), listens=True, base=None):
+        """Starts a node, or starts it again from its home. The one named 'trainer' is the trainer."""
+        self.nodes[name] = node = LabNode(self, name, peers, listens, base)
+        return node
+
+    def after(self, delay, work):
+        heapq.heappush(self._queue, (self.now + delay, next(self._order), work))
+
+    def run(self, seconds=300.0, until=None):
+        end = self.now + seconds
+        while self._queue and self._queue[0][0] <= end:
+            if until and until():
+                return
+            self.now, _, work = heapq.heappop(self._queue)
+            work()
+        self.now = end
+        assert not until or until(), {name: (node.version, node.swarm.context.tip) for name, node in self.nodes.items()}
+
+    def converge(self):
+        self.run(until=lambda: all(node.version == max(self.published) for node in self.nodes.values()))
+
+
+class LabNode:
+    def __init__(self, lab, name, peers, listens, base):
+        self.lab, self.name, self.listens = lab, name, listens
+        self.replica = open_replica(lab.folder / name, base)
+        member = Member(
+            ROOT,
+            Ed25519PrivateKey.from_private_bytes(name.encode().ljust(32)),
+            first_serial=int(lab.now * 1e6),
+            is_trainer=name == "trainer",
+            has_base=base is not None,
+            listening=[address_at(name, 1)] if listens else [],
+            given_peers=[address_at(peer, 1) for peer in peers],
+        )
+        self.swarm = Swarm(member, Random(lab.random.random()), lab.now)
+        self.id, self.counters = self.swarm.peer_id, self.swarm.context.counters
+        self.links, self.received, self.received_bytes, self.version = {}, [], 0, 0
+        self._jobs, self._decoder, self._manifests = deque(), None, {}
+        self._uplink_free_at, self._tick_at = 0.0, float("inf")
+        self._report_holding()
+
+    @property
+    def is_running(self):
+        return self.lab.nodes.get(self.name, self) is self and self.replica is not None
+
+    def stop(self):
+        del self.lab.nodes[self.name]
+        self.replica = None
+        for peer in list(self.links):
+            self._hang_up(peer)
+
+    def publish(self, state):
+        self.lab.published[self.version + 1] = state
+        seal = author(self.replica, state, self.lab.random.randbytes(16), lambda it: self.handle(events.Produced(it)))
+        self._tidy()
+        return seal
+
+    def handle(self, event):
+        if not self.is_running:
+            return
+        for action in self.swarm.handle(event, self.lab.now):
+            self._carry_out(action)
+        if (deadline := max(self.swarm.deadline, self.lab.now)) < self._tick_at:
+            self._tick_at = deadline
+            self.lab.after(deadline - self.lab.now, lambda: self._tick(deadline))
+
+    def deliver(self, peer, message):
+        self.received.append(message)
+        self.received_bytes += len(messages.encode_message(message))
+        is_chunk = isinstance(message, messages.Chunk)
+        self.handle(
+            events.ChunkArrived(peer, message, hash_chunk(message.data)) if is_chunk else events.Received(peer, message)
+        )
+
+    def _tick(self, deadline):
+        if deadline == self._tick_at:
+            self._tick_at = float("inf")
+            self.handle(events.Tick())
+
+    def _report_holding(self):
+        """Checks the first two promises: weights are what the trainer signed, and a position never goes back."""
+        holding = self.replica.holding()
+        assert holding.held.version >= self.version
+        if holding.held.version > self.version:
+            assert holds(self.replica, self.lab.published[holding.held.version])
+        self.version = holding.held.version
+        self.handle(holding)
+
+    def _tidy(self):
+        while self.replica.tidy():
+            pass
+        self._report_holding()
+
+    def _carry_out(self, action):
+        log = self.replica.log
+        match action:
+            case actions.Send(peer, message):
+                self._send(peer, message)
+            case actions.Dial(address):
+                self.lab.after(0.02, lambda: self._dial(address))
+            case actions.Disconnect(peer):
+                self._hang_up(peer)
+            case actions.ServeChunk(peer, attempt, index):
+                data = (patch := log.find(attempt)) and patch.read_chunk(index)
+                chunks = self.lab.faults.pass_through(messages.Chunk(attempt, index, data)) if data else None
+                for message in [messages.NoChunk(attempt, index)] if chunks is None else chunks:
+                    self._send(peer, message, is_bulk=True)
+            case actions.ServeParts(peer, attempt, first):
+                if patch := log.find(attempt):
+                    self._send(peer, messages.Records([part.raw for part in patch.parts[first:]]))
+            case actions.ServeManifest(peer, origin):
+                if manifest := self.replica.serve_manifest(origin):
+                    self._send(peer, manifest)
+            case actions.ServeSegment(peer, table, index):
+                for message in self.lab.faults.pass_through(self.replica.serve_segment(table, index)):
+                    self._send(peer, message, is_bulk=True)
+            case actions.KeepChunk(part, index, data):
+                log.arriving(part.attempt).write(part, part.extent_of(index)[0], data)
+            case actions.Discard(attempt):
+                log.discard(attempt)
+            case actions.Gossip():
+                pass  # all of it is lost: correctness must not rest on it
+            case _:
+                self._jobs.append(action)
+                self.lab.after(self.lab.random.uniform(0, 0.02), self._work)
+
+    def _work(self):
+        if not self.is_running:
+            return
+        replica = self.replica
+        match job := self._jobs.popleft():
+            case actions.Decode(part):
+                if decoder := self._decoder_for(part.header):
+                    try:
+                        decoder.decode_through(part.index)
+                    except MismatchError:
+                        self._decoder = None
+            case actions.Commit(seal):
+                self.handle(events.Settled(seal.attempt, self._commit(seal)))
+            case actions.Appraise(peer, seal, data):
+                try:
+                    manifest = self._manifests[seal.root] = Manifest.decode(data, seal.root)
+                except FormatError:
+                    manifest = None
+                self.handle(events.Appraised(peer, seal, manifest and replica.appraise(manifest)))
+            case actions.Assemble(seal):
+                if replica.tip is None or replica.tip.seal.position < seal.position:
+                    replica.assemble(SealedManifest(seal, self._manifests[seal.root]))
+                    self._decoder = None
+                    self._tidy()
+                self.handle(events.Settled(seal.attempt, events.Outcome.DONE))
+            case actions.CheckSegment(peer, segment):
+                before = replica.current
+                self.handle(events.SegmentChecked(peer, segment.table, segment.index, replica.offer_segment(segment)))
+                if replica.current is not before:
+                    self._decoder = None
+                    self._tidy()
+            case _:
+                raise AssertionError(job)
+
+    def _decoder_for(self, header):
+        patch, tip = self.replica.log.find(header.attempt), self.replica.tip
+        if patch is None or not follows(header, tip and tip.seal):
+            return None
+        if self._decoder is None or self._decoder.patch is not patch:
+            self._decoder = self.replica.decoder_for(patch)
+        return self._decoder
+
+    def _commit(self, seal):
+        decoder, self._decoder = self._decoder_for(seal.header), None
+        if decoder is not None:
+            try:
+                draft, sealed = decoder.finish(seal)
+            except MismatchError:
+                return events.Outcome.BAD
+            self.replica.record(sealed, decoder.patch)
+            self.replica.commit(draft, sealed, decoder)
+            self._tidy()
+        return events.Outcome.DONE
+
+    def _dial(self, address):
+        other = self.lab.nodes.get(address.host)
+        if other is None or not other.listens or not self.is_running:
+            self.handle(events.DialFailed(address, events.DialFault.UNREACHABLE, "connection refused"))
+            return
+        self.links[other.id], other.links[self.id] = other, self
+        self.handle(events.Connected(other.id, other.name, address))
+        if other.id in self.links:
+            other.handle(events.Connected(self.id, self.name, None))
+
+    def _hang_up(self, peer):
+        if other := self.links.pop(peer, None):
+            del other.links[self.id]
+            other.handle(events.Disconnected(self.id))
+
+    def _send(self, peer, message, is_bulk=False):
+        lab, other = self.lab, self.links.get(peer)
+        if other is None or (message := lab.tamper(self, other, message)) is None:
+            return
+        data, delay = messages.encode_message(message), 0.01
+        if is_bulk:
+            self._uplink_free_at = max(self._uplink_free_at, lab.now) + len(data) / lab.rate
+            delay += self._uplink_free_at - lab.now
+
+        def arrive():
+            if other.links.get(self.id) is self:
+                other.deliver(self.id, messages.decode_message(data))
+
+        for _ in range(1 + (lab.random.random() < lab.duplication)):
+            if lab.random.random() >= lab.loss:
+                lab.after(delay + lab.random.uniform(0, lab.jitter), arrive)

@@ -1,0 +1,140 @@
+"""A replica on disk: what a restart finds, also after damage."""
+
+import os
+
+import numpy as np
+import pytest
+
+from p2psync.codec.changes import Change
+from p2psync.errors import HomeError, NoRoomError
+from p2psync.protocol.events import Outcome
+from p2psync.store import changeset, compaction, memory, retention
+from p2psync.store.home import Home
+from p2psync.store.snapshot import SealedManifest
+from tests.support.lab import author, holds, open_replica
+from tests.support.weights import Run
+
+pytestmark = pytest.mark.usefixtures("no_fsync")
+
+
+def publish(replica, state, tidy=True):
+    seal = author(replica, state, os.urandom(16))
+    while tidy and replica.tidy():
+        pass
+    return seal
+
+
+def start_assembling(replica, source):
+    replica.assemble(SealedManifest(source.current.seal, source.current.weights.manifest()))
+
+
+def copy_segment(source, index):
+    return source.serve_segment(source.current.weights.table.digest, index)
+
+
+def test_a_restart_at_any_point_of_a_compaction_finds_the_last_version(tmp_path, monkeypatch):
+    monkeypatch.setattr(retention, "REPLAY_LIMIT", 3)
+    monkeypatch.setattr(compaction, "_STEP_BYTES", 1)
+    run, replica = Run(), open_replica(tmp_path)
+    for version in range(1, 20):
+        publish(replica, state := run.step(), tidy=False)
+        replica.tidy()  # one segment, so each snapshot mixes several versions
+        restarted = open_replica(tmp_path)
+        assert restarted.current.seal.position.version == version
+        assert holds(restarted, state)
+    assert not (tmp_path / "log" / "0-0-1.patch").exists()
+    assert restarted.holding().has_origin
+
+
+def test_disk_use_stays_bounded_when_everything_changes(tmp_path):
+    run, replica = Run(), open_replica(tmp_path)
+    for _ in range(30):
+        publish(replica, run.step(0.02))
+    used = sum(path.stat().st_size for path in tmp_path.rglob("*") if path.is_file())
+    assert used < 5 * replica.current.weights.table.size
+
+
+@pytest.mark.parametrize("version", [1, 2, 3])
+@pytest.mark.parametrize("place", [100, -5])
+def test_a_damaged_log_gives_not_ready_and_never_an_older_version(tmp_path, version, place):
+    run, replica = Run(), open_replica(tmp_path)
+    for _ in range(3):
+        publish(replica, run.step())
+    path = tmp_path / "log" / f"0-0-{version}.patch"
+    data = bytearray(path.read_bytes())
+    data[place] ^= 0x10
+    path.write_bytes(data)
+    for _ in range(2):
+        restarted = open_replica(tmp_path)
+        assert (restarted.current, restarted.floor.version) == (None, 3)
+
+
+def test_a_download_resumes_after_a_restart(tmp_path):
+    source, state = open_replica(tmp_path / "source"), Run().state()
+    publish(source, state)
+    replica = open_replica(tmp_path / "new")
+    start_assembling(replica, source)
+    assert replica.offer_segment(copy_segment(source, 0)) is Outcome.DONE
+    replica = open_replica(tmp_path / "new")
+    assert (replica.current, replica.holding().missing) == (None, {1, 2, 3})
+    for index in (1, 2, 3):
+        replica.offer_segment(copy_segment(source, index))
+    assert holds(open_replica(tmp_path / "new"), state)
+
+
+def test_a_segment_that_arrives_while_its_frame_is_passed_over_is_still_moved_on(tmp_path):
+    run, source, replica = Run(), open_replica(tmp_path / "source"), open_replica(tmp_path / "new")
+    publish(source, run.state())
+    start_assembling(replica, source)
+    old_segments = [copy_segment(source, index) for index in range(4)]
+    seal = publish(source, state := run.step())
+    theirs, patch = source.log.find(seal.attempt), replica.log.arriving(seal.attempt)
+    for part in theirs.parts:
+        patch.write(part, part.offset, theirs.read_part(part))
+    decoder = replica.decoder_for(patch)
+    decoder.decode_through(seal.parts - 1)
+    replica.offer_segment(old_segments[0])
+    replica.commit(*decoder.finish(seal), decoder)
+    assert replica.holding().missing == {1, 2, 3}
+    assert [replica.offer_segment(segment) for segment in old_segments[1:]] == [Outcome.DONE] * 3
+    assert holds(replica, state)
+
+
+def test_clients_keep_the_old_version_while_a_node_skips_ahead(tmp_path):
+    run, source, replica = Run(), open_replica(tmp_path / "source"), open_replica(tmp_path / "behind")
+    for each in (source, replica):
+        publish(each, first := run.state())
+    publish(source, run.step())
+    start_assembling(replica, source)
+    replica.offer_segment(copy_segment(source, 0))
+    assert replica.holding().held.version == 1
+    assert holds(replica, first)
+
+
+def test_a_model_that_does_not_fit_is_refused_with_its_size(tmp_path, monkeypatch):
+    monkeypatch.setattr(memory, "available_memory", lambda: 10**9)
+    with pytest.raises(NoRoomError, match=r"need 14\.00 GB of memory, and 1\.00 GB"):
+        memory.shared_memory(14 * 10**9)
+
+
+def test_a_containers_memory_limit_counts(tmp_path, monkeypatch):
+    (tmp_path / "max").write_text("5000\n")
+    (tmp_path / "stat").write_text("anon 1000\nfile 3000\nshmem 500\n")
+    monkeypatch.setattr(memory, "_CGROUPS", [(tmp_path / "max", tmp_path / "stat", ("anon", "shmem"))])
+    assert memory.available_memory() == 3500
+
+
+def test_changes_spill_to_disk_past_their_budget(tmp_path):
+    writer = changeset.ChangeWriter(tmp_path, budget=1000)
+    changes = [Change(np.arange(100, dtype=np.uint32), np.full(100, number, np.uint16)) for number in range(3)]
+    slots = {number: writer.append(change) for number, change in enumerate(changes)}
+    assert os.fstat(writer.file.descriptor).st_dev == tmp_path.stat().st_dev
+    read = changeset.ChangeSet(writer.file, slots).read
+    assert all(np.array_equal(read(number), change) for number, change in enumerate(changes))
+
+
+def test_a_folder_with_files_of_its_own_is_not_taken_for_a_home(tmp_path):
+    (tmp_path / "scratch").mkdir()
+    with pytest.raises(HomeError, match="not a p2psync home"):
+        Home(tmp_path).create()
+    assert os.listdir(tmp_path) == ["scratch"]
