@@ -198,7 +198,8 @@ def test_only_what_differs_from_a_base_is_fetched(tmp_path, base_version):
     base = clone(lab.published[base_version])
     base["layer.3"][5, 5] += 1
     late = lab.add("late", ["a"], base=base)
-    lab.converge()
+    lab.run(until=lambda: late.version)
+    assert late.version == 6
     assert late.counters.segments_received == 1
     assert late.received_bytes < 0.2 * late.replica.current.weights.table.size
 

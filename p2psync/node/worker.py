@@ -14,7 +14,7 @@ from p2psync.node.leases import Leases
 from p2psync.protocol.actions import Appraise, Assemble, CheckSegment, Commit, Decode, Job
 from p2psync.protocol.events import Appraised, Event, Lost, Outcome, SegmentChecked, Settled
 from p2psync.protocol.history import follows
-from p2psync.protocol.records import Header, Seal
+from p2psync.protocol.records import Header, Position, Seal
 from p2psync.store.decoder import PatchDecoder
 from p2psync.store.draft import Draft
 from p2psync.store.replica import Replica
@@ -75,8 +75,8 @@ class Worker:
                 self._report(Settled(seal.attempt, await self._apply_patch(seal)))
             case Appraise():
                 self._report(Appraised(job.peer, job.seal, await self._appraise(job)))
-            case Assemble(seal):
-                self._report(Settled(seal.attempt, await self._assemble(seal)))
+            case Assemble(seal, ready_at):
+                self._report(Settled(seal.attempt, await self._assemble(seal, ready_at)))
             case CheckSegment(peer, segment):
                 before = self.replica.current
                 try:
@@ -132,14 +132,14 @@ class Worker:
         self._appraised = dict([*self._appraised.items(), (job.seal.root, manifest)][-2:])
         return await in_thread(lambda: self.replica.appraise(manifest))
 
-    async def _assemble(self, seal: Seal) -> Outcome:
+    async def _assemble(self, seal: Seal, ready_at: Position) -> Outcome:
         replica, sealed = self.replica, SealedManifest(seal, self._appraised[seal.root])
         self._appraised, self._decoder = {}, None
         if replica.tip is not None and replica.tip.seal.position >= seal.position:
             return Outcome.DONE
         logger.info("fetching the segments of version %d", seal.position.version)
         try:
-            await in_thread(lambda: replica.assemble(sealed))
+            await in_thread(lambda: replica.assemble(sealed, ready_at))
         except (Error, OSError) as error:
             self.note(error)
             self._report(replica.holding())

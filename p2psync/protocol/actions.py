@@ -5,7 +5,7 @@ from typing import TypeAlias
 
 from p2psync.protocol.addresses import Address
 from p2psync.protocol.messages import Message, SegmentData
-from p2psync.protocol.records import Part, Seal
+from p2psync.protocol.records import Part, Position, Seal
 
 
 @dataclass(frozen=True, slots=True)
@@ -110,6 +110,7 @@ class Assemble:
     """Make an appraised version the tip, with whatever segments are at hand. Answered by `Settled`."""
 
     seal: Seal
+    ready_at: Position  # a newcomer that goes by way of an old version does not offer that one to its clients
 
 
 @dataclass(frozen=True, slots=True)

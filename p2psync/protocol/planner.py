@@ -105,11 +105,11 @@ class Planner:
         elif survey.rival is not None:
             newest, newest_cost = survey.rival
             by_origin = cost + newest.total_bytes - seal.total_bytes
-            self._assemble(seal if seal.position < newest.position and by_origin < newest_cost else newest)
+            self._assemble(seal if seal.position < newest.position and by_origin < newest_cost else newest, newest)
         elif self._is_on_base and cost and seal.header.parent != NOTHING and (keepers := self._origin_keepers()):
             self._ask_manifest(context.random.choice(keepers), rival=(seal, cost))
         elif cost < self._cost_by_patches(seal, self._line()):
-            self._assemble(seal)
+            self._assemble(seal, seal)
         else:
             self._last_fresh_cost = cost
             self._end_survey()
@@ -197,8 +197,8 @@ class Planner:
     def _end_survey(self) -> None:
         survey, self._survey, self._survey_at = self._survey, None, self._context.now + _BETWEEN_SURVEYS_SECONDS
         if survey is not None and survey.rival is not None:
-            self._assemble(survey.rival[0])
+            self._assemble(survey.rival[0], survey.rival[0])
 
-    def _assemble(self, seal: Seal) -> None:
+    def _assemble(self, seal: Seal, goal: Seal) -> None:
         self._survey, self._is_busy, self._last_fresh_cost = None, True, 0
-        self._context.actions.append(Assemble(seal))
+        self._context.actions.append(Assemble(seal, goal.position))

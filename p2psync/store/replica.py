@@ -16,7 +16,7 @@ from p2psync.errors import FormatError, MismatchError, NoRoomError
 from p2psync.protocol.events import Holding, Outcome
 from p2psync.protocol.history import follows
 from p2psync.protocol.messages import ManifestData, SegmentData
-from p2psync.protocol.records import NOTHING, Seal
+from p2psync.protocol.records import NOTHING, Position, Seal
 from p2psync.store.assembly import Assembly, cost_of_assembling
 from p2psync.store.changeset import ChangeSet, memory_budget
 from p2psync.store.compaction import Compaction
@@ -105,7 +105,7 @@ class Replica:
     def appraise(self, manifest: Manifest) -> int:
         return cost_of_assembling(manifest, self._local_sources(), self._snapshot, self.threads)
 
-    def assemble(self, sealed: SealedManifest) -> None:
+    def assemble(self, sealed: SealedManifest, ready_at: Position = NOTHING) -> None:
         """Skip ahead. Clients keep the current version meanwhile, if there is memory for both."""
         seal, self._compaction = sealed.seal, None
         weights = self._weights_to_assemble_in(sealed.manifest.table)
@@ -116,6 +116,7 @@ class Replica:
             self._snapshot.set_origin(sealed)
         self._snapshot.set_base(sealed)
         self.tip, self._assembly = Version(seal, weights), assembly
+        self.floor = max(self.floor, ready_at)
         self.log.keep_only(())
         self._promote_if_whole()
 

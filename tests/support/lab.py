@@ -212,9 +212,9 @@ class LabNode:
                 except FormatError:
                     manifest = None
                 self.handle(events.Appraised(peer, seal, manifest and replica.appraise(manifest)))
-            case actions.Assemble(seal):
+            case actions.Assemble(seal, ready_at):
                 if replica.tip is None or replica.tip.seal.position < seal.position:
-                    replica.assemble(SealedManifest(seal, self._manifests[seal.root]))
+                    replica.assemble(SealedManifest(seal, self._manifests[seal.root]), ready_at)
                     self._decoder = None
                     self._tidy()
                 self.handle(events.Settled(seal.attempt, events.Outcome.DONE))
