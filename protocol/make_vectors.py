@@ -75,7 +75,7 @@ def swarm_vectors() -> dict[str, object]:
     cutter.add(body)
     cutter.flush()
     seal = cutter.seal(manifest.root, 0, 6, step=7)
-    report = records.sign(records.Report(b"", invite.swarm, records.public_key_of(node_key), 5, first), node_key)
+    report = records.sign(records.Report(b"", invite.swarm, records.public_key_of(node_key), 5, first, 10**6), node_key)
     sender, receiver = records.peer_id_of(report.key), records.peer_id_of(invite.root_key)
     examples = [
         messages.Status(first, first, NOTHING, first, True, 1),

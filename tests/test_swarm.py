@@ -16,7 +16,7 @@ def counter(client, name):
 
 
 def test_five_nodes_follow_twenty_versions_identically(nodes):
-    run, publisher = Run(), nodes.publisher()
+    run, publisher = Run(), nodes.publisher(codec="small")
     subscribers = nodes.subscribers(publisher.invite, 5)
     models = [{name: torch.zeros_like(tensor) for name, tensor in run.state().items()} for _ in subscribers]
     for version in range(1, 21):

@@ -2,6 +2,7 @@
 
 import os
 import sys
+from enum import Enum
 from pathlib import Path
 from typing import Annotated
 
@@ -37,6 +38,12 @@ Threads = Annotated[int | None, typer.Option(min=1, metavar="N", help="Default: 
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Old = Annotated[str, typer.Argument(metavar="OLD", help="A checkpoint: a folder, a file or a hub id.")]
 Patch = Annotated[Path, typer.Argument(metavar="PATCH", help="A file that diff wrote.")]
+
+
+class Codec(Enum):
+    auto = "auto"
+    small = "small"
+    fast = "fast"
 
 
 def _show_version(wanted: bool) -> None:
@@ -91,6 +98,7 @@ def publish(
     home: HomeOption = DEFAULT_HOME,
     watch: Annotated[Path | None, typer.Option(metavar="DIR", help="Publish checkpoints as they appear here.")] = None,
     dtype: Annotated[str | None, typer.Option(metavar="TYPE", help="Cast floats to this, like bfloat16.")] = None,
+    codec: Annotated[Codec, typer.Option(help="Fewest bytes, least work, or the soonest there.")] = Codec.auto,
     listen: Listen = None,
     peer: Peer = None,
     peers: PeerFile = None,
@@ -102,7 +110,7 @@ def publish(
     from p2psync.cli.network_flags import read_network_flags
     from p2psync.cli.publishing import run_publish
 
-    run_publish(checkpoints or [], home, watch, dtype, read_network_flags(listen, peer, peers))
+    run_publish(checkpoints or [], home, watch, dtype, codec.value, read_network_flags(listen, peer, peers))
 
 
 @app.command()

@@ -18,7 +18,7 @@ def run_diff(old: str, new: str, output: Path, threads: int | None) -> None:
     try:
         output.parent.mkdir(parents=True, exist_ok=True)
         with replacing(output, 0o666) as file, bar("Comparing", after.table.size) as progress:
-            write_patch(before, after, file, threads or available_threads(), progress.advance)
+            write_patch(before, after, file, threads or available_threads(), progress=progress.advance)
     except OSError as error:
         raise CheckpointError(f"{output} cannot be written: {error.strerror}") from error
     say(f"Wrote {output}: {size(output.stat().st_size)}, for {size(after.table.size)} of weights")

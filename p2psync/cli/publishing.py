@@ -11,12 +11,18 @@ from p2psync.cli.watching import Watcher
 from p2psync.client.checkpoints import locate, open_checkpoint
 from p2psync.client.connection import ask_status, status_if_running
 from p2psync.client.publisher import Publisher
+from p2psync.codec.choice import CodecSetting
 from p2psync.errors import CheckpointError, UsageError
 from p2psync.store.home import Home
 
 
 def run_publish(
-    checkpoints: list[str], path: Path, watch: Path | None, dtype: str | None, network: NetworkFlags
+    checkpoints: list[str],
+    path: Path,
+    watch: Path | None,
+    dtype: str | None,
+    codec: CodecSetting,
+    network: NetworkFlags,
 ) -> None:
     home, paths = Home(path), [locate(checkpoint) for checkpoint in checkpoints]
     for checkpoint in paths:
@@ -27,7 +33,7 @@ def run_publish(
     is_handing_over = status_if_running(home) is not None
     if is_handing_over and not (paths or watcher):
         raise home.in_use()
-    with Publisher(path, network.listen, network.peers, dtype) as publisher:
+    with Publisher(path, network.listen, network.peers, dtype, codec=codec) as publisher:
         narrator = Narrator(publisher.version)
         if not is_handing_over:
             say(describe_listening(publisher.addresses))

@@ -25,9 +25,27 @@ class Piece(NamedTuple):
             whole[start : start + SEGMENT_BYTES] = self.read(start, min(SEGMENT_BYTES, len(whole) - start))
 
 
+class Compared(NamedTuple):
+    entry: Entry
+    start: int
+    change: Change
+    lanes_changed: int
+
+
+class DevicePiece(NamedTuple):
+    """A tensor that is compared where it lies. `compare` takes the node's bytes for it, if the node has any."""
+
+    entry: Entry
+    compare: Callable[[Array | None], Iterator[Compared]]
+
+
 class Tie(NamedTuple):
     alias: str
     name: str
+
+
+AnyPiece = Piece | DevicePiece | Tie
+_Task = tuple[Piece, Array | None, int] | Compared
 
 
 class Captured(NamedTuple):
@@ -62,7 +80,7 @@ class Capture:
         self._slots: list[tuple[Entry, int, Slot]] = []
         self._fp32_bytes_changed = 0
 
-    def add(self, pieces: Iterable[Piece | Tie]) -> None:
+    def add(self, pieces: Iterable[AnyPiece]) -> None:
         """Pieces are read some way ahead, and all before this returns."""
         for entry, start, change, changed in ordered_map(self._compare, self._segments_of(pieces), self._threads):
             if len(change.values):
@@ -79,7 +97,7 @@ class Capture:
         slots = {table.spans[entry][number]: slot for entry, number, slot in self._slots}
         return Captured(table, ChangeSet(self._writer.file, slots), self._fp32_bytes_changed / max(table.size, 1))
 
-    def _segments_of(self, pieces: Iterable[Piece | Tie]) -> Iterator[tuple[Piece, Array | None, int]]:
+    def _segments_of(self, pieces: Iterable[AnyPiece]) -> Iterator[_Task]:
         base = self._base
         for piece in pieces:
             key = (False, piece.alias) if isinstance(piece, Tie) else (piece.entry.is_file, piece.entry.name)
@@ -92,13 +110,18 @@ class Capture:
             self._entries.append(piece.entry)
             counterpart = None if base is None else base.table.counterpart(piece.entry)
             old = None if base is None or counterpart is None else base.read_whole(counterpart)
-            yield from ((piece, old, start) for start in range(0, piece.entry.size, SEGMENT_BYTES))
+            if isinstance(piece, DevicePiece):
+                yield from piece.compare(old)  # on the caller's thread, and so on its CUDA stream
+            else:
+                yield from ((piece, old, start) for start in range(0, piece.entry.size, SEGMENT_BYTES))
 
     @staticmethod
-    def _compare(task: tuple[Piece, Array | None, int]) -> tuple[Entry, int, Change, int]:
+    def _compare(task: _Task) -> Compared:
+        if isinstance(task, Compared):
+            return task
         (entry, read), old, start = task
         new = read(start, min(SEGMENT_BYTES, entry.size - start))
         if old is None:
-            return entry, start, Change(None, new), 0
+            return Compared(entry, start, Change(None, new), 0)
         change = find_change(old[start : start + len(new)], new, layout_of(entry.dtype))
-        return entry, start, change if change.nbytes < len(new) else Change(None, new), len(change.values)
+        return Compared(entry, start, change if change.nbytes < len(new) else Change(None, new), len(change.values))

@@ -1,14 +1,15 @@
 """Live tensors as pieces to capture, cast on the way if the user asked for that."""
 
 import json
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from fnmatch import fnmatchcase
+from functools import partial
 from typing import Any
 
 import torch
 
-from p2psync.client import tensors
-from p2psync.client.capture import Piece, Tie, file_pieces, piece_of
+from p2psync.client import device, tensors
+from p2psync.client.capture import AnyPiece, DevicePiece, Piece, Tie, file_pieces, piece_of
 from p2psync.codec.dtypes import BITS, Array, as_bytes
 from p2psync.codec.table import Entry
 from p2psync.errors import UsageError
@@ -19,14 +20,29 @@ _SHORT_NAMES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
 
 
 class Caster:
-    def __init__(self, dtype: str | torch.dtype | None, keep_dtype: Sequence[str]) -> None:
+    def __init__(self, dtype: str | torch.dtype | None, keep_dtype: Sequence[str], baseline: device.Baseline) -> None:
+        self._baseline = baseline
         name = str(dtype).removeprefix("torch.")
         self._target = None if dtype is None else _TARGETS.get(_SHORT_NAMES.get(name, name))
         if dtype is not None and self._target is None:
             raise UsageError(f"dtype must be one of {', '.join(_TARGETS)}, not {dtype!r}")
         self._kept = keep_dtype
 
-    def pieces(self, pairs: Iterable[Any], only_parameters: bool = False) -> Iterator[Piece | Tie]:
+    def batches(self, weights: object, is_baseline_current: bool) -> Iterator[Iterable[AnyPiece]]:
+        self._baseline.begin(is_baseline_current)
+        if isinstance(weights, torch.nn.Module | Mapping):
+            yield self._pieces(tensors.named_tensors(weights).items(), only_parameters=not isinstance(weights, Mapping))
+        elif isinstance(weights, Collection):
+            yield self._pieces(weights)
+        elif isinstance(weights, Iterable):
+            # A generator may free or refill a tensor when it is resumed, so nothing is read ahead or taken for a tie.
+            yield from (self._pieces([pair]) for pair in weights)
+        else:
+            kind = type(weights).__name__
+            raise UsageError(f"expected a Module, a mapping, (name, tensor) pairs or a path, not {kind}")
+        self._baseline.end()
+
+    def _pieces(self, pairs: Iterable[Any], only_parameters: bool = False) -> Iterator[AnyPiece]:
         """Tensors that share memory become ties, so the caller must keep them all alive and unchanged meanwhile."""
         seen: dict[Hashable, str] = {}
         for pair in pairs:
@@ -38,8 +54,13 @@ class Caster:
             identity = tensors.identity_of(tensor), is_cast
             if identity in seen:
                 yield Tie(name, seen[identity])
+                continue
+            seen[identity] = name
+            if device.is_on_device(tensor):
+                dtype = self._target if is_cast and self._target else tensor.dtype
+                entry = tensors.entry_for(name, tensor, dtype)
+                yield DevicePiece(entry, partial(self._baseline.compare, entry, tensor, dtype))
             else:
-                seen[identity] = name
                 yield self._cast_tensor(name, tensor) if is_cast else piece_of(entry, tensors.bytes_of(tensor))
 
     def recast(self, piece: Piece | Tie) -> Piece | Tie:

@@ -2,6 +2,7 @@
 
 import io
 from collections.abc import Hashable, Mapping, MutableMapping
+from typing import get_args
 
 import numpy as np
 import torch
@@ -9,6 +10,7 @@ import torch
 from p2psync.client import tensors
 from p2psync.client.tensors import Model, TensorSource, named_tensors
 from p2psync.codec.changes import Change
+from p2psync.codec.choice import CodecName, check_codec
 from p2psync.codec.dtypes import Array
 from p2psync.codec.patchfile import PatchReader, write_patch
 from p2psync.codec.pool import for_each
@@ -16,10 +18,11 @@ from p2psync.codec.table import Entry, Table
 from p2psync.errors import MismatchError, UsageError
 
 
-def diff(old: Model, new: Model, threads: int = 1) -> bytes:
+def diff(old: Model, new: Model, threads: int = 1, *, codec: CodecName = "small") -> bytes:
     """A patch that turns `old` into `new`, bit for bit. Tensors may be added, removed or resized."""
+    check_codec(codec, get_args(CodecName))
     patch = io.BytesIO()
-    write_patch(TensorSource(named_tensors(old)), TensorSource(named_tensors(new)), patch, threads)
+    write_patch(TensorSource(named_tensors(old)), TensorSource(named_tensors(new)), patch, threads, codec)
     return patch.getvalue()
 
 

@@ -5,18 +5,19 @@ import math
 import os
 import warnings
 import weakref
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal, get_args
 
 from p2psync.client.base import Client, check_count
-from p2psync.client.capture import Capture, Piece, Tie, file_pieces, source_pieces
+from p2psync.client.capture import AnyPiece, Capture, Piece, Tie, file_pieces, source_pieces
 from p2psync.client.checkpoints import PathLike, open_checkpoint
 from p2psync.client.connection import NodeGoneError
 from p2psync.client.session import Addresses, Session, make_settings
 from p2psync.client.typed_input import as_list, read_invite
+from p2psync.codec.choice import CodecSetting, check_codec
 from p2psync.codec.pool import available_threads
 from p2psync.errors import UsageError
 from p2psync.node import ipc
@@ -41,6 +42,9 @@ class Publisher(Client):
             An empty list only dials out.
         peers: Addresses to dial.
         dtype: Float parameters are cast to this. Buffers, and names that match a glob in `keep_dtype`, are not.
+        codec: "small" for the fewest bytes, "fast" for less work, or "auto" for whichever reaches the nodes sooner.
+        baseline: What CUDA tensors are compared with: the node's copy, streamed from the "host" at each publish, or
+            a copy kept on the "device", which is faster and takes one more model of its memory.
         files: Side files to send with each version: a folder that holds a config and a tokenizer, or names and bytes.
         linger: How many seconds `close` may wait for the neighbours to get the last version.
         threads: For comparing weights. By default one for each core.
@@ -54,13 +58,19 @@ class Publisher(Client):
         peers: Addresses = (),
         dtype: "str | torch.dtype | None" = None,
         *,
+        codec: CodecSetting = "auto",
+        baseline: Literal["host", "device"] = "host",
         keep_dtype: str | Iterable[str] = (),
         files: PathLike | Mapping[str, bytes] | None = None,
         linger: float = 10.0,
         threads: int | None = None,
         loss: float = 0.0,
     ) -> None:
-        self._dtype, self._keep_dtype = dtype, as_list(keep_dtype)
+        check_codec(codec, get_args(CodecSetting))
+        if baseline not in ("host", "device"):
+            raise UsageError(f"baseline must be 'host' or 'device', not {baseline!r}")
+        self._codec, self._baseline, self._dtype, self._keep_dtype = codec, baseline, dtype, as_list(keep_dtype)
+        self._baseline_at: Position | None = None  # the version that a baseline on the device holds
         if dtype is not None:
             _ = self._caster  # a wrong dtype is refused before anything starts
         if not linger >= 0:
@@ -100,12 +110,15 @@ class Publisher(Client):
             if self._position is not None and lease.position < self._position:
                 logger.warning("%s", self._session.status().problem or f"version {self.version} was never sealed")
             capture = Capture(lease.weights, self._home.scratch, self._threads)
-            for pieces in self._batches(weights):
+            is_baseline_current, self._baseline_at = self._baseline_at == lease.position, None
+            for pieces in self._batches(weights, is_baseline_current):
                 capture.add(pieces)
             table, changes, fp32_share_changed = capture.finish()
             is_same_table = lease.weights is not None and table is lease.weights.table
-            submit = ipc.Submit(b"" if is_same_table else table.compressed, list(changes.slots.items()), step)
+            slots = list(changes.slots.items())
+            submit = ipc.Submit(b"" if is_same_table else table.compressed, slots, step, self._codec)
             self._position, _ = lease.connection.call(submit, Position, [changes.file])
+            self._baseline_at = None if isinstance(weights, str | os.PathLike) else self._position
         if self._dtype is None and fp32_share_changed > 0.5 and not self._has_warned:
             self._has_warned = True
             advice = "If the workers run in bf16, pass dtype='bfloat16': patches then shrink about a hundredfold."
@@ -158,31 +171,21 @@ class Publisher(Client):
     @cached_property
     def _caster(self) -> "Caster":
         from p2psync.client.casting import Caster
+        from p2psync.client.device import Baseline
 
-        return Caster(self._dtype, self._keep_dtype)
+        return Caster(self._dtype, self._keep_dtype, Baseline(self._baseline))
 
-    def _batches(self, weights: Any) -> Iterator[Iterable[Piece | Tie]]:
+    def _batches(self, weights: Any, is_baseline_current: bool) -> Iterator[Iterable[AnyPiece]]:
         """Each batch is captured whole before the next is asked for."""
-        files = self._files
         if isinstance(weights, str | os.PathLike):
             source = open_checkpoint(weights)
-            files = {name: content for name, content in files.items() if name not in source.table.files}
             yield self._recast(source_pieces(source))
-        elif hasattr(weights, "state_dict") or isinstance(weights, Mapping):
-            from p2psync.client.casting import config_files
-            from p2psync.client.tensors import named_tensors
-
-            files = config_files(weights) | files
-            yield self._caster.pieces(named_tensors(weights).items(), only_parameters=not isinstance(weights, Mapping))
-        elif isinstance(weights, Collection):
-            yield self._caster.pieces(weights)
-        elif isinstance(weights, Iterable):
-            # A generator may free or refill a tensor when it is resumed, so nothing is read ahead or taken for a tie.
-            yield from (self._caster.pieces([pair]) for pair in weights)
+            files = {name: content for name, content in self._files.items() if name not in source.table.files}
         else:
-            raise UsageError(
-                f"expected a Module, a mapping, (name, tensor) pairs or a path, not {type(weights).__name__}"
-            )
+            from p2psync.client.casting import config_files
+
+            yield from self._caster.batches(weights, is_baseline_current)
+            files = config_files(weights) | self._files
         yield self._recast(file_pieces(files))
 
     def _recast(self, pieces: Iterable[Piece | Tie]) -> Iterable[Piece | Tie]:

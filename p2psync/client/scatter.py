@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import torch
 
-from p2psync.client import tensors
+from p2psync.client import device, tensors
 from p2psync.client.session import Lease
 from p2psync.codec.checksum import MODULUS, checksum
 from p2psync.codec.dtypes import Array
@@ -37,10 +37,13 @@ def scatter(model: LiveModel, lease: Lease, changes: list[ChangeSet] | None, thr
     assert lease.weights is not None
     weights = lease.weights
     targets = list(_match(model, weights.table, lease))
-    plain = [target for target in targets if tensors.is_plain(target.tensor)]
-    for tensor, entry in targets:
-        if not tensors.is_plain(tensor):
-            tensors.overwrite(tensor, weights.read_whole(entry))
+    plain = []
+    for target in targets:
+        if tensors.is_plain(target.tensor) and not device.is_on_device(target.tensor):
+            plain.append(target)
+        elif target.entry.size:
+            with torch.inference_mode():  # the only mode in which both kinds of tensor can be written
+                _scatter_on_device(target, weights, changes, lease.checksums[target.entry])
     if changes is not None:
         sums = _scatter_changes(plain, weights, changes, threads)
         plain = [target for target, found in zip(plain, sums, strict=True) if found != lease.checksums[target.entry]]
@@ -75,6 +78,28 @@ def _match(model: LiveModel, table: Table, lease: Lease) -> Iterator[_Target]:
                 )
         tensors.check_writable(name, model.tensors[name])
         yield _Target(model.tensors[name], first)
+
+
+def _scatter_on_device(target: _Target, weights: MappedWeights, changes: list[ChangeSet] | None, expected: int) -> None:
+    live, table = device.DeviceTensor(target.tensor), weights.table
+    span = table.spans[target.entry]
+    is_touched = any(index in changeset.slots for changeset in changes or [] for index in span)
+    for changeset in changes or []:
+        scattered = []
+        for index in filter(changeset.slots.__contains__, span):
+            start, (positions, values) = table.segments[index].start, changeset.read(index)
+            if positions is None:
+                live.write(start, values)
+            else:
+                scattered.append((start, positions, values))
+        if scattered:
+            live.scatter(scattered)
+    if changes is None or live.checksum() != expected:
+        live.write(0, weights.read_whole(target.entry))
+    elif not is_touched:
+        return
+    live.finish()
+    tensors.mark_changed(target.tensor)
 
 
 def _segments(targets: list[_Target], table: Table) -> Iterator[tuple[int, int, Array]]:

@@ -5,11 +5,13 @@ products are summed modulo 2**64. So the sums of any pieces add up to the tensor
 down do not cancel. It guards against accidents on one host and never leaves it; peers are checked with BLAKE3.
 """
 
+from typing import Any
+
 import numpy as np
 from blake3 import blake3
 
 from p2psync.codec.dtypes import Array, frozen
-from p2psync.codec.jit import kernel, unsigned, wide
+from p2psync.codec.jit import helper, kernel, unsigned, wide
 
 BLOCK_WORDS = 1024
 MODULUS = 1 << 64
@@ -25,11 +27,14 @@ def checksum(data: Array, start: int) -> int:
     return int(_sum(frozen(data.view(np.uint32)), start // (4 * BLOCK_WORDS), WORD_KEYS)) % MODULUS
 
 
-@kernel
-def block_key(block: int) -> int:
+def block_key(block: Any) -> Any:
+    """For 64-bit integers that wrap: numba's, or a torch tensor's."""
     mixed = (block + 1) * 0x2545F4914F6CDD1D
     mixed = (mixed ^ mixed >> 29) * 0x5851F42D4C957F2D
     return (mixed ^ mixed >> 32) | 1
+
+
+_block_key = helper(block_key)
 
 
 @kernel
@@ -39,5 +44,5 @@ def _sum(words: Array, first_block: int, keys: Array) -> int:
         block, partial = words[start : start + BLOCK_WORDS], unsigned(0)
         for index in range(len(block)):
             partial += unsigned(block[index]) * unsigned(keys[index])
-        total += wide(partial) * block_key(first_block + start // BLOCK_WORDS)
+        total += wide(partial) * _block_key(first_block + start // BLOCK_WORDS)
     return total

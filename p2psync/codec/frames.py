@@ -7,6 +7,7 @@ from typing import BinaryIO, NamedTuple
 
 from p2psync.codec import dense, sparse
 from p2psync.codec.changes import Change, find_change
+from p2psync.codec.choice import CodecName
 from p2psync.codec.dtypes import Array
 from p2psync.codec.manifest import hash_segment
 from p2psync.codec.table import MAX_TABLE_BYTES, SEGMENT_BYTES, Segment, Table
@@ -32,14 +33,16 @@ class Frame(NamedTuple):
         return HEADER.pack(self.segment, self.codec, len(self.payload), self.digest) + self.payload
 
 
-def make_frame(index: int, segment: Segment, old: Array | None, new: Array, change: Change) -> Frame:
+def make_frame(
+    index: int, segment: Segment, old: Array | None, new: Array, change: Change, codec: CodecName = "small"
+) -> Frame:
     """The smaller of a sparse and a dense frame. `change` leads from `old` to `new`."""
     digest, layout = hash_segment(new), segment.layout
     if old is None:
         return Frame(index, Codec.DENSE, digest, dense.encode(new, layout))
     positions, values = change if change.positions is not None else find_change(old, new, layout)
     assert positions is not None
-    frame = Frame(index, Codec.SPARSE, digest, sparse.encode(old, positions, values, layout))
+    frame = Frame(index, Codec.SPARSE, digest, sparse.encode(old, positions, values, layout, codec == "fast"))
     # Trained weights never shrink to an eighth, so the usual frame is not worth compressing to compare.
     if 8 * len(frame.payload) > segment.size or dense.is_repetitive(new, layout):
         whole = dense.encode(new, layout)

@@ -7,6 +7,7 @@ from typing import BinaryIO
 from blake3 import blake3
 
 from p2psync.codec.changes import Change, find_change
+from p2psync.codec.choice import CodecName
 from p2psync.codec.dtypes import Array
 from p2psync.codec.frames import Frame, encode_table, make_frame, open_frame, read_frames, read_table
 from p2psync.codec.manifest import DIGEST_BYTES, Manifest, hash_segment, split_digests
@@ -21,7 +22,9 @@ FORMAT = 1
 Progress = Callable[[int], object]  # told the bytes of weights that each step covered
 
 
-def write_patch(old: Source, new: Source, out: BinaryIO, threads: int, progress: Progress | None = None) -> None:
+def write_patch(
+    old: Source, new: Source, out: BinaryIO, threads: int, codec: CodecName = "small", progress: Progress | None = None
+) -> None:
     table, hashes, checksum = new.table, [], blake3()
 
     def write(data: bytes) -> None:
@@ -34,7 +37,7 @@ def write_patch(old: Source, new: Source, out: BinaryIO, threads: int, progress:
         change = Change(None, after) if before is None else find_change(before, after, segment.layout)
         if not len(change.values):
             return hash_segment(after), b""
-        frame = make_frame(index, segment, before, after, change)
+        frame = make_frame(index, segment, before, after, change, codec)
         return frame.digest, frame.encode()
 
     has_same_table = old.table.digest == table.digest

@@ -17,6 +17,8 @@ Scale = tuple[int, int, int]  # exponent shift, exponent mask, base
 GAP, SIZE, FLIP, DOWN = range(4)  # the rows
 ROWS = 4
 
+FLAT_BASE = 255  # puts every lane at level 0, where a rank is a position and nothing need be counted
+
 _TILE_WORDS = 256  # a tile's levels and tallies take 32 KiB, about one first-level cache
 _TILE = _TILE_WORDS * WORD
 
@@ -69,9 +71,31 @@ def _tile_scratch() -> tuple[Array, Array]:
     return np.empty(_TILE, np.uint8), np.zeros((_TILE_WORDS + 1) * LEVELS, np.int32)
 
 
+@helper
+def _describe_step(old: Array, position: int, value: int, scale: Scale, rows: Array, slot: int) -> None:
+    was, now, top_bit = wide(old[position]), wide(value), 8 * old.itemsize - 1
+    # A float that crosses zero keeps about its size, so the sign bit is coded apart from the step.
+    flip = (was ^ now) >> top_bit & wide(scale[1] != 0)
+    step = ((now ^ flip << top_bit) - was) << (63 - top_bit) >> (63 - top_bit)
+    rows[SIZE, slot], rows[FLIP, slot], rows[DOWN, slot] = abs(step) - 1 + flip, flip, step < 0
+
+
+@helper
+def _take_step(old: Array, position: int, rows: Array, slot: int) -> int:
+    flip, down = wide(rows[FLIP, slot]) & 1, -wide(rows[DOWN, slot])
+    step = ((wide(rows[SIZE, slot]) + 1 - flip) ^ down) - down
+    return (wide(old[unsigned(position)]) + step) ^ flip << (8 * old.itemsize - 1)
+
+
 @kernel
 def to_ranks(old: Array, positions: Array, values: Array, scale: Scale, starts: Array, rows: Array) -> None:
     """Describe changes, given in ascending order, in `starts` and `rows`."""
+    if scale[2] == FLAT_BASE:
+        starts[0], starts[1:], next_position = 0, len(positions), 0
+        for index in range(len(positions)):
+            rows[GAP, index], next_position = positions[index] - next_position, wide(positions[index]) + 1
+            _describe_step(old, positions[index], values[index], scale, rows, index)
+        return
     starts[:] = 0
     for index in range(len(positions)):
         starts[_level_of(old[positions[index]], scale) + 1] += 1
@@ -79,8 +103,6 @@ def to_ranks(old: Array, positions: Array, values: Array, scale: Scale, starts: 
         starts[level + 1] += starts[level]
     slots, next_ranks = starts[:LEVELS].copy(), np.zeros(LEVELS, np.int64)
     levels, tallies = _tile_scratch()
-    top_bit = 8 * old.itemsize - 1
-    can_flip = wide(scale[1] != 0)
     index = 0
     for start in range(0, len(old), _TILE):
         if index == len(positions):
@@ -92,14 +114,10 @@ def to_ranks(old: Array, positions: Array, values: Array, scale: Scale, starts: 
             word, level = offset >> 6, wide(levels[unsigned(offset)])
             before = lanes_at_level(levels, word, level) & ((1 << (offset & 63)) - 1)
             rank = tallies[unsigned(word * LEVELS + level)] + count_ones(before)
-            was, now = wide(old[position]), wide(values[unsigned(index)])
-            # A float that crosses zero keeps about its size, so the sign bit is coded apart from the step.
-            flip = (was ^ now) >> top_bit & can_flip
-            step = ((now ^ flip << top_bit) - was) << (63 - top_bit) >> (63 - top_bit)
             group = unsigned(level)
             slot = unsigned(slots[group])
-            rows[GAP, slot], rows[SIZE, slot] = rank - next_ranks[group], abs(step) - 1 + flip
-            rows[FLIP, slot], rows[DOWN, slot] = flip, step < 0
+            rows[GAP, slot] = rank - next_ranks[group]
+            _describe_step(old, position, values[unsigned(index)], scale, rows, slot)
             slots[group], next_ranks[group] = wide(slot) + 1, rank + 1
             index += 1
 
@@ -127,9 +145,16 @@ def _word_of(tallies: Array, level: int, rank: int) -> int:
 @kernel
 def from_ranks(old: Array, scale: Scale, starts: Array, rows: Array, positions: Array, values: Array) -> bool:
     """Undo `to_ranks`, in tile order. False if a rank names no lane of `old`."""
+    if scale[2] == FLAT_BASE:
+        position = -1
+        for index in range(len(positions)):
+            position += wide(rows[GAP, index]) + 1
+            if position >= len(old):
+                return False
+            positions[index], values[index] = position, _take_step(old, position, rows, index)
+        return wide(starts[1]) == len(positions)
     slots, next_ranks = starts[:LEVELS].copy(), np.zeros(LEVELS, np.int64)
     levels, tallies = _tile_scratch()
-    top_bit = 8 * old.itemsize - 1
     found = 0
     for start in range(0, len(old), _TILE):
         if found == len(positions):
@@ -148,10 +173,7 @@ def from_ranks(old: Array, scale: Scale, starts: Array, rows: Array, positions: 
                 position = start + word * WORD + _nth_one(lanes_at_level(levels, word, level), within)
                 if position >= len(old):
                     return False
-                flip, down = wide(rows[FLIP, at]) & 1, -wide(rows[DOWN, at])
-                step = ((wide(rows[SIZE, at]) + 1 - flip) ^ down) - down
-                positions[unsigned(found)] = position
-                values[unsigned(found)] = (wide(old[unsigned(position)]) + step) ^ flip << top_bit
+                positions[unsigned(found)], values[unsigned(found)] = position, _take_step(old, position, rows, at)
                 slot, next_rank, found = slot + 1, rank + 1, found + 1
             slots[level], next_ranks[level] = slot, next_rank
     return found == len(positions)

@@ -6,7 +6,7 @@ from p2psync.codec import rice
 from p2psync.codec.changes import Change
 from p2psync.codec.dtypes import Array, Layout, as_bytes, frozen
 from p2psync.codec.jit import kernel
-from p2psync.codec.ranks import DOWN, ROWS, choose_base, from_ranks, to_ranks
+from p2psync.codec.ranks import DOWN, FLAT_BASE, ROWS, choose_base, from_ranks, to_ranks
 from p2psync.codec.rice import get_bits, get_count, get_flags, get_list, put_bits, put_count, put_flags, put_list
 from p2psync.codec.simd import LEVELS
 from p2psync.errors import FormatError, MismatchError
@@ -15,10 +15,10 @@ _MAX_BYTES_PER_CHANGE = 3 * rice.MAX_BITS_PER_NUMBER // 8 + 2
 _MAX_HEADER_BYTES = 1024
 
 
-def encode(old: Array, positions: Array, values: Array, layout: Layout) -> bytes:
-    """`positions` ascend, and each value differs from the lane that it replaces."""
+def encode(old: Array, positions: Array, values: Array, layout: Layout, is_fast: bool = False) -> bytes:
+    """`positions` ascend, and each value differs from the lane that it replaces. `is_fast` uses no context."""
     lanes = frozen(layout.lanes(old))
-    stream = _encode(lanes, frozen(positions), frozen(values), layout.exponent_shift, layout.exponent_mask)
+    stream = _encode(lanes, frozen(positions), frozen(values), layout.exponent_shift, layout.exponent_mask, is_fast)
     return stream.tobytes()
 
 
@@ -44,8 +44,8 @@ def _parse(payload: bytes | memoryview, lanes: int) -> tuple[int, Array, Array]:
 
 
 @kernel
-def _encode(old: Array, positions: Array, values: Array, shift: int, mask: int) -> Array:
-    base = choose_base(old, shift, mask)
+def _encode(old: Array, positions: Array, values: Array, shift: int, mask: int, is_fast: bool) -> Array:
+    base = FLAT_BASE if is_fast or not mask else choose_base(old, shift, mask)
     starts, rows = np.empty(LEVELS + 1, np.int64), np.empty((ROWS, len(positions)), np.uint32)
     to_ranks(old, positions, values, (shift, mask, base), starts, rows)
     return _write(base, starts, rows)

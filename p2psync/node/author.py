@@ -7,12 +7,14 @@ from collections.abc import Awaitable, Callable
 import trio
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
+from p2psync.codec.choice import CodecName, CodecSetting
 from p2psync.codec.table import Table
 from p2psync.errors import Error
 from p2psync.node.ipc import Failure
 from p2psync.node.worker import Worker, in_thread
 from p2psync.protocol.events import Event, Lost, Produced
 from p2psync.protocol.records import NOTHING, Header, Part, Position
+from p2psync.protocol.swarm import Swarm
 from p2psync.store.changeset import ChangeSet
 from p2psync.store.draft import Draft
 from p2psync.store.encoder import PatchEncoder
@@ -21,8 +23,9 @@ logger = logging.getLogger(__name__)
 
 
 class Author:
-    def __init__(self, worker: Worker, swarm: bytes, key: Ed25519PrivateKey, report: Callable[[Event], None]) -> None:
+    def __init__(self, worker: Worker, swarm: Swarm, key: Ed25519PrivateKey, report: Callable[[Event], None]) -> None:
         self._worker, self._swarm, self._key, self._report = worker, swarm, key, report
+        self.codec: CodecName | None = None  # of the last version
         self.reserved = worker.replica.home.position("reserved")
         self.failure: Failure | None = None  # why the last reserved version was never sealed
 
@@ -31,21 +34,21 @@ class Author:
         table: Table,
         changes: ChangeSet,
         step: int | None,
-        head: Position,
+        codec: CodecSetting,
         accepted: Callable[[Position], Awaitable[None]],
     ) -> None:
         """With the worker's turn held. Errors before `accepted` are raised; later ones end up in `failure`."""
         replica = self._worker.replica
         parent, base = replica.current or (None, None)
         draft = Draft(base, table, replica.home.scratch, changes)
-        last = max(self.reserved, replica.floor, head)
+        last = max(self.reserved, replica.floor, self._swarm.history.head_position)
         position = last._replace(version=last.version + 1)
         await in_thread(lambda: replica.home.save_position("reserved", position))
         self.reserved, self.failure = position, None
         await accepted(position)
 
         ancestry = (NOTHING, b"") if parent is None else (parent.position, parent.root)
-        header = Header(self._swarm, secrets.token_bytes(16), position, *ancestry, table.size)
+        header = Header(self._swarm.swarm_id, secrets.token_bytes(16), position, *ancestry, table.size)
         token = trio.lowlevel.current_trio_token()
 
         def announce(part: Part) -> None:
@@ -54,6 +57,11 @@ class Author:
         try:
             patch = replica.log.arriving(header.attempt)
             encoder = PatchEncoder(draft, changes, patch, replica.threads)
+            if codec != "auto":
+                encoder.codec = codec
+            elif rate := self._swarm.reporter.swarm_throughput():
+                await in_thread(lambda: encoder.follow_link(rate))
+            self.codec = encoder.codec
             sealed = await in_thread(lambda: encoder.encode(header, parent, step, self._key, announce))
             await in_thread(lambda: replica.record(sealed, patch))
         except (Error, OSError) as error:

@@ -13,7 +13,7 @@ from p2psync.errors import Error, NotReadyError
 from p2psync.node import ipc
 from p2psync.node.author import Author
 from p2psync.node.worker import Worker, in_thread
-from p2psync.protocol.records import NOTHING, Position
+from p2psync.protocol.records import NOTHING
 from p2psync.store.changeset import ChangeSet
 from p2psync.store.files import RawFile
 
@@ -52,9 +52,8 @@ class ControlServer:
         worker: Worker,
         author: Author | None,
         status: Callable[[int], Awaitable[ipc.Status]],
-        head: Callable[[], Position],
     ) -> None:
-        self._worker, self._author, self._status, self._head = worker, author, status, head
+        self._worker, self._author, self._status = worker, author, status
 
     async def run(self, listener: socket.socket) -> None:
         await trio.serve_listeners(self._serve, [trio.SocketListener(trio.socket.from_stdlib_socket(listener.dup()))])
@@ -93,7 +92,7 @@ class ControlServer:
             else:
                 table = replica.current.weights.table
             changes = ChangeSet(file, dict(submitted.slots))
-            await self._author.publish(table, changes, submitted.step, self._head(), accepted=client.reply)
+            await self._author.publish(table, changes, submitted.step, submitted.codec, accepted=client.reply)
 
     def _loan(self, request: ipc.Borrow) -> tuple[ipc.Loan, list[RawFile]]:
         current, changes = self._worker.replica.current_and_changes_since(request.root)

@@ -52,7 +52,7 @@ class Driver:
         self.network = Network(self.host, invite, self.report, Uploads(replica, self.faults).serve)
         self.gossip = Gossip(self.host, invite, lambda peer: peer in self.swarm.context.neighbours)
         self.worker = Worker(replica, self.report)
-        self.author = None if premises.key is None else Author(self.worker, invite.swarm, premises.key, self.report)
+        self.author = None if premises.key is None else Author(self.worker, self.swarm, premises.key, self.report)
         self.serial, self.changed = 0, trio.Event()
         self._has_joined = premises.key is not None or home.root_key() is not None
         self._events: deque[events.Event] = deque()

@@ -6,7 +6,7 @@ import stat
 import struct
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TypeAlias
+from typing import Literal, TypeAlias
 
 import msgspec
 from blake3 import blake3
@@ -45,6 +45,7 @@ class Submit(Packed, frozen=True, tag=True):
     table: bytes  # compressed; empty for the loan's
     slots: list[tuple[int, Slot]]
     step: int | None
+    codec: Literal["auto", "small", "fast"]
 
 
 Request: TypeAlias = GetStatus | Borrow
@@ -96,6 +97,7 @@ class NodeInfo(msgspec.Struct, frozen=True):
     id: str
     version: int
     heard_s: float
+    bytes_per_s: int
 
 
 class Status(msgspec.Struct, frozen=True):
@@ -113,6 +115,7 @@ class Status(msgspec.Struct, frozen=True):
     head: int
     reserved: int
     patch: PatchInfo | None
+    codec: str | None
     addresses: list[str]
     peers: list[PeerInfo]
     nodes: list[NodeInfo]

@@ -40,9 +40,7 @@ async def _serve(
     async with trio.open_nursery() as nursery:
         driver = Driver(settings, premises, replica, nursery)
         swarm = driver.swarm
-        control = ControlServer(
-            driver.worker, driver.author, partial(next_status, driver), lambda: swarm.history.head_position
-        )
+        control = ControlServer(driver.worker, driver.author, partial(next_status, driver))
         with trio.open_signal_receiver(signal.SIGTERM, signal.SIGINT) as signals:
             async with driver.host.running():
                 nursery.start_soon(driver.run)

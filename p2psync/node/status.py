@@ -33,6 +33,7 @@ async def next_status(driver: Driver, unless_serial: int) -> ipc.Status:
         head=swarm.history.head_position.version,
         reserved=0 if author is None else author.reserved.version,
         patch=None if seal is None else _patch_info(seal),
+        codec=None if author is None else author.codec,
         addresses=[str(address._replace(peer=swarm.peer_id)) for address in driver.addresses],
         peers=[
             ipc.PeerInfo(
@@ -41,7 +42,7 @@ async def next_status(driver: Driver, unless_serial: int) -> ipc.Status:
             for peer, neighbour in context.neighbours.items()
         ],
         nodes=[
-            ipc.NodeInfo(peer_id_of(report.key), report.held.version, round(age, 3))
+            ipc.NodeInfo(peer_id_of(report.key), report.held.version, round(age, 3), report.bytes_per_second)
             for age, report in swarm.reporter.recent()
         ],
         segments=0 if tip is None else len(tip.weights.hashes),

@@ -34,7 +34,7 @@ class ChunkExchange:
         fresh = [transfer for transfer in transfers if transfer not in self.wanted]
         self.wanted = transfers
         for transfer in fresh:
-            transfer.progress_at = self._context.now
+            transfer.progress_at = transfer.missing_since = self._context.now
             self._ask_if_stuck(transfer)
         if fresh:
             self._request_from_all()
@@ -56,6 +56,8 @@ class ChunkExchange:
         if sender is not None and part.attempt not in self.transfers and len(self.transfers) >= MAX_TRANSFERS:
             return
         transfer = self.transfer_for(part.header)
+        if transfer.have == transfer.known:
+            transfer.missing_since = context.now
         if not transfer.add_part(part):
             return
         transfer.progress_at, transfer.ask_at = context.now, context.now + _ASK_SECONDS
@@ -120,7 +122,11 @@ class ChunkExchange:
             context.counters.chunks_received += 1
             transfer.have, transfer.unannounced = transfer.have | bit, transfer.unannounced | bit
             transfer.holders[neighbour.peer] |= bit
-            transfer.bytes_here += part.extent_of(chunk.index)[1]
+            _, size = part.extent_of(chunk.index)
+            if not transfer.bytes_here:
+                context.throughput.fade()
+            transfer.bytes_here += size
+            context.throughput.add(size, transfer.missing_since, context.now)
             transfer.progress_at, transfer.ask_at = context.now, context.now + _ASK_SECONDS
             context.actions.append(KeepChunk(part, chunk.index, chunk.data))
         neighbour.judge_hash(is_good)

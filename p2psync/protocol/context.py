@@ -9,6 +9,7 @@ from p2psync.protocol.events import Holding
 from p2psync.protocol.messages import Message, Status
 from p2psync.protocol.records import NOTHING, Position
 from p2psync.protocol.requests import Requests
+from p2psync.protocol.throughput import Throughput
 
 _BAD_HASHES_TO_BAN = 6.0
 _FORGIVEN_PER_GOOD_HASH = 0.25
@@ -54,6 +55,7 @@ class Context:
     holding: Holding = field(default_factory=Holding)
     neighbours: dict[str, Neighbour] = field(default_factory=dict)
     counters: Counters = field(default_factory=Counters)
+    throughput: Throughput = field(default_factory=Throughput)
     actions: list[Action] = field(default_factory=list)
 
     @property

@@ -103,6 +103,7 @@ class Report(Record, frozen=True):
     key: Digest
     serial: Count
     held: Position
+    bytes_per_second: Count  # at which patches reach it; 0 if it does not know
 
 
 R = TypeVar("R", bound=Record)

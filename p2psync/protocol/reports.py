@@ -38,6 +38,11 @@ class Reporter:
         now = self._context.now
         return [(now - at, report) for at, report in self._heard.values() if now - at <= HEARD_SECONDS]
 
+    def swarm_throughput(self) -> int | None:
+        """In bytes a second, for the slow end of the swarm. One node in ten may be slower still."""
+        rates = sorted(report.bytes_per_second for _, report in self.recent() if report.bytes_per_second)
+        return rates[len(rates) // 10] if rates else None
+
     def handle_reports(self, message: Reports) -> None:
         for raw in message.reports:
             report = open_report(raw, self._swarm)
@@ -61,7 +66,8 @@ class Reporter:
         is_changed = self._reported != (upstream.peer, context.holding.held)
         if is_due or is_changed:
             self._reported, self._serial = (upstream.peer, context.holding.held), self._serial + 1
-            report = Report(b"", self._swarm, self._key, self._serial, context.holding.held)
+            rate = context.throughput.bytes_per_second
+            report = Report(b"", self._swarm, self._key, self._serial, context.holding.held, rate)
             self._to_pass_on[self._key] = sign(report, self._identity)
         if self._to_pass_on and (is_changed or context.now >= self._send_at):
             self._send_at = context.now + _MERGE_SECONDS

@@ -48,8 +48,8 @@ class Swarm:
         self.peer_id = peer_id_of(public_key_of(member.identity))
         self.history = History()
         self.mesh = Mesh(context, self.peer_id, list(member.listening), member.given_peers, member.known_peers)
-        swarm = swarm_id(member.root_key)
-        self.reporter = Reporter(context, swarm, member.identity, member.first_serial, member.is_trainer)
+        self.swarm_id = swarm_id(member.root_key)
+        self.reporter = Reporter(context, self.swarm_id, member.identity, member.first_serial, member.is_trainer)
         self.segments = SegmentFetcher(context)
         self._root_key = member.root_key
         self.exchange = ChunkExchange(context)

@@ -33,7 +33,7 @@ class Transfer:
         self.holders: defaultdict[str, int] = defaultdict(int)
         self.denied: defaultdict[str, int] = defaultdict(int)  # claimed, but answered with NoChunk
         self.failed: defaultdict[str, int] = defaultdict(int)  # late or bad from this peer, so best asked elsewhere
-        self.progress_at = self.ask_at = now
+        self.progress_at = self.ask_at = self.missing_since = now
 
     def add_part(self, part: Part) -> bool:
         """Whether it is new."""

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
 from p2psync.codec.changes import find_change
+from p2psync.codec.choice import CodecName, cheapest, measure_codecs
 from p2psync.codec.frames import encode_table, make_frame
 from p2psync.codec.pool import ordered_map
 from p2psync.protocol.parts import PartCutter, chunk_size_for
@@ -18,6 +19,20 @@ from p2psync.store.snapshot import SealedManifest
 class PatchEncoder:
     def __init__(self, draft: Draft, changes: ChangeSet, patch: StoredPatch, threads: int) -> None:
         self._draft, self._changes, self._patch, self._threads = draft, changes, patch, threads
+        self.codec: CodecName = "small"
+
+    def follow_link(self, bytes_per_second: float) -> None:
+        """Take the codec that gets this patch to a node with such a link soonest."""
+        draft, slots = self._draft, self._changes.slots
+        sparse = [index for index, slot in slots.items() if not slot.is_whole]
+        index = max(sparse or slots, key=lambda index: slots[index].length, default=None)
+        if index is None or (old := draft.old(index)) is None:
+            return
+        layout = draft.table.segments[index].layout
+        positions, values = find_change(old, self._changes.read(index).applied_to(old), layout)
+        assert positions is not None
+        costs = measure_codecs(old, positions, values, layout)
+        self.codec = cheapest(costs, bytes_per_second, min(self._threads, len(slots)))
 
     def encode(
         self,
@@ -51,6 +66,6 @@ class PatchEncoder:
         segment, old, given = self._draft.table.segments[index], self._draft.old(index), self._changes.read(index)
         new = given.applied_to(old)
         change = find_change(old, new, segment.layout) if old is not None and given.positions is None else given
-        frame = make_frame(index, segment, old, new, change)
+        frame = make_frame(index, segment, old, new, change, self.codec)
         lanes = len(new) // segment.layout.width if old is None else len(change.values)
         return self._draft.step(index, frame.digest, given, new), frame.encode(), lanes

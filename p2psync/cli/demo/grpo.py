@@ -1,4 +1,4 @@
-"""GRPO on two-digit addition: sample a group of answers, and move toward those that beat their group."""
+"""GRPO on addition: sample a group of answers, and move toward those that beat their group."""
 
 import random
 import re
@@ -22,22 +22,24 @@ def reward(answer: str, truth: int) -> float:
 
 
 class Trainer:
-    def __init__(self, policy: Policy, seed: int = 0) -> None:
-        self._policy, self._questions = policy, random.Random(seed)
+    def __init__(self, policy: Policy, digits: int = 2) -> None:
+        self._policy, self._questions = policy, random.Random(0)
+        self._numbers = range(10 ** (digits - 1), 10**digits)
         self._optimizer = torch.optim.AdamW(
             policy.model.parameters(), policy.learning_rate, weight_decay=0.0, fused=True
         )
 
     def step(self) -> float:
         """Returns the mean reward."""
-        rewards = [self._learn_from_group() for _ in range(_QUESTIONS_PER_STEP)]
+        rewards = [self.learn_from_group() for _ in range(_QUESTIONS_PER_STEP)]
         torch.nn.utils.clip_grad_norm_(self._policy.model.parameters(), 1.0)
         self._optimizer.step()
         self._optimizer.zero_grad()
         return sum(rewards) / len(rewards)
 
-    def _learn_from_group(self) -> float:
-        policy, left, right = self._policy, self._questions.randint(10, 99), self._questions.randint(10, 99)
+    def learn_from_group(self) -> float:
+        """Add one question's gradients to the weights', and return its mean reward."""
+        policy, left, right = self._policy, self._questions.choice(self._numbers), self._questions.choice(self._numbers)
         prompt = policy.prompt(left, right)
         completions = policy.sample(prompt, _GROUP_SIZE, ANSWER_TOKENS)
         rewards = torch.tensor([reward(policy.answer(completion), left + right) for completion in completions])

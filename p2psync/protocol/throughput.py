@@ -1,0 +1,22 @@
+"""How fast patches reach this node."""
+
+
+class Throughput:
+    """Counts only the time in which a known chunk was missing: waiting for the encoder says nothing about the link."""
+
+    def __init__(self) -> None:
+        self._bytes = self._seconds = self._counted_until = 0.0
+
+    @property
+    def bytes_per_second(self) -> int:
+        """0 until it has been measured."""
+        return int(self._bytes / self._seconds) if self._seconds > 1e-6 else 0
+
+    def add(self, size: int, missing_since: float, now: float) -> None:
+        self._bytes += size
+        self._seconds += now - max(missing_since, self._counted_until)
+        self._counted_until = now
+
+    def fade(self) -> None:
+        """Once for each patch that arrives, so that the figure follows a link that changes."""
+        self._bytes, self._seconds = self._bytes / 2, self._seconds / 2

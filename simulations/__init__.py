@@ -1,0 +1,1 @@
+"""Benchmarks and scenarios. They are not part of the installed package."""

@@ -1,0 +1,121 @@
+"""p2psync's codec beside the other formats, on the same weights: `make bench-codec`."""
+
+import argparse
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from matplotlib.figure import Figure
+
+import p2psync
+from p2psync.cli.output import size
+from simulations.bench.entropy import entropy_floor
+from simulations.bench.formats import Format, all_formats, changes_between, scatter_and_hash, size_of
+from simulations.bench.measuring import describe_machine, extra_memory, fastest, milliseconds, print_table
+from simulations.bench.steps import BUILD, Step, add_checkpoint_arguments, clone, copy_into, is_identical, load_step
+
+LINKS = {"10 Mbit/s": 1e7, "100 Mbit/s": 1e8, "1 Gbit/s": 1e9, "10 Gbit/s": 1e10}
+
+
+class Result(NamedTuple):
+    format: Format
+    size: int
+    encode_seconds: float
+    apply_seconds: float
+    memory: int | None
+
+    def total_seconds(self, bits_per_second: float) -> float:
+        return self.encode_seconds + 8 * self.size / bits_per_second + self.apply_seconds
+
+
+def measure(format_: Format, step: Step) -> Result:
+    target, patch = clone(step.old), format_.encode(step.old, step.new)
+    encode_seconds = fastest(lambda: format_.encode(step.old, step.new))
+    apply_seconds = fastest(lambda: format_.apply(target, patch), lambda: copy_into(target, step.old))
+    copy_into(target, step.old)
+    memory = extra_memory(lambda: format_.apply(target, format_.encode(step.old, step.new)))
+    if not is_identical(target, step.new):
+        raise SystemExit(f"{format_.name} did not give back the new weights")
+    return Result(format_, size_of(patch), encode_seconds, apply_seconds, memory)
+
+
+def print_formats(step: Step, results: list[Result]) -> None:
+    changed = step.count_changed()
+    rows = [
+        (
+            result.format.name,
+            size(result.size),
+            f"{result.size / changed:.3f}",
+            milliseconds(result.encode_seconds),
+            milliseconds(result.apply_seconds),
+            result.format.check,
+            "-" if result.memory is None else f"{result.memory / 1e6:.0f} MB",
+            *(f"{result.total_seconds(rate):.2f} s" for rate in LINKS.values()),
+        )
+        for result in results
+    ]
+    floor = entropy_floor(step)
+    rows.append(("entropy floor", size(floor), f"{floor / changed:.3f}", *[""] * (4 + len(LINKS))))
+    title = f"{step.label}: {changed:,} weights changed ({2 * changed / step.dense_bytes:.2%}). One thread."
+    print_table(title, ["Format", "Patch", "Bytes a change", "Encode", "Apply", "Check", "Peak memory", *LINKS], rows)
+    print("\nThe link columns are encode + transfer + apply.")
+    print(
+        "SparrowRL, PULSE, slime and NeMo-RL are written here from their descriptions; they are not the makers' code."
+    )
+
+
+def print_ratios(step: Step, results: dict[str, Result]) -> None:
+    ours, target, patch = results["p2psync small"], clone(step.old), p2psync.diff(step.old, step.new)
+    ready = list(changes_between(step.old, step.new))
+    scatter_seconds = fastest(lambda: scatter_and_hash(target, ready))
+    two_diff = fastest(lambda: p2psync.diff(step.old, step.new, threads=2))
+    two_apply = fastest(lambda: p2psync.apply(target, patch, threads=2), lambda: copy_into(target, step.old))
+    comparisons = [
+        ("`diff` against PULSE with SHA-256", ours.encode_seconds, results["PULSE"].encode_seconds),
+        ("`apply` against a ready scatter with SHA-256", ours.apply_seconds, scatter_seconds),
+        ("`diff`, two threads against one", two_diff, ours.encode_seconds),
+        ("`apply`, two threads against one", two_apply, ours.apply_seconds),
+    ]
+    rows = [(name, milliseconds(own), milliseconds(other), f"{other / own:.2f}") for name, own, other in comparisons]
+    print_table("Speed of the small codec", ["What", "Time", "Baseline", "Times as fast"], rows)
+    print(f"\nA snapshot is {len(p2psync.diff({}, step.new)) / step.dense_bytes:.3f} of the dense bytes.")
+
+
+def plot(step: Step, results: list[Result], path: Path) -> None:
+    figure = Figure((10, 4), layout="constrained")
+    sizes, times = figure.subplots(1, 2, width_ratios=[2, 3])
+    changed, rates = step.count_changed(), np.geomspace(min(LINKS.values()), max(LINKS.values()))
+    for number, result in enumerate(results):
+        name, colour = result.format.name, f"C{number}"
+        totals = [result.total_seconds(rate) for rate in rates]
+        times.loglog(rates, totals, label=name, color=colour, linewidth=2.5 if name.startswith("p2psync") else 1)
+        if name != "dense":
+            sizes.bar_label(sizes.barh(name, result.size / changed, color=colour), fmt="%.2f", padding=3)
+    sizes.axvline(entropy_floor(step) / changed, color="black", linestyle=":", linewidth=1, label="entropy floor")
+    sizes.set(xlabel="bytes for each changed weight", xlim=(0, 7))
+    sizes.legend(frameon=False)
+    times.set_xticks(list(LINKS.values()), list(LINKS))
+    times.set(ylabel="encode + transfer + apply, one thread (s)", ylim=(0.05, 30))
+    times.legend(frameon=False, fontsize="small", loc="upper left", bbox_to_anchor=(1, 1))
+    path.parent.mkdir(parents=True, exist_ok=True)
+    figure.savefig(path, dpi=100)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    add_checkpoint_arguments(parser)
+    parser.add_argument("--plot", type=Path, default=BUILD / "codec.png")
+    arguments = parser.parse_args()
+    step = load_step(arguments.checkpoints)
+    torch.set_num_threads(1)
+    print(describe_machine())
+    results = [measure(format_, step) for format_ in all_formats()]
+    print_formats(step, results)
+    print_ratios(step, {result.format.name: result for result in results})
+    plot(step, results, arguments.plot)
+    print(f"The plot is {arguments.plot}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,62 @@
+"""Time and memory, and how they are printed."""
+
+import ctypes
+import gc
+import platform
+import time
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+
+import numba
+import torch
+
+from p2psync.codec.pool import available_threads
+
+
+def fastest(work: Callable[[], object], prepare: Callable[[], object] = lambda: None, budget: float = 3.0) -> float:
+    """The best of up to nine runs, and at least two, in seconds. Noise only ever adds time."""
+    times: list[float] = []
+    while len(times) < 2 or (len(times) < 9 and sum(times) < budget):
+        prepare()
+        start = time.perf_counter()
+        work()
+        times.append(time.perf_counter() - start)
+    return min(times)
+
+
+def extra_memory(work: Callable[[], object]) -> int | None:
+    """How far the resident set rises while `work` runs. None where there is no Linux /proc."""
+    if not Path("/proc/self/clear_refs").exists():
+        return None
+    gc.collect()
+    getattr(ctypes.CDLL(None), "malloc_trim", lambda _: 0)(0)  # or freed pages would be reused unseen
+    Path("/proc/self/clear_refs").write_text("5")
+    before = _status_bytes("VmRSS")
+    work()
+    return max(_status_bytes("VmHWM") - before, 0)
+
+
+def _status_bytes(field: str) -> int:
+    lines = Path("/proc/self/status").read_text().splitlines()
+    return next(int(line.split()[1]) * 1024 for line in lines if line.startswith(field))
+
+
+def describe_machine() -> str:
+    info = Path("/proc/cpuinfo")
+    lines = info.read_text().splitlines() if info.exists() else []
+    name = next((line.partition(": ")[2] for line in lines if line.startswith("model name")), platform.processor())
+    flags = next((line.split() for line in lines if line.startswith("flags")), [])
+    features = ", ".join(flag for flag in ("avx2", "avx512bw", "sha_ni") if flag in flags)
+    versions = f"Python {platform.python_version()}, numba {numba.__version__}, torch {torch.__version__}"
+    return f"{name} ({features or platform.machine()}), {available_threads()} cores; {versions}"
+
+
+def print_table(title: str, headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    """As Markdown, with each row printed as soon as it is measured."""
+    print(f"\n{title}\n\n| {' | '.join(headings)} |\n|{'---|' * len(headings)}", flush=True)
+    for row in rows:
+        print(f"| {' | '.join(map(str, row))} |", flush=True)
+
+
+def milliseconds(seconds: float) -> str:
+    return f"{seconds * 1e3:,.{0 if seconds >= 0.01 else 2}f} ms"

@@ -1,0 +1,26 @@
+"""`python -m tests.fuzz TARGET SECONDS`: atheris on a parser, with every kernel access checked. See `make fuzz`."""
+
+import os
+import sys
+from pathlib import Path
+
+name, seconds = sys.argv[1:3]
+folder = Path("build", "fuzz", name).absolute()
+folder.mkdir(parents=True, exist_ok=True)
+os.environ["NUMBA_BOUNDSCHECK"] = "1"
+os.environ["NUMBA_CACHE_DIR"] = str(folder.with_name("kernels"))  # the usual cache holds unchecked code
+
+import atheris  # noqa: E402
+
+# numba cannot compile instrumented bytecode, so the modules with kernels give no coverage to steer by.
+PARSERS = [f"p2psync.codec.{module}" for module in ("compression", "frames", "packing", "patchfile", "table")]
+with atheris.instrument_imports(include=PARSERS, enable_loader_override=False):
+    from tests.fuzz.targets import TARGETS
+
+target, seeds = TARGETS[name]
+for number, seed in enumerate(seeds()):
+    target(seed)  # compiles the kernels before the clock starts
+    (folder / f"seed-{number}").write_bytes(seed)
+limits = [f"-max_total_time={seconds}", "-timeout=10", "-rss_limit_mb=1500", f"-artifact_prefix={folder}-"]
+atheris.Setup([sys.argv[0], str(folder), *limits], target)
+atheris.Fuzz()

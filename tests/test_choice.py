@@ -1,0 +1,67 @@
+"""The codec follows the link."""
+
+import os
+
+import pytest
+
+import p2psync
+from p2psync.client.capture import Capture, source_pieces
+from p2psync.client.tensors import TensorSource
+from p2psync.codec.choice import Cost, cheapest
+from p2psync.store import encoder
+from p2psync.store.draft import Draft
+from tests.support.lab import Lab, author, open_replica
+from tests.support.processes import PATIENCE
+from tests.support.weights import Run, assert_same
+
+COSTS = {"small": Cost(5000, 400e-6), "fast": Cost(8000, 100e-6)}  # even at 10 MB/s on one thread
+
+
+@pytest.mark.parametrize(("rate", "threads", "best"), [(9e6, 1, "small"), (11e6, 1, "fast"), (11e6, 2, "small")])
+def test_the_least_total_time_wins(rate, threads, best):
+    assert cheapest(COSTS, rate, threads) == best
+
+
+@pytest.mark.usefixtures("no_fsync")
+@pytest.mark.parametrize(("rate", "best"), [(1e6, "small"), (1e9, "fast")])
+def test_the_encoder_measures_both_codecs_on_the_patch_at_hand(tmp_path, monkeypatch, rate, best):
+    run, replica, measured, measure = Run(), open_replica(tmp_path), {}, encoder.measure_codecs
+    monkeypatch.setattr(encoder, "measure_codecs", lambda *sample: measured.update(measure(*sample)) or COSTS)
+    author(replica, run.state(), os.urandom(16))
+    capture = Capture(replica.current.weights, tmp_path, 1)
+    capture.add(source_pieces(TensorSource(run.step())))
+    table, changes, _ = capture.finish()
+    chooser = encoder.PatchEncoder(Draft(replica.current.weights, table, tmp_path, changes), changes, None, 1)
+    chooser.follow_link(rate)
+    assert chooser.codec == best
+    assert 1000 < measured["small"].size < measured["fast"].size
+
+
+@pytest.mark.usefixtures("no_fsync")
+@pytest.mark.parametrize("rate", [1e5, 1e6])
+def test_the_trainer_learns_the_swarms_throughput(tmp_path, rate):
+    lab = Lab(tmp_path, rate=rate)
+    trainer, _ = lab.add("trainer"), lab.add("a", ["trainer"])
+    lab.run(2)
+    assert trainer.swarm.reporter.swarm_throughput() is None
+    trainer.publish(Run().state())
+    lab.converge()
+    lab.run(20)  # idle time must not count
+    assert trainer.swarm.reporter.swarm_throughput() == pytest.approx(rate, rel=0.1)
+
+
+def test_users_can_fix_the_choice(nodes):
+    run = Run()
+    old, new, sizes = run.state(), run.step(), {}
+    subscriber = nodes.subscriber(nodes.publisher().invite)
+    for codec in ("small", "fast", "auto"):
+        publisher = nodes.publisher(codec=codec)
+        for state in (old, new):
+            publisher.wait(publisher.publish(state), nodes=1, timeout=PATIENCE)
+        assert_same(subscriber.state_dict(), new)
+        status = publisher.status()
+        sizes[codec] = status["patch"]["patch_bytes"]
+        assert sizes[codec] == sizes[status["codec"]]
+    assert sizes["small"] < 0.8 * sizes["fast"]
+    assert len(p2psync.diff(old, new)) < 0.8 * len(p2psync.diff(old, new, codec="fast"))
+    assert status["nodes"][0]["bytes_per_s"] > 0
