@@ -1,12 +1,16 @@
 """Publisher and Subscriber on live models. One pair of nodes serves most tests, each with a table of its own."""
 
 import json
+import mmap
+import multiprocessing
 import signal
 import socket
 import stat
 import subprocess
 import sys
 import threading
+from collections import UserDict
+from contextlib import suppress
 
 import pytest
 import torch
@@ -51,6 +55,14 @@ def test_tied_and_untied_live_models_follow_a_trainer(pair):
     assert models[0].head.weight is models[0].embed.weight
     assert models[0].norm.running_mean.dtype == torch.float32
     assert pair.publisher.status()["patch"]["dense_bytes"] < 1.1 * models[0].embed.weight.nbytes
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_wrappers_add_no_prefix(pair):
+    trainer, model = TiedModel(), TiedModel()
+    pair.send(torch.nn.DataParallel(trainer))
+    pair.subscriber.apply(torch.compile(model, backend="eager"))
+    assert_same(model.state_dict(), trainer.state_dict())
 
 
 def test_apply_writes_only_changes_even_across_versions_and_mends_other_writes(pair, monkeypatch):
@@ -98,6 +110,32 @@ def test_a_generator_may_refill_one_buffer(pair):
     )
 
 
+def test_a_lazy_mapping_makes_no_false_ties(pair):
+    expected = {f"w{number}": torch.full((1000,), float(number)) for number in range(64)}
+
+    class Lazy(UserDict):
+        def __getitem__(self, name):
+            return self.data[name].clone()
+
+    pair.send(Lazy(expected))
+    assert_same(pair.subscriber.state_dict(), expected)
+    p2psync.apply(state := {}, p2psync.diff({}, Lazy(expected)))
+    assert_same(state, expected)
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_child_forked_during_a_lease_does_not_keep_it(pair):
+    pair.send({"w": torch.ones(1)})
+    with pair.subscriber._session.lease():
+        child = multiprocessing.get_context("fork").Process(target=signal.pause)
+        child.start()
+    try:
+        assert pair.send({"w": torch.zeros(1)}) == pair.publisher.version
+    finally:
+        child.kill()
+        child.join()
+
+
 def test_a_failed_publish_publishes_nothing(pair):
     def failing():
         yield "w", torch.ones(3)
@@ -130,6 +168,21 @@ def test_a_model_that_does_not_fit_is_left_alone(pair, model, message):
     with pytest.raises(p2psync.Error, match=message):
         pair.subscriber.apply(model := model())
     assert not any(tensor.any() for tensor in model.values())
+
+
+def test_damage_in_the_nodes_memory_never_reaches_a_model_unnoticed(pair):
+    version, model = pair.send({"w": torch.arange(9.0)}), {"w": torch.zeros(9)}
+    with pair.subscriber._session.lease() as lease:
+        mmap.mmap(lease.weights.file.descriptor, 36)[5] ^= 1
+    with pytest.raises(p2psync.NodeError, match="fails its checksum"):
+        pair.subscriber.apply(model)
+
+    def is_mended():
+        with suppress(p2psync.NodeError, p2psync.NotReadyError):
+            return pair.subscriber.apply(model) == version
+
+    eventually(is_mended)
+    assert model["w"].tolist() == list(range(9))
 
 
 def test_state_dict_is_a_copy(pair):

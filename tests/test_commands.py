@@ -13,7 +13,7 @@ from safetensors.torch import load_file, save_file
 import p2psync
 from p2psync.client.checkpoints import open_checkpoint
 from p2psync.protocol.invite import Invite
-from tests.support.processes import LOOPBACK, PATIENCE, eventually, free_port, is_gone, read_until
+from tests.support.processes import LOOPBACK, PATIENCE, free_port, is_gone, read_until
 from tests.support.weights import Run, assert_same
 
 
@@ -109,11 +109,14 @@ def test_a_worker_starts_before_the_trainer_and_both_stop_cleanly(nodes, tmp_pat
     assert "Published version 3" in nodes.run("publish", "step-2", "--home", "trainer")[0]
     read_until(worker, "current is version 3")
     assert_checkpoint(tmp_path / "out" / "current", states[2])
-    assert len(os.listdir(tmp_path / "out")) == 3
+    assert len(list((tmp_path / "out").glob("version-*"))) == 2
 
     assert "is in use" in nodes.fails("join", "trainer/invite", "--home", "worker", "--listen", LOOPBACK)
     assert f"port {address.split(':')[1]} is in use" in nodes.fails(
         "publish", "step-0", "--home", "b", "--listen", address
+    )
+    assert "in use by another" in nodes.fails(
+        "join", "trainer/invite", "--home", "b", "--out", "out", "--listen", "none"
     )
     statuses = [status_of(nodes, home) for home in ("trainer", "worker")]
     assert [(each["version"], each["head"], len(each["peers"])) for each in statuses] == [(3, 3, 1)] * 2
@@ -135,21 +138,31 @@ def test_a_worker_starts_before_the_trainer_and_both_stop_cleanly(nodes, tmp_pat
     assert "no node is running" in nodes.fails("status", "--home", "worker")
 
 
-def test_watch_publishes_in_order_and_once(nodes, tmp_path):
-    run = Run()
-    save(tmp_path / "run" / "checkpoint-9", run.step())
-    expected = save(tmp_path / "run" / "checkpoint-10", run.step())
-    (tmp_path / "run" / "checkpoint-11").mkdir()
-    for last_version in (2, 3):
-        trainer = nodes.start("publish", "--watch", "run", "--home", "trainer", "--listen", LOOPBACK)
-        read_until(trainer, f"Published version {last_version}")
+def test_watch_publishes_in_order_and_each_checkpoint_once(nodes, tmp_path):
+    run, folder = Run(), tmp_path / "run"
+
+    def expect(trainer, version, state):
+        read_until(trainer, f"Published version {version}")
         with p2psync.Subscriber(tmp_path / "trainer" / "invite", tmp_path / "trainer") as attached:
-            assert attached.version == last_version
-            assert_same(attached.state_dict(), expected)
-        eventually(lambda: (tmp_path / "trainer" / "watched").read_text().endswith(str(8 + last_version)))  # noqa: B023
-        trainer.terminate()
-        assert trainer.wait(PATIENCE) == 0
-        save_file(expected := run.step(), tmp_path / "run" / "checkpoint-11" / "model.safetensors")
+            assert_same(attached.state_dict(), state)
+        assert attached.version == version
+
+    watch = ["publish", "--watch", "run", "--home", "trainer", "--listen", LOOPBACK]
+    trainer = nodes.start(*watch)
+    assert "run does not exist yet" in trainer.stderr.readline()
+    save(tmp_path / "staged" / "checkpoint-10", tenth := run.step())
+    save(tmp_path / "staged" / "checkpoint-9", run.step())
+    (tmp_path / "staged" / "checkpoint-11").mkdir()
+    (tmp_path / "staged").rename(folder)
+    expect(trainer, 2, tenth)
+    trainer.terminate()
+    assert trainer.wait(PATIENCE) == 0
+
+    (folder / "checkpoint-10" / "scheduler.pt").write_text("written later")
+    save_file(eleventh := run.step(), folder / "checkpoint-11" / "model.safetensors")
+    expect(trainer := nodes.start(*watch), 3, eleventh)
+    save_file(resumed := run.step(), folder / "checkpoint-9" / "model.safetensors")
+    expect(trainer, 4, resumed)
 
 
 def test_bad_input_gets_one_line(nodes, tmp_path):
@@ -161,6 +174,7 @@ def test_bad_input_gets_one_line(nodes, tmp_path):
     assert "neither an invite nor a file" in nodes.fails("join", "invite.txt", "--home", "fresh")
     assert "no checkpoint at gone" in nodes.fails("publish", "gone", "--home", "fresh")
     assert "belongs to no swarm" in nodes.fails("invite", "--home", "fresh")
+    assert "a trainer's home" in nodes.fails("join", "trainer/invite", "--home", "trainer", "--listen", "none")
     assert not (tmp_path / "fresh").exists()
 
 

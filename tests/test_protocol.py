@@ -1,5 +1,6 @@
 """The swarm protocol without sockets. The lab checks every version that any node reports against what was published."""
 
+import os
 from itertools import pairwise
 
 import msgspec
@@ -9,7 +10,7 @@ from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
 from p2psync.protocol import events, mesh, messages, parts, records
 from p2psync.protocol.actions import Dial
-from p2psync.store import retention
+from p2psync.store import memory, retention
 from tests.support.lab import ROOT_KEY, Lab
 from tests.support.weights import Run, clone
 
@@ -42,15 +43,13 @@ def count(node, kind):
 def test_converges_under_loss_duplication_reordering_and_churn(tmp_path, seed):
     lab = Lab(tmp_path, seed, loss=seed % 4 / 12, duplication=0.1, jitter=seed % 3 / 5, corruption=0.02, rate=2e6)
     run, random, trainer = Run(seed, SHAPES), lab.random, lab.add("trainer")
-    start, reached = run.state(), {}
+    start = run.state()
     for step in range(14):
         name = random.choice("abcde")
         if name not in lab.nodes:
             peers = [random.choice([node.name for node in lab.nodes.values() if node.listens]), "trainer"]
-            node = lab.add(name, peers, listens=random.random() < 0.8, base=start if random.random() < 0.3 else None)
-            assert node.version == 0 or node.version >= reached.get(name, 0)
+            lab.add(name, peers, listens=random.random() < 0.8, base=start if random.random() < 0.3 else None)
         elif random.random() < 0.5:
-            reached[name] = max(lab.nodes[name].version, reached.get(name, 0))
             lab.nodes[name].stop()
         if step and random.random() < 0.15:
             run.masters[f"added.{step}"] = run.masters.pop(random.choice(list(run.masters)))
@@ -204,13 +203,85 @@ def test_only_what_differs_from_a_base_is_fetched(tmp_path, base_version):
     assert late.received_bytes < 0.2 * late.replica.current.weights.table.size
 
 
-def test_damaged_memory_is_repaired_and_never_patched(tmp_path):
+def test_a_damaged_segment_is_repaired_and_never_patched(tmp_path):
     lab, run, trainer = started(tmp_path)
     a = lab.nodes["a"]
     a.replica.current.weights.read(23)[100] ^= 1
     trainer.publish(run.step())
     lab.converge()
-    assert a.counters.segments_received > 0
+    assert a.counters.segments_received == 1
+
+
+def test_damage_that_no_patch_touches_is_repaired_when_it_is_noticed(tmp_path):
+    lab = Lab(tmp_path)
+    trainer, a = lab.add("trainer", ["a"], listens=False), lab.add("a")
+    for seed in range(2):
+        trainer.publish(Run(seed, SHAPES).state())
+        lab.converge()
+    a.replica.current.weights.read(23)[100] ^= 1
+    lab.add("late", ["a"], listens=False)
+    lab.converge()
+    assert a.counters.segments_received == 1
+
+
+def test_one_refusal_of_a_chunk_does_not_cost_a_download_of_the_model(tmp_path):
+    lab, run, trainer = started(tmp_path)
+    refusals = []
+
+    def refuse_once(_, __, message):
+        if isinstance(message, messages.Chunk) and not refusals:
+            refusals.append(message := messages.NoChunk(message.attempt, message.index))
+        return message
+
+    lab.tamper = refuse_once
+    trainer.publish(run.step())
+    lab.converge()
+    assert (len(refusals), lab.nodes["a"].counters.segments_received) == (1, 0)
+
+
+def test_with_no_room_for_two_versions_a_node_skips_ahead_in_place(tmp_path, monkeypatch):
+    lab, run, trainer = started(tmp_path)
+    lab.nodes["a"].stop()
+    for _ in range(6):
+        trainer.publish(run.step(0.02))
+    a = lab.add("a", ["trainer"])
+    weights = a.replica.current.weights
+    monkeypatch.setattr(memory, "available_memory", lambda: 0)
+    lab.run(until=lambda: a.version != 1)
+    assert a.version == 0
+    lab.converge()
+    assert a.replica.current.weights is weights
+
+
+def test_a_node_that_gave_up_its_version_never_takes_an_older_one(tmp_path, monkeypatch):
+    lab, run, trainer = started(tmp_path, steps=2, followers="ab")
+    a = lab.nodes["a"]
+    lab.nodes["b"].stop()
+    trainer.publish(run.step())
+    lab.converge()
+    trainer.publish(run.step() | {"added": torch.ones(1)})
+    with monkeypatch.context() as short_of_memory:
+        short_of_memory.setattr(memory, "available_memory", lambda: 0)
+        lab.run(until=lambda: a.jobs.trouble)
+    assert (a.version, a.replica.tip) == (0, None)
+    trainer.stop()
+    lab.add("b", ["a"])
+    lab.run(30)  # the lab fails if it reports version 2
+    assert lab.add("a", ["b"]).version in (0, 3)
+    lab.add("trainer", ["a"])
+    lab.converge()
+
+
+def test_a_full_disk_only_delays_a_node(tmp_path, monkeypatch):
+    lab, run, trainer = started(tmp_path)
+    a = lab.nodes["a"]
+    with monkeypatch.context() as full:
+        full.setattr(a.replica.log, "append", lambda *_: os.write(-1, b""))
+        trainer.publish(run.step())
+        lab.run(until=lambda: a.jobs.trouble)
+    assert a.version == 1
+    lab.converge()
+    assert (a.jobs.trouble, a.counters.segments_received) == (None, 0)
 
 
 def test_forged_and_foreign_records_get_a_ban(tmp_path):

@@ -6,12 +6,15 @@ import numpy as np
 import pytest
 
 from p2psync.codec.changes import Change
-from p2psync.errors import HomeError, NoRoomError
+from p2psync.errors import CheckpointError, HomeError, NoRoomError
 from p2psync.protocol.events import Outcome
 from p2psync.store import changeset, compaction, memory, retention
+from p2psync.store.checkpoint import Checkpoint
+from p2psync.store.export import OutFolder, write_checkpoint
 from p2psync.store.home import Home
+from p2psync.store.replica import Replica
 from p2psync.store.snapshot import SealedManifest
-from tests.support.lab import author, holds, open_replica
+from tests.support.lab import ROOT, author, holds, open_replica
 from tests.support.weights import Run
 
 pytestmark = pytest.mark.usefixtures("no_fsync")
@@ -67,6 +70,44 @@ def test_a_damaged_log_gives_not_ready_and_never_an_older_version(tmp_path, vers
     for _ in range(2):
         restarted = open_replica(tmp_path)
         assert (restarted.current, restarted.floor.version) == (None, 3)
+
+
+def test_a_failed_compaction_leaves_nothing_behind(tmp_path, monkeypatch):
+    monkeypatch.setattr(retention, "REPLAY_LIMIT", 1)
+    run, replica = Run(), open_replica(tmp_path)
+    publish(replica, run.step())
+    publish(replica, state := run.step(), tidy=False)
+    before = os.listdir(tmp_path / "snapshot")
+    replica.current.weights.read(3)[0] ^= 1
+    assert (replica.tidy(), replica.is_suspect, replica.find_damage()) == (False, True, [3])
+    assert os.listdir(tmp_path / "snapshot") == before
+    assert holds(open_replica(tmp_path), state)
+
+
+def test_a_base_model_that_shrinks_on_disk_is_only_of_no_help(tmp_path):
+    source, path = open_replica(tmp_path / "source"), tmp_path / "base.safetensors"
+    publish(source, Run().state())
+    write_checkpoint(path, source.current.weights)
+    (home := Home(tmp_path / "new")).create()
+    replica = Replica(home, ROOT, 1, Checkpoint(path))
+    os.truncate(path, 1000)
+    assert replica.appraise(source.current.weights.manifest()) > 10**6
+    start_assembling(replica, source)
+    assert len(replica.holding().missing) == 4
+
+
+def test_an_out_folder_leaves_the_users_own_versions_alone(tmp_path):
+    (tmp_path / "version-7").mkdir()
+    with pytest.raises(CheckpointError, match="did not make"):
+        OutFolder(tmp_path)
+    assert os.listdir(tmp_path) == ["version-7"]
+
+
+def test_one_shard_of_several_is_not_a_checkpoint(tmp_path):
+    publish(replica := open_replica(tmp_path / "home"), Run().state())
+    write_checkpoint(tmp_path / "model-00001-of-00004.safetensors", replica.current.weights)
+    with pytest.raises(CheckpointError, match="one of 4 shards"):
+        Checkpoint(tmp_path)
 
 
 def test_a_download_resumes_after_a_restart(tmp_path):

@@ -100,6 +100,14 @@ def test_restarted_nodes_go_on_from_their_homes(nodes):
     assert subscriber.status()["bytes_received"] < 100_000
 
 
+def test_a_short_script_delivers_to_a_peer_that_it_is_still_dialling(nodes):
+    nodes.run("init", "--home", "trainer", "--address", f"127.0.0.1:{free_port()}")
+    subscriber = nodes.subscriber(nodes.folder / "trainer" / "invite")
+    with nodes.publisher(listen=[], peers=subscriber.addresses, linger=PATIENCE) as publisher:
+        publisher.publish({"w": torch.ones(1)})
+    assert subscriber.version == 1
+
+
 def test_a_base_model_is_not_downloaded_again(nodes):
     run, publisher = Run(), nodes.publisher()
     base = clone(run.state())

@@ -12,9 +12,10 @@ from p2psync.client.session import Session
 from p2psync.client.subscriber import join, why_behind
 from p2psync.client.typed_input import read_invite
 from p2psync.codec.pool import available_threads
-from p2psync.errors import WaitTimeoutError
+from p2psync.errors import HomeError, WaitTimeoutError
 from p2psync.node.ipc import Status
 from p2psync.store.export import OutFolder
+from p2psync.store.home import Home
 
 
 def run_join(
@@ -27,6 +28,8 @@ def run_join(
     network: NetworkFlags,
 ) -> None:
     decoded = read_invite(invite)  # read once: it may be a pipe
+    if Home(home).root_key() is not None:
+        raise HomeError(f"{home} is a trainer's home: give the worker a home of its own")
     folder = None if out is None else OutFolder(out)
     with (
         until_stopped() if until is None else nullcontext(),

@@ -8,11 +8,12 @@ from p2psync.node.ipc import PatchInfo, Status
 _GRACE_SECONDS = 1.0  # a peer that is restarting is not worth a line
 
 
+def describe_version(patch: PatchInfo) -> str:
+    return f"version {patch.version}" + ("" if patch.step is None else f" (step {patch.step})")
+
+
 def describe_patch(patch: PatchInfo) -> str:
-    step = "" if patch.step is None else f" (step {patch.step})"
-    return (
-        f"version {patch.version}{step}: a patch of {size(patch.patch_bytes)}, for {size(patch.dense_bytes)} of weights"
-    )
+    return f"{describe_version(patch)}: {size(patch.patch_bytes)} for {size(patch.dense_bytes)} of weights"
 
 
 def describe_listening(addresses: list[str]) -> str:
@@ -21,17 +22,21 @@ def describe_listening(addresses: list[str]) -> str:
 
 class Narrator:
     def __init__(self, version: int = 0) -> None:
-        self._version, self._peers = version, 0
+        self._version, self._peers, self._received = version, 0, 0
         self._told: set[str] = set()
         self._untroubled_at = time.monotonic()
 
     def tell(self, status: Status) -> None:
-        if bool(status.peers) != bool(self._peers):
-            say("Connected to the swarm" if status.peers else "No peer is connected")
-        self._peers = len(status.peers)
+        if len(status.peers) != self._peers:
+            self._peers = len(status.peers)
+            say(f"Peers connected: {self._peers}")
         if status.patch is not None and status.version != self._version:
-            self._version = status.version
-            say(f"{'Published' if status.role == 'trainer' else 'Verified'} {describe_patch(status.patch)}")
+            if status.role == "trainer":
+                say(f"Published {describe_patch(status.patch)}")
+            else:
+                received = size(status.bytes_received - self._received)
+                say(f"Verified {describe_version(status.patch)}: received {received}")
+            self._version, self._received = status.version, status.bytes_received
         if status.problem is None:
             self._told, self._untroubled_at = set(), time.monotonic()
         elif status.problem not in self._told and time.monotonic() - self._untroubled_at > _GRACE_SECONDS:

@@ -42,7 +42,12 @@ def table_of(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> Table
 
 def show(table: Table) -> None:
     """In a file or a pipe, a row is never wrapped."""
-    (console if console.is_terminal else Console(markup=False, highlight=False, emoji=False, width=1000)).print(table)
+    if console.is_terminal:
+        console.print(table)
+        return
+    plain = Console(markup=False, highlight=False, emoji=False, width=1000)
+    for line in plain.render_lines(table, pad=False):
+        say("".join(piece.text for piece in line).rstrip())
 
 
 class Bar:

@@ -1,5 +1,6 @@
 """`publish`."""
 
+import logging
 import warnings
 from pathlib import Path
 
@@ -33,6 +34,7 @@ def run_publish(
     is_handing_over = status_if_running(home) is not None
     if is_handing_over and not (paths or watcher):
         raise home.in_use()
+    logging.getLogger("p2psync").setLevel(logging.ERROR)  # handing over is meant, and the narrator tells the rest
     with Publisher(path, network.listen, network.peers, dtype, codec=codec) as publisher:
         narrator = Narrator(publisher.version)
         if not is_handing_over:

@@ -1,18 +1,19 @@
 """`publish --watch`: finding each checkpoint in a training folder once it is complete."""
 
-import os
 import re
 import time
 from pathlib import Path
 
 from p2psync.cli.output import complain
 from p2psync.client.checkpoints import open_checkpoint
+from p2psync.codec.packing import pack, unpack
 from p2psync.errors import CheckpointError
+from p2psync.store.checkpoint import TORCH_SUFFIXES
 from p2psync.store.files import write_whole
 from p2psync.store.home import Home
 
 _STILL_SECONDS = 1.0  # how long a checkpoint must stay unchanged
-_SUFFIXES = (".safetensors", ".pt", ".pth", ".bin")
+_SUFFIXES = (".safetensors", *TORCH_SUFFIXES)
 
 _Stamp = list[tuple[str, int, int]]
 
@@ -30,8 +31,9 @@ class Watcher:
             complain(f"{folder} does not exist yet; waiting for it")
         self._folder, self._record = folder.resolve(), home / "watched"
         # Kept in the home: after a restart, publishing the old checkpoints again would take the workers back in time.
-        last = Path(os.fsdecode(self._record.read_bytes())) if self._record.is_file() else None
-        self._last = last.name if last is not None and last.parent == self._folder else ""
+        self._done: dict[str, _Stamp | None] = {}  # by path: the weights that were taken, or None if it was skipped
+        if self._record.is_file():
+            self._done = unpack(self._record.read_bytes(), dict[str, _Stamp | None], str(self._record))
         self._seen: dict[Path, tuple[_Stamp, float]] = {}
         self._faults: dict[Path, str] = {}
 
@@ -53,13 +55,14 @@ class Watcher:
             if self._opens(path):
                 for earlier in candidates[:number]:
                     complain(f"skipped {earlier}: {self._faults[earlier]}")
+                    self._done[_key(earlier)] = None
+                    del self._seen[earlier]
                 return path
         return None
 
     def mark_done(self, path: Path) -> None:
-        self._last = path.name
-        self._seen.pop(path, None)
-        write_whole(self._record, os.fsencode(path))
+        self._done[_key(path)] = _weights_in(path, self._seen.pop(path)[0])
+        write_whole(self._record, pack(self._done))
 
     def _candidates(self) -> list[Path]:
         """Only names with a number: beside its checkpoints, a trainer writes logs and folders like `runs`."""
@@ -68,8 +71,15 @@ class Watcher:
         except FileNotFoundError:
             return []
         numbered = [path for path in paths if re.search("[0-9]", path.name) and not path.name.startswith((".", "tmp"))]
-        newer = [path for path in numbered if natural_order(path.name) > natural_order(self._last)]
-        return sorted(newer, key=lambda path: natural_order(path.name))
+        self._done = {_key(path): self._done[_key(path)] for path in numbered if _key(path) in self._done}
+        return sorted(filter(self._is_new, numbered), key=lambda path: natural_order(path.name))
+
+    def _is_new(self, path: Path) -> bool:
+        """A trainer that resumes from an older checkpoint writes the same names again, with other weights."""
+        if _key(path) not in self._done:
+            return True
+        taken = self._done[_key(path)]
+        return taken is not None and _weights_in(path, _stamp(path)) not in (taken, [])
 
     def _opens(self, path: Path) -> bool:
         if path not in self._faults:
@@ -80,9 +90,18 @@ class Watcher:
         return path not in self._faults
 
 
+def _key(path: Path) -> str:
+    return path.as_uri()
+
+
+def _weights_in(path: Path, stamp: _Stamp) -> _Stamp:
+    """A trainer adds its optimizer's state after the weights, which must not count as a new checkpoint."""
+    return [file for file in stamp if path.suffix in _SUFFIXES or ".safetensors" in file[0] or "_model" in file[0]]
+
+
 def _stamp(path: Path) -> _Stamp:
     try:
         files = sorted(path.iterdir()) if path.is_dir() else [path]
-        return [(file.name, (found := file.stat()).st_size, found.st_mtime_ns) for file in files]
+        return [(ascii(file.name), (found := file.stat()).st_size, found.st_mtime_ns) for file in files]
     except OSError:
         return []

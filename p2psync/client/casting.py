@@ -1,7 +1,7 @@
 """Live tensors as pieces to capture, cast on the way if the user asked for that."""
 
 import json
-from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from fnmatch import fnmatchcase
 from functools import partial
 from typing import Any
@@ -16,6 +16,7 @@ from p2psync.errors import UsageError
 
 _CASTABLE = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32, "F64": torch.float64}
 _TARGETS = {str(dtype).removeprefix("torch."): dtype for dtype in _CASTABLE.values()}
+_STORED_PAIRS: tuple[type[Iterable[Any]], ...] = (list, tuple, type({}.items()))
 _SHORT_NAMES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
 
 
@@ -30,13 +31,14 @@ class Caster:
 
     def batches(self, weights: object, is_baseline_current: bool) -> Iterator[Iterable[AnyPiece]]:
         self._baseline.begin(is_baseline_current)
-        if isinstance(weights, torch.nn.Module | Mapping):
-            yield self._pieces(tensors.named_tensors(weights).items(), only_parameters=not isinstance(weights, Mapping))
-        elif isinstance(weights, Collection):
-            yield self._pieces(weights)
-        elif isinstance(weights, Iterable):
-            # A generator may free or refill a tensor when it is resumed, so nothing is read ahead or taken for a tie.
-            yield from (self._pieces([pair]) for pair in weights)
+        is_module = isinstance(weights, torch.nn.Module)
+        pairs = tensors.named_tensors(weights).items() if is_module or isinstance(weights, Mapping) else weights
+        if isinstance(pairs, _STORED_PAIRS):
+            yield self._pieces(pairs, only_parameters=is_module)
+        elif isinstance(pairs, Iterable):
+            # A generator or a lazy mapping may free or refill a tensor when it is asked for the next,
+            # so nothing is read ahead or taken for a tie.
+            yield from (self._pieces([pair], only_parameters=is_module) for pair in pairs)
         else:
             kind = type(weights).__name__
             raise UsageError(f"expected a Module, a mapping, (name, tensor) pairs or a path, not {kind}")

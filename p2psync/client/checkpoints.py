@@ -8,14 +8,21 @@ from typing import TYPE_CHECKING, Any
 
 from p2psync.codec.table import Source
 from p2psync.errors import CheckpointError
-from p2psync.store.checkpoint import SIDE_FILES, Checkpoint, file_entry, refuse_lfs_pointer, side_files, weight_files
+from p2psync.store.checkpoint import (
+    SIDE_FILES,
+    TORCH_SUFFIXES,
+    Checkpoint,
+    file_entry,
+    refuse_lfs_pointer,
+    side_files,
+    weight_files,
+)
 
 if TYPE_CHECKING:
     import torch
 
 PathLike = str | os.PathLike[str]
 
-_TORCH_SUFFIXES = (".pt", ".pth", ".bin")
 _HUB_ID = re.compile(r"[A-Za-z0-9][\w.-]*/[A-Za-z0-9][\w.-]*")
 
 
@@ -23,7 +30,7 @@ def locate(checkpoint: PathLike) -> Path:
     """A path that exists. OWNER/NAME is a hub id, and is downloaded, unless OWNER is a folder here."""
     text = os.fspath(checkpoint)
     path = Path(text).expanduser()
-    is_hub_id = _HUB_ID.fullmatch(text) and path.suffix not in (".safetensors", *_TORCH_SUFFIXES)
+    is_hub_id = _HUB_ID.fullmatch(text) and path.suffix not in (".safetensors", *TORCH_SUFFIXES)
     if is_hub_id and not path.parent.exists():
         return _download(text)
     if not text or not path.exists():
@@ -32,7 +39,7 @@ def locate(checkpoint: PathLike) -> Path:
 
 
 def needs_torch(path: Path) -> bool:
-    return weight_files(path)[0].suffix in _TORCH_SUFFIXES
+    return weight_files(path)[0].suffix in TORCH_SUFFIXES
 
 
 def open_checkpoint(checkpoint: PathLike) -> Source:

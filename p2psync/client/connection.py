@@ -2,6 +2,7 @@
 
 import socket
 from collections.abc import Sequence
+from contextlib import suppress
 from types import TracebackType
 from typing import Self, TypeVar
 
@@ -42,7 +43,10 @@ class Connection:
         return self
 
     def __exit__(self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None) -> None:
-        self._socket.close()
+        with self._socket, suppress(OSError):
+            self._socket.shutdown(
+                socket.SHUT_RDWR
+            )  # a child forked meanwhile shares the socket, and would keep the lease
 
     def call(self, request: object, schema: type[T], files: Sequence[RawFile] = ()) -> tuple[T, list[RawFile]]:
         data, inbox = memoryview(ipc.framed(request)), ipc.Inbox()

@@ -84,6 +84,8 @@ class Publisher(Client):
         status = self._session.status()
         if status.role != "trainer":
             raise self._home.cannot_publish()
+        if not self._session.started_node:
+            logger.warning("a trainer's node already runs in %s; this publisher's versions join its own", self._home)
         self._position = status.position
 
     @property
@@ -117,15 +119,15 @@ class Publisher(Client):
             is_same_table = lease.weights is not None and table is lease.weights.table
             slots = list(changes.slots.items())
             submit = ipc.Submit(b"" if is_same_table else table.compressed, slots, step, self._codec)
-            self._position, _ = lease.connection.call(submit, Position, [changes.file])
-            self._baseline_at = None if isinstance(weights, str | os.PathLike) else self._position
+            position, _ = lease.connection.call(submit, Position, [changes.file])
+            self._position, self._baseline_at = position, None if isinstance(weights, str | os.PathLike) else position
         if self._dtype is None and fp32_share_changed > 0.5 and not self._has_warned:
             self._has_warned = True
             advice = "If the workers run in bf16, pass dtype='bfloat16': patches then shrink about a hundredfold."
             warnings.warn(
                 f"Most fp32 weights changed, so this patch is nearly as large as the model. {advice}", stacklevel=2
             )
-        return self._position.version
+        return position.version
 
     def wait(
         self,
@@ -212,5 +214,6 @@ def _finish(session: Session, linger: float) -> None:
 
 def _linger(session: Session, seconds: float) -> None:
     for status in session.watch(seconds):
-        if all(peer.version >= status.version for peer in status.peers):
+        is_alone_so_far = status.version and status.dialling and not status.peers
+        if not is_alone_so_far and all(peer.version >= status.version for peer in status.peers):
             return

@@ -1,6 +1,6 @@
 """Bringing live tensors to the node's version."""
 
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator
 from typing import NamedTuple
 
 import torch
@@ -9,17 +9,21 @@ from p2psync.client import device, tensors
 from p2psync.client.session import Lease
 from p2psync.codec.checksum import MODULUS, checksum
 from p2psync.codec.dtypes import Array
-from p2psync.codec.pool import for_each, ordered_map
+from p2psync.codec.pool import ordered_map
 from p2psync.codec.table import Entry, Table, describe_misfit
-from p2psync.errors import MismatchError
+from p2psync.errors import MismatchError, NodeError
 from p2psync.store.changeset import ChangeSet
 from p2psync.store.weights import MappedWeights
 
 
+class BadCopyError(NodeError):
+    pass
+
+
 class LiveModel:
     def __init__(self, model: object) -> None:
-        self.tensors: Mapping[str, torch.Tensor] = tensors.named_tensors(model)
-        self.table = tensors.table_of(self.tensors.items())
+        self.tensors: dict[str, torch.Tensor] = dict(tensors.named_tensors(model))
+        self.table = tensors.table_of(self.tensors)
 
     @property
     def fingerprint(self) -> Hashable:
@@ -50,11 +54,13 @@ def scatter(model: LiveModel, lease: Lease, changes: list[ChangeSet] | None, thr
     for target in plain:
         tensors.mark_changed(target.tensor)
 
-    def copy(task: tuple[int, int, Array]) -> None:
-        _, index, live = task
+    def copy(task: tuple[int, int, Array]) -> tuple[int, int]:
+        number, index, live = task
         live[:] = weights.read(index)
+        return number, checksum(live, weights.table.segments[index].start)
 
-    for_each(copy, _segments(plain, weights.table), threads)
+    for target, found in zip(plain, _sums(copy, plain, weights.table, threads), strict=True):
+        _check_copy(target.entry, found, lease.checksums[target.entry])
 
 
 def state_dict_of(weights: MappedWeights) -> dict[str, torch.Tensor]:
@@ -96,6 +102,7 @@ def _scatter_on_device(target: _Target, weights: MappedWeights, changes: list[Ch
             live.scatter(scattered)
     if changes is None or live.checksum() != expected:
         live.write(0, weights.read_whole(target.entry))
+        _check_copy(target.entry, live.checksum(), expected)
     elif not is_touched:
         return
     live.finish()
@@ -114,7 +121,7 @@ def _scatter_changes(
     targets: list[_Target], weights: MappedWeights, changes: list[ChangeSet], threads: int
 ) -> list[int]:
     """Returns each tensor's checksum afterwards."""
-    table, sums = weights.table, [0] * len(targets)
+    table = weights.table
 
     def update(task: tuple[int, int, Array]) -> tuple[int, int]:
         number, index, live = task
@@ -130,6 +137,21 @@ def _scatter_changes(
     for tensor, entry in targets:
         if not touched.isdisjoint(table.spans[entry]):
             tensors.mark_changed(tensor)
-    for number, value in ordered_map(update, _segments(targets, table), threads):
+    return _sums(update, targets, table, threads)
+
+
+def _sums(
+    work: Callable[[tuple[int, int, Array]], tuple[int, int]], targets: list[_Target], table: Table, threads: int
+) -> list[int]:
+    sums = [0] * len(targets)
+    for number, value in ordered_map(work, _segments(targets, table), threads):
         sums[number] = (sums[number] + value) % MODULUS
     return sums
+
+
+def _check_copy(entry: Entry, found: int, expected: int) -> None:
+    if found != expected:
+        raise BadCopyError(
+            f"{entry.name!r} fails its checksum straight after it was copied: either something is writing to the"
+            " model, or the node's memory is damaged. The node is checking; wait for its version, and apply again"
+        )

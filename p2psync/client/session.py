@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from types import NoneType
 
 from p2psync.client.connection import Connection, ask_status, status_if_running
 from p2psync.client.process import NodeProcess
@@ -92,7 +93,14 @@ class Session:
 
     def status(self, unless_serial: int = -1) -> ipc.Status:
         self._check_open()
-        return ask_status(self.home, unless_serial)
+        status = ask_status(self.home, unless_serial)
+        if not status.version:
+            self._mapped = None  # the node may have let go of that memory to make room
+        return status
+
+    def report_damage(self) -> None:
+        with Connection(self.home) as connection:
+            connection.call(ipc.Suspect(), NoneType)
 
     def watch(self, timeout: float | None) -> Iterator[ipc.Status]:
         """The status now, then at each change and a few times a second, until the time is up."""

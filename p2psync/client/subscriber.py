@@ -3,7 +3,7 @@
 import os
 import weakref
 from collections.abc import Hashable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING
@@ -16,7 +16,7 @@ from p2psync.client.session import Addresses, Session, make_settings
 from p2psync.client.typed_input import read_invite
 from p2psync.codec.pool import available_threads
 from p2psync.codec.table import Source, read_side_files
-from p2psync.errors import InviteError
+from p2psync.errors import InviteError, NodeError
 from p2psync.node import ipc
 from p2psync.protocol.records import Position
 from p2psync.store.export import write_checkpoint
@@ -55,17 +55,18 @@ class Subscriber(Client):
     ) -> None:
         self._threads = available_threads() if threads is None else threads
         self._roots: dict[Hashable, bytes] = {}
+        self._last_position: Position | None = None
         self._session = join(invite, home, listen, peers, base, loss)
         self._finish = weakref.finalize(self, self._session.close)
 
     @property
     def version(self) -> int:
-        """The verified version that the node holds now, or 0."""
-        return self._session.status().version
+        """The verified version that the node holds now, or held when this client closed; 0 for none."""
+        return 0 if (position := self.position) is None else position.version
 
     @property
     def position(self) -> Position | None:
-        return self._session.status().position
+        return self._session.status().position if self._finish.alive else self._last_position
 
     def wait(self, version: int = 1, timeout: float | None = None) -> int:
         """Wait until the node holds `version` or a later one, and return the one that it holds."""
@@ -78,12 +79,16 @@ class Subscriber(Client):
         After the first time only changes are written, unless `full` is set. Either way the result is exact, even if
         something else wrote to the model in between.
         """
-        from p2psync.client.scatter import LiveModel, scatter
+        from p2psync.client.scatter import BadCopyError, LiveModel, scatter
 
         live = LiveModel(model)
         fingerprint = live.fingerprint
         with self._session.lease(b"" if full else self._roots.get(fingerprint, b"")) as lease:
-            scatter(live, lease, lease.changes, self._threads)
+            try:
+                scatter(live, lease, lease.changes, self._threads)
+            except BadCopyError:
+                self._session.report_damage()
+                raise
         self._roots = dict([*self._roots.items()][1 - _MODELS_REMEMBERED :]) | {fingerprint: lease.root}
         return lease.position.version
 
@@ -109,6 +114,8 @@ class Subscriber(Client):
         return lease.position.version
 
     def close(self) -> None:
+        with suppress(NodeError):
+            self._last_position = self.position
         self._finish()
 
 

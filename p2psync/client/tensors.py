@@ -1,6 +1,6 @@
 """torch tensors as bytes."""
 
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Hashable, Mapping
 from typing import Any
 
 import numpy as np
@@ -41,10 +41,18 @@ Model = torch.nn.Module | Mapping[str, torch.Tensor]
 
 def named_tensors(model: object) -> Mapping[str, Any]:
     if isinstance(model, torch.nn.Module):
+        while isinstance(inner := _wrapped_by(model), torch.nn.Module):
+            model = inner
         return model.state_dict(keep_vars=True)
     if isinstance(model, Mapping):
         return model
     raise UsageError(f"expected a torch Module or a mapping of names to tensors, not {type(model).__name__}")
+
+
+def _wrapped_by(model: torch.nn.Module) -> object:
+    """torch.compile and DDP put a prefix on every name, which the other side would not have."""
+    is_parallel = isinstance(model, torch.nn.DataParallel | torch.nn.parallel.DistributedDataParallel)
+    return model._modules.get("module" if is_parallel else "_orig_mod")
 
 
 def entry_for(name: object, tensor: object, dtype: torch.dtype | None = None) -> Entry:
@@ -78,9 +86,9 @@ def identity_of(tensor: torch.Tensor) -> Hashable:
     return tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride(), flags
 
 
-def table_of(tensors: Iterable[tuple[str, Any]]) -> Table:
+def table_of(tensors: dict[str, Any]) -> Table:
     entries, ties, first_names = [], {}, dict[Hashable, str]()
-    for name, tensor in tensors:
+    for name, tensor in tensors.items():
         entry = entry_for(name, tensor)
         if (first := first_names.setdefault(identity_of(tensor), name)) == name:
             entries.append(entry)
@@ -134,7 +142,8 @@ class TensorSource:
     """A mapping of tensors, read by segment."""
 
     def __init__(self, tensors: Mapping[str, torch.Tensor], files: Mapping[Entry, bytes] | None = None) -> None:
-        self.table = table_of(tensors.items())
+        tensors = dict(tensors)  # a lazy mapping would free each tensor, and the next could pass for its tie
+        self.table = table_of(tensors)
         self._bytes = {entry: bytes_of(tensors[name]) for name, entry in self.table.tensors.items()}
         if files:
             self.table = Table([*self.table.entries, *files], self.table.ties)

@@ -10,10 +10,9 @@ from p2psync.codec.changes import Change, find_change
 from p2psync.codec.choice import CodecName
 from p2psync.codec.dtypes import Array
 from p2psync.codec.manifest import hash_segment
-from p2psync.codec.table import MAX_TABLE_BYTES, SEGMENT_BYTES, Segment, Table
+from p2psync.codec.table import MAX_PAYLOAD_BYTES, MAX_TABLE_BYTES, Segment, Table
 from p2psync.errors import FormatError, MismatchError
 
-MAX_PAYLOAD_BYTES = SEGMENT_BYTES + (SEGMENT_BYTES >> 4)  # a dense frame never grows this much
 HEADER = struct.Struct("<IBI32s")  # segment, codec, payload length, hash of the new segment
 _TABLE_LENGTH = struct.Struct("<I")
 

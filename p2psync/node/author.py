@@ -64,7 +64,7 @@ class Author:
             self.codec = encoder.codec
             sealed = await in_thread(lambda: encoder.encode(header, parent, step, self._key, announce))
             await in_thread(lambda: replica.record(sealed, patch))
-        except (Error, OSError) as error:
+        except (Error, OSError, EOFError) as error:
             cause = Failure.of(error)
             self.failure = Failure(cause.kind, f"version {position.version} could not be published: {cause.message}")
             logger.error("%s", self.failure.message)
@@ -72,4 +72,4 @@ class Author:
             replica.log.discard(header.attempt)
             return
         self._report(Produced(sealed.seal))
-        await self._worker.commit(draft, sealed)
+        await self._worker.perform(lambda: self._worker.jobs.commit(draft, sealed))

@@ -9,7 +9,7 @@ import trio
 
 from p2psync.codec.packing import unpack
 from p2psync.codec.table import Table
-from p2psync.errors import Error, NotReadyError
+from p2psync.errors import Error, NodeError, NotReadyError
 from p2psync.node import ipc
 from p2psync.node.author import Author
 from p2psync.node.worker import Worker, in_thread
@@ -64,6 +64,9 @@ class ControlServer:
             request, _ = await client.receive(cast(Any, ipc.Request))
             if isinstance(request, ipc.GetStatus):
                 await client.reply(await self._status(request.unless_serial))
+            elif isinstance(request, ipc.Suspect):
+                self._worker.replica.is_suspect = True
+                await client.reply(None)
             elif request.to_publish:
                 await self._publish(client, request)
             else:
@@ -86,12 +89,14 @@ class ControlServer:
             raise replica.home.cannot_publish()
         async with self._worker.turn:  # so nothing commits between the capture and its own commit
             await client.reply(*self._loan(request))
-            submitted, (file,) = await client.receive(ipc.Submit)
+            submitted, files = await client.receive(ipc.Submit)
+            if not files:
+                raise NodeError("the node could not take the changes: it has too many open files")
             if submitted.table or replica.current is None:
                 table = await in_thread(lambda: Table.from_compressed(submitted.table))
             else:
                 table = replica.current.weights.table
-            changes = ChangeSet(file, dict(submitted.slots))
+            changes = ChangeSet(files[0], dict(submitted.slots))
             await self._author.publish(table, changes, submitted.step, submitted.codec, accepted=client.reply)
 
     def _loan(self, request: ipc.Borrow) -> tuple[ipc.Loan, list[RawFile]]:

@@ -43,7 +43,7 @@ class Driver:
             has_base=settings.base is not None,
             listening=premises.listening,
             given_peers=premises.peers,
-            known_peers=home.addresses("peers"),
+            known_peers=home.peers(),
         )
         self.swarm = Swarm(member, Random(), trio.current_time())
         self.addresses = dialable(premises.listening)
@@ -129,5 +129,5 @@ class Driver:
                 require_room(part.header.model_bytes)  # refuse now, not after the download
             replica.log.arriving(part.attempt).write(part, part.extent_of(action.index)[0], action.data)
         except (Error, OSError) as error:
-            self.worker.note(error)
+            self.worker.jobs.note(error)
             self.report(events.Lost(part.attempt))

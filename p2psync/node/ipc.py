@@ -48,7 +48,11 @@ class Submit(Packed, frozen=True, tag=True):
     codec: Literal["auto", "small", "fast"]
 
 
-Request: TypeAlias = GetStatus | Borrow
+class Suspect(Packed, frozen=True, tag=True):
+    """The node's memory failed a checksum, so the node should check it against the hashes."""
+
+
+Request: TypeAlias = GetStatus | Borrow | Suspect
 
 
 class Loan(Packed, frozen=True):
@@ -118,6 +122,7 @@ class Status(msgspec.Struct, frozen=True):
     codec: str | None
     addresses: list[str]
     peers: list[PeerInfo]
+    dialling: int
     nodes: list[NodeInfo]
     segments: int
     segments_missing: int

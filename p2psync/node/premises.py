@@ -36,7 +36,7 @@ def take_premises(settings: Settings) -> Premises:
     listeners, key = _open_ports(settings, home), None
     if invite is None:
         invite, key = home.own_swarm()
-        peers = home.addresses("addresses")
+        peers = home.addresses()
         invite = invite.with_addresses(addresses_for_invite(peers, [address_of(listener) for listener in listeners]))
         home.save_invite(invite)
     else:

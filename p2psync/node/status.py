@@ -5,11 +5,13 @@ import os
 
 import trio
 
+from p2psync.errors import NoRoomError
 from p2psync.node import ipc
 from p2psync.node.driver import Driver
 from p2psync.protocol.records import Seal, peer_id_of
 
 _LONG_POLL_SECONDS = 0.25
+_SLOW_READER_SECONDS = 10.0
 
 
 async def next_status(driver: Driver, unless_serial: int) -> ipc.Status:
@@ -41,6 +43,7 @@ async def next_status(driver: Driver, unless_serial: int) -> ipc.Status:
             )
             for peer, neighbour in context.neighbours.items()
         ],
+        dialling=swarm.mesh.untried(),
         nodes=[
             ipc.NodeInfo(peer_id_of(report.key), report.held.version, round(age, 3), report.bytes_per_second)
             for age, report in swarm.reporter.recent()
@@ -64,10 +67,13 @@ def _patch_info(seal: Seal) -> ipc.PatchInfo:
 
 def _trouble(driver: Driver) -> tuple[str | None, ipc.Failure | None]:
     """What holds the node up, and the same as an error if waiting will not help."""
-    failure = (driver.author and driver.author.failure) or driver.worker.failure
+    trouble, failure = driver.worker.jobs.trouble, driver.author and driver.author.failure
     if failure:
         return failure.message, failure
-    if driver.worker.problem:
-        return driver.worker.problem, None
+    if trouble is not None:
+        failure = ipc.Failure.of(trouble)
+        return failure.message, failure if isinstance(trouble, NoRoomError) else None
+    if trio.current_time() - driver.worker.leases.blocking_since > _SLOW_READER_SECONDS:
+        return "the next version waits for a client on this host that is still reading the weights", None
     problem, is_final = driver.swarm.mesh.problem() or (None, False)
     return problem, ipc.Failure("InviteError", problem) if problem and is_final and driver.author is None else None

@@ -209,6 +209,7 @@ class ChunkExchange:
         idle = context.now - transfer.progress_at
         transfer.ask_at = context.now + min(max(idle / 2, _ASK_SECONDS), _MAX_ASK_SECONDS)
         transfer.failed.clear()
+        transfer.denied.clear()
         asked = list(context.neighbours.values())
         logged = [neighbour for neighbour in asked if neighbour.status.has_patch(transfer.header.position)]
         if logged and transfer.lacks_parts and idle < _ASK_SECONDS:

@@ -112,6 +112,11 @@ class Mesh:
             return f"the invite was refused ({causes})", True
         return f"no peer can be reached ({causes})", False
 
+    def untried(self) -> int:
+        """Addresses that have neither answered nor failed yet."""
+        contacts, neighbours = self._contacts.values(), self._context.neighbours
+        return sum(not contact.failures and contact.peer not in neighbours for contact in contacts)
+
     def addresses_to_remember(self) -> list[Address]:
         return [address for neighbour in self._context.neighbours.values() for address in neighbour.addresses[:1]]
 

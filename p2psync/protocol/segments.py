@@ -1,7 +1,8 @@
 """Fetching the segments that the tip lacks, each whole from one neighbour."""
 
+from p2psync.codec.table import MAX_PAYLOAD_BYTES
 from p2psync.protocol.actions import CheckSegment
-from p2psync.protocol.context import Context, Neighbour
+from p2psync.protocol.context import Context, Neighbour, PeerFault
 from p2psync.protocol.events import Outcome, SegmentChecked
 from p2psync.protocol.messages import GetSegments, SegmentData
 from p2psync.protocol.records import NOTHING
@@ -39,6 +40,8 @@ class SegmentFetcher:
 
     def handle_segment(self, neighbour: Neighbour, message: SegmentData) -> None:
         context, index = self._context, message.index
+        if len(message.payload) > MAX_PAYLOAD_BYTES:
+            raise PeerFault("it sent a segment that is longer than any can be")
         was_pending = index in neighbour.segments.pending
         if message.table != self._table or not neighbour.segments.answered(index, context.now):
             return

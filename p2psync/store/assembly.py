@@ -8,10 +8,10 @@ from p2psync.codec.frames import open_frame
 from p2psync.codec.manifest import Manifest, hash_segment
 from p2psync.codec.pool import for_each, ordered_map
 from p2psync.codec.table import Segment, Source, read_counterpart
-from p2psync.errors import FormatError, MismatchError
+from p2psync.errors import CheckpointError, FormatError, MismatchError
 from p2psync.protocol.events import Outcome
-from p2psync.protocol.records import Position
-from p2psync.store.files import RawFile
+from p2psync.protocol.records import Position, Seal
+from p2psync.store.patchlog import PatchLog
 from p2psync.store.snapshot import Snapshot, read_frame_at
 from p2psync.store.weights import Weights
 
@@ -27,10 +27,17 @@ def _find(sources: Sequence[Source], segment: Segment, digest: bytes, rehash: bo
         is_own = isinstance(source, Weights)
         if isinstance(source, Weights) and (index in source.missing or source.hashes[index] != digest):
             continue
-        content = source.read(index)
-        if (is_own and not rehash) or hash_segment(content) == digest:
+        content = _read_if_possible(source, segment)
+        if content is not None and ((is_own and not rehash) or hash_segment(content) == digest):
             return content
     return None
+
+
+def _read_if_possible(source: Source, segment: Segment) -> Array | None:
+    try:
+        return read_counterpart(source, segment)
+    except CheckpointError:  # a base model that changed on disk is merely of no help
+        return None
 
 
 def cost_of_assembling(manifest: Manifest, sources: Sequence[Source], snapshot: Snapshot, threads: int) -> int:
@@ -45,7 +52,7 @@ def cost_of_assembling(manifest: Manifest, sources: Sequence[Source], snapshot: 
     lacking = [segment for segment, flag in zip(segments, flags, strict=True) if flag]
     plain = packed = 1
     for segment in lacking[:: len(lacking) // _COST_SAMPLES + 1]:
-        if sources and (similar := read_counterpart(sources[-1], segment)) is not None:
+        if sources and (similar := _read_if_possible(sources[-1], segment)) is not None:
             plain, packed = plain + len(similar), packed + len(dense.encode(similar, segment.layout))
     return sum(segment.size for segment in lacking) * packed // plain + len(lacking)
 
@@ -53,10 +60,10 @@ def cost_of_assembling(manifest: Manifest, sources: Sequence[Source], snapshot: 
 class Assembly:
     """Every segment that it takes in also goes to the snapshot, so a restart resumes where this stopped."""
 
-    def __init__(self, weights: Weights, position: Position, snapshot: Snapshot, threads: int) -> None:
+    def __init__(self, weights: Weights, position: Position, snapshot: Snapshot, log: PatchLog, threads: int) -> None:
         self.weights, self.oldest_usable = weights, position
-        self._snapshot, self._threads = snapshot, threads
-        self._frames: dict[int, list[tuple[Position, RawFile, int, int]]] = {}  # that missing segments have missed
+        self._snapshot, self._log, self._threads = snapshot, log, threads
+        self._frames: dict[int, list[tuple[Seal, int, int]]] = {}  # that missing segments have missed
 
     def gather(self, manifest: Manifest, sources: Sequence[Source]) -> None:
         """Aim the weights at `manifest`. They may be one of the sources themselves."""
@@ -85,9 +92,9 @@ class Assembly:
         stored = [index for index in sorted(weights.missing) if self._snapshot.has(weights.hashes[index])]
         for_each(load, stored, self._threads)
 
-    def note_skipped(self, position: Position, file: RawFile, frames: dict[int, tuple[int, int]]) -> None:
+    def note_skipped(self, seal: Seal, frames: dict[int, tuple[int, int]]) -> None:
         for index, (offset, length) in frames.items():
-            self._frames.setdefault(index, []).append((position, file, offset, length))
+            self._frames.setdefault(index, []).append((seal, offset, length))
 
     def offer(self, index: int, position: Position, payload: bytes) -> Outcome:
         """Take a segment as it was at `position`, which is not past the weights' own."""
@@ -99,9 +106,11 @@ class Assembly:
         try:
             content = dense.decode(payload, segment.size)
             digest = received_digest = hash_segment(content)
-            for frame_position, file, offset, length in self._frames.get(index, []):
-                if frame_position > position:
-                    frame = read_frame_at(file, offset, length)
+            for seal, offset, length in self._frames.get(index, []):
+                if seal.position > position:
+                    if (patch := self._log.find(seal.attempt)) is None:
+                        return Outcome.RETRY
+                    frame = read_frame_at(patch.file, offset, length)
                     digest, content = frame.digest, open_frame(frame, segment, content)[1].copy()
         except (FormatError, MismatchError):
             return Outcome.BAD

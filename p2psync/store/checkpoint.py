@@ -3,6 +3,7 @@
 import json
 import math
 import os
+import re
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
@@ -34,7 +35,10 @@ SIDE_FILES = (
     "chat_template.*",
 )
 
+TORCH_SUFFIXES = (".pt", ".pth", ".bin")
+
 _MAX_HEADER_BYTES = 100_000_000  # safetensors' own limit
+_SHARD_NAME = re.compile(r"-[0-9]+-of-([0-9]+)\.safetensors$")
 _WEIGHT_NAMES = ("model.safetensors", "adapter_model.safetensors")
 _TORCH_WEIGHT_NAMES = ("pytorch_model.bin", "adapter_model.bin")
 
@@ -57,6 +61,8 @@ def weight_files(path: Path) -> list[Path]:
         if (index := path / f"{name}.index.json").exists():
             return _shards(index)
     loose = sorted(path.glob("*.safetensors"))
+    if len(loose) == 1 and (numbers := _SHARD_NAME.search(loose[0].name)) and int(numbers[1]) > 1:
+        raise CheckpointError(f"{path} is incomplete: it has one of {int(numbers[1])} shards, and no index")
     if len(loose) != 1:
         found = f"{len(loose)} safetensors files and no index that ties them together" if loose else "no weights"
         raise CheckpointError(f"{path} is not a checkpoint: it has {found}")

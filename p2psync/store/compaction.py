@@ -3,7 +3,7 @@
 from p2psync.codec import dense
 from p2psync.codec.manifest import hash_segment
 from p2psync.codec.pool import for_each
-from p2psync.errors import NodeError
+from p2psync.errors import MismatchError
 from p2psync.protocol.records import Seal
 from p2psync.store.snapshot import SealedManifest, Snapshot
 from p2psync.store.weights import Weights
@@ -23,8 +23,12 @@ class Compaction:
         segments, first, size = self.weights.table.segments, self._next, 0
         while self._next < len(segments) and size < _STEP_BYTES:
             size, self._next = size + segments[self._next].size, self._next + 1
-        for_each(self._write, range(first, self._next), self._threads)
-        self._snapshot.sync()
+        try:
+            for_each(self._write, range(first, self._next), self._threads)
+            self._snapshot.sync()
+        except (MismatchError, OSError):
+            self._snapshot.drop_newest_pack()
+            raise
         if self._next < len(segments):
             return False
         self._snapshot.set_base(self._start)
@@ -38,6 +42,6 @@ class Compaction:
             self.weights.table.segments[index],
         )
         if hash_segment(content) != digest:
-            raise NodeError(f"{segment.entry.name!r} is damaged in memory, so the snapshot on disk was left as it is")
+            raise MismatchError(f"{segment.entry.name!r} is damaged in memory")
         if not self._snapshot.has_in_newest_pack(digest):
             self._snapshot.add(index, digest, dense.encode(content, segment.layout))

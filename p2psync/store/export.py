@@ -12,6 +12,7 @@ from p2psync.codec.dtypes import BITS, Array
 from p2psync.codec.pool import for_each
 from p2psync.codec.table import Entry, Source, Table
 from p2psync.errors import CheckpointError
+from p2psync.store.checkpoint import TORCH_SUFFIXES
 from p2psync.store.files import RawFile, sync_folder, temporary_beside
 
 Sink = Callable[[int, Array], None]  # takes a segment, from any thread
@@ -23,6 +24,8 @@ _VERSION_FOLDER = re.compile(r"\.?version-[0-9]+(\.[0-9a-f]{8}\.tmp)?")
 def writing_checkpoint(path: Path, table: Table) -> Iterator[Sink]:
     """`path` is a .safetensors file, which leaves out side files, or else a folder that does not exist or is empty."""
     is_file, temporary = path.suffix == ".safetensors", temporary_beside(path.absolute())
+    if path.suffix in TORCH_SUFFIXES:
+        raise CheckpointError(f"{path} cannot be written: name a folder or a .safetensors file")
     try:
         if not is_file and path.exists() and (not path.is_dir() or any(path.iterdir())):
             raise CheckpointError(f"{path} already exists: remove it, or write somewhere else")
@@ -58,13 +61,17 @@ class OutFolder:
 
     def __init__(self, path: Path) -> None:
         self._path, self.current = path, path / "current"
+        mark = path / ".p2psync-out"
         try:
             path.mkdir(parents=True, exist_ok=True)
-            is_ours = self.current.is_symlink() and _VERSION_FOLDER.fullmatch(os.readlink(self.current))
+            taken = [name for name in os.listdir(path) if name == "current" or _VERSION_FOLDER.fullmatch(name)]
+            if taken and not mark.exists():
+                raise CheckpointError(f"p2psync did not make {path / taken[0]}: move it, or pick another folder")
+            self._mark = RawFile.open(mark, os.O_RDWR | os.O_CREAT, 0o666)
+            if not self._mark.try_lock():
+                raise CheckpointError(f"{path} is in use by another 'p2psync join': stop it, or pick another folder")
         except OSError as error:
             raise CheckpointError(f"{path} cannot be used as a folder for checkpoints: {error.strerror}") from error
-        if os.path.lexists(self.current) and not is_ours:
-            raise CheckpointError(f"{self.current} exists and p2psync did not make it: move it, or pick another folder")
 
     def switch_to(self, version: int, source: Source, threads: int) -> None:
         """The checkpoint before stays until the next switch, for whoever is still loading it."""

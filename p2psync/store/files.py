@@ -87,5 +87,13 @@ class RawFile:
             written = os.pwrite(self.descriptor, view, offset)
             view, offset = view[written:], offset + written
 
+    def try_lock(self) -> bool:
+        """Held until the file closes, or its process ends."""
+        try:
+            fcntl.flock(self.descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return False
+        return True
+
     def sync(self) -> None:
         sync_descriptor(self.descriptor)

@@ -1,11 +1,10 @@
 """A home: the folder where a node keeps its keys, its invite and its weights. protocol/files.md has the layout."""
 
-import fcntl
 import os
 import secrets
 from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import TypeVar
+from typing import Literal, TypeVar
 
 from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
@@ -22,7 +21,20 @@ FORMAT = 1
 T = TypeVar("T")
 
 _MARK = "p2psync home "
-_OWN_NAMES = {"format", "lock", "log", "snapshot", "scratch", "run", "addresses", "peers", "port", "reserved", "floor"}
+_OWN_NAMES = {
+    "format",
+    "lock",
+    "log",
+    "snapshot",
+    "scratch",
+    "run",
+    "addresses",
+    "peers",
+    "port",
+    "reserved",
+    "floor",
+    "watched",
+}
 
 
 def position_name(position: Position) -> str:
@@ -32,6 +44,10 @@ def position_name(position: Position) -> str:
 def parse_position(name: str) -> Position:
     generation, epoch, version = map(int, name.split("-"))
     return Position(generation, epoch, version)
+
+
+def _parse_addresses(text: str) -> list[Address]:
+    return list(map(parse_dialable, text.split()))
 
 
 class Home:
@@ -59,6 +75,8 @@ class Home:
             clashes = _OWN_NAMES.intersection(os.listdir(self.path))
             if self.exists():
                 return
+            if any(self.path.glob("*.safetensors")):
+                raise HomeError(f"{self} holds a checkpoint, and keys must not travel with it: pick another folder")
             if clashes:
                 raise HomeError(
                     f"{self} is not a p2psync home, and has a {min(clashes)!r} of its own: pick another folder"
@@ -72,10 +90,8 @@ class Home:
         """Held until this object or its process ends."""
         self.create()
         lock = RawFile.open(self.path / "lock", os.O_RDWR | os.O_CREAT)
-        try:
-            fcntl.flock(lock.descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise self.in_use() from None
+        if not lock.try_lock():
+            raise self.in_use()
         self._lock = lock
 
     def in_use(self) -> HomeInUseError:
@@ -116,15 +132,19 @@ class Home:
             f"{self} follows a swarm and has no key to publish to it: use the trainer's home, or a new one"
         )
 
-    def addresses(self, name: str) -> list[Address]:
-        """'addresses' are those that the invite was told to carry; 'peers' are the last run's neighbours."""
-        return self._read(name, lambda text: list(map(parse_dialable, text.split()))) or []
+    def addresses(self) -> list[Address]:
+        """Those that the invite was told to carry."""
+        return self._read("addresses", _parse_addresses) or []
 
-    def save_addresses(self, name: str, addresses: Iterable[Address]) -> None:
+    def peers(self) -> list[Address]:
+        """The last run's neighbours."""
+        return self._read_hint("peers", _parse_addresses) or []
+
+    def save_addresses(self, name: Literal["addresses", "peers"], addresses: Iterable[Address]) -> None:
         self._write(name, "\n".join(map(str, addresses)))
 
     def port(self) -> int | None:
-        return self._read("port", int)
+        return self._read_hint("port", lambda text: parse_dialable(f"localhost:{text}").port)
 
     def save_port(self, port: int) -> None:
         self._write("port", str(port))
@@ -148,6 +168,13 @@ class Home:
             raise HomeError(f"{self / name} cannot be read: {error.strerror}") from error
         except (ValueError, TypeError, Error) as error:
             raise HomeError(f"{self / name} is damaged: {error}") from error
+
+    def _read_hint(self, name: str, parse: Callable[[str], T]) -> T | None:
+        """For a file that the node can do without."""
+        try:
+            return self._read(name, parse)
+        except HomeError:
+            return None
 
     def _write(self, name: str, text: str) -> None:
         write_whole(self / name, f"{text}\n".encode())

@@ -90,10 +90,10 @@ class PatchLog:
 
     def keep_only(self, seals: tuple[Seal, ...]) -> None:
         dropped = {seal.position for seal in self.seals} - {seal.position for seal in seals}
-        self._set(seals)
-        for position in sorted(dropped):
-            self._path(position).unlink(missing_ok=True)
         if dropped:
+            self._set(seals)
+            for position in sorted(dropped):
+                self._path(position).unlink(missing_ok=True)
             self._open.cache_clear()
 
     def run_ending_at(self, tip: Seal | None) -> tuple[Seal, ...]:

@@ -7,16 +7,19 @@ import logging
 import shutil
 import threading
 from collections import deque
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from p2psync.codec import dense
 from p2psync.codec.manifest import Manifest, hash_segment
+from p2psync.codec.pool import ordered_map
 from p2psync.codec.table import Source, Table
-from p2psync.errors import FormatError, MismatchError, NoRoomError
+from p2psync.errors import FormatError, MismatchError
 from p2psync.protocol.events import Holding, Outcome
 from p2psync.protocol.history import follows
 from p2psync.protocol.messages import ManifestData, SegmentData
 from p2psync.protocol.records import NOTHING, Position, Seal
+from p2psync.store import memory
 from p2psync.store.assembly import Assembly, cost_of_assembling
 from p2psync.store.changeset import ChangeSet, memory_budget
 from p2psync.store.compaction import Compaction
@@ -47,6 +50,7 @@ class Replica:
         self.current: Version | None = None  # whole and verified
         self.tip: Version | None = None  # the same, or a later version that is being assembled
         self.floor = max(home.position("floor"), self.log.newest_named, self._snapshot.base_position)
+        self.is_suspect = False  # a segment in memory was seen not to match its hash
         self._assembly: Assembly | None = None
         self._compaction: Compaction | None = None
         self._recent: deque[tuple[bytes, ChangeSet]] = deque()  # each with the root that it starts from
@@ -92,33 +96,58 @@ class Replica:
         with self._switching:
             self.tip = Version(seal, draft.commit(sealed.manifest, self.threads))
             if before is not None and before is self.current and draft.is_in_place:
-                self.current = self.tip
+                self.current, self.floor = self.tip, max(self.floor, seal.position)
                 self._remember(before.seal.root, draft.changes())
                 return
         if self._assembly is None or not draft.is_in_place:
-            self._assembly = Assembly(self.tip.weights, seal.position, self._snapshot, self.threads)
+            self._assembly = self._new_assembly(self.tip)
         elif decoder is not None:
-            self._assembly.note_skipped(seal.position, decoder.patch.file, decoder.skipped)
+            self._assembly.note_skipped(seal, decoder.skipped)
         self._assembly.load_from_snapshot()
         self._promote_if_whole()
 
     def appraise(self, manifest: Manifest) -> int:
         return cost_of_assembling(manifest, self._local_sources(), self._snapshot, self.threads)
 
+    def has_room_to_assemble(self, table: Table) -> bool:
+        return self._assembly_weights_for(table) is not None or table.padded_size <= memory.available_memory()
+
     def assemble(self, sealed: SealedManifest, ready_at: Position = NOTHING) -> None:
-        """Skip ahead. Clients keep the current version meanwhile, if there is memory for both."""
-        seal, self._compaction = sealed.seal, None
-        weights = self._weights_to_assemble_in(sealed.manifest.table)
-        sources, assembly = self._local_sources(), Assembly(weights, seal.position, self._snapshot, self.threads)
-        self.tip, self._assembly = self.current, None  # what stands if the rest fails
+        """Skip ahead. Clients keep the current version meanwhile, and none gets one before `ready_at`."""
+        seal, table = sealed.seal, sealed.manifest.table
+        weights, has_room = self._assembly_weights_for(table), self.has_room_to_assemble(table)
+        sources = self._local_sources() if has_room else []
+        self.tip, self._assembly, self._compaction = self.current, None, None  # what stands if the rest fails
+        version = Version(seal, weights or Weights(table))
+        assembly = self._new_assembly(version)
         assembly.gather(sealed.manifest, sources)
         if seal.header.parent == NOTHING:
             self._snapshot.set_origin(sealed)
+        if seal.position < self.floor:  # the names of the files will no longer show how far this node had come
+            self.home.save_position("floor", self.floor)
         self._snapshot.set_base(sealed)
-        self.tip, self._assembly = Version(seal, weights), assembly
-        self.floor = max(self.floor, ready_at)
+        self.tip, self._assembly, self.floor = version, assembly, max(self.floor, ready_at)
         self.log.keep_only(())
         self._promote_if_whole()
+
+    def find_damage(self) -> list[int]:
+        """The tip's segments that no longer match their hashes."""
+        self.is_suspect = False
+        if self.tip is None:
+            return []
+        weights = self.tip.weights
+        present = [index for index in range(len(weights.hashes)) if index not in weights.missing]
+        digests = ordered_map(lambda index: hash_segment(weights.read(index)), present, self.threads)
+        return [index for index, digest in zip(present, digests, strict=True) if digest != weights.hashes[index]]
+
+    def withdraw(self, damaged: Iterable[int]) -> None:
+        """Be not ready, and treat the tip as an assembly that lacks these segments. No client may be reading."""
+        assert self.tip is not None
+        with self._switching:
+            self.current = self._compaction = None
+        self.tip = Version(*self.tip)
+        self.tip.weights.missing.update(damaged)
+        self._assembly = self._new_assembly(self.tip)
 
     def offer_segment(self, segment: SegmentData) -> Outcome:
         if self._assembly is None or segment.table != self._assembly.weights.table.digest:
@@ -137,9 +166,12 @@ class Replica:
         if compaction is None or compaction.weights is not weights:
             is_due = needs_compaction(log, snapshot.base_position, snapshot.size, weights.table.size)
             compaction = Compaction(weights, seal, snapshot, self.threads) if is_due else None
-        if compaction is not None and not compaction.step():
-            self._compaction = compaction
-            return True
+        try:
+            if compaction is not None and not compaction.step():
+                self._compaction = compaction
+                return True
+        except MismatchError:
+            self.is_suspect = True
         self.log.keep_only(patches_to_keep(log, snapshot.base_position, weights.table.size))
         return False
 
@@ -151,7 +183,7 @@ class Replica:
             content, digest = current.weights.read(index).copy(), current.weights.hashes[index]
         segment = current.weights.table.segments[index]
         if hash_segment(content) != digest:
-            logger.error("%r is damaged in memory", segment.entry.name)
+            self.is_suspect = True
             return SegmentData(table, index, NOTHING, b"")
         return SegmentData(table, index, current.seal.position, dense.encode(content, segment.layout))
 
@@ -170,7 +202,7 @@ class Replica:
             seals = seals[starts[-1] :]
         elif (base := self._snapshot.base()) is not None:
             self.tip = Version(base.seal, Weights(base.manifest.table))
-            self._assembly = Assembly(self.tip.weights, base.seal.position, self._snapshot, self.threads)
+            self._assembly = self._new_assembly(self.tip)
             self._assembly.gather(base.manifest, [])
             self._promote_if_whole()
         for seal in seals:
@@ -194,6 +226,7 @@ class Replica:
             self._snapshot.sync()
             with self._switching:
                 self.current, self._assembly, self._recent = self.tip, None, deque()
+            self.floor, self._base_model = self.tip.seal.position, None
 
     def _remember(self, root: bytes, changes: ChangeSet | None) -> None:
         assert changes is not None and self.current is not None
@@ -206,15 +239,9 @@ class Replica:
         own = dict.fromkeys(version.weights for version in (self.tip, self.current) if version is not None)
         return [*own, *([] if self._base_model is None else [self._base_model])]
 
-    def _weights_to_assemble_in(self, table: Table) -> Weights:
-        if self._assembly is not None and self._assembly.weights.table.digest == table.digest:
-            return self._assembly.weights
-        try:
-            return Weights(table)
-        except NoRoomError:
-            if self.tip is None:
-                raise
-        logger.warning("there is no memory for two versions, so this node is not ready until it has the new one")
-        with self._switching:
-            self.current = self.tip = self._assembly = None
-        return Weights(table)
+    def _assembly_weights_for(self, table: Table) -> Weights | None:
+        is_reusable = self._assembly is not None and self._assembly.weights.table.digest == table.digest
+        return self._assembly.weights if self._assembly is not None and is_reusable else None
+
+    def _new_assembly(self, version: Version) -> Assembly:
+        return Assembly(version.weights, version.seal.position, self._snapshot, self.log, self.threads)

@@ -11,10 +11,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 from p2psync.codec.dtypes import Array
-from p2psync.codec.frames import HEADER, MAX_PAYLOAD_BYTES, Codec, Frame, open_frame, read_frame
+from p2psync.codec.frames import HEADER, Codec, Frame, open_frame, read_frame
 from p2psync.codec.manifest import Manifest
 from p2psync.codec.packing import Packed, pack, unpack
-from p2psync.codec.table import Segment
+from p2psync.codec.table import MAX_PAYLOAD_BYTES, Segment
 from p2psync.errors import Error, FormatError
 from p2psync.protocol.records import NOTHING, Seal, open_seal
 from p2psync.store.files import RawFile, sync_folder, write_whole
@@ -118,6 +118,14 @@ class Snapshot:
         for number in [number for number, file in self._packs.items() if file is not self._newest]:
             del self._packs[number]
             self._pack_path(number).unlink()
+
+    def drop_newest_pack(self) -> None:
+        """Of a compaction that failed, perhaps for want of the very space that it takes."""
+        number, self._newest, self._places = max(self._packs), None, {}
+        del self._packs[number]
+        self._pack_path(number).unlink()
+        for file in self._packs.values():
+            self._index(file)
 
     def sync(self) -> None:
         if self._newest is not None:

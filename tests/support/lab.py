@@ -3,6 +3,7 @@
 import heapq
 import itertools
 from collections import deque
+from contextlib import nullcontext
 from random import Random
 
 import numpy as np
@@ -10,19 +11,16 @@ from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
 from p2psync.client.capture import Capture, source_pieces
 from p2psync.client.tensors import TensorSource
-from p2psync.codec.manifest import Manifest
-from p2psync.errors import FormatError, MismatchError
 from p2psync.node.faults import Faults
 from p2psync.protocol import actions, events, messages
 from p2psync.protocol.addresses import address_at
-from p2psync.protocol.history import follows
 from p2psync.protocol.records import NOTHING, Header, hash_chunk, public_key_of, swarm_id
 from p2psync.protocol.swarm import Member, Swarm
 from p2psync.store.draft import Draft
 from p2psync.store.encoder import PatchEncoder
 from p2psync.store.home import Home
+from p2psync.store.jobs import Jobs
 from p2psync.store.replica import Replica
-from p2psync.store.snapshot import SealedManifest
 
 ROOT_KEY = Ed25519PrivateKey.from_private_bytes(bytes(32))
 ROOT = public_key_of(ROOT_KEY)
@@ -62,7 +60,7 @@ class Lab:
         self.folder, self.random, self.now = folder, Random(seed), 0.0
         self.loss, self.duplication, self.jitter, self.rate = loss, duplication, jitter, rate
         self.faults = Faults(2 * corruption, self.random)
-        self.nodes, self.published = {}, {}
+        self.nodes, self.published, self.highest = {}, {}, {}
         self.tamper = lambda sender, receiver, message: message
         self._queue, self._order = [], itertools.count()
 
@@ -104,9 +102,9 @@ class LabNode:
         self.swarm = Swarm(member, Random(lab.random.random()), lab.now)
         self.id, self.counters = self.swarm.peer_id, self.swarm.context.counters
         self.links, self.received, self.received_bytes, self.version = {}, [], 0, 0
-        self._jobs, self._decoder, self._manifests = deque(), None, {}
+        self.jobs, self._queue = Jobs(self.replica, nullcontext), deque()
         self._uplink_free_at, self._tick_at = 0.0, float("inf")
-        self._report_holding()
+        self._report([self.replica.holding()])
 
     @property
     def is_running(self):
@@ -121,7 +119,8 @@ class LabNode:
     def publish(self, state):
         self.lab.published[self.version + 1] = state
         seal = author(self.replica, state, self.lab.random.randbytes(16), lambda it: self.handle(events.Produced(it)))
-        self._tidy()
+        self.jobs.is_tidy = False
+        self._report([self.replica.holding()])
         return seal
 
     def handle(self, event):
@@ -146,19 +145,18 @@ class LabNode:
             self._tick_at = float("inf")
             self.handle(events.Tick())
 
-    def _report_holding(self):
+    def _report(self, happened):
         """Checks the first two promises: weights are what the trainer signed, and a position never goes back."""
-        holding = self.replica.holding()
-        assert holding.held.version >= self.version
-        if holding.held.version > self.version:
-            assert holds(self.replica, self.lab.published[holding.held.version])
-        self.version = holding.held.version
-        self.handle(holding)
-
-    def _tidy(self):
-        while self.replica.tidy():
-            pass
-        self._report_holding()
+        for event in happened:
+            if isinstance(event, events.Holding) and event.held.version != self.version:
+                self.version = event.held.version
+                if self.version:
+                    assert self.version >= self.lab.highest.get(self.name, 0)
+                    assert holds(self.replica, self.lab.published[self.version])
+                    self.lab.highest[self.name] = self.version
+            self.handle(event)
+        if self.replica.is_suspect or not self.jobs.is_tidy:
+            self._report(self.jobs.tidy())
 
     def _carry_out(self, action):
         log = self.replica.log
@@ -183,6 +181,7 @@ class LabNode:
             case actions.ServeSegment(peer, table, index):
                 for message in self.lab.faults.pass_through(self.replica.serve_segment(table, index)):
                     self._send(peer, message, is_bulk=True)
+                self.lab.after(0, lambda: self.is_running and self._report([]))
             case actions.KeepChunk(part, index, data):
                 log.arriving(part.attempt).write(part, part.extent_of(index)[0], data)
             case actions.Discard(attempt):
@@ -190,62 +189,12 @@ class LabNode:
             case actions.Gossip():
                 pass  # all of it is lost: correctness must not rest on it
             case _:
-                self._jobs.append(action)
+                self._queue.append(action)
                 self.lab.after(self.lab.random.uniform(0, 0.02), self._work)
 
     def _work(self):
-        if not self.is_running:
-            return
-        replica = self.replica
-        match job := self._jobs.popleft():
-            case actions.Decode(part):
-                if decoder := self._decoder_for(part.header):
-                    try:
-                        decoder.decode_through(part.index)
-                    except MismatchError:
-                        self._decoder = None
-            case actions.Commit(seal):
-                self.handle(events.Settled(seal.attempt, self._commit(seal)))
-            case actions.Appraise(peer, seal, data):
-                try:
-                    manifest = self._manifests[seal.root] = Manifest.decode(data, seal.root)
-                except FormatError:
-                    manifest = None
-                self.handle(events.Appraised(peer, seal, manifest and replica.appraise(manifest)))
-            case actions.Assemble(seal, ready_at):
-                if replica.tip is None or replica.tip.seal.position < seal.position:
-                    replica.assemble(SealedManifest(seal, self._manifests[seal.root]), ready_at)
-                    self._decoder = None
-                    self._tidy()
-                self.handle(events.Settled(seal.attempt, events.Outcome.DONE))
-            case actions.CheckSegment(peer, segment):
-                before = replica.current
-                self.handle(events.SegmentChecked(peer, segment.table, segment.index, replica.offer_segment(segment)))
-                if replica.current is not before:
-                    self._decoder = None
-                    self._tidy()
-            case _:
-                raise AssertionError(job)
-
-    def _decoder_for(self, header):
-        patch, tip = self.replica.log.find(header.attempt), self.replica.tip
-        if patch is None or not follows(header, tip and tip.seal):
-            return None
-        if self._decoder is None or self._decoder.patch is not patch:
-            self._decoder = self.replica.decoder_for(patch)
-        return self._decoder
-
-    def _commit(self, seal):
-        decoder, self._decoder = self._decoder_for(seal.header), None
-        if decoder is not None:
-            try:
-                draft, sealed = decoder.finish(seal)
-            except MismatchError:
-                return events.Outcome.BAD
-            self.replica.record(sealed, decoder.patch)
-            self.replica.commit(draft, sealed, decoder)
-            self._tidy()
-        return events.Outcome.DONE
+        if self.is_running:
+            self._report(self.jobs.do(self._queue.popleft()))
 
     def _dial(self, address):
         other = self.lab.nodes.get(address.host)

@@ -3,7 +3,7 @@
 import importlib.util
 from abc import ABC, abstractmethod
 from pathlib import Path
-from typing import Any, cast
+from typing import Any, Self, cast
 
 import torch
 from torch import nn
@@ -112,7 +112,7 @@ class _ToyModel(nn.Module):
 
 
 class ToyPolicy(Policy):
-    """Three million random weights that read and write single characters."""
+    """Three million weights that read and write single characters."""
 
     _SYMBOLS = "0123456789+=."
     stop_token = _SYMBOLS.index(".")
@@ -120,6 +120,17 @@ class ToyPolicy(Policy):
 
     def __init__(self, dtype: torch.dtype) -> None:
         self.model = _ToyModel(len(self._SYMBOLS)).to(dtype)
+
+    def pretrained(self) -> Self:
+        """A few supervised steps, after which it answers with numbers of about the right size."""
+        optimizer = torch.optim.AdamW(self.model.parameters(), 1e-3)
+        for _ in range(40):
+            texts = [f"{a}+{b}={a + b}.."[:10] for a, b in torch.randint(10, 100, (16, 2)).tolist()]
+            tokens = torch.tensor([[self._SYMBOLS.index(symbol) for symbol in text] for text in texts])
+            torch.autograd.backward(nn.functional.cross_entropy(self.logits(tokens[:, :-1], 4).mT, tokens[:, -4:]))
+            optimizer.step()
+            optimizer.zero_grad()
+        return self
 
     def prompt(self, left: int, right: int) -> list[int]:
         return [self._SYMBOLS.index(symbol) for symbol in f"{left}+{right}="]

@@ -15,7 +15,7 @@ from p2psync.cli.demo.follower import LOOPBACK, PATIENCE_SECONDS, QUESTION, Appl
 from p2psync.cli.demo.grpo import Trainer
 from p2psync.cli.demo.policies import Policy, ToyPolicy, TransformersPolicy, require_transformers
 from p2psync.cli.units import parse_share
-from p2psync.client.checkpoints import locate
+from p2psync.client.checkpoints import locate, open_checkpoint
 from p2psync.codec.warmup import warm_up
 from p2psync.protocol.invite import Invite
 
@@ -30,13 +30,19 @@ def run_demo(model: str | None, loss_text: str, steps: int) -> None:
     if model is not None:
         require_transformers()
     folder = None if model is None else locate(model)
+    if folder is not None:
+        open_checkpoint(folder)  # its errors are clearer than those of Transformers
     with ExitStack() as stack:
         homes = Path(stack.enter_context(TemporaryDirectory(prefix="p2psync-demo-")))
         followers = [stack.enter_context(closing(Follower(name))) for name in "ABC"]
         with output.bar("Loading the model and compiling the kernels"):
             warm_up()
             torch.manual_seed(0)
-            policy = ToyPolicy(torch.float32) if folder is None else TransformersPolicy(folder, torch.float32, True)
+            policy = (
+                ToyPolicy(torch.float32).pretrained()
+                if folder is None
+                else TransformersPolicy(folder, torch.float32, True)
+            )
         publisher = p2psync.Publisher(
             homes / "trainer", LOOPBACK, dtype="bfloat16", codec="small", files=folder, linger=0, loss=loss
         )
