@@ -4,7 +4,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 
-.PHONY: setup demo test test-slow lint format
+.PHONY: setup demo test test-slow fuzz lint format bench-codec bench-live bench-cases bench-scale bench-run
 
 setup: $(READY)
 
@@ -24,6 +24,16 @@ test: $(READY)
 # Downloads a model, and installs the package into new environments.
 test-slow: $(READY)
 	$(BIN)/pytest -m slow --timeout 1800 $(ARGS)
+
+# Linux on x86-64, where atheris has wheels.
+FUZZ_SECONDS ?= 600
+fuzz: $(READY)
+	$(BIN)/python -m pip install --quiet atheris==3.0.0
+	for target in frame patch table; do $(BIN)/python -m tests.fuzz $$target $(FUZZ_SECONDS) || exit 1; done
+
+# docs/performance.md says what each measures. Run them while nothing else runs.
+bench-codec bench-live bench-cases bench-scale bench-run: bench-%: $(READY)
+	$(BIN)/python -m simulations.bench.$* $(ARGS)
 
 lint: $(READY)
 	$(BIN)/ruff check .

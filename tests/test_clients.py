@@ -17,7 +17,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import p2psync
-from p2psync.client import scatter
+from p2psync.codec import bulk
 from p2psync.node.ipc import socket_path
 from p2psync.store.home import Home
 from tests.support.processes import LOOPBACK, PATIENCE, Nodes, eventually, free_port, is_gone, read_until
@@ -66,8 +66,14 @@ def test_wrappers_add_no_prefix(pair):
 
 
 def test_apply_writes_only_changes_even_across_versions_and_mends_other_writes(pair, monkeypatch):
-    run, copied, real = Run(), [], scatter.MappedWeights.read
-    monkeypatch.setattr(scatter.MappedWeights, "read", lambda self, index: copied.append(index) or real(self, index))
+    run, copied, real = Run(), [], bulk.write_rows
+
+    def watched(segments, steps, *others, **options):
+        copied.extend(size for rows in steps for _, _, size, width in rows.tolist() if size and not width)
+        return real(segments, steps, *others, **options)
+
+    monkeypatch.setattr(bulk, "write_rows", watched)
+    everything = sorted([2**20, 1500 * 512 * 2 - 2**20, 300 * 301 * 2, 7 * 2])
     model = {name: torch.zeros_like(tensor) for name, tensor in run.state().items()}
 
     def segments_copied(steps, full=False):
@@ -78,11 +84,11 @@ def test_apply_writes_only_changes_even_across_versions_and_mends_other_writes(p
         assert_same(model, run.state())
         return sorted(copied)
 
-    assert segments_copied(1) == [0, 1, 2, 3]
+    assert segments_copied(1) == everything
     assert segments_copied(1) == segments_copied(3) == segments_copied(0) == []
     bits(model["layer.weight"]).numpy()[7, 7] += 1
-    assert segments_copied(1) == [3]
-    assert segments_copied(0, full=True) == segments_copied(20) == [0, 1, 2, 3]
+    assert segments_copied(1) == [300 * 301 * 2]
+    assert segments_copied(0, full=True) == segments_copied(20) == everything
 
 
 @pytest.mark.filterwarnings("ignore:Most fp32")

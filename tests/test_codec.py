@@ -49,8 +49,12 @@ def test_both_codecs_round_trip_whichever_is_smaller(dtype, lanes, share, seed, 
     layout, random = layout_of(dtype), np.random.default_rng(seed)
     old = (random.integers(values, size=lanes * layout.width) * (255 // (values - 1))).astype(np.uint8)
     new = np.where(random.random(len(old)) < share, random.integers(256, size=len(old)), old).astype(np.uint8)
-    change = sparse.decode(old, sparse.encode(old, *find_change(old, new, layout), layout), layout)
-    assert np.array_equal(change.applied_to(old), new)
+    for is_fast in (False, True):
+        change, decoded = sparse.decode(
+            old, sparse.encode(old, *find_change(old, new, layout), layout, is_fast), layout
+        )
+        assert np.array_equal(decoded, new)
+        assert np.array_equal(change.applied_to(old), new)
     assert np.array_equal(dense.decode(dense.encode(new, layout), len(new)), new)
 
 
@@ -76,6 +80,25 @@ def test_a_training_step_costs_under_a_byte_for_each_change():
 def test_a_snapshot_is_under_seven_tenths_of_the_weights():
     state = Run().state()
     assert len(round_trip({}, state)) < 0.7 * sum(tensor.nbytes for tensor in state.values())
+
+
+@pytest.mark.parametrize("share", [0.001, 0.03, 0.5, 1.0])
+@pytest.mark.parametrize("kind", ["trained", "noise", "zeros", "pruned", "few values", "repeated row", "counter"])
+def test_no_patch_is_larger_than_the_snapshot(kind, share):
+    generator, shape = torch.Generator().manual_seed(0), (600, 1000)
+    trained = torch.randn(shape, generator=generator).bfloat16()
+    new = {
+        "trained": trained,
+        "noise": random_bits(shape, torch.bfloat16, generator),
+        "zeros": torch.zeros_like(trained),
+        "pruned": trained * (trained > 2.5),
+        "few values": trained.sign(),
+        "repeated row": trained[0, :200].repeat(600, 5),
+        "counter": torch.arange(600_000).view(shape) % 100,
+    }[kind]
+    other = bits(random_bits(shape, new.dtype, generator))
+    old = torch.where(torch.rand(shape, generator=generator) < share, other, bits(new)).view(new.dtype)
+    assert len(round_trip({"w": old}, {"w": new})) <= 1.01 * len(p2psync.diff({}, {"w": new}))
 
 
 def test_the_result_does_not_depend_on_threads_or_on_the_order_of_names():

@@ -37,7 +37,7 @@ def test_segments(vector):
     assert spec_reader.read_sparse(spec_reader.Bits(unhex(vector["sparse"])), old, dtype) == new
     assert spec_reader.read_dense(unhex(vector["dense"])) == new
     array = np.frombuffer(old, np.uint8)
-    assert sparse.decode(array, unhex(vector["sparse"]), layout_of(dtype)).applied_to(array).tobytes() == new
+    assert sparse.decode(array, unhex(vector["sparse"]), layout_of(dtype))[1].tobytes() == new
     assert dense.decode(unhex(vector["dense"]), len(new)).tobytes() == new
 
 

@@ -71,9 +71,11 @@ def source_pieces(source: Source) -> Iterator[Piece | Tie]:
 
 
 class Capture:
-    def __init__(self, base: MappedWeights | None, spill_folder: Path, threads: int) -> None:
+    def __init__(
+        self, base: MappedWeights | None, spill_folder: Path, threads: int, spent: ChangeWriter | None = None
+    ) -> None:
         self._base, self._threads = base, threads
-        self._writer = ChangeWriter(spill_folder, memory_budget(0 if base is None else base.table.size))
+        self.writer = ChangeWriter(spill_folder, memory_budget(0 if base is None else base.table.size), spent)
         self._entries: list[Entry] = []
         self._ties: dict[str, str] = {}
         self._names: set[tuple[bool, str]] = set()
@@ -84,18 +86,16 @@ class Capture:
         """Pieces are read some way ahead, and all before this returns."""
         for entry, start, change, changed in ordered_map(self._compare, self._segments_of(pieces), self._threads):
             if len(change.values):
-                self._slots.append((entry, start // SEGMENT_BYTES, self._writer.append(change)))
+                self._slots.append((entry, start // SEGMENT_BYTES, self.writer.append(change)))
             if entry.dtype == "F32":
                 self._fp32_bytes_changed += 4 * changed
 
     def finish(self) -> Captured:
         if not any(not entry.is_file for entry in self._entries):
             raise UsageError("there are no tensors to publish")
-        known = None if self._base is None else self._base.table
-        is_known = known is not None and known.spans.keys() == set(self._entries) and known.ties == self._ties
-        table = known if known is not None and is_known else Table(self._entries, self._ties)
+        table = Table.reusing(None if self._base is None else self._base.table, self._entries, self._ties)
         slots = {table.spans[entry][number]: slot for entry, number, slot in self._slots}
-        return Captured(table, ChangeSet(self._writer.file, slots), self._fp32_bytes_changed / max(table.size, 1))
+        return Captured(table, ChangeSet(self.writer.file, slots), self._fp32_bytes_changed / max(table.size, 1))
 
     def _segments_of(self, pieces: Iterable[AnyPiece]) -> Iterator[_Task]:
         base = self._base

@@ -9,11 +9,11 @@ import torch
 
 from p2psync.client import tensors
 from p2psync.client.tensors import Model, TensorSource, named_tensors
+from p2psync.codec.bulk import write_changes
 from p2psync.codec.changes import Change
 from p2psync.codec.choice import CodecName, check_codec
 from p2psync.codec.dtypes import Array
 from p2psync.codec.patchfile import PatchReader, write_patch
-from p2psync.codec.pool import for_each
 from p2psync.codec.table import Entry, Table
 from p2psync.errors import MismatchError, UsageError
 
@@ -22,7 +22,8 @@ def diff(old: Model, new: Model, threads: int = 1, *, codec: CodecName = "small"
     """A patch that turns `old` into `new`, bit for bit. Tensors may be added, removed or resized."""
     check_codec(codec, get_args(CodecName))
     patch = io.BytesIO()
-    write_patch(TensorSource(named_tensors(old)), TensorSource(named_tensors(new)), patch, threads, codec)
+    after = TensorSource(named_tensors(new))
+    write_patch(TensorSource(named_tensors(old), likely_table=after.table), after, patch, threads, codec)
     return patch.getvalue()
 
 
@@ -31,7 +32,7 @@ def apply(state: Model, patch: bytes, threads: int = 1) -> None:
     if not isinstance(patch, bytes | bytearray | memoryview):
         raise UsageError(f"a patch is bytes, not {type(patch).__name__}")
     reader, live = PatchReader(io.BytesIO(patch)), named_tensors(state)
-    old = TensorSource(live)
+    old = TensorSource(live, likely_table=reader.old_table)
     table = reader.table_made_from(old)
     changes = {index: change for index, change in reader.replay(old, threads) if change is not None}
     update = _Update(live, old, reader.old_table, table, changes)
@@ -62,15 +63,14 @@ class _Update:
             self._plan(entry)
 
     def write(self, threads: int) -> None:
-        def scatter(item: tuple[Array, int]) -> None:
-            content, index = item
-            segment = self._table.segments[index]
-            self._changes[index].write_to(content[segment.start : segment.start + segment.size])
-
-        contents = [(tensors.bytes_of(tensor), entry) for tensor, entry in self._scatters]
-        for_each(scatter, ((content, index) for content, entry in contents for index in self._touched(entry)), threads)
-        for tensor, _ in self._scatters:
-            tensors.mark_changed(tensor)
+        work = []
+        for _, entry in self._scatters:
+            content = self._old.whole(self._old.table.counterpart(entry) or entry)
+            for index in self._touched(entry):
+                segment = self._table.segments[index]
+                work.append((content[segment.start : segment.start + segment.size], self._changes[index]))
+        write_changes(work, threads)
+        tensors.mark_changed(*(tensor for tensor, _ in self._scatters))
         for tensor, content in self._copies:
             tensors.overwrite(tensor, content)
 

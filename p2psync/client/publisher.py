@@ -22,6 +22,7 @@ from p2psync.codec.pool import available_threads
 from p2psync.errors import UsageError
 from p2psync.node import ipc
 from p2psync.protocol.records import Position
+from p2psync.store.changeset import ChangeWriter
 from p2psync.store.checkpoint import side_files
 from p2psync.store.home import Home
 
@@ -78,6 +79,7 @@ class Publisher(Client):
         self._files = dict(files or {}) if isinstance(files, Mapping | None) else side_files(Path(files))
         self._threads = available_threads() if threads is None else threads
         self._has_warned = False
+        self._spent: ChangeWriter | None = None  # the node has done with it by the time it grants the next lease
         self._home = Home(home)
         self._session = Session(self._home, make_settings(self._home, None, listen, peers, loss))
         self._finish = weakref.finalize(self, _finish, self._session, linger)
@@ -108,14 +110,15 @@ class Publisher(Client):
         The caller may change the weights as soon as this returns. Encoding and sending go on in the node.
         """
         step = None if step is None else check_count("step", step)
-        with self._session.lease(to_publish=True) as lease:
+        with self._session.lease("publish") as lease:
             if self._position is not None and lease.position < self._position:
                 logger.warning("%s", self._session.status().problem or f"version {self.version} was never sealed")
-            capture = Capture(lease.weights, self._home.scratch, self._threads)
+            capture = Capture(lease.weights, self._home.scratch, self._threads, self._spent)
             is_baseline_current, self._baseline_at = self._baseline_at == lease.position, None
             for pieces in self._batches(weights, is_baseline_current):
                 capture.add(pieces)
             table, changes, fp32_share_changed = capture.finish()
+            self._spent = capture.writer if capture.writer.is_in_memory else None
             is_same_table = lease.weights is not None and table is lease.weights.table
             slots = list(changes.slots.items())
             submit = ipc.Submit(b"" if is_same_table else table.compressed, slots, step, self._codec)
@@ -202,7 +205,7 @@ def _finish(session: Session, linger: float) -> None:
         with suppress(NodeGoneError):
             status = session.status()
             if status.role == "trainer":
-                with session.lease(to_publish=True):  # granted once the version before it is sealed
+                with session.lease("publish"):  # granted once the version before it is sealed
                     status = session.status()
                 if status.failure is not None:
                     raise status.failure.as_error()

@@ -1,157 +1,122 @@
 """Bringing live tensors to the node's version."""
 
-from collections.abc import Callable, Hashable, Iterator
-from typing import NamedTuple
+from collections.abc import Hashable, Mapping
+from typing import Any
 
+import numpy as np
 import torch
 
 from p2psync.client import device, tensors
 from p2psync.client.session import Lease
-from p2psync.codec.checksum import MODULUS, checksum
+from p2psync.codec import bulk
 from p2psync.codec.dtypes import Array
-from p2psync.codec.pool import ordered_map
 from p2psync.codec.table import Entry, Table, describe_misfit
 from p2psync.errors import MismatchError, NodeError
-from p2psync.store.changeset import ChangeSet
-from p2psync.store.weights import MappedWeights
+
+Live = dict[str, torch.Tensor]
 
 
 class BadCopyError(NodeError):
-    pass
+    def __init__(self, name: str) -> None:
+        super().__init__(
+            f"{name!r} fails its checksum straight after it was copied: either something is writing to the model,"
+            " or the node's memory is damaged. The node is checking; wait for its version, and apply again"
+        )
 
 
-class LiveModel:
-    def __init__(self, model: object) -> None:
-        self.tensors: dict[str, torch.Tensor] = dict(tensors.named_tensors(model))
-        self.table = tensors.table_of(self.tensors)
-
-    @property
-    def fingerprint(self) -> Hashable:
-        """Only a hint at which version these tensors hold: the checksums decide."""
-        return hash(tuple(tensor.data_ptr() for tensor in self.tensors.values()))
+def layout_key(live: Mapping[str, Any]) -> Hashable:
+    """Equal only for the same tensors in the same memory, so a `Binding` kept under it still describes them."""
+    try:
+        return tuple((name, tensors.memory_of(tensor)) for name, tensor in live.items())
+    except (AttributeError, RuntimeError):
+        tensors.table_of(dict(live))  # says which of them is not a plain tensor
+        raise
 
 
-class _Target(NamedTuple):
-    tensor: torch.Tensor
-    entry: Entry
+class Binding:
+    """How the tensors behind one `layout_key` match a table. It holds their addresses, and keeps none alive."""
+
+    def __init__(self, live: Live, table: Table, version: int) -> None:
+        own = tensors.table_of(live)
+        if misfit := describe_misfit(table, own):
+            raise MismatchError(f"the model does not fit version {version}: {misfit}")
+        self.table = table
+        self._must_be_equal: list[tuple[Entry, Entry]] = []
+        self._on_host: list[tuple[str, Entry]] = []
+        self._on_device: list[tuple[str, Entry]] = []  # and strided tensors, which the kernels cannot write
+        for name in own.tensors:
+            tensors.check_writable(name, live[name])
+            entry, *others = filter(None, map(table.tensor, own.names_of(name)))
+            self._must_be_equal += [(entry, other) for other in others if other != entry]
+            is_on_host = tensors.is_plain(live[name]) and not device.is_on_device(live[name])
+            if entry.size:
+                (self._on_host if is_on_host else self._on_device).append((name, entry))
+        spans = [table.spans[entry] for _, entry in self._on_host]
+        self._indices = np.array([index for span in spans for index in span], np.int64)
+        self._owners = np.repeat(np.arange(len(spans)), list(map(len, spans)))
+        addresses = np.array([live[name].data_ptr() for name, _ in self._on_host], np.int64)[self._owners]
+        segments = [table.segments[index] for index in self._indices]
+        sizes, starts = np.array([(each.size, each.start) for each in segments], np.int64).reshape(-1, 2).T
+        self._rows = np.stack([addresses + starts, sizes, starts], 1)
+
+    def scatter(self, live: Live, lease: Lease, threads: int) -> None:
+        """With the lease's changes, a tensor is written in full only if it then fails its checksum."""
+        for one, other in self._must_be_equal:
+            if lease.checksums[one] != lease.checksums[other]:
+                version = lease.position.version
+                raise MismatchError(f"the model ties {one.name!r} to {other.name!r}, which differ in version {version}")
+        self._scatter_on_host(live, lease, threads)
+        with torch.inference_mode():  # the only mode in which both kinds of tensor can be written
+            for name, entry in self._on_device:
+                _scatter_on_device(live[name], entry, lease)
+
+    def _scatter_on_host(self, live: Live, lease: Lease, threads: int) -> None:
+        assert lease.weights is not None
+        expected = np.array([lease.checksums[entry] for _, entry in self._on_host], np.uint64)
+
+        def write(chosen: Array, steps: list[Array]) -> Array:
+            """Returns which of the chosen segments belong to a tensor that then fails its checksum."""
+            steps, owners = [rows[self._indices[chosen]] for rows in steps], self._owners[chosen]
+            written = {owner for rows in steps for owner in owners[rows[:, bulk.COUNT] > 0].tolist()}
+            tensors.mark_changed(*(live[self._on_host[owner][0]] for owner in written))
+            sums = np.zeros_like(expected)
+            np.add.at(sums, owners, bulk.write_rows(self._rows[chosen], steps, threads, with_checksums=True))
+            failed: Array = chosen[(sums != expected)[owners]]
+            return failed
+
+        stale = np.arange(len(self._rows))
+        if lease.changes is not None:
+            stale = write(stale, [changes.rows(len(self.table.segments)) for changes in lease.changes])
+        if len(stale) and len(failed := write(stale, [bulk.copies_of(lease.weights.rows)])):
+            raise BadCopyError(self._on_host[self._owners[failed[0]]][0])
 
 
-def scatter(model: LiveModel, lease: Lease, changes: list[ChangeSet] | None, threads: int) -> None:
-    """With `changes`, a tensor is written in full only if it then fails its checksum."""
+def copy_of(lease: Lease, threads: int) -> Live:
     assert lease.weights is not None
-    weights = lease.weights
-    targets = list(_match(model, weights.table, lease))
-    plain = []
-    for target in targets:
-        if tensors.is_plain(target.tensor) and not device.is_on_device(target.tensor):
-            plain.append(target)
-        elif target.entry.size:
-            with torch.inference_mode():  # the only mode in which both kinds of tensor can be written
-                _scatter_on_device(target, weights, changes, lease.checksums[target.entry])
-    if changes is not None:
-        sums = _scatter_changes(plain, weights, changes, threads)
-        plain = [target for target, found in zip(plain, sums, strict=True) if found != lease.checksums[target.entry]]
-    for target in plain:
-        tensors.mark_changed(target.tensor)
-
-    def copy(task: tuple[int, int, Array]) -> tuple[int, int]:
-        number, index, live = task
-        live[:] = weights.read(index)
-        return number, checksum(live, weights.table.segments[index].start)
-
-    for target, found in zip(plain, _sums(copy, plain, weights.table, threads), strict=True):
-        _check_copy(target.entry, found, lease.checksums[target.entry])
+    table = lease.weights.table
+    state = {name: tensors.empty_for(entry) for name, entry in table.tensors.items()}
+    Binding(state, table, lease.position.version).scatter(state, lease, threads)
+    return state | {alias: state[name] for alias, name in table.ties.items()}
 
 
-def state_dict_of(weights: MappedWeights) -> dict[str, torch.Tensor]:
-    state = {name: tensors.empty_for(entry) for name, entry in weights.table.tensors.items()}
-    for name, entry in weights.table.tensors.items():
-        tensors.overwrite(state[name], weights.read_whole(entry))
-    return state | {alias: state[name] for alias, name in weights.table.ties.items()}
-
-
-def _match(model: LiveModel, table: Table, lease: Lease) -> Iterator[_Target]:
-    """Each piece of the model's memory once, with the version's tensor that belongs in it."""
-    version = lease.position.version
-    if misfit := describe_misfit(table, model.table):
-        raise MismatchError(f"the model does not fit version {version}: {misfit}")
-    for name in model.table.tensors:
-        first, *others = filter(None, map(table.tensor, model.table.names_of(name)))
-        for other in others:
-            if lease.checksums[other] != lease.checksums[first]:
-                raise MismatchError(
-                    f"the model ties {first.name!r} to {other.name!r}, which differ in version {version}"
-                )
-        tensors.check_writable(name, model.tensors[name])
-        yield _Target(model.tensors[name], first)
-
-
-def _scatter_on_device(target: _Target, weights: MappedWeights, changes: list[ChangeSet] | None, expected: int) -> None:
-    live, table = device.DeviceTensor(target.tensor), weights.table
-    span = table.spans[target.entry]
-    is_touched = any(index in changeset.slots for changeset in changes or [] for index in span)
-    for changeset in changes or []:
+def _scatter_on_device(tensor: torch.Tensor, entry: Entry, lease: Lease) -> None:
+    assert lease.weights is not None
+    live, table, is_touched = device.DeviceTensor(tensor), lease.weights.table, False
+    for changes in lease.changes or []:
         scattered = []
-        for index in filter(changeset.slots.__contains__, span):
-            start, (positions, values) = table.segments[index].start, changeset.read(index)
+        for index in filter(changes.slots.__contains__, table.spans[entry]):
+            start, (positions, values), is_touched = table.segments[index].start, changes.read(index), True
             if positions is None:
                 live.write(start, values)
             else:
                 scattered.append((start, positions, values))
         if scattered:
             live.scatter(scattered)
-    if changes is None or live.checksum() != expected:
-        live.write(0, weights.read_whole(target.entry))
-        _check_copy(target.entry, live.checksum(), expected)
+    if lease.changes is None or live.checksum() != lease.checksums[entry]:
+        live.write(0, lease.weights.read_whole(entry))
+        if live.checksum() != lease.checksums[entry]:
+            raise BadCopyError(entry.name)
     elif not is_touched:
         return
     live.finish()
-    tensors.mark_changed(target.tensor)
-
-
-def _segments(targets: list[_Target], table: Table) -> Iterator[tuple[int, int, Array]]:
-    for number, (tensor, entry) in enumerate(targets):
-        content = tensors.bytes_of(tensor)
-        for index in table.spans[entry]:
-            segment = table.segments[index]
-            yield number, index, content[segment.start : segment.start + segment.size]
-
-
-def _scatter_changes(
-    targets: list[_Target], weights: MappedWeights, changes: list[ChangeSet], threads: int
-) -> list[int]:
-    """Returns each tensor's checksum afterwards."""
-    table = weights.table
-
-    def update(task: tuple[int, int, Array]) -> tuple[int, int]:
-        number, index, live = task
-        touching = [changeset for changeset in changes if index in changeset.slots]
-        if any(changeset.slots[index].is_whole for changeset in touching):
-            live[:] = weights.read(index)
-        else:
-            for changeset in touching:
-                changeset.read(index).write_to(live)
-        return number, checksum(live, table.segments[index].start)
-
-    touched = set[int]().union(*(changeset.slots for changeset in changes))
-    for tensor, entry in targets:
-        if not touched.isdisjoint(table.spans[entry]):
-            tensors.mark_changed(tensor)
-    return _sums(update, targets, table, threads)
-
-
-def _sums(
-    work: Callable[[tuple[int, int, Array]], tuple[int, int]], targets: list[_Target], table: Table, threads: int
-) -> list[int]:
-    sums = [0] * len(targets)
-    for number, value in ordered_map(work, _segments(targets, table), threads):
-        sums[number] = (sums[number] + value) % MODULUS
-    return sums
-
-
-def _check_copy(entry: Entry, found: int, expected: int) -> None:
-    if found != expected:
-        raise BadCopyError(
-            f"{entry.name!r} fails its checksum straight after it was copied: either something is writing to the"
-            " model, or the node's memory is damaged. The node is checking; wait for its version, and apply again"
-        )
+    tensors.mark_changed(tensor)

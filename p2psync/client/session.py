@@ -128,12 +128,12 @@ class Session:
         raise WaitTimeoutError(f"timed out after {timeout:g} s: {explain(status)}")
 
     @contextmanager
-    def lease(self, root: bytes = b"", to_publish: bool = False) -> Iterator[Lease]:
+    def lease(self, purpose: ipc.Purpose = "read", root: bytes = b"") -> Iterator[Lease]:
         """`root` is what the caller holds already, and so where the lease's changes start."""
         self._check_open()
         name, weights = self._mapped or (b"", None)
         with Connection(self.home) as connection:
-            loan, files = connection.call(ipc.Borrow(name, root, to_publish), ipc.Loan)
+            loan, files = connection.call(ipc.Borrow(name, root, purpose), ipc.Loan)
             if loan.table:
                 weights = MappedWeights(Table.from_compressed(loan.table), files.pop(0), writable=False)
                 self._mapped = loan.memory, weights

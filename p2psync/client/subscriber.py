@@ -12,7 +12,7 @@ import msgspec
 
 from p2psync.client.base import Client, check_count
 from p2psync.client.checkpoints import PathLike, locate, needs_torch, open_checkpoint
-from p2psync.client.session import Addresses, Session, make_settings
+from p2psync.client.session import Addresses, Lease, Session, make_settings
 from p2psync.client.typed_input import read_invite
 from p2psync.codec.pool import available_threads
 from p2psync.codec.table import Source, read_side_files
@@ -25,9 +25,10 @@ from p2psync.store.home import Home
 if TYPE_CHECKING:
     import torch
 
+    from p2psync.client.scatter import Binding
     from p2psync.client.tensors import Model
 
-_MODELS_REMEMBERED = 64
+_MODELS_REMEMBERED = 16
 
 
 class Subscriber(Client):
@@ -54,7 +55,7 @@ class Subscriber(Client):
         loss: float = 0.0,
     ) -> None:
         self._threads = available_threads() if threads is None else threads
-        self._roots: dict[Hashable, bytes] = {}
+        self._models: dict[Hashable, tuple[Binding, bytes]] = {}  # the root is a hint: the checksums decide
         self._last_position: Position | None = None
         self._session = join(invite, home, listen, peers, base, loss)
         self._finish = weakref.finalize(self, self._session.close)
@@ -79,26 +80,28 @@ class Subscriber(Client):
         After the first time only changes are written, unless `full` is set. Either way the result is exact, even if
         something else wrote to the model in between.
         """
-        from p2psync.client.scatter import BadCopyError, LiveModel, scatter
+        from p2psync.client.scatter import Binding, layout_key
+        from p2psync.client.tensors import named_tensors
 
-        live = LiveModel(model)
-        fingerprint = live.fingerprint
-        with self._session.lease(b"" if full else self._roots.get(fingerprint, b"")) as lease:
-            try:
-                scatter(live, lease, lease.changes, self._threads)
-            except BadCopyError:
-                self._session.report_damage()
-                raise
-        self._roots = dict([*self._roots.items()][1 - _MODELS_REMEMBERED :]) | {fingerprint: lease.root}
+        live = dict(named_tensors(model))
+        key = layout_key(live)
+        binding, root = self._models.pop(key, (None, b""))
+        with self._lease_for_tensors("apply", b"" if full else root) as lease:
+            assert lease.weights is not None
+            if binding is None or binding.table is not lease.weights.table:
+                binding = Binding(live, lease.weights.table, lease.position.version)
+            binding.scatter(live, lease, self._threads)
+        self._models[key] = binding, lease.root
+        for forgotten in list(self._models)[:-_MODELS_REMEMBERED]:
+            self._models.pop(forgotten, None)
         return lease.position.version
 
     def state_dict(self) -> dict[str, "torch.Tensor"]:
         """A copy of the node's version, on the CPU. Tied names share a tensor."""
-        from p2psync.client.scatter import state_dict_of
+        from p2psync.client.scatter import copy_of
 
-        with self._session.lease() as lease:
-            assert lease.weights is not None
-            return state_dict_of(lease.weights)
+        with self._lease_for_tensors("read", b"") as lease:
+            return copy_of(lease, self._threads)
 
     def files(self) -> dict[str, bytes]:
         """The side files of the node's version, such as its config and tokenizer."""
@@ -117,6 +120,17 @@ class Subscriber(Client):
         with suppress(NodeError):
             self._last_position = self.position
         self._finish()
+
+    @contextmanager
+    def _lease_for_tensors(self, purpose: ipc.Purpose, root: bytes) -> Iterator[Lease]:
+        from p2psync.client.scatter import BadCopyError
+
+        try:
+            with self._session.lease(purpose, root) as lease:
+                yield lease
+        except BadCopyError:
+            self._session.report_damage()
+            raise
 
 
 def join(

@@ -78,15 +78,17 @@ def empty_for(entry: Entry) -> torch.Tensor:
     return torch.empty(shape, dtype=_TORCH_DTYPES[entry.dtype], device="cpu")
 
 
-def identity_of(tensor: torch.Tensor) -> Hashable:
-    """Equal for tied tensors, as long as both are alive."""
-    if not tensor.numel():
-        return object()
+def memory_of(tensor: torch.Tensor) -> Hashable:
     flags = tensor.is_conj(), tensor.is_neg()
     return tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride(), flags
 
 
-def table_of(tensors: dict[str, Any]) -> Table:
+def identity_of(tensor: torch.Tensor) -> Hashable:
+    """Equal for tied tensors, as long as both are alive."""
+    return memory_of(tensor) if tensor.numel() else object()
+
+
+def table_of(tensors: dict[str, Any], likely: Table | None = None) -> Table:
     entries, ties, first_names = [], {}, dict[Hashable, str]()
     for name, tensor in tensors.items():
         entry = entry_for(name, tensor)
@@ -94,7 +96,7 @@ def table_of(tensors: dict[str, Any]) -> Table:
             entries.append(entry)
         else:
             ties[name] = first
-    return Table(entries, ties)
+    return Table.reusing(likely, entries, ties)
 
 
 def as_integers(tensor: torch.Tensor) -> torch.Tensor:
@@ -132,23 +134,35 @@ def overwrite(tensor: torch.Tensor, content: Array) -> None:
     mark_changed(tensor)
 
 
-def mark_changed(tensor: torch.Tensor) -> None:
+def mark_changed(*changed: torch.Tensor) -> None:
     """torch cannot see writes through numpy. Autograd, and whatever caches by `_version`, must know of them."""
-    if not tensor.is_inference():
-        torch.autograd.graph.increment_version(tensor)
+    torch.autograd.graph.increment_version([tensor for tensor in changed if not tensor.is_inference()])
 
 
 class TensorSource:
     """A mapping of tensors, read by segment."""
 
-    def __init__(self, tensors: Mapping[str, torch.Tensor], files: Mapping[Entry, bytes] | None = None) -> None:
-        tensors = dict(tensors)  # a lazy mapping would free each tensor, and the next could pass for its tie
-        self.table = table_of(tensors)
-        self._bytes = {entry: bytes_of(tensors[name]) for name, entry in self.table.tensors.items()}
+    def __init__(
+        self,
+        tensors: Mapping[str, torch.Tensor],
+        files: Mapping[Entry, bytes] | None = None,
+        likely_table: Table | None = None,
+    ) -> None:
+        self._tensors = dict(tensors)  # a lazy mapping would free each tensor, and the next could pass for its tie
+        self.table = table_of(self._tensors, likely_table)
+        # Copies are made now, on the caller's thread and CUDA stream. Mere views can wait for the pool.
+        copied = (entry for name, entry in self.table.tensors.items() if not is_plain(self._tensors[name]))
+        self._bytes = {entry: bytes_of(self._tensors[entry.name]) for entry in copied}
         if files:
             self.table = Table([*self.table.entries, *files], self.table.ties)
             self._bytes |= {entry: np.frombuffer(content, np.uint8) for entry, content in files.items()}
 
+    def whole(self, entry: Entry) -> Array:
+        content = self._bytes.get(entry)
+        if content is None:
+            content = self._bytes[entry] = bytes_of(self._tensors[entry.name])
+        return content
+
     def read(self, index: int) -> Array:
-        entry, start, size, *_ = self.table.segments[index]
-        return self._bytes[entry][start : start + size]
+        entry, start, size, _, _ = self.table.segments[index]
+        return self.whole(entry)[start : start + size]

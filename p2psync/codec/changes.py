@@ -8,6 +8,7 @@ from p2psync.codec.dtypes import Array, Layout, frozen
 from p2psync.codec.jit import kernel, unsigned
 from p2psync.codec.scratch import scratch
 from p2psync.codec.simd import WORD, count_ones, differing_lanes, trailing_zeros
+from p2psync.codec.table import SEGMENT_BYTES
 from p2psync.errors import FormatError
 
 
@@ -24,7 +25,7 @@ class Change(NamedTuple):
     def write_to(self, segment: Array) -> None:
         if self.positions is None:
             segment[:] = self.values
-        elif not _scatter(segment.view(self.values.dtype), frozen(self.positions), frozen(self.values)):
+        elif not scatter_lanes(segment.view(self.values.dtype), frozen(self.positions), frozen(self.values)):
             raise FormatError("a change lies outside its segment")
 
     def applied_to(self, old: Array | None) -> Array:
@@ -40,14 +41,18 @@ class Change(NamedTuple):
 
 def find_change(old: Array, new: Array, layout: Layout) -> Change:
     """The lanes that differ, in ascending order."""
-    if old.shape != new.shape:
-        raise ValueError("segments of different lengths cannot be compared")
-    old, new = frozen(layout.lanes(old)), frozen(layout.lanes(new))
-    return Change(*_find(old, new, scratch("found", 4 * (len(new) + WORD)).view(np.uint32)))
+    old, new = layout.read(old), layout.read(new)
+    return Change(*find_lanes(old, new, room_to_find()))
+
+
+def room_to_find() -> Array:
+    return scratch("found", SEGMENT_BYTES + WORD, np.uint32)
 
 
 @kernel
-def _find(old: Array, new: Array, found: Array) -> tuple[Array, Array]:
+def find_lanes(old: Array, new: Array, found: Array) -> tuple[Array, Array]:
+    if len(old) != len(new) or len(old) > len(found) - WORD:
+        raise ValueError("only two segments of one length can be compared")
     count = 0
     whole = len(old) - len(old) % WORD
     for at in range(0, whole, WORD):
@@ -70,7 +75,7 @@ def _find(old: Array, new: Array, found: Array) -> tuple[Array, Array]:
 
 
 @kernel
-def _scatter(lanes: Array, positions: Array, values: Array) -> bool:
+def scatter_lanes(lanes: Array, positions: Array, values: Array) -> bool:
     if len(positions) != len(values):
         return False
     for index in range(len(positions)):

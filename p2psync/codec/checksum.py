@@ -22,9 +22,7 @@ WORD_KEYS = frozen(np.frombuffer(blake3(b"p2psync checksum").digest(4 * BLOCK_WO
 
 def checksum(data: Array, start: int) -> int:
     """The sum for bytes that lie at `start` in their tensor, a multiple of 4 KiB."""
-    if len(data) % 4:
-        data = np.pad(data, (0, -len(data) % 4))
-    return int(_sum(frozen(data.view(np.uint32)), start // (4 * BLOCK_WORDS), WORD_KEYS)) % MODULUS
+    return int(sum_bytes(frozen(data), start, WORD_KEYS)) % MODULUS
 
 
 def block_key(block: Any) -> Any:
@@ -38,11 +36,16 @@ _block_key = helper(block_key)
 
 
 @kernel
-def _sum(words: Array, first_block: int, keys: Array) -> int:
-    total = 0
-    for start in range(0, len(words), BLOCK_WORDS):
-        block, partial = words[start : start + BLOCK_WORDS], unsigned(0)
+def sum_bytes(data: Array, start: int, keys: Array) -> int:
+    whole_words, first_block, total = len(data) // 4, start // (4 * BLOCK_WORDS), 0
+    words = data[: 4 * whole_words].view(np.uint32)
+    for at in range(0, whole_words, BLOCK_WORDS):
+        block, partial = words[at : at + BLOCK_WORDS], unsigned(0)
         for index in range(len(block)):
             partial += unsigned(block[index]) * unsigned(keys[index])
-        total += wide(partial) * _block_key(first_block + start // BLOCK_WORDS)
-    return total
+        total += wide(partial) * _block_key(first_block + at // BLOCK_WORDS)
+    last_word = 0
+    for at in range(4 * whole_words, len(data)):
+        last_word |= wide(data[at]) << 8 * (at % 4)
+    last_key: int = wide(keys[whole_words % BLOCK_WORDS]) * _block_key(first_block + whole_words // BLOCK_WORDS)
+    return total + last_word * last_key

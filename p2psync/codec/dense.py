@@ -9,19 +9,20 @@ import struct
 import numpy as np
 
 from p2psync.codec.compression import compress_plane, decompress
-from p2psync.codec.dtypes import LANE_TYPES, Array, Layout, as_bytes, frozen
-from p2psync.codec.jit import kernel, wide
+from p2psync.codec.dtypes import LANE_TYPES, Array, Layout, as_bytes
+from p2psync.codec.jit import brief_kernel, kernel, wide
 from p2psync.codec.scratch import scratch
 from p2psync.errors import FormatError
 
 _LENGTH = struct.Struct("<I")
+_REPEAT_REACH = 1 << 14
 
 
 def encode(segment: Array, layout: Layout) -> bytes:
     planes = segment.reshape(1, -1)
     if layout.width > 1:
         planes = scratch("planes", len(segment)).reshape(layout.width, -1)
-        _split(frozen(layout.lanes(segment)), planes)
+        _split(layout.read(segment), planes)
     pieces = [bytes([layout.width])]
     for plane in planes:
         packed = compress_plane(plane.data)
@@ -52,17 +53,28 @@ def decode(payload: bytes | memoryview, size: int) -> Array:
 
 def is_repetitive(segment: Array, layout: Layout) -> bool:
     """Whether a sample suggests that the segment would shrink far more than trained weights do."""
-    return _is_repetitive(frozen(layout.lanes(segment)))
+    return _is_repetitive(layout.read(segment))
 
 
-@kernel
+@brief_kernel
 def _is_repetitive(lanes: Array) -> bool:
     sample = lanes[:: len(lanes) // 32 | 1].copy()
     equal_pairs = 0
     for first in range(len(sample)):
         for second in range(first):
             equal_pairs += sample[first] == sample[second]
-    return 16 * equal_pairs >= len(sample) * (len(sample) - 1)
+    if 16 * equal_pairs >= len(sample) * (len(sample) - 1):
+        return True
+    # Or rows repeat: the first few lanes come again, within the reach of the compressor's short memory.
+    recurs = False
+    for at in range(min(len(lanes), _REPEAT_REACH) - 4):
+        recurs |= (
+            (lanes[at + 1] == lanes[0])
+            & (lanes[at + 2] == lanes[1])
+            & (lanes[at + 3] == lanes[2])
+            & (lanes[at + 4] == lanes[3])
+        )
+    return recurs
 
 
 @kernel

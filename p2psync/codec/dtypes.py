@@ -18,6 +18,12 @@ class Layout(NamedTuple):
     def lanes(self, data: Array) -> Array:
         return data.view(LANE_TYPES[self.width])
 
+    def read(self, data: Array) -> Array:
+        """The lanes, `frozen`."""
+        lanes = data.view(LANE_TYPES[self.width])
+        lanes.setflags(write=False)
+        return lanes
+
 
 LANE_TYPES: dict[int, np.dtype[Any]] = {1: np.dtype(np.uint8), 2: np.dtype(np.uint16), 4: np.dtype(np.uint32)}
 
@@ -53,5 +59,5 @@ def as_bytes(buffer: bytes | bytearray | memoryview) -> Array:
 def frozen(array: Array) -> Array:
     """A read-only view. numba compiles a kernel for each mix of read-only arguments, so all inputs are frozen."""
     view = array.view()
-    view.flags.writeable = False
+    view.setflags(write=False)
     return view

@@ -6,8 +6,7 @@ from enum import IntEnum
 from typing import BinaryIO, NamedTuple
 
 from p2psync.codec import dense, sparse
-from p2psync.codec.changes import Change, find_change
-from p2psync.codec.choice import CodecName
+from p2psync.codec.changes import Change
 from p2psync.codec.dtypes import Array
 from p2psync.codec.manifest import hash_segment
 from p2psync.codec.table import MAX_PAYLOAD_BYTES, MAX_TABLE_BYTES, Segment, Table
@@ -32,16 +31,12 @@ class Frame(NamedTuple):
         return HEADER.pack(self.segment, self.codec, len(self.payload), self.digest) + self.payload
 
 
-def make_frame(
-    index: int, segment: Segment, old: Array | None, new: Array, change: Change, codec: CodecName = "small"
-) -> Frame:
-    """The smaller of a sparse and a dense frame. `change` leads from `old` to `new`."""
+def make_frame(index: int, segment: Segment, new: Array, sparse_payload: bytes | None) -> Frame:
+    """The smaller of a sparse and a dense frame."""
     digest, layout = hash_segment(new), segment.layout
-    if old is None:
+    if sparse_payload is None:
         return Frame(index, Codec.DENSE, digest, dense.encode(new, layout))
-    positions, values = change if change.positions is not None else find_change(old, new, layout)
-    assert positions is not None
-    frame = Frame(index, Codec.SPARSE, digest, sparse.encode(old, positions, values, layout, codec == "fast"))
+    frame = Frame(index, Codec.SPARSE, digest, sparse_payload)
     # Trained weights never shrink to an eighth, so the usual frame is not worth compressing to compare.
     if 8 * len(frame.payload) > segment.size or dense.is_repetitive(new, layout):
         whole = dense.encode(new, layout)
@@ -51,14 +46,14 @@ def make_frame(
 
 
 def open_frame(frame: Frame, segment: Segment, old: Array | None) -> tuple[Change, Array]:
-    """The frame's change and the new segment, which matches the frame's hash. See `Change.applied_to` for its life."""
+    """The frame's change and the new segment, which matches the frame's hash. The next call may overwrite it."""
     if frame.codec is Codec.DENSE:
-        change = Change(None, dense.decode(frame.payload, segment.size))
+        new = dense.decode(frame.payload, segment.size)
+        change = Change(None, new)
     elif old is None:
         raise MismatchError("a sparse frame has no old segment to start from")
     else:
-        change = sparse.decode(old, frame.payload, segment.layout)
-    new = change.applied_to(old)
+        change, new = sparse.decode(old, frame.payload, segment.layout)
     if hash_segment(new) != frame.digest:
         raise MismatchError("a segment does not match its hash")
     return change, new

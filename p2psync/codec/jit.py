@@ -14,12 +14,17 @@ wide = cast(Callable[[Any], int], np.int64)
 unsigned = cast(Callable[[Any], int], np.uint64)
 
 
-def kernel(function: F) -> F:
+def kernel(function: F, nogil: bool = True) -> F:
     """Compile on first use, release the GIL, and keep the machine code on disk."""
     try:
-        return cast(F, numba.njit(nogil=True, cache=True, error_model="numpy")(function))
+        return cast(F, numba.njit(nogil=nogil, cache=True, error_model="numpy")(function))
     except RuntimeError:  # neither the install nor the user's cache folder can be written
-        return cast(F, numba.njit(nogil=True, error_model="numpy")(function))
+        return cast(F, numba.njit(nogil=nogil, error_model="numpy")(function))
+
+
+def brief_kernel(function: F) -> F:
+    """For a microsecond of work, which is less than it can take to get the GIL back."""
+    return kernel(function, nogil=False)
 
 
 def helper(function: F) -> F:

@@ -6,7 +6,8 @@ from typing import BinaryIO
 
 from blake3 import blake3
 
-from p2psync.codec.changes import Change, find_change
+from p2psync.codec import sparse
+from p2psync.codec.changes import Change
 from p2psync.codec.choice import CodecName
 from p2psync.codec.dtypes import Array
 from p2psync.codec.frames import Frame, encode_table, make_frame, open_frame, read_frames, read_table
@@ -34,10 +35,12 @@ def write_patch(
     def compare(index: int) -> tuple[bytes, bytes]:
         segment, after = table.segments[index], new.read(index)
         before = read_counterpart(old, segment)
-        change = Change(None, after) if before is None else find_change(before, after, segment.layout)
-        if not len(change.values):
-            return hash_segment(after), b""
-        frame = make_frame(index, segment, before, after, change, codec)
+        payload = None
+        if before is not None:
+            payload, changed = sparse.encode_difference(before, after, segment.layout, codec == "fast")
+            if not changed:
+                return hash_segment(after), b""
+        frame = make_frame(index, segment, after, payload)
         return frame.digest, frame.encode()
 
     has_same_table = old.table.digest == table.digest

@@ -3,7 +3,7 @@
 import os
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor, wait
+from concurrent.futures import ThreadPoolExecutor, wait
 from functools import cache
 from itertools import islice
 from typing import TypeVar
@@ -13,7 +13,7 @@ from p2psync.errors import UsageError
 T = TypeVar("T")
 R = TypeVar("R")
 
-_BATCH = 4  # items in a task: handing over each alone costs a tenth of the work on it
+_ITEMS_PER_THREAD, _MAX_ITEMS = 32, 128  # in a window; a result may be as large as a segment
 
 
 def available_threads() -> int:
@@ -23,30 +23,45 @@ def available_threads() -> int:
 
 
 def ordered_map(work: Callable[[T], R], items: Iterable[T], threads: int) -> Iterator[R]:
-    """Like `map`, a few items ahead. When it ends or fails, no work is still running."""
+    """Like `map`, a window of items at a time. Whenever it yields or fails, no work is running."""
     if not isinstance(threads, int) or threads < 1:
         raise UsageError(f"threads must be a whole number from 1 up, not {threads!r}")
     if threads == 1:
         yield from map(work, items)
         return
-    source, running = iter(items), deque[Future[list[R]]]()
-    try:
-        while batch := list(islice(source, _BATCH)):
-            running.append(_executor(threads).submit(_run_batch, work, batch))
-            if len(running) > 2 * threads:
-                yield from running.popleft().result()
-        while running:
-            yield from running.popleft().result()
-    finally:
-        wait([task for task in running if not task.cancel()])
+    source = iter(items)
+    while window := list(islice(source, min(_ITEMS_PER_THREAD * threads, _MAX_ITEMS))):
+        yield from _map_window(work, window, threads)
 
 
 def for_each(work: Callable[[T], object], items: Iterable[T], threads: int) -> None:
     deque(ordered_map(work, items, threads), maxlen=0)
 
 
-def _run_batch(work: Callable[[T], R], batch: list[T]) -> list[R]:
-    return [work(item) for item in batch]
+def _map_window(work: Callable[[T], R], window: list[T], threads: int) -> list[R]:
+    """The caller works too. Were it only to collect results, each would cost the workers a fight over the GIL."""
+    waiting, results = deque(enumerate(window)), dict[int, R]()
+
+    def take_items() -> None:
+        try:
+            while True:
+                try:
+                    number, item = waiting.popleft()
+                except IndexError:
+                    return
+                results[number] = work(item)
+        finally:
+            waiting.clear()  # after a fault, the others stop too
+
+    helpers = [_executor(threads - 1).submit(take_items) for _ in range(min(threads, len(window)) - 1)]
+    try:
+        take_items()
+    finally:
+        started = [helper for helper in helpers if not helper.cancel()]
+        wait(started)
+    for helper in started:
+        helper.result()
+    return [results[number] for number in range(len(window))]
 
 
 @cache

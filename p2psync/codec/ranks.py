@@ -10,7 +10,7 @@ import numpy as np
 
 from p2psync.codec.dtypes import Array
 from p2psync.codec.jit import helper, kernel, unsigned, wide
-from p2psync.codec.simd import LEVELS, WORD, count_ones, lanes_at_level, tally_levels
+from p2psync.codec.simd import LEVELS, WORD, copy_lanes, count_ones, lanes_at_level, nth_one, tally_levels
 
 Scale = tuple[int, int, int]  # exponent shift, exponent mask, base
 
@@ -21,11 +21,6 @@ FLAT_BASE = 255  # puts every lane at level 0, where a rank is a position and no
 
 _TILE_WORDS = 256  # a tile's levels and tallies take 32 KiB, about one first-level cache
 _TILE = _TILE_WORDS * WORD
-
-# For a byte and n, the place of its n-th one.
-_NTH_ONE = np.array(
-    [([bit for bit in range(8) if byte >> bit & 1] + [0] * 8)[:8] for byte in range(256)], np.uint8
-).ravel()
 
 
 @kernel
@@ -122,58 +117,70 @@ def to_ranks(old: Array, positions: Array, values: Array, scale: Scale, starts: 
             index += 1
 
 
-@helper
-def _nth_one(flags: int, n: int) -> int:
-    """The place of a word's n-th one, without a branch."""
-    place = 0
-    for width in (32, 16, 8):
-        ones = count_ones(flags >> place & ((1 << width) - 1))
-        passed = (ones - n - 1) >> 63
-        place, n = place + (width & passed), n - (ones & passed)
-    return place + wide(_NTH_ONE[unsigned((flags >> place & 255) << 3 | n)])
+@kernel
+def _locate(levels: Array, tallies: Array, cells: Array, ranks: Array, offsets: Array) -> None:
+    """Find the lanes of a tile that have these ranks. Each cell starts as a level, and ends as its place in `tallies`.
 
-
-@helper
-def _word_of(tallies: Array, level: int, rank: int) -> int:
-    at = level
-    for halving in range(8):
-        stride = (_TILE_WORDS * LEVELS // 2) >> halving
-        at += stride & ((wide(tallies[unsigned(at + stride)]) - rank - 1) >> 63)
-    return at >> 4
+    All the binary searches take each step together. One search at a time would leave the CPU waiting on its loads.
+    """
+    for halving in range(0, 8, 2):
+        stride = (_TILE_WORDS * LEVELS // 4) >> halving
+        for index in range(len(ranks)):
+            cell, rank = wide(cells[index]), ranks[index]
+            passed = 0
+            for quarter in (1, 2, 3):
+                passed += tallies[unsigned(cell + quarter * stride)] <= rank
+            cells[index] = cell + passed * stride
+    for index in range(len(ranks)):
+        cell = wide(cells[index])
+        word, within = cell >> 4, ranks[index] - tallies[unsigned(cell)]
+        offsets[index] = word * WORD + nth_one(lanes_at_level(levels, word, cell & 15), within)
 
 
 @kernel
-def from_ranks(old: Array, scale: Scale, starts: Array, rows: Array, positions: Array, values: Array) -> bool:
-    """Undo `to_ranks`, in tile order. False if a rank names no lane of `old`."""
+def from_ranks(
+    old: Array, scale: Scale, starts: Array, rows: Array, positions: Array, values: Array, new: Array
+) -> bool:
+    """Undo `to_ranks`, in tile order, and fill `new` with the result. False if a rank names no lane of `old`."""
     if scale[2] == FLAT_BASE:
+        copy_lanes(new, old, 0, len(old))
         position = -1
         for index in range(len(positions)):
             position += wide(rows[GAP, index]) + 1
             if position >= len(old):
                 return False
             positions[index], values[index] = position, _take_step(old, position, rows, index)
+            new[unsigned(position)] = values[index]
         return wide(starts[1]) == len(positions)
     slots, next_ranks = starts[:LEVELS].copy(), np.zeros(LEVELS, np.int64)
     levels, tallies = _tile_scratch()
+    most = min(len(positions), _TILE)
+    cells, ranks, sources = np.empty(most, np.uint32), np.empty(most, np.int32), np.empty(most, np.uint32)
     found = 0
     for start in range(0, len(old), _TILE):
         if found == len(positions):
+            copy_lanes(new, old, start, len(old) - start)
             break
         _survey(old, start, scale, levels, tallies)
+        copy_lanes(new, old, start, min(len(old) - start, _TILE))
+        count = 0
         for level in range(LEVELS):
             slot, stop, next_rank = slots[level], starts[level + 1], next_ranks[level]
             ranks_so_far = tallies[_TILE_WORDS * LEVELS + level]
             while slot < stop:
-                at = unsigned(slot)
-                rank = next_rank + rows[GAP, at]
+                rank = next_rank + rows[GAP, unsigned(slot)]
                 if rank >= ranks_so_far:
                     break
-                word = _word_of(tallies, level, rank)
-                within = rank - tallies[unsigned(word * LEVELS + level)]
-                position = start + word * WORD + _nth_one(lanes_at_level(levels, word, level), within)
-                if position >= len(old):
-                    return False
-                positions[unsigned(found)], values[unsigned(found)] = position, _take_step(old, position, rows, at)
-                slot, next_rank, found = slot + 1, rank + 1, found + 1
+                cells[unsigned(count)], ranks[unsigned(count)], sources[unsigned(count)] = level, rank, slot
+                slot, next_rank, count = slot + 1, rank + 1, count + 1
             slots[level], next_ranks[level] = slot, next_rank
+        tile_positions, tile_values = positions[found : found + count], values[found : found + count]
+        _locate(levels, tallies, cells, ranks[:count], tile_positions)
+        for index in range(count):
+            position = start + wide(tile_positions[index])
+            if position >= len(old):
+                return False
+            tile_positions[index], tile_values[index] = position, _take_step(old, position, rows, sources[index])
+            new[unsigned(position)] = tile_values[index]
+        found += count
     return found == len(positions)

@@ -3,16 +3,17 @@
 import threading
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from p2psync.codec.dtypes import Array
 
 _local = threading.local()
 
 
-def scratch(purpose: str, size: int) -> Array:
-    """`size` bytes, good until this thread asks for the same purpose again."""
+def scratch(purpose: str, size: int, dtype: DTypeLike = np.uint8) -> Array:
+    """`size` items, good until this thread asks for the same purpose again."""
     buffer: Array | None = getattr(_local, purpose, None)
     if buffer is None or len(buffer) < size:
-        buffer = np.empty(size, np.uint8)
+        buffer = np.empty(size, dtype)
         setattr(_local, purpose, buffer)
     return buffer[:size]

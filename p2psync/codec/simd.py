@@ -6,15 +6,19 @@ With NUMBA_BOUNDSCHECK=1 every access here is checked, like numba's own.
 from typing import Any
 
 from llvmlite import ir
-from numba import types
+from numba import carray, types
 from numba.core import cgutils
 
-from p2psync.codec.jit import intrinsic
+from p2psync.codec.jit import helper, intrinsic
 
 WORD = 64  # lanes whose flags fit one machine word
 LEVELS = 16
 
 _I8, _I32, _I64 = ir.IntType(8), ir.IntType(32), ir.IntType(64)
+
+_CACHE_LINE = 64
+_READ_AHEAD = 4096
+_READ_DATA_AND_KEEP = _I32(0), _I32(3), _I32(1)
 
 
 class _Call:
@@ -40,6 +44,15 @@ class _Call:
 
     def store(self, argument: int, index: Any, vector: Any) -> None:
         self.builder.store(vector, self.pointer(argument, index, vector.type.count), align=1)
+
+    def prefetch(self, argument: int, index: Any, count: int) -> None:
+        """Ask for the bytes some way past these items. A prefetch never faults, so it may point past the array."""
+        array = self.context.make_array(self.types[argument])(self.context, self.builder, self.arguments[argument])
+        start = self.builder.bitcast(self.builder.gep(array.data, [index]), _I8.as_pointer())
+        signature = ir.FunctionType(ir.VoidType(), [start.type, _I32, _I32, _I32])
+        function = cgutils.get_or_insert_function(self.builder.module, signature, "llvm.prefetch.p0")
+        for line in range(0, count * self.lane_type(argument).width // 8, _CACHE_LINE):
+            self.builder.call(function, [self.builder.gep(start, [_I64(_READ_AHEAD + line)]), *_READ_DATA_AND_KEEP])
 
     def splat(self, value: Any, lane: Any, count: int) -> Any:
         empty = ir.VectorType(lane, count)(ir.Undefined)
@@ -83,6 +96,31 @@ def bit_length(_: Any, number: Any) -> Any:
 
 
 @intrinsic
+def nth_one(_: Any, word: Any, n: Any) -> Any:
+    """The place of a word's n-th one, counted from 0, without a branch."""
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        word, n = arguments
+        _, cpu, features = context.codegen().magic_tuple()
+        if "+bmi2" in features and cpu not in ("bdver4", "znver1", "znver2"):  # on those, pdep is slow microcode
+            pdep = cgutils.get_or_insert_function(
+                builder.module, ir.FunctionType(_I64, [_I64] * 2), "llvm.x86.bmi.pdep.64"
+            )
+            return builder.cttz(builder.call(pdep, [builder.shl(_I64(1), n), word]), cgutils.false_bit)
+        place = _I64(0)
+        for width in (32, 16, 8, 4, 2, 1):
+            ones = builder.ctpop(builder.and_(builder.lshr(word, place), _I64((1 << width) - 1)))
+            is_past = builder.sext(builder.icmp_signed("<=", ones, n), _I64)
+            place, n = (
+                builder.add(place, builder.and_(is_past, _I64(width))),
+                builder.sub(n, builder.and_(is_past, ones)),
+            )
+        return place
+
+    return types.int64(types.int64, types.int64), emit
+
+
+@intrinsic
 def load_word(_: Any, data: Any, at: Any) -> Any:
     """Eight bytes from any offset."""
 
@@ -100,6 +138,35 @@ def store_word(_: Any, data: Any, at: Any, word: Any) -> Any:
         call.store(0, call.arguments[1], call.builder.bitcast(call.arguments[2], ir.VectorType(_I8, 8)))
 
     return types.void(data, types.int64, types.int64), emit
+
+
+@intrinsic
+def copy_lanes(_: Any, target: Any, source: Any, at: Any, count: Any) -> Any:
+    """memmove between the same places of two arrays. numba's slice assignment is a scalar loop."""
+
+    def emit(*site: Any) -> Any:
+        call = _Call(*site)
+        builder, (_, _, at, count) = call.builder, call.arguments
+        with builder.if_then(builder.icmp_signed(">", count, _I64(0))):
+            for argument in (0, 1):
+                call.pointer(argument, builder.sub(builder.add(at, count), _I64(1)), 1)  # for its bounds check
+            size = call.lane_type(0).width // 8
+            cgutils.raw_memmove(builder, call.pointer(0, at, 1), call.pointer(1, at, 1), count, size)
+
+    return types.void(target, source, types.int64, types.int64), emit
+
+
+@intrinsic
+def _pointer_to(_: Any, address: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return builder.inttoptr(arguments[0], cgutils.voidptr_t)
+
+    return types.voidptr(types.int64), emit
+
+
+@helper
+def array_at(address: int, count: int, dtype: Any) -> Any:
+    return carray(_pointer_to(address), count, dtype)
 
 
 @intrinsic
@@ -145,7 +212,9 @@ def tally_levels(_: Any, lanes: Any, at: Any, scale: Any, levels: Any, tallies: 
         running = cgutils.alloca_once_value(builder, call.load(4, builder.mul(first, _I64(LEVELS)), LEVELS))
         with cgutils.for_range(builder, words) as loop:
             word = builder.add(first, loop.index)
-            found = call.load(0, builder.add(at, builder.mul(loop.index, _I64(WORD))), WORD)
+            start = builder.add(at, builder.mul(loop.index, _I64(WORD)))
+            call.prefetch(0, start, WORD)  # the next tile then loads while this one's changes are worked on
+            found = call.load(0, start, WORD)
             exponents = builder.and_(builder.trunc(builder.lshr(found, shifts), small), masks)
             found_levels = call.llvm("umin", call.llvm("usub.sat", exponents, bases), small([LEVELS - 1] * WORD))
             call.store(3, builder.mul(word, _I64(WORD)), found_levels)

@@ -114,6 +114,12 @@ class Table:
         return zstandard.compress(self.encoded)
 
     @classmethod
+    def reusing(cls, known: "Table | None", entries: list[Entry], ties: dict[str, str]) -> "Table":
+        """`known` itself if it is the table of these entries, which saves laying them out and encoding them again."""
+        is_same = known is not None and len(entries) == len(known.spans) and known.spans.keys() == set(entries)
+        return known if known is not None and is_same and known.ties == ties else cls(entries, ties)
+
+    @classmethod
     def from_compressed(cls, data: bytes | memoryview) -> "Table":
         encoded = unpack(decompress(data, 1, MAX_TABLE_BYTES, "the tensor table"), _Encoded, "the tensor table")
         return cls(encoded.entries, dict(encoded.ties))
@@ -160,6 +166,8 @@ class Table:
 
 def describe_misfit(expected: Table, found: Table) -> str | None:
     """The first difference in names, dtypes or shapes. A tensor with several names need only be found under one."""
+    if found is expected:
+        return None
     unknown = [name for name in found.names() if expected.tensor(name) is None]
     strangers = [name for name in unknown if not any(map(expected.tensor, found.names_of(name)))]
     absent = [name for name in expected.tensors if not any(map(found.tensor, expected.names_of(name)))]

@@ -4,8 +4,9 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from p2psync.codec import dense
-from p2psync.codec.changes import find_change
+from p2psync.codec import dense, sparse
+from p2psync.codec.bulk import write_changes
+from p2psync.codec.changes import Change, find_change
 from p2psync.codec.checksum import checksum
 from p2psync.codec.frames import make_frame, open_frame
 from p2psync.codec.table import Entry, Table
@@ -20,4 +21,6 @@ def warm_up(dtypes: Iterable[str] = ("BF16", "U8")) -> None:
         new[0] ^= 1
         dense.decode(dense.encode(new, segment.layout), segment.size)
         checksum(new, 0)
-        open_frame(make_frame(0, segment, old, new, find_change(old, new, segment.layout)), segment, old)
+        write_changes([(new.copy(), Change(None, old))], threads=1)
+        find_change(old, new, segment.layout).applied_to(old)
+        open_frame(make_frame(0, segment, new, sparse.encode_difference(old, new, segment.layout)[0]), segment, old)

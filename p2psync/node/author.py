@@ -40,7 +40,8 @@ class Author:
         """With the worker's turn held. Errors before `accepted` are raised; later ones end up in `failure`."""
         replica = self._worker.replica
         parent, base = replica.current or (None, None)
-        draft = Draft(base, table, replica.home.scratch, changes)
+        # The client will write over its file, so changes that others on this host may ask for are copied.
+        draft = Draft(base, table, replica.home.scratch, None if replica.has_readers else changes)
         last = max(self.reserved, replica.floor, self._swarm.history.head_position)
         position = last._replace(version=last.version + 1)
         await in_thread(lambda: replica.home.save_position("reserved", position))

@@ -67,7 +67,7 @@ class ControlServer:
             elif isinstance(request, ipc.Suspect):
                 self._worker.replica.is_suspect = True
                 await client.reply(None)
-            elif request.to_publish:
+            elif request.purpose == "publish":
                 await self._publish(client, request)
             else:
                 await self._lend(client, request)
@@ -80,6 +80,7 @@ class ControlServer:
         async with self._worker.leases.shared():
             if self._worker.replica.current is None:
                 raise NotReadyError("the node holds no version yet: wait() for one first")
+            self._worker.replica.has_readers |= request.purpose == "apply"
             await client.reply(*self._loan(request))
             await client.wait_closed()
 

@@ -24,6 +24,8 @@ MAX_DESCRIPTORS = 32
 
 _MAX_SOCKET_PATH = 100  # macOS allows 104 bytes, Linux 108
 
+Purpose: TypeAlias = Literal["read", "apply", "publish"]
+
 
 class GetStatus(Packed, frozen=True, tag=True):
     """Answered at once, or if the status still has this serial, when it changes or after a short wait."""
@@ -36,7 +38,7 @@ class Borrow(Packed, frozen=True, tag=True):
 
     memory: bytes  # the name of the memory that the client has mapped
     root: bytes  # what its model holds
-    to_publish: bool  # then a `Submit` may follow, and there need be no version yet
+    purpose: Purpose  # to publish, there need be no version yet, and a `Submit` may follow
 
 
 class Submit(Packed, frozen=True, tag=True):

@@ -2,6 +2,7 @@
 
 import logging
 import signal
+import sys
 import threading
 from collections.abc import Callable
 from functools import partial
@@ -28,6 +29,8 @@ _REMEMBER_SECONDS = 2.0
 
 def run_node(settings: Settings, premises: Premises, on_ready: Callable[[], None], on_stop: Callable[[], None]) -> None:
     """`on_stop` must end the process."""
+    # A thread that compiles kernels holds the GIL, and each socket call would wait the default 5 ms to get it back.
+    sys.setswitchinterval(0.0005)
     base = None if settings.base is None else Checkpoint(Path(settings.base))
     replica = Replica(premises.home, premises.invite.root_key, available_threads(), base)
     threading.Thread(target=warm_up, daemon=True).start()

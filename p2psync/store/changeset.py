@@ -2,16 +2,18 @@
 
 import os
 import tempfile
+from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
+from p2psync.codec import bulk
 from p2psync.codec.changes import Change
-from p2psync.codec.dtypes import LANE_TYPES
+from p2psync.codec.dtypes import LANE_TYPES, Array
 from p2psync.codec.packing import Count
 from p2psync.store.files import RawFile
-from p2psync.store.memory import growable_memory_file
+from p2psync.store.memory import growable_memory_file, map_memory
 
 _COPY_BYTES = 8 << 20
 
@@ -42,15 +44,30 @@ class ChangeSet:
         data = self.file.read_array(offset, length * (4 + width))
         return Change(data[: 4 * length].view(np.uint32), data[4 * length :].view(LANE_TYPES[width]))
 
+    def rows(self, segments: int) -> Array:
+        """For `codec.bulk`: a row for each of a table's segments. They are good for as long as this object lives."""
+        rows = np.zeros((segments, 4), np.int64)
+        if self.slots:
+            offsets, lengths, widths = np.array(list(self.slots.values()), np.int64).T
+            starts = bulk.address_of(self._mapped) + offsets
+            rows[list(self.slots)] = np.stack([starts, starts + 4 * lengths * (widths > 0), lengths, widths], 1)
+        return rows
+
+    @cached_property
+    def _mapped(self) -> Array:
+        offset, length, width = max(self.slots.values())
+        return map_memory(self.file, offset + length * (4 + width if width else 1), writable=False)
+
 
 class ChangeWriter:
     """Writes to memory up to a budget, and past it to a nameless file in `spill_folder`."""
 
-    def __init__(self, spill_folder: Path, budget: int) -> None:
+    def __init__(self, spill_folder: Path, budget: int, spent: "ChangeWriter | None" = None) -> None:
+        """`spent` is one whose changes nobody will read again. Its pages are far cheaper to write than new ones."""
         self._spill_folder = spill_folder
-        in_memory = growable_memory_file()
-        self._budget = None if in_memory is None else budget
-        self.file = in_memory or self._file_on_disk()
+        in_memory = spent.file if spent is not None and spent.is_in_memory else growable_memory_file()
+        self._budget: int | None = None if in_memory is None else budget
+        self.file: RawFile = in_memory or self._file_on_disk()
         self._size = 0
 
     def append(self, change: Change) -> Slot:
@@ -61,12 +78,17 @@ class ChangeWriter:
             if array is not None:
                 self.file.write(self._size, array)
                 self._size += array.nbytes
+        self._size += -self._size % 4  # keeps the next positions aligned
         return slot
+
+    @property
+    def is_in_memory(self) -> bool:
+        return self._budget is not None
 
     def _spill(self) -> None:
         on_disk = self._file_on_disk()
         for offset in range(0, self._size, _COPY_BYTES):
-            on_disk.write(offset, self.file.read(offset, _COPY_BYTES))
+            on_disk.write(offset, self.file.read(offset, min(_COPY_BYTES, self._size - offset)))
         self.file, self._budget = on_disk, None
 
     def _file_on_disk(self) -> RawFile:

@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import NamedTuple
 
+from p2psync.codec.bulk import write_rows
 from p2psync.codec.changes import Change
 from p2psync.codec.checksum import checksum
 from p2psync.codec.dtypes import Array
@@ -32,7 +33,7 @@ class Draft:
         self.base, self.table = base, table
         self.is_in_place = base is not None and base.table.digest == table.digest
         self._target = base if base is not None and self.is_in_place else Weights(table)
-        self._given = given
+        self._given, self.owns_changes = given, given is None
         needs_writer = self.is_in_place and given is None
         self._writer = ChangeWriter(spill_folder, memory_budget(table.size)) if needs_writer else None
         self._slots: dict[int, Slot] = {}
@@ -88,7 +89,7 @@ class Draft:
         """In place, this writes to the base: nobody may be reading it."""
         target, changes = self._target, self.changes()
         if changes is not None:
-            for_each(lambda index: changes.read(index).write_to(target.read(index)), self._checksums, threads)
+            write_rows(target.rows, [changes.rows(len(target.rows))], threads, with_checksums=False)
             for index, value in self._checksums.items():
                 target.checksums[index] = value
             target.missing = target.missing.union(self._hashes).difference(self._checksums)

@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
+from p2psync.codec import sparse
 from p2psync.codec.changes import find_change
 from p2psync.codec.choice import CodecName, cheapest, measure_codecs
 from p2psync.codec.frames import encode_table, make_frame
@@ -65,7 +66,13 @@ class PatchEncoder:
     def _encode_segment(self, index: int) -> tuple[Step, bytes, int]:
         segment, old, given = self._draft.table.segments[index], self._draft.old(index), self._changes.read(index)
         new = given.applied_to(old)
-        change = find_change(old, new, segment.layout) if old is not None and given.positions is None else given
-        frame = make_frame(index, segment, old, new, change, self.codec)
-        lanes = len(new) // segment.layout.width if old is None else len(change.values)
+        payload, lanes, is_fast = None, len(new) // segment.layout.width, self.codec == "fast"
+        if old is not None and given.positions is not None:
+            payload, lanes = (
+                sparse.encode(old, given.positions, given.values, segment.layout, is_fast),
+                len(given.values),
+            )
+        elif old is not None:
+            payload, lanes = sparse.encode_difference(old, new, segment.layout, is_fast)
+        frame = make_frame(index, segment, new, payload)
         return self._draft.step(index, frame.digest, given, new), frame.encode(), lanes

@@ -82,7 +82,10 @@ class RawFile:
         return np.frombuffer(data, np.uint8)
 
     def write(self, offset: int, data: bytes | Array) -> None:
-        view = memoryview(data if isinstance(data, bytes) else data.data).cast("B") if len(data) else memoryview(b"")
+        written = os.pwrite(self.descriptor, data if isinstance(data, bytes) else data.data, offset)
+        if written == (len(data) if isinstance(data, bytes) else data.nbytes):
+            return
+        view, offset = memoryview(bytes(data))[written:], offset + written
         while view:
             written = os.pwrite(self.descriptor, view, offset)
             view, offset = view[written:], offset + written

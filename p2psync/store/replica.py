@@ -50,6 +50,7 @@ class Replica:
         self.current: Version | None = None  # whole and verified
         self.tip: Version | None = None  # the same, or a later version that is being assembled
         self.floor = max(home.position("floor"), self.log.newest_named, self._snapshot.base_position)
+        self.has_readers = False  # whether any client has applied a version, and so may want changes
         self.is_suspect = False  # a segment in memory was seen not to match its hash
         self._assembly: Assembly | None = None
         self._compaction: Compaction | None = None
@@ -97,7 +98,7 @@ class Replica:
             self.tip = Version(seal, draft.commit(sealed.manifest, self.threads))
             if before is not None and before is self.current and draft.is_in_place:
                 self.current, self.floor = self.tip, max(self.floor, seal.position)
-                self._remember(before.seal.root, draft.changes())
+                self._remember(before.seal.root, draft.changes() if draft.owns_changes and self.has_readers else None)
                 return
         if self._assembly is None or not draft.is_in_place:
             self._assembly = self._new_assembly(self.tip)
@@ -229,7 +230,9 @@ class Replica:
             self.floor, self._base_model = self.tip.seal.position, None
 
     def _remember(self, root: bytes, changes: ChangeSet | None) -> None:
-        assert changes is not None and self.current is not None
+        if changes is None or self.current is None:
+            self._recent.clear()
+            return
         self._recent.append((root, changes))
         budget = 2 * memory_budget(self.current.weights.table.size)
         while len(self._recent) > MAX_RECENT_CHANGES or sum(kept.file.size for _, kept in self._recent) > budget:

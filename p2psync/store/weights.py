@@ -1,7 +1,11 @@
 """One version's bytes in shared memory."""
 
 import secrets
+from functools import cached_property
 
+import numpy as np
+
+from p2psync.codec import bulk
 from p2psync.codec.checksum import MODULUS, checksum
 from p2psync.codec.dtypes import Array
 from p2psync.codec.manifest import Manifest
@@ -20,6 +24,13 @@ class MappedWeights:
     def read(self, index: int) -> Array:
         segment = self.table.segments[index]
         return self._bytes[segment.offset : segment.offset + segment.size]
+
+    @cached_property
+    def rows(self) -> Array:
+        """For `codec.bulk`: where each segment is."""
+        first = bulk.address_of(self._bytes)
+        rows = [(first + segment.offset, segment.size, segment.start) for segment in self.table.segments]
+        return np.array(rows, np.int64).reshape(-1, 3)
 
     def read_whole(self, entry: Entry) -> Array:
         offset = self.table.offsets[entry]

@@ -1,6 +1,10 @@
 """p2psync's codec beside the other formats, on the same weights: `make bench-codec`."""
 
 import argparse
+import multiprocessing
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import NamedTuple
 
@@ -10,9 +14,10 @@ from matplotlib.figure import Figure
 
 import p2psync
 from p2psync.cli.output import size
+from p2psync.client.tensors import bytes_of
 from simulations.bench.entropy import entropy_floor
 from simulations.bench.formats import Format, all_formats, changes_between, scatter_and_hash, size_of
-from simulations.bench.measuring import describe_machine, extra_memory, fastest, milliseconds, print_table
+from simulations.bench.measuring import describe_machine, extra_memory, fastest, milliseconds, print_table, race
 from simulations.bench.steps import BUILD, Step, add_checkpoint_arguments, clone, copy_into, is_identical, load_step
 
 LINKS = {"10 Mbit/s": 1e7, "100 Mbit/s": 1e8, "1 Gbit/s": 1e9, "10 Gbit/s": 1e10}
@@ -63,23 +68,58 @@ def print_formats(step: Step, results: list[Result]) -> None:
     print(
         "SparrowRL, PULSE, slime and NeMo-RL are written here from their descriptions; they are not the makers' code."
     )
+    print("Fireworks' package, if it is installed, starts threads of its own.")
 
 
-def print_ratios(step: Step, results: dict[str, Result]) -> None:
-    ours, target, patch = results["p2psync small"], clone(step.old), p2psync.diff(step.old, step.new)
+def print_ratios(step: Step, pulse: Format) -> None:
+    target, patch = clone(step.old), p2psync.diff(step.old, step.new)
     ready = list(changes_between(step.old, step.new))
-    scatter_seconds = fastest(lambda: scatter_and_hash(target, ready))
-    two_diff = fastest(lambda: p2psync.diff(step.old, step.new, threads=2))
-    two_apply = fastest(lambda: p2psync.apply(target, patch, threads=2), lambda: copy_into(target, step.old))
+    works: dict[str, Callable[[], object]] = {
+        "pulse": lambda: pulse.encode(step.old, step.new),
+        "diff": lambda: p2psync.diff(step.old, step.new),
+        "diff on two": lambda: p2psync.diff(step.old, step.new, threads=2),
+        "scatter": lambda: scatter_and_hash(target, ready),
+        "apply": lambda: p2psync.apply(target, patch),
+        "apply on two": lambda: p2psync.apply(target, patch, threads=2),
+    }
+    with _second_process(step) as both:
+        best = race(works | {"two processes": both}, lambda: copy_into(target, step.old), rounds=25)
     comparisons = [
-        ("`diff` against PULSE with SHA-256", ours.encode_seconds, results["PULSE"].encode_seconds),
-        ("`apply` against a ready scatter with SHA-256", ours.apply_seconds, scatter_seconds),
-        ("`diff`, two threads against one", two_diff, ours.encode_seconds),
-        ("`apply`, two threads against one", two_apply, ours.apply_seconds),
+        ("`diff` against PULSE with SHA-256", best["diff"], best["pulse"]),
+        ("`apply` against a ready scatter with SHA-256", best["apply"], best["scatter"]),
+        ("`diff`, two threads against one", best["diff on two"], best["diff"]),
+        ("`apply`, two threads against one", best["apply on two"], best["apply"]),
+        ("The most that two cores give here: `diff` in two processes", best["two processes"] / 2, best["diff"]),
     ]
     rows = [(name, milliseconds(own), milliseconds(other), f"{other / own:.2f}") for name, own, other in comparisons]
     print_table("Speed of the small codec", ["What", "Time", "Baseline", "Times as fast"], rows)
     print(f"\nA snapshot is {len(p2psync.diff({}, step.new)) / step.dense_bytes:.3f} of the dense bytes.")
+
+
+@contextmanager
+def _second_process(step: Step) -> Iterator[Callable[[], None]]:
+    """Gives a call that runs `diff` here and in another process at once, where they share nothing but the machine."""
+    ours, theirs = multiprocessing.Pipe()
+    process = multiprocessing.get_context("spawn").Process(target=_diff_on_request, args=[theirs], daemon=True)
+    process.start()
+    ours.send([{name: bytes_of(tensor) for name, tensor in state.items()} for state in (step.old, step.new)])
+
+    def both() -> None:
+        ours.send(True)
+        p2psync.diff(step.old, step.new)
+        ours.recv()
+
+    both()
+    yield both
+    ours.send(False)
+    process.join()
+
+
+def _diff_on_request(pipe: Connection) -> None:
+    states = pipe.recv()
+    old, new = ({name: torch.tensor(data).view(torch.bfloat16) for name, data in state.items()} for state in states)
+    while pipe.recv():
+        pipe.send(len(p2psync.diff(old, new)))
 
 
 def plot(step: Step, results: list[Result], path: Path) -> None:
@@ -112,7 +152,7 @@ def main() -> None:
     print(describe_machine())
     results = [measure(format_, step) for format_ in all_formats()]
     print_formats(step, results)
-    print_ratios(step, {result.format.name: result for result in results})
+    print_ratios(step, next(result.format for result in results if result.format.name == "PULSE"))
     plot(step, results, arguments.plot)
     print(f"The plot is {arguments.plot}")
 

@@ -2,6 +2,7 @@
 
 import argparse
 import multiprocessing
+import os
 import statistics
 import subprocess
 import sys
@@ -12,13 +13,14 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import NamedTuple
+from unittest import mock
 
 import psutil
 import torch
 
 import p2psync
 from p2psync.cli.output import size
-from simulations.bench.measuring import describe_machine, fastest, milliseconds, print_table
+from simulations.bench.measuring import describe_machine, fastest, milliseconds, print_table, timed
 from simulations.bench.steps import (
     BUILD,
     State,
@@ -45,29 +47,23 @@ class Timings(NamedTuple):
     apply: float
 
 
-def _timed(work: Callable[[], object]) -> float:
-    start = time.perf_counter()
-    work()
-    return time.perf_counter() - start
-
-
 def time_steps(old: State, new: State, steps: int, masters: torch.dtype = torch.bfloat16) -> Timings:
     """Goes back and forth between two states. The clients use one thread each; the nodes use their pools."""
     sources = [{name: tensor.to(masters) for name, tensor in state.items()} for state in (old, new)]
-    model, rows = clone(old), []
+    model, spare, rows = clone(old), clone(old), []
     BUILD.mkdir(parents=True, exist_ok=True)
     with (
         TemporaryDirectory(dir=BUILD) as homes,
         p2psync.Publisher(Path(homes, "trainer"), LOOPBACK, dtype="bfloat16", codec="small", threads=1) as publisher,
         p2psync.Subscriber(publisher.invite, Path(homes, "worker"), LOOPBACK, threads=1) as subscriber,
     ):
-        copy = fastest(partial(copy_into, model, new))
         for step in range(steps + 2):
-            publish = _timed(partial(publisher.publish, sources[step % 2]))
-            spread = publish + _timed(partial(subscriber.wait, publisher.version, PATIENCE))
+            copy = timed(partial(copy_into, spare, new))  # at each step, so that it meets the same noise
+            publish = timed(partial(publisher.publish, sources[step % 2]))
+            spread = publish + timed(partial(subscriber.wait, publisher.version, PATIENCE))
             publisher.wait(nodes=1, timeout=PATIENCE)
             time.sleep(_SETTLE_SECONDS)
-            rows.append((copy, publish, spread, _timed(partial(subscriber.apply, model))))
+            rows.append((copy, publish, spread, timed(partial(subscriber.apply, model))))
             if not is_identical(model, (old, new)[step % 2]):
                 raise SystemExit("the live model differs from the trainer's")
     return Timings(*map(statistics.median, zip(*rows[2:], strict=True)))  # the first two map memory and load kernels
@@ -128,6 +124,26 @@ def _be_client(role: str, make_state: Callable[[int], State], homes: Path, pipe:
             step = pipe.recv()
 
 
+def cold_start(old: State, new: State) -> str:
+    """A worker with no cached kernels joins while the trainer publishes, so it compiles while it talks."""
+    with (
+        TemporaryDirectory(dir=BUILD) as homes,
+        p2psync.Publisher(Path(homes, "trainer"), LOOPBACK, linger=0) as publisher,
+        mock.patch.dict(os.environ, NUMBA_CACHE_DIR=str(Path(homes, "kernels").absolute())),
+        p2psync.Subscriber(publisher.invite, Path(homes, "worker"), LOOPBACK) as subscriber,
+    ):
+        start, slowest = time.perf_counter(), 0.0
+        publisher.wait(nodes=1, timeout=PATIENCE)
+        for state in (old, new):
+            publisher.publish(state)
+        while subscriber.version < 2:
+            slowest = max(slowest, timed(subscriber.status))
+            time.sleep(0.01)
+        resent = subscriber.status()["counters"]["retransmissions"]
+        took = f"{time.perf_counter() - start:.0f} s, with {resent} requests timed out"
+    return f"With no cached kernels, two versions take {took}. The node's slowest answer took {milliseconds(slowest)}."
+
+
 def synthetic_state(model_bytes: float, share: float, version: int) -> State:
     return LargeModel(model_bytes, share).state(version)
 
@@ -164,6 +180,7 @@ def main() -> None:
     print_table(f"{step.label}. A plain copy takes {milliseconds(plain.copy)}.", ["What", "Time", "Copies"], rows)
     peaks = host_memory(partial(_recorded_state, checkpoints), 20)
     print_table(MEMORY_TITLE, MEMORY_HEADINGS, [memory_row(step.label, step.dense_bytes, peaks)])
+    print(f"\n{cold_start(step.old, step.new)}")
     show_help = partial(subprocess.run, [sys.executable, "-m", "p2psync", "--help"], check=True, capture_output=True)
     bare = fastest(partial(subprocess.run, [sys.executable, "-c", ""], check=True))
     print(f"\n`p2psync --help` takes {milliseconds(fastest(show_help))}, and Python alone {milliseconds(bare)}.")

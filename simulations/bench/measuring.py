@@ -4,7 +4,7 @@ import ctypes
 import gc
 import platform
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 
 import numba
@@ -13,15 +13,31 @@ import torch
 from p2psync.codec.pool import available_threads
 
 
+def timed(work: Callable[[], object]) -> float:
+    start = time.perf_counter()
+    work()
+    return time.perf_counter() - start
+
+
 def fastest(work: Callable[[], object], prepare: Callable[[], object] = lambda: None, budget: float = 3.0) -> float:
     """The best of up to nine runs, and at least two, in seconds. Noise only ever adds time."""
     times: list[float] = []
     while len(times) < 2 or (len(times) < 9 and sum(times) < budget):
         prepare()
-        start = time.perf_counter()
-        work()
-        times.append(time.perf_counter() - start)
+        times.append(timed(work))
     return min(times)
+
+
+def race(
+    works: Mapping[str, Callable[[], object]], prepare: Callable[[], object], rounds: int = 15
+) -> dict[str, float]:
+    """The best time of each. They take turns, so that a noisy spell on a shared machine cannot favour one."""
+    best = dict.fromkeys(works, float("inf"))
+    for _ in range(rounds):
+        for name, work in works.items():
+            prepare()
+            best[name] = min(best[name], timed(work))
+    return best
 
 
 def extra_memory(work: Callable[[], object]) -> int | None:

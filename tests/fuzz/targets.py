@@ -40,10 +40,10 @@ def frame(data):
     old, layout = old_segment(data[0])
     with suppress(Error):
         if data[1] % 2:
-            change = sparse.decode(old, data[2:], layout)
+            change, new = sparse.decode(old, data[2:], layout)
             assert len(np.unique(change.positions)) == len(change.positions)
             assert change.positions.max(initial=0) < len(old) // layout.width
-            change.applied_to(old)
+            assert np.array_equal(new.copy(), change.applied_to(old))
         else:
             assert len(dense.decode(data[2:], len(old))) == len(old)
 

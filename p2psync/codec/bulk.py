@@ -1,0 +1,96 @@
+"""Writing changes to many segments in one kernel call.
+
+A segment's changes take about 20 µs to write, which is as long as Python takes to get to them. So segments and changes
+are described by rows of addresses. Whoever makes a row must keep the memory that it names alive until the call returns.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from p2psync.codec.changes import Change, scatter_lanes
+from p2psync.codec.checksum import WORD_KEYS, sum_bytes
+from p2psync.codec.dtypes import Array
+from p2psync.codec.jit import kernel
+from p2psync.codec.pool import for_each
+from p2psync.codec.simd import array_at, copy_lanes
+from p2psync.errors import FormatError
+
+ADDRESS, SIZE, START = range(3)  # a segment's row, in bytes; START is its offset in its tensor
+POSITIONS, VALUES, COUNT, WIDTH = range(4)  # a change's row; with a width of 0, VALUES has COUNT bytes: all, or none
+
+_TASKS_PER_THREAD = 16
+_BATCH = 32
+
+
+def address_of(array: Array) -> int:
+    address: int = array.__array_interface__["data"][0]
+    return address
+
+
+def copies_of(segments: Array) -> Array:
+    """Changes that replace other segments with these."""
+    rows = np.zeros((len(segments), 4), np.int64)
+    rows[:, VALUES], rows[:, COUNT] = segments[:, ADDRESS], segments[:, SIZE]
+    return rows
+
+
+def write_changes(work: Sequence[tuple[Array, Change]], threads: int) -> None:
+    """Each change to its segment, which is writable bytes."""
+
+    def write(first: int) -> None:
+        batch = work[first : first + _BATCH]
+        places = [(address_of(segment), len(segment), 0) for segment, _ in batch]
+        write_rows(np.array(places, np.int64), [np.array([_row_of(change) for _, change in batch], np.int64)], 1, False)
+
+    for_each(write, range(0, len(work), _BATCH), threads)
+
+
+def _row_of(change: Change) -> tuple[int, int, int, int]:
+    positions, values = change
+    if positions is None:
+        return 0, address_of(values), len(values), 0
+    return address_of(positions), address_of(values), min(len(positions), len(values)), values.itemsize
+
+
+def write_rows(segments: Array, steps: Sequence[Array], threads: int, with_checksums: bool) -> Array:
+    """Each step has a change's row for each segment's row. Returns the segments' checksums after the last."""
+    changes = np.array(steps, np.int64).reshape(len(steps), len(segments), 4)
+    sums = np.zeros(len(segments) if with_checksums else 0, np.int64)
+    share = len(segments) // (1 if threads == 1 else threads * _TASKS_PER_THREAD) + 1
+
+    def write(first: int) -> None:
+        if not _write(segments, changes, first, min(first + share, len(segments)), sums, WORD_KEYS):
+            raise FormatError("a change lies outside its segment")
+
+    for_each(write, range(0, len(segments), share), threads)
+    return sums.view(np.uint64)
+
+
+@kernel
+def _write(segments: Array, changes: Array, first: int, stop: int, sums: Array, keys: Array) -> bool:
+    for row in range(first, stop):
+        address, size = segments[row, ADDRESS], segments[row, SIZE]
+        content = array_at(address, size, np.uint8)
+        for step in range(len(changes)):
+            change = changes[step, row]
+            count, width, source = change[COUNT], change[WIDTH], change[VALUES]
+            positions = array_at(change[POSITIONS], count, np.uint32)
+            if width == 2:
+                fits = scatter_lanes(
+                    array_at(address, size // 2, np.uint16), positions, array_at(source, count, np.uint16)
+                )
+            elif width == 4:
+                fits = scatter_lanes(
+                    array_at(address, size // 4, np.uint32), positions, array_at(source, count, np.uint32)
+                )
+            elif width == 1:
+                fits = scatter_lanes(content, positions, array_at(source, count, np.uint8))
+            else:
+                fits = count == 0 or count == size
+                copy_lanes(content, array_at(source, count, np.uint8), 0, count if fits else 0)
+            if not fits:
+                return False
+        if len(sums):
+            sums[row] = sum_bytes(content, segments[row, START], keys)
+    return True
