@@ -50,6 +50,25 @@ def test_the_trainer_learns_the_swarms_throughput(tmp_path, rate):
     assert trainer.swarm.reporter.swarm_throughput() == pytest.approx(rate, rel=0.1)
 
 
+def test_a_trainers_node_takes_the_fast_codec_once_it_knows_of_a_fast_link(nodes, tmp_path, monkeypatch):
+    """In its node, the small codec is made to look so slow that any real link is fast."""
+    (tmp_path / "sitecustomize.py").write_text(
+        "from p2psync.codec import choice\n"
+        "choice.measure_codecs = lambda *_: {'small': choice.Cost(1, 1000.0), 'fast': choice.Cost(2, 0.0)}\n"
+    )
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    run, publisher = Run(), nodes.publisher()
+    for _ in range(2):
+        publisher.wait(publisher.publish(run.step()), nodes=0)
+    assert publisher.status()["codec"] == "small"
+    subscriber = nodes.subscriber(publisher.invite)
+    publisher.wait(nodes=1, timeout=PATIENCE)
+    for _ in range(2):
+        publisher.wait(publisher.publish(run.step()), nodes=1, timeout=PATIENCE)
+    assert publisher.status()["codec"] == "fast"
+    assert_same(subscriber.state_dict(), run.state())
+
+
 def test_users_can_fix_the_choice(nodes):
     run = Run()
     old, new, sizes = run.state(), run.step(), {}

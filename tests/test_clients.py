@@ -15,6 +15,7 @@ from contextlib import suppress
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
+from torch.multiprocessing.reductions import StorageWeakRef
 
 import p2psync
 from p2psync.codec import bulk
@@ -167,6 +168,7 @@ def test_a_failed_publish_publishes_nothing(pair):
         (lambda: {"a": torch.zeros(3), "b": torch.zeros(3).half()}, "'b' is F16"),
         (lambda: dict.fromkeys("ab", torch.zeros(3)), "ties 'a' to 'b'"),
         (lambda: {"a": torch.zeros(3), "b": torch.zeros(1).expand(3)}, "expanded"),
+        (lambda: {"a": (flat := torch.zeros(5))[:3], "b": flat[2:]}, "overlap in memory"),
     ],
 )
 def test_a_model_that_does_not_fit_is_left_alone(pair, model, message):
@@ -189,6 +191,31 @@ def test_damage_in_the_nodes_memory_never_reaches_a_model_unnoticed(pair):
 
     eventually(is_mended)
     assert model["w"].tolist() == list(range(9))
+
+
+@pytest.mark.parametrize("bytes_left", [0, 100])
+def test_a_tensor_whose_storage_was_freed_is_refused(pair, bytes_left):
+    pair.send({"w": torch.ones(1000)})
+    pair.subscriber.apply(model := {"w": torch.zeros(1000)})
+    model["w"].untyped_storage().resize_(bytes_left)
+    for use in (pair.subscriber.apply, pair.publisher.publish, lambda state: p2psync.diff({}, state)):
+        with pytest.raises(p2psync.UsageError, match="storage freed"):
+            use(model)
+
+
+def test_a_model_that_moves_during_apply_keeps_its_old_memory_alive(pair, monkeypatch):
+    pair.send(torch.nn.Linear(40, 40))
+    model, real = torch.nn.Linear(40, 40), bulk.write_rows
+    storage = StorageWeakRef(model.weight.untyped_storage())
+
+    def move_first(*arguments, **options):
+        model.bfloat16()
+        assert not storage.expired()
+        return real(*arguments, **options)
+
+    monkeypatch.setattr(bulk, "write_rows", move_first)
+    pair.subscriber.apply(model)
+    assert storage.expired()
 
 
 def test_state_dict_is_a_copy(pair):

@@ -1,5 +1,7 @@
 """The path that CUDA tensors take. It is forced on the CPU, and also runs on a GPU where there is one."""
 
+import mmap
+
 import pytest
 import torch
 
@@ -93,6 +95,17 @@ def test_a_baseline_on_the_device_is_dropped_when_it_is_out_of_date(swarm, bus):
     assert_same(swarm.follower.state_dict(), run.state())
 
 
+def test_damage_in_the_trainers_node_is_never_signed(swarm, bus):
+    run, publisher = Run(shapes=SHAPES), swarm.publisher(baseline="device")
+    send(swarm, publisher, bus.put(run.state()))
+    with publisher._session.lease("publish") as lease:
+        mmap.mmap(lease.weights.file.descriptor, 100)[5] ^= 1
+    with pytest.raises(p2psync.Error, match="damaged in the node's memory"):
+        publisher.wait(publisher.publish(bus.put(run.step())), timeout=PATIENCE)
+    send(swarm, publisher, bus.put(run.step()))
+    assert_same(swarm.follower.state_dict(), run.state())
+
+
 @pytest.mark.filterwarnings("ignore:Most fp32")
 @pytest.mark.parametrize("baseline", ["host", "device"])
 def test_every_dtype_layout_and_share_of_change(swarm, bus, baseline):
@@ -135,7 +148,7 @@ def test_both_checksums_agree(bus, length, offset):
 
 
 def test_wrong_settings_are_refused_before_a_node_starts(tmp_path):
-    for options in ({"baseline": "gpu"}, {"codec": "tiny"}, {"dtype": "int8"}):
+    for options in ({"baseline": "gpu"}, {"codec": "tiny"}, {"dtype": "int8"}, {"threads": 0}):
         with pytest.raises(p2psync.UsageError, match=next(iter(options))):
             p2psync.Publisher(tmp_path / "home", [], **options)
     assert not (tmp_path / "home").exists()

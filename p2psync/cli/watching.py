@@ -31,9 +31,9 @@ class Watcher:
             complain(f"{folder} does not exist yet; waiting for it")
         self._folder, self._record = folder.resolve(), home / "watched"
         # Kept in the home: after a restart, publishing the old checkpoints again would take the workers back in time.
-        self._done: dict[str, _Stamp | None] = {}  # by path: the weights that were taken, or None if it was skipped
+        self._done: dict[str, _Stamp] = {}  # by path: the weights that were taken or skipped
         if self._record.is_file():
-            self._done = unpack(self._record.read_bytes(), dict[str, _Stamp | None], str(self._record))
+            self._done = unpack(self._record.read_bytes(), dict[str, _Stamp], str(self._record))
         self._seen: dict[Path, tuple[_Stamp, float]] = {}
         self._faults: dict[Path, str] = {}
 
@@ -55,8 +55,7 @@ class Watcher:
             if self._opens(path):
                 for earlier in candidates[:number]:
                     complain(f"skipped {earlier}: {self._faults[earlier]}")
-                    self._done[_key(earlier)] = None
-                    del self._seen[earlier]
+                    self.mark_done(earlier)
                 return path
         return None
 
@@ -71,15 +70,12 @@ class Watcher:
         except FileNotFoundError:
             return []
         numbered = [path for path in paths if re.search("[0-9]", path.name) and not path.name.startswith((".", "tmp"))]
-        self._done = {_key(path): self._done[_key(path)] for path in numbered if _key(path) in self._done}
         return sorted(filter(self._is_new, numbered), key=lambda path: natural_order(path.name))
 
     def _is_new(self, path: Path) -> bool:
         """A trainer that resumes from an older checkpoint writes the same names again, with other weights."""
-        if _key(path) not in self._done:
-            return True
-        taken = self._done[_key(path)]
-        return taken is not None and _weights_in(path, _stamp(path)) not in (taken, [])
+        taken = self._done.get(_key(path))
+        return taken is None or _weights_in(path, _stamp(path)) not in (taken, [])
 
     def _opens(self, path: Path) -> bool:
         if path not in self._faults:

@@ -1,7 +1,7 @@
 """Tensors on an accelerator, in torch operations that run on any device. Only changes cross to or from the host."""
 
-import warnings
-from collections.abc import Iterator
+import ctypes
+from collections.abc import Iterable, Iterator
 from functools import cache
 from typing import Literal
 
@@ -11,6 +11,7 @@ import torch
 from p2psync.client import tensors
 from p2psync.client.capture import Compared
 from p2psync.codec import checksum
+from p2psync.codec.bulk import address_of
 from p2psync.codec.changes import Change
 from p2psync.codec.dtypes import BITS, LANE_TYPES, Array, layout_of
 from p2psync.codec.table import SEGMENT_BYTES, Entry
@@ -32,6 +33,12 @@ def to_host(tensor: torch.Tensor) -> Array:
 
 def to_device(content: Array, device: torch.device) -> torch.Tensor:
     return _from_numpy(content).to(device, copy=True)
+
+
+def wait_for(written: Iterable[torch.Tensor]) -> None:
+    """Copies on a GPU are only queued, and the caller may go on with another stream."""
+    for device in {tensor.device for tensor in written if tensor.is_cuda}:
+        torch.cuda.current_stream(device).synchronize()
 
 
 class Baseline:
@@ -73,6 +80,7 @@ class Baseline:
             if kept is not None:
                 kept[start:stop] = new
         if kept is not None:
+            wait_for([kept])
             self._kept[entry] = kept
 
     def _stream(self, content: Array, device: torch.device) -> torch.Tensor:
@@ -164,6 +172,8 @@ def _flat(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def _from_numpy(content: Array) -> torch.Tensor:
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "The given NumPy array is not writable")  # it is only read
-        return torch.from_numpy(content)
+    """Only to be read, while `content` lives. It goes by address because torch warns of read-only arrays."""
+    if not content.flags.writeable:
+        memory = (ctypes.c_byte * content.nbytes).from_address(address_of(content))
+        content = np.frombuffer(memoryview(memory), content.dtype).reshape(content.shape)
+    return torch.from_numpy(content)

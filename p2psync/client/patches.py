@@ -31,8 +31,9 @@ def apply(state: Model, patch: bytes, threads: int = 1) -> None:
     """Turn `state` into the weights that `patch` leads to, in place. On any error `state` is untouched."""
     if not isinstance(patch, bytes | bytearray | memoryview):
         raise UsageError(f"a patch is bytes, not {type(patch).__name__}")
-    reader, live = PatchReader(io.BytesIO(patch)), named_tensors(state)
+    reader, live = PatchReader(io.BytesIO(patch)), tensors.held(named_tensors(state))
     old = TensorSource(live, likely_table=reader.old_table)
+    tensors.check_disjoint(live, old.table.tensors)
     table = reader.table_made_from(old)
     changes = {index: change for index, change in reader.replay(old, threads) if change is not None}
     update = _Update(live, old, reader.old_table, table, changes)

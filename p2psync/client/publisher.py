@@ -18,7 +18,7 @@ from p2psync.client.connection import NodeGoneError
 from p2psync.client.session import Addresses, Session, make_settings
 from p2psync.client.typed_input import as_list, read_invite
 from p2psync.codec.choice import CodecSetting, check_codec
-from p2psync.codec.pool import available_threads
+from p2psync.codec.pool import available_threads, check_threads
 from p2psync.errors import UsageError
 from p2psync.node import ipc
 from p2psync.protocol.records import Position
@@ -77,7 +77,7 @@ class Publisher(Client):
         if not linger >= 0:
             raise UsageError(f"linger must be a number of seconds from 0 up, not {linger!r}")
         self._files = dict(files or {}) if isinstance(files, Mapping | None) else side_files(Path(files))
-        self._threads = available_threads() if threads is None else threads
+        self._threads = available_threads() if threads is None else check_threads(threads)
         self._has_warned = False
         self._spent: ChangeWriter | None = None  # the node has done with it by the time it grants the next lease
         self._home = Home(home)

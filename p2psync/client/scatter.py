@@ -27,7 +27,9 @@ class BadCopyError(NodeError):
 def layout_key(live: Mapping[str, Any]) -> Hashable:
     """Equal only for the same tensors in the same memory, so a `Binding` kept under it still describes them."""
     try:
-        return tuple((name, tensors.memory_of(tensor)) for name, tensor in live.items())
+        return tuple(
+            (name, tensors.memory_of(tensor), tensor.untyped_storage().nbytes()) for name, tensor in live.items()
+        )
     except (AttributeError, RuntimeError):
         tensors.table_of(dict(live))  # says which of them is not a plain tensor
         raise
@@ -40,6 +42,7 @@ class Binding:
         own = tensors.table_of(live)
         if misfit := describe_misfit(table, own):
             raise MismatchError(f"the model does not fit version {version}: {misfit}")
+        tensors.check_disjoint(live, own.tensors)
         self.table = table
         self._must_be_equal: list[tuple[Entry, Entry]] = []
         self._on_host: list[tuple[str, Entry]] = []
@@ -69,6 +72,7 @@ class Binding:
         with torch.inference_mode():  # the only mode in which both kinds of tensor can be written
             for name, entry in self._on_device:
                 _scatter_on_device(live[name], entry, lease)
+        device.wait_for(live[name] for name, _ in self._on_device)
 
     def _scatter_on_host(self, live: Live, lease: Lease, threads: int) -> None:
         assert lease.weights is not None

@@ -14,7 +14,7 @@ from p2psync.client.base import Client, check_count
 from p2psync.client.checkpoints import PathLike, locate, needs_torch, open_checkpoint
 from p2psync.client.session import Addresses, Lease, Session, make_settings
 from p2psync.client.typed_input import read_invite
-from p2psync.codec.pool import available_threads
+from p2psync.codec.pool import available_threads, check_threads
 from p2psync.codec.table import Source, read_side_files
 from p2psync.errors import InviteError, NodeError
 from p2psync.node import ipc
@@ -54,7 +54,7 @@ class Subscriber(Client):
         threads: int | None = None,
         loss: float = 0.0,
     ) -> None:
-        self._threads = available_threads() if threads is None else threads
+        self._threads = available_threads() if threads is None else check_threads(threads)
         self._models: dict[Hashable, tuple[Binding, bytes]] = {}  # the root is a hint: the checksums decide
         self._last_position: Position | None = None
         self._session = join(invite, home, listen, peers, base, loss)
@@ -81,9 +81,9 @@ class Subscriber(Client):
         something else wrote to the model in between.
         """
         from p2psync.client.scatter import Binding, layout_key
-        from p2psync.client.tensors import named_tensors
+        from p2psync.client.tensors import held, named_tensors
 
-        live = dict(named_tensors(model))
+        live = held(named_tensors(model))
         key = layout_key(live)
         binding, root = self._models.pop(key, (None, b""))
         with self._lease_for_tensors("apply", b"" if full else root) as lease:

@@ -1,6 +1,7 @@
 """torch tensors as bytes."""
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Iterable, Mapping
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -65,10 +66,27 @@ def entry_for(name: object, tensor: object, dtype: torch.dtype | None = None) ->
         raise UsageError(f"{name!r} is on the meta device, so it has no values")
     if tensor.layout != torch.strided or tensor.is_nested or hasattr(tensor, "__tensor_flatten__"):
         raise UsageError(f"{name!r} is sparse, nested, sharded or otherwise wrapped: pass plain tensors")
+    if _bytes_reached(tensor) > tensor.untyped_storage().nbytes():
+        raise UsageError(f"{name!r} has had its storage freed, as by offloading or FSDP: load or gather it first")
     code, shape = _CODES.get(dtype or tensor.dtype), tuple(tensor.shape)
     if code is None or (code == "F4" and not shape):
         raise UsageError(f"{name!r} has the dtype {tensor.dtype}, which safetensors cannot hold")
     return Entry(name, code, (*shape[:-1], 2 * shape[-1]) if code == "F4" else shape)
+
+
+def _bytes_reached(tensor: torch.Tensor) -> int:
+    count = tensor.numel()
+    if count and not tensor.is_contiguous():
+        count = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    return count and (int(tensor.storage_offset()) + count) * tensor.element_size()
+
+
+def held(live: Mapping[str, Any]) -> dict[str, Any]:
+    """The tensors' memory as it is now, which stays valid even if another thread moves or casts the model.
+
+    It also keeps alive what a lazy mapping builds, or the next tensor could get the same address and pass for a tie.
+    """
+    return {name: value.detach() if isinstance(value, torch.Tensor) else value for name, value in live.items()}
 
 
 def empty_for(entry: Entry) -> torch.Tensor:
@@ -124,6 +142,15 @@ def check_writable(name: str, tensor: torch.Tensor) -> None:
         raise UsageError(f"{name!r} is an expanded or conjugate view, which cannot be written in place")
 
 
+def check_disjoint(live: Mapping[str, torch.Tensor], names: Iterable[str]) -> None:
+    """Writing one of two tensors that overlap, and are not simply tied, would spoil the other."""
+    solid = [(name, live[name]) for name in names if live[name].numel() and live[name].is_contiguous()]
+    extents = sorted((str(tensor.device), tensor.data_ptr(), tensor.nbytes, name) for name, tensor in solid)
+    for (device, start, size, name), (next_device, next_start, _, next_name) in pairwise(extents):
+        if device == next_device and next_start < start + size:
+            raise UsageError(f"{name!r} and {next_name!r} overlap in memory, so they cannot be written in place")
+
+
 def overwrite(tensor: torch.Tensor, content: Array) -> None:
     if is_plain(tensor):
         bytes_of(tensor)[:] = content
@@ -148,7 +175,7 @@ class TensorSource:
         files: Mapping[Entry, bytes] | None = None,
         likely_table: Table | None = None,
     ) -> None:
-        self._tensors = dict(tensors)  # a lazy mapping would free each tensor, and the next could pass for its tie
+        self._tensors: dict[str, torch.Tensor] = held(tensors)
         self.table = table_of(self._tensors, likely_table)
         # Copies are made now, on the caller's thread and CUDA stream. Mere views can wait for the pool.
         copied = (entry for name, entry in self.table.tensors.items() if not is_plain(self._tensors[name]))

@@ -22,11 +22,15 @@ def available_threads() -> int:
     return min(cores or 1, 16)
 
 
-def ordered_map(work: Callable[[T], R], items: Iterable[T], threads: int) -> Iterator[R]:
-    """Like `map`, a window of items at a time. Whenever it yields or fails, no work is running."""
+def check_threads(threads: object) -> int:
     if not isinstance(threads, int) or threads < 1:
         raise UsageError(f"threads must be a whole number from 1 up, not {threads!r}")
-    if threads == 1:
+    return threads
+
+
+def ordered_map(work: Callable[[T], R], items: Iterable[T], threads: int) -> Iterator[R]:
+    """Like `map`, a window of items at a time. Whenever it yields or fails, no work is running."""
+    if check_threads(threads) == 1:
         yield from map(work, items)
         return
     source = iter(items)

@@ -9,7 +9,7 @@ from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
 from p2psync.codec.choice import CodecName, CodecSetting
 from p2psync.codec.table import Table
-from p2psync.errors import Error
+from p2psync.errors import Error, MismatchError
 from p2psync.node.ipc import Failure
 from p2psync.node.worker import Worker, in_thread
 from p2psync.protocol.events import Event, Lost, Produced
@@ -71,6 +71,9 @@ class Author:
             logger.error("%s", self.failure.message)
             self._report(Lost(header.attempt))
             replica.log.discard(header.attempt)
+            if isinstance(error, MismatchError):
+                replica.is_suspect = True
+                await self._worker.perform(self._worker.jobs.tidy)  # before the next publish can meet the same damage
             return
         self._report(Produced(sealed.seal))
         await self._worker.perform(lambda: self._worker.jobs.commit(draft, sealed))

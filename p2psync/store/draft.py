@@ -44,6 +44,12 @@ class Draft:
         at = self._index_in_base(index)
         return None if self.base is None or at is None or at in self.base.missing else self.base.read(at)
 
+    def is_intact(self, index: int) -> bool:
+        """Whether the old segment, which must exist, still has its checksum."""
+        at = self._index_in_base(index)
+        assert self.base is not None and at is not None
+        return checksum(self.base.read(at), self.table.segments[index].start) == self.base.checksums[at]
+
     def decode(self, frame: Frame) -> Step:
         """From any thread."""
         index, old = frame.segment, self.old(frame.segment)

@@ -1,6 +1,8 @@
 """Turning a trainer's changes into a signed patch."""
 
+from bisect import bisect_left
 from collections.abc import Callable
+from itertools import accumulate
 
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
@@ -9,6 +11,7 @@ from p2psync.codec.changes import find_change
 from p2psync.codec.choice import CodecName, cheapest, measure_codecs
 from p2psync.codec.frames import encode_table, make_frame
 from p2psync.codec.pool import ordered_map
+from p2psync.errors import MismatchError
 from p2psync.protocol.parts import PartCutter, chunk_size_for
 from p2psync.protocol.records import Header, Part, Seal
 from p2psync.store.changeset import ChangeSet
@@ -25,10 +28,14 @@ class PatchEncoder:
     def follow_link(self, bytes_per_second: float) -> None:
         """Take the codec that gets this patch to a node with such a link soonest."""
         draft, slots = self._draft, self._changes.slots
-        sparse = [index for index, slot in slots.items() if not slot.is_whole]
-        index = max(sparse or slots, key=lambda index: slots[index].length, default=None)
-        if index is None or (old := draft.old(index)) is None:
+        comparable = sorted((index for index in slots if draft.old(index) is not None), key=self._density)
+        if not comparable:
             return
+        # The segment in the middle, by bytes, stands for the patch.
+        bytes_up_to = list(accumulate(draft.table.segments[index].size for index in comparable))
+        index = comparable[bisect_left(bytes_up_to, bytes_up_to[-1] / 2)]
+        old = draft.old(index)
+        assert old is not None
         layout = draft.table.segments[index].layout
         positions, values = find_change(old, self._changes.read(index).applied_to(old), layout)
         assert positions is not None
@@ -63,8 +70,13 @@ class PatchEncoder:
         manifest = draft.manifest()
         return SealedManifest(cutter.seal(manifest.root, parent.total_bytes if parent else 0, changed, step), manifest)
 
+    def _density(self, index: int) -> float:
+        return self._changes.slots[index].length / self._draft.table.segments[index].size
+
     def _encode_segment(self, index: int) -> tuple[Step, bytes, int]:
         segment, old, given = self._draft.table.segments[index], self._draft.old(index), self._changes.read(index)
+        if old is not None and not self._draft.is_intact(index):  # or the damage would be hashed and signed
+            raise MismatchError(f"{segment.entry.name!r} was damaged in the node's memory; publish again")
         new = given.applied_to(old)
         payload, lanes, is_fast = None, len(new) // segment.layout.width, self.codec == "fast"
         if old is not None and given.positions is not None:

@@ -21,7 +21,7 @@ from p2psync.protocol.messages import ManifestData, SegmentData
 from p2psync.protocol.records import NOTHING, Position, Seal
 from p2psync.store import memory
 from p2psync.store.assembly import Assembly, cost_of_assembling
-from p2psync.store.changeset import ChangeSet, memory_budget
+from p2psync.store.changeset import ChangeSet
 from p2psync.store.compaction import Compaction
 from p2psync.store.decoder import PatchDecoder
 from p2psync.store.draft import Draft
@@ -234,7 +234,7 @@ class Replica:
             self._recent.clear()
             return
         self._recent.append((root, changes))
-        budget = 2 * memory_budget(self.current.weights.table.size)
+        budget = max(self.current.weights.table.size // 12, 32 << 20)  # past it, a model is brought up by a copy
         while len(self._recent) > MAX_RECENT_CHANGES or sum(kept.file.size for _, kept in self._recent) > budget:
             self._recent.popleft()
 

@@ -136,7 +136,7 @@ def plot(step: Step, results: list[Result], path: Path) -> None:
     sizes.set(xlabel="bytes for each changed weight", xlim=(0, 7))
     sizes.legend(frameon=False)
     times.set_xticks(list(LINKS.values()), list(LINKS))
-    times.set(ylabel="encode + transfer + apply, one thread (s)", ylim=(0.05, 30))
+    times.set(ylabel="encode + transfer + apply, one thread (s)")
     times.legend(frameon=False, fontsize="small", loc="upper left", bbox_to_anchor=(1, 1))
     path.parent.mkdir(parents=True, exist_ok=True)
     figure.savefig(path, dpi=100)

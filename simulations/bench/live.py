@@ -1,4 +1,4 @@
-"""How long a trainer and a live model are held, and the memory of a host: `make bench-live`."""
+"""How long a trainer and a live model are held, and the memory of a host: `make bench-live`, on Linux."""
 
 import argparse
 import multiprocessing
@@ -8,6 +8,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -70,7 +71,7 @@ def time_steps(old: State, new: State, steps: int, masters: torch.dtype = torch.
 
 
 def host_memory(make_state: Callable[[int], State], steps: int) -> dict[str, int]:
-    """For each role, the highest proportional set size of its node and its client, less the client's before p2psync."""
+    """For each role, the highest memory of its node and its client, less the client's before p2psync."""
     context, peaks = multiprocessing.get_context("spawn"), {}
     with TemporaryDirectory(dir=BUILD) as homes:
         pipes, processes = {}, {}
@@ -82,26 +83,34 @@ def host_memory(make_state: Callable[[int], State], steps: int) -> dict[str, int
             processes[role].start()
         for pipe in pipes.values():
             pipe.recv()
-        before = {role: _pss(process.pid) for role, process in processes.items()}
+        before = {role: _memory(process.pid) for role, process in processes.items()}
         peaks = dict.fromkeys(pipes, 0)
         for step in range(steps + 1):
             for pipe in pipes.values():
                 pipe.send(step)
                 while not pipe.poll(0.02):
                     for role, process in processes.items():
-                        peaks[role] = max(peaks[role], _pss(process.pid) - before[role] if step else 0)
+                        peaks[role] = max(peaks[role], _memory(process.pid) - before[role])
                 pipe.recv()
         for role, process in processes.items():
-            peaks[role] = max(peaks[role], _pss(process.pid) - before[role])
+            peaks[role] = max(peaks[role], _memory(process.pid) - before[role])
         for role in ("worker", "trainer"):
             pipes[role].send(None)
             processes[role].join()
     return peaks
 
 
-def _pss(pid: int | None) -> int:
-    process = psutil.Process(pid)
-    return sum(each.memory_full_info().pss for each in (process, *process.children()))
+def _memory(pid: int | None) -> int:
+    """Proportional set size, but with all of each shared memory file: that size leaves out pages that nobody maps."""
+    process, private, shared = psutil.Process(pid), 0, {}
+    for each in (process, *process.children()):
+        with suppress(OSError):  # a process or a file may end meanwhile
+            sizes = dict(line.split()[:2] for line in Path(f"/proc/{each.pid}/smaps_rollup").read_text().splitlines())
+            private += 1024 * (int(sizes["Pss:"]) - int(sizes["Pss_Shmem:"]))
+            for link in Path(f"/proc/{each.pid}/fd").iterdir():
+                if "memfd:" in os.readlink(link):
+                    shared[link.stat().st_ino] = 512 * link.stat().st_blocks
+    return private + sum(shared.values())
 
 
 def _be_client(role: str, make_state: Callable[[int], State], homes: Path, pipe: Connection) -> None:

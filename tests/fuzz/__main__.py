@@ -13,8 +13,8 @@ os.environ["NUMBA_CACHE_DIR"] = str(folder.with_name("kernels"))  # the usual ca
 import atheris  # noqa: E402
 
 # numba cannot compile instrumented bytecode, so the modules with kernels give no coverage to steer by.
-PARSERS = [f"p2psync.codec.{module}" for module in ("compression", "frames", "packing", "patchfile", "table")]
-with atheris.instrument_imports(include=PARSERS, enable_loader_override=False):
+KERNELS = ("bulk", "changes", "checksum", "dense", "ranks", "rice", "simd", "sparse")
+with atheris.instrument_imports(include=["p2psync"], exclude=[f"p2psync.codec.{module}" for module in KERNELS]):
     from tests.fuzz.targets import TARGETS
 
 target, seeds = TARGETS[name]
@@ -22,5 +22,6 @@ for number, seed in enumerate(seeds()):
     target(seed)  # compiles the kernels before the clock starts
     (folder / f"seed-{number}").write_bytes(seed)
 limits = [f"-max_total_time={seconds}", "-timeout=10", "-rss_limit_mb=1500", f"-artifact_prefix={folder}-"]
-atheris.Setup([sys.argv[0], str(folder), *limits], target)
+# With no coverage from the kernels, libFuzzer would drop or shrink the very seeds that reach deep into them.
+atheris.Setup([sys.argv[0], str(folder), "-keep_seed=1", "-reduce_inputs=0", *limits], target)
 atheris.Fuzz()

@@ -17,7 +17,9 @@ from p2psync.codec.table import Entry, Table
 from p2psync.errors import Error
 
 # Lengths on either side of a word and of a tile.
-SEGMENTS = [(dtype, lanes) for dtype in ("BF16", "F32", "F8_E4M3", "U8") for lanes in (1, 63, 64, 1000, 16384, 16500)]
+SEGMENTS = [
+    (dtype, lanes) for dtype in ("BF16", "F32", "F8_E4M3", "U8", "F16") for lanes in (1, 63, 64, 1000, 16384, 16500)
+]
 
 
 @cache
