@@ -86,11 +86,11 @@ class Caster:
         entry, tensor = tensors.entry_for(name, tensor, self._target), tensor.detach()
         if not tensors.is_plain(tensor):
             return piece_of(entry, tensors.bytes_of(tensor.to(self._target)))
-        flat, width = tensor.reshape(-1), BITS[entry.dtype] // 8
+        flat, width = tensor.as_strided((tensor.numel(),), (1,)), BITS[entry.dtype] // 8
 
         def read(start: int, size: int) -> Array:
             # A segment at a time: the cast values are compared while they are still in the cache.
-            return tensors.bytes_of(flat[start // width : (start + size) // width].to(self._target))
+            return flat[start // width : (start + size) // width].to(self._target).view(torch.uint8).numpy()
 
         return Piece(entry, read)
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from p2psync.codec.compression import compress_plane, decompress
 from p2psync.codec.dtypes import LANE_TYPES, Array, Layout, as_bytes
-from p2psync.codec.jit import brief_kernel, kernel, wide
+from p2psync.codec.jit import brief_kernel, kernel, unsigned, wide
 from p2psync.codec.scratch import scratch
 from p2psync.errors import FormatError
 
@@ -66,15 +66,14 @@ def _is_repetitive(lanes: Array) -> bool:
     if 16 * equal_pairs >= len(sample) * (len(sample) - 1):
         return True
     # Or rows repeat: the first few lanes come again, within the reach of the compressor's short memory.
-    recurs = False
+    if len(lanes) < 5:
+        return False
+    first, second, third, fourth, recurrences = lanes[0], lanes[1], lanes[2], lanes[3], np.uint16(0)
     for at in range(min(len(lanes), _REPEAT_REACH) - 4):
-        recurs |= (
-            (lanes[at + 1] == lanes[0])
-            & (lanes[at + 2] == lanes[1])
-            & (lanes[at + 3] == lanes[2])
-            & (lanes[at + 4] == lanes[3])
-        )
-    return recurs
+        starts_alike = (lanes[unsigned(at + 1)] == first) & (lanes[unsigned(at + 2)] == second)
+        ends_alike = (lanes[unsigned(at + 3)] == third) & (lanes[unsigned(at + 4)] == fourth)
+        recurrences = np.uint16(recurrences + (starts_alike & ends_alike))
+    return bool(recurrences)
 
 
 @kernel

@@ -25,7 +25,7 @@ _ALIGNMENT = 64
 _FILE_NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.+-]{0,199}")
 
 
-class Entry(Packed, frozen=True):
+class Entry(Packed, frozen=True, gc=False):
     """A tensor or a side file."""
 
     name: str

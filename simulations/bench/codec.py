@@ -4,6 +4,7 @@ import argparse
 import multiprocessing
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import NamedTuple
@@ -17,8 +18,17 @@ from p2psync.cli.output import size
 from p2psync.client.tensors import bytes_of
 from simulations.bench.entropy import entropy_floor
 from simulations.bench.formats import Format, all_formats, changes_between, scatter_and_hash, size_of
-from simulations.bench.measuring import describe_machine, extra_memory, fastest, milliseconds, print_table, race
-from simulations.bench.steps import BUILD, Step, add_checkpoint_arguments, clone, copy_into, is_identical, load_step
+from simulations.bench.measuring import describe_machine, extra_memory, milliseconds, print_table, race
+from simulations.bench.steps import (
+    BUILD,
+    State,
+    Step,
+    add_checkpoint_arguments,
+    clone,
+    copy_into,
+    is_identical,
+    load_step,
+)
 
 LINKS = {"10 Mbit/s": 1e7, "100 Mbit/s": 1e8, "1 Gbit/s": 1e9, "10 Gbit/s": 1e10}
 
@@ -34,15 +44,23 @@ class Result(NamedTuple):
         return self.encode_seconds + 8 * self.size / bits_per_second + self.apply_seconds
 
 
-def measure(format_: Format, step: Step) -> Result:
-    target, patch = clone(step.old), format_.encode(step.old, step.new)
-    encode_seconds = fastest(lambda: format_.encode(step.old, step.new))
-    apply_seconds = fastest(lambda: format_.apply(target, patch), lambda: copy_into(target, step.old))
-    copy_into(target, step.old)
-    memory = extra_memory(lambda: format_.apply(target, format_.encode(step.old, step.new)))
-    if not is_identical(target, step.new):
-        raise SystemExit(f"{format_.name} did not give back the new weights")
-    return Result(format_, size_of(patch), encode_seconds, apply_seconds, memory)
+def measure(formats: list[Format], step: Step) -> Iterator[Result]:
+    target, works = clone(step.old), dict[str, Callable[[], object]]()
+    patches = [format_.encode(step.old, step.new) for format_ in formats]
+    for format_, patch in zip(formats, patches, strict=True):
+        works[f"{format_.name} encode"] = partial(format_.encode, step.old, step.new)
+        works[f"{format_.name} apply"] = partial(format_.apply, target, patch)
+    best = race(works, lambda: copy_into(target, step.old), rounds=7)
+    for format_, patch in zip(formats, patches, strict=True):
+        copy_into(target, step.old)
+        memory = extra_memory(partial(_round_trip, format_, step, target))
+        if not is_identical(target, step.new):
+            raise SystemExit(f"{format_.name} did not give back the new weights")
+        yield Result(format_, size_of(patch), best[f"{format_.name} encode"], best[f"{format_.name} apply"], memory)
+
+
+def _round_trip(format_: Format, step: Step, target: State) -> None:
+    format_.apply(target, format_.encode(step.old, step.new))
 
 
 def print_formats(step: Step, results: list[Result]) -> None:
@@ -133,7 +151,7 @@ def plot(step: Step, results: list[Result], path: Path) -> None:
         if name != "dense":
             sizes.bar_label(sizes.barh(name, result.size / changed, color=colour), fmt="%.2f", padding=3)
     sizes.axvline(entropy_floor(step) / changed, color="black", linestyle=":", linewidth=1, label="entropy floor")
-    sizes.set(xlabel="bytes for each changed weight", xlim=(0, 7))
+    sizes.set(xlabel="bytes for each changed weight", xlim=(0, 7.5))
     sizes.legend(frameon=False)
     times.set_xticks(list(LINKS.values()), list(LINKS))
     times.set(ylabel="encode + transfer + apply, one thread (s)")
@@ -150,7 +168,7 @@ def main() -> None:
     step = load_step(arguments.checkpoints)
     torch.set_num_threads(1)
     print(describe_machine())
-    results = [measure(format_, step) for format_ in all_formats()]
+    results = list(measure(all_formats(), step))
     print_formats(step, results)
     print_ratios(step, next(result.format for result in results if result.format.name == "PULSE"))
     plot(step, results, arguments.plot)
