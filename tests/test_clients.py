@@ -257,6 +257,16 @@ def test_a_checkpoint_is_cast_and_takes_only_its_side_files(pair, tmp_path):
     assert json.loads((tmp_path / "out" / "config.json").read_text()) == {"dtype": "bfloat16"}
 
 
+@pytest.mark.parametrize("threads", [1, 3])
+def test_the_cast_to_bf16_is_torchs_for_every_kind_of_value(pair, threads):
+    upper = torch.arange(-(2**15), 2**15, dtype=torch.int32)[:, None] << 16
+    lower = torch.tensor([0, 1, 0x7FFF, 0x8000, 0x8001, 0xFFFF], dtype=torch.int32)
+    values = (upper | lower).view(torch.float32).flatten()
+    state = {"numbers": values[~values.isnan()].repeat(4), "with nans": values, "one": values[70_000]}
+    pair.send(state, dtype="bfloat16", threads=threads)
+    assert_same(pair.subscriber.state_dict(), {name: tensor.bfloat16() for name, tensor in state.items()})
+
+
 def test_uncast_fp32_masters_get_a_warning(pair):
     run, publisher = Run(), pair.nodes.publisher()
     publisher.publish(clone(run.masters))

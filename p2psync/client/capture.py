@@ -19,6 +19,7 @@ class Piece(NamedTuple):
 
     entry: Entry
     read: Callable[[int, int], Array]
+    is_transient: bool = False  # what `read` returns is only good until that thread reads again
 
     def read_into(self, whole: Array) -> None:
         for start in range(0, len(whole), SEGMENT_BYTES):
@@ -119,9 +120,11 @@ class Capture:
     def _compare(task: _Task) -> Compared:
         if isinstance(task, Compared):
             return task
-        (entry, read), old, start = task
-        new = read(start, min(SEGMENT_BYTES, entry.size - start))
-        if old is None:
-            return Compared(entry, start, Change(None, new), 0)
-        change = find_change(old[start : start + len(new)], new, layout_of(entry.dtype))
-        return Compared(entry, start, change if change.nbytes < len(new) else Change(None, new), len(change.values))
+        (entry, read, is_transient), old, start = task
+        new, changed = read(start, min(SEGMENT_BYTES, entry.size - start)), 0
+        if old is not None:
+            change = find_change(old[start : start + len(new)], new, layout_of(entry.dtype))
+            changed = len(change.values)
+            if change.nbytes < len(new):
+                return Compared(entry, start, change, changed)
+        return Compared(entry, start, Change(None, new.copy() if is_transient else new), changed)

@@ -11,6 +11,7 @@ import torch
 from p2psync.client import device, tensors
 from p2psync.client.capture import AnyPiece, DevicePiece, Piece, Tie, file_pieces, piece_of
 from p2psync.codec.dtypes import BITS, Array, as_bytes
+from p2psync.codec.rounding import round_to_bf16
 from p2psync.codec.table import Entry
 from p2psync.errors import UsageError
 
@@ -88,11 +89,15 @@ class Caster:
             return piece_of(entry, tensors.bytes_of(tensor.to(self._target)))
         flat, width = tensor.as_strided((tensor.numel(),), (1,)), BITS[entry.dtype] // 8
 
+        masters = tensors.bytes_of(flat) if (flat.dtype, entry.dtype) == (torch.float32, "BF16") else None
+
         def read(start: int, size: int) -> Array:
             # A segment at a time: the cast values are compared while they are still in the cache.
+            if masters is not None and (rounded := round_to_bf16(masters[2 * start : 2 * (start + size)])) is not None:
+                return rounded
             return flat[start // width : (start + size) // width].to(self._target).view(torch.uint8).numpy()
 
-        return Piece(entry, read)
+        return Piece(entry, read, is_transient=True)
 
     def _recast_config(self, piece: Piece) -> Piece:
         """Loaders take the dtype from the config, and would cast the weights straight back."""

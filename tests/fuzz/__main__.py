@@ -13,7 +13,7 @@ os.environ["NUMBA_CACHE_DIR"] = str(folder.with_name("kernels"))  # the usual ca
 import atheris  # noqa: E402
 
 # numba cannot compile instrumented bytecode, so the modules with kernels give no coverage to steer by.
-KERNELS = ("bulk", "changes", "checksum", "dense", "ranks", "rice", "simd", "sparse")
+KERNELS = ("bulk", "changes", "checksum", "dense", "ranks", "rice", "rounding", "simd", "sparse")
 with atheris.instrument_imports(include=["p2psync"], exclude=[f"p2psync.codec.{module}" for module in KERNELS]):
     from tests.fuzz.targets import TARGETS
 
