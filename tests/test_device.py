@@ -8,7 +8,7 @@ import torch
 import p2psync
 from p2psync.client import device
 from p2psync.codec.checksum import checksum
-from p2psync.codec.table import SEGMENT_BYTES
+from p2psync.codec.limits import SEGMENT_BYTES
 from tests.support.processes import PATIENCE, Nodes
 from tests.support.weights import ALL_DTYPES, Run, TiedModel, assert_same, bits, random_bits
 

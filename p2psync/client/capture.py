@@ -6,8 +6,9 @@ from typing import NamedTuple
 
 from p2psync.codec.changes import Change, find_change
 from p2psync.codec.dtypes import Array, as_bytes, layout_of
+from p2psync.codec.limits import SEGMENT_BYTES
 from p2psync.codec.pool import ordered_map
-from p2psync.codec.table import SEGMENT_BYTES, Entry, Source, Table
+from p2psync.codec.table import Entry, Source, Table
 from p2psync.errors import UsageError
 from p2psync.store.changeset import ChangeSet, ChangeWriter, Slot, memory_budget
 from p2psync.store.checkpoint import file_entry

@@ -14,7 +14,8 @@ from p2psync.codec import checksum
 from p2psync.codec.bulk import address_of
 from p2psync.codec.changes import Change
 from p2psync.codec.dtypes import BITS, LANE_TYPES, Array, layout_of
-from p2psync.codec.table import SEGMENT_BYTES, Entry
+from p2psync.codec.limits import SEGMENT_BYTES
+from p2psync.codec.table import Entry
 
 SLAB_BYTES = 64 * SEGMENT_BYTES  # of a tensor at a time, which bounds the scratch memory on the device
 

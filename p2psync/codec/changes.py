@@ -6,9 +6,9 @@ import numpy as np
 
 from p2psync.codec.dtypes import Array, Layout, frozen
 from p2psync.codec.jit import kernel, unsigned
+from p2psync.codec.limits import SEGMENT_BYTES
 from p2psync.codec.scratch import scratch
 from p2psync.codec.simd import WORD, count_ones, differing_lanes, trailing_zeros
-from p2psync.codec.table import SEGMENT_BYTES
 from p2psync.errors import FormatError
 
 

@@ -8,8 +8,9 @@ from typing import BinaryIO, NamedTuple
 from p2psync.codec import dense, sparse
 from p2psync.codec.changes import Change
 from p2psync.codec.dtypes import Array
+from p2psync.codec.limits import MAX_PAYLOAD_BYTES, MAX_TABLE_BYTES
 from p2psync.codec.manifest import hash_segment
-from p2psync.codec.table import MAX_PAYLOAD_BYTES, MAX_TABLE_BYTES, Segment, Table
+from p2psync.codec.table import Segment, Table
 from p2psync.errors import FormatError, MismatchError
 
 HEADER = struct.Struct("<IBI32s")  # segment, codec, payload length, hash of the new segment

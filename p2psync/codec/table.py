@@ -12,13 +12,10 @@ from blake3 import blake3
 
 from p2psync.codec.compression import decompress
 from p2psync.codec.dtypes import BITS, Array, Layout, layout_of
+from p2psync.codec.limits import MAX_SEGMENTS, MAX_TABLE_BYTES, SEGMENT_BYTES
 from p2psync.codec.packing import Count, Packed, pack, unpack
 from p2psync.errors import FormatError
 
-SEGMENT_BYTES = 1 << 20
-MAX_PAYLOAD_BYTES = SEGMENT_BYTES + (SEGMENT_BYTES >> 4)  # of a frame; a dense one never grows this much
-MAX_SEGMENTS = 1 << 21  # 2 TiB
-MAX_TABLE_BYTES = 64 << 20
 FILE = "FILE"  # the dtype of a side file; its shape is its length
 
 _ALIGNMENT = 64

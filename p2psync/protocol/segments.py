@@ -1,6 +1,6 @@
 """Fetching the segments that the tip lacks, each whole from one neighbour."""
 
-from p2psync.codec.table import MAX_PAYLOAD_BYTES
+from p2psync.codec.limits import MAX_PAYLOAD_BYTES
 from p2psync.protocol.actions import CheckSegment
 from p2psync.protocol.context import Context, Neighbour, PeerFault
 from p2psync.protocol.events import Outcome, SegmentChecked

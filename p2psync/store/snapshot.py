@@ -12,9 +12,10 @@ from typing import NamedTuple
 
 from p2psync.codec.dtypes import Array
 from p2psync.codec.frames import HEADER, Codec, Frame, open_frame, read_frame
+from p2psync.codec.limits import MAX_PAYLOAD_BYTES
 from p2psync.codec.manifest import Manifest
 from p2psync.codec.packing import Packed, pack, unpack
-from p2psync.codec.table import MAX_PAYLOAD_BYTES, Segment
+from p2psync.codec.table import Segment
 from p2psync.errors import Error, FormatError
 from p2psync.protocol.records import NOTHING, Seal, open_seal
 from p2psync.store.files import RawFile, sync_folder, write_whole
