@@ -1,7 +1,7 @@
 """`diff` and `apply`: the codec on mappings of tensors, with no swarm."""
 
 import io
-from collections.abc import Hashable, Mapping, MutableMapping
+from collections.abc import Hashable, MutableMapping
 from typing import get_args
 
 import numpy as np
@@ -31,31 +31,27 @@ def apply(state: Model, patch: bytes, threads: int = 1) -> None:
     """Turn `state` into the weights that `patch` leads to, in place. On any error `state` is untouched."""
     if not isinstance(patch, bytes | bytearray | memoryview):
         raise UsageError(f"a patch is bytes, not {type(patch).__name__}")
-    reader, live = PatchReader(io.BytesIO(patch)), tensors.held(named_tensors(state))
-    old = TensorSource(live, likely_table=reader.old_table)
-    tensors.check_disjoint(live, old.table.tensors)
+    reader = PatchReader(io.BytesIO(patch))
+    old = TensorSource(named_tensors(state), likely_table=reader.old_table)
+    tensors.check_disjoint(old.tensors, old.table.tensors)
     table = reader.table_made_from(old)
     changes = {index: change for index, change in reader.replay(old, threads) if change is not None}
-    update = _Update(live, old, reader.old_table, table, changes)
-    if update.added or update.removed:
-        if not isinstance(state, MutableMapping):
-            raise MismatchError("the patch adds, removes or resizes tensors, so it needs a dict to work on")
-        update.write(threads)
+    update = _Update(old, reader.old_table, table, changes)
+    if (update.added or update.removed) and not isinstance(state, MutableMapping):
+        raise MismatchError("the patch adds, removes or resizes tensors, so it needs a dict to work on")
+    update.write(threads)
+    if isinstance(state, MutableMapping):
         for name in update.removed:
             del state[name]
         state.update(update.added)
-    else:
-        update.write(threads)
 
 
 class _Update:
     """Works out every write, and all that could go wrong, before the first."""
 
-    def __init__(
-        self, live: Mapping[str, torch.Tensor], old: TensorSource, was: Table, table: Table, changes: dict[int, Change]
-    ) -> None:
-        self._live, self._old, self._was, self._table, self._changes = live, old, was, table, changes
-        self.removed = [name for name in live if was.tensor(name) is not None and table.tensor(name) is None]
+    def __init__(self, old: TensorSource, was: Table, table: Table, changes: dict[int, Change]) -> None:
+        self._live, self._old, self._was, self._table, self._changes = old.tensors, old, was, table, changes
+        self.removed = [name for name in old.tensors if was.tensor(name) is not None and table.tensor(name) is None]
         self.added: dict[str, torch.Tensor] = {}
         self._scatters: list[tuple[torch.Tensor, Entry]] = []
         self._copies: list[tuple[torch.Tensor, Array]] = []

@@ -175,11 +175,11 @@ class TensorSource:
         files: Mapping[Entry, bytes] | None = None,
         likely_table: Table | None = None,
     ) -> None:
-        self._tensors: dict[str, torch.Tensor] = held(tensors)
-        self.table = table_of(self._tensors, likely_table)
+        self.tensors: dict[str, torch.Tensor] = held(tensors)
+        self.table = table_of(self.tensors, likely_table)
         # Copies are made now, on the caller's thread and CUDA stream. Mere views can wait for the pool.
-        copied = (entry for name, entry in self.table.tensors.items() if not is_plain(self._tensors[name]))
-        self._bytes = {entry: bytes_of(self._tensors[entry.name]) for entry in copied}
+        copied = (entry for name, entry in self.table.tensors.items() if not is_plain(self.tensors[name]))
+        self._bytes = {entry: bytes_of(self.tensors[entry.name]) for entry in copied}
         if files:
             self.table = Table([*self.table.entries, *files], self.table.ties)
             self._bytes |= {entry: np.frombuffer(content, np.uint8) for entry, content in files.items()}
@@ -187,7 +187,7 @@ class TensorSource:
     def whole(self, entry: Entry) -> Array:
         content = self._bytes.get(entry)
         if content is None:
-            content = self._bytes[entry] = bytes_of(self._tensors[entry.name])
+            content = self._bytes[entry] = bytes_of(self.tensors[entry.name])
         return content
 
     def read(self, index: int) -> Array:
