@@ -5,9 +5,12 @@ import os
 import numpy as np
 import pytest
 
+from p2psync.client.tensors import TensorSource
+from p2psync.codec import dense
 from p2psync.codec.changes import Change
 from p2psync.errors import CheckpointError, HomeError, NoRoomError
 from p2psync.protocol.events import Outcome
+from p2psync.protocol.records import NOTHING
 from p2psync.store import changeset, compaction, memory, retention
 from p2psync.store.checkpoint import Checkpoint
 from p2psync.store.export import OutFolder, write_checkpoint
@@ -132,10 +135,11 @@ def test_a_segment_that_arrives_while_its_frame_is_passed_over_is_still_moved_on
     theirs, patch = source.log.find(seal.attempt), replica.log.arriving(seal.attempt)
     for part in theirs.parts:
         patch.write(part, part.offset, theirs.read_part(part))
-    decoder = replica.decoder_for(patch)
-    decoder.decode_through(seal.parts - 1)
+    replica.decode_ahead(patch, seal.parts - 1)
     replica.offer_segment(old_segments[0])
-    replica.commit(*decoder.finish(seal), decoder)
+    verified = replica.verify(seal, patch)
+    replica.record(verified.sealed, patch)
+    verified.commit()
     assert replica.holding().missing == {1, 2, 3}
     assert [replica.offer_segment(segment) for segment in old_segments[1:]] == [Outcome.DONE] * 3
     assert holds(replica, state)
@@ -150,6 +154,31 @@ def test_clients_keep_the_old_version_while_a_node_skips_ahead(tmp_path):
     replica.offer_segment(copy_segment(source, 0))
     assert replica.holding().held.version == 1
     assert holds(replica, first)
+
+
+def test_a_node_serves_what_it_has_assembled_and_the_rest_from_its_current_version(tmp_path):
+    run, source, replica = Run(), open_replica(tmp_path / "source"), open_replica(tmp_path / "behind")
+    for each in (source, replica):
+        publish(each, first := run.state())
+    publish(source, second := run.step())
+    start_assembling(replica, source)
+    replica.offer_segment(copy_segment(source, 0))
+    for index, version, state in [(0, 2, second), (1, 1, first)]:
+        served, expected = copy_segment(replica, index), TensorSource(state).read(index)
+        assert served.position.version == version
+        assert np.array_equal(dense.decode(served.payload, len(expected)), expected)
+
+
+def test_a_newcomer_never_serves_a_segment_that_is_missing_or_damaged(tmp_path):
+    source, replica = open_replica(tmp_path / "source"), open_replica(tmp_path / "new")
+    seal = publish(source, Run().state())
+    start_assembling(replica, source)
+    for index in (0, 1):
+        replica.offer_segment(copy_segment(source, index))
+    replica.tip.weights.read(1)[5] ^= 1
+    positions = [replica.serve_segment(replica.holding().table, index).position for index in (0, 1, 2, 99)]
+    assert positions == [seal.position, NOTHING, NOTHING, NOTHING]
+    assert (replica.is_suspect, replica.find_damage()) == (True, [1])
 
 
 def test_a_model_that_does_not_fit_is_refused_with_its_size(tmp_path, monkeypatch):

@@ -4,49 +4,54 @@ from collections.abc import Sequence
 
 from p2psync.codec import dense
 from p2psync.codec.dtypes import Array
-from p2psync.codec.frames import open_frame
 from p2psync.codec.manifest import Manifest, hash_segment
 from p2psync.codec.pool import for_each, ordered_map
 from p2psync.codec.table import Segment, Source, read_counterpart
 from p2psync.errors import CheckpointError, FormatError, MismatchError
 from p2psync.protocol.events import Outcome
-from p2psync.protocol.records import Position, Seal
-from p2psync.store.patchlog import PatchLog
-from p2psync.store.snapshot import Snapshot, read_frame_at
+from p2psync.protocol.records import Position
+from p2psync.store.contents import Contents
+from p2psync.store.snapshot import Snapshot
+from p2psync.store.trail import Trail, roll
 from p2psync.store.weights import Weights
 
 _COST_SAMPLES = 8
 
 
-def _find(sources: Sequence[Source], segment: Segment, digest: bytes, rehash: bool) -> Array | None:
-    """A local segment with this hash. A node's own weights come with hashes, which `rehash` does not take on trust."""
+def find_segment(sources: Sequence[Source], segment: Segment, digest: bytes) -> Array | None:
+    """A local segment with this hash."""
     for source in sources:
-        index = source.table.index_of(segment)
-        if index is None:
-            continue
-        is_own = isinstance(source, Weights)
-        if isinstance(source, Weights) and (index in source.missing or source.hashes[index] != digest):
+        if isinstance(source, Contents) and not _claims(source, segment, digest):
             continue
         content = _read_if_possible(source, segment)
-        if content is not None and ((is_own and not rehash) or hash_segment(content) == digest):
+        if content is not None and hash_segment(content) == digest:
             return content
     return None
+
+
+def _claims(weights: Contents, segment: Segment, digest: bytes) -> bool:
+    index = weights.table.index_of(segment)
+    return index is not None and weights.has(index) and weights.hashes[index] == digest
 
 
 def _read_if_possible(source: Source, segment: Segment) -> Array | None:
     try:
         return read_counterpart(source, segment)
-    except CheckpointError:  # a base model that changed on disk is merely of no help
+    except (CheckpointError, MismatchError, OSError):  # files that changed on disk are merely of no help
         return None
 
 
 def cost_of_assembling(manifest: Manifest, sources: Sequence[Source], snapshot: Snapshot, threads: int) -> int:
     """About how many bytes would have to be fetched. Local look-alikes show how well the segments compress."""
     segments = manifest.table.segments
+    own = [source for source in sources if isinstance(source, Contents)]  # their hashes will do for an estimate
+    others = [source for source in sources if not isinstance(source, Contents)]
 
     def is_lacking(index: int) -> bool:
-        digest = manifest.hashes[index]
-        return not snapshot.has(digest) and _find(sources, segments[index], digest, rehash=False) is None
+        segment, digest = segments[index], manifest.hashes[index]
+        if snapshot.has(digest) or any(_claims(weights, segment, digest) for weights in own):
+            return False
+        return find_segment(others, segment, digest) is None
 
     flags = ordered_map(is_lacking, range(len(segments)), threads)
     lacking = [segment for segment, flag in zip(segments, flags, strict=True) if flag]
@@ -57,44 +62,37 @@ def cost_of_assembling(manifest: Manifest, sources: Sequence[Source], snapshot: 
     return sum(segment.size for segment in lacking) * packed // plain + len(lacking)
 
 
+def gather(weights: Weights, manifest: Manifest, sources: Sequence[Source], snapshot: Snapshot, threads: int) -> None:
+    """Aim the weights at `manifest`. They may be one of the sources themselves."""
+
+    def take(index: int) -> None:
+        segment, digest = weights.table.segments[index], manifest.hashes[index]
+        content = find_segment(sources, segment, digest)
+        weights.hashes[index] = digest
+        weights.missing.add(index)
+        if content is not None:
+            if not snapshot.has(digest):
+                snapshot.add(index, digest, dense.encode(content, segment.layout))
+            weights.fill(index, content)
+
+    for_each(take, range(len(manifest.hashes)), threads)
+    load_from_snapshot(weights, snapshot, threads)
+
+
+def load_from_snapshot(weights: Weights, snapshot: Snapshot, threads: int) -> None:
+    def load(index: int) -> None:
+        if (content := snapshot.read(weights.hashes[index], weights.table.segments[index])) is not None:
+            weights.fill(index, content)
+
+    for_each(load, [index for index in sorted(weights.missing) if snapshot.has(weights.hashes[index])], threads)
+
+
 class Assembly:
     """Every segment that it takes in also goes to the snapshot, so a restart resumes where this stopped."""
 
-    def __init__(self, weights: Weights, position: Position, snapshot: Snapshot, log: PatchLog, threads: int) -> None:
-        self.weights, self.oldest_usable = weights, position
-        self._snapshot, self._log, self._threads = snapshot, log, threads
-        self._frames: dict[int, list[tuple[Seal, int, int]]] = {}  # that missing segments have missed
-
-    def gather(self, manifest: Manifest, sources: Sequence[Source]) -> None:
-        """Aim the weights at `manifest`. They may be one of the sources themselves."""
-        weights = self.weights
-
-        def take(index: int) -> None:
-            segment, digest = weights.table.segments[index], manifest.hashes[index]
-            content = _find(sources, segment, digest, rehash=True)
-            weights.hashes[index] = digest
-            weights.missing.add(index)
-            if content is not None:
-                if not self._snapshot.has(digest):
-                    self._snapshot.add(index, digest, dense.encode(content, segment.layout))
-                weights.fill(index, content)
-
-        for_each(take, range(len(manifest.hashes)), self._threads)
-        self.load_from_snapshot()
-
-    def load_from_snapshot(self) -> None:
-        weights = self.weights
-
-        def load(index: int) -> None:
-            if (content := self._snapshot.read(weights.hashes[index], weights.table.segments[index])) is not None:
-                weights.fill(index, content)
-
-        stored = [index for index in sorted(weights.missing) if self._snapshot.has(weights.hashes[index])]
-        for_each(load, stored, self._threads)
-
-    def note_skipped(self, seal: Seal, frames: dict[int, tuple[int, int]]) -> None:
-        for index, (offset, length) in frames.items():
-            self._frames.setdefault(index, []).append((seal, offset, length))
+    def __init__(self, weights: Contents, trail: Trail, oldest_usable: Position, snapshot: Snapshot) -> None:
+        """The trail must have the missing segments' frames from `oldest_usable` on."""
+        self.weights, self.trail, self.oldest_usable, self._snapshot = weights, trail, oldest_usable, snapshot
 
     def offer(self, index: int, position: Position, payload: bytes) -> Outcome:
         """Take a segment as it was at `position`, which is not past the weights' own."""
@@ -102,21 +100,27 @@ class Assembly:
             return Outcome.DONE
         if position < self.oldest_usable:
             return Outcome.RETRY
-        segment = self.weights.table.segments[index]
+        segment, digest = self.weights.table.segments[index], self.weights.hashes[index]
         try:
-            content = dense.decode(payload, segment.size)
-            digest = received_digest = hash_segment(content)
-            for seal, offset, length in self._frames.get(index, []):
-                if seal.position > position:
-                    if (patch := self._log.find(seal.attempt)) is None:
-                        return Outcome.RETRY
-                    frame = read_frame_at(patch.file, offset, length)
-                    digest, content = frame.digest, open_frame(frame, segment, content)[1].copy()
-        except (FormatError, MismatchError):
+            received = dense.decode(payload, segment.size)
+        except FormatError:
             return Outcome.BAD
-        if digest != self.weights.hashes[index]:
-            return Outcome.BAD
+        received_digest = hash_segment(received)
+        try:
+            content = received if received_digest == digest else self._roll(index, position, received)
+            if content is None and received_digest != self.trail.hash_at(index, position):
+                return Outcome.BAD
+        except FormatError:
+            content = None
+        if content is None:  # the log is damaged, which is not the peer's fault; a later segment needs none of it
+            self.oldest_usable = max([self.oldest_usable, *(patch.position for patch in self.trail.patches)])
+            return Outcome.RETRY
         self._snapshot.add(index, received_digest, payload)
         self.weights.fill(index, content)
-        self._frames.pop(index, None)
         return Outcome.DONE
+
+    def _roll(self, index: int, position: Position, content: Array) -> Array | None:
+        weights = self.weights
+        return roll(
+            content, self.trail.frames_after(index, position), weights.table.segments[index], weights.hashes[index]
+        )

@@ -10,6 +10,7 @@ from p2psync.protocol.records import Part, Seal
 from p2psync.store.draft import Draft
 from p2psync.store.patchlog import StoredPatch
 from p2psync.store.snapshot import SealedManifest, read_frame_at
+from p2psync.store.trail import FrameIndex
 from p2psync.store.weights import Weights
 
 
@@ -18,7 +19,7 @@ class PatchDecoder:
 
     def __init__(self, patch: StoredPatch, base: Weights | None, spill_folder: Path, threads: int) -> None:
         self.patch, self._base, self._spill_folder, self._threads = patch, base, spill_folder, threads
-        self.skipped: dict[int, tuple[int, int]] = {}  # where the frames of segments that the base lacks are
+        self._skipped: dict[int, tuple[int, int]] = {}  # where the frames of segments that the base lacks are
         self._draft: Draft | None = None
         self._parts_done, self._last_segment = 0, -1
 
@@ -34,12 +35,16 @@ class PatchDecoder:
             raise MismatchError(f"the patch of version {seal.position.version} does not lead to its signed root")
         return self._draft, SealedManifest(seal, manifest)
 
+    def skipped_frames(self, sealed: SealedManifest) -> FrameIndex:
+        offsets = {index: offset for index, (offset, _) in self._skipped.items()}
+        return FrameIndex.of(sealed.seal.position, len(sealed.manifest.hashes), offsets)
+
     def _decode_skipped(self) -> None:
         """The base may have gained a segment since that segment's frame was passed over."""
-        for index, place in list(self.skipped.items()):
+        for index, place in list(self._skipped.items()):
             if self._draft is not None and self._draft.old(index) is not None:
                 self._draft.add(self._draft.decode(read_frame_at(self.patch.file, *place)))
-                del self.skipped[index]
+                del self._skipped[index]
 
     def _decode(self, part: Part) -> None:
         body = io.BytesIO(self.patch.read_part(part))
@@ -54,5 +59,5 @@ class PatchDecoder:
             draft.add(step)
             length = HEADER.size + len(frame.payload)
             if step.change is None:
-                self.skipped[frame.segment] = (offset, length)
+                self._skipped[frame.segment] = (offset, length)
             offset, self._last_segment = offset + length, frame.segment

@@ -1,11 +1,15 @@
 """Signed patches on disk: those still arriving, and the log of those that were applied."""
 
+import errno
+import io
 import logging
 import struct
 from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path
 
+from p2psync.codec.frames import HEADER, Frame, read_frame
+from p2psync.codec.limits import MAX_PAYLOAD_BYTES
 from p2psync.codec.packing import Packed, pack, unpack
 from p2psync.errors import FormatError
 from p2psync.protocol.records import NOTHING, Part, Position, Seal, hash_chunk, open_record, open_seal
@@ -17,6 +21,7 @@ logger = logging.getLogger(__name__)
 
 _TAIL = struct.Struct("<Q8s")  # the length of the trailer before it, and a mark
 _MARK = b"P2PSYNC1"
+_SHORTAGES = (errno.EMFILE, errno.ENFILE, errno.ENOMEM)  # which pass, and say nothing about a file
 
 
 class _Trailer(Packed, frozen=True):
@@ -77,6 +82,19 @@ class PatchLog:
             with suppress(OSError, FormatError):
                 return self._open(position)[1]
         return None
+
+    def read_frame(self, position: Position, offset: int) -> Frame:
+        """From any thread. It opens the file anew: a roll visits more patches than may stay open."""
+        try:
+            file = RawFile.open(self._path(position))
+            header = file.read(offset, HEADER.size)
+            length = HEADER.unpack(header)[2] if len(header) == HEADER.size else 0
+            data = header + file.read(offset + HEADER.size, min(length, MAX_PAYLOAD_BYTES))
+        except OSError as error:
+            if error.errno in _SHORTAGES:
+                raise
+            raise FormatError(f"the patch of version {position.version} cannot be read: {error.strerror}") from error
+        return read_frame(io.BytesIO(data), len(data))
 
     def append(self, seal: Seal, patch: StoredPatch) -> None:
         """Make a patch that has arrived whole durable."""

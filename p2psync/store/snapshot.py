@@ -52,7 +52,7 @@ class Snapshot:
         self._packs: dict[int, RawFile] = {}
         self._newest: RawFile | None = None  # never one from an earlier run, whose end may be torn
         self._newest_size = 0
-        self._appending = threading.Lock()
+        self._changing = threading.Lock()  # any thread may add a segment, or forget a damaged one
         for number in sorted(int(path.stem) for path in self._folder.glob("*.pack") if path.stem.isdecimal()):
             self._packs[number] = RawFile.open(self._pack_path(number))
             self._index(self._packs[number])
@@ -85,7 +85,7 @@ class Snapshot:
         return digest in self._places
 
     def has_in_newest_pack(self, digest: bytes) -> bool:
-        return digest in self._places and self._places[digest].pack is self._newest
+        return (place := self._places.get(digest)) is not None and place.pack is self._newest
 
     def read(self, digest: bytes, segment: Segment) -> Array | None:
         place = self._places.get(digest)
@@ -95,12 +95,14 @@ class Snapshot:
             return open_frame(read_frame_at(*place)._replace(digest=digest), segment, None)[1]
         except (Error, OSError) as error:
             logger.warning("a segment of %r is damaged on disk: %s", segment.entry.name, error)
-            self._places.pop(digest, None)
+            with self._changing:
+                if self._places.get(digest) is place:
+                    del self._places[digest]
             return None
 
     def add(self, index: int, digest: bytes, dense_payload: bytes) -> None:
         data = Frame(index, Codec.DENSE, digest, dense_payload).encode()
-        with self._appending:
+        with self._changing:
             newest = self._newest or self.start_pack()
             newest.write(self._newest_size, data)
             self._places[digest] = _Place(newest, self._newest_size, len(data))
@@ -115,7 +117,8 @@ class Snapshot:
         return self._newest
 
     def drop_older_packs(self) -> None:
-        self._places = {digest: place for digest, place in self._places.items() if place.pack is self._newest}
+        with self._changing:
+            self._places = {digest: place for digest, place in self._places.items() if place.pack is self._newest}
         for number in [number for number, file in self._packs.items() if file is not self._newest]:
             del self._packs[number]
             self._pack_path(number).unlink()

@@ -8,8 +8,8 @@ import numpy as np
 from p2psync.codec import bulk
 from p2psync.codec.checksum import MODULUS, checksum
 from p2psync.codec.dtypes import Array
-from p2psync.codec.manifest import Manifest
 from p2psync.codec.table import Entry, Table
+from p2psync.store.contents import Contents
 from p2psync.store.files import RawFile
 from p2psync.store.memory import map_memory, shared_memory
 
@@ -37,8 +37,8 @@ class MappedWeights:
         return self._bytes[offset : offset + entry.size]
 
 
-class Weights(MappedWeights):
-    """The node's own view. Every segment that is not `missing` matches its hash."""
+class Weights(MappedWeights, Contents):
+    """The node's own view."""
 
     def __init__(self, table: Table) -> None:
         super().__init__(table, shared_memory(table.padded_size), writable=True)
@@ -47,13 +47,10 @@ class Weights(MappedWeights):
         self.checksums = [0] * len(table.segments)
         self.missing = set(range(len(table.segments)))
 
-    def manifest(self) -> Manifest:
-        return Manifest(self.table, list(self.hashes))
-
     def fill(self, index: int, verified: Array) -> None:
         self.read(index)[:] = verified
         self.checksums[index] = checksum(verified, self.table.segments[index].start)
-        self.missing.discard(index)
+        self.missing.discard(index)  # last, since another thread may serve it from here on
 
     def entry_checksums(self) -> list[int]:
         return [sum(self.checksums[span.start : span.stop]) % MODULUS for span in self.table.spans.values()]

@@ -1,0 +1,28 @@
+"""What a store knows of one version's segments, wherever their bytes are."""
+
+from abc import ABC, abstractmethod
+
+from p2psync.codec.dtypes import Array
+from p2psync.codec.manifest import Manifest
+from p2psync.codec.table import Table
+
+
+class Contents(ABC):
+    """Every segment that is not `missing` matches its hash, unless it was damaged since."""
+
+    table: Table
+    hashes: list[bytes]
+    missing: set[int]
+
+    def manifest(self) -> Manifest:
+        return Manifest(self.table, list(self.hashes))
+
+    def has(self, index: int) -> bool:
+        return 0 <= index < len(self.hashes) and index not in self.missing
+
+    @abstractmethod
+    def read(self, index: int) -> Array: ...
+
+    @abstractmethod
+    def fill(self, index: int, verified: Array) -> None:
+        """Take a segment that was missing."""

@@ -1,0 +1,223 @@
+"""What a follower's replica and a relay's archive have in common: a home's snapshot and log, and a tip that moves.
+
+One thread at a time may call the methods that change a store. Those that serve may run beside it.
+"""
+
+import logging
+import shutil
+import threading
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable
+from typing import Generic, NamedTuple, TypeVar
+
+from p2psync.codec import dense
+from p2psync.codec.dtypes import Array
+from p2psync.codec.manifest import Manifest
+from p2psync.codec.table import Source, Table
+from p2psync.errors import FormatError, MismatchError
+from p2psync.protocol.events import Holding, Outcome
+from p2psync.protocol.history import follows
+from p2psync.protocol.messages import ManifestData, SegmentData
+from p2psync.protocol.records import NOTHING, Position, Seal
+from p2psync.store.assembly import Assembly, cost_of_assembling
+from p2psync.store.contents import Contents
+from p2psync.store.home import Home
+from p2psync.store.patchlog import PatchLog, StoredPatch
+from p2psync.store.retention import needs_compaction, patches_to_keep
+from p2psync.store.snapshot import SealedManifest, Snapshot
+
+logger = logging.getLogger(__name__)
+
+W_co = TypeVar("W_co", bound=Contents, covariant=True)
+
+
+class Version(NamedTuple, Generic[W_co]):
+    seal: Seal
+    weights: W_co
+
+
+class Verified(NamedTuple):
+    """A patch that leads to its signed root. Once it is recorded, `commit` moves the tip."""
+
+    sealed: SealedManifest
+    commit: Callable[[], None]
+
+
+class Store(ABC):
+    medium: str  # where its weights are, for messages
+
+    def __init__(self, home: Home, root_key: bytes, threads: int) -> None:
+        shutil.rmtree(home.scratch, ignore_errors=True)
+        home.scratch.mkdir(0o700)
+        self.home, self.threads = home, threads
+        self.log, self._snapshot = PatchLog(home, root_key), Snapshot(home, root_key)
+        self.current: Version[Contents] | None = None  # whole
+        self.tip: Version[Contents] | None = None  # the same, or a later version that is being assembled
+        self.floor = max(home.position("floor"), self.log.newest_named, self._snapshot.base_position)
+        self.is_suspect = False  # a segment was seen not to match its hash
+        self._assembly: Assembly | None = None  # of the tip, unless that is current
+        self._switching = threading.Lock()
+        self._restore()
+
+    @property
+    def held(self) -> Seal | None:
+        return None if (current := self.current) is None else current.seal
+
+    @property
+    def tip_segments(self) -> int:
+        return 0 if (tip := self.tip) is None else len(tip.weights.hashes)
+
+    @property
+    def oldest_usable(self) -> Position:
+        if self._assembly is not None:
+            return self._assembly.oldest_usable
+        return NOTHING if self.tip is None else self.tip.seal.position
+
+    def holding(self) -> Holding:
+        if self.tip is None:
+            return Holding()
+        seal, weights = self.tip
+        log, origin = self.log.run_ending_at(seal), self._snapshot.origin
+        return Holding(
+            held=NOTHING if self.current is None else self.current.seal.position,
+            tip=seal,
+            table=weights.table.digest,
+            missing=frozenset(weights.missing),
+            oldest_usable=self.oldest_usable,
+            log=log,
+            has_origin=origin is not None and bool(log) and log[0].header.parent <= origin.seal.position,
+        )
+
+    def serve_segment(self, table: bytes, index: int) -> SegmentData:
+        """From the tip if that has it, so that newcomers can feed each other, or else from the current version."""
+        found = self._read_to_serve(table, index)
+        if found is None:
+            return SegmentData(table, index, NOTHING, b"")
+        (seal, weights), content = found
+        return SegmentData(table, index, seal.position, dense.encode(content, weights.table.segments[index].layout))
+
+    def serve_manifest(self, origin: bool) -> ManifestData | None:
+        with self._switching:
+            current = self.current
+            newest = None if current is None else SealedManifest(current.seal, current.weights.manifest())
+        sealed = self._snapshot.origin if origin else newest
+        return None if sealed is None else ManifestData(sealed.seal.raw, sealed.manifest.encode())
+
+    def record(self, sealed: SealedManifest, patch: StoredPatch) -> None:
+        """Put a verified version on disk. Its commit must follow."""
+        if sealed.seal.header.parent == NOTHING:
+            self._snapshot.set_origin(sealed)
+        self.log.append(sealed.seal, patch)
+
+    def appraise(self, manifest: Manifest) -> int:
+        return cost_of_assembling(manifest, self._local_sources(), self._snapshot, self.threads)
+
+    def offer_segment(self, segment: SegmentData) -> Outcome:
+        if self._assembly is None or segment.table != self._assembly.weights.table.digest:
+            return Outcome.RETRY
+        outcome = self._assembly.offer(segment.index, segment.position, segment.payload)
+        self._promote_if_whole()
+        return outcome
+
+    @abstractmethod
+    def require_room(self, model_bytes: int) -> None:
+        """Raises `NoRoomError` if a first version of this size would be refused after its download."""
+
+    @abstractmethod
+    def decode_ahead(self, patch: StoredPatch, last_part: int) -> None:
+        """Do what can be done for `verify` with a patch's first parts. It follows the tip."""
+
+    @abstractmethod
+    def forget_decoded(self) -> None:
+        """Free what `decode_ahead` made. That must happen whenever the tip moves."""
+
+    @abstractmethod
+    def verify(self, seal: Seal, patch: StoredPatch) -> Verified:
+        """For a whole patch that follows the tip."""
+
+    @abstractmethod
+    def has_room_to_assemble(self, table: Table) -> bool:
+        """Without withdrawing the current version first."""
+
+    @abstractmethod
+    def assemble(self, sealed: SealedManifest, ready_at: Position = NOTHING) -> None:
+        """Skip ahead. No version before `ready_at` becomes current."""
+
+    @abstractmethod
+    def find_damage(self) -> list[int]:
+        """Segments of the tip that no longer match their hashes. Call it again while `is_suspect`."""
+
+    @abstractmethod
+    def withdraw(self, damaged: Iterable[int]) -> None:
+        """Be not ready, and treat the tip as an assembly that lacks these segments. No client may be reading."""
+
+    @abstractmethod
+    def tidy(self) -> bool:
+        """Do a short piece of housekeeping on disk. Whether there is more."""
+
+    @abstractmethod
+    def _start_from(self, base: SealedManifest) -> None:
+        """Make the snapshot's base the tip, with the segments that the packs hold."""
+
+    @abstractmethod
+    def _read_to_serve(self, table: bytes, index: int) -> tuple[Version[Contents], Array] | None:
+        """A copy that matches its hash, and the version that it is of."""
+
+    def _version_with(self, table: bytes, index: int) -> Version[Contents] | None:
+        """With `_switching` held."""
+        for version in (self.tip, self.current):
+            if version is not None and version.weights.table.digest == table and version.weights.has(index):
+                return version
+        return None
+
+    def _local_sources(self) -> list[Source]:
+        return list(dict.fromkeys(version.weights for version in (self.tip, self.current) if version is not None))
+
+    def _rebase(self, sealed: SealedManifest) -> None:
+        """From now on a restart begins at this version, and the log is of no use."""
+        if sealed.seal.header.parent == NOTHING:
+            self._snapshot.set_origin(sealed)
+        if sealed.seal.position < self.floor:  # the names of the files will no longer show how far this node had come
+            self.home.save_position("floor", self.floor)
+        self._snapshot.set_base(sealed)
+
+    def _is_compaction_due(self, tip: Version[Contents]) -> bool:
+        log, snapshot = self.log.run_ending_at(tip.seal), self._snapshot
+        return needs_compaction(log, snapshot.base_position, snapshot.size, tip.weights.table.size)
+
+    def _trim_log(self, tip: Version[Contents]) -> None:
+        log = self.log.run_ending_at(tip.seal)
+        self.log.keep_only(patches_to_keep(log, self._snapshot.base_position, tip.weights.table.size))
+
+    def _restore(self) -> None:
+        seals = [seal for seal in self.log.seals if seal.position > self._snapshot.base_position]
+        starts = [at for at, seal in enumerate(seals) if seal.header.parent == NOTHING]
+        if starts:
+            seals = seals[starts[-1] :]
+        elif (base := self._snapshot.base()) is not None:
+            self._start_from(base)
+        for seal in seals:
+            patch = self.log.find(seal.attempt)
+            if patch is None or not follows(seal.header, None if self.tip is None else self.tip.seal):
+                break
+            try:
+                self.verify(seal, patch).commit()
+            except (FormatError, MismatchError) as error:
+                logger.warning("the patch of version %d is damaged on disk: %s", seal.position.version, error)
+                break
+        if self.current is None and self.floor != NOTHING:
+            logger.warning("the home does not hold all of version %d; peers will be asked", self.floor.version)
+            self.home.save_position("floor", self.floor)
+        self.log.keep_only(self.log.run_ending_at(None if self.tip is None else self.tip.seal))
+
+    def _promote_if_whole(self) -> None:
+        """A damaged home may replay to an older version than it once reported. That one is never made current."""
+        if self.tip is not None and not self.tip.weights.missing and self.tip.seal.position >= self.floor:
+            self._snapshot.sync()
+            with self._switching:
+                self._promote()
+            self.floor = self.tip.seal.position
+
+    def _promote(self) -> None:
+        """With `_switching` held."""
+        self.current, self._assembly = self.tip, None
