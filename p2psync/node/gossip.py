@@ -3,18 +3,23 @@
 import logging
 import time
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
+from weakref import WeakValueDictionary
 
 import trio
 from libp2p.abc import INetStream
 from libp2p.custom_types import TProtocol
+from libp2p.host.exceptions import StreamFailure
+from libp2p.network.exceptions import SwarmException
+from libp2p.network.stream.exceptions import StreamReset
 from libp2p.peer.id import ID
 from libp2p.pubsub.gossipsub import GossipSub
 from libp2p.pubsub.pubsub import Pubsub
-from libp2p.tools.anyio_service import background_trio_service
+from libp2p.pubsub.rpc_queue import RpcQueue
 
 from p2psync.errors import FormatError
-from p2psync.node.host import Host
+from p2psync.node.channel.connection import Connection
+from p2psync.node.host import Host, running_service
 from p2psync.protocol.invite import Invite
 from p2psync.protocol.records import Seal, open_seal
 
@@ -26,7 +31,38 @@ _ADMISSION_SECONDS = 5.0  # the two ends of a handshake do not finish at the sam
 _MAX_RPC_BYTES = 1 << 16
 
 
-class _MembersOnly(Pubsub):
+class _OverManyConnections(Pubsub):
+    """Keeps one stream to a peer, and moves it when its connection closes while others remain."""
+
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **options)
+        self._greetings: WeakValueDictionary[ID, trio.Lock] = WeakValueDictionary()
+
+    async def _handle_new_peer(self, peer_id: ID) -> None:
+        async with self._greetings.setdefault(peer_id, trio.Lock()):
+            try:
+                await super()._handle_new_peer(peer_id)
+            except (StreamFailure, StreamReset) as error:
+                raise SwarmException("the greeting failed") from error  # which Pubsub tries again
+
+    async def handle_sending_messages(self, peer_id: ID, stream: INetStream, queue: RpcQueue) -> None:
+        async def watch() -> None:
+            await cast(Connection, stream.muxed_conn).wait_closed()
+            if self.peers.get(peer_id) is stream:
+                self._handle_dead_peer(peer_id)
+
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(watch)
+            await super().handle_sending_messages(peer_id, stream, queue)
+            nursery.cancel_scope.cancel()
+
+    def _forget_all_subscriptions(self, peer_id: ID) -> None:
+        """A peer names its topics only when it opens a stream, and its own may have survived."""
+        if not self._peer_is_connected(peer_id):
+            super()._forget_all_subscriptions(peer_id)
+
+
+class _MembersOnly(_OverManyConnections):
     """Stock Pubsub greets, and listens to, every peer that connects."""
 
     is_member: Callable[[str], bool]
@@ -72,8 +108,8 @@ class Gossip:
     async def run(self, hear: Callable[[Seal], None]) -> None:
         try:
             async with (
-                background_trio_service(self._pubsub),
-                background_trio_service(self._router),
+                running_service(self._pubsub),
+                running_service(self._router),
                 trio.open_nursery() as nursery,
             ):
                 await self._pubsub.wait_until_ready()
