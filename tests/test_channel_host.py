@@ -52,13 +52,15 @@ async def test_gossip_lasts_until_the_last_connection_closes(closed):
     async with gossiping_node() as (dialler, near), gossiping_node() as (listener, far):
         topics = [await pubsub.subscribe("test") for pubsub in (near, far)]
         await dial_at_once(dialler, listener.port, 4)
-        await until(lambda: all(pubsub.peers and pubsub.peer_topics.get("test") for pubsub in (near, far)))
+        await until(lambda: all(pubsub.peers and pubsub.router.mesh["test"] for pubsub in (near, far)))
         connections = dialler.host.libp2p.get_network().get_connections()
         kept = connections.pop(0 if closed == "the extra ones" else -1)
         for connection in connections:
             await close_connection(connection.muxed_conn)
         await until(lambda: len(listener.host.libp2p.get_network().get_connections()) == 1)
         await trio.sleep(0.3)  # libp2p tells Pubsub 0.1 s after a connection closes
+        assert near.router.mesh["test"] and far.router.mesh["test"]
+        await until(lambda: near.peers and far.peers)
 
         for sender in (near, far):
             await sender.publish("test", b"news")
@@ -66,7 +68,9 @@ async def test_gossip_lasts_until_the_last_connection_closes(closed):
                 assert (await topic.get()).from_id == sender.my_id.to_bytes()
 
         await close_connection(kept.muxed_conn)
-        await until(lambda: not any(pubsub.peers or pubsub.peer_topics for pubsub in (near, far)))
+        await until(
+            lambda: not any(pubsub.peers or pubsub.peer_topics or pubsub.router.peer_protocol for pubsub in (near, far))
+        )
 
 
 class Resolver(trio.abc.HostnameResolver):

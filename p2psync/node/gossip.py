@@ -56,10 +56,17 @@ class _OverManyConnections(Pubsub):
             await super().handle_sending_messages(peer_id, stream, queue)
             nursery.cancel_scope.cancel()
 
-    def _forget_all_subscriptions(self, peer_id: ID) -> None:
-        """A peer names its topics only when it opens a stream, and its own may have survived."""
-        if not self._peer_is_connected(peer_id):
-            super()._forget_all_subscriptions(peer_id)
+    def _handle_dead_peer(self, peer_id: ID) -> None:
+        """While a connection remains, the peer keeps its topics and its place in the mesh."""
+        if self._peer_is_connected(peer_id):
+            self.peers.pop(peer_id, None)
+            if (queue := self.peer_queues.pop(peer_id, None)) is not None:
+                queue.close()
+            self._schedule_peer_stream_retry(peer_id)
+        else:
+            super()._handle_dead_peer(peer_id)
+            if peer_id in cast(GossipSub, self.router).peer_protocol:  # it was between streams
+                self.router.remove_peer(peer_id)
 
 
 class _MembersOnly(_OverManyConnections):
