@@ -4,7 +4,8 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 
-.PHONY: setup demo test test-slow fuzz lint format bench-codec bench-live bench-cases bench-scale bench-run
+.PHONY: setup demo test test-network test-slow fuzz lint format
+.PHONY: bench-codec bench-live bench-cases bench-scale bench-run bench-swarm
 
 setup: $(READY)
 
@@ -21,6 +22,11 @@ demo: $(READY)
 test: $(READY)
 	$(BIN)/pytest --numprocesses 2 --dist worksteal $(ARGS)
 
+# Real nodes in network namespaces, which need Linux and root, and js-libp2p. What cannot run skips, and says why.
+test-network: $(READY)
+	sh scripts/network-prerequisites.sh
+	$(BIN)/pytest -m network --numprocesses 2 --dist worksteal -rfEs --timeout 400 $(ARGS)
+
 # Downloads a model, and installs the package into new environments.
 test-slow: $(READY)
 	$(BIN)/pytest -m slow --timeout 1800 $(ARGS)
@@ -34,6 +40,10 @@ fuzz: $(READY)
 # docs/performance.md says what each measures. Run them while nothing else runs.
 bench-codec bench-live bench-cases bench-scale bench-run: bench-%: $(READY)
 	$(BIN)/python -m simulations.bench.$* $(ARGS)
+
+bench-swarm: $(READY)
+	sh scripts/network-prerequisites.sh
+	$(BIN)/python -m simulations.bench.swarm $(ARGS)
 
 lint: $(READY)
 	$(BIN)/ruff check .
