@@ -1,0 +1,96 @@
+"""How long real nodes take to spread a patch over shaped links. Needs root."""
+
+import time
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from functools import partial
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from p2psync import Publisher, Subscriber
+from p2psync.codec.pool import available_threads
+from p2psync.codec.warmup import warm_up
+from simulations.bench.random_weights import DTYPE, write_random_checkpoint
+from simulations.bench.testbed import (
+    Delivery,
+    Testbed,
+    Traffic,
+    delivery_of,
+    open_testbed,
+    parse_command_line,
+    wait_for,
+)
+from simulations.netlab.host import Host
+
+_PORT = 4001
+_SETTLED_SECONDS = 6.0  # longer than nodes take to tell each other of their neighbours
+_STRAGGLER_SECONDS = 1.0  # for duplicates that are still on their way, so that they count against the right version
+
+
+def spread(testbed: Testbed, patch_bytes: int, versions: int = 3) -> list[Delivery]:
+    """Versions of random dense tensors, through a settled mesh that has carried one of that size before."""
+    warm_up([DTYPE, "U8"])  # compiled once here, so that the nodes find the kernels cached
+    with TemporaryDirectory() as name, ExitStack() as clients:
+        folder = Path(name)
+        with testbed.source.entered():
+            publisher = clients.enter_context(Publisher(folder / "source", testbed.source.endpoint(_PORT), linger=0))
+
+        def subscribe(host: Host) -> Subscriber:
+            with host.entered():
+                return clients.enter_context(Subscriber(publisher.invite, folder / host.dns_name, host.endpoint(_PORT)))
+
+        with ThreadPoolExecutor(available_threads()) as pool:
+            subscribers = list(pool.map(subscribe, testbed.receivers))
+        _wait_until_settled([publisher, *subscribers])
+        deliveries = []
+        for seed in range(1 + versions):
+            checkpoint = write_random_checkpoint(folder / "model.safetensors", patch_bytes, seed)
+            deliveries.append(_deliver(testbed, publisher, subscribers, checkpoint))
+        return deliveries[1:]
+
+
+def _wait_until_settled(clients: Sequence[Publisher | Subscriber]) -> None:
+    counts: list[int] = []
+    changed_at = time.monotonic()
+
+    def is_settled() -> bool:
+        nonlocal counts, changed_at
+        if (latest := [len(client.status()["peers"]) for client in clients]) != counts:
+            counts, changed_at = latest, time.monotonic()
+        return all(counts) and time.monotonic() - changed_at > _SETTLED_SECONDS
+
+    wait_for(is_settled, "the mesh to settle", poll_seconds=0.5)
+
+
+def _deliver(testbed: Testbed, publisher: Publisher, subscribers: list[Subscriber], checkpoint: Path) -> Delivery:
+    before, start = _traffic(publisher, subscribers), time.monotonic()
+    version = publisher.publish(checkpoint)
+    # One node at a time and on a timer: `wait` would have a node build its status again at each chunk.
+    for subscriber in subscribers:
+        wait_for(partial(_holds, subscriber, version), f"version {version} to reach every node")
+    seconds = time.monotonic() - start
+    time.sleep(_STRAGGLER_SECONDS)
+    published = publisher.status()
+    if any(subscriber.status()["root"] != published["root"] for subscriber in subscribers):
+        raise SystemExit(f"a node holds other weights than version {version}")
+    after = _traffic(publisher, subscribers)
+    return delivery_of(testbed.network, seconds, published["patch"]["patch_bytes"], before, after)
+
+
+def _holds(subscriber: Subscriber, version: int) -> bool:
+    return subscriber.version >= version
+
+
+def _traffic(publisher: Publisher, subscribers: list[Subscriber]) -> Traffic:
+    return Traffic(publisher.status()["bytes_sent"], sum(each.status()["bytes_received"] for each in subscribers))
+
+
+def main() -> None:
+    network, patch_bytes, versions = parse_command_line(__doc__)
+    with open_testbed(network) as testbed:
+        print(*spread(testbed, patch_bytes, versions), sep="\n")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,111 @@
+"""A source and its receivers in network namespaces, for the benchmarks that spread a patch over real sockets."""
+
+import argparse
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from simulations.netlab.availability import why_unavailable
+from simulations.netlab.host import Host
+from simulations.netlab.lab import open_lab
+from simulations.netlab.link import Link
+
+POLL_SECONDS = 0.02
+
+_PATIENCE_SECONDS = 600
+
+
+@dataclass(frozen=True)
+class Network:
+    source_mbit: float
+    receivers_mbit: tuple[float, ...]  # the uplink of each
+    downlink_mbit: float | None = None
+    rtt_ms: float = 0.0  # between any two hosts, with empty queues
+    loss: float = 0.0  # in each direction
+    congestion: str = "cubic"
+
+    def bound_seconds(self, size: int) -> float:
+        """No scheme spreads `size` bytes sooner. Headers are not counted: they alone make TCP take 1.046 times this."""
+        shared = (self.source_mbit + sum(self.receivers_mbit)) / len(self.receivers_mbit)
+        return size * 8e-6 / min(self.source_mbit, shared, self.downlink_mbit or shared)
+
+
+@dataclass(frozen=True)
+class Testbed:
+    network: Network
+    source: Host
+    receivers: list[Host]
+
+
+@dataclass(frozen=True)
+class Delivery:
+    """One version's way to all receivers. Bytes are the protocol's own, without TCP's headers and retransmissions."""
+
+    seconds: float  # from publishing until the last receiver holds it, verified
+    patch_bytes: int
+    bound_seconds: float
+    source_copies: float
+    overhead: float  # duplicate and control bytes, as a share of all that the receivers received
+
+    @property
+    def ratio(self) -> float:
+        return self.seconds / self.bound_seconds
+
+    @property
+    def mbit(self) -> float:
+        return self.patch_bytes * 8e-6 / self.seconds
+
+    def __str__(self) -> str:
+        return (
+            f"{self.patch_bytes / 1e6:.2f} MB in {self.seconds:.2f} s, {self.ratio:.2f} times the bound; "
+            f"the source sent {self.source_copies:.2f} copies; {self.overhead:.1%} duplicate and control bytes"
+        )
+
+
+@dataclass(frozen=True)
+class Traffic:
+    source_sent: int
+    receivers_received: int
+
+
+def delivery_of(network: Network, seconds: float, patch_bytes: int, before: Traffic, after: Traffic) -> Delivery:
+    copies = (after.source_sent - before.source_sent) / patch_bytes
+    useful = len(network.receivers_mbit) * patch_bytes / (after.receivers_received - before.receivers_received)
+    return Delivery(seconds, patch_bytes, network.bound_seconds(patch_bytes), copies, 1 - useful)
+
+
+@contextmanager
+def open_testbed(network: Network) -> Iterator[Testbed]:
+    if reason := why_unavailable():
+        raise SystemExit(reason)
+    with open_lab() as lab:
+        links = (
+            Link(uplink, network.downlink_mbit, network.loss, network.rtt_ms / 2)
+            for uplink in (network.source_mbit, *network.receivers_mbit)
+        )
+        source, *receivers = (lab.add_host(link, ip=[4], congestion=network.congestion) for link in links)
+        yield Testbed(network, source, receivers)
+
+
+def wait_for(is_done: Callable[[], object], what: str, poll_seconds: float = POLL_SECONDS) -> None:
+    give_up_at = time.monotonic() + _PATIENCE_SECONDS
+    while not is_done():
+        if time.monotonic() > give_up_at:
+            raise TimeoutError(f"waited {_PATIENCE_SECONDS} s for {what}")
+        time.sleep(poll_seconds)
+
+
+def parse_command_line(description: str | None) -> tuple[Network, int, int]:
+    """The network, the bytes of a patch, and the number of versions."""
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("--source-mbit", type=float, default=20)
+    parser.add_argument("--receivers-mbit", type=float, nargs="+", default=[20] * 12, help="the uplink of each")
+    parser.add_argument("--rtt-ms", type=float, default=0)
+    parser.add_argument("--loss", type=float, default=0)
+    parser.add_argument("--congestion", default="cubic")
+    parser.add_argument("--patch-mb", type=float, default=10)
+    parser.add_argument("--versions", type=int, default=3)
+    given = parser.parse_args()
+    network = Network(given.source_mbit, tuple(given.receivers_mbit), None, given.rtt_ms, given.loss, given.congestion)
+    return network, round(given.patch_mb * 1e6), given.versions
