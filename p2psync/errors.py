@@ -49,5 +49,13 @@ class NotReadyError(Error):
     """The node holds no verified version."""
 
 
+class ScenarioError(Error):
+    """A scenario for the simulator is missing, malformed or impossible."""
+
+
+class NotConvergedError(Error):
+    """A simulated swarm left nodes behind."""
+
+
 class WaitTimeoutError(Error, TimeoutError):
     """A wait ran out of time. The message says what the node was waiting for."""

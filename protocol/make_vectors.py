@@ -78,20 +78,24 @@ def swarm_vectors() -> dict[str, object]:
     report = records.sign(records.Report(b"", invite.swarm, records.public_key_of(node_key), 5, first, 10**6), node_key)
     sender, receiver = records.peer_id_of(report.key), records.peer_id_of(invite.root_key)
     examples = [
-        messages.Status(first, first, NOTHING, first, True, 1),
-        messages.Peers(["/ip4/0.0.0.0/tcp/4001"], [(receiver, ["/ip4/192.0.2.1/tcp/4001"])]),
+        messages.Status(first, first, first, NOTHING, first, True, 1, True, NOTHING, 10**6, 12),
+        messages.Peers(["/ip4/0.0.0.0/tcp/4001"], [messages.Lead(receiver, ["/ip4/192.0.2.1/tcp/4001"], 3, 10**6)]),
         messages.Records([cutter.parts[0].raw, seal.raw]),
         messages.GetSeals(first),
         messages.GetParts(attempt, 0),
         messages.Have.of(attempt, 0b1000000101000),
-        messages.GetChunks(attempt, [3, 12]),
+        messages.Get(attempt, [3, 12], 40, 2),
         messages.Chunk(attempt, 0, body),
-        messages.NoChunk(attempt, 3),
+        messages.Refusal(attempt, 3, "busy"),
         messages.GetManifest(False),
         messages.ManifestData(seal.raw, manifest.encode()),
-        messages.GetSegments(table.digest, [1]),
+        messages.Got(table.digest, 1),
         messages.SegmentData(table.digest, 1, first, payload),
         messages.Reports([report.raw]),
+        messages.Pushing(attempt, [0]),
+        messages.Ping(1_000_000),
+        messages.Pong(1_000_000, 7_040_000),
+        messages.Widen(5),
     ]
     return {
         "root_seed": ROOT_SEED.hex(),

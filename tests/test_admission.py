@@ -16,7 +16,7 @@ from multiaddr import Multiaddr
 
 import p2psync
 from p2psync.node import gossip
-from p2psync.node.link import FrameReader, framed
+from p2psync.node.link import framed
 from p2psync.node.network import BULK_PROTOCOL, CONTROL_PROTOCOL
 from p2psync.protocol import handshake, messages, records
 from p2psync.protocol.invite import Invite
@@ -57,20 +57,31 @@ class Visitor:
         self.host, self.node = host, node
 
     async def greet(self, invite, claimed_id=None):
-        self.control = FrameReader(await self.host.new_stream(self.node, [CONTROL_PROTOCOL]))
+        self.control = await self.host.new_stream(self.node, [CONTROL_PROTOCOL])
         hello = handshake.make_hello(invite, claimed_id or str(self.host.get_id()), str(self.node), b"boot")
-        await self.control.stream.write(framed(hello))
-        return await self.control.read(4096)
+        await self.control.write(framed(hello))
+        return await self._read_frame()
 
     async def join(self, invite):
         handshake.check_hello(await self.greet(invite), invite, str(self.node), str(self.host.get_id()))
         await self.host.new_stream(self.node, [BULK_PROTOCOL])
 
     async def send(self, message):
-        await self.control.stream.write(framed(messages.encode_message(message)))
+        await self.control.write(framed(messages.encode_message(message)))
 
     async def receive(self):
-        return messages.decode_message(await self.control.read(1 << 20))
+        return messages.decode_message(await self._read_frame())
+
+    async def _read_frame(self):
+        return await self._read(int.from_bytes(await self._read(4), "big"))
+
+    async def _read(self, count):
+        data = b""
+        while len(data) < count:
+            if not (more := await self.control.read(count - len(data))):
+                raise EOFError
+            data += more
+        return data
 
     async def expect_hang_up(self):
         with pytest.raises(HUNG_UP):  # noqa: PT012
@@ -159,12 +170,12 @@ def test_a_replayed_old_version_is_refused(target):
         async with visiting(target) as visitor:
             await visitor.join(target.invite)
             await visitor.send(messages.Records([*(part.raw for part in patch.parts), old.raw]))
-            await visitor.send(messages.Status(old.position, old.position, records.NOTHING, old.position))
+            await visitor.send(messages.Status(old.position, old.position, old.position, records.NOTHING, old.position))
             for index in range(patch.parts[-1].chunks.stop):
                 await visitor.send(messages.Chunk(old.attempt, index, patch.read_chunk(index)))
             await visitor.send(messages.GetSeals(target.log.seals[-1].position))
             while (message := await visitor.receive()) != messages.Records([]):
-                assert not isinstance(message, messages.GetChunks | messages.GetParts | messages.GetManifest)
+                assert not isinstance(message, messages.Get | messages.GetParts | messages.GetManifest)
 
     trio.run(visit)
     target.assert_unmoved()
@@ -177,7 +188,7 @@ def test_a_malformed_message_only_ends_its_connection(target, data):
     async def visit():
         async with visiting(target) as visitor:
             await visitor.join(target.invite)
-            await visitor.control.stream.write(data)
+            await visitor.control.write(data)
             await visitor.expect_hang_up()
 
     trio.run(visit)

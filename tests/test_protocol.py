@@ -20,7 +20,7 @@ BIG_STEP = 1e-5  # about 15% of the weights: a patch of several chunks
 
 @pytest.fixture(autouse=True)
 def small_parts(monkeypatch, no_fsync):
-    monkeypatch.setattr(parts, "_CHUNKS_PER_PART", 2)
+    monkeypatch.setattr(parts, "CHUNKS_PER_PART", 2)
 
 
 def started(folder, steps=1, followers=("a",), **network):
@@ -138,7 +138,9 @@ def test_a_full_node_points_a_newcomer_to_others(tmp_path, monkeypatch):
     lab.run(3)
     refusal = trainer.swarm.handle(events.Connected("newcomer", "newcomer", None), lab.now)
     assert [type(action).__name__ for action in refusal] == ["Send", "Disconnect"]
-    assert refusal[0].message.others == [(lab.nodes["a"].id, ["/dns/a/tcp/1"])]
+    assert [(lead.peer, lead.addresses) for lead in refusal[0].message.others] == [
+        (lab.nodes["a"].id, ["/dns/a/tcp/1"])
+    ]
 
 
 def test_a_newcomer_needs_no_trainer(tmp_path):
@@ -230,7 +232,7 @@ def test_one_refusal_of_a_chunk_does_not_cost_a_download_of_the_model(tmp_path):
 
     def refuse_once(_, __, message):
         if isinstance(message, messages.Chunk) and not refusals:
-            refusals.append(message := messages.NoChunk(message.attempt, message.index))
+            refusals.append(message := messages.Refusal(message.attempt, message.index))
         return message
 
     lab.tamper = refuse_once

@@ -2,7 +2,7 @@
 
 import pytest
 
-from p2psync.cli.units import parse_share
+from p2psync import units
 from p2psync.cli.watching import natural_order
 from p2psync.client.typed_input import read_invite, read_peer_list
 from p2psync.errors import InviteError, NetworkError, UsageError
@@ -67,10 +67,25 @@ def test_every_cut_off_invite_is_named_as_such_and_never_quoted():
 
 
 def test_shares():
-    assert parse_share("5%", "--loss") == parse_share("0.05", "--loss") == 0.05
-    for text in ("5", "nan", "-1%", "lots"):
+    assert units.parse_share("5%") == units.parse_share("0.05") == units.parse_share(0.05) == 0.05
+    for text in ("5", "nan", "-1%", "lots", True):
         with pytest.raises(UsageError, match="--loss"):
-            parse_share(text, "--loss")
+            units.parse_named(units.parse_share, text, "--loss")
+
+
+def test_rates_sizes_and_times():
+    same = ["50 Mbit/s", "50Mbit", "50mbps", "50 Mb/s", "6.25 MB/s", "6250kB/s", "0.05 Gbit/s", "50\u00a0MBit/s"]
+    assert {units.parse_rate(text) for text in same} == {6.25e6}
+    assert [units.parse_bytes(text) for text in ("140 MB", "1.5GB", "2 MiB", "7 bytes")] == [140e6, 1.5e9, 2**21, 7]
+    assert [units.parse_seconds(text) for text in ("80 ms", "2s", "1.5 min", "1 h", 0)] == [0.08, 2, 90, 3600, 0]
+    for parse, wrong in [
+        (units.parse_rate, [50, "50", "50 MB", "50M", "0 Mbit/s", "-5 Mbit/s", "1e999 Gbit/s", "80 ms", "1,5 Gbit/s"]),
+        (units.parse_bytes, [140, "140 Mb", "140 Mbit", "140 MB/s", "0 MB"]),
+        (units.parse_seconds, [80, "80 MB", "-1 s", "5 m"]),
+    ]:
+        for value in wrong:
+            with pytest.raises(ValueError, match=", like "):
+                parse(value)
 
 
 def test_checkpoints_sort_by_their_numbers():

@@ -92,7 +92,7 @@ def test_a_signed_version():
     for kind, key, fields in [
         ("part", ROOT_KEY, [header, 0, 0, len(body), 0, 2**14, digest(body)]),
         ("seal", ROOT_KEY, [header, root, 1, len(body), len(body), 6, 7]),
-        ("report", NODE_KEY, [swarm, NODE_KEY.public_key().public_bytes_raw(), 5, [0, 0, 1], 10**6]),
+        ("report", NODE_KEY, [swarm, NODE_KEY.public_key().public_bytes_raw(), 5, [0, 0, 1], 10**6, False]),
     ]:
         packed = msgpack.packb(fields)
         raw = msgpack.packb([1, kind, packed, key.sign(f"p2psync {kind} 1\0".encode() + packed)])

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from p2psync.cli.output import say
 from p2psync.errors import HomeError
-from p2psync.node.listening import DEFAULT_PORT, EVERYWHERE, address_of, dialable, open_port
+from p2psync.node.listening import DEFAULT_PORT, address_of, dialable, open_everywhere
 from p2psync.protocol.addresses import parse_dialable
 from p2psync.store.home import Home
 
@@ -18,8 +18,10 @@ def make_swarm(path: Path, addresses: list[str]) -> None:
         carried = chosen
         home.save_addresses("addresses", chosen)
     else:
-        with open_port(EVERYWHERE, DEFAULT_PORT) as listener:
-            carried = dialable([address_of(listener)])
+        listeners = open_everywhere(DEFAULT_PORT)
+        carried = dialable(map(address_of, listeners))
+        for listener in listeners:
+            listener.close()
     home.save_port(carried[0].port)
     invite, _ = home.own_swarm()
     home.save_invite(invite.with_addresses(carried))

@@ -1,19 +1,20 @@
-"""`join`."""
+"""`join` and `relay`."""
 
 import time
 from contextlib import closing, nullcontext
 from pathlib import Path
 
 from p2psync.cli.narration import Narrator, describe_listening
-from p2psync.cli.network_flags import NetworkFlags
 from p2psync.cli.output import Bar, bar, complain, say
 from p2psync.cli.stopping import until_stopped
 from p2psync.client.session import Session
 from p2psync.client.subscriber import join, why_behind
 from p2psync.client.typed_input import read_invite
 from p2psync.codec.pool import available_threads
-from p2psync.errors import HomeError, WaitTimeoutError
+from p2psync.errors import HomeError, UsageError, WaitTimeoutError
 from p2psync.node.ipc import Status
+from p2psync.node.settings import NetworkSettings
+from p2psync.protocol.invite import Invite
 from p2psync.store.export import OutFolder
 from p2psync.store.home import Home
 
@@ -25,21 +26,36 @@ def run_join(
     out: Path | None,
     until: int | None,
     timeout: float | None,
-    network: NetworkFlags,
+    network: NetworkSettings,
 ) -> None:
-    decoded = read_invite(invite)  # read once: it may be a pipe
-    if Home(home).root_key() is not None:
-        raise HomeError(f"{home} is a trainer's home: give the worker a home of its own")
+    decoded = _invite_for(invite, home)
     folder = None if out is None else OutFolder(out)
     with (
         until_stopped() if until is None else nullcontext(),
-        closing(join(decoded.encode(), home, network.listen, network.peers, base, may_attach=False)) as session,
+        closing(join(decoded.encode(), home, network, base, may_attach=False)) as session,
     ):
         say(describe_listening(session.status().addresses))
         if not (decoded.addresses or network.peers):
             complain("the invite names no address, and no --peer was given; waiting to be dialled")
         with bar("Joining") as progress:
             _follow(session, folder, until, timeout, progress)
+
+
+def run_relay(invite: str | None, home: Path, network: NetworkSettings) -> None:
+    decoded = _invite_for(invite, home)
+    if network.listen == []:
+        raise UsageError("a relay is there to be dialled, so it cannot run with --listen none")
+    with until_stopped(), closing(join(decoded.encode(), home, network, may_attach=False, is_relay=True)) as session:
+        say(describe_listening(session.status().addresses))
+        with bar("Relaying") as progress:
+            _follow(session, None, None, None, progress)
+
+
+def _invite_for(invite: str | None, home: Path) -> Invite:
+    decoded = read_invite(invite)  # read once: it may be a pipe
+    if Home(home).root_key() is not None:
+        raise HomeError(f"{home} is a trainer's home: give this node a home of its own")
+    return decoded
 
 
 def _follow(

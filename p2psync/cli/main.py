@@ -31,6 +31,14 @@ Listen = Annotated[
 ]
 Peer = Annotated[list[str] | None, typer.Option(metavar="ADDR", help="A node to dial. Repeatable.")]
 PeerFile = Annotated[Path | None, typer.Option(metavar="FILE", help="A file of addresses to dial.")]
+Announce = Annotated[
+    list[str] | None, typer.Option(metavar="ADDR", help="Where others can dial this node, like a forwarded port.")
+]
+MaxUpload = Annotated[str | None, typer.Option(metavar="RATE", help="Send no faster than this, like 50Mbit/s.")]
+MaxDownload = Annotated[str | None, typer.Option(metavar="RATE", help="Fetch no faster than this.")]
+InviteText = Annotated[
+    str | None, typer.Argument(metavar="INVITE", help="A file, or the text. Default: $P2PSYNC_INVITE.")
+]
 InviteAddress = Annotated[
     list[str] | None, typer.Option(metavar="ADDR", help="An address for the invite to carry. Repeatable.")
 ]
@@ -102,6 +110,9 @@ def publish(
     listen: Listen = None,
     peer: Peer = None,
     peers: PeerFile = None,
+    announce: Announce = None,
+    max_upload: MaxUpload = None,
+    max_download: MaxDownload = None,
 ) -> None:
     """Publish checkpoints, and keep serving them.
 
@@ -110,14 +121,13 @@ def publish(
     from p2psync.cli.network_flags import read_network_flags
     from p2psync.cli.publishing import run_publish
 
-    run_publish(checkpoints or [], home, watch, dtype, codec.value, read_network_flags(listen, peer, peers))
+    network = read_network_flags(listen, peer, peers, announce, max_upload, max_download)
+    run_publish(checkpoints or [], home, watch, dtype, codec.value, network)
 
 
 @app.command()
 def join(
-    invite: Annotated[
-        str | None, typer.Argument(metavar="INVITE", help="A file, or the text. Default: $P2PSYNC_INVITE.")
-    ] = None,
+    invite: InviteText = None,
     home: HomeOption = DEFAULT_HOME,
     base: Annotated[str | None, typer.Option(metavar="MODEL", help="Skip downloading what matches this.")] = None,
     out: Annotated[Path | None, typer.Option(metavar="DIR", help="Keep a checkpoint at DIR/current.")] = None,
@@ -128,12 +138,34 @@ def join(
     listen: Listen = None,
     peer: Peer = None,
     peers: PeerFile = None,
+    announce: Announce = None,
+    max_upload: MaxUpload = None,
+    max_download: MaxDownload = None,
 ) -> None:
     """Follow a swarm."""
     from p2psync.cli.joining import run_join
     from p2psync.cli.network_flags import read_network_flags
 
-    run_join(invite, home, base, out, until, timeout, read_network_flags(listen, peer, peers))
+    network = read_network_flags(listen, peer, peers, announce, max_upload, max_download)
+    run_join(invite, home, base, out, until, timeout, network)
+
+
+@app.command()
+def relay(
+    invite: InviteText = None,
+    home: HomeOption = DEFAULT_HOME,
+    listen: Listen = None,
+    peer: Peer = None,
+    peers: PeerFile = None,
+    announce: Announce = None,
+    max_upload: MaxUpload = None,
+    max_download: MaxDownload = None,
+) -> None:
+    """Serve a swarm from disk, as a meeting point for nodes behind NAT."""
+    from p2psync.cli.joining import run_relay
+    from p2psync.cli.network_flags import read_network_flags
+
+    run_relay(invite, home, read_network_flags(listen, peer, peers, announce, max_upload, max_download))
 
 
 @app.command()
@@ -180,6 +212,46 @@ def inspect(patch: Patch, json: Json = False) -> None:
     from p2psync.cli.inspecting import run_inspect
 
     run_inspect(patch, json)
+
+
+@app.command()
+def simulate(
+    scenario: Annotated[
+        str | None, typer.Argument(metavar="SCENARIO", help="A TOML file, or a name from --list.")
+    ] = None,
+    nodes: Annotated[int | None, typer.Option(metavar="N", help="Receivers. Default: 20.")] = None,
+    patch_mb: Annotated[float | None, typer.Option(metavar="M", help="In 10^6 bytes. Default: 140.")] = None,
+    model_gb: Annotated[float | None, typer.Option(metavar="G", help="Default: 100 times the patch.")] = None,
+    uplink_mbit: Annotated[float | None, typer.Option(metavar="U", help="Of every node. Default: 50.")] = None,
+    downlink_mbit: Annotated[float | None, typer.Option(metavar="D", help="Default: 1000.")] = None,
+    rtt_ms: Annotated[float | None, typer.Option(metavar="R", help="Round trips. Default: 80.")] = None,
+    loss: Annotated[str | None, typer.Option(metavar="P", help="Packets lost, like 0.05 or 5%.")] = None,
+    step_s: Annotated[float | None, typer.Option(metavar="T", help="The time of a training step.")] = None,
+    seed: Annotated[int | None, typer.Option(metavar="S", help="The same seed gives the same run.")] = None,
+    compare: Annotated[bool, typer.Option("--compare", help="Add one server, and a relay tree.")] = False,
+    live: Annotated[bool, typer.Option("--live", help="Run real nodes on loopback.")] = False,
+    json: Json = False,
+    plot: Annotated[Path | None, typer.Option(metavar="FILE", help="Draw it, as PNG, SVG or PDF.")] = None,
+    list_: Annotated[bool, typer.Option("--list", help="List the scenarios that are shipped.")] = False,
+) -> None:
+    """See how fast a patch would spread on a network. Flags override the scenario."""
+    from p2psync.cli.simulating import Flag, list_scenarios, run_simulate
+
+    if list_:
+        list_scenarios()
+        return
+    flags = [
+        Flag("--nodes", "nodes", nodes),
+        Flag("--patch-mb", "patch", patch_mb, "MB"),
+        Flag("--model-gb", "model", model_gb, "GB"),
+        Flag("--uplink-mbit", "uplink", uplink_mbit, "Mbit/s"),
+        Flag("--downlink-mbit", "downlink", downlink_mbit, "Mbit/s"),
+        Flag("--rtt-ms", "rtt", rtt_ms, "ms"),
+        Flag("--loss", "loss", loss),
+        Flag("--step-s", "step", step_s, "s"),
+        Flag("--seed", "seed", seed),
+    ]
+    run_simulate(scenario, flags, compare, live, json, plot)
 
 
 def main() -> None:

@@ -59,6 +59,9 @@ class Bar:
     def advance(self, amount: float) -> None:
         self._display.advance(self._task, amount)
 
+    def set_done(self, done: float) -> None:
+        self._display.update(self._task, completed=done)
+
     def set(self, label: str | None, done: float = 0, total: float | None = None) -> None:
         """No label hides the bar."""
         self._display.tasks[0].total = total
@@ -66,11 +69,12 @@ class Bar:
 
 
 @contextmanager
-def bar(label: str, total: float | None = None) -> Iterator[Bar]:
+def bar(label: str, total: float | None = None, is_hidden: bool = False) -> Iterator[Bar]:
     columns = (
         progress.TextColumn("{task.description}", markup=False),
         progress.BarColumn(),
         progress.TaskProgressColumn(),
     )
-    with progress.Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as display:
+    is_hidden = is_hidden or not console.is_terminal
+    with progress.Progress(*columns, console=console, transient=True, disable=is_hidden) as display:
         yield Bar(display, label, total)

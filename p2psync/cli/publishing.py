@@ -5,7 +5,6 @@ import warnings
 from pathlib import Path
 
 from p2psync.cli.narration import Narrator, describe_listening
-from p2psync.cli.network_flags import NetworkFlags
 from p2psync.cli.output import bar, complain, say
 from p2psync.cli.stopping import until_stopped
 from p2psync.cli.watching import Watcher
@@ -14,6 +13,7 @@ from p2psync.client.connection import ask_status, status_if_running
 from p2psync.client.publisher import Publisher
 from p2psync.codec.choice import CodecSetting
 from p2psync.errors import CheckpointError, UsageError
+from p2psync.node.settings import NetworkSettings
 from p2psync.store.home import Home
 
 
@@ -23,7 +23,7 @@ def run_publish(
     watch: Path | None,
     dtype: str | None,
     codec: CodecSetting,
-    network: NetworkFlags,
+    network: NetworkSettings,
 ) -> None:
     home, paths = Home(path), [locate(checkpoint) for checkpoint in checkpoints]
     for checkpoint in paths:
@@ -35,7 +35,16 @@ def run_publish(
     if is_handing_over and not (paths or watcher):
         raise home.in_use()
     logging.getLogger("p2psync").setLevel(logging.ERROR)  # handing over is meant, and the narrator tells the rest
-    with Publisher(path, network.listen, network.peers, dtype, codec=codec) as publisher:
+    with Publisher(
+        path,
+        network.listen,
+        network.peers,
+        dtype,
+        codec=codec,
+        announce=network.announce,
+        max_upload=network.max_upload,
+        max_download=network.max_download,
+    ) as publisher:
         narrator = Narrator(publisher.version)
         if not is_handing_over:
             say(describe_listening(publisher.addresses))

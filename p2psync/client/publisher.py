@@ -15,12 +15,14 @@ from p2psync.client.base import Client, check_count
 from p2psync.client.capture import AnyPiece, Capture, Piece, Tie, file_pieces, source_pieces
 from p2psync.client.checkpoints import PathLike, open_checkpoint
 from p2psync.client.connection import NodeGoneError
-from p2psync.client.session import Addresses, Session, make_settings
+from p2psync.client.networking import Addresses, Rate, network_settings
+from p2psync.client.session import Session
 from p2psync.client.typed_input import as_list, read_invite
 from p2psync.codec.choice import CodecSetting, check_codec
 from p2psync.codec.pool import available_threads, check_threads
 from p2psync.errors import UsageError
 from p2psync.node import ipc
+from p2psync.node.settings import Settings
 from p2psync.protocol.records import Position
 from p2psync.store.changeset import ChangeWriter
 from p2psync.store.checkpoint import side_files
@@ -49,6 +51,8 @@ class Publisher(Client):
         files: Side files to send with each version: a folder that holds a config and a tokenizer, or names and bytes.
         linger: How many seconds `close` may wait for the neighbours to get the last version.
         threads: For comparing weights. By default one for each core.
+        announce: Where others can dial this node, if that is not where it listens, as behind a forwarded port.
+        max_upload, max_download: A rate like "50 Mbit/s", or a number of bytes a second.
         loss: The share of outgoing chunks to drop or corrupt, to try a bad network.
     """
 
@@ -65,6 +69,9 @@ class Publisher(Client):
         files: PathLike | Mapping[str, bytes] | None = None,
         linger: float = 10.0,
         threads: int | None = None,
+        announce: Addresses = (),
+        max_upload: Rate = None,
+        max_download: Rate = None,
         loss: float = 0.0,
     ) -> None:
         check_codec(codec, get_args(CodecSetting))
@@ -81,7 +88,8 @@ class Publisher(Client):
         self._has_warned = False
         self._spent: ChangeWriter | None = None  # the node has done with it by the time it grants the next lease
         self._home = Home(home)
-        self._session = Session(self._home, make_settings(self._home, None, listen, peers, loss))
+        network = network_settings(listen, peers, announce, max_upload, max_download, loss)
+        self._session = Session(self._home, Settings(str(self._home), None, network))
         self._finish = weakref.finalize(self, _finish, self._session, linger)
         status = self._session.status()
         if status.role != "trainer":
@@ -143,7 +151,7 @@ class Publisher(Client):
         """Wait until enough nodes hold `version` or a later one, and return how many do.
 
         Enough is `nodes`, or `fraction` of those heard from in the last 30 s and at least one. By default it is all
-        of those, and the version is the last one published.
+        of those, and the version is the last one published. Relays never count.
         """
         goal = self.version if version is None else check_count("version", version)
         if nodes is not None and fraction is not None:
@@ -153,15 +161,15 @@ class Publisher(Client):
         count = None if nodes is None else check_count("nodes", nodes)
 
         def holders(status: ipc.Status) -> int:
-            return sum(node.version >= goal for node in status.nodes)
+            return sum(node.version >= goal for node in _workers(status))
 
         def needed(status: ipc.Status) -> int:
-            return max(math.ceil((fraction or 1) * len(status.nodes) - 1e-9), 1) if count is None else count
+            return max(math.ceil((fraction or 1) * len(_workers(status)) - 1e-9), 1) if count is None else count
 
         def explain(status: ipc.Status) -> str:
             if status.reserved < goal:
                 return f"version {goal} has not been published"
-            heard = status.problem or f"{len(status.nodes)} heard from in the last 30 s"
+            heard = status.problem or f"{len(_workers(status))} heard from in the last 30 s"
             return f"{holders(status)} of the {needed(status)} nodes needed hold version {goal} ({heard})"
 
         def is_done(status: ipc.Status) -> bool:
@@ -195,6 +203,10 @@ class Publisher(Client):
 
     def _recast(self, pieces: Iterable[Piece | Tie]) -> Iterable[Piece | Tie]:
         return pieces if self._dtype is None else map(self._caster.recast, pieces)
+
+
+def _workers(status: ipc.Status) -> list[ipc.NodeInfo]:
+    return [node for node in status.nodes if not node.relay]
 
 
 def _finish(session: Session, linger: float) -> None:

@@ -3,28 +3,26 @@
 import logging
 import os
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from types import NoneType
 
+from msgspec.structs import replace
+
 from p2psync.client.connection import Connection, ask_status, status_if_running
 from p2psync.client.process import NodeProcess
-from p2psync.client.typed_input import as_list
 from p2psync.codec.table import Entry, Table
 from p2psync.errors import HomeInUseError, UsageError, WaitTimeoutError
 from p2psync.node import ipc
-from p2psync.node.settings import Settings
-from p2psync.protocol.addresses import parse_address, parse_dialable
-from p2psync.protocol.invite import Invite
+from p2psync.node.settings import NetworkSettings, Settings
+from p2psync.protocol.addresses import parse_address
 from p2psync.protocol.records import Position
 from p2psync.store.changeset import ChangeSet
 from p2psync.store.home import Home
 from p2psync.store.weights import MappedWeights
 
 logger = logging.getLogger("p2psync")
-
-Addresses = str | Iterable[str]
 
 _RACE_SECONDS = 3.0  # between a node's locking its home and its opening the socket
 _WARN_AFTER_SECONDS = 2.0
@@ -40,20 +38,6 @@ class Lease:
     weights: MappedWeights | None  # only a publisher's may be None
     checksums: dict[Entry, int]
     changes: list[ChangeSet] | None
-
-
-def make_settings(
-    home: Home, invite: Invite | None, listen: Addresses | None, peers: Addresses, loss: float
-) -> Settings:
-    if not 0 <= loss < 1:
-        raise UsageError(f"loss must be a share from 0 up to, but not, 1; {loss!r} is not")
-    return Settings(
-        str(home),
-        None if invite is None else invite.encode(),
-        None if listen is None else [str(parse_address(text)) for text in as_list(listen)],
-        [str(parse_dialable(text)) for text in as_list(peers)],
-        loss=loss,
-    )
 
 
 class Session:
@@ -74,8 +58,8 @@ class Session:
                     raise
         if not may_attach or not _listens_as_asked(running, settings):
             raise home.in_use()
-        if settings.peers:
-            logger.warning("a node already runs in %s, and keeps the peers that it was started with", home)
+        if replace(settings.network, listen=None) != NetworkSettings():
+            logger.warning("a node already runs in %s, and keeps the peers and limits that it was started with", home)
 
     @property
     def started_node(self) -> bool:
@@ -152,4 +136,4 @@ class Session:
 
 def _listens_as_asked(running: ipc.Status, settings: Settings) -> bool:
     ports = {0, *(parse_address(address).port for address in running.addresses)}
-    return all(parse_address(address).port in ports for address in settings.listen or [])
+    return all(parse_address(address).port in ports for address in settings.network.listen or [])

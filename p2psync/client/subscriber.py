@@ -8,16 +8,16 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING
 
-import msgspec
-
 from p2psync.client.base import Client, check_count
 from p2psync.client.checkpoints import PathLike, locate, needs_torch, open_checkpoint
-from p2psync.client.session import Addresses, Lease, Session, make_settings
+from p2psync.client.networking import Addresses, Rate, network_settings
+from p2psync.client.session import Lease, Session
 from p2psync.client.typed_input import read_invite
 from p2psync.codec.pool import available_threads, check_threads
 from p2psync.codec.table import Source, read_side_files
-from p2psync.errors import InviteError, NodeError
+from p2psync.errors import HomeError, InviteError, NodeError
 from p2psync.node import ipc
+from p2psync.node.settings import NetworkSettings, Settings
 from p2psync.protocol.records import Position
 from p2psync.store.export import write_checkpoint
 from p2psync.store.home import Home
@@ -40,6 +40,8 @@ class Subscriber(Client):
         peers: Addresses to dial, besides those in the invite.
         base: A checkpoint or a model that the trainer may have started from. What matches in it is not downloaded.
         threads: For writing to a model. By default one for each core.
+        announce: Where others can dial this node, if that is not where it listens, as behind a forwarded port.
+        max_upload, max_download: A rate like "50 Mbit/s", or a number of bytes a second.
         loss: The share of outgoing chunks to drop or corrupt, to try a bad network.
     """
 
@@ -52,12 +54,16 @@ class Subscriber(Client):
         base: "PathLike | Model | None" = None,
         *,
         threads: int | None = None,
+        announce: Addresses = (),
+        max_upload: Rate = None,
+        max_download: Rate = None,
         loss: float = 0.0,
     ) -> None:
         self._threads = available_threads() if threads is None else check_threads(threads)
         self._models: dict[Hashable, tuple[Binding, bytes]] = {}  # the root is a hint: the checksums decide
         self._last_position: Position | None = None
-        self._session = join(invite, home, listen, peers, base, loss)
+        network = network_settings(listen, peers, announce, max_upload, max_download, loss)
+        self._session = join(invite, home, network, base)
         self._finish = weakref.finalize(self, self._session.close)
 
     @property
@@ -136,18 +142,19 @@ class Subscriber(Client):
 def join(
     invite: PathLike | None,
     home: PathLike,
-    listen: Addresses | None,
-    peers: Addresses,
-    base: "PathLike | Model | None",
-    loss: float = 0.0,
+    network: NetworkSettings,
+    base: "PathLike | Model | None" = None,
     may_attach: bool = True,
+    is_relay: bool = False,
 ) -> Session:
     decoded, place = read_invite(invite), Home(home)
-    settings = make_settings(place, decoded, listen, peers, loss)
     with _as_safetensors(base, place) as base_path:
-        session = Session(place, msgspec.structs.replace(settings, base=base_path), may_attach)
-    if session.status().swarm != decoded.swarm.hex():
+        session = Session(place, Settings(str(place), decoded.encode(), network, base_path, is_relay), may_attach)
+    status = session.status()
+    if status.swarm != decoded.swarm.hex():
         raise InviteError(f"the invite is for another swarm than that of the node in {place}: use another home")
+    if status.role == "relay" and not is_relay:
+        raise HomeError(f"a relay runs in {place}, and holds no weights to read: use another home")
     return session
 
 

@@ -24,7 +24,7 @@ def read_invite(given: str | os.PathLike[str] | None) -> Invite:
     if os.path.isdir(path):
         raise InviteError(f"{path} is a folder, not an invite: in a trainer's home, the invite is the file 'invite'")
     if os.path.exists(path):
-        content = _without_comments(_read_text(Path(path), InviteError))
+        content = _without_comments(read_text(Path(path), InviteError))
         try:
             return Invite.decode(content)
         except InviteError as error:
@@ -37,7 +37,7 @@ def read_invite(given: str | os.PathLike[str] | None) -> Invite:
 
 def read_peer_list(path: Path) -> list[str]:
     peers = []
-    for number, line in enumerate(_without_comments(_read_text(path, NetworkError)).splitlines(), 1):
+    for number, line in enumerate(_without_comments(read_text(path, NetworkError)).splitlines(), 1):
         try:
             peers += [str(parse_dialable(word)) for word in re.findall(r"[^\s,;\"']+", line)]
         except NetworkError as error:
@@ -53,13 +53,13 @@ def _without_comments(text: str) -> str:
     return "\n".join(line.partition("#")[0] for line in text.splitlines())
 
 
-def _read_text(path: Path, error_kind: type[Error]) -> str:
+def read_text(path: Path, error_kind: type[Error]) -> str:
     try:
         with path.open("rb") as file:
             data = file.read(_MAX_FILE_BYTES + 1)
     except OSError as error:
         raise error_kind(f"{path} cannot be read: {error.strerror}") from error
     if len(data) > _MAX_FILE_BYTES:
-        raise error_kind(f"{path} is too large to be an invite or a peer list")
+        raise error_kind(f"{path} is over 1 MiB, too large to be an invite, a peer list or a scenario")
     is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     return data.decode("utf-16" if is_utf16 else "utf-8-sig", errors="replace")

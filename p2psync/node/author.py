@@ -18,15 +18,18 @@ from p2psync.protocol.swarm import Swarm
 from p2psync.store.changeset import ChangeSet
 from p2psync.store.draft import Draft
 from p2psync.store.encoder import PatchEncoder
+from p2psync.store.replica import Replica
 
 logger = logging.getLogger(__name__)
 
 
 class Author:
-    def __init__(self, worker: Worker, swarm: Swarm, key: Ed25519PrivateKey, report: Callable[[Event], None]) -> None:
-        self._worker, self._swarm, self._key, self._report = worker, swarm, key, report
+    def __init__(
+        self, worker: Worker, replica: Replica, swarm: Swarm, key: Ed25519PrivateKey, report: Callable[[Event], None]
+    ) -> None:
+        self._worker, self._replica, self._swarm, self._key, self._report = worker, replica, swarm, key, report
         self.codec: CodecName | None = None  # of the last version
-        self.reserved = worker.replica.home.position("reserved")
+        self.reserved = replica.home.position("reserved")
         self.failure: Failure | None = None  # why the last reserved version was never sealed
 
     async def publish(
@@ -38,7 +41,7 @@ class Author:
         accepted: Callable[[Position], Awaitable[None]],
     ) -> None:
         """With the worker's turn held. Errors before `accepted` are raised; later ones end up in `failure`."""
-        replica = self._worker.replica
+        replica = self._replica
         parent, base = replica.current or (None, None)
         # The client will write over its file, so changes that others on this host may ask for are copied.
         draft = Draft(base, table, replica.home.scratch, None if replica.has_readers else changes)

@@ -9,13 +9,14 @@ import trio
 
 from p2psync.codec.packing import unpack
 from p2psync.codec.table import Table
-from p2psync.errors import Error, NodeError, NotReadyError
+from p2psync.errors import Error, HomeError, NodeError, NotReadyError
 from p2psync.node import ipc
 from p2psync.node.author import Author
 from p2psync.node.worker import Worker, in_thread
 from p2psync.protocol.records import NOTHING
 from p2psync.store.changeset import ChangeSet
 from p2psync.store.files import RawFile
+from p2psync.store.replica import Replica
 
 T = TypeVar("T")
 
@@ -55,6 +56,13 @@ class ControlServer:
     ) -> None:
         self._worker, self._author, self._status = worker, author, status
 
+    @property
+    def _replica(self) -> Replica:
+        store = self._worker.store
+        if not isinstance(store, Replica):
+            raise HomeError(f"a relay runs in {store.home}, and holds no weights to read: use another home")
+        return store
+
     async def run(self, listener: socket.socket) -> None:
         await trio.serve_listeners(self._serve, [trio.SocketListener(trio.socket.from_stdlib_socket(listener.dup()))])
 
@@ -65,7 +73,7 @@ class ControlServer:
             if isinstance(request, ipc.GetStatus):
                 await client.reply(await self._status(request.unless_serial))
             elif isinstance(request, ipc.Suspect):
-                self._worker.replica.is_suspect = True
+                self._worker.store.is_suspect = True
                 await client.reply(None)
             elif request.purpose == "publish":
                 await self._publish(client, request)
@@ -78,14 +86,14 @@ class ControlServer:
 
     async def _lend(self, client: _Client, request: ipc.Borrow) -> None:
         async with self._worker.leases.shared():
-            if self._worker.replica.current is None:
+            if self._replica.current is None:
                 raise NotReadyError("the node holds no version yet: wait() for one first")
-            self._worker.replica.has_readers |= request.purpose == "apply"
+            self._replica.has_readers |= request.purpose == "apply"
             await client.reply(*self._loan(request))
             await client.wait_closed()
 
     async def _publish(self, client: _Client, request: ipc.Borrow) -> None:
-        replica = self._worker.replica
+        replica = self._replica
         if self._author is None:
             raise replica.home.cannot_publish()
         async with self._worker.turn:  # so nothing commits between the capture and its own commit
@@ -101,7 +109,7 @@ class ControlServer:
             await self._author.publish(table, changes, submitted.step, submitted.codec, accepted=client.reply)
 
     def _loan(self, request: ipc.Borrow) -> tuple[ipc.Loan, list[RawFile]]:
-        current, changes = self._worker.replica.current_and_changes_since(request.root)
+        current, changes = self._replica.current_and_changes_since(request.root)
         if current is None:
             return ipc.Loan(NOTHING, b"", b"", b"", [], None), []
         seal, weights = current

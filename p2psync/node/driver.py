@@ -20,10 +20,11 @@ from p2psync.node.settings import Settings
 from p2psync.node.uploads import Uploads
 from p2psync.node.worker import Worker
 from p2psync.protocol import actions, events, messages
+from p2psync.protocol.member import Member
 from p2psync.protocol.records import NOTHING
-from p2psync.protocol.swarm import Member, Swarm
-from p2psync.store.memory import require_room
+from p2psync.protocol.swarm import Swarm
 from p2psync.store.replica import Replica
+from p2psync.store.store import Store
 
 logger = logging.getLogger(__name__)
 
@@ -32,27 +33,31 @@ _NOTABLE = (events.Holding, events.Connected, events.Disconnected, events.DialFa
 
 
 class Driver:
-    def __init__(self, settings: Settings, premises: Premises, replica: Replica, nursery: trio.Nursery) -> None:
+    def __init__(self, settings: Settings, premises: Premises, store: Store, nursery: trio.Nursery) -> None:
         self.premises, self._nursery = premises, nursery
         home, invite, identity = premises.home, premises.invite, premises.home.identity()
         member = Member(
             invite.root_key,
             identity,
             first_serial=time.time_ns(),
-            is_trainer=premises.key is not None,
+            role=premises.role,
             has_base=settings.base is not None,
-            listening=premises.listening,
+            listening=premises.announced or premises.listening,
+            local=[] if premises.announced else dialable(premises.listening),
             given_peers=premises.peers,
             known_peers=home.peers(),
+            max_upload=settings.network.max_upload,
+            max_download=settings.network.max_download,
         )
         self.swarm = Swarm(member, Random(), trio.current_time())
-        self.addresses = dialable(premises.listening)
-        self.faults = Faults(settings.loss, Random())
+        self.addresses = premises.announced or dialable(premises.listening)
+        self.faults = Faults(settings.network.faults, Random())
         self.host = Host(identity, self.addresses)
-        self.network = Network(self.host, invite, self.report, Uploads(replica, self.faults).serve)
+        self.network = Network(self.host, invite, self.report, Uploads(store, self.faults).serve, self.faults)
         self.gossip = Gossip(self.host, invite, lambda peer: peer in self.swarm.context.neighbours)
-        self.worker = Worker(replica, self.report)
-        self.author = None if premises.key is None else Author(self.worker, self.swarm, premises.key, self.report)
+        self.worker, self.author = Worker(store, self.report), None
+        if premises.key is not None and isinstance(store, Replica):
+            self.author = Author(self.worker, store, self.swarm, premises.key, self.report)
         self.serial, self.changed = 0, trio.Event()
         self._has_joined = premises.key is not None or home.root_key() is not None
         self._events: deque[events.Event] = deque()
@@ -60,7 +65,7 @@ class Driver:
         self._fault: Exception | None = None
 
     async def run(self) -> None:
-        self.report(self.worker.replica.holding())
+        self.report(self.worker.store.holding())
         self._nursery.start_soon(self.worker.run)
         self._nursery.start_soon(self.gossip.run, lambda seal: self.report(events.Heard(seal)))
         for listener in self.premises.listeners:
@@ -80,7 +85,8 @@ class Driver:
             while self._events:
                 self._handle(self._events[0])
                 self._events.popleft()
-            self._alarm.deadline = self.swarm.deadline
+            if (deadline := self.swarm.deadline) < self._alarm.deadline:
+                self._alarm.deadline = deadline
         except Exception as fault:
             # The caller may be a connection, which would swallow it. A node with a broken state must end instead.
             self._fault = fault
@@ -91,31 +97,36 @@ class Driver:
             # Only now is the home tied to this swarm, so a wrong invite leaves it free for the right one.
             self.premises.home.save_invite(self.premises.invite)
             self._has_joined = True
+        is_notable = self._is_notable(event)
         for action in self.swarm.handle(event, trio.current_time()):
             self._carry_out(action)
-        message = event.message if isinstance(event, events.Received) else None
-        if isinstance(event, _NOTABLE) or isinstance(message, messages.Reports | messages.Status):
+        if is_notable:
             self.changed.set()
             self.serial, self.changed = self.serial + 1, trio.Event()
+
+    def _is_notable(self, event: events.Event) -> bool:
+        if not isinstance(event, events.Received):
+            return isinstance(event, _NOTABLE)
+        if isinstance(event.message, messages.Status) and (sender := self.swarm.context.neighbours.get(event.peer)):
+            return (event.message.held, event.message.head) != (sender.status.held, sender.status.head)
+        return isinstance(event.message, messages.Reports) and self.author is not None
 
     def _carry_out(self, action: actions.Action) -> None:
         match action:
             case actions.Send(peer, message):
-                if link := self.network.link_to(peer):
-                    link.send(message)
-            case actions.ServeChunk() | actions.ServeParts() | actions.ServeManifest() | actions.ServeSegment():
-                if link := self.network.link_to(action.peer):
-                    link.upload(action)
+                self.network.send(peer, message)
+            case actions.ServePiece() | actions.ServeParts() | actions.ServeManifest():
+                self.network.upload(action)
             case actions.KeepChunk():
                 self._keep(action)
             case actions.Decode() | actions.Commit() | actions.Appraise() | actions.Assemble() | actions.CheckSegment():
                 self.worker.submit(action)
             case actions.Discard(attempt):
-                self.worker.replica.log.discard(attempt)
+                self.worker.store.log.discard(attempt)
             case actions.Dial(address):
                 self._nursery.start_soon(self.network.dial, address)
-            case actions.Disconnect(peer, reason):
-                logger.warning("dropped %s: %s", peer, reason)
+            case actions.Disconnect(peer, reason, is_routine):
+                logger.log(logging.DEBUG if is_routine else logging.WARNING, "dropped %s: %s", peer, reason)
                 self.network.disconnect(peer)
             case actions.Gossip(seal):
                 self.gossip.announce(seal)
@@ -123,11 +134,11 @@ class Driver:
                 assert_never(action)
 
     def _keep(self, action: actions.KeepChunk) -> None:
-        replica, part = self.worker.replica, action.part
+        store, part = self.worker.store, action.part
         try:
-            if part.header.parent == NOTHING and replica.tip is None and not replica.log.is_arriving(part.attempt):
-                require_room(part.header.model_bytes)  # refuse now, not after the download
-            replica.log.arriving(part.attempt).write(part, part.extent_of(action.index)[0], action.data)
+            if part.header.parent == NOTHING and store.tip is None and not store.log.is_arriving(part.attempt):
+                store.require_room(part.header.model_bytes)  # refuse now, not after the download
+            store.log.arriving(part.attempt).write(part, part.extent_of(action.index)[0], action.data)
         except (Error, OSError) as error:
             self.worker.jobs.note(error)
             self.report(events.Lost(part.attempt))

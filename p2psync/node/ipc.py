@@ -97,6 +97,8 @@ class PeerInfo(msgspec.Struct, frozen=True):
     id: str
     address: str | None
     version: int
+    connections: int
+    rtt_ms: float
 
 
 class NodeInfo(msgspec.Struct, frozen=True):
@@ -104,6 +106,7 @@ class NodeInfo(msgspec.Struct, frozen=True):
     version: int
     heard_s: float
     bytes_per_s: int
+    relay: bool
 
 
 class Status(msgspec.Struct, frozen=True):
@@ -132,6 +135,7 @@ class Status(msgspec.Struct, frozen=True):
     patch_bytes_here: int
     bytes_sent: int
     bytes_received: int
+    uplink_bytes_per_s: int
     counters: dict[str, int]
     problem: str | None
     failure: Failure | None

@@ -13,7 +13,15 @@ from p2psync.errors import NetworkError
 from p2psync.protocol.addresses import Address, address_at
 
 DEFAULT_PORT = 4001
-EVERYWHERE = address_at("0.0.0.0", 0)
+
+
+def open_everywhere(preferred: int | None) -> list[socket.socket]:
+    """Every IPv4 interface, and every IPv6 one too if the system has IPv6."""
+    first = open_port(address_at("0.0.0.0", 0), preferred)
+    try:
+        return [first, open_port(address_at("::", address_of(first).port), None)]
+    except NetworkError:
+        return [first]
 
 
 def open_port(address: Address, preferred: int | None) -> socket.socket:
@@ -25,7 +33,7 @@ def open_port(address: Address, preferred: int | None) -> socket.socket:
             pass
     family = socket.AF_INET6 if address.kind.endswith("6") else socket.AF_INET
     try:
-        return socket.create_server((address.host, address.port), family=family, backlog=128)
+        return socket.create_server((address.host, address.port), family=family, backlog=1024)
     except OSError as error:
         reasons = {
             errno.EADDRINUSE: f"port {address.port} is in use",
@@ -40,14 +48,13 @@ def address_of(listener: socket.socket) -> Address:
 
 
 def dialable(listening: Iterable[Address]) -> list[Address]:
-    """Each wildcard becomes the addresses of this machine's interfaces, or loopback if it has no other."""
-    found = []
+    """Each wildcard becomes the addresses of this machine's interfaces. Loopback stands in if there are none at all."""
+    found, loopbacks = [], []
     for address in listening:
-        hosts = [address.host]
-        if address.is_wildcard:
-            hosts = _interface_hosts(address.kind) or ["::1" if address.kind == "ip6" else "127.0.0.1"]
+        hosts = _interface_hosts(address.kind) if address.is_wildcard else [address.host]
         found += [address_at(host, address.port) for host in hosts]
-    return found
+        loopbacks.append(address_at("::1" if address.kind == "ip6" else "127.0.0.1", address.port))
+    return found or loopbacks[:1]
 
 
 def _interface_hosts(kind: str) -> list[str]:
@@ -58,4 +65,4 @@ def _interface_hosts(kind: str) -> list[str]:
         for entry in entries
         if entry.family == family and name in states and states[name].isup
         if not entry.address.startswith(("127.", "169.254.", "fe80:")) and entry.address != "::1"
-    ][:6]
+    ][:4]

@@ -1,24 +1,31 @@
 """Turning connections into neighbours: dialling, accepting, and the proof of the swarm secret."""
 
 import logging
+import math
 import secrets
 import socket
 from collections.abc import Awaitable, Callable
+from typing import cast
 
 import trio
 from libp2p.abc import IMuxedConn, INetStream
 from libp2p.custom_types import TProtocol
 
 from p2psync.errors import Error, FormatError, InviteError, NetworkError
-from p2psync.node.host import MAX_CONNECTIONS, Host, close_connection, open_tcp
-from p2psync.node.link import FrameReader, Link, Traffic, framed
-from p2psync.protocol import handshake
-from p2psync.protocol.actions import Upload
+from p2psync.node.channel.connection import Connection
+from p2psync.node.channel.stream import Stream
+from p2psync.node.faults import Faults
+from p2psync.node.host import Host, close_connection, lean_stream, open_tcp
+from p2psync.node.link import Link, Traffic, framed, read_frame
+from p2psync.node.uploads import Answer
+from p2psync.protocol import events, handshake
+from p2psync.protocol.actions import ServePiece, Upload
 from p2psync.protocol.addresses import Address
-from p2psync.protocol.events import ChunkArrived, Connected, DialFailed, DialFault, Disconnected, Event, Received
+from p2psync.protocol.events import Connected, DialFailed, DialFault, Event
 from p2psync.protocol.invite import Invite
-from p2psync.protocol.messages import Chunk, Message
+from p2psync.protocol.messages import Chunk, Message, SegmentData
 from p2psync.protocol.records import hash_chunk
+from p2psync.protocol.widening import MAX_CONNECTIONS_PER_PEER
 
 logger = logging.getLogger(__name__)
 
@@ -28,7 +35,8 @@ BULK_PROTOCOL = "/p2psync/bulk/1"
 _CONNECT_SECONDS = 8.0
 _HANDSHAKE_SECONDS = 20.0
 _STRANGER_SECONDS = 30.0  # enough to ping and identify
-_MAX_LINKS_PER_PEER = 4
+_MAX_STRANGERS = 256  # each can make the node buffer about 1 MiB
+_MAX_LINKS_PER_PEER = MAX_CONNECTIONS_PER_PEER + 2  # both ends may dial at once
 
 
 class _OwnAddress(Exception):
@@ -41,20 +49,26 @@ class Network:
         host: Host,
         invite: Invite,
         report: Callable[[Event], None],
-        serve: Callable[[Upload], Awaitable[list[Message]]],
+        serve: Callable[[Upload], Awaitable[Answer]],
+        faults: Faults,
     ) -> None:
-        self.traffic = Traffic()
+        self.traffic, self._faults = Traffic(), faults
         self._host, self._invite, self._report, self._serve = host, invite, report, serve
         self._boot = secrets.token_bytes(16)
         self._links: dict[str, list[Link]] = {}
         self._proven: dict[IMuxedConn, trio.MemorySendChannel[INetStream]] = {}  # inbound; takes the bulk stream
-        self._inbound: dict[IMuxedConn, trio.Event] = {}
-        self._inbound_slots = trio.CapacityLimiter(MAX_CONNECTIONS)
+        self._inbound: dict[IMuxedConn, trio.SocketStream] = {}
+        self._strangers: dict[trio.SocketStream, trio.CancelScope] = {}  # oldest first; the scope ends the connection
         host.libp2p.set_stream_handler(TProtocol(CONTROL_PROTOCOL), self._accept_control)
         host.libp2p.set_stream_handler(TProtocol(BULK_PROTOCOL), self._accept_bulk)
 
-    def link_to(self, peer: str) -> Link | None:
-        return self._links[peer][0] if peer in self._links else None
+    def send(self, peer: str, message: Message) -> None:
+        if links := self._links.get(peer):
+            links[0].send(message)
+
+    def upload(self, request: Upload) -> None:
+        if links := self._links.get(request.peer):
+            min(reversed(links), key=lambda link: len(link.uploads)).upload(request)
 
     def disconnect(self, peer: str) -> None:
         for link in self._links.pop(peer, []):
@@ -73,10 +87,10 @@ class Network:
             with trio.fail_after(_HANDSHAKE_SECONDS):
                 connection = await self._host.connect(tcp)
                 peer = self._check_peer_id(address, str(connection.muxed_conn.peer_id))
-                control = FrameReader(await self._host.open_stream(connection, CONTROL_PROTOCOL))
-                await control.stream.write(framed(self._hello_to(peer)))
+                control = lean_stream(await self._host.open_stream(connection, CONTROL_PROTOCOL))
+                await control.write(framed(self._hello_to(peer)))
                 boot = await self._read_hello(control, peer)
-                bulk = FrameReader(await self._host.open_stream(connection, BULK_PROTOCOL))
+                bulk = lean_stream(await self._host.open_stream(connection, BULK_PROTOCOL))
         except _OwnAddress:
             fault, reason = DialFault.OWN_ADDRESS, "it is this node's own address"
         except Error as error:
@@ -86,7 +100,7 @@ class Network:
         except Exception:  # libp2p has no common base for what a broken or foreign connection raises
             reason = "it hung up, or is not a p2psync node"
         else:
-            await self._run(Link(peer, boot, control, bulk, self.traffic), Connected(peer, remote_host, address))
+            await self._run(Link(peer, boot, control, bulk, self.traffic, self._faults), remote_host, address)
             return
         finally:
             if connection is not None:
@@ -104,27 +118,26 @@ class Network:
 
     async def _accept(self, tcp: trio.SocketStream) -> None:
         """trio closes the socket when this returns."""
-        if not self._inbound_slots.available_tokens:
+        if len(self._strangers) >= _MAX_STRANGERS:
+            self._strangers.pop(next(iter(self._strangers))).cancel()  # or idle connections could keep members out
+        connection = None
+        try:
+            with trio.move_on_after(_STRANGER_SECONDS) as self._strangers[tcp]:
+                connection = cast(Connection, await self._host.accept(tcp))
+                self._inbound[connection] = tcp
+                await connection.wait_closed()
+        except Exception:  # a port scan, or anything else that is not libp2p
             return
-        async with self._inbound_slots:
-            try:
-                connection = await self._host.accept(tcp)
-            except Exception:  # a port scan, or anything else that is not libp2p
-                return
-            ended = self._inbound[connection] = trio.Event()
-            try:
-                with trio.move_on_after(_STRANGER_SECONDS):
-                    await ended.wait()
-                if connection in self._proven:
-                    await ended.wait()
-            finally:
+        finally:
+            self._strangers.pop(tcp, None)
+            if connection is not None:
                 del self._inbound[connection]
                 await close_connection(connection)
 
     async def _accept_control(self, stream: INetStream) -> None:
-        connection, control = stream.muxed_conn, FrameReader(stream)
+        connection, control = stream.muxed_conn, lean_stream(stream)
         peer, (offer_bulk, offered_bulk) = str(connection.peer_id), trio.open_memory_channel[INetStream](1)
-        if connection in self._proven:
+        if connection in self._proven or connection not in self._inbound:
             await stream.reset()
             return
         try:
@@ -137,14 +150,14 @@ class Network:
                     await trio.sleep(1)  # closing at once could discard the refusal
                     return
                 self._proven[connection] = offer_bulk
+                self._strangers.pop(self._inbound[connection]).deadline = math.inf
                 await stream.write(framed(self._hello_to(peer)))
-                bulk = FrameReader(await offered_bulk.receive())
-            remote_host, _ = stream.get_remote_address() or ("", 0)
-            await self._run(Link(peer, boot, control, bulk, self.traffic), Connected(peer, remote_host, None))
+                bulk = lean_stream(await offered_bulk.receive())
+            remote_host = self._inbound[connection].socket.getpeername()[0]
+            await self._run(Link(peer, boot, control, bulk, self.traffic, self._faults), remote_host, None)
         finally:
             self._proven.pop(connection, None)
-            if connection in self._inbound:
-                self._inbound[connection].set()
+            await close_connection(connection)
 
     async def _accept_bulk(self, stream: INetStream) -> None:
         connection = stream.muxed_conn
@@ -152,34 +165,30 @@ class Network:
             await stream.reset()
             return
         self._proven[connection].send_nowait(stream)
-        await self._inbound[connection].wait()  # libp2p forgets a stream whose handler returns
+        await cast(Connection, connection).wait_closed()  # libp2p forgets a stream whose handler returns
 
     def _hello_to(self, peer: str) -> bytes:
         return handshake.make_hello(self._invite, self._host.peer_id, peer, self._boot)
 
-    async def _read_hello(self, control: FrameReader, peer: str) -> bytes:
-        data = await control.read(handshake.MAX_HELLO_BYTES)
+    async def _read_hello(self, control: Stream, peer: str) -> bytes:
+        data = await read_frame(control, handshake.MAX_HELLO_BYTES)
         return handshake.check_hello(data, self._invite, peer, self._host.peer_id).boot
 
-    async def _run(self, link: Link, connected: Connected) -> None:
+    async def _run(self, link: Link, remote_host: str, dialled: Address | None) -> None:
         peer = link.peer
-        for older in list(self._links.get(peer, [])):
-            if older.boot != link.boot or len(self._links[peer]) >= _MAX_LINKS_PER_PEER:
+        for older in self._links.get(peer, [])[::-1]:
+            if older.boot != link.boot or len(self._links.get(peer, [])) >= _MAX_LINKS_PER_PEER:
                 older.abort()
                 self._forget(older)
         self._links.setdefault(peer, []).append(link)
 
-        def deliver(message: Message) -> None:
-            if link not in self._links.get(peer, []):
-                return  # it is closing
-            if isinstance(message, Chunk):
-                self._report(ChunkArrived(peer, message, hash_chunk(message.data)))
-            else:
-                self._report(Received(peer, message))
+        def report(event: Event) -> None:
+            if link in self._links.get(peer, []):  # or it is closing
+                self._report(event)
 
         try:
-            self._report(connected)
-            await link.run(deliver, self._serve)
+            self._report(Connected(peer, remote_host, dialled))
+            await link.run(lambda message: report(_arrival_of(message, peer)), self._serve, report)
         except* FormatError as group:
             logger.warning("dropped %s: %s", peer, group.exceptions[0])
         except* Exception as group:
@@ -193,4 +202,15 @@ class Network:
             links.remove(link)
             if not links:
                 del self._links[link.peer]
-                self._report(Disconnected(link.peer))
+            self._report(events.Disconnected(link.peer, len(links)))
+            for request in link.uploads:
+                if isinstance(request, ServePiece):
+                    self._report(events.Sent(link.peer, request.key, request.index, 0))
+
+
+def _arrival_of(message: Message, peer: str) -> Event:
+    if isinstance(message, Chunk):
+        return events.ChunkArrived(peer, message, hash_chunk(message.data))
+    if isinstance(message, SegmentData):
+        return events.SegmentArrived(peer, message, len(message.payload))
+    return events.Received(peer, message)

@@ -6,10 +6,11 @@ from dataclasses import dataclass
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
 from p2psync.node import ipc
-from p2psync.node.listening import DEFAULT_PORT, EVERYWHERE, address_of, dialable, open_port
+from p2psync.node.listening import DEFAULT_PORT, address_of, dialable, open_everywhere, open_port
 from p2psync.node.settings import Settings
 from p2psync.protocol.addresses import Address, parse_address, parse_dialable
 from p2psync.protocol.invite import Invite
+from p2psync.protocol.member import Role
 from p2psync.store.home import Home
 
 
@@ -18,7 +19,9 @@ class Premises:
     home: Home
     invite: Invite
     key: Ed25519PrivateKey | None  # only a trainer has one
+    role: Role
     peers: list[Address]
+    announced: list[Address]
     listeners: list[socket.socket]
     control: socket.socket
 
@@ -34,28 +37,35 @@ def take_premises(settings: Settings) -> Premises:
     if invite is not None:
         home.check_swarm(invite)
     listeners, key = _open_ports(settings, home), None
+    announced = list(map(parse_dialable, settings.network.announce))
+    role: Role = "trainer" if invite is None else "relay" if settings.is_relay else "follower"
     if invite is None:
         invite, key = home.own_swarm()
         peers = home.addresses()
-        invite = invite.with_addresses(addresses_for_invite(peers, [address_of(listener) for listener in listeners]))
+        invite = invite.with_addresses(_addresses_for_invite(peers, announced, list(map(address_of, listeners))))
         home.save_invite(invite)
     else:
         peers = list(invite.addresses)
     if listeners:
         home.save_port(address_of(listeners[0]).port)
-    return Premises(home, invite, key, [*map(parse_dialable, settings.peers), *peers], listeners, _open_control(home))
+    peers = [*map(parse_dialable, settings.network.peers), *peers]
+    return Premises(home, invite, key, role, peers, announced, listeners, _open_control(home))
 
 
-def addresses_for_invite(chosen: list[Address], listening: list[Address]) -> list[Address]:
+def _addresses_for_invite(chosen: list[Address], announced: list[Address], listening: list[Address]) -> list[Address]:
     """Interface addresses are a guess, made only when the user has named none."""
     specific = [address for address in listening if not address.is_wildcard]
-    return [*chosen, *specific] if chosen else dialable(listening)
+    return [*chosen, *(announced or specific)] if chosen or announced else dialable(listening)
 
 
 def _open_ports(settings: Settings, home: Home) -> list[socket.socket]:
-    if settings.listen is None:
-        return [open_port(EVERYWHERE, home.port() or (DEFAULT_PORT if settings.invite is None else None))]
-    return [open_port(parse_address(text), home.port()) for text in settings.listen]
+    listen, announce = settings.network.listen, settings.network.announce
+    # Most routers forward a port to the same one inside.
+    preferred = parse_dialable(announce[0]).port if announce else home.port()
+    if listen is None:
+        is_dialled_first = settings.invite is None or settings.is_relay
+        return open_everywhere(preferred or (DEFAULT_PORT if is_dialled_first else None))
+    return [open_port(parse_address(text), preferred) for text in listen]
 
 
 def _open_control(home: Home) -> socket.socket:

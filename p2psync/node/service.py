@@ -1,6 +1,7 @@
 """A node's life: restore the home, run, and end when told to or when its starter is gone."""
 
 import logging
+import resource
 import signal
 import sys
 import threading
@@ -14,12 +15,15 @@ from p2psync.codec.pool import available_threads
 from p2psync.codec.warmup import warm_up
 from p2psync.node.control import ControlServer
 from p2psync.node.driver import Driver
+from p2psync.node.host import MAX_CONNECTIONS
 from p2psync.node.premises import Premises
 from p2psync.node.settings import Settings
 from p2psync.node.status import next_status
 from p2psync.node.worker import in_thread
+from p2psync.store.archive import Archive
 from p2psync.store.checkpoint import Checkpoint
 from p2psync.store.replica import Replica
+from p2psync.store.store import Store
 
 logger = logging.getLogger(__name__)
 
@@ -31,17 +35,27 @@ def run_node(settings: Settings, premises: Premises, on_ready: Callable[[], None
     """`on_stop` must end the process."""
     # A thread that compiles kernels holds the GIL, and each socket call would wait the default 5 ms to get it back.
     sys.setswitchinterval(0.0005)
+    _allow_more_files()
     base = None if settings.base is None else Checkpoint(Path(settings.base))
-    replica = Replica(premises.home, premises.invite.root_key, available_threads(), base)
+    place = premises.home, premises.invite.root_key, available_threads()
+    store = Archive(*place) if settings.is_relay else Replica(*place, base)
     threading.Thread(target=warm_up, daemon=True).start()
-    trio.run(_serve, settings, premises, replica, on_ready, on_stop)
+    trio.run(_serve, settings, premises, store, on_ready, on_stop)
+
+
+def _allow_more_files() -> None:
+    """The usual soft limit, 1024 on Linux and 256 on macOS, is less than a relay's connections."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = 2 * MAX_CONNECTIONS if hard == resource.RLIM_INFINITY else min(2 * MAX_CONNECTIONS, hard)
+    if soft != resource.RLIM_INFINITY and soft < wanted:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
 
 
 async def _serve(
-    settings: Settings, premises: Premises, replica: Replica, on_ready: Callable[[], None], on_stop: Callable[[], None]
+    settings: Settings, premises: Premises, store: Store, on_ready: Callable[[], None], on_stop: Callable[[], None]
 ) -> None:
     async with trio.open_nursery() as nursery:
-        driver = Driver(settings, premises, replica, nursery)
+        driver = Driver(settings, premises, store, nursery)
         swarm = driver.swarm
         control = ControlServer(driver.worker, driver.author, partial(next_status, driver))
         with trio.open_signal_receiver(signal.SIGTERM, signal.SIGINT) as signals:

@@ -8,6 +8,7 @@ import trio
 from p2psync.errors import NoRoomError
 from p2psync.node import ipc
 from p2psync.node.driver import Driver
+from p2psync.protocol.context import Neighbour
 from p2psync.protocol.records import Seal, peer_id_of
 
 _LONG_POLL_SECONDS = 0.25
@@ -19,13 +20,12 @@ async def next_status(driver: Driver, unless_serial: int) -> ipc.Status:
         with trio.move_on_after(_LONG_POLL_SECONDS):
             await driver.changed.wait()
     swarm, author, faults = driver.swarm, driver.author, driver.faults
-    context, current, tip = swarm.context, driver.worker.replica.current, driver.worker.replica.tip
-    seal = None if current is None else current.seal
+    context, seal = swarm.context, driver.worker.store.held
     problem, failure = _trouble(driver)
     return ipc.Status(
         format=ipc.FORMAT,
         serial=driver.serial,
-        role="follower" if author is None else "trainer",
+        role=driver.premises.role,
         swarm=driver.premises.invite.swarm.hex(),
         id=swarm.peer_id,
         pid=os.getpid(),
@@ -37,28 +37,29 @@ async def next_status(driver: Driver, unless_serial: int) -> ipc.Status:
         patch=None if seal is None else _patch_info(seal),
         codec=None if author is None else author.codec,
         addresses=[str(address._replace(peer=swarm.peer_id)) for address in driver.addresses],
-        peers=[
-            ipc.PeerInfo(
-                peer, str(neighbour.addresses[0]) if neighbour.addresses else None, neighbour.status.held.version
-            )
-            for peer, neighbour in context.neighbours.items()
-        ],
+        peers=list(map(_peer_info, context.neighbours.values())),
         dialling=swarm.mesh.untried(),
         nodes=[
-            ipc.NodeInfo(peer_id_of(report.key), report.held.version, round(age, 3), report.bytes_per_second)
-            for age, report in swarm.reporter.recent()
+            ipc.NodeInfo(peer_id_of(it.key), it.held.version, round(age, 3), it.bytes_per_second, it.is_relay)
+            for age, it in swarm.reporter.recent()
         ],
-        segments=0 if tip is None else len(tip.weights.hashes),
+        segments=driver.worker.store.tip_segments,
         segments_missing=swarm.segments.remaining,
         patch_bytes_wanted=sum(transfer.expected_bytes for transfer in swarm.exchange.wanted),
         patch_bytes_here=sum(transfer.bytes_here for transfer in swarm.exchange.wanted),
         bytes_sent=driver.network.traffic.sent,
         bytes_received=driver.network.traffic.received,
+        uplink_bytes_per_s=int(context.uplink.bytes_per_second),
         counters=dataclasses.asdict(context.counters)
         | {"gossip_heard": driver.gossip.heard, "loss_dropped": faults.dropped, "loss_corrupted": faults.corrupted},
         problem=problem,
         failure=failure,
     )
+
+
+def _peer_info(neighbour: Neighbour) -> ipc.PeerInfo:
+    address, rtt_ms = str(neighbour.addresses[0]) if neighbour.addresses else None, round(1e3 * neighbour.path.rtt, 1)
+    return ipc.PeerInfo(neighbour.peer, address, neighbour.status.held.version, neighbour.connections, rtt_ms)
 
 
 def _patch_info(seal: Seal) -> ipc.PatchInfo:

@@ -1,42 +1,44 @@
 """Reading what neighbours ask for out of the store."""
 
-from typing import assert_never
+from typing import NamedTuple, assert_never
 
 import trio
 
 from p2psync.node.faults import Faults
-from p2psync.protocol.actions import ServeChunk, ServeManifest, ServeParts, ServeSegment, Upload
+from p2psync.protocol.actions import ServeManifest, ServeParts, ServePiece, Upload
 from p2psync.protocol.chunks import PARTS_PER_MESSAGE
-from p2psync.protocol.messages import Chunk, Message, NoChunk, Records
-from p2psync.store.replica import Replica
+from p2psync.protocol.messages import Chunk, Message, Records, Refusal, is_table
+from p2psync.store.store import Store
+
+
+class Answer(NamedTuple):
+    messages: list[Message]
+    piece_bytes: int = 0  # of a chunk or segment that counts as sent, even if a fault has dropped it
 
 
 class Uploads:
-    def __init__(self, replica: Replica, faults: Faults) -> None:
-        self._replica, self._faults = replica, faults
-        self._threads = trio.CapacityLimiter(replica.threads)
+    def __init__(self, store: Store, faults: Faults) -> None:
+        self._store, self._faults = store, faults
+        self._threads = trio.CapacityLimiter(store.threads)
 
-    async def serve(self, request: Upload) -> list[Message]:
+    async def serve(self, request: Upload) -> Answer:
         match request:
-            case ServeChunk(_, attempt, index):
-                patch = self._replica.log.find(attempt)
+            case ServePiece(_, table, index) if is_table(table):
+                segment = await trio.to_thread.run_sync(self._store.serve_segment, table, index, limiter=self._threads)
+                return Answer(self._faults.pass_through(segment), len(segment.payload))
+            case ServePiece(_, attempt, index):
+                patch = self._store.log.find(attempt)
                 data = None if patch is None else patch.read_chunk(index)
-                return (
-                    [NoChunk(attempt, index)]
-                    if data is None
-                    else self._faults.pass_through(Chunk(attempt, index, data))
-                )
+                if data is None:
+                    return Answer([Refusal(attempt, index)])
+                return Answer(self._faults.pass_through(Chunk(attempt, index, data)), len(data))
             case ServeParts(_, attempt, first):
-                patch = self._replica.log.find(attempt)
+                patch = self._store.log.find(attempt)
                 parts = [] if patch is None else [part.raw for part in patch.parts[first:]]
-                return [Records(parts[at : at + PARTS_PER_MESSAGE]) for at in range(0, len(parts), PARTS_PER_MESSAGE)]
+                starts = range(0, len(parts), PARTS_PER_MESSAGE)
+                return Answer([Records(parts[at : at + PARTS_PER_MESSAGE]) for at in starts])
             case ServeManifest(_, origin):
-                manifest = await trio.to_thread.run_sync(self._replica.serve_manifest, origin, limiter=self._threads)
-                return [] if manifest is None else [manifest]
-            case ServeSegment(_, table, index):
-                segment = await trio.to_thread.run_sync(
-                    self._replica.serve_segment, table, index, limiter=self._threads
-                )
-                return self._faults.pass_through(segment)
+                manifest = await trio.to_thread.run_sync(self._store.serve_manifest, origin, limiter=self._threads)
+                return Answer([] if manifest is None else [manifest])
             case _:
                 assert_never(request)

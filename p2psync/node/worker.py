@@ -11,7 +11,7 @@ from p2psync.node.leases import Leases
 from p2psync.protocol.actions import Job
 from p2psync.protocol.events import Event
 from p2psync.store.jobs import Jobs
-from p2psync.store.replica import Replica
+from p2psync.store.store import Store
 
 T = TypeVar("T")
 
@@ -24,11 +24,11 @@ async def in_thread(work: Callable[[], T]) -> T:
 
 
 class Worker:
-    def __init__(self, replica: Replica, report: Callable[[Event], None]) -> None:
-        self.replica = replica
-        self.turn = trio.StrictFIFOLock()  # held by whoever is changing the replica
+    def __init__(self, store: Store, report: Callable[[Event], None]) -> None:
+        self.store = store
+        self.turn = trio.StrictFIFOLock()  # held by whoever is changing the store
         self.leases = Leases()
-        self.jobs = Jobs(replica, self.leases.exclusive)
+        self.jobs = Jobs(store, self.leases.exclusive)
         self._report = report
         self._submit, self._queue = trio.open_memory_channel[Job](math.inf)
 
@@ -50,6 +50,6 @@ class Worker:
     async def _keep_tidy(self) -> None:
         while True:
             await trio.sleep(_TIDY_CHECK_SECONDS)
-            while self.replica.is_suspect or not self.jobs.is_tidy:
+            while self.store.is_suspect or not self.jobs.is_tidy:
                 async with self.turn:
                     await self.perform(self.jobs.tidy)

@@ -1,50 +1,49 @@
 """What the protocol asks of a driver. A driver carries actions out in order."""
 
-from dataclasses import dataclass
 from typing import TypeAlias
+
+from msgspec import Struct
 
 from p2psync.protocol.addresses import Address
 from p2psync.protocol.messages import Message, SegmentData
 from p2psync.protocol.records import Part, Position, Seal
 
 
-@dataclass(frozen=True, slots=True)
-class Dial:
+class Dial(Struct, frozen=True):
     """Answered by `Connected` or `DialFailed`."""
 
     address: Address
 
 
-@dataclass(frozen=True, slots=True)
-class Disconnect:
+class Disconnect(Struct, frozen=True):
     """Close after sending what is queued. The protocol has already forgotten the peer."""
 
     peer: str
     reason: str
+    is_routine: bool = False
 
 
-@dataclass(frozen=True, slots=True)
-class Send:
+class Send(Struct, frozen=True):
     peer: str
     message: Message
 
 
-@dataclass(frozen=True, slots=True)
-class Gossip:
+class Gossip(Struct, frozen=True):
     seal: Seal
 
 
-@dataclass(frozen=True, slots=True)
-class ServeChunk:
-    """Send a `Chunk`, or `NoChunk` if it cannot be read."""
+class ServePiece(Struct, frozen=True):
+    """Send a `Chunk` or a `SegmentData` on an idle connection, the first one last. Answered by `Sent`.
+
+    A chunk that cannot be read gets a `Refusal`.
+    """
 
     peer: str
-    attempt: bytes
+    key: bytes
     index: int
 
 
-@dataclass(frozen=True, slots=True)
-class ServeParts:
+class ServeParts(Struct, frozen=True):
     """Send the parts of a logged patch, from `first` on."""
 
     peer: str
@@ -52,21 +51,12 @@ class ServeParts:
     first: int
 
 
-@dataclass(frozen=True, slots=True)
-class ServeManifest:
+class ServeManifest(Struct, frozen=True):
     peer: str
     origin: bool
 
 
-@dataclass(frozen=True, slots=True)
-class ServeSegment:
-    peer: str
-    table: bytes
-    index: int
-
-
-@dataclass(frozen=True, slots=True)
-class KeepChunk:
+class KeepChunk(Struct, frozen=True):
     """A verified chunk. It must be servable before the next action; if it cannot be kept, answer with `Lost`."""
 
     part: Part
@@ -74,30 +64,26 @@ class KeepChunk:
     data: bytes
 
 
-@dataclass(frozen=True, slots=True)
-class Discard:
+class Discard(Struct, frozen=True):
     """Free an attempt's chunks, unless they are in the log."""
 
     attempt: bytes
 
 
-@dataclass(frozen=True, slots=True)
-class Decode:
+class Decode(Struct, frozen=True):
     """This part and all before it are here, and follow the tip. Decoding it now only saves time at the `Commit`."""
 
     part: Part
 
 
-@dataclass(frozen=True, slots=True)
-class Commit:
+class Commit(Struct, frozen=True):
     """Move the tip by this patch, if it leads to the seal's root. Answered by `Settled`."""
 
     seal: Seal
     parts: tuple[Part, ...]
 
 
-@dataclass(frozen=True, slots=True)
-class Appraise:
+class Appraise(Struct, frozen=True):
     """Check a manifest, and work out what its version would cost in segments. Answered by `Appraised`."""
 
     peer: str
@@ -105,22 +91,20 @@ class Appraise:
     manifest: bytes
 
 
-@dataclass(frozen=True, slots=True)
-class Assemble:
+class Assemble(Struct, frozen=True):
     """Make an appraised version the tip, with whatever segments are at hand. Answered by `Settled`."""
 
     seal: Seal
     ready_at: Position  # a newcomer that goes by way of an old version does not offer that one to its clients
 
 
-@dataclass(frozen=True, slots=True)
-class CheckSegment:
+class CheckSegment(Struct, frozen=True):
     """Roll a segment forward to the tip, and keep it if its hash is right. Answered by `SegmentChecked`."""
 
     peer: str
     segment: SegmentData
 
 
-Upload: TypeAlias = ServeChunk | ServeParts | ServeManifest | ServeSegment
+Upload: TypeAlias = ServePiece | ServeParts | ServeManifest
 Job: TypeAlias = Decode | Commit | Appraise | Assemble | CheckSegment
 Action: TypeAlias = Dial | Disconnect | Send | Gossip | KeepChunk | Discard | Upload | Job

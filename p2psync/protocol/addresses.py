@@ -2,6 +2,7 @@
 
 import ipaddress
 import re
+from functools import lru_cache
 from typing import NamedTuple
 
 from p2psync.errors import NetworkError
@@ -32,6 +33,7 @@ class Address(NamedTuple):
         return self._replace(peer=None)
 
 
+@lru_cache(maxsize=4096)
 def is_loopback(host: str) -> bool:
     ip = _as_ip(host)
     return host == "localhost" if ip is None else ip.is_loopback

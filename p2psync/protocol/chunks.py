@@ -1,29 +1,56 @@
-"""Moving patches: passing on parts, announcing chunks, and asking for each from the neighbour best placed."""
+"""Receiving patches: passing on their parts, checking their chunks, and announcing them."""
 
-from p2psync.protocol.actions import Discard, KeepChunk, ServeChunk, ServeParts
+from collections import deque
+
+from p2psync.protocol.actions import Discard, KeepChunk, ServeParts
 from p2psync.protocol.context import Context, Neighbour
 from p2psync.protocol.events import ChunkArrived
-from p2psync.protocol.messages import GetChunks, GetParts, Have, NoChunk, Records
+from p2psync.protocol.fetching import Fetcher
+from p2psync.protocol.messages import NO_ROUTE, GetParts, Have, Pushing, Records
 from p2psync.protocol.records import Header, Part
-from p2psync.protocol.transfer import Transfer, bits_of, part_holding
+from p2psync.protocol.requests import Requests
+from p2psync.protocol.transfer import Transfer, part_holding
 
 MAX_TRANSFERS = 32
 PARTS_PER_MESSAGE = 256
 
 _ASK_SECONDS = 0.5
 _MAX_ASK_SECONDS = 5.0
-_RARITY_SAMPLE = 4
+_MAX_EARLY_CHUNKS = 32
+_LAG_SECONDS = 1.0
+_MAX_PROMISES = 256
 
 
-class ChunkExchange:
+class ChunkExchange(Fetcher[Transfer]):
+    reach = 64  # so that parts become whole roughly in order, and are decoded while later ones arrive
+
     def __init__(self, context: Context) -> None:
-        self._context = context
+        super().__init__(context)
         self.transfers: dict[bytes, Transfer] = {}
-        self.wanted: list[Transfer] = []  # the ones to fetch, oldest first
+        self._early: deque[ChunkArrived] = deque(maxlen=_MAX_EARLY_CHUNKS)  # pushed, and faster than their part
 
-    @property
-    def has_news(self) -> bool:
-        return any(transfer.unannounced for transfer in self.transfers.values())
+    def find(self, key: bytes) -> Transfer | None:
+        return self.transfers.get(key)
+
+    def requests_to(self, neighbour: Neighbour) -> Requests:
+        return neighbour.chunks
+
+    def offered_by(self, neighbour: Neighbour, pieces: Transfer) -> int:
+        """A second copy from the trainer would delay a first one, so it is left alone while it pushes."""
+        is_left_alone = neighbour.status.is_seeding(pieces.header.position) and self._context.takes_pushes
+        return 0 if is_left_alone else self._held_by(neighbour, pieces)
+
+    def has_source(self, transfer: Transfer) -> bool:
+        return any(self._held_by(it, transfer) & ~transfer.have for it in self._context.neighbours.values())
+
+    def is_lagging(self) -> bool:
+        """Whether much that several neighbours have had for a while has not even been asked for."""
+        context = self._context
+        common = sum(
+            (it.held_by_more_than[2] & ~(it.have | it.requested)).bit_count() * it.piece_bytes for it in self.wanted
+        )
+        rate = context.throughput.bytes_per_second
+        return bool(rate) and common / rate > max(_LAG_SECONDS, 12 * context.uplink.rtt)
 
     def transfer_for(self, header: Header) -> Transfer:
         if header.attempt not in self.transfers:
@@ -37,21 +64,18 @@ class ChunkExchange:
             transfer.progress_at = transfer.missing_since = self._context.now
             self._ask_if_stuck(transfer)
         if fresh:
-            self._request_from_all()
+            self.request_from_all()
 
     def drop(self, attempt: bytes) -> None:
         transfer = self.transfers.pop(attempt, None)
         if transfer is None:
             return
-        self._announce(transfer)
         self.wanted = [other for other in self.wanted if other is not transfer]
-        for neighbour in self._context.neighbours.values():
-            for key in [key for key in neighbour.chunks.pending if key[0] == attempt]:
-                del neighbour.chunks.pending[key]
+        self._forget_requests(attempt)
         self._context.actions.append(Discard(attempt))
 
-    def add_part(self, part: Part, sender: Neighbour | None) -> None:
-        """`sender` is None for a part that this node made."""
+    def add_part(self, part: Part, sender: Neighbour | None, hops: int) -> None:
+        """`sender` is None for a part that this node made. `hops` is this node's distance from the trainer."""
         context = self._context
         if sender is not None and part.attempt not in self.transfers and len(self.transfers) >= MAX_TRANSFERS:
             return
@@ -62,13 +86,16 @@ class ChunkExchange:
             return
         transfer.progress_at, transfer.ask_at = context.now, context.now + _ASK_SECONDS
         for neighbour in context.neighbours.values():
-            if neighbour is not sender and max(neighbour.status.held, neighbour.status.log_through) < part.position:
+            status = neighbour.status
+            is_downstream = status.hops > hops or status.hops == NO_ROUTE or sender is None
+            if neighbour is not sender and is_downstream and max(status.held, status.log_through) < part.position:
                 context.send(neighbour.peer, Records([part.raw]))
         if sender is None:
-            transfer.is_own, transfer.have, transfer.unannounced = True, transfer.known, bits_of(part.chunks)
-            self._announce(transfer)
-        elif transfer.seal is not None:
-            self._request_from_all()
+            transfer.is_own, transfer.have, context.has_news = True, transfer.known, True
+            return
+        self._take_early_chunks(part)
+        if transfer.seal is not None:
+            self.request_from_all()
 
     def handle_get_parts(self, neighbour: Neighbour, message: GetParts) -> None:
         context, transfer = self._context, self.transfers.get(message.attempt)
@@ -78,126 +105,106 @@ class ChunkExchange:
         parts = [part.raw for part in transfer.parts if part.index >= message.first]
         for at in range(0, len(parts), PARTS_PER_MESSAGE):
             context.send(neighbour.peer, Records(parts[at : at + PARTS_PER_MESSAGE]))
-        if transfer.have:
-            context.send(neighbour.peer, Have.of(message.attempt, transfer.have))
+        self._tell(neighbour.peer, transfer, transfer.have)
 
     def handle_have(self, neighbour: Neighbour, message: Have) -> None:
+        context, transfer, claimed = self._context, self.transfers.get(message.key), message.pieces
+        if transfer is not None:
+            transfer.add_holder(neighbour.peer, claimed & transfer.known)
+            if claimed & ~(transfer.have | transfer.requested):
+                self.request_from(neighbour)
+        # Parts only travel away from the trainer, so a chunk that came another way may be here first.
+        is_unknown = transfer is None or claimed & ~transfer.known
+        is_past = transfer is None and any(seal.attempt == message.key for seal in context.holding.log[-4:])
+        if is_unknown and not is_past and context.now > neighbour.parts_asked_at + _ASK_SECONDS:
+            neighbour.parts_asked_at = context.now
+            context.send(neighbour.peer, GetParts(message.key, 0 if transfer is None else transfer.leading_parts))
+
+    def handle_status(self, neighbour: Neighbour) -> None:
+        for transfer in self.wanted:
+            if transfer.seal is not None and neighbour.status.has_patch(transfer.header.position):
+                transfer.add_holder(neighbour.peer, transfer.known)
+        self.request_from(neighbour)
+
+    def handle_pushing(self, neighbour: Neighbour, message: Pushing) -> None:
         if transfer := self.transfers.get(message.attempt):
-            transfer.holders[neighbour.peer] |= message.chunks & transfer.known
-            self.request_from(neighbour)
-
-    def handle_get_chunks(self, neighbour: Neighbour, message: GetChunks) -> None:
-        context, transfer = self._context, self.transfers.get(message.attempt)
-        for index in message.chunks:
-            if transfer is None or transfer.have >> index & 1:  # with no transfer, the log may have it
-                context.actions.append(ServeChunk(neighbour.peer, message.attempt, index))
-            else:
-                context.send(neighbour.peer, NoChunk(message.attempt, index))
-
-    def handle_no_chunk(self, neighbour: Neighbour, message: NoChunk) -> None:
-        if neighbour.chunks.pending.pop((message.attempt, message.index), None) is not None:
-            transfer = self.transfers[message.attempt]
-            transfer.denied[neighbour.peer] |= 1 << message.index
-            transfer.requested &= ~(1 << message.index)
-            self._request_from_all()
+            for index in message.indexes:
+                is_needed = (transfer.known & ~(transfer.have | transfer.requested)) >> index & 1
+                if is_needed and neighbour.status.hops == 0 and len(neighbour.chunks.pending) < _MAX_PROMISES:
+                    transfer.requested |= 1 << index
+                    neighbour.chunks.sent((message.attempt, index), self._context.now)
 
     def handle_chunk(self, neighbour: Neighbour, event: ChunkArrived) -> None:
-        context, chunk = self._context, event.chunk
-        key, transfer = (chunk.attempt, chunk.index), self.transfers.get(chunk.attempt)
-        was_pending = key in neighbour.chunks.pending
-        neighbour.chunks.answered(key, context.now)
+        chunk, transfer = event.chunk, self.transfers.get(event.chunk.attempt)
         part = None if transfer is None else part_holding(transfer.parts, chunk.index)
-        if transfer is None or part is None:
-            context.counters.duplicates += 1
-            return
-        bit, is_good = 1 << chunk.index, event.digest == part.digest_of(chunk.index)
-        if was_pending:
-            transfer.requested &= ~bit
-        if not is_good:
-            context.counters.bad_hashes += 1
-            self._ask_elsewhere(transfer, neighbour, chunk.index)
-        elif transfer.have & bit:
-            context.counters.duplicates += 1
+        was_asked = self._receive(neighbour, chunk.attempt, chunk.index, part.extent_of(chunk.index)[1] if part else 0)
+        if transfer is not None and part is not None:
+            neighbour.judge_hash(self._check(neighbour, transfer, part, event))
+            self.tell_news(neighbour)
+        elif neighbour.connections > 1 and not was_asked:
+            self._early.append(event)
         else:
-            context.counters.chunks_received += 1
-            transfer.have, transfer.unannounced = transfer.have | bit, transfer.unannounced | bit
-            transfer.holders[neighbour.peer] |= bit
-            _, size = part.extent_of(chunk.index)
-            if not transfer.bytes_here:
-                context.throughput.fade()
-            transfer.bytes_here += size
-            context.throughput.add(size, transfer.missing_since, context.now)
-            transfer.progress_at, transfer.ask_at = context.now, context.now + _ASK_SECONDS
-            context.actions.append(KeepChunk(part, chunk.index, chunk.data))
-        neighbour.judge_hash(is_good)
+            self._context.counters.duplicates += 1
         self.request_from(neighbour)
 
     def handle_connected(self, neighbour: Neighbour) -> None:
         for transfer in self.wanted:
-            self._context.send(neighbour.peer, GetParts(transfer.header.attempt, transfer.leading_parts))
+            self._context.send(neighbour.peer, GetParts(transfer.key, transfer.leading_parts))
 
     def handle_disconnected(self, neighbour: Neighbour) -> None:
-        for attempt, index in neighbour.chunks.pending:
-            self.transfers[attempt].requested &= ~(1 << index)
+        super().handle_disconnected(neighbour)
         for transfer in self.transfers.values():
             transfer.forget_peer(neighbour.peer)
 
-    def tick(self) -> None:
-        for neighbour in self._context.neighbours.values():
-            for attempt, index in neighbour.chunks.expire(self._context.now):
-                self.transfers[attempt].requested &= ~(1 << index)
-                self._ask_elsewhere(self.transfers[attempt], neighbour, index)
+    def tell_news(self, neighbour: Neighbour) -> bool:
+        """The trainer hears of every chunk: that is how it learns whether its first copies are being passed on."""
+        peer, status, has_told = neighbour.peer, neighbour.status, False
         for transfer in self.transfers.values():
-            self._announce(transfer)
-        self._request_from_all()
+            if news := transfer.have & ~transfer.told[peer]:
+                position = transfer.header.position
+                if not status.is_seeding(position):
+                    news = news & ~transfer.holders[peer] if status.log_through < position else 0
+                if news:
+                    self._tell(peer, transfer, news)
+                    has_told = True
+        return has_told
+
+    def tick(self) -> None:
+        self._expire()
         for transfer in self.wanted:
             self._ask_if_stuck(transfer)
 
-    def request_from(self, neighbour: Neighbour) -> None:
-        for transfer in self.wanted:
-            if neighbour.chunks.room <= 0:
-                return
-            choices = transfer.offered_by(neighbour) & ~(transfer.have | transfer.requested)
-            choices &= ~transfer.failed[neighbour.peer]
-            picked = []
-            while choices and neighbour.chunks.room > 0:
-                index = self._pick_rare(transfer, choices)
-                choices, transfer.requested = choices & ~(1 << index), transfer.requested | 1 << index
-                neighbour.chunks.sent((transfer.header.attempt, index), self._context.now)
-                picked.append(index)
-            if picked:
-                self._context.send(neighbour.peer, GetChunks(transfer.header.attempt, picked))
+    def _held_by(self, neighbour: Neighbour, transfer: Transfer) -> int:
+        is_logged = transfer.seal is not None and neighbour.status.has_patch(transfer.header.position)
+        return (transfer.known if is_logged else transfer.holders[neighbour.peer]) & ~transfer.denied[neighbour.peer]
 
-    def _request_from_all(self) -> None:
-        if self.wanted:
-            for neighbour in sorted(self._context.neighbours.values(), key=lambda neighbour: neighbour.chunks.delay):
-                self.request_from(neighbour)
-
-    def _pick_rare(self, transfer: Transfer, choices: int) -> int:
-        """The rarest of a random few. The randomness keeps neighbours from all asking the source for the same."""
-        lowest, candidates = (choices & -choices).bit_length() - 1, []
-        for _ in range(_RARITY_SAMPLE):
-            start = self._context.random.randrange(lowest, choices.bit_length())
-            above = choices >> start
-            candidates.append(start + (above & -above).bit_length() - 1)
-        return min(candidates, key=lambda index: sum(held >> index & 1 for held in transfer.holders.values()))
-
-    def _ask_elsewhere(self, transfer: Transfer, neighbour: Neighbour, index: int) -> None:
-        bit, neighbours = 1 << index, self._context.neighbours.values()
+    def _check(self, neighbour: Neighbour, transfer: Transfer, part: Part, event: ChunkArrived) -> bool:
+        context, chunk, bit = self._context, event.chunk, 1 << event.chunk.index
+        if event.digest != part.digest_of(chunk.index):
+            context.counters.bad_hashes += 1
+            self._ask_elsewhere(neighbour, transfer, chunk.index)
+            return False
         if transfer.have & bit:
-            return
-        self._context.counters.retransmissions += 1
-        transfer.failed[neighbour.peer] |= bit
-        if not any(transfer.offered_by(other) & ~transfer.failed[other.peer] & bit for other in neighbours):
-            for other in neighbours:  # every holder has failed once: start over
-                transfer.failed[other.peer] &= ~bit
+            context.counters.duplicates += 1
+            return True
+        _, size = part.extent_of(chunk.index)
+        context.counters.chunks_received += 1
+        context.counters.useful_bytes += size
+        transfer.have, context.has_news = transfer.have | bit, True
+        transfer.add_holder(neighbour.peer, bit)
+        if not transfer.bytes_here:
+            context.throughput.fade()
+        transfer.bytes_here += size
+        context.throughput.add(size, transfer.missing_since, context.now)
+        transfer.progress_at, transfer.ask_at = context.now, context.now + _ASK_SECONDS
+        context.actions.append(KeepChunk(part, chunk.index, chunk.data))
+        return True
 
-    def _announce(self, transfer: Transfer) -> None:
-        news, transfer.unannounced = transfer.unannounced, 0
-        if news:
-            for neighbour in self._context.neighbours.values():
-                if lacking := news & ~transfer.offered_by(neighbour):
-                    self._context.send(neighbour.peer, Have.of(transfer.header.attempt, lacking))
+    def _take_early_chunks(self, part: Part) -> None:
+        for event in [it for it in self._early if it.chunk.attempt == part.attempt and it.chunk.index in part.chunks]:
+            self._early.remove(event)
+            if neighbour := self._context.neighbours.get(event.peer):
+                self._check(neighbour, self.transfers[part.attempt], part, event)
 
     def _ask_if_stuck(self, transfer: Transfer) -> None:
         """Parts and announcements are pushed once. Asking again is what makes up for any that were lost or missed."""
@@ -208,11 +215,11 @@ class ChunkExchange:
             return
         idle = context.now - transfer.progress_at
         transfer.ask_at = context.now + min(max(idle / 2, _ASK_SECONDS), _MAX_ASK_SECONDS)
-        transfer.failed.clear()
+        transfer.avoided.clear()
         transfer.denied.clear()
         asked = list(context.neighbours.values())
         logged = [neighbour for neighbour in asked if neighbour.status.has_patch(transfer.header.position)]
         if logged and transfer.lacks_parts and idle < _ASK_SECONDS:
             asked = [context.random.choice(logged)]
         for neighbour in asked:
-            context.send(neighbour.peer, GetParts(transfer.header.attempt, transfer.leading_parts))
+            context.send(neighbour.peer, GetParts(transfer.key, transfer.leading_parts))

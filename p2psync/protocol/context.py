@@ -7,9 +7,15 @@ from p2psync.protocol.actions import Action, Send
 from p2psync.protocol.addresses import Address
 from p2psync.protocol.events import Holding
 from p2psync.protocol.messages import Message, Status
+from p2psync.protocol.outbox import Outbox
+from p2psync.protocol.pacing import Pacer
+from p2psync.protocol.path import Path
 from p2psync.protocol.records import NOTHING, Position
 from p2psync.protocol.requests import Requests
 from p2psync.protocol.throughput import Throughput
+from p2psync.protocol.uplink import Uplink
+
+STATUS_SECONDS = 1.0
 
 _BAD_HASHES_TO_BAN = 6.0
 _FORGIVEN_PER_GOOD_HASH = 0.25
@@ -19,17 +25,29 @@ class PeerFault(Exception):
     """The neighbour whose message is being handled broke the rules, and is to be banned."""
 
 
-@dataclass
+@dataclass(slots=True)
 class Neighbour:
     peer: str
     host: str
-    outbound: bool
     heard_at: float
+    dialled: Address | None = None  # where this node reached it
+    is_reachable: bool = False  # somebody has dialled it
+    is_silent: bool = False  # it has missed a status, so nothing is entrusted to it until it speaks again
+    connections: int = 1
     status: Status = field(default_factory=Status)
     addresses: list[Address] = field(default_factory=list)
-    chunks: Requests[tuple[bytes, int]] = field(default_factory=lambda: Requests(first_timeout=2.0))
-    segments: Requests[int] = field(default_factory=lambda: Requests(first_timeout=10.0))
+    local_addresses: list[Address] = field(default_factory=list)
+    path: Path = field(default_factory=Path)
+    chunks: Requests = field(default_factory=lambda: Requests(least_timeout=2.0))
+    segments: Requests = field(default_factory=lambda: Requests(least_timeout=4.0))
+    outbox: Outbox = field(default_factory=Outbox)
     bad_hashes: float = 0.0
+    parts_asked_at: float = float("-inf")
+
+    @property
+    def lanes(self) -> int:
+        """The connections that carry pieces. Of three or more, the first is left to control messages."""
+        return self.connections - (self.connections > 2)
 
     def judge_hash(self, good: bool) -> None:
         """One bad hash may be a flipped bit in an honest machine. More than one in five is not."""
@@ -42,6 +60,7 @@ class Neighbour:
 class Counters:
     chunks_received: int = 0
     segments_received: int = 0
+    useful_bytes: int = 0  # of the chunks and segments that were needed and good
     retransmissions: int = 0  # requests given up and made again: late, lost or answered with bad data
     bad_hashes: int = 0
     duplicates: int = 0
@@ -51,11 +70,16 @@ class Counters:
 @dataclass
 class Context:
     random: Random
-    now: float = 0.0
+    now: float
+    upload_limit: Pacer
+    download_limit: Pacer
+    takes_pushes: bool = False
+    has_news: bool = False  # of pieces, that some neighbour may not have been told
     holding: Holding = field(default_factory=Holding)
     neighbours: dict[str, Neighbour] = field(default_factory=dict)
     counters: Counters = field(default_factory=Counters)
     throughput: Throughput = field(default_factory=Throughput)
+    uplink: Uplink = field(default_factory=Uplink)
     actions: list[Action] = field(default_factory=list)
 
     @property

@@ -1,21 +1,20 @@
 """What a driver tells the protocol."""
 
-from dataclasses import dataclass
 from enum import Enum, auto
 from typing import TypeAlias
 
+from msgspec import Struct
+
 from p2psync.protocol.addresses import Address
-from p2psync.protocol.messages import Chunk, Message
+from p2psync.protocol.messages import Chunk, Message, SegmentData
 from p2psync.protocol.records import NOTHING, Part, Position, Seal
 
 
-@dataclass(frozen=True, slots=True)
-class Tick:
+class Tick(Struct, frozen=True):
     """`Swarm.deadline` has come."""
 
 
-@dataclass(frozen=True, slots=True)
-class Connected:
+class Connected(Struct, frozen=True):
     """A peer proved the secret on a new connection, which may not be its first."""
 
     peer: str
@@ -29,30 +28,36 @@ class DialFault(Enum):
     OWN_ADDRESS = auto()
 
 
-@dataclass(frozen=True, slots=True)
-class DialFailed:
+class DialFailed(Struct, frozen=True):
     address: Address
     fault: DialFault
     reason: str
 
 
-@dataclass(frozen=True, slots=True)
-class Disconnected:
-    """A peer's last connection ended."""
+class Disconnected(Struct, frozen=True):
+    """One of a peer's connections ended."""
 
     peer: str
+    remaining: int = 0
 
 
-@dataclass(frozen=True, slots=True)
-class Received:
-    """Any message but a chunk."""
+class Sent(Struct, frozen=True):
+    """The network has taken the last byte of a `ServePiece`. Size 0 means that it could not be sent."""
+
+    peer: str
+    key: bytes
+    index: int
+    size: int
+
+
+class Received(Struct, frozen=True):
+    """Any message but a chunk or a segment."""
 
     peer: str
     message: Message
 
 
-@dataclass(frozen=True, slots=True)
-class ChunkArrived:
+class ChunkArrived(Struct, frozen=True):
     """The driver hashes the data. The protocol hands it back, and never looks inside."""
 
     peer: str
@@ -60,27 +65,31 @@ class ChunkArrived:
     digest: bytes
 
 
-@dataclass(frozen=True, slots=True)
-class Heard:
+class SegmentArrived(Struct, frozen=True):
+    peer: str
+    segment: SegmentData
+    size: int  # of its payload
+
+
+class Heard(Struct, frozen=True):
     """A seal came by gossip, and its signature is good."""
 
     seal: Seal
 
 
-@dataclass(frozen=True, slots=True)
-class Produced:
+class Produced(Struct, frozen=True):
     """This node is the trainer. It can serve this part's chunks, or has this seal and its whole patch on disk."""
 
     record: Part | Seal
 
 
-@dataclass(frozen=True, slots=True)
-class Holding:
+class Holding(Struct, frozen=True):
     """What the node's store now has."""
 
     held: Position = NOTHING  # the verified weights that clients and peers get
     tip: Seal | None = None  # where the next patch must start: those weights, or newer ones still being assembled
     table: bytes = b""  # the digest of the tip's table
+    segments: int = 0  # how many that table has
     missing: frozenset[int] = frozenset()  # the tip's segments that have yet to be fetched
     oldest_usable: Position = NOTHING  # segments from here on can be rolled forward to the tip
     log: tuple[Seal, ...] = ()  # an unbroken run of patches that ends at the tip
@@ -93,30 +102,26 @@ class Outcome(Enum):
     BAD = auto()  # the data will never do
 
 
-@dataclass(frozen=True, slots=True)
-class Settled:
+class Settled(Struct, frozen=True):
     """The end of a `Commit` or an `Assemble`, after any `Holding` that it led to."""
 
     attempt: bytes
     outcome: Outcome
 
 
-@dataclass(frozen=True, slots=True)
-class Lost:
+class Lost(Struct, frozen=True):
     """The chunks of this attempt could not be kept, or this trainer gave it up."""
 
     attempt: bytes
 
 
-@dataclass(frozen=True, slots=True)
-class Appraised:
+class Appraised(Struct, frozen=True):
     peer: str
     seal: Seal
     cost: int | None  # the bytes that its segments would take to fetch; None if the manifest was false
 
 
-@dataclass(frozen=True, slots=True)
-class SegmentChecked:
+class SegmentChecked(Struct, frozen=True):
     peer: str
     table: bytes
     index: int
@@ -128,8 +133,10 @@ Event: TypeAlias = (
     | Connected
     | DialFailed
     | Disconnected
+    | Sent
     | Received
     | ChunkArrived
+    | SegmentArrived
     | Heard
     | Produced
     | Holding

@@ -1,66 +1,67 @@
-"""Who to be connected to: known addresses, dialling and redialling, peer exchange and bans."""
+"""Who to be connected to.
 
-from collections.abc import Iterable
-from dataclasses import dataclass
+Every node must upload about as much as its uplink can, so its share of the links must match its share of the
+bandwidth. Left alone, the nodes that came first would collect most of the links. So a node dials while it has too few
+neighbours, and sends some away while it has far too many.
+"""
 
-from p2psync.errors import NetworkError
 from p2psync.protocol.actions import Dial
-from p2psync.protocol.addresses import Address, address_at, is_loopback, parse_address
+from p2psync.protocol.addresses import Address
+from p2psync.protocol.contacts import Contact, Contacts
 from p2psync.protocol.context import Context, Neighbour
-from p2psync.protocol.events import Connected, DialFailed, DialFault
+from p2psync.protocol.events import Connected, DialFault
+from p2psync.protocol.member import Member
 from p2psync.protocol.messages import Peers
+from p2psync.protocol.peers import PeerExchange
 
-DIALLED_NEIGHBOURS = 8
-MAX_NEIGHBOURS = 64
-MAX_CONTACTS = 1024
+USUAL_NEIGHBOURS = 12
+MOST_SOUGHT = 64
+MAX_NEIGHBOURS = 256  # for a relay whose workers can reach nobody else
 BAN_SECONDS = 60.0
 
-_FIRST_BACKOFF, _MAX_BACKOFF = 0.25, 10.0
-_FAILURES_TO_FORGET = 6
-_EXCHANGE_SECONDS = 5.0
-_PEERS_PER_EXCHANGE = 16
+_SURPLUS = 1.34
+_FEWEST_TO_BE_SENT_AWAY = 5
+_HOPEFUL_SECONDS = 1.5  # a dial that takes longer no longer stands in for a neighbour
+_MAX_DIALS = 64
+_DIALS_WHILE_LAGGING = 3
+_EXCHANGE_SECONDS = 1.0  # with one neighbour at a time
+_FORGIVE_SECONDS = 5.0
 _MAX_BANS = 4096
 
 
-@dataclass
-class Contact:
-    address: Address
-    given: bool  # by the user or the invite, so never forgotten
-    peer: str | None = None
-    dialling: bool = False
-    failures: int = 0
-    retry_at: float = 0.0
-    failure: DialFailed | None = None
-
-
 class Mesh:
-    def __init__(
-        self, context: Context, own_id: str, own: list[Address], given: Iterable[Address], known: Iterable[Address]
-    ) -> None:
-        self._context, self._own_id, self._own = context, own_id, own
-        self._contacts = {address: Contact(address, given=False) for address in known}
-        self._contacts |= {address: Contact(address, given=True, peer=address.peer) for address in given}
+    def __init__(self, context: Context, own_id: str, member: Member) -> None:
+        self._context, self._own_id = context, own_id
+        self.contacts = Contacts(context, own_id, member.given_peers, member.known_peers)
+        self._exchange = PeerExchange(context, self.contacts, own_id, member.listening, member.local)
+        self._dialling: list[Contact] = []
         self._banned_until: dict[str, float] = {}
         self._exchange_at = 0.0
+        self._forgive_at = context.now + _FORGIVE_SECONDS
+        self._turn = 0
         self._ever_admitted = False
 
     def admit(self, event: Connected) -> str | None:
-        """Make the peer a neighbour, or say why not."""
-        context, contact = self._context, None if event.dialled is None else self._contacts.get(event.dialled)
-        if contact is not None:
-            contact.peer, contact.dialling, contact.failure = event.peer, False, None
-            self._back_off(contact)  # in case the peer hangs up at once; `tick` clears it when the peer stays
+        """Make the peer a neighbour, or count another connection to one, or say why not."""
+        context = self._context
+        if event.dialled is None:
+            self._exchange.is_reachable = True
+        else:
+            self.contacts.handle_connected(event.dialled, event.peer)
         if self._banned_until.get(event.peer, 0.0) > context.now:
             return "it is banned"
-        if event.peer not in context.neighbours:
-            neighbour = Neighbour(event.peer, event.host, event.dialled is not None, context.now)
-            if event.dialled is not None:
-                neighbour.addresses.append(event.dialled.without_peer())
-            self._send_peers(neighbour)
-            if len(context.neighbours) >= MAX_NEIGHBOURS:
-                return "this node has all the neighbours that it can serve"
-            context.neighbours[event.peer] = neighbour
-        self._ever_admitted = True
+        if neighbour := context.neighbours.get(event.peer):
+            neighbour.connections += 1
+            neighbour.dialled = neighbour.dialled or event.dialled
+            return None
+        neighbour = Neighbour(event.peer, event.host, context.now, event.dialled, event.dialled is not None)
+        if event.dialled is not None:
+            neighbour.addresses.append(event.dialled.without_peer())
+        is_full = len(context.neighbours) >= MAX_NEIGHBOURS
+        self._exchange.send(neighbour, is_parting=is_full)
+        if is_full:
+            return "this node has all the neighbours that it can serve"
+        context.neighbours[event.peer], self._ever_admitted = neighbour, True
         return None
 
     def ban(self, peer: str) -> None:
@@ -69,40 +70,32 @@ class Mesh:
         if len(self._banned_until) > _MAX_BANS:
             del self._banned_until[next(iter(self._banned_until))]
 
-    def handle_dial_failed(self, event: DialFailed) -> None:
-        contact = self._contacts.get(event.address)
-        if contact is None:
-            return
-        contact.dialling, contact.failure = False, event
-        self._back_off(contact)
-        if event.fault is DialFault.OWN_ADDRESS:
-            contact.peer, contact.failure = self._own_id, None
-        elif not contact.given and contact.failures >= _FAILURES_TO_FORGET:
-            del self._contacts[event.address]
-
     def handle_peers(self, neighbour: Neighbour, message: Peers) -> None:
-        own = self._usable(message.own, neighbour, wildcard_host=neighbour.host)
-        neighbour.addresses = list(dict.fromkeys([*neighbour.addresses[:1], *own]))[:8]
-        self._learn(neighbour.peer, own)
-        for peer, addresses in message.others[:_PEERS_PER_EXCHANGE]:
-            if peer != self._own_id:
-                self._learn(peer, self._usable(addresses, neighbour))
+        self._exchange.handle_peers(neighbour, message)
+        if message.is_parting:
+            self.contacts.handle_parting(neighbour.peer)
 
-    def tick(self, cut_off: bool) -> None:
-        """`cut_off`: no neighbour has a route to the trainer, so more of them are worth trying."""
+    def tick(self, cut_off: bool, is_lagging: bool) -> list[Neighbour]:
+        """Returns the neighbours to part from. `cut_off`: none has a route to the trainer."""
         context = self._context
-        self._dial(MAX_NEIGHBOURS // 4 if cut_off else DIALLED_NEIGHBOURS, given_regardless=cut_off)
-        if context.now >= self._exchange_at:
-            self._exchange_at = context.now + _EXCHANGE_SECONDS
-            for neighbour in context.neighbours.values():
-                self._send_peers(neighbour)
-            for contact in self._contacts.values():
-                if contact.peer in context.neighbours:
-                    contact.failures = 0
+        awake = [neighbour for neighbour in context.neighbours.values() if not neighbour.is_silent]
+        target = self._target(awake)
+        wanted = target - len(awake)
+        if is_lagging and len(awake) < 2 * USUAL_NEIGHBOURS:
+            wanted = max(wanted, _DIALS_WHILE_LAGGING)
+        self._dial(wanted, cut_off, fastest_first=is_lagging)
+        if context.now >= self._forgive_at:
+            self._forgive_at = context.now + _FORGIVE_SECONDS
+            self.contacts.forgive(context.neighbours)
+        if context.now < self._exchange_at or not awake:
+            return []
+        self._exchange_at, self._turn = context.now + _EXCHANGE_SECONDS, self._turn + 1
+        self._exchange.send(awake[self._turn % len(awake)])
+        return [] if is_lagging else self._surplus(awake, int(_SURPLUS * target))
 
     def problem(self) -> tuple[str, bool] | None:
         """Why there is no neighbour, and whether waiting is pointless."""
-        given = [contact for contact in self._contacts.values() if contact.given and contact.peer != self._own_id]
+        given = [contact for contact in self.contacts.given if contact.peer != self._own_id]
         failures = [contact.failure for contact in given if contact.failure is not None]
         if self._context.neighbours or not failures:
             return None
@@ -114,57 +107,61 @@ class Mesh:
 
     def untried(self) -> int:
         """Addresses that have neither answered nor failed yet."""
-        contacts, neighbours = self._contacts.values(), self._context.neighbours
+        contacts, neighbours = self.contacts.by_address.values(), self._context.neighbours
         return sum(not contact.failures and contact.peer not in neighbours for contact in contacts)
 
     def addresses_to_remember(self) -> list[Address]:
         return [address for neighbour in self._context.neighbours.values() for address in neighbour.addresses[:1]]
 
-    def _dial(self, target: int, given_regardless: bool) -> None:
-        context, contacts = self._context, self._contacts.values()
-        dialling = [contact for contact in contacts if contact.dialling]
-        wanted = target - len(dialling) - sum(neighbour.outbound for neighbour in context.neighbours.values())
-        if len(context.neighbours) >= MAX_NEIGHBOURS or (wanted <= 0 and not given_regardless):
-            return
-        taken = {self._own_id, *context.neighbours, *(contact.peer for contact in dialling)}
-        taken |= {peer for peer, until in self._banned_until.items() if until > context.now}
-        ready = [contact for contact in contacts if not contact.dialling and contact.retry_at <= context.now]
-        context.random.shuffle(ready)
-        for contact in sorted(ready, key=lambda contact: (contact.failures, not contact.given)):
-            is_free = contact.peer is None or contact.peer not in taken
-            if is_free and (wanted > 0 or (given_regardless and contact.given)):
-                contact.dialling, wanted = True, wanted - 1
-                taken.add(contact.peer)
+    def _target(self, awake: list[Neighbour]) -> int:
+        rates = sorted(neighbour.status.uplink for neighbour in awake if neighbour.status.uplink)
+        if 2 * len(rates) <= len(awake):
+            return USUAL_NEIGHBOURS
+        advantage = self._context.uplink.bytes_per_second / rates[len(rates) // 2]
+        return min(int(USUAL_NEIGHBOURS * max(advantage / 2, 1)), MOST_SOUGHT)  # estimates differ by chance too
+
+    def _surplus(self, awake: list[Neighbour], most: int) -> list[Neighbour]:
+        """Those with the most other neighbours, and nothing under way."""
+        if len(awake) <= most:
+            return []
+        spare = [
+            it
+            for it in awake
+            if it.status.neighbours >= _FEWEST_TO_BE_SENT_AWAY
+            if not (it.chunks.pending or it.segments.pending or it.outbox.flights)
+        ]
+        own_rate = self._context.uplink.bytes_per_second or 1
+        spare.sort(key=lambda it: it.status.neighbours / max(it.status.uplink / own_rate, 1), reverse=True)
+        parting = spare[: (len(awake) - most + 1) // 2]
+        for neighbour in parting:
+            self._exchange.send(neighbour, is_parting=True)
+            self.contacts.handle_parting(neighbour.peer)
+        return parting
+
+    def _dial(self, wanted: int, cut_off: bool, fastest_first: bool) -> None:
+        """A given address is kept connected unless its node says that it has enough. That is what heals a split."""
+        context, now = self._context, self._context.now
+        self._dialling = [contact for contact in self._dialling if contact.dialled_at is not None]
+        hopeful = [it for it in self._dialling if it.dialled_at is not None and now < it.dialled_at + _HOPEFUL_SECONDS]
+        if cut_off and len(context.neighbours) < int(_SURPLUS * USUAL_NEIGHBOURS):
+            wanted = max(wanted, 1)
+        wanted = min(wanted - len(hopeful), _MAX_DIALS - len(self._dialling))
+        taken = {self._own_id, *context.neighbours, *(contact.peer for contact in hopeful if contact.peer)}
+
+        def is_ready(contact: Contact) -> bool:
+            is_free = contact.dialled_at is None and contact.retry_at <= now and contact.peer not in taken
+            is_welcome = contact.unwelcome_until <= now or not context.neighbours or (cut_off and contact.given)
+            return is_free and is_welcome and self._banned_until.get(contact.peer or "", 0.0) <= now
+
+        needed = [it for it in self.contacts.given if is_ready(it) and (cut_off or it.failure or not it.partings)]
+        others = list(filter(is_ready, self.contacts.by_address.values())) if wanted > len(needed) else []
+        context.random.shuffle(others)
+        others.sort(key=lambda contact: (contact.failures, -contact.uplink * fastest_first))
+        for number, contact in enumerate([*needed, *others]):
+            if number >= len(needed) and wanted <= 0:
+                return
+            if is_ready(contact):
+                contact.dialled_at, wanted = now, wanted - 1
+                self._dialling.append(contact)
+                taken.add(contact.peer or self._own_id)
                 context.actions.append(Dial(contact.address))
-
-    def _back_off(self, contact: Contact) -> None:
-        delay = min(_FIRST_BACKOFF * 2 ** min(contact.failures, 8), _MAX_BACKOFF)
-        contact.failures += 1
-        contact.retry_at = self._context.now + delay * self._context.random.uniform(0.7, 1.0)
-
-    def _learn(self, peer: str, addresses: list[Address]) -> None:
-        for address in addresses:
-            if address not in self._contacts and len(self._contacts) < MAX_CONTACTS:
-                # Two nodes that hear of each other at once would both dial; a random wait lets one of them win.
-                retry_at = self._context.now + self._context.random.uniform(0.0, _FIRST_BACKOFF)
-                self._contacts[address] = Contact(address, given=False, peer=peer, retry_at=retry_at)
-
-    def _usable(self, texts: list[str], teller: Neighbour, wildcard_host: str | None = None) -> list[Address]:
-        """A loopback address means something only between nodes on one host."""
-        usable = []
-        for text in texts:
-            try:
-                address = parse_address(text).without_peer()
-            except NetworkError:
-                continue  # perhaps a transport from a later release
-            if address.is_wildcard and wildcard_host is not None:
-                address = address_at(wildcard_host, address.port)
-            if address.port and not address.is_wildcard and (is_loopback(teller.host) or not address.is_loopback):
-                usable.append(address)
-        return usable
-
-    def _send_peers(self, receiver: Neighbour) -> None:
-        others = [other for other in self._context.neighbours.values() if other is not receiver and other.addresses]
-        sample = self._context.random.sample(others, min(len(others), _PEERS_PER_EXCHANGE))
-        entries = [(other.peer, list(map(str, other.addresses))) for other in sample]
-        self._context.send(receiver.peer, Peers(list(map(str, self._own[:8])), entries))

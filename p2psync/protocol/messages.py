@@ -1,6 +1,6 @@
 """What neighbours send each other. protocol/swarm.md says what each message means."""
 
-from typing import Annotated, Any, TypeAlias, TypeVar, cast, get_args
+from typing import Annotated, Any, Literal, TypeAlias, TypeVar, cast, get_args
 
 import msgspec
 
@@ -18,13 +18,29 @@ Items: TypeAlias = Annotated[list[T], msgspec.Meta(max_length=MAX_ITEMS)]
 Addresses: TypeAlias = Annotated[list[Annotated[str, msgspec.Meta(max_length=400)]], msgspec.Meta(max_length=8)]
 
 
+Key: TypeAlias = Annotated[bytes, msgspec.Meta(min_length=16, max_length=32)]  # an attempt, or a table's digest
+Piece: TypeAlias = tuple[bytes, int]  # a key and an index: a chunk of that attempt, or a segment of that table
+
+
+def is_table(key: bytes) -> bool:
+    return len(key) == 32
+
+
 class Status(Packed, frozen=True, tag=0):
     head: Position = NOTHING  # the newest seal that the sender has seen
     held: Position = NOTHING  # its verified weights
+    tip: Position = NOTHING  # the same, or later weights of which it has only some segments
     log_after: Position = NOTHING  # it has every patch after this position...
     log_through: Position = NOTHING  # ...up to and including this one
     has_origin: bool = False  # it has the manifest of the swarm's first version, and the patches since
     hops: Annotated[int, msgspec.Meta(ge=0, le=NO_ROUTE)] = NO_ROUTE
+    takes_pushes: bool = False  # it wants the next version's patch, and need not be asked
+    seeding: Position = NOTHING  # it is still pushing the first copies of this version and any later one
+    uplink: Count = 0  # bytes a second; 0 if it does not know
+    neighbours: Count = 0
+
+    def is_seeding(self, position: Position) -> bool:
+        return NOTHING < self.seeding <= position
 
     def has_patch(self, position: Position) -> bool:
         return self.log_after < position <= self.log_through
@@ -33,9 +49,19 @@ class Status(Packed, frozen=True, tag=0):
         return self.log_after <= position < self.log_through
 
 
+class Lead(Packed, frozen=True):
+    peer: Annotated[str, msgspec.Meta(max_length=64)]
+    addresses: Addresses
+    age: Count | None  # seconds since it was known to accept connections; None if nobody has dialled it yet
+    uplink: Count = 0
+
+
 class Peers(Packed, frozen=True, tag=1):
     own: Addresses
-    others: Items[tuple[Annotated[str, msgspec.Meta(max_length=64)], Addresses]]
+    others: Items[Lead]
+    is_reachable: bool = False  # somebody has dialled the sender
+    is_parting: bool = False  # the sender has too many neighbours, and is about to hang up
+    local: Addresses = msgspec.field(default_factory=list)  # of its interfaces, which may be private
 
 
 class Records(Packed, frozen=True, tag=2):
@@ -52,24 +78,26 @@ class GetParts(Packed, frozen=True, tag=4):
 
 
 class Have(Packed, frozen=True, tag=5):
-    attempt: Attempt
+    key: Key
     first: ChunkIndex
     bitmap: bytes
 
     @classmethod
-    def of(cls, attempt: bytes, chunks: int) -> "Have":
-        """`chunks` has a bit for each chunk, and is not zero."""
-        first = (chunks & -chunks).bit_length() - 1
-        return cls(attempt, first, (chunks >> first).to_bytes((chunks.bit_length() - first + 7) // 8, "little"))
+    def of(cls, key: bytes, pieces: int) -> "Have":
+        """`pieces` has a bit for each, and is not zero."""
+        first = (pieces & -pieces).bit_length() - 1
+        return cls(key, first, (pieces >> first).to_bytes((pieces.bit_length() - first + 7) // 8, "little"))
 
     @property
-    def chunks(self) -> int:
+    def pieces(self) -> int:
         return int.from_bytes(self.bitmap, "little") << self.first
 
 
-class GetChunks(Packed, frozen=True, tag=6):
-    attempt: Attempt
-    chunks: Items[ChunkIndex]
+class Get(Packed, frozen=True, tag=6):
+    key: Key
+    indexes: Items[ChunkIndex]
+    lacking: ChunkIndex  # how many of this key's pieces the sender has yet to get
+    holders: ChunkIndex = 1  # how many of its neighbours have the rarest of these
 
 
 class Chunk(Packed, frozen=True, tag=7):
@@ -78,9 +106,10 @@ class Chunk(Packed, frozen=True, tag=7):
     data: bytes
 
 
-class NoChunk(Packed, frozen=True, tag=8):
-    attempt: Attempt
+class Refusal(Packed, frozen=True, tag=8):
+    key: Key
     index: ChunkIndex
+    reason: Literal["missing", "busy", "lost"] = "missing"  # lost: it was sent, and no `Got` came
 
 
 class GetManifest(Packed, frozen=True, tag=9):
@@ -92,20 +121,38 @@ class ManifestData(Packed, frozen=True, tag=10):
     manifest: bytes
 
 
-class GetSegments(Packed, frozen=True, tag=11):
-    table: Digest
-    segments: Items[Count]
+class Got(Packed, frozen=True, tag=11):
+    key: Key
+    index: ChunkIndex
 
 
 class SegmentData(Packed, frozen=True, tag=12):
     table: Digest
-    index: Count
+    index: ChunkIndex
     position: Position  # NOTHING, with no payload, if the sender cannot serve it
     payload: bytes
 
 
 class Reports(Packed, frozen=True, tag=13):
     reports: Items[bytes]
+
+
+class Pushing(Packed, frozen=True, tag=14):
+    attempt: Attempt
+    indexes: Items[ChunkIndex]
+
+
+class Ping(Packed, frozen=True, tag=15):
+    clock: Count  # microseconds from any start
+
+
+class Pong(Packed, frozen=True, tag=16):
+    echo: Count
+    clock: Count
+
+
+class Widen(Packed, frozen=True, tag=17):
+    connections: Count
 
 
 Message: TypeAlias = (
@@ -115,14 +162,18 @@ Message: TypeAlias = (
     | GetSeals
     | GetParts
     | Have
-    | GetChunks
+    | Get
     | Chunk
-    | NoChunk
+    | Refusal
     | GetManifest
     | ManifestData
-    | GetSegments
+    | Got
     | SegmentData
     | Reports
+    | Pushing
+    | Ping
+    | Pong
+    | Widen
 )
 
 _BY_TAG: dict[int, Any] = {kind.__struct_config__.tag: kind for kind in get_args(Message)}

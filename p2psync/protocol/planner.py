@@ -56,6 +56,9 @@ class Planner:
                 self._ask_manifest(context.random.choice(ahead), rival=None)
         # A first survey takes about a round trip, and whatever was fetched meanwhile might be wasted.
         is_waiting = self._survey is not None and self._manifest_seconds == _FIRST_MANIFEST_SECONDS
+        is_following = (line[-1].position if line else context.tip) >= self._history.head_position
+        is_free = len(line) < _PATCHES_AT_ONCE and not self._is_on_base and context.download_limit.rate is None
+        context.takes_pushes = is_following and is_free and not is_waiting
         self._exchange.want([] if is_waiting else self._transfers_along(line))
         self._ask_seals(line)
         self.advance()
@@ -87,6 +90,7 @@ class Planner:
 
     def pause(self) -> None:
         self._paused_until = self._context.now + _RETRY_SECONDS
+        self._context.takes_pushes = False
         self._exchange.want([])
 
     def handle_manifest(self, neighbour: Neighbour, seal: Seal, manifest: bytes) -> None:
@@ -173,7 +177,7 @@ class Planner:
             return is_logged and (not transfer or context.now < transfer.progress_at + _SOURCELESS_SECONDS)
         if transfer.is_own or transfer.is_complete:
             return True
-        patience = _STALLED_SECONDS if transfer.has_source(neighbours) else _SOURCELESS_SECONDS
+        patience = _STALLED_SECONDS if self._exchange.has_source(transfer) else _SOURCELESS_SECONDS
         return context.now < transfer.progress_at + patience
 
     def _ask_seals(self, line: list[Seal]) -> None:

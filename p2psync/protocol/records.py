@@ -104,6 +104,7 @@ class Report(Record, frozen=True):
     serial: Count
     held: Position
     bytes_per_second: Count  # at which patches reach it; 0 if it does not know
+    is_relay: bool = False
 
 
 R = TypeVar("R", bound=Record)

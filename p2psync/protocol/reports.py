@@ -1,8 +1,9 @@
 """Each node's signed report, merged with others on its way to the trainer."""
 
-from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
+import math
 
 from p2psync.protocol.context import Context, Neighbour
+from p2psync.protocol.member import Member
 from p2psync.protocol.messages import MAX_ITEMS, NO_ROUTE, Reports
 from p2psync.protocol.records import Position, Report, open_report, public_key_of, sign
 
@@ -14,19 +15,15 @@ _MERGE_SECONDS = 0.02
 
 
 class Reporter:
-    def __init__(
-        self, context: Context, swarm: bytes, identity: Ed25519PrivateKey, first_serial: int, is_trainer: bool
-    ) -> None:
-        self._context, self._swarm, self._identity, self._is_trainer = context, swarm, identity, is_trainer
-        self._key, self._serial = public_key_of(identity), first_serial
+    def __init__(self, context: Context, swarm: bytes, member: Member) -> None:
+        self._context, self._swarm, self._identity = context, swarm, member.identity
+        self._is_trainer, self._is_relay = member.role == "trainer", member.role == "relay"
+        self._key, self._serial = public_key_of(member.identity), member.first_serial
         self._heard: dict[bytes, tuple[float, Report]] = {}
         self._to_pass_on: dict[bytes, Report] = {}
         self._reported: tuple[str, Position] | None = None  # to whom, and what
-        self._refresh_at = self._send_at = 0.0
-
-    @property
-    def has_news(self) -> bool:
-        return bool(self._to_pass_on)
+        self._refresh_at = 0.0
+        self.deadline = math.inf  # for passing reports on
 
     @property
     def hops(self) -> int:
@@ -40,7 +37,7 @@ class Reporter:
 
     def swarm_throughput(self) -> int | None:
         """In bytes a second, for the slow end of the swarm. One node in ten may be slower still."""
-        rates = sorted(report.bytes_per_second for _, report in self.recent() if report.bytes_per_second)
+        rates = sorted(it.bytes_per_second for _, it in self.recent() if it.bytes_per_second and not it.is_relay)
         return rates[len(rates) // 10] if rates else None
 
     def handle_reports(self, message: Reports) -> None:
@@ -52,6 +49,7 @@ class Reporter:
                 self._heard[report.key] = (self._context.now, report)
                 if not self._is_trainer:
                     self._to_pass_on[report.key] = report
+                    self.deadline = min(self.deadline, self._context.now + _MERGE_SECONDS)
 
     def tick(self) -> None:
         context, upstream = self._context, self._upstream()
@@ -67,15 +65,18 @@ class Reporter:
         if is_due or is_changed:
             self._reported, self._serial = (upstream.peer, context.holding.held), self._serial + 1
             rate = context.throughput.bytes_per_second
-            report = Report(b"", self._swarm, self._key, self._serial, context.holding.held, rate)
+            report = Report(b"", self._swarm, self._key, self._serial, context.holding.held, rate, self._is_relay)
             self._to_pass_on[self._key] = sign(report, self._identity)
-        if self._to_pass_on and (is_changed or context.now >= self._send_at):
-            self._send_at = context.now + _MERGE_SECONDS
+            self.pass_on()
+
+    def pass_on(self) -> None:
+        self.deadline = math.inf
+        while self._to_pass_on and (upstream := self._upstream()):
             batch = [self._to_pass_on.pop(key).raw for key in list(self._to_pass_on)[:MAX_ITEMS]]
-            context.send(upstream.peer, Reports(batch))
+            self._context.send(upstream.peer, Reports(batch))
 
     def _upstream(self) -> Neighbour | None:
         if self._is_trainer:
             return None
         routed = [neighbour for neighbour in self._context.neighbours.values() if neighbour.status.hops < NO_ROUTE - 1]
-        return min(routed, key=lambda neighbour: neighbour.status.hops, default=None)
+        return min(routed, key=lambda neighbour: (neighbour.is_silent, neighbour.status.hops), default=None)

@@ -1,66 +1,69 @@
 """The requests out to one neighbour: how many may be, and when one is late."""
 
-from collections.abc import Hashable
-from typing import Generic, TypeVar
+import math
 
-K = TypeVar("K", bound=Hashable)
+from p2psync.protocol.messages import Piece
 
-_MIN_WINDOW, _MAX_WINDOW = 2.0, 128.0
-_MIN_TIMEOUT, _MAX_TIMEOUT = 0.5, 60.0
-_JITTER = 0.01  # seconds of scheduling noise that say nothing about queues
+_FIRST_WINDOW, _MAX_WINDOW = 2.0, 128.0
+_PER_CONNECTION = 3.0  # one piece on its way, one waiting at the neighbour, and one request on its way there
+_PROMPT_ROUND_TRIPS = 3
+_MAX_TIMEOUT = 60.0
+_JITTER = 0.02  # seconds of scheduling noise that say nothing about queues
 _MAX_OVERDUE = 512
 
 
-class Requests(Generic[K]):
-    """The window grows while answers take under twice the fastest one: about two bandwidth-delay products."""
+class Requests:
+    """The window grows while answers come within a few round trips: the neighbour could then be sending more."""
 
-    def __init__(self, first_timeout: float) -> None:
-        self.pending: dict[K, float] = {}  # in the order sent
-        self.delay = first_timeout / 2  # smoothed as in TCP (RFC 6298), and so is its spread
-        self._spread = first_timeout / 8
-        self._overdue: dict[K, float] = {}
-        self._window = 4.0
-        self._fastest = float("inf")
-        self._backoff = 1
-        self._answered_at = self._newest_answered = float("-inf")
+    def __init__(self, least_timeout: float) -> None:
+        self.pending: dict[Piece, float] = {}  # in the order sent
+        self.delay = 0.0  # smoothed as in TCP (RFC 6298); 0 until the first answer, so that a new neighbour is tried
+        self.window = _FIRST_WINDOW
+        self._least_timeout = least_timeout
+        self._spread, self._backoff = 0.0, 1
+        self._overdue: dict[Piece, float] = {}
+        self._answered_at = -math.inf
 
-    @property
-    def room(self) -> int:
-        return int(self._window) - len(self.pending)
+    def sent(self, piece: Piece, now: float) -> None:
+        self.pending[piece] = now
+        self._overdue.pop(piece, None)
 
-    def sent(self, key: K, now: float) -> None:
-        self.pending[key] = now
-        self._overdue.pop(key, None)
-
-    def answered(self, key: K, now: float) -> bool:
+    def answered(self, piece: Piece, now: float, rtt: float, lanes: int) -> bool:
         """Whether it had been asked for. Late answers count too: they are how a slow link becomes known as one."""
-        sent_at = self.pending.pop(key) if key in self.pending else self._overdue.pop(key, None)
+        was_full = 2 * len(self.pending) >= self.window
+        sent_at = self.pending.pop(piece) if piece in self.pending else self._overdue.pop(piece, None)
         if sent_at is None:
             return False
-        delay = now - sent_at
-        if self._fastest == float("inf"):
-            self.delay, self._spread = delay, delay / 2
-        self._spread += (abs(delay - self.delay) - self._spread) / 4
-        self.delay += (delay - self.delay) / 8
-        self._fastest = min(self._fastest, delay)
-        self._resize(self._window + (1 if delay < 2 * self._fastest + _JITTER else -0.5))
-        self._backoff, self._answered_at, self._newest_answered = 1, now, max(self._newest_answered, sent_at)
+        delay, least = now - sent_at, _PER_CONNECTION * lanes
+        self._learn(delay)
+        self._answered_at, self._backoff = now, 1
+        if self.window < least or (was_full and delay < _PROMPT_ROUND_TRIPS * rtt + _JITTER):
+            self.window = min(self.window + 1, _MAX_WINDOW)
+        elif delay >= _PROMPT_ROUND_TRIPS * rtt + _JITTER:
+            self.window = max(self.window - 0.25, least)
         return True
 
-    def expire(self, now: float) -> list[K]:
-        """Give up on what was overtaken by a later request, and on everything if the neighbour has gone quiet."""
-        timeout = min(max(self.delay + 4 * self._spread, _MIN_TIMEOUT) * self._backoff, _MAX_TIMEOUT)
-        quiet = [key for key, at in self.pending.items() if now > max(at, self._answered_at) + timeout]
-        cutoff = min(self._newest_answered, now - 2 * self.delay)
-        late = list(dict.fromkeys(quiet + [key for key, at in self.pending.items() if at < cutoff]))
-        if quiet:
-            self._backoff = min(2 * self._backoff, 16)
-            self._resize(self._window / 2)
-        for key in late:
-            self._overdue[key] = self.pending.pop(key)
+    def refused(self, piece: Piece, now: float) -> None:
+        self._learn(2 * (now - self.pending.pop(piece)))
+        self.window = max(self.window - 1, 1.0)
+
+    def expire(self, now: float, is_silent: bool) -> list[Piece]:
+        """An honest neighbour refuses what it will not send soon, so this is only for those that fail."""
+        timeout = min(max(2 * self.delay + 4 * self._spread, self._least_timeout) * self._backoff, _MAX_TIMEOUT)
+        is_quiet = now > self._answered_at + timeout
+        cutoff = now if is_silent else now - (timeout if is_quiet else 2 * timeout)
+        late = [piece for piece, sent_at in self.pending.items() if sent_at <= cutoff]
+        if late and not is_silent:
+            self.delay, self.window = max(self.delay, self._least_timeout / 2), 1.0
+            self._backoff = min(self._backoff * (1 + is_quiet), 8)
+        for piece in late:
+            self._overdue[piece] = self.pending.pop(piece)
         while len(self._overdue) > _MAX_OVERDUE:
             del self._overdue[next(iter(self._overdue))]
         return late
 
-    def _resize(self, window: float) -> None:
-        self._window = min(max(window, _MIN_WINDOW), _MAX_WINDOW)
+    def _learn(self, delay: float) -> None:
+        if not self.delay:
+            self.delay, self._spread = delay, delay / 2
+        self._spread += (abs(delay - self.delay) - self._spread) / 4
+        self.delay += (delay - self.delay) / 4

@@ -1,122 +1,153 @@
-"""Fetching the segments that the tip lacks, each whole from one neighbour."""
+"""Fetching the segments that the tip lacks, each whole from one neighbour, and announcing them."""
 
 from p2psync.codec.limits import MAX_PAYLOAD_BYTES
 from p2psync.protocol.actions import CheckSegment
 from p2psync.protocol.context import Context, Neighbour, PeerFault
-from p2psync.protocol.events import Outcome, SegmentChecked
-from p2psync.protocol.messages import GetSegments, SegmentData
-from p2psync.protocol.records import NOTHING
+from p2psync.protocol.events import Outcome, SegmentArrived, SegmentChecked
+from p2psync.protocol.fetching import Fetcher
+from p2psync.protocol.messages import Get, Have
+from p2psync.protocol.pieces import Pieces
+from p2psync.protocol.records import MAX_CHUNKS, NOTHING
+from p2psync.protocol.requests import Requests
 
 _MAX_OUTSTANDING = 128  # segments asked for or waiting to be checked, so about as many MiB
+_BESIDE_A_PATCH = 4  # segments yield to patches, but never stop: a steady stream of patches must not starve them
 _HOLD_SECONDS = 30.0
 _REST_SECONDS = 1.0
+_ASK_SECONDS = 2.0
 
 
-class SegmentFetcher:
+class SegmentFetcher(Fetcher[Pieces]):
+    reach = MAX_CHUNKS  # newcomers that pick far apart have the most to give each other
+
     def __init__(self, context: Context) -> None:
-        self._context = context
-        self._table = b""
-        self._missing: set[int] = set()
-        self._unasked: list[int] = []  # a stack
-        self._checking: set[int] = set()
-        self._early: dict[int, tuple[float, str, SegmentData]] = {}  # from a version that the tip has yet to reach
+        super().__init__(context)
+        self._pieces = Pieces(b"")
+        self._checking: dict[int, int] = {}  # with the size of each
+        self._early: dict[int, tuple[float, SegmentArrived]] = {}  # from a version that the tip has yet to reach
         self._resting_until: dict[str, float] = {}
+        self._ask_at = 0.0
 
     @property
     def remaining(self) -> int:
-        return len(self._missing)
+        return self._pieces.lacking if self.wanted else 0
+
+    def find(self, key: bytes) -> Pieces | None:
+        return self._pieces if key == self._pieces.key else None
+
+    def requests_to(self, neighbour: Neighbour) -> Requests:
+        return neighbour.segments
+
+    def offered_by(self, neighbour: Neighbour, pieces: Pieces) -> int:
+        context, status = self._context, neighbour.status
+        if status.tip < context.holding.oldest_usable or self._resting_until.get(neighbour.peer, 0.0) > context.now:
+            return 0
+        return pieces.known if status.held >= context.holding.oldest_usable else pieces.holders[neighbour.peer]
+
+    def room(self) -> int:
+        neighbours = self._context.neighbours.values()
+        asked = sum(len(neighbour.segments.pending) for neighbour in neighbours)
+        room = _MAX_OUTSTANDING - asked - len(self._checking) - len(self._early)
+        return min(room, _BESIDE_A_PATCH - asked) if any(neighbour.chunks.pending for neighbour in neighbours) else room
 
     def handle_holding(self) -> None:
-        context, holding = self._context, self._context.holding
-        if holding.table != self._table:
-            self._table = holding.table
-            self._checking.clear()
-            self._early.clear()
-            for neighbour in context.neighbours.values():
-                neighbour.segments.pending.clear()
-        self._missing = set(holding.missing)
-        self._unasked = sorted(self._missing - self._outstanding(), reverse=True)
-        self.tick()
+        holding = self._context.holding
+        if holding.table != self._pieces.key or not holding.missing:
+            self._forget_requests(self._pieces.key)
+            self._pieces, self._checking, self._early = Pieces(holding.table), {}, {}
+            self._ask_at = 0.0
+        pieces, present = self._pieces, bytearray(b"1" * holding.segments)
+        self.wanted = [pieces] if holding.missing else []
+        if holding.missing:
+            for index in holding.missing:
+                present[-1 - index] = ord("0")
+            pieces.known, pieces.have = (1 << holding.segments) - 1, int(present, 2)
+            self.tick()
 
-    def handle_segment(self, neighbour: Neighbour, message: SegmentData) -> None:
-        context, index = self._context, message.index
-        if len(message.payload) > MAX_PAYLOAD_BYTES:
+    def handle_connected(self, neighbour: Neighbour) -> None:
+        if self.wanted:
+            self._context.send(neighbour.peer, Get(self._pieces.key, [], 0))
+
+    def tell_all(self, neighbour: Neighbour, key: bytes) -> None:
+        if self.wanted and key == self._pieces.key:
+            self._tell(neighbour.peer, self._pieces, self._pieces.have)
+
+    def handle_have(self, neighbour: Neighbour, message: Have) -> None:
+        if self.wanted and (pieces := self.find(message.key)):
+            pieces.add_holder(neighbour.peer, message.pieces & pieces.known)
+            self.request_from(neighbour)
+
+    def handle_segment(self, neighbour: Neighbour, event: SegmentArrived) -> None:
+        context, pieces, segment, index = self._context, self._pieces, event.segment, event.segment.index
+        if event.size > MAX_PAYLOAD_BYTES:
             raise PeerFault("it sent a segment that is longer than any can be")
-        was_pending = index in neighbour.segments.pending
-        if message.table != self._table or not neighbour.segments.answered(index, context.now):
+        if not self._receive(neighbour, segment.table, index, event.size) or segment.table != pieces.key:
             return
-        if message.position == NOTHING:
+        if segment.position == NOTHING:
             self._resting_until[neighbour.peer] = context.now + _REST_SECONDS
-            if was_pending:
-                self._unasked.append(index)
-        elif index in self._missing and index not in self._checking:
-            self._early[index] = (context.now, neighbour.peer, message)
+            pieces.forget_peer(neighbour.peer)
+        elif pieces.have >> index & 1 or index in self._checking or index in self._early:
+            context.counters.duplicates += 1
+        else:
+            self._early[index] = (context.now, event)
             self._check_what_is_due()
-        self._request()
+        self.request_from(neighbour)
 
     def handle_checked(self, event: SegmentChecked) -> None:
-        if event.table != self._table:
-            return
-        context = self._context
-        self._checking.discard(event.index)
+        context, pieces, bit = self._context, self._pieces, 1 << event.index
+        size = self._checking.pop(event.index, 0) if event.table == pieces.key else 0
         if event.outcome is Outcome.DONE:
             context.counters.segments_received += 1
-            self._missing.discard(event.index)
+            context.counters.useful_bytes += size
         else:
             context.counters.retransmissions += 1
             context.counters.bad_hashes += event.outcome is Outcome.BAD
             self._resting_until[event.peer] = context.now + _REST_SECONDS
-            self._unasked.append(event.index)
-        if event.outcome is not Outcome.RETRY and (neighbour := context.neighbours.get(event.peer)):
-            neighbour.judge_hash(event.outcome is Outcome.DONE)
-        self._request()
+        if size:
+            pieces.requested &= ~bit
+            if event.outcome is Outcome.DONE:
+                pieces.have, pieces.piece_bytes, context.has_news = pieces.have | bit, size, True
+        if neighbour := context.neighbours.get(event.peer):
+            if event.outcome is not Outcome.RETRY:
+                neighbour.judge_hash(event.outcome is Outcome.DONE)
+            self.request_from(neighbour)
 
     def handle_disconnected(self, neighbour: Neighbour) -> None:
-        self._unasked += neighbour.segments.pending
+        super().handle_disconnected(neighbour)
+        self._pieces.forget_peer(neighbour.peer)
         self._resting_until.pop(neighbour.peer, None)
 
-    def tick(self) -> None:
-        context = self._context
-        for neighbour in context.neighbours.values():
-            if late := neighbour.segments.expire(context.now):
-                context.counters.retransmissions += len(self._missing.intersection(late))
-                self._resting_until[neighbour.peer] = context.now + _REST_SECONDS
-                self._unasked += late
-        self._check_what_is_due()
-        self._request()
+    def tell_news(self, neighbour: Neighbour) -> bool:
+        pieces, peer = self._pieces, neighbour.peer
+        if not self.wanted or neighbour.status.held >= neighbour.status.tip:
+            return False
+        if news := pieces.have & ~(pieces.told[peer] | pieces.holders[peer]):
+            self._tell(peer, pieces, news)
+        return bool(news)
 
-    def _outstanding(self) -> set[int]:
-        pending = (neighbour.segments.pending for neighbour in self._context.neighbours.values())
-        return self._checking.union(self._early, *pending)
+    def tick(self) -> None:
+        if not self.wanted:
+            return
+        context = self._context
+        self._expire()
+        self._check_what_is_due()
+        self.request_from_all()
+        if context.now >= self._ask_at and (not self._ask_at or not self._pieces.requested):
+            self._ask_at = context.now + _ASK_SECONDS
+            self._pieces.avoided.clear()
+            for neighbour in context.neighbours.values():
+                self.handle_connected(neighbour)
 
     def _check_what_is_due(self) -> None:
-        context = self._context
-        for index, (since, peer, message) in list(self._early.items()):
-            if message.position <= context.tip:
+        """A segment counts as requested until its check has ended."""
+        context, pieces = self._context, self._pieces
+        for index, (since, event) in list(self._early.items()):
+            pieces.requested |= 1 << index
+            if event.segment.position <= context.tip:
                 del self._early[index]
-                self._checking.add(index)
-                context.actions.append(CheckSegment(peer, message))
+                self._checking[index] = max(event.size, 1)
+                context.actions.append(CheckSegment(event.peer, event.segment))
             elif context.now > since + _HOLD_SECONDS:
                 del self._early[index]
-                self._resting_until[peer] = context.now + _HOLD_SECONDS
-                self._unasked.append(index)
-
-    def _request(self) -> None:
-        if not self._unasked:
-            return
-        context, outstanding = self._context, self._outstanding()
-        for neighbour in sorted(context.neighbours.values(), key=lambda neighbour: neighbour.segments.delay):
-            is_resting = self._resting_until.get(neighbour.peer, 0.0) > context.now
-            if is_resting or neighbour.status.held < context.holding.oldest_usable:
-                continue
-            # Segments yield to patches, but never stop: a steady stream of patches must not starve them.
-            room = 1 - len(neighbour.segments.pending) if neighbour.chunks.pending else neighbour.segments.room
-            picked: list[int] = []
-            while self._unasked and len(picked) < room and len(outstanding) < _MAX_OUTSTANDING:
-                index = self._unasked.pop()
-                if index in self._missing and index not in outstanding:
-                    outstanding.add(index)
-                    neighbour.segments.sent(index, context.now)
-                    picked.append(index)
-            if picked:
-                context.send(neighbour.peer, GetSegments(self._table, picked))
+                self._resting_until[event.peer] = context.now + _HOLD_SECONDS
+                pieces.requested &= ~(1 << index)

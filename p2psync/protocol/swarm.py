@@ -1,68 +1,61 @@
 """One node's view of its swarm: events and the time go in, actions come out."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
 from random import Random
-from typing import assert_never
+from typing import assert_never, cast
 
-from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
+from msgspec.structs import replace
 
 from p2psync.errors import FormatError
 from p2psync.protocol import events, messages
-from p2psync.protocol.actions import Action, Disconnect, Gossip, ServeManifest, ServeSegment
-from p2psync.protocol.addresses import Address
+from p2psync.protocol.actions import Action, Disconnect, Gossip, ServeManifest
+from p2psync.protocol.announcing import Announcer
 from p2psync.protocol.chunks import ChunkExchange
-from p2psync.protocol.context import Context, Neighbour, PeerFault
+from p2psync.protocol.context import STATUS_SECONDS, Context, Neighbour, PeerFault
 from p2psync.protocol.history import History
+from p2psync.protocol.member import Member
 from p2psync.protocol.mesh import Mesh
-from p2psync.protocol.messages import NO_ROUTE, Records, Status
+from p2psync.protocol.messages import NO_ROUTE, Records, Status, is_table
+from p2psync.protocol.pacing import Pacer
 from p2psync.protocol.planner import Planner
+from p2psync.protocol.probing import Prober
 from p2psync.protocol.records import NOTHING, Part, Seal, open_record, open_seal, peer_id_of, public_key_of, swarm_id
 from p2psync.protocol.reports import Reporter
+from p2psync.protocol.seeding import Seeder
 from p2psync.protocol.segments import SegmentFetcher
+from p2psync.protocol.uploads import Uploader
+from p2psync.protocol.widening import Widener
 
 SILENCE_SECONDS = 30.0
 
-_STATUS_SECONDS = 1.0
 _SEALS_PER_MESSAGE = 512
-_NEWS_SECONDS, _BUSY_SECONDS, _IDLE_SECONDS = 0.005, 0.05, 0.2  # between ticks
-
-
-@dataclass(frozen=True)
-class Member:
-    """Who this node is."""
-
-    root_key: bytes
-    identity: Ed25519PrivateKey
-    first_serial: int  # above that of any report from an earlier run
-    is_trainer: bool = False
-    has_base: bool = False
-    listening: Sequence[Address] = ()
-    given_peers: Sequence[Address] = ()
-    known_peers: Sequence[Address] = ()
+_BUSY_SECONDS, _IDLE_SECONDS = 0.1, 0.25  # between ticks
+_EVERYTHING = -1  # as a set of pieces
 
 
 class Swarm:
     def __init__(self, member: Member, random: Random, now: float) -> None:
-        self.context = context = Context(random, now)
+        limits = Pacer(member.max_upload, lookahead=_BUSY_SECONDS), Pacer(member.max_download, lookahead=0.5)
+        self.context = context = Context(random, now, *limits)
         self.peer_id = peer_id_of(public_key_of(member.identity))
         self.history = History()
-        self.mesh = Mesh(context, self.peer_id, list(member.listening), member.given_peers, member.known_peers)
+        self.mesh = Mesh(context, self.peer_id, member)
         self.swarm_id = swarm_id(member.root_key)
-        self.reporter = Reporter(context, self.swarm_id, member.identity, member.first_serial, member.is_trainer)
+        self.reporter = Reporter(context, self.swarm_id, member)
         self.segments = SegmentFetcher(context)
-        self._root_key = member.root_key
         self.exchange = ChunkExchange(context)
+        self._root_key = member.root_key
         self._planner = Planner(context, self.history, self.exchange, member.has_base)
+        self._seeder = Seeder(context)
+        self._uploader = Uploader(context, self._seeder)
+        self._prober, self._widener = Prober(context), Widener(context)
+        self._announcer = Announcer(context, self.exchange, self.segments)
         self._status = Status()
-        self._ticked_at, self._status_at = float("-inf"), now
+        self._tick_at = self._review_at = self._status_at = now
 
     @property
     def deadline(self) -> float:
         """When the next `Tick` is due. Any event may move it."""
-        if self.exchange.has_news or self.reporter.has_news:
-            return self._ticked_at + _NEWS_SECONDS
-        return self._ticked_at + (_BUSY_SECONDS if self.exchange.wanted or self.segments.remaining else _IDLE_SECONDS)
+        return min(self._tick_at, self._announcer.deadline, self.reporter.deadline)
 
     def handle(self, event: events.Event, now: float) -> list[Action]:
         context = self.context
@@ -70,29 +63,50 @@ class Swarm:
         try:
             self._dispatch(event)
         except (PeerFault, FormatError) as fault:
-            assert isinstance(event, events.Received | events.ChunkArrived | events.Appraised | events.SegmentChecked)
-            self.mesh.ban(event.peer)
-            self._remove(event.peer, f"banned: {fault}")
+            peer = cast(events.Received, event).peer
+            self.mesh.ban(peer)
+            self._remove(peer, Disconnect(peer, f"banned: {fault}"))
+        if context.uplink.pieces_in_flight:
+            self._prober.probe_if_due()
+            if self._tick_at > now + _BUSY_SECONDS:
+                self._tick_at = now + _BUSY_SECONDS
+        if self._status.seeding is not NOTHING and self._status.seeding != self._seeder.position:
+            self._share_status()
+        if now >= self.reporter.deadline:
+            self.reporter.pass_on()
+        if context.has_news:
+            self._announcer.after_event()
         actions, context.actions = context.actions, []
         return actions
 
     def _dispatch(self, event: events.Event) -> None:
         match event:
+            case events.Received():
+                if neighbour := self._heard_from(event.peer):
+                    self._handle_message(neighbour, event.message)
             case events.ChunkArrived():
                 if neighbour := self._heard_from(event.peer):
                     self.exchange.handle_chunk(neighbour, event)
                     self._planner.advance()
-            case events.Received():
-                if neighbour := self._heard_from(event.peer):
-                    self._handle_message(neighbour, event.message)
+            case events.Sent():
+                self._handle_sent(event)
             case events.Tick():
-                self._tick()
+                if self.context.now >= self._tick_at:
+                    self._tick()
+            case events.SegmentArrived():
+                if neighbour := self._heard_from(event.peer):
+                    self.segments.handle_segment(neighbour, event)
+            case events.SegmentChecked():
+                self.segments.handle_checked(event)
             case events.Connected():
                 self._handle_connected(event)
             case events.DialFailed():
-                self.mesh.handle_dial_failed(event)
-            case events.Disconnected():
-                self._remove(event.peer)
+                self.mesh.contacts.handle_dial_failed(event)
+            case events.Disconnected(peer, remaining):
+                if not remaining:
+                    self._remove(peer)
+                elif neighbour := self.context.neighbours.get(peer):
+                    neighbour.connections = remaining
             case events.Heard():
                 self._add_seal(event.seal, None)
                 self._planner.plan()
@@ -105,12 +119,11 @@ class Swarm:
                 self._planner.plan()
             case events.Lost():
                 self.exchange.drop(event.attempt)
+                self._seeder.drop(event.attempt)
                 self._planner.pause()
             case events.Appraised():
                 self._planner.handle_appraised(event)
                 self._planner.plan()
-            case events.SegmentChecked():
-                self.segments.handle_checked(event)
             case _:
                 assert_never(event)
 
@@ -118,17 +131,29 @@ class Swarm:
         context, peer = self.context, neighbour.peer
         match message:
             case messages.Have():
-                self.exchange.handle_have(neighbour, message)
-            case messages.GetChunks():
-                self.exchange.handle_get_chunks(neighbour, message)
-            case messages.NoChunk():
-                self.exchange.handle_no_chunk(neighbour, message)
-            case messages.GetParts():
-                self.exchange.handle_get_parts(neighbour, message)
-            case messages.Records():
-                self._handle_records(neighbour, message)
+                if is_table(message.key):
+                    self.segments.handle_have(neighbour, message)
+                elif not self._seeder.handle_have(neighbour, message):
+                    self.exchange.handle_have(neighbour, message)
+            case messages.Get():
+                self._handle_get(neighbour, message)
+            case messages.Got():
+                self._uploader.handle_got(neighbour, message)
+            case messages.Ping():
+                self._prober.handle_ping(neighbour, message)
+            case messages.Pong():
+                self._prober.handle_pong(neighbour, message)
+                self._uploader.pump()
             case messages.Status():
                 self._handle_status(neighbour, message)
+            case messages.Refusal():
+                (self.segments if is_table(message.key) else self.exchange).handle_refusal(neighbour, message)
+            case messages.Pushing():
+                self.exchange.handle_pushing(neighbour, message)
+            case messages.Records():
+                self._handle_records(neighbour, message)
+            case messages.GetParts():
+                self.exchange.handle_get_parts(neighbour, message)
             case messages.GetSeals():
                 seals = [seal.raw for seal in context.holding.log if seal.position > message.after]
                 context.send(peer, Records(seals[:_SEALS_PER_MESSAGE]))
@@ -138,26 +163,39 @@ class Swarm:
                 seal = open_seal(message.seal, self._root_key)
                 self._add_seal(seal, neighbour)
                 self._planner.handle_manifest(neighbour, seal, message.manifest)
-            case messages.GetSegments():
-                context.actions += (ServeSegment(peer, message.table, index) for index in message.segments)
-            case messages.SegmentData():
-                self.segments.handle_segment(neighbour, message)
             case messages.Peers():
                 self.mesh.handle_peers(neighbour, message)
             case messages.Reports():
                 self.reporter.handle_reports(message)
-            case messages.Chunk():
-                raise TypeError("a chunk must come as ChunkArrived, with its hash")
+            case messages.Widen():
+                self._widener.handle_widen(neighbour, message)
+            case messages.Chunk() | messages.SegmentData():
+                raise TypeError("chunks and segments have events of their own")
             case _:
                 assert_never(message)
 
     def _tick(self) -> None:
         context = self.context
-        self._ticked_at = context.now
+        if context.now >= self._review_at:
+            self._review_at = context.now + _IDLE_SECONDS
+            self._review()
+        self.exchange.request_from_all()
+        self.segments.request_from_all()
+        self._uploader.tick()
+        is_busy = self.exchange.wanted or self.segments.wanted or self._uploader.is_active
+        self._tick_at = context.now + _BUSY_SECONDS if is_busy else self._review_at
+
+    def _review(self) -> None:
+        context = self.context
         for neighbour in list(context.neighbours.values()):
-            if context.now - neighbour.heard_at > SILENCE_SECONDS:
-                self._remove(neighbour.peer, "it has gone silent")
-        self.mesh.tick(cut_off=self.reporter.hops == NO_ROUTE)
+            silence = context.now - neighbour.heard_at
+            if silence > SILENCE_SECONDS:
+                self._remove(neighbour.peer, Disconnect(neighbour.peer, "it has gone silent"))
+            elif silence > 1.5 * STATUS_SECONDS + 2 * neighbour.path.rtt and not neighbour.is_silent:
+                neighbour.is_silent = True
+                self._seeder.take_back(neighbour.peer)
+        for neighbour in self.mesh.tick(self._status.hops == NO_ROUTE, self.exchange.is_lagging()):
+            self._remove(neighbour.peer, Disconnect(neighbour.peer, "both have enough neighbours", is_routine=True))
         self._planner.plan()
         self.exchange.tick()
         self.segments.tick()
@@ -167,33 +205,55 @@ class Swarm:
     def _heard_from(self, peer: str) -> Neighbour | None:
         neighbour = self.context.neighbours.get(peer)
         if neighbour is not None:
-            neighbour.heard_at = self.context.now
+            neighbour.heard_at, neighbour.is_silent = self.context.now, False
         return neighbour
 
     def _handle_connected(self, event: events.Connected) -> None:
         if refusal := self.mesh.admit(event):
             self.context.actions.append(Disconnect(event.peer, refusal))
             return
+        neighbour = self.context.neighbours[event.peer]
+        if neighbour.connections > 1:
+            return
         if self.history.head is not None:
             self.context.send(event.peer, Records([self.history.head.raw]))
         self.context.send(event.peer, self._current_status())
-        self.exchange.handle_connected(self.context.neighbours[event.peer])
+        self._prober.ping(neighbour)
+        self.exchange.handle_connected(neighbour)
+        self.segments.handle_connected(neighbour)
 
-    def _remove(self, peer: str, reason_to_hang_up: str | None = None) -> None:
+    def _remove(self, peer: str, hang_up: Disconnect | None = None) -> None:
         if neighbour := self.context.neighbours.pop(peer, None):
-            self.exchange.handle_disconnected(neighbour)
-            self.segments.handle_disconnected(neighbour)
-            self._planner.handle_disconnected(neighbour)
-            if reason_to_hang_up:
-                self.context.actions.append(Disconnect(peer, reason_to_hang_up))
+            for part in (self.exchange, self.segments, self._planner, self._uploader, self._widener):
+                part.handle_disconnected(neighbour)
+            self._seeder.take_back(peer)
+            if hang_up:
+                self.context.actions.append(hang_up)
+
+    def _handle_get(self, neighbour: Neighbour, message: messages.Get) -> None:
+        """What is not in transit, the store may have."""
+        transfer = self.exchange.find(message.key)
+        if not message.indexes:
+            self.segments.tell_all(neighbour, message.key)
+        else:
+            self._uploader.handle_get(neighbour, message, _EVERYTHING if transfer is None else transfer.have)
+
+    def _handle_sent(self, event: events.Sent) -> None:
+        if neighbour := self.context.neighbours.get(event.peer):
+            if event.size and (flight := neighbour.outbox.flights.get((event.key, event.index))):
+                self._widener.handle_sent(neighbour, event.size, self.context.now - flight.started_at)
+            self._uploader.handle_sent(neighbour, event)
 
     def _handle_status(self, neighbour: Neighbour, status: Status) -> None:
         earlier, neighbour.status = neighbour.status, status
         if self.history.head is not None and status.head < self.history.head.position:
             self.context.send(neighbour.peer, Records([self.history.head.raw]))
-        if status != earlier:
+        if status != earlier and replace(status, uplink=earlier.uplink, neighbours=earlier.neighbours) != earlier:
             self._planner.plan()
-            self.exchange.request_from(neighbour)
+            self.exchange.handle_status(neighbour)
+            self.segments.request_from(neighbour)
+            if status.hops != earlier.hops:
+                self._share_status()
 
     def _handle_records(self, neighbour: Neighbour, message: Records) -> None:
         for raw in message.records:
@@ -201,7 +261,7 @@ class Swarm:
             if isinstance(record, Seal):
                 self._add_seal(record, neighbour)
             elif record.position > self.context.tip and not self._is_litter(record):
-                self.exchange.add_part(record, neighbour)
+                self.exchange.add_part(record, neighbour, self._status.hops)
         self._planner.plan()
 
     def _is_litter(self, part: Part) -> bool:
@@ -224,7 +284,11 @@ class Swarm:
 
     def _handle_produced(self, record: Part | Seal) -> None:
         if isinstance(record, Part):
-            self.exchange.add_part(record, None)
+            self.exchange.add_part(record, None, 0)
+            self._seeder.add(record)
+            self._seeder.push_to_all_if_small()
+            self._uploader.pump()
+            self._share_status()
         else:
             self._add_seal(record, None)
             self.context.actions.append(Gossip(record))
@@ -242,14 +306,25 @@ class Swarm:
         self._share_status()
 
     def _current_status(self) -> Status:
-        holding, head, hops = self.context.holding, self.history.head_position, self.reporter.hops
+        """The uplink and the number of neighbours are those last shared: they wait for the timer."""
+        context, holding = self.context, self.context.holding
         after, through = (holding.log[0].header.parent, holding.log[-1].position) if holding.log else (NOTHING, NOTHING)
-        return Status(head, holding.held, after, through, holding.has_origin, hops)
+        return Status(
+            *(self.history.head_position, holding.held, context.tip, after, through, holding.has_origin),
+            *(self.reporter.hops, context.takes_pushes, self._seeder.position),
+            *(self._status.uplink, self._status.neighbours),
+        )
 
     def _share_status(self) -> None:
         """On a timer as well as on a change: this exchange, not gossip, is what makes every node hear of the head."""
         context, status = self.context, self._current_status()
-        if status != self._status or context.now >= self._status_at:
-            self._status, self._status_at = status, context.now + _STATUS_SECONDS
-            for peer in context.neighbours:
-                context.send(peer, status)
+        if context.now >= self._status_at:
+            self._status_at = context.now + STATUS_SECONDS
+            self._prober.ping_the_overdue()
+            awake = sum(not neighbour.is_silent for neighbour in context.neighbours.values())
+            status = replace(status, uplink=int(context.uplink.bytes_per_second), neighbours=awake)
+        elif status == self._status:
+            return
+        self._status = status
+        for peer in context.neighbours:
+            context.send(peer, status)

@@ -52,7 +52,8 @@ class PatchEncoder:
     ) -> SealedManifest:
         """Fill the draft and the stored patch. Each part is announced as soon as its chunks can be read back."""
         draft, slots = self._draft, self._changes.slots
-        cutter = PartCutter(header, key, chunk_size_for(sum(slot.length for slot in slots.values())))
+        all_changes = sum(slot.length for slot in slots.values())
+        cutter = PartCutter(header, key, chunk_size_for(all_changes))
 
         def store(cut: tuple[Part, bytes] | None) -> None:
             if cut is not None:
@@ -61,9 +62,11 @@ class PatchEncoder:
                 announce(part)
 
         store(cutter.add(encode_table(None if draft.is_in_place else draft.table)))
-        changed = 0
+        changed = changes_done = encoded = 0
         for made, frame, lanes in ordered_map(self._encode_segment, sorted(slots), self._threads):
             draft.add(made)
+            changes_done, encoded = changes_done + slots[made.segment].length, encoded + len(frame)
+            cutter.chunk_bytes = chunk_size_for(all_changes * encoded // max(changes_done, 1))
             store(cutter.add(frame))
             changed += lanes
         store(cutter.flush())

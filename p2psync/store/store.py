@@ -82,6 +82,7 @@ class Store(ABC):
             held=NOTHING if self.current is None else self.current.seal.position,
             tip=seal,
             table=weights.table.digest,
+            segments=len(weights.hashes),
             missing=frozenset(weights.missing),
             oldest_usable=self.oldest_usable,
             log=log,

@@ -8,7 +8,7 @@ from tempfile import TemporaryDirectory
 
 from p2psync import Publisher, Subscriber
 from p2psync.codec.warmup import warm_up
-from simulations.bench.random_weights import DTYPE, write_random_checkpoint
+from p2psync.simulator.noise import DTYPE, write_noise
 from simulations.bench.stock_stream import stock_stream_mb_per_s
 from simulations.bench.testbed import wait_for
 
@@ -36,9 +36,9 @@ def loopback(patch_bytes: int = 300_000_000, rounds: int = 3) -> list[LoopbackRo
         Subscriber(publisher.invite, Path(folder, "receiver"), _LOOPBACK) as subscriber,
     ):
         checkpoint, results = Path(folder, "model.safetensors"), []
-        subscriber.wait(publisher.publish(write_random_checkpoint(checkpoint, patch_bytes, 0)), timeout=600)
+        subscriber.wait(publisher.publish(write_noise(checkpoint, patch_bytes, 0)), timeout=600)
         for seed in range(1, 1 + rounds):
-            write_random_checkpoint(checkpoint, patch_bytes, seed)
+            write_noise(checkpoint, patch_bytes, seed)
             results.append(_time_round(publisher, subscriber, checkpoint))
         return results
 

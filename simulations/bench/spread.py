@@ -11,7 +11,7 @@ from tempfile import TemporaryDirectory
 from p2psync import Publisher, Subscriber
 from p2psync.codec.pool import available_threads
 from p2psync.codec.warmup import warm_up
-from simulations.bench.random_weights import DTYPE, write_random_checkpoint
+from p2psync.simulator.noise import DTYPE, write_noise
 from simulations.bench.testbed import (
     Delivery,
     Testbed,
@@ -45,7 +45,7 @@ def spread(testbed: Testbed, patch_bytes: int, versions: int = 3) -> list[Delive
         _wait_until_settled([publisher, *subscribers])
         deliveries = []
         for seed in range(1 + versions):
-            checkpoint = write_random_checkpoint(folder / "model.safetensors", patch_bytes, seed)
+            checkpoint = write_noise(folder / "model.safetensors", patch_bytes, seed)
             deliveries.append(_deliver(testbed, publisher, subscribers, checkpoint))
         return deliveries[1:]
 

@@ -12,10 +12,12 @@ from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 from p2psync.client.capture import Capture, source_pieces
 from p2psync.client.tensors import TensorSource
 from p2psync.node.faults import Faults
+from p2psync.node.settings import FaultSettings
 from p2psync.protocol import actions, events, messages
 from p2psync.protocol.addresses import address_at
+from p2psync.protocol.member import Member
 from p2psync.protocol.records import NOTHING, Header, hash_chunk, public_key_of, swarm_id
-from p2psync.protocol.swarm import Member, Swarm
+from p2psync.protocol.swarm import Swarm
 from p2psync.store.draft import Draft
 from p2psync.store.encoder import PatchEncoder
 from p2psync.store.home import Home
@@ -59,7 +61,7 @@ class Lab:
     def __init__(self, folder, seed=0, loss=0.0, duplication=0.0, jitter=0.0, corruption=0.0, rate=1e7):
         self.folder, self.random, self.now = folder, Random(seed), 0.0
         self.loss, self.duplication, self.jitter, self.rate = loss, duplication, jitter, rate
-        self.faults = Faults(2 * corruption, self.random)
+        self.faults = Faults(FaultSettings(2 * corruption), self.random)
         self.nodes, self.published, self.highest = {}, {}, {}
         self.tamper = lambda sender, receiver, message: message
         self._queue, self._order = [], itertools.count()
@@ -94,7 +96,7 @@ class LabNode:
             ROOT,
             Ed25519PrivateKey.from_private_bytes(name.encode().ljust(32)),
             first_serial=int(lab.now * 1e6),
-            is_trainer=name == "trainer",
+            role="trainer" if name == "trainer" else "follower",
             has_base=base is not None,
             listening=[address_at(name, 1)] if listens else [],
             given_peers=[address_at(peer, 1) for peer in peers],
@@ -135,10 +137,12 @@ class LabNode:
     def deliver(self, peer, message):
         self.received.append(message)
         self.received_bytes += len(messages.encode_message(message))
-        is_chunk = isinstance(message, messages.Chunk)
-        self.handle(
-            events.ChunkArrived(peer, message, hash_chunk(message.data)) if is_chunk else events.Received(peer, message)
-        )
+        if isinstance(message, messages.Chunk):
+            self.handle(events.ChunkArrived(peer, message, hash_chunk(message.data)))
+        elif isinstance(message, messages.SegmentData):
+            self.handle(events.SegmentArrived(peer, message, len(message.payload)))
+        else:
+            self.handle(events.Received(peer, message))
 
     def _tick(self, deadline):
         if deadline == self._tick_at:
@@ -167,21 +171,14 @@ class LabNode:
                 self.lab.after(0.02, lambda: self._dial(address))
             case actions.Disconnect(peer):
                 self._hang_up(peer)
-            case actions.ServeChunk(peer, attempt, index):
-                data = (patch := log.find(attempt)) and patch.read_chunk(index)
-                chunks = self.lab.faults.pass_through(messages.Chunk(attempt, index, data)) if data else None
-                for message in [messages.NoChunk(attempt, index)] if chunks is None else chunks:
-                    self._send(peer, message, is_bulk=True)
+            case actions.ServePiece(peer, key, index):
+                self._serve_piece(peer, key, index)
             case actions.ServeParts(peer, attempt, first):
                 if patch := log.find(attempt):
                     self._send(peer, messages.Records([part.raw for part in patch.parts[first:]]))
             case actions.ServeManifest(peer, origin):
                 if manifest := self.replica.serve_manifest(origin):
                     self._send(peer, manifest)
-            case actions.ServeSegment(peer, table, index):
-                for message in self.lab.faults.pass_through(self.replica.serve_segment(table, index)):
-                    self._send(peer, message, is_bulk=True)
-                self.lab.after(0, lambda: self.is_running and self._report([]))
             case actions.KeepChunk(part, index, data):
                 log.arriving(part.attempt).write(part, part.extent_of(index)[0], data)
             case actions.Discard(attempt):
@@ -192,6 +189,19 @@ class LabNode:
                 self._queue.append(action)
                 self.lab.after(self.lab.random.uniform(0, 0.02), self._work)
 
+    def _serve_piece(self, peer, key, index):
+        if messages.is_table(key):
+            piece = self.replica.serve_segment(key, index)
+            data = piece.payload
+            self.lab.after(0, lambda: self.is_running and self._report([]))
+        else:
+            data = (patch := self.replica.log.find(key)) and patch.read_chunk(index)
+            piece = messages.Chunk(key, index, data) if data else None
+        for message in self.lab.faults.pass_through(piece) if piece else [messages.Refusal(key, index)]:
+            self._send(peer, message, is_bulk=True)
+        sent = events.Sent(peer, key, index, len(data or b""))
+        self.lab.after(max(self._uplink_free_at - self.lab.now, 0), lambda: self.handle(sent))
+
     def _work(self):
         if self.is_running:
             self._report(self.jobs.do(self._queue.popleft()))
@@ -200,6 +210,9 @@ class LabNode:
         other = self.lab.nodes.get(address.host)
         if other is None or not other.listens or not self.is_running:
             self.handle(events.DialFailed(address, events.DialFault.UNREACHABLE, "connection refused"))
+            return
+        if other.id in self.links:  # the lab has one connection for each pair
+            self.handle(events.DialFailed(address, events.DialFault.UNREACHABLE, "already connected"))
             return
         self.links[other.id], other.links[self.id] = other, self
         self.handle(events.Connected(other.id, other.name, address))

@@ -14,17 +14,17 @@ from p2psync.cli.demo.digest import model_digest
 from p2psync.cli.demo.follower import LOOPBACK, PATIENCE_SECONDS, QUESTION, Applied, Follower, Orders
 from p2psync.cli.demo.grpo import Trainer
 from p2psync.cli.demo.policies import Policy, ToyPolicy, TransformersPolicy, require_transformers
-from p2psync.cli.units import parse_share
 from p2psync.client.checkpoints import locate, open_checkpoint
 from p2psync.codec.warmup import warm_up
 from p2psync.protocol.invite import Invite
+from p2psync.units import parse_named, parse_share
 
 _COLUMNS = "{:>4} {:>6} {:>8} {:>8} {:>8} {:>7} {:>9} {:>6}  {:<4} {:<4} {:<4}"
 _HEADINGS = ("step", "reward", "changed", "patch", "dense", "ratio", "last node", "resent", "A", "B", "C")
 
 
 def run_demo(model: str | None, loss_text: str, steps: int) -> None:
-    started, loss = time.monotonic(), parse_share(loss_text, "--loss")
+    started, loss = time.monotonic(), parse_named(parse_share, loss_text, "--loss")
     if loss > 0.5:
         raise p2psync.UsageError("--loss can be at most 50%")
     if model is not None:

@@ -15,6 +15,11 @@ MAX_MESSAGE_BYTES = _LENGTH_BYTES + 0xFFFF
 _nonce = struct.Struct("<4xQ").pack
 
 
+def missing_bytes(start: bytes) -> int:
+    """How many more a message that starts so needs, as far as is known."""
+    return 1 if len(start) < _LENGTH_BYTES else _LENGTH_BYTES + (start[0] << 8 | start[1]) - len(start)
+
+
 class Cipher:
     """One direction of a connection."""
 

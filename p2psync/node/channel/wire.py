@@ -1,14 +1,17 @@
 """An encrypted TCP socket. Reads and writes never wait, so no cancellation can fall in the middle of one."""
 
+import fcntl
 import os
 import select
 import socket
+import sys
+import termios
 from collections import deque
 from contextlib import suppress
 
 import trio
 
-from p2psync.node.channel.cipher import MAX_MESSAGE_BYTES, Cipher
+from p2psync.node.channel.cipher import MAX_MESSAGE_BYTES, Cipher, missing_bytes
 
 MAX_READ_BYTES = 512 << 10
 
@@ -18,11 +21,11 @@ _read_buffer = trio.lowlevel.RunVar[memoryview | None]("read buffer", default=No
 
 class Wire:
     def __init__(self, tcp: trio.SocketStream, outgoing: Cipher, incoming: Cipher) -> None:
-        self.bytes_read = self.bytes_written = 0
+        self._bytes_read = self.bytes_written = 0
         self._socket, self._outgoing, self._incoming = tcp.socket, outgoing, incoming
         self._partial_message = b""
         self._unwritten: deque[bytes | memoryview] = deque()
-        self._unsent_limit = 0
+        self._unsent_limit, self._wake_bytes = 0, 1
         self._writability = select.poll()
         self._writability.register(self._socket, select.POLLOUT)
         self._set_option(socket.TCP_NODELAY, 1)
@@ -39,10 +42,16 @@ class Wire:
             return []
         if not count:
             raise ConnectionError("the peer hung up")
-        self.bytes_read += count
+        self._bytes_read += count
         buffer[:kept] = self._partial_message
         plaintexts, self._partial_message = self._incoming.decrypt(buffer[: kept + count])
+        self._wake_after(missing_bytes(self._partial_message))
         return plaintexts
+
+    def count_arrived(self) -> int:
+        """All bytes so far, with those that the kernel keeps back until their message is whole."""
+        waiting = fcntl.ioctl(self._descriptor(), termios.FIONREAD, bytes(4))
+        return self._bytes_read + int.from_bytes(waiting, sys.byteorder)
 
     def queue(self, plaintext: bytes) -> None:
         """Encrypting fixes the order: nothing can overtake these bytes any more."""
@@ -79,6 +88,13 @@ class Wire:
     def close(self) -> None:
         self._unwritten.clear()
         self._socket.close()
+
+    def _wake_after(self, count: int) -> None:
+        """Nothing can be done with part of a message, and on a slow link each packet would be a wake-up."""
+        if count != self._wake_bytes:
+            self._wake_bytes = count
+            with suppress(OSError):
+                self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVLOWAT, count)
 
     def _descriptor(self) -> int:
         if (descriptor := self._socket.fileno()) < 0:

@@ -1,0 +1,26 @@
+"""Who a node is, and what its user has told it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal, TypeAlias
+
+from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
+
+from p2psync.protocol.addresses import Address
+
+Role: TypeAlias = Literal["trainer", "follower", "relay"]
+
+
+@dataclass(frozen=True)
+class Member:
+    root_key: bytes
+    identity: Ed25519PrivateKey
+    first_serial: int  # above that of any report from an earlier run
+    role: Role = "follower"
+    has_base: bool = False
+    listening: Sequence[Address] = ()  # as told to others; a wildcard stands for wherever they see this node
+    local: Sequence[Address] = ()  # for others behind the same NAT
+    given_peers: Sequence[Address] = ()
+    known_peers: Sequence[Address] = ()
+    max_upload: float | None = None  # bytes a second
+    max_download: float | None = None

@@ -1,0 +1,102 @@
+"""How many bytes may be on their way to all neighbours together.
+
+TCP would share the uplink evenly among every request, and fill the modem's queue. Each first copy of a chunk would
+then be late, and every control message with it. So the window is as large as keeps that queue short but not empty.
+"""
+
+import math
+from collections import deque
+
+# Tuned in the simulator, on the cases of `make bench-swarm`.
+_FIRST_WINDOW, _MAX_WINDOW = 1 << 20, 256 << 20
+_ALWAYS_ALLOWED = 2  # pieces: one being sent and one behind it, whatever other traffic does to the queue
+_LEAST_TARGET, _MOST_TARGET = 0.01, 0.05  # seconds of queue: more than scheduling noise, less than a modem's buffer
+_SEARCH_GAIN, _RISE_GAIN, _FALL_GAIN = 0.5, 0.2, 0.15  # for each round trip
+_LEAST_PIPES, _MOST_PIPES = 1.5, 3  # TCP may take several round trips over a piece, so one pipe is too little
+_CLEAR_SECONDS = 0.5  # with no queue for this long, the uplink is taken to be faster than was thought
+_SAMPLES = 2  # pings to different neighbours; the lesser delay is the queue that they share, this node's own
+_RATE_SECONDS, _RATE_PIECES = 0.25, 6
+
+
+class Uplink:
+    def __init__(self) -> None:
+        self.bytes_per_second = 0.0  # the best that it has lately delivered
+        self.queue_seconds = 0.0
+        self.queued_at = -math.inf  # when the queue was last seen to be long
+        self.rtt = 0.1  # to the neighbours that the bytes go to
+        self.piece_bytes = 1 << 18
+        self.pieces_in_flight = self.bytes_in_flight = 0
+        self.is_wanted = False  # something has had to wait for the window since the last sample
+        self._window = float(_FIRST_WINDOW)
+        self._samples: deque[float] = deque(maxlen=_SAMPLES)
+        self._sampled_at = self._counting_since = 0.0
+        self._counted_bytes = self._counted_pieces = 0
+        self._was_queued = True
+
+    @property
+    def room(self) -> float:
+        return self._window - self.bytes_in_flight
+
+    @property
+    def has_room(self) -> bool:
+        return self.bytes_in_flight < self._window or self.pieces_in_flight < _ALWAYS_ALLOWED
+
+    @property
+    def piece_seconds(self) -> float:
+        return self.piece_bytes / self.bytes_per_second if self.bytes_per_second else self.rtt
+
+    @property
+    def is_queued(self) -> bool:
+        return self.queue_seconds > self._target / 2
+
+    @property
+    def _target(self) -> float:
+        return min(max(1.5 * self.piece_seconds, self.rtt / 4, _LEAST_TARGET), _MOST_TARGET)
+
+    def add(self, size: int, now: float) -> None:
+        if not self.pieces_in_flight and now > self._sampled_at + 4 * self.rtt + _RATE_SECONDS:
+            self._samples.clear()
+            self.queue_seconds, self._sampled_at = 0.0, now
+            self._start_counting(now)
+        self.pieces_in_flight += 1
+        self.bytes_in_flight += size
+
+    def remove(self, size: int) -> None:
+        self.pieces_in_flight -= 1
+        self.bytes_in_flight -= size
+
+    def delivered(self, size: int, rtt: float, now: float) -> None:
+        self.rtt += (rtt - self.rtt) / (8 if self.bytes_per_second or self._counted_pieces else 1)
+        self._counted_bytes, self._counted_pieces = self._counted_bytes + size, self._counted_pieces + 1
+        seconds = now - self._counting_since
+        if self._counted_pieces >= _RATE_PIECES and seconds >= max(_RATE_SECONDS, 3 * self.rtt):
+            rate = self._counted_bytes / seconds
+            if rate > self.bytes_per_second:
+                self.bytes_per_second = rate
+            elif self._was_queued:  # with an empty queue, a low rate only means that there was little to send
+                self.bytes_per_second += (rate - self.bytes_per_second) / 4
+            self._start_counting(now)
+
+    def sample(self, queue_seconds: float, now: float) -> None:
+        """Over a few round trips, the window moves by what would bring the queue to its target."""
+        self._samples.append(queue_seconds)
+        self.queue_seconds = queue = min(self._samples)
+        self._was_queued &= self.is_queued
+        if self.is_queued:
+            self.queued_at = now
+        target, window = self._target, self._window
+        pipe = self.bytes_per_second * (self.rtt + target)
+        share = min((now - self._sampled_at) / (self.rtt + max(queue, target)), 1.0)  # of a round trip
+        if queue > target:
+            window -= share * max(self.room, 0) / 4
+            window *= 1 - _FALL_GAIN * share * (queue - target) / (self.rtt + queue)
+            window = min(window, _MOST_PIPES * pipe + 2 * self.piece_bytes) if pipe else window
+        elif self.is_wanted and now > self.queued_at + max(_CLEAR_SECONDS, 8 * self.rtt):
+            window *= 1 + _SEARCH_GAIN * share
+        elif self.is_wanted:
+            window += _RISE_GAIN * share * (target - queue) * self.bytes_per_second
+        self._window = min(max(window, _LEAST_PIPES * pipe, self.piece_bytes), _MAX_WINDOW)
+        self._sampled_at, self.is_wanted = now, False
+
+    def _start_counting(self, now: float) -> None:
+        self._counting_since, self._counted_bytes, self._counted_pieces, self._was_queued = now, 0, 0, True

@@ -1,0 +1,169 @@
+"""Whose request goes on the uplink next, and which have waited so long that they had better be made elsewhere."""
+
+from collections import Counter
+from itertools import islice
+
+from p2psync.protocol.actions import ServePiece
+from p2psync.protocol.context import Context, Neighbour
+from p2psync.protocol.events import Sent
+from p2psync.protocol.messages import Get, Got, Piece, Refusal, is_table
+from p2psync.protocol.outbox import Flight, Request
+from p2psync.protocol.records import NOTHING
+from p2psync.protocol.seeding import Seeder
+
+MAX_QUEUED = 256  # requests from one neighbour
+
+_REQUESTS_TURN, _SEGMENTS_TURN = 8, 16  # one piece in this many goes to a kind that would otherwise never be first
+_KEYS_COUNTED = 8
+_MIN_RECEIPT_SECONDS = 0.5
+_LACKING_FLOOR = 100  # a neighbour that is nearly done still has a say: others may be waiting for it to forward
+_CONSIDERED = 8  # of each neighbour's requests, the oldest
+
+
+class Uploader:
+    def __init__(self, context: Context, seeder: Seeder) -> None:
+        self._context, self._seeder = context, seeder
+        self._copies: dict[bytes, Counter[int]] = {}  # how often each piece of the latest keys has been sent
+        self._sizes: dict[bytes, int] = {}
+        self._turn = 0
+
+    @property
+    def is_active(self) -> bool:
+        outboxes = (neighbour.outbox for neighbour in self._context.neighbours.values())
+        return self._seeder.position != NOTHING or any(it.chunks or it.segments or it.flights for it in outboxes)
+
+    def handle_get(self, neighbour: Neighbour, message: Get, servable: int) -> None:
+        """`servable` has a bit for each piece that this node may have."""
+        context, outbox, key = self._context, neighbour.outbox, message.key
+        queue, outbox.lacking = outbox.segments if is_table(key) else outbox.chunks, message.lacking
+        for index in message.indexes:
+            if not servable >> index & 1 or len(queue) >= MAX_QUEUED:
+                context.send(neighbour.peer, Refusal(key, index, "busy" if servable >> index & 1 else "missing"))
+            elif (key, index) not in outbox.flights:
+                queue.setdefault((key, index), Request(context.now, max(message.holders, 1)))
+        self.pump()
+
+    def handle_sent(self, neighbour: Neighbour, event: Sent) -> None:
+        context, outbox, piece = self._context, neighbour.outbox, (event.key, event.index)
+        outbox.unsent = max(outbox.unsent - 1, 0)
+        flight = outbox.flights.get(piece)
+        if flight is not None and flight.left_at is None:
+            context.upload_limit.spend(event.size - flight.size, context.now)
+            if flight.is_counted:
+                context.uplink.bytes_in_flight += event.size - flight.size
+            flight.size, flight.left_at = event.size, context.now
+            if not event.size:
+                self._end(neighbour, piece)
+            elif event.key in self._sizes:
+                self._sizes[event.key] = context.uplink.piece_bytes = max(event.size, self._sizes[event.key] * 7 // 8)
+        self.pump()
+
+    def handle_got(self, neighbour: Neighbour, message: Got) -> None:
+        context, outbox, piece = self._context, neighbour.outbox, (message.key, message.index)
+        if piece in outbox.flights:
+            flight = self._end(neighbour, piece)
+            outbox.receipt_seconds += (context.now - (flight.left_at or context.now) - outbox.receipt_seconds) / 4
+            context.uplink.delivered(flight.size, neighbour.path.rtt, context.now)
+            self.pump()
+
+    def handle_disconnected(self, neighbour: Neighbour) -> None:
+        for piece in list(neighbour.outbox.flights):
+            self._end(neighbour, piece)
+
+    def tick(self) -> None:
+        for neighbour in self._context.neighbours.values():
+            outbox = neighbour.outbox
+            if outbox.flights:
+                self._write_off_lost(neighbour)
+            for queue in (outbox.chunks, outbox.segments):
+                if queue:
+                    self._refuse_stale(neighbour, queue)
+        self.pump()
+
+    def pump(self) -> None:
+        context, uplink = self._context, self._context.uplink
+        while context.upload_limit.allows(context.now):
+            if not uplink.has_room:
+                uplink.is_wanted = uplink.is_wanted or self._has_waiting()
+                return
+            if (choice := self._choose()) is None:
+                return
+            self._start(*choice)
+
+    def _has_waiting(self) -> bool:
+        idle = [it.outbox for it in self._context.neighbours.values() if it.outbox.unsent < it.lanes]
+        return any(it.chunks or it.segments for it in idle) or (bool(idle) and self._seeder.position != NOTHING)
+
+    def _choose(self) -> tuple[Neighbour, Piece] | None:
+        if self._turn % _SEGMENTS_TURN == 1 and (segment := self._best_request(of_segments=True)):
+            return segment
+        if self._turn % _REQUESTS_TURN == 0 and (chunk := self._best_request(of_segments=False)):
+            return chunk
+        return self._seeder.next_push() or self._best_request(of_segments=False) or self._best_request(of_segments=True)
+
+    def _best_request(self, of_segments: bool) -> tuple[Neighbour, Piece] | None:
+        """A piece that few others have and this node has seldom sent, for a neighbour that lacks much and is fast."""
+        best, best_score, own_rate = None, -1.0, self._context.uplink.bytes_per_second
+        for neighbour in self._context.neighbours.values():
+            outbox = neighbour.outbox
+            queue = outbox.segments if of_segments else outbox.chunks
+            if not queue or outbox.unsent >= neighbour.lanes or neighbour.is_silent:
+                continue
+            rate = neighbour.status.uplink
+            speed = min(max(rate / own_rate, 0.1), 10) if rate and own_rate else 1
+            need = (outbox.lacking + _LACKING_FLOOR) * speed**0.5
+            for piece, request in islice(queue.items(), _CONSIDERED):
+                score = need / (request.holders**2 * (1 + self._copies_of(piece)) ** 0.5)
+                if score > best_score:
+                    best, best_score = (neighbour, piece), score
+        return best
+
+    def _copies_of(self, piece: Piece) -> int:
+        copies = self._copies.get(piece[0])
+        return 0 if copies is None else copies.get(piece[1], 0)
+
+    def _start(self, neighbour: Neighbour, piece: Piece) -> None:
+        context, outbox, (key, index) = self._context, neighbour.outbox, piece
+        (outbox.segments if is_table(key) else outbox.chunks).pop(piece, None)
+        if piece in outbox.flights:
+            return
+        if key not in self._copies:
+            self._copies[key], self._sizes[key] = Counter(), context.uplink.piece_bytes
+            if len(self._copies) > _KEYS_COUNTED:
+                oldest = next(iter(self._copies))
+                del self._copies[oldest], self._sizes[oldest]
+        self._copies[key][index] += 1
+        self._turn, size = self._turn + 1, self._sizes[key]
+        outbox.flights[piece], outbox.unsent = Flight(size, context.now), outbox.unsent + 1
+        context.uplink.add(size, context.now)
+        context.upload_limit.spend(size, context.now)
+        context.actions.append(ServePiece(neighbour.peer, key, index))
+
+    def _end(self, neighbour: Neighbour, piece: Piece) -> Flight:
+        flight = neighbour.outbox.flights.pop(piece)
+        if flight.is_counted:
+            self._context.uplink.remove(flight.size)
+        return flight
+
+    def _write_off_lost(self, neighbour: Neighbour) -> None:
+        context, outbox = self._context, neighbour.outbox
+        timeout = max(4 * outbox.receipt_seconds, 4 * neighbour.path.rtt, _MIN_RECEIPT_SECONDS)
+        lost = [piece for piece, it in outbox.flights.items() if it.left_at and context.now > it.left_at + timeout]
+        for piece in lost:
+            self._end(neighbour, piece)
+            context.send(neighbour.peer, Refusal(*piece, "lost"))
+        if lost:
+            outbox.receipt_seconds = min(1.5 * outbox.receipt_seconds, 8.0)  # in case they were only slow
+        for flight in outbox.flights.values():
+            if flight.is_counted and (neighbour.is_silent or context.now > flight.started_at + 4 * timeout):
+                flight.is_counted = False  # a stalled connection uses none of the uplink
+                context.uplink.remove(flight.size)
+
+    def _refuse_stale(self, neighbour: Neighbour, queue: dict[Piece, Request]) -> None:
+        """What only waits for the neighbour's own busy connections stays, so that they never run dry."""
+        context = self._context
+        patience = neighbour.path.rtt + 2 * context.uplink.piece_seconds + 0.025
+        kept = neighbour.lanes if neighbour.outbox.unsent >= neighbour.lanes else 0
+        for piece in [piece for piece, it in queue.items() if context.now > it.asked_at + patience][kept:]:
+            del queue[piece]
+            context.send(neighbour.peer, Refusal(*piece, "busy"))

@@ -1,0 +1,1 @@
+"""The node's own protocol code, on modelled links and in virtual time."""

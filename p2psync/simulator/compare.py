@@ -1,0 +1,89 @@
+"""Other ways to send the same version over the same links, and what each does to a training run.
+
+These are worked out, not simulated, and in their favour: perfect pipelining, no slow start, no control messages, and
+as many connections as loss calls for. They pay only for TCP's headers and for distance.
+"""
+
+import heapq
+import math
+from dataclasses import dataclass
+
+from p2psync.protocol.parts import chunk_size_for
+from p2psync.simulator.congestion import MSS
+from p2psync.simulator.links import PACKET_OVERHEAD
+from p2psync.simulator.results import Result, Spread
+from p2psync.simulator.scenario import Group, Scenario
+
+_WIRE_BYTES_PER_BYTE = 1 + PACKET_OVERHEAD / MSS
+_FAN_OUTS = (2, 3, 4, 8)
+
+
+@dataclass(frozen=True)
+class Scheme:
+    name: str
+    size: int  # that each node receives for a version
+    spread: Spread
+
+    def staleness(self, step: float) -> float | None:
+        """In steps: how far behind the last node is when it switches, if the trainer never waits."""
+        last = self.spread.to_share(1)
+        return None if last is None else last / step
+
+    def waiting_share(self, step: float) -> float | None:
+        """Of a run's time, if the trainer waits for every node after each step."""
+        last = self.spread.to_share(1)
+        return None if last is None else last / (last + step)
+
+
+def compare(scenario: Scenario, result: Result) -> list[Scheme]:
+    source, ours = scenario.source, result.worst
+    timed = [it for it in scenario.groups if it.behaviour == "honest" and it.vanishes is None]
+    receivers = [group for group in [it for it in timed if it.joins is None] or timed for _ in range(group.count)]
+    trees = {fan_out: _tree(scenario, receivers, fan_out) for fan_out in _FAN_OUTS}
+    fan_out = min(trees, key=lambda fan_out: trees[fan_out][-1])
+
+    def scheme(name: str, size: int, seconds: list[float]) -> Scheme:
+        return Scheme(name, size, Spread(len(receivers), ours.bound, sorted(seconds)))
+
+    return [
+        Scheme("p2psync", scenario.patch, ours),
+        scheme(f"patches down a relay tree, {fan_out} wide", scenario.patch, trees[fan_out]),
+        scheme("patches from one server", scenario.patch, _one_server(scenario, source, receivers, scenario.patch)),
+        scheme(
+            "dense weights from one server", scenario.model, _one_server(scenario, source, receivers, scenario.model)
+        ),
+    ]
+
+
+def _one_server(scenario: Scenario, source: Group, receivers: list[Group], size: int) -> list[float]:
+    """The uplink is shared evenly, and what a slow downlink cannot take goes to the others."""
+    waiting = sorted(receivers, key=lambda group: group.downlink)
+    left, now, seconds = [size * _WIRE_BYTES_PER_BYTE] * len(waiting), 0.0, []
+    while waiting:
+        rates, spare = [], source.uplink
+        for number, group in enumerate(waiting):
+            rates.append(min(group.downlink, spare / (len(waiting) - number)))
+            spare -= rates[-1]
+        passed = left[-1] / rates[-1]
+        left, now = [bytes_left - rate * passed for bytes_left, rate in zip(left, rates, strict=True)], now + passed
+        while left and left[-1] < 1:
+            left.pop()
+            seconds.append(now + scenario.rtt_between(source, waiting.pop()) / 2)
+    return seconds
+
+
+def _tree(scenario: Scenario, receivers: list[Group], fan_out: int) -> list[float]:
+    """The fastest nodes that can be dialled are nearest the root, and each passes a chunk on as soon as it has it."""
+    size, chunk = scenario.patch * _WIRE_BYTES_PER_BYTE, min(chunk_size_for(scenario.patch), scenario.patch)
+    order = sorted(receivers, key=lambda group: (group.nat, -group.uplink))
+    parents, seconds, placed = [(0, scenario.source, math.inf, 0.0)], [], 0
+    while placed < len(order):
+        _, parent, parent_rate, parent_start = heapq.heappop(parents)
+        children = order[placed : placed + fan_out]
+        for child in children:
+            rate = min(parent_rate, parent.uplink / len(children), child.downlink)
+            start = parent_start + scenario.rtt_between(parent, child) / 2
+            seconds.append(start + size / rate)
+            placed += 1
+            heapq.heappush(parents, (placed, child, rate, start + chunk / rate))
+    return sorted(seconds)

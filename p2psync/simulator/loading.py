@@ -1,0 +1,145 @@
+"""From a scenario's name or file, and the flags, to a `Scenario`. docs/simulation.md lists the keys."""
+
+import difflib
+import os
+import tomllib
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from p2psync.client.typed_input import read_text
+from p2psync.errors import ScenarioError
+from p2psync.simulator.keys import DISTANCE_KEYS, GROUP_KEYS, LINK_KEYS, MAX_NODES, RUN_KEYS, SOURCE_KEYS, Parser
+from p2psync.simulator.scenario import Group, Scenario
+
+_DEFAULT_NODES = 20
+_PATCHES_IN_A_MODEL = 100
+_TABLES = ("source", "group", "distance")
+
+
+def shipped() -> dict[str, Path]:
+    """A wheel has them inside the package, and a checkout beside it."""
+    here = Path(__file__).parent
+    folder = here / "scenarios" if (here / "scenarios").is_dir() else here.parents[1] / "simulations"
+    return {path.stem: path for path in sorted(folder.glob("*.toml"))}
+
+
+def load_scenario(name: str | None = None, overrides: Mapping[str, Any] | None = None) -> Scenario:
+    """`overrides` are parsed values of top-level keys. One for a link holds for every node."""
+    if name is None:
+        return _build("default", {}, overrides or {})
+    path = Path(os.path.expanduser(name))
+    if not path.exists() or path.is_dir():
+        if name.removesuffix(".toml") not in shipped():
+            known = f"{_suggestion(name, shipped())}The shipped ones are {', '.join(shipped())}"
+            raise ScenarioError(f"{name!r} is neither a file nor a scenario. {known}")
+        path = shipped()[name.removesuffix(".toml")]
+    text = read_text(path, ScenarioError)
+    try:
+        return _build(path.stem, tomllib.loads(text), overrides or {})
+    except tomllib.TOMLDecodeError as error:
+        hint = 'A value with a unit needs straight quotes, like rtt = "80 ms"'
+        raise ScenarioError(f"{path} is not valid TOML: {error}. {hint}") from error
+    except RecursionError:
+        raise ScenarioError(f"{path} is nested too deeply to be a scenario") from None
+    except ScenarioError as error:
+        raise ScenarioError(f"{path}: {error}") from error
+
+
+def _build(name: str, document: dict[str, Any], overrides: Mapping[str, Any]) -> Scenario:
+    plain = {key: value for key, value in document.items() if key not in _TABLES}
+    top = _parse(plain, RUN_KEYS | LINK_KEYS, "", also_allowed=_TABLES) | dict(overrides)
+    common = Group(**{key: top.pop(key) for key in LINK_KEYS if key in top})
+    forced = {key: value for key, value in overrides.items() if key in LINK_KEYS}
+    source = replace(common, name="source", **_parse(document.get("source", {}), SOURCE_KEYS, "[source]") | forced)
+    tables = [
+        {"name": f"group {number}"} | _parse(table, GROUP_KEYS, f"[[group]] {number}") | forced
+        for number, table in enumerate(_array(document, "group"), 1)
+    ]
+    groups = _groups(common, tables, top.pop("nodes", None), may_scale="nodes" in overrides)
+    top.setdefault("patch", max(top["model"] // _PATCHES_IN_A_MODEL, 1) if "model" in top else Scenario.patch)
+    top.setdefault("model", min(top["patch"] * _PATCHES_IN_A_MODEL, 1 << 41))
+    distances = _distances(document, [source, *groups])
+    scenario = Scenario(name, source=source, groups=groups, distances={} if "rtt" in forced else distances, **top)
+    if scenario.patch > scenario.model:
+        raise ScenarioError(f"'patch' must be at most 'model', which is {scenario.model / 1e6:,g} MB")
+    if scenario.patches > 1 and scenario.step is None:
+        raise ScenarioError("'patches' above 1 needs 'step', the time between them, like \"60 s\"")
+    return scenario
+
+
+def _parse(table: object, keys: dict[str, Parser], where: str, also_allowed: Iterable[str] = ()) -> dict[str, Any]:
+    if not isinstance(table, dict):
+        raise ScenarioError(f"{where} must be a table, written as that heading with its keys below it")
+    parsed, place = {}, f" in {where}" if where else ""
+    for key, value in table.items():
+        if key not in keys:
+            allowed = [*keys, *also_allowed]
+            hint = "It belongs above the first heading. " if key in RUN_KEYS else _suggestion(key, allowed)
+            raise ScenarioError(f"there is no key {key!r}{place}. {hint}The keys there are {', '.join(allowed)}")
+        try:
+            parsed[key] = keys[key](value)
+        except ValueError as allowed_values:
+            raise ScenarioError(f"{key!r}{place} must be {allowed_values}; {value!r} is not") from None
+    return parsed
+
+
+def _array(document: dict[str, Any], key: str) -> list[object]:
+    tables = document.get(key, [])
+    if not isinstance(tables, list):
+        raise ScenarioError(f"{key!r} must be written as [[{key}]], with two brackets, once for each")
+    return tables
+
+
+def _groups(common: Group, tables: list[dict[str, Any]], nodes: int | None, may_scale: bool) -> tuple[Group, ...]:
+    """Nodes that no group claims get the top-level links."""
+    for table in tables:
+        _check_group(table)
+    counted = sum(table.get("count", 0) for table in tables)
+    shares = [table.pop("share", 0.0) for table in tables]
+    if nodes is None:
+        nodes = counted if tables and not any(shares) else max(_DEFAULT_NODES, counted)
+    elif may_scale and counted and not any(shares):
+        shares, counted = [table.pop("count") / counted for table in tables], 0
+    if counted + sum(shares) * nodes > nodes + 1e-6:
+        raise ScenarioError(f"each group's 'count' and 'share' must add up to at most 'nodes', which is {nodes}")
+    groups, claimed = [], 0.0
+    for table, share in zip(tables, shares, strict=True):
+        before, claimed = claimed, claimed + share * nodes  # rounding the sums keeps the total right
+        groups.append(replace(common, **{"count": round(claimed) - round(before)} | table))
+    groups.append(replace(common, count=nodes - sum(group.count for group in groups)))
+    if not 0 < nodes <= MAX_NODES:
+        raise ScenarioError(f"each group's 'count' must add up to a number from 1 to {MAX_NODES:,}")
+    if not any(group.count and group.behaviour == "honest" and group.vanishes is None for group in groups):
+        raise ScenarioError("at least one node must stay to be timed: with 'behaviour' honest, and no 'vanishes'")
+    return tuple(group for group in groups if group.count)
+
+
+def _check_group(table: dict[str, Any]) -> None:
+    where = f"the group {table['name']!r}"
+    if ("count" in table) == ("share" in table):
+        raise ScenarioError(f"{where} needs either 'count' or 'share'")
+    if "cut_until" in table and not table.get("cut_from", float("inf")) < table["cut_until"]:
+        raise ScenarioError(f"'cut_until' in {where} must come after a 'cut_from'")
+    if "vanishes" in table and ("lifetime" in table or table["vanishes"] <= table.get("joins", -1)):
+        raise ScenarioError(f"'vanishes' in {where} must come after 'joins', and cannot go with 'lifetime'")
+
+
+def _distances(document: dict[str, Any], groups: list[Group]) -> dict[frozenset[str], float]:
+    distances = {}
+    regions = {table.get("region") for table in document.get("group", [])} | {group.region for group in groups}
+    for number, table in enumerate(_array(document, "distance"), 1):
+        parsed = _parse(table, DISTANCE_KEYS, where := f"[[distance]] {number}")
+        if parsed.keys() != DISTANCE_KEYS.keys():
+            raise ScenarioError(f"{where} needs both 'between' and 'rtt'")
+        if unknown := parsed["between"] - regions:
+            named = ", ".join(sorted(filter(None, regions))) or "none"
+            raise ScenarioError(f"'between' in {where} names {min(unknown)!r}, but the regions are: {named}")
+        distances[parsed["between"]] = parsed["rtt"]
+    return distances
+
+
+def _suggestion(word: str, known: Iterable[str]) -> str:
+    close = difflib.get_close_matches(word.lower(), list(known), 1)
+    return f"Did you mean {close[0]!r}? " if close else ""

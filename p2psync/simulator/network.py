@@ -1,0 +1,78 @@
+"""Connections between simulated nodes: dialling, closing, and resets."""
+
+from random import Random
+from typing import TYPE_CHECKING, Any
+
+from p2psync.protocol.addresses import Address
+from p2psync.protocol.events import Connected, DialFailed, DialFault
+from p2psync.simulator.clock import Clock
+from p2psync.simulator.links import Pipe, Route
+from p2psync.simulator.scenario import Scenario
+
+if TYPE_CHECKING:
+    from p2psync.simulator.node import Node
+
+CLOSED = "closed"  # the last payload on a pipe
+
+_HANDSHAKE_ROUND_TRIPS = 8  # TCP, Noise, yamux, two streams and the proof of the secret
+_HANDSHAKE_BYTES = 2000
+_DIAL_TIMEOUT = 8.0
+
+
+class End:
+    """One node's end of a connection."""
+
+    __slots__ = ("is_open", "node", "peer", "pipe", "sending")
+    pipe: Pipe
+
+    def __init__(self, node: "Node", peer: str) -> None:
+        self.node, self.peer, self.is_open = node, peer, True
+        self.sending: set[tuple[bytes, int]] = set()  # pieces that have not left
+
+    def receive(self, payload: Any) -> None:
+        if self.is_open and not self.node.access.is_gone:
+            self.node.receive(self, payload)
+
+    def close(self) -> None:
+        self.is_open = False
+        self.pipe.abandon()
+        self.pipe.send_urgent(1, CLOSED)
+
+
+class Network:
+    def __init__(self, scenario: Scenario, clock: Clock, random: Random) -> None:
+        self.scenario, self.clock, self.random = scenario, clock, random
+        self.by_host: dict[str, Node] = {}
+
+    def dial(self, dialler: "Node", address: Address) -> None:
+        listener, now = self.by_host[address.host], self.clock.now
+        route = self._route(dialler, listener)
+        delay = _HANDSHAKE_ROUND_TRIPS * route.rtt + 0.002
+        for _ in range(2 * _HANDSHAKE_ROUND_TRIPS if route.loss else 0):
+            while self.random.random() < route.loss and delay < 3 * _DIAL_TIMEOUT:
+                delay += route.rtt + 0.3
+        is_blocked = listener.group.nat or dialler.access.cut_off_until(listener.access, now) is not None
+        if is_blocked or listener.access.is_gone or delay >= 3 * _DIAL_TIMEOUT:
+            self.clock.at(now + _DIAL_TIMEOUT, dialler.handle, DialFailed(address, DialFault.UNREACHABLE, "no answer"))
+            return
+        for access in (dialler.access, listener.access):
+            delay = max(delay, access.up.carry(_HANDSHAKE_BYTES, now) - now)
+        self.clock.at(now + delay, self._connect, dialler, listener, address, route)
+
+    def _route(self, one: "Node", other: "Node") -> Route:
+        """The worse end decides."""
+        first, second = one.group, other.group
+        rtt = self.scenario.rtt_between(first, second)
+        worst = max(first.jitter, second.jitter), max(first.loss, second.loss)
+        return Route(rtt, *worst, self.scenario.slow_start_after_idle)
+
+    def _connect(self, dialler: "Node", listener: "Node", address: Address, route: Route) -> None:
+        near, far = End(dialler, listener.id), End(listener, dialler.id)
+        near.pipe = Pipe(self.clock, self.random, dialler.access, listener.access, route, far.receive)
+        far.pipe = Pipe(self.clock, self.random, listener.access, dialler.access, route, near.receive)
+        dialler.attach(near, Connected(listener.id, listener.host, address))
+        listener.attach(far, Connected(dialler.id, dialler.host, None))
+        if self.scenario.reset_every:
+            lifetime = self.random.expovariate(1 / self.scenario.reset_every)
+            for end in (near, far):
+                self.clock.at(self.clock.now + lifetime, end.receive, CLOSED)

@@ -1,0 +1,241 @@
+"""Driving the protocol as a real node does, with a modelled store and network."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from random import Random
+from typing import Any, NamedTuple, assert_never
+
+import msgspec
+from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
+
+from p2psync.protocol import actions, events, messages
+from p2psync.protocol.addresses import Address
+from p2psync.protocol.chunks import PARTS_PER_MESSAGE
+from p2psync.protocol.member import Member
+from p2psync.protocol.records import NOTHING, Seal
+from p2psync.protocol.swarm import Swarm
+from p2psync.simulator.links import Access, Line
+from p2psync.simulator.network import CLOSED, End, Network
+from p2psync.simulator.scenario import Group
+from p2psync.simulator.store import DAMAGED, ModelStore
+from p2psync.simulator.versions import DIGEST, Patch, Versions
+
+_LENGTH_BYTES = 4
+_SLOW_SECONDS = 3.0  # that a slow peer sits on each piece
+
+_encode = msgspec.msgpack.Encoder().encode
+
+
+class _Data(NamedTuple):
+    """A message whose bytes are only counted."""
+
+    message: messages.Chunk | messages.SegmentData | messages.ManifestData | messages.Records
+    data_bytes: int
+    is_damaged: bool = False
+
+
+@dataclass
+class Traffic:
+    chunk_bytes_sent: int = 0
+    data_bytes_received: int = 0  # in chunks and segments, needed or not
+    control_bytes_received: int = 0
+
+
+class Node:
+    def __init__(
+        self,
+        network: Network,
+        versions: Versions,
+        group: Group,
+        start: Seal | None,
+        on_version: Callable[["Node"], None],
+        is_source: bool = False,
+    ) -> None:
+        self._network, self._clock, self._versions, self._on_version = network, network.clock, versions, on_version
+        self._random, self._is_source = network.random, is_source
+        self.group, self.host = group, f"node-{len(network.by_host)}"
+        self.address = Address("dns", self.host, 4001)
+        self.access = Access(Line(group.uplink), Line(group.downlink), group.buffer)
+        self.store, self.traffic = ModelStore(versions, start), Traffic()
+        self.version = 0 if start is None else start.position.version
+        self._ends: dict[str, list[End]] = {}
+        self._tick_at = math.inf
+        network.by_host[self.host] = self
+
+    def start(self, entry: list[Address]) -> None:
+        """A node behind NAT does not know that it is, and tells others its address all the same."""
+        member = Member(
+            self._versions.root_key,
+            Ed25519PrivateKey.from_private_bytes(self.host.encode().ljust(32)),
+            first_serial=0,
+            role="trainer" if self._is_source else "follower",
+            listening=[self.address],
+            given_peers=[address for address in entry if address != self.address],
+            max_upload=self.group.max_upload,
+            max_download=self.group.max_download,
+        )
+        self.swarm = Swarm(member, Random(self._random.random()), self._clock.now)
+        self.id = self.swarm.peer_id
+        self.handle(self.store.holding())
+
+    def publish(self, patch: Patch) -> None:
+        self.store.commit(patch.seal)
+        for part in patch.parts:
+            self.handle(events.Produced(part))
+        self.handle(events.Produced(patch.seal))
+        self.handle(self.store.holding())
+
+    def handle(self, *happened: events.Event) -> None:
+        """What one batch of events makes it say to a peer goes in one write."""
+        if self.access.is_gone:
+            return
+        swarm, now = self.swarm, self._clock.now
+        to_send: dict[str, list[messages.Message]] = {}
+        later: list[actions.Action] = []
+        for event in happened:
+            for action in swarm.handle(event, now):
+                if type(action) is actions.Send:
+                    to_send.setdefault(action.peer, []).append(action.message)
+                else:
+                    later.append(action)
+        if to_send:
+            for peer, batch in to_send.items():
+                self._send(peer, batch)
+        for action in later:
+            self._carry_out(action)
+        if (deadline := swarm.deadline) < self._tick_at:
+            self._tick_at = max(deadline, now)
+            self._clock.at(self._tick_at, self._tick)
+
+    def attach(self, end: End, connected: events.Connected) -> None:
+        self._ends.setdefault(end.peer, []).append(end)
+        self.handle(connected)
+
+    def receive(self, end: End, payload: Any) -> None:
+        drop = self._network.scenario.drop
+        if type(payload) is tuple:
+            size, batch = payload
+            self.traffic.control_bytes_received += size
+            self.handle(*[events.Received(end.peer, it) for it in batch if not drop or self._random.random() >= drop])
+        elif payload is CLOSED:
+            self._detach(end)
+        elif not drop or self._random.random() >= drop:
+            self._receive_data(end.peer, payload)
+
+    def _tick(self) -> None:
+        if self._clock.now >= self._tick_at:
+            self._tick_at = math.inf
+            self.handle(events.Tick())
+
+    def _receive_data(self, peer: str, data: _Data) -> None:
+        message, size, is_damaged = data
+        self.traffic.control_bytes_received += _size_of(message)
+        if isinstance(message, messages.Chunk):
+            self.traffic.data_bytes_received += size
+            self.handle(events.ChunkArrived(peer, message, DAMAGED if is_damaged else DIGEST))
+        elif isinstance(message, messages.SegmentData):
+            self.traffic.data_bytes_received += size
+            segment = msgspec.structs.replace(message, payload=DAMAGED) if is_damaged else message
+            self.handle(events.SegmentArrived(peer, segment, size))
+        else:
+            self.traffic.control_bytes_received += size
+            self.handle(events.Received(peer, message))
+
+    def _detach(self, end: End) -> None:
+        ends, unsent = self._ends[end.peer], sorted(end.sending)
+        ends.remove(end)
+        end.close()
+        if not ends:
+            del self._ends[end.peer]
+        self.handle(events.Disconnected(end.peer, len(ends)), *(events.Sent(end.peer, *piece, 0) for piece in unsent))
+
+    def _send(self, peer: str, batch: list[messages.Message]) -> None:
+        if ends := self._ends.get(peer):
+            if self.group.behaviour == "lying":
+                batch = list(map(self._boast, batch))
+            size = len(_encode(batch)) - 1 + _LENGTH_BYTES * len(batch)
+            ends[0].pipe.send_urgent(size, (size, batch))
+
+    def _boast(self, message: messages.Message) -> messages.Message:
+        if isinstance(message, messages.Have) and (transfer := self.swarm.exchange.find(message.key)):
+            return messages.Have.of(message.key, transfer.known)
+        return message
+
+    def _carry_out(self, action: actions.Action) -> None:
+        match action:
+            case actions.ServePiece():
+                delay = _SLOW_SECONDS if self.group.behaviour == "slow" else 0.0
+                if delay:
+                    self._clock.at(self._clock.now + delay, self._serve_piece, action)
+                elif self.group.behaviour != "lying":
+                    self._serve_piece(action)
+            case actions.KeepChunk(part):
+                self.store.arriving.add(part.attempt)
+            case actions.Discard(attempt):
+                self.store.arriving.discard(attempt)
+            case actions.Commit() | actions.Appraise() | actions.Assemble() | actions.CheckSegment():
+                self._clock.at(self._clock.now, self._work, action)
+            case actions.Dial(address):
+                self._network.dial(self, address)
+            case actions.Disconnect(peer):
+                for end in self._ends.pop(peer, []):
+                    end.close()
+            case actions.ServeParts(peer, attempt, first):
+                parts = self._versions.patches[attempt].parts[first:] if self.store.has_patch(attempt) else []
+                for at in range(0, len(parts), PARTS_PER_MESSAGE):
+                    self._send_data(
+                        peer, _Data(messages.Records([it.raw for it in parts[at : at + PARTS_PER_MESSAGE]]), 0)
+                    )
+            case actions.ServeManifest(peer):
+                if self.store.held is not None:
+                    manifest = messages.ManifestData(self.store.held.raw, b"")
+                    self._send_data(peer, _Data(manifest, len(DIGEST) * self._versions.segments))
+            case actions.Send() | actions.Decode() | actions.Gossip():
+                pass  # sent already; takes no time here; and only ever a shortcut
+            case _:
+                assert_never(action)
+
+    def _work(self, job: actions.Job) -> None:
+        if self.access.is_gone:
+            return
+        self.handle(*self.store.do(job))
+        if self.store.held is not None and self.store.held.position.version > self.version:
+            self.version = self.store.held.position.version
+            self._on_version(self)
+
+    def _serve_piece(self, request: actions.ServePiece) -> None:
+        peer, key, index, corrupt = request.peer, request.key, request.index, self._network.scenario.corrupt
+        is_damaged = self.group.behaviour == "corrupt" or (corrupt > 0 and self._random.random() < corrupt)
+        if self.access.is_gone:
+            return
+        if messages.is_table(key):
+            position = self.store.position_of_segment(index)
+            size = 0 if position == NOTHING else self._versions.segment_bytes
+            self._send_data(
+                peer, _Data(messages.SegmentData(key, index, position, b""), size, is_damaged), (key, index)
+            )
+        elif self.store.has_patch(key):
+            size = self._versions.chunk_bytes(key, index)
+            self._send_data(peer, _Data(messages.Chunk(key, index, b""), size, is_damaged), (key, index))
+        else:
+            self._send(peer, [messages.Refusal(key, index)])
+            self._clock.at(self._clock.now, self.handle, events.Sent(peer, key, index, 0))
+
+    def _send_data(self, peer: str, data: _Data, piece: messages.Piece | None = None) -> None:
+        if ends := self._ends.get(peer):
+            end = min(reversed(ends), key=lambda end: len(end.sending))
+            on_left = None if piece is None else partial(self._note_left, end, piece, data.data_bytes)
+            end.sending |= set() if piece is None else {piece}
+            end.pipe.send_bulk(data.data_bytes + _size_of(data.message), data, on_left)
+
+    def _note_left(self, end: End, piece: messages.Piece, size: int) -> None:
+        if end.is_open:
+            end.sending.discard(piece)
+            self.traffic.chunk_bytes_sent += 0 if messages.is_table(piece[0]) else size
+            self.handle(events.Sent(end.peer, *piece, max(size, 1)))
+
+
+def _size_of(message: messages.Message) -> int:
+    return _LENGTH_BYTES + len(_encode(message))

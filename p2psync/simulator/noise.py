@@ -1,0 +1,19 @@
+"""Checkpoints that nothing can compress, for measuring real nodes."""
+
+from pathlib import Path
+
+import numpy as np
+
+from p2psync.codec.table import Entry, Table
+from p2psync.store.export import writing_checkpoint
+
+DTYPE = "BF16"
+
+
+def write_noise(path: Path, size: int, seed: int) -> Path:
+    """Each seed gives other bits throughout, so a patch between two is as large as either."""
+    table, random = Table([Entry("noise", DTYPE, (-(-size // 2),))], {}), np.random.default_rng(seed)
+    with writing_checkpoint(path, table) as sink:
+        for index, segment in enumerate(table.segments):
+            sink(index, np.frombuffer(random.bytes(segment.size), np.uint8))
+    return path

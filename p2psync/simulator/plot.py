@@ -1,0 +1,44 @@
+"""A picture of a run: the share of nodes that hold the version, over time."""
+
+from pathlib import Path
+
+from matplotlib.figure import Figure
+from matplotlib.ticker import FuncFormatter, PercentFormatter
+
+from p2psync.errors import UsageError
+from p2psync.simulator.compare import Scheme
+
+FORMATS = (".png", ".svg", ".pdf")
+
+
+def check_plot_path(path: Path) -> None:
+    if path.suffix.lower() not in FORMATS:
+        raise UsageError(f"--plot needs a file that ends in {', '.join(FORMATS)}; {str(path)!r} does not")
+    if not path.parent.is_dir() or path.is_dir():
+        raise UsageError(f"--plot cannot write {path}: " + ("it is a folder" if path.is_dir() else "no such folder"))
+
+
+def plot(path: Path, title: str, schemes: list[Scheme]) -> None:
+    figure = Figure(figsize=(8, 3.8), layout="constrained")
+    axes, bound = figure.subplots(), schemes[0].spread.bound
+    end = max([bound, *(seconds for scheme in schemes for seconds in scheme.spread.seconds[-1:])])
+    is_wide = end > 20 * bound
+    start, end = (bound / 2, 2 * end) if is_wide else (0, 1.1 * end)
+    for number, scheme in enumerate(schemes):
+        spread, last = scheme.spread, scheme.spread.to_share(1)
+        shares = [count / max(spread.nodes, 1) for count in range(len(spread.seconds) + 1)]
+        label = scheme.name + (
+            ": did not reach every node" if last is None else f": {last:,.{1 if last >= 1 else 3}f} s"
+        )
+        axes.step(
+            [start, *spread.seconds, end], [*shares, shares[-1]], where="post", label=label, lw=1.5 + (not number)
+        )
+    axes.axvline(bound, color="grey", linestyle=":", label=f"the bound: {bound:,.{1 if bound >= 1 else 3}f} s")
+    axes.set(xscale="log" if is_wide else "linear", xlim=(start, end), ylim=(-0.02, 1.02))
+    axes.set(xlabel="Seconds since publication", ylabel="Nodes that hold the version")
+    axes.set_title(title, parse_math=False, loc="left")
+    axes.xaxis.set_major_formatter(FuncFormatter(lambda seconds, _: f"{seconds:,g}"))
+    axes.yaxis.set_major_formatter(PercentFormatter(1))
+    axes.spines[["top", "right"]].set_visible(False)
+    figure.legend(loc="outside lower center", ncols=2, frameon=False)
+    figure.savefig(path, dpi=110)

@@ -1,0 +1,54 @@
+"""What a run comes to."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+from p2psync.simulator.scenario import Group
+
+
+def bound_seconds(size: float, source: Group, receivers: list[Group], helpers: Iterable[Group] = ()) -> float:
+    """No scheme gets `size` bytes to these receivers sooner. `helpers` need not receive, but may upload."""
+    if not receivers:
+        return size / source.uplink
+    uplinks = source.uplink + sum(group.uplink for group in (*receivers, *helpers))
+    slowest = min(group.downlink for group in receivers)
+    return max(size / source.uplink, size / slowest, len(receivers) * size / uplinks)
+
+
+@dataclass
+class Spread:
+    """How one version reached the nodes that it was meant for."""
+
+    nodes: int
+    bound: float
+    seconds: list[float]  # to each node that got it, in order
+
+    def to_share(self, share: float) -> float | None:
+        needed = max(math.ceil(share * self.nodes - 1e-9), 1)
+        return self.seconds[needed - 1] if needed <= len(self.seconds) else None
+
+    @property
+    def ratio(self) -> float | None:
+        last = self.to_share(1)
+        return None if last is None else last / self.bound
+
+
+@dataclass
+class Result:
+    patches: list[Spread]
+    newcomers: Spread | None  # from joining to holding a version
+    source_copies: float  # of each patch
+    retransmissions: int
+    received_bytes: int
+    useful_bytes: int
+    left: dict[str, str] = field(default_factory=dict)  # the nodes that did not converge, and why
+
+    @property
+    def worst(self) -> Spread:
+        return max(self.patches, key=lambda spread: (spread.nodes - len(spread.seconds), spread.ratio or 0))
+
+    @property
+    def wasted_bytes(self) -> int:
+        """Duplicates, damaged data and control messages."""
+        return self.received_bytes - self.useful_bytes

@@ -1,0 +1,209 @@
+"""Running a scenario: a swarm forms, patches are published, and nodes come and go."""
+
+import gc
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from random import Random
+
+from p2psync.protocol.messages import NO_ROUTE
+from p2psync.protocol.parts import chunk_size_for
+from p2psync.simulator.clock import Clock
+from p2psync.simulator.network import Network
+from p2psync.simulator.node import Node, Traffic
+from p2psync.simulator.results import Result, Spread, bound_seconds
+from p2psync.simulator.scenario import Group, Scenario
+from p2psync.simulator.versions import Versions
+
+_JOINING_SECONDS, _FORMING_SECONDS = 5.0, 20.0  # before the first publication
+_STALL_SECONDS = 90.0  # longer than any ban or back-off
+_STEP_SECONDS = 0.25
+
+
+@dataclass
+class _Life:
+    """Times are the clock's."""
+
+    node: Node
+    joins_at: float
+    is_newcomer: bool
+    leaves_at: float = math.inf
+    reached: list[tuple[int, float]] = field(default_factory=list)  # versions, and when
+
+    def time_of(self, version: int) -> float | None:
+        return next((at for held, at in self.reached if held >= version), None)
+
+
+def simulate(scenario: Scenario, on_progress: Callable[[float], None] = lambda share: None) -> Result:
+    # Millions of live objects and no garbage to speak of: collecting would take a third of the time.
+    was_collecting = gc.isenabled()
+    gc.disable()
+    try:
+        return Run(scenario).run(on_progress)
+    finally:
+        if was_collecting:
+            gc.enable()
+
+
+class Run:
+    def __init__(self, scenario: Scenario) -> None:
+        self._scenario, self.clock, self._random = scenario, Clock(), Random(scenario.seed)
+        self._network = Network(scenario, self.clock, self._random)
+        self._versions = versions = Versions(scenario.model)
+        self.source = Node(self._network, versions, scenario.source, versions.first, lambda _: None, is_source=True)
+        self.lives: dict[Node, _Life] = {}
+        self._published_at = [_FORMING_SECONDS + number * (scenario.step or 0) for number in range(scenario.patches)]
+        self._last_planned = self._published_at[-1]
+        self._delivered_before: dict[Node, tuple[int, int]] = {}
+        self._cut(self.source)
+        for group in scenario.groups:
+            self._populate(group)
+        # The invite names the source, or if that cannot be dialled, a few that can and are there from the start.
+        public = [node for node, life in self.lives.items() if not (node.group.nat or life.is_newcomer)]
+        public.sort(key=lambda node: (-self.lives[node].leaves_at, node.group.behaviour != "honest"))
+        self._entry = [node.address for node in ([self.source] if not scenario.source.nat else public[:1])]
+        for node in (self.source, *self.lives):
+            is_first = node is self.source or node.address in self._entry
+            self.clock.at(0.0 if is_first else self.lives[node].joins_at, node.start, self._entry)
+        self.clock.at(_FORMING_SECONDS, self._start_counting)
+        for moment in self._published_at:
+            self.clock.at(moment, lambda: self.source.publish(versions.add(scenario.patch)))
+
+    def run(self, on_progress: Callable[[float], None]) -> Result:
+        slowest = min(min(it.uplink, it.downlink) for it in (self._scenario.source, *self._scenario.groups))
+        patience = max(_STALL_SECONDS, min(16 * chunk_size_for(self._scenario.patch) / slowest, 20 * _STALL_SECONDS))
+        progress, progress_at, work = 0, 0.0, self._useful_work()
+        while self.clock.now < self._published_at[-1] or self._unfinished():
+            self.clock.run_until(self.clock.now + _STEP_SECONDS)
+            useful = sum(node.swarm.context.counters.useful_bytes for node in self._started())
+            if useful > progress:
+                progress, progress_at = useful, self.clock.now
+            if self.clock.now > max(progress_at, self._last_planned) + patience:
+                break
+            on_progress(min(useful / work, 1.0))
+        result = self._result()
+        self._audit(result)
+        return result
+
+    def _populate(self, group: Group) -> None:
+        for number in range(group.count):
+            joins_at = _JOINING_SECONDS * self._random.random() if group.joins is None else self._moment(group.joins)
+            life = self._add(group, joins_at, is_newcomer=group.joins is not None)
+            if group.lifetime is not None:  # their ages are spread evenly, as in a fleet that has run for long
+                replaced_at = max(joins_at, _FORMING_SECONDS) + group.lifetime * (number + 0.5) / group.count
+                while replaced_at < min(self._published_at[-1], life.leaves_at):
+                    self._plan_exit(life, replaced_at)
+                    life, replaced_at = self._add(group, replaced_at, is_newcomer=True), replaced_at + group.lifetime
+
+    def _add(self, group: Group, joins_at: float, is_newcomer: bool) -> _Life:
+        start = None if is_newcomer else self._versions.first
+        node = Node(self._network, self._versions, group, start, self._note_version)
+        life = self.lives[node] = _Life(node, joins_at, is_newcomer)
+        self._cut(node)
+        if group.vanishes is not None:
+            self._plan_exit(life, _FORMING_SECONDS + group.vanishes)
+        return life
+
+    def _plan_exit(self, life: _Life, moment: float) -> None:
+        life.leaves_at = moment
+        self.clock.at(moment, setattr, life.node.access, "is_gone", True)
+
+    def _cut(self, node: Node) -> None:
+        start, end = node.group.cut_from, node.group.cut_until
+        if start is not None:
+            node.access.cut = (self._moment(start), math.inf if end is None else self._moment(end))
+
+    def _moment(self, seconds: float) -> float:
+        """On the clock. The run does not give up before it."""
+        self._last_planned = max(self._last_planned, _FORMING_SECONDS + seconds)
+        return _FORMING_SECONDS + seconds
+
+    def _note_version(self, node: Node) -> None:
+        self.lives[node].reached.append((node.version, self.clock.now))
+
+    def _started(self) -> list[Node]:
+        return [node for node, life in self.lives.items() if life.joins_at <= self.clock.now]
+
+    def _stayers(self) -> list[_Life]:
+        return [it for it in self.lives.values() if it.leaves_at == math.inf and it.node.group.behaviour == "honest"]
+
+    def _unfinished(self) -> list[_Life]:
+        return [life for life in self._stayers() if life.node.version <= self._scenario.patches]
+
+    def _useful_work(self) -> int:
+        snapshot = self._versions.snapshot_bytes
+        patches = self._scenario.nodes * self._scenario.patch * self._scenario.patches
+        return patches + snapshot * sum(life.is_newcomer for life in self.lives.values())
+
+    def _start_counting(self) -> None:
+        for node in (self.source, *self.lives):
+            node.traffic, node.access.delivered_from, node.access.delivered_to = Traffic(), 0, 0
+
+    def _result(self) -> Result:
+        scenario, nodes = self._scenario, self._started()
+        counters = [node.swarm.context.counters for node in nodes]
+        control = sum(node.traffic.control_bytes_received for node in (self.source, *nodes))
+        return Result(
+            patches=[self._spread(number + 2, at) for number, at in enumerate(self._published_at)],
+            newcomers=self._newcomers(),
+            source_copies=self.source.traffic.chunk_bytes_sent / (scenario.patch * scenario.patches),
+            retransmissions=sum(it.retransmissions for it in counters),
+            received_bytes=control + sum(node.traffic.data_bytes_received for node in nodes),
+            useful_bytes=sum(it.useful_bytes for it in counters),
+            left={
+                f"{life.node.host} ({life.node.group.name})": self._why_left(life.node) for life in self._unfinished()
+            },
+        )
+
+    def _spread(self, version: int, published_at: float) -> Spread:
+        """For the honest nodes that held a version when it was published, less those that left without it."""
+        counted, helpers = [], []
+        for life in self.lives.values():
+            was_ready = not life.is_newcomer or bool(life.reached and life.reached[0][1] <= published_at)
+            has_stayed = life.leaves_at == math.inf or (life.node.group.lifetime and life.time_of(version))
+            if was_ready and has_stayed and life.node.group.behaviour == "honest":
+                counted.append(life)
+            elif life.leaves_at > published_at:
+                helpers.append(life.node.group)
+        times = sorted(at - published_at for life in counted if (at := life.time_of(version)) is not None)
+        groups = [life.node.group for life in counted]
+        return Spread(len(counted), bound_seconds(self._scenario.patch, self._scenario.source, groups, helpers), times)
+
+    def _newcomers(self) -> Spread | None:
+        lives = [it for it in self.lives.values() if it.is_newcomer and it.node.group.behaviour == "honest"]
+        lives = [life for life in lives if life.reached or life.leaves_at == math.inf]
+        if not lives:
+            return None
+        snapshot = self._versions.snapshot_bytes
+        uplinks = sum(group.uplink * group.count for group in (self._scenario.source, *self._scenario.groups))
+        crowd = max(sum(other.joins_at == life.joins_at for other in lives) for life in lives)
+        bound = max(snapshot / min(life.node.group.downlink for life in lives), crowd * snapshot / uplinks)
+        return Spread(len(lives), bound, sorted(life.reached[0][1] - life.joins_at for life in lives if life.reached))
+
+    def _why_left(self, node: Node) -> str:
+        neighbours = [it for it in node.swarm.context.neighbours.values() if not it.is_silent]
+        if node.access.cut_off_until(self.source.access, self.clock.now) is not None:
+            return "it is cut off from the source"
+        if not self._entry:
+            return "every node is behind NAT, so nobody can be dialled"
+        if not neighbours:
+            return "it could not reach any peer, or keep a connection to one"
+        if node.swarm.reporter.hops == NO_ROUTE:
+            return "none of its neighbours has a route to the source"
+        if node.swarm.context.counters.bad_hashes:
+            return "what its neighbours sent kept failing its hash"
+        return "its neighbours did not deliver what it asked for"
+
+    def _audit(self, result: Result) -> None:
+        """A link that carried more than its rate would make every figure too good."""
+        seconds = self.clock.now - _FORMING_SECONDS
+        for node in (self.source, *self.lives):
+            access, slack = node.access, 1 << 16  # for control messages that were on their way at the start
+            for carried, rate in [
+                (access.delivered_from, node.group.uplink),
+                (access.delivered_to, node.group.downlink),
+            ]:
+                if carried > rate * seconds + slack:
+                    raise AssertionError(f"a link of {node.host} carried {carried / seconds:,.0f} of {rate:,.0f} B/s")
+        if self._scenario.patch < self._versions.snapshot_bytes and (ratio := result.patches[0].ratio or 1) < 1:
+            raise AssertionError(f"a patch spread in {ratio:.2f} of the least time possible")

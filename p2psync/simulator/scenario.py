@@ -1,0 +1,55 @@
+"""What to simulate. Rates are in bytes a second, sizes in bytes and times in seconds from the first publication."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+Behaviour = Literal["honest", "slow", "lying", "corrupt"]
+
+
+@dataclass(frozen=True)
+class Group:
+    """Nodes that are alike."""
+
+    name: str = "nodes"
+    count: int = 1
+    uplink: float = 50e6 / 8
+    downlink: float = 1e9 / 8
+    rtt: float = 0.08
+    jitter: float = 0.0
+    loss: float = 0.0
+    buffer: float = 0.1
+    max_upload: float | None = None
+    max_download: float | None = None
+    region: str = ""
+    nat: bool = False
+    behaviour: Behaviour = "honest"
+    joins: float | None = None  # with an empty home
+    vanishes: float | None = None
+    lifetime: float | None = None  # after which each is replaced by a newcomer
+    cut_from: float | None = None
+    cut_until: float | None = None
+
+
+@dataclass(frozen=True)
+class Scenario:
+    name: str = "default"
+    description: str = ""
+    source: Group = Group("source")
+    groups: tuple[Group, ...] = (Group(count=30),)
+    distances: dict[frozenset[str], float] = field(default_factory=dict)
+    patch: int = 140_000_000
+    model: int = 14_000_000_000
+    patches: int = 1
+    step: float | None = None
+    drop: float = 0.0
+    corrupt: float = 0.0
+    reset_every: float | None = None
+    slow_start_after_idle: bool = True
+    seed: int = 0
+
+    @property
+    def nodes(self) -> int:
+        return sum(group.count for group in self.groups)
+
+    def rtt_between(self, one: Group, other: Group) -> float:
+        return self.distances.get(frozenset((one.region, other.region)), max(one.rtt, other.rtt))

@@ -1,0 +1,85 @@
+"""A store that holds no data, and answers the protocol as the real one does, at once."""
+
+from typing import assert_never
+
+from p2psync.protocol import actions
+from p2psync.protocol.events import Appraised, Event, Holding, Outcome, SegmentChecked, Settled
+from p2psync.protocol.history import follows
+from p2psync.protocol.messages import SegmentData
+from p2psync.protocol.records import NOTHING, Position, Seal
+from p2psync.simulator.versions import DIGEST, Versions
+from p2psync.store.retention import patches_to_keep
+
+DAMAGED = b"damaged"  # in place of a segment's empty payload, or of a chunk's digest
+
+
+class ModelStore:
+    def __init__(self, versions: Versions, start: Seal | None) -> None:
+        self._versions = versions
+        self.held = self._tip = start
+        self._missing: set[int] = set()
+        self._oldest_usable = NOTHING
+        self._log: tuple[Seal, ...] = ()
+        self.arriving: set[bytes] = set()
+
+    def holding(self) -> Holding:
+        if self._tip is None:
+            return Holding()
+        return Holding(
+            held=NOTHING if self.held is None else self.held.position,
+            tip=self._tip,
+            table=DIGEST,
+            segments=self._versions.segments,
+            missing=frozenset(self._missing),
+            oldest_usable=self._oldest_usable if self._missing else self._tip.position,
+            log=self._log,
+        )
+
+    def has_patch(self, attempt: bytes) -> bool:
+        return attempt in self.arriving or any(seal.attempt == attempt for seal in reversed(self._log))
+
+    def position_of_segment(self, index: int) -> Position:
+        seal = self.held if index in self._missing else self._tip
+        return NOTHING if seal is None else seal.position
+
+    def commit(self, seal: Seal) -> None:
+        self._tip = seal
+        self._log = patches_to_keep(
+            (*self._log, seal), self._oldest_usable if self._missing else seal.position, seal.header.model_bytes
+        )
+        if not self._missing:
+            self.held = seal
+
+    def do(self, job: actions.Job) -> list[Event]:
+        match job:
+            case actions.Decode():
+                return []
+            case actions.Commit(seal):
+                if follows(seal.header, self._tip):
+                    self.commit(seal)
+                return [self.holding(), Settled(seal.attempt, Outcome.DONE)]
+            case actions.Appraise(peer, seal):
+                return [Appraised(peer, seal, self._versions.snapshot_bytes)]
+            case actions.Assemble(seal):
+                if self._tip is None or self._tip.position < seal.position:
+                    self._tip, self._oldest_usable, self._log = seal, seal.position, ()
+                    self._missing = set(range(self._versions.segments))
+                return [self.holding(), Settled(seal.attempt, Outcome.DONE)]
+            case actions.CheckSegment(peer, segment):
+                return self._check(peer, segment)
+            case _:
+                assert_never(job)
+
+    def _check(self, peer: str, segment: SegmentData) -> list[Event]:
+        outcome, was_whole = Outcome.DONE, not self._missing
+        if was_whole or segment.position < self._oldest_usable:
+            outcome = Outcome.RETRY
+        elif segment.payload == DAMAGED:
+            outcome = Outcome.BAD
+        else:
+            self._missing.discard(segment.index)
+        checked = SegmentChecked(peer, segment.table, segment.index, outcome)
+        if self._missing or was_whole:
+            return [checked]
+        self.held = self._tip
+        return [self.holding(), checked]
