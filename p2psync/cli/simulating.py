@@ -94,7 +94,11 @@ def _times(spread: Spread) -> list[str]:
 
 
 def _show(scenario: Scenario, result: Result, schemes: list[Scheme]) -> None:
-    named = [(f"patch {number}", spread) for number, spread in enumerate(result.patches, 1) if spread.nodes]
+    named = [
+        (f"patch {number}", spread)
+        for number, spread in enumerate(result.patches, 1 + scenario.warm_up)
+        if spread.nodes
+    ]
     named += [("newcomers", result.newcomers)] if result.newcomers else []
     rows = [[name, f"{len(it.seconds)} of {it.nodes}", *_times(it)] for name, it in named]
     say("")

@@ -14,6 +14,7 @@ from p2psync.errors import FormatError, MismatchError
 
 _MAX_BYTES_PER_CHANGE = 3 * rice.MAX_BITS_PER_NUMBER // 8 + 2
 _MAX_HEADER_BYTES = 1024
+_SIGN_SAMPLE = 512
 _DAMAGED = "a sparse frame is damaged"
 
 
@@ -35,6 +36,13 @@ def encode_difference(old: Array, new: Array, layout: Layout, is_fast: bool = Fa
     """The payload, and how many lanes differ. One call, because each return from a kernel must win back the GIL."""
     stream, count = _encode_difference(layout.read(old), layout.read(new), room_to_find(), *layout[1:], is_fast)
     return stream.tobytes(), count
+
+
+def is_hopeless(old: Array, new: Array, layout: Layout) -> bool:
+    """Whether a sample shows unrelated weights: training flips few signs. Coding those sparsely is slow, and larger."""
+    step = len(old) // layout.width // _SIGN_SAMPLE | 1
+    flips = (layout.lanes(old)[::step] ^ layout.lanes(new)[::step]) >> (8 * layout.width - 1)
+    return len(flips) >= _SIGN_SAMPLE // 2 and 3 * np.count_nonzero(flips) > len(flips)
 
 
 def decode(old: Array, payload: bytes | memoryview, layout: Layout) -> tuple[Change, Array]:

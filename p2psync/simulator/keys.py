@@ -79,6 +79,7 @@ RUN_KEYS: dict[str, Parser] = {
     "patch": _size,
     "model": _size,
     "patches": _whole(1, 10_000),
+    "warm_up": _whole(0, 10_000),
     "step": _within(parse_seconds, "10 ms", "24 h"),
     "drop": parse_share,
     "corrupt": parse_share,

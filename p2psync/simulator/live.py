@@ -115,11 +115,11 @@ def _result(
     def growth(read: Callable[[Status], int], first: int = 0, end: int | None = None) -> int:
         return sum(map(read, after[first:end])) - sum(map(read, before[first:end]))
 
-    timed = spreads[1:] or spreads
+    timed = spreads[1 + scenario.warm_up :] or spreads[-1:]
     return Result(
         patches=timed,
         newcomers=None,
-        source_copies=growth(lambda status: status.bytes_sent, 0, 1) / (scenario.patch * len(timed)),
+        source_copies=growth(lambda status: status.bytes_sent, 0, 1) / (scenario.patch * max(len(spreads) - 1, 1)),
         retransmissions=growth(lambda status: status.counters["retransmissions"]),
         received_bytes=growth(lambda status: status.bytes_received),
         useful_bytes=growth(lambda status: status.counters["useful_bytes"]),

@@ -66,6 +66,8 @@ def _build(name: str, document: dict[str, Any], overrides: Mapping[str, Any]) ->
         raise ScenarioError(f"'patch' must be at most 'model', which is {scenario.model / 1e6:,g} MB")
     if scenario.patches > 1 and scenario.step is None:
         raise ScenarioError("'patches' above 1 needs 'step', the time between them, like \"60 s\"")
+    if scenario.warm_up >= scenario.patches:
+        raise ScenarioError(f"'warm_up' must be less than 'patches', which is {scenario.patches}")
     return scenario
 
 

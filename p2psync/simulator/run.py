@@ -144,7 +144,7 @@ class Run:
         counters = [node.swarm.context.counters for node in nodes]
         control = sum(node.traffic.control_bytes_received for node in (self.source, *nodes))
         return Result(
-            patches=[self._spread(number + 2, at) for number, at in enumerate(self._published_at)],
+            patches=[self._spread(number + 2, at) for number, at in enumerate(self._published_at)][scenario.warm_up :],
             newcomers=self._newcomers(),
             source_copies=self.source.traffic.chunk_bytes_sent / (scenario.patch * scenario.patches),
             retransmissions=sum(it.retransmissions for it in counters),

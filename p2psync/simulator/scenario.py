@@ -40,6 +40,7 @@ class Scenario:
     patch: int = 140_000_000
     model: int = 14_000_000_000
     patches: int = 1
+    warm_up: int = 0  # of the patches, how many are not timed
     step: float | None = None
     drop: float = 0.0
     corrupt: float = 0.0

@@ -4,6 +4,7 @@ from bisect import bisect_left
 from collections.abc import Callable
 from itertools import accumulate
 
+import numpy as np
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
 from p2psync.codec import sparse
@@ -87,6 +88,8 @@ class PatchEncoder:
                 sparse.encode(old, given.positions, given.values, segment.layout, is_fast),
                 len(given.values),
             )
+        elif old is not None and sparse.is_hopeless(old, new, segment.layout):
+            lanes = int(np.count_nonzero(segment.layout.lanes(old) != segment.layout.lanes(new)))
         elif old is not None:
             payload, lanes = sparse.encode_difference(old, new, segment.layout, is_fast)
         frame = make_frame(index, segment, new, payload)

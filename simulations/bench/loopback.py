@@ -1,6 +1,9 @@
 """Verified chunks between two nodes on loopback, beside one stock py-libp2p stream. Needs no root."""
 
 import argparse
+import itertools
+import os
+import signal
 import time
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,18 +16,16 @@ from simulations.bench.stock_stream import stock_stream_mb_per_s
 from simulations.bench.testbed import wait_for
 
 _LOOPBACK = "127.0.0.1:0"
+_HOUSEKEEPING_SECONDS = 2.0  # for both nodes to finish writing the version before
 
 
 @dataclass(frozen=True)
 class LoopbackRound:
-    patch_bytes: int
-    chunks_mb_per_s: float  # from the first verified chunk to the last, while the source still encodes
-    seconds: float  # from the call of `publish` until the receiver holds the version, verified
-    stock_mb_per_s: float
+    """Each rate is from the first verified chunk to the last, while the receiver decodes and stores them."""
 
-    @property
-    def ratio(self) -> float:
-        return self.chunks_mb_per_s / self.stock_mb_per_s
+    encoded_mb_per_s: float  # of a patch that the source had finished
+    encoding_mb_per_s: float  # of one that it was still encoding, on the same cores
+    stock_mb_per_s: float
 
 
 def loopback(patch_bytes: int = 300_000_000, rounds: int = 3) -> list[LoopbackRound]:
@@ -35,34 +36,42 @@ def loopback(patch_bytes: int = 300_000_000, rounds: int = 3) -> list[LoopbackRo
         Publisher(Path(folder, "source"), _LOOPBACK, linger=0) as publisher,
         Subscriber(publisher.invite, Path(folder, "receiver"), _LOOPBACK) as subscriber,
     ):
-        checkpoint, results = Path(folder, "model.safetensors"), []
-        subscriber.wait(publisher.publish(write_noise(checkpoint, patch_bytes, 0)), timeout=600)
-        for seed in range(1, 1 + rounds):
-            write_noise(checkpoint, patch_bytes, seed)
-            results.append(_time_round(publisher, subscriber, checkpoint))
-        return results
+        checkpoints = (write_noise(Path(folder, "model.safetensors"), patch_bytes, seed) for seed in itertools.count())
+        subscriber.wait(publisher.publish(next(checkpoints)), timeout=600)
+        return [
+            LoopbackRound(
+                _chunk_rate(publisher, subscriber, next(checkpoints), encode_first=True),
+                _chunk_rate(publisher, subscriber, next(checkpoints), encode_first=False),
+                stock_stream_mb_per_s(patch_bytes),
+            )
+            for _ in range(rounds)
+        ]
 
 
-def _time_round(publisher: Publisher, subscriber: Subscriber, checkpoint: Path) -> LoopbackRound:
-    size = checkpoint.stat().st_size
-    stock = stock_stream_mb_per_s(size)
-    before, start = subscriber.status()["counters"]["chunks_received"], time.monotonic()
-    version = publisher.publish(checkpoint)
-    first_seen: dict[int, float] = {}  # by the number of this version's chunks
+def _chunk_rate(publisher: Publisher, subscriber: Subscriber, checkpoint: Path, encode_first: bool) -> float:
+    time.sleep(_HOUSEKEEPING_SECONDS)
+    before = subscriber.status()
+    if encode_first:
+        os.kill(before["pid"], signal.SIGSTOP)
+    try:
+        version = publisher.publish(checkpoint)
+        if encode_first:
+            publisher.wait(version, nodes=0)
+    finally:
+        os.kill(before["pid"], signal.SIGCONT)
+    first_seen: dict[int, float] = {}  # by the number of this version's bytes
 
     def has_arrived() -> bool:
         status = subscriber.status()
-        if chunks := status["counters"]["chunks_received"] - before:
-            first_seen.setdefault(chunks, time.monotonic())
+        if arrived := status["counters"]["useful_bytes"] - before["counters"]["useful_bytes"]:
+            first_seen.setdefault(arrived, time.monotonic())
         return bool(status["version"] >= version)
 
     wait_for(has_arrived, f"version {version}")
-    seconds = time.monotonic() - start
     if len(first_seen) < 2:
         raise SystemExit("the chunks came too quickly to be timed: use a larger patch")
-    patch_bytes, first, last = subscriber.status()["patch"]["patch_bytes"], min(first_seen), max(first_seen)
-    timed_bytes = patch_bytes * (last - first) / last
-    return LoopbackRound(patch_bytes, timed_bytes / 1e6 / (first_seen[last] - first_seen[first]), seconds, stock)
+    first, last = min(first_seen), max(first_seen)
+    return (last - first) / 1e6 / (first_seen[last] - first_seen[first])
 
 
 def main() -> None:
