@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import p2psync
-from tests.support.processes import PATIENCE, eventually, free_port, is_gone, without_addresses
+from tests.support.processes import PATIENCE, eventually, free_port, is_gone, read_until, without_addresses
 from tests.support.weights import Run, assert_same, clone
 
 
@@ -138,3 +138,34 @@ def test_without_linux_only_calls(nodes, monkeypatch, tmp_path):
         assert "/p2psync-" in mapped
         assert "memfd:p2psync" not in mapped
         assert "libtorch" not in mapped
+
+
+def test_a_relay_joins_nodes_that_only_dial_out_and_serves_newcomers_from_disk(nodes):
+    address, run = f"127.0.0.1:{free_port()}", Run()
+    nodes.run("init", "--home", "trainer", "--address", address)
+    publisher = nodes.publisher(listen=[])
+    relay = nodes.start("relay", "trainer/invite", "--home", "relay", "--listen", address)
+    invite, early = publisher.invite, nodes.subscriber(publisher.invite, "early", listen=[])
+    for _ in range(3):
+        assert publisher.wait(publisher.publish(state := run.step()), timeout=PATIENCE) == 1
+    assert sorted(node["relay"] for node in publisher.status()["nodes"]) == [False, True]
+    read_until(relay, "Verified version 3")
+    publisher.close()
+    early.close()
+    late = nodes.subscriber(invite, "late", listen=[])
+    late.wait(3, PATIENCE)
+    assert_same(late.state_dict(), state)
+    with pytest.raises(p2psync.HomeError, match="a relay runs in"):
+        nodes.subscriber(invite, "relay")
+
+
+def test_bad_network_options_are_refused_before_a_node_starts(nodes):
+    for options, complaint in [
+        ({"announce": "0.0.0.0:4001"}, "cannot be dialled"),
+        ({"announce": "127.0.0.1:4001", "listen": []}, "no address to announce"),
+        ({"max_upload": "50"}, "max_upload must be a rate"),
+        ({"max_download": 50}, "max_download must be at least"),
+    ]:
+        with pytest.raises(p2psync.Error, match=complaint):
+            nodes.publisher(**options)
+    assert not (nodes.folder / "trainer").exists()

@@ -1,5 +1,6 @@
 """Asking for pieces, chunks and segments alike: the rarest first, each from a neighbour that will deliver it soon."""
 
+import statistics
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Generic, TypeVar
@@ -97,6 +98,24 @@ class Fetcher(ABC, Generic[P]):
                     if pieces := self.find(key):
                         pieces.requested &= ~(1 << index)
                         self._ask_elsewhere(neighbour, pieces, index)
+
+    def ask_again_for_stragglers(self) -> None:
+        """Once all has been asked for, one stalled connection holds up the whole version. A duplicate costs less."""
+        if not self.wanted or (pieces := self.wanted[0]).known & ~(pieces.have | pieces.requested):
+            return
+        now, awake = self._context.now, [it for it in self._context.neighbours.values() if not it.is_silent]
+        idle = [it for it in awake if self.requests_to(it).delay and not self.requests_to(it).pending]
+        if not idle:
+            return
+        usual = statistics.median(self.requests_to(neighbour).delay for neighbour in idle)
+        for neighbour in awake:
+            requests, cutoff = self.requests_to(neighbour), now - max(2 * usual, 5 * neighbour.path.rtt, 0.25)
+            for key, index in [piece for piece, asked_at in requests.pending.items() if asked_at < cutoff]:
+                offers = (self.offered_by(other, pieces) & ~pieces.avoided[other.peer] for other in idle)
+                if key == pieces.key and any(offer >> index & 1 for offer in offers):
+                    requests.give_up((key, index))
+                    pieces.requested &= ~(1 << index)
+                    self._ask_elsewhere(neighbour, pieces, index)
 
     def _ask_elsewhere(self, neighbour: Neighbour, pieces: P, index: int) -> None:
         if not pieces.have >> index & 1:

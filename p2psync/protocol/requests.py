@@ -57,10 +57,13 @@ class Requests:
             self.delay, self.window = max(self.delay, self._least_timeout / 2), 1.0
             self._backoff = min(self._backoff * (1 + is_quiet), 8)
         for piece in late:
-            self._overdue[piece] = self.pending.pop(piece)
-        while len(self._overdue) > _MAX_OVERDUE:
-            del self._overdue[next(iter(self._overdue))]
+            self.give_up(piece)
         return late
+
+    def give_up(self, piece: Piece) -> None:
+        self._overdue[piece] = self.pending.pop(piece)
+        if len(self._overdue) > _MAX_OVERDUE:
+            del self._overdue[next(iter(self._overdue))]
 
     def _learn(self, delay: float) -> None:
         if not self.delay:

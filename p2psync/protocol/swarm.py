@@ -179,8 +179,9 @@ class Swarm:
         if context.now >= self._review_at:
             self._review_at = context.now + _IDLE_SECONDS
             self._review()
-        self.exchange.request_from_all()
-        self.segments.request_from_all()
+        for fetcher in (self.exchange, self.segments):
+            fetcher.ask_again_for_stragglers()
+            fetcher.request_from_all()
         self._uploader.tick()
         is_busy = self.exchange.wanted or self.segments.wanted or self._uploader.is_active
         self._tick_at = context.now + _BUSY_SECONDS if is_busy else self._review_at

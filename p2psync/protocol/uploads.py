@@ -13,7 +13,8 @@ from p2psync.protocol.seeding import Seeder
 
 MAX_QUEUED = 256  # requests from one neighbour
 
-_REQUESTS_TURN, _SEGMENTS_TURN = 8, 16  # one piece in this many goes to a kind that would otherwise never be first
+_REQUESTS_TURN = 8  # one piece in this many goes to a request, even while first copies wait
+_SEGMENTS_SHARE = 1 / 10  # of the uplink, while a patch is on its way
 _KEYS_COUNTED = 8
 _MIN_RECEIPT_SECONDS = 0.5
 _LACKING_FLOOR = 100  # a neighbour that is nearly done still has a say: others may be waiting for it to forward
@@ -26,6 +27,7 @@ class Uploader:
         self._copies: dict[bytes, Counter[int]] = {}  # how often each piece of the latest keys has been sent
         self._sizes: dict[bytes, int] = {}
         self._turn = 0
+        self._patch_until = self._segment_due_at = 0.0
 
     @property
     def is_active(self) -> bool:
@@ -55,7 +57,9 @@ class Uploader:
             if not event.size:
                 self._end(neighbour, piece)
             elif event.key in self._sizes:
-                self._sizes[event.key] = context.uplink.piece_bytes = max(event.size, self._sizes[event.key] * 7 // 8)
+                size = self._sizes[event.key] = max(event.size, self._sizes[event.key] * 7 // 8)
+                if not is_table(event.key) or context.now > self._patch_until:
+                    context.uplink.piece_bytes = size
         self.pump()
 
     def handle_got(self, neighbour: Neighbour, message: Got) -> None:
@@ -95,11 +99,16 @@ class Uploader:
         return any(it.chunks or it.segments for it in idle) or (bool(idle) and self._seeder.position != NOTHING)
 
     def _choose(self) -> tuple[Neighbour, Piece] | None:
-        if self._turn % _SEGMENTS_TURN == 1 and (segment := self._best_request(of_segments=True)):
+        now, uplink = self._context.now, self._context.uplink
+        if now >= self._segment_due_at and (segment := self._best_request(of_segments=True)):
             return segment
         if self._turn % _REQUESTS_TURN == 0 and (chunk := self._best_request(of_segments=False)):
             return chunk
-        return self._seeder.next_push() or self._best_request(of_segments=False) or self._best_request(of_segments=True)
+        if chunk := self._seeder.next_push() or self._best_request(of_segments=False):
+            # A segment that filled a short gap between chunks would hold up the next several.
+            self._patch_until = now + 2 * uplink.rtt + 4 * uplink.piece_seconds
+            return chunk
+        return self._best_request(of_segments=True) if now > self._patch_until else None
 
     def _best_request(self, of_segments: bool) -> tuple[Neighbour, Piece] | None:
         """A piece that few others have and this node has seldom sent, for a neighbour that lacks much and is fast."""
@@ -135,6 +144,9 @@ class Uploader:
         self._copies[key][index] += 1
         self._turn, size = self._turn + 1, self._sizes[key]
         outbox.flights[piece], outbox.unsent = Flight(size, context.now), outbox.unsent + 1
+        if is_table(key):
+            rate = context.uplink.bytes_per_second
+            self._segment_due_at = context.now + (min(size / rate / _SEGMENTS_SHARE, 2.0) if rate else 1.0)
         context.uplink.add(size, context.now)
         context.upload_limit.spend(size, context.now)
         context.actions.append(ServePiece(neighbour.peer, key, index))

@@ -5,6 +5,7 @@ import time
 import pytest
 
 import p2psync
+from p2psync.codec.limits import SEGMENT_BYTES
 from simulations.netlab.link import Nat
 from tests.network.swarm import EVERYWHERE, PORT
 
@@ -54,13 +55,14 @@ def test_a_trainer_shares_its_limit_among_its_neighbours(lab, swarm):
 
 
 def test_a_newcomer_shares_its_limit_among_its_neighbours(lab, swarm):
+    swarm.model_bytes = 8_000_000  # a segment comes whole, on top of the burst
     swarm.trainer(lab.add_host())
     swarm.follow(swarm.worker(lab.add_host()), versions=1)
     newcomer = swarm.worker(lab.add_host(), "--max-download", RATE)
     newcomer.status()  # starting takes seconds, which must not count
     start, missing = time.monotonic(), swarm.model_bytes - newcomer.status()["bytes_received"]
     swarm.converge(newcomer)
-    assert time.monotonic() - start > least_seconds(missing)
+    assert time.monotonic() - start > least_seconds(missing - SEGMENT_BYTES)
     swarm.follow(newcomer, versions=1)
 
 
