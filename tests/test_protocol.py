@@ -340,3 +340,15 @@ def test_a_trainer_that_dies_halfway_leaves_litter_and_no_fork(tmp_path):
     lab.add("trainer", ["a"]).publish(run.step())
     lab.converge()
     assert a.swarm.exchange.transfers == {}
+
+
+def test_a_tiny_last_part_does_not_make_a_patch_pass_for_small(tmp_path):
+    lab = Lab(tmp_path, rate=2e6)
+    trainer, workers = lab.add("trainer"), [lab.add(name, ["trainer"]) for name in "abcd"]
+    lab.run(3)
+    seal = trainer.publish({"big": torch.randn(1 << 20), "small": torch.ones(16)})
+    lab.converge()
+    pushed = [it for node in workers for it in node.received if isinstance(it, messages.Pushing)]
+    chunks = trainer.replica.log.find(seal.attempt).parts[-1].chunks
+    assert len(chunks) == 1
+    assert sum(len(message.indexes) for message in pushed) < 1.2 * chunks.stop

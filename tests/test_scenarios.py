@@ -42,7 +42,9 @@ def test_a_percentage_is_a_share(tmp_path):
     assert load(tmp_path, 'loss = "5%"').groups[0].loss == 0.05
 
 
-def test_flags_reach_every_link_and_keep_proportions():
+def test_flags_reach_every_link_and_keep_proportions(tmp_path):
+    some_grouped = "nodes = 12\n[[group]]\ncount = 4\n[[group]]\nshare = 0.5"
+    assert [group.count for group in load(tmp_path, some_grouped, nodes=6).groups] == [2, 3, 1]
     scenario = load_scenario("home-links", {"nodes": 10, "uplink": 1e6})
     assert [(group.count, group.uplink) for group in scenario.groups] == [(2, 1e6), (3, 1e6), (3, 1e6), (2, 1e6)]
     assert [group.count for group in load_scenario("newcomers", {"nodes": 12}).groups] == [2, 10]
@@ -58,6 +60,9 @@ def test_flags_reach_every_link_and_keep_proportions():
         ("loss = 5", r"'loss' must be a share from 0 to 1"),
         ("nodes = 0", r"'nodes' must be a whole number from 1"),
         ('patch = "2 GB"\nmodel = "1 GB"', r"'patch' must be at most 'model'"),
+        ("", "is empty"),
+        ('nodes = "2"', "without quotes"),
+        ('nodes = 4\n[[group]]\nshare = "10%"', "would get none of the 4 nodes"),
         ("patches = 2", r"'patches' above 1 needs 'step'"),
         ('[[group]]\ncount = 1\nbehaviour = "evil"', r"'behaviour' in \[\[group\]\] 1 must be one of \"honest\""),
         ('[[group]]\ncount = 1\npatch = "1 MB"', r"no key 'patch' in \[\[group\]\] 1\. It belongs above"),

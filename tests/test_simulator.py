@@ -4,8 +4,10 @@ from dataclasses import replace
 from random import Random
 
 import pytest
+from msgspec import structs
 
 from p2psync.protocol import contacts, mesh
+from p2psync.protocol.messages import Status
 from p2psync.simulator import links
 from p2psync.simulator.clock import Clock
 from p2psync.simulator.compare import compare
@@ -168,9 +170,42 @@ def test_a_snapshot_comes_from_several_peers_and_yields_to_patches():
 
 @pytest.mark.parametrize(
     ("group", "reason"),
-    [(Group(count=2, loss=1), "could not reach any peer"), (Group(count=2, nat=True), "every node is behind NAT")],
+    [(Group(count=2, loss=1), "could not reach any peer"), (Group(count=2, nat=True), "is behind NAT")],
 )
 def test_a_hopeless_run_ends_with_a_reason(group, reason):
     result = simulate(swarm(group))
     assert [reason in why for why in result.left.values()] == [True, True]
     assert result.worst.to_share(0.5) is None
+
+
+def test_a_relay_with_too_many_neighbours_keeps_its_routes_to_the_trainer():
+    """Only the trainer's side can dial, and it has neighbours enough without the relay."""
+    run = Run(swarm(Group(count=1), Group(count=18, nat=True), source=Group(nat=True), patch_mb=0.01))
+    run.clock.run_until(15)
+    relay = next(iter(run.lives)).swarm
+    for _ in range(100):
+        relay.context.neighbours[run.source.id].status = structs.replace(Status(hops=0), neighbours=12)
+        run.clock.run_until(run.clock.now + 0.05)
+        assert run.source.id in relay.context.neighbours
+
+
+def test_a_trainer_that_goes_silent_causes_no_storm():
+    run = Run(swarm(Group(count=6, rtt=0.02), patch_mb=0.01))
+    run.clock.run_until(25)
+    run.source.access.is_gone, node = True, next(iter(run.lives))
+    run.clock.run_until(35)
+    before = node.traffic.control_bytes_received
+    run.clock.run_until(45)
+    assert node.traffic.control_bytes_received - before < 20_000
+
+
+def test_schemes_are_compared_with_limits_and_without_a_backlog():
+    scenario = swarm(Group(count=4, max_upload=8 * MBIT), patch_mb=2, step=0.2)
+    one, many = (compare(it, simulate(it)) for it in (scenario, replace(scenario, patches=6)))
+    assert one[0].spread.bound == 2
+    assert one[1].spread.ratio > 2
+    assert many[0].waiting_share(0.2) == pytest.approx(one[0].waiting_share(0.2), abs=0.03)
+    only_newcomers = swarm(Group(count=2, joins=1), source=Group(), patch_mb=0.01)
+    result = simulate(only_newcomers)
+    assert compare(only_newcomers, result) == []
+    assert result.worst is result.newcomers

@@ -147,7 +147,8 @@ def test_a_relay_joins_nodes_that_only_dial_out_and_serves_newcomers_from_disk(n
     relay = nodes.start("relay", "trainer/invite", "--home", "relay", "--listen", address)
     invite, early = publisher.invite, nodes.subscriber(publisher.invite, "early", listen=[])
     for _ in range(3):
-        assert publisher.wait(publisher.publish(state := run.step()), timeout=PATIENCE) == 1
+        version = publisher.publish(state := run.step())
+        assert publisher.wait(version, timeout=PATIENCE) == 1
     assert sorted(node["relay"] for node in publisher.status()["nodes"]) == [False, True]
     read_until(relay, "Verified version 3")
     publisher.close()

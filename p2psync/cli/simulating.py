@@ -57,7 +57,7 @@ def run_simulate(
     if picture is not None:
         from p2psync.simulator.plot import plot
 
-        plot(picture, _heading(scenario), schemes)
+        plot(picture, _heading(scenario), schemes or [Scheme("newcomers", scenario.model, result.worst)])
     if result.left:
         _explain(result)
         raise NotConvergedError(f"{len(result.left)} of the nodes did not get the last version")
@@ -77,7 +77,9 @@ def _heading(scenario: Scenario) -> str:
     nodes = "1 node" if scenario.nodes == 1 else f"{scenario.nodes:,} nodes"
     links = {group.uplink for group in (scenario.source, *scenario.groups)}
     uplinks = " to ".join(dict.fromkeys(f"{8 * rate / 1e6:,g}" for rate in (min(links), max(links))))
-    return f"{scenario.name}: {patches} of {size(scenario.patch)} to {nodes}, with uplinks of {uplinks} Mbit/s"
+    losses = {group.loss for group in (scenario.source, *scenario.groups)}
+    loss = f", and {'up to ' * (len(losses) > 1)}{100 * max(losses):g}% loss" if max(losses) else ""
+    return f"{scenario.name}: {patches} of {size(scenario.patch)} to {nodes}, with uplinks of {uplinks} Mbit/s{loss}"
 
 
 def _seconds(value: float | None) -> str:
@@ -108,7 +110,9 @@ def _show(scenario: Scenario, result: Result, schemes: list[Scheme]) -> None:
     say(f"Retransmissions: {result.retransmissions:,}")
     share = result.wasted_bytes / max(result.received_bytes, 1)
     say(f"Wasted on duplicates and control: {size(result.wasted_bytes)}, {share:.1%} of the bytes received")
-    if len(schemes) == 1 and scenario.step is None:
+    if not schemes:
+        say("No patch was timed, since no node held a version when one came.")
+    if len(schemes) < (2 if scenario.step is None else 1):
         return
     headings, step = ["scheme", "each node gets", "all nodes"], scenario.step
     rows = [[scheme.name, size(scheme.size), _seconds(scheme.spread.to_share(1))] for scheme in schemes]
@@ -123,7 +127,7 @@ def _show(scenario: Scenario, result: Result, schemes: list[Scheme]) -> None:
     if step is None:
         say("Give --step-s to see what each does to a training run.")
     else:
-        say(f"With a step of {_seconds(step)}. Staleness: if the trainer never waits. Above 1, versions are skipped.")
+        say(f"With a step of {_seconds(step)}. Staleness: if the trainer never waits. Above 1, nodes fall behind.")
         say("Time waiting: the share of the run, if the trainer waits for every node after each step.")
 
 

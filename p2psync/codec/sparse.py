@@ -42,7 +42,7 @@ def is_hopeless(old: Array, new: Array, layout: Layout) -> bool:
     """Whether a sample shows unrelated weights: training flips few signs. Coding those sparsely is slow, and larger."""
     step = len(old) // layout.width // _SIGN_SAMPLE | 1
     flips = (layout.lanes(old)[::step] ^ layout.lanes(new)[::step]) >> (8 * layout.width - 1)
-    return len(flips) >= _SIGN_SAMPLE // 2 and 3 * np.count_nonzero(flips) > len(flips)
+    return len(flips) >= _SIGN_SAMPLE // 2 and 3 * int(np.count_nonzero(flips)) > len(flips)
 
 
 def decode(old: Array, payload: bytes | memoryview, layout: Layout) -> tuple[Change, Array]:

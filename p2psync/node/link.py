@@ -40,6 +40,7 @@ async def read_frame(stream: Stream, limit: int) -> bytes:
 class Link:
     def __init__(self, peer: str, boot: bytes, control: Stream, bulk: Stream, traffic: Traffic, faults: Faults) -> None:
         self.peer, self.boot = peer, boot
+        self.heard_at = trio.current_time()  # on the control stream
         self.uploads: deque[Upload] = deque()  # the first is under way
         self._control, self._bulk, self._traffic, self._faults = control, bulk, traffic, faults
         self._has_uploads = trio.lowlevel.ParkingLot()
@@ -83,6 +84,8 @@ class Link:
     async def _read(self, stream: Stream, limit: int, deliver: Callable[[Message], None]) -> None:
         while True:
             data = await read_frame(stream, limit)
+            if stream is self._control:
+                self.heard_at = trio.current_time()
             self._traffic.received += _LENGTH_BYTES + len(data)
             if (message := decode_message(data)) is not None:
                 deliver(message)

@@ -35,6 +35,7 @@ BULK_PROTOCOL = "/p2psync/bulk/1"
 _CONNECT_SECONDS = 8.0
 _HANDSHAKE_SECONDS = 20.0
 _STRANGER_SECONDS = 30.0  # enough to ping and identify
+_STALE_SECONDS = 3.0
 _MAX_STRANGERS = 256  # each can make the node buffer about 1 MiB
 _MAX_LINKS_PER_PEER = MAX_CONNECTIONS_PER_PEER + 2  # both ends may dial at once
 
@@ -63,7 +64,14 @@ class Network:
         host.libp2p.set_stream_handler(TProtocol(BULK_PROTOCOL), self._accept_bulk)
 
     def send(self, peer: str, message: Message) -> None:
+        """On the oldest connection, unless the peer only speaks on another: it may have lost that one unseen."""
         if links := self._links.get(peer):
+            if (
+                len(links) > 1
+                and (latest := max(links, key=lambda it: it.heard_at)).heard_at > links[0].heard_at + _STALE_SECONDS
+            ):
+                links.remove(latest)
+                links.insert(0, latest)
             links[0].send(message)
 
     def upload(self, request: Upload) -> None:

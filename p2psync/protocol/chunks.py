@@ -7,7 +7,7 @@ from p2psync.protocol.context import Context, Neighbour
 from p2psync.protocol.events import ChunkArrived
 from p2psync.protocol.fetching import Fetcher
 from p2psync.protocol.messages import NO_ROUTE, GetParts, Have, Pushing, Records
-from p2psync.protocol.records import Header, Part
+from p2psync.protocol.records import ATTEMPT_BYTES, Header, Part
 from p2psync.protocol.requests import Requests
 from p2psync.protocol.transfer import Transfer, part_holding
 
@@ -17,7 +17,7 @@ PARTS_PER_MESSAGE = 256
 _ASK_SECONDS = 0.5
 _MAX_ASK_SECONDS = 5.0
 _MAX_EARLY_CHUNKS = 32
-_LAG_SECONDS = 1.0
+_LAG_SECONDS = 3.0
 _MAX_PROMISES = 256
 
 
@@ -116,7 +116,12 @@ class ChunkExchange(Fetcher[Transfer]):
         # Parts only travel away from the trainer, so a chunk that came another way may be here first.
         is_unknown = transfer is None or claimed & ~transfer.known
         is_past = transfer is None and any(seal.attempt == message.key for seal in context.holding.log[-4:])
-        if is_unknown and not is_past and context.now > neighbour.parts_asked_at + _ASK_SECONDS:
+        if (
+            is_unknown
+            and not is_past
+            and len(message.key) == ATTEMPT_BYTES
+            and context.now > neighbour.parts_asked_at + _ASK_SECONDS
+        ):
             neighbour.parts_asked_at = context.now
             context.send(neighbour.peer, GetParts(message.key, 0 if transfer is None else transfer.leading_parts))
 

@@ -69,9 +69,11 @@ class Contacts:
                 contact.retry_at = self._context.now + _SHELVED_SECONDS
 
     def handle_parting(self, peer: str) -> None:
+        """Every node has the invite's addresses, so those rest longest."""
         for contact in self.by_address.values():
             if contact.peer == peer:
                 rest = min(_FIRST_PARTING_SECONDS * 2 ** min(contact.partings, 8), _MAX_PARTING_SECONDS)
+                rest = _MAX_PARTING_SECONDS * self._context.random.uniform(0.5, 1) if contact.given else rest
                 contact.partings, contact.unwelcome_until = contact.partings + 1, self._context.now + rest
 
     def forgive(self, peers: Iterable[str]) -> None:

@@ -11,7 +11,7 @@ from p2psync.protocol.contacts import Contact, Contacts
 from p2psync.protocol.context import Context, Neighbour
 from p2psync.protocol.events import Connected, DialFault
 from p2psync.protocol.member import Member
-from p2psync.protocol.messages import Peers
+from p2psync.protocol.messages import NO_ROUTE, Peers
 from p2psync.protocol.peers import PeerExchange
 
 USUAL_NEIGHBOURS = 12
@@ -21,7 +21,10 @@ BAN_SECONDS = 60.0
 
 _SURPLUS = 1.34
 _FEWEST_TO_BE_SENT_AWAY = 5
+_ROUTES_KEPT = 3
 _HOPEFUL_SECONDS = 1.5  # a dial that takes longer no longer stands in for a neighbour
+_BUSY_TRIM_SECONDS = 60.0
+_ROOM_FOR_A_ROUTE = 32  # beyond the limit, or waiting workers could keep a restarted trainer out
 _MAX_DIALS = 64
 _DIALS_WHILE_LAGGING = 3
 _EXCHANGE_SECONDS = 1.0  # with one neighbour at a time
@@ -36,10 +39,10 @@ class Mesh:
         self._exchange = PeerExchange(context, self.contacts, own_id, member.listening, member.local)
         self._dialling: list[Contact] = []
         self._banned_until: dict[str, float] = {}
-        self._exchange_at = 0.0
+        self._exchange_at = self._trimmed_at = 0.0
         self._forgive_at = context.now + _FORGIVE_SECONDS
         self._turn = 0
-        self._ever_admitted = False
+        self._ever_admitted = self._has_route = False
 
     def admit(self, event: Connected) -> str | None:
         """Make the peer a neighbour, or count another connection to one, or say why not."""
@@ -57,7 +60,7 @@ class Mesh:
         neighbour = Neighbour(event.peer, event.host, context.now, event.dialled, event.dialled is not None)
         if event.dialled is not None:
             neighbour.addresses.append(event.dialled.without_peer())
-        is_full = len(context.neighbours) >= MAX_NEIGHBOURS
+        is_full = len(context.neighbours) >= MAX_NEIGHBOURS + (0 if self._has_route else _ROOM_FOR_A_ROUTE)
         self._exchange.send(neighbour, is_parting=is_full)
         if is_full:
             return "this node has all the neighbours that it can serve"
@@ -75,9 +78,10 @@ class Mesh:
         if message.is_parting:
             self.contacts.handle_parting(neighbour.peer)
 
-    def tick(self, cut_off: bool, is_lagging: bool) -> list[Neighbour]:
-        """Returns the neighbours to part from. `cut_off`: none has a route to the trainer."""
-        context = self._context
+    def tick(self, hops: int, is_lagging: bool) -> list[Neighbour]:
+        """Returns the neighbours to part from. `hops` is this node's distance from the trainer."""
+        context, cut_off = self._context, hops == NO_ROUTE
+        self._has_route = not cut_off
         awake = [neighbour for neighbour in context.neighbours.values() if not neighbour.is_silent]
         target = self._target(awake)
         wanted = target - len(awake)
@@ -91,7 +95,10 @@ class Mesh:
             return []
         self._exchange_at, self._turn = context.now + _EXCHANGE_SECONDS, self._turn + 1
         self._exchange.send(awake[self._turn % len(awake)])
-        return [] if is_lagging else self._surplus(awake, int(_SURPLUS * target))
+        if context.uplink.pieces_in_flight and context.now < self._trimmed_at + _BUSY_TRIM_SECONDS:
+            return []  # a change in the middle of a patch trades a warm connection for a cold one
+        self._trimmed_at = context.now
+        return [] if is_lagging else self._surplus(awake, int(_SURPLUS * target), hops)
 
     def problem(self) -> tuple[str, bool] | None:
         """Why there is no neighbour, and whether waiting is pointless."""
@@ -120,14 +127,15 @@ class Mesh:
         advantage = self._context.uplink.bytes_per_second / rates[len(rates) // 2]
         return min(int(USUAL_NEIGHBOURS * max(advantage / 2, 1)), MOST_SOUGHT)  # estimates differ by chance too
 
-    def _surplus(self, awake: list[Neighbour], most: int) -> list[Neighbour]:
-        """Those with the most other neighbours, and nothing under way."""
+    def _surplus(self, awake: list[Neighbour], most: int, hops: int) -> list[Neighbour]:
+        """Those with the most other neighbours and nothing under way, but never the last few routes to the trainer."""
         if len(awake) <= most:
             return []
+        routes = [it.peer for it in awake if it.status.hops < hops][:_ROUTES_KEPT]
         spare = [
             it
             for it in awake
-            if it.status.neighbours >= _FEWEST_TO_BE_SENT_AWAY
+            if it.status.neighbours >= _FEWEST_TO_BE_SENT_AWAY and it.peer not in routes
             if not (it.chunks.pending or it.segments.pending or it.outbox.flights)
         ]
         own_rate = self._context.uplink.bytes_per_second or 1
@@ -139,7 +147,7 @@ class Mesh:
         return parting
 
     def _dial(self, wanted: int, cut_off: bool, fastest_first: bool) -> None:
-        """A given address is kept connected unless its node says that it has enough. That is what heals a split."""
+        """A given address is always dialled again, however many neighbours there are. That is what heals a split."""
         context, now = self._context, self._context.now
         self._dialling = [contact for contact in self._dialling if contact.dialled_at is not None]
         hopeful = [it for it in self._dialling if it.dialled_at is not None and now < it.dialled_at + _HOPEFUL_SECONDS]
@@ -153,7 +161,7 @@ class Mesh:
             is_welcome = contact.unwelcome_until <= now or not context.neighbours or (cut_off and contact.given)
             return is_free and is_welcome and self._banned_until.get(contact.peer or "", 0.0) <= now
 
-        needed = [it for it in self.contacts.given if is_ready(it) and (cut_off or it.failure or not it.partings)]
+        needed = list(filter(is_ready, self.contacts.given))
         others = list(filter(is_ready, self.contacts.by_address.values())) if wanted > len(needed) else []
         context.random.shuffle(others)
         others.sort(key=lambda contact: (contact.failures, -contact.uplink * fastest_first))

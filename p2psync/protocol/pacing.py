@@ -13,4 +13,4 @@ class Pacer:
 
     def spend(self, size: float, now: float) -> None:
         if self.rate is not None:
-            self._paid_at = max(self._paid_at, now) + size / self.rate
+            self._paid_at = max(self._paid_at, now) + size / self.rate  # a negative size gives back a guess

@@ -17,7 +17,9 @@ MIN_CHUNK_BYTES = 16 << 10
 MAX_CHUNK_BYTES = 1 << 20
 MAX_CHUNKS = 1 << 22
 
-Attempt = Annotated[bytes, msgspec.Meta(min_length=16, max_length=16)]
+ATTEMPT_BYTES = 16
+
+Attempt = Annotated[bytes, msgspec.Meta(min_length=ATTEMPT_BYTES, max_length=ATTEMPT_BYTES)]
 ChunkIndex = Annotated[int, msgspec.Meta(ge=0, le=MAX_CHUNKS)]
 
 

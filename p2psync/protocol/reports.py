@@ -78,5 +78,6 @@ class Reporter:
     def _upstream(self) -> Neighbour | None:
         if self._is_trainer:
             return None
-        routed = [neighbour for neighbour in self._context.neighbours.values() if neighbour.status.hops < NO_ROUTE - 1]
-        return min(routed, key=lambda neighbour: (neighbour.is_silent, neighbour.status.hops), default=None)
+        awake = (neighbour for neighbour in self._context.neighbours.values() if not neighbour.is_silent)
+        nearest = min(awake, key=lambda neighbour: neighbour.status.hops, default=None)
+        return nearest if nearest is not None and nearest.status.hops < NO_ROUTE - 1 else None

@@ -19,7 +19,7 @@ class _Seed(Pieces):
     def __init__(self, part: Part) -> None:
         super().__init__(part.attempt)
         self.position = part.position
-        self.unsent = 0
+        self.unsent = self.piece_bytes = 0
         self.pushed: defaultdict[str, int] = defaultdict(int)
 
     def unshared_by(self, peer: str) -> int:
@@ -46,7 +46,7 @@ class Seeder:
         seed = self._seeds[part.attempt]
         seed.known |= bits_of(part.chunks)
         seed.unsent |= bits_of(part.chunks)
-        seed.piece_bytes = self._context.uplink.piece_bytes = min(part.chunk_bytes, part.length)
+        seed.piece_bytes = self._context.uplink.piece_bytes = max(seed.piece_bytes, min(part.chunk_bytes, part.length))
 
     def drop(self, attempt: bytes) -> None:
         self._seeds.pop(attempt, None)

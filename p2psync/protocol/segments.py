@@ -42,7 +42,8 @@ class SegmentFetcher(Fetcher[Pieces]):
         context, status = self._context, neighbour.status
         if status.tip < context.holding.oldest_usable or self._resting_until.get(neighbour.peer, 0.0) > context.now:
             return 0
-        return pieces.known if status.held >= context.holding.oldest_usable else pieces.holders[neighbour.peer]
+        is_whole = status.held >= context.holding.oldest_usable
+        return (pieces.known if is_whole else pieces.holders[neighbour.peer]) & ~pieces.denied[neighbour.peer]
 
     def room(self) -> int:
         neighbours = self._context.neighbours.values()
@@ -135,6 +136,8 @@ class SegmentFetcher(Fetcher[Pieces]):
         if context.now >= self._ask_at and (not self._ask_at or not self._pieces.requested):
             self._ask_at = context.now + _ASK_SECONDS
             self._pieces.avoided.clear()
+            self._pieces.denied.clear()
+            self._resting_until = {peer: at for peer, at in self._resting_until.items() if at > context.now}
             for neighbour in context.neighbours.values():
                 self.handle_connected(neighbour)
 

@@ -14,7 +14,7 @@ from p2psync.protocol.context import STATUS_SECONDS, Context, Neighbour, PeerFau
 from p2psync.protocol.history import History
 from p2psync.protocol.member import Member
 from p2psync.protocol.mesh import Mesh
-from p2psync.protocol.messages import NO_ROUTE, Records, Status, is_table
+from p2psync.protocol.messages import Records, Status, is_table
 from p2psync.protocol.pacing import Pacer
 from p2psync.protocol.planner import Planner
 from p2psync.protocol.probing import Prober
@@ -195,7 +195,7 @@ class Swarm:
             elif silence > 1.5 * STATUS_SECONDS + 2 * neighbour.path.rtt and not neighbour.is_silent:
                 neighbour.is_silent = True
                 self._seeder.take_back(neighbour.peer)
-        for neighbour in self.mesh.tick(self._status.hops == NO_ROUTE, self.exchange.is_lagging()):
+        for neighbour in self.mesh.tick(self._status.hops, self.exchange.is_lagging()):
             self._remove(neighbour.peer, Disconnect(neighbour.peer, "both have enough neighbours", is_routine=True))
         self._planner.plan()
         self.exchange.tick()

@@ -8,7 +8,7 @@ from p2psync.protocol.context import Context, Neighbour
 from p2psync.protocol.events import Sent
 from p2psync.protocol.messages import Get, Got, Piece, Refusal, is_table
 from p2psync.protocol.outbox import Flight, Request
-from p2psync.protocol.records import NOTHING
+from p2psync.protocol.records import MAX_CHUNK_BYTES, NOTHING
 from p2psync.protocol.seeding import Seeder
 
 MAX_QUEUED = 256  # requests from one neighbour
@@ -17,7 +17,7 @@ _REQUESTS_TURN = 8  # one piece in this many goes to a request, even while first
 _SEGMENTS_SHARE = 1 / 10  # of the uplink, while a patch is on its way
 _KEYS_COUNTED = 8
 _MIN_RECEIPT_SECONDS = 0.5
-_LACKING_FLOOR = 100  # a neighbour that is nearly done still has a say: others may be waiting for it to forward
+_LACKING_FLOOR = 10  # pieces; against this, how much more a neighbour lacks than the one that lacks least
 _CONSIDERED = 8  # of each neighbour's requests, the oldest
 
 
@@ -54,10 +54,13 @@ class Uploader:
             if flight.is_counted:
                 context.uplink.bytes_in_flight += event.size - flight.size
             flight.size, flight.left_at = event.size, context.now
+            if not is_table(event.key):
+                self._keep_segments_out(event.size)
             if not event.size:
                 self._end(neighbour, piece)
             elif event.key in self._sizes:
-                size = self._sizes[event.key] = max(event.size, self._sizes[event.key] * 7 // 8)
+                earlier = self._sizes[event.key]
+                size = self._sizes[event.key] = max(event.size, 0 if earlier == MAX_CHUNK_BYTES else earlier * 7 // 8)
                 if not is_table(event.key) or context.now > self._patch_until:
                     context.uplink.piece_bytes = size
         self.pump()
@@ -94,33 +97,42 @@ class Uploader:
                 return
             self._start(*choice)
 
+    def _keep_segments_out(self, chunk_bytes: int) -> None:
+        """A segment that filled a short gap between chunks would hold up the next several."""
+        now, uplink = self._context.now, self._context.uplink
+        if uplink.bytes_per_second:
+            seconds = 4 * chunk_bytes / uplink.bytes_per_second  # in proportion, so that tiny patches cost little
+            self._patch_until = min(max(self._patch_until, now) + seconds, now + seconds + 2 * uplink.rtt)
+
     def _has_waiting(self) -> bool:
         idle = [it.outbox for it in self._context.neighbours.values() if it.outbox.unsent < it.lanes]
         return any(it.chunks or it.segments for it in idle) or (bool(idle) and self._seeder.position != NOTHING)
 
     def _choose(self) -> tuple[Neighbour, Piece] | None:
-        now, uplink = self._context.now, self._context.uplink
+        now = self._context.now
         if now >= self._segment_due_at and (segment := self._best_request(of_segments=True)):
             return segment
         if self._turn % _REQUESTS_TURN == 0 and (chunk := self._best_request(of_segments=False)):
             return chunk
         if chunk := self._seeder.next_push() or self._best_request(of_segments=False):
-            # A segment that filled a short gap between chunks would hold up the next several.
-            self._patch_until = now + 2 * uplink.rtt + 4 * uplink.piece_seconds
             return chunk
         return self._best_request(of_segments=True) if now > self._patch_until else None
 
     def _best_request(self, of_segments: bool) -> tuple[Neighbour, Piece] | None:
         """A piece that few others have and this node has seldom sent, for a neighbour that lacks much and is fast."""
         best, best_score, own_rate = None, -1.0, self._context.uplink.bytes_per_second
-        for neighbour in self._context.neighbours.values():
+        waiting = [
+            (neighbour, queue)
+            for neighbour in self._context.neighbours.values()
+            if (queue := neighbour.outbox.segments if of_segments else neighbour.outbox.chunks)
+            if neighbour.outbox.unsent < neighbour.lanes and not neighbour.is_silent
+        ]
+        least = min([neighbour.outbox.lacking for neighbour, _ in waiting], default=0)
+        for neighbour, queue in waiting:
             outbox = neighbour.outbox
-            queue = outbox.segments if of_segments else outbox.chunks
-            if not queue or outbox.unsent >= neighbour.lanes or neighbour.is_silent:
-                continue
             rate = neighbour.status.uplink
             speed = min(max(rate / own_rate, 0.1), 10) if rate and own_rate else 1
-            need = (outbox.lacking + _LACKING_FLOOR) * speed**0.5
+            need = (outbox.lacking - least + _LACKING_FLOOR) * speed**0.5
             for piece, request in islice(queue.items(), _CONSIDERED):
                 score = need / (request.holders**2 * (1 + self._copies_of(piece)) ** 0.5)
                 if score > best_score:
@@ -137,7 +149,10 @@ class Uploader:
         if piece in outbox.flights:
             return
         if key not in self._copies:
-            self._copies[key], self._sizes[key] = Counter(), context.uplink.piece_bytes
+            # Too low a guess would let a burst past a limit. The first piece to leave corrects it.
+            is_cautious = is_table(key) or context.upload_limit.rate is not None
+            self._copies[key] = Counter()
+            self._sizes[key] = MAX_CHUNK_BYTES if is_cautious else context.uplink.piece_bytes
             if len(self._copies) > _KEYS_COUNTED:
                 oldest = next(iter(self._copies))
                 del self._copies[oldest], self._sizes[oldest]

@@ -6,7 +6,7 @@ as many connections as loss calls for. They pay only for TCP's headers and for d
 
 import heapq
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from p2psync.protocol.parts import chunk_size_for
 from p2psync.simulator.congestion import MSS
@@ -36,7 +36,14 @@ class Scheme:
 
 
 def compare(scenario: Scenario, result: Result) -> list[Scheme]:
-    source, ours = scenario.source, result.worst
+    """Like the others, p2psync is taken with no backlog: by its worst patch that did not wait for an earlier one."""
+    source, patches = scenario.source, [spread for spread in result.patches if spread.nodes]
+    if not patches:
+        return []
+    backlog_from = next(
+        (at for at, it in enumerate(patches) if (it.to_share(1) or math.inf) > (scenario.step or 0)), None
+    )
+    ours = replace(result, patches=patches[: None if backlog_from is None else backlog_from + 1]).worst
     timed = [it for it in scenario.groups if it.behaviour == "honest" and it.vanishes is None]
     receivers = [group for group in [it for it in timed if it.joins is None] or timed for _ in range(group.count)]
     trees = {fan_out: _tree(scenario, receivers, fan_out) for fan_out in _FAN_OUTS}
@@ -57,12 +64,12 @@ def compare(scenario: Scenario, result: Result) -> list[Scheme]:
 
 def _one_server(scenario: Scenario, source: Group, receivers: list[Group], size: int) -> list[float]:
     """The uplink is shared evenly, and what a slow downlink cannot take goes to the others."""
-    waiting = sorted(receivers, key=lambda group: group.downlink)
+    waiting = sorted(receivers, key=lambda group: group.download)
     left, now, seconds = [size * _WIRE_BYTES_PER_BYTE] * len(waiting), 0.0, []
     while waiting:
-        rates, spare = [], source.uplink
+        rates, spare = [], source.upload
         for number, group in enumerate(waiting):
-            rates.append(min(group.downlink, spare / (len(waiting) - number)))
+            rates.append(min(group.download, spare / (len(waiting) - number)))
             spare -= rates[-1]
         passed = left[-1] / rates[-1]
         left, now = [bytes_left - rate * passed for bytes_left, rate in zip(left, rates, strict=True)], now + passed
@@ -75,13 +82,13 @@ def _one_server(scenario: Scenario, source: Group, receivers: list[Group], size:
 def _tree(scenario: Scenario, receivers: list[Group], fan_out: int) -> list[float]:
     """The fastest nodes that can be dialled are nearest the root, and each passes a chunk on as soon as it has it."""
     size, chunk = scenario.patch * _WIRE_BYTES_PER_BYTE, min(chunk_size_for(scenario.patch), scenario.patch)
-    order = sorted(receivers, key=lambda group: (group.nat, -group.uplink))
+    order = sorted(receivers, key=lambda group: (group.nat, -group.upload))
     parents, seconds, placed = [(0, scenario.source, math.inf, 0.0)], [], 0
     while placed < len(order):
         _, parent, parent_rate, parent_start = heapq.heappop(parents)
         children = order[placed : placed + fan_out]
         for child in children:
-            rate = min(parent_rate, parent.uplink / len(children), child.downlink)
+            rate = min(parent_rate, parent.upload / len(children), child.download)
             start = parent_start + scenario.rtt_between(parent, child) / 2
             seconds.append(start + size / rate)
             placed += 1

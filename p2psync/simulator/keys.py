@@ -15,7 +15,7 @@ MAX_NODES = 10_000
 def _whole(least: int, most: int) -> Parser:
     def parse(value: object) -> int:
         if isinstance(value, bool) or not isinstance(value, int) or not least <= value <= most:
-            raise ValueError(f"a whole number from {least:,} to {most:,}")
+            raise ValueError(f"a whole number from {least:,} to {most:,}" + ", without quotes" * isinstance(value, str))
         return value
 
     return parse
@@ -58,8 +58,8 @@ def _two_regions(value: object) -> frozenset[str]:
     return frozenset(value)
 
 
-_rate, _limit = _within(parse_rate, "10 kbit/s", "1 Tbit/s"), _within(parse_rate, "100 kbit/s", "1 Tbit/s")
-_delay, _moment = _within(parse_seconds, "0 s", "5 s"), _within(parse_seconds, "0 s", "24 h")
+_rate = _within(parse_rate, "100 kbit/s", "1 Tbit/s")
+_delay, _moment = _within(parse_seconds, "0 s", "2 s"), _within(parse_seconds, "0 s", "24 h")
 _period = _within(parse_seconds, "10 ms", "1000 h")
 
 LINK_KEYS: dict[str, Parser] = {
@@ -69,8 +69,8 @@ LINK_KEYS: dict[str, Parser] = {
     "jitter": _delay,
     "loss": parse_share,
     "buffer": _within(parse_seconds, "1 ms", "5 s"),
-    "max_upload": _limit,
-    "max_download": _limit,
+    "max_upload": _rate,
+    "max_download": _rate,
     "nat": _flag,
 }
 RUN_KEYS: dict[str, Parser] = {

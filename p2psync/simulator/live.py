@@ -12,11 +12,12 @@ from tempfile import TemporaryDirectory
 from p2psync.client.publisher import Publisher
 from p2psync.client.session import Session
 from p2psync.client.subscriber import join, why_behind
+from p2psync.codec.warmup import warm_up
 from p2psync.errors import ScenarioError
 from p2psync.node.ipc import Status
 from p2psync.node.settings import FaultSettings, NetworkSettings, Settings
 from p2psync.protocol.mesh import USUAL_NEIGHBOURS
-from p2psync.simulator.noise import write_noise
+from p2psync.simulator.noise import DTYPE, write_noise
 from p2psync.simulator.results import Result, Spread, bound_seconds
 from p2psync.simulator.scenario import Group, Scenario
 from p2psync.store.home import Home
@@ -31,6 +32,7 @@ _SETTLE_SECONDS = 8.0
 
 def run_live(scenario: Scenario, on_progress: Callable[[float], None] = lambda share: None) -> Result:
     _check(scenario)
+    warm_up([DTYPE, "U8"])  # compiled once here, so that the nodes find the kernels cached
     groups = [group for group in scenario.groups for _ in range(group.count)]
     with TemporaryDirectory(prefix="p2psync-live-") as name, ExitStack() as stack:
         folder = Path(name)
@@ -49,7 +51,7 @@ def run_live(scenario: Scenario, on_progress: Callable[[float], None] = lambda s
         _settle(sessions)
         before, spreads = list[Status](), []
         bound = bound_seconds(scenario.patch, scenario.source, groups)
-        for version in range(1, scenario.patches + 2):  # the first fills the homes and loads the kernels
+        for version in range(1, scenario.patches + 2):  # the first fills the homes
             write_noise(folder / "weights.safetensors", scenario.patch, scenario.seed + version)
             started = time.monotonic()
             publisher.publish(folder / "weights.safetensors")
@@ -126,6 +128,6 @@ def _result(
         left={
             f"node-{number} ({group.name})": why_behind(status)
             for number, (group, status) in enumerate(zip(groups, after[1:], strict=True), 1)
-            if status.version < after[0].version
+            if status.version < len(spreads)
         },
     )

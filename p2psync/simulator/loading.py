@@ -15,6 +15,7 @@ from p2psync.simulator.scenario import Group, Scenario
 
 _DEFAULT_NODES = 20
 _PATCHES_IN_A_MODEL = 100
+_HALF = 0.5 + 1e-9
 _TABLES = ("source", "group", "distance")
 
 
@@ -36,6 +37,8 @@ def load_scenario(name: str | None = None, overrides: Mapping[str, Any] | None =
             raise ScenarioError(f"{name!r} is neither a file nor a scenario. {known}")
         path = shipped()[name.removesuffix(".toml")]
     text = read_text(path, ScenarioError)
+    if not text.strip():
+        raise ScenarioError(f"{path} is empty")
     try:
         return _build(path.stem, tomllib.loads(text), overrides or {})
     except tomllib.TOMLDecodeError as error:
@@ -49,7 +52,9 @@ def load_scenario(name: str | None = None, overrides: Mapping[str, Any] | None =
 
 def _build(name: str, document: dict[str, Any], overrides: Mapping[str, Any]) -> Scenario:
     plain = {key: value for key, value in document.items() if key not in _TABLES}
-    top = _parse(plain, RUN_KEYS | LINK_KEYS, "", also_allowed=_TABLES) | dict(overrides)
+    top = _parse(plain, RUN_KEYS | LINK_KEYS, "", also_allowed=_TABLES)
+    nodes = top.pop("nodes", None)
+    top |= {key: value for key, value in overrides.items() if key != "nodes"}
     common = Group(**{key: top.pop(key) for key in LINK_KEYS if key in top})
     forced = {key: value for key, value in overrides.items() if key in LINK_KEYS}
     source = replace(common, name="source", **_parse(document.get("source", {}), SOURCE_KEYS, "[source]") | forced)
@@ -57,7 +62,7 @@ def _build(name: str, document: dict[str, Any], overrides: Mapping[str, Any]) ->
         {"name": f"group {number}"} | _parse(table, GROUP_KEYS, f"[[group]] {number}") | forced
         for number, table in enumerate(_array(document, "group"), 1)
     ]
-    groups = _groups(common, tables, top.pop("nodes", None), may_scale="nodes" in overrides)
+    groups = _groups(common, tables, nodes, overrides.get("nodes"))
     top.setdefault("patch", max(top["model"] // _PATCHES_IN_A_MODEL, 1) if "model" in top else Scenario.patch)
     top.setdefault("model", min(top["patch"] * _PATCHES_IN_A_MODEL, 1 << 41))
     distances = _distances(document, [source, *groups])
@@ -66,6 +71,8 @@ def _build(name: str, document: dict[str, Any], overrides: Mapping[str, Any]) ->
         raise ScenarioError(f"'patch' must be at most 'model', which is {scenario.model / 1e6:,g} MB")
     if scenario.patches > 1 and scenario.step is None:
         raise ScenarioError("'patches' above 1 needs 'step', the time between them, like \"60 s\"")
+    if scenario.patches == 1 and any(group.lifetime for group in groups):
+        raise ScenarioError("'lifetime' needs 'patches' above 1: nodes are replaced between the first and the last")
     if scenario.warm_up >= scenario.patches:
         raise ScenarioError(f"'warm_up' must be less than 'patches', which is {scenario.patches}")
     return scenario
@@ -94,25 +101,25 @@ def _array(document: dict[str, Any], key: str) -> list[object]:
     return tables
 
 
-def _groups(common: Group, tables: list[dict[str, Any]], nodes: int | None, may_scale: bool) -> tuple[Group, ...]:
+def _groups(common: Group, tables: list[dict[str, Any]], nodes: int | None, scale_to: int | None) -> tuple[Group, ...]:
     """Nodes that no group claims get the top-level links."""
     for table in tables:
         _check_group(table)
-    counted = sum(table.get("count", 0) for table in tables)
-    shares = [table.pop("share", 0.0) for table in tables]
+    counted, has_shares = sum(table.get("count", 0) for table in tables), any("share" in table for table in tables)
     if nodes is None:
-        nodes = counted if tables and not any(shares) else max(_DEFAULT_NODES, counted)
-    elif may_scale and counted and not any(shares):
-        shares, counted = [table.pop("count") / counted for table in tables], 0
-    if counted + sum(shares) * nodes > nodes + 1e-6:
-        raise ScenarioError(f"each group's 'count' and 'share' must add up to at most 'nodes', which is {nodes}")
-    groups, claimed = [], 0.0
-    for table, share in zip(tables, shares, strict=True):
-        before, claimed = claimed, claimed + share * nodes  # rounding the sums keeps the total right
-        groups.append(replace(common, **{"count": round(claimed) - round(before)} | table))
-    groups.append(replace(common, count=nodes - sum(group.count for group in groups)))
+        nodes = counted if tables and not has_shares else max(_DEFAULT_NODES, counted)
     if not 0 < nodes <= MAX_NODES:
         raise ScenarioError(f"each group's 'count' must add up to a number from 1 to {MAX_NODES:,}")
+    shares = [table.pop("share") if "share" in table else table.pop("count") / nodes for table in tables]
+    if sum(shares) > 1 + 1e-9:
+        raise ScenarioError(f"each group's 'count' and 'share' must add up to at most 'nodes', which is {nodes}")
+    groups, claimed, nodes = [], 0.0, scale_to or nodes
+    for table, share in zip(tables, shares, strict=True):
+        before, claimed = claimed, claimed + share * nodes  # rounding the sums keeps the total right
+        groups.append(replace(common, count=int(claimed + _HALF) - int(before + _HALF), **table))
+        if share and not groups[-1].count:
+            raise ScenarioError(f"the group {table['name']!r} would get none of the {nodes} nodes: give more 'nodes'")
+    groups.append(replace(common, count=nodes - sum(group.count for group in groups)))
     if not any(group.count and group.behaviour == "honest" and group.vanishes is None for group in groups):
         raise ScenarioError("at least one node must stay to be timed: with 'behaviour' honest, and no 'vanishes'")
     return tuple(group for group in groups if group.count)

@@ -10,10 +10,10 @@ from p2psync.simulator.scenario import Group
 def bound_seconds(size: float, source: Group, receivers: list[Group], helpers: Iterable[Group] = ()) -> float:
     """No scheme gets `size` bytes to these receivers sooner. `helpers` need not receive, but may upload."""
     if not receivers:
-        return size / source.uplink
-    uplinks = source.uplink + sum(group.uplink for group in (*receivers, *helpers))
-    slowest = min(group.downlink for group in receivers)
-    return max(size / source.uplink, size / slowest, len(receivers) * size / uplinks)
+        return size / source.upload
+    uplinks = source.upload + sum(group.upload for group in (*receivers, *helpers))
+    slowest = min(group.download for group in receivers)
+    return max(size / source.upload, size / slowest, len(receivers) * size / uplinks)
 
 
 @dataclass
@@ -46,7 +46,9 @@ class Result:
 
     @property
     def worst(self) -> Spread:
-        return max(self.patches, key=lambda spread: (spread.nodes - len(spread.seconds), spread.ratio or 0))
+        """If no node held a version when a patch came, the newcomers are all that was timed."""
+        timed = [spread for spread in self.patches if spread.nodes] or [self.newcomers or self.patches[0]]
+        return max(timed, key=lambda spread: (spread.nodes - len(spread.seconds), spread.ratio or 0))
 
     @property
     def wasted_bytes(self) -> int:

@@ -70,7 +70,7 @@ class Run:
             self.clock.at(moment, lambda: self.source.publish(versions.add(scenario.patch)))
 
     def run(self, on_progress: Callable[[float], None]) -> Result:
-        slowest = min(min(it.uplink, it.downlink) for it in (self._scenario.source, *self._scenario.groups))
+        slowest = min(min(it.upload, it.download) for it in (self._scenario.source, *self._scenario.groups))
         patience = max(_STALL_SECONDS, min(16 * chunk_size_for(self._scenario.patch) / slowest, 20 * _STALL_SECONDS))
         progress, progress_at, work = 0, 0.0, self._useful_work()
         while self.clock.now < self._published_at[-1] or self._unfinished():
@@ -175,9 +175,9 @@ class Run:
         if not lives:
             return None
         snapshot = self._versions.snapshot_bytes
-        uplinks = sum(group.uplink * group.count for group in (self._scenario.source, *self._scenario.groups))
+        uplinks = sum(group.upload * group.count for group in (self._scenario.source, *self._scenario.groups))
         crowd = max(sum(other.joins_at == life.joins_at for other in lives) for life in lives)
-        bound = max(snapshot / min(life.node.group.downlink for life in lives), crowd * snapshot / uplinks)
+        bound = max(snapshot / min(life.node.group.download for life in lives), crowd * snapshot / uplinks)
         return Spread(len(lives), bound, sorted(life.reached[0][1] - life.joins_at for life in lives if life.reached))
 
     def _why_left(self, node: Node) -> str:
@@ -185,13 +185,13 @@ class Run:
         if node.access.cut_off_until(self.source.access, self.clock.now) is not None:
             return "it is cut off from the source"
         if not self._entry:
-            return "every node is behind NAT, so nobody can be dialled"
+            return "every node that is there from the start is behind NAT, so none can be dialled"
+        if node.swarm.context.counters.bans:
+            return "what its neighbours sent kept failing its hash"
         if not neighbours:
             return "it could not reach any peer, or keep a connection to one"
         if node.swarm.reporter.hops == NO_ROUTE:
             return "none of its neighbours has a route to the source"
-        if node.swarm.context.counters.bad_hashes:
-            return "what its neighbours sent kept failing its hash"
         return "its neighbours did not deliver what it asked for"
 
     def _audit(self, result: Result) -> None:
@@ -205,5 +205,11 @@ class Run:
             ]:
                 if carried > rate * seconds + slack:
                     raise AssertionError(f"a link of {node.host} carried {carried / seconds:,.0f} of {rate:,.0f} B/s")
-        if self._scenario.patch < self._versions.snapshot_bytes and (ratio := result.patches[0].ratio or 1) < 1:
+        # A limit lets a first burst through, and segments may be fewer bytes than a patch.
+        is_limited = any(it.max_upload or it.max_download for it in (self._scenario.source, *self._scenario.groups))
+        if (
+            not is_limited
+            and self._scenario.patch < self._versions.snapshot_bytes
+            and (ratio := result.patches[0].ratio or 1) < 1
+        ):
             raise AssertionError(f"a patch spread in {ratio:.2f} of the least time possible")

@@ -29,6 +29,15 @@ class Group:
     cut_from: float | None = None
     cut_until: float | None = None
 
+    @property
+    def upload(self) -> float:
+        """The most that it can send: its link, or its limit."""
+        return min(self.uplink, self.max_upload or self.uplink)
+
+    @property
+    def download(self) -> float:
+        return min(self.downlink, self.max_download or self.downlink)
+
 
 @dataclass(frozen=True)
 class Scenario:
