@@ -10,6 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import p2psync
+from p2psync.client.tensors import TensorSource
 from p2psync.codec import dense, sparse
 from p2psync.codec.changes import find_change
 from p2psync.codec.checksum import MODULUS, checksum
@@ -240,3 +241,12 @@ def test_checksums_add_up_and_see_changes_that_cancel_in_a_plain_sum():
         moved[0], moved[distance] = moved[0] + 1, moved[distance] - 1
         sums.add(checksum(moved, 0))
     assert len(sums) == 6
+
+
+def test_only_unrelated_weights_skip_the_sparse_codec():
+    old, other = (torch.randn(100_000, generator=torch.Generator().manual_seed(seed)).bfloat16() for seed in (0, 1))
+    layout = TensorSource({"w": old}).table.segments[0].layout
+    before, stepped, replaced = (TensorSource({"w": it}).read(0) for it in (old, old + 0.1 * other, other))
+    assert not sparse.is_hopeless(before, stepped, layout)
+    assert sparse.is_hopeless(before, replaced, layout)
+    assert len(sparse.encode_difference(before, replaced, layout)[0]) > len(dense.encode(replaced, layout))

@@ -23,6 +23,9 @@ def test_the_installed_package_runs_the_tiny_demo(tmp_path, source):
     programs, pins = tmp_path / "venv" / "bin", CHECKOUT / "requirements-dev.txt"
     subprocess.run([programs / "pip", "install", "--quiet", "--constraint", pins, package], check=True)
     assert SUCCESS in subprocess.check_output([programs / "p2psync", "demo", "--tiny"], cwd=tmp_path, text=True)
+    assert "home-links" in subprocess.check_output(
+        [programs / "p2psync", "simulate", "--list"], cwd=tmp_path, text=True
+    )
 
 
 def test_the_demo_on_the_real_model(tmp_path):

@@ -352,3 +352,21 @@ def test_a_tiny_last_part_does_not_make_a_patch_pass_for_small(tmp_path):
     chunks = trainer.replica.log.find(seal.attempt).parts[-1].chunks
     assert len(chunks) == 1
     assert sum(len(message.indexes) for message in pushed) < 1.2 * chunks.stop
+
+
+def test_a_snapshot_resumes_after_a_restart_and_comes_from_several_peers(tmp_path):
+    lab, _, _ = started(tmp_path, steps=2, followers="ab", rate=3e4)
+    senders = set()
+
+    def note_sender(sender, _, message):
+        senders.update([sender.name] if isinstance(message, messages.SegmentData) else [])
+        return message
+
+    lab.tamper, late = note_sender, lab.add("late", ["trainer", "a", "b"])
+    lab.run(until=lambda: late.counters.segments_received >= 10)
+    fetched = late.counters.segments_received
+    late.stop()
+    late = lab.add("late", ["trainer", "a", "b"])
+    lab.converge()
+    assert late.counters.segments_received == len(SHAPES) - fetched
+    assert senders == {"trainer", "a", "b"}

@@ -8,13 +8,14 @@ from p2psync.protocol.context import Context, Neighbour
 from p2psync.protocol.events import Sent
 from p2psync.protocol.messages import Get, Got, Piece, Refusal, is_table
 from p2psync.protocol.outbox import Flight, Request
-from p2psync.protocol.records import MAX_CHUNK_BYTES, NOTHING
+from p2psync.protocol.records import MAX_CHUNK_BYTES, MIN_CHUNK_BYTES, NOTHING
 from p2psync.protocol.seeding import Seeder
 
 MAX_QUEUED = 256  # requests from one neighbour
 
 _REQUESTS_TURN = 8  # one piece in this many goes to a request, even while first copies wait
 _SEGMENTS_SHARE = 1 / 10  # of the uplink, while a patch is on its way
+_MOST_RESERVED_SECONDS = 1.0
 _KEYS_COUNTED = 8
 _MIN_RECEIPT_SECONDS = 0.5
 _LACKING_FLOOR = 10  # pieces; against this, how much more a neighbour lacks than the one that lacks least
@@ -38,6 +39,8 @@ class Uploader:
         """`servable` has a bit for each piece that this node may have."""
         context, outbox, key = self._context, neighbour.outbox, message.key
         queue, outbox.lacking = outbox.segments if is_table(key) else outbox.chunks, message.lacking
+        if not is_table(key):
+            self._keep_segments_out(key, message.lacking - len(message.indexes))
         for index in message.indexes:
             if not servable >> index & 1 or len(queue) >= MAX_QUEUED:
                 context.send(neighbour.peer, Refusal(key, index, "busy" if servable >> index & 1 else "missing"))
@@ -54,8 +57,6 @@ class Uploader:
             if flight.is_counted:
                 context.uplink.bytes_in_flight += event.size - flight.size
             flight.size, flight.left_at = event.size, context.now
-            if not is_table(event.key):
-                self._keep_segments_out(event.size)
             if not event.size:
                 self._end(neighbour, piece)
             elif event.key in self._sizes:
@@ -97,12 +98,12 @@ class Uploader:
                 return
             self._start(*choice)
 
-    def _keep_segments_out(self, chunk_bytes: int) -> None:
-        """A segment that filled a short gap between chunks would hold up the next several."""
+    def _keep_segments_out(self, key: bytes, chunks_to_come: int) -> None:
+        """A segment that filled a short gap between a patch's chunks would hold up the next several."""
         now, uplink = self._context.now, self._context.uplink
         if uplink.bytes_per_second:
-            seconds = 4 * chunk_bytes / uplink.bytes_per_second  # in proportion, so that tiny patches cost little
-            self._patch_until = min(max(self._patch_until, now) + seconds, now + seconds + 2 * uplink.rtt)
+            seconds = chunks_to_come * self._sizes.get(key, MIN_CHUNK_BYTES) / uplink.bytes_per_second
+            self._patch_until = max(self._patch_until, now + min(seconds, _MOST_RESERVED_SECONDS))
 
     def _has_waiting(self) -> bool:
         idle = [it.outbox for it in self._context.neighbours.values() if it.outbox.unsent < it.lanes]
