@@ -6,8 +6,8 @@ import trio
 
 from p2psync.node.faults import Faults
 from p2psync.protocol.actions import ServeManifest, ServeParts, ServePiece, Upload
-from p2psync.protocol.chunks import PARTS_PER_MESSAGE
-from p2psync.protocol.messages import Chunk, Message, Records, Refusal, is_table
+from p2psync.protocol.chunks import in_messages
+from p2psync.protocol.messages import Chunk, Message, Refusal, is_table
 from p2psync.store.store import Store
 
 
@@ -34,9 +34,7 @@ class Uploads:
                 return Answer(self._faults.pass_through(Chunk(attempt, index, data)), len(data))
             case ServeParts(_, attempt, first):
                 patch = self._store.log.find(attempt)
-                parts = [] if patch is None else [part.raw for part in patch.parts[first:]]
-                starts = range(0, len(parts), PARTS_PER_MESSAGE)
-                return Answer([Records(parts[at : at + PARTS_PER_MESSAGE]) for at in starts])
+                return Answer([] if patch is None else [*in_messages(patch.parts[first:])])
             case ServeManifest(_, origin):
                 manifest = await trio.to_thread.run_sync(self._store.serve_manifest, origin, limiter=self._threads)
                 return Answer([] if manifest is None else [manifest])

@@ -12,13 +12,18 @@ from p2psync.protocol.requests import Requests
 from p2psync.protocol.transfer import Transfer, part_holding
 
 MAX_TRANSFERS = 32
-PARTS_PER_MESSAGE = 256
 
+_PARTS_PER_MESSAGE = 256
 _ASK_SECONDS = 0.5
 _MAX_ASK_SECONDS = 5.0
 _MAX_EARLY_CHUNKS = 32
 _LAG_SECONDS = 3.0
 _MAX_PROMISES = 256
+
+
+def in_messages(parts: list[Part]) -> list[Records]:
+    starts = range(0, len(parts), _PARTS_PER_MESSAGE)
+    return [Records([part.raw for part in parts[at : at + _PARTS_PER_MESSAGE]]) for at in starts]
 
 
 class ChunkExchange(Fetcher[Transfer]):
@@ -102,9 +107,8 @@ class ChunkExchange(Fetcher[Transfer]):
         if transfer is None:
             context.actions.append(ServeParts(neighbour.peer, message.attempt, message.first))
             return
-        parts = [part.raw for part in transfer.parts if part.index >= message.first]
-        for at in range(0, len(parts), PARTS_PER_MESSAGE):
-            context.send(neighbour.peer, Records(parts[at : at + PARTS_PER_MESSAGE]))
+        for records in in_messages([part for part in transfer.parts if part.index >= message.first]):
+            context.send(neighbour.peer, records)
         self._tell(neighbour.peer, transfer, transfer.have)
 
     def handle_have(self, neighbour: Neighbour, message: Have) -> None:
@@ -134,7 +138,7 @@ class ChunkExchange(Fetcher[Transfer]):
     def handle_pushing(self, neighbour: Neighbour, message: Pushing) -> None:
         if transfer := self.transfers.get(message.attempt):
             for index in message.indexes:
-                is_needed = (transfer.known & ~(transfer.have | transfer.requested)) >> index & 1
+                is_needed = transfer.unasked >> index & 1
                 if is_needed and neighbour.status.hops == 0 and len(neighbour.chunks.pending) < _MAX_PROMISES:
                     transfer.requested |= 1 << index
                     neighbour.chunks.sent((message.attempt, index), self._context.now)

@@ -58,7 +58,7 @@ class Fetcher(ABC, Generic[P]):
                 room -= len(picked)
 
     def request_from_all(self) -> None:
-        if any(pieces.known & ~(pieces.have | pieces.requested) for pieces in self.wanted):
+        if any(pieces.unasked for pieces in self.wanted):
             for neighbour in sorted(self._context.neighbours.values(), key=lambda it: self.requests_to(it).delay):
                 self.request_from(neighbour)
 
@@ -101,7 +101,7 @@ class Fetcher(ABC, Generic[P]):
 
     def ask_again_for_stragglers(self) -> None:
         """Once all has been asked for, one stalled connection holds up the whole version. A duplicate costs less."""
-        if not self.wanted or (pieces := self.wanted[0]).known & ~(pieces.have | pieces.requested):
+        if not self.wanted or (pieces := self.wanted[0]).unasked:
             return
         now, awake = self._context.now, [it for it in self._context.neighbours.values() if not it.is_silent]
         idle = [it for it in awake if self.requests_to(it).delay and not self.requests_to(it).pending]
@@ -145,7 +145,7 @@ class Fetcher(ABC, Generic[P]):
 
     def _sooner_elsewhere(self, neighbour: Neighbour, pieces: P) -> int:
         """Near the end, a piece that a slow neighbour sits on would be the one that everything waits for."""
-        delay, unasked = self.requests_to(neighbour).delay, (pieces.known & ~(pieces.have | pieces.requested))
+        delay, unasked = self.requests_to(neighbour).delay, pieces.unasked
         elsewhere, deliverable = 0, 0.0
         for other in self._context.neighbours.values():
             requests = self.requests_to(other)

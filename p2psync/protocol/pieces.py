@@ -34,6 +34,10 @@ class Pieces:
     def lacking(self) -> int:
         return (self.known & ~self.have).bit_count()
 
+    @property
+    def unasked(self) -> int:
+        return self.known & ~(self.have | self.requested)
+
     def add_holder(self, peer: str, pieces: int) -> None:
         carry = pieces & ~self.holders[peer]
         self.holders[peer] |= carry

@@ -12,7 +12,7 @@ from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
 from p2psync.protocol import actions, events, messages
 from p2psync.protocol.addresses import Address
-from p2psync.protocol.chunks import PARTS_PER_MESSAGE
+from p2psync.protocol.chunks import in_messages
 from p2psync.protocol.member import Member
 from p2psync.protocol.records import NOTHING, Seal
 from p2psync.protocol.swarm import Swarm
@@ -100,9 +100,8 @@ class Node:
                     to_send.setdefault(action.peer, []).append(action.message)
                 else:
                     later.append(action)
-        if to_send:
-            for peer, batch in to_send.items():
-                self._send(peer, batch)
+        for peer, batch in to_send.items():
+            self._send(peer, batch)
         for action in later:
             self._carry_out(action)
         if (deadline := swarm.deadline) < self._tick_at:
@@ -184,10 +183,8 @@ class Node:
                     end.close()
             case actions.ServeParts(peer, attempt, first):
                 parts = self._versions.patches[attempt].parts[first:] if self.store.has_patch(attempt) else []
-                for at in range(0, len(parts), PARTS_PER_MESSAGE):
-                    self._send_data(
-                        peer, _Data(messages.Records([it.raw for it in parts[at : at + PARTS_PER_MESSAGE]]), 0)
-                    )
+                for records in in_messages(parts):
+                    self._send_data(peer, _Data(records, 0))
             case actions.ServeManifest(peer):
                 if self.store.held is not None:
                     manifest = messages.ManifestData(self.store.held.raw, b"")

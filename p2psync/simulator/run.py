@@ -35,7 +35,7 @@ class _Life:
 
 
 def simulate(scenario: Scenario, on_progress: Callable[[float], None] = lambda share: None) -> Result:
-    # Millions of live objects and no garbage to speak of: collecting would take a third of the time.
+    # Nearly every object lives as long as the run, so the collector would only walk them again and again.
     was_collecting = gc.isenabled()
     gc.disable()
     try:
@@ -54,11 +54,10 @@ class Run:
         self.lives: dict[Node, _Life] = {}
         self._published_at = [_FORMING_SECONDS + number * (scenario.step or 0) for number in range(scenario.patches)]
         self._last_planned = self._published_at[-1]
-        self._delivered_before: dict[Node, tuple[int, int]] = {}
         self._cut(self.source)
         for group in scenario.groups:
             self._populate(group)
-        # The invite names the source, or if that cannot be dialled, a few that can and are there from the start.
+        # The invite names the source, or if that cannot be dialled, one node that can and is there from the start.
         public = [node for node, life in self.lives.items() if not (node.group.nat or life.is_newcomer)]
         public.sort(key=lambda node: (-self.lives[node].leaves_at, node.group.behaviour != "honest"))
         self._entry = [node.address for node in ([self.source] if not scenario.source.nat else public[:1])]

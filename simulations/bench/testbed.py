@@ -1,11 +1,14 @@
 """A source and its receivers in network namespaces, for the benchmarks that spread a patch over real sockets."""
 
 import argparse
+import math
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
+from p2psync.simulator.results import bound_seconds
+from p2psync.simulator.scenario import Group
 from simulations.netlab.availability import why_unavailable
 from simulations.netlab.host import Host
 from simulations.netlab.lab import open_lab
@@ -27,8 +30,10 @@ class Network:
 
     def bound_seconds(self, size: int) -> float:
         """No scheme spreads `size` bytes sooner. Headers are not counted: they alone make TCP take 1.046 times this."""
-        shared = (self.source_mbit + sum(self.receivers_mbit)) / len(self.receivers_mbit)
-        return size * 8e-6 / min(self.source_mbit, shared, self.downlink_mbit or shared)
+        downlink = (self.downlink_mbit or math.inf) * 1e6 / 8
+        uplinks = (self.source_mbit, *self.receivers_mbit)
+        source, *receivers = (Group(uplink=mbit * 1e6 / 8, downlink=downlink) for mbit in uplinks)
+        return bound_seconds(size, source, receivers)
 
 
 @dataclass(frozen=True)
