@@ -4,7 +4,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 
-.PHONY: setup demo test test-network test-slow fuzz lint format
+.PHONY: setup demo test test-faults test-network test-slow fuzz lint format
 .PHONY: bench-codec bench-live bench-cases bench-scale bench-run bench-swarm
 
 setup: $(READY)
@@ -21,6 +21,10 @@ demo: $(READY)
 
 test: $(READY)
 	$(BIN)/pytest --numprocesses 2 --dist worksteal $(ARGS)
+
+# The promises of docs/guarantees.md, under crashes and faulty peers.
+test-faults: $(READY)
+	$(BIN)/pytest -m faults --numprocesses 2 --dist worksteal --timeout 400 $(ARGS)
 
 # Real nodes in network namespaces, which need Linux and root, and js-libp2p. What cannot run skips, and says why.
 test-network: $(READY)
