@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 from p2psync.errors import (
     CheckpointError,
     Error,
+    ForkError,
     FormatError,
     HomeError,
     HomeInUseError,
@@ -15,6 +16,7 @@ from p2psync.errors import (
     NodeError,
     NoRoomError,
     NotReadyError,
+    ReplacedError,
     UsageError,
     WaitTimeoutError,
 )
@@ -30,6 +32,7 @@ __version__ = "0.1.0"
 __all__ = [
     "CheckpointError",
     "Error",
+    "ForkError",
     "FormatError",
     "HomeError",
     "HomeInUseError",
@@ -41,6 +44,7 @@ __all__ = [
     "NotReadyError",
     "Position",
     "Publisher",
+    "ReplacedError",
     "Subscriber",
     "UsageError",
     "WaitTimeoutError",

@@ -49,6 +49,14 @@ class NotReadyError(Error):
     """The node holds no verified version."""
 
 
+class ForkError(Error):
+    """Two trainers have published with one key, or would if this one went on."""
+
+
+class ReplacedError(Error):
+    """Another trainer has taken the swarm over, or this trainer's key has been replaced."""
+
+
 class ScenarioError(Error):
     """A scenario for the simulator is missing, malformed or impossible."""
 

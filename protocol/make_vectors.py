@@ -74,11 +74,17 @@ def swarm_vectors() -> dict[str, object]:
     cutter = PartCutter(records.Header(invite.swarm, attempt, first, NOTHING, b"", table.size), root_key, 1 << 14)
     cutter.add(body)
     cutter.flush()
-    seal = cutter.seal(manifest.root, 0, 6, step=7)
+    seal = cutter.seal(manifest.root, None, 6, step=7)
+    grant = records.sign(records.Grant(b"", invite.swarm, 1, records.public_key_of(node_key)), root_key)
+    header = records.Header(invite.swarm, attempt[::-1], Position(1, 0, 1), first, seal.root, table.size, grant.raw)
+    successor = PartCutter(header, node_key, 1 << 14)
+    successor.add(encode_table(None))
+    successor.flush()
+    handover = successor.seal(seal.root, seal, 0, step=7)
     report = records.sign(records.Report(b"", invite.swarm, records.public_key_of(node_key), 5, first, 10**6), node_key)
     sender, receiver = records.peer_id_of(report.key), records.peer_id_of(invite.root_key)
     examples = [
-        messages.Status(first, first, first, NOTHING, first, True, 1, True, NOTHING, 10**6, 12),
+        messages.Status(first, first, first, NOTHING, first, True, 1, True, NOTHING, 10**6, 12, seal.digest[:8]),
         messages.Peers(["/ip4/0.0.0.0/tcp/4001"], [messages.Lead(receiver, ["/ip4/192.0.2.1/tcp/4001"], 3, 10**6)]),
         messages.Records([cutter.parts[0].raw, seal.raw]),
         messages.GetSeals(first),
@@ -114,6 +120,8 @@ def swarm_vectors() -> dict[str, object]:
         "body": body.hex(),
         "part": cutter.parts[0].raw.hex(),
         "seal": seal.raw.hex(),
+        "grant": grant.raw.hex(),
+        "handover": handover.raw.hex(),
         "report": report.raw.hex(),
         "messages": {type(message).__name__: messages.encode_message(message).hex() for message in examples},
     }

@@ -88,16 +88,21 @@ def test_a_signed_version():
     assert (table.hex(), root.hex()) == (SWARM["table"], SWARM["root"])
     assert [content.hex() for content in contents.values()] == SWARM["segments"]
 
-    header = [swarm, bytes(range(16)), [0, 0, 1], [0, 0, 0], b"", 10]
-    for kind, key, fields in [
+    header = [swarm, bytes(range(16)), [0, 0, 1], [0, 0, 0], b"", 10, b""]
+    successor = [swarm, bytes(range(16))[::-1], [1, 0, 1], [0, 0, 1], root, 10, unhex(SWARM["grant"])]
+    node = NODE_KEY.public_key().public_bytes_raw()
+    for name, key, fields in [
         ("part", ROOT_KEY, [header, 0, 0, len(body), 0, 2**14, digest(body)]),
-        ("seal", ROOT_KEY, [header, root, 1, len(body), len(body), 6, 7]),
-        ("report", NODE_KEY, [swarm, NODE_KEY.public_key().public_bytes_raw(), 5, [0, 0, 1], 10**6, False]),
+        ("seal", ROOT_KEY, [header, root, 1, len(body), len(body), 6, 7, b""]),
+        ("grant", ROOT_KEY, [swarm, 1, node]),
+        ("handover", NODE_KEY, [successor, root, 1, 4, len(body) + 4, 0, 7, digest(unhex(SWARM["seal"]))]),
+        ("report", NODE_KEY, [swarm, node, 5, [0, 0, 1], 10**6, False]),
     ]:
-        packed = msgpack.packb(fields)
+        kind, packed = name.replace("handover", "seal"), msgpack.packb(fields)
         raw = msgpack.packb([1, kind, packed, key.sign(f"p2psync {kind} 1\0".encode() + packed)])
-        assert raw.hex() == SWARM[kind]
-        opened = records.open_report(raw, swarm) if kind == "report" else records.open_record(raw, ROOT)
+        assert raw.hex() == SWARM[name]
+        open_ = records.open_grant if kind == "grant" else records.open_record
+        opened = records.open_report(raw, swarm) if kind == "report" else open_(raw, ROOT)
         assert records.sign(opened, key).raw == raw
 
     manifest = messages.decode_message(unhex(SWARM["messages"]["ManifestData"])).manifest

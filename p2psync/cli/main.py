@@ -42,6 +42,10 @@ InviteText = Annotated[
 InviteAddress = Annotated[
     list[str] | None, typer.Option(metavar="ADDR", help="An address for the invite to carry. Repeatable.")
 ]
+RootKey = Annotated[Path | None, typer.Option(metavar="FILE", help="Default: root.key in the home.")]
+KeyOut = Annotated[
+    Path | None, typer.Option("--out", "-o", metavar="FILE", help="For a trainer elsewhere. Default: into the home.")
+]
 Threads = Annotated[int | None, typer.Option(min=1, metavar="N", help="Default: one for each core.")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Old = Annotated[str, typer.Argument(metavar="OLD", help="A checkpoint: a folder, a file or a hub id.")]
@@ -96,6 +100,41 @@ def invite(home: HomeOption = DEFAULT_HOME, address: InviteAddress = None) -> No
     from p2psync.cli.inviting import print_invite
 
     print_invite(home, address or [])
+
+
+key_app = typer.Typer(help="Manage trainer keys and the swarm's secret.", no_args_is_help=True, rich_markup_mode=None)
+app.add_typer(key_app, name="key")
+
+
+@key_app.command()
+def delegate(home: HomeOption = DEFAULT_HOME, root_key: RootKey = None, out: KeyOut = None) -> None:
+    """Make a trainer key, so that the root key can stay offline."""
+    from p2psync.cli.keys import make_trainer_key
+
+    make_trainer_key(home, root_key, out, None, replaces=False)
+
+
+@key_app.command()
+def replace(
+    home: HomeOption = DEFAULT_HOME,
+    root_key: RootKey = None,
+    out: KeyOut = None,
+    generation: Annotated[
+        int | None, typer.Option(min=1, max=2**31, metavar="N", help="Default: after the newest that the home knows.")
+    ] = None,
+) -> None:
+    """Make a trainer key that shuts out all earlier ones."""
+    from p2psync.cli.keys import make_trainer_key
+
+    make_trainer_key(home, root_key, out, generation, replaces=True)
+
+
+@key_app.command()
+def rotate_secret(home: HomeOption = DEFAULT_HOME) -> None:
+    """Write a new invite. Nodes that are given it refuse the old one."""
+    from p2psync.cli.keys import rotate_secret
+
+    rotate_secret(home)
 
 
 @app.command()

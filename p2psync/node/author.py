@@ -5,7 +5,6 @@ import secrets
 from collections.abc import Awaitable, Callable
 
 import trio
-from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
 from p2psync.codec.choice import CodecName, CodecSetting
 from p2psync.codec.table import Table
@@ -13,24 +12,57 @@ from p2psync.errors import Error, MismatchError
 from p2psync.node.ipc import Failure
 from p2psync.node.worker import Worker, in_thread
 from p2psync.protocol.events import Event, Lost, Produced
-from p2psync.protocol.records import NOTHING, Header, Part, Position
+from p2psync.protocol.records import Part, Position
 from p2psync.protocol.swarm import Swarm
-from p2psync.store.changeset import ChangeSet
+from p2psync.protocol.tenure import Tenure
+from p2psync.store.changeset import ChangeSet, ChangeWriter
 from p2psync.store.draft import Draft
 from p2psync.store.encoder import PatchEncoder
 from p2psync.store.replica import Replica
 
 logger = logging.getLogger(__name__)
 
+_POLL_SECONDS = 0.05
+
 
 class Author:
     def __init__(
-        self, worker: Worker, replica: Replica, swarm: Swarm, key: Ed25519PrivateKey, report: Callable[[Event], None]
+        self, worker: Worker, replica: Replica, swarm: Swarm, tenure: Tenure, report: Callable[[Event], None]
     ) -> None:
-        self._worker, self._replica, self._swarm, self._key, self._report = worker, replica, swarm, key, report
+        self._worker, self._replica, self._swarm, self._report = worker, replica, swarm, report
+        self.tenure = tenure
         self.codec: CodecName | None = None  # of the last version
-        self.reserved = replica.home.position("reserved")
-        self.failure: Failure | None = None  # why the last reserved version was never sealed
+        self.is_in_office = False
+        self._failure: Failure | None = None  # why the last reserved version was never sealed
+
+    @property
+    def failure(self) -> Failure | None:
+        obstacle = self.tenure.obstacle()
+        return self._failure if obstacle is None else Failure.of(obstacle)
+
+    async def take_office(self) -> None:
+        """Listen to the swarm, sync if this is a takeover, and tell everyone if a new term begins."""
+        while not self.tenure.is_ready(self._swarm.mesh.untried()):
+            await trio.sleep(_POLL_SECONDS)
+        async with self._worker.turn:
+            current, position = self._replica.current, self.tenure.handover()
+            if current is not None and position is not None and self.tenure.obstacle() is None:
+                logger.info("going on from version %d, in generation %d and epoch %d", position.version, *position.term)
+                try:
+                    nothing = ChangeSet(ChangeWriter(self._replica.home.scratch, 0).file, {})
+                    draft = Draft(current.weights, current.weights.table, self._replica.home.scratch)
+                    await self._reserve(self.tenure.last_used(self._replica.floor))
+                    await self._seal(draft, nothing, position, current.seal.step, "small")
+                except OSError as error:  # the first version to be published begins the term as well
+                    self._worker.jobs.note(error)
+        self.is_in_office = True
+
+    async def wait_for_office(self) -> None:
+        """Without the worker's turn, which a takeover needs for its sync."""
+        while (obstacle := self.tenure.obstacle()) is None and not self.is_in_office:
+            await trio.sleep(_POLL_SECONDS)
+        if obstacle is not None:
+            raise obstacle
 
     async def publish(
         self,
@@ -42,18 +74,28 @@ class Author:
     ) -> None:
         """With the worker's turn held. Errors before `accepted` are raised; later ones end up in `failure`."""
         replica = self._replica
-        parent, base = replica.current or (None, None)
+        if (obstacle := self.tenure.obstacle()) is not None:
+            raise obstacle
+        base = None if replica.current is None else replica.current.weights
         # The client will write over its file, so changes that others on this host may ask for are copied.
         draft = Draft(base, table, replica.home.scratch, None if replica.has_readers else changes)
-        last = max(self.reserved, replica.floor, self._swarm.history.head_position)
+        last = self.tenure.last_used(replica.floor)
         position = last._replace(version=last.version + 1)
-        await in_thread(lambda: replica.home.save_position("reserved", position))
-        self.reserved, self.failure = position, None
+        await self._reserve(position)
         await accepted(position)
+        await self._seal(draft, changes, position, step, codec)
 
-        ancestry = (NOTHING, b"") if parent is None else (parent.position, parent.root)
-        header = Header(self._swarm.swarm_id, secrets.token_bytes(16), position, *ancestry, table.size)
-        token = trio.lowlevel.current_trio_token()
+    async def _reserve(self, position: Position) -> None:
+        await in_thread(lambda: self._replica.home.save_position("reserved", position))
+        self.tenure.reserve(position)
+        self._failure = None
+
+    async def _seal(
+        self, draft: Draft, changes: ChangeSet, position: Position, step: int | None, codec: CodecSetting
+    ) -> None:
+        replica, key, log = self._replica, self.tenure.credentials.key, self._replica.log.seals
+        parent, token = replica.held, trio.lowlevel.current_trio_token()
+        header = self.tenure.header(self._swarm.swarm_id, secrets.token_bytes(16), position, parent, draft.table.size)
 
         def announce(part: Part) -> None:
             token.run_sync_soon(self._report, Produced(part))
@@ -66,14 +108,15 @@ class Author:
             elif rate := self._swarm.reporter.swarm_throughput():
                 await in_thread(lambda: encoder.follow_link(rate))
             self.codec = encoder.codec
-            sealed = await in_thread(lambda: encoder.encode(header, parent, step, self._key, announce))
+            sealed = await in_thread(lambda: encoder.encode(header, parent, step, key, announce))
             await in_thread(lambda: replica.record(sealed, patch))
         except (Error, OSError, EOFError) as error:
             cause = Failure.of(error)
-            self.failure = Failure(cause.kind, f"version {position.version} could not be published: {cause.message}")
-            logger.error("%s", self.failure.message)
+            self._failure = Failure(cause.kind, f"version {position.version} could not be published: {cause.message}")
+            logger.error("%s", self._failure.message)
             self._report(Lost(header.attempt))
             replica.log.discard(header.attempt)
+            replica.log.keep_only(log)  # a seal left on disk beside the next would look like a fork after a restart
             if isinstance(error, MismatchError):
                 replica.is_suspect = True
                 await self._worker.perform(self._worker.jobs.tidy)  # before the next publish can meet the same damage

@@ -21,8 +21,10 @@ from p2psync.node.uploads import Uploads
 from p2psync.node.worker import Worker
 from p2psync.protocol import actions, events, messages
 from p2psync.protocol.member import Member
-from p2psync.protocol.records import NOTHING
+from p2psync.protocol.records import NOTHING, Seal
 from p2psync.protocol.swarm import Swarm
+from p2psync.protocol.tenure import describe_fork
+from p2psync.store.evidence import load_evidence, save_evidence
 from p2psync.store.replica import Replica
 from p2psync.store.store import Store
 
@@ -48,6 +50,7 @@ class Driver:
             known_peers=home.peers(),
             max_upload=settings.network.max_upload,
             max_download=settings.network.max_download,
+            evidence=load_evidence(home, invite.root_key),
         )
         self.swarm = Swarm(member, Random(), trio.current_time())
         self.addresses = premises.announced or dialable(premises.listening)
@@ -56,10 +59,11 @@ class Driver:
         self.network = Network(self.host, invite, self.report, Uploads(store, self.faults).serve, self.faults)
         self.gossip = Gossip(self.host, invite, lambda peer: peer in self.swarm.context.neighbours)
         self.worker, self.author = Worker(store, self.report), None
-        if premises.key is not None and isinstance(store, Replica):
-            self.author = Author(self.worker, store, self.swarm, premises.key, self.report)
+        if premises.credentials is not None and isinstance(store, Replica):
+            tenure = self.swarm.appoint(premises.credentials, home.position("reserved"), settings.trainer.takeover)
+            self.author = Author(self.worker, store, self.swarm, tenure, self.report)
         self.serial, self.changed = 0, trio.Event()
-        self._has_joined = premises.key is not None or home.root_key() is not None
+        self._has_joined = premises.credentials is not None or home.invite() == invite
         self._events: deque[events.Event] = deque()
         self._alarm = trio.CancelScope()
         self._fault: Exception | None = None
@@ -68,6 +72,8 @@ class Driver:
         self.report(self.worker.store.holding())
         self._nursery.start_soon(self.worker.run)
         self._nursery.start_soon(self.gossip.run, lambda seal: self.report(events.Heard(seal)))
+        if self.author is not None:
+            self._nursery.start_soon(self.author.take_office)
         for listener in self.premises.listeners:
             self._nursery.start_soon(self.network.listen, listener)
         while self._fault is None:
@@ -128,10 +134,20 @@ class Driver:
             case actions.Disconnect(peer, reason, is_routine):
                 logger.log(logging.DEBUG if is_routine else logging.WARNING, "dropped %s: %s", peer, reason)
                 self.network.disconnect(peer)
+            case actions.Remember(seals):
+                self._remember(seals)
             case actions.Gossip(seal):
                 self.gossip.announce(seal)
             case _:
                 assert_never(action)
+
+    def _remember(self, seals: tuple[Seal, ...]) -> None:
+        history = self.swarm.history
+        if history.fork is not None:
+            logger.error("%s", describe_fork(history.fork))
+        else:
+            logger.info("the swarm's trainer is now that of key generation %d and epoch %d", *history.term)
+        save_evidence(self.premises.home, seals)
 
     def _keep(self, action: actions.KeepChunk) -> None:
         store, part = self.worker.store, action.part

@@ -121,7 +121,10 @@ class Status(msgspec.Struct, frozen=True):
     version: int
     position: Position | None
     root: str | None
+    is_superseded: bool
     head: int
+    fork: int | None
+    secret_generation: int
     reserved: int
     patch: PatchInfo | None
     codec: str | None
@@ -139,6 +142,10 @@ class Status(msgspec.Struct, frozen=True):
     counters: dict[str, int]
     problem: str | None
     failure: Failure | None
+
+    def holds(self, version: int) -> bool:
+        """A number may come again in a later term, so weights that the new trainer has not built on do not count."""
+        return self.version >= version and not self.is_superseded
 
 
 class Reply(Packed, frozen=True):

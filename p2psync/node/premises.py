@@ -3,14 +3,14 @@
 import socket
 from dataclasses import dataclass
 
-from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
-
 from p2psync.node import ipc
 from p2psync.node.listening import DEFAULT_PORT, address_of, dialable, open_everywhere, open_port
+from p2psync.node.membership import accept_invite, trainers_swarm
 from p2psync.node.settings import Settings
 from p2psync.protocol.addresses import Address, parse_address, parse_dialable
 from p2psync.protocol.invite import Invite
 from p2psync.protocol.member import Role
+from p2psync.protocol.tenure import Credentials
 from p2psync.store.home import Home
 
 
@@ -18,7 +18,7 @@ from p2psync.store.home import Home
 class Premises:
     home: Home
     invite: Invite
-    key: Ed25519PrivateKey | None  # only a trainer has one
+    credentials: Credentials | None  # only a trainer has them
     role: Role
     peers: list[Address]
     announced: list[Address]
@@ -33,23 +33,22 @@ class Premises:
 def take_premises(settings: Settings) -> Premises:
     home = Home(settings.home)
     home.lock()
-    invite = None if settings.invite is None else Invite.decode(settings.invite)
-    if invite is not None:
-        home.check_swarm(invite)
-    listeners, key = _open_ports(settings, home), None
+    invite = None if settings.invite is None else accept_invite(home, settings.invite)
+    listeners, credentials = _open_ports(settings, home), None
     announced = list(map(parse_dialable, settings.network.announce))
     role: Role = "trainer" if invite is None else "relay" if settings.is_relay else "follower"
     if invite is None:
-        invite, key = home.own_swarm()
-        peers = home.addresses()
-        invite = invite.with_addresses(_addresses_for_invite(peers, announced, list(map(address_of, listeners))))
+        invite, credentials = trainers_swarm(home, settings.trainer)
+        chosen, given = home.addresses(), () if settings.trainer.invite is None else invite.addresses
+        own = _addresses_for_invite(chosen, announced, list(map(address_of, listeners)))
+        invite, peers = invite.with_addresses([*own, *given]), [*chosen, *given]
         home.save_invite(invite)
     else:
         peers = list(invite.addresses)
     if listeners:
         home.save_port(address_of(listeners[0]).port)
     peers = [*map(parse_dialable, settings.network.peers), *peers]
-    return Premises(home, invite, key, role, peers, announced, listeners, _open_control(home))
+    return Premises(home, invite, credentials, role, peers, announced, listeners, _open_control(home))
 
 
 def _addresses_for_invite(chosen: list[Address], announced: list[Address], listening: list[Address]) -> list[Address]:

@@ -20,9 +20,16 @@ class NetworkSettings(msgspec.Struct, frozen=True):
     faults: FaultSettings = FaultSettings()
 
 
+class TrainerSettings(msgspec.Struct, frozen=True):
+    invite: str | None = None  # None for the home's own
+    key: str | None = None  # a file; None for the home's own
+    takeover: bool = False
+
+
 class Settings(msgspec.Struct, frozen=True):
     home: str
-    invite: str | None = None  # None for a trainer, whose home has its own
+    invite: str | None = None  # None for a trainer
     network: NetworkSettings = msgspec.field(default_factory=NetworkSettings)
     base: str | None = None  # a safetensors file or folder
     is_relay: bool = False
+    trainer: TrainerSettings = TrainerSettings()

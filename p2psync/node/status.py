@@ -9,7 +9,8 @@ from p2psync.errors import NoRoomError
 from p2psync.node import ipc
 from p2psync.node.driver import Driver
 from p2psync.protocol.context import Neighbour
-from p2psync.protocol.records import Seal, peer_id_of
+from p2psync.protocol.records import Position, Seal, peer_id_of
+from p2psync.protocol.tenure import describe_fork
 
 _LONG_POLL_SECONDS = 0.25
 _SLOW_READER_SECONDS = 10.0
@@ -21,7 +22,11 @@ async def next_status(driver: Driver, unless_serial: int) -> ipc.Status:
             await driver.changed.wait()
     swarm, author, faults = driver.swarm, driver.author, driver.faults
     context, seal = swarm.context, driver.worker.store.held
-    problem, failure = _trouble(driver)
+    history, (problem, failure) = swarm.history, _trouble(driver)
+
+    def version_of(held: Position) -> int:
+        return 0 if history.is_superseded(held) else held.version
+
     return ipc.Status(
         format=ipc.FORMAT,
         serial=driver.serial,
@@ -32,15 +37,18 @@ async def next_status(driver: Driver, unless_serial: int) -> ipc.Status:
         version=0 if seal is None else seal.position.version,
         position=None if seal is None else seal.position,
         root=None if seal is None else seal.root.hex(),
-        head=swarm.history.head_position.version,
-        reserved=0 if author is None else author.reserved.version,
+        is_superseded=seal is not None and history.is_superseded(seal.position),
+        head=history.head_position.version,
+        fork=None if history.fork is None else history.fork[0].position.version,
+        secret_generation=driver.premises.invite.secret_generation,
+        reserved=0 if author is None else author.tenure.reserved.version,
         patch=None if seal is None else _patch_info(seal),
         codec=None if author is None else author.codec,
         addresses=[str(address._replace(peer=swarm.peer_id)) for address in driver.addresses],
-        peers=list(map(_peer_info, context.neighbours.values())),
+        peers=[_peer_info(it, version_of(it.status.held)) for it in context.neighbours.values()],
         dialling=swarm.mesh.untried(),
         nodes=[
-            ipc.NodeInfo(peer_id_of(it.key), it.held.version, round(age, 3), it.bytes_per_second, it.is_relay)
+            ipc.NodeInfo(peer_id_of(it.key), version_of(it.held), round(age, 3), it.bytes_per_second, it.is_relay)
             for age, it in swarm.reporter.recent()
         ],
         segments=driver.worker.store.tip_segments,
@@ -57,9 +65,9 @@ async def next_status(driver: Driver, unless_serial: int) -> ipc.Status:
     )
 
 
-def _peer_info(neighbour: Neighbour) -> ipc.PeerInfo:
+def _peer_info(neighbour: Neighbour, version: int) -> ipc.PeerInfo:
     address, rtt_ms = str(neighbour.addresses[0]) if neighbour.addresses else None, round(1e3 * neighbour.path.rtt, 1)
-    return ipc.PeerInfo(neighbour.peer, address, neighbour.status.held.version, neighbour.connections, rtt_ms)
+    return ipc.PeerInfo(neighbour.peer, address, version, neighbour.connections, rtt_ms)
 
 
 def _patch_info(seal: Seal) -> ipc.PatchInfo:
@@ -71,6 +79,8 @@ def _trouble(driver: Driver) -> tuple[str | None, ipc.Failure | None]:
     trouble, failure = driver.worker.jobs.trouble, driver.author and driver.author.failure
     if failure:
         return failure.message, failure
+    if (fork := driver.swarm.history.fork) is not None:
+        return f"{describe_fork(fork)}; nodes keep their weights until a trainer takes over", None
     if trouble is not None:
         failure = ipc.Failure.of(trouble)
         return failure.message, failure if isinstance(trouble, NoRoomError) else None

@@ -32,6 +32,12 @@ class Gossip(Struct, frozen=True):
     seal: Seal
 
 
+class Remember(Struct, frozen=True):
+    """Keep these on disk in place of the last ones, for `Member.evidence`."""
+
+    seals: tuple[Seal, ...]
+
+
 class ServePiece(Struct, frozen=True):
     """Send a `Chunk` or a `SegmentData` on an idle connection, the first one last. Answered by `Sent`.
 
@@ -54,6 +60,7 @@ class ServeParts(Struct, frozen=True):
 class ServeManifest(Struct, frozen=True):
     peer: str
     origin: bool
+    pin_after: Position | None = None
 
 
 class KeepChunk(Struct, frozen=True):
@@ -107,4 +114,4 @@ class CheckSegment(Struct, frozen=True):
 
 Upload: TypeAlias = ServePiece | ServeParts | ServeManifest
 Job: TypeAlias = Decode | Commit | Appraise | Assemble | CheckSegment
-Action: TypeAlias = Dial | Disconnect | Send | Gossip | KeepChunk | Discard | Upload | Job
+Action: TypeAlias = Dial | Disconnect | Send | Gossip | Remember | KeepChunk | Discard | Upload | Job

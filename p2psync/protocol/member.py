@@ -7,6 +7,7 @@ from typing import Literal, TypeAlias
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
 from p2psync.protocol.addresses import Address
+from p2psync.protocol.records import Seal
 
 Role: TypeAlias = Literal["trainer", "follower", "relay"]
 
@@ -24,3 +25,4 @@ class Member:
     known_peers: Sequence[Address] = ()
     max_upload: float | None = None  # bytes a second
     max_download: float | None = None
+    evidence: Sequence[Seal] = ()  # what an earlier run was told to `Remember`

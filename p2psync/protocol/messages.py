@@ -11,6 +11,7 @@ from p2psync.protocol.records import NOTHING, Attempt, ChunkIndex, Position
 MAX_CONTROL_BYTES = 1 << 20
 MAX_BULK_BYTES = 160 << 20  # the manifest of the largest model; anything else is about 1 MiB
 MAX_ITEMS = 1024
+MARK_BYTES = 8
 NO_ROUTE = 32  # hops to the trainer that stand for none
 
 T = TypeVar("T")
@@ -38,6 +39,8 @@ class Status(Packed, frozen=True, tag=0):
     seeding: Position = NOTHING  # it is still pushing the first copies of this version and any later one
     uplink: Count = 0  # bytes a second; 0 if it does not know
     neighbours: Count = 0
+    head_mark: Annotated[bytes, msgspec.Meta(max_length=MARK_BYTES)] = b""  # tells two seals at one position apart
+    is_forked: bool = False
 
     def is_seeding(self, position: Position) -> bool:
         return NOTHING < self.seeding <= position
@@ -114,6 +117,7 @@ class Refusal(Packed, frozen=True, tag=8):
 
 class GetManifest(Packed, frozen=True, tag=9):
     origin: bool
+    pin_after: Position | None = None  # the sender is too slow for a moving head, and wants a version past this
 
 
 class ManifestData(Packed, frozen=True, tag=10):

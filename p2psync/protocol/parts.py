@@ -41,8 +41,9 @@ class PartCutter:
         self._offset, self._next_chunk = self._offset + len(data), part.chunks.stop
         return self.parts[-1], data
 
-    def seal(self, root: bytes, bytes_before: int, changed: int, step: int | None) -> Seal:
-        """`bytes_before` is the parent's `total_bytes`."""
+    def seal(self, root: bytes, parent: Seal | None, changed: int, step: int | None) -> Seal:
         assert not self._pending
-        size = self._offset
-        return sign(Seal(b"", self._header, root, len(self.parts), size, bytes_before + size, changed, step), self._key)
+        size, (before, digest) = self._offset, (0, b"") if parent is None else (parent.total_bytes, parent.digest)
+        return sign(
+            Seal(b"", self._header, root, len(self.parts), size, before + size, changed, step, digest), self._key
+        )

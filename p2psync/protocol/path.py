@@ -21,11 +21,12 @@ class _RecentMinimum:
 class Path:
     def __init__(self) -> None:
         self.rtt = _GUESSED_RTT  # with no queue on the way
+        self.is_measured = False
         self.pinged_at = -math.inf
         self._round_trips, self._one_ways = _RecentMinimum(), _RecentMinimum()
 
     def measure(self, sent_at: float, their_clock: float, now: float) -> float:
         """The seconds that a ping spent in queues on its way there. The offset between the clocks cancels out."""
-        self.rtt = self._round_trips.add(now - sent_at, now)
+        self.rtt, self.is_measured = self._round_trips.add(now - sent_at, now), True
         one_way = their_clock - sent_at
         return one_way - self._one_ways.add(one_way, now)

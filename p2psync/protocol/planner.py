@@ -1,6 +1,7 @@
 """How to reach the head: by the next patches, or by fresh segments where those are fewer bytes or the only way."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from p2psync.protocol.actions import Appraise, Assemble, Commit, Decode
@@ -32,8 +33,11 @@ class _Survey:
 
 
 class Planner:
-    def __init__(self, context: Context, history: History, exchange: ChunkExchange, has_base: bool) -> None:
+    def __init__(
+        self, context: Context, history: History, exchange: ChunkExchange, has_base: bool, is_halted: Callable[[], bool]
+    ) -> None:
         self._context, self._history, self._exchange, self._has_base = context, history, exchange, has_base
+        self._is_halted = is_halted
         self._is_busy = False  # a Commit or an Assemble has not settled
         self._survey: _Survey | None = None
         self._manifest_seconds = _FIRST_MANIFEST_SECONDS
@@ -46,12 +50,16 @@ class Planner:
         context = self._context
         if context.now < self._paused_until:
             return
+        if self._is_halted():
+            self._want_nothing()
+            return
         if self._survey is not None and context.now > self._survey.deadline:
             self._manifest_seconds = min(2 * self._manifest_seconds, _MAX_MANIFEST_SECONDS)
             self._end_survey()
         line = self._line()
         if self._survey is None and not self._is_busy and context.now >= self._survey_at:
-            ahead = [neighbour for neighbour in context.neighbours.values() if neighbour.status.held > context.tip]
+            ahead = [it for it in context.neighbours.values() if it.status.held > context.tip]
+            ahead = [it for it in ahead if not self._history.is_superseded(it.status.held)]
             if ahead and self._is_worth_a_survey(line):
                 self._ask_manifest(context.random.choice(ahead), rival=None)
         # A first survey takes about a round trip, and whatever was fetched meanwhile might be wasted.
@@ -90,8 +98,7 @@ class Planner:
 
     def pause(self) -> None:
         self._paused_until = self._context.now + _RETRY_SECONDS
-        self._context.takes_pushes = False
-        self._exchange.want([])
+        self._want_nothing()
 
     def handle_manifest(self, neighbour: Neighbour, seal: Seal, manifest: bytes) -> None:
         survey = self._survey
@@ -102,7 +109,10 @@ class Planner:
     def handle_appraised(self, event: Appraised) -> None:
         context, survey, seal, cost = self._context, self._survey, event.seal, event.cost
         assert survey is not None  # an appraisal under way has no deadline
-        if cost is None or seal.position <= context.tip:
+        is_void = self._is_halted() or not self._history.counts(seal if survey.rival is None else survey.rival[0])
+        if is_void:
+            survey.rival = None
+        if cost is None or seal.position <= context.tip or is_void:
             self._end_survey()
             if cost is None:
                 raise PeerFault("it sent a manifest that does not match its seal")
@@ -126,6 +136,10 @@ class Planner:
     def _is_on_base(self) -> bool:
         """A node with a base model and no version must see a manifest first: it may hold most segments already."""
         return self._has_base and self._context.holding.tip is None
+
+    def _want_nothing(self) -> None:
+        self._context.takes_pushes = False
+        self._exchange.want([])
 
     def _line(self) -> list[Seal]:
         line = [] if self._is_on_base else self._history.line_from(self._context.holding.tip, _PATCHES_AT_ONCE)
@@ -170,8 +184,9 @@ class Planner:
         neighbours, transfer = context.neighbours.values(), line and self._exchange.transfers.get(line[0].attempt)
         is_logged = any(neighbour.status.can_continue(context.tip) for neighbour in neighbours)
         if not line:
-            is_known_bad = self._history.line_from(context.holding.tip, 1) != []
-            can_ask = context.holding.tip is not None and is_logged and not is_known_bad
+            tip = context.holding.tip
+            is_known_bad = self._history.line_from(tip, 1) != []
+            can_ask = tip is not None and is_logged and not is_known_bad and not self._history.is_dead_end(tip)
             return can_ask and context.now < self._reachable_at + _SOURCELESS_SECONDS
         if not transfer or not transfer.parts:
             return is_logged and (not transfer or context.now < transfer.progress_at + _SOURCELESS_SECONDS)

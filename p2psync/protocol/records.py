@@ -1,7 +1,7 @@
-"""Signed records: the parts and the seal of a version, and a node's report."""
+"""Signed records: the parts and the seal of a version, a trainer key's grant, and a node's report."""
 
 from functools import lru_cache
-from typing import Annotated, NamedTuple, TypeVar
+from typing import Annotated, NamedTuple, TypeAlias, TypeVar
 
 import base58
 import msgspec
@@ -21,6 +21,7 @@ ATTEMPT_BYTES = 16
 
 Attempt = Annotated[bytes, msgspec.Meta(min_length=ATTEMPT_BYTES, max_length=ATTEMPT_BYTES)]
 ChunkIndex = Annotated[int, msgspec.Meta(ge=0, le=MAX_CHUNKS)]
+Term: TypeAlias = tuple[int, int]  # a key generation and an epoch, in which one trainer publishes
 
 
 class Position(NamedTuple):
@@ -29,6 +30,10 @@ class Position(NamedTuple):
     generation: Count
     epoch: Count
     version: Count
+
+    @property
+    def term(self) -> Term:
+        return self.generation, self.epoch
 
 
 NOTHING = Position(0, 0, 0)  # before every version
@@ -43,6 +48,7 @@ class Header(Packed, frozen=True):
     parent: Position  # NOTHING for a patch of dense frames only, which needs no old weights
     parent_root: bytes
     model_bytes: Count
+    grant: bytes = b""  # of the key that signs; empty in generation 0, where the root key does
 
 
 class Record(Packed, frozen=True):
@@ -96,6 +102,19 @@ class Seal(VersionRecord, frozen=True):
     total_bytes: Count  # of this patch and all its ancestors, so two seals give the cost of catching up between them
     changed: Count  # lanes that differ from the parent's
     step: int | None
+    parent_digest: bytes = b""
+
+    @property
+    def digest(self) -> bytes:
+        return blake3(self.raw).digest()
+
+
+class Grant(Record, frozen=True):
+    """The root key's word that another key signs the versions of one generation."""
+
+    swarm: Digest
+    generation: Annotated[int, msgspec.Meta(ge=1, le=2**63 - 1)]
+    key: Digest
 
 
 class Report(Record, frozen=True):
@@ -145,8 +164,11 @@ def sign(record: R, key: Ed25519PrivateKey) -> R:
 @lru_cache(maxsize=1024)  # each neighbour may pass on the same record
 def open_record(raw: bytes, root_key: bytes) -> Part | Seal:
     envelope = _open_envelope(raw)
-    _verify(envelope, root_key)
     record: Part | Seal = _fields(raw, envelope, Part) if envelope.kind == "part" else _fields(raw, envelope, Seal)
+    grant = open_grant(record.header.grant, root_key) if record.header.grant else None
+    _verify(envelope, root_key if grant is None else grant.key)
+    if record.position.generation != (0 if grant is None else grant.generation):
+        raise FormatError("a record is signed with the key of another generation")
     if record.header.swarm != swarm_id(root_key):
         raise FormatError("a record belongs to another swarm")
     if record.header.parent >= record.position:
@@ -161,6 +183,16 @@ def open_seal(raw: bytes, root_key: bytes) -> Seal:
     return record
 
 
+@lru_cache(maxsize=16)
+def open_grant(raw: bytes, root_key: bytes) -> Grant:
+    envelope = _open_envelope(raw)
+    _verify(envelope, root_key)
+    grant = _fields(raw, envelope, Grant)
+    if grant.swarm != swarm_id(root_key):
+        raise FormatError("a grant belongs to another swarm")
+    return grant
+
+
 def open_report(raw: bytes, swarm: bytes) -> Report:
     envelope = _open_envelope(raw)
     report = _fields(raw, envelope, Report)
@@ -173,6 +205,8 @@ def open_report(raw: bytes, swarm: bytes) -> Report:
 def _open_envelope(raw: bytes) -> _Envelope:
     envelope = unpack(raw, _Envelope, "a record")
     check_format(envelope.format, FORMAT, "a record")
+    if pack(envelope) != raw:  # or anyone could make a second seal out of one, and pass the two off as a fork
+        raise FormatError("a record is not in its shortest form")
     return envelope
 
 

@@ -18,16 +18,27 @@ from p2psync.protocol.messages import Records, Status, is_table
 from p2psync.protocol.pacing import Pacer
 from p2psync.protocol.planner import Planner
 from p2psync.protocol.probing import Prober
-from p2psync.protocol.records import NOTHING, Part, Seal, open_record, open_seal, peer_id_of, public_key_of, swarm_id
+from p2psync.protocol.records import (
+    NOTHING,
+    Part,
+    Position,
+    Seal,
+    open_record,
+    open_seal,
+    peer_id_of,
+    public_key_of,
+    swarm_id,
+)
 from p2psync.protocol.reports import Reporter
+from p2psync.protocol.seals import SealExchange
 from p2psync.protocol.seeding import Seeder
 from p2psync.protocol.segments import SegmentFetcher
+from p2psync.protocol.tenure import Credentials, Tenure
 from p2psync.protocol.uploads import Uploader
 from p2psync.protocol.widening import Widener
 
 SILENCE_SECONDS = 30.0
 
-_SEALS_PER_MESSAGE = 512
 _BUSY_SECONDS, _IDLE_SECONDS = 0.1, 0.25  # between ticks
 _EVERYTHING = -1  # as a set of pieces
 
@@ -38,13 +49,16 @@ class Swarm:
         self.context = context = Context(random, now, *limits)
         self.peer_id = peer_id_of(public_key_of(member.identity))
         self.history = History()
+        self.history.add(member.evidence)
+        self._tenure: Tenure | None = None
         self.mesh = Mesh(context, self.peer_id, member)
         self.swarm_id = swarm_id(member.root_key)
         self.reporter = Reporter(context, self.swarm_id, member)
         self.segments = SegmentFetcher(context)
         self.exchange = ChunkExchange(context)
         self._root_key = member.root_key
-        self._planner = Planner(context, self.history, self.exchange, member.has_base)
+        self._seals = SealExchange(context, self.history, self.exchange)
+        self._planner = Planner(context, self.history, self.exchange, member.has_base, self._is_halted)
         self._seeder = Seeder(context)
         self._uploader = Uploader(context, self._seeder)
         self._prober, self._widener = Prober(context), Widener(context)
@@ -56,6 +70,11 @@ class Swarm:
     def deadline(self) -> float:
         """When the next `Tick` is due. Any event may move it."""
         return min(self._tick_at, self._announcer.deadline, self.reporter.deadline)
+
+    def appoint(self, credentials: Credentials, reserved: Position, takeover: bool) -> Tenure:
+        """For a trainer, before the first event."""
+        self._tenure = Tenure(self.context, self.history, credentials, reserved, takeover)
+        return self._tenure
 
     def handle(self, event: events.Event, now: float) -> list[Action]:
         context = self.context
@@ -108,7 +127,7 @@ class Swarm:
                 elif neighbour := self.context.neighbours.get(peer):
                     neighbour.connections = remaining
             case events.Heard():
-                self._add_seal(event.seal, None)
+                self._seals.add([event.seal], None)
                 self._planner.plan()
             case events.Produced():
                 self._handle_produced(event.record)
@@ -155,13 +174,12 @@ class Swarm:
             case messages.GetParts():
                 self.exchange.handle_get_parts(neighbour, message)
             case messages.GetSeals():
-                seals = [seal.raw for seal in context.holding.log if seal.position > message.after]
-                context.send(peer, Records(seals[:_SEALS_PER_MESSAGE]))
+                self._seals.handle_get_seals(neighbour, message)
             case messages.GetManifest():
-                context.actions.append(ServeManifest(peer, message.origin))
+                context.actions.append(ServeManifest(peer, message.origin, message.pin_after))
             case messages.ManifestData():
                 seal = open_seal(message.seal, self._root_key)
-                self._add_seal(seal, neighbour)
+                self._seals.add([seal], neighbour)
                 self._planner.handle_manifest(neighbour, seal, message.manifest)
             case messages.Peers():
                 self.mesh.handle_peers(neighbour, message)
@@ -216,8 +234,7 @@ class Swarm:
         neighbour = self.context.neighbours[event.peer]
         if neighbour.connections > 1:
             return
-        if self.history.head is not None:
-            self.context.send(event.peer, Records([self.history.head.raw]))
+        self._seals.tell(neighbour)
         self.context.send(event.peer, self._current_status())
         self._prober.ping(neighbour)
         self.exchange.handle_connected(neighbour)
@@ -247,8 +264,7 @@ class Swarm:
 
     def _handle_status(self, neighbour: Neighbour, status: Status) -> None:
         earlier, neighbour.status = neighbour.status, status
-        if self.history.head is not None and status.head < self.history.head.position:
-            self.context.send(neighbour.peer, Records([self.history.head.raw]))
+        self._seals.tell(neighbour)
         if status != earlier and replace(status, uplink=earlier.uplink, neighbours=earlier.neighbours) != earlier:
             self._planner.plan()
             self.exchange.handle_status(neighbour)
@@ -257,31 +273,18 @@ class Swarm:
                 self._share_status()
 
     def _handle_records(self, neighbour: Neighbour, message: Records) -> None:
-        for raw in message.records:
-            record = open_record(raw, self._root_key)
-            if isinstance(record, Seal):
-                self._add_seal(record, neighbour)
-            elif record.position > self.context.tip and not self._is_litter(record):
-                self.exchange.add_part(record, neighbour, self._status.hops)
+        records = [open_record(raw, self._root_key) for raw in message.records]
+        if seals := [record for record in records if isinstance(record, Seal)]:
+            self._seals.add(seals, neighbour)
+        for part in records:
+            if isinstance(part, Part) and part.position > self.context.tip and not self._seals.is_litter(part):
+                self.exchange.add_part(part, neighbour, self._status.hops)
         self._planner.plan()
 
-    def _is_litter(self, part: Part) -> bool:
-        """Whether it belongs to an attempt that, by the seals that came after, was never sealed."""
-        seal = self.history.seals.get(part.position)
-        return part.position <= self.history.head_position and (seal is None or seal.attempt != part.attempt)
-
-    def _add_seal(self, seal: Seal, sender: Neighbour | None) -> None:
-        is_new_head = seal.position > self.history.head_position
-        if self.history.add(seal, self.context.tip):
-            for attempt, transfer in list(self.exchange.transfers.items()):
-                if attempt == seal.attempt:
-                    transfer.seal = seal
-                elif transfer.seal is None and seal.header.parent < transfer.header.position <= seal.position:
-                    self.exchange.drop(attempt)
-        if is_new_head:
-            for neighbour in self.context.neighbours.values():
-                if neighbour is not sender and neighbour.status.head < seal.position:
-                    self.context.send(neighbour.peer, Records([seal.raw]))
+    def _is_halted(self) -> bool:
+        """Whether the weights must stay as they are, whatever seals there are."""
+        is_forked = self.history.fork is not None and self.context.holding.held != NOTHING
+        return is_forked or (self._tenure is not None and not self._tenure.may_follow)
 
     def _handle_produced(self, record: Part | Seal) -> None:
         if isinstance(record, Part):
@@ -291,14 +294,14 @@ class Swarm:
             self._uploader.pump()
             self._share_status()
         else:
-            self._add_seal(record, None)
+            self._seals.add([record], None)
             self.context.actions.append(Gossip(record))
 
     def _handle_holding(self, holding: events.Holding) -> None:
         self.context.holding = holding
         if holding.tip is not None:
-            self._add_seal(holding.tip, None)
-            self.history.forget_through(holding.tip.position)
+            self._seals.add([holding.tip], None)
+            self.history.move_to(holding.tip, holding.log)
         for attempt, transfer in list(self.exchange.transfers.items()):
             if transfer.header.position <= self.context.tip:
                 self.exchange.drop(attempt)
@@ -314,6 +317,7 @@ class Swarm:
             *(self.history.head_position, holding.held, context.tip, after, through, holding.has_origin),
             *(self.reporter.hops, context.takes_pushes, self._seeder.position),
             *(self._status.uplink, self._status.neighbours),
+            *(self._seals.head_mark, self.history.fork is not None),
         )
 
     def _share_status(self) -> None:

@@ -189,7 +189,7 @@ class Node:
                 if self.store.held is not None:
                     manifest = messages.ManifestData(self.store.held.raw, b"")
                     self._send_data(peer, _Data(manifest, len(DIGEST) * self._versions.segments))
-            case actions.Send() | actions.Decode() | actions.Gossip():
+            case actions.Send() | actions.Decode() | actions.Gossip() | actions.Remember():
                 pass  # sent already; takes no time here; and only ever a shortcut
             case _:
                 assert_never(action)

@@ -27,7 +27,7 @@ class Versions:
         self.snapshot_bytes = self.segments * self.segment_bytes
         self.patches: dict[bytes, Patch] = {}
         self._model_bytes = model_bytes
-        self.first = self.newest = self._seal(self._header(None), 0, int(model_bytes * SNAPSHOT_SHARE), 0)
+        self.first = self.newest = self._seal(self._header(None), 0, int(model_bytes * SNAPSHOT_SHARE), None)
 
     def add(self, size: int) -> Patch:
         header, chunk_bytes, parts = self._header(self.newest), chunk_size_for(size), list[Part]()
@@ -36,7 +36,7 @@ class Versions:
             digests = DIGEST * -(-length // chunk_bytes)
             part = Part(b"", header, len(parts), offset, length, offset // chunk_bytes, chunk_bytes, digests)
             parts.append(sign(part, self._key))
-        self.newest = self._seal(header, len(parts), size, self.newest.total_bytes)
+        self.newest = self._seal(header, len(parts), size, self.newest)
         patch = self.patches[header.attempt] = Patch(parts, self.newest)
         return patch
 
@@ -49,5 +49,6 @@ class Versions:
         attempt, position = version.to_bytes(16), Position(0, 0, version)
         return Header(swarm_id(self.root_key), attempt, position, *ancestry, self._model_bytes)
 
-    def _seal(self, header: Header, parts: int, size: int, bytes_before: int) -> Seal:
-        return sign(Seal(b"", header, 2 * header.attempt, parts, size, bytes_before + size, 0, None), self._key)
+    def _seal(self, header: Header, parts: int, size: int, parent: Seal | None) -> Seal:
+        before, digest = (0, b"") if parent is None else (parent.total_bytes, parent.digest)
+        return sign(Seal(b"", header, 2 * header.attempt, parts, size, before + size, 0, None, digest), self._key)

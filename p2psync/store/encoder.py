@@ -72,7 +72,7 @@ class PatchEncoder:
             changed += lanes
         store(cutter.flush())
         manifest = draft.manifest()
-        return SealedManifest(cutter.seal(manifest.root, parent.total_bytes if parent else 0, changed, step), manifest)
+        return SealedManifest(cutter.seal(manifest.root, parent, changed, step), manifest)
 
     def _density(self, index: int) -> float:
         return self._changes.slots[index].length / self._draft.table.segments[index].size

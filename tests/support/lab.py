@@ -18,14 +18,17 @@ from p2psync.protocol.addresses import address_at
 from p2psync.protocol.member import Member
 from p2psync.protocol.records import NOTHING, Header, hash_chunk, public_key_of, swarm_id
 from p2psync.protocol.swarm import Swarm
+from p2psync.protocol.tenure import Credentials
 from p2psync.store.draft import Draft
 from p2psync.store.encoder import PatchEncoder
+from p2psync.store.evidence import load_evidence, save_evidence
 from p2psync.store.home import Home
 from p2psync.store.jobs import Jobs
 from p2psync.store.replica import Replica
 
 ROOT_KEY = Ed25519PrivateKey.from_private_bytes(bytes(32))
 ROOT = public_key_of(ROOT_KEY)
+ROOTS = Credentials(ROOT_KEY)
 
 
 def open_replica(folder, base=None):
@@ -34,17 +37,19 @@ def open_replica(folder, base=None):
     return Replica(home, ROOT, 1, None if base is None else TensorSource(base))
 
 
-def author(replica, state, attempt, announce=lambda record: None, version=None):
+def author(replica, state, attempt, announce=lambda record: None, version=None, position=None, credentials=ROOTS):
     """What a trainer's node does with one `publish`."""
     parent, base = replica.current or (None, None)
     capture = Capture(base, replica.home.scratch, 1)
     capture.add(source_pieces(TensorSource(state)))
     table, changes, _ = capture.finish()
     last = NOTHING if parent is None else parent.position
-    position = last._replace(version=version or last.version + 1)
-    header = Header(swarm_id(ROOT), attempt, position, last, parent.root if parent else b"", table.size)
+    position = position or last._replace(version=version or last.version + 1)
+    header = Header(
+        swarm_id(ROOT), attempt, position, last, parent.root if parent else b"", table.size, credentials.raw_grant
+    )
     draft, patch = Draft(base, table, replica.home.scratch, changes), replica.log.arriving(attempt)
-    sealed = PatchEncoder(draft, changes, patch, 1).encode(header, parent, None, ROOT_KEY, announce)
+    sealed = PatchEncoder(draft, changes, patch, 1).encode(header, parent, None, credentials.key, announce)
     replica.record(sealed, patch)
     announce(sealed.seal)
     replica.commit(draft, sealed)
@@ -100,6 +105,7 @@ class LabNode:
             has_base=base is not None,
             listening=[address_at(name, 1)] if listens else [],
             given_peers=[address_at(peer, 1) for peer in peers],
+            evidence=load_evidence(self.replica.home, ROOT),
         )
         self.swarm = Swarm(member, Random(lab.random.random()), lab.now)
         self.id, self.counters = self.swarm.peer_id, self.swarm.context.counters
@@ -183,6 +189,8 @@ class LabNode:
                 log.arriving(part.attempt).write(part, part.extent_of(index)[0], data)
             case actions.Discard(attempt):
                 log.discard(attempt)
+            case actions.Remember(seals):
+                save_evidence(self.replica.home, seals)
             case actions.Gossip():
                 pass  # all of it is lost: correctness must not rest on it
             case _:

@@ -1,0 +1,31 @@
+"""Which swarm a node belongs to, by its home and by what its user gave it, and with which key it may publish."""
+
+from pathlib import Path
+
+from p2psync.errors import InviteError, UsageError
+from p2psync.node.settings import TrainerSettings
+from p2psync.protocol.invite import Invite
+from p2psync.protocol.tenure import Credentials
+from p2psync.store.home import Home
+from p2psync.store.keys import TRAINER_KEY, key_in, read_credentials
+
+
+def accept_invite(home: Home, text: str) -> Invite:
+    invite, own = Invite.decode(text), home.invite()
+    home.check_swarm(invite)
+    if own is not None and own.secret_generation > invite.secret_generation:
+        raise InviteError(f"this invite is out of date: its secret was rotated, and {home / 'invite'} is the new one")
+    return invite
+
+
+def trainers_swarm(home: Home, settings: TrainerSettings) -> tuple[Invite, Credentials]:
+    invite = home.invite() if settings.invite is None else accept_invite(home, settings.invite)
+    path = key_in(home) if settings.key is None else Path(settings.key)
+    if invite is None:
+        if settings.takeover or settings.key is not None or (home / TRAINER_KEY).exists():
+            raise UsageError(f"{home} belongs to no swarm yet: give the invite of the one to publish to")
+        invite, root = home.own_swarm()
+        return invite, Credentials(root)
+    if path is None:
+        raise home.cannot_publish()
+    return invite, read_credentials(path, invite.root_key)
