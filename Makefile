@@ -4,7 +4,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 
-.PHONY: setup demo test test-faults test-network test-slow fuzz lint format
+.PHONY: setup demo test test-faults test-network test-slow fuzz fault-seeds soak lint format
 .PHONY: bench-codec bench-live bench-cases bench-scale bench-run bench-swarm
 
 setup: $(READY)
@@ -35,11 +35,19 @@ test-network: $(READY)
 test-slow: $(READY)
 	$(BIN)/pytest -m slow --timeout 1800 $(ARGS)
 
+SEEDS ?= 10000
+fault-seeds: $(READY)
+	$(BIN)/python -m tests.faults.simulation 0 $(SEEDS)
+
+VERSIONS ?= 2000
+soak: $(READY)
+	$(BIN)/python -m tests.faults.soak $(VERSIONS)
+
 # Linux on x86-64, where atheris has wheels.
 FUZZ_SECONDS ?= 600
 fuzz: $(READY)
 	$(BIN)/python -m pip install --quiet atheris==3.0.0
-	for target in frame patch table; do $(BIN)/python -m tests.fuzz $$target $(FUZZ_SECONDS) || exit 1; done
+	for target in frame patch table wire invite home; do $(BIN)/python -m tests.fuzz $$target $(FUZZ_SECONDS) || exit 1; done
 
 # docs/performance.md says what each measures. Run them while nothing else runs.
 bench-codec bench-live bench-cases bench-scale bench-run: bench-%: $(READY)

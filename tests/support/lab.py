@@ -96,12 +96,12 @@ class Lab:
 class LabNode:
     def __init__(self, lab, name, peers, listens, base):
         self.lab, self.name, self.listens = lab, name, listens
-        self.replica = open_replica(lab.folder / name, base)
+        self.replica = self.open_store(base)
         member = Member(
             ROOT,
             Ed25519PrivateKey.from_private_bytes(name.encode().ljust(32)),
             first_serial=int(lab.now * 1e6),
-            role="trainer" if name == "trainer" else "follower",
+            role=self.role,
             has_base=base is not None,
             listening=[address_at(name, 1)] if listens else [],
             given_peers=[address_at(peer, 1) for peer in peers],
@@ -112,7 +112,29 @@ class LabNode:
         self.links, self.received, self.received_bytes, self.version = {}, [], 0, 0
         self.jobs, self._queue = Jobs(self.replica, nullcontext), deque()
         self._uplink_free_at, self._tick_at = 0.0, float("inf")
+        self.start()
+
+    @property
+    def role(self):
+        return "trainer" if self.name == "trainer" else "follower"
+
+    def open_store(self, base):
+        return open_replica(self.lab.folder / self.name, base)
+
+    def start(self):
         self._report([self.replica.holding()])
+
+    def check(self, held):
+        """The first two promises: weights are what the trainer signed, and a position never goes back."""
+        if held.version != self.version:
+            self.version = held.version
+            if self.version:
+                assert self.version >= self.lab.highest.get(self.name, 0)
+                assert holds(self.replica, self.lab.published[self.version])
+                self.lab.highest[self.name] = self.version
+
+    def can_reach(self, other):
+        return other.listens
 
     @property
     def is_running(self):
@@ -156,14 +178,9 @@ class LabNode:
             self.handle(events.Tick())
 
     def _report(self, happened):
-        """Checks the first two promises: weights are what the trainer signed, and a position never goes back."""
         for event in happened:
-            if isinstance(event, events.Holding) and event.held.version != self.version:
-                self.version = event.held.version
-                if self.version:
-                    assert self.version >= self.lab.highest.get(self.name, 0)
-                    assert holds(self.replica, self.lab.published[self.version])
-                    self.lab.highest[self.name] = self.version
+            if isinstance(event, events.Holding):
+                self.check(event.held)
             self.handle(event)
         if self.replica.is_suspect or not self.jobs.is_tidy:
             self._report(self.jobs.tidy())
@@ -216,7 +233,7 @@ class LabNode:
 
     def _dial(self, address):
         other = self.lab.nodes.get(address.host)
-        if other is None or not other.listens or not self.is_running:
+        if other is None or not self.can_reach(other) or not self.is_running:
             self.handle(events.DialFailed(address, events.DialFault.UNREACHABLE, "connection refused"))
             return
         if other.id in self.links:  # the lab has one connection for each pair

@@ -1,0 +1,48 @@
+"""The seeded fault simulation, and proof that it notices when a guard is gone."""
+
+import pytest
+
+from p2psync.protocol import history, swarm, tenure
+from p2psync.store import decoder, store
+from tests.faults.simulation import run_seed
+from tests.support import lab
+
+pytestmark = pytest.mark.faults
+
+SEEDS, AT_ONCE = 200, 20
+
+
+@pytest.mark.parametrize("first", range(0, SEEDS, AT_ONCE))
+def test_the_promises_hold_through_any_mix_of_mishaps(first):
+    for seed in range(first, first + AT_ONCE):
+        assert run_seed(seed)["versions checked"]
+
+
+def test_a_seed_replays_exactly():
+    assert run_seed(7) == run_seed(7)
+
+
+def promote_whatever_is_whole(self):
+    if self.tip is not None and not self.tip.weights.missing:
+        self._promote()
+
+
+GUARDS = {
+    "two seals are compared": (history, "conflict", lambda earlier, later: False),
+    "a fork halts a node": (swarm.Swarm, "_is_halted", lambda self: False),
+    "evidence is kept on disk": (lab, "save_evidence", lambda home, seals: None),
+    "a replaced trainer stops": (tenure.Tenure, "obstacle", lambda self: None),
+    "a takeover syncs first": (tenure.Tenure, "_has_synced", lambda self: True),
+    "a number is reserved": (lab.Home, "save_position", lambda *arguments: None),
+    "a damaged home does not go back": (store.Store, "_promote_if_whole", promote_whatever_is_whole),
+    "a patch is decoded onto its parent": (decoder.Draft, "commit", lambda self, manifest, threads: self._target),
+}
+
+
+@pytest.mark.parametrize("guard", GUARDS)
+def test_it_fails_without_a_guard_and_names_the_seed(guard, monkeypatch):
+    monkeypatch.setattr(*GUARDS[guard])
+    with pytest.raises(AssertionError) as failure:  # noqa: PT012
+        for seed in range(SEEDS):
+            run_seed(seed)
+    assert failure.value.__notes__[-1].endswith(f"python -m tests.faults.simulation {seed}")

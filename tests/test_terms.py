@@ -1,0 +1,114 @@
+"""Which seals count: grants, terms and forks."""
+
+import msgpack
+import pytest
+from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
+from msgspec.structs import replace
+
+import p2psync
+from p2psync.protocol import messages
+from p2psync.protocol.history import History
+from p2psync.protocol.records import NOTHING, Grant, Header, Position, Seal, open_seal, public_key_of, sign, swarm_id
+from p2psync.protocol.tenure import Credentials
+from tests.faults.world import World
+from tests.support.lab import ROOT, ROOT_KEY, ROOTS, author, open_replica
+from tests.support.weights import Run
+
+STRANGER = Ed25519PrivateKey.from_private_bytes(bytes(range(32)))
+
+
+def granted(generation, root=ROOT_KEY):
+    key = Ed25519PrivateKey.from_private_bytes(bytes([generation]) * 32)
+    return Credentials(key, sign(Grant(b"", swarm_id(ROOT), generation, public_key_of(key)), root))
+
+
+def seal_at(position, parent=None, by=ROOTS, weights=0):
+    ancestry = (NOTHING, b"") if parent is None else (parent.position, parent.root)
+    header = Header(swarm_id(ROOT), bytes(16), Position(*position), *ancestry, 0, by.raw_grant)
+    return sign(Seal(b"", header, bytes([weights]) * 32, 1, 4, 4, 0, None, parent.digest if parent else b""), by.key)
+
+
+def line(length):
+    seals = [seal_at((0, 0, 1))]
+    while len(seals) < length:
+        seals.append(seal_at((0, 0, len(seals) + 1), seals[-1]))
+    return seals
+
+
+@pytest.mark.parametrize(
+    ("generation", "by", "message"),
+    [
+        (2, granted(1), "key of another generation"),
+        (0, granted(1), "key of another generation"),
+        (1, ROOTS, "key of another generation"),
+        (1, granted(1, root=STRANGER), "forged"),
+        (1, Credentials(STRANGER, granted(1).grant), "forged"),
+    ],
+)
+def test_a_key_signs_only_the_generation_that_the_root_key_gave_it(generation, by, message):
+    assert open_seal(seal_at((1, 0, 1), by=granted(1)).raw, ROOT).position == (1, 0, 1)
+    with pytest.raises(p2psync.FormatError, match=message):
+        open_seal(seal_at((generation, 0, 1), by=by).raw, ROOT)
+
+
+def test_a_member_cannot_make_a_fork_out_of_one_seal():
+    raw = seal_at((0, 0, 1)).raw
+    for twin in (msgpack.packb([*msgpack.unpackb(raw), None]), raw[:1] + b"\xcc" + raw[1:]):
+        with pytest.raises(p2psync.FormatError, match="shortest form"):
+            open_seal(twin, ROOT)
+
+
+def test_only_the_ancestors_of_a_new_term_stay_valid():
+    one, two, three, four = line(4)
+    stolen_two, handover = seal_at((0, 0, 2), one, weights=1), seal_at((1, 0, 3), three, granted(1))
+    stolen_three = seal_at((0, 0, 3), stolen_two)  # with the true root, and a false past
+    history = History()
+    history.add([four, handover])
+    assert history.add([stolen_two, stolen_three, four, seal_at((0, 9, 99))]) == []
+    assert history.add([one, two, three]) == [three, two, one]
+    assert history.line_from(one, 9) == [two, three, handover]
+    assert (history.head, history.fork) == (handover, None)
+    assert [history.is_superseded(it.position) for it in (two, three, four, handover)] == [False, False, True, False]
+
+
+def test_what_is_a_fork():
+    one, two, three = line(3)
+    other_two = seal_at((0, 0, 2), one, weights=1)
+    cases = {
+        "one position": ([two, other_two], True),
+        "another parent at that position": ([two, seal_at((0, 0, 3), other_two)], True),
+        "a parent before the other seal": ([two, seal_at((0, 0, 3), one)], True),
+        "a gap": ([one, seal_at((0, 0, 3), one)], False),
+        "seals that are missing between": ([one, three], False),
+        "a start from nothing": ([two, seal_at((0, 0, 3))], False),
+        "another epoch": ([two, seal_at((0, 1, 2), one)], False),
+        "the same seal": ([two, two], False),
+    }
+    for name, (seals, is_fork) in cases.items():
+        for order in (seals, seals[::-1]):
+            history = History()
+            for seal in order:
+                history.add([seal])
+            assert (history.fork is not None) == is_fork, name
+
+
+@pytest.mark.usefixtures("no_fsync")
+def test_a_node_that_knows_of_a_new_key_takes_no_weights_signed_with_the_old_one(tmp_path):
+    world, run = World(tmp_path, 0), Run(shapes={"w": (500,)})
+    thief = world.start("thief", credentials=ROOTS)
+    thief.publish(run.state())
+    newcomer = world.start("newcomer", ["thief"])
+    unseen = author(
+        open_replica(tmp_path / "trainer"), run.step(), bytes(16), position=Position(1, 0, 1), credentials=granted(1)
+    )
+    newcomer.swarm.history.add([unseen])
+
+    def hide_the_news(sender, receiver, message):
+        if isinstance(message, messages.Status) and sender is thief:
+            return replace(message, held=unseen.position)  # so that it is asked for a manifest
+        return None if isinstance(message, messages.Records) and receiver is thief else message
+
+    world.tamper = hide_the_news
+    world.run(20)
+    assert any(isinstance(message, messages.ManifestData) for message in newcomer.received)
+    assert newcomer.held == NOTHING
