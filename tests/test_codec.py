@@ -226,7 +226,35 @@ def test_segments_address_more_than_four_billion_elements():
     assert checksum(data, last.start) != checksum(data, last.start % (1 << 32))
 
 
-@pytest.mark.parametrize("name", ["../x", "a/b", ".hidden", "", "model.safetensors", "a\n"])
+def test_segments_are_the_same_by_index_and_in_order():
+    sizes = {"a": 0, "b": 2 * SEGMENT_BYTES + 1, "c": 0, "d": 5, "e": SEGMENT_BYTES}
+    segments = Table(Entry(name, "U8", (size,)) for name, size in sizes.items()).segments
+    whole = SEGMENT_BYTES
+    expected = [("b", 0, whole, 0), ("b", whole, whole, whole), ("b", 2 * whole, 1, 2 * whole)]
+    expected += [("d", 0, 5, 2 * whole + 64), ("e", 0, whole, 2 * whole + 128)]
+    assert [(each.entry.name, *each[1:4]) for each in segments] == expected
+    assert [segments[index] for index in np.arange(5)] == segments[:] == list(segments)
+    with pytest.raises(IndexError):
+        segments[5]
+
+
+def test_side_files_cannot_collide_by_case():
+    with pytest.raises(p2psync.FormatError, match="ignores case"):
+        Table([Entry("config.json", "FILE", (1,)), Entry("Config.json", "FILE", (1,))])
+
+
+def test_a_table_that_no_reader_would_take_is_not_written():
+    with pytest.raises(p2psync.FormatError, match="more than 4,096 characters"):
+        p2psync.diff({}, {"w" * 4097: torch.ones(1)})
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        *("../x", "..", "/tmp/x", "a/b", "a\\b", "C:x", "a\0b", ".hidden", "-rf", "", "a\n", "a" * 201),
+        *("model.safetensors", "Model.SafeTensors", "model.safetensors.index.json", "pytorch_model.bin"),
+    ],
+)
 def test_a_side_file_cannot_name_a_path(name):
     with pytest.raises(p2psync.FormatError, match="plain file name"):
         Table([Entry(name, "FILE", (1,))])

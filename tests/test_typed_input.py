@@ -4,10 +4,13 @@ import pytest
 
 from p2psync import units
 from p2psync.cli.watching import natural_order
-from p2psync.client.typed_input import read_invite, read_peer_list
-from p2psync.errors import InviteError, NetworkError, UsageError
+from p2psync.client.networking import network_settings
+from p2psync.client.typed_input import parse_peer_list, read_invite, read_peer_list
+from p2psync.errors import InviteError, NetworkError, ScenarioError, UsageError
 from p2psync.protocol.addresses import parse_address, parse_dialable
 from p2psync.protocol.invite import Invite
+from p2psync.simulator.loading import load_scenario
+from tests.fuzz.typed import TARGETS
 
 INVITE = Invite(bytes(32), bytes(range(32)), 0, (parse_address("192.0.2.1:4001"),))
 PEER = "12D3KooWDpJ7As7BWAwRMfu1VU2WCqNjvq387JEYKDBj4kx6nXTN"
@@ -43,6 +46,113 @@ def test_files_as_editors_save_them(tmp_path, encoding):
     assert read_peer_list(tmp_path / "peers") == ["/dns/a.example/tcp/1", "/dns/b.example/tcp/2"]
 
 
+A, B = "/dns/a.example/tcp/1", "/ip6/2001:db8::1/tcp/2"
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "a.example:1\r[2001:db8::1]:2",
+        "\n\n  a.example:1 ,\t[2001:db8::1]:2;\n\x1a",
+        '["a.example:1", "[2001:db8::1]:2"]',
+        "- a.example:1\n- '[2001:db8::1]:2'",
+        "\u201ca.example:1\u201d\u00a0`[2001:db8::1]:2`\u200b",
+        "a.example:1\n\ufeffA.Example:01\n/dns/a.example/tcp/1/\n[2001:DB8:0::1]:2",
+        "```text\na.example:1\n/ip6/2001:db8::1/tcp/2\n```\n",
+    ],
+)
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
+def test_peer_lists_as_people_type_them(tmp_path, text, encoding):
+    (tmp_path / "peers").write_text(text, encoding)
+    assert read_peer_list(tmp_path / "peers") == [A, B]
+
+
+def test_a_multiaddr_may_be_wrapped_anywhere():
+    whole = f"/ip4/192.0.2.1/tcp/4001/p2p/{PEER}"
+    for cut in range(1, len(whole)):
+        assert parse_peer_list(f"{B}\n{whole[:cut]}\r\n  {whole[cut:]}\na.example:1") == [B, whole, A], cut
+    assert parse_peer_list("\n".join(whole[at : at + 20] for at in range(0, len(whole), 20))) == [whole]
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("a.exa\nmple:1", "line 1: 'a.exa'.*wrapped"),
+        ("a.example:40\n01", "line 2: '01'.*wrapped"),
+        ("/ip4/192.0.2.1/tcp/40\n01", "line 2: '01'.*wrapped"),
+        (f"{A}/p2p/{PEER[:-1]}", "peer id is cut off"),
+        (f"{A}/p2p/{PEER}\nworker", "line 2: 'worker'"),
+        ("a" * 30 + "-" * 400 + ":1", "more than 400 characters"),
+        pytest.param(" ".join(f"h{n}:1" for n in range(10_001)), "10,000 addresses", id="too many"),
+    ],
+)
+def test_a_peer_list_in_doubt_is_refused(text, message):
+    with pytest.raises(NetworkError, match=message):
+        parse_peer_list(text)
+
+
+def test_one_flag_may_hold_several_addresses():
+    assert network_settings(None, ["a.example:1, [2001:db8::1]:2", A]).peers == [A, B]
+
+
+def test_an_invite_given_as_an_address_is_not_quoted():
+    text = INVITE.encode()
+    for parse in (parse_dialable, parse_peer_list):
+        with pytest.raises(NetworkError, match="an invite is not an address") as caught:
+            parse(text)
+        assert text[9:20] not in str(caught.value)
+
+
+@pytest.mark.parametrize(
+    "form",
+    [
+        "{0}{1},",
+        "\u201c{0}{1}\u201d",
+        "> {0}\r\n> {1}",
+        "export P2PSYNC_INVITE='{0}{1}'",
+        "{0}{1}\n\n{0}{1}\n",
+        "\ufeff{0}\u200b{1}",
+    ],
+)
+def test_invites_as_people_paste_them(tmp_path, form):
+    text = form.format(INVITE.encode()[:70], INVITE.encode()[70:])
+    (tmp_path / "invite é").write_text(text, "utf-8")
+    assert read_invite(text) == read_invite(text.upper()) == read_invite(tmp_path / "invite é") == INVITE
+
+
+def test_an_invite_in_doubt_is_refused(tmp_path):
+    text = INVITE.encode()
+    for content, message in [
+        ("# none yet\n", "is empty"),
+        (f"{text}\n{INVITE.with_addresses([]).encode()}", "several"),
+    ]:
+        (tmp_path / "invite").write_text(content)
+        with pytest.raises(InviteError, match=message):
+            read_invite(tmp_path / "invite")
+    with pytest.raises(InviteError, match=r"^the invite is cut off"):
+        read_invite(f"{text[:30]}\n{text[30:45]}")
+
+
+def test_a_scenario_as_people_paste_it(tmp_path):
+    clean, path = (
+        '[source]\nregion = "asia"\n[[group]]\ncount = 3\nrtt = "30 ms"\nregion = "asia"\n',
+        tmp_path / "s.toml",
+    )
+    path.write_text(clean)
+    expected = load_scenario(str(path))
+    for text in (clean.replace("\n", "\r"), clean.replace(" ", "\u00a0"), f"```toml\n{clean}```\n"):
+        path.write_text(text, "utf-8")
+        assert load_scenario(str(path)) == expected
+    path.write_text(clean.replace("asia", "Asia.", 1))
+    with pytest.raises(ScenarioError, match=r"'Asia\.' and 'asia' look like one"):
+        load_scenario(str(path))
+
+
+def test_the_fuzz_targets_get_past_the_checksum():
+    target, seeds = TARGETS["invite"]
+    assert all(target(seed) for seed in seeds())
+
+
 def test_a_bad_peer_list_names_the_line(tmp_path):
     (tmp_path / "peers").write_text("a.example:1\nb.example\n")
     with pytest.raises(NetworkError, match=r"line 2: 'b\.example'"):
@@ -56,7 +166,7 @@ def test_an_invite_comes_from_the_environment(monkeypatch):
 
 def test_every_cut_off_invite_is_named_as_such_and_never_quoted():
     text = INVITE.encode()
-    for length in range(len("p2psync1_"), len(text)):
+    for length in range(len("p2psync1"), len(text)):
         with pytest.raises(InviteError, match=r"^the invite is cut off or mistyped: copy the whole line again$"):
             read_invite(text[:length])
     with pytest.raises(InviteError, match=r"^this is not an invite: one starts with 'p2psync1_'$"):

@@ -5,6 +5,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from p2psync.cli import output
+from p2psync.codec.dtypes import layout_of
 from p2psync.codec.frames import HEADER, count_changes
 from p2psync.codec.patchfile import PatchReader
 from p2psync.codec.table import Entry
@@ -42,7 +43,7 @@ def run_inspect(path: Path, as_json: bool) -> None:
         counts = {"dense_bytes": table.size, "tensors": len(table.tensors), "changed": changed}
         print(json.dumps(facts | counts | {"touched": list(map(asdict, largest))}))
         return
-    values = sum(segment.size // segment.layout.width for segment in table.segments)
+    values = sum(entry.size // layout_of(entry.dtype).width for entry in table.entries)
     output.say(f"A patch of {output.size(reader.size)}, for {output.size(table.size)} of weights")
     output.say(f"It leads to the root {reader.root.hex()}")
     output.say(f"It touches {len(touched)} of {len(table.entries)} tensors and side files")

@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from typing import TextIO
 
 from rich import box, progress
 from rich.console import Console
@@ -17,11 +18,17 @@ def printable(text: str) -> str:
 
 
 def say(line: str) -> None:
-    print(printable(line), flush=True)
+    _write(line, sys.stdout)
 
 
 def complain(line: str) -> None:
-    print(printable(f"p2psync: {line}"), file=sys.stderr, flush=True)
+    _write(f"p2psync: {line}", sys.stderr)
+
+
+def _write(line: str, stream: TextIO) -> None:
+    """An accent in a path must not end a command whose locale is ASCII."""
+    encoding = getattr(stream, "encoding", None) or "utf-8"
+    print(printable(line).encode(encoding, "backslashreplace").decode(encoding), file=stream, flush=True)
 
 
 def size(count: float) -> str:

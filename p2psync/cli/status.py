@@ -1,5 +1,6 @@
 """`status`."""
 
+import json
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -46,7 +47,8 @@ def _repeat(home: Home, show: Callable[[Status], None]) -> None:
 
 def _print(status: Status, as_json: bool) -> None:
     if as_json:
-        print(msgspec.json.encode(status).decode(), flush=True)
+        # Not msgspec's encoder, which leaves a peer's 8-bit control characters as they are.
+        print(json.dumps(json.loads(msgspec.json.encode(status)), separators=(",", ":")), flush=True)
     else:
         for table in _tables(status):
             output.show(table)

@@ -2,76 +2,98 @@
 
 import os
 import re
+import zipfile
 from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from p2psync.codec.table import Source
-from p2psync.errors import CheckpointError
-from p2psync.store.checkpoint import (
-    SIDE_FILES,
-    TORCH_SUFFIXES,
-    Checkpoint,
-    file_entry,
-    refuse_lfs_pointer,
-    side_files,
-    weight_files,
-)
-
-if TYPE_CHECKING:
-    import torch
+from p2psync.codec.dtypes import Array
+from p2psync.codec.table import Entry, Source
+from p2psync.errors import CheckpointError, FormatError, UsageError
+from p2psync.store.checkpoint import Checkpoint, Saved, Shard, WeightFile, open_safetensors
+from p2psync.store.folder import SIDE_FILES, TORCH_SUFFIXES, weight_files
 
 PathLike = str | os.PathLike[str]
 
 _HUB_ID = re.compile(r"[A-Za-z0-9][\w.-]*/[A-Za-z0-9][\w.-]*")
+_WRAPPERS = ("state_dict", "model", "model_state_dict", "model_state", "module")
+_MAX_WRAPPERS = 4
 
 
 def locate(checkpoint: PathLike) -> Path:
     """A path that exists. OWNER/NAME is a hub id, and is downloaded, unless OWNER is a folder here."""
     text = os.fspath(checkpoint)
-    path = Path(text).expanduser()
+    path = Path(os.path.expanduser(text))
     is_hub_id = _HUB_ID.fullmatch(text) and path.suffix not in (".safetensors", *TORCH_SUFFIXES)
-    if is_hub_id and not path.parent.exists():
+    if is_hub_id and not os.path.exists(path.parent):
         return _download(text)
-    if not text or not path.exists():
+    if not text or not os.path.lexists(path):
         raise CheckpointError(f"there is no checkpoint at {text or repr(text)}")
     return path
 
 
 def needs_torch(path: Path) -> bool:
-    return weight_files(path)[0].suffix in TORCH_SUFFIXES
+    return any(file.suffix in TORCH_SUFFIXES for file in weight_files(path))
 
 
 def open_checkpoint(checkpoint: PathLike) -> Source:
-    path = locate(checkpoint)
-    if not needs_torch(path):
-        return Checkpoint(path)
+    return Checkpoint(locate(checkpoint), _open_shard)
+
+
+def _open_shard(file: WeightFile) -> Shard:
+    if file.path.suffix not in TORCH_SUFFIXES:
+        return open_safetensors(file)
     from p2psync.client.tensors import TensorSource
 
-    state = {name: tensor for file in weight_files(path) for name, tensor in _load_torch(file).items()}
-    files = side_files(path) if path.is_dir() else {}
-    return TensorSource(state, {file_entry(name, content): content for name, content in files.items()})
+    try:
+        source = TensorSource(_unwrapped(_load_torch(file)))
+    except (UsageError, FormatError) as error:
+        raise CheckpointError(f"{file.path} is not a state dict: {error}") from error
+
+    def read(entry: Entry, start: int, size: int) -> Array:
+        file.check_unchanged()  # the file is mapped, and to read past its end would kill the process
+        content = source.whole(entry)[start : start + size].copy()
+        file.check_unchanged()
+        return content
+
+    entries = {name: entry for name in source.table.names() if (entry := source.table.tensor(name))}
+    return Shard([Saved(Entry(name, it.dtype, it.shape), partial(read, it)) for name, it in entries.items()], {})
 
 
-def _load_torch(path: Path) -> Mapping[str, "torch.Tensor"]:
+def _load_torch(file: WeightFile) -> object:
     import torch
 
+    path, is_zip = file.path, file.start.startswith(b"PK")
+    if len(file.start) < 2 or (is_zip and not zipfile.is_zipfile(path)):
+        raise CheckpointError(f"{path} is truncated: its end is missing")
     try:
-        with path.open("rb") as file:
-            start = file.read(64)
-    except OSError as error:
-        raise CheckpointError(f"{path} cannot be read: {error.strerror}") from error
-    refuse_lfs_pointer(path, start)
-    try:
-        state: Any = torch.load(path, map_location="cpu", weights_only=True, mmap=start.startswith(b"PK"))
+        return torch.load(path, map_location="cpu", weights_only=True, mmap=is_zip)
     except Exception as error:  # torch raises all kinds, with pages of advice to turn the safety off
-        raise CheckpointError(f"{path} is truncated or damaged, or holds objects other than tensors") from error
-    for wrapper in ("state_dict", "model", "model_state_dict"):
-        if isinstance(state, Mapping) and isinstance(state.get(wrapper), Mapping):
-            state = state[wrapper]
-    if not isinstance(state, Mapping) or not all(isinstance(value, torch.Tensor) for value in state.values()):
-        raise CheckpointError(f"{path} is not a state dict: it must map names to tensors")
+        fault = "damaged" if is_zip else "truncated or damaged"
+        raise CheckpointError(f"{path} is {fault}, or holds objects other than tensors") from error
+
+
+def _unwrapped(state: object) -> Mapping[str, Any]:
+    """The weights alone, from a dict that may also hold an optimizer's state."""
+    for _ in range(_MAX_WRAPPERS):
+        keys = [key for key in _WRAPPERS if isinstance(state, Mapping) and _may_hold_tensors(state.get(key))]
+        if len(keys) > 1:
+            raise UsageError(f"it has weights under both {keys[0]!r} and {keys[1]!r}. Save the right ones alone")
+        if keys and isinstance(state, Mapping):
+            state = state[keys[0]]
+    if not isinstance(state, Mapping):
+        raise UsageError(f"it holds a {type(state).__name__}, and must map names to tensors")
     return state
+
+
+def _may_hold_tensors(value: object) -> bool:
+    import torch
+
+    if not isinstance(value, Mapping):
+        return False
+    is_wrapper = any(isinstance(value.get(key), Mapping) for key in _WRAPPERS)
+    return is_wrapper or any(isinstance(each, torch.Tensor) for each in value.values())
 
 
 def _download(repository: str) -> Path:

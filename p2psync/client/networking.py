@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable
 from typing import TypeAlias
 
-from p2psync.client.typed_input import as_list
+from p2psync.client.typed_input import split_addresses
 from p2psync.errors import UsageError
 from p2psync.node.settings import FaultSettings, NetworkSettings
 from p2psync.protocol.addresses import parse_address, parse_dialable
@@ -26,13 +26,13 @@ def network_settings(
 ) -> NetworkSettings:
     if not 0 <= loss < 1:
         raise UsageError(f"loss must be a share from 0 up to, but not, 1; {loss!r} is not")
-    listening = None if listen is None else [str(parse_address(text)) for text in as_list(listen)]
-    announced = [str(parse_dialable(text).without_peer()) for text in as_list(announce)]
+    listening = None if listen is None else [str(parse_address(text)) for text in split_addresses(listen)]
+    announced = [str(parse_dialable(text).without_peer()) for text in split_addresses(announce)]
     if announced and listening == []:
         raise UsageError("a node that does not listen has no address to announce")
     return NetworkSettings(
         listening,
-        [str(parse_dialable(text)) for text in as_list(peers)],
+        list(dict.fromkeys(str(parse_dialable(text)) for text in split_addresses(peers))),
         announced,
         check_rate(max_upload, "max_upload"),
         check_rate(max_download, "max_download"),

@@ -42,7 +42,9 @@ class Manifest:
     @classmethod
     def decode(cls, data: bytes, root: bytes) -> "Manifest":
         encoded = unpack(data, _Encoded, "a manifest")
-        manifest = cls(Table.from_compressed(encoded.table), split_digests(encoded.hashes))
-        if len(encoded.hashes) != DIGEST_BYTES * len(manifest.table.segments) or manifest.root != root:
+        table = Table.from_compressed(encoded.table)
+        is_whole = len(encoded.hashes) == DIGEST_BYTES * len(table.segments)
+        manifest = cls(table, split_digests(encoded.hashes) if is_whole else [])
+        if not is_whole or manifest.root != root:
             raise FormatError("a manifest does not match its signed root")
         return manifest

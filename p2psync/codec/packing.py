@@ -12,6 +12,8 @@ T = TypeVar("T")
 Count = Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)]
 Digest = Annotated[bytes, msgspec.Meta(min_length=32, max_length=32)]
 
+_SKIPPER = msgspec.msgpack.Decoder(msgspec.Raw)
+
 
 class Packed(msgspec.Struct, array_like=True, frozen=True):
     """Travels as an array of its fields. Readers ignore extra fields at the end, so later formats may add some."""
@@ -22,14 +24,30 @@ def pack(value: object) -> bytes:
     return packed
 
 
-def unpack(data: bytes | memoryview, schema: type[T], what: str) -> T:
-    return conform(unpack_untyped(data, what), schema, what)
+def unpack(data: bytes | memoryview | msgspec.Raw, schema: type[T], what: str) -> T:
+    """Builds only what the schema has a place for, so junk is refused before it takes any memory."""
+    _check_whole(data, what)
+    try:
+        return msgspec.msgpack.decode(data, type=schema)
+    except msgspec.ValidationError as error:
+        raise FormatError(f"{what} is malformed: {error}") from error
+    except (ValueError, RecursionError, msgspec.DecodeError) as error:
+        raise FormatError(f"{what} is damaged: it is not valid msgpack") from error
 
 
 def unpack_untyped(data: bytes | memoryview, what: str) -> Any:
+    _check_whole(data, what)
     try:
         return msgpack.unpackb(data)
     except (ValueError, TypeError, msgpack.UnpackException) as error:
+        raise FormatError(f"{what} is damaged: it is not valid msgpack") from error
+
+
+def _check_whole(data: bytes | memoryview | msgspec.Raw, what: str) -> None:
+    """Decoders set memory aside for an array's stated length. Nested, a megabyte of such claims comes to gigabytes."""
+    try:
+        _SKIPPER.decode(data)
+    except (RecursionError, msgspec.DecodeError) as error:
         raise FormatError(f"{what} is damaged: it is not valid msgpack") from error
 
 

@@ -10,7 +10,7 @@ from p2psync.codec import sparse
 from p2psync.codec.changes import Change
 from p2psync.codec.choice import CodecName
 from p2psync.codec.dtypes import Array
-from p2psync.codec.frames import Frame, encode_table, make_frame, open_frame, read_frames, read_table
+from p2psync.codec.frames import HEADER, Frame, encode_table, make_frame, open_frame, read_frames, read_table
 from p2psync.codec.manifest import DIGEST_BYTES, Manifest, hash_segment, split_digests
 from p2psync.codec.packing import check_format
 from p2psync.codec.pool import ordered_map
@@ -77,7 +77,8 @@ class PatchReader:
         self.table, self.old_table = table, read_table(file, self._frames_end) or table
         self._frames_start, file_hash_bytes = file.tell(), DIGEST_BYTES * (len(table.segments) - table.tensor_segments)
         self._frames_end -= file_hash_bytes
-        if self._frames_end < self._frames_start:
+        unbased = sum(len(span) for entry, span in table.spans.items() if self.old_table.counterpart(entry) is None)
+        if self._frames_end - self._frames_start < unbased * HEADER.size:  # each of those needs a frame
             raise FormatError("the patch is cut short")
         file.seek(self._frames_end)
         self._file_hashes = split_digests(file.read(file_hash_bytes))

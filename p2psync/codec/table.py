@@ -1,10 +1,12 @@
 """The tensor table: what a version holds, and how that is cut into segments."""
 
 import math
+import operator
 import re
-from collections.abc import Iterable, Mapping
+from bisect import bisect_right
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
-from typing import Annotated, NamedTuple, Protocol
+from typing import Annotated, NamedTuple, Protocol, SupportsIndex, overload
 
 import msgspec
 import zstandard
@@ -12,7 +14,17 @@ from blake3 import blake3
 
 from p2psync.codec.compression import decompress
 from p2psync.codec.dtypes import BITS, Array, Layout, layout_of
-from p2psync.codec.limits import MAX_SEGMENTS, MAX_TABLE_BYTES, SEGMENT_BYTES
+from p2psync.codec.limits import (
+    MAX_DIMENSIONS,
+    MAX_NAME_LENGTH,
+    MAX_NAMES,
+    MAX_RANK,
+    MAX_SEGMENTS,
+    MAX_SIDE_FILE_BYTES,
+    MAX_SIDE_FILES,
+    MAX_TABLE_BYTES,
+    SEGMENT_BYTES,
+)
 from p2psync.codec.packing import Count, Packed, pack, unpack
 from p2psync.errors import FormatError
 
@@ -20,14 +32,17 @@ FILE = "FILE"  # the dtype of a side file; its shape is its length
 
 _ALIGNMENT = 64
 _FILE_NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.+-]{0,199}")
+_WEIGHT_ENDINGS = (".safetensors", ".index.json", ".bin", ".pt", ".pth")
+
+_Name = Annotated[str, msgspec.Meta(max_length=MAX_NAME_LENGTH)]
 
 
 class Entry(Packed, frozen=True, gc=False):
     """A tensor or a side file."""
 
-    name: str
-    dtype: str
-    shape: Annotated[tuple[Count, ...], msgspec.Meta(max_length=64)]
+    name: _Name
+    dtype: _Name
+    shape: Annotated[tuple[Count, ...], msgspec.Meta(max_length=MAX_RANK)]
 
     @property
     def is_file(self) -> bool:
@@ -49,9 +64,66 @@ class Segment(NamedTuple):
     layout: Layout
 
 
+class Segments(Sequence[Segment]):
+    """Worked out on demand: a table of a few bytes can claim millions."""
+
+    def __init__(self) -> None:
+        self._firsts: list[int] = []
+        self._wholes: list[Segment] = []  # each entry, as if it were one segment
+        self._count = 0
+
+    def add(self, entry: Entry, size: int, offset: int) -> range:
+        first = self._count
+        self._count += -(-size // SEGMENT_BYTES)
+        if self._count > MAX_SEGMENTS:
+            raise FormatError(f"the weights need more than {MAX_SEGMENTS:,} segments of 1 MiB")
+        if size:
+            self._firsts.append(first)
+            self._wholes.append(Segment(entry, 0, size, offset, layout_of(entry.dtype)))
+        return range(first, self._count)
+
+    def __len__(self) -> int:
+        return self._count
+
+    def __iter__(self) -> Iterator[Segment]:
+        return (_cut(whole, start) for whole in self._wholes for start in range(0, whole.size, SEGMENT_BYTES))
+
+    @overload
+    def __getitem__(self, index: SupportsIndex) -> Segment: ...
+
+    @overload
+    def __getitem__(self, index: slice) -> list[Segment]: ...
+
+    def __getitem__(self, index: SupportsIndex | slice) -> Segment | list[Segment]:
+        if isinstance(index, slice):
+            return [self[each] for each in range(self._count)[index]]
+        number = range(self._count)[operator.index(index)]
+        place = bisect_right(self._firsts, number) - 1
+        return _cut(self._wholes[place], (number - self._firsts[place]) * SEGMENT_BYTES)
+
+
+def _cut(whole: Segment, start: int) -> Segment:
+    entry, _, size, offset, layout = whole
+    if size <= SEGMENT_BYTES:
+        return whole
+    return Segment(entry, start, min(SEGMENT_BYTES, size - start), offset + start, layout)
+
+
 class _Encoded(Packed, frozen=True):
     entries: list[Entry]
     ties: list[tuple[str, str]]
+
+
+class _Unread(Packed, frozen=True):
+    """Rows are read one at a time, so that a million copies of one, which compress to nothing, stop at the second."""
+
+    entries: Annotated[list[msgspec.Raw], msgspec.Meta(max_length=MAX_NAMES)]
+    ties: Annotated[list[msgspec.Raw], msgspec.Meta(max_length=MAX_NAMES)]
+
+
+class _Tie(Packed, frozen=True):
+    alias: _Name
+    name: _Name
 
 
 class Table:
@@ -63,7 +135,7 @@ class Table:
         self.tensors = {entry.name: entry for entry in self.entries if not entry.is_file}
         self.files = {entry.name: entry for entry in self.entries if entry.is_file}
         self._check()
-        self.segments: list[Segment] = []
+        self.segments = Segments()
         self.spans: dict[Entry, range] = {}
         self.offsets: dict[Entry, int] = {}
         self.size = self.padded_size = 0
@@ -73,34 +145,48 @@ class Table:
     def _check(self) -> None:
         if len(self.tensors) + len(self.files) != len(self.entries):
             raise FormatError("two tensors or two side files have the same name")
+        _check_counts(len(self.entries) + len(self.ties), sum(len(entry.shape) for entry in self.entries))
+        if len(longest := max(self.names(), key=len, default="")) > MAX_NAME_LENGTH:
+            raise FormatError(f"the name {longest[:60]!r}... has more than {MAX_NAME_LENGTH:,} characters")
         for name, entry in self.tensors.items():
             if entry.dtype not in BITS:
                 raise FormatError(f"tensor {name!r} has the unknown dtype {entry.dtype!r}")
+            if len(entry.shape) > MAX_RANK or math.prod(filter(None, entry.shape)) >> 63:
+                raise FormatError(f"tensor {name!r} has an impossible shape")
             if math.prod(entry.shape) * BITS[entry.dtype] % 8:
                 raise FormatError(f"tensor {name!r} ({entry.describe()}) does not fill a whole number of bytes")
-        for name in self.files:
-            if not _FILE_NAME.fullmatch(name) or name.lower().endswith((".safetensors", ".index.json")):
-                raise FormatError(f"{name!r} cannot be a side file: it must be a plain file name, and not weights")
+        self._check_files()
         for alias, name in self.ties.items():
             if alias in self.tensors or name not in self.tensors:
                 raise FormatError(f"the tie from {alias!r} to {name!r} must give a new name to a stored tensor")
 
+    def _check_files(self) -> None:
+        if len(self.files) > MAX_SIDE_FILES or sum(entry.size for entry in self.files.values()) > MAX_SIDE_FILE_BYTES:
+            raise FormatError(f"there may be {MAX_SIDE_FILES} side files, of {MAX_SIDE_FILE_BYTES >> 30} GiB in all")
+        folded: dict[str, str] = {}
+        for name, entry in self.files.items():
+            if not _FILE_NAME.fullmatch(name) or name.lower().endswith(_WEIGHT_ENDINGS):
+                raise FormatError(f"{name!r} cannot be a side file: it must be a plain file name, and not weights")
+            if (other := folded.setdefault(name.lower(), name)) != name:
+                raise FormatError(f"the side files {other!r} and {name!r} are one file on a disk that ignores case")
+            if len(entry.shape) != 1:
+                raise FormatError(f"the side file {name!r} has an impossible shape")
+
     def _lay_out(self, entry: Entry) -> None:
-        size, first, offset, layout = entry.size, len(self.segments), self.padded_size, layout_of(entry.dtype)
-        if first + -(-size // SEGMENT_BYTES) > MAX_SEGMENTS:
-            raise FormatError(f"the weights need more than {MAX_SEGMENTS:,} segments of 1 MiB")
-        for start in range(0, size, SEGMENT_BYTES):
-            self.segments.append(Segment(entry, start, min(SEGMENT_BYTES, size - start), offset + start, layout))
-        self.spans[entry], self.offsets[entry] = range(first, len(self.segments)), offset
+        size = entry.size
+        self.spans[entry], self.offsets[entry] = self.segments.add(entry, size, self.padded_size), self.padded_size
         self.size += size
         self.padded_size += size + -size % _ALIGNMENT
 
     @cached_property
     def encoded(self) -> bytes:
         try:
-            return pack(_Encoded(self.entries, list(self.ties.items())))
+            encoded = pack(_Encoded(self.entries, list(self.ties.items())))
         except UnicodeEncodeError as error:
             raise FormatError(f"the tensor name {error.object!r} is not valid Unicode") from error
+        if len(encoded) > MAX_TABLE_BYTES:
+            raise FormatError(f"the tensors' names and shapes take more than {MAX_TABLE_BYTES >> 20} MiB")
+        return encoded
 
     @cached_property
     def digest(self) -> bytes:
@@ -118,8 +204,22 @@ class Table:
 
     @classmethod
     def from_compressed(cls, data: bytes | memoryview) -> "Table":
-        encoded = unpack(decompress(data, 1, MAX_TABLE_BYTES, "the tensor table"), _Encoded, "the tensor table")
-        return cls(encoded.entries, dict(encoded.ties))
+        what = "the tensor table"
+        unread = unpack(decompress(data, 1, MAX_TABLE_BYTES, what), _Unread, what)
+        entries, ties, dimensions = list[Entry](), dict[str, str](), 0
+        for row in unread.entries:
+            entry = unpack(row, Entry, what)
+            if entries and (entry.is_file, entry.name) <= (entries[-1].is_file, entries[-1].name):
+                raise FormatError(f"{what} is damaged: {entry.name!r} is repeated or out of order")
+            entries.append(entry)
+            dimensions += len(entry.shape)
+            _check_counts(len(unread.entries) + len(unread.ties), dimensions)
+        for row in unread.ties:
+            tie = unpack(row, _Tie, what)
+            if tie.alias in ties:
+                raise FormatError(f"{what} is damaged: {tie.alias!r} is repeated")
+            ties[tie.alias] = tie.name
+        return cls(entries, ties)
 
     @property
     def tensor_segments(self) -> int:
@@ -161,12 +261,18 @@ class Table:
         return span[segment.start // SEGMENT_BYTES]
 
 
+def _check_counts(names: int, dimensions: int) -> None:
+    if names > MAX_NAMES or dimensions > MAX_DIMENSIONS:
+        raise FormatError(f"a table may have {MAX_NAMES:,} names, and {MAX_DIMENSIONS:,} dimensions in all")
+
+
 def describe_misfit(expected: Table, found: Table) -> str | None:
     """The first difference in names, dtypes or shapes. A tensor with several names need only be found under one."""
     if found is expected:
         return None
-    unknown = [name for name in found.names() if expected.tensor(name) is None]
-    strangers = [name for name in unknown if not any(map(expected.tensor, found.names_of(name)))]
+    # By stored tensor, not by name: one with very many names must not cost their square.
+    strange = {name for name in found.tensors if not any(map(expected.tensor, found.names_of(name)))}
+    strangers = [name for name in found.names() if found.ties.get(name, name) in strange]
     absent = [name for name in expected.tensors if not any(map(found.tensor, expected.names_of(name)))]
     faults = [f"{_some(names)} {fault}" for names, fault in [(absent, "missing"), (strangers, "not expected")] if names]
     if faults:

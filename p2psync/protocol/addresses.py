@@ -10,6 +10,9 @@ from p2psync.errors import NetworkError
 _MULTIADDR = re.compile(r"/(ip4|ip6|dns|dns4|dns6)/([^/]+)/tcp/([0-9]{1,9})(?:/(?:p2p|ipfs)/([1-9A-Za-z]{32,64}))?/?")
 _HOST_AND_PORT = re.compile(r"(?:\[([^\]]+)\]|([^:/]+)):([0-9]{1,9})")
 _LABEL = re.compile(r"[A-Za-z0-9_-]{1,63}")
+_PEER_ID_LENGTHS = {"12D3KooW": 52, "16Uiu2": 53, "Qm": 46}  # for Ed25519, secp256k1 and RSA keys
+_SECRET = re.compile(r"p2psync[0-9]+_[a-z2-7]{8}|[a-z2-7]{64}", re.IGNORECASE)
+_MAX_LENGTH = 400
 
 
 class Address(NamedTuple):
@@ -41,15 +44,26 @@ def is_loopback(host: str) -> bool:
 
 def address_at(host: str, port: int) -> Address:
     ip = _as_ip(host)
-    return Address("dns", host, port) if ip is None else Address(f"ip{ip.version}", str(ip), port)
+    return (
+        Address("dns", host.lower() if host.isascii() else host, port)
+        if ip is None
+        else Address(f"ip{ip.version}", str(ip), port)
+    )
 
 
 def parse_address(text: str) -> Address:
     text = str(text).strip()
+    if _SECRET.search(text):
+        raise NetworkError("an invite is not an address: write HOST:PORT, or a multiaddr like /ip4/192.0.2.1/tcp/4001")
+    if len(text) > _MAX_LENGTH:
+        raise NetworkError(f"{text[:40]!r}... is not an address: it has more than {_MAX_LENGTH} characters")
     if match := _MULTIADDR.fullmatch(text):
         address = address_at(match[2], int(match[3]))
         if not match[1].startswith(address.kind):
             raise NetworkError(f"{text!r} is not an address: {match[2]!r} does not fit /{match[1]}")
+        for start, length in _PEER_ID_LENGTHS.items():
+            if match[4] and match[4].startswith(start) and len(match[4]) != length:
+                raise NetworkError(f"{text!r} is not an address: its peer id is cut off or mistyped")
         address = address._replace(kind=match[1], peer=match[4])
     elif match := _HOST_AND_PORT.fullmatch(text):
         address = address_at(match[1] or match[2], int(match[3]))

@@ -2,6 +2,7 @@
 
 import base64
 import binascii
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 
@@ -18,6 +19,8 @@ PREFIX = "p2psync"
 FORMAT = 1
 
 _CHECK_BYTES = 4
+_LABEL = re.compile(rf"{PREFIX}([0-9]{{1,5}})_")
+_CUT_OFF = "the invite is cut off or mistyped: copy the whole line again"
 
 
 class _Encoded(Packed, frozen=True):
@@ -53,10 +56,14 @@ class Invite:
     @classmethod
     def decode(cls, text: str) -> "Invite":
         """Errors never quote the text: even a damaged invite holds most of the secret."""
-        label, separator, coded = "".join(text.split()).strip("\"'").partition("_")
-        number = label.removeprefix(PREFIX)
-        if not separator or number == label or not (number.isascii() and number.isdigit() and len(number) < 6):
-            raise InviteError(f"this is not an invite: one starts with '{PREFIX}{FORMAT}_'")
+        # Quotes, line breaks and a mail's marks can all go: the checksum vouches for what is left.
+        before, *parts = _LABEL.split(re.sub("[^a-z0-9_]", "", text.lower()))
+        if not parts:
+            is_start = before and f"{PREFIX}{FORMAT}".startswith(before)
+            raise InviteError(_CUT_OFF if is_start else f"this is not an invite: one starts with '{PREFIX}{FORMAT}_'")
+        if len(set(zip(parts[::2], parts[1::2], strict=True))) > 1:
+            raise InviteError("there are several different invites here: keep only the current one")
+        number, coded = parts[:2]
         if int(number) != FORMAT:
             raise InviteError(f"the invite has format {number}, and this p2psync reads {FORMAT}: upgrade p2psync")
         try:
@@ -65,7 +72,7 @@ class Invite:
             data = b""
         body = data[:-_CHECK_BYTES]
         if blake3(body).digest(_CHECK_BYTES) != data[-_CHECK_BYTES:]:
-            raise InviteError("the invite is cut off or mistyped: copy the whole line again")
+            raise InviteError(_CUT_OFF)
         try:
             fields = unpack(body, _Encoded, "it")
             addresses = tuple(map(parse_dialable, fields.addresses))

@@ -3,6 +3,7 @@
 import difflib
 import os
 import tomllib
+import unicodedata
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -138,6 +139,7 @@ def _check_group(table: dict[str, Any]) -> None:
 def _distances(document: dict[str, Any], groups: list[Group]) -> dict[frozenset[str], float]:
     distances = {}
     regions = {table.get("region") for table in document.get("group", [])} | {group.region for group in groups}
+    _check_spellings(sorted(filter(None, regions)))
     for number, table in enumerate(_array(document, "distance"), 1):
         parsed = _parse(table, DISTANCE_KEYS, where := f"[[distance]] {number}")
         if parsed.keys() != DISTANCE_KEYS.keys():
@@ -147,6 +149,15 @@ def _distances(document: dict[str, Any], groups: list[Group]) -> dict[frozenset[
             raise ScenarioError(f"'between' in {where} names {min(unknown)!r}, but the regions are: {named}")
         distances[parsed["between"]] = parsed["rtt"]
     return distances
+
+
+def _check_spellings(regions: list[str]) -> None:
+    """A region that is spelled a second way would silently lose its distances."""
+    spellings: dict[str, str] = {}
+    for region in regions:
+        letters = "".join(filter(str.isalnum, unicodedata.normalize("NFKC", region).casefold()))
+        if (other := spellings.setdefault(letters, region)) != region:
+            raise ScenarioError(f"the regions {other!r} and {region!r} look like one: spell them the same")
 
 
 def _suggestion(word: str, known: Iterable[str]) -> str:

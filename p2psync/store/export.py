@@ -12,8 +12,8 @@ from p2psync.codec.dtypes import BITS, Array
 from p2psync.codec.pool import for_each
 from p2psync.codec.table import Entry, Source, Table
 from p2psync.errors import CheckpointError
-from p2psync.store.checkpoint import TORCH_SUFFIXES
 from p2psync.store.files import RawFile, sync_folder, temporary_beside
+from p2psync.store.folder import TORCH_SUFFIXES
 
 Sink = Callable[[int, Array], None]  # takes a segment, from any thread
 
@@ -30,6 +30,7 @@ def writing_checkpoint(path: Path, table: Table) -> Iterator[Sink]:
         if not is_file and path.exists() and (not path.is_dir() or any(path.iterdir())):
             raise CheckpointError(f"{path} already exists: remove it, or write somewhere else")
         temporary.parent.mkdir(parents=True, exist_ok=True)
+        _check_room(path, table)
         places = _lay_out_tensors(temporary, table) if is_file else _lay_out_folder(temporary, table)
 
         def sink(index: int, content: Array) -> None:
@@ -92,6 +93,14 @@ class OutFolder:
         for path in self._path.iterdir():
             if path.name != kept and _VERSION_FOLDER.fullmatch(path.name):
                 shutil.rmtree(path)
+
+
+def _check_room(path: Path, table: Table) -> None:
+    """A small patch can describe any amount of zeros, or one tensor under any number of names."""
+    needed = table.size + sum(table.tensors[name].size for name in table.ties.values())
+    total, _, free = shutil.disk_usage(path.absolute().parent)
+    if total and needed > free:  # some network file systems state no size
+        raise CheckpointError(f"{path} cannot be written: it needs {needed:,} bytes, and the disk has {free:,} free")
 
 
 _Places = dict[Entry, list[tuple[RawFile, int]]]

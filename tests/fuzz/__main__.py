@@ -1,5 +1,6 @@
 """`python -m tests.fuzz TARGET SECONDS`: atheris on a parser, with every kernel access checked. See `make fuzz`."""
 
+import importlib
 import os
 import sys
 from pathlib import Path
@@ -15,9 +16,17 @@ import atheris  # noqa: E402
 # numba cannot compile instrumented bytecode, so the modules with kernels give no coverage to steer by.
 KERNELS = ("bulk", "changes", "checksum", "dense", "ranks", "rice", "rounding", "simd", "sparse")
 with atheris.instrument_imports(include=["p2psync"], exclude=[f"p2psync.codec.{module}" for module in KERNELS]):
-    from tests.fuzz.targets import TARGETS
+    # The module named after the target comes first, so that usually no other is loaded. sample.py is a script.
+    modules = [path.stem for path in Path(__file__).parent.glob("[a-z]*.py") if path.stem != "sample"]
+    targets = {}
+    for module in sorted(modules, key=lambda module: (module != name, module not in ("targets", "typed"), module)):
+        targets |= getattr(importlib.import_module(f"tests.fuzz.{module}"), "TARGETS", {})
+        if name in targets:
+            break
+    else:
+        sys.exit(f"there is no target {name!r}: there are {', '.join(sorted(targets))}")
 
-target, seeds = TARGETS[name]
+target, seeds = targets[name]
 for number, seed in enumerate(seeds()):
     target(seed)  # compiles the kernels before the clock starts
     (folder / f"seed-{number}").write_bytes(seed)

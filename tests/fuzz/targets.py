@@ -98,7 +98,8 @@ def table(data):
     with suppress(Error):
         parsed = Table.from_compressed(zstandard.compress(data))
         assert parsed.digest == Table.from_compressed(parsed.compressed).digest
-        assert sum(segment.size for segment in parsed.segments) == parsed.size
+        last_segments = [parsed.segments[span[-1]] for span in parsed.spans.values() if span]
+        assert sum(segment.start + segment.size for segment in last_segments) == parsed.size
 
 
 def table_seeds():

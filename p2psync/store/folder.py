@@ -1,0 +1,172 @@
+"""Which files of a checkpoint's folder hold its weights, and which travel beside them."""
+
+import json
+import os
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from fnmatch import fnmatchcase
+from pathlib import Path, PurePosixPath
+
+from p2psync.codec.limits import MAX_SIDE_FILE_BYTES
+from p2psync.errors import CheckpointError
+
+# Named one by one: a training folder also holds logs, optimizer state and scripts that should not travel.
+SIDE_FILES = (
+    "config.json",
+    "generation_config.json",
+    "adapter_config.json",
+    "*processor_config.json",
+    "*quant*config.json",
+    "tokenizer*.json",
+    "tekken.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "vocab*.json",
+    "vocab*.txt",
+    "merges.txt",
+    "*token*.model",
+    "*piece*.model",
+    "*spm*.model",
+    "*bpe*.model",
+    "vocab*.model",
+    "*.tiktoken",
+    "chat_template.json",
+    "chat_template.jinja",
+)
+
+TORCH_SUFFIXES = (".pt", ".pth", ".bin")
+WEIGHT_SUFFIXES = (".safetensors", *TORCH_SUFFIXES)
+
+_MAX_INDEX_BYTES = 200_000_000
+_SHARD_NAME = re.compile(r"-[0-9]+-of-([0-9]+)\.[a-z]+$")
+_WEIGHT_NAMES = (
+    *("model.safetensors", "adapter_model.safetensors"),
+    *("pytorch_model.bin", "adapter_model.bin", "pytorch_model_fsdp.bin"),
+)
+_STATE_NAME = re.compile(
+    r"(?<![a-z])(optim|optimi[sz]ers?|scheduler|scaler|sampler|rng|random_states?|training_args|trainer_state)(?![a-z])"
+)
+_SECRET_NAME = re.compile(r"^\.|(?<![a-z])(invite|secrets?|credentials?|passwords?|keys?)(?![a-z])")
+_SECRETS = {
+    "an invite": re.compile(rb"p2psync[0-9]+_[a-z2-7]{40}"),
+    "a private key": re.compile(rb"PRIVATE KEY-----(\s|\\n)+[A-Za-z0-9+/]{40}"),
+    "a Hugging Face token": re.compile(rb"hf_[A-Za-z]{34}[\"']"),
+}
+_AUTO_MAP = re.compile(rb'"auto_map"\s*:\s*\{([^{}]*)\}')
+_AUTO_CLASS = re.compile(rb'(?:"|--)(\w+)\.\w+"')
+_LOCAL_IMPORT = re.compile(rb"^[ \t]*from[ \t]+\.(?:(\w+)|[ \t]+import[ \t]+(\([^()]*|.*))", re.MULTILINE)
+
+
+@contextmanager
+def reading(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        path = Path(error.filename) if isinstance(error.filename, str) else path
+        if isinstance(error, FileNotFoundError) and os.path.islink(path):
+            raise CheckpointError(
+                f"{path} is a link to {os.readlink(path)}, which is missing: download it again, or copy with 'cp -L'"
+            ) from error
+        raise CheckpointError(f"{path} cannot be read: {error.strerror}") from error
+
+
+def refuse_lfs_pointer(path: Path, start: bytes) -> None:
+    if start.startswith(b"version https://git-lfs"):
+        raise CheckpointError(f"{path} is a git-lfs pointer, not the file itself: run 'git lfs pull' there")
+
+
+def may_hold_weights(name: str) -> bool:
+    return name.endswith(WEIGHT_SUFFIXES) and not (
+        _STATE_NAME.search(name.lower()) or _SECRET_NAME.search(name.lower())
+    )
+
+
+def weight_files(path: Path) -> dict[Path, list[str]]:
+    """The files that hold tensors, each with the tensors that an index promises. Safetensors come first."""
+    if not os.path.lexists(path):
+        raise CheckpointError(f"there is no checkpoint at {path}")
+    if not os.path.isdir(path):
+        return {path: []}
+    with reading(path):
+        names = sorted(os.listdir(path))
+    for name in _WEIGHT_NAMES:
+        index = path / f"{name}.index.json"
+        if name in names:
+            # Saving into a used folder leaves the old layout behind, and a loader would take the stale one silently.
+            shards = [each for each in names if _SHARD_NAME.sub(Path(name).suffix, each) == name != each]
+            if shards and index.name in names:
+                raise CheckpointError(f"{path} has both {name} and shards with an index: remove the older ones")
+            return {path / name: []}
+        if index.name in names:
+            return _shards(index)
+    return {path / _only_weights(path, list(filter(may_hold_weights, names))): []}
+
+
+def side_files(folder: Path) -> dict[str, bytes]:
+    with reading(folder):
+        names = {it.name for it in folder.iterdir() if not (_SECRET_NAME.search(it.name.lower()) or it.is_dir())}
+    wanted = [name for name in names if any(fnmatchcase(name, pattern) for pattern in SIDE_FILES)]
+    wanted = [name for name in wanted if not _STATE_NAME.search(name.lower())]
+    files: dict[str, bytes] = {}
+    while wanted:
+        if (name := wanted.pop()) in names and name not in files:
+            files[name] = _read_whole(folder / name, MAX_SIDE_FILE_BYTES)
+            for kind, pattern in _SECRETS.items():
+                if pattern.search(files[name]):
+                    raise CheckpointError(f"{folder / name} holds {kind}, and would go to every node: take that out")
+            wanted += [f"{module.decode()}.py" for module in _modules_used_by(name, files[name])]
+    return files
+
+
+def _modules_used_by(name: str, content: bytes) -> list[bytes]:
+    """Custom code travels only if a config names it, or such code imports it. Training scripts stay."""
+    if name.endswith(".py"):
+        return [word for found in _LOCAL_IMPORT.findall(content) for word in re.findall(rb"\w+", b" ".join(found))]
+    maps = _AUTO_MAP.findall(content) if name.endswith("config.json") else []
+    return [module for classes in maps for module in _AUTO_CLASS.findall(classes)]
+
+
+def _only_weights(folder: Path, names: list[str]) -> str:
+    for name in names:
+        if (numbers := _SHARD_NAME.search(name)) and int(numbers[1]) > 1:
+            count = sum(each.endswith(name[name.rindex("-of-") :]) for each in names)
+            held = "one" if count == 1 else count
+            raise CheckpointError(f"{folder} is incomplete: it has {held} of {int(numbers[1])} shards, and no index")
+    loose = [name for name in names if name.endswith(".safetensors")]
+    loose = loose or [name for name in names if Path(name).stem == "model"]
+    if len(loose) != 1:
+        found = f"{len(loose)} files of weights and no index that ties them together" if loose else "no weights"
+        hint = f". If {names[0]} holds them, name that file" if names and not loose else ""
+        raise CheckpointError(f"{folder} is not a checkpoint: it has {found}{hint}")
+    return loose[0]
+
+
+def _read_whole(path: Path, most: int) -> bytes:
+    with reading(path):
+        if path.stat().st_size > most or not path.is_file():
+            raise CheckpointError(f"{path} must be an ordinary file of at most {most:,} bytes")
+        content = path.read_bytes()
+    refuse_lfs_pointer(path, content)
+    return content
+
+
+def _shards(index: Path) -> dict[Path, list[str]]:
+    try:
+        document = json.loads(_read_whole(index, _MAX_INDEX_BYTES))
+    except (ValueError, RecursionError) as error:
+        raise CheckpointError(f"{index} is truncated, or is not valid JSON: {error}") from error
+    places = document.get("weight_map") if isinstance(document, Mapping) else None
+    if not (places and isinstance(places, Mapping) and all(isinstance(name, str) for name in places.values())):
+        raise CheckpointError(f"{index} is damaged: it has no 'weight_map' from tensors to shards")
+    promised: dict[str, list[str]] = {}
+    for tensor, name in places.items():
+        promised.setdefault(name, []).append(tensor)
+    shards: dict[Path, list[str]] = {}
+    for name in sorted(promised):
+        if name.startswith("/") or ".." in PurePosixPath(name).parts:
+            raise CheckpointError(f"{index} names the shard {name!r}, which is outside its folder")
+        if not os.path.lexists(index.parent / name):
+            raise CheckpointError(f"the shard {name!r} is missing from {index.parent}: {index.name} names it")
+        shards.setdefault(index.parent / name, []).extend(promised[name])
+    return shards
