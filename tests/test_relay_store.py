@@ -200,7 +200,8 @@ def test_one_home_serves_a_relay_and_a_follower_at_any_point_of_a_compaction(tra
     for version in range(1, 13):
         node.follow(tidy=False).jobs.tidy()
         for open_store in stores:
-            restarted = node.restarted(open_store)
+            copy = shutil.copytree(node.folder, tmp_path / f"{open_store.__name__}-{version}")
+            restarted = Follower(trainer, copy, open_store)
             assert (restarted.version, serves(restarted.store, trainer.state)) == (version, True)
     assert not (node.folder / "log" / "0-0-1.patch").exists()
     assert serves(node.restarted(stores[1]).follow(5).restarted(stores[0]).store, trainer.state)
@@ -342,7 +343,7 @@ def test_a_damaged_header_is_refused_and_never_gives_an_older_version(trainer, r
         assert (restarted.version, restarted.store.floor.version) == (0, 3)
 
 
-def test_a_compaction_on_a_full_disk_gives_its_space_back_and_owns_up_to_what_went_with_it(
+def test_a_compaction_on_a_full_disk_gives_its_space_back_and_keeps_what_arrived_meanwhile(
     trainer, relay, short_log, monkeypatch
 ):
     def no_space(*_):
@@ -352,14 +353,14 @@ def test_a_compaction_on_a_full_disk_gives_its_space_back_and_owns_up_to_what_we
     relay.skip_ahead()
     for index in range(5):
         relay.offer(trainer.segment(index))
-    packs = set(relay.folder.glob("snapshot/*.pack"))
     relay.follow(3, tidy=False).jobs.tidy()
     assert (relay.fetch_missing(), relay.version) == ([5], 4)
+    packs = set(relay.folder.rglob("*.pack")) - {next(relay.folder.glob("scratch/*.pack"))}
     with monkeypatch.context() as full:
         full.setattr(os, "pwrite", no_space)
         relay.tidy()
-    assert (relay.jobs.trouble.errno, set(relay.folder.glob("snapshot/*.pack"))) == (errno.ENOSPC, packs)
-    assert (relay.version, relay.fetch_missing()) == (0, [5])
+    assert (relay.jobs.trouble.errno, set(relay.folder.rglob("*.pack"))) == (errno.ENOSPC, packs)
+    assert (relay.version, relay.fetch_missing()) == (4, [])
     assert serves(relay.follow().store, trainer.state)
 
 

@@ -1,6 +1,7 @@
 """A replica on disk: what a restart finds, also after damage."""
 
 import os
+import shutil
 
 import numpy as np
 import pytest
@@ -41,14 +42,14 @@ def copy_segment(source, index):
 def test_a_restart_at_any_point_of_a_compaction_finds_the_last_version(tmp_path, monkeypatch):
     monkeypatch.setattr(retention, "REPLAY_LIMIT", 3)
     monkeypatch.setattr(compaction, "_STEP_BYTES", 1)
-    run, replica = Run(), open_replica(tmp_path)
+    run, replica = Run(), open_replica(home := tmp_path / "home")
     for version in range(1, 20):
         publish(replica, state := run.step(), tidy=False)
         replica.tidy()  # one segment, so each snapshot mixes several versions
-        restarted = open_replica(tmp_path)
+        restarted = open_replica(shutil.copytree(home, tmp_path / f"restart-{version}"))
         assert restarted.current.seal.position.version == version
         assert holds(restarted, state)
-    assert not (tmp_path / "log" / "0-0-1.patch").exists()
+    assert not (home / "log" / "0-0-1.patch").exists()
     assert restarted.holding().has_origin
 
 
@@ -84,6 +85,7 @@ def test_a_failed_compaction_leaves_nothing_behind(tmp_path, monkeypatch):
     replica.current.weights.read(3)[0] ^= 1
     assert (replica.tidy(), replica.is_suspect, replica.find_damage()) == (False, True, [3])
     assert os.listdir(tmp_path / "snapshot") == before
+    assert not list(tmp_path.glob("scratch/*.pack"))
     assert holds(open_replica(tmp_path), state)
 
 

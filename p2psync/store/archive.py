@@ -9,8 +9,6 @@ from p2psync.codec.dtypes import Array
 from p2psync.codec.pool import for_each
 from p2psync.codec.table import Segment, Table
 from p2psync.errors import MismatchError
-from p2psync.protocol.events import Outcome
-from p2psync.protocol.messages import SegmentData
 from p2psync.protocol.records import NOTHING, Position, Seal
 from p2psync.store.archived import ArchivedWeights
 from p2psync.store.assembly import Assembly, find_segment
@@ -28,7 +26,7 @@ _ROLL_COST = 4  # compacting a segment here against one in memory, after a long 
 
 
 class Archive(Store):
-    """It holds a version once its files should lead to every segment. Each is hashed when it is served or compacted."""
+    """It holds a version once its files should lead to every segment. Each is hashed whenever it is read."""
 
     medium = "on disk"
     current: Version[ArchivedWeights] | None
@@ -73,12 +71,6 @@ class Archive(Store):
         self._compaction, self.floor = None, max(self.floor, ready_at)
         self._start_from(sealed)
         self.log.keep_only(())
-
-    def offer_segment(self, segment: SegmentData) -> Outcome:
-        outcome = super().offer_segment(segment)
-        if outcome is Outcome.DONE and self._compaction is not None and self.tip is not None:
-            self._at_risk.add(self.tip.weights.table.segments[segment.index])  # it went to the unfinished pack
-        return outcome
 
     def find_damage(self) -> list[int]:
         """A read also fails if a compaction takes its files away meanwhile, so each suspect is read again here."""
@@ -137,7 +129,7 @@ class Archive(Store):
             self._assembly.oldest_usable = seal.position  # the frames before it are about to go
 
     def _end_compaction(self, start: SealedManifest, tip: Version[ArchivedWeights]) -> None:
-        """Whether it was finished or failed, some packs are gone."""
+        """If it was finished, the older packs are gone."""
         self._compaction = None
         if self._snapshot.base_position == start.seal.position:
             tip.weights.trail = tip.weights.trail.since(start.seal.position, start.manifest.hashes)

@@ -1,5 +1,6 @@
 """Writing a new snapshot a few segments at a time, between commits."""
 
+import threading
 from collections.abc import Callable
 
 from p2psync.codec import dense
@@ -27,7 +28,7 @@ class Compaction:
         self.weights, self.start = weights, SealedManifest(seal, weights.manifest())
         self._read, self._snapshot, self._threads, self._cost = read, snapshot, threads, cost
         self._next = 0
-        snapshot.start_pack()
+        self._pack, self._adding = snapshot.start_replacement(), threading.Lock()
 
     def step(self) -> bool:
         """Whether that was the last. Until then the old snapshot and the log stay as they are."""
@@ -36,17 +37,18 @@ class Compaction:
             size, self._next = size + segments[self._next].size, self._next + 1
         try:
             for_each(self._write, range(first, self._next), self._threads)
-            self._snapshot.sync()
+            self._pack.sync()  # or the last step would wait for the whole model
+            if self._next < len(segments):
+                return False
+            self._snapshot.replace(self._pack, self.start)
         except (MismatchError, OSError):
-            self._snapshot.drop_newest_pack()
+            self._pack.discard()  # it may have failed for want of the very space that it takes
             raise
-        if self._next < len(segments):
-            return False
-        self._snapshot.set_base(self.start)
-        self._snapshot.drop_older_packs()
         return True
 
     def _write(self, index: int) -> None:
         content, digest = self._read(index), self.weights.hashes[index]
-        if content is not None and not self._snapshot.has_in_newest_pack(digest):
-            self._snapshot.add(index, digest, dense.encode(content, self.weights.table.segments[index].layout))
+        if content is not None and digest not in self._pack.places:
+            payload = dense.encode(content, self.weights.table.segments[index].layout)
+            with self._adding:
+                self._pack.add(index, digest, payload)

@@ -1,17 +1,27 @@
 """Files that survive a crash whole or not at all, and files that several threads read and write."""
 
+import errno
 import fcntl
 import os
+import re
 import secrets
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import takewhile
 from pathlib import Path
 from typing import BinaryIO
 
 import numpy as np
 
 from p2psync.codec.dtypes import Array
+
+_TEMPORARY = re.compile(r"\..+\.[0-9a-f]{8}\.tmp")
+
+
+def is_shortage(error: Exception) -> bool:
+    """Of descriptors or memory. That passes, and says nothing about a file."""
+    return isinstance(error, OSError) and error.errno in (errno.EMFILE, errno.ENFILE, errno.ENOMEM)
 
 
 def sync_descriptor(descriptor: int) -> None:
@@ -26,6 +36,24 @@ def sync_descriptor(descriptor: int) -> None:
 
 def sync_folder(folder: Path) -> None:
     RawFile.open(folder, os.O_RDONLY).sync()
+
+
+def make_folder(folder: Path) -> None:
+    """With its parents. What is synced inside a folder is lost with it, unless its own name is on disk too."""
+    for made in reversed([folder, *takewhile(lambda parent: not parent.exists(), folder.parents)]):
+        made.mkdir(0o700 if made == folder else 0o777, exist_ok=True)
+        try:
+            sync_folder(made.parent)
+        except OSError as error:
+            if error.errno not in (errno.EACCES, errno.EPERM, errno.EROFS, errno.EINVAL):  # a parent that is not ours
+                raise
+
+
+def remove_temporaries(folder: Path) -> None:
+    """Those that a crash left. Nobody may be replacing a file in the folder."""
+    for path in folder.iterdir():
+        if _TEMPORARY.fullmatch(path.name) and path.is_file():
+            path.unlink(missing_ok=True)
 
 
 def temporary_beside(path: Path) -> Path:
@@ -49,7 +77,7 @@ def replacing(path: Path, mode: int = 0o600) -> Iterator[BinaryIO]:
 
 def write_whole(path: Path, data: bytes) -> None:
     with replacing(path) as file:
-        file.write(data)
+        RawFile(os.dup(file.fileno())).write(0, data)
 
 
 class RawFile:

@@ -1,11 +1,17 @@
 """A home: the folder where a node keeps its keys, its invite and its weights. protocol/files.md has the layout."""
 
+import logging
 import os
+import re
 import secrets
+import shutil
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from pathlib import Path
 from typing import Literal, TypeVar
 
+from blake3 import blake3
+from cryptography.exceptions import UnsupportedAlgorithm
 from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
@@ -14,13 +20,18 @@ from p2psync.errors import Error, HomeError, HomeInUseError, InviteError
 from p2psync.protocol.addresses import Address, parse_dialable
 from p2psync.protocol.invite import Invite
 from p2psync.protocol.records import NOTHING, Position, public_key_of
-from p2psync.store.files import RawFile, write_whole
+from p2psync.store.files import RawFile, make_folder, remove_temporaries, sync_folder, write_whole
+
+logger = logging.getLogger(__name__)
 
 FORMAT = 1
 
 T = TypeVar("T")
 
-_MARK = "p2psync home "
+_MARK = re.compile(r"p2psync home ([0-9]{1,9})")
+_POSITION = re.compile("-".join(["(0|[1-9][0-9]{0,17})"] * 3))
+_POSITION_BYTES = 80  # a copy is written over in place, so all have one length
+_KEY_CHECK = re.compile(r"^Public key: (.*)$", re.MULTILINE)
 _OWN_NAMES = {
     "format",
     "lock",
@@ -42,8 +53,27 @@ def position_name(position: Position) -> str:
 
 
 def parse_position(name: str) -> Position:
-    generation, epoch, version = map(int, name.split("-"))
-    return Position(generation, epoch, version)
+    if (match := _POSITION.fullmatch(name)) is None:
+        raise ValueError("it names no position")
+    return Position(*map(int, match.groups()))
+
+
+def named_positions(folder: Path, suffix: str) -> list[Position]:
+    """Of the files called `P.suffix`, in order. Anything else in the folder is not this node's, and is left alone."""
+    paths = [path for path in folder.glob(f"*.{suffix}") if _POSITION.fullmatch(path.stem) and path.is_file()]
+    return sorted(parse_position(path.stem) for path in paths)
+
+
+def _checked_position(position: Position) -> str:
+    name = position_name(position)
+    return f"{name} {blake3(name.encode()).hexdigest(8)}"
+
+
+def _parse_checked_position(text: str) -> Position:
+    position = parse_position(text.partition(" ")[0])
+    if text != _checked_position(position):
+        raise ValueError("it fails its check")
+    return position
 
 
 def _parse_addresses(text: str) -> list[Address]:
@@ -63,15 +93,15 @@ class Home:
         mark = self._read("format", str)
         if mark is None:
             return False
-        if not mark.startswith(_MARK) or not mark.removeprefix(_MARK).isdecimal():
+        if (match := _MARK.fullmatch(mark)) is None:
             raise HomeError(f"{self} is not a p2psync home, or its 'format' file is damaged")
-        check_format(int(mark.removeprefix(_MARK)), FORMAT, f"the home {self}")
+        check_format(int(match[1]), FORMAT, f"the home {self}, by its 'format' file,")
         return True
 
     def create(self) -> None:
         """Make the folder a home, unless it is one."""
         try:
-            self.path.mkdir(0o700, parents=True, exist_ok=True)
+            make_folder(self.path)
             clashes = _OWN_NAMES.intersection(os.listdir(self.path))
             if self.exists():
                 return
@@ -79,9 +109,10 @@ class Home:
                 raise HomeError(f"{self} holds a checkpoint, and keys must not travel with it: pick another folder")
             if clashes:
                 raise HomeError(
-                    f"{self} is not a p2psync home, and has a {min(clashes)!r} of its own: pick another folder"
+                    f"{self} is not a p2psync home, and has a {min(clashes)!r} of its own: pick another folder. "
+                    f"If it was one, write 'p2psync home {FORMAT}' to its 'format' file"
                 )
-            self._write("format", f"{_MARK}{FORMAT}")
+            self._write("format", f"p2psync home {FORMAT}")
         except OSError as error:
             reason = "it is a file" if isinstance(error, FileExistsError) else error.strerror
             raise HomeError(f"{self} cannot be used as a home: {reason}") from error
@@ -93,6 +124,16 @@ class Home:
         if not lock.try_lock():
             raise self.in_use()
         self._lock = lock
+
+    def clear_litter(self) -> None:
+        """What the last run left half done. The folder itself stays, since a full disk may refuse a new one."""
+        self.scratch.mkdir(0o700, exist_ok=True)
+        for path in self.scratch.iterdir():
+            if path.is_dir() and not path.is_symlink():
+                shutil.rmtree(path, ignore_errors=True)
+            else:
+                path.unlink(missing_ok=True)
+        remove_temporaries(self.path)
 
     def in_use(self) -> HomeInUseError:
         return HomeInUseError(f"the home {self} is in use by a running node: stop it, or pick another home")
@@ -151,10 +192,29 @@ class Home:
 
     def position(self, name: str) -> Position:
         """'reserved' is the last one that the trainer handed out; 'floor' is one that the node once held."""
-        return self._read(name, parse_position) or NOTHING
+        copy = self._read_hint(f"{name}.copy", _parse_checked_position)
+        try:
+            return max(self._read(name, _parse_checked_position) or NOTHING, copy or NOTHING)
+        except HomeError as error:
+            if copy is None:
+                raise HomeError(
+                    f"{error}. Remove it to go on from the newest version in the home or the swarm"
+                ) from error
+            logger.warning("%s; its copy is used", error)
+            return copy
 
     def save_position(self, name: str, position: Position) -> None:
-        self._write(name, position_name(position))
+        self._write(name, _checked_position(position))
+        self.copy_position(name, position)
+
+    def copy_position(self, name: str, position: Position) -> None:
+        """A second record, in case the first is damaged or removed. A crash needs none, so this waits for no disk."""
+        line = f"{_checked_position(position):{_POSITION_BYTES - 1}}\n"
+        with suppress(OSError):
+            file = RawFile.open(self / f"{name}.copy", os.O_WRONLY | os.O_CREAT)
+            if file.size > _POSITION_BYTES:
+                os.ftruncate(file.descriptor, _POSITION_BYTES)
+            file.write(0, line.encode())
 
     def __truediv__(self, name: str) -> Path:
         return self.path / name
@@ -166,7 +226,7 @@ class Home:
             return None
         except OSError as error:
             raise HomeError(f"{self / name} cannot be read: {error.strerror}") from error
-        except (ValueError, TypeError, Error) as error:
+        except (ValueError, TypeError, UnsupportedAlgorithm, Error) as error:
             raise HomeError(f"{self / name} is damaged: {error}") from error
 
     def _read_hint(self, name: str, parse: Callable[[str], T]) -> T | None:
@@ -177,20 +237,28 @@ class Home:
             return None
 
     def _write(self, name: str, text: str) -> None:
-        write_whole(self / name, f"{text}\n".encode())
+        """A file that is already right is kept, so that a node can start again on a full disk."""
+        path = self / name
+        if self._read_hint(name, str) == text and not path.stat().st_mode & 0o077:
+            RawFile.open(path).sync()
+            sync_folder(self.path)
+        else:
+            write_whole(path, f"{text}\n".encode())
 
     def _read_key(self, name: str) -> Ed25519PrivateKey | None:
         def parse(text: str) -> Ed25519PrivateKey:
             key = serialization.load_pem_private_key(text.encode(), None)
             if not isinstance(key, Ed25519PrivateKey):
                 raise ValueError("it is not an Ed25519 key")
+            # Any 32 bytes are a key, so a flipped bit would only give another one.
+            if (check := _KEY_CHECK.search(text)) and check[1] != public_key_of(key).hex():
+                raise ValueError("it does not match the public key on its last line")
             return key
 
         return self._read(name, parse)
 
     def _new_key(self, name: str) -> Ed25519PrivateKey:
         key, plain = Ed25519PrivateKey.generate(), serialization.NoEncryption()
-        write_whole(
-            self / name, key.private_bytes(serialization.Encoding.PEM, serialization.PrivateFormat.PKCS8, plain)
-        )
+        pem = key.private_bytes(serialization.Encoding.PEM, serialization.PrivateFormat.PKCS8, plain)
+        self._write(name, f"{pem.decode()}Public key: {public_key_of(key).hex()}")
         return key

@@ -6,7 +6,7 @@ from contextlib import AbstractContextManager
 from typing import assert_never
 
 from p2psync.codec.manifest import Manifest
-from p2psync.errors import Error, FormatError, MismatchError, NoRoomError
+from p2psync.errors import Error, FormatError, MismatchError, NoRoomError, NotReadyError
 from p2psync.protocol.actions import Appraise, Assemble, CheckSegment, Commit, Decode, Job
 from p2psync.protocol.events import Appraised, Event, Outcome, SegmentChecked, Settled
 from p2psync.protocol.history import follows
@@ -137,7 +137,10 @@ class Jobs:
         self._appraised = {}
         store.forget_decoded()
         if ready_at < store.floor:
-            return Outcome.RETRY  # a neighbour that is behind what this node once held is of no use to it
+            raise NotReadyError(
+                f"a peer offers only version {ready_at.version}, and this node must reach {store.floor.version}: if "
+                f"no node has that any more, stop this one and remove 'floor' and 'floor.copy' from {store.home}"
+            )
         if store.tip is None or store.tip.seal.position < seal.position:
             logger.info("fetching the segments of version %d", seal.position.version)
             if store.current is not None and not store.has_room_to_assemble(sealed.manifest.table):

@@ -1,6 +1,5 @@
 """Signed patches on disk: those still arriving, and the log of those that were applied."""
 
-import errno
 import io
 import logging
 import struct
@@ -14,14 +13,13 @@ from p2psync.codec.packing import Packed, pack, unpack
 from p2psync.errors import FormatError
 from p2psync.protocol.records import NOTHING, Part, Position, Seal, hash_chunk, open_record, open_seal
 from p2psync.protocol.transfer import part_holding
-from p2psync.store.files import RawFile, sync_folder
-from p2psync.store.home import Home, parse_position, position_name
+from p2psync.store.files import RawFile, is_shortage, make_folder, sync_folder
+from p2psync.store.home import Home, named_positions, position_name
 
 logger = logging.getLogger(__name__)
 
 _TAIL = struct.Struct("<Q8s")  # the length of the trailer before it, and a mark
 _MARK = b"P2PSYNC1"
-_SHORTAGES = (errno.EMFILE, errno.ENFILE, errno.ENOMEM)  # which pass, and say nothing about a file
 
 
 class _Trailer(Packed, frozen=True):
@@ -55,12 +53,14 @@ class PatchLog:
 
     def __init__(self, home: Home, root_key: bytes) -> None:
         self._folder, self._scratch, self._root_key = home / "log", home.scratch, root_key
-        self._folder.mkdir(0o700, exist_ok=True)
+        make_folder(self._folder)
+        sync_folder(self._folder)  # the last run may have been killed before it did
         self._arriving: dict[bytes, StoredPatch] = {}
         self._open = lru_cache(maxsize=16)(self._read)
         self._positions: dict[bytes, Position] = {}
         self.seals: tuple[Seal, ...] = ()
         self.newest_named = NOTHING  # even a file that cannot be read shows how far this node had come
+        self._unreadable: list[Position] = []
         self._load()
 
     def arriving(self, attempt: bytes) -> StoredPatch:
@@ -91,7 +91,7 @@ class PatchLog:
             length = HEADER.unpack(header)[2] if len(header) == HEADER.size else 0
             data = header + file.read(offset + HEADER.size, min(length, MAX_PAYLOAD_BYTES))
         except OSError as error:
-            if error.errno in _SHORTAGES:
+            if is_shortage(error):
                 raise
             raise FormatError(f"the patch of version {position.version} cannot be read: {error.strerror}") from error
         return read_frame(io.BytesIO(data), len(data))
@@ -101,10 +101,21 @@ class PatchLog:
         trailer = pack(_Trailer(seal.raw, [part.raw for part in patch.parts]))
         patch.file.write(seal.patch_bytes, trailer + _TAIL.pack(len(trailer), _MARK))
         patch.file.sync()
-        if seal.attempt not in self._positions:
-            (self._scratch / seal.attempt.hex()).replace(self._path(seal.position))
-            self._set((*self.seals, seal))
-        sync_folder(self._folder)
+        if seal.attempt in self._positions:
+            return
+        arrived, logged = self._scratch / seal.attempt.hex(), self._path(seal.position)
+        arrived.replace(logged)
+        try:
+            sync_folder(self._folder)
+        except OSError:
+            logged.replace(arrived)  # the caller takes it for not logged, and may try again or build on its parent
+            raise
+        self._set((*self.seals, seal))
+
+    def drop_unreadable(self) -> None:
+        """Once the floor no longer rests on their names."""
+        while self._unreadable:
+            self._path(self._unreadable.pop()).unlink(missing_ok=True)
 
     def keep_only(self, seals: tuple[Seal, ...]) -> None:
         dropped = {seal.position for seal in self.seals} - {seal.position for seal in seals}
@@ -130,14 +141,22 @@ class PatchLog:
 
     def _load(self) -> None:
         seals = []
-        for path in self._folder.glob("*.patch"):
+        for position in named_positions(self._folder, "patch"):
             try:
-                position = parse_position(path.stem)
-                self.newest_named = max(self.newest_named, position)
-                seals.append(self._read(position, with_parts=False)[0])
-            except (ValueError, OSError, FormatError) as error:
-                logger.warning("%s is damaged: %s", path, error)
-        self._set(tuple(sorted(seals, key=lambda seal: seal.position)))
+                seal = self._read(position, with_parts=False)[0]
+            except (OSError, FormatError) as error:
+                if is_shortage(error):
+                    raise
+                logger.warning("%s is damaged: %s", self._path(position), error)
+                self._unreadable.append(position)
+            else:
+                if seal.position != position:  # a signature is better proof than a name
+                    logger.warning("%s holds another version than its name says", self._path(position))
+                    self._unreadable.append(position)
+                    continue
+                seals.append(seal)
+            self.newest_named = position
+        self._set(tuple(seals))
 
     def _read(self, position: Position, with_parts: bool = True) -> tuple[Seal, StoredPatch]:
         file = RawFile.open(self._path(position))
@@ -147,7 +166,5 @@ class PatchLog:
             raise FormatError("it does not end as a logged patch does")
         trailer = unpack(file.read(end - length, length), _Trailer, "its trailer")
         seal = open_seal(trailer.seal, self._root_key)
-        if seal.position != position:
-            raise FormatError("it holds another version than its name says")
         records = [open_record(raw, self._root_key) for raw in trailer.parts] if with_parts else []
         return seal, StoredPatch(file, [record for record in records if isinstance(record, Part)])

@@ -6,7 +6,11 @@ whichever version its hash first matches. So a snapshot can be written piece by 
 
 import io
 import logging
+import os
+import re
+import secrets
 import threading
+import weakref
 from pathlib import Path
 from typing import NamedTuple
 
@@ -17,11 +21,13 @@ from p2psync.codec.manifest import Manifest
 from p2psync.codec.packing import Packed, pack, unpack
 from p2psync.codec.table import Segment
 from p2psync.errors import Error, FormatError
-from p2psync.protocol.records import NOTHING, Seal, open_seal
-from p2psync.store.files import RawFile, sync_folder, write_whole
-from p2psync.store.home import Home, parse_position, position_name
+from p2psync.protocol.records import NOTHING, Position, Seal, open_seal
+from p2psync.store.files import RawFile, is_shortage, make_folder, remove_temporaries, sync_folder, write_whole
+from p2psync.store.home import Home, named_positions, position_name
 
 logger = logging.getLogger(__name__)
+
+_PACK_NAME = re.compile(r"[1-9][0-9]{0,17}\.pack")
 
 
 class SealedManifest(NamedTuple):
@@ -44,20 +50,54 @@ def read_frame_at(file: RawFile, offset: int, length: int) -> Frame:
     return read_frame(io.BytesIO(file.read(offset, length)), length)
 
 
+class Pack:
+    """One that is being written, by one thread at a time."""
+
+    def __init__(self, path: Path) -> None:
+        self.path, self.file = path, RawFile.create(path)
+        self.places: dict[bytes, _Place] = {}
+        self._size = self._synced_size = 0
+
+    def add(self, index: int, digest: bytes, dense_payload: bytes) -> None:
+        data = Frame(index, Codec.DENSE, digest, dense_payload).encode()
+        self.file.write(self._size, data)
+        self.places[digest] = _Place(self.file, self._size, len(data))
+        self._size += len(data)
+
+    def sync(self) -> None:
+        if (size := self._size) > self._synced_size:
+            self.file.sync()
+            self._synced_size = size
+
+
+class Replacement(Pack):
+    """A compaction's pack. It stays in scratch until it is whole, so neither a crash nor giving up leaves any of it."""
+
+    def __init__(self, scratch: Path, number: int) -> None:
+        super().__init__(scratch / f"{secrets.token_hex(8)}.pack")
+        self.number = number
+        self.discard = weakref.finalize(self, self.path.unlink, missing_ok=True)
+
+
 class Snapshot:
     def __init__(self, home: Home, root_key: bytes) -> None:
-        self._folder, self._root_key = home / "snapshot", root_key
-        self._folder.mkdir(0o700, exist_ok=True)
+        self._folder, self._scratch, self._root_key = home / "snapshot", home.scratch, root_key
+        make_folder(self._folder)
+        remove_temporaries(self._folder)
         self._places: dict[bytes, _Place] = {}
         self._packs: dict[int, RawFile] = {}
-        self._newest: RawFile | None = None  # never one from an earlier run, whose end may be torn
-        self._newest_size = 0
+        self._newest: Pack | None = None  # never one from an earlier run, whose end may be torn
+        self._last_number = 0
         self._changing = threading.Lock()  # any thread may add a segment, or forget a damaged one
-        for number in sorted(int(path.stem) for path in self._folder.glob("*.pack") if path.stem.isdecimal()):
-            self._packs[number] = RawFile.open(self._pack_path(number))
-            self._index(self._packs[number])
-        bases = sorted((parse_position(path.stem), path) for path in self._folder.glob("[0-9]*-[0-9]*-[0-9]*.base"))
-        self.base_position = bases[-1][0] if bases else NOTHING
+        self._open_packs()
+        self.base_position = NOTHING
+        self.newest_named = NOTHING  # even a base that cannot be read shows how far this node had come
+        for position in named_positions(self._folder, "base"):
+            sealed = self._load(self._base_path(position))
+            if sealed is None:
+                self.newest_named = position
+            elif sealed.seal.position == position:
+                self.newest_named = self.base_position = position
         self.origin = self._load(self._folder / "origin")
 
     @property
@@ -65,16 +105,18 @@ class Snapshot:
         return sum(file.size for file in self._packs.values())
 
     def base(self) -> SealedManifest | None:
-        return self._load(self._folder / f"{position_name(self.base_position)}.base")
+        return None if self.base_position == NOTHING else self._load(self._base_path(self.base_position))
 
     def set_base(self, sealed: SealedManifest) -> None:
         self.sync()
-        path = self._folder / f"{position_name(sealed.seal.position)}.base"
-        self._save(path, sealed)
+        self._save(self._base_path(sealed.seal.position), sealed)
         self.base_position = sealed.seal.position
-        for other in self._folder.glob("*.base"):
-            if other != path:
-                other.unlink()
+        self.drop_other_bases()
+
+    def drop_other_bases(self) -> None:
+        for position in named_positions(self._folder, "base"):
+            if position != self.base_position:
+                self._base_path(position).unlink(missing_ok=True)
 
     def set_origin(self, sealed: SealedManifest) -> None:
         """The first version's manifest lets a newcomer find out whether its base model is where the swarm began."""
@@ -83,9 +125,6 @@ class Snapshot:
 
     def has(self, digest: bytes) -> bool:
         return digest in self._places
-
-    def has_in_newest_pack(self, digest: bytes) -> bool:
-        return (place := self._places.get(digest)) is not None and place.pack is self._newest
 
     def read(self, digest: bytes, segment: Segment) -> Array | None:
         place = self._places.get(digest)
@@ -101,42 +140,80 @@ class Snapshot:
             return None
 
     def add(self, index: int, digest: bytes, dense_payload: bytes) -> None:
-        data = Frame(index, Codec.DENSE, digest, dense_payload).encode()
         with self._changing:
-            newest = self._newest or self.start_pack()
-            newest.write(self._newest_size, data)
-            self._places[digest] = _Place(newest, self._newest_size, len(data))
-            self._newest_size += len(data)
+            newest = self._newest or self._start_pack()
+            newest.add(index, digest, dense_payload)
+            self._places[digest] = newest.places.pop(digest)
 
-    def start_pack(self) -> RawFile:
+    def start_replacement(self) -> Replacement:
+        """Of all packs so far. Segments that are added from now on go to a later one."""
         self.sync()
-        number = max(self._packs, default=0) + 1
-        self._newest = self._packs[number] = RawFile.create(self._pack_path(number))
-        self._newest_size = 0
-        sync_folder(self._folder)
-        return self._newest
+        self._newest = None
+        return Replacement(self._scratch, self._next_number())
 
-    def drop_older_packs(self) -> None:
+    def replace(self, replacement: Replacement, base: SealedManifest) -> None:
+        """Each step is on disk before the next: the new pack, the base that needs it, and the end of the older ones."""
+        path = self._pack_path(replacement.number)
+        replacement.sync()
+        replacement.path.replace(path)
+        self._packs[replacement.number] = replacement.file
+        try:
+            sync_folder(self._folder)
+            self.set_base(base)
+        except OSError:
+            if not self._base_path(base.seal.position).exists():
+                self._drop_packs([replacement.number])
+            raise
+        older = [number for number in self._packs if number < replacement.number]
+        files = {self._packs[number] for number in older}
         with self._changing:
-            self._places = {digest: place for digest, place in self._places.items() if place.pack is self._newest}
-        for number in [number for number, file in self._packs.items() if file is not self._newest]:
-            del self._packs[number]
-            self._pack_path(number).unlink()
-
-    def drop_newest_pack(self) -> None:
-        """Of a compaction that failed, perhaps for want of the very space that it takes."""
-        number, self._newest, self._places = max(self._packs), None, {}
-        del self._packs[number]
-        self._pack_path(number).unlink()
-        for file in self._packs.values():
-            self._index(file)
+            later = {digest: place for digest, place in self._places.items() if place.pack not in files}
+            self._places = replacement.places | later
+        self._drop_packs(older)
 
     def sync(self) -> None:
         if self._newest is not None:
             self._newest.sync()
 
+    def _open_packs(self) -> None:
+        paths = [path for path in self._folder.iterdir() if _PACK_NAME.fullmatch(path.name) and path.is_file()]
+        for number in sorted(int(path.stem) for path in paths):
+            file = self._packs[number] = RawFile.open(self._pack_path(number))
+            file.sync()  # the last run may have been killed before it did, and this one will rely on it
+            self._index(file)
+            self._last_number = number
+        sync_folder(self._folder)
+        in_use = {place.pack for place in self._places.values()}
+        self._drop_packs([number for number, file in self._packs.items() if file not in in_use])
+
+    def _start_pack(self) -> Pack:
+        number = self._next_number()
+        started = Pack(self._pack_path(number))
+        self._packs[number] = started.file
+        try:
+            sync_folder(self._folder)
+        except OSError:
+            self._drop_packs([number])
+            raise
+        self._newest = started
+        return started
+
+    def _next_number(self) -> int:
+        self._last_number += 1
+        while os.path.lexists(self._pack_path(self._last_number)):  # something that is not a pack
+            self._last_number += 1
+        return self._last_number
+
+    def _drop_packs(self, numbers: list[int]) -> None:
+        for number in numbers:
+            del self._packs[number]
+            self._pack_path(number).unlink(missing_ok=True)
+
     def _pack_path(self, number: int) -> Path:
         return self._folder / f"{number}.pack"
+
+    def _base_path(self, position: Position) -> Path:
+        return self._folder / f"{position_name(position)}.base"
 
     def _index(self, file: RawFile) -> None:
         offset, size = 0, file.size
@@ -158,5 +235,7 @@ class Snapshot:
         except FileNotFoundError:
             return None
         except (FormatError, OSError) as error:
+            if is_shortage(error):
+                raise
             logger.warning("%s is damaged: %s", path, error)
             return None

@@ -4,7 +4,6 @@ One thread at a time may call the methods that change a store. Those that serve 
 """
 
 import logging
-import shutil
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
@@ -47,16 +46,16 @@ class Store(ABC):
     medium: str  # where its weights are, for messages
 
     def __init__(self, home: Home, root_key: bytes, threads: int) -> None:
-        shutil.rmtree(home.scratch, ignore_errors=True)
-        home.scratch.mkdir(0o700)
+        home.clear_litter()
         self.home, self.threads = home, threads
         self.log, self._snapshot = PatchLog(home, root_key), Snapshot(home, root_key)
         self.current: Version[Contents] | None = None  # whole
         self.tip: Version[Contents] | None = None  # the same, or a later version that is being assembled
-        self.floor = max(home.position("floor"), self.log.newest_named, self._snapshot.base_position)
+        self.floor = max(home.position("floor"), self.log.newest_named, self._snapshot.newest_named)
         self.is_suspect = False  # a segment was seen not to match its hash
         self._assembly: Assembly | None = None  # of the tip, unless that is current
         self._switching = threading.Lock()
+        self._scrubbed = 0
         self._restore()
 
     @property
@@ -108,7 +107,15 @@ class Store(ABC):
         """Put a verified version on disk. Its commit must follow."""
         if sealed.seal.header.parent == NOTHING:
             self._snapshot.set_origin(sealed)
+        self._snapshot.sync()  # now, so that the commit needs no disk and cannot stop halfway
         self.log.append(sealed.seal, patch)
+        self._copy_floor(sealed.seal.position)
+
+    def scrub(self) -> None:
+        """Check the next segment in turn, so that damage shows before anyone asks. It sets `is_suspect` if so."""
+        if (tip := self.tip) is not None and tip.weights.hashes:
+            self._read_to_serve(tip.weights.table.digest, self._scrubbed % len(tip.weights.hashes))
+            self._scrubbed += 1
 
     def appraise(self, manifest: Manifest) -> int:
         return cost_of_assembling(manifest, self._local_sources(), self._snapshot, self.threads)
@@ -181,6 +188,12 @@ class Store(ABC):
         if sealed.seal.position < self.floor:  # the names of the files will no longer show how far this node had come
             self.home.save_position("floor", self.floor)
         self._snapshot.set_base(sealed)
+        self._copy_floor(sealed.seal.position)
+
+    def _copy_floor(self, on_disk: Position) -> None:
+        """Without it, a home that lost its newest file would pass for a whole one of the version before."""
+        if on_disk >= self.floor:
+            self.home.copy_position("floor", on_disk)
 
     def _is_compaction_due(self, tip: Version[Contents]) -> bool:
         log, snapshot = self.log.run_ending_at(tip.seal), self._snapshot
@@ -192,6 +205,7 @@ class Store(ABC):
 
     def _restore(self) -> None:
         seals = [seal for seal in self.log.seals if seal.position > self._snapshot.base_position]
+        seals = _without_dead_ends(seals)
         starts = [at for at, seal in enumerate(seals) if seal.header.parent == NOTHING]
         if starts:
             seals = seals[starts[-1] :]
@@ -208,8 +222,14 @@ class Store(ABC):
                 break
         if self.current is None and self.floor != NOTHING:
             logger.warning("the home does not hold all of version %d; peers will be asked", self.floor.version)
-            self.home.save_position("floor", self.floor)
+            try:
+                self.home.save_position("floor", self.floor)
+            except OSError:
+                if self.home.position("floor") < self.floor:  # else its copy will do while the disk is full
+                    raise
         self.log.keep_only(self.log.run_ending_at(None if self.tip is None else self.tip.seal))
+        self.log.drop_unreadable()
+        self._snapshot.drop_other_bases()
 
     def _promote_if_whole(self) -> None:
         """A damaged home may replay to an older version than it once reported. That one is never made current."""
@@ -222,3 +242,12 @@ class Store(ABC):
     def _promote(self) -> None:
         """With `_switching` held."""
         self.current, self._assembly = self.tip, None
+
+
+def _without_dead_ends(seals: list[Seal]) -> list[Seal]:
+    """Leaves out a patch if a later one builds on an earlier version, as after a `record` that failed at its end."""
+    kept: list[Seal] = []
+    for seal in reversed(seals):
+        if not kept or seal.position <= kept[-1].header.parent:
+            kept.append(seal)
+    return kept[::-1]
