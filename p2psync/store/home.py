@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Literal, TypeVar
 
 from blake3 import blake3
-from cryptography.exceptions import UnsupportedAlgorithm
+from cryptography.exceptions import InternalError, UnsupportedAlgorithm
 from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
@@ -226,7 +226,7 @@ class Home:
             return None
         except OSError as error:
             raise HomeError(f"{self / name} cannot be read: {error.strerror}") from error
-        except (ValueError, TypeError, UnsupportedAlgorithm, Error) as error:
+        except (ValueError, TypeError, Error) as error:
             raise HomeError(f"{self / name} is damaged: {error}") from error
 
     def _read_hint(self, name: str, parse: Callable[[str], T]) -> T | None:
@@ -247,7 +247,10 @@ class Home:
 
     def _read_key(self, name: str) -> Ed25519PrivateKey | None:
         def parse(text: str) -> Ed25519PrivateKey:
-            key = serialization.load_pem_private_key(text.encode(), None)
+            try:
+                key = serialization.load_pem_private_key(text.encode(), None)
+            except (ValueError, TypeError, InternalError, UnsupportedAlgorithm):
+                raise ValueError("it is not a private key in PEM form, with no password") from None
             if not isinstance(key, Ed25519PrivateKey):
                 raise ValueError("it is not an Ed25519 key")
             # Any 32 bytes are a key, so a flipped bit would only give another one.

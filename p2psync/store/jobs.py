@@ -84,19 +84,18 @@ class Jobs:
                 return Settled(seal.attempt, self._attempt(lambda: self._assemble(seal, ready_at)))
             case CheckSegment(peer, segment):
                 outcome = self._attempt(lambda: self.store.offer_segment(segment))
+                if outcome is Outcome.DONE:
+                    self.trouble = None
                 return SegmentChecked(peer, segment.table, segment.index, outcome)
             case _:
                 assert_never(job)
 
     def _attempt(self, work: Callable[[], Outcome]) -> Outcome:
         try:
-            outcome = work()
+            return work()
         except (Error, OSError) as error:
             self.note(error)
             return Outcome.RETRY
-        if outcome is Outcome.DONE:
-            self.trouble = None
-        return outcome
 
     def _next_patch(self, header: Header) -> StoredPatch | None:
         """None for a job that was overtaken while it waited."""
@@ -150,6 +149,7 @@ class Jobs:
                 with self._without_readers():
                     store.withdraw(())
             store.assemble(sealed, ready_at)
+            self.trouble = None
         return Outcome.DONE
 
     def _repair(self) -> bool:

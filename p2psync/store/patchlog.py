@@ -104,12 +104,9 @@ class PatchLog:
         if seal.attempt in self._positions:
             return
         arrived, logged = self._scratch / seal.attempt.hex(), self._path(seal.position)
-        arrived.replace(logged)
-        try:
-            sync_folder(self._folder)
-        except OSError:
-            logged.replace(arrived)  # the caller takes it for not logged, and may try again or build on its parent
-            raise
+        if arrived.exists() or not logged.exists():  # or else this is a second try, after the sync below failed
+            arrived.replace(logged)
+        sync_folder(self._folder)
         self._set((*self.seals, seal))
 
     def drop_unreadable(self) -> None:

@@ -4,21 +4,22 @@ import errno
 import fnmatch
 import os
 from contextlib import suppress
+from pathlib import Path
 
 import pytest
 
 from p2psync.errors import HomeError
 from p2psync.store.home import Home
 from tests.faults.lives import LAST, ROLES, Life, Story, is_exact, open_store, small_scale
-from tests.support.disk import Disk, Killed, read_image, write_image
+from tests.support.disk import Disk, Killed, quick_folder, read_image, write_image
 
 pytestmark = pytest.mark.faults
 
 
 @pytest.fixture(scope="module")
-def story(tmp_path_factory):
-    with small_scale():
-        yield Story(tmp_path_factory.mktemp("story"))
+def story():
+    with small_scale(), quick_folder() as folder:
+        yield Story(Path(folder).resolve())
 
 
 def new_life(story, role):

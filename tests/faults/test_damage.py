@@ -2,6 +2,7 @@
 
 import os
 from contextlib import nullcontext
+from pathlib import Path
 from random import Random
 
 import pytest
@@ -12,7 +13,7 @@ from p2psync.protocol.records import Position
 from p2psync.store.home import Home
 from p2psync.store.jobs import Jobs
 from tests.faults.lives import BACK_AT, LAST, ROLES, Life, Story, is_exact, open_store, small_scale
-from tests.support.disk import read_image, write_image
+from tests.support.disk import quick_folder, read_image, write_image
 
 pytestmark = pytest.mark.faults
 
@@ -35,9 +36,15 @@ STRAYS = [
 
 
 @pytest.fixture(scope="module")
-def story(tmp_path_factory):
-    with small_scale():
-        yield Story(tmp_path_factory.mktemp("story"))
+def story():
+    with small_scale(), quick_folder() as folder:
+        yield Story(Path(folder).resolve())
+
+
+@pytest.fixture
+def tmp_path(no_fsync):
+    with quick_folder() as folder:
+        yield Path(folder).resolve()
 
 
 def lived(story, role):
@@ -182,7 +189,7 @@ def test_scrubbing_finds_damage_that_nobody_asks_for(story, role):
 
 @pytest.mark.parametrize("role", ROLES[1:])
 def test_a_logged_patch_that_the_next_one_passes_over_is_not_replayed(story, role):
-    """A trainer whose `record` failed at its very end, and could not be undone, builds on the version before."""
+    """A trainer whose `record` failed at its very end builds on the version before."""
     life = Life(story, story.empty_home("trainer"))
     life.start()
     life.publish(1)
@@ -190,6 +197,7 @@ def test_a_logged_patch_that_the_next_one_passes_over_is_not_replayed(story, rol
     life.publish(2)
     dead_end = (life.folder / "log" / "0-0-2.patch").read_bytes()
     write_image(before, story.empty_home("trainer"))
+    life.reported = 1
     life.start()
     life.store.home.save_position("reserved", Position(0, 0, 2))
     life.publish(3)

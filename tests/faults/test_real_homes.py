@@ -84,7 +84,7 @@ def open_to_others(paths):
 def test_a_home_is_its_owners_alone_and_its_log_holds_no_secret(no_umask, nodes):
     run, publisher = Run(), nodes.publisher()
     subscriber = nodes.subscriber(publisher.invite)
-    for rate in (0.02, 0.02, 0.02, 0.02, 3e-7):
+    for rate in [0.02] * 7 + [3e-7]:  # enough for a compaction
         subscriber.wait(publisher.publish(run.step(rate)), PATIENCE)
     homes = [Home(nodes.folder / name) for name in ("trainer", "worker")]
     eventually(lambda: all(any(home.path.glob("snapshot/*.base")) for home in homes))

@@ -2,7 +2,6 @@
 
 import logging
 import os
-import tempfile
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
@@ -24,6 +23,7 @@ from p2psync.store.draft import Draft
 from p2psync.store.encoder import PatchEncoder
 from p2psync.store.home import Home
 from p2psync.store.replica import Replica
+from tests.support.disk import quick_folder
 
 KEY = Ed25519PrivateKey.from_private_bytes(bytes(32))  # fixed, so that a saved input means the same in every run
 ROOT = public_key_of(KEY)
@@ -53,7 +53,7 @@ def publish(replica, version):
 @cache
 def whole_home():
     """A folder to work in, and the files of a home with a snapshot of version 2 and patches on either side of it."""
-    folder = tempfile.TemporaryDirectory(prefix="p2psync-fuzz-")
+    folder = quick_folder()
     (made := Home(folder.name)).create()
     replica = Replica(made, ROOT, 1)
     for version in range(1, LAST + 1):

@@ -6,6 +6,7 @@ after a crash at any of them. Data is safe once its file was synced, and a name 
 
 import errno
 import os
+import tempfile
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from random import Random
@@ -238,6 +239,11 @@ def _content(changes):
         else:
             content = content[:change].ljust(change, b"\0")
     return bytes(content)
+
+
+def quick_folder():
+    """In memory if possible: on ext4, each file that is written over waits for the disk, synced or not."""
+    return tempfile.TemporaryDirectory(prefix="p2psync-", dir="/dev/shm" if os.access("/dev/shm", os.W_OK) else None)
 
 
 def read_image(folder):
