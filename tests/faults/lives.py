@@ -1,4 +1,4 @@
-"""The life of a trainer's, a follower's and a relay's home, as steps that can be stopped anywhere and taken up again."""
+"""The life of a trainer's, a follower's and a relay's home, as steps that can be stopped anywhere."""
 
 import os
 import shutil

@@ -95,9 +95,8 @@ def test_after_any_crash_a_home_has_its_version_and_catches_up(story, role, reco
 )
 def test_the_harness_notices_a_missing_sync(story, role, synced):
     crashes = distinct_crashes(*record(story, role, lambda label: fnmatch.fnmatch(label, synced)))
-    with pytest.raises(Exception, match=r"went back|lost a version|used again|is damaged"):
-        for crash in crashes:
-            check_crash(story, role, *crash)
+    with pytest.raises((AssertionError, HomeError), match=r"went back|lost a version|used again|is damaged"):
+        [check_crash(story, role, *crash) for crash in crashes]
 
 
 @pytest.mark.parametrize("role", ROLES)
@@ -109,8 +108,7 @@ def test_what_a_node_reports_after_kill_9_survives_a_power_cut(story, role):
         disk.kill_at(count)
         with disk.recording():
             with pytest.raises(Killed):
-                for step in life.steps():
-                    step()
+                [step() for step in life.steps()]
             disk.recover()
             life.start()
         image = disk.crashes(len(disk.operations))["power cut"]
@@ -130,7 +128,8 @@ def test_on_a_full_disk_a_node_says_why_keeps_its_version_and_goes_on(story, rol
                     step()
                     continue
                 except (OSError, HomeError) as error:
-                    assert os.strerror(errno.ENOSPC) in str(error), count
+                    reason = str(error)
+                assert os.strerror(errno.ENOSPC) in reason, count
                 held = life.store and life.store.held
                 assert (
                     is_exact(life.store, life.states[life.reported]) if held else life.is_skipping or not life.reported

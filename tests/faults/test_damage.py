@@ -148,13 +148,16 @@ def test_a_file_that_peers_cannot_repair_is_read_right_or_named(tmp_path, name):
 
     expected, content = secrets(), (tmp_path / name).read_bytes()
     cases = [flipped(content, offset, bit) for offset in range(len(content)) for bit in range(8)]
+    reasons = []
     for damaged in cases + [content[:length] for length in range(len(content))]:
         (tmp_path / name).write_bytes(damaged)
         try:
             assert secrets() == expected
         except Error as error:
-            assert name in str(error).replace(str(tmp_path), "")
-            assert name == "format" or content[40:56].decode() not in str(error)
+            reasons.append(str(error).replace(str(tmp_path), ""))
+    assert len(reasons) > len(content)
+    assert all(name in reason for reason in reasons)
+    assert name == "format" or not any(content[40:56].decode() in reason for reason in reasons)
 
 
 def test_a_home_that_lost_its_format_file_says_how_to_mend_it(story):
@@ -182,7 +185,8 @@ def test_scrubbing_finds_damage_that_nobody_asks_for(story, role):
         store.scrub()
     assert store.is_suspect
     life.jobs.tidy()
-    assert (store.held, len(missing := store.holding().missing)) == (None, 1)
+    missing = store.holding().missing
+    assert (store.held, len(missing)) == (None, 1)
     store.offer_segment(story.segments[LAST][min(missing)])
     assert is_exact(store, story.states[LAST])
 

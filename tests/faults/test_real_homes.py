@@ -30,9 +30,8 @@ def small_disk(tmp_path):
 
 
 def fill(folder):
-    with pytest.raises(OSError, match=NO_SPACE), open(folder / "filler", "wb", buffering=0) as file:
-        while True:
-            file.write(bytes(1 << 16))
+    with pytest.raises(OSError, match=NO_SPACE):
+        (folder / "filler").write_bytes(bytes(17 << 20))
     return folder / "filler"
 
 

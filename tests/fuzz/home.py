@@ -74,14 +74,15 @@ def home(data):
     """A byte that picks the file, and its content."""
     if not data:
         return
-    with mock.patch.object(os, "fsync", lambda descriptor: None), mock.patch.object(logging.Logger, "handle"):
+    with mock.patch.object(os, "fsync"), mock.patch.object(logging.Logger, "handle"):
         folder, files = whole_home()
         path, place = list(files)[data[0] % len(files)], Home(folder.name)
         for open_store in (Replica, Archive):
             for each, content in (files | {path: data[1:]}).items():
                 Path(each).write_bytes(content)
             if path.parent == place.path and not path.name.startswith("floor"):
-                return read_small_files(place)
+                read_small_files(place)
+                return
             check(open_store(place, ROOT, 1))
 
 

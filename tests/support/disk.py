@@ -192,7 +192,8 @@ class Disk:
     def _replace(self, source, target):
         (old_folder, old_name, _), (folder, name, label) = self._place(source), self._place(target)
         if folder is None:
-            return self._real["replace"](source, target)
+            self._real["replace"](source, target)
+            return
         inode, changes = self._inodes[_identity(os.stat(source))], {old_folder: {old_name: None}}
         changes.setdefault(folder, {})[name] = inode
         self._do("rename", label, changes, lambda: self._real["replace"](source, target))
@@ -203,7 +204,8 @@ class Disk:
     def _remove(self, kind, path, dir_fd):
         folder, name, label = self._place(path, dir_fd)
         if folder is None or not os.access(path, os.F_OK, dir_fd=dir_fd):
-            return self._real[kind](path, dir_fd=dir_fd)
+            self._real[kind](path, dir_fd=dir_fd)
+            return
         with suppress(Killed):  # a finalizer could not pass it on, and the next call raises it again
             self._do(kind, label, {folder: {name: None}}, lambda: self._real[kind](path, dir_fd=dir_fd))
 
