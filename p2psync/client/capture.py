@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
+from p2psync.client.nonfinite import brings_nonfinite
 from p2psync.codec.changes import Change, find_change
 from p2psync.codec.dtypes import Array, as_bytes, layout_of
 from p2psync.codec.limits import SEGMENT_BYTES
@@ -47,7 +48,7 @@ class Tie(NamedTuple):
 
 
 AnyPiece = Piece | DevicePiece | Tie
-_Task = tuple[Piece, Array | None, int] | Compared
+_Task = tuple[Piece | Compared, Array | None, int]  # with the node's bytes for the whole tensor, and a segment's start
 
 
 class Captured(NamedTuple):
@@ -78,6 +79,7 @@ class Capture:
     ) -> None:
         self._base, self._threads = base, threads
         self.writer = ChangeWriter(spill_folder, memory_budget(0 if base is None else base.table.size), spent)
+        self.nonfinite: dict[str, None] = {}  # in order, the tensors that gain a NaN or an infinity
         self._entries: list[Entry] = []
         self._ties: dict[str, str] = {}
         self._names: set[tuple[bool, str]] = set()
@@ -86,7 +88,10 @@ class Capture:
 
     def add(self, pieces: Iterable[AnyPiece]) -> None:
         """Pieces are read some way ahead, and all before this returns."""
-        for entry, start, change, changed in ordered_map(self._compare, self._segments_of(pieces), self._threads):
+        for compared, is_nonfinite in ordered_map(self._examine, self._segments_of(pieces), self._threads):
+            entry, start, change, changed = compared
+            if is_nonfinite:
+                self.nonfinite[entry.name] = None
             if len(change.values):
                 self._slots.append((entry, start // SEGMENT_BYTES, self.writer.append(change)))
             if entry.dtype == "F32":
@@ -113,18 +118,24 @@ class Capture:
             counterpart = None if base is None else base.table.counterpart(piece.entry)
             old = None if base is None or counterpart is None else base.read_whole(counterpart)
             if isinstance(piece, DevicePiece):
-                yield from piece.compare(old)  # on the caller's thread, and so on its CUDA stream
+                # On the caller's thread, and so on its CUDA stream.
+                yield from ((compared, old, compared.start) for compared in piece.compare(old))
             else:
                 yield from ((piece, old, start) for start in range(0, piece.entry.size, SEGMENT_BYTES))
 
+    @classmethod
+    def _examine(cls, task: _Task) -> tuple[Compared, bool]:
+        piece, whole, start = task
+        old = None if whole is None else whole[start : start + SEGMENT_BYTES]
+        compared = piece if isinstance(piece, Compared) else cls._compare(piece, old, start)
+        return compared, brings_nonfinite(compared.change, old, compared.entry.dtype)
+
     @staticmethod
-    def _compare(task: _Task) -> Compared:
-        if isinstance(task, Compared):
-            return task
-        (entry, read, is_transient), old, start = task
+    def _compare(piece: Piece, old: Array | None, start: int) -> Compared:
+        entry, read, is_transient = piece
         new, changed = read(start, min(SEGMENT_BYTES, entry.size - start)), 0
         if old is not None:
-            change = find_change(old[start : start + len(new)], new, layout_of(entry.dtype))
+            change = find_change(old, new, layout_of(entry.dtype))
             changed = len(change.values)
             if change.nbytes < len(new):
                 return Compared(entry, start, change, changed)

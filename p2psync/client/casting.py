@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from p2psync.client import device, tensors
+from p2psync.client import device, tensors, wrappers
 from p2psync.client.capture import AnyPiece, DevicePiece, Piece, Tie, file_pieces, piece_of
 from p2psync.codec.dtypes import BITS, Array, as_bytes
 from p2psync.codec.rounding import round_to_bf16
@@ -32,26 +32,30 @@ class Caster:
 
     def batches(self, weights: object, is_baseline_current: bool) -> Iterator[Iterable[AnyPiece]]:
         self._baseline.begin(is_baseline_current)
-        is_module = isinstance(weights, torch.nn.Module)
-        pairs = tensors.named_tensors(weights).items() if is_module or isinstance(weights, Mapping) else weights
-        if isinstance(pairs, _STORED_PAIRS):
-            yield self._pieces(pairs, only_parameters=is_module)
-        elif isinstance(pairs, Iterable):
-            # A generator or a lazy mapping may free or refill a tensor when it is asked for the next,
-            # so nothing is read ahead or taken for a tie.
-            yield from (self._pieces([pair], only_parameters=is_module) for pair in pairs)
+        if isinstance(weights, torch.nn.Module):
+            yield self._pieces(wrappers.state_of(weights).items(), only_parameters=True)
+        elif isinstance(pairs := weights.items() if isinstance(weights, Mapping) else weights, _STORED_PAIRS):
+            stored = list(map(_as_pair, pairs))
+            names = wrappers.plain_names(name for name, _ in stored)
+            yield self._pieces(zip(names, (tensor for _, tensor in stored), strict=True))
+        # A generator or a lazy mapping may free or refill a tensor when it is asked for the next,
+        # so nothing is read ahead or taken for a tie.
+        elif isinstance(weights, Mapping):
+            for name, given in zip(wrappers.plain_names(weights), weights, strict=True):
+                yield self._pieces([(name, weights[given])])
+        elif isinstance(weights, Iterable):
+            # Whether every name starts with "module." is known only when it is too late.
+            for name, tensor in map(_as_pair, weights):
+                yield self._pieces([(wrappers.without_markers(name), tensor)])
         else:
             kind = type(weights).__name__
             raise UsageError(f"expected a Module, a mapping, (name, tensor) pairs or a path, not {kind}")
         self._baseline.end()
 
-    def _pieces(self, pairs: Iterable[Any], only_parameters: bool = False) -> Iterator[AnyPiece]:
+    def _pieces(self, pairs: Iterable[tuple[str, Any]], only_parameters: bool = False) -> Iterator[AnyPiece]:
         """Tensors that share memory become ties, so the caller must keep them all alive and unchanged meanwhile."""
         seen: dict[Hashable, str] = {}
-        for pair in pairs:
-            if not isinstance(pair, tuple | list) or len(pair) != 2:
-                raise UsageError(f"expected (name, tensor) pairs, and got a {type(pair).__name__}")
-            name, tensor = pair
+        for name, tensor in pairs:
             entry = tensors.entry_for(name, tensor)
             is_cast = self._applies_to(entry) and (isinstance(tensor, torch.nn.Parameter) or not only_parameters)
             identity = tensors.identity_of(tensor), is_cast
@@ -115,7 +119,13 @@ class Caster:
         return next(file_pieces({"config.json": f"{text}\n".encode()}))
 
 
+def _as_pair(pair: object) -> tuple[Any, Any]:
+    if not isinstance(pair, tuple | list) or len(pair) != 2:
+        raise UsageError(f"expected (name, tensor) pairs, and got a {type(pair).__name__}")
+    return pair[0], pair[1]
+
+
 def config_files(model: object) -> dict[str, bytes]:
     """A Transformers model's config, without which a follower's checkpoint could not be loaded."""
-    to_json = getattr(getattr(model, "config", None), "to_json_string", None)
+    to_json = getattr(getattr(wrappers.unwrapped(model), "config", None), "to_json_string", None)
     return {"config.json": to_json().encode()} if callable(to_json) else {}

@@ -1,11 +1,13 @@
 """One request to the node that runs in a home."""
 
+import signal
 import socket
 from collections.abc import Sequence
 from contextlib import suppress
 from types import TracebackType
 from typing import Self, TypeVar
 
+from p2psync.client.unforked import kept_from_children
 from p2psync.codec.packing import conform, unpack
 from p2psync.errors import NodeError
 from p2psync.node import ipc
@@ -16,8 +18,12 @@ T = TypeVar("T")
 
 
 class NodeGoneError(NodeError):
-    def __init__(self, home: Home) -> None:
-        super().__init__(f"the node in {home} has stopped; {home / 'node.log'} may say why")
+    def __init__(self, home: Home, exit_status: int | None = None) -> None:
+        why = f"; {home / 'node.log'} may say why"
+        if exit_status == -signal.SIGKILL:
+            why = ": it was killed, which the system also does when memory runs out"
+        super().__init__(f"the node in {home} has stopped{why}")
+        self.home = home
 
 
 def open_reply(body: bytes, schema: type[T]) -> T:
@@ -29,7 +35,9 @@ def open_reply(body: bytes, schema: type[T]) -> T:
 
 class Connection:
     def __init__(self, home: Home) -> None:
-        self._home, self._socket = home, socket.socket(socket.AF_UNIX)
+        with kept_from_children() as kept:
+            self._home, self._socket = home, socket.socket(socket.AF_UNIX)
+            kept.add(self._socket)
         self._socket.settimeout(None)
         try:
             self._socket.connect(str(ipc.socket_path(home)))
@@ -44,9 +52,7 @@ class Connection:
 
     def __exit__(self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None) -> None:
         with self._socket, suppress(OSError):
-            self._socket.shutdown(
-                socket.SHUT_RDWR
-            )  # a child forked meanwhile shares the socket, and would keep the lease
+            self._socket.shutdown(socket.SHUT_RDWR)  # a child forked outside Python would keep the lease
 
     def call(self, request: object, schema: type[T], files: Sequence[RawFile] = ()) -> tuple[T, list[RawFile]]:
         data, inbox = memoryview(ipc.framed(request)), ipc.Inbox()

@@ -9,6 +9,7 @@ import torch
 
 from p2psync.client import tensors
 from p2psync.client.tensors import Model, TensorSource, named_tensors
+from p2psync.client.wrappers import named_as_in
 from p2psync.codec.bulk import write_changes
 from p2psync.codec.changes import Change
 from p2psync.codec.choice import CodecName, check_codec
@@ -32,18 +33,32 @@ def apply(state: Model, patch: bytes, threads: int = 1) -> None:
     if not isinstance(patch, bytes | bytearray | memoryview):
         raise UsageError(f"a patch is bytes, not {type(patch).__name__}")
     reader = PatchReader(io.BytesIO(patch))
-    old = TensorSource(named_tensors(state), likely_table=reader.old_table)
+    given = dict(named_tensors(state))
+    old = TensorSource(named_as_in(reader.old_table, given), likely_table=reader.old_table)
     tensors.check_disjoint(old.tensors, old.table.tensors)
     table = reader.table_made_from(old)
     changes = {index: change for index, change in reader.replay(old, threads) if change is not None}
     update = _Update(old, reader.old_table, table, changes)
-    if (update.added or update.removed) and not isinstance(state, MutableMapping):
-        raise MismatchError("the patch adds, removes or resizes tensors, so it needs a dict to work on")
-    update.write(threads)
-    if isinstance(state, MutableMapping):
-        for name in update.removed:
-            del state[name]
-        state.update(update.added)
+    if update.added or update.removed:
+        if not isinstance(state, MutableMapping):
+            raise MismatchError("the patch adds, removes or resizes tensors, so it needs a dict to work on")
+        if list(given) != list(old.tensors):
+            raise MismatchError(
+                "the patch adds, removes or resizes tensors, so it needs names with no wrapper's prefix"
+            )
+
+    def write() -> None:
+        update.write(threads)
+        if isinstance(state, MutableMapping):
+            for name in update.removed:
+                state.pop(name, None)
+            state.update(update.added)
+
+    try:
+        write()
+    except (KeyboardInterrupt, SystemExit):
+        write()  # no patch would fit a mixture, and every write can be repeated
+        raise
 
 
 class _Update:
@@ -66,8 +81,10 @@ class _Update:
             for index in self._touched(entry):
                 segment = self._table.segments[index]
                 work.append((content[segment.start : segment.start + segment.size], self._changes[index]))
+        written = {tensors.identity_of(tensor) for tensor, _ in [*self._scatters, *self._copies]}
+        # Under every name: tensors that were tied through `.data` each have their own `_version`.
+        tensors.mark_changed(*(tensor for tensor in self._live.values() if tensors.identity_of(tensor) in written))
         write_changes(work, threads)
-        tensors.mark_changed(*(tensor for tensor, _ in self._scatters))
         for tensor, content in self._copies:
             tensors.overwrite(tensor, content)
 

@@ -3,17 +3,20 @@
 import os
 import subprocess
 import sys
+from contextlib import suppress
 from pathlib import Path
 from types import NoneType
 
 import msgspec
 
 from p2psync.client.connection import NodeGoneError, open_reply
+from p2psync.client.unforked import kept_from_children
 from p2psync.node import ipc
 from p2psync.node.settings import Settings
 from p2psync.store.home import Home
 
 _STOP_SECONDS = 5.0
+_EXIT_SECONDS = 2.0
 
 
 def python_running(module: str) -> list[str]:
@@ -25,7 +28,8 @@ def python_running(module: str) -> list[str]:
 class NodeProcess:
     def __init__(self, home: Home, settings: Settings) -> None:
         """Returns once the node answers."""
-        with open(os.open(home / "node.log", os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600), "ab") as log:
+        appending = os.O_WRONLY | os.O_APPEND | os.O_CREAT
+        with open(os.open(home / "node.log", appending, 0o600), "ab") as log, kept_from_children() as kept:
             # A session of its own keeps Ctrl-C away from it: its client decides what is finished first.
             self._process = subprocess.Popen(
                 [*python_running("p2psync.node.main"), str(home)],  # the home is only there for `ps`
@@ -35,17 +39,25 @@ class NodeProcess:
                 start_new_session=True,
                 bufsize=0,
             )
-        assert self._process.stdin is not None and self._process.stdout is not None
+            assert self._process.stdin is not None and self._process.stdout is not None
+            kept.add(self._process.stdin)
         try:
             with self._process.stdout as replies:
-                self._process.stdin.write(msgspec.json.encode(settings) + b"\n")
+                with suppress(BrokenPipeError):
+                    self._process.stdin.write(msgspec.json.encode(settings) + b"\n")
                 reply = replies.read()
             if not reply:
-                raise NodeGoneError(home)
+                raise NodeGoneError(home, self.exit_status())
             open_reply(reply[ipc.LENGTH.size :], NoneType)
         except BaseException:
             self.stop()
             raise
+
+    def exit_status(self) -> int | None:
+        """Of a node that no longer answers. Its sockets close a moment before it has one."""
+        with suppress(subprocess.TimeoutExpired):
+            self._process.wait(_EXIT_SECONDS)
+        return self._process.returncode
 
     def stop(self) -> None:
         self._process.terminate()

@@ -6,7 +6,7 @@ import os
 import warnings
 import weakref
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import suppress
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, get_args
@@ -20,10 +20,10 @@ from p2psync.client.session import Session
 from p2psync.client.typed_input import as_list, read_invite
 from p2psync.codec.choice import CodecSetting, check_codec
 from p2psync.codec.pool import available_threads, check_threads
-from p2psync.errors import UsageError
+from p2psync.errors import NodeError, UsageError
 from p2psync.node import ipc
 from p2psync.node.settings import Settings
-from p2psync.protocol.records import Position
+from p2psync.protocol.records import NOTHING, Position
 from p2psync.store.changeset import ChangeWriter
 from p2psync.store.checkpoint import side_files
 from p2psync.store.home import Home
@@ -35,6 +35,13 @@ if TYPE_CHECKING:
     from p2psync.client.tensors import Model
 
 logger = logging.getLogger("p2psync")
+
+
+@dataclass
+class _Promised:
+    """The last version that `publish` returned, where a finalizer can see it without keeping the publisher alive."""
+
+    position: Position = NOTHING
 
 
 class Publisher(Client):
@@ -90,7 +97,8 @@ class Publisher(Client):
         self._home = Home(home)
         network = network_settings(listen, peers, announce, max_upload, max_download, loss)
         self._session = Session(self._home, Settings(str(self._home), None, network))
-        self._finish = weakref.finalize(self, _finish, self._session, linger)
+        self._promised = _Promised()
+        self._finish = weakref.finalize(self, _finish, self._session, self._promised, linger)
         status = self._session.status()
         if status.role != "trainer":
             raise self._home.cannot_publish()
@@ -132,6 +140,12 @@ class Publisher(Client):
             submit = ipc.Submit(b"" if is_same_table else table.compressed, slots, step, self._codec)
             position, _ = lease.connection.call(submit, Position, [changes.file])
             self._position, self._baseline_at = position, None if isinstance(weights, str | os.PathLike) else position
+            self._promised.position = position
+        if capture.nonfinite:
+            first, *others = capture.nonfinite
+            where = f"{first!r} and {len(others)} more" if others else repr(first)
+            finding = f"Version {position.version} has new NaN or infinite values in tensor {where}."
+            warnings.warn(f"{finding} They are sent as they are.", RuntimeWarning, stacklevel=2)
         if self._dtype is None and fp32_share_changed > 0.5 and not self._has_warned:
             self._has_warned = True
             advice = "If the workers run in bf16, pass dtype='bfloat16': patches then shrink about a hundredfold."
@@ -209,20 +223,23 @@ def _workers(status: ipc.Status) -> list[ipc.NodeInfo]:
     return [node for node in status.nodes if not node.relay]
 
 
-def _finish(session: Session, linger: float) -> None:
+def _finish(session: Session, promised: _Promised, linger: float) -> None:
     """Also runs when a publisher is dropped or Python exits, so a script's last version is not lost."""
     if not session.is_open:
         return
+    was_told = session.has_lost_node
     try:
-        with suppress(NodeGoneError):
-            status = session.status()
-            if status.role == "trainer":
-                with session.lease("publish"):  # granted once the version before it is sealed
-                    status = session.status()
-                if status.failure is not None:
-                    raise status.failure.as_error()
-                if session.started_node:
-                    _linger(session, linger)
+        status = session.status()
+        if status.role == "trainer":
+            with session.lease("publish"):  # granted once the version before it is sealed
+                status = session.status()
+            if status.failure is not None:
+                raise status.failure.as_error()
+            if session.started_node:
+                _linger(session, linger)
+    except NodeGoneError as error:
+        if not was_told and session.seen < promised.position:
+            raise NodeError(f"version {promised.position.version} may be lost, as {error}") from None
     finally:
         session.close()
 
@@ -232,3 +249,5 @@ def _linger(session: Session, seconds: float) -> None:
         is_alone_so_far = status.version and status.dialling and not status.peers
         if not is_alone_so_far and all(peer.version >= status.version for peer in status.peers):
             return
+    if seconds and status.peers:
+        logger.warning("closing after %g s, though not every neighbour holds version %d", seconds, status.version)

@@ -44,6 +44,7 @@ class Binding:
             raise MismatchError(f"the model does not fit version {version}: {misfit}")
         tensors.check_disjoint(live, own.tensors)
         self.table = table
+        self._names_of = own.names_of
         self._must_be_equal: list[tuple[Entry, Entry]] = []
         self._on_host: list[tuple[str, Entry]] = []
         self._on_device: list[tuple[str, Entry]] = []  # and strided tensors, which the kernels cannot write
@@ -71,8 +72,12 @@ class Binding:
         self._scatter_on_host(live, lease, threads)
         with torch.inference_mode():  # the only mode in which both kinds of tensor can be written
             for name, entry in self._on_device:
-                _scatter_on_device(live[name], entry, lease)
+                _scatter_on_device(self._tied(live, name), entry, lease)
         device.wait_for(live[name] for name, _ in self._on_device)
+
+    def _tied(self, live: Live, name: str) -> list[torch.Tensor]:
+        """Tensors that were tied through `.data` share their memory, but each has its own `_version`."""
+        return [live[alias] for alias in self._names_of(name)]
 
     def _scatter_on_host(self, live: Live, lease: Lease, threads: int) -> None:
         assert lease.weights is not None
@@ -82,7 +87,7 @@ class Binding:
             """Returns which of the chosen segments belong to a tensor that then fails its checksum."""
             steps, owners = [rows[self._indices[chosen]] for rows in steps], self._owners[chosen]
             written = {owner for rows in steps for owner in owners[rows[:, bulk.COUNT] > 0].tolist()}
-            tensors.mark_changed(*(live[self._on_host[owner][0]] for owner in written))
+            tensors.mark_changed(*(each for owner in written for each in self._tied(live, self._on_host[owner][0])))
             sums = np.zeros_like(expected)
             np.add.at(sums, owners, bulk.write_rows(self._rows[chosen], steps, threads, with_checksums=True))
             failed: Array = chosen[(sums != expected)[owners]]
@@ -103,13 +108,16 @@ def copy_of(lease: Lease, threads: int) -> Live:
     return state | {alias: state[name] for alias, name in table.ties.items()}
 
 
-def _scatter_on_device(tensor: torch.Tensor, entry: Entry, lease: Lease) -> None:
+def _scatter_on_device(tied: list[torch.Tensor], entry: Entry, lease: Lease) -> None:
     assert lease.weights is not None
-    live, table, is_touched = device.DeviceTensor(tensor), lease.weights.table, False
+    live, table = device.DeviceTensor(tied[0]), lease.weights.table
+    is_touched = any(index in changes.slots for changes in lease.changes or [] for index in table.spans[entry])
+    if is_touched:
+        tensors.mark_changed(*tied)  # first, in case the writing is cut short
     for changes in lease.changes or []:
         scattered = []
         for index in filter(changes.slots.__contains__, table.spans[entry]):
-            start, (positions, values), is_touched = table.segments[index].start, changes.read(index), True
+            start, (positions, values) = table.segments[index].start, changes.read(index)
             if positions is None:
                 live.write(start, values)
             else:
@@ -117,10 +125,10 @@ def _scatter_on_device(tensor: torch.Tensor, entry: Entry, lease: Lease) -> None
         if scattered:
             live.scatter(scattered)
     if lease.changes is None or live.checksum() != lease.checksums[entry]:
+        tensors.mark_changed(*tied)
         live.write(0, lease.weights.read_whole(entry))
         if live.checksum() != lease.checksums[entry]:
             raise BadCopyError(entry.name)
     elif not is_touched:
         return
     live.finish()
-    tensors.mark_changed(tensor)

@@ -10,14 +10,14 @@ from types import NoneType
 
 from msgspec.structs import replace
 
-from p2psync.client.connection import Connection, ask_status, status_if_running
+from p2psync.client.connection import Connection, NodeGoneError, ask_status, status_if_running
 from p2psync.client.process import NodeProcess
 from p2psync.codec.table import Entry, Table
 from p2psync.errors import HomeInUseError, UsageError, WaitTimeoutError
 from p2psync.node import ipc
 from p2psync.node.settings import NetworkSettings, Settings
 from p2psync.protocol.addresses import parse_address
-from p2psync.protocol.records import Position
+from p2psync.protocol.records import NOTHING, Position
 from p2psync.store.changeset import ChangeSet
 from p2psync.store.home import Home
 from p2psync.store.weights import MappedWeights
@@ -43,6 +43,8 @@ class Lease:
 class Session:
     def __init__(self, home: Home, settings: Settings, may_attach: bool = True) -> None:
         self.home = home
+        self.seen = NOTHING  # the latest version that the node is known to have held
+        self.has_lost_node = False  # whether a call has failed for that reason
         self._process: NodeProcess | None = None
         self._owner = os.getpid()
         self._mapped: tuple[bytes, MappedWeights] | None = None
@@ -77,13 +79,15 @@ class Session:
 
     def status(self, unless_serial: int = -1) -> ipc.Status:
         self._check_open()
-        status = ask_status(self.home, unless_serial)
+        with self._noting_loss():
+            status = ask_status(self.home, unless_serial)
+        self.seen = max(self.seen, status.position or NOTHING)
         if not status.version:
             self._mapped = None  # the node may have let go of that memory to make room
         return status
 
     def report_damage(self) -> None:
-        with Connection(self.home) as connection:
+        with self._noting_loss(), Connection(self.home) as connection:
             connection.call(ipc.Suspect(), NoneType)
 
     def watch(self, timeout: float | None) -> Iterator[ipc.Status]:
@@ -116,8 +120,9 @@ class Session:
         """`root` is what the caller holds already, and so where the lease's changes start."""
         self._check_open()
         name, weights = self._mapped or (b"", None)
-        with Connection(self.home) as connection:
+        with self._noting_loss(), Connection(self.home) as connection:
             loan, files = connection.call(ipc.Borrow(name, root, purpose), ipc.Loan)
+            self.seen = max(self.seen, loan.position)
             if loan.table:
                 weights = MappedWeights(Table.from_compressed(loan.table), files.pop(0), writable=False)
                 self._mapped = loan.memory, weights
@@ -128,6 +133,17 @@ class Session:
             yield Lease(
                 connection, loan.position, loan.root, weights, checksums, None if loan.changes is None else changes
             )
+
+    @contextmanager
+    def _noting_loss(self) -> Iterator[None]:
+        try:
+            yield
+        except NodeGoneError as error:
+            if error.home is not self.home:  # another client's, used by the caller's iterator
+                raise
+            self.has_lost_node = True
+            status = self._process.exit_status() if self._process is not None and self.is_open else None
+            raise NodeGoneError(self.home, status) from None
 
     def _check_open(self) -> None:
         if self._is_closed:

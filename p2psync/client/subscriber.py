@@ -2,7 +2,7 @@
 
 import os
 import weakref
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -88,12 +88,14 @@ class Subscriber(Client):
         """
         from p2psync.client.scatter import Binding, layout_key
         from p2psync.client.tensors import held, named_tensors
+        from p2psync.client.wrappers import named_as_in
 
         live = held(named_tensors(model))
         key = layout_key(live)
         binding, root = self._models.pop(key, (None, b""))
         with self._lease_for_tensors("apply", b"" if full else root) as lease:
             assert lease.weights is not None
+            live = named_as_in(lease.weights.table, live)
             if binding is None or binding.table is not lease.weights.table:
                 binding = Binding(live, lease.weights.table, lease.position.version)
             binding.scatter(live, lease, self._threads)
@@ -186,8 +188,9 @@ def _as_safetensors(base: "PathLike | Model | None", home: Home) -> Iterator[str
             return
     else:
         from p2psync.client.tensors import TensorSource, named_tensors
+        from p2psync.client.wrappers import with_plain_names
 
-        source = TensorSource(named_tensors(base))
+        source = TensorSource(with_plain_names(base) if isinstance(base, Mapping) else named_tensors(base))
     home.create()
     with TemporaryDirectory(dir=home.path) as folder:
         write_checkpoint(Path(folder, "base"), source)

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from p2psync.client.wrappers import state_of
 from p2psync.codec.dtypes import Array
 from p2psync.codec.table import Entry, Table
 from p2psync.errors import UsageError
@@ -42,18 +43,10 @@ Model = torch.nn.Module | Mapping[str, torch.Tensor]
 
 def named_tensors(model: object) -> Mapping[str, Any]:
     if isinstance(model, torch.nn.Module):
-        while isinstance(inner := _wrapped_by(model), torch.nn.Module):
-            model = inner
-        return model.state_dict(keep_vars=True)
+        return state_of(model)
     if isinstance(model, Mapping):
         return model
     raise UsageError(f"expected a torch Module or a mapping of names to tensors, not {type(model).__name__}")
-
-
-def _wrapped_by(model: torch.nn.Module) -> object:
-    """torch.compile and DDP put a prefix on every name, which the other side would not have."""
-    is_parallel = isinstance(model, torch.nn.DataParallel | torch.nn.parallel.DistributedDataParallel)
-    return model._modules.get("module" if is_parallel else "_orig_mod")
 
 
 def entry_for(name: object, tensor: object, dtype: torch.dtype | None = None) -> Entry:
@@ -158,7 +151,6 @@ def overwrite(tensor: torch.Tensor, content: Array) -> None:
         with torch.inference_mode():
             target = as_integers(tensor)
             target.copy_(torch.from_numpy(np.array(content)).view(target.dtype).view(target.shape))
-    mark_changed(tensor)
 
 
 def mark_changed(*changed: torch.Tensor) -> None:

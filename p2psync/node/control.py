@@ -12,6 +12,7 @@ from p2psync.codec.table import Table
 from p2psync.errors import Error, HomeError, NodeError, NotReadyError
 from p2psync.node import ipc
 from p2psync.node.author import Author
+from p2psync.node.starter import is_starter_gone
 from p2psync.node.worker import Worker, in_thread
 from p2psync.protocol.records import NOTHING
 from p2psync.store.changeset import ChangeSet
@@ -70,6 +71,8 @@ class ControlServer:
         client = _Client(stream.socket)
         try:
             request, _ = await client.receive(cast(Any, ipc.Request))
+            if is_starter_gone():
+                return  # or a client that has restarted would attach to a node that is about to end
             if isinstance(request, ipc.GetStatus):
                 await client.reply(await self._status(request.unless_serial))
             elif isinstance(request, ipc.Suspect):

@@ -3,10 +3,7 @@
 import logging
 import logging.handlers
 import os
-import select
-import signal
 import sys
-import threading
 from contextlib import suppress
 from typing import NoReturn
 
@@ -16,6 +13,7 @@ from p2psync.errors import Error
 from p2psync.node import ipc
 from p2psync.node.premises import Premises, take_premises
 from p2psync.node.settings import Settings
+from p2psync.node.starter import end_with_starter
 from p2psync.store.home import Home
 
 logger = logging.getLogger("p2psync.node")
@@ -54,13 +52,6 @@ class _Process:
         os._exit(status)
 
 
-def _end_with_starter(starter: int) -> None:
-    """stdin closes when the starter ends, unless a forked child of its, like a data loader, still holds the pipe."""
-    while os.getppid() == starter and not select.select([sys.stdin], [], [], 0.5)[0]:
-        pass
-    os.kill(os.getpid(), signal.SIGTERM)
-
-
 def _log_to(home: Home) -> None:
     handler = logging.handlers.RotatingFileHandler(home / "node.log", "a", 4 << 20, 1, "utf-8")
     # Importing libp2p adds a root handler, which `force` removes.
@@ -71,7 +62,6 @@ def _log_to(home: Home) -> None:
 
 
 def main() -> None:
-    starter = os.getppid()
     settings = msgspec.json.decode(sys.stdin.buffer.readline(), type=Settings)
-    threading.Thread(target=_end_with_starter, args=[starter], daemon=True).start()
+    end_with_starter()
     _Process().run(settings)

@@ -1,0 +1,298 @@
+"""What happens to live models in a long run. One pair of nodes serves every test."""
+
+import socket
+import warnings
+from collections import UserDict
+from types import SimpleNamespace
+
+import pytest
+import torch
+from torch import nn
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
+
+import p2psync
+from p2psync.client import device, patches
+from p2psync.codec import bulk
+from tests.support.processes import Nodes
+from tests.support.weights import Run, assert_same, bits, clone
+from tests.test_clients import Pair
+
+pytestmark = [pytest.mark.faults, pytest.mark.filterwarnings("ignore:Most fp32", "ignore::DeprecationWarning")]
+
+EIGHT_BITS = ["e4m3fn", "e4m3fnuz", "e5m2", "e5m2fnuz", "e8m0fnu"]
+FLOATS = [torch.bfloat16, torch.float16, torch.float32, torch.float64, torch.complex64]
+FLOATS += [getattr(torch, f"float8_{name}") for name in EIGHT_BITS if hasattr(torch, f"float8_{name}")]
+
+
+@pytest.fixture(scope="module")
+def pair(tmp_path_factory):
+    nodes = Nodes(tmp_path_factory.mktemp("live"))
+    yield Pair(nodes)
+    nodes.close()
+
+
+@pytest.fixture(params=["host", "device"])
+def place(request, monkeypatch):
+    if request.param == "device":
+        monkeypatch.setattr(device, "is_on_device", lambda tensor: True)
+    return request.param
+
+
+def warnings_of(pair, weights, **options):
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        pair.send(weights, **options)
+    return [str(each.message) for each in caught if each.category is RuntimeWarning]
+
+
+@pytest.mark.parametrize("dtype", FLOATS, ids=str)
+def test_new_nonfinite_values_travel_exactly_with_one_warning(pair, place, dtype):
+    state = {"fine": torch.ones(9), "w": torch.ones(4000).to(dtype), "ids": torch.full((9,), -1)}
+    pair.send(state)
+    pair.subscriber.apply(model := clone(state))
+
+    def step(where, value):
+        bits(state["w"])[where] = bits(torch.tensor(value, dtype=torch.float64).to(dtype))
+        found = warnings_of(pair, state)
+        pair.subscriber.apply(model)
+        assert_same(model, state)
+        return found
+
+    assert step(0, torch.finfo(dtype).max) == []
+    (warning,) = step(1, float("nan"))
+    assert f"Version {pair.publisher.version} " in warning and "tensor 'w'." in warning
+    assert step(2, 0.5) == step(slice(2, None), 0.3) == []  # a few changes beside the NaN, then nearly all
+    assert len(step(slice(2, None), float("nan"))) == 1
+    if torch.tensor(float("-inf")).to(dtype).to(torch.complex128).isinf():
+        assert len(step(0, float("-inf"))) == 1
+
+
+def test_a_constant_mask_is_warned_of_once_and_an_overflowing_cast_is_too(pair, place):
+    state = {f"mask on {place}": torch.full((50, 50), float("-inf")).triu(1), "w": torch.ones(99)}
+    assert "'mask on" in warnings_of(pair, state, dtype="float16")[0]
+    assert warnings_of(pair, state | {"w": torch.rand(99)}, dtype="float16") == []
+    assert "'w'" in warnings_of(pair, state | {"w": torch.full((99,), 1e6)}, dtype="float16")[0]
+
+
+@pytest.mark.parametrize("error", [KeyError, KeyboardInterrupt])
+def test_an_iterator_that_raises_halfway_leaves_no_trace_in_the_next_version(pair, place, error):
+    run = Run()
+
+    def failing():
+        yield "embed", run.state()["embed"] * 2
+        raise error
+
+    version = pair.send(run.state())
+    with pytest.raises(error):
+        pair.publisher.publish(failing())
+    assert pair.publisher.status()["reserved"] == pair.publisher.version == version
+    assert pair.send(run.step()) == version + 1
+    assert_same(pair.subscriber.state_dict(), run.state())
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda state: state | {"new": torch.ones(2)}, "'new' is missing"),
+        (lambda state: {"embed": state["embed"], "layer.weight": state["layer.weight"]}, "'layer.bias' is not exp"),
+        (lambda state: state | {"embed": state["embed"][:-1]}, r"'embed' is BF16 \[1500, 512\], not BF16 \[1499"),
+        (lambda state: state | {"embed": state["embed"].view(512, 1500)}, r"'embed' is BF16 \[1500, 512\]"),
+        (lambda state: state | {"embed": state["embed"].view(torch.int16)}, "'embed' is BF16 .*, not I16"),
+    ],
+    ids=["added", "removed", "resized", "reshaped", "retyped"],
+)
+def test_a_model_that_no_longer_fits_is_told_why_and_left_alone(pair, change, message):
+    run = Run()
+    pair.send(before := run.state())
+    pair.subscriber.apply(model := clone(before))
+    pair.send(changed := change(run.step()))
+    assert_same(pair.subscriber.state_dict(), changed)
+    with pytest.raises(p2psync.MismatchError, match=message):
+        pair.subscriber.apply(model)
+    assert_same(model, before)
+    assert pair.send(run.step()) == pair.subscriber.apply(model)
+    assert_same(model, run.state())
+
+
+@pytest.mark.parametrize("error", [MemoryError, KeyboardInterrupt])
+def test_an_apply_that_is_cut_short_holds_no_lease_and_the_next_mends_it(pair, place, error, monkeypatch):
+    run, write_rows, scatter = Run(), bulk.write_rows, device.DeviceTensor.scatter
+    pair.send(run.state())
+    pair.subscriber.apply(model := run.state())
+    before, seen = run.state(), model["embed"]._version
+    pair.send(run.step())
+
+    def first_segment_on_host(segments, steps, *others, **options):
+        sums = write_rows(segments[:1], [rows[:1] for rows in steps], *others, **options)
+        if len(segments):
+            raise error
+        return sums
+
+    def first_segment_on_device(live, changes):
+        scatter(live, changes[:1])
+        raise error
+
+    with monkeypatch.context() as patch:
+        patch.setattr(bulk, "write_rows", first_segment_on_host)
+        patch.setattr(device.DeviceTensor, "scatter", first_segment_on_device)
+        with pytest.raises(error) as still_referenced:
+            pair.subscriber.apply(model)
+    assert not any(torch.equal(model["embed"], whole["embed"]) for whole in (before, run.state()))
+    assert model["embed"]._version > seen
+    assert pair.send(run.step()) == pair.subscriber.apply(model)
+    assert_same(model, run.state())
+    del still_referenced
+
+
+def test_a_patch_that_is_interrupted_leaves_no_mixture(monkeypatch):
+    run, write_changes = Run(), patches.write_changes
+    state, new = run.state(), run.step() | {"new": torch.ones(2)}
+
+    def interrupted(work, threads):
+        monkeypatch.undo()
+        write_changes(work[:1], threads)
+        raise KeyboardInterrupt
+
+    patch = p2psync.diff(state, new)
+    monkeypatch.setattr(patches, "write_changes", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        p2psync.apply(state, patch)
+    assert_same(state, new)
+
+
+def test_models_at_different_paces_end_exact_whatever_else_writes_to_them(pair, place):
+    run = Run(shapes={"embed": (40, 40), "layer.weight": (30, 30)})
+
+    def tied(state):
+        return state | {"head": state["embed"]}
+
+    models = {1: tied(run.state()), 4: clone(tied(run.state())), 19: run.state()}
+    for step in range(20):
+        version = pair.send(tied(run.step(1e-5)))
+        for pace, model in models.items():
+            if step % pace == 0:
+                lanes = bits(model["layer.weight"]).numpy()  # unseen by torch, and by a plain sum
+                lanes[0, step] += 1
+                lanes[1, step] -= 1
+                assert pair.subscriber.apply(model) == version
+                assert_same(model, tied(run.state()) if "head" in model else run.state())
+
+
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
+@pytest.mark.parametrize("through", ["subscriber", "patch"])
+def test_torch_sees_every_write(pair, place, through, mode):
+    old = {name: torch.rand(30, 30) for name in ("trained", "strided", "inference", "tied", "unchanged")}
+    old["twin"] = old["tied"]
+    new = {name: tensor + torch.eye(30) for name, tensor in old.items()} | {"unchanged": old["unchanged"]}
+    new["twin"] = new["tied"]
+    model = {name: nn.Parameter(tensor) for name, tensor in clone(old).items()}
+    model["strided"] = old["strided"].T.contiguous().T
+    model["twin"].data = model["tied"].data
+    with torch.inference_mode():
+        model["inference"] = old["inference"].clone()  # torch keeps no count for these
+    pair.send(old)
+    pair.subscriber.apply(model)
+    seen = {name: tensor._version for name, tensor in model.items() if name != "inference"}
+    loss = model["trained"].square().sum()
+
+    pair.send(new)
+    with mode():
+        pair.subscriber.apply(model) if through == "subscriber" else p2psync.apply(model, p2psync.diff(old, new))
+    assert_same(model, new)
+    assert {name for name in seen if model[name]._version > seen[name]} == {"trained", "strided", "tied", "twin"}
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
+class Holder(nn.Module):
+    """Its own attribute has the name that DDP uses."""
+
+    def __init__(self):
+        super().__init__()
+        self.module = nn.Linear(3, 3)
+
+
+def network():
+    model = nn.Sequential(nn.Linear(3, 3), nn.Sequential(nn.Linear(3, 3)), Holder())
+    model.config = SimpleNamespace(to_json_string=lambda: "{}")
+    return model
+
+
+def compiled(module):
+    return torch.compile(module, backend="eager")
+
+
+def with_wrapped_blocks(model, *wrappers):
+    blocks = nn.Sequential(*(wrap(block) for wrap, block in zip(wrappers, model, strict=True)))
+    blocks.config = model.config
+    return blocks
+
+
+@pytest.fixture(scope="module")
+def ddp(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("GLOO_SOCKET_IFNAME", next(name for _, name in socket.if_nameindex() if name.startswith("lo")))
+        meeting = tmp_path_factory.mktemp("ddp") / "store"
+        torch.distributed.init_process_group("gloo", f"file://{meeting}", rank=0, world_size=1)
+    yield nn.parallel.DistributedDataParallel
+    torch.distributed.destroy_process_group()
+
+
+WRAPPINGS = {
+    "ddp": lambda model, ddp: ddp(model),
+    "compiled ddp": lambda model, ddp: compiled(ddp(model)),
+    "compiled blocks": lambda model, ddp: ddp(with_wrapped_blocks(model, compiled, compiled, compiled)),
+    "checkpointed": lambda model, ddp: with_wrapped_blocks(
+        model, checkpoint_wrapper, lambda block: compiled(checkpoint_wrapper(block)), checkpoint_wrapper
+    ),
+}
+FORMS = {
+    "module": lambda model: model,
+    "state dict": lambda model: model.state_dict(),
+    "lazy mapping": lambda model: UserDict(model.state_dict()),
+    "parameters": lambda model: dict(model.named_parameters()),
+}
+
+
+@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize("wrapping", WRAPPINGS)
+def test_wrapped_models_publish_plain_names_and_are_filled(pair, ddp, wrapping, form):
+    trainer, served, patched = network(), network(), network()
+    patch = p2psync.diff(patched, trainer)
+    given = [FORMS[form](WRAPPINGS[wrapping](model, ddp)) for model in (trainer, served, patched)]
+    pair.send(given[0])
+    pair.subscriber.apply(given[1])
+    p2psync.apply(given[2], patch)
+    for state in (pair.subscriber.state_dict(), served.state_dict(), patched.state_dict()):
+        assert_same(state, trainer.state_dict())
+    assert list(pair.subscriber.files()) == (["config.json"] if form == "module" else [])
+
+
+def test_parallel_wrappers_inside_a_model_are_told_from_its_own_attribute(pair):
+    trainer, parallel = network(), nn.DataParallel
+    pair.send(with_wrapped_blocks(trainer, parallel, lambda block: compiled(parallel(parallel(block))), parallel))
+    assert_same(pair.subscriber.state_dict(), trainer.state_dict())
+
+
+def test_a_model_that_is_all_under_its_own_module_attribute_stays_right(pair):
+    trainer = Holder()
+    for weights in (trainer, nn.DataParallel(trainer)):
+        pair.send(weights)
+        assert_same(pair.subscriber.state_dict(), trainer.state_dict())
+    for weights in (trainer, trainer.state_dict(), nn.DataParallel(trainer).state_dict()):
+        pair.send(weights)
+        for form in (*FORMS.values(), nn.DataParallel):
+            pair.subscriber.apply(form(model := Holder()))
+            assert_same(model.state_dict(), trainer.state_dict())
+
+
+def test_a_stream_from_a_wrapped_model_fills_a_plain_one(pair, ddp):
+    trainer, model = network(), network()
+    pair.send(WRAPPINGS["compiled blocks"](trainer, ddp).named_parameters())
+    pair.subscriber.apply(model)
+    assert_same(model.state_dict(), trainer.state_dict())
+
+
+def test_names_that_only_a_wrapper_tells_apart_are_refused(pair):
+    with pytest.raises(p2psync.UsageError, match=r"'a\.w' was given twice"):
+        pair.publisher.publish({"a.w": torch.ones(1), "a._orig_mod.w": torch.zeros(1)})
