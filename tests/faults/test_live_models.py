@@ -1,4 +1,4 @@
-"""What happens to live models in a long run. One pair of nodes serves every test."""
+"""What happens to live models in a long run. One node serves nearly every test."""
 
 import socket
 import warnings
@@ -13,15 +13,25 @@ from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoi
 import p2psync
 from p2psync.client import device, patches
 from p2psync.codec import bulk
-from tests.support.processes import Nodes
+from tests.support.processes import PATIENCE, Nodes
 from tests.support.weights import Run, assert_same, bits, clone
-from tests.test_clients import Pair
 
 pytestmark = [pytest.mark.faults, pytest.mark.filterwarnings("ignore:Most fp32", "ignore::DeprecationWarning")]
 
 EIGHT_BITS = ["e4m3fn", "e4m3fnuz", "e5m2", "e5m2fnuz", "e8m0fnu"]
 FLOATS = [torch.bfloat16, torch.float16, torch.float32, torch.float64, torch.complex64]
 FLOATS += [getattr(torch, f"float8_{name}") for name in EIGHT_BITS if hasattr(torch, f"float8_{name}")]
+
+
+class Pair:
+    """Both clients use the trainer's node, as an engine on the trainer's host does."""
+
+    def __init__(self, nodes):
+        self.nodes, self.publisher = nodes, nodes.publisher()
+        self.subscriber = nodes.subscriber(self.publisher.invite, "trainer")
+
+    def send(self, weights, publisher=None):
+        return self.subscriber.wait((publisher or self.publisher).publish(weights), PATIENCE)
 
 
 @pytest.fixture(scope="module")
@@ -69,9 +79,10 @@ def test_new_nonfinite_values_travel_exactly_with_one_warning(pair, place, dtype
 
 def test_a_constant_mask_is_warned_of_once_and_an_overflowing_cast_is_too(pair, place):
     state = {f"mask on {place}": torch.full((50, 50), float("-inf")).triu(1), "w": torch.ones(99)}
-    assert "'mask on" in warnings_of(pair, state, dtype="float16")[0]
-    assert warnings_of(pair, state | {"w": torch.rand(99)}, dtype="float16") == []
-    assert "'w'" in warnings_of(pair, state | {"w": torch.full((99,), 1e6)}, dtype="float16")[0]
+    casting = pair.nodes.publisher(dtype="float16")
+    assert "'mask on" in warnings_of(pair, state, publisher=casting)[0]
+    assert warnings_of(pair, state | {"w": torch.rand(99)}, publisher=casting) == []
+    assert "'w'" in warnings_of(pair, state | {"w": torch.full((99,), 1e6)}, publisher=casting)[0]
 
 
 @pytest.mark.parametrize("error", [KeyError, KeyboardInterrupt])
@@ -90,28 +101,27 @@ def test_an_iterator_that_raises_halfway_leaves_no_trace_in_the_next_version(pai
     assert_same(pair.subscriber.state_dict(), run.state())
 
 
-@pytest.mark.parametrize(
-    ("change", "message"),
-    [
+def test_a_follower_takes_each_new_table_and_a_model_that_no_longer_fits_is_left_alone(pair):
+    changes = [
         (lambda state: state | {"new": torch.ones(2)}, "'new' is missing"),
-        (lambda state: {"embed": state["embed"], "layer.weight": state["layer.weight"]}, "'layer.bias' is not exp"),
-        (lambda state: state | {"embed": state["embed"][:-1]}, r"'embed' is BF16 \[1500, 512\], not BF16 \[1499"),
-        (lambda state: state | {"embed": state["embed"].view(512, 1500)}, r"'embed' is BF16 \[1500, 512\]"),
-        (lambda state: state | {"embed": state["embed"].view(torch.int16)}, "'embed' is BF16 .*, not I16"),
-    ],
-    ids=["added", "removed", "resized", "reshaped", "retyped"],
-)
-def test_a_model_that_no_longer_fits_is_told_why_and_left_alone(pair, change, message):
-    run = Run()
-    pair.send(before := run.state())
-    pair.subscriber.apply(model := clone(before))
-    pair.send(changed := change(run.step()))
-    assert_same(pair.subscriber.state_dict(), changed)
-    with pytest.raises(p2psync.MismatchError, match=message):
-        pair.subscriber.apply(model)
-    assert_same(model, before)
-    assert pair.send(run.step()) == pair.subscriber.apply(model)
-    assert_same(model, run.state())
+        (lambda state: {"a": state["a"]}, "'b' is not expected"),
+        (lambda state: state | {"a": state["a"][:-1]}, r"'a' is BF16 \[6, 4\], not BF16 \[5, 4\]"),
+        (lambda state: state | {"a": state["a"].view(4, 6)}, r"'a' is BF16 \[6, 4\], not BF16 \[4, 6\]"),
+        (lambda state: state | {"a": state["a"].view(torch.int16)}, "'a' is BF16 .*, not I16"),
+    ]
+    run = Run(shapes={"a": (6, 4), "b": (9,)})
+    version = pair.send(before := run.state())
+    with pair.nodes.subscriber(pair.publisher.invite) as follower:
+        follower.wait(version, PATIENCE)
+        follower.apply(model := clone(before))
+        for change, message in changes:
+            follower.wait(pair.send(changed := change(run.step(1e-3))), PATIENCE)
+            assert_same(follower.state_dict(), changed)
+            with pytest.raises(p2psync.MismatchError, match=message):
+                follower.apply(model)
+            assert_same(model, before)
+        assert follower.wait(pair.send(run.state()), PATIENCE) == follower.apply(model)
+        assert_same(model, run.state())
 
 
 @pytest.mark.parametrize("error", [MemoryError, KeyboardInterrupt])
