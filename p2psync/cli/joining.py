@@ -15,8 +15,10 @@ from p2psync.errors import HomeError, UsageError, WaitTimeoutError
 from p2psync.node.ipc import Status
 from p2psync.node.settings import NetworkSettings
 from p2psync.protocol.invite import Invite
+from p2psync.protocol.records import NOTHING
 from p2psync.store.export import OutFolder
 from p2psync.store.home import Home
+from p2psync.store.keys import key_in
 
 
 def run_join(
@@ -53,7 +55,7 @@ def run_relay(invite: str | None, home: Path, network: NetworkSettings) -> None:
 
 def _invite_for(invite: str | None, home: Path) -> Invite:
     decoded = read_invite(invite)  # read once: it may be a pipe
-    if Home(home).root_key() is not None:
+    if key_in(Home(home)) is not None:
         raise HomeError(f"{home} is a trainer's home: give this node a home of its own")
     return decoded
 
@@ -61,22 +63,22 @@ def _invite_for(invite: str | None, home: Path) -> Invite:
 def _follow(
     session: Session, folder: OutFolder | None, until: int | None, timeout: float | None, progress: Bar
 ) -> None:
-    started, narrator, written, goal = time.monotonic(), Narrator(), 0, until or 1
+    started, narrator, written, goal = time.monotonic(), Narrator(), NOTHING, until or 1
     for status in session.watch(None):
         if status.failure is not None and status.version < (until or status.version + 1):
             raise status.failure.as_error()
         narrator.tell(status)
         _show_progress(status, progress)
-        if folder is not None and status.version > written:
+        if folder is not None and (status.position or NOTHING) > written:
             progress.set(f"Writing {folder.current}")
             with session.lease() as lease:
                 assert lease.weights is not None
-                written = lease.position.version
-                folder.switch_to(written, lease.weights, available_threads())
-            say(f"{folder.current} is version {written}")
-        if until is not None and status.version >= until:
+                written = lease.position
+                folder.switch_to(written.version, lease.weights, available_threads())
+            say(f"{folder.current} is version {written.version}")
+        if until is not None and status.holds(until):
             return
-        if timeout is not None and status.version < goal and time.monotonic() - started > timeout:
+        if timeout is not None and not status.holds(goal) and time.monotonic() - started > timeout:
             raise WaitTimeoutError(f"version {goal} did not come within {timeout:g} s: {why_behind(status)}")
 
 

@@ -146,6 +146,13 @@ def publish(
     watch: Annotated[Path | None, typer.Option(metavar="DIR", help="Publish checkpoints as they appear here.")] = None,
     dtype: Annotated[str | None, typer.Option(metavar="TYPE", help="Cast floats to this, like bfloat16.")] = None,
     codec: Annotated[Codec, typer.Option(help="Fewest bytes, least work, or the soonest there.")] = Codec.auto,
+    invite: Annotated[
+        str | None, typer.Option("--invite", metavar="INVITE", help="Publish to this swarm, and not to a new one.")
+    ] = None,
+    key: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="A root or trainer key. Default: the home's.")
+    ] = None,
+    takeover: Annotated[bool, typer.Option("--takeover", help="Replace the swarm's trainer.")] = False,
     listen: Listen = None,
     peer: Peer = None,
     peers: PeerFile = None,
@@ -161,7 +168,7 @@ def publish(
     from p2psync.cli.publishing import run_publish
 
     network = read_network_flags(listen, peer, peers, announce, max_upload, max_download)
-    run_publish(checkpoints or [], home, watch, dtype, codec.value, network)
+    run_publish(checkpoints or [], home, watch, dtype, codec.value, network, invite, key, takeover)
 
 
 @app.command()

@@ -15,6 +15,7 @@ from p2psync.codec.choice import CodecSetting
 from p2psync.errors import CheckpointError, UsageError
 from p2psync.node.settings import NetworkSettings
 from p2psync.store.home import Home
+from p2psync.store.keys import key_in
 
 
 def run_publish(
@@ -24,12 +25,15 @@ def run_publish(
     dtype: str | None,
     codec: CodecSetting,
     network: NetworkSettings,
+    invite: str | None,
+    key: Path | None,
+    takeover: bool,
 ) -> None:
     home, paths = Home(path), [locate(checkpoint) for checkpoint in checkpoints]
     for checkpoint in paths:
         open_checkpoint(checkpoint)  # so that a fault in the last is found before the first is published
     watcher = None if watch is None else Watcher(watch, home)
-    if not (paths or watcher or (home.exists() and home.root_key())):
+    if not (paths or watcher or takeover or key or key_in(home)):
         raise UsageError("there is nothing to publish: name a checkpoint, or a folder to --watch")
     is_handing_over = status_if_running(home) is not None
     if is_handing_over and not (paths or watcher):
@@ -40,6 +44,9 @@ def run_publish(
         network.listen,
         network.peers,
         dtype,
+        invite=invite,
+        key=key,
+        takeover=takeover,
         codec=codec,
         announce=network.announce,
         max_upload=network.max_upload,
@@ -70,6 +77,8 @@ def _serve(publisher: Publisher, home: Home, watcher: Watcher | None, narrator: 
     serial = -1
     while True:
         status = ask_status(home, serial)
+        if status.failure is not None and status.failure.bars_the_trainer:
+            raise status.failure.as_error()
         narrator.tell(status)
         serial = status.serial
         if watcher is not None and (checkpoint := watcher.next_ready()) is not None:

@@ -17,6 +17,7 @@ from p2psync.codec.dtypes import Array
 from p2psync.codec.patchfile import PatchReader, write_patch
 from p2psync.codec.table import Entry, Table
 from p2psync.errors import MismatchError, UsageError
+from p2psync.store.memory import require_room
 
 
 def diff(old: Model, new: Model, threads: int = 1, *, codec: CodecName = "small") -> bytes:
@@ -37,6 +38,7 @@ def apply(state: Model, patch: bytes, threads: int = 1) -> None:
     old = TensorSource(named_as_in(reader.old_table, given), likely_table=reader.old_table)
     tensors.check_disjoint(old.tensors, old.table.tensors)
     table = reader.table_made_from(old)
+    require_room(table.size - old.table.size)  # a small patch can describe any amount of zeros
     changes = {index: change for index, change in reader.replay(old, threads) if change is not None}
     update = _Update(old, reader.old_table, table, changes)
     if update.added or update.removed:

@@ -22,7 +22,7 @@ from p2psync.codec.choice import CodecSetting, check_codec
 from p2psync.codec.pool import available_threads, check_threads
 from p2psync.errors import NodeError, UsageError
 from p2psync.node import ipc
-from p2psync.node.settings import Settings
+from p2psync.node.settings import Settings, TrainerSettings
 from p2psync.protocol.records import NOTHING, Position
 from p2psync.store.changeset import ChangeWriter
 from p2psync.store.checkpoint import side_files
@@ -52,6 +52,9 @@ class Publisher(Client):
             An empty list only dials out.
         peers: Addresses to dial.
         dtype: Float parameters are cast to this. Buffers, and names that match a glob in `keep_dtype`, are not.
+        invite, key: To publish to a swarm that exists: its invite, and the file of its root key or a trainer key.
+            By default the home's own.
+        takeover: Replace that swarm's trainer. The first `publish` waits until this node has the swarm's weights.
         codec: "small" for the fewest bytes, "fast" for less work, or "auto" for whichever reaches the nodes sooner.
         baseline: What CUDA tensors are compared with: the node's copy, streamed from the "host" at each publish, or
             a copy kept on the "device", which is faster and takes one more model of its memory.
@@ -70,6 +73,9 @@ class Publisher(Client):
         peers: Addresses = (),
         dtype: "str | torch.dtype | None" = None,
         *,
+        invite: PathLike | None = None,
+        key: PathLike | None = None,
+        takeover: bool = False,
         codec: CodecSetting = "auto",
         baseline: Literal["host", "device"] = "host",
         keep_dtype: str | Iterable[str] = (),
@@ -96,12 +102,16 @@ class Publisher(Client):
         self._spent: ChangeWriter | None = None  # the node has done with it by the time it grants the next lease
         self._home = Home(home)
         network = network_settings(listen, peers, announce, max_upload, max_download, loss)
-        self._session = Session(self._home, Settings(str(self._home), None, network))
+        trainer = TrainerSettings(None if invite is None else read_invite(invite).encode(), _key_file(key), takeover)
+        self._session = Session(self._home, Settings(str(self._home), None, network, trainer=trainer))
         self._promised = _Promised()
         self._finish = weakref.finalize(self, _finish, self._session, self._promised, linger)
         status = self._session.status()
         if status.role != "trainer":
             raise self._home.cannot_publish()
+        if status.failure is not None and status.failure.bars_the_trainer:
+            self._session.close()
+            raise status.failure.as_error()
         if not self._session.started_node:
             logger.warning("a trainer's node already runs in %s; this publisher's versions join its own", self._home)
         self._position = status.position
@@ -219,6 +229,12 @@ class Publisher(Client):
         return pieces if self._dtype is None else map(self._caster.recast, pieces)
 
 
+def _key_file(key: PathLike | None) -> str | None:
+    if key is not None and (not isinstance(key, str | os.PathLike) or "PRIVATE KEY" in str(key)):
+        raise UsageError("key must be the name of a file, like a home's root.key, and not the key itself")
+    return None if key is None else str(Path(key).expanduser().absolute())
+
+
 def _workers(status: ipc.Status) -> list[ipc.NodeInfo]:
     return [node for node in status.nodes if not node.relay]
 
@@ -231,11 +247,13 @@ def _finish(session: Session, promised: _Promised, linger: float) -> None:
     try:
         status = session.status()
         if status.role == "trainer":
-            with session.lease("publish"):  # granted once the version before it is sealed
-                status = session.status()
-            if status.failure is not None:
-                raise status.failure.as_error()
-            if session.started_node:
+            session.flush()
+            failure = session.status().failure
+            if failure is not None and not failure.bars_the_trainer:
+                raise failure.as_error()
+            if failure is not None:
+                logger.warning("%s", failure.message)
+            elif session.started_node:
                 _linger(session, linger)
     except NodeGoneError as error:
         if not was_told and session.seen < promised.position:

@@ -12,6 +12,7 @@ from p2psync.codec import bulk
 from p2psync.codec.dtypes import Array
 from p2psync.codec.table import Entry, Table, describe_misfit
 from p2psync.errors import MismatchError, NodeError
+from p2psync.store.ties import with_implied_head
 
 Live = dict[str, torch.Tensor]
 
@@ -38,12 +39,12 @@ def layout_key(live: Mapping[str, Any]) -> Hashable:
 class Binding:
     """How the tensors behind one `layout_key` match a table. It holds their addresses, and keeps none alive."""
 
-    def __init__(self, live: Live, table: Table, version: int) -> None:
+    def __init__(self, live: Live, table: Table, version: int, config: bytes | None = None) -> None:
+        self.table, table = table, with_implied_head(table, config)
         own = tensors.table_of(live)
         if misfit := describe_misfit(table, own):
             raise MismatchError(f"the model does not fit version {version}: {misfit}")
         tensors.check_disjoint(live, own.tensors)
-        self.table = table
         self._names_of = own.names_of
         self._must_be_equal: list[tuple[Entry, Entry]] = []
         self._on_host: list[tuple[str, Entry]] = []

@@ -13,10 +13,11 @@ from msgspec.structs import replace
 from p2psync.client.connection import Connection, NodeGoneError, ask_status, status_if_running
 from p2psync.client.process import NodeProcess
 from p2psync.codec.table import Entry, Table
-from p2psync.errors import HomeInUseError, UsageError, WaitTimeoutError
+from p2psync.errors import HomeInUseError, InviteError, UsageError, WaitTimeoutError
 from p2psync.node import ipc
 from p2psync.node.settings import NetworkSettings, Settings
 from p2psync.protocol.addresses import parse_address
+from p2psync.protocol.invite import Invite
 from p2psync.protocol.records import NOTHING, Position
 from p2psync.store.changeset import ChangeSet
 from p2psync.store.home import Home
@@ -58,8 +59,14 @@ class Session:
             except HomeInUseError:
                 if time.monotonic() > give_up_at:
                     raise
-        if not may_attach or not _listens_as_asked(running, settings):
+        if (
+            not may_attach
+            or settings.trainer.takeover
+            or settings.trainer.key
+            or not _listens_as_asked(running, settings)
+        ):
             raise home.in_use()
+        _check_membership(running, settings, home)
         if replace(settings.network, listen=None) != NetworkSettings():
             logger.warning("a node already runs in %s, and keeps the peers and limits that it was started with", home)
 
@@ -85,6 +92,10 @@ class Session:
         if not status.version:
             self._mapped = None  # the node may have let go of that memory to make room
         return status
+
+    def flush(self) -> None:
+        with Connection(self.home) as connection:
+            connection.call(ipc.Flush(), NoneType)
 
     def report_damage(self) -> None:
         with self._noting_loss(), Connection(self.home) as connection:
@@ -148,6 +159,16 @@ class Session:
     def _check_open(self) -> None:
         if self._is_closed:
             raise UsageError("this client is closed")
+
+
+def _check_membership(running: ipc.Status, settings: Settings, home: Home) -> None:
+    if (text := settings.invite or settings.trainer.invite) is None:
+        return
+    invite = Invite.decode(text)
+    if running.swarm != invite.swarm.hex():
+        raise InviteError(f"the invite is for another swarm than that of the node in {home}: use another home")
+    if running.secret_generation != invite.secret_generation:
+        raise InviteError(f"the node in {home} runs with another secret than the invite's: restart it with the newer")
 
 
 def _listens_as_asked(running: ipc.Status, settings: Settings) -> bool:

@@ -15,7 +15,7 @@ from p2psync.client.session import Lease, Session
 from p2psync.client.typed_input import read_invite
 from p2psync.codec.pool import available_threads, check_threads
 from p2psync.codec.table import Source, read_side_files
-from p2psync.errors import HomeError, InviteError, NodeError
+from p2psync.errors import HomeError, NodeError
 from p2psync.node import ipc
 from p2psync.node.settings import NetworkSettings, Settings
 from p2psync.protocol.records import Position
@@ -78,7 +78,7 @@ class Subscriber(Client):
     def wait(self, version: int = 1, timeout: float | None = None) -> int:
         """Wait until the node holds `version` or a later one, and return the one that it holds."""
         goal = check_count("version", version)
-        return self._session.wait_until(lambda status: status.version >= goal, timeout, why_behind).version
+        return self._session.wait_until(lambda status: status.holds(goal), timeout, why_behind).version
 
     def apply(self, model: "Model", full: bool = False) -> int:
         """Write the node's version into a Module or a mapping of tensors, in place, and return its number.
@@ -97,7 +97,8 @@ class Subscriber(Client):
             assert lease.weights is not None
             live = named_as_in(lease.weights.table, live)
             if binding is None or binding.table is not lease.weights.table:
-                binding = Binding(live, lease.weights.table, lease.position.version)
+                config = read_side_files(lease.weights).get("config.json")
+                binding = Binding(live, lease.weights.table, lease.position.version, config)
             binding.scatter(live, lease, self._threads)
         self._models[key] = binding, lease.root
         for forgotten in list(self._models)[:-_MODELS_REMEMBERED]:
@@ -152,16 +153,15 @@ def join(
     decoded, place = read_invite(invite), Home(home)
     with _as_safetensors(base, place) as base_path:
         session = Session(place, Settings(str(place), decoded.encode(), network, base_path, is_relay), may_attach)
-    status = session.status()
-    if status.swarm != decoded.swarm.hex():
-        raise InviteError(f"the invite is for another swarm than that of the node in {place}: use another home")
-    if status.role == "relay" and not is_relay:
+    if session.status().role == "relay" and not is_relay:
         raise HomeError(f"a relay runs in {place}, and holds no weights to read: use another home")
     return session
 
 
 def why_behind(status: ipc.Status) -> str:
     held = f"the node holds version {status.version}" if status.version else "the node holds no version"
+    if status.is_superseded:
+        held += ", from before the trainer was replaced"
     if status.problem:
         return f"{held}, and {status.problem}"
     if not status.peers:

@@ -7,17 +7,17 @@ import torch
 
 from p2psync.codec.table import Table
 from p2psync.errors import UsageError
+from p2psync.store.names import WRAPPERS
 
 T = TypeVar("T")
 
 _PARALLEL = torch.nn.DataParallel, torch.nn.parallel.DistributedDataParallel
 _PARALLEL_PREFIX = "module."  # which a model may also have of its own
-_MARKERS = "_orig_mod", "_checkpoint_wrapped_module"  # which only wrappers have
 
 
 def unwrapped(model: object) -> object:
     while isinstance(model, torch.nn.Module):
-        attributes = ["module"] if isinstance(model, _PARALLEL) else _MARKERS
+        attributes = ["module"] if isinstance(model, _PARALLEL) else WRAPPERS
         inner = next((model._modules[name] for name in attributes if name in model._modules), None)
         if inner is None:
             break
@@ -41,10 +41,10 @@ def state_of(model: torch.nn.Module) -> dict[str, Any]:
 
 
 def without_markers(name: str) -> str:
-    if not isinstance(name, str) or not (_MARKERS[0] in name or _MARKERS[1] in name):
+    if not isinstance(name, str) or not ("_orig_mod" in name or "_wrapped_module" in name):
         return name  # one that is no string is refused later, with its tensor
     *path, last = name.split(".")
-    return ".".join([*(part for part in path if part not in _MARKERS), last])
+    return ".".join([*(part for part in path if part not in WRAPPERS), last])
 
 
 def plain_names(names: Iterable[str]) -> list[str]:

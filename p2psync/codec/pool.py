@@ -62,7 +62,11 @@ def _map_window(work: Callable[[T], R], window: list[T], threads: int) -> list[R
         take_items()
     finally:
         started = [helper for helper in helpers if not helper.cancel()]
-        wait(started)
+        try:
+            wait(started)
+        except BaseException:  # Ctrl-C: the caller is about to let go of what they write to
+            wait(started)
+            raise
     for helper in started:
         helper.result()
     return [results[number] for number in range(len(window))]

@@ -78,6 +78,9 @@ class ControlServer:
             elif isinstance(request, ipc.Suspect):
                 self._worker.store.is_suspect = True
                 await client.reply(None)
+            elif isinstance(request, ipc.Flush):
+                async with self._worker.turn:
+                    await client.reply(None)
             elif request.purpose == "publish":
                 await self._publish(client, request)
             else:
@@ -99,6 +102,7 @@ class ControlServer:
         replica = self._replica
         if self._author is None:
             raise replica.home.cannot_publish()
+        await self._author.wait_for_office()
         async with self._worker.turn:  # so nothing commits between the capture and its own commit
             await client.reply(*self._loan(request))
             submitted, files = await client.receive(ipc.Submit)

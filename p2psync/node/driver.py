@@ -101,8 +101,11 @@ class Driver:
     def _handle(self, event: events.Event) -> None:
         if isinstance(event, events.Connected) and not self._has_joined:
             # Only now is the home tied to this swarm, so a wrong invite leaves it free for the right one.
-            self.premises.home.save_invite(self.premises.invite)
-            self._has_joined = True
+            try:
+                self.premises.home.save_invite(self.premises.invite)
+                self._has_joined = True
+            except OSError as error:
+                self.worker.jobs.note(error)
         is_notable = self._is_notable(event)
         for action in self.swarm.handle(event, trio.current_time()):
             self._carry_out(action)

@@ -54,7 +54,11 @@ class Suspect(Packed, frozen=True, tag=True):
     """The node's memory failed a checksum, so the node should check it against the hashes."""
 
 
-Request: TypeAlias = GetStatus | Borrow | Suspect
+class Flush(Packed, frozen=True, tag=True):
+    """Answered once the version that is being published is sealed, or has failed."""
+
+
+Request: TypeAlias = GetStatus | Borrow | Suspect | Flush
 
 
 class Loan(Packed, frozen=True):
@@ -79,6 +83,10 @@ class Failure(msgspec.Struct, frozen=True):
         if isinstance(error, OSError):
             return cls("NodeError", f"the node cannot use {error.filename or 'its home'}: {error.strerror}")
         return cls("NodeError", f"the node failed: {error!r}")
+
+    @property
+    def bars_the_trainer(self) -> bool:
+        return self.kind in (errors.ForkError.__name__, errors.ReplacedError.__name__, errors.NetworkError.__name__)
 
     def as_error(self) -> errors.Error:
         error: errors.Error = getattr(errors, self.kind, errors.NodeError)(self.message)

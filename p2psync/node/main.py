@@ -62,6 +62,7 @@ def _log_to(home: Home) -> None:
 
 
 def main() -> None:
+    os.umask(0o077)  # for files that libraries open, like the log after its rotation
     settings = msgspec.json.decode(sys.stdin.buffer.readline(), type=Settings)
     end_with_starter()
     _Process().run(settings)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from typing import TypeVar
 
@@ -16,6 +17,7 @@ from p2psync.store.store import Store
 T = TypeVar("T")
 
 _TIDY_CHECK_SECONDS = 0.25
+_SCRUB_SECONDS = 1.0
 
 
 async def in_thread(work: Callable[[], T]) -> T:
@@ -38,6 +40,7 @@ class Worker:
     async def run(self) -> None:
         async with trio.open_nursery() as nursery:
             nursery.start_soon(self._keep_tidy)
+            nursery.start_soon(self._scrub)
             async for job in self._queue:
                 async with self.turn:
                     await self.perform(partial(self.jobs.do, job))
@@ -46,6 +49,12 @@ class Worker:
         """With the turn held."""
         for event in await in_thread(work):
             self._report(event)
+
+    async def _scrub(self) -> None:
+        while True:
+            await trio.sleep(_SCRUB_SECONDS)
+            with suppress(OSError):  # a shortage of descriptors or memory says nothing about the weights
+                await in_thread(self.store.scrub)
 
     async def _keep_tidy(self) -> None:
         while True:

@@ -6,10 +6,11 @@ from p2psync.codec import dense
 from p2psync.codec.dtypes import Array
 from p2psync.codec.manifest import Manifest, hash_segment
 from p2psync.codec.pool import for_each, ordered_map
-from p2psync.codec.table import Segment, Source, read_counterpart
+from p2psync.codec.table import Segment, Source
 from p2psync.errors import CheckpointError, FormatError, MismatchError
 from p2psync.protocol.events import Outcome
 from p2psync.protocol.records import Position
+from p2psync.store.cast_base import read_cast_counterpart
 from p2psync.store.contents import Contents
 from p2psync.store.snapshot import Snapshot
 from p2psync.store.trail import Trail, roll
@@ -36,7 +37,7 @@ def _claims(weights: Contents, segment: Segment, digest: bytes) -> bool:
 
 def _read_if_possible(source: Source, segment: Segment) -> Array | None:
     try:
-        return read_counterpart(source, segment)
+        return read_cast_counterpart(source, segment)
     except (CheckpointError, MismatchError, OSError):  # files that changed on disk are merely of no help
         return None
 

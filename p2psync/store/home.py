@@ -170,7 +170,8 @@ class Home:
 
     def cannot_publish(self) -> HomeError:
         return HomeError(
-            f"{self} follows a swarm and has no key to publish to it: use the trainer's home, or a new one"
+            f"{self} has no key to publish to its swarm, as root.key or trainer.key: "
+            "give the key, or use the trainer's home or a new one"
         )
 
     def addresses(self) -> list[Address]:
@@ -197,9 +198,7 @@ class Home:
             return max(self._read(name, _parse_checked_position) or NOTHING, copy or NOTHING)
         except HomeError as error:
             if copy is None:
-                raise HomeError(
-                    f"{error}. Remove it to go on from the newest version in the home or the swarm"
-                ) from error
+                raise HomeError(f"{error}. Remove it; a trainer then needs a takeover to go on") from error
             logger.warning("%s; its copy is used", error)
             return copy
 

@@ -6,7 +6,7 @@ import textwrap
 from contextlib import suppress
 from pathlib import Path
 
-from cryptography.exceptions import UnsupportedAlgorithm
+from cryptography.exceptions import InternalError, UnsupportedAlgorithm
 from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
@@ -46,7 +46,7 @@ def read_key_file(path: Path) -> tuple[Ed25519PrivateKey, bytes | None]:
             data = file.read(_MAX_BYTES)
     except OSError as error:
         raise HomeError(f"the key {path} cannot be read: {error.strerror}") from error
-    with suppress(ValueError, TypeError, UnsupportedAlgorithm):
+    with suppress(ValueError, TypeError, InternalError, UnsupportedAlgorithm):
         if isinstance(key := serialization.load_pem_private_key(data, None), Ed25519PrivateKey):
             return key, base64.b64decode(found[1]) if (found := _GRANT.search(data)) else None
     raise HomeError(f"{path} is damaged, or is not a p2psync key like a home's {ROOT_KEY}")

@@ -33,8 +33,7 @@ def available_memory() -> int:
 
 def require_room(size: int) -> None:
     """Pages are only claimed when written, so without this check the kernel would kill the node halfway."""
-    available = available_memory()
-    if size > available:
+    if size > 0 and size > (available := available_memory()):
         raise NoRoomError(f"the weights need {size / 1e9:.2f} GB of memory, and {available / 1e9:.2f} GB is available")
 
 

@@ -4,14 +4,14 @@ from collections.abc import Iterable
 
 from p2psync.errors import CheckpointError
 
-_WRAPPERS = {"_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"}  # no model calls a layer this
+WRAPPERS = {"_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"}  # no model calls a layer this
 _PARALLEL = "module"  # what DDP adds, but also an ordinary name for a layer
 
 
 def plain_names(saved: Iterable[str]) -> dict[str, str]:
     """Maps each saved name to its plain one. `module` goes only where all names have it, after the same start."""
     names = list(saved)
-    paths = [[part for part in name.split(".")[:-1] if part not in _WRAPPERS] for name in names]
+    paths = [[part for part in name.split(".")[:-1] if part not in WRAPPERS] for name in names]
     shared = 0
     for parts in zip(*paths, strict=False):
         if len(set(parts)) > 1:

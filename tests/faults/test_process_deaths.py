@@ -247,3 +247,11 @@ def test_ctrl_c_while_a_command_loads_prints_no_traceback(nodes, monkeypatch, tm
     )
     customise_python(monkeypatch, tmp_path, program)
     assert nodes.run("inspect", "patch", status=status) == ("", "")
+
+
+def test_an_fp32_base_matches_a_trainer_that_casts(nodes):
+    run, publisher = Run(), nodes.publisher(dtype="bfloat16")
+    publisher.publish(run.masters)
+    subscriber = nodes.subscriber(publisher.invite, base=run.masters)
+    assert_follows(subscriber, 1, run.state())
+    assert subscriber.status()["bytes_received"] < 100_000

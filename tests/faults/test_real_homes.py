@@ -100,7 +100,6 @@ def test_a_home_is_its_owners_alone_and_its_log_holds_no_secret(no_umask, nodes)
             assert secret not in log
 
 
-@pytest.mark.xfail(strict=True, reason="node/main.py opens the new log with the umask's mode")
 def test_the_log_stays_private_when_it_is_rotated(no_umask, nodes):
     (home := Home(nodes.folder / "trainer")).create()
     (home / "node.log").touch(0o600)
