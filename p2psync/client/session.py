@@ -94,7 +94,7 @@ class Session:
         return status
 
     def flush(self) -> None:
-        with Connection(self.home) as connection:
+        with self._noting_loss(), Connection(self.home) as connection:
             connection.call(ipc.Flush(), NoneType)
 
     def report_damage(self) -> None:
