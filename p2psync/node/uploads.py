@@ -1,6 +1,7 @@
 """Reading what neighbours ask for out of the store."""
 
-from typing import NamedTuple, assert_never
+from collections.abc import Callable
+from typing import NamedTuple, TypeVar, assert_never
 
 import trio
 
@@ -8,7 +9,12 @@ from p2psync.node.faults import Faults
 from p2psync.protocol.actions import ServeManifest, ServeParts, ServePiece, Upload
 from p2psync.protocol.chunks import in_messages
 from p2psync.protocol.messages import Chunk, Message, Refusal, is_table
+from p2psync.store.pins import Pins
 from p2psync.store.store import Store
+
+T = TypeVar("T")
+
+_EXPIRY_CHECK_SECONDS = 10.0
 
 
 class Answer(NamedTuple):
@@ -17,14 +23,20 @@ class Answer(NamedTuple):
 
 
 class Uploads:
-    def __init__(self, store: Store, faults: Faults) -> None:
-        self._store, self._faults = store, faults
+    def __init__(self, store: Store, root_key: bytes, faults: Faults) -> None:
+        self._store, self._pins, self._faults = store, Pins(store, root_key), faults
         self._threads = trio.CapacityLimiter(store.threads)
 
+    async def expire_pins(self) -> None:
+        while True:
+            await trio.sleep(_EXPIRY_CHECK_SECONDS)
+            await trio.to_thread.run_sync(self._pins.expire, trio.current_time())
+
     async def serve(self, request: Upload) -> Answer:
+        now = trio.current_time()
         match request:
-            case ServePiece(_, table, index) if is_table(table):
-                segment = await trio.to_thread.run_sync(self._store.serve_segment, table, index, limiter=self._threads)
+            case ServePiece(peer, table, index) if is_table(table):
+                segment = await self._in_thread(lambda: self._pins.serve_segment(peer, table, index, now))
                 return Answer(self._faults.pass_through(segment), len(segment.payload))
             case ServePiece(_, attempt, index):
                 patch = self._store.log.find(attempt)
@@ -35,8 +47,11 @@ class Uploads:
             case ServeParts(_, attempt, first):
                 patch = self._store.log.find(attempt)
                 return Answer([] if patch is None else [*in_messages(patch.parts[first:])])
-            case ServeManifest(_, origin):
-                manifest = await trio.to_thread.run_sync(self._store.serve_manifest, origin, limiter=self._threads)
+            case ServeManifest(peer, origin, pin_after):
+                manifest = await self._in_thread(lambda: self._pins.serve_manifest(peer, origin, pin_after, now))
                 return Answer([] if manifest is None else [manifest])
             case _:
                 assert_never(request)
+
+    async def _in_thread(self, work: Callable[[], T]) -> T:
+        return await trio.to_thread.run_sync(work, limiter=self._threads)

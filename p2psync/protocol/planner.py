@@ -1,8 +1,13 @@
-"""How to reach the head: by the next patches, or by fresh segments where those are fewer bytes or the only way."""
+"""How to reach the head: by the next patches, or by fresh segments where those are fewer bytes or the only way.
+
+Segments of a moving head need every patch to roll them forward. A node that is too slow for those has a neighbour pin
+one version, and wants no patch until it has all of that.
+"""
 
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from p2psync.protocol.actions import Appraise, Assemble, Commit, Decode
 from p2psync.protocol.chunks import ChunkExchange
@@ -10,13 +15,18 @@ from p2psync.protocol.context import Context, Neighbour, PeerFault
 from p2psync.protocol.events import Appraised, Outcome, Settled
 from p2psync.protocol.history import History, follows
 from p2psync.protocol.messages import GetManifest, GetSeals
-from p2psync.protocol.records import NOTHING, Seal
+from p2psync.protocol.pace import Pace, Shortfall
+from p2psync.protocol.pinning import Pinning
+from p2psync.protocol.records import NOTHING, Position, Seal
+from p2psync.protocol.strikes import Strikes
 from p2psync.protocol.transfer import Transfer, bits_of
 
 _PATCHES_AT_ONCE = 4
 _ASK_SEALS_SECONDS = 1.0
 _FIRST_MANIFEST_SECONDS, _MAX_MANIFEST_SECONDS = 3.0, 60.0
+_MORE_MANIFEST_SECONDS = 1.0  # after each silence; a late answer still counts, so a slow link needs no more
 _BETWEEN_SURVEYS_SECONDS = 1.0
+_GRACE_SECONDS = 0.5  # or a neighbour that has failed need only be the first to claim each version
 _RETRY_SECONDS = 5.0
 _SOURCELESS_SECONDS = 5.0  # how long a patch may stand still while no neighbour offers the rest of it
 _STALLED_SECONDS = 180.0  # and while one does
@@ -29,7 +39,16 @@ class _Survey:
 
     peer: str
     deadline: float
-    rival: tuple[Seal, int] | None = None  # when asking for the origin: the newest version, and its cost
+    rival: tuple[Seal, int] | None  # when asking for the origin: the newest version, and its cost
+    asks_pin: bool
+    least: Position  # what an honest answer reaches
+
+
+class Skip(NamedTuple):
+    """The node went from one held version to another by segments, and never held those between."""
+
+    before: Position
+    after: Position
 
 
 class Planner:
@@ -44,26 +63,40 @@ class Planner:
         self._last_fresh_cost = 0
         self._bad_attempt: bytes | None = None
         self._paused_until = self._ask_seals_at = self._survey_at = 0.0
-        self._reachable_at = context.now
+        self._reachable_at = self._unneeded_at = context.now
+        self._overdue: dict[str, _Survey] = {}
+        self._strikes = Strikes()  # for surveys that came to nothing
+        self._pace, self._pinning = Pace(), Pinning(context)
+        self._last_held = self._skipping_to = NOTHING
+        self.last_skip: Skip | None = None
+
+    @property
+    def shortfall(self) -> Shortfall | None:
+        """Set while this node is slower than the patch rate."""
+        return self._pace.shortfall
 
     def plan(self) -> None:
         context = self._context
+        self._review_pace()
         if context.now < self._paused_until:
             return
-        if self._is_halted():
+        if self._is_halted() or context.pin is not None:
+            self._reachable_at = context.now
             self._want_nothing()
             return
         if self._survey is not None and context.now > self._survey.deadline:
-            self._manifest_seconds = min(2 * self._manifest_seconds, _MAX_MANIFEST_SECONDS)
-            self._end_survey()
+            self._give_up_waiting(self._survey)
         line = self._line()
         if self._survey is None and not self._is_busy and context.now >= self._survey_at:
             ahead = [it for it in context.neighbours.values() if it.status.held > context.tip]
             ahead = [it for it in ahead if not self._history.is_superseded(it.status.held)]
-            if ahead and self._is_worth_a_survey(line):
-                self._ask_manifest(context.random.choice(ahead), rival=None)
+            if not ahead or not self._is_worth_a_survey(line):
+                self._unneeded_at = context.now
+            elif not min(map(self._distrust, ahead)) or context.now > self._unneeded_at + _GRACE_SECONDS:
+                self._ask_manifest(ahead, rival=None)
         # A first survey takes about a round trip, and whatever was fetched meanwhile might be wasted.
-        is_waiting = self._survey is not None and self._manifest_seconds == _FIRST_MANIFEST_SECONDS
+        is_first = self._manifest_seconds == _FIRST_MANIFEST_SECONDS
+        is_waiting = self._survey is not None and is_first and not self._strikes.of(self._survey.peer)
         is_following = (line[-1].position if line else context.tip) >= self._history.head_position
         is_free = len(line) < _PATCHES_AT_ONCE and not self._is_on_base and context.download_limit.rate is None
         context.takes_pushes = is_following and is_free and not is_waiting
@@ -88,8 +121,18 @@ class Planner:
             transfer.parts_decoded += 1
             context.actions.append(Decode(part))
 
+    def handle_holding(self) -> None:
+        held = self._context.holding.held
+        if NOTHING < self._skipping_to <= held:
+            if self._last_held != NOTHING and held.version > self._last_held.version + 1:
+                self.last_skip = Skip(self._last_held, held)
+            self._skipping_to = NOTHING
+        self._last_held = max(self._last_held, held)  # a node with no room for two versions holds none in between
+
     def handle_settled(self, event: Settled) -> None:
         self._is_busy, self._reachable_at = False, self._context.now
+        if (pin := self._context.pin) and pin.seal.attempt == event.attempt and event.outcome is not Outcome.DONE:
+            self._pinning.give_up()
         if event.outcome is Outcome.BAD:
             self._bad_attempt = event.attempt
             self._exchange.drop(event.attempt)
@@ -102,13 +145,22 @@ class Planner:
 
     def handle_manifest(self, neighbour: Neighbour, seal: Seal, manifest: bytes) -> None:
         survey = self._survey
-        if survey is not None and survey.peer == neighbour.peer and survey.deadline < math.inf:
+        if survey is None or survey.deadline == math.inf:
+            return
+        if survey.peer != neighbour.peer:
+            survey = self._overdue.get(neighbour.peer) if survey.rival is None else None
+        if survey is not None:
+            self._survey, self._overdue = survey, {}
             survey.deadline, self._manifest_seconds = math.inf, _FIRST_MANIFEST_SECONDS
             self._context.actions.append(Appraise(neighbour.peer, seal, manifest))
 
     def handle_appraised(self, event: Appraised) -> None:
         context, survey, seal, cost = self._context, self._survey, event.seal, event.cost
         assert survey is not None  # an appraisal under way has no deadline
+        if seal.position < survey.least:
+            self._strikes.add(survey.peer)
+        elif survey.rival is None:
+            self._strikes.clear(survey.peer)
         is_void = self._is_halted() or not self._history.counts(seal if survey.rival is None else survey.rival[0])
         if is_void:
             survey.rival = None
@@ -120,8 +172,11 @@ class Planner:
             newest, newest_cost = survey.rival
             by_origin = cost + newest.total_bytes - seal.total_bytes
             self._assemble(seal if seal.position < newest.position and by_origin < newest_cost else newest, newest)
+        elif survey.asks_pin and (self._needs_pin or cost < self._cost_by_patches(seal, self._line())):
+            self._pinning.begin(survey.peer, seal, 0.0 if self.shortfall is None else self.shortfall.received)
+            self._assemble(seal, seal)
         elif self._is_on_base and cost and seal.header.parent != NOTHING and (keepers := self._origin_keepers()):
-            self._ask_manifest(context.random.choice(keepers), rival=(seal, cost))
+            self._ask_manifest(keepers, rival=(seal, cost))
         elif cost < self._cost_by_patches(seal, self._line()):
             self._assemble(seal, seal)
         else:
@@ -129,13 +184,35 @@ class Planner:
             self._end_survey()
 
     def handle_disconnected(self, neighbour: Neighbour) -> None:
+        """A pin outlasts a connection, so that a moment's break does not undo hours of download."""
+        self._overdue.pop(neighbour.peer, None)
         if self._survey is not None and self._survey.peer == neighbour.peer and self._survey.deadline < math.inf:
+            self._strikes.add(neighbour.peer)
             self._end_survey()
 
     @property
     def _is_on_base(self) -> bool:
         """A node with a base model and no version must see a manifest first: it may hold most segments already."""
         return self._has_base and self._context.holding.tip is None
+
+    @property
+    def _may_ask_pin(self) -> bool:
+        return self.shortfall is not None and self._pinning.may_ask
+
+    @property
+    def _needs_pin(self) -> bool:
+        """However few segments it lacks, they would come from versions that its patches never reach."""
+        return self._may_ask_pin and self._context.holding.held < self._context.tip
+
+    def _review_pace(self) -> None:
+        context, head = self._context, self._history.head
+        if head is None or context.holding.held >= head.position or self._is_halted():
+            self._pace.reset()
+        else:
+            self._pace.observe(context.now, head, context.counters.useful_bytes)
+        self._pinning.review()
+        if context.pin is not None and (self._is_halted() or not self._history.counts(context.pin.seal)):
+            context.pin = None
 
     def _want_nothing(self) -> None:
         self._context.takes_pushes = False
@@ -166,7 +243,7 @@ class Planner:
         if head is None or head.position <= self._context.tip:
             return False
         cost = self._cost_by_patches(head, line)
-        if cost == math.inf:
+        if cost == math.inf or self._needs_pin:
             return True
         if head.header.parent == self._context.tip or self._context.holding.tip is None:
             return False  # a patch is never larger than the segments that it touches
@@ -209,9 +286,24 @@ class Planner:
     def _origin_keepers(self) -> list[Neighbour]:
         return [neighbour for neighbour in self._context.neighbours.values() if neighbour.status.has_origin]
 
-    def _ask_manifest(self, neighbour: Neighbour, rival: tuple[Seal, int] | None) -> None:
-        self._survey = _Survey(neighbour.peer, self._context.now + self._manifest_seconds, rival)
-        self._context.send(neighbour.peer, GetManifest(origin=rival is not None))
+    def _distrust(self, neighbour: Neighbour) -> int:
+        return self._strikes.of(neighbour.peer) + (self._pinning.distrust(neighbour) if self._may_ask_pin else 0)
+
+    def _ask_manifest(self, candidates: list[Neighbour], rival: tuple[Seal, int] | None) -> None:
+        context, asks_pin = self._context, rival is None and self._may_ask_pin
+        lowest = min(map(self._distrust, candidates))
+        neighbour = context.random.choice([it for it in candidates if self._distrust(it) == lowest])
+        after_tip = context.tip._replace(version=context.tip.version + 1)  # a pin may be an older one that is shared
+        least = NOTHING if rival is not None else after_tip if asks_pin else neighbour.status.held
+        self._survey = _Survey(neighbour.peer, context.now + self._manifest_seconds, rival, asks_pin, least)
+        context.send(neighbour.peer, GetManifest(rival is not None, context.tip if asks_pin else None))
+
+    def _give_up_waiting(self, survey: _Survey) -> None:
+        self._strikes.add(survey.peer)
+        self._manifest_seconds = min(self._manifest_seconds + _MORE_MANIFEST_SECONDS, _MAX_MANIFEST_SECONDS)
+        self._end_survey()
+        if survey.rival is None:
+            self._overdue[survey.peer], self._survey_at = survey, self._context.now
 
     def _end_survey(self) -> None:
         survey, self._survey, self._survey_at = self._survey, None, self._context.now + _BETWEEN_SURVEYS_SECONDS
@@ -220,4 +312,5 @@ class Planner:
 
     def _assemble(self, seal: Seal, goal: Seal) -> None:
         self._survey, self._is_busy, self._last_fresh_cost = None, True, 0
+        self._skipping_to, self._unneeded_at = seal.position, self._context.now
         self._context.actions.append(Assemble(seal, goal.position))

@@ -42,6 +42,8 @@ class SegmentFetcher(Fetcher[Pieces]):
         context, status = self._context, neighbour.status
         if status.tip < context.holding.oldest_usable or self._resting_until.get(neighbour.peer, 0.0) > context.now:
             return 0
+        if (pin := context.pin) is not None and (pin.peer != neighbour.peer or pin.seal.position != context.tip):
+            return 0
         is_whole = status.held >= context.holding.oldest_usable
         return (pieces.known if is_whole else pieces.holders[neighbour.peer]) & ~pieces.denied[neighbour.peer]
 
@@ -57,6 +59,8 @@ class SegmentFetcher(Fetcher[Pieces]):
             self._forget_requests(self._pieces.key)
             self._pieces, self._checking, self._early = Pieces(holding.table), {}, {}
             self._ask_at = 0.0
+        if (pin := self._context.pin) is not None:
+            self._resting_until.pop(pin.peer, None)  # it was rested for being too far ahead
         pieces, present = self._pieces, bytearray(b"1" * holding.segments)
         self.wanted = [pieces] if holding.missing else []
         if holding.missing:
@@ -84,6 +88,8 @@ class SegmentFetcher(Fetcher[Pieces]):
             raise PeerFault("it sent a segment that is longer than any can be")
         if not self._receive(neighbour, segment.table, index, event.size) or segment.table != pieces.key:
             return
+        if (pin := context.pin) is not None and pin.peer == neighbour.peer and pin.seal.position == context.tip:
+            pin.misses += segment.position == NOTHING or segment.position > context.tip
         if segment.position == NOTHING:
             self._resting_until[neighbour.peer] = context.now + _REST_SECONDS
             pieces.forget_peer(neighbour.peer)
@@ -150,6 +156,9 @@ class SegmentFetcher(Fetcher[Pieces]):
                 del self._early[index]
                 self._checking[index] = max(event.size, 1)
                 context.actions.append(CheckSegment(event.peer, event.segment))
+            elif context.pin is not None and event.segment.position > context.pin.seal.position:
+                del self._early[index]  # no patch will take the tip there
+                pieces.requested &= ~(1 << index)
             elif context.now > since + _HOLD_SECONDS:
                 del self._early[index]
                 self._resting_until[event.peer] = context.now + _HOLD_SECONDS

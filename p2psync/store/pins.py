@@ -1,0 +1,174 @@
+"""Versions kept on disk for peers that are too slow for a moving head.
+
+A pin is a folder of hard links to the snapshot and the log. It takes no memory for weights, and no disk until the
+store drops those files. Any thread may call these methods, beside the one that changes the store.
+"""
+
+import logging
+import os
+import shutil
+import tempfile
+import threading
+from contextlib import suppress
+from typing import NamedTuple
+
+from p2psync.codec import dense
+from p2psync.errors import Error, MismatchError
+from p2psync.protocol.messages import ManifestData, SegmentData
+from p2psync.protocol.records import NOTHING, Position, Seal, open_seal
+from p2psync.store.archived import ArchivedWeights
+from p2psync.store.home import Home, named_positions, position_name
+from p2psync.store.outline import read_outline
+from p2psync.store.patchlog import PatchLog
+from p2psync.store.snapshot import Snapshot
+from p2psync.store.store import Store
+from p2psync.store.trail import Trail
+
+logger = logging.getLogger(__name__)
+
+MAX_PINS = 2
+IDLE_SECONDS = 120.0
+LIFE_SECONDS = 12 * 3600.0
+
+_REPEAT_SECONDS = 10.0  # a request this soon after the last may have crossed its answer
+_TRIES = 3
+
+
+class _Pin:
+    def __init__(self, home: Home, root_key: bytes, seal: Seal, manifest: ManifestData, now: float) -> None:
+        self.home, self.seal, self.manifest, self.made_at = home, seal, manifest, now
+        self._root_key = root_key
+        self._weights: ArchivedWeights | None = None
+        self._is_indexed = False
+        self._indexing = threading.Lock()
+
+    def serve(self, table: bytes, index: int) -> SegmentData | None:
+        with self._indexing:  # only now, since a peer may find from the manifest that patches are cheaper
+            if not self._is_indexed:
+                self._is_indexed, self._weights = True, self._index()
+        weights = self._weights
+        if weights is None or weights.table.digest != table or not weights.has(index):
+            return None
+        content = weights.read(index)
+        return SegmentData(
+            table, index, self.seal.position, dense.encode(content, weights.table.segments[index].layout)
+        )
+
+    def _index(self) -> ArchivedWeights:
+        snapshot, log = Snapshot(self.home, self._root_key), PatchLog(self.home, self._root_key)
+        base = snapshot.base()
+        weights = None if base is None else ArchivedWeights(base.manifest, Trail(log, base.manifest.hashes), snapshot)
+        for seal in log.run_ending_at(self.seal):
+            if (patch := log.find(seal.attempt)) is None:
+                break
+            before = None if seal.header.parent == NOTHING else weights
+            outline = read_outline(patch.file, seal, before)
+            trail = (Trail(log, ()) if before is None else before.trail).then(outline.frames)
+            weights = ArchivedWeights(outline.manifest, trail, snapshot, outline.missing)
+        if weights is None or weights.manifest().root != self.seal.root:
+            raise MismatchError("the snapshot and the log do not lead to it")
+        return weights
+
+
+class _Hold(NamedTuple):
+    pin: _Pin
+    asked_at: float
+    used_at: float
+
+
+class Pins:
+    """A peer that can be given no pin is served as any other, and learns it from the positions of its segments."""
+
+    def __init__(self, store: Store, root_key: bytes) -> None:
+        self._store, self._root_key = store, root_key
+        self._pins: list[_Pin] = []
+        self._holds: dict[str, _Hold] = {}
+        self._lock = threading.Lock()
+
+    def serve_manifest(self, peer: str, origin: bool, pin_after: Position | None, now: float) -> ManifestData | None:
+        """It ends the peer's earlier pin."""
+        with self._lock:
+            hold = self._holds.pop(peer, None)
+            is_repeat = hold is not None and now < hold.asked_at + _REPEAT_SECONDS
+            if hold is not None and is_repeat and pin_after is not None and hold.pin.seal.position > pin_after:
+                self._holds[peer] = hold
+                return hold.pin.manifest
+            self._free_unheld()
+            if pin_after is not None and not origin and (pin := self._pin_after(pin_after, now)):
+                self._holds[peer] = _Hold(pin, now, now)
+                return pin.manifest
+        return self._store.serve_manifest(origin)
+
+    def serve_segment(self, peer: str, table: bytes, index: int, now: float) -> SegmentData:
+        if (hold := self._holds.get(peer)) is not None:
+            try:
+                segment = hold.pin.serve(table, index)
+            except (Error, OSError) as error:
+                logger.warning("pinned version %d cannot be read: %s", hold.pin.seal.position.version, error)
+                segment = None
+            if segment is not None:
+                with self._lock:
+                    if self._holds.get(peer) is hold:
+                        self._holds[peer] = hold._replace(used_at=now)
+                return segment
+        return self._store.serve_segment(table, index)
+
+    def expire(self, now: float) -> None:
+        with self._lock:
+            self._holds = {
+                peer: hold
+                for peer, hold in self._holds.items()
+                if now < min(hold.used_at + IDLE_SECONDS, hold.pin.made_at + LIFE_SECONDS)
+            }
+            self._free_unheld()
+
+    def _free_unheld(self) -> None:
+        held = {hold.pin for hold in self._holds.values()}
+        for pin in [pin for pin in self._pins if pin not in held]:
+            self._pins.remove(pin)
+            shutil.rmtree(pin.home.path, ignore_errors=True)
+
+    def _pin_after(self, position: Position, now: float) -> _Pin | None:
+        held = self._store.held
+        is_new = held is not None and held.position > max([position, *(pin.seal.position for pin in self._pins)])
+        if is_new and len(self._pins) < MAX_PINS:
+            try:
+                self._pins.extend(filter(None, [self._pin_held(now)]))
+            except OSError as error:
+                logger.warning("no version can be pinned for a slow peer: %s", error)
+        return self._pins[-1] if self._pins and self._pins[-1].seal.position > position else None
+
+    def _pin_held(self, now: float) -> _Pin | None:
+        """The store is not stopped for this. It moves its base before it drops a file, so a race shows in that."""
+        for _ in range(_TRIES):
+            bases, manifest = self._bases(), self._store.serve_manifest(origin=False)
+            if manifest is None:
+                return None
+            seal = open_seal(manifest.seal, self._root_key)
+            home, is_whole = Home(tempfile.mkdtemp(prefix="pin-", dir=self._store.home.scratch)), False
+            try:
+                is_whole = self._link(home, bases, seal) and self._bases() == bases
+            finally:
+                if not is_whole:
+                    shutil.rmtree(home.path, ignore_errors=True)
+            if is_whole:
+                return _Pin(home, self._root_key, seal, manifest, now)
+        return None
+
+    def _bases(self) -> list[Position]:
+        return named_positions(self._store.home / "snapshot", "base")
+
+    def _link(self, home: Home, bases: list[Position], seal: Seal) -> bool:
+        """False if the files have moved past this version, as when the store is skipping ahead."""
+        store, base = self._store, max(bases, default=NOTHING)
+        run = [logged for logged in store.log.run_ending_at(seal) if logged.position > base]
+        if (run[0].header.parent if run else seal.position) not in (base, NOTHING):
+            return False
+        patches = [store.home / "log" / f"{position_name(logged.position)}.patch" for logged in run]
+        for folder in ("snapshot", "log"):
+            (home / folder).mkdir(0o700)
+        snapshot = store.home / "snapshot"
+        for path in [snapshot / f"{position_name(base)}.base", *snapshot.glob("*.pack"), *patches]:
+            with suppress(FileNotFoundError):  # left over from before the base, or the base has moved
+                os.link(path, home / path.parent.name / path.name)
+        return True
