@@ -23,6 +23,7 @@ def describe_listening(addresses: list[str]) -> str:
 class Narrator:
     def __init__(self, version: int = 0) -> None:
         self._version, self._peers, self._received = version, 0, 0
+        self._skipped: tuple[int, int] | None = None
         self._told: set[str] = set()
         self._untroubled_at = time.monotonic()
 
@@ -30,6 +31,9 @@ class Narrator:
         if len(status.peers) != self._peers:
             self._peers = len(status.peers)
             say(f"Peers connected: {self._peers}")
+        if status.skipped is not None and status.skipped != self._skipped:
+            self._skipped = status.skipped
+            say(f"Skipped from version {status.skipped[0]} to {status.skipped[1]}")
         if status.patch is not None and status.version != self._version:
             if status.role == "trainer":
                 say(f"Published {describe_patch(status.patch)}")

@@ -75,6 +75,11 @@ class Subscriber(Client):
     def position(self) -> Position | None:
         return self._session.status().position if self._finish.alive else self._last_position
 
+    @property
+    def skipped(self) -> tuple[int, int] | None:
+        """The versions before and after the node's latest skip ahead, as when it was away or is too slow."""
+        return self._session.status().skipped
+
     def wait(self, version: int = 1, timeout: float | None = None) -> int:
         """Wait until the node holds `version` or a later one, and return the one that it holds."""
         goal = check_count("version", version)

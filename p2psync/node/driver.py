@@ -13,6 +13,7 @@ from p2psync.node.author import Author
 from p2psync.node.faults import Faults
 from p2psync.node.gossip import Gossip
 from p2psync.node.host import Host
+from p2psync.node.lag import LagLog
 from p2psync.node.listening import dialable
 from p2psync.node.network import Network
 from p2psync.node.premises import Premises
@@ -56,7 +57,8 @@ class Driver:
         self.addresses = premises.announced or dialable(premises.listening)
         self.faults = Faults(settings.network.faults, Random())
         self.host = Host(identity, self.addresses)
-        self.network = Network(self.host, invite, self.report, Uploads(store, self.faults).serve, self.faults)
+        self._uploads, self._lag_log = Uploads(store, invite.root_key, self.faults), LagLog(self.swarm.planner)
+        self.network = Network(self.host, invite, self.report, self._uploads.serve, self.faults)
         self.gossip = Gossip(self.host, invite, lambda peer: peer in self.swarm.context.neighbours)
         self.worker, self.author = Worker(store, self.report), None
         if premises.credentials is not None and isinstance(store, Replica):
@@ -71,6 +73,7 @@ class Driver:
     async def run(self) -> None:
         self.report(self.worker.store.holding())
         self._nursery.start_soon(self.worker.run)
+        self._nursery.start_soon(self._uploads.expire_pins)
         self._nursery.start_soon(self.gossip.run, lambda seal: self.report(events.Heard(seal)))
         if self.author is not None:
             self._nursery.start_soon(self.author.take_office)
@@ -109,6 +112,8 @@ class Driver:
         is_notable = self._is_notable(event)
         for action in self.swarm.handle(event, trio.current_time()):
             self._carry_out(action)
+        if isinstance(event, events.Tick | events.Holding):
+            self._lag_log.write_news()
         if is_notable:
             self.changed.set()
             self.serial, self.changed = self.serial + 1, trio.Event()

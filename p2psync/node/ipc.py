@@ -130,6 +130,7 @@ class Status(msgspec.Struct, frozen=True):
     position: Position | None
     root: str | None
     is_superseded: bool
+    skipped: tuple[int, int] | None
     head: int
     fork: int | None
     secret_generation: int

@@ -38,6 +38,7 @@ async def next_status(driver: Driver, unless_serial: int) -> ipc.Status:
         position=None if seal is None else seal.position,
         root=None if seal is None else seal.root.hex(),
         is_superseded=seal is not None and history.is_superseded(seal.position),
+        skipped=None if (skip := swarm.planner.last_skip) is None else (skip.before.version, skip.after.version),
         head=history.head_position.version,
         fork=None if history.fork is None else history.fork[0].position.version,
         secret_generation=driver.premises.invite.secret_generation,
@@ -87,4 +88,6 @@ def _trouble(driver: Driver) -> tuple[str | None, ipc.Failure | None]:
     if trio.current_time() - driver.worker.leases.blocking_since > _SLOW_READER_SECONDS:
         return "the next version waits for a client on this host that is still reading the weights", None
     problem, is_final = driver.swarm.mesh.problem() or (None, False)
+    if problem is None and (shortfall := driver.swarm.planner.shortfall) is not None:
+        return f"{shortfall}, so it skips versions", None
     return problem, ipc.Failure("InviteError", problem) if problem and is_final and driver.author is None else None

@@ -10,7 +10,7 @@ from p2psync.protocol.messages import Message, Status
 from p2psync.protocol.outbox import Outbox
 from p2psync.protocol.pacing import Pacer
 from p2psync.protocol.path import Path
-from p2psync.protocol.records import NOTHING, Position
+from p2psync.protocol.records import NOTHING, Position, Seal
 from p2psync.protocol.requests import Requests
 from p2psync.protocol.throughput import Throughput
 from p2psync.protocol.uplink import Uplink
@@ -68,6 +68,15 @@ class Counters:
 
 
 @dataclass
+class Pin:
+    """A version that one neighbour keeps still for this node. The tip stays there until it is whole."""
+
+    peer: str
+    seal: Seal
+    misses: int = 0  # segments that it could not serve at that version
+
+
+@dataclass
 class Context:
     random: Random
     now: float
@@ -75,6 +84,7 @@ class Context:
     download_limit: Pacer
     takes_pushes: bool = False
     has_news: bool = False  # of pieces, that some neighbour may not have been told
+    pin: Pin | None = None
     holding: Holding = field(default_factory=Holding)
     neighbours: dict[str, Neighbour] = field(default_factory=dict)
     counters: Counters = field(default_factory=Counters)

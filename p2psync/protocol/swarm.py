@@ -71,6 +71,10 @@ class Swarm:
         """When the next `Tick` is due. Any event may move it."""
         return min(self._tick_at, self._announcer.deadline, self.reporter.deadline)
 
+    @property
+    def planner(self) -> Planner:
+        return self._planner
+
     def appoint(self, credentials: Credentials, reserved: Position, takeover: bool) -> Tenure:
         """For a trainer, before the first event."""
         self._tenure = Tenure(self.context, self.history, credentials, reserved, takeover)
@@ -305,6 +309,7 @@ class Swarm:
         for attempt, transfer in list(self.exchange.transfers.items()):
             if transfer.header.position <= self.context.tip:
                 self.exchange.drop(attempt)
+        self._planner.handle_holding()
         self.segments.handle_holding()
         self.reporter.tick()
         self._share_status()

@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Iterable
+from contextlib import suppress
 from functools import partial
 
 from p2psync.codec.dtypes import Array
@@ -98,6 +99,8 @@ class Replica(Store):
         self.tip, self._assembly, self.floor = version, self._new_assembly(version), max(self.floor, ready_at)
         self.log.keep_only(())
         self._promote_if_whole()
+        if self._is_compaction_due(version):  # a slow node goes from one skip to the next, and is never tidied
+            self._compact_at_once(version)
 
     def find_damage(self) -> list[int]:
         self.is_suspect = False
@@ -132,6 +135,17 @@ class Replica(Store):
             self.is_suspect = True
         self._trim_log(self.current)
         return False
+
+    def _compact_at_once(self, version: Version[Weights]) -> None:
+        seal, weights = version
+
+        def read(index: int) -> Array | None:
+            return _read_checked(weights, index) if weights.has(index) else None
+
+        with suppress(MismatchError, OSError):  # the old packs stay, and the next skip tries again
+            compaction = Compaction(weights, seal, read, self._snapshot, self.threads)
+            while not compaction.step():
+                pass
 
     def _read_to_serve(self, table: bytes, index: int) -> tuple[Version[Contents], Array] | None:
         with self._switching:
