@@ -14,14 +14,17 @@ from libp2p.network.exceptions import SwarmException
 from libp2p.network.stream.exceptions import StreamReset
 from libp2p.peer.id import ID
 from libp2p.pubsub.gossipsub import GossipSub
+from libp2p.pubsub.pb import rpc_pb2
 from libp2p.pubsub.pubsub import Pubsub
 from libp2p.pubsub.rpc_queue import RpcQueue
 
 from p2psync.errors import FormatError
 from p2psync.node.channel.connection import Connection
 from p2psync.node.host import Host, running_service
+from p2psync.protocol.budget import Allowance
 from p2psync.protocol.invite import Invite
-from p2psync.protocol.records import Seal, open_seal
+from p2psync.protocol.messages import MAX_SEAL_BYTES
+from p2psync.protocol.records import NOTHING, Seal, open_seal
 
 logger = logging.getLogger(__name__)
 
@@ -29,6 +32,42 @@ PROTOCOL = TProtocol("/meshsub/1.1.0")
 
 _ADMISSION_SECONDS = 5.0  # the two ends of a handshake do not finish at the same moment
 _MAX_RPC_BYTES = 1 << 16
+_BYTES_PER_SECOND, _BYTES_AT_ONCE = 32 << 10, 256 << 10  # from one peer; a seal takes under 1 KiB
+_BYTES_PER_READ = 32  # so that empty messages are not free
+
+
+class _Metered:
+    """A stream that is read no faster than its peer's allowance. The rest waits at the peer."""
+
+    def __init__(self, stream: INetStream, allowance: Allowance) -> None:
+        self._stream, self._allowance = stream, allowance
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+    async def read(self, n: int | None = None) -> bytes:
+        data = await self._stream.read(n)
+        connection = cast(Connection, self._stream.muxed_conn)
+        while not self._allowance.take(trio.current_time(), len(data) + _BYTES_PER_READ):
+            if connection.is_closed:
+                raise StreamReset
+            await trio.sleep(0.1)
+        return data
+
+
+class _OneTopic(GossipSub):
+    """The stock router keeps a record of each topic that a peer names, and of each address that it passes on."""
+
+    topic: str
+
+    async def handle_graft(self, graft_msg: rpc_pb2.ControlGraft, sender_peer_id: ID) -> None:
+        if graft_msg.topicID == self.topic:
+            await super().handle_graft(graft_msg, sender_peer_id)
+
+    async def handle_prune(self, prune_msg: rpc_pb2.ControlPrune, sender_peer_id: ID) -> None:
+        if prune_msg.topicID == self.topic:
+            prune_msg.ClearField("peers")
+            await super().handle_prune(prune_msg, sender_peer_id)
 
 
 class _OverManyConnections(Pubsub):
@@ -73,14 +112,17 @@ class _MembersOnly(_OverManyConnections):
     """Stock Pubsub greets, and listens to, every peer that connects."""
 
     is_member: Callable[[str], bool]
+    allowances: dict[ID, Allowance]
 
     async def _handle_new_peer(self, peer_id: ID) -> None:
         if await self._becomes_member(peer_id):
             await super()._handle_new_peer(peer_id)
 
     async def stream_handler(self, stream: INetStream) -> None:
-        if await self._becomes_member(stream.muxed_conn.peer_id):
-            await super().stream_handler(stream)
+        if await self._becomes_member(peer_id := stream.muxed_conn.peer_id):
+            self.allowances = {peer: it for peer, it in self.allowances.items() if self.is_member(str(peer))}
+            allowance = self.allowances.setdefault(peer_id, Allowance(_BYTES_PER_SECOND, _BYTES_AT_ONCE))
+            await super().stream_handler(cast(INetStream, _Metered(stream, allowance)))
         else:
             await stream.reset()
 
@@ -99,11 +141,14 @@ class Gossip:
     def __init__(self, host: Host, invite: Invite, is_member: Callable[[str], bool]) -> None:
         self.heard = 0
         self._root_key, self._topic = invite.root_key, f"p2psync/heads/{invite.subkey('gossip').hex()[:32]}"
-        self._router = GossipSub([PROTOCOL], degree=6, degree_low=4, degree_high=12, heartbeat_interval=1)
-        self._pubsub = _MembersOnly(host.libp2p, self._router, max_inbound_rpc_size=_MAX_RPC_BYTES)
-        self._pubsub.is_member = is_member
+        self._router = _OneTopic([PROTOCOL], degree=6, degree_low=4, degree_high=12, heartbeat_interval=1)
+        self._router.topic, self._newest = self._topic, NOTHING
+        self._pubsub = _MembersOnly(
+            host.libp2p, self._router, max_inbound_rpc_size=_MAX_RPC_BYTES, allowed_topics={self._topic}
+        )
+        self._pubsub.is_member, self._pubsub.allowances = is_member, {}
         self._pubsub.counter = time.time_ns()  # numbers from an earlier run would be taken for duplicates
-        self._pubsub.set_topic_validator(self._topic, self._is_seal, False)
+        self._pubsub.set_topic_validator(self._topic, self._is_news, False)
         self._to_announce, self._announcements = trio.open_memory_channel[Seal](8)
 
     def announce(self, seal: Seal) -> None:
@@ -133,9 +178,13 @@ class Gossip:
         async for seal in self._announcements:
             await self._pubsub.publish(self._topic, seal.raw)
 
-    def _is_seal(self, _: ID, message: Any) -> bool:
+    def _is_news(self, _: ID, message: Any) -> bool:
+        """A member could send an old seal round the swarm again and again, each time under a new number."""
+        if len(message.data) > MAX_SEAL_BYTES:
+            return False
         try:
-            open_seal(message.data, self._root_key)
+            position = open_seal(message.data, self._root_key).position
         except FormatError:
             return False
-        return True
+        is_news, self._newest = position > self._newest, max(position, self._newest)
+        return is_news

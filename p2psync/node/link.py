@@ -3,7 +3,7 @@
 import math
 from collections import deque
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import trio
 
@@ -12,12 +12,24 @@ from p2psync.node.channel.stream import Stream
 from p2psync.node.faults import Faults
 from p2psync.node.uploads import Answer
 from p2psync.protocol.actions import ServePiece, Upload
+from p2psync.protocol.budget import Allowance
 from p2psync.protocol.events import Sent
-from p2psync.protocol.messages import MAX_BULK_BYTES, MAX_CONTROL_BYTES, Message, decode_message, encode_message
+from p2psync.protocol.messages import (
+    MAX_BULK_BYTES,
+    MAX_CONTROL_BYTES,
+    MAX_MANIFEST_BYTES,
+    GetManifest,
+    ManifestData,
+    Message,
+    decode_message,
+    encode_message,
+)
 
 _LENGTH_BYTES = 4
 _MAX_QUEUED_ANSWERS = 16  # parts and manifests; the protocol itself bounds the pieces
 _GOODBYE_SECONDS = 0.5
+_MAX_MANIFESTS_DUE = 16
+_UNKNOWN_PER_SECOND, _UNKNOWN_AT_ONCE = 500, 5000  # messages of a later release, which the protocol never sees
 
 
 @dataclass
@@ -26,12 +38,27 @@ class Traffic:
     received: int = 0
 
 
+@dataclass
+class Manifests:
+    """What all links to one peer share: an answer may come on any of them."""
+
+    due: int = 0
+    reading: trio.Lock = field(default_factory=trio.Lock)  # one large message at a time
+
+
 def framed(data: bytes) -> bytes:
     return len(data).to_bytes(_LENGTH_BYTES, "big") + data
 
 
 async def read_frame(stream: Stream, limit: int) -> bytes:
-    length = int.from_bytes(await stream.receive_exactly(_LENGTH_BYTES), "big")
+    return await _read_body(stream, await _read_length(stream), limit)
+
+
+async def _read_length(stream: Stream) -> int:
+    return int.from_bytes(await stream.receive_exactly(_LENGTH_BYTES), "big")
+
+
+async def _read_body(stream: Stream, length: int, limit: int) -> bytes:
     if length > limit:
         raise FormatError(f"a message of {length:,} bytes is over the limit of {limit:,}")
     return await stream.receive_exactly(length)
@@ -42,12 +69,16 @@ class Link:
         self.peer, self.boot = peer, boot
         self.heard_at = trio.current_time()  # on the control stream
         self.uploads: deque[Upload] = deque()  # the first is under way
+        self.manifests = Manifests()
+        self._unknown = Allowance(_UNKNOWN_PER_SECOND, _UNKNOWN_AT_ONCE)
         self._control, self._bulk, self._traffic, self._faults = control, bulk, traffic, faults
         self._has_uploads = trio.lowlevel.ParkingLot()
         self._hold, self._held = trio.open_memory_channel[tuple[float, Stream, bytes]](math.inf)
         self._life = trio.CancelScope()
 
     def send(self, message: Message) -> None:
+        if isinstance(message, GetManifest):
+            self.manifests.due = min(self.manifests.due + 1, _MAX_MANIFESTS_DUE)
         data = framed(encode_message(message))
         self._traffic.sent += len(data)
         if self._faults.holds_back:
@@ -83,12 +114,27 @@ class Link:
 
     async def _read(self, stream: Stream, limit: int, deliver: Callable[[Message], None]) -> None:
         while True:
-            data = await read_frame(stream, limit)
+            length = await _read_length(stream)
+            if length > limit and stream is self._bulk and self.manifests.due:
+                self.manifests.due -= 1
+                async with self.manifests.reading:
+                    self._take(await _read_body(stream, length, MAX_MANIFEST_BYTES), deliver)
+            else:
+                self._take(await _read_body(stream, length, limit), deliver)
             if stream is self._control:
                 self.heard_at = trio.current_time()
-            self._traffic.received += _LENGTH_BYTES + len(data)
-            if (message := decode_message(data)) is not None:
-                deliver(message)
+
+    def _take(self, data: bytes, deliver: Callable[[Message], None]) -> None:
+        self._traffic.received += _LENGTH_BYTES + len(data)
+        message, is_large = decode_message(data), len(data) > MAX_BULK_BYTES
+        if isinstance(message, ManifestData):
+            self.manifests.due = max(self.manifests.due - (not is_large), 0)
+        elif is_large:
+            raise FormatError(f"a message of {len(data):,} bytes is not a manifest")
+        if message is not None:
+            deliver(message)
+        elif not self._unknown.take(trio.current_time()):
+            raise FormatError("it sends a flood of messages of unknown kinds")
 
     async def _upload(self, serve: Callable[[Upload], Awaitable[Answer]], report: Callable[[Sent], None]) -> None:
         while True:

@@ -25,6 +25,7 @@ from p2psync.protocol.events import Connected, DialFailed, DialFault, Event
 from p2psync.protocol.invite import Invite
 from p2psync.protocol.messages import Chunk, Message, SegmentData
 from p2psync.protocol.records import hash_chunk
+from p2psync.protocol.untrusted import as_line
 from p2psync.protocol.widening import MAX_CONNECTIONS_PER_PEER
 
 logger = logging.getLogger(__name__)
@@ -102,7 +103,7 @@ class Network:
         except _OwnAddress:
             fault, reason = DialFault.OWN_ADDRESS, "it is this node's own address"
         except Error as error:
-            fault, reason = DialFault.REFUSED if isinstance(error, InviteError) else fault, str(error)
+            fault, reason = DialFault.REFUSED if isinstance(error, InviteError) else fault, as_line(error)
         except trio.TooSlowError:
             reason = "no answer" if tcp is None else "it accepts connections, but does not answer as a p2psync node"
         except Exception:  # libp2p has no common base for what a broken or foreign connection raises
@@ -153,7 +154,7 @@ class Network:
                 try:
                     boot = await self._read_hello(control, peer)
                 except Error as error:
-                    logger.info("refused %s: %s", peer, error)
+                    logger.info("refused %s: %s", peer, as_line(error))
                     await stream.write(framed(handshake.REFUSAL))
                     await trio.sleep(1)  # closing at once could discard the refusal
                     return
@@ -188,6 +189,8 @@ class Network:
             if older.boot != link.boot or len(self._links.get(peer, [])) >= _MAX_LINKS_PER_PEER:
                 older.abort()
                 self._forget(older)
+        if others := self._links.get(peer):
+            link.manifests = others[0].manifests
         self._links.setdefault(peer, []).append(link)
 
         def report(event: Event) -> None:
@@ -198,7 +201,7 @@ class Network:
             self._report(Connected(peer, remote_host, dialled))
             await link.run(lambda message: report(_arrival_of(message, peer)), self._serve, report)
         except* FormatError as group:
-            logger.warning("dropped %s: %s", peer, group.exceptions[0])
+            logger.warning("dropped %s: %s", peer, as_line(group.exceptions[0]))
         except* Exception as group:
             logger.debug("lost %s: %r", peer, group.exceptions[0])
         finally:

@@ -19,6 +19,7 @@ _MAX_ASK_SECONDS = 5.0
 _MAX_EARLY_CHUNKS = 32
 _LAG_SECONDS = 3.0
 _MAX_PROMISES = 256
+_PART_BYTES = 1024  # about
 
 
 def in_messages(parts: list[Part]) -> list[Records]:
@@ -104,21 +105,28 @@ class ChunkExchange(Fetcher[Transfer]):
 
     def handle_get_parts(self, neighbour: Neighbour, message: GetParts) -> None:
         context, transfer = self._context, self.transfers.get(message.attempt)
+        allowance = neighbour.budget.answer_bytes
+        if not allowance.take(context.now, _PART_BYTES):
+            return
         if transfer is None:
+            logged = next((it.parts for it in reversed(context.holding.log) if it.attempt == message.attempt), 0)
+            allowance.take(context.now, max(logged - message.first, 0) * _PART_BYTES)
             context.actions.append(ServeParts(neighbour.peer, message.attempt, message.first))
             return
         for records in in_messages([part for part in transfer.parts if part.index >= message.first]):
-            context.send(neighbour.peer, records)
-        self._tell(neighbour.peer, transfer, transfer.have)
+            if allowance.take(context.now, sum(map(len, records.records))):
+                context.send(neighbour.peer, records)
+        if allowance.take(context.now, transfer.have.bit_length()):
+            self._tell(neighbour.peer, transfer, transfer.have)
 
     def handle_have(self, neighbour: Neighbour, message: Have) -> None:
-        context, transfer, claimed = self._context, self.transfers.get(message.key), message.pieces
+        context, transfer = self._context, self.transfers.get(message.key)
+        is_unknown = transfer is None or message.goes_beyond(transfer.known)
         if transfer is not None:
-            transfer.add_holder(neighbour.peer, claimed & transfer.known)
-            if claimed & ~(transfer.have | transfer.requested):
+            transfer.add_holder(neighbour.peer, claimed := message.among(transfer.known))
+            if is_unknown or claimed & ~(transfer.have | transfer.requested):
                 self.request_from(neighbour)
         # Parts only travel away from the trainer, so a chunk that came another way may be here first.
-        is_unknown = transfer is None or claimed & ~transfer.known
         is_past = transfer is None and any(seal.attempt == message.key for seal in context.holding.log[-4:])
         if (
             is_unknown
@@ -136,10 +144,12 @@ class ChunkExchange(Fetcher[Transfer]):
         self.request_from(neighbour)
 
     def handle_pushing(self, neighbour: Neighbour, message: Pushing) -> None:
-        if transfer := self.transfers.get(message.attempt):
+        """Any neighbour can say that it is the trainer, so one that lets its promises lapse is no longer believed."""
+        is_believed = neighbour.status.hops == 0 and neighbour.budget.late_chunks.has_some(self._context.now)
+        if is_believed and (transfer := self.transfers.get(message.attempt)):
             for index in message.indexes:
-                is_needed = transfer.unasked >> index & 1
-                if is_needed and neighbour.status.hops == 0 and len(neighbour.chunks.pending) < _MAX_PROMISES:
+                is_needed = transfer.unasked >> index & 1 and not transfer.avoided[neighbour.peer] >> index & 1
+                if is_needed and len(neighbour.chunks.pending) < _MAX_PROMISES:
                     transfer.requested |= 1 << index
                     neighbour.chunks.sent((message.attempt, index), self._context.now)
 
@@ -148,7 +158,9 @@ class ChunkExchange(Fetcher[Transfer]):
         part = None if transfer is None else part_holding(transfer.parts, chunk.index)
         was_asked = self._receive(neighbour, chunk.attempt, chunk.index, part.extent_of(chunk.index)[1] if part else 0)
         if transfer is not None and part is not None:
-            neighbour.judge_hash(self._check(neighbour, transfer, part, event))
+            is_new, is_good = not transfer.have >> chunk.index & 1, self._check(neighbour, transfer, part, event)
+            if is_new or was_asked or not is_good:  # or repeats of one good chunk would make up for any bad ones
+                neighbour.judge_hash(is_good)
             self.tell_news(neighbour)
         elif neighbour.connections > 1 and not was_asked:
             self._early.append(event)
@@ -182,6 +194,10 @@ class ChunkExchange(Fetcher[Transfer]):
         self._expire()
         for transfer in self.wanted:
             self._ask_if_stuck(transfer)
+
+    def _ask_elsewhere(self, neighbour: Neighbour, pieces: Transfer, index: int) -> None:
+        neighbour.budget.late_chunks.charge(self._context.now)
+        super()._ask_elsewhere(neighbour, pieces, index)
 
     def _held_by(self, neighbour: Neighbour, transfer: Transfer) -> int:
         is_logged = transfer.seal is not None and neighbour.status.has_patch(transfer.header.position)

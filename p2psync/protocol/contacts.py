@@ -5,10 +5,11 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from p2psync.protocol.addresses import Address
-from p2psync.protocol.context import Context
+from p2psync.protocol.context import Context, Neighbour
 from p2psync.protocol.events import DialFailed, DialFault
 
 MAX_CONTACTS = 1024
+MAX_LEADS = 128  # addresses for which there is only one neighbour's word
 
 _FIRST_BACKOFF, _MAX_BACKOFF = 0.25, 10.0
 _FAILURES_TO_SHELVE = 4
@@ -30,6 +31,7 @@ class Contact:
     uplink: int = 0
     partings: int = 0  # how often it has sent this node away for having too many neighbours
     unwelcome_until: float = 0.0
+    only_from: str | None = None  # the one neighbour that has named it, until a dial succeeds
 
 
 class Contacts:
@@ -39,7 +41,7 @@ class Contacts:
         self.by_address |= {address: Contact(address, given=True, peer=address.peer) for address in given}
         self.given = [contact for contact in self.by_address.values() if contact.given]
 
-    def learn(self, peer: str, address: Address, reachable_at: float, uplink: int) -> None:
+    def learn(self, source: Neighbour, peer: str, address: Address, reachable_at: float, uplink: int) -> None:
         context, contact = self._context, self.by_address.get(address)
         if contact is None:
             if len(self.by_address) >= MAX_CONTACTS and not self._make_room():
@@ -47,16 +49,19 @@ class Contacts:
             # Two nodes that hear of each other at once would both dial; a random wait lets one of them win.
             retry_at = context.now + context.random.uniform(0.0, _FIRST_BACKOFF)
             contact = self.by_address[address] = Contact(address, given=False, peer=peer, retry_at=retry_at)
+            self._note_lead(source, contact)
         elif not contact.given and (contact.peer != peer or reachable_at > contact.reachable_at + _MAX_BACKOFF):
             # Another node has the address now, or this one is back.
             contact.peer, contact.retry_at = peer, min(contact.retry_at, context.now + _MAX_BACKOFF)
+        if contact.only_from != source.peer:
+            contact.only_from = None
         contact.uplink = uplink or contact.uplink
         contact.learnt_at, contact.reachable_at = context.now, max(contact.reachable_at, reachable_at)
 
     def handle_connected(self, address: Address, peer: str) -> None:
         if contact := self.by_address.get(address):
             contact.peer, contact.dialled_at, contact.failure = peer, None, None
-            contact.reachable_at = self._context.now
+            contact.reachable_at, contact.only_from = self._context.now, None
             self._back_off(contact)  # in case the peer hangs up at once; it is cleared when the peer stays
 
     def handle_dial_failed(self, event: DialFailed) -> None:
@@ -81,6 +86,15 @@ class Contacts:
         for contact in self.by_address.values():
             if contact.failures and contact.peer in connected and contact.failure is None:
                 contact.failures = 0
+
+    def _note_lead(self, source: Neighbour, contact: Contact) -> None:
+        """A flood of addresses only pushes out the earlier ones of the same flood."""
+        contact.only_from = source.peer
+        source.leads.append(contact.address)
+        if len(source.leads) > MAX_LEADS:
+            oldest = self.by_address.get(source.leads.popleft())
+            if oldest is not None and oldest.only_from == source.peer and oldest.dialled_at is None:
+                del self.by_address[oldest.address]
 
     def _back_off(self, contact: Contact) -> None:
         delay = min(_FIRST_BACKOFF * 2 ** min(contact.failures, 8), _MAX_BACKOFF)

@@ -1,10 +1,12 @@
 """The state that all parts of the protocol share: the time, the neighbours, and the actions to return."""
 
+from collections import deque
 from dataclasses import dataclass, field
 from random import Random
 
 from p2psync.protocol.actions import Action, Send
 from p2psync.protocol.addresses import Address
+from p2psync.protocol.budget import Budget
 from p2psync.protocol.events import Holding
 from p2psync.protocol.messages import Message, Status
 from p2psync.protocol.outbox import Outbox
@@ -19,6 +21,7 @@ STATUS_SECONDS = 1.0
 
 _BAD_HASHES_TO_BAN = 6.0
 _FORGIVEN_PER_GOOD_HASH = 0.25
+_PINGS_REMEMBERED = 256
 
 
 class PeerFault(Exception):
@@ -41,6 +44,9 @@ class Neighbour:
     chunks: Requests = field(default_factory=lambda: Requests(least_timeout=2.0))
     segments: Requests = field(default_factory=lambda: Requests(least_timeout=4.0))
     outbox: Outbox = field(default_factory=Outbox)
+    budget: Budget = field(default_factory=Budget)
+    pings: deque[int] = field(default_factory=lambda: deque(maxlen=_PINGS_REMEMBERED))  # that await an answer
+    leads: deque[Address] = field(default_factory=deque)  # that this node first heard of from it
     bad_hashes: float = 0.0
     parts_asked_at: float = float("-inf")
 

@@ -85,10 +85,13 @@ class Fetcher(ABC, Generic[P]):
         """Whether the piece had been asked for, or promised."""
         context, requests, pieces = self._context, self.requests_to(neighbour), self.find(key)
         context.send(neighbour.peer, Got(key, index))
-        context.download_limit.spend(size, context.now)
         if pieces is not None and (key, index) in requests.pending:
             pieces.requested &= ~(1 << index)
-        return requests.answered((key, index), context.now, neighbour.path.rtt, neighbour.lanes)
+        was_asked = requests.answered((key, index), context.now, neighbour.path.rtt, neighbour.lanes)
+        if was_asked:  # or a neighbour could use up the limit with pieces that nobody wants
+            context.download_limit.spend(size, context.now)
+            neighbour.budget.earn(size)
+        return was_asked
 
     def _expire(self) -> None:
         for neighbour in self._context.neighbours.values():

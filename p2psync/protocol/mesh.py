@@ -5,8 +5,11 @@ bandwidth. Left alone, the nodes that came first would collect most of the links
 neighbours, and sends some away while it has far too many.
 """
 
+from collections import Counter
+
 from p2psync.protocol.actions import Dial
-from p2psync.protocol.addresses import Address
+from p2psync.protocol.addresses import Address, is_loopback
+from p2psync.protocol.budget import Allowance
 from p2psync.protocol.contacts import Contact, Contacts
 from p2psync.protocol.context import Context, Neighbour
 from p2psync.protocol.events import Connected, DialFault
@@ -30,6 +33,8 @@ _DIALS_WHILE_LAGGING = 3
 _EXCHANGE_SECONDS = 1.0  # with one neighbour at a time
 _FORGIVE_SECONDS = 5.0
 _MAX_BANS = 4096
+_BANS_TO_BAR_A_HOST = 8  # more than one, because honest nodes may share its address
+_DIALS_PER_SECOND, _DIALS_AT_ONCE = 8, 128  # to addresses that peers have named
 
 
 class Mesh:
@@ -39,6 +44,8 @@ class Mesh:
         self._exchange = PeerExchange(context, self.contacts, own_id, member.listening, member.local)
         self._dialling: list[Contact] = []
         self._banned_until: dict[str, float] = {}
+        self._bans_by_host: dict[str, Allowance] = {}
+        self._dials = Allowance(_DIALS_PER_SECOND, _DIALS_AT_ONCE)
         self._exchange_at = self._trimmed_at = 0.0
         self._forgive_at = context.now + _FORGIVE_SECONDS
         self._turn = 0
@@ -51,8 +58,8 @@ class Mesh:
             self._exchange.is_reachable = True
         else:
             self.contacts.handle_connected(event.dialled, event.peer)
-        if self._banned_until.get(event.peer, 0.0) > context.now:
-            return "it is banned"
+        if refusal := self._refusal_of(event):
+            return refusal
         if neighbour := context.neighbours.get(event.peer):
             neighbour.connections += 1
             neighbour.dialled = neighbour.dialled or event.dialled
@@ -60,18 +67,34 @@ class Mesh:
         neighbour = Neighbour(event.peer, event.host, context.now, event.dialled, event.dialled is not None)
         if event.dialled is not None:
             neighbour.addresses.append(event.dialled.without_peer())
-        is_full = len(context.neighbours) >= MAX_NEIGHBOURS + (0 if self._has_route else _ROOM_FOR_A_ROUTE)
+        is_full = self._is_full
         self._exchange.send(neighbour, is_parting=is_full)
         if is_full:
             return "this node has all the neighbours that it can serve"
         context.neighbours[event.peer], self._ever_admitted = neighbour, True
         return None
 
+    def crowding_out(self, event: Connected) -> Neighbour | None:
+        """Who must make room for this peer. Identities cost nothing, so one host could otherwise take every place."""
+        neighbours = self._context.neighbours
+        if not self._is_full or event.peer in neighbours or self._refusal_of(event):
+            return None
+        counts = Counter(neighbour.host for neighbour in neighbours.values())
+        host, most = counts.most_common(1)[0]
+        if most <= max(MAX_NEIGHBOURS // 2, counts[event.host] + 1):
+            return None
+        return next(neighbour for neighbour in reversed(neighbours.values()) if neighbour.host == host)
+
     def ban(self, peer: str) -> None:
-        self._context.counters.bans += 1
-        self._banned_until[peer] = self._context.now + BAN_SECONDS
-        if len(self._banned_until) > _MAX_BANS:
-            del self._banned_until[next(iter(self._banned_until))]
+        context = self._context
+        context.counters.bans += 1
+        self._banned_until[peer] = context.now + BAN_SECONDS
+        if (neighbour := context.neighbours.get(peer)) and not is_loopback(neighbour.host):
+            fresh = Allowance(1 / BAN_SECONDS, _BANS_TO_BAR_A_HOST)
+            self._bans_by_host.setdefault(neighbour.host, fresh).charge(context.now)
+        for bans in (self._banned_until, self._bans_by_host):
+            if len(bans) > _MAX_BANS:
+                del bans[next(iter(bans))]
 
     def handle_peers(self, neighbour: Neighbour, message: Peers) -> None:
         self._exchange.handle_peers(neighbour, message)
@@ -119,6 +142,19 @@ class Mesh:
 
     def addresses_to_remember(self) -> list[Address]:
         return [address for neighbour in self._context.neighbours.values() for address in neighbour.addresses[:1]]
+
+    @property
+    def _is_full(self) -> bool:
+        return len(self._context.neighbours) >= MAX_NEIGHBOURS + (0 if self._has_route else _ROOM_FOR_A_ROUTE)
+
+    def _refusal_of(self, event: Connected) -> str | None:
+        context, bans = self._context, self._bans_by_host.get(event.host)
+        if self._banned_until.get(event.peer, 0.0) > context.now:
+            return "it is banned"
+        is_unknown = event.dialled is None and event.peer not in context.neighbours
+        if is_unknown and bans is not None and not bans.has_some(context.now):
+            return "too many peers at its address have been banned"
+        return None
 
     def _target(self, awake: list[Neighbour]) -> int:
         rates = sorted(neighbour.status.uplink for neighbour in awake if neighbour.status.uplink)
@@ -168,7 +204,7 @@ class Mesh:
         for number, contact in enumerate([*needed, *others]):
             if number >= len(needed) and wanted <= 0:
                 return
-            if is_ready(contact):
+            if is_ready(contact) and (contact.given or self._dials.take(now)):
                 contact.dialled_at, wanted = now, wanted - 1
                 self._dialling.append(contact)
                 taken.add(contact.peer or self._own_id)

@@ -4,13 +4,18 @@ from typing import Annotated, Any, Literal, TypeAlias, TypeVar, cast, get_args
 
 import msgspec
 
-from p2psync.codec.packing import Count, Digest, Packed, conform, pack, unpack_untyped
+from p2psync.codec.packing import Count, Digest, Packed, conform, pack
 from p2psync.errors import FormatError
 from p2psync.protocol.records import NOTHING, Attempt, ChunkIndex, Position
+from p2psync.protocol.untrusted import MAX_ITEMS as MAX_ITEMS
+from p2psync.protocol.untrusted import unpack_small
 
 MAX_CONTROL_BYTES = 1 << 20
-MAX_BULK_BYTES = 160 << 20  # the manifest of the largest model; anything else is about 1 MiB
-MAX_ITEMS = 1024
+MAX_BULK_BYTES = 2 << 20  # a piece is about 1 MiB
+MAX_MANIFEST_BYTES = 160 << 20  # of the largest model, and only from a peer that was asked for it
+MAX_BITMAP_BYTES = 4096
+MAX_REPORT_BYTES = 512
+MAX_SEAL_BYTES = 4096
 MARK_BYTES = 8
 NO_ROUTE = 32  # hops to the trainer that stand for none
 
@@ -83,7 +88,7 @@ class GetParts(Packed, frozen=True, tag=4):
 class Have(Packed, frozen=True, tag=5):
     key: Key
     first: ChunkIndex
-    bitmap: bytes
+    bitmap: Annotated[bytes, msgspec.Meta(max_length=MAX_BITMAP_BYTES)]
 
     @classmethod
     def of(cls, key: bytes, pieces: int) -> "Have":
@@ -93,7 +98,15 @@ class Have(Packed, frozen=True, tag=5):
 
     @property
     def pieces(self) -> int:
+        """Only once `first` is known to be in range."""
         return int.from_bytes(self.bitmap, "little") << self.first
+
+    def among(self, known: int) -> int:
+        """The pieces that it claims, of these. `first` is the sender's word, so no number is made that large."""
+        return (int.from_bytes(self.bitmap, "little") & known >> self.first) << self.first
+
+    def goes_beyond(self, known: int) -> bool:
+        return bool(int.from_bytes(self.bitmap, "little") & ~(known >> self.first))
 
 
 class Get(Packed, frozen=True, tag=6):
@@ -121,7 +134,7 @@ class GetManifest(Packed, frozen=True, tag=9):
 
 
 class ManifestData(Packed, frozen=True, tag=10):
-    seal: bytes
+    seal: Annotated[bytes, msgspec.Meta(max_length=MAX_SEAL_BYTES)]
     manifest: bytes
 
 
@@ -138,7 +151,7 @@ class SegmentData(Packed, frozen=True, tag=12):
 
 
 class Reports(Packed, frozen=True, tag=13):
-    reports: Items[bytes]
+    reports: Items[Annotated[bytes, msgspec.Meta(max_length=MAX_REPORT_BYTES)]]
 
 
 class Pushing(Packed, frozen=True, tag=14):
@@ -189,7 +202,7 @@ def encode_message(message: Message) -> bytes:
 
 def decode_message(data: bytes) -> Message | None:
     """None for a kind of message that a later release added."""
-    fields = unpack_untyped(data, "a message")
+    fields = unpack_small(data, "a message")
     if not isinstance(fields, list) or not fields or not isinstance(fields[0], int):
         raise FormatError("a message does not start with its kind")
     kind = _BY_TAG.get(fields[0])

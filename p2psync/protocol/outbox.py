@@ -5,6 +5,9 @@ from typing import NamedTuple
 
 from p2psync.protocol.messages import Piece
 
+_LATE_TO_STALL, _MOST_LATE = 4, 16
+_GIVEN_REMEMBERED = 4096
+
 
 class Request(NamedTuple):
     asked_at: float
@@ -27,3 +30,24 @@ class Outbox:
     unsent: int = 0  # flights that have not left, each of which keeps a connection busy
     lacking: int = 0  # what its last request said
     receipt_seconds: float = 0.25  # from a piece's leaving to its `Got`
+    late: int = 0  # pieces whose receipt came late or never, less those whose receipt came in time
+    passed_over: int = 0  # pieces that went to others since its last, while it waited
+    given: dict[Piece, None] = field(default_factory=dict)  # the latest
+
+    @property
+    def is_stalling(self) -> bool:
+        return self.late >= _LATE_TO_STALL
+
+    def has_room(self, lanes: int) -> bool:
+        """A neighbour that sits on its pieces gets one at a time, or they would fill the uplink's window."""
+        return self.unsent < lanes and not (self.late >= _LATE_TO_STALL and self.flights)
+
+    def note_receipt(self, is_late: bool) -> None:
+        self.late = min(self.late + 1, _MOST_LATE) if is_late else max(self.late - 1, 0)
+
+    def note_given(self, piece: Piece) -> bool:
+        """Whether it had been given before."""
+        is_repeat, self.given[piece], self.passed_over = piece in self.given, None, 0
+        if len(self.given) > _GIVEN_REMEMBERED:
+            del self.given[next(iter(self.given))]
+        return is_repeat

@@ -44,18 +44,20 @@ class PeerExchange:
 
     def handle_peers(self, neighbour: Neighbour, message: Peers) -> None:
         now, is_local = self._context.now, is_loopback(neighbour.host)
+        if not neighbour.budget.peer_lists.take(now):
+            return
         own = _usable(message.own, is_local, wildcard_host=neighbour.host)
         dialled = [] if neighbour.dialled is None else [neighbour.dialled.without_peer()]
         neighbour.addresses = list(dict.fromkeys([*dialled, *own]))[:8]
         neighbour.local_addresses = _usable(message.local, is_local)
         neighbour.is_reachable = neighbour.dialled is not None or message.is_reachable
         for address in own:
-            self._contacts.learn(neighbour.peer, address, now if neighbour.is_reachable else -math.inf, 0)
+            self._contacts.learn(neighbour, neighbour.peer, address, now if neighbour.is_reachable else -math.inf, 0)
         for lead in message.others[:_LEADS]:
             if lead.peer != self._own_id:
                 reachable_at = -math.inf if lead.age is None else now - lead.age
                 for address in _usable(lead.addresses, is_local):
-                    self._contacts.learn(lead.peer, address, reachable_at, lead.uplink)
+                    self._contacts.learn(neighbour, lead.peer, address, reachable_at, lead.uplink)
 
 
 def _lead_to(neighbour: Neighbour, receiver: Neighbour) -> Lead:

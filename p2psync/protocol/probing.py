@@ -15,13 +15,18 @@ class Prober:
 
     def ping(self, neighbour: Neighbour) -> None:
         neighbour.path.pinged_at = self._context.now
+        neighbour.pings.append(self._clock())
         self._context.send(neighbour.peer, Ping(self._clock()))
 
     def handle_ping(self, neighbour: Neighbour, ping: Ping) -> None:
         self._context.send(neighbour.peer, Pong(ping.clock, self._clock()))
 
     def handle_pong(self, neighbour: Neighbour, pong: Pong) -> None:
+        """Each ping counts once, or a neighbour could make up all the samples that set the uplink's window."""
         context, sent_at = self._context, pong.echo / 1e6
+        if pong.echo not in neighbour.pings:
+            return
+        neighbour.pings.remove(pong.echo)
         if 0 <= context.now - sent_at < _MAX_ROUND_TRIP:
             queue_seconds = neighbour.path.measure(sent_at, pong.clock / 1e6, context.now)
             if context.uplink.pieces_in_flight:

@@ -1,6 +1,7 @@
 """Each node's signed report, merged with others on its way to the trainer."""
 
 import math
+from collections import Counter
 
 from p2psync.protocol.context import Context, Neighbour
 from p2psync.protocol.member import Member
@@ -20,6 +21,7 @@ class Reporter:
         self._is_trainer, self._is_relay = member.role == "trainer", member.role == "relay"
         self._key, self._serial = public_key_of(member.identity), member.first_serial
         self._heard: dict[bytes, tuple[float, Report]] = {}
+        self._came_by: dict[bytes, str] = {}  # the neighbour that first brought each of those
         self._to_pass_on: dict[bytes, Report] = {}
         self._reported: tuple[str, Position] | None = None  # to whom, and what
         self._refresh_at = 0.0
@@ -40,13 +42,19 @@ class Reporter:
         rates = sorted(it.bytes_per_second for _, it in self.recent() if it.bytes_per_second and not it.is_relay)
         return rates[len(rates) // 10] if rates else None
 
-    def handle_reports(self, message: Reports) -> None:
+    def handle_reports(self, neighbour: Neighbour, message: Reports) -> None:
+        now, budget = self._context.now, neighbour.budget
         for raw in message.reports:
+            if not budget.reports.take(now):
+                return
             report = open_report(raw, self._swarm)
             earlier = self._heard.get(report.key)
-            is_news = len(self._heard) < MAX_REPORTS if earlier is None else report.serial > earlier[1].serial
+            is_news = budget.new_reporters.take(now) if earlier is None else report.serial > earlier[1].serial
             if is_news and report.key != self._key:
-                self._heard[report.key] = (self._context.now, report)
+                if earlier is None and len(self._heard) >= MAX_REPORTS:
+                    self._make_room()
+                self._heard[report.key] = (now, report)
+                self._came_by.setdefault(report.key, neighbour.peer)
                 if not self._is_trainer:
                     self._to_pass_on[report.key] = report
                     self.deadline = min(self.deadline, self._context.now + _MERGE_SECONDS)
@@ -57,6 +65,7 @@ class Reporter:
         if is_due:
             self._refresh_at = context.now + _REFRESH_SECONDS
             self._heard = {report.key: self._heard[report.key] for _, report in self.recent()}
+            self._came_by = {key: self._came_by[key] for key in self._heard}
         if upstream is None:
             self._to_pass_on.clear()
             self._reported = None
@@ -74,6 +83,14 @@ class Reporter:
         while self._to_pass_on and (upstream := self._upstream()):
             batch = [self._to_pass_on.pop(key).raw for key in list(self._to_pass_on)[:MAX_ITEMS]]
             self._context.send(upstream.peer, Reports(batch))
+
+    def _make_room(self) -> None:
+        """A member can make up any number of nodes, so the neighbours that brought the most lose their latest."""
+        counts = Counter(self._came_by.values())
+        by_crowd = sorted(self._came_by, key=lambda key: counts[self._came_by[key]])
+        for key in by_crowd[-(MAX_REPORTS // 8) :]:
+            del self._heard[key], self._came_by[key]
+            self._to_pass_on.pop(key, None)
 
     def _upstream(self) -> Neighbour | None:
         if self._is_trainer:

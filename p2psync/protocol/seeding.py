@@ -54,7 +54,7 @@ class Seeder:
     def handle_have(self, neighbour: Neighbour, message: Have) -> bool:
         """Whether it was about a patch of this node's."""
         if seed := self._seeds.get(message.key):
-            seed.add_holder(neighbour.peer, message.pieces & seed.known)
+            seed.add_holder(neighbour.peer, message.among(seed.known))
         return seed is not None
 
     def take_back(self, peer: str) -> None:
@@ -85,7 +85,8 @@ class Seeder:
         takers = self._takers()
         if not takers:
             self._seeds.clear()
-        idle = [taker for taker in takers if taker.outbox.unsent < taker.lanes]
+        prompt = [taker for taker in takers if not taker.outbox.is_stalling] or takers
+        idle = [taker for taker in prompt if taker.outbox.has_room(taker.lanes)]
         if not idle:
             return None
         best = min(idle, key=lambda it: (seed.unshared_by(it.peer), -it.status.uplink, seed.pushed[it.peer]))

@@ -9,6 +9,7 @@ from p2psync.errors import FormatError
 from p2psync.protocol import events, messages
 from p2psync.protocol.actions import Action, Disconnect, Gossip, ServeManifest
 from p2psync.protocol.announcing import Announcer
+from p2psync.protocol.budget import Allowance
 from p2psync.protocol.chunks import ChunkExchange
 from p2psync.protocol.context import STATUS_SECONDS, Context, Neighbour, PeerFault
 from p2psync.protocol.history import History
@@ -34,6 +35,7 @@ from p2psync.protocol.seals import SealExchange
 from p2psync.protocol.seeding import Seeder
 from p2psync.protocol.segments import SegmentFetcher
 from p2psync.protocol.tenure import Credentials, Tenure
+from p2psync.protocol.untrusted import MAX_ITEMS, as_line, unpack_small
 from p2psync.protocol.uploads import Uploader
 from p2psync.protocol.widening import Widener
 
@@ -41,6 +43,8 @@ SILENCE_SECONDS = 30.0
 
 _BUSY_SECONDS, _IDLE_SECONDS = 0.1, 0.25  # between ticks
 _EVERYTHING = -1  # as a set of pieces
+_SEGMENTS_PER_MIB = 1 << 15  # of a manifest
+_REROUTES_PER_SECOND, _REROUTES_AT_ONCE = 10, 64  # told at once; the rest wait for the next review
 
 
 class Swarm:
@@ -64,6 +68,7 @@ class Swarm:
         self._prober, self._widener = Prober(context), Widener(context)
         self._announcer = Announcer(context, self.exchange, self.segments)
         self._status = Status()
+        self._reroutes = Allowance(_REROUTES_PER_SECOND, _REROUTES_AT_ONCE)
         self._tick_at = self._review_at = self._status_at = now
 
     @property
@@ -88,7 +93,7 @@ class Swarm:
         except (PeerFault, FormatError) as fault:
             peer = cast(events.Received, event).peer
             self.mesh.ban(peer)
-            self._remove(peer, Disconnect(peer, f"banned: {fault}"))
+            self._remove(peer, Disconnect(peer, f"banned: {as_line(fault)}"))
         if context.uplink.pieces_in_flight:
             self._prober.probe_if_due()
             if self._tick_at > now + _BUSY_SECONDS:
@@ -118,7 +123,7 @@ class Swarm:
                     self._tick()
             case events.SegmentArrived():
                 if neighbour := self._heard_from(event.peer):
-                    self.segments.handle_segment(neighbour, event)
+                    self._handle_segment(neighbour, event)
             case events.SegmentChecked():
                 self.segments.handle_checked(event)
             case events.Connected():
@@ -155,7 +160,8 @@ class Swarm:
         match message:
             case messages.Have():
                 if is_table(message.key):
-                    self.segments.handle_have(neighbour, message)
+                    if message.first < context.holding.segments:
+                        self.segments.handle_have(neighbour, message)
                 elif not self._seeder.handle_have(neighbour, message):
                     self.exchange.handle_have(neighbour, message)
             case messages.Get():
@@ -172,23 +178,23 @@ class Swarm:
             case messages.Refusal():
                 (self.segments if is_table(message.key) else self.exchange).handle_refusal(neighbour, message)
             case messages.Pushing():
+                self._charge(neighbour, len(message.indexes))
                 self.exchange.handle_pushing(neighbour, message)
             case messages.Records():
                 self._handle_records(neighbour, message)
             case messages.GetParts():
                 self.exchange.handle_get_parts(neighbour, message)
             case messages.GetSeals():
-                self._seals.handle_get_seals(neighbour, message)
+                self._handle_get_seals(neighbour, message)
             case messages.GetManifest():
-                context.actions.append(ServeManifest(peer, message.origin, message.pin_after))
+                if neighbour.budget.manifests.take(context.now, 1 + context.holding.segments / _SEGMENTS_PER_MIB):
+                    context.actions.append(ServeManifest(peer, message.origin, message.pin_after))
             case messages.ManifestData():
-                seal = open_seal(message.seal, self._root_key)
-                self._seals.add([seal], neighbour)
-                self._planner.handle_manifest(neighbour, seal, message.manifest)
+                self._handle_manifest(neighbour, message)
             case messages.Peers():
                 self.mesh.handle_peers(neighbour, message)
             case messages.Reports():
-                self.reporter.handle_reports(message)
+                self.reporter.handle_reports(neighbour, message)
             case messages.Widen():
                 self._widener.handle_widen(neighbour, message)
             case messages.Chunk() | messages.SegmentData():
@@ -229,9 +235,16 @@ class Swarm:
         neighbour = self.context.neighbours.get(peer)
         if neighbour is not None:
             neighbour.heard_at, neighbour.is_silent = self.context.now, False
+            self._charge(neighbour, 1)
         return neighbour
 
+    def _charge(self, neighbour: Neighbour, messages: int) -> None:
+        if not neighbour.budget.messages.take(self.context.now, messages):
+            raise PeerFault("it sends a flood of messages")
+
     def _handle_connected(self, event: events.Connected) -> None:
+        if crowding := self.mesh.crowding_out(event):
+            self._remove(crowding.peer, Disconnect(crowding.peer, "its host has most of this node's neighbours"))
         if refusal := self.mesh.admit(event):
             self.context.actions.append(Disconnect(event.peer, refusal))
             return
@@ -255,10 +268,31 @@ class Swarm:
     def _handle_get(self, neighbour: Neighbour, message: messages.Get) -> None:
         """What is not in transit, the store may have."""
         transfer = self.exchange.find(message.key)
-        if not message.indexes:
-            self.segments.tell_all(neighbour, message.key)
-        else:
+        if message.indexes:
+            self._charge(neighbour, len(message.indexes))
             self._uploader.handle_get(neighbour, message, _EVERYTHING if transfer is None else transfer.have)
+        elif neighbour.budget.answer_bytes.take(self.context.now, self.context.holding.segments / 2):
+            self.segments.tell_all(neighbour, message.key)
+
+    def _handle_get_seals(self, neighbour: Neighbour, message: messages.GetSeals) -> None:
+        context, allowance = self.context, neighbour.budget.answer_bytes
+        if allowance.has_some(context.now):
+            sizes = [len(seal.raw) for seal in context.holding.log if seal.position > message.after]
+            allowance.take(context.now, sum(sizes[:MAX_ITEMS]) + len(context.holding.log))
+            self._seals.handle_get_seals(neighbour, message)
+
+    def _handle_manifest(self, neighbour: Neighbour, message: messages.ManifestData) -> None:
+        seal = open_seal(message.seal, self._root_key)
+        if len(message.manifest) > MAX_ITEMS:
+            unpack_small(message.manifest, "a manifest")  # the store reads it whole, whatever it holds
+        self._seals.add([seal], neighbour)
+        self._planner.handle_manifest(neighbour, seal, message.manifest)
+
+    def _handle_segment(self, neighbour: Neighbour, event: events.SegmentArrived) -> None:
+        """One of a version that nobody has sealed could never be checked, and would keep the place of one that can."""
+        if event.segment.position > self.history.head_position:
+            event = replace(event, segment=replace(event.segment, position=NOTHING))
+        self.segments.handle_segment(neighbour, event)
 
     def _handle_sent(self, event: events.Sent) -> None:
         if neighbour := self.context.neighbours.get(event.peer):
@@ -273,10 +307,13 @@ class Swarm:
             self._planner.plan()
             self.exchange.handle_status(neighbour)
             self.segments.request_from(neighbour)
-            if status.hops != earlier.hops:
+            # Without a limit, one neighbour's flood would be passed on to all the others.
+            if status.hops != earlier.hops and self._reroutes.take(self.context.now):
                 self._share_status()
 
     def _handle_records(self, neighbour: Neighbour, message: Records) -> None:
+        if not neighbour.budget.records.take(self.context.now, len(message.records)):
+            return
         records = [open_record(raw, self._root_key) for raw in message.records]
         if seals := [record for record in records if isinstance(record, Seal)]:
             self._seals.add(seals, neighbour)

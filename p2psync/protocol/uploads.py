@@ -1,5 +1,6 @@
 """Whose request goes on the uplink next, and which have waited so long that they had better be made elsewhere."""
 
+import statistics
 from collections import Counter
 from itertools import islice
 
@@ -20,6 +21,7 @@ _KEYS_COUNTED = 8
 _MIN_RECEIPT_SECONDS = 0.5
 _LACKING_FLOOR = 10  # pieces; against this, how much more a neighbour lacks than the one that lacks least
 _CONSIDERED = 8  # of each neighbour's requests, the oldest
+_MOST_PASSED_OVER = 64  # what neighbours say of their needs decides the order, but never starves one
 
 
 class Uploader:
@@ -57,6 +59,7 @@ class Uploader:
             if flight.is_counted:
                 context.uplink.bytes_in_flight += event.size - flight.size
             flight.size, flight.left_at = event.size, context.now
+            neighbour.budget.earn(event.size)
             if not event.size:
                 self._end(neighbour, piece)
             elif event.key in self._sizes:
@@ -70,6 +73,8 @@ class Uploader:
         context, outbox, piece = self._context, neighbour.outbox, (message.key, message.index)
         if piece in outbox.flights:
             flight = self._end(neighbour, piece)
+            if flight.is_counted:
+                outbox.note_receipt(is_late=False)
             outbox.receipt_seconds += (context.now - (flight.left_at or context.now) - outbox.receipt_seconds) / 4
             context.uplink.delivered(flight.size, neighbour.path.rtt, context.now)
             self.pump()
@@ -79,10 +84,12 @@ class Uploader:
             self._end(neighbour, piece)
 
     def tick(self) -> None:
-        for neighbour in self._context.neighbours.values():
+        neighbours, usual_timeout = self._context.neighbours.values(), 0.0
+        for neighbour in neighbours:
             outbox = neighbour.outbox
             if outbox.flights:
-                self._write_off_lost(neighbour)
+                usual_timeout = usual_timeout or statistics.median_low(map(_receipt_timeout, neighbours))
+                self._write_off_lost(neighbour, usual_timeout)
             for queue in (outbox.chunks, outbox.segments):
                 if queue:
                     self._refuse_stale(neighbour, queue)
@@ -106,7 +113,7 @@ class Uploader:
             self._patch_until = max(self._patch_until, now + min(seconds, _MOST_RESERVED_SECONDS))
 
     def _has_waiting(self) -> bool:
-        idle = [it.outbox for it in self._context.neighbours.values() if it.outbox.unsent < it.lanes]
+        idle = [it.outbox for it in self._context.neighbours.values() if it.outbox.has_room(it.lanes)]
         return any(it.chunks or it.segments for it in idle) or (bool(idle) and self._seeder.position != NOTHING)
 
     def _choose(self) -> tuple[Neighbour, Piece] | None:
@@ -126,7 +133,7 @@ class Uploader:
             (neighbour, queue)
             for neighbour in self._context.neighbours.values()
             if (queue := neighbour.outbox.segments if of_segments else neighbour.outbox.chunks)
-            if neighbour.outbox.unsent < neighbour.lanes and not neighbour.is_silent
+            if neighbour.outbox.has_room(neighbour.lanes) and not neighbour.is_silent
         ]
         least = min([neighbour.outbox.lacking for neighbour, _ in waiting], default=0)
         for neighbour, queue in waiting:
@@ -134,6 +141,11 @@ class Uploader:
             rate = neighbour.status.uplink
             speed = min(max(rate / own_rate, 0.1), 10) if rate and own_rate else 1
             need = (outbox.lacking - least + _LACKING_FLOOR) * speed**0.5
+            if not neighbour.budget.repeats.has_some(self._context.now):
+                need = 0  # it keeps asking for what it has been given, so it gets what nobody else wants
+            elif outbox.passed_over >= _MOST_PASSED_OVER:
+                return neighbour, next(iter(queue))
+            outbox.passed_over += 1
             for piece, request in islice(queue.items(), _CONSIDERED):
                 score = need / (request.holders**2 * (1 + self._copies_of(piece)) ** 0.5)
                 if score > best_score:
@@ -149,6 +161,8 @@ class Uploader:
         (outbox.segments if is_table(key) else outbox.chunks).pop(piece, None)
         if piece in outbox.flights:
             return
+        if outbox.note_given(piece):
+            neighbour.budget.repeats.charge(context.now)
         if key not in self._copies:
             # Too low a guess would let a burst past a limit. The first piece to leave corrects it.
             is_cautious = is_table(key) or context.upload_limit.rate is not None
@@ -173,17 +187,20 @@ class Uploader:
             self._context.uplink.remove(flight.size)
         return flight
 
-    def _write_off_lost(self, neighbour: Neighbour) -> None:
-        context, outbox = self._context, neighbour.outbox
-        timeout = max(4 * outbox.receipt_seconds, 4 * neighbour.path.rtt, _MIN_RECEIPT_SECONDS)
+    def _write_off_lost(self, neighbour: Neighbour, usual_timeout: float) -> None:
+        """A neighbour can stretch its own timeout, so that of the others bounds how long it takes up the window."""
+        context, outbox, timeout = self._context, neighbour.outbox, _receipt_timeout(neighbour)
+        patience = 4 * min(timeout, usual_timeout)
         lost = [piece for piece, it in outbox.flights.items() if it.left_at and context.now > it.left_at + timeout]
         for piece in lost:
-            self._end(neighbour, piece)
+            if self._end(neighbour, piece).is_counted:
+                outbox.note_receipt(is_late=True)
             context.send(neighbour.peer, Refusal(*piece, "lost"))
         if lost:
             outbox.receipt_seconds = min(1.5 * outbox.receipt_seconds, 8.0)  # in case they were only slow
         for flight in outbox.flights.values():
-            if flight.is_counted and (neighbour.is_silent or context.now > flight.started_at + 4 * timeout):
+            if flight.is_counted and (neighbour.is_silent or context.now > flight.started_at + patience):
+                outbox.note_receipt(is_late=True)
                 flight.is_counted = False  # a stalled connection uses none of the uplink
                 context.uplink.remove(flight.size)
 
@@ -191,7 +208,11 @@ class Uploader:
         """What only waits for the neighbour's own busy connections stays, so that they never run dry."""
         context = self._context
         patience = neighbour.path.rtt + 2 * context.uplink.piece_seconds + 0.025
-        kept = neighbour.lanes if neighbour.outbox.unsent >= neighbour.lanes else 0
+        kept = 0 if neighbour.outbox.has_room(neighbour.lanes) else neighbour.lanes
         for piece in [piece for piece, it in queue.items() if context.now > it.asked_at + patience][kept:]:
             del queue[piece]
             context.send(neighbour.peer, Refusal(*piece, "busy"))
+
+
+def _receipt_timeout(neighbour: Neighbour) -> float:
+    return max(4 * neighbour.outbox.receipt_seconds, 4 * neighbour.path.rtt, _MIN_RECEIPT_SECONDS)

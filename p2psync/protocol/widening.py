@@ -62,7 +62,8 @@ class Widener:
         if neighbour.dialled is not None and context.now >= width.dial_at:
             width.dial_at = context.now + _DIAL_GAP_SECONDS + 10 * neighbour.path.rtt
             more = min(message.connections, MAX_CONNECTIONS_PER_PEER) - neighbour.connections
-            context.actions += [Dial(neighbour.dialled)] * more
+            if more > 0 and neighbour.budget.extra_dials.take(context.now, more):
+                context.actions += [Dial(neighbour.dialled)] * more
 
     def handle_disconnected(self, neighbour: Neighbour) -> None:
         self._widths.pop(neighbour.peer, None)

@@ -45,7 +45,10 @@ class Network:
         self.by_host: dict[str, Node] = {}
 
     def dial(self, dialler: "Node", address: Address) -> None:
-        listener, now = self.by_host[address.host], self.clock.now
+        listener, now = self.by_host.get(address.host), self.clock.now
+        if listener is None:
+            self.clock.at(now + _DIAL_TIMEOUT, dialler.handle, DialFailed(address, DialFault.UNREACHABLE, "no answer"))
+            return
         route = self._route(dialler, listener)
         delay = _HANDSHAKE_ROUND_TRIPS * route.rtt + 0.002
         for _ in range(2 * _HANDSHAKE_ROUND_TRIPS if route.loss else 0):

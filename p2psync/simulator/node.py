@@ -16,6 +16,7 @@ from p2psync.protocol.chunks import in_messages
 from p2psync.protocol.member import Member
 from p2psync.protocol.records import NOTHING, Seal
 from p2psync.protocol.swarm import Swarm
+from p2psync.simulator.behaviours import MISCHIEF_SECONDS, Mischief
 from p2psync.simulator.links import Access, Line
 from p2psync.simulator.network import CLOSED, End, Network
 from p2psync.simulator.scenario import Group
@@ -78,7 +79,10 @@ class Node:
         )
         self.swarm = Swarm(member, Random(self._random.random()), self._clock.now)
         self.id = self.swarm.peer_id
+        self._mischief = Mischief(self.group.behaviour, self.swarm, self._versions)
         self.handle(self.store.holding())
+        if self._mischief.is_restless:
+            self._make_mischief()
 
     def publish(self, patch: Patch) -> None:
         self.store.commit(patch.seal)
@@ -152,15 +156,16 @@ class Node:
 
     def _send(self, peer: str, batch: list[messages.Message]) -> None:
         if ends := self._ends.get(peer):
-            if self.group.behaviour == "lying":
-                batch = list(map(self._boast, batch))
+            if self.group.behaviour != "honest" and not (batch := self._mischief.distort(batch)):
+                return
             size = len(_encode(batch)) - 1 + _LENGTH_BYTES * len(batch)
             ends[0].pipe.send_urgent(size, (size, batch))
 
-    def _boast(self, message: messages.Message) -> messages.Message:
-        if isinstance(message, messages.Have) and (transfer := self.swarm.exchange.find(message.key)):
-            return messages.Have.of(message.key, transfer.known)
-        return message
+    def _make_mischief(self) -> None:
+        if not self.access.is_gone:
+            for peer in self._ends:
+                self._send(peer, self._mischief.unprompted())
+            self._clock.at(self._clock.now + MISCHIEF_SECONDS, self._make_mischief)
 
     def _carry_out(self, action: actions.Action) -> None:
         match action:
@@ -168,7 +173,7 @@ class Node:
                 delay = _SLOW_SECONDS if self.group.behaviour == "slow" else 0.0
                 if delay:
                     self._clock.at(self._clock.now + delay, self._serve_piece, action)
-                elif self.group.behaviour != "lying":
+                elif self._mischief.serves_pieces:
                     self._serve_piece(action)
             case actions.KeepChunk(part):
                 self.store.arriving.add(part.attempt)
@@ -186,7 +191,7 @@ class Node:
                 for records in in_messages(parts):
                     self._send_data(peer, _Data(records, 0))
             case actions.ServeManifest(peer):
-                if self.store.held is not None:
+                if self.store.held is not None and self.group.behaviour not in ("silent", "boasting"):
                     manifest = messages.ManifestData(self.store.held.raw, b"")
                     self._send_data(peer, _Data(manifest, len(DIGEST) * self._versions.segments))
             case actions.Send() | actions.Decode() | actions.Gossip() | actions.Remember():

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
-Behaviour = Literal["honest", "slow", "lying", "corrupt"]
+Behaviour = Literal["honest", "slow", "lying", "corrupt", "silent", "boasting", "trickling", "greedy", "flooding"]
 
 
 @dataclass(frozen=True)
