@@ -57,10 +57,13 @@ class Visitor:
         self.host, self.node = host, node
 
     async def greet(self, invite, claimed_id=None):
+        sender = claimed_id or str(self.host.get_id())
+        return await self.say_hello(handshake.make_hello(invite, sender, str(self.node), b"boot"))
+
+    async def say_hello(self, hello):
         self.control = await self.host.new_stream(self.node, [CONTROL_PROTOCOL])
-        hello = handshake.make_hello(invite, claimed_id or str(self.host.get_id()), str(self.node), b"boot")
         await self.control.write(framed(hello))
-        return await self._read_frame()
+        return await self._read_frame(self.control)
 
     async def join(self, invite):
         handshake.check_hello(await self.greet(invite), invite, str(self.node), str(self.host.get_id()))
@@ -69,16 +72,16 @@ class Visitor:
     async def send(self, message):
         await self.control.write(framed(messages.encode_message(message)))
 
-    async def receive(self):
-        return messages.decode_message(await self._read_frame())
+    async def receive(self, stream=None):
+        return messages.decode_message(await self._read_frame(stream or self.control))
 
-    async def _read_frame(self):
-        return await self._read(int.from_bytes(await self._read(4), "big"))
+    async def _read_frame(self, stream):
+        return await self._read(stream, int.from_bytes(await self._read(stream, 4), "big"))
 
-    async def _read(self, count):
+    async def _read(self, stream, count):
         data = b""
         while len(data) < count:
-            if not (more := await self.control.read(count - len(data))):
+            if not (more := await stream.read(count - len(data))):
                 raise EOFError
             data += more
         return data
@@ -90,9 +93,10 @@ class Visitor:
 
 
 @asynccontextmanager
-async def visiting(target):
+async def visiting(target, seconds=25):
+    """By default for less than the time after which a node drops any silent peer."""
     host, info = new_host(), info_from_p2p_addr(Multiaddr(target.node.addresses[0]))
-    with trio.fail_after(25):  # under the time after which a node drops any silent peer
+    with trio.fail_after(seconds):
         async with host.run([]):
             await host.connect(info)
             yield Visitor(host, info.peer_id)

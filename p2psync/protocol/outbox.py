@@ -40,7 +40,9 @@ class Outbox:
 
     def has_room(self, lanes: int) -> bool:
         """A neighbour that sits on its pieces gets one at a time, or they would fill the uplink's window."""
-        return self.unsent < lanes and not (self.late >= _LATE_TO_STALL and self.flights)
+        if self.late >= _LATE_TO_STALL and any(flight.is_counted for flight in self.flights.values()):
+            return False
+        return self.unsent < lanes
 
     def note_receipt(self, is_late: bool) -> None:
         self.late = min(self.late + 1, _MOST_LATE) if is_late else max(self.late - 1, 0)

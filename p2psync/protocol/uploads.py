@@ -43,7 +43,7 @@ class Uploader:
         queue, outbox.lacking = outbox.segments if is_table(key) else outbox.chunks, message.lacking
         if not is_table(key):
             self._keep_segments_out(key, message.lacking - len(message.indexes))
-        for index in message.indexes:
+        for index in dict.fromkeys(message.indexes):
             if not servable >> index & 1 or len(queue) >= MAX_QUEUED:
                 context.send(neighbour.peer, Refusal(key, index, "busy" if servable >> index & 1 else "missing"))
             elif (key, index) not in outbox.flights:

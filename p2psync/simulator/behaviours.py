@@ -67,4 +67,4 @@ class Mischief:
 
     def _false_lead(self) -> messages.Lead:
         name = f"nobody-{self._swarm.peer_id[-8:]}-{next(self._made_up)}"
-        return messages.Lead(name, [f"/dns/{name}/tcp/{port}" for port in range(1, 9)], 0, _FALSE_UPLINK)
+        return messages.Lead(name, [f"/dns/{name}/tcp/{port}" for port in (1, 2)], 0, _FALSE_UPLINK)

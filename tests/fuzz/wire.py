@@ -1,0 +1,62 @@
+"""What a peer can send. The parsers may raise p2psync.Error. The swarm may raise nothing: that would end a node."""
+
+from contextlib import suppress
+
+from p2psync.errors import Error
+from p2psync.protocol import events, handshake, messages, records
+from p2psync.protocol.actions import Send
+from p2psync.protocol.invite import Invite
+from p2psync.simulator.versions import DIGEST
+from tests.faults.busy import GOOD, LOGGED, NEXT, PEERS, STATES, VERSIONS, Busy, report_of
+
+INVITE = Invite(VERSIONS.root_key, bytes(32))
+PAUSES = (0, 0.001, 0.3, 3)
+BETWEEN = b"\xc1\xc1"  # no msgpack value starts so; unlike a length, it survives an insertion
+
+
+def wire(data):
+    """A byte that picks the swarm's state, then messages, each behind a byte that picks its sender and a pause."""
+    if not data:
+        return
+    busy = Busy(STATES[data[0] % len(STATES)])
+    for step in filter(None, data[1:].split(BETWEEN)):
+        peer, raw, message = PEERS[step[0] % len(PEERS)], step[1:], None
+        with suppress(Error):
+            handshake.check_hello(raw, INVITE, "sender", "receiver")
+        with suppress(Error):
+            records.open_record(raw, VERSIONS.root_key)
+        with suppress(Error):
+            records.open_report(raw, busy.swarm.swarm_id)
+        with suppress(Error):
+            message = messages.decode_message(raw)
+        if message is not None:
+            if peer not in busy.neighbours:
+                busy.handle(events.Connected(peer, peer, None))
+            busy.hear(peer, message)
+        busy.wait(PAUSES[step[0] // len(PEERS) % len(PAUSES)])
+    busy.wait(1)
+    for action in busy.done:
+        if isinstance(action, Send):  # a message that its own decoder refuses would get an honest node dropped
+            messages.decode_message(messages.encode_message(action.message))
+
+
+def wire_seeds():
+    attempt, held, head = NEXT.seal.attempt, LOGGED[-1].seal.position, NEXT.seal.position
+    lead = messages.Lead("somebody", ["/dns/somebody/tcp/1", "/ip4/127.0.0.1/tcp/1"], 3, 1000)
+    talks = [
+        [messages.Status(head, head, head, held, head, True, 0, True, head, 1000, 3), messages.Pushing(attempt, [0])],
+        [messages.Have.of(attempt, 0b111), messages.Chunk(attempt, 0, GOOD), messages.Refusal(attempt, 1, "busy")],
+        [messages.Get(attempt, [0, 1], 9), messages.Get(LOGGED[0].seal.attempt, [2], 1), messages.Got(attempt, 0)],
+        [messages.Get(DIGEST, [], 0), messages.Have.of(DIGEST, 6), messages.SegmentData(DIGEST, 1, held, b"x")],
+        [messages.Records([NEXT.seal.raw]), messages.GetParts(attempt, 1), messages.GetSeals(records.NOTHING)],
+        [messages.GetManifest(False), messages.ManifestData(LOGGED[-1].seal.raw, b"")],
+        [messages.Peers(["/ip4/0.0.0.0/tcp/1"], [lead], True, True), messages.Reports([report_of(1)])],
+        [messages.Ping(5), messages.Pong(100_000_000, 7), messages.Widen(4)],
+    ]
+    signed = [handshake.make_hello(INVITE, "sender", "receiver", b"boot"), NEXT.seal.raw, report_of(1)]
+    for state in range(len(STATES)):
+        for talk in [*([*map(messages.encode_message, talk)] for talk in talks), signed]:
+            yield bytes([state]) + BETWEEN.join(bytes([3 * number]) + raw for number, raw in enumerate(talk))
+
+
+TARGETS = {"wire": (wire, wire_seeds)}
