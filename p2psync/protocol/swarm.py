@@ -35,7 +35,7 @@ from p2psync.protocol.seals import SealExchange
 from p2psync.protocol.seeding import Seeder
 from p2psync.protocol.segments import SegmentFetcher
 from p2psync.protocol.tenure import Credentials, Tenure
-from p2psync.protocol.untrusted import MAX_ITEMS, as_line, unpack_small
+from p2psync.protocol.untrusted import MAX_ITEMS, as_line
 from p2psync.protocol.uploads import Uploader
 from p2psync.protocol.widening import Widener
 
@@ -190,7 +190,9 @@ class Swarm:
                 if neighbour.budget.manifests.take(context.now, 1 + context.holding.segments / _SEGMENTS_PER_MIB):
                     context.actions.append(ServeManifest(peer, message.origin, message.pin_after))
             case messages.ManifestData():
-                self._handle_manifest(neighbour, message)
+                seal = open_seal(message.seal, self._root_key)
+                self._seals.add([seal], neighbour)
+                self._planner.handle_manifest(neighbour, seal, message.manifest)
             case messages.Peers():
                 self.mesh.handle_peers(neighbour, message)
             case messages.Reports():
@@ -280,13 +282,6 @@ class Swarm:
             sizes = [len(seal.raw) for seal in context.holding.log if seal.position > message.after]
             allowance.take(context.now, sum(sizes[:MAX_ITEMS]) + len(context.holding.log))
             self._seals.handle_get_seals(neighbour, message)
-
-    def _handle_manifest(self, neighbour: Neighbour, message: messages.ManifestData) -> None:
-        seal = open_seal(message.seal, self._root_key)
-        if len(message.manifest) > MAX_ITEMS:
-            unpack_small(message.manifest, "a manifest")  # the store reads it whole, whatever it holds
-        self._seals.add([seal], neighbour)
-        self._planner.handle_manifest(neighbour, seal, message.manifest)
 
     def _handle_segment(self, neighbour: Neighbour, event: events.SegmentArrived) -> None:
         """One of a version that nobody has sealed could never be checked, and would keep the place of one that can."""

@@ -261,7 +261,7 @@ def test_a_bomb_for_a_newcomer_gets_a_ban(target, nodes, bomb):
                             await visitor.send(messages.Status(*[seal.position] * 3, head_mark=seal.digest[:8]))
 
     trio.run(visit)
-    watched.assert_logged("banned: it keeps sending" if bomb == "segment" else "banned")
+    watched.assert_logged("banned: it keeps sending" if bomb == "segment" else "banned: it sent a manifest")
     watched.assert_bounded()
     assert node.version == 0
 
