@@ -55,17 +55,15 @@ class _Metered:
         return data
 
 
-class _OneTopic(GossipSub):
+class _OwnTopics(GossipSub):
     """The stock router keeps a record of each topic that a peer names, and of each address that it passes on."""
 
-    topic: str
-
     async def handle_graft(self, graft_msg: rpc_pb2.ControlGraft, sender_peer_id: ID) -> None:
-        if graft_msg.topicID == self.topic:
+        if graft_msg.topicID in self.mesh:
             await super().handle_graft(graft_msg, sender_peer_id)
 
     async def handle_prune(self, prune_msg: rpc_pb2.ControlPrune, sender_peer_id: ID) -> None:
-        if prune_msg.topicID == self.topic:
+        if prune_msg.topicID in self.mesh:
             prune_msg.ClearField("peers")
             await super().handle_prune(prune_msg, sender_peer_id)
 
@@ -126,6 +124,11 @@ class _MembersOnly(_OverManyConnections):
         else:
             await stream.reset()
 
+    def handle_subscription(self, origin_id: ID, sub_message: rpc_pb2.RPC.SubOpts) -> None:
+        """Until this node has subscribed, it cannot tell its own topic from made-up ones."""
+        if not self.topic_ids or sub_message.topicid in self.topic_ids:
+            super().handle_subscription(origin_id, sub_message)
+
     def _schedule_peer_stream_retry(self, peer_id: ID) -> None:
         if self.is_member(str(peer_id)):
             super()._schedule_peer_stream_retry(peer_id)
@@ -141,11 +144,9 @@ class Gossip:
     def __init__(self, host: Host, invite: Invite, is_member: Callable[[str], bool]) -> None:
         self.heard = 0
         self._root_key, self._topic = invite.root_key, f"p2psync/heads/{invite.subkey('gossip').hex()[:32]}"
-        self._router = _OneTopic([PROTOCOL], degree=6, degree_low=4, degree_high=12, heartbeat_interval=1)
-        self._router.topic, self._newest = self._topic, NOTHING
-        self._pubsub = _MembersOnly(
-            host.libp2p, self._router, max_inbound_rpc_size=_MAX_RPC_BYTES, allowed_topics={self._topic}
-        )
+        self._router = _OwnTopics([PROTOCOL], degree=6, degree_low=4, degree_high=12, heartbeat_interval=1)
+        self._newest = NOTHING
+        self._pubsub = _MembersOnly(host.libp2p, self._router, max_inbound_rpc_size=_MAX_RPC_BYTES)
         self._pubsub.is_member, self._pubsub.allowances = is_member, {}
         self._pubsub.counter = time.time_ns()  # numbers from an earlier run would be taken for duplicates
         self._pubsub.set_topic_validator(self._topic, self._is_news, False)

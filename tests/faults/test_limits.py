@@ -108,8 +108,10 @@ def test_a_pong_that_answers_no_ping_is_not_a_measurement():
 def test_a_neighbour_that_claims_the_greatest_need_starves_nobody(distinct, least):
     busy, served = Busy(), []
     busy.swarm.context.upload_limit.rate = 2 << 20
+    for _ in range(15):
+        busy.handle(events.Connected("faulty", "faulty", None))
     for turn in range(600):
-        busy.hear("faulty", messages.Get(OLD, [(2 * turn + it) % distinct for it in (0, 1)], MAX_CHUNKS))
+        busy.hear("faulty", messages.Get(OLD, [(4 * turn + it) % distinct for it in range(4)], MAX_CHUNKS))
         busy.hear("honest", messages.Get(OLD, [turn], 10, holders=4))
         busy.swarm.context.upload_limit.spend(1 << 15, busy.now)
         busy.wait(0.05)
