@@ -370,3 +370,22 @@ def test_a_snapshot_resumes_after_a_restart_and_comes_from_several_peers(tmp_pat
     lab.converge()
     assert late.counters.segments_received == len(SHAPES) - fetched
     assert senders == {"trainer", "a", "b"}
+
+
+def test_a_pushed_chunk_that_overtakes_its_part_is_kept(tmp_path):
+    lab, run = Lab(tmp_path), Run(shapes={"w": (5000,)})
+    trainer, worker = lab.add("trainer"), lab.add("worker", ["trainer"])
+    trainer.publish(run.state())
+    lab.converge()
+    lab.run(2)
+
+    def hold_back_the_control_stream(sender, receiver, message):
+        if sender is not trainer or isinstance(message, messages.Chunk):
+            return message
+        lab.after(0.05, lambda: worker.deliver(trainer.id, message))
+        return None
+
+    lab.tamper = hold_back_the_control_stream
+    trainer.publish(run.step())
+    lab.converge()
+    assert (worker.counters.retransmissions, worker.counters.duplicates) == (0, 0)

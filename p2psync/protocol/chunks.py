@@ -127,7 +127,7 @@ class ChunkExchange(Fetcher[Transfer]):
             if is_unknown or claimed & ~(transfer.have | transfer.requested):
                 self.request_from(neighbour)
         # Parts only travel away from the trainer, so a chunk that came another way may be here first.
-        is_past = transfer is None and any(seal.attempt == message.key for seal in context.holding.log[-4:])
+        is_past = transfer is None and self._is_past(message.key)
         if (
             is_unknown
             and not is_past
@@ -162,8 +162,8 @@ class ChunkExchange(Fetcher[Transfer]):
             if is_new or was_asked or not is_good:  # or repeats of one good chunk would make up for any bad ones
                 neighbour.judge_hash(is_good)
             self.tell_news(neighbour)
-        elif neighbour.connections > 1 and not was_asked:
-            self._early.append(event)
+        elif not was_asked and not self._is_past(chunk.attempt):
+            self._early.append(event)  # even on one connection, chunks and parts have streams of their own
         else:
             self._context.counters.duplicates += 1
         self.request_from(neighbour)
@@ -198,6 +198,9 @@ class ChunkExchange(Fetcher[Transfer]):
     def _ask_elsewhere(self, neighbour: Neighbour, pieces: Transfer, index: int) -> None:
         neighbour.budget.late_chunks.charge(self._context.now)
         super()._ask_elsewhere(neighbour, pieces, index)
+
+    def _is_past(self, attempt: bytes) -> bool:
+        return any(seal.attempt == attempt for seal in self._context.holding.log[-4:])
 
     def _held_by(self, neighbour: Neighbour, transfer: Transfer) -> int:
         is_logged = transfer.seal is not None and neighbour.status.has_patch(transfer.header.position)
