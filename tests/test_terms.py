@@ -112,3 +112,48 @@ def test_a_node_that_knows_of_a_new_key_takes_no_weights_signed_with_the_old_one
     world.run(20)
     assert any(isinstance(message, messages.ManifestData) for message in newcomer.received)
     assert newcomer.held == NOTHING
+
+
+@pytest.fixture
+def orphaned(tmp_path, no_fsync):
+    """A worker at version 3, whose trainer is gone."""
+    world, run = World(tmp_path, 0), Run(shapes={"w": (500,)})
+    trainer, worker = world.start("trainer1", credentials=ROOTS), world.start("worker", ["trainer1", "heir"])
+    for _ in range(3):
+        trainer.publish(run.step())
+    world.run(until=lambda: worker.version == 3)
+    trainer.stop()
+    world.run(60)  # its redialling backs off
+    return world, run
+
+
+@pytest.mark.parametrize(("by", "takeover", "term"), [(ROOTS, True, (0, 1)), (granted(1), False, (1, 0))])
+def test_a_new_home_numbers_on_though_the_worker_dials_late_over_a_slow_link(orphaned, by, takeover, term):
+    world, run = orphaned
+    world.jitter = 0.4
+    world.start("empty", ["heir"])
+    world.split(["worker"])
+    heir = world.start("heir", credentials=by, takeover=takeover)
+    world.after(1, lambda: world.split([]))
+    seal = heir.publish(run.step())
+    assert (seal.position, seal.header.parent.version) == ((*term, 4), 3)
+
+
+def test_a_new_home_with_no_takeover_waits_to_hear_that_it_needs_one(orphaned):
+    world, run = orphaned
+    assert isinstance(world.start("heir", credentials=ROOTS).publish(run.step()), p2psync.ForkError)
+
+
+def test_a_takeover_does_not_take_an_empty_worker_for_the_swarm(orphaned):
+    world, run = orphaned
+    world.nodes["worker"].stop()
+    world.start("empty", ["heir"])
+    assert isinstance(world.start("heir", credentials=ROOTS, takeover=True).publish(run.step()), p2psync.NetworkError)
+
+
+def test_a_new_key_never_signs_weights_that_may_be_a_thiefs(orphaned):
+    world, _ = orphaned
+    heir = world.start("heir", credentials=granted(1))
+    world.run(until=lambda: heir.is_in_office)
+    world.run(5)
+    assert heir.held == world.nodes["worker"].held == (0, 0, 3)

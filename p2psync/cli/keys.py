@@ -47,6 +47,7 @@ def rotate_secret(path: Path) -> None:
     home.save_invite(replace(invite, secret=secrets.token_bytes(32), secret_generation=invite.secret_generation + 1))
     say(f"{home / 'invite'} has a new secret.")
     say("Start the trainer, and restart each node that is to stay with this invite. They keep their homes.")
+    say("Replace any copy of the invite that you keep for a takeover.")
 
 
 def _invite_in(home: Home) -> Invite:

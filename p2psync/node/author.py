@@ -8,7 +8,7 @@ import trio
 
 from p2psync.codec.choice import CodecName, CodecSetting
 from p2psync.codec.table import Table
-from p2psync.errors import Error, MismatchError
+from p2psync.errors import Error, MismatchError, NetworkError
 from p2psync.node.ipc import Failure
 from p2psync.node.worker import Worker, in_thread
 from p2psync.protocol.events import Event, Lost, Produced
@@ -37,7 +37,7 @@ class Author:
 
     @property
     def failure(self) -> Failure | None:
-        obstacle = self.tenure.obstacle()
+        obstacle = self._obstacle()
         return self._failure if obstacle is None else Failure.of(obstacle)
 
     async def take_office(self) -> None:
@@ -46,7 +46,7 @@ class Author:
             await trio.sleep(_POLL_SECONDS)
         async with self._worker.turn:
             current, position = self._replica.current, self.tenure.handover()
-            if current is not None and position is not None and self.tenure.obstacle() is None:
+            if current is not None and position is not None and self._obstacle() is None:
                 logger.info("going on from version %d, in generation %d and epoch %d", position.version, *position.term)
                 try:
                     nothing = ChangeSet(ChangeWriter(self._replica.home.scratch, 0).file, {})
@@ -59,7 +59,7 @@ class Author:
 
     async def wait_for_office(self) -> None:
         """Without the worker's turn, which a takeover needs for its sync."""
-        while (obstacle := self.tenure.obstacle()) is None and not self.is_in_office:
+        while (obstacle := self._obstacle()) is None and not self.is_in_office:
             await trio.sleep(_POLL_SECONDS)
         if obstacle is not None:
             raise obstacle
@@ -74,7 +74,7 @@ class Author:
     ) -> None:
         """With the worker's turn held. Errors before `accepted` are raised; later ones end up in `failure`."""
         replica = self._replica
-        if (obstacle := self.tenure.obstacle()) is not None:
+        if (obstacle := self._obstacle()) is not None:
             raise obstacle
         base = None if replica.current is None else replica.current.weights
         # The client will write over its file, so changes that others on this host may ask for are copied.
@@ -84,6 +84,12 @@ class Author:
         await self._reserve(position)
         await accepted(position)
         await self._seal(draft, changes, position, step, codec)
+
+    def _obstacle(self) -> Error | None:
+        obstacle = self.tenure.obstacle()
+        if isinstance(obstacle, NetworkError) and (problem := self._swarm.mesh.problem()):
+            return NetworkError(f"{problem[0]}; {obstacle}")
+        return obstacle
 
     async def _reserve(self, position: Position) -> None:
         await in_thread(lambda: self._replica.home.save_position("reserved", position))

@@ -62,7 +62,9 @@ class Driver:
         self.gossip = Gossip(self.host, invite, lambda peer: peer in self.swarm.context.neighbours)
         self.worker, self.author = Worker(store, self.report), None
         if premises.credentials is not None and isinstance(store, Replica):
-            tenure = self.swarm.appoint(premises.credentials, home.position("reserved"), settings.trainer.takeover)
+            trainer, reserved = settings.trainer, home.position("reserved")
+            is_guest = trainer.invite is not None or not home.made_its_swarm()
+            tenure = self.swarm.appoint(premises.credentials, reserved, trainer.takeover, is_guest)
             self.author = Author(self.worker, store, self.swarm, tenure, self.report)
         self.serial, self.changed = 0, trio.Event()
         self._has_joined = premises.credentials is not None or home.invite() == invite

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from p2psync.errors import InviteError, UsageError
+from p2psync.errors import InviteError, ReplacedError, UsageError
 from p2psync.node.settings import TrainerSettings
 from p2psync.protocol.invite import Invite
 from p2psync.protocol.tenure import Credentials
@@ -28,4 +28,7 @@ def trainers_swarm(home: Home, settings: TrainerSettings) -> tuple[Invite, Crede
         return invite, Credentials(root)
     if path is None:
         raise home.cannot_publish()
-    return invite, read_credentials(path, invite.root_key)
+    credentials, newest = read_credentials(path, invite.root_key), home.position("granted").generation
+    if credentials.generation < newest:  # or a start command that still names the old key would keep it valid
+        raise ReplacedError(f"{path} has been replaced: use the key of generation {newest}, which was made in {home}")
+    return invite, credentials

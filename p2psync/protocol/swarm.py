@@ -80,9 +80,9 @@ class Swarm:
     def planner(self) -> Planner:
         return self._planner
 
-    def appoint(self, credentials: Credentials, reserved: Position, takeover: bool) -> Tenure:
+    def appoint(self, credentials: Credentials, reserved: Position, takeover: bool, is_guest: bool) -> Tenure:
         """For a trainer, before the first event."""
-        self._tenure = Tenure(self.context, self.history, credentials, reserved, takeover)
+        self._tenure = Tenure(self.context, self.history, credentials, reserved, takeover, is_guest)
         return self._tenure
 
     def handle(self, event: events.Event, now: float) -> list[Action]:

@@ -11,6 +11,7 @@ from p2psync.protocol.history import History
 from p2psync.protocol.records import NOTHING, Grant, Header, Position, Seal, Term
 
 LISTEN_SECONDS = 2.0  # at a start, for news that the home is no longer the swarm's trainer
+REDIAL_SECONDS = 12.0  # by then every worker that knows this address has dialled it
 SYNC_SECONDS = 30.0  # without progress
 CHASE_SECONDS = 10.0  # after a head that the old trainer keeps moving
 
@@ -33,15 +34,25 @@ class Tenure:
     """`reserved` is the last position that this home handed out, so any seal past it is another trainer's."""
 
     def __init__(
-        self, context: Context, history: History, credentials: Credentials, reserved: Position, takeover: bool
+        self,
+        context: Context,
+        history: History,
+        credentials: Credentials,
+        reserved: Position,
+        takeover: bool,
+        is_guest: bool,
     ) -> None:
+        """A guest's home did not make the swarm, so having no past does not show that the swarm has none."""
         self._context, self._history, self.credentials = context, history, credentials
         self.reserved, self._is_taking_over = reserved, takeover
         # A home with a past of its own and a new key goes on from that past: what came after may be a thief's.
         self._is_syncing = takeover or (reserved == NOTHING and credentials.generation > 0)
+        self._needs_news = takeover or (is_guest and reserved == NOTHING)
+        self._last_own = reserved
+        self._heard_at = math.inf
         self._started_at = self._progress_at = context.now
         self._progress: object = None
-        self._first_goal: Position | None = None
+        self._first_goal = NOTHING
         self._chase_until = math.inf
         self._is_ready = False
 
@@ -54,8 +65,16 @@ class Tenure:
         """Whether it has heard enough to publish, or to know why not. Ask a few times a second until it has."""
         context = self._context
         if not self._is_ready:
-            has_heard = not untried_addresses and all(it.path.is_measured for it in context.neighbours.values())
-            has_listened = has_heard or context.now >= self._started_at + LISTEN_SECONDS
+            # A neighbour sends its head and its status before it answers a ping.
+            answered = [neighbour.path.is_measured for neighbour in context.neighbours.values()]
+            if not self._needs_news:
+                self._heard_at = self._started_at
+            elif any(answered) and self._history.head is not None:
+                self._heard_at = min(self._heard_at, context.now)
+            has_heard = self._heard_at <= context.now and not untried_addresses and all(answered)
+            has_listened = has_heard or context.now >= min(
+                self._heard_at + LISTEN_SECONDS, self._started_at + REDIAL_SECONDS
+            )
             self._is_ready = has_listened and (not self._is_syncing or self._has_synced())
         return self._is_ready
 
@@ -69,8 +88,11 @@ class Tenure:
                 f"this trainer's key has been replaced: the swarm has another, of generation {newest}. Use that "
                 f"one, or make a newer one with 'p2psync key replace --generation {newest + 1}'"
             )
-        if self._is_stranded and self._context.now > self._progress_at + SYNC_SECONDS:
-            return NetworkError("a takeover must reach a node of the swarm: give the address of one that runs")
+        if self._is_stranded and self._context.now > self._started_at + SYNC_SECONDS:
+            return NetworkError(
+                "a takeover must reach a node that knows a version: give the address of one, and the newest invite. "
+                "A swarm that never had a version needs no takeover"
+            )
         if self._is_taking_over or not is_same_generation:
             return None
         cure = "start the one that should go on with takeover=True (--takeover)"
@@ -89,8 +111,10 @@ class Tenure:
         """Where to seal the held weights again, unchanged, so that the swarm hears at once of a new term."""
         held, term = self._context.holding.held, self._next_term()
         head = self._history.head_position
-        # Past a fork, or behind the head, that would take some nodes back to a number that they have used.
-        is_fitting = head.generation < self.credentials.generation or (held == head and self._history.fork is None)
+        if held.generation < self.credentials.generation:
+            is_fitting = held.term == self._last_own.term and held <= self._last_own  # else it may be a thief's
+        else:  # past a fork, or behind the head, some nodes would go back to a number that they have used
+            is_fitting = held == head and self._history.fork is None
         return Position(*term, held.version) if held != NOTHING and held.term < term and is_fitting else None
 
     def last_used(self, floor: Position) -> Position:
@@ -110,8 +134,7 @@ class Tenure:
     @property
     def _is_stranded(self) -> bool:
         """With neither a past nor news, it cannot know which epoch is free."""
-        is_alone = not self._context.neighbours and self._history.head is None
-        return self._is_taking_over and self.reserved == NOTHING and is_alone
+        return self._is_taking_over and self.reserved == NOTHING and self._history.head is None
 
     def _next_term(self) -> Term:
         generation, head, held = self.credentials.generation, self._history.head_position, self._context.holding.held
@@ -130,7 +153,10 @@ class Tenure:
             return False
         offered = max((it.status.held for it in context.neighbours.values()), default=NOTHING)
         goal = min(offered, self._history.head_position)  # a claim counts as far as a seal backs it
-        self._first_goal = self._first_goal or goal
+        if goal == NOTHING and held == NOTHING:
+            goal = self._history.head_position  # whoever holds it has yet to connect
+        if self._first_goal == NOTHING:
+            self._first_goal = goal
         if held >= self._first_goal:
             self._chase_until = min(self._chase_until, context.now + CHASE_SECONDS)
         is_halted = self._history.fork is not None and held != NOTHING

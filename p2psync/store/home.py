@@ -168,6 +168,10 @@ class Home:
             raise self.cannot_publish()
         return invite, key
 
+    def made_its_swarm(self) -> bool:
+        """Its root key may since have been taken offline, after it granted another."""
+        return (self / "root.key").exists() or self.position("granted") != NOTHING
+
     def cannot_publish(self) -> HomeError:
         return HomeError(
             f"{self} has no key to publish to its swarm, as root.key or trainer.key: "

@@ -112,6 +112,8 @@ def test_a_replaced_key_is_shut_out_and_the_root_key_stays_offline(nodes):
     assert "--root-key" in nodes.fails("key", "replace", "--home", "trainer")
     assert "generation 2" in nodes.run("key", "replace", "--home", "trainer", "--root-key", "offline.key")[0]
 
+    with pytest.raises(p2psync.ReplacedError, match="use the key of generation 2"):
+        nodes.publisher(key=folder / "leaked.key")
     trainer = nodes.publisher(listen=address, peers=reader.addresses)
     eventually(lambda: reader.position.generation == 2)
     state = run.step()

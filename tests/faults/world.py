@@ -64,7 +64,9 @@ class Host(LabNode):
     def start(self):
         if self.credentials is not None:
             reserved = self.replica.home.position("reserved")
-            self.tenure = self.swarm.appoint(self.credentials, reserved, self._takeover)
+            self.tenure = self.swarm.appoint(
+                self.credentials, reserved, self._takeover, is_guest=self.name != "trainer1"
+            )
             self.lab.after(0.05, self._take_office)
         super().start()
 
