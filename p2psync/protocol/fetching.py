@@ -64,13 +64,13 @@ class Fetcher(ABC, Generic[P]):
 
     def handle_refusal(self, neighbour: Neighbour, refusal: Refusal) -> None:
         requests, pieces = self.requests_to(neighbour), self.find(refusal.key)
-        if pieces is None or (refusal.key, refusal.index) not in requests.pending:
+        piece, was_lost = (refusal.key, refusal.index), refusal.reason == "lost"
+        if pieces is None or not requests.refused(piece, self._context.now, was_lost):
             return
-        requests.refused((refusal.key, refusal.index), self._context.now)
         pieces.requested &= ~(1 << refusal.index)
         if refusal.reason == "busy":
             self._avoid(neighbour, pieces, refusal.index)
-        elif refusal.reason == "lost":
+        elif was_lost:
             self._ask_elsewhere(neighbour, pieces, refusal.index)
         else:
             pieces.denied[neighbour.peer] |= 1 << refusal.index

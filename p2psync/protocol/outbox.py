@@ -30,6 +30,7 @@ class Outbox:
     unsent: int = 0  # flights that have not left, each of which keeps a connection busy
     lacking: int = 0  # what its last request said
     receipt_seconds: float = 0.25  # from a piece's leaving to its `Got`
+    backoff: float = 1.0  # on that, since the last receipt
     late: int = 0  # pieces whose receipt came late or never, less those whose receipt came in time
     passed_over: int = 0  # pieces that went to others since its last, while it waited
     given: dict[Piece, None] = field(default_factory=dict)  # the latest

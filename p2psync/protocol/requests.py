@@ -43,9 +43,16 @@ class Requests:
             self.window = max(self.window - 0.25, least)
         return True
 
-    def refused(self, piece: Piece, now: float) -> None:
-        self._learn(2 * (now - self.pending.pop(piece)))
+    def refused(self, piece: Piece, now: float, was_lost: bool) -> bool:
+        """Whether it was still awaited. A loss does not show that the link is slow, so it lengthens no timeout."""
+        if was_lost and (piece in self.pending or piece in self._overdue):
+            self._backoff = 1
+        if (sent_at := self.pending.pop(piece, None)) is None:
+            return False
+        if not was_lost:
+            self._learn(2 * (now - sent_at))
         self.window = max(self.window - 1, 1.0)
+        return True
 
     def expire(self, now: float, is_silent: bool) -> list[Piece]:
         """An honest neighbour refuses what it will not send soon, so this is only for those that fail."""
