@@ -1,10 +1,13 @@
 """Checkpoints in the forms that trainers leave them."""
 
+import argparse
+import fractions
 import io
 import json
 import os
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file, save_file, save_model
@@ -12,10 +15,11 @@ from safetensors.torch import load_file, save_file, save_model
 import p2psync
 from p2psync import CheckpointError
 from p2psync.client.checkpoints import open_checkpoint
+from p2psync.client.scatter import Binding
 from p2psync.client.tensors import TensorSource
 from p2psync.codec.manifest import Manifest, hash_segment
 from p2psync.codec.patchfile import PatchReader, write_patch
-from p2psync.codec.table import describe_misfit
+from p2psync.codec.table import FILE, Entry, Table, describe_misfit, read_side_files
 from p2psync.protocol.invite import Invite
 from p2psync.store.export import write_checkpoint
 from p2psync.store.names import plain_names
@@ -90,7 +94,9 @@ def with_a_stale_index(folder):
 
 
 OPTIMIZER = {"state": {0: {"exp_avg": torch.ones(3)}}, "param_groups": [{"lr": 0.1}]}
+SETTINGS = {"args": argparse.Namespace(out=Path("run")), "best": np.float64(1), "seeds": np.arange(3)}
 FORMS = {
+    "beside settings": as_torch(lambda state: {"model": state} | SETTINGS),
     "two shards": lambda folder: save(folder, STATE, shards=2),
     "three shards, backwards": lambda folder: save(folder, dict(reversed(STATE.items())), shards=3),
     "torch, tied": as_torch(dict),
@@ -113,6 +119,7 @@ FORMS = {
 }
 
 
+@pytest.mark.filterwarnings("error", "ignore:.*tokenizer_secrets.json is left out")
 @pytest.mark.parametrize("form", FORMS)
 def test_every_form_has_the_same_root(tmp_path, form):
     clean, other = save(tmp_path / "clean", STATE), tmp_path / "mon modèle [1]"
@@ -181,13 +188,82 @@ def test_only_the_code_that_the_model_needs_travels(tmp_path):
         "config.json": '{"auto_map": {"AutoModel": "owner/name--modeling_x.Model"}}',
         "tokenizer_config.json": '{"auto_map": {"AutoTokenizer": ["tokenization_x.Tokenizer", null]}}',
         "modeling_x.py": "from .layers import Layer\nfrom . import (\n    sampler,\n    secrets,\n)\n",
-        "layers.py": "from .modeling_x import Model",
-        **dict.fromkeys(["sampler.py", "tokenization_x.py", "spiece.model", "chat_template.jinja"], ""),
+        "layers.py": "from .modeling_x import Model\nfrom .key_value_cache import Cache\nfrom .ops.fused import f",
+        **dict.fromkeys(
+            ["sampler.py", "key_value_cache.py", "tokenization_x.py", "spiece.model", "chat_template.jinja"], ""
+        ),
     }
     save(tmp_path, STATE)
     for name, text in (files | {"train.py": "", "secrets.py": ""}).items():
         (tmp_path / name).write_text(text)
-    assert set(open_checkpoint(tmp_path).table.files) == set(files)
+    (tmp_path / "ops").mkdir()
+    with pytest.warns(UserWarning, match="is left out") as caught:
+        assert set(open_checkpoint(tmp_path).table.files) == set(files)
+    assert [Path(str(it.message).partition(" is left")[0]).name for it in caught] == ["ops", "secrets.py"]
+
+
+def test_every_file_of_a_tokenizer_is_written_out(tmp_path):
+    names = ["source.spm", "target.spm", "bpe.codes", "normalizer.json", "tokenizer.model.v3", "params.json"]
+    files = {name: f'"{name}"'.encode() for name in [*names, "additional_chat_templates/tool_use.jinja"]}
+    (save(tmp_path / "in", STATE) / "additional_chat_templates").mkdir()
+    for name, content in files.items():
+        (tmp_path / "in" / name).write_bytes(content)
+    write_checkpoint(tmp_path / "out", open_checkpoint(tmp_path / "in"))
+    assert {name: (tmp_path / "out" / name).read_bytes() for name in files} == files
+
+
+@pytest.mark.parametrize("ending", ["", "/", "/..", "/../a.jinja", "/a/b.jinja", "/.a.jinja", "/a.py", "2/a.jinja"])
+def test_only_templates_may_be_in_a_folder(ending):
+    with pytest.raises(p2psync.FormatError, match="cannot be a side file"):
+        Table([Entry(f"additional_chat_templates{ending}", FILE, (1,))])
+
+
+def test_weights_that_are_left_out_are_named(tmp_path):
+    save(save(tmp_path, STATE), STATE, shards=2, name="pytorch_model.bin")
+    save(tmp_path, STATE, name="value_head.safetensors")
+    with pytest.warns(UserWarning, match="left out: 'value_head.safetensors'$"):
+        open_checkpoint(tmp_path)
+    torch.save({"model": STATE, "head.weight": STATE[HEAD], "critic": STATE, "optimizer": STATE}, tmp_path / "a.pt")
+    with pytest.warns(UserWarning, match="left out: 'head.weight', 'critic'$"):
+        open_checkpoint(tmp_path / "a.pt")
+
+
+@pytest.mark.parametrize("name", ["model.safetensors", "pytorch_model.bin"])
+def test_a_lone_shard_is_refused(tmp_path, name):
+    with pytest.raises(CheckpointError, match="is one shard of a model"):
+        open_checkpoint(next(save(tmp_path, STATE, shards=2, name=name).glob("*-of-*")))
+
+
+@pytest.mark.parametrize("name", ["model.safetensors", "pytorch_model.bin"])
+@pytest.mark.parametrize("shards", [1, 2])
+def test_a_model_beside_an_adapter_is_ambiguous(tmp_path, name, shards):
+    (save(tmp_path, STATE, name="adapter_model.safetensors") / "adapter_config.json").write_text("{}")
+    assert "adapter_config.json" in open_checkpoint(tmp_path).table.files
+    with pytest.raises(CheckpointError, match="is ambiguous"):
+        open_checkpoint(save(tmp_path, STATE, shards, name))
+
+
+def test_a_file_fits_its_own_names(tmp_path):
+    for name, value in [("old.pt", 1.0), ("new.pt", 2.0)]:
+        torch.save({f"net.module.{layer}.weight": torch.full((2,), value) for layer in "ab"}, tmp_path / name)
+    p2psync.apply(state := torch.load(tmp_path / "old.pt"), patch_between(tmp_path / "old.pt", tmp_path / "new.pt"))
+    assert_same(state, torch.load(tmp_path / "new.pt"))
+
+
+def test_a_tie_between_unlike_names_is_kept(tmp_path):
+    model = torch.nn.ModuleDict({"wte": torch.nn.Embedding(4, 4)})
+    model.unembed = model.wte.weight
+    save_model(model, str(tmp_path / "model.safetensors"))
+    assert open_checkpoint(tmp_path).table.ties == {"unembed": "wte.weight"}
+
+
+def test_names_that_changed_on_saving_get_advice(tmp_path):
+    source = open_checkpoint(save(tmp_path, {"embed_out.weight": torch.ones(2)}))
+    config = read_side_files(source)["config.json"]
+    with pytest.raises(p2psync.MismatchError, match="publish the live model"):
+        Binding({HEAD: torch.ones(2)}, source.table, 1, config)
+    with pytest.raises(p2psync.MismatchError, match=r"not F32 \[2\]$"):
+        Binding({"embed_out.weight": torch.ones(3)}, source.table, 1, config)
 
 
 def index_with(folder, **places):
@@ -210,6 +286,7 @@ INVITE = Invite(bytes(32), bytes(32)).encode()
         (lambda folder: dangling(folder / SHARD), f"{SHARD} is a link to ../blobs/0, which is missing"),
         (lambda folder: dangling(folder / "config.json"), "config.json is a link to"),
         (lambda folder: (folder / "tokenizer.json").write_text(LFS), "tokenizer.json is a git-lfs pointer"),
+        (lambda folder: (folder / "tokenizer.json").write_text('{"model": {"vo'), "tokenizer.json is truncated"),
         (lambda folder: (folder / INDEX).write_text(LFS), "index.json is a git-lfs pointer"),
         (lambda folder: os.truncate(folder / INDEX, 40), "index.json is truncated, or is not valid JSON"),
         (lambda folder: (folder / INDEX).write_text("[" * 100_000), "index.json is truncated, or is not valid JSON"),
@@ -240,6 +317,8 @@ def test_what_is_wrong_with_a_folder_is_named(tmp_path, damage, message):
         (lambda path: os.truncate(path, 0), "is truncated: "),
         (lambda path: path.write_text(LFS), "git-lfs pointer"),
         (lambda path: torch.save(OPTIMIZER, path), "not a state dict: 'state' is a dict"),
+        (lambda path: torch.save({"model": STATE, "lr": fractions.Fraction(1)}, path), "fractions.Fraction is not"),
+        (lambda path: torch.save(STATE | {"w": np.ones(2)}, path), "not a state dict: 'w'"),
         (lambda path: torch.save([STATE], path), "not a state dict: it holds a list"),
         (lambda path: torch.save({"model": STATE, "state_dict": STATE}, path), "both 'state_dict' and 'model'"),
         (lambda path: torch.save({"w": torch.ones(2, device="meta")}, path), "meta device"),

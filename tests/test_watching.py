@@ -29,8 +29,8 @@ class Folder:
     def touch(self, path):
         os.utime(path, (when := next(self._times), when))
 
-    def save(self, name, **options):
-        for path in save(self.path / name, STATE, **options).iterdir():
+    def save(self, name, state=STATE, **options):
+        for path in save(self.path / name, state, **options).iterdir():
             self.touch(path)
         return self.path / name
 
@@ -134,3 +134,54 @@ def test_a_file_with_no_tensors_is_skipped(run, capsys):
     torch.save(STATE, run.path / "step-2.pt")
     assert run.published() == ["step-2.pt"]
     assert "step-1.pt: it has no tensors" in capsys.readouterr().err
+
+
+def at_step(step):
+    return {name: tensor + step for name, tensor in STATE.items()}
+
+
+def test_what_is_ignored_gets_one_line(run, capsys):
+    save(run.path, STATE, shards=2)
+    run.save("grpo-temp.7-step20")
+    run.save("step30_temp")
+    assert run.published(9) == ["grpo-temp.7-step20"]
+    first, second, third = capsys.readouterr().err.splitlines()
+    assert "one shard" in first and "one shard" in second and "step30_temp: its name marks it as unfinished" in third
+
+
+@pytest.mark.parametrize(("name", "is_finished_late"), [("tmp-checkpoint-9", True), ("staged", False)])
+def test_a_late_rename_does_not_take_workers_back(run, name, is_finished_late):
+    early, _ = run.save(name, at_step(9)), run.save("checkpoint-10", at_step(10))
+    assert run.published() == ["checkpoint-10"]
+    if is_finished_late:
+        run.save(name, at_step(9))
+    early.rename(run.path / "checkpoint-9")
+    run.restart()
+    assert run.published() == []
+    run.save("checkpoint-9", at_step(9.5))
+    assert run.published() == ["checkpoint-9"]
+
+
+DISTURBANCES = {
+    "one touched": lambda run, old: run.touch(min(old.glob("*.safetensors"))),
+    "all touched": lambda run, old: [run.touch(path) for path in old.iterdir()],
+    "linked": lambda run, old: (run.path / "top1").symlink_to(old.name),
+    "renamed": lambda run, old: old.rename(run.path / "top1"),
+    "copied": lambda run, old: shutil.copytree(old, run.path / "top1", copy_function=shutil.copy),
+}
+
+
+@pytest.mark.parametrize("shards", [1, 2])
+@pytest.mark.parametrize("disturbance", DISTURBANCES)
+def test_old_weights_come_again_only_from_a_trainer(run, disturbance, shards):
+    old, _ = run.save("checkpoint-9", at_step(9), shards=shards), run.save("checkpoint-10", at_step(10))
+    assert run.published() == ["checkpoint-9", "checkpoint-10"]
+    DISTURBANCES[disturbance](run, old)
+    run.restart()
+    assert run.published() == []
+    run.save("checkpoint-11", at_step(11))
+    assert run.published() == ["checkpoint-11"]
+    run.save("checkpoint-9", at_step(9.5), shards=shards)
+    assert run.published() == ["checkpoint-9"]
+    run.save("checkpoint-9b", at_step(9.7))
+    assert run.published() == ["checkpoint-9b"]

@@ -3,27 +3,40 @@
 import os
 import re
 import time
+import warnings
 from contextlib import suppress
 from pathlib import Path
+from urllib.parse import unquote
+
+from blake3 import blake3
 
 from p2psync.cli.output import complain
 from p2psync.client.checkpoints import open_checkpoint
 from p2psync.codec.packing import Packed, pack, unpack
 from p2psync.errors import CheckpointError
 from p2psync.store.files import write_whole
-from p2psync.store.folder import may_hold_weights, weight_files
+from p2psync.store.folder import is_shard, may_hold_weights, reading, weight_files
 from p2psync.store.home import Home
 
 _STILL_SECONDS = 1.0  # how long a checkpoint must stay unchanged
 _SIDE_FILE_SECONDS = 10.0  # and how long, if it lacks side files that the one before it had
-_UNFINISHED = re.compile(r"^(\.|tmp)|[._-](tmp|temp|partial|incomplete)(\.|$)")
+_UNFINISHED = re.compile(r"^(\.|tmp[._-]?)|[._-](tmp|partial|incomplete|temp(?=(\.[a-z]+)?$))(?=\.|$)")
 
 _Stamp = list[tuple[bytes, int, int]]  # each file's name, size and time
+
+
+class _Content(Packed, frozen=True):
+    """What tells weights that were saved from old ones that were touched, renamed or copied."""
+
+    digest: bytes
+    inodes: list[int]
 
 
 class _Done(Packed, frozen=True):
     weights: _Stamp
     is_overtaken: bool  # it was incomplete when a later one was published
+    content: _Content | None = None  # as of when it last opened
+    turn: int = 0  # counts publications, and is 0 if it was skipped
 
 
 def natural_order(name: str) -> list[tuple[str, int]]:
@@ -47,10 +60,15 @@ class Watcher:
         self._told: dict[Path, str] = {}
         self._side_files: dict[Path, set[str]] = {}  # of those that opened
         self._usual_side_files: set[str] = set()
+        self._contents: dict[Path, _Content] = {}  # of those that opened
+        self._ignored: dict[Path, tuple[_Stamp, float]] = {}
+        self._told_ignored: set[Path] = set()
 
     def next_ready(self) -> Path | None:
         """The first that is complete. One that is broken and has stopped changing holds up none after it."""
-        candidates, now = self._candidates(), time.monotonic()
+        numbered, now = self._numbered(), time.monotonic()
+        candidates = [path for path in numbered if not _why_ignored(path) and self._is_new(path)]
+        self._note_ignored(list(filter(_why_ignored, numbered)), now)
         for path in self._seen.keys() - set(candidates):
             self._forget(path)
             if not os.path.exists(path):
@@ -61,6 +79,7 @@ class Watcher:
                 self._seen[path] = stamp, now
                 self._faults.pop(path, None)
                 self._side_files.pop(path, None)
+                self._contents.pop(path, None)
         for number, path in enumerate(candidates):
             stamp, since = self._seen[path]
             if now - since < _STILL_SECONDS:
@@ -69,15 +88,15 @@ class Watcher:
                 continue  # perhaps a folder of logs, which never stops changing
             if not self._opens(path):
                 continue
-            if (done := self._done.get(_key(path))) and done.is_overtaken:
-                complain(f"skipped {path}: it was finished only after a later checkpoint was published")
-                self.mark_done(path)
+            if reason := self._why_old(path):
+                complain(f"skipped {path}: {reason}")
+                self._remember(path)
                 continue
             if self._usual_side_files - self._side_files[path] and now - since < _SIDE_FILE_SECONDS:
                 return None
             for earlier in filter(self._seen.__contains__, candidates[:number]):
                 complain(f"skipped {earlier}: {self._faults.get(earlier, 'it has no weights')}")
-                self.mark_done(earlier, is_overtaken=True)
+                self._remember(earlier, is_overtaken=not self._is_only_touched(earlier))
             self._usual_side_files = self._side_files[path]
             return path
         for path, fault in self._faults.items():
@@ -86,23 +105,74 @@ class Watcher:
                 complain(f"waiting for {path}: {fault}")
         return None
 
-    def mark_done(self, path: Path, is_overtaken: bool = False) -> None:
-        self._done[_key(path)] = _Done(_weights_in(self._seen[path][0]), is_overtaken)
+    def mark_done(self, path: Path) -> None:
+        for unfinished in self._ignored:
+            name = _UNFINISHED.sub("", unfinished.name)
+            is_earlier = natural_order(name) < natural_order(path.name)
+            if is_earlier and not os.path.lexists(self._folder / name):
+                self._done.setdefault(_key(self._folder / name), _Done([], is_overtaken=True))
+        self._remember(path, turn=1 + max((done.turn for done in self._done.values()), default=0))
+
+    def _remember(self, path: Path, is_overtaken: bool = False, turn: int = 0) -> None:
+        before = self._done.get(_key(path), _Done([], False))
+        content = self._contents.get(path, before.content)
+        self._done[_key(path)] = _Done(_weights_in(self._seen[path][0]), is_overtaken, content, turn or before.turn)
         self._forget(path)
         write_whole(self._record, pack(self._done))
 
     def _forget(self, path: Path) -> None:
-        for notes in (self._seen, self._faults, self._told, self._side_files):
+        for notes in (self._seen, self._faults, self._told, self._side_files, self._contents):
             notes.pop(path, None)
 
-    def _candidates(self) -> list[Path]:
+    def _why_old(self, path: Path) -> str | None:
+        """Why publishing it would take the workers back, though no trainer has gone back."""
+        key, content, weights = _key(path), self._contents[path], _weights_in(self._seen[path][0])
+        if key in self._done and self._done[key].is_overtaken:
+            return "it was finished only after a later checkpoint was published"
+        here = {each: done for each, done in self._done.items() if each.rpartition("/")[0] == _key(self._folder)}
+        last = max(here, key=lambda each: here[each].turn, default=key)
+        if last == key or not (served := here[last].content):
+            return None
+        if self._is_only_touched(path):
+            return "its weights were touched, and not saved again"
+        for each, done in here.items():
+            is_renamed = (done.content, done.weights) == (content, weights)
+            is_old_copy = done.content is not None and done.content.digest == content.digest != served.digest
+            if key not in here and (is_renamed or is_old_copy):
+                return f"it has the weights of {unquote(each.rpartition('/')[2])}"
+        is_earlier = natural_order(unquote(key)) < natural_order(unquote(last))
+        if is_earlier and _saved_at(weights) <= _saved_at(here[last].weights):
+            return "it is older than a later checkpoint that was published"
+        return None
+
+    def _is_only_touched(self, path: Path) -> bool:
+        if (done := self._done.get(_key(path))) is None or done.content is None:
+            return False
+        try:
+            return done.content == (self._contents.get(path) or _content_of(path))
+        except CheckpointError:
+            return False
+
+    def _note_ignored(self, paths: list[Path], now: float) -> None:
+        """A line for each that has weights and has stopped changing: its name may be meant to stay."""
+        before, self._ignored = self._ignored, {}
+        self._told_ignored &= set(paths)
+        for path in paths:
+            stamp = _stamp(path)
+            since = before[path][1] if path in before and before[path][0] == stamp else now
+            self._ignored[path] = stamp, since
+            if now - since >= _STILL_SECONDS and _weights_in(stamp) and path not in self._told_ignored:
+                self._told_ignored.add(path)
+                complain(f"ignoring {path}: {_why_ignored(path)}")
+
+    def _numbered(self) -> list[Path]:
         """Only names with a number: beside its checkpoints, a trainer writes logs and folders like `runs`."""
         try:
             paths = [path for path in self._folder.iterdir() if os.path.isdir(path) or may_hold_weights(path.name)]
         except FileNotFoundError:
             return []
-        numbered = [path for path in paths if re.search("[0-9]", path.name) and not _UNFINISHED.search(path.name)]
-        return sorted(filter(self._is_new, numbered), key=lambda path: natural_order(path.name))
+        numbered = [path for path in paths if re.search("[0-9]", path.name)]
+        return sorted(numbered, key=lambda path: natural_order(path.name))
 
     def _is_new(self, path: Path) -> bool:
         """A trainer that resumes from an older checkpoint writes the same names again, with other weights."""
@@ -129,7 +199,9 @@ class Watcher:
         return path not in self._faults
 
     def _open(self, path: Path) -> set[str]:
-        table = open_checkpoint(path).table
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # publishing gives them
+            table = open_checkpoint(path).table
         if not table.tensors:
             raise CheckpointError("it has no tensors")
         if (done := self._done.get(_key(path))) and not done.is_overtaken:
@@ -137,7 +209,34 @@ class Watcher:
             stale = _weight_names(path) & {name for name, *_ in set(done.weights) & set(self._seen[path][0])}
             if stale:
                 raise CheckpointError(f"it is being saved again, and {os.fsdecode(min(stale))} is still the old one")
+        self._contents[path] = _content_of(path)
         return set(table.files)
+
+
+def _why_ignored(path: Path) -> str | None:
+    if _UNFINISHED.search(path.name):
+        return "its name marks it as unfinished"
+    if is_shard(path.name) and not os.path.isdir(path):
+        return "it is one shard of a model. Save each model in a folder with a number in its name"
+    target = Path(os.path.realpath(path))
+    is_beside = target != path and target.parent == path.parent
+    if is_beside and re.search("[0-9]", target.name) and not _UNFINISHED.search(target.name):
+        return f"it is a link to {target.name}"
+    return None
+
+
+def _content_of(path: Path) -> _Content:
+    digest, inodes = blake3(), []
+    for file in weight_files(path):
+        with reading(file), file.open("rb") as stream:
+            inodes.append(os.fstat(stream.fileno()).st_ino % 2**63)
+            while block := stream.read(1 << 20):
+                digest.update(block)
+    return _Content(digest.digest(), inodes)
+
+
+def _saved_at(weights: _Stamp) -> int:
+    return max((when for *_, when in weights), default=0)
 
 
 def _key(path: Path) -> str:

@@ -16,6 +16,11 @@ from p2psync.store.ties import with_implied_head
 
 Live = dict[str, torch.Tensor]
 
+_RENAMED_ON_SAVING = (
+    ". Transformers saves some models under other names than they have in memory:"
+    " if this version came from a saved folder, publish the live model instead"
+)
+
 
 class BadCopyError(NodeError):
     def __init__(self, name: str) -> None:
@@ -43,7 +48,9 @@ class Binding:
         self.table, table = table, with_implied_head(table, config)
         own = tensors.table_of(live)
         if misfit := describe_misfit(table, own):
-            raise MismatchError(f"the model does not fit version {version}: {misfit}")
+            may_be_renamed = config is not None and not all(map(table.tensor, own.tensors))
+            advice = _RENAMED_ON_SAVING if may_be_renamed and not all(map(own.tensor, table.tensors)) else ""
+            raise MismatchError(f"the model does not fit version {version}: {misfit}{advice}")
         tensors.check_disjoint(live, own.tensors)
         self._names_of = own.names_of
         self._must_be_equal: list[tuple[Entry, Entry]] = []

@@ -1,12 +1,14 @@
 """The names of a model's tensors, less what DDP, torch.compile and activation checkpointing add to them."""
 
 from collections.abc import Collection, Iterable, Iterator, Mapping
+from contextlib import suppress
 from typing import Any, TypeVar
 
 import torch
 
 from p2psync.codec.table import Table
-from p2psync.errors import UsageError
+from p2psync.errors import CheckpointError, UsageError
+from p2psync.store import names as saved_names
 from p2psync.store.names import WRAPPERS
 
 T = TypeVar("T")
@@ -66,7 +68,10 @@ def named_as_in(table: Table, live: dict[str, T]) -> dict[str, T]:
     if known(live) == len(live) or not all(isinstance(name, str) for name in live):
         return live
     peeled = list(_peeled(live))
-    return _renamed(live, max([list(live), *peeled, [_PARALLEL_PREFIX + name for name in peeled[0]]], key=known))
+    spellings = [list(live), *peeled, [_PARALLEL_PREFIX + name for name in peeled[0]]]
+    with suppress(CheckpointError):  # no checkpoint has names that become one
+        spellings.append(list(saved_names.plain_names(live).values()))
+    return _renamed(live, max(spellings, key=known))
 
 
 def _peeled(names: Iterable[str]) -> Iterator[list[str]]:

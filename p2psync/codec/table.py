@@ -29,9 +29,11 @@ from p2psync.codec.packing import Count, Packed, pack, unpack
 from p2psync.errors import FormatError
 
 FILE = "FILE"  # the dtype of a side file; its shape is its length
+TEMPLATES = "additional_chat_templates"  # the only folder that side files may be in
 
 _ALIGNMENT = 64
-_FILE_NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.+-]{0,199}")
+_PLAIN_NAME = r"[A-Za-z0-9_][A-Za-z0-9_.+-]"
+_FILE_NAME = re.compile(rf"{_PLAIN_NAME}{{0,199}}|{TEMPLATES}/{_PLAIN_NAME}{{0,167}}\.jinja")
 _WEIGHT_ENDINGS = (".safetensors", ".index.json", ".bin", ".pt", ".pth")
 
 _Name = Annotated[str, msgspec.Meta(max_length=MAX_NAME_LENGTH)]
@@ -165,7 +167,7 @@ class Table:
             raise FormatError(f"there may be {MAX_SIDE_FILES} side files, of {MAX_SIDE_FILE_BYTES >> 30} GiB in all")
         folded: dict[str, str] = {}
         for name, entry in self.files.items():
-            if not _FILE_NAME.fullmatch(name) or name.lower().endswith(_WEIGHT_ENDINGS):
+            if not _FILE_NAME.fullmatch(name) or name.lower().endswith(_WEIGHT_ENDINGS) or name.lower() == TEMPLATES:
                 raise FormatError(f"{name!r} cannot be a side file: it must be a plain file name, and not weights")
             if (other := folded.setdefault(name.lower(), name)) != name:
                 raise FormatError(f"the side files {other!r} and {name!r} are one file on a disk that ignores case")

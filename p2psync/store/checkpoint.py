@@ -14,7 +14,7 @@ from p2psync.codec.packing import Count
 from p2psync.codec.table import FILE, Entry, Table
 from p2psync.errors import CheckpointError, FormatError
 from p2psync.store.files import RawFile
-from p2psync.store.folder import reading, refuse_lfs_pointer, weight_files
+from p2psync.store.folder import reading, refuse_lfs_pointer, warn_of_other_weights, weight_files
 from p2psync.store.folder import side_files as side_files
 from p2psync.store.names import plain_names
 from p2psync.store.ties import HEAD, find_ties
@@ -137,6 +137,8 @@ def _open_shards(path: Path, open_shard: Callable[[WeightFile], Shard]) -> tuple
         for name in names:
             if name not in saved and name not in ties and name != HEAD:  # an index may list a head that is tied
                 raise CheckpointError(f"{file} lacks {name!r}, which the index names: are they from different saves?")
+    if path.is_dir():
+        warn_of_other_weights(path, promised)
     return saved, {alias: name for alias, name in ties.items() if alias not in saved}
 
 
@@ -148,5 +150,4 @@ def _parse_header(path: Path, text: memoryview) -> tuple[dict[str, _HeaderEntry]
         header = {name: msgspec.json.decode(field, type=_HeaderEntry) for name, field in fields.items()}
     except (ValueError, RecursionError, msgspec.DecodeError) as error:
         raise CheckpointError(f"{path} is damaged: its header cannot be read ({error})") from error
-    noted = {alias: name for alias, name in notes.items() if name in header and "." in alias}
-    return header, {alias: name for alias, name in noted.items() if alias.split(".")[-1] == name.split(".")[-1]}
+    return header, {alias: name for alias, name in notes.items() if name in header and alias != "format"}

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from p2psync.codec.dtypes import BITS, Array
 from p2psync.codec.pool import for_each
-from p2psync.codec.table import Entry, Source, Table
+from p2psync.codec.table import TEMPLATES, Entry, Source, Table
 from p2psync.errors import CheckpointError
 from p2psync.store.files import RawFile, sync_folder, temporary_beside
 from p2psync.store.folder import TORCH_SUFFIXES
@@ -41,6 +41,8 @@ def writing_checkpoint(path: Path, table: Table) -> Iterator[Sink]:
         yield sink
         for file in {file for copies in places.values() for file, _ in copies}:
             file.sync()
+        if (temporary / TEMPLATES).is_dir():
+            sync_folder(temporary / TEMPLATES)
         sync_folder(temporary)
         temporary.replace(path)
         sync_folder(temporary.parent)
@@ -108,6 +110,8 @@ _Places = dict[Entry, list[tuple[RawFile, int]]]
 
 def _lay_out_folder(folder: Path, table: Table) -> _Places:
     folder.mkdir()
+    if any("/" in name for name in table.files):
+        (folder / TEMPLATES).mkdir()
     name = "adapter_model.safetensors" if "adapter_config.json" in table.files else "model.safetensors"
     places = _lay_out_tensors(folder / name, table)
     return places | {entry: [(RawFile.create(folder / name, 0o666), 0)] for name, entry in table.files.items()}

@@ -3,18 +3,21 @@
 import json
 import os
 import re
-from collections.abc import Iterator, Mapping
+import warnings
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from fnmatch import fnmatchcase
 from pathlib import Path, PurePosixPath
 
 from p2psync.codec.limits import MAX_SIDE_FILE_BYTES
+from p2psync.codec.table import TEMPLATES
 from p2psync.errors import CheckpointError
 
 # Named one by one: a training folder also holds logs, optimizer state and scripts that should not travel.
 SIDE_FILES = (
     "config.json",
     "generation_config.json",
+    "params.json",
     "adapter_config.json",
     "*processor_config.json",
     "*quant*config.json",
@@ -25,6 +28,10 @@ SIDE_FILES = (
     "vocab*.json",
     "vocab*.txt",
     "merges.txt",
+    "normalizer.json",
+    "bpe.codes",
+    "*.spm",
+    "*token*.model.v[0-9]*",
     "*token*.model",
     "*piece*.model",
     "*spm*.model",
@@ -33,6 +40,7 @@ SIDE_FILES = (
     "*.tiktoken",
     "chat_template.json",
     "chat_template.jinja",
+    f"{TEMPLATES}/*.jinja",
 )
 
 TORCH_SUFFIXES = (".pt", ".pth", ".bin")
@@ -44,10 +52,13 @@ _WEIGHT_NAMES = (
     *("model.safetensors", "adapter_model.safetensors"),
     *("pytorch_model.bin", "adapter_model.bin", "pytorch_model_fsdp.bin"),
 )
+_FULL_MODEL_NAMES = ("model.safetensors", "pytorch_model.bin")
 _STATE_NAME = re.compile(
     r"(?<![a-z])(optim|optimi[sz]ers?|scheduler|scaler|sampler|rng|random_states?|training_args|trainer_state)(?![a-z])"
 )
 _SECRET_NAME = re.compile(r"^\.|(?<![a-z])(invite|secrets?|credentials?|passwords?|keys?)(?![a-z])")
+# In code that a model imports, a key is mostly attention's: key_value_cache.py, but api_keys.py.
+_SECRET_MODULE = re.compile(r"(?<![a-z])(invite|secrets?|credentials?|passwords?|keys?(?=\.py))(?![a-z])")
 _SECRETS = {
     "an invite": re.compile(rb"p2psync[0-9]+_[a-z2-7]{40}"),
     "a private key": re.compile(rb"PRIVATE KEY-----(\s|\\n)+[A-Za-z0-9+/]{40}"),
@@ -82,14 +93,30 @@ def may_hold_weights(name: str) -> bool:
     )
 
 
+def is_shard(name: str) -> bool:
+    return (numbers := _SHARD_NAME.search(name)) is not None and int(numbers[1]) > 1
+
+
+def is_training_state(name: str) -> bool:
+    return _STATE_NAME.search(name.lower()) is not None
+
+
 def weight_files(path: Path) -> dict[Path, list[str]]:
     """The files that hold tensors, each with the tensors that an index promises. Safetensors come first."""
     if not os.path.lexists(path):
         raise CheckpointError(f"there is no checkpoint at {path}")
     if not os.path.isdir(path):
+        if is_shard(path.name):
+            raise CheckpointError(f"{path} is one shard of a model: name the folder that has them all, and their index")
         return {path: []}
     with reading(path):
         names = sorted(os.listdir(path))
+    for name in names if "adapter_config.json" in names else []:
+        if name.removesuffix(".index.json") in _FULL_MODEL_NAMES:
+            raise CheckpointError(
+                f"{path} is ambiguous: it has both a model ({name}) and an adapter's adapter_config.json."
+                " Give each a folder of its own"
+            )
     for name in _WEIGHT_NAMES:
         index = path / f"{name}.index.json"
         if name in names:
@@ -103,19 +130,40 @@ def weight_files(path: Path) -> dict[Path, list[str]]:
     return {path / _only_weights(path, list(filter(may_hold_weights, names))): []}
 
 
+def warn_of_other_weights(folder: Path, taken: Collection[Path]) -> None:
+    """The same model in another format is no loss."""
+    is_adapter = any(file.name.startswith("adapter_model") for file in taken)
+    formats = [name for name in _WEIGHT_NAMES if name.startswith("adapter") == is_adapter or "fsdp" in name]
+    with reading(folder):
+        others = [it for it in sorted(folder.iterdir()) if may_hold_weights(it.name) and it not in taken]
+    if left := [it.name for it in others if _SHARD_NAME.sub(it.suffix, it.name) not in formats]:
+        warnings.warn(f"{folder} has other weights, which are left out: {', '.join(map(repr, left))}", stacklevel=2)
+
+
 def side_files(folder: Path) -> dict[str, bytes]:
     with reading(folder):
-        names = {it.name for it in folder.iterdir() if not (_SECRET_NAME.search(it.name.lower()) or it.is_dir())}
+        paths = [*folder.iterdir(), *folder.glob(f"{TEMPLATES}/*.jinja")]
+        names = {it.relative_to(folder).as_posix() for it in paths if not (it.name.startswith(".") or it.is_dir())}
     wanted = [name for name in names if any(fnmatchcase(name, pattern) for pattern in SIDE_FILES)]
-    wanted = [name for name in wanted if not _STATE_NAME.search(name.lower())]
+    wanted = [name for name in wanted if not is_training_state(name)]
     files: dict[str, bytes] = {}
+    left_out: dict[str, str] = {}
     while wanted:
-        if (name := wanted.pop()) in names and name not in files:
+        if (name := wanted.pop()) not in names:
+            if os.path.isdir(folder / (package := name.removesuffix(".py"))):
+                left_out[package] = "the model's code imports it, but packages do not travel"
+        elif (_SECRET_MODULE if name.endswith(".py") else _SECRET_NAME).search(name.lower()):
+            left_out[name] = "its name suggests a secret. Rename it if it holds none"
+        elif name not in files:
             files[name] = _read_whole(folder / name, MAX_SIDE_FILE_BYTES)
             for kind, pattern in _SECRETS.items():
                 if pattern.search(files[name]):
                     raise CheckpointError(f"{folder / name} holds {kind}, and would go to every node: take that out")
+            if name.endswith(".json"):
+                _parse_json(folder / name, files[name])
             wanted += [f"{module.decode()}.py" for module in _modules_used_by(name, files[name])]
+    for name, reason in sorted(left_out.items()):
+        warnings.warn(f"{folder / name} is left out: {reason}", stacklevel=2)
     return files
 
 
@@ -151,11 +199,15 @@ def _read_whole(path: Path, most: int) -> bytes:
     return content
 
 
-def _shards(index: Path) -> dict[Path, list[str]]:
+def _parse_json(path: Path, content: bytes) -> object:
     try:
-        document = json.loads(_read_whole(index, _MAX_INDEX_BYTES))
+        return json.loads(content)
     except (ValueError, RecursionError) as error:
-        raise CheckpointError(f"{index} is truncated, or is not valid JSON: {error}") from error
+        raise CheckpointError(f"{path} is truncated, or is not valid JSON: {error}") from error
+
+
+def _shards(index: Path) -> dict[Path, list[str]]:
+    document = _parse_json(index, _read_whole(index, _MAX_INDEX_BYTES))
     places = document.get("weight_map") if isinstance(document, Mapping) else None
     if not (places and isinstance(places, Mapping) and all(isinstance(name, str) for name in places.values())):
         raise CheckpointError(f"{index} is damaged: it has no 'weight_map' from tensors to shards")
