@@ -2,6 +2,7 @@
 
 import os
 import sys
+import warnings
 from enum import Enum
 from pathlib import Path
 from typing import Annotated
@@ -300,8 +301,15 @@ def simulate(
     run_simulate(scenario, flags, compare, live, json, plot)
 
 
+def _show_warning(message: Warning | str, *_: object, **__: object) -> None:
+    from p2psync.cli.output import complain
+
+    complain(str(message))
+
+
 def main() -> None:
     stop_on_signals()
+    warnings.showwarning = _show_warning
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     try:

@@ -30,8 +30,9 @@ def run_publish(
     takeover: bool,
 ) -> None:
     home, paths = Home(path), [locate(checkpoint) for checkpoint in checkpoints]
-    for checkpoint in paths:
-        open_checkpoint(checkpoint)  # so that a fault in the last is found before the first is published
+    with warnings.catch_warnings(action="ignore"):  # they come again when each is published
+        for checkpoint in paths:
+            open_checkpoint(checkpoint)  # so that a fault in the last is found before the first is published
     watcher = None if watch is None else Watcher(watch, home)
     if not (paths or watcher or takeover or key or key_in(home)):
         raise UsageError("there is nothing to publish: name a checkpoint, or a folder to --watch")

@@ -113,5 +113,6 @@ def _blank_policy(orders: Orders, files: dict[str, bytes]) -> Policy:
     folder = Path(f"{orders.home}-files")
     folder.mkdir()
     for name, content in files.items():
+        (folder / name).parent.mkdir(exist_ok=True)
         (folder / name).write_bytes(content)
     return TransformersPolicy(folder, torch.bfloat16, with_weights=False)
