@@ -4,7 +4,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 
-.PHONY: setup demo test test-faults test-network test-slow fuzz fault-seeds soak lint format
+.PHONY: setup demo test test-faults test-integrations test-network test-slow fuzz fault-seeds soak lint format
 .PHONY: bench-codec bench-live bench-cases bench-scale bench-run bench-swarm
 
 setup: $(READY)
@@ -25,6 +25,10 @@ test: $(READY)
 # The promises of docs/guarantees.md, under crashes and faulty peers.
 test-faults: $(READY)
 	$(BIN)/pytest -m faults --numprocesses 2 --dist worksteal --timeout 400 $(ARGS)
+
+# TRL, PEFT, FSDP2 and the built-in server, on small models.
+test-integrations: $(READY)
+	$(BIN)/pytest -m integrations --numprocesses 2 --dist worksteal --timeout 600 $(ARGS)
 
 # Real nodes in network namespaces, which need Linux and root, and js-libp2p. What cannot run skips, and says why.
 test-network: $(READY)

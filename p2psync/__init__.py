@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 
 from p2psync.errors import (
     CheckpointError,
+    EngineError,
     Error,
     ForkError,
     FormatError,
@@ -12,6 +13,7 @@ from p2psync.errors import (
     HomeInUseError,
     InviteError,
     MismatchError,
+    MissingExtraError,
     NetworkError,
     NodeError,
     NoRoomError,
@@ -26,11 +28,13 @@ if TYPE_CHECKING:
     from p2psync.client.publisher import Publisher
     from p2psync.client.subscriber import Subscriber
     from p2psync.protocol.records import Position
+    from p2psync.protocol.rollouts import Rollout
 
 __version__ = "0.1.0"
 
 __all__ = [
     "CheckpointError",
+    "EngineError",
     "Error",
     "ForkError",
     "FormatError",
@@ -38,6 +42,7 @@ __all__ = [
     "HomeInUseError",
     "InviteError",
     "MismatchError",
+    "MissingExtraError",
     "NetworkError",
     "NoRoomError",
     "NodeError",
@@ -45,6 +50,7 @@ __all__ = [
     "Position",
     "Publisher",
     "ReplacedError",
+    "Rollout",
     "Subscriber",
     "UsageError",
     "WaitTimeoutError",
@@ -56,6 +62,7 @@ __all__ = [
 _MODULES = {
     "Position": "p2psync.protocol.records",
     "Publisher": "p2psync.client.publisher",
+    "Rollout": "p2psync.protocol.rollouts",
     "Subscriber": "p2psync.client.subscriber",
     "apply": "p2psync.client.patches",
     "diff": "p2psync.client.patches",

@@ -57,6 +57,14 @@ class ReplacedError(Error):
     """Another trainer has taken the swarm over, or this trainer's key has been replaced."""
 
 
+class EngineError(Error):
+    """An inference engine has ended, or cannot take a version or a request."""
+
+
+class MissingExtraError(Error, ImportError):
+    """An integration's own packages are not installed."""
+
+
 class ScenarioError(Error):
     """A scenario for the simulator is missing, malformed or impossible."""
 

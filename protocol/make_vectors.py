@@ -16,6 +16,7 @@ from p2psync.codec.manifest import Manifest, hash_segment
 from p2psync.codec.table import FILE, Entry, Table
 from p2psync.protocol import handshake, messages, records
 from p2psync.protocol.addresses import parse_address
+from p2psync.protocol.call_records import Answer, Call
 from p2psync.protocol.invite import Invite
 from p2psync.protocol.parts import PartCutter
 from p2psync.protocol.records import NOTHING, Position
@@ -82,6 +83,8 @@ def swarm_vectors() -> dict[str, object]:
     successor.flush()
     handover = successor.seal(seal.root, seal, 0, step=7)
     report = records.sign(records.Report(b"", invite.swarm, records.public_key_of(node_key), 5, first, 10**6), node_key)
+    call = records.sign(Call(b"", invite.swarm, attempt, report.key, 0, 1, b"ask", 5, 0, 0, b""), root_key)
+    answer = records.sign(Answer(b"", invite.swarm, attempt, report.key, 0, 1, b"tell"), node_key)
     sender, receiver = records.peer_id_of(report.key), records.peer_id_of(invite.root_key)
     examples = [
         messages.Status(first, first, first, NOTHING, first, True, 1, True, NOTHING, 10**6, 12, seal.digest[:8]),
@@ -102,6 +105,8 @@ def swarm_vectors() -> dict[str, object]:
         messages.Ping(1_000_000),
         messages.Pong(1_000_000, 7_040_000),
         messages.Widen(5),
+        messages.CallData(call.raw),
+        messages.AnswerData(answer.raw),
     ]
     return {
         "root_seed": ROOT_SEED.hex(),
@@ -122,6 +127,8 @@ def swarm_vectors() -> dict[str, object]:
         "seal": seal.raw.hex(),
         "grant": grant.raw.hex(),
         "handover": handover.raw.hex(),
+        "call": call.raw.hex(),
+        "answer": answer.raw.hex(),
         "report": report.raw.hex(),
         "messages": {type(message).__name__: messages.encode_message(message).hex() for message in examples},
     }

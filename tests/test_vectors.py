@@ -19,6 +19,7 @@ from p2psync.codec import dense, sparse
 from p2psync.codec.dtypes import layout_of
 from p2psync.codec.manifest import Manifest
 from p2psync.protocol import handshake, messages, records
+from p2psync.protocol.call_records import open_answer, open_call
 from p2psync.protocol.invite import Invite
 from tests.support import spec_reader
 from tests.support.spec_reader import digest
@@ -96,12 +97,14 @@ def test_a_signed_version():
         ("seal", ROOT_KEY, [header, root, 1, len(body), len(body), 6, 7, b""]),
         ("grant", ROOT_KEY, [swarm, 1, node]),
         ("handover", NODE_KEY, [successor, root, 1, 4, len(body) + 4, 0, 7, digest(unhex(SWARM["seal"]))]),
-        ("report", NODE_KEY, [swarm, node, 5, [0, 0, 1], 10**6, False]),
+        ("report", NODE_KEY, [swarm, node, 5, [0, 0, 1], 10**6, False, [0, 0, 0], 0]),
+        ("call", ROOT_KEY, [swarm, bytes(range(16)), node, 0, 1, b"ask", 5, 0, 0, b""]),
+        ("answer", NODE_KEY, [swarm, bytes(range(16)), node, 0, 1, b"tell"]),
     ]:
         kind, packed = name.replace("handover", "seal"), msgpack.packb(fields)
         raw = msgpack.packb([1, kind, packed, key.sign(f"p2psync {kind} 1\0".encode() + packed)])
         assert raw.hex() == SWARM[name]
-        open_ = records.open_grant if kind == "grant" else records.open_record
+        open_ = {"grant": records.open_grant, "call": open_call, "answer": open_answer}.get(kind, records.open_record)
         opened = records.open_report(raw, swarm) if kind == "report" else open_(raw, ROOT)
         assert records.sign(opened, key).raw == raw
 

@@ -30,7 +30,7 @@ def run_join(
     timeout: float | None,
     network: NetworkSettings,
 ) -> None:
-    decoded = _invite_for(invite, home)
+    decoded = invite_for(invite, home)
     folder = None if out is None else OutFolder(out)
     with (
         until_stopped() if until is None else nullcontext(),
@@ -44,7 +44,7 @@ def run_join(
 
 
 def run_relay(invite: str | None, home: Path, network: NetworkSettings) -> None:
-    decoded = _invite_for(invite, home)
+    decoded = invite_for(invite, home)
     if network.listen == []:
         raise UsageError("a relay is there to be dialled, so it cannot run with --listen none")
     with until_stopped(), closing(join(decoded.encode(), home, network, may_attach=False, is_relay=True)) as session:
@@ -53,7 +53,7 @@ def run_relay(invite: str | None, home: Path, network: NetworkSettings) -> None:
             _follow(session, None, None, None, progress)
 
 
-def _invite_for(invite: str | None, home: Path) -> Invite:
+def invite_for(invite: str | None, home: Path) -> Invite:
     decoded = read_invite(invite)  # read once: it may be a pipe
     if key_in(Home(home)) is not None:
         raise HomeError(f"{home} is a trainer's home: give this node a home of its own")

@@ -198,6 +198,41 @@ def join(
 
 
 @app.command()
+def serve(
+    words: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="INVITE [-- COMMAND...]", help="A file, or the text. Default: $P2PSYNC_INVITE."),
+    ] = None,
+    home: HomeOption = DEFAULT_HOME,
+    base: Annotated[str | None, typer.Option(metavar="MODEL", help="Skip downloading what matches this.")] = None,
+    rollouts: Annotated[bool, typer.Option("--rollouts", help="Generate when the trainer asks.")] = False,
+    http: Annotated[
+        str | None, typer.Option(metavar="ADDR", help="Of the built-in server, or 'none'. Default: 127.0.0.1:8000.")
+    ] = None,
+    api_key: Annotated[
+        str | None, typer.Option(metavar="KEY", envvar="P2PSYNC_API_KEY", help="That the built-in server asks for.")
+    ] = None,
+    device: Annotated[str | None, typer.Option(metavar="NAME", help="Default: a GPU if there is one.")] = None,
+    listen: Listen = None,
+    peer: Peer = None,
+    peers: PeerFile = None,
+    announce: Announce = None,
+    max_upload: MaxUpload = None,
+    max_download: MaxDownload = None,
+) -> None:
+    """Follow a swarm, and keep an engine at its version.
+
+    The engine is a built-in server, or the command after --, like: -- vllm serve {model}
+    """
+    from p2psync.cli.network_flags import read_network_flags
+    from p2psync.cli.serving import choose_engine, run_serve, split_words
+
+    network = read_network_flags(listen, peer, peers, announce, max_upload, max_download)
+    invite, command = split_words(words or [], sys.argv)
+    run_serve(invite, home, base, rollouts, choose_engine(command, http, api_key, device), network)
+
+
+@app.command()
 def relay(
     invite: InviteText = None,
     home: HomeOption = DEFAULT_HOME,

@@ -51,7 +51,12 @@ class Connection:
         return self
 
     def __exit__(self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None) -> None:
-        with self._socket, suppress(OSError):
+        self.hang_up()
+        self._socket.close()
+
+    def hang_up(self) -> None:
+        """From any thread. A call that is under way raises."""
+        with suppress(OSError):
             self._socket.shutdown(socket.SHUT_RDWR)  # a child forked outside Python would keep the lease
 
     def call(self, request: object, schema: type[T], files: Sequence[RawFile] = ()) -> tuple[T, list[RawFile]]:

@@ -15,8 +15,10 @@ from p2psync.client.base import Client, check_count
 from p2psync.client.capture import AnyPiece, Capture, Piece, Tie, file_pieces, source_pieces
 from p2psync.client.checkpoints import PathLike, open_checkpoint
 from p2psync.client.connection import NodeGoneError
+from p2psync.client.dispatch import Dispatch
 from p2psync.client.networking import Addresses, Rate, network_settings
-from p2psync.client.session import Session
+from p2psync.client.prompts import read_prompts, read_sampling
+from p2psync.client.session import Session, check_timeout
 from p2psync.client.typed_input import as_list, read_invite
 from p2psync.codec.choice import CodecSetting, check_codec
 from p2psync.codec.pool import available_threads, check_threads
@@ -24,6 +26,7 @@ from p2psync.errors import NodeError, UsageError
 from p2psync.node import ipc
 from p2psync.node.settings import Settings, TrainerSettings
 from p2psync.protocol.records import NOTHING, Position
+from p2psync.protocol.rollouts import Rollout
 from p2psync.store.changeset import ChangeWriter
 from p2psync.store.checkpoint import side_files
 from p2psync.store.home import Home
@@ -99,6 +102,7 @@ class Publisher(Client):
         self._files = dict(files or {}) if isinstance(files, Mapping | None) else side_files(Path(files))
         self._threads = available_threads() if threads is None else check_threads(threads)
         self._has_warned = False
+        self._rested: dict[str, float] = {}
         self._spent: ChangeWriter | None = None  # the node has done with it by the time it grants the next lease
         self._home = Home(home)
         network = network_settings(listen, peers, announce, max_upload, max_download, loss)
@@ -171,11 +175,13 @@ class Publisher(Client):
         timeout: float | None = None,
         *,
         fraction: float | None = None,
+        serving: bool = False,
     ) -> int:
         """Wait until enough nodes hold `version` or a later one, and return how many do.
 
         Enough is `nodes`, or `fraction` of those heard from in the last 30 s and at least one. By default it is all
-        of those, and the version is the last one published. Relays never count.
+        of those, and the version is the last one published. Relays never count. With `serving`, a node counts once its
+        engine answers with that version.
         """
         goal = self.version if version is None else check_count("version", version)
         if nodes is not None and fraction is not None:
@@ -185,7 +191,7 @@ class Publisher(Client):
         count = None if nodes is None else check_count("nodes", nodes)
 
         def holders(status: ipc.Status) -> int:
-            return sum(node.version >= goal for node in _workers(status))
+            return sum((node.serving if serving else node.version) >= goal for node in _workers(status))
 
         def needed(status: ipc.Status) -> int:
             return max(math.ceil((fraction or 1) * len(_workers(status)) - 1e-9), 1) if count is None else count
@@ -194,12 +200,50 @@ class Publisher(Client):
             if status.reserved < goal:
                 return f"version {goal} has not been published"
             heard = status.problem or f"{len(_workers(status))} heard from in the last 30 s"
-            return f"{holders(status)} of the {needed(status)} nodes needed hold version {goal} ({heard})"
+            verb = "serve" if serving else "hold"
+            return f"{holders(status)} of the {needed(status)} nodes needed {verb} version {goal} ({heard})"
 
         def is_done(status: ipc.Status) -> bool:
             return status.version >= goal and holders(status) >= needed(status)
 
         return holders(self._session.wait_until(is_done, timeout, explain))
+
+    def lag(self, serving: bool = False) -> dict[str, int]:
+        """By peer id, how many versions each node is behind: in what it holds, or in what its engine serves."""
+        nodes = _workers(self._session.status())
+        return {node.id: max(self.version - (node.serving if serving else node.version), 0) for node in nodes}
+
+    def generate(
+        self,
+        prompts: Iterable[Any],
+        max_lag: int = 0,
+        *,
+        seed: int | Iterable[int] | None = None,
+        batch_size: int | None = None,
+        timeout: float | None = 600.0,
+        **sampling: Any,
+    ) -> list[Rollout]:
+        """Ask the swarm's engines for `n` rollouts of each prompt, which come back in that order.
+
+        Args:
+            prompts: Each is text, token ids, or chat messages.
+            max_lag: How many versions older than the last published one the weights may be.
+            seed: One for each prompt, or one to count up from.
+            batch_size: Prompts in a request. By default two requests for each that the engines take at once.
+            timeout: The longest wait for the next request to come back.
+            sampling: n, max_tokens, temperature, top_p, top_k and stop_token_ids.
+        """
+        options, lag = read_sampling(sampling), check_count("max_lag", max_lag)
+        if batch_size is not None and not check_count("batch_size", batch_size):
+            raise UsageError("batch_size must be 1 or more")
+        check_timeout(timeout)
+        given, last = read_prompts(prompts, seed, options.n), self._position
+        if last is None:
+            raise UsageError("there is no version to generate with: publish one first")
+        version = max(last.version - lag, 1)
+        # Older versions may be of an earlier term. The node leaves out engines whose weights were superseded.
+        oldest = Position(*last.term, version) if lag == 0 else Position(last.generation, 0, version)
+        return Dispatch(self._session, oldest, timeout, self._rested).run(given, options, batch_size) if given else []
 
     def close(self) -> None:
         """Seal what is pending, linger until the neighbours hold it, and stop the node if this client started it."""

@@ -103,8 +103,7 @@ class Session:
 
     def watch(self, timeout: float | None) -> Iterator[ipc.Status]:
         """The status now, then at each change and a few times a second, until the time is up."""
-        if timeout is not None and not timeout >= 0:
-            raise UsageError(f"a timeout must be None or a number of seconds from 0 up, not {timeout!r}")
+        check_timeout(timeout)
         started, status = time.monotonic(), self.status()
         yield status
         while timeout is None or time.monotonic() - started < timeout:
@@ -159,6 +158,11 @@ class Session:
     def _check_open(self) -> None:
         if self._is_closed:
             raise UsageError("this client is closed")
+
+
+def check_timeout(timeout: float | None) -> None:
+    if timeout is not None and not timeout >= 0:
+        raise UsageError(f"a timeout must be None or a number of seconds from 0 up, not {timeout!r}")
 
 
 def _check_membership(running: ipc.Status, settings: Settings, home: Home) -> None:

@@ -8,6 +8,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING
 
+from p2psync.client.attendant import Attendant
 from p2psync.client.base import Client, check_count
 from p2psync.client.checkpoints import PathLike, locate, needs_torch, open_checkpoint
 from p2psync.client.networking import Addresses, Rate, network_settings
@@ -65,6 +66,8 @@ class Subscriber(Client):
         network = network_settings(listen, peers, announce, max_upload, max_download, loss)
         self._session = join(invite, home, network, base)
         self._finish = weakref.finalize(self, self._session.close)
+        self._attendant: Attendant | None = None
+        self.applied: Position | None = None  # by the last `apply`
 
     @property
     def version(self) -> int:
@@ -106,6 +109,7 @@ class Subscriber(Client):
                 binding = Binding(live, lease.weights.table, lease.position.version, config)
             binding.scatter(live, lease, self._threads)
         self._models[key] = binding, lease.root
+        self._report_applied(lease.position)
         for forgotten in list(self._models)[:-_MODELS_REMEMBERED]:
             self._models.pop(forgotten, None)
         return lease.position.version
@@ -133,7 +137,16 @@ class Subscriber(Client):
     def close(self) -> None:
         with suppress(NodeError):
             self._last_position = self.position
+        if self._attendant is not None and self._session.is_open:
+            self._attendant.close()
         self._finish()
+
+    def _report_applied(self, position: Position) -> None:
+        if position != self.applied:
+            self.applied = position
+            with suppress(NodeError):  # the model is exact all the same, and the next call says that the node is gone
+                self._attendant = self._attendant or Attendant(self._session.home)
+                self._attendant.serves(position)
 
     @contextmanager
     def _lease_for_tensors(self, purpose: ipc.Purpose, root: bytes) -> Iterator[Lease]:

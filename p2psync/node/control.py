@@ -13,8 +13,9 @@ from p2psync.errors import Error, HomeError, NodeError, NotReadyError
 from p2psync.node import ipc
 from p2psync.node.author import Author
 from p2psync.node.starter import is_starter_gone
+from p2psync.node.switchboard import Switchboard
 from p2psync.node.worker import Worker, in_thread
-from p2psync.protocol.records import NOTHING
+from p2psync.protocol.records import NOTHING, public_key_in
 from p2psync.store.changeset import ChangeSet
 from p2psync.store.files import RawFile
 from p2psync.store.replica import Replica
@@ -43,6 +44,21 @@ class _Client:
             while data:
                 data = data[await self._connection.send(data) :]
 
+    async def unless_closed(self, work: Callable[[], Awaitable[T]]) -> T:
+        results: list[T] = []
+
+        async def run() -> None:
+            results.append(await work())
+            nursery.cancel_scope.cancel()
+
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(run)
+            await self.wait_closed()
+            nursery.cancel_scope.cancel()
+        if not results:
+            raise EOFError
+        return results[0]
+
     async def wait_closed(self) -> None:
         with suppress(ConnectionError):
             await self._connection.recv(1)
@@ -53,9 +69,11 @@ class ControlServer:
         self,
         worker: Worker,
         author: Author | None,
+        switchboard: Switchboard,
         status: Callable[[int], Awaitable[ipc.Status]],
     ) -> None:
         self._worker, self._author, self._status = worker, author, status
+        self._switchboard = switchboard
 
     @property
     def _replica(self) -> Replica:
@@ -81,6 +99,12 @@ class ControlServer:
             elif isinstance(request, ipc.Flush):
                 async with self._worker.turn:
                     await client.reply(None)
+            elif isinstance(request, ipc.Attend):
+                await self._attend(client, request)
+            elif isinstance(request, ipc.MakeCall):
+                await self._make_call(client, request)
+            elif isinstance(request, ipc.TakeCall):
+                await self._hand_over_a_call(client)
             elif request.purpose == "publish":
                 await self._publish(client, request)
             else:
@@ -89,6 +113,28 @@ class ControlServer:
             pass  # the client changed its mind, or died
         except (Error, OSError) as error:
             await client.reply(None, failure=ipc.Failure.of(error))
+
+    async def _attend(self, client: _Client, request: ipc.Attend) -> None:
+        with self._switchboard.attended(request.is_engine, request.slots) as serves:
+            while True:
+                await client.reply(None)
+                serves((await client.receive(ipc.Serves))[0].position)
+
+    async def _make_call(self, client: _Client, request: ipc.MakeCall) -> None:
+        if self._author is None:
+            raise self._worker.store.home.cannot_publish()
+        await self._author.wait_for_office()
+        node = public_key_in(request.node)
+        await client.reply(await client.unless_closed(lambda: self._switchboard.call(node, request.payload)) or b"")
+
+    async def _hand_over_a_call(self, client: _Client) -> None:
+        (id_, payload), result = await client.unless_closed(self._switchboard.next_call), b""
+        try:
+            await client.reply(payload)
+            result = (await client.receive(ipc.CallResult))[0].payload
+            await client.reply(None)
+        finally:
+            self._switchboard.answer(id_, result)
 
     async def _lend(self, client: _Client, request: ipc.Borrow) -> None:
         async with self._worker.leases.shared():

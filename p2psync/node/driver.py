@@ -18,6 +18,7 @@ from p2psync.node.listening import dialable
 from p2psync.node.network import Network
 from p2psync.node.premises import Premises
 from p2psync.node.settings import Settings
+from p2psync.node.switchboard import Switchboard
 from p2psync.node.uploads import Uploads
 from p2psync.node.worker import Worker
 from p2psync.protocol import actions, events, messages
@@ -66,6 +67,7 @@ class Driver:
             is_guest = trainer.invite is not None or not home.made_its_swarm()
             tenure = self.swarm.appoint(premises.credentials, reserved, trainer.takeover, is_guest)
             self.author = Author(self.worker, store, self.swarm, tenure, self.report)
+        self.switchboard = Switchboard(self.report)
         self.serial, self.changed = 0, trio.Event()
         self._has_joined = premises.credentials is not None or home.invite() == invite
         self._events: deque[events.Event] = deque()
@@ -131,7 +133,7 @@ class Driver:
         match action:
             case actions.Send(peer, message):
                 self.network.send(peer, message)
-            case actions.ServePiece() | actions.ServeParts() | actions.ServeManifest():
+            case actions.ServePiece() | actions.ServeParts() | actions.ServeManifest() | actions.Forward():
                 self.network.upload(action)
             case actions.KeepChunk():
                 self._keep(action)
@@ -144,6 +146,8 @@ class Driver:
             case actions.Disconnect(peer, reason, is_routine):
                 logger.log(logging.DEBUG if is_routine else logging.WARNING, "dropped %s: %s", peer, reason)
                 self.network.disconnect(peer)
+            case actions.Perform() | actions.Abandon() | actions.Return():
+                self.switchboard.carry_out(action)
             case actions.Remember(seals):
                 self._remember(seals)
             case actions.Gossip(seal):

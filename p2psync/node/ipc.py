@@ -58,7 +58,33 @@ class Flush(Packed, frozen=True, tag=True):
     """Answered once the version that is being published is sealed, or has failed."""
 
 
-Request: TypeAlias = GetStatus | Borrow | Suspect | Flush
+class Attend(Packed, frozen=True, tag=True):
+    """The connection stays open, for a `Serves` at each change."""
+
+    is_engine: bool
+    slots: int
+
+
+class Serves(Packed, frozen=True, tag=True):
+    position: Position
+
+
+class MakeCall(Packed, frozen=True, tag=True):
+    """Answered by the node's payload, which is empty if the call was lost. Closing the connection hangs up."""
+
+    node: str
+    payload: bytes
+
+
+class TakeCall(Packed, frozen=True, tag=True):
+    """Answered by the payload of the trainer's next call, which a `CallResult` must follow."""
+
+
+class CallResult(Packed, frozen=True, tag=True):
+    payload: bytes
+
+
+Request: TypeAlias = GetStatus | Borrow | Suspect | Flush | Attend | MakeCall | TakeCall
 
 
 class Loan(Packed, frozen=True):
@@ -115,6 +141,8 @@ class NodeInfo(msgspec.Struct, frozen=True):
     heard_s: float
     bytes_per_s: int
     relay: bool
+    serving: int
+    slots: int
 
 
 class Status(msgspec.Struct, frozen=True):
@@ -132,6 +160,7 @@ class Status(msgspec.Struct, frozen=True):
     is_superseded: bool
     skipped: tuple[int, int] | None
     head: int
+    serving: int
     fork: int | None
     secret_generation: int
     reserved: int

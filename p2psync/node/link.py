@@ -11,7 +11,7 @@ from p2psync.errors import FormatError
 from p2psync.node.channel.stream import Stream
 from p2psync.node.faults import Faults
 from p2psync.node.uploads import Answer
-from p2psync.protocol.actions import ServePiece, Upload
+from p2psync.protocol.actions import Forward, ServePiece, Upload
 from p2psync.protocol.budget import Allowance
 from p2psync.protocol.events import Sent
 from p2psync.protocol.messages import (
@@ -27,6 +27,7 @@ from p2psync.protocol.messages import (
 
 _LENGTH_BYTES = 4
 _MAX_QUEUED_ANSWERS = 16  # parts and manifests; the protocol itself bounds the pieces
+_MAX_QUEUED_FORWARDS = 1024  # of 64 KiB
 _GOODBYE_SECONDS = 0.5
 _MAX_MANIFESTS_DUE = 16
 _UNKNOWN_PER_SECOND, _UNKNOWN_AT_ONCE = 500, 5000  # messages of a later release, which the protocol never sees
@@ -88,7 +89,8 @@ class Link:
 
     def upload(self, request: Upload) -> None:
         """Data is only read when the stream can take it. A request past the limit is dropped, and will be repeated."""
-        if isinstance(request, ServePiece) or len(self.uploads) < _MAX_QUEUED_ANSWERS:
+        most = _MAX_QUEUED_FORWARDS if isinstance(request, Forward) else _MAX_QUEUED_ANSWERS
+        if isinstance(request, ServePiece) or len(self.uploads) < most:
             self.uploads.append(request)
             self._has_uploads.unpark_all()
 

@@ -57,7 +57,7 @@ async def _serve(
     async with trio.open_nursery() as nursery:
         driver = Driver(settings, premises, store, nursery)
         swarm = driver.swarm
-        control = ControlServer(driver.worker, driver.author, partial(next_status, driver))
+        control = ControlServer(driver.worker, driver.author, driver.switchboard, partial(next_status, driver))
         with trio.open_signal_receiver(signal.SIGTERM, signal.SIGINT) as signals:
             async with driver.host.running():
                 nursery.start_soon(driver.run)

@@ -40,6 +40,7 @@ async def next_status(driver: Driver, unless_serial: int) -> ipc.Status:
         is_superseded=seal is not None and history.is_superseded(seal.position),
         skipped=None if (skip := swarm.planner.last_skip) is None else (skip.before.version, skip.after.version),
         head=history.head_position.version,
+        serving=swarm.reporter.serving.version,
         fork=None if history.fork is None else history.fork[0].position.version,
         secret_generation=driver.premises.invite.secret_generation,
         reserved=0 if author is None else author.tenure.reserved.version,
@@ -49,7 +50,15 @@ async def next_status(driver: Driver, unless_serial: int) -> ipc.Status:
         peers=[_peer_info(it, version_of(it.status.held)) for it in context.neighbours.values()],
         dialling=swarm.mesh.untried(),
         nodes=[
-            ipc.NodeInfo(peer_id_of(it.key), version_of(it.held), round(age, 3), it.bytes_per_second, it.is_relay)
+            ipc.NodeInfo(
+                peer_id_of(it.key),
+                version_of(it.held),
+                round(age, 3),
+                it.bytes_per_second,
+                it.is_relay,
+                version_of(it.serving),
+                it.slots,
+            )
             for age, it in swarm.reporter.recent()
         ],
         segments=driver.worker.store.tip_segments,

@@ -6,7 +6,7 @@ from typing import NamedTuple, TypeVar, assert_never
 import trio
 
 from p2psync.node.faults import Faults
-from p2psync.protocol.actions import ServeManifest, ServeParts, ServePiece, Upload
+from p2psync.protocol.actions import Forward, ServeManifest, ServeParts, ServePiece, Upload
 from p2psync.protocol.chunks import in_messages
 from p2psync.protocol.messages import Chunk, Message, Refusal, is_table
 from p2psync.store.pins import Pins
@@ -50,6 +50,8 @@ class Uploads:
             case ServeManifest(peer, origin, pin_after):
                 manifest = await self._in_thread(lambda: self._pins.serve_manifest(peer, origin, pin_after, now))
                 return Answer([] if manifest is None else [manifest])
+            case Forward(_, message):
+                return Answer([message])
             case _:
                 assert_never(request)
 

@@ -112,6 +112,32 @@ class CheckSegment(Struct, frozen=True):
     segment: SegmentData
 
 
-Upload: TypeAlias = ServePiece | ServeParts | ServeManifest
+class Forward(Struct, frozen=True):
+    """Send a message as bulk data, or drop it if too much is waiting."""
+
+    peer: str
+    message: Message
+
+
+class Perform(Struct, frozen=True):
+    """The trainer has called this node. Answered by `Performed`."""
+
+    id: bytes
+    payload: bytes
+
+
+class Abandon(Struct, frozen=True):
+    """Nobody waits for the answer any more."""
+
+    id: bytes
+
+
+class Return(Struct, frozen=True):
+    id: bytes
+    payload: bytes | None  # None if the call was lost
+
+
+CallAction: TypeAlias = Perform | Abandon | Return
+Upload: TypeAlias = ServePiece | ServeParts | ServeManifest | Forward
 Job: TypeAlias = Decode | Commit | Appraise | Assemble | CheckSegment
-Action: TypeAlias = Dial | Disconnect | Send | Gossip | Remember | KeepChunk | Discard | Upload | Job
+Action: TypeAlias = Dial | Disconnect | Send | Gossip | Remember | KeepChunk | Discard | Upload | Job | CallAction

@@ -128,6 +128,33 @@ class SegmentChecked(Struct, frozen=True):
     outcome: Outcome
 
 
+class Serving(Struct, frozen=True):
+    """What this host's engine answers with, and how many calls it takes at once."""
+
+    position: Position
+    slots: int
+
+
+class Calling(Struct, frozen=True):
+    """This trainer calls the node with this public key. Answered by `Return`, unless it hangs up first."""
+
+    id: bytes
+    node: bytes
+    payload: bytes
+
+
+class HungUp(Struct, frozen=True):
+    id: bytes
+
+
+class Performed(Struct, frozen=True):
+    """The answer to a `Perform`."""
+
+    id: bytes
+    payload: bytes
+
+
+CallEvent: TypeAlias = Calling | HungUp | Performed
 Event: TypeAlias = (
     Tick
     | Connected
@@ -144,4 +171,6 @@ Event: TypeAlias = (
     | Lost
     | Appraised
     | SegmentChecked
+    | Serving
+    | CallEvent
 )

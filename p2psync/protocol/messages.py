@@ -16,6 +16,7 @@ MAX_MANIFEST_BYTES = 160 << 20  # of the largest model, and only from a peer tha
 MAX_BITMAP_BYTES = 4096
 MAX_REPORT_BYTES = 512
 MAX_SEAL_BYTES = 4096
+MAX_CALL_RECORD_BYTES = 68 << 10
 MARK_BYTES = 8
 NO_ROUTE = 32  # hops to the trainer that stand for none
 
@@ -172,6 +173,14 @@ class Widen(Packed, frozen=True, tag=17):
     connections: Count
 
 
+class CallData(Packed, frozen=True, tag=18):
+    record: Annotated[bytes, msgspec.Meta(max_length=MAX_CALL_RECORD_BYTES)]
+
+
+class AnswerData(Packed, frozen=True, tag=19):
+    record: Annotated[bytes, msgspec.Meta(max_length=MAX_CALL_RECORD_BYTES)]
+
+
 Message: TypeAlias = (
     Status
     | Peers
@@ -191,6 +200,8 @@ Message: TypeAlias = (
     | Ping
     | Pong
     | Widen
+    | CallData
+    | AnswerData
 )
 
 _BY_TAG: dict[int, Any] = {kind.__struct_config__.tag: kind for kind in get_args(Message)}

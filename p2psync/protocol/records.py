@@ -126,6 +126,8 @@ class Report(Record, frozen=True):
     held: Position
     bytes_per_second: Count  # at which patches reach it; 0 if it does not know
     is_relay: bool = False
+    serving: Position = NOTHING  # what its engine answers with
+    slots: Count = 0  # how many of the trainer's calls it takes at once
 
 
 R = TypeVar("R", bound=Record)
@@ -151,6 +153,10 @@ def peer_id_of(public_key: bytes) -> str:
     return base58.b58encode(bytes.fromhex("002408011220") + public_key).decode()
 
 
+def public_key_in(peer_id: str) -> bytes:
+    return base58.b58decode(peer_id)[-32:]
+
+
 def hash_chunk(data: bytes | memoryview) -> bytes:
     return blake3(data).digest()
 
@@ -165,10 +171,7 @@ def sign(record: R, key: Ed25519PrivateKey) -> R:
 def open_record(raw: bytes, root_key: bytes) -> Part | Seal:
     envelope = _open_envelope(raw)
     record: Part | Seal = _fields(raw, envelope, Part) if envelope.kind == "part" else _fields(raw, envelope, Seal)
-    grant = open_grant(record.header.grant, root_key) if record.header.grant else None
-    _verify(envelope, root_key if grant is None else grant.key)
-    if record.position.generation != (0 if grant is None else grant.generation):
-        raise FormatError("a record is signed with the key of another generation")
+    verify_trainers(record, record.position.generation, record.header.grant, root_key)
     if record.header.swarm != swarm_id(root_key):
         raise FormatError("a record belongs to another swarm")
     if record.header.parent >= record.position:
@@ -200,6 +203,22 @@ def open_report(raw: bytes, swarm: bytes) -> Report:
     if report.swarm != swarm:
         raise FormatError("a report belongs to another swarm")
     return report
+
+
+def open_fields(raw: bytes, schema: type[R]) -> R:
+    """The caller must then verify it."""
+    return _fields(raw, _open_envelope(raw), schema)
+
+
+def verify(record: Record, key: bytes) -> None:
+    _verify(_open_envelope(record.raw), key)
+
+
+def verify_trainers(record: Record, generation: int, raw_grant: bytes, root_key: bytes) -> None:
+    grant = open_grant(raw_grant, root_key) if raw_grant else None
+    verify(record, root_key if grant is None else grant.key)
+    if generation != (0 if grant is None else grant.generation):
+        raise FormatError("a record is signed with the key of another generation")
 
 
 def _open_envelope(raw: bytes) -> _Envelope:

@@ -1,18 +1,19 @@
 """Each node's signed report, merged with others on its way to the trainer."""
 
 import math
-from collections import Counter
+from collections import Counter, deque
 
 from p2psync.protocol.context import Context, Neighbour
 from p2psync.protocol.member import Member
 from p2psync.protocol.messages import MAX_ITEMS, NO_ROUTE, Reports
-from p2psync.protocol.records import Position, Report, open_report, public_key_of, sign
+from p2psync.protocol.records import NOTHING, Position, Report, open_report, public_key_of, sign
 
 HEARD_SECONDS = 30.0
 MAX_REPORTS = 20_000
 
 _REFRESH_SECONDS = 5.0
 _MERGE_SECONDS = 0.02
+_FRESH_SECONDS = 2 * HEARD_SECONDS
 
 
 class Reporter:
@@ -22,8 +23,11 @@ class Reporter:
         self._key, self._serial = public_key_of(member.identity), member.first_serial
         self._heard: dict[bytes, tuple[float, Report]] = {}
         self._came_by: dict[bytes, str] = {}  # the neighbour that first brought each of those
+        self._routes: dict[bytes, str] = {}  # and the one that brought the latest
+        self._serials: deque[tuple[float, int]] = deque()  # of its own latest reports
+        self.serving, self.slots = NOTHING, 0
         self._to_pass_on: dict[bytes, Report] = {}
-        self._reported: tuple[str, Position] | None = None  # to whom, and what
+        self._reported: tuple[str, Position, Position, int] | None = None  # to whom, and what
         self._refresh_at = 0.0
         self.deadline = math.inf  # for passing reports on
 
@@ -36,6 +40,14 @@ class Reporter:
         """The reports that passed through here lately, and their ages. At the trainer, that is the whole swarm."""
         now = self._context.now
         return [(now - at, report) for at, report in self._heard.values() if now - at <= HEARD_SECONDS]
+
+    def route_to(self, key: bytes) -> tuple[str, int] | None:
+        """The neighbour that leads to a node, and the serial of its report."""
+        peer = self._routes.get(key)
+        return (peer, self._heard[key][1].serial) if peer in self._context.neighbours and peer is not None else None
+
+    def is_fresh(self, serial: int) -> bool:
+        return any(serial == own and self._context.now < at + _FRESH_SECONDS for at, own in self._serials)
 
     def swarm_throughput(self) -> int | None:
         """In bytes a second, for the slow end of the swarm. One node in ten may be slower still."""
@@ -54,6 +66,7 @@ class Reporter:
                 if earlier is None and len(self._heard) >= MAX_REPORTS:
                     self._make_room()
                 self._heard[report.key] = (now, report)
+                self._routes[report.key] = neighbour.peer
                 self._came_by.setdefault(report.key, neighbour.peer)
                 if not self._is_trainer:
                     self._to_pass_on[report.key] = report
@@ -66,15 +79,19 @@ class Reporter:
             self._refresh_at = context.now + _REFRESH_SECONDS
             self._heard = {report.key: self._heard[report.key] for _, report in self.recent()}
             self._came_by = {key: self._came_by[key] for key in self._heard}
+            self._routes = {key: self._routes[key] for key in self._heard}
+            while self._serials and self._serials[0][0] + _FRESH_SECONDS < context.now:
+                self._serials.popleft()
         if upstream is None:
             self._to_pass_on.clear()
             self._reported = None
             return
-        is_changed = self._reported != (upstream.peer, context.holding.held)
-        if is_due or is_changed:
-            self._reported, self._serial = (upstream.peer, context.holding.held), self._serial + 1
-            rate = context.throughput.bytes_per_second
-            report = Report(b"", self._swarm, self._key, self._serial, context.holding.held, rate, self._is_relay)
+        news = upstream.peer, context.holding.held, self.serving, self.slots
+        if is_due or news != self._reported:
+            self._reported, self._serial = news, self._serial + 1
+            self._serials.append((context.now, self._serial))
+            state = context.holding.held, context.throughput.bytes_per_second, self._is_relay, self.serving, self.slots
+            report = Report(b"", self._swarm, self._key, self._serial, *state)
             self._to_pass_on[self._key] = sign(report, self._identity)
             self.pass_on()
 
@@ -89,7 +106,7 @@ class Reporter:
         counts = Counter(self._came_by.values())
         by_crowd = sorted(self._came_by, key=lambda key: counts[self._came_by[key]])
         for key in by_crowd[-(MAX_REPORTS // 8) :]:
-            del self._heard[key], self._came_by[key]
+            del self._heard[key], self._came_by[key], self._routes[key]
             self._to_pass_on.pop(key, None)
 
     def _upstream(self) -> Neighbour | None:

@@ -10,6 +10,7 @@ from p2psync.protocol import events, messages
 from p2psync.protocol.actions import Action, Disconnect, Gossip, ServeManifest
 from p2psync.protocol.announcing import Announcer
 from p2psync.protocol.budget import Allowance
+from p2psync.protocol.calls import Calls
 from p2psync.protocol.chunks import ChunkExchange
 from p2psync.protocol.context import STATUS_SECONDS, Context, Neighbour, PeerFault
 from p2psync.protocol.history import History
@@ -58,6 +59,7 @@ class Swarm:
         self.mesh = Mesh(context, self.peer_id, member)
         self.swarm_id = swarm_id(member.root_key)
         self.reporter = Reporter(context, self.swarm_id, member)
+        self._calls = Calls(context, self.history, self.reporter, member)
         self.segments = SegmentFetcher(context)
         self.exchange = ChunkExchange(context)
         self._root_key = member.root_key
@@ -83,6 +85,7 @@ class Swarm:
     def appoint(self, credentials: Credentials, reserved: Position, takeover: bool, is_guest: bool) -> Tenure:
         """For a trainer, before the first event."""
         self._tenure = Tenure(self.context, self.history, credentials, reserved, takeover, is_guest)
+        self._calls.tenure = self._tenure
         return self._tenure
 
     def handle(self, event: events.Event, now: float) -> list[Action]:
@@ -152,6 +155,11 @@ class Swarm:
             case events.Appraised():
                 self._planner.handle_appraised(event)
                 self._planner.plan()
+            case events.Serving():
+                self.reporter.serving, self.reporter.slots = event.position, event.slots
+                self.reporter.tick()
+            case events.Calling() | events.HungUp() | events.Performed():
+                self._calls.handle(event)
             case _:
                 assert_never(event)
 
@@ -199,6 +207,10 @@ class Swarm:
                 self.reporter.handle_reports(neighbour, message)
             case messages.Widen():
                 self._widener.handle_widen(neighbour, message)
+            case messages.CallData():
+                self._calls.handle_call(neighbour, message)
+            case messages.AnswerData():
+                self._calls.handle_answer(neighbour, message)
             case messages.Chunk() | messages.SegmentData():
                 raise TypeError("chunks and segments have events of their own")
             case _:
@@ -230,6 +242,7 @@ class Swarm:
         self._planner.plan()
         self.exchange.tick()
         self.segments.tick()
+        self._calls.tick()
         self.reporter.tick()
         self._share_status()
 
@@ -261,7 +274,7 @@ class Swarm:
 
     def _remove(self, peer: str, hang_up: Disconnect | None = None) -> None:
         if neighbour := self.context.neighbours.pop(peer, None):
-            for part in (self.exchange, self.segments, self._planner, self._uploader, self._widener):
+            for part in (self.exchange, self.segments, self._planner, self._uploader, self._widener, self._calls):
                 part.handle_disconnected(neighbour)
             self._seeder.take_back(peer)
             if hang_up:

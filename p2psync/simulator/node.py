@@ -196,6 +196,8 @@ class Node:
                     self._send_data(peer, _Data(manifest, len(DIGEST) * self._versions.segments))
             case actions.Send() | actions.Decode() | actions.Gossip() | actions.Remember():
                 pass  # sent already; takes no time here; and only ever a shortcut
+            case actions.Forward() | actions.Perform() | actions.Abandon() | actions.Return():
+                raise NotImplementedError("a simulated trainer makes no calls")
             case _:
                 assert_never(action)
 

@@ -1,0 +1,62 @@
+"""`serve`."""
+
+from contextlib import closing
+from pathlib import Path
+
+from p2psync.cli.joining import invite_for
+from p2psync.cli.narration import Narrator, describe_listening
+from p2psync.cli.output import say
+from p2psync.cli.stopping import until_stopped
+from p2psync.client.subscriber import Subscriber, join
+from p2psync.errors import UsageError
+from p2psync.integrations.serving.engine import Engine, Site
+from p2psync.integrations.serving.supervisor import supervise
+from p2psync.node.settings import NetworkSettings
+
+
+def run_serve(
+    invite: str | None, home: Path, base: str | None, rollouts: bool, engine: Engine, network: NetworkSettings
+) -> None:
+    text = invite_for(invite, home).encode()
+    with (
+        closing(engine),
+        until_stopped(),
+        closing(join(text, home, network, base, may_attach=False)) as session,
+        Subscriber(text, home) as subscriber,
+    ):
+        say(describe_listening(session.status().addresses))
+        supervise(engine, Site(session, subscriber, base, rollouts, say), Narrator().tell)
+
+
+def split_words(words: list[str], argv: list[str]) -> tuple[str | None, list[str]]:
+    """The invite and the engine's command. The parser drops the `--` between them, and the invite may be left out."""
+    command = argv[argv.index("--") + 1 :] if "--" in argv else []
+    before = words[: len(words) - len(command)]
+    if len(before) > 1:
+        raise UsageError("put -- before the engine's command, as in: p2psync serve INVITE -- vllm serve {model}")
+    return (before[0] if before else None), command
+
+
+def choose_engine(command: list[str], http: str | None, api_key: str | None, device: str | None) -> Engine:
+    """Each checks what it can before the node starts."""
+    if not command:
+        from p2psync.integrations.builtin.engine import BuiltInEngine
+
+        return BuiltInEngine(http, api_key, device)
+    if http is not None or device is not None:
+        raise UsageError("--http and --device are for the built-in server: give the engine its own flags, after --")
+    if not any("{model}" in word for word in command):
+        raise UsageError("the engine's command needs {model}, which stands for the verified checkpoint")
+    program = [Path(word).name for word in command[:4]]
+    if any(word.partition(".")[0] == "vllm" for word in program):
+        from p2psync.integrations.vllm.engine import VllmEngine
+
+        return VllmEngine(command)
+    if any(word.partition(".")[0] == "sglang" for word in program):
+        from p2psync.integrations.sglang.engine import SglangEngine
+
+        return SglangEngine(command)
+    raise UsageError(
+        f"{command[0]!r} is not an engine that p2psync can update: those are vllm and sglang. "
+        "For any other, 'p2psync join --out DIR' keeps a checkpoint current"
+    )

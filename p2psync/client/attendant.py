@@ -1,0 +1,71 @@
+"""Telling a node which version is being served on its host, and generating for its trainer."""
+
+import logging
+import threading
+from collections.abc import Callable
+from types import NoneType
+
+from p2psync.client.connection import Connection, NodeGoneError
+from p2psync.errors import Error, UsageError
+from p2psync.node import ipc
+from p2psync.protocol import rollouts
+from p2psync.protocol.records import NOTHING, Position
+from p2psync.protocol.rollouts import Reply, Request, Rollout
+from p2psync.store.home import Home
+
+logger = logging.getLogger("p2psync")
+
+Generate = Callable[[Request], list[Rollout]]
+
+
+class Attendant:
+    """What it has said holds for as long as it is open, so a process that dies serves nothing."""
+
+    def __init__(self, home: Home, is_engine: bool = False, generate: Generate | None = None, slots: int = 1) -> None:
+        """`generate` runs on `slots` threads at once. A request that no engine could take is a `UsageError`."""
+        self._home, self._lock = home, threading.Lock()
+        self._connection, self._takers = Connection(home), set[Connection]()
+        self._is_closed = False
+        self._connection.call(ipc.Attend(is_engine, 0 if generate is None else slots), NoneType)
+        if is_engine:
+            self.serves(None)  # so that the trainer knows of its slots while it starts
+        for _ in range(0 if generate is None else slots):
+            threading.Thread(target=self._take_calls, args=[generate], daemon=True).start()
+
+    def serves(self, position: Position | None) -> None:
+        with self._lock:
+            self._connection.call(ipc.Serves(position or NOTHING), NoneType)
+
+    def close(self) -> None:
+        with self._lock:
+            self._is_closed = True
+            with self._connection:
+                for taker in self._takers:
+                    taker.hang_up()
+
+    def _take_calls(self, generate: Generate) -> None:
+        try:
+            while True:
+                with Connection(self._home) as connection:
+                    with self._lock:
+                        if self._is_closed:
+                            return
+                        self._takers.add(connection)
+                    try:
+                        payload, _ = connection.call(ipc.TakeCall(), bytes)
+                        connection.call(ipc.CallResult(_perform(generate, payload)), NoneType)
+                    finally:
+                        with self._lock:
+                            self._takers.discard(connection)
+        except NodeGoneError:
+            return
+
+
+def _perform(generate: Generate, payload: bytes) -> bytes:
+    try:
+        return rollouts.encode(Reply(generate(rollouts.decode(payload, Request))))
+    except Exception as error:  # whatever an engine raises, the trainer must hear of it
+        if not isinstance(error, UsageError):
+            logger.error("a request for rollouts failed: %s", error, exc_info=not isinstance(error, Error))
+        message = str(error) if isinstance(error, Error) else repr(error)
+        return rollouts.encode(Reply(error=message, is_request_at_fault=isinstance(error, UsageError)))

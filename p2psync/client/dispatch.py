@@ -1,0 +1,192 @@
+"""Sharing a trainer's prompts among the swarm's engines.
+
+An engine gets its next batch when it has returned one, so faster ones get more.
+"""
+
+import math
+import queue
+import statistics
+import threading
+import time
+from collections import Counter, deque
+from dataclasses import dataclass, field
+
+from msgspec.structs import replace
+
+from p2psync.client.connection import Connection
+from p2psync.client.session import Session
+from p2psync.errors import EngineError, Error, FormatError, UsageError, WaitTimeoutError
+from p2psync.node import ipc
+from p2psync.protocol import rollouts
+from p2psync.protocol.records import Position
+from p2psync.protocol.rollouts import MAX_SAMPLES, Prompt, Reply, Request, Rollout, Sampling
+from p2psync.protocol.untrusted import as_line
+
+MAX_TRIES = 5  # of one batch
+MAX_AT_ONCE = 256
+NOBODY_SECONDS = 60.0  # without any node that offers rollouts
+
+_LOOK_SECONDS = 0.02
+_LATE_FACTOR, _LATE_SECONDS = 3.0, 2.0  # against the median batch
+_MOST_PROMPTS = 64
+_QUIET_SECONDS = 12.0  # a node reports every 5 s
+
+
+@dataclass(eq=False)
+class _Batch:
+    request: Request
+    rollouts: list[Rollout] | None = None
+    failures: list[str] = field(default_factory=list)
+
+
+@dataclass(eq=False)
+class _Try:
+    batch: _Batch
+    node: str
+    connection: Connection
+    started_at: float = field(default_factory=time.monotonic)
+
+
+class Dispatch:
+    """One call of `generate`. `rested` is kept between calls: when each node last failed, by the monotonic clock."""
+
+    def __init__(self, session: Session, oldest: Position, timeout: float | None, rested: dict[str, float]) -> None:
+        self._session, self._oldest, self._timeout, self._rested = session, oldest, timeout, rested
+        self._waiting: deque[_Batch] = deque()
+        self._tries: list[_Try] = []
+        self._ended: queue.SimpleQueue[tuple[_Try, bytes | Error | None]] = queue.SimpleQueue()
+        self._durations: list[float] = []
+        self._progress_at = time.monotonic()
+
+    def run(self, prompts: list[Prompt], sampling: Sampling, batch_size: int | None) -> list[Rollout]:
+        status = self._session.status()
+        while not self._engines(status):
+            self._check(status)
+            status = self._session.status(status.serial)
+        slots = sum(node.slots for node in status.nodes if node.heard_s < _QUIET_SECONDS)
+        # Two rounds for each slot leave room to even out, and still let an engine batch.
+        size = batch_size or min(math.ceil(len(prompts) / max(2 * slots, 1)), _MOST_PROMPTS)
+        size = max(min(size, MAX_SAMPLES // sampling.n), 1)
+        batches = [_Batch(Request(prompts[at : at + size], sampling)) for at in range(0, len(prompts), size)]
+        self._waiting.extend(batches)
+        try:
+            while any(batch.rollouts is None for batch in batches):
+                self._check(status)
+                self._assign(self._engines(status))
+                self._collect()
+                status = self._session.status()
+        finally:
+            for attempt in self._tries:
+                attempt.connection.hang_up()
+        return [rollout for batch in batches for rollout in batch.rollouts or []]
+
+    def _engines(self, status: ipc.Status) -> list[ipc.NodeInfo]:
+        """Those that are recent enough, and have reported since they last failed."""
+        now = time.monotonic()
+        return [
+            node
+            for node in status.nodes
+            if node.slots and node.serving >= self._oldest.version
+            if node.heard_s < min(now - self._rested.get(node.id, -math.inf), _QUIET_SECONDS)
+        ]
+
+    def _check(self, status: ipc.Status) -> None:
+        if status.failure is not None:
+            raise status.failure.as_error()
+        waited, offering = time.monotonic() - self._progress_at, [node for node in status.nodes if node.slots]
+        if self._timeout is None or waited <= (self._timeout if offering else min(self._timeout, NOBODY_SECONDS)):
+            return
+        if self._tries:
+            why = f"{len(self._tries)} requests are still with their engines"
+        elif not offering:
+            why = f"none of the {len(status.nodes)} nodes offers rollouts: start one with 'p2psync serve --rollouts'"
+        elif (newest := max(node.serving for node in offering)) < self._oldest.version:
+            serving = f"the newest that any serves is {newest}" if newest else "none serves a version yet"
+            why = f"no worker is within max_lag: version {self._oldest.version} is needed, and {serving}"
+        else:
+            why = "the workers have stopped answering"
+        raise WaitTimeoutError(f"no rollouts came for {waited:.0f} s, as {why}")
+
+    def _assign(self, engines: list[ipc.NodeInfo]) -> None:
+        busy = Counter(attempt.node for attempt in self._tries)
+        while len(self._tries) < MAX_AT_ONCE and (free := [node for node in engines if busy[node.id] < node.slots]):
+            node = min(free, key=lambda it: (busy[it.id] / it.slots, self._rested.get(it.id, 0)))
+            if (batch := self._waiting.popleft() if self._waiting else self._late_batch(node.id)) is None:
+                engines = [other for other in engines if other is not node]
+                continue
+            payload, attempt = rollouts.encode(batch.request), _Try(batch, node.id, Connection(self._session.home))
+            self._tries.append(attempt)
+            busy[node.id] += 1
+            threading.Thread(target=self._call, args=[attempt, payload], daemon=True).start()
+
+    def _late_batch(self, idle_node: str) -> _Batch | None:
+        """The first to answer wins. Until a batch has come back, there is nothing to call late."""
+        if not self._durations:
+            return None
+        cutoff = time.monotonic() - max(_LATE_FACTOR * statistics.median(self._durations), _LATE_SECONDS)
+        for batch in dict.fromkeys(attempt.batch for attempt in self._tries):
+            tries = [attempt for attempt in self._tries if attempt.batch is batch]
+            if all(attempt.started_at < cutoff and attempt.node != idle_node for attempt in tries):
+                return batch
+        return None
+
+    def _call(self, attempt: _Try, payload: bytes) -> None:
+        answer: bytes | Error | None
+        try:
+            with attempt.connection as connection:
+                answer = connection.call(ipc.MakeCall(attempt.node, payload), bytes)[0] or None
+        except Error as error:
+            answer = error
+        self._ended.put((attempt, answer))
+
+    def _collect(self) -> None:
+        try:
+            attempt, answer = self._ended.get(timeout=_LOOK_SECONDS * (1 if self._waiting else 5))
+        except queue.Empty:
+            return
+        if attempt not in self._tries:
+            return
+        self._tries.remove(attempt)
+        if isinstance(answer, Error):
+            raise answer
+        batch, now = attempt.batch, time.monotonic()
+        rivals = [other for other in self._tries if other.batch is batch]
+        if (fault := "the request was lost" if answer is None else self._accept(attempt, answer)) is None:
+            self._progress_at = now
+            self._durations.append(now - attempt.started_at)
+            for rival in rivals:
+                self._tries.remove(rival)
+                rival.connection.hang_up()
+                if rival.started_at < attempt.started_at:
+                    self._rested[rival.node] = now
+            return
+        self._rested[attempt.node] = now
+        batch.failures.append(f"{attempt.node}: {fault}")
+        if len(batch.failures) >= MAX_TRIES:
+            raise EngineError(f"a request for rollouts failed {MAX_TRIES} times, last at {batch.failures[-1]}")
+        if not rivals:
+            self._waiting.appendleft(batch)
+
+    def _accept(self, attempt: _Try, answer: bytes) -> str | None:
+        """Why not, if the answer will not do."""
+        request = attempt.batch.request
+        try:
+            reply = rollouts.decode(answer, Reply)
+        except FormatError as error:
+            return as_line(error)
+        if reply.error is not None and reply.is_request_at_fault:
+            raise UsageError(f"{attempt.node} refused a request for rollouts: {as_line(reply.error)}")
+        if reply.error is not None:
+            return as_line(reply.error)
+        if len(reply.rollouts) != len(request.prompts) * request.sampling.n:
+            return "it sent the wrong number of rollouts"
+        for rollout, (prompt, _) in zip(reply.rollouts, request.samples(), strict=True):
+            if rollout.position < self._oldest:
+                return f"it generated with version {rollout.version}, which is too old"
+            is_whole = len(rollout.logprobs) == len(rollout.completion_ids) <= request.sampling.max_tokens
+            if not is_whole or prompt.tokens not in (None, rollout.prompt_ids):
+                return "its rollouts do not fit the request"
+            if not all(-math.inf < logprob < 1e-3 for logprob in rollout.logprobs):
+                return "its logprobs are not finite"
+        attempt.batch.rollouts = [replace(rollout, node=attempt.node) for rollout in reply.rollouts]
+        return None

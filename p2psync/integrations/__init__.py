@@ -1,0 +1,1 @@
+"""Trainers and engines. Each is optional, and imports its framework only when it is used."""

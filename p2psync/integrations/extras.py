@@ -1,0 +1,13 @@
+"""Saying what to install."""
+
+import importlib.util
+
+from p2psync.errors import MissingExtraError
+
+
+def require(extra: str, *modules: str) -> None:
+    if missing := [module for module in modules if importlib.util.find_spec(module) is None]:
+        raise MissingExtraError(
+            f"this needs {' and '.join(missing)}: install p2psync's '{extra}' extra, "
+            f"as with pip install '.[{extra}]' in its folder"
+        )

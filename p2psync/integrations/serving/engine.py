@@ -1,0 +1,54 @@
+"""What `p2psync serve` needs of an engine."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from p2psync.client.session import Session
+from p2psync.client.subscriber import Subscriber
+from p2psync.protocol.records import Position
+from p2psync.protocol.rollouts import Request, Rollout
+
+
+@dataclass(frozen=True)
+class Site:
+    """Where an engine runs. Both clients are of the same node."""
+
+    session: Session
+    subscriber: Subscriber
+    base: str | None  # the user's --base, which is also what an adapter version may be loaded onto
+    takes_rollouts: bool
+    say: Callable[[str], None]
+
+
+class Engine(ABC):
+    """One thread calls all but `generate`. A fault is an `EngineError` that names its cause."""
+
+    slots = 1  # how many requests for rollouts it takes at once
+
+    @abstractmethod
+    def start(self, site: Site) -> Position:
+        """Returns once it serves. It must answer nobody with weights older than the node's when it begins to."""
+
+    @abstractmethod
+    def update(self) -> Position:
+        """Go to the node's version, on all workers, and drop every cache of the old one.
+
+        If this raises, the engine must answer nobody until a `reload` has ended well.
+        """
+
+    @abstractmethod
+    def reload(self) -> Position:
+        """Load all of the node's version, trusting nothing that is there."""
+
+    @abstractmethod
+    def check(self) -> None:
+        """Raises if the engine has ended."""
+
+    @abstractmethod
+    def generate(self, request: Request) -> list[Rollout]:
+        """From any thread: one for each of `request.samples()`. A request that none could take is a `UsageError`."""
+
+    @abstractmethod
+    def close(self) -> None:
+        """At any time, even if `start` failed or never ran."""

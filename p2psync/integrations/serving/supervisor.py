@@ -1,0 +1,69 @@
+"""Keeping an engine at its node's version, and telling the swarm which version it serves."""
+
+import time
+from collections.abc import Callable
+from contextlib import closing
+
+from p2psync.client.attendant import Attendant
+from p2psync.errors import EngineError, Error, NodeError, NotReadyError
+from p2psync.integrations.serving.engine import Engine, Site
+from p2psync.node.ipc import Status
+from p2psync.protocol.records import Position
+
+_CATCH_UP_SECONDS = 30.0  # without progress; an old version is then better than none
+
+
+def supervise(engine: Engine, site: Site, observe: Callable[[Status], None]) -> None:
+    """Runs until it is interrupted, or raises when the engine cannot go on."""
+    generate = engine.generate if site.takes_rollouts else None
+    with closing(engine), closing(Attendant(site.session.home, True, generate, engine.slots)) as attendant:
+        _wait_for_the_head(site, observe)
+        attendant.serves(serving := engine.start(site))
+        site.say(f"Serving version {serving.version}")
+        for status in site.session.watch(None):
+            observe(status)
+            engine.check()
+            if status.position is not None and status.position > serving and not status.is_superseded:
+                serving = _update(engine, site, attendant, serving)
+
+
+def _update(engine: Engine, site: Site, attendant: Attendant, serving: Position) -> Position:
+    started = time.monotonic()
+    try:
+        serving = engine.update()
+    except NodeError:
+        raise
+    except Error as error:
+        attendant.serves(None)
+        site.say(f"The update failed, so all weights are loaded again: {error}")
+        serving = _reload(engine, site)
+    attendant.serves(serving)
+    site.say(f"Serving version {serving.version}, after an update of {time.monotonic() - started:.2f} s")
+    return serving
+
+
+def _reload(engine: Engine, site: Site) -> Position:
+    while True:
+        try:
+            engine.check()
+            return engine.reload()
+        except NotReadyError:  # the node is mending its own copy
+            site.subscriber.wait()
+        except Error as error:
+            raise EngineError(f"the engine cannot take the swarm's version, and has stopped: {error}") from error
+
+
+def _wait_for_the_head(site: Site, observe: Callable[[Status], None]) -> None:
+    """A home that was away holds an old version at first, and must hear from its peers before that is served."""
+    goal, progress, progress_at = 0, 0, time.monotonic()
+    for status in site.session.watch(None):
+        observe(status)
+        if status.failure is not None:
+            raise status.failure.as_error()
+        if status.counters["useful_bytes"] != progress:
+            progress, progress_at = status.counters["useful_bytes"], time.monotonic()
+        has_heard = any(peer.version for peer in status.peers) or not status.dialling
+        goal = goal or (status.head if has_heard else 0)  # fixed, or a slow node would never start
+        is_stuck = time.monotonic() > progress_at + _CATCH_UP_SECONDS
+        if status.version and ((goal and status.holds(min(goal, status.head))) or is_stuck):
+            return

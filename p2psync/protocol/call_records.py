@@ -1,0 +1,84 @@
+"""The signed pieces of a trainer's call to one node, and of that node's answer."""
+
+from typing import Annotated, TypeVar
+
+import msgspec
+
+from p2psync.codec.packing import Count, Digest
+from p2psync.errors import FormatError
+from p2psync.protocol.records import Attempt, Record, Term, open_fields, swarm_id, verify, verify_trainers
+
+PIECE_BYTES = 64 << 10
+MAX_PIECES = 256
+MAX_PAYLOAD_BYTES = PIECE_BYTES * MAX_PIECES
+
+
+class CallPiece(Record, frozen=True):
+    swarm: Digest
+    id: Attempt
+    node: Digest  # the public key of the node that is called
+    index: Count
+    count: Annotated[int, msgspec.Meta(ge=0, le=MAX_PIECES)]
+    data: Annotated[bytes, msgspec.Meta(max_length=PIECE_BYTES)]
+
+    def __post_init__(self) -> None:
+        if self.count and self.index >= self.count:
+            raise ValueError("a piece lies past the last")
+
+
+class Call(CallPiece, frozen=True):
+    """With a count of 0, the trainer is done with this call."""
+
+    serial: Count  # of the node's latest report, so that an old call cannot be replayed
+    generation: Count
+    epoch: Count
+    grant: bytes
+
+    @property
+    def term(self) -> Term:
+        return self.generation, self.epoch
+
+
+class Answer(CallPiece, frozen=True):
+    """With a count of 0, a sign that the node is still at work. The index then counts those signs."""
+
+
+def cut(payload: bytes) -> list[bytes]:
+    return [payload[at : at + PIECE_BYTES] for at in range(0, len(payload) or 1, PIECE_BYTES)]
+
+
+class Assembler:
+    def __init__(self) -> None:
+        self._pieces: dict[int, bytes] = {}
+        self._is_done = False
+
+    def add(self, piece: CallPiece) -> bytes | None:
+        """The payload, once."""
+        if self._is_done or not piece.count:
+            return None
+        self._pieces[piece.index] = piece.data
+        if not all(index in self._pieces for index in range(piece.count)):
+            return None
+        pieces, self._pieces, self._is_done = self._pieces, {}, True
+        return b"".join(pieces[index] for index in range(piece.count))
+
+
+def open_call(raw: bytes, root_key: bytes) -> Call:
+    call = _of_swarm(open_fields(raw, Call), root_key)
+    verify_trainers(call, call.generation, call.grant, root_key)
+    return call
+
+
+def open_answer(raw: bytes, root_key: bytes) -> Answer:
+    answer = _of_swarm(open_fields(raw, Answer), root_key)
+    verify(answer, answer.node)
+    return answer
+
+
+P = TypeVar("P", bound=CallPiece)
+
+
+def _of_swarm(piece: P, root_key: bytes) -> P:
+    if piece.swarm != swarm_id(root_key):
+        raise FormatError("a call or an answer belongs to another swarm")
+    return piece

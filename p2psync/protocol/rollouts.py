@@ -1,0 +1,86 @@
+"""What a trainer asks an engine to generate, and what comes back: the payloads of a call and of its answer."""
+
+from collections.abc import Iterator
+from typing import Annotated, Any, Literal, TypeAlias, TypeVar
+
+import msgspec
+import zstandard
+
+from p2psync.codec.compression import decompress
+from p2psync.errors import FormatError, UsageError
+from p2psync.protocol.call_records import MAX_PAYLOAD_BYTES
+from p2psync.protocol.records import Position
+
+MAX_SAMPLES = 4096  # in one request
+MAX_SEED = 2**63 - 1
+
+_MAX_PLAIN_BYTES = 64 << 20
+
+T = TypeVar("T")
+Token: TypeAlias = Annotated[int, msgspec.Meta(ge=0, le=2**31 - 1)]
+Message: TypeAlias = dict[str, Any]
+
+
+class Sampling(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
+    """A model's own generation config plays no part, except for its end-of-sequence tokens."""
+
+    n: Annotated[int, msgspec.Meta(ge=1, le=MAX_SAMPLES)] = 1
+    max_tokens: Annotated[int, msgspec.Meta(ge=1, le=1 << 24)] = 256
+    temperature: Annotated[float, msgspec.Meta(ge=0, le=1000)] = 1.0  # 0 is greedy
+    top_p: Annotated[float, msgspec.Meta(gt=0, le=1)] = 1.0
+    top_k: Annotated[int, msgspec.Meta(ge=0, le=2**31 - 1)] = 0  # 0 for all
+    stop_token_ids: tuple[Token, ...] = ()
+
+
+class Prompt(msgspec.Struct, frozen=True, omit_defaults=True):
+    """One of the three is given. Text gets the tokenizer's special tokens, and messages its chat template."""
+
+    seed: Annotated[int, msgspec.Meta(ge=0, le=MAX_SEED)]  # of its first sample; the next ones count up from it
+    tokens: list[Token] | None = None
+    text: str | None = None
+    messages: list[Message] | None = None
+
+
+class Request(msgspec.Struct, frozen=True):
+    prompts: list[Prompt]
+    sampling: Sampling
+
+    def samples(self) -> Iterator[tuple[Prompt, int]]:
+        """Each with its seed, in the order of the rollouts."""
+        return ((prompt, prompt.seed + number) for prompt in self.prompts for number in range(self.sampling.n))
+
+
+class Rollout(msgspec.Struct, frozen=True):
+    prompt_ids: list[Token]
+    completion_ids: list[Token]  # with the token that stopped it
+    logprobs: list[float]  # of each, in the distribution that it was drawn from: after temperature, top_k and top_p
+    text: str
+    finish_reason: Literal["stop", "length"]
+    position: Position  # of the oldest weights that made any of its tokens
+    node: str = ""
+
+    @property
+    def version(self) -> int:
+        return self.position.version
+
+
+class Reply(msgspec.Struct, frozen=True, omit_defaults=True):
+    rollouts: list[Rollout] = []
+    error: str | None = None
+    is_request_at_fault: bool = False  # so no other node would do better
+
+
+def encode(payload: Request | Reply) -> bytes:
+    plain = msgspec.msgpack.encode(payload)
+    packed = zstandard.compress(plain, 1)  # the samples of a prompt each repeat it
+    if len(plain) > _MAX_PLAIN_BYTES or len(packed) > MAX_PAYLOAD_BYTES:
+        raise UsageError(f"a batch of rollouts takes {len(plain):,} bytes, which is too many: lower batch_size or n")
+    return packed
+
+
+def decode(payload: bytes, schema: type[T]) -> T:
+    what = f"a {schema.__name__.lower()} for rollouts"
+    try:
+        return msgspec.msgpack.decode(decompress(payload, 0, _MAX_PLAIN_BYTES, what), type=schema)
+    except (msgspec.DecodeError, RecursionError) as error:
+        raise FormatError(f"{what} is damaged, or comes from a newer p2psync: {error}") from error
