@@ -21,13 +21,17 @@ _STORED_PAIRS: tuple[type[Iterable[Any]], ...] = (list, tuple, type({}.items()))
 _SHORT_NAMES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
 
 
+def target_dtype(dtype: str | torch.dtype) -> torch.dtype:
+    name = str(dtype).removeprefix("torch.")
+    if (target := _TARGETS.get(_SHORT_NAMES.get(name, name))) is None:
+        raise UsageError(f"dtype must be one of {', '.join(_TARGETS)}, not {dtype!r}")
+    return target
+
+
 class Caster:
     def __init__(self, dtype: str | torch.dtype | None, keep_dtype: Sequence[str], baseline: device.Baseline) -> None:
         self._baseline = baseline
-        name = str(dtype).removeprefix("torch.")
-        self._target = None if dtype is None else _TARGETS.get(_SHORT_NAMES.get(name, name))
-        if dtype is not None and self._target is None:
-            raise UsageError(f"dtype must be one of {', '.join(_TARGETS)}, not {dtype!r}")
+        self._target = None if dtype is None else target_dtype(dtype)
         self._kept = keep_dtype
 
     def batches(self, weights: object, is_baseline_current: bool) -> Iterator[Iterable[AnyPiece]]:

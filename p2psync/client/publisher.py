@@ -93,13 +93,12 @@ class Publisher(Client):
         check_codec(codec, get_args(CodecSetting))
         if baseline not in ("host", "device"):
             raise UsageError(f"baseline must be 'host' or 'device', not {baseline!r}")
-        self._codec, self._baseline, self._dtype, self._keep_dtype = codec, baseline, dtype, as_list(keep_dtype)
+        self._codec, self._baseline, self._keep_dtype = codec, baseline, as_list(keep_dtype)
         self._baseline_at: Position | None = None  # the version that a baseline on the device holds
-        if dtype is not None:
-            _ = self._caster  # a wrong dtype is refused before anything starts
+        self.dtype = dtype
         if not linger >= 0:
             raise UsageError(f"linger must be a number of seconds from 0 up, not {linger!r}")
-        self._files = dict(files or {}) if isinstance(files, Mapping | None) else side_files(Path(files))
+        self.files = dict(files or {}) if isinstance(files, Mapping | None) else side_files(Path(files))
         self._threads = available_threads() if threads is None else check_threads(threads)
         self._has_warned = False
         self._rested: dict[str, float] = {}
@@ -124,6 +123,20 @@ class Publisher(Client):
     def invite(self) -> str:
         """One line of text that lets a node join. It is a secret: whoever has it can read the weights."""
         return read_invite(self._home / "invite").encode()
+
+    @property
+    def dtype(self) -> "str | torch.dtype | None":
+        """What later versions are cast to."""
+        return self._dtype
+
+    @dtype.setter
+    def dtype(self, dtype: "str | torch.dtype | None") -> None:
+        if dtype is not None:
+            from p2psync.client.casting import target_dtype
+
+            target_dtype(dtype)  # a wrong one is refused before anything changes
+        self._dtype, self._baseline_at = dtype, None
+        vars(self).pop("_caster", None)
 
     @property
     def version(self) -> int:
@@ -261,12 +274,12 @@ class Publisher(Client):
         if isinstance(weights, str | os.PathLike):
             source = open_checkpoint(weights)
             yield self._recast(source_pieces(source))
-            files = {name: content for name, content in self._files.items() if name not in source.table.files}
+            files = {name: content for name, content in self.files.items() if name not in source.table.files}
         else:
             from p2psync.client.casting import config_files
 
             yield from self._caster.batches(weights, is_baseline_current)
-            files = config_files(weights) | self._files
+            files = config_files(weights) | self.files
         yield self._recast(file_pieces(files))
 
     def _recast(self, pieces: Iterable[Piece | Tie]) -> Iterable[Piece | Tie]:
