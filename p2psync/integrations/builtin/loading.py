@@ -1,0 +1,172 @@
+"""Building a model of Transformers from a version. No code comes from the version, or from a hub."""
+
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+
+from p2psync.client.checkpoints import locate
+from p2psync.errors import EngineError, Error
+from p2psync.integrations.extras import require
+
+Tensors = dict[str, torch.Tensor]
+
+_LOCAL = {"local_files_only": True, "trust_remote_code": False}
+_TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt", "tekken.json", "spiece.model")
+_PLAIN_FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
+
+
+@contextmanager
+def explained(what: str) -> Iterator[None]:
+    """Transformers and PEFT raise all kinds of errors, with pages of advice."""
+    try:
+        yield
+    except Error:
+        raise
+    except Exception as error:
+        cause = " ".join(str(error).split())[:300] or type(error).__name__
+        raise EngineError(f"{what}: {cause}") from error
+
+
+def load_whole(folder: Path, state: Tensors) -> Any:
+    """`folder` has the side files. The model takes over the memory of `state` where it can."""
+    if not (folder / "config.json").exists():
+        raise EngineError("it has no config.json: publish a model of Transformers or its folder, or pass files=")
+    config, sizes = _read_config(folder), Counter[torch.dtype]()
+    for name, tensor in state.items():
+        if tensor.is_floating_point() and tensor.dtype not in _PLAIN_FLOATS:
+            raise EngineError(f"it is quantised ({name!r} is {tensor.dtype}), and Transformers would alter its weights")
+        sizes[tensor.dtype] += tensor.numel() * tensor.is_floating_point()
+    model = _load(None, config, state_dict=dict(state), dtype=max(sizes, key=sizes.__getitem__, default=None))
+    _keep_dtypes(model.state_dict(keep_vars=True), state)
+    _read_generation_config(model, folder)
+    return model
+
+
+def load_adapted(folder: Path, state: Tensors, base: str | None) -> tuple[Any, Path]:
+    """The adapter on its base, and the base's folder."""
+    require("serve", "peft")
+    import peft
+
+    with explained("PEFT cannot read its adapter_config.json"):
+        config = peft.PeftConfig.from_pretrained(str(folder))
+    if config.is_prompt_learning or getattr(config, "alora_invocation_tokens", None):
+        raise EngineError("its adapter adds to the prompt or depends on it, which the built-in server cannot do")
+    if getattr(config, "megatron_config", None):  # PEFT would import any module that the config names
+        raise EngineError("its adapter is for Megatron's layers")
+    if not (name := base or config.base_model_name_or_path):
+        raise EngineError("its adapter names no base model: give one with --base")
+    try:
+        base_folder = locate(name)
+    except Error as error:
+        raise EngineError(f"its adapter's base is not to be had, so give it with --base: {error}") from error
+    model = _load(base_folder, _read_config(base_folder), dtype="auto", **_LOCAL)
+    _read_generation_config(model, folder)
+    with explained(f"its adapter does not fit the base {name}"):
+        config.inference_mode, config.base_model_name_or_path = True, None
+        model = peft.get_peft_model(model, config).eval()
+    live = adapter_tensors(model, set(state))
+    for key in sorted(live.keys() | state.keys()):
+        if key not in live or key not in state or live[key].shape != state[key].shape:
+            shapes = [list(each[key].shape) if key in each else "absent" for each in (state, live)]
+            raise EngineError(f"its adapter does not fit the base {name}: {key!r} is {shapes[0]}, not {shapes[1]}")
+        live[key].data = state[key]
+    return model, base_folder
+
+
+def adapter_tensors(model: Any, published: set[str]) -> Tensors:
+    """The model's own tensors, under their names in an adapter's file. That may hold the base's embeddings too."""
+    import peft
+
+    def saved(with_embeddings: bool) -> Tensors:
+        own = model.state_dict(keep_vars=True)
+        by_address = {tensor.data_ptr(): tensor for tensor in own.values()}
+        named = peft.get_peft_model_state_dict(model, own, save_embedding_layers=with_embeddings)
+        if copied := [name for name, tensor in named.items() if tensor.data_ptr() not in by_address]:
+            raise EngineError(f"PEFT converts {copied[0]!r} on saving, so the built-in server cannot write to it")
+        return {name: by_address[tensor.data_ptr()] for name, tensor in named.items()}
+
+    live = saved(False)
+    if published <= live.keys():
+        return live
+    return live | {name: tensor for name, tensor in saved(True).items() if name in published}
+
+
+def load_tokenizer(*folders: Path) -> Any:
+    """From the first folder that has one. Given only a config, Transformers would make up an empty one."""
+    for folder in folders:
+        if any((folder / name).exists() for name in _TOKENIZER_FILES):
+            with explained("Transformers cannot load its tokenizer"):
+                return transformers.AutoTokenizer.from_pretrained(folder, **_LOCAL)
+    return None
+
+
+def cast_between_layers(model: Any) -> None:
+    """For mixed dtypes that the architecture does not expect, like fp32 norms: activations give way, not weights."""
+
+    def cast(layer: Any, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
+        is_float = bool(inputs) and isinstance(inputs[0], torch.Tensor) and inputs[0].is_floating_point()
+        return (inputs[0].to(layer.weight.dtype), *inputs[1:]) if is_float else inputs
+
+    for layer in model.modules():
+        if "weight" in dict(layer.named_parameters(recurse=False)):
+            layer.register_forward_pre_hook(cast)
+
+
+def _read_config(folder: Path) -> Any:
+    with explained("Transformers cannot read its config, and never runs a model's own code here"):
+        config = transformers.AutoConfig.from_pretrained(folder, **_LOCAL)
+    if any(getattr(each, "quantization_config", None) for each in (config, config.get_text_config())):
+        raise EngineError("the model is quantised, and Transformers would alter its weights")
+    is_encoder = type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING and not getattr(config, "is_decoder", False)
+    if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING or config.is_encoder_decoder or is_encoder:
+        raise EngineError(f"a model of type {config.model_type!r} is not a causal language model")
+    config._attn_implementation = config._experts_implementation = None  # either can name code on a hub
+    return config
+
+
+def _load(folder: Path | None, config: Any, **options: Any) -> Any:
+    kind = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
+    if kind.config_class is config.sub_configs.get("text_config"):
+        config = config.get_text_config()
+    with explained(f"Transformers cannot load it as a {kind.__name__}"):
+        model, report = kind.from_pretrained(
+            folder, config=config, output_loading_info=True, ignore_mismatched_sizes=True, **options
+        )
+    faults = {
+        "is missing": report["missing_keys"],
+        "is not expected": report["unexpected_keys"],
+        "has another shape than the config says": [name for name, *_ in report["mismatched_keys"]],
+    }
+    for fault, names in faults.items():
+        if names:
+            raise EngineError(f"the weights are not those of a {kind.__name__}: {min(names)!r} {fault}")
+    return model.eval()
+
+
+def _keep_dtypes(live: Tensors, state: Tensors) -> None:
+    """Transformers casts all floats to one dtype, and some to fp32."""
+    for name in live.keys() & state.keys():
+        if live[name].dtype != state[name].dtype and live[name].shape == state[name].shape:
+            live[name].data = state[name]
+    kept = {live[name].data_ptr() for name in live.keys() & state.keys()}
+    converted = [live[name] for name in live.keys() - state.keys() if live[name].data_ptr() not in kept]
+    sources = [state[name] for name in state.keys() - live.keys()]
+    before, after = ({each.dtype for each in group if each.is_floating_point()} for group in (sources, converted))
+    if after and (len(before) > 1 or before != after):
+        raise EngineError(
+            "Transformers would change the dtype of tensors that it renames on loading: publish the live model, "
+            "or publish in one dtype"
+        )
+
+
+def _read_generation_config(model: Any, folder: Path) -> None:
+    if (folder / "generation_config.json").exists():
+        with explained("Transformers cannot read its generation_config.json"):
+            stated = transformers.GenerationConfig.from_pretrained(folder).eos_token_id
+        if stated is not None:
+            model.generation_config.eos_token_id = stated

@@ -1,0 +1,61 @@
+"""The model that requests and updates take turns with."""
+
+import gc
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+
+from p2psync.client.scatter import BadCopyError
+from p2psync.errors import EngineError, NotReadyError
+from p2psync.integrations.builtin.replica import Replica
+from p2psync.integrations.builtin.turns import Turns
+from p2psync.integrations.serving.engine import Site
+from p2psync.protocol.records import Position
+
+
+class Served:
+    def __init__(self, device: torch.device) -> None:
+        self._device, self._turns = device, Turns()
+        self._replica: Replica | None = None
+        self._is_closed = False
+        self.position: Position | None = None  # None while it answers nobody
+
+    @contextmanager
+    def borrow(self) -> Iterator[Replica]:
+        """Its weights stay as they are until the block ends."""
+        with self._turns.take():
+            self.check_open()
+            if self._replica is None:
+                raise NotReadyError("the server holds no version just now: it is loading one")
+            yield self._replica
+
+    def check_open(self) -> None:
+        """For long requests to call as they go."""
+        if self._is_closed:
+            raise NotReadyError("the server is stopping")
+
+    def update(self, site: Site, in_full: bool) -> Position:
+        with self._turns.take(is_urgent=True):
+            replica, self._replica = self._replica, None  # it is put back only once it is known to be whole
+            try:
+                if replica is None or in_full or not replica.advance(site):
+                    if replica is not None:
+                        del replica  # two may not fit
+                        gc.collect()
+                    replica = Replica(site, self._device)
+                self._replica = replica
+            except BadCopyError as error:
+                site.session.report_damage()
+                raise NotReadyError(str(error)) from error
+            except RuntimeError as error:  # from torch, as when memory runs out
+                raise EngineError(f"the weights cannot be written to {self._device}: {error}") from error
+            finally:
+                self.position = None if self._replica is None else self._replica.position
+            return replica.position
+
+    def close(self) -> None:
+        """Waits for the request in progress to notice: Python aborts if it exits while a thread is inside torch."""
+        self._is_closed = True
+        with self._turns.take(is_urgent=True):
+            self._replica = self.position = None
