@@ -1,5 +1,7 @@
 """The built-in server, as an engine of `p2psync serve`."""
 
+from typing import TYPE_CHECKING
+
 import torch
 
 from p2psync.errors import UsageError
@@ -8,12 +10,17 @@ from p2psync.integrations.serving.engine import Engine, Site
 from p2psync.protocol.records import Position
 from p2psync.protocol.rollouts import Request, Rollout
 
+if TYPE_CHECKING:
+    from p2psync.integrations.builtin.listener import Listener
+
 
 class BuiltInEngine(Engine):
     """`http` is HOST:PORT, "none", or None for the default. `device` is by default a GPU if there is one."""
 
     def __init__(self, http: str | None = None, api_key: str | None = None, device: str | None = None) -> None:
-        require("serve", "transformers")
+        require("serve", "transformers", *([] if http == "none" else ["starlette", "uvicorn"]))
+        if api_key is not None and not api_key.strip():
+            raise UsageError("the API key is empty")
         import transformers
 
         from p2psync.integrations.builtin.served import Served
@@ -21,9 +28,16 @@ class BuiltInEngine(Engine):
         transformers.logging.set_verbosity_error()
         transformers.logging.disable_progress_bar()
         self.served = Served(_read_device(device))
+        self.listener: Listener | None = None
+        if http != "none":
+            from p2psync.integrations.builtin import api, listener
+
+            self.listener = listener.Listener(http, api.Api(self.served, api_key).app, has_key=api_key is not None)
 
     def start(self, site: Site) -> Position:
         self._site = site
+        if self.listener is not None:
+            site.say(self.listener.description)
         return self.reload()
 
     def update(self) -> Position:
@@ -33,7 +47,8 @@ class BuiltInEngine(Engine):
         return self.served.update(self._site, in_full=True)
 
     def check(self) -> None:
-        self.served.check_open()
+        if self.listener is not None:
+            self.listener.check()
 
     def generate(self, request: Request) -> list[Rollout]:
         with self.served.borrow() as replica:
@@ -44,6 +59,8 @@ class BuiltInEngine(Engine):
 
     def close(self) -> None:
         self.served.close()
+        if self.listener is not None:
+            self.listener.close()
 
 
 def _read_device(name: str | None) -> torch.device:

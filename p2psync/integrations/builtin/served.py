@@ -13,13 +13,21 @@ from p2psync.integrations.builtin.turns import Turns
 from p2psync.integrations.serving.engine import Site
 from p2psync.protocol.records import Position
 
+_LOADING = "the server holds no version just now: it is loading one"
+
 
 class Served:
     def __init__(self, device: torch.device) -> None:
         self._device, self._turns = device, Turns()
         self._replica: Replica | None = None
         self._is_closed = False
-        self.position: Position | None = None  # None while it answers nobody
+        self._position: Position | None = None  # None while it answers nobody
+
+    def version(self) -> int:
+        """Does not wait for a turn."""
+        if (position := self._position) is None:
+            raise NotReadyError(_LOADING)
+        return position.version
 
     @contextmanager
     def borrow(self) -> Iterator[Replica]:
@@ -27,7 +35,7 @@ class Served:
         with self._turns.take():
             self.check_open()
             if self._replica is None:
-                raise NotReadyError("the server holds no version just now: it is loading one")
+                raise NotReadyError(_LOADING)
             yield self._replica
 
     def check_open(self) -> None:
@@ -51,11 +59,11 @@ class Served:
             except RuntimeError as error:  # from torch, as when memory runs out
                 raise EngineError(f"the weights cannot be written to {self._device}: {error}") from error
             finally:
-                self.position = None if self._replica is None else self._replica.position
+                self._position = None if self._replica is None else self._replica.position
             return replica.position
 
     def close(self) -> None:
         """Waits for the request in progress to notice: Python aborts if it exits while a thread is inside torch."""
         self._is_closed = True
         with self._turns.take(is_urgent=True):
-            self._replica = self.position = None
+            self._replica = self._position = None

@@ -1,0 +1,141 @@
+"""The routes of the OpenAI-compatible server."""
+
+import asyncio
+import hashlib
+import hmac
+import time
+from collections.abc import AsyncIterator
+from typing import Any
+
+import msgspec
+from starlette.applications import Starlette
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import JSONResponse, Response, StreamingResponse
+from starlette.routing import Route
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from p2psync.errors import Error, NotReadyError, UsageError
+from p2psync.integrations.builtin.bodies import MODEL, Order, ParameterError, read_order
+from p2psync.integrations.builtin.job import Job
+from p2psync.integrations.builtin.replies import Json, Replies, error_body
+from p2psync.integrations.builtin.served import Served
+
+VERSION_HEADER = "X-Weight-Version"
+MAX_BODY_BYTES = 4 << 20
+MAX_REQUESTS = 64  # being read, waiting or running
+
+_BODY_SECONDS = 60.0
+
+
+class Api:
+    def __init__(self, served: Served, key: str | None) -> None:
+        self._served, self._key = served, None if key is None else _digest(key.encode(errors="surrogateescape"))
+        self._created, self._requests = int(time.time()), 0
+        routes = [
+            Route("/health", self._health),
+            Route("/v1/models", self._models),
+            Route("/v1/completions", self._complete, methods=["POST"]),
+            Route("/v1/chat/completions", self._complete, methods=["POST"]),
+        ]
+        handlers = dict.fromkeys([HTTPException, Error, ClientDisconnect], _refusal)
+        self.app = Starlette(routes=routes, exception_handlers=handlers)
+
+    async def _health(self, _: Request) -> Response:
+        return self._about({"status": "ok"})
+
+    async def _models(self, request: Request) -> Response:
+        self._check_key(request)
+        model = {"id": MODEL, "object": "model", "created": self._created, "owned_by": "p2psync"}
+        return self._about({"object": "list", "data": [model]})
+
+    async def _complete(self, request: Request) -> ASGIApp:
+        """Not a Response, since a request counts as one of `MAX_REQUESTS` until its stream has ended."""
+        self._check_key(request)
+        return self._answer
+
+    async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if self._requests >= MAX_REQUESTS:
+            raise HTTPException(429, f"the server already has {MAX_REQUESTS} requests")
+        self._requests += 1
+        try:
+            order = read_order(await _read_body(Request(scope, receive)), "/chat/" in scope["path"])
+            job = Job(self._served, order)
+            # With the body read, all that is left to receive is that the client has gone.
+            watcher = asyncio.ensure_future(receive())
+            watcher.add_done_callback(lambda _: job.cancel())
+            try:
+                response = await _reply(order, job, watcher)
+                await response(scope, receive, send)
+            finally:
+                watcher.cancel()
+        finally:
+            self._requests -= 1
+
+    def _about(self, content: Json) -> Response:
+        version = self._served.version()
+        return JSONResponse(content | {"weight_version": version}, headers={VERSION_HEADER: str(version)})
+
+    def _check_key(self, request: Request) -> None:
+        if self._key is None:
+            return
+        scheme, _, given = request.headers.get("authorization", "").partition(" ")
+        if not hmac.compare_digest(_digest(given.encode("latin-1")), self._key) or scheme.lower() != "bearer":
+            raise HTTPException(401, "the API key is missing or wrong", {"WWW-Authenticate": "Bearer"})
+
+
+async def _reply(order: Order, job: Job, departure: asyncio.Future[Any]) -> Response:
+    start = await job.start()
+    replies, headers = Replies(order, start), {VERSION_HEADER: str(start.version)}
+    if order.options.stream:
+        return StreamingResponse(_events(order, job, replies), headers=headers, media_type="text/event-stream")
+    steps = []
+    while step := await job.step():
+        steps.append(step)
+    if departure.done():
+        raise ClientDisconnect
+    return JSONResponse(replies.whole(steps), headers=headers)
+
+
+async def _events(order: Order, job: Job, replies: Replies) -> AsyncIterator[bytes]:
+    def event(content: Json) -> bytes:
+        return b"data: " + msgspec.json.encode(content) + b"\n\n"
+
+    try:
+        while step := await job.step():
+            yield event(replies.chunk(step))
+    except Error as error:
+        yield event(error_body(_status_of(error), str(error)))
+        return
+    if order.options.stream_options.include_usage:
+        yield event(replies.usage_chunk())
+    yield b"data: [DONE]\n\n"
+
+
+async def _read_body(request: Request) -> bytes:
+    body = bytearray()
+    try:
+        async with asyncio.timeout(_BODY_SECONDS):
+            async for piece in request.stream():
+                body += piece
+                if len(body) > MAX_BODY_BYTES:
+                    raise HTTPException(413, f"a request's body may have {MAX_BODY_BYTES >> 20} MiB")
+    except TimeoutError:
+        raise HTTPException(408, f"the request's body did not arrive in {_BODY_SECONDS:g} s") from None
+    return bytes(body)
+
+
+async def _refusal(_: Request, error: Exception) -> Response:
+    if isinstance(error, HTTPException):
+        return JSONResponse(error_body(error.status_code, error.detail), error.status_code, error.headers)
+    status, parameter = _status_of(error), error.parameter if isinstance(error, ParameterError) else None
+    return JSONResponse(error_body(status, str(error), parameter), status)
+
+
+def _status_of(error: Exception) -> int:
+    return 400 if isinstance(error, UsageError) else 503 if isinstance(error, NotReadyError) else 500
+
+
+def _digest(key: bytes) -> bytes:
+    """Of one length, so that comparing does not tell the key's."""
+    return hashlib.sha256(key).digest()
