@@ -45,9 +45,10 @@ class Sampler:
         self.context: int = getattr(config, "max_position_embeddings", None) or _UNSTATED_CONTEXT
         self._vocabulary: int = model.get_input_embeddings().weight.shape[0]
         ends = [getattr(each, "eos_token_id", None) for each in (model.generation_config, tokenizer)]
-        self._ends = {token for each in ends for token in (each if isinstance(each, list) else [each])} - {None}
+        self._ends = {token for each in ends if each is not None for token in torch.tensor(each).view(-1).tolist()}
         inner = model.get_base_model() if hasattr(model, "peft_config") else model
         self._arguments = set(inspect.signature(inner.forward).parameters)
+        self._cache_name = "cache" if "cache" in self._arguments else "past_key_values"  # it was renamed
 
     def rollouts(self, request: Request, position: Position = NOTHING) -> list[Rollout]:
         """`position` is that of the model's weights, for the rollouts to name."""
@@ -107,7 +108,7 @@ class Sampler:
 
     @torch.inference_mode()
     def _draw_batch(self, active: list[Sample], sampling: Sampling, likeliest: int) -> Iterator[Sample]:
-        ends, device = self._ends | set(sampling.stop_token_ids), self.model.device
+        device = self.model.device
         prompts = list(dict.fromkeys(tuple(sample.prompt) for sample in active))  # each is read once
         tokens = _padded(prompts).to(device)
         mask = _padded([[1] * len(prompt) for prompt in prompts]).to(device)
@@ -115,13 +116,8 @@ class Sampler:
         rows = [prompts.index(tuple(sample.prompt)) for sample in active]
         logits = logits[rows]
         while True:
-            _extend(active, logits, sampling, likeliest)
-            for sample in active:
-                if sample.tokens[-1] in ends:
-                    sample.finish_reason = "stop"
-                elif len(sample.tokens) == sampling.max_tokens:
-                    sample.finish_reason = "length"
-                yield sample
+            extend(active, logits, sampling, self._ends, likeliest)
+            yield from active
             rows = [row for row, sample in zip(rows, active, strict=True) if sample.finish_reason is None]
             if not (active := [sample for sample in active if sample.finish_reason is None]):
                 return
@@ -137,11 +133,11 @@ class Sampler:
         """A model that returns no KV cache reads all of the tokens each time."""
         unread = slice(None) if cache is None else slice(-1, None)
         positions = (mask.cumsum(1) - 1).clamp(min=0)[:, unread]
-        optional = {"position_ids": positions, "past_key_values": cache, "logits_to_keep": 1}
+        optional = {"position_ids": positions, self._cache_name: cache, "logits_to_keep": 1}
         taken = {name: value for name, value in optional.items() if name in self._arguments}
         output = self.model(input_ids=tokens[:, unread], attention_mask=mask, use_cache=True, **taken)
-        # A GPU's cumsum may add in another order each time.
-        return output.logits[:, -1].float().cpu(), getattr(output, "past_key_values", None)
+        logits = output.logits[:, -1].float().cpu()  # a GPU's cumsum may add in another order each time
+        return logits, output.get(self._cache_name) if self._cache_name in taken else None
 
 
 def _padded(rows: Iterable[Sequence[int]]) -> torch.Tensor:
@@ -149,7 +145,8 @@ def _padded(rows: Iterable[Sequence[int]]) -> torch.Tensor:
     return torch.tensor([[0] * (width - len(row)) + list(row) for row in rows])
 
 
-def _extend(samples: list[Sample], logits: torch.Tensor, sampling: Sampling, likeliest: int) -> None:
+def extend(samples: list[Sample], logits: torch.Tensor, sampling: Sampling, ends: set[int], likeliest: int = 0) -> None:
+    """Give each sample a token from its row of fp32 logits. Greedy ones get the model's own logprobs, not 0."""
     if not logits.amax(-1).isfinite().all():
         raise EngineError("the model's logits are NaN or infinite")
     if sampling.temperature < _GREEDY_BELOW:
@@ -165,6 +162,10 @@ def _extend(samples: list[Sample], logits: torch.Tensor, sampling: Sampling, lik
         sample.tokens.append(token)
         sample.logprobs.append(logprob)
         sample.likeliest = [pair for pair in zip(others, values, strict=True) if pair[1] > -math.inf]
+        if token in ends or token in sampling.stop_token_ids:
+            sample.finish_reason = "stop"
+        elif len(sample.tokens) == sampling.max_tokens:
+            sample.finish_reason = "length"
 
 
 def _truncated(logits: torch.Tensor, sampling: Sampling) -> torch.Tensor:
