@@ -188,3 +188,4 @@ def test_the_tiny_demo_on_a_lossy_network(nodes):
     assert len(re.findall(r"same same -$", out, re.MULTILINE)) == 2
     assert len(re.findall(r"same same same$", out, re.MULTILINE)) == 2
     assert int(re.search(r"(\d+) retransmissions", out)[1]) > 0
+    assert sum(map(int, re.search(r"Rollouts made.*: A (\d+), B (\d+), C (\d+)", out).groups())) == 3 * 16

@@ -52,7 +52,7 @@ def train(policy: Policy, publisher: p2psync.Publisher, steps: int) -> Iterator[
     weights = sum(weight.numel() for weight in policy.model.parameters())
     for step in range(steps + 1):
         optimizer.steps = step
-        reward = f"{trainer.learn_from_group():.2f}" if step else "-"
+        reward = f"{trainer.learn(1):.2f}" if step else "-"
         publisher.wait(publisher.publish(policy.model), nodes=0, timeout=PATIENCE)
         patch = publisher.status()["patch"]
         changed, patch_bytes = patch["changed"], patch["patch_bytes"]

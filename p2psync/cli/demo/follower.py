@@ -1,12 +1,15 @@
 """One of the demo's inference nodes: a process that keeps a live bf16 model current, and generates with it.
 
 The demo sends it lines of JSON: first its `Orders`, then each version to apply. It answers each with a line.
+Requests for rollouts reach it through the swarm.
 """
 
 import os
 import signal
 import subprocess
 import sys
+import threading
+from contextlib import closing
 from pathlib import Path
 from typing import TypeVar
 
@@ -18,8 +21,12 @@ from p2psync.cli.demo.digest import model_digest
 from p2psync.cli.demo.grpo import ANSWER_TOKENS
 from p2psync.cli.demo.policies import Policy, ToyPolicy, TransformersPolicy
 from p2psync.cli.stopping import stop_on_signals
+from p2psync.client.attendant import Attendant
 from p2psync.client.process import python_running
 from p2psync.node.ipc import Failure
+from p2psync.protocol.records import NOTHING
+from p2psync.protocol.rollouts import Prompt, Request, Rollout, Sampling
+from p2psync.store.home import Home
 
 T = TypeVar("T")
 
@@ -80,6 +87,36 @@ class Follower:
             self._process.wait()
 
 
+class _Engine:
+    def __init__(self, orders: Orders, subscriber: p2psync.Subscriber) -> None:
+        self._orders, self._subscriber = orders, subscriber
+        self._policy: Policy | None = None
+        self._lock = threading.Lock()  # a request that another node has answered first may still be running
+        self._attendant = Attendant(Home(orders.home), True, self._generate)
+
+    def apply(self, at_least: int) -> Applied:
+        subscriber = self._subscriber
+        subscriber.wait(at_least, PATIENCE_SECONDS)
+        with self._lock:
+            policy = self._policy = self._policy or _blank_policy(self._orders, subscriber.files())
+            version = subscriber.apply(policy.model)
+        self._attendant.serves(subscriber.applied)
+        question = Request([Prompt(0, policy.prompt(*QUESTION))], Sampling(max_tokens=ANSWER_TOKENS, temperature=0))
+        answer = self._generate(question)[0].text
+        return Applied(version, model_digest(policy.model), answer, subscriber.status()["counters"])
+
+    def close(self) -> None:
+        self._attendant.close()
+        with self._lock:  # Python aborts if it exits while a thread is inside torch
+            self._policy = None
+
+    def _generate(self, request: Request) -> list[Rollout]:
+        with self._lock:
+            if self._policy is None:
+                raise p2psync.NotReadyError("this node of the demo holds no model")
+            return self._policy.rollouts(request, self._subscriber.applied or NOTHING)
+
+
 def main() -> None:
     stop_on_signals()
     torch.set_num_threads(1)
@@ -92,16 +129,15 @@ def main() -> None:
         line = sys.stdin.buffer.readline()
         if not line:
             return
-        orders, policy = msgspec.json.decode(line, type=Orders), None
+        orders = msgspec.json.decode(line, type=Orders)
         try:
-            with p2psync.Subscriber(orders.invite, orders.home, LOOPBACK, orders.peers, loss=orders.loss) as subscriber:
+            with (
+                p2psync.Subscriber(orders.invite, orders.home, LOOPBACK, orders.peers, loss=orders.loss) as subscriber,
+                closing(_Engine(orders, subscriber)) as engine,
+            ):
                 reply(subscriber.addresses)
                 for line in sys.stdin.buffer:
-                    subscriber.wait(int(line), PATIENCE_SECONDS)
-                    policy = policy or _blank_policy(orders, subscriber.files())
-                    version = subscriber.apply(policy.model)
-                    answer = policy.answer(policy.sample(policy.prompt(*QUESTION), 1, ANSWER_TOKENS, greedy=True)[0])
-                    reply(Applied(version, model_digest(policy.model), answer, subscriber.status()["counters"]))
+                    reply(engine.apply(int(line)))
         except p2psync.Error as error:
             reply(None, Failure.of(error))
 

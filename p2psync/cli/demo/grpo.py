@@ -2,15 +2,19 @@
 
 import random
 import re
+from collections.abc import Callable
 
 import torch
 
 from p2psync.cli.demo.policies import Policy
+from p2psync.protocol.rollouts import Prompt, Request, Rollout, Sampling
 
 ANSWER_TOKENS = 5
 
 _QUESTIONS_PER_STEP = 2
 _GROUP_SIZE = 8
+
+Generate = Callable[[list[list[int]], int], list[Rollout]]  # one for each prompt, with seeds from the given one up
 
 
 def reward(answer: str, truth: int) -> float:
@@ -22,7 +26,9 @@ def reward(answer: str, truth: int) -> float:
 
 
 class Trainer:
-    def __init__(self, policy: Policy, digits: int = 2) -> None:
+    def __init__(self, policy: Policy, digits: int = 2, generate: Generate | None = None) -> None:
+        """Without `generate`, the policy makes its own rollouts."""
+        self._generate = generate or self._generate_here
         self._policy, self._questions = policy, random.Random(0)
         self._numbers = range(10 ** (digits - 1), 10**digits)
         self._optimizer = torch.optim.AdamW(
@@ -31,25 +37,34 @@ class Trainer:
 
     def step(self) -> float:
         """Returns the mean reward."""
-        rewards = [self.learn_from_group() for _ in range(_QUESTIONS_PER_STEP)]
+        mean_reward = self.learn(_QUESTIONS_PER_STEP)
         torch.nn.utils.clip_grad_norm_(self._policy.model.parameters(), 1.0)
         self._optimizer.step()
         self._optimizer.zero_grad()
-        return sum(rewards) / len(rewards)
+        return mean_reward
 
-    def learn_from_group(self) -> float:
-        """Add one question's gradients to the weights', and return its mean reward."""
-        policy, left, right = self._policy, self._questions.choice(self._numbers), self._questions.choice(self._numbers)
-        prompt = policy.prompt(left, right)
-        completions = policy.sample(prompt, _GROUP_SIZE, ANSWER_TOKENS)
-        rewards = torch.tensor([reward(policy.answer(completion), left + right) for completion in completions])
+    def learn(self, questions: int) -> float:
+        """Add the gradients of some new questions to the weights', and return their mean reward."""
+        pairs = [self._questions.choices(self._numbers, k=2) for _ in range(questions)]
+        prompts = [self._policy.prompt(*pair) for pair in pairs for _ in range(_GROUP_SIZE)]
+        rollouts = self._generate(prompts, self._questions.getrandbits(32))
+        groups = [rollouts[at : at + _GROUP_SIZE] for at in range(0, len(rollouts), _GROUP_SIZE)]
+        return sum(map(self._learn_from_group, groups, map(sum, pairs))) / questions
+
+    def _generate_here(self, prompts: list[list[int]], seed: int) -> list[Rollout]:
+        seeded = [Prompt(number, tokens) for number, tokens in enumerate(prompts, seed)]
+        return self._policy.rollouts(Request(seeded, Sampling(max_tokens=ANSWER_TOKENS)))
+
+    def _learn_from_group(self, group: list[Rollout], truth: int) -> float:
+        rewards = torch.tensor([reward(rollout.text, truth) for rollout in group])
         advantages = (rewards - rewards.mean()) / (rewards.std() + 1e-6)
 
-        tokens = torch.cat([torch.tensor([prompt] * _GROUP_SIZE), completions[:, :-1]], 1)
-        logits = policy.logits(tokens, completions.shape[1])
+        rows = [torch.tensor(rollout.completion_ids) for rollout in group]
+        completions = torch.nn.utils.rnn.pad_sequence(rows, batch_first=True)
+        counted = torch.arange(completions.shape[1]) < torch.tensor([[len(row)] for row in rows])
+        tokens = torch.cat([torch.tensor([rollout.prompt_ids for rollout in group]), completions[:, :-1]], 1)
+        logits = self._policy.logits(tokens, completions.shape[1])
         log_chances = logits.log_softmax(-1).gather(-1, completions[..., None])[..., 0]
-        is_stop = (completions == policy.stop_token).long()
-        counted = is_stop.cumsum(1) - is_stop == 0
         # With one update for each batch, GRPO's probability ratio is 1 and its clipping does nothing.
         objective = advantages * (log_chances * counted).sum(1) / counted.sum(1)
         torch.autograd.backward(-objective.mean() / _QUESTIONS_PER_STEP)

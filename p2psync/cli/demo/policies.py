@@ -1,19 +1,22 @@
 """The models that the demo trains: any chat model from Transformers, or a toy that needs only torch."""
 
 import importlib.util
+import random
 from abc import ABC, abstractmethod
 from pathlib import Path
-from typing import Any, Self, cast
+from typing import Any, Self
 
 import torch
 from torch import nn
 
 from p2psync.errors import CheckpointError, UsageError
+from p2psync.integrations.builtin.sampler import Sample, Sampler, extend
+from p2psync.protocol.records import NOTHING, Position
+from p2psync.protocol.rollouts import Request, Rollout
 
 
 class Policy(ABC):
     model: nn.Module
-    stop_token: int
     learning_rate: float
 
     @abstractmethod
@@ -21,19 +24,12 @@ class Policy(ABC):
         """Tokens that ask for the sum of two numbers."""
 
     @abstractmethod
-    def text(self, tokens: list[int]) -> str: ...
-
-    @abstractmethod
     def logits(self, tokens: torch.Tensor, last: int) -> torch.Tensor:
         """For the `last` positions of each row."""
 
     @abstractmethod
-    def sample(self, prompt: list[int], count: int, length: int, greedy: bool = False) -> torch.Tensor:
-        """`count` completions of at most `length` tokens."""
-
-    def answer(self, completion: torch.Tensor) -> str:
-        tokens: list[int] = completion.tolist()
-        return self.text(tokens[: tokens.index(self.stop_token)] if self.stop_token in tokens else tokens)
+    def rollouts(self, request: Request, position: Position = NOTHING) -> list[Rollout]:
+        """`position` is that of the model's weights."""
 
 
 class TransformersPolicy(Policy):
@@ -55,7 +51,7 @@ class TransformersPolicy(Policy):
             cause = str(error).strip().partition("\n")[0]
             raise CheckpointError(f"Transformers cannot load {folder} as a causal language model: {cause}") from error
         self.model.eval()
-        self.stop_token = self._tokenizer.eos_token_id
+        self._sampler = Sampler(self.model, self._tokenizer)
 
     def prompt(self, left: int, right: int) -> list[int]:
         text = f"{left} + {right} ="
@@ -64,27 +60,12 @@ class TransformersPolicy(Policy):
             text = self._tokenizer.apply_chat_template(chat, tokenize=False, add_generation_prompt=True) + text
         return list(self._tokenizer.encode(text, add_special_tokens=False))
 
-    def text(self, tokens: list[int]) -> str:
-        return str(self._tokenizer.decode(tokens, skip_special_tokens=True))
-
     def logits(self, tokens: torch.Tensor, last: int) -> torch.Tensor:
         logits: torch.Tensor = self.model(tokens, use_cache=False).logits
         return logits[:, -last:]
 
-    def sample(self, prompt: list[int], count: int, length: int, greedy: bool = False) -> torch.Tensor:
-        prompts, model = torch.tensor([prompt] * count), cast(Any, self.model)
-        # GRPO needs samples of the policy itself, whatever the model's own settings for sampling are.
-        plain = {} if greedy else {"temperature": 1.0, "top_k": 0, "top_p": 1.0, "repetition_penalty": 1.0}
-        stops = {"eos_token_id": self.stop_token, "pad_token_id": self.stop_token}
-        tokens: torch.Tensor = model.generate(
-            prompts,
-            attention_mask=torch.ones_like(prompts),
-            max_new_tokens=length,
-            do_sample=not greedy,
-            **plain,
-            **stops,
-        )
-        return tokens[:, len(prompt) :]
+    def rollouts(self, request: Request, position: Position = NOTHING) -> list[Rollout]:
+        return self._sampler.rollouts(request, position)
 
 
 class _ToyModel(nn.Module):
@@ -115,7 +96,6 @@ class ToyPolicy(Policy):
     """Three million weights that read and write single characters."""
 
     _SYMBOLS = "0123456789+=."
-    stop_token = _SYMBOLS.index(".")
     learning_rate = 1e-6
 
     def __init__(self, dtype: torch.dtype) -> None:
@@ -135,21 +115,20 @@ class ToyPolicy(Policy):
     def prompt(self, left: int, right: int) -> list[int]:
         return [self._SYMBOLS.index(symbol) for symbol in f"{left}+{right}="]
 
-    def text(self, tokens: list[int]) -> str:
-        return "".join(self._SYMBOLS[token] for token in tokens)
-
     def logits(self, tokens: torch.Tensor, last: int) -> torch.Tensor:
         logits: torch.Tensor = self.model(tokens)
         return logits[:, -last:]
 
     @torch.no_grad()
-    def sample(self, prompt: list[int], count: int, length: int, greedy: bool = False) -> torch.Tensor:
-        tokens = torch.tensor([prompt] * count)
-        for _ in range(length):
-            chances = self.logits(tokens, 1)[:, 0].float().softmax(-1)
-            chosen = chances.argmax(-1, keepdim=True) if greedy else torch.multinomial(chances, 1)
-            tokens = torch.cat([tokens, chosen], 1)
-        return tokens[:, len(prompt) :]
+    def rollouts(self, request: Request, position: Position = NOTHING) -> list[Rollout]:
+        """The demo's prompts are all of one length, so they need no padding."""
+        seeded = enumerate(request.samples())
+        samples = [Sample(index, prompt.tokens or [], random.Random(seed)) for index, (prompt, seed) in seeded]
+        while active := [sample for sample in samples if sample.finish_reason is None]:
+            logits = self.logits(torch.tensor([sample.prompt + sample.tokens for sample in active]), 1)
+            extend(active, logits[:, 0].float(), request.sampling, {self._SYMBOLS.index(".")})
+        texts = ("".join(self._SYMBOLS[token] for token in sample.tokens).removesuffix(".") for sample in samples)
+        return [sample.rollout(text, position) for sample, text in zip(samples, texts, strict=True)]
 
 
 def require_transformers() -> None:

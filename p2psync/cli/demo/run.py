@@ -1,6 +1,7 @@
 """The demo's trainer, and its table."""
 
 import time
+from collections import Counter
 from contextlib import ExitStack, closing
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -12,13 +13,15 @@ import p2psync
 from p2psync.cli import output
 from p2psync.cli.demo.digest import model_digest
 from p2psync.cli.demo.follower import LOOPBACK, PATIENCE_SECONDS, QUESTION, Applied, Follower, Orders
-from p2psync.cli.demo.grpo import Trainer
+from p2psync.cli.demo.grpo import ANSWER_TOKENS, Trainer
 from p2psync.cli.demo.policies import Policy, ToyPolicy, TransformersPolicy, require_transformers
 from p2psync.client.checkpoints import locate, open_checkpoint
 from p2psync.codec.warmup import warm_up
 from p2psync.protocol.invite import Invite
+from p2psync.protocol.rollouts import Rollout
 from p2psync.units import parse_named, parse_share
 
+_BATCH_SIZE = 4  # so that a step has work for every node
 _COLUMNS = "{:>4} {:>6} {:>8} {:>8} {:>8} {:>7} {:>9} {:>6}  {:<4} {:<4} {:<4}"
 _HEADINGS = ("step", "reward", "changed", "patch", "dense", "ratio", "last node", "resent", "A", "B", "C")
 
@@ -58,11 +61,13 @@ class _Demo:
         self._weights = sum(parameter.numel() for parameter in policy.model.parameters())
         self._joined: list[Follower] = []
         self._results: list[Applied] = []
+        self._names: dict[str, str] = {}  # by peer id
+        self._rollouts = Counter[str]()
 
     def run(self, followers: list[Follower], steps: int) -> None:
         *early, late = followers
-        late_step, trainer = (steps + 1) // 2, Trainer(self._policy)
-        output.say("Nodes A, B and C each hold a live bf16 model, hashed against the trainer's.")
+        late_step, trainer = (steps + 1) // 2, Trainer(self._policy, generate=self._generate)
+        output.say("Nodes A, B and C each hold a live bf16 model, hashed against the trainer's, and make its rollouts.")
         output.say(f"C joins at step {late_step}, and is given only the address of A.")
         with output.bar("Starting the nodes") as progress:
             addresses_of_first, _ = self._join(early, self._publisher.invite, [])
@@ -75,6 +80,8 @@ class _Demo:
                     invite = Invite.decode(self._publisher.invite).with_addresses([]).encode()
                     self._join([late], invite, addresses_of_first)
                 self._share(step, reward)
+        shares = ", ".join(f"{node.name} {self._rollouts[node.name]}" for node in followers)
+        output.say(f"Rollouts made, each with the newest version: {shares}")
         answers = ", ".join(
             f"{node.name} {result.answer!r}" for node, result in zip(followers, self._results, strict=True)
         )
@@ -86,6 +93,13 @@ class _Demo:
                 f"The network dropped {dropped} chunks and corrupted {corrupted}: {self._resent()} retransmissions."
             )
 
+    def _generate(self, prompts: list[list[int]], seed: int) -> list[Rollout]:
+        rollouts = self._publisher.generate(
+            prompts, seed=seed, batch_size=_BATCH_SIZE, timeout=PATIENCE_SECONDS, max_tokens=ANSWER_TOKENS
+        )
+        self._rollouts.update(self._names[rollout.node] for rollout in rollouts)
+        return rollouts
+
     def _join(self, followers: list[Follower], invite: str, peers: list[str]) -> list[list[str]]:
         """Returns their addresses, once they hold what has been published so far."""
         is_toy = isinstance(self._policy, ToyPolicy)
@@ -93,6 +107,8 @@ class _Demo:
             follower.send(Orders(invite, str(self._homes / follower.name), peers, is_toy, self._loss))
         addresses = [follower.receive(list[str]) for follower in followers]
         self._joined += followers
+        for follower, (address, *_) in zip(followers, addresses, strict=True):
+            self._names[address.rpartition("/")[2]] = follower.name
         self._publisher.wait(nodes=len(self._joined), timeout=PATIENCE_SECONDS)
         return addresses
 

@@ -55,7 +55,7 @@ class BuiltInEngine(Engine):
             samples = replica.sampler.samples(request)
             for _ in replica.sampler.draw(samples, request.sampling):
                 self.served.check_open()
-            return [replica.sampler.rollout(sample, replica.position) for sample in samples]
+            return [sample.rollout(replica.sampler.decode(sample.tokens), replica.position) for sample in samples]
 
     def close(self) -> None:
         self.served.close()

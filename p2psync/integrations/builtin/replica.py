@@ -38,7 +38,10 @@ class Replica:
             self._binding: Binding | None = Binding(self._live, table, self.position.version, self._config)
         except MismatchError:
             self._binding = None
-            site.say("Transformers converts this model's tensors on loading, so each version is loaded in full")
+
+    @property
+    def takes_changes(self) -> bool:
+        return self._binding is not None
 
     def advance(self, site: Site) -> bool:
         """Write the changes up to the node's version. If that cannot be done, says so with the model untouched."""

@@ -35,6 +35,10 @@ class Sample:
     likeliest: list[tuple[int, float]] = field(default_factory=list)  # in place of the last token
     finish_reason: Literal["stop", "length"] | None = None
 
+    def rollout(self, text: str, position: Position) -> Rollout:
+        assert self.finish_reason is not None
+        return Rollout(self.prompt, self.tokens, self.logprobs, text, self.finish_reason, position)
+
 
 class Sampler:
     """`model` is in eval mode. With no tokenizer, prompts must be token ids, and rollouts have no text."""
@@ -55,7 +59,7 @@ class Sampler:
         samples = self.samples(request)
         for _ in self.draw(samples, request.sampling):
             pass
-        return [self.rollout(sample, position) for sample in samples]
+        return [sample.rollout(self.decode(sample.tokens), position) for sample in samples]
 
     def samples(self, request: Request) -> list[Sample]:
         encoded = {id(prompt): self.encode(prompt) for prompt in request.prompts}
@@ -66,11 +70,6 @@ class Sampler:
             )
         pairs = enumerate(request.samples())
         return [Sample(index, encoded[id(prompt)], random.Random(seed)) for index, (prompt, seed) in pairs]
-
-    def rollout(self, sample: Sample, position: Position) -> Rollout:
-        assert sample.finish_reason is not None
-        text = self.decode(sample.tokens)
-        return Rollout(sample.prompt, sample.tokens, sample.logprobs, text, sample.finish_reason, position)
 
     def encode(self, prompt: Prompt) -> list[int]:
         tokens = self._tokenize(prompt) if prompt.tokens is None else prompt.tokens

@@ -20,7 +20,7 @@ class Served:
     def __init__(self, device: torch.device) -> None:
         self._device, self._turns = device, Turns()
         self._replica: Replica | None = None
-        self._is_closed = False
+        self._is_closed = self._has_explained = False
         self._position: Position | None = None  # None while it answers nobody
 
     def version(self) -> int:
@@ -52,6 +52,9 @@ class Served:
                         del replica  # two may not fit
                         gc.collect()
                     replica = Replica(site, self._device)
+                if not replica.takes_changes and not self._has_explained:
+                    self._has_explained = True
+                    site.say("Transformers converts this model's tensors on loading, so each version is loaded in full")
                 self._replica = replica
             except BadCopyError as error:
                 site.session.report_damage()
