@@ -67,7 +67,7 @@ class Replica:
         else:
             model, tokenizer = loading.load_whole(folder, state), loading.load_tokenizer(folder)
         with loading.explained(f"it does not run on {device}"), torch.no_grad():
-            model.requires_grad_(False).to(device)
+            model.to(device)  # not frozen: torch would pick other kernels, and give other bits than a plain load
             trial = torch.zeros(1, 2, dtype=torch.long, device=device)
             try:
                 model(input_ids=trial)

@@ -132,6 +132,8 @@ class Sampler:
         """A model that returns no KV cache reads all of the tokens each time."""
         unread = slice(None) if cache is None else slice(-1, None)
         positions = (mask.cumsum(1) - 1).clamp(min=0)[:, unread]
+        if cache is not None and not any(hasattr(layer, "keys") for layer in cache.layers):
+            mask = mask[:, unread]  # a recurrent model, like Mamba, multiplies its input by it
         optional = {"position_ids": positions, self._cache_name: cache, "logits_to_keep": 1}
         taken = {name: value for name, value in optional.items() if name in self._arguments}
         output = self.model(input_ids=tokens[:, unread], attention_mask=mask, use_cache=True, **taken)
