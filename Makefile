@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 
 .PHONY: setup demo test test-faults test-integrations test-network test-slow fuzz fault-seeds soak lint format
-.PHONY: bench-codec bench-live bench-cases bench-scale bench-run bench-swarm
+.PHONY: bench-codec bench-live bench-cases bench-scale bench-run bench-swarm bench-loop
 
 setup: $(READY)
 
@@ -57,9 +57,9 @@ fuzz: $(READY)
 bench-codec bench-live bench-cases bench-scale bench-run: bench-%: $(READY)
 	$(BIN)/python -m simulations.bench.$* $(ARGS)
 
-bench-swarm: $(READY)
+bench-swarm bench-loop: bench-%: $(READY)
 	sh scripts/network-prerequisites.sh
-	$(BIN)/python -m simulations.bench.swarm $(ARGS)
+	$(BIN)/python -m simulations.bench.$* $(ARGS)
 
 lint: $(READY)
 	$(BIN)/ruff check .

@@ -53,7 +53,7 @@ class Request(msgspec.Struct, frozen=True):
 class Rollout(msgspec.Struct, frozen=True):
     prompt_ids: list[Token]
     completion_ids: list[Token]  # with the token that stopped it
-    logprobs: list[float]  # of each, in the distribution that it was drawn from: after temperature, top_k and top_p
+    logprobs: list[float]  # of each, after temperature, top_k and top_p; the model's own if it was greedy
     text: str
     finish_reason: Literal["stop", "length"]
     position: Position  # of the oldest weights that made any of its tokens

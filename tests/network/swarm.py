@@ -80,6 +80,9 @@ class Swarm:
     def relay(self, host, *flags):
         return self._start(host, f"relay-{len(self._nodes)}", "relay", self.invite, *flags)
 
+    def server(self, host, *flags):
+        return self._start(host, f"server-{len(self._nodes)}", "serve", self.invite, *flags)
+
     def invite_addresses(self):
         return [(address.host, address.port) for address in Invite.decode(self.invite.read_text()).addresses]
 
