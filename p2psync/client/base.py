@@ -8,6 +8,7 @@ import msgspec
 
 from p2psync.client.session import Session
 from p2psync.errors import UsageError
+from p2psync.node import ipc
 
 
 class Client(ABC):
@@ -22,12 +23,15 @@ class Client(ABC):
     @property
     def addresses(self) -> list[str]:
         """Where the node listens: multiaddrs that end in its peer id."""
-        return self._session.status().addresses
+        return self._status().addresses
 
     def status(self) -> dict[str, Any]:
         """What `p2psync status --json` prints."""
-        status: dict[str, Any] = msgspec.to_builtins(self._session.status())
+        status: dict[str, Any] = msgspec.to_builtins(self._status())
         return status
+
+    def _status(self) -> ipc.Status:
+        return self._session.status()
 
     @abstractmethod
     def close(self) -> None:

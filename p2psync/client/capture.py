@@ -133,10 +133,14 @@ class Capture:
     @staticmethod
     def _compare(piece: Piece, old: Array | None, start: int) -> Compared:
         entry, read, is_transient = piece
-        new, changed = read(start, min(SEGMENT_BYTES, entry.size - start)), 0
-        if old is not None:
-            change = find_change(old, new, layout_of(entry.dtype))
-            changed = len(change.values)
-            if change.nbytes < len(new):
-                return Compared(entry, start, change, changed)
-        return Compared(entry, start, Change(None, new.copy() if is_transient else new), changed)
+        return compare_segment(entry, start, old, read(start, min(SEGMENT_BYTES, entry.size - start)), is_transient)
+
+
+def compare_segment(entry: Entry, start: int, old: Array | None, new: Array, is_transient: bool = False) -> Compared:
+    changed = 0
+    if old is not None:
+        change = find_change(old, new, layout_of(entry.dtype))
+        changed = len(change.values)
+        if change.nbytes < len(new):
+            return Compared(entry, start, change, changed)
+    return Compared(entry, start, Change(None, new.copy() if is_transient else new), changed)

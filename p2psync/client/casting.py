@@ -8,8 +8,9 @@ from typing import Any
 
 import torch
 
-from p2psync.client import device, tensors, wrappers
+from p2psync.client import device, dtensors, tensors, wrappers
 from p2psync.client.capture import AnyPiece, DevicePiece, Piece, Tie, file_pieces, piece_of
+from p2psync.client.shards import Batch, ShardPiece
 from p2psync.codec.dtypes import BITS, Array, as_bytes
 from p2psync.codec.rounding import round_to_bf16
 from p2psync.codec.table import Entry
@@ -29,12 +30,18 @@ def target_dtype(dtype: str | torch.dtype) -> torch.dtype:
 
 
 class Caster:
-    def __init__(self, dtype: str | torch.dtype | None, keep_dtype: Sequence[str], baseline: device.Baseline) -> None:
-        self._baseline = baseline
+    def __init__(
+        self,
+        dtype: str | torch.dtype | None,
+        keep_dtype: Sequence[str],
+        baseline: device.Baseline,
+        has_node: bool = True,
+    ) -> None:
+        self._baseline, self._has_node = baseline, has_node
         self._target = None if dtype is None else target_dtype(dtype)
         self._kept = keep_dtype
 
-    def batches(self, weights: object, is_baseline_current: bool) -> Iterator[Iterable[AnyPiece]]:
+    def batches(self, weights: object, is_baseline_current: bool) -> Iterator[Batch]:
         self._baseline.begin(is_baseline_current)
         if isinstance(weights, torch.nn.Module):
             yield self._pieces(wrappers.state_of(weights).items(), only_parameters=True)
@@ -56,23 +63,37 @@ class Caster:
             raise UsageError(f"expected a Module, a mapping, (name, tensor) pairs or a path, not {kind}")
         self._baseline.end()
 
-    def _pieces(self, pairs: Iterable[tuple[str, Any]], only_parameters: bool = False) -> Iterator[AnyPiece]:
+    def _pieces(self, pairs: Iterable[tuple[str, Any]], only_parameters: bool = False) -> Batch:
         """Tensors that share memory become ties, so the caller must keep them all alive and unchanged meanwhile."""
         seen: dict[Hashable, str] = {}
         for name, tensor in pairs:
-            entry = tensors.entry_for(name, tensor)
+            shard = dtensors.shard_of(name, tensor) if dtensors.is_dtensor(tensor) else None
+            entry = tensors.entry_for(name, tensor) if shard is None else shard.entry
             is_cast = self._applies_to(entry) and (isinstance(tensor, torch.nn.Parameter) or not only_parameters)
-            identity = tensors.identity_of(tensor), is_cast
+            identity = tensors.identity_of(tensor) if shard is None else shard.identity, is_cast
             if identity in seen:
                 yield Tie(name, seen[identity])
                 continue
             seen[identity] = name
-            if device.is_on_device(tensor):
-                dtype = self._target if is_cast and self._target else tensor.dtype
-                entry = tensors.entry_for(name, tensor, dtype)
-                yield DevicePiece(entry, partial(self._baseline.compare, entry, tensor, dtype))
+            if shard is None:
+                yield self._piece(entry, tensor, is_cast)
+            elif shard.region.is_whole and self._has_node:
+                yield self._piece(entry, shard.local, is_cast)
             else:
-                yield self._cast_tensor(name, tensor) if is_cast else piece_of(entry, tensors.bytes_of(tensor))
+                local, entry, region = dtensors.shard_of(name, tensor, self._target) if is_cast else shard
+                yield ShardPiece(entry, region, partial(self._on_host, name, local, is_cast))
+
+    def _piece(self, entry: Entry, tensor: torch.Tensor, is_cast: bool) -> AnyPiece:
+        if not device.is_on_device(tensor):
+            return self._cast_tensor(entry.name, tensor) if is_cast else piece_of(entry, tensors.bytes_of(tensor))
+        dtype = self._target if is_cast and self._target else tensor.dtype
+        entry = tensors.entry_for(entry.name, tensor, dtype)
+        return DevicePiece(entry, partial(self._baseline.compare, entry, tensor, dtype))
+
+    def _on_host(self, name: str, tensor: torch.Tensor, is_cast: bool) -> Piece:
+        if is_cast:
+            return self._cast_tensor(name, tensor)
+        return piece_of(tensors.entry_for(name, tensor), tensors.bytes_of(tensor))
 
     def recast(self, piece: Piece | Tie) -> Piece | Tie:
         """For a piece of a checkpoint, which is read a segment at a time."""

@@ -5,50 +5,68 @@ import math
 import os
 import warnings
 import weakref
-from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import suppress
 from functools import cached_property
+from itertools import islice
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, get_args
+from typing import TYPE_CHECKING, Any, Literal, TypeVar, get_args
 
 from p2psync.client.base import Client, check_count
 from p2psync.client.capture import AnyPiece, Capture, Piece, Tie, file_pieces, source_pieces
 from p2psync.client.checkpoints import PathLike, open_checkpoint
-from p2psync.client.connection import NodeGoneError
 from p2psync.client.dispatch import Dispatch
+from p2psync.client.ending import Promised, finish
+from p2psync.client.merging import Merger
 from p2psync.client.networking import Addresses, Rate, network_settings
 from p2psync.client.prompts import read_prompts, read_sampling
-from p2psync.client.session import Session, check_timeout
+from p2psync.client.ranks import Handlers, ranks_of
+from p2psync.client.session import Lease, Session, check_timeout
+from p2psync.client.shards import Batch, Copies, ShardPiece, Shards
 from p2psync.client.typed_input import as_list, read_invite
 from p2psync.codec.choice import CodecSetting, check_codec
+from p2psync.codec.packing import Packed, conform
 from p2psync.codec.pool import available_threads, check_threads
 from p2psync.errors import NodeError, UsageError
 from p2psync.node import ipc
 from p2psync.node.settings import Settings, TrainerSettings
-from p2psync.protocol.records import NOTHING, Position
-from p2psync.protocol.rollouts import Rollout
+from p2psync.protocol.records import Position
+from p2psync.protocol.rollouts import Prompt, Rollout, Sampling
 from p2psync.store.changeset import ChangeWriter
 from p2psync.store.checkpoint import side_files
 from p2psync.store.home import Home
 
 if TYPE_CHECKING:
     import torch
+    from torch.distributed import ProcessGroup
 
     from p2psync.client.casting import Caster
     from p2psync.client.tensors import Model
 
 logger = logging.getLogger("p2psync")
 
+T = TypeVar("T")
 
-@dataclass
-class _Promised:
-    """The last version that `publish` returned, where a finalizer can see it without keeping the publisher alive."""
 
-    position: Position = NOTHING
+class _Outcome(Packed, frozen=True):
+    """What the first rank tells the others after each call."""
+
+    result: Any
+    position: Position | None
+    status: ipc.Status
+
+
+class _Wish(Packed, frozen=True):
+    prompts: list[Prompt]
+    sampling: Sampling
+    max_lag: int
 
 
 class Publisher(Client):
     """Publishes versions of a model to the swarm of `home`, which is made if the home has none.
+
+    Under torch.distributed, every rank constructs it and calls `publish`, `wait` and `generate`. The first rank runs
+    the node. The other members may be used on any one rank.
 
     Args:
         listen: Where the node accepts peers. By default every interface, on port 4001 if that is free.
@@ -67,6 +85,8 @@ class Publisher(Client):
         announce: Where others can dial this node, if that is not where it listens, as behind a forwarded port.
         max_upload, max_download: A rate like "50 Mbit/s", or a number of bytes a second.
         loss: The share of outgoing chunks to drop or corrupt, to try a bad network.
+        group: The ranks that publish together. By default all of them.
+        distributed: False to publish from this process alone, though it is one of several ranks.
     """
 
     def __init__(
@@ -89,6 +109,8 @@ class Publisher(Client):
         max_upload: Rate = None,
         max_download: Rate = None,
         loss: float = 0.0,
+        group: "ProcessGroup | None" = None,
+        distributed: bool = True,
     ) -> None:
         check_codec(codec, get_args(CodecSetting))
         if baseline not in ("host", "device"):
@@ -98,17 +120,34 @@ class Publisher(Client):
         self.dtype = dtype
         if not linger >= 0:
             raise UsageError(f"linger must be a number of seconds from 0 up, not {linger!r}")
-        self.files = dict(files or {}) if isinstance(files, Mapping | None) else side_files(Path(files))
         self._threads = available_threads() if threads is None else check_threads(threads)
         self._has_warned = False
         self._rested: dict[str, float] = {}
         self._spent: ChangeWriter | None = None  # the node has done with it by the time it grants the next lease
         self._home = Home(home)
-        network = network_settings(listen, peers, announce, max_upload, max_download, loss)
-        trainer = TrainerSettings(None if invite is None else read_invite(invite).encode(), _key_file(key), takeover)
-        self._session = Session(self._home, Settings(str(self._home), None, network, trainer=trainer))
-        self._promised = _Promised()
-        self._finish = weakref.finalize(self, _finish, self._session, self._promised, linger)
+        self._copies: Copies = {}  # of this rank's shards
+        self._position: Position | None = None
+        self._is_closed = False
+        self._finish: Callable[[], object] | None = None
+        self.files = dict(files) if isinstance(files, Mapping) else {}
+        self._ranks = ranks_of(group, distributed)
+        self._has_node = self._ranks is None or self._ranks.is_first
+
+        def start() -> str:
+            """Other ranks may be on hosts that lack these files."""
+            if not isinstance(files, Mapping | None):
+                self.files = side_files(Path(files))
+            network = network_settings(listen, peers, announce, max_upload, max_download, loss)
+            swarm = None if invite is None else read_invite(invite).encode()
+            trainer = TrainerSettings(swarm, _key_file(key), takeover)
+            self._start(Settings(str(self._home), None, network, trainer=trainer), linger)
+            return "" if self._ranks is None else self.invite
+
+        self._invite = self._together("Publisher", start, str)
+
+    def _start(self, settings: Settings, linger: float) -> None:
+        self._session, self._promised = Session(self._home, settings), Promised()
+        self._finish = weakref.finalize(self, finish, self._session, self._promised, linger)
         status = self._session.status()
         if status.role != "trainer":
             raise self._home.cannot_publish()
@@ -117,12 +156,12 @@ class Publisher(Client):
             raise status.failure.as_error()
         if not self._session.started_node:
             logger.warning("a trainer's node already runs in %s; this publisher's versions join its own", self._home)
-        self._position = status.position
+        self._position, self._told = status.position, status
 
     @property
     def invite(self) -> str:
         """One line of text that lets a node join. It is a secret: whoever has it can read the weights."""
-        return read_invite(self._home / "invite").encode()
+        return read_invite(self._home / "invite").encode() if self._has_node else self._invite
 
     @property
     def dtype(self) -> "str | torch.dtype | None":
@@ -152,13 +191,24 @@ class Publisher(Client):
 
         The caller may change the weights as soon as this returns. Encoding and sending go on in the node.
         """
+        findings: list[Warning] = []
+        shards = Shards(self._copies, self._threads)
+        if not self._has_node:
+            shards.batches = self._own_batches(weights, False)
+        name = "publish with a checkpoint" if isinstance(weights, str | os.PathLike) else "publish"
+        version = self._together(name, lambda: self._publish(weights, step, shards, findings), int, shards.handlers)
+        for finding in findings:  # last, since a warning may be set to raise
+            warnings.warn(finding, stacklevel=2)
+        return version
+
+    def _publish(self, weights: Any, step: int | None, shards: Shards, findings: list[Warning]) -> int:
         step = None if step is None else check_count("step", step)
         with self._session.lease("publish") as lease:
             if self._position is not None and lease.position < self._position:
                 logger.warning("%s", self._session.status().problem or f"version {self.version} was never sealed")
             capture = Capture(lease.weights, self._home.scratch, self._threads, self._spent)
             is_baseline_current, self._baseline_at = self._baseline_at == lease.position, None
-            for pieces in self._batches(weights, is_baseline_current):
+            for pieces in self._batches(weights, shards, lease, is_baseline_current):
                 capture.add(pieces)
             table, changes, fp32_share_changed = capture.finish()
             self._spent = capture.writer if capture.writer.is_in_memory else None
@@ -172,13 +222,12 @@ class Publisher(Client):
             first, *others = capture.nonfinite
             where = f"{first!r} and {len(others)} more" if others else repr(first)
             finding = f"Version {position.version} has new NaN or infinite values in tensor {where}."
-            warnings.warn(f"{finding} They are sent as they are.", RuntimeWarning, stacklevel=2)
+            findings.append(RuntimeWarning(f"{finding} They are sent as they are."))
         if self._dtype is None and fp32_share_changed > 0.5 and not self._has_warned:
             self._has_warned = True
             advice = "If the workers run in bf16, pass dtype='bfloat16': patches then shrink about a hundredfold."
-            warnings.warn(
-                f"Most fp32 weights changed, so this patch is nearly as large as the model. {advice}", stacklevel=2
-            )
+            finding = "Most fp32 weights changed, so this patch is nearly as large as the model."
+            findings.append(UserWarning(f"{finding} {advice}"))
         return position.version
 
     def wait(
@@ -196,6 +245,11 @@ class Publisher(Client):
         of those, and the version is the last one published. Relays never count. With `serving`, a node counts once its
         engine answers with that version.
         """
+        return self._together("wait", lambda: self._wait(version, nodes, timeout, fraction, serving), int)
+
+    def _wait(
+        self, version: int | None, nodes: int | None, timeout: float | None, fraction: float | None, serving: bool
+    ) -> int:
         goal = self.version if version is None else check_count("version", version)
         if nodes is not None and fraction is not None:
             raise UsageError("give nodes or fraction, not both")
@@ -223,7 +277,7 @@ class Publisher(Client):
 
     def lag(self, serving: bool = False) -> dict[str, int]:
         """By peer id, how many versions each node is behind: in what it holds, or in what its engine serves."""
-        nodes = _workers(self._session.status())
+        nodes = _workers(self._status())
         return {node.id: max(self.version - (node.serving if serving else node.version), 0) for node in nodes}
 
     def generate(
@@ -238,6 +292,8 @@ class Publisher(Client):
     ) -> list[Rollout]:
         """Ask the swarm's engines for `n` rollouts of each prompt, which come back in that order.
 
+        Under torch.distributed, each rank gets the rollouts of its own prompts.
+
         Args:
             prompts: Each is text, token ids, or chat messages.
             max_lag: How many versions older than the last published one the weights may be.
@@ -246,11 +302,33 @@ class Publisher(Client):
             timeout: The longest wait for the next request to come back.
             sampling: n, max_tokens, temperature, top_p, top_k and stop_token_ids.
         """
-        options, lag = read_sampling(sampling), check_count("max_lag", max_lag)
-        if batch_size is not None and not check_count("batch_size", batch_size):
-            raise UsageError("batch_size must be 1 or more")
-        check_timeout(timeout)
-        given, last = read_prompts(prompts, seed, options.n), self._position
+
+        def read() -> _Wish:
+            options, lag = read_sampling(sampling), check_count("max_lag", max_lag)
+            if batch_size is not None and not check_count("batch_size", batch_size):
+                raise UsageError("batch_size must be 1 or more")
+            check_timeout(timeout)
+            return _Wish(read_prompts(prompts, seed, options.n), options, lag)
+
+        def for_all() -> list[list[Rollout]]:
+            wishes = [read()] if self._ranks is None else self._ranks.ask_all("read", _Wish, read)
+            first = wishes[0]
+            if any((wish.sampling, wish.max_lag) != (first.sampling, first.max_lag) for wish in wishes):
+                raise UsageError("every rank must give generate the same max_lag and sampling options")
+            # Ranks that ask for the same prompts with the same seeds share the work.
+            distinct = [wish for number, wish in enumerate(wishes) if wish not in wishes[:number]]
+            given = [prompt for wish in distinct for prompt in wish.prompts]
+            rollouts = iter(self._generate(given, first.sampling, first.max_lag, batch_size, timeout))
+            shares = [list(islice(rollouts, len(wish.prompts) * first.sampling.n)) for wish in distinct]
+            return [shares[distinct.index(wish)] for wish in wishes]
+
+        shares = self._together("generate", for_all, list[list[Rollout]], {"read": read})
+        return shares[0 if self._ranks is None else self._ranks.rank]
+
+    def _generate(
+        self, given: list[Prompt], options: Sampling, lag: int, batch_size: int | None, timeout: float | None
+    ) -> list[Rollout]:
+        last = self._position
         if last is None:
             raise UsageError("there is no version to generate with: publish one first")
         version = max(last.version - lag, 1)
@@ -260,16 +338,50 @@ class Publisher(Client):
 
     def close(self) -> None:
         """Seal what is pending, linger until the neighbours hold it, and stop the node if this client started it."""
-        self._finish()
+        self._is_closed, self._copies = True, {}
+        if self._ranks is not None:
+            self._ranks.close()
+        if self._finish is not None:
+            self._finish()
+
+    def _together(self, name: str, work: Callable[[], T], schema: type[T], handlers: Handlers | None = None) -> T:
+        """The rank with the node does the work, and all get its result or raise."""
+        if self._ranks is None:
+            return work()
+        self._check_open()
+
+        def lead() -> _Outcome:
+            result = work()
+            with suppress(NodeError):  # the work is done all the same, and the next call says that the node is gone
+                self._told = self._session.status()
+            return _Outcome(result, self._position, self._told)
+
+        outcome = self._ranks.call(name, lead, _Outcome, handlers)
+        self._position, self._told = outcome.position, outcome.status
+        return conform(outcome.result, schema, "the first rank's result")
+
+    def _status(self) -> ipc.Status:
+        """A rank without the node has it from the last call that the ranks made together."""
+        self._check_open()
+        return self._session.status() if self._has_node else self._told
+
+    def _check_open(self) -> None:
+        if self._is_closed:
+            raise UsageError("this client is closed")
 
     @cached_property
     def _caster(self) -> "Caster":
         from p2psync.client.casting import Caster
         from p2psync.client.device import Baseline
 
-        return Caster(self._dtype, self._keep_dtype, Baseline(self._baseline))
+        return Caster(self._dtype, self._keep_dtype, Baseline(self._baseline), self._has_node)
 
-    def _batches(self, weights: Any, is_baseline_current: bool) -> Iterator[Iterable[AnyPiece]]:
+    def _own_batches(self, weights: Any, is_baseline_current: bool) -> Iterator[Batch]:
+        yield from self._caster.batches(weights, is_baseline_current)
+
+    def _batches(
+        self, weights: Any, shards: Shards, lease: Lease, is_baseline_current: bool
+    ) -> Iterator[Iterable[AnyPiece]]:
         """Each batch is captured whole before the next is asked for."""
         if isinstance(weights, str | os.PathLike):
             source = open_checkpoint(weights)
@@ -278,7 +390,11 @@ class Publisher(Client):
         else:
             from p2psync.client.casting import config_files
 
-            yield from self._caster.batches(weights, is_baseline_current)
+            shards.batches = self._own_batches(weights, is_baseline_current)
+            if self._ranks is None:
+                yield from (map(_unsharded, batch) for batch in shards.batches)
+            else:
+                yield from Merger(self._ranks, shards, lease).batches(is_baseline_current)
             files = config_files(weights) | self.files
         yield self._recast(file_pieces(files))
 
@@ -296,33 +412,8 @@ def _workers(status: ipc.Status) -> list[ipc.NodeInfo]:
     return [node for node in status.nodes if not node.relay]
 
 
-def _finish(session: Session, promised: _Promised, linger: float) -> None:
-    """Also runs when a publisher is dropped or Python exits, so a script's last version is not lost."""
-    if not session.is_open:
-        return
-    was_told = session.has_lost_node
-    try:
-        status = session.status()
-        if status.role == "trainer":
-            session.flush()
-            failure = session.status().failure
-            if failure is not None and not failure.bars_the_trainer:
-                raise failure.as_error()
-            if failure is not None:
-                logger.warning("%s", failure.message)
-            elif session.started_node:
-                _linger(session, linger)
-    except NodeGoneError as error:
-        if not was_told and session.seen < promised.position:
-            raise NodeError(f"version {promised.position.version} may be lost, as {error}") from None
-    finally:
-        session.close()
-
-
-def _linger(session: Session, seconds: float) -> None:
-    for status in session.watch(seconds):
-        is_alone_so_far = status.version and status.dialling and not status.peers
-        if not is_alone_so_far and all(peer.version >= status.version for peer in status.peers):
-            return
-    if seconds and status.peers:
-        logger.warning("closing after %g s, though not every neighbour holds version %d", seconds, status.version)
+def _unsharded(piece: AnyPiece | ShardPiece) -> AnyPiece:
+    if isinstance(piece, ShardPiece):
+        advice = "make the Publisher on every rank, without distributed=False, or pass whole tensors"
+        raise UsageError(f"{piece.entry.name!r} is sharded over other ranks: {advice}")
+    return piece

@@ -1,0 +1,50 @@
+"""Closing a publisher's node without losing the last version."""
+
+import logging
+from dataclasses import dataclass
+
+from p2psync.client.connection import NodeGoneError
+from p2psync.client.session import Session
+from p2psync.errors import NodeError
+from p2psync.protocol.records import NOTHING, Position
+
+logger = logging.getLogger("p2psync")
+
+
+@dataclass
+class Promised:
+    """The last version that `publish` returned, where a finalizer can see it without keeping the publisher alive."""
+
+    position: Position = NOTHING
+
+
+def finish(session: Session, promised: Promised, linger: float) -> None:
+    """Also runs when a publisher is dropped or Python exits, so a script's last version is not lost."""
+    if not session.is_open:
+        return
+    was_told = session.has_lost_node
+    try:
+        status = session.status()
+        if status.role == "trainer":
+            session.flush()
+            failure = session.status().failure
+            if failure is not None and not failure.bars_the_trainer:
+                raise failure.as_error()
+            if failure is not None:
+                logger.warning("%s", failure.message)
+            elif session.started_node:
+                _linger(session, linger)
+    except NodeGoneError as error:
+        if not was_told and session.seen < promised.position:
+            raise NodeError(f"version {promised.position.version} may be lost, as {error}") from None
+    finally:
+        session.close()
+
+
+def _linger(session: Session, seconds: float) -> None:
+    for status in session.watch(seconds):
+        is_alone_so_far = status.version and status.dialling and not status.peers
+        if not is_alone_so_far and all(peer.version >= status.version for peer in status.peers):
+            return
+    if seconds and status.peers:
+        logger.warning("closing after %g s, though not every neighbour holds version %d", seconds, status.version)

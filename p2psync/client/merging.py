@@ -1,0 +1,143 @@
+"""The first rank's side of a publication: the ranks' parts become changes to whole tensors, a slab at a time."""
+
+from collections import deque
+from collections.abc import Iterable, Iterator
+from functools import partial
+from itertools import pairwise
+from typing import Any, cast
+
+import numpy as np
+
+from p2psync.client.capture import AnyPiece, Compared, DevicePiece, compare_segment
+from p2psync.client.ranks import Ranks
+from p2psync.client.regions import Region, Runs, runs_of
+from p2psync.client.session import Lease
+from p2psync.client.shards import SLAB_BYTES, Listed, Part, ShardPiece, Shards
+from p2psync.codec.changes import Change
+from p2psync.codec.checksum import MODULUS
+from p2psync.codec.dtypes import Array, as_bytes, layout_of
+from p2psync.codec.limits import SEGMENT_BYTES
+from p2psync.codec.table import Entry
+from p2psync.errors import UsageError
+
+_Owners = dict[Region, int]  # the rank that sends each shard of a tensor
+
+
+class Merger:
+    def __init__(self, ranks: Ranks, own: Shards, lease: Lease) -> None:
+        self._ranks, self._own, self._lease = ranks, own, lease
+        self._arrived: list[deque[Part]] = []
+
+    def batches(self, are_copies_current: bool) -> Iterator[Iterable[AnyPiece]]:
+        """Each must be captured whole before the next is asked for."""
+        if not are_copies_current:
+            self._ranks.ask_all("forget", type(None), self._own.forget)
+        while (listings := self._agreed_listings()) is not None:
+            pieces = self._own.batch.values()
+            owners = {each.entry: _owners(each.entry, listings) for each in pieces if isinstance(each, ShardPiece)}
+            if owners:
+                self._start(owners)
+            yield [
+                DevicePiece(each.entry, partial(self._merge, each.entry, owners[each.entry]))
+                if isinstance(each, ShardPiece)
+                else each
+                for each in pieces
+            ]
+
+    def _agreed_listings(self) -> list[dict[str, Listed]] | None:
+        answers = self._ranks.ask_all("list_batch", cast(Any, list[Listed] | None), self._own.list_batch)
+        listings = [{listed.name: listed for listed in answer or []} for answer in answers]
+        first, *others = ({name: listed.description for name, listed in listing.items()} for listing in listings)
+        for rank, other in zip(self._ranks.members[1:], others, strict=True):
+            if other != first:
+                name = next(name for name in first | other if first.get(name) != other.get(name))
+                here, there = first.get(name, "missing"), other.get(name, "missing")
+                raise UsageError(
+                    f"the ranks disagree: {name!r} is {here} on rank {self._ranks.members[0]}, and {there} on rank"
+                    f" {rank}. To publish from one rank alone, make the Publisher there with distributed=False"
+                )
+        return None if answers[0] is None else listings
+
+    def _start(self, owners: dict[Entry, _Owners]) -> None:
+        """A tensor goes in full unless the ranks' copies of its shards add up to the node's checksum."""
+        names: list[list[str]] = [[] for _ in self._ranks.members]
+        for entry, ranks in owners.items():
+            for rank in ranks.values():
+                names[rank].append(entry.name)
+        sums: dict[str, list[int | None]] = {entry.name: [] for entry in owners}
+        for held, checksums in zip(names, self._ask("compare", list[int | None], names), strict=True):
+            for name, checksum in zip(held, checksums, strict=True):
+                sums[name].append(checksum)
+        stale = {entry.name for entry in owners if not self._is_the_nodes(entry, sums[entry.name])}
+        in_full = [[name for name in held if name in stale] for held in names]
+        self._arrived = list(map(deque, self._ask("start_sending", list[Part], in_full)))
+
+    def _ask(self, topic: str, schema: Any, names: list[list[str]]) -> list[Any]:
+        own = partial(self._own.handlers[topic], names[0])
+        return self._ranks.ask_each(topic, schema, own, {rank: [names[rank]] for rank in self._ranks.others})
+
+    def _is_the_nodes(self, entry: Entry, sums: list[int | None]) -> bool:
+        weights = self._lease.weights
+        old = None if weights is None else weights.table.counterpart(entry)
+        return old is not None and None not in sums and sum(filter(None, sums)) % MODULUS == self._lease.checksums[old]
+
+    def _next_part(self, rank: int) -> Part:
+        if not self._arrived[rank]:
+            self._arrived[rank] += self._ranks.ask(rank, "next_parts", list[Part]) if rank else self._own.next_parts()
+        return self._arrived[rank].popleft()
+
+    def _merge(self, entry: Entry, owners: _Owners, old: Array | None) -> Iterator[Compared]:
+        layout, shards = layout_of(entry.dtype), [(runs_of(region), rank) for region, rank in owners.items()]
+        for start in range(0, entry.size, SLAB_BYTES):
+            stop = min(start + SLAB_BYTES, entry.size)
+            whole: list[tuple[Runs, Array]] = []
+            lanes, values = [np.empty(0, np.int64)], [layout.lanes(as_bytes(b""))]
+            for runs, rank in shards:
+                held = runs.within(start, stop)
+                if held.start == held.stop:
+                    continue
+                part = self._next_part(rank)
+                if part.positions is None:
+                    whole.append((runs, as_bytes(part.values)))
+                else:
+                    offsets = np.frombuffer(part.positions, np.uint32).astype(np.int64) * layout.width + held.start
+                    lanes.append((runs.in_tensor(offsets) - start) // layout.width)
+                    values.append(layout.lanes(as_bytes(part.values)))
+            before = None if old is None else old[start:stop]
+            if before is not None and not whole:
+                yield from _sparse(entry, start, before, np.concatenate(lanes), np.concatenate(values))
+                continue
+            slab = np.empty(stop - start, np.uint8) if before is None else before.copy()
+            layout.lanes(slab)[np.concatenate(lanes)] = np.concatenate(values)
+            for runs, content in whole:
+                runs.put(content, slab, start)
+            for at in range(0, len(slab), SEGMENT_BYTES):
+                segment = slice(at, at + SEGMENT_BYTES)
+                yield compare_segment(entry, start + at, None if before is None else before[segment], slab[segment])
+
+
+def _owners(entry: Entry, listings: list[dict[str, Listed]]) -> _Owners:
+    """Of replicas, the first rank's travels."""
+    owners: _Owners = {}
+    for rank, listing in enumerate(listings):
+        if (region := listing[entry.name].region) is not None and region.size:
+            owners.setdefault(region, rank)
+    # Shards of one tensor form a grid, so on each axis any two hold the same indices, or none in common.
+    ranges = zip(*(region.ranges for region in owners), strict=True)
+    axes = [sorted(span for held in set(axis) for span in held) for axis in ranges]
+    do_overlap = any(one[1] > other[0] for axis in axes for one, other in pairwise(axis))
+    if do_overlap or sum(region.size for region in owners) != entry.size:
+        advice = "the publisher's group must have every rank that it is sharded over, and all must shard it alike"
+        raise UsageError(f"the ranks' shards do not make up {entry.name!r}: {advice}")
+    return owners
+
+
+def _sparse(entry: Entry, start: int, old: Array, lanes: Array, values: Array) -> Iterator[Compared]:
+    order, per_segment = np.argsort(lanes, kind="stable"), SEGMENT_BYTES // values.itemsize
+    lanes, values = lanes[order], values[order]
+    for number, at in enumerate(range(0, len(old), SEGMENT_BYTES)):
+        first, last = np.searchsorted(lanes, [number * per_segment, (number + 1) * per_segment]).tolist()
+        change = Change((lanes[first:last] - number * per_segment).astype(np.uint32), values[first:last])
+        if change.nbytes >= len(segment := old[at : at + SEGMENT_BYTES]):
+            change = Change(None, change.applied_to(segment).copy())
+        yield Compared(entry, start + at, change, last - first)

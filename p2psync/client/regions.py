@@ -1,0 +1,122 @@
+"""Where a shard's bytes lie in the whole tensor."""
+
+import math
+from functools import lru_cache
+
+import numpy as np
+
+from p2psync.codec import checksum
+from p2psync.codec.dtypes import Array, frozen
+from p2psync.codec.jit import helper, kernel, unsigned, wide
+from p2psync.codec.packing import Packed
+
+_block_key = helper(checksum.block_key)
+
+
+class Region(Packed, frozen=True):
+    """For each axis, the ascending ranges of indices that a shard holds."""
+
+    shape: tuple[int, ...]
+    itemsize: int
+    ranges: tuple[tuple[tuple[int, int], ...], ...]
+
+    @property
+    def local_shape(self) -> tuple[int, ...]:
+        return tuple(sum(stop - start for start, stop in axis) for axis in self.ranges)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.local_shape) * self.itemsize
+
+    @property
+    def is_whole(self) -> bool:
+        return self.local_shape == self.shape
+
+
+class Runs:
+    """A region that is not empty, as runs of bytes. They come in the same order in the shard and in the tensor."""
+
+    def __init__(self, region: Region) -> None:
+        shape, ranges, unit = list(region.shape), list(region.ranges), region.itemsize
+        while ranges and ranges[-1] == ((0, shape[-1]),):
+            unit *= shape.pop()
+            ranges.pop()
+        starts, stops = np.array(ranges.pop() if ranges else [(0, 1)], np.int64).T * unit
+        sizes = stops - starts
+        for axis in reversed(ranges):
+            unit *= shape.pop()
+            indices = np.concatenate([np.arange(start, stop, dtype=np.int64) for start, stop in axis])
+            starts, sizes = (indices[:, None] * unit + starts).ravel(), np.tile(sizes, len(indices))
+        self._starts, self._sizes = frozen(np.ascontiguousarray(starts)), frozen(sizes)
+        self._firsts = np.cumsum(sizes) - sizes  # in the shard
+
+    def within(self, start: int, stop: int) -> slice:
+        """The bytes of the shard that lie in this range of the tensor."""
+        return slice(self._held_before(start), self._held_before(stop))
+
+    def in_tensor(self, offsets: Array) -> Array:
+        runs = np.searchsorted(self._firsts, offsets, "right") - 1
+        found: Array = offsets - self._firsts[runs] + self._starts[runs]
+        return found
+
+    def in_shard(self, offsets: Array) -> tuple[Array, Array]:
+        """Which of these offsets in the tensor the shard holds, and where it holds those."""
+        runs = np.searchsorted(self._starts, offsets, "right") - 1
+        into = offsets - self._starts[runs]
+        is_held = (runs >= 0) & (into < self._sizes[runs])
+        return is_held, (self._firsts[runs] + into)[is_held]
+
+    def take(self, whole: Array) -> Array:
+        """The shard's bytes: a view if they are one run."""
+        if len(self._starts) == 1:
+            return whole[self._starts[0] : self._starts[0] + self._sizes[0]]
+        shard = np.empty(self._sizes.sum(), np.uint8)
+        _copy_runs(shard, frozen(self._firsts), frozen(whole), self._starts, self._sizes)
+        return shard
+
+    def put(self, part: Array, slab: Array, start: int) -> None:
+        """`slab` lies at `start` in the tensor, and `part` is what the shard holds of it."""
+        begins = np.clip(self._starts - start, 0, len(slab))
+        sizes = np.clip(self._starts + self._sizes - start, 0, len(slab)) - begins
+        if sizes.sum() != len(part):
+            raise ValueError("a part of a shard has the wrong length")
+        _copy_runs(slab, frozen(begins), frozen(part), frozen(np.cumsum(sizes) - sizes), frozen(sizes))
+
+    def checksum(self, shard: Array) -> int:
+        """The shard's share of the tensor's checksum."""
+        return int(_sum_runs(frozen(shard), self._starts, self._sizes, checksum.WORD_KEYS)) % checksum.MODULUS
+
+    def _held_before(self, offset: int) -> int:
+        run = max(int(np.searchsorted(self._starts, offset, "right")) - 1, 0)
+        return int(self._firsts[run] + min(max(offset - self._starts[run], 0), self._sizes[run]))
+
+
+runs_of = lru_cache(1024)(Runs)  # a model's layers repeat a few shapes
+
+
+@kernel
+def _copy_runs(target: Array, target_starts: Array, source: Array, source_starts: Array, sizes: Array) -> None:
+    for run in range(len(sizes)):
+        to = target[target_starts[run] : target_starts[run] + sizes[run]]
+        origin = source[source_starts[run] : source_starts[run] + sizes[run]]
+        for index in range(len(to)):
+            to[index] = origin[index]
+
+
+@kernel
+def _sum_runs(shard: Array, starts: Array, sizes: Array, keys: Array) -> int:
+    total, first = 0, 0
+    for run in range(len(starts)):
+        at, stop = starts[run], starts[run] + sizes[run]
+        while at < stop:
+            block, word = at // 4 // len(keys), at // 4 % len(keys)
+            count = 0 if at % 4 else min((stop - at) // 4, len(keys) - word)
+            if count:
+                words, own_keys, partial = shard[first : first + 4 * count].view(np.uint32), keys[word:], unsigned(0)
+                for index in range(count):
+                    partial += unsigned(words[index]) * unsigned(own_keys[index])
+                total += wide(partial) * _block_key(block)
+            else:  # a word that two shards share: each counts its own bytes
+                total += (wide(shard[first]) << 8 * (at % 4)) * wide(keys[word]) * _block_key(block)
+            at, first = at + max(4 * count, 1), first + max(4 * count, 1)
+    return total

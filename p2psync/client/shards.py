@@ -1,0 +1,159 @@
+"""One rank's side of a publication: it compares its shards with private copies, and hands over what changed."""
+
+from collections.abc import Callable, Iterable, Iterator
+from itertools import chain
+from typing import NamedTuple
+
+import numpy as np
+
+from p2psync.client.capture import AnyPiece, Piece, Tie
+from p2psync.client.ranks import Handlers
+from p2psync.client.regions import Region, runs_of
+from p2psync.codec.changes import find_change
+from p2psync.codec.dtypes import Array, layout_of
+from p2psync.codec.limits import SEGMENT_BYTES
+from p2psync.codec.packing import Packed
+from p2psync.codec.pool import ordered_map
+from p2psync.codec.table import Entry
+from p2psync.errors import UsageError
+
+SLAB_BYTES = 8 * SEGMENT_BYTES  # of a tensor at a time, which bounds the messages and the first rank's memory
+
+_MESSAGE_BYTES = SEGMENT_BYTES  # small parts travel together, until they reach this
+
+
+class ShardPiece(NamedTuple):
+    entry: Entry  # of the whole tensor
+    region: Region
+    load: Callable[[], Piece]  # the shard's own bytes
+
+
+Batch = Iterable[AnyPiece | ShardPiece]
+
+
+class Listed(Packed, frozen=True):
+    name: str
+    description: str  # which all ranks must agree on
+    region: Region | None = None
+
+
+class Part(Packed, frozen=True):
+    """What a shard holds of one slab: changed lanes, counted from the first that it holds there, or all its bytes."""
+
+    positions: bytes | None
+    values: bytes
+
+
+class _Copy(NamedTuple):
+    entry: Entry
+    region: Region
+    content: Array
+
+
+Copies = dict[str, _Copy]
+
+
+class Shards:
+    """For each batch, rank 0 calls `list_batch`, `compare`, `start_sending`, and then `next_parts` as needed."""
+
+    def __init__(self, copies: Copies, threads: int) -> None:
+        """`copies` outlive this publication, and are kept up to date."""
+        self._copies, self._threads = copies, threads
+        self.batches: Iterator[Batch] = iter(())
+        self.batch: dict[str, AnyPiece | ShardPiece] = {}
+        self._compared: set[str] = set()
+        self._changed: dict[str, Array | None] = {}  # the lanes of each shard, or None to send all
+        self._parts: Iterator[Part] = iter(())
+
+    @property
+    def handlers(self) -> Handlers:
+        methods = self.forget, self.list_batch, self.compare, self.start_sending, self.next_parts
+        return {method.__name__: method for method in methods}
+
+    def forget(self) -> None:
+        """The node does not hold the version that the copies were taken for."""
+        self._copies.clear()
+
+    def list_batch(self) -> list[Listed] | None:
+        """None after the last."""
+        self.batch = {}
+        if (batch := next(self.batches, None)) is None:
+            for name in self._copies.keys() - self._compared:
+                del self._copies[name]
+            return None
+        for piece in batch:
+            name = piece.alias if isinstance(piece, Tie) else piece.entry.name
+            if self.batch.setdefault(name, piece) is not piece:
+                raise UsageError(f"{name!r} was given twice")
+        return [_listed(piece) for piece in self.batch.values()]
+
+    def compare(self, names: list[str]) -> list[int | None]:
+        """Brings the copies of these shards up to date. Returns the checksum that each had, if there was a copy."""
+        self._changed = {}
+        self._compared.update(names)
+        return [self._compare(name) for name in names]
+
+    def start_sending(self, in_full: list[str]) -> list[Part]:
+        self._changed |= dict.fromkeys(in_full)
+        self._parts = chain(*(_parts(self._copies[name], lanes) for name, lanes in self._changed.items()))
+        return self.next_parts()
+
+    def next_parts(self) -> list[Part]:
+        parts, size = [], 0
+        while size < _MESSAGE_BYTES and (part := next(self._parts, None)) is not None:
+            parts.append(part)
+            size += len(part.positions or b"") + len(part.values)
+        return parts
+
+    def _compare(self, name: str) -> int | None:
+        shard, copy = self.batch[name], self._copies.pop(name, None)
+        assert isinstance(shard, ShardPiece)
+        if copy is None or (copy.entry, copy.region) != (shard.entry, shard.region):
+            copy, before = _Copy(shard.entry, shard.region, np.empty(shard.region.size, np.uint8)), None
+            shard.load().read_into(copy.content)
+            self._changed[name] = None
+        else:
+            before = runs_of(shard.region).checksum(copy.content)
+            self._changed[name] = _update(copy.content, shard.load(), self._threads)
+        self._copies[name] = copy
+        return before
+
+
+def _listed(piece: AnyPiece | ShardPiece) -> Listed:
+    if isinstance(piece, Tie):
+        return Listed(piece.alias, f"tied to {piece.name!r}")
+    return Listed(piece.entry.name, piece.entry.describe(), piece.region if isinstance(piece, ShardPiece) else None)
+
+
+def _update(content: Array, new: Piece, threads: int) -> Array | None:
+    """Returns the lanes that changed, unless it is cheaper to send them all."""
+    layout = layout_of(new.entry.dtype)
+
+    def update_segment(start: int) -> Array:
+        old = content[start : start + SEGMENT_BYTES]
+        change = find_change(old, new.read(start, len(old)), layout)
+        change.write_to(old)
+        assert change.positions is not None
+        return change.positions.astype(np.int64) + start // layout.width
+
+    found, count = [], 0
+    for lanes in ordered_map(update_segment, range(0, len(content), SEGMENT_BYTES), threads):
+        count += len(lanes)
+        if is_sparse := count * (4 + layout.width) < len(content):
+            found.append(lanes)
+    return np.concatenate(found) if is_sparse else None
+
+
+def _parts(copy: _Copy, changed: Array | None) -> Iterator[Part]:
+    """One for each slab that the shard reaches into."""
+    runs, layout = runs_of(copy.region), layout_of(copy.entry.dtype)
+    for start in range(0, copy.entry.size, SLAB_BYTES):
+        held = runs.within(start, start + SLAB_BYTES)
+        if held.start == held.stop:
+            continue
+        if changed is None:
+            yield Part(None, copy.content[held].tobytes())
+        else:
+            first, last = held.start // layout.width, held.stop // layout.width
+            lanes = changed[np.searchsorted(changed, first) : np.searchsorted(changed, last)]
+            yield Part((lanes - first).astype(np.uint32).tobytes(), layout.lanes(copy.content)[lanes].tobytes())
