@@ -1,7 +1,8 @@
 """Which part of a DTensor this rank holds. Nothing here communicates."""
 
 import sys
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator, Mapping
+from contextlib import contextmanager
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -54,9 +55,30 @@ def shard_of(name: str, tensor: Any, dtype: torch.dtype | None = None) -> Shard:
     return Shard(local, entry, region)
 
 
-def ranks_holding(tensor: Any) -> list[int]:
-    ranks: list[int] = tensor.device_mesh.mesh.flatten().tolist()
-    return ranks
+def ranks_holding(live: Mapping[str, Any]) -> list[int]:
+    """The ranks in the meshes of these tensors, if this rank is one of them."""
+    meshes = {tensor.device_mesh for tensor in live.values() if is_dtensor(tensor)}
+    ranks = {rank for mesh in meshes if mesh.get_coordinate() is not None for rank in mesh.mesh.flatten().tolist()}
+    return sorted(ranks)
+
+
+def split(live: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Shard]]:
+    """What this rank holds of each tensor, and the shards among those."""
+    shards = {name: shard_of(name, tensor) for name, tensor in live.items() if is_dtensor(tensor)}
+    own = {name: shards[name].local if name in shards else tensor for name, tensor in live.items()}
+    return own, {name: shard for name, shard in shards.items() if not shard.region.is_whole}
+
+
+@contextmanager
+def passing_on_changes(live: Mapping[str, Any]) -> Iterator[None]:
+    """A DTensor has a `_version` of its own, apart from that of the shard which is written to."""
+    wrappers = [each for each in live.values() if is_dtensor(each) and not each._local_tensor.is_inference()]
+    versions = [each._local_tensor._version for each in wrappers]
+    try:
+        yield
+    finally:
+        pairs = zip(wrappers, versions, strict=True)
+        tensors.mark_changed(*(each for each, version in pairs if each._local_tensor._version != version))
 
 
 @lru_cache(1024)

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 import torch.distributed as dist
 from blake3 import blake3
+from torch._C._distributed_c10d import PrefixStore
 
 from p2psync.errors import NetworkError, UsageError
 
@@ -32,8 +33,8 @@ class Links:
         self._why_closed = "this client is closed"
         try:
             name = f"p2psync/{blake3(repr(members).encode()).hexdigest(8)}"
-            store = dist.PrefixStore(name, dist.distributed_c10d._get_default_store())
-            own = dist.PrefixStore(str(store.add(f"groups of {self.rank}", 1)), store)
+            store = PrefixStore(name, dist.distributed_c10d._get_default_store())
+            own = PrefixStore(str(store.add(f"groups of {self.rank}", 1)), store)
             self._group: Any = dist.ProcessGroupGloo(own, self.rank, len(members), timedelta(seconds=seconds))
         except RuntimeError as error:
             advice = "every rank must make this call, unless it is given distributed=False"

@@ -1,14 +1,12 @@
 """The trainer's side."""
 
 import logging
-import math
 import os
 import warnings
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from functools import cached_property
-from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, TypeVar, get_args
 
@@ -17,8 +15,10 @@ from p2psync.client.capture import AnyPiece, Capture, Piece, Tie, file_pieces, s
 from p2psync.client.checkpoints import PathLike, open_checkpoint
 from p2psync.client.dispatch import Dispatch
 from p2psync.client.ending import Promised, finish
+from p2psync.client.holders import wait_for_holders, workers
 from p2psync.client.merging import Merger
 from p2psync.client.networking import Addresses, Rate, network_settings
+from p2psync.client.orders import Order, serve_together
 from p2psync.client.prompts import read_prompts, read_sampling
 from p2psync.client.ranks import Handlers, ranks_of
 from p2psync.client.session import Lease, Session, check_timeout
@@ -31,7 +31,7 @@ from p2psync.errors import NodeError, UsageError
 from p2psync.node import ipc
 from p2psync.node.settings import Settings, TrainerSettings
 from p2psync.protocol.records import Position
-from p2psync.protocol.rollouts import Prompt, Rollout, Sampling
+from p2psync.protocol.rollouts import Rollout
 from p2psync.store.changeset import ChangeWriter
 from p2psync.store.checkpoint import side_files
 from p2psync.store.home import Home
@@ -54,12 +54,6 @@ class _Outcome(Packed, frozen=True):
     result: Any
     position: Position | None
     status: ipc.Status
-
-
-class _Wish(Packed, frozen=True):
-    prompts: list[Prompt]
-    sampling: Sampling
-    max_lag: int
 
 
 class Publisher(Client):
@@ -245,39 +239,16 @@ class Publisher(Client):
         of those, and the version is the last one published. Relays never count. With `serving`, a node counts once its
         engine answers with that version.
         """
-        return self._together("wait", lambda: self._wait(version, nodes, timeout, fraction, serving), int)
 
-    def _wait(
-        self, version: int | None, nodes: int | None, timeout: float | None, fraction: float | None, serving: bool
-    ) -> int:
-        goal = self.version if version is None else check_count("version", version)
-        if nodes is not None and fraction is not None:
-            raise UsageError("give nodes or fraction, not both")
-        if fraction is not None and not 0 < fraction <= 1:
-            raise UsageError(f"fraction must be above 0 and at most 1, not {fraction!r}")
-        count = None if nodes is None else check_count("nodes", nodes)
+        def wait() -> int:
+            goal = self.version if version is None else check_count("version", version)
+            return wait_for_holders(self._session, goal, nodes, fraction, serving, timeout)
 
-        def holders(status: ipc.Status) -> int:
-            return sum((node.serving if serving else node.version) >= goal for node in _workers(status))
-
-        def needed(status: ipc.Status) -> int:
-            return max(math.ceil((fraction or 1) * len(_workers(status)) - 1e-9), 1) if count is None else count
-
-        def explain(status: ipc.Status) -> str:
-            if status.reserved < goal:
-                return f"version {goal} has not been published"
-            heard = status.problem or f"{len(_workers(status))} heard from in the last 30 s"
-            verb = "serve" if serving else "hold"
-            return f"{holders(status)} of the {needed(status)} nodes needed {verb} version {goal} ({heard})"
-
-        def is_done(status: ipc.Status) -> bool:
-            return status.version >= goal and holders(status) >= needed(status)
-
-        return holders(self._session.wait_until(is_done, timeout, explain))
+        return self._together("wait", wait, int)
 
     def lag(self, serving: bool = False) -> dict[str, int]:
         """By peer id, how many versions each node is behind: in what it holds, or in what its engine serves."""
-        nodes = _workers(self._status())
+        nodes = workers(self._status())
         return {node.id: max(self.version - (node.serving if serving else node.version), 0) for node in nodes}
 
     def generate(
@@ -303,32 +274,22 @@ class Publisher(Client):
             sampling: n, max_tokens, temperature, top_p, top_k and stop_token_ids.
         """
 
-        def read() -> _Wish:
+        def read() -> Order:
             options, lag = read_sampling(sampling), check_count("max_lag", max_lag)
             if batch_size is not None and not check_count("batch_size", batch_size):
                 raise UsageError("batch_size must be 1 or more")
             check_timeout(timeout)
-            return _Wish(read_prompts(prompts, seed, options.n), options, lag)
+            return Order(read_prompts(prompts, seed, options.n), options, lag)
 
         def for_all() -> list[list[Rollout]]:
-            wishes = [read()] if self._ranks is None else self._ranks.ask_all("read", _Wish, read)
-            first = wishes[0]
-            if any((wish.sampling, wish.max_lag) != (first.sampling, first.max_lag) for wish in wishes):
-                raise UsageError("every rank must give generate the same max_lag and sampling options")
-            # Ranks that ask for the same prompts with the same seeds share the work.
-            distinct = [wish for number, wish in enumerate(wishes) if wish not in wishes[:number]]
-            given = [prompt for wish in distinct for prompt in wish.prompts]
-            rollouts = iter(self._generate(given, first.sampling, first.max_lag, batch_size, timeout))
-            shares = [list(islice(rollouts, len(wish.prompts) * first.sampling.n)) for wish in distinct]
-            return [shares[distinct.index(wish)] for wish in wishes]
+            orders = [read()] if self._ranks is None else self._ranks.ask_all("read", Order, read)
+            return serve_together(orders, lambda order: self._generate(order, batch_size, timeout))
 
         shares = self._together("generate", for_all, list[list[Rollout]], {"read": read})
         return shares[0 if self._ranks is None else self._ranks.rank]
 
-    def _generate(
-        self, given: list[Prompt], options: Sampling, lag: int, batch_size: int | None, timeout: float | None
-    ) -> list[Rollout]:
-        last = self._position
+    def _generate(self, order: Order, batch_size: int | None, timeout: float | None) -> list[Rollout]:
+        given, options, lag, last = order.prompts, order.sampling, order.max_lag, self._position
         if last is None:
             raise UsageError("there is no version to generate with: publish one first")
         version = max(last.version - lag, 1)
@@ -406,10 +367,6 @@ def _key_file(key: PathLike | None) -> str | None:
     if key is not None and (not isinstance(key, str | os.PathLike) or "PRIVATE KEY" in str(key)):
         raise UsageError("key must be the name of a file, like a home's root.key, and not the key itself")
     return None if key is None else str(Path(key).expanduser().absolute())
-
-
-def _workers(status: ipc.Status) -> list[ipc.NodeInfo]:
-    return [node for node in status.nodes if not node.relay]
 
 
 def _unsharded(piece: AnyPiece | ShardPiece) -> AnyPiece:

@@ -1,12 +1,17 @@
 """Bringing live tensors to the node's version."""
 
 from collections.abc import Hashable, Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
+from msgspec.structs import replace
 
 from p2psync.client import device, tensors
+from p2psync.client.dtensors import Shard
+from p2psync.client.filling import fill_shard
+from p2psync.client.regions import Region
 from p2psync.client.session import Lease
 from p2psync.codec import bulk
 from p2psync.codec.dtypes import Array
@@ -44,9 +49,13 @@ def layout_key(live: Mapping[str, Any]) -> Hashable:
 class Binding:
     """How the tensors behind one `layout_key` match a table. It holds their addresses, and keeps none alive."""
 
-    def __init__(self, live: Live, table: Table, version: int, config: bytes | None = None) -> None:
+    def __init__(
+        self, live: Live, table: Table, version: int, config: bytes | None = None, shards: Mapping[str, Shard] = {}
+    ) -> None:
+        """`shards` says which of the tensors are only this rank's part."""
         self.table, table = table, with_implied_head(table, config)
-        own = tensors.table_of(live)
+        known = {name: (replace(shard.entry, name=name), shard.identity) for name, shard in shards.items()}
+        own = tensors.table_of(live, known=known)
         if misfit := describe_misfit(table, own):
             may_be_renamed = config is not None and not all(map(table.tensor, own.tensors))
             advice = _RENAMED_ON_SAVING if may_be_renamed and not all(map(own.tensor, table.tensors)) else ""
@@ -56,12 +65,15 @@ class Binding:
         self._must_be_equal: list[tuple[Entry, Entry]] = []
         self._on_host: list[tuple[str, Entry]] = []
         self._on_device: list[tuple[str, Entry]] = []  # and strided tensors, which the kernels cannot write
+        self._sharded: list[tuple[str, Entry, Region]] = []
         for name in own.tensors:
             tensors.check_writable(name, live[name])
             entry, *others = filter(None, map(table.tensor, own.names_of(name)))
             self._must_be_equal += [(entry, other) for other in others if other != entry]
             is_on_host = tensors.is_plain(live[name]) and not device.is_on_device(live[name])
-            if entry.size:
+            if name in shards:
+                self._sharded += [(name, entry, shards[name].region)] if live[name].numel() else []
+            elif entry.size:
                 (self._on_host if is_on_host else self._on_device).append((name, entry))
         spans = [table.spans[entry] for _, entry in self._on_host]
         self._indices = np.array([index for span in spans for index in span], np.int64)
@@ -81,7 +93,11 @@ class Binding:
         with torch.inference_mode():  # the only mode in which both kinds of tensor can be written
             for name, entry in self._on_device:
                 _scatter_on_device(self._tied(live, name), entry, lease)
-        device.wait_for(live[name] for name, _ in self._on_device)
+            for name, entry, region in self._sharded:
+                on_write = partial(tensors.mark_changed, *self._tied(live, name))
+                if not fill_shard(live[name], region, entry, lease, on_write):
+                    raise BadCopyError(name)
+        device.wait_for(live[each[0]] for written in (self._on_device, self._sharded) for each in written)
 
     def _tied(self, live: Live, name: str) -> list[torch.Tensor]:
         """Tensors that were tied through `.data` share their memory, but each has its own `_version`."""

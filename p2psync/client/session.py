@@ -2,14 +2,17 @@
 
 import logging
 import os
+import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from types import NoneType
+from typing import TypeVar
 
 from msgspec.structs import replace
 
+from p2psync.client import sharing
 from p2psync.client.connection import Connection, NodeGoneError, ask_status, status_if_running
 from p2psync.client.process import NodeProcess
 from p2psync.codec.table import Entry, Table
@@ -20,6 +23,7 @@ from p2psync.protocol.addresses import parse_address
 from p2psync.protocol.invite import Invite
 from p2psync.protocol.records import NOTHING, Position
 from p2psync.store.changeset import ChangeSet
+from p2psync.store.files import RawFile
 from p2psync.store.home import Home
 from p2psync.store.weights import MappedWeights
 
@@ -27,6 +31,9 @@ logger = logging.getLogger("p2psync")
 
 _RACE_SECONDS = 3.0  # between a node's locking its home and its opening the socket
 _WARN_AFTER_SECONDS = 2.0
+_MAX_RESTARTS = 16  # within one request, as the other ranks of a host leave in turn
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -42,8 +49,11 @@ class Lease:
 
 
 class Session:
-    def __init__(self, home: Home, settings: Settings, may_attach: bool = True) -> None:
-        self.home = home
+    def __init__(self, home: Home, settings: Settings, may_attach: bool = True, is_shared: bool = False) -> None:
+        """`is_shared`: the ranks on this host use one node, and when its starter leaves another starts it again."""
+        self.home, self.is_shared, self._settings = home, is_shared, settings
+        self.node_pid = 0  # as of the last status
+        self._restarting = threading.Lock()
         self.seen = NOTHING  # the latest version that the node is known to have held
         self.has_lost_node = False  # whether a call has failed for that reason
         self._process: NodeProcess | None = None
@@ -51,14 +61,8 @@ class Session:
         self._mapped: tuple[bytes, MappedWeights] | None = None
         self._is_closed = False
         home.create()
-        give_up_at = time.monotonic() + _RACE_SECONDS
-        while (running := status_if_running(home)) is None:
-            try:
-                self._process = NodeProcess(home, settings)
-                return
-            except HomeInUseError:
-                if time.monotonic() > give_up_at:
-                    raise
+        if (running := self._find_or_start(settings)) is None:
+            return
         if (
             not may_attach
             or settings.trainer.takeover
@@ -67,8 +71,42 @@ class Session:
         ):
             raise home.in_use()
         _check_membership(running, settings, home)
-        if replace(settings.network, listen=None) != NetworkSettings():
+        if replace(settings.network, listen=None) != NetworkSettings() and not self._is_heir:
             logger.warning("a node already runs in %s, and keeps the peers and limits that it was started with", home)
+
+    def _find_or_start(self, settings: Settings) -> ipc.Status | None:
+        """The status of the node that ran already, if one did."""
+        with sharing.turn_to_start(self.home):
+            give_up_at = time.monotonic() + _RACE_SECONDS
+            while (running := status_if_running(self.home)) is None:
+                try:
+                    self._process = NodeProcess(self.home, settings)
+                except HomeInUseError:
+                    if time.monotonic() > give_up_at:
+                        raise
+                else:
+                    sharing.mark(self.home, self.is_shared)
+                    break
+        return running
+
+    @property
+    def _is_heir(self) -> bool:
+        return self.is_shared and self.is_open and not self.started_node and sharing.is_marked(self.home)
+
+    def _with_node(self, request: Callable[[], T]) -> T:
+        """A rank whose node has left with another rank starts it again, unless a third has done so."""
+        was_heir = not self.started_node
+        for _ in range(_MAX_RESTARTS):
+            try:
+                return request()
+            except NodeGoneError:
+                with self._restarting:
+                    if self._is_heir:
+                        self._find_or_start(replace(self._settings, base=None))
+                    elif not (was_heir and self.started_node):  # or another thread has just started it
+                        raise
+                    was_heir = not self.started_node
+        return request()
 
     @property
     def started_node(self) -> bool:
@@ -85,9 +123,10 @@ class Session:
         self._is_closed, self._mapped = True, None
 
     def status(self, unless_serial: int = -1) -> ipc.Status:
-        self._check_open()
+        self.check_open()
         with self._noting_loss():
-            status = ask_status(self.home, unless_serial)
+            status = self._with_node(lambda: ask_status(self.home, unless_serial))
+        self.node_pid = status.pid
         self.seen = max(self.seen, status.position or NOTHING)
         if not status.version:
             self._mapped = None  # the node may have let go of that memory to make room
@@ -128,10 +167,17 @@ class Session:
     @contextmanager
     def lease(self, purpose: ipc.Purpose = "read", root: bytes = b"") -> Iterator[Lease]:
         """`root` is what the caller holds already, and so where the lease's changes start."""
-        self._check_open()
+        self.check_open()
         name, weights = self._mapped or (b"", None)
-        with self._noting_loss(), Connection(self.home) as connection:
-            loan, files = connection.call(ipc.Borrow(name, root, purpose), ipc.Loan)
+
+        def borrow() -> tuple[Connection, ipc.Loan, list[RawFile]]:
+            if self.is_shared:
+                self.status()  # which notices a node that another rank has started again
+            connection = held.enter_context(Connection(self.home))
+            return connection, *connection.call(ipc.Borrow(name, root, purpose), ipc.Loan)
+
+        with self._noting_loss(), ExitStack() as held:
+            connection, loan, files = self._with_node(borrow)
             self.seen = max(self.seen, loan.position)
             if loan.table:
                 weights = MappedWeights(Table.from_compressed(loan.table), files.pop(0), writable=False)
@@ -155,7 +201,7 @@ class Session:
             status = self._process.exit_status() if self._process is not None and self.is_open else None
             raise NodeGoneError(self.home, status) from None
 
-    def _check_open(self) -> None:
+    def check_open(self) -> None:
         if self._is_closed:
             raise UsageError("this client is closed")
 

@@ -4,15 +4,18 @@ import os
 import weakref
 from collections.abc import Hashable, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
+from p2psync.client.agreement import fill_alike
 from p2psync.client.attendant import Attendant
 from p2psync.client.base import Client, check_count
 from p2psync.client.checkpoints import PathLike, locate, needs_torch, open_checkpoint
 from p2psync.client.networking import Addresses, Rate, network_settings
-from p2psync.client.session import Lease, Session
+from p2psync.client.ranks import Ranks, is_one_of_several
+from p2psync.client.session import Lease, Session, check_timeout
 from p2psync.client.typed_input import read_invite
 from p2psync.codec.pool import available_threads, check_threads
 from p2psync.codec.table import Source, read_side_files
@@ -64,9 +67,11 @@ class Subscriber(Client):
         self._models: dict[Hashable, tuple[Binding, bytes]] = {}  # the root is a hint: the checksums decide
         self._last_position: Position | None = None
         network = network_settings(listen, peers, announce, max_upload, max_download, loss)
-        self._session = join(invite, home, network, base)
+        self._session = join(invite, home, network, base, is_shared=is_one_of_several())
+        self._ranks: dict[tuple[int, ...], Ranks] = {}
         self._finish = weakref.finalize(self, self._session.close)
         self._attendant: Attendant | None = None
+        self._attended = 0  # the process id of the attendant's node
         self.applied: Position | None = None  # by the last `apply`
 
     @property
@@ -88,31 +93,56 @@ class Subscriber(Client):
         goal = check_count("version", version)
         return self._session.wait_until(lambda status: status.holds(goal), timeout, why_behind).version
 
-    def apply(self, model: "Model", full: bool = False) -> int:
+    def apply(
+        self, model: "Model", full: bool = False, *, distributed: bool = True, timeout: float | None = 600.0
+    ) -> int:
         """Write the node's version into a Module or a mapping of tensors, in place, and return its number.
 
         After the first time only changes are written, unless `full` is set. Either way the result is exact, even if
         something else wrote to the model in between.
+
+        Of a DTensor, only this rank's shard is written. Every rank in the model's meshes must make the call, and all
+        end on one version: those whose node is behind wait for it, for up to `timeout`. With `distributed=False` a rank
+        takes its own node's version, and talks to no other.
         """
+        from p2psync.client.dtensors import ranks_holding
+        from p2psync.client.tensors import named_tensors
+
+        check_timeout(timeout)
+        # FSDP2 reshards for a state dict, so parameters that a forward left gathered are gathered afresh for the next.
+        live = dict(named_tensors(model))
+        members = tuple(ranks_holding(live) if distributed else ())
+        if len(members) < 2:
+            return self._fill(live, full).version
+        if members not in self._ranks:
+            self._session.check_open()
+            self._ranks[members] = Ranks(list(members))
+        return fill_alike(self._ranks[members], self._session, partial(self._fill, live), full, timeout).version
+
+    def _fill(self, given: dict[str, Any], full: bool) -> Position:
+        from p2psync.client import dtensors
         from p2psync.client.scatter import Binding, layout_key
-        from p2psync.client.tensors import held, named_tensors
+        from p2psync.client.tensors import held
         from p2psync.client.wrappers import named_as_in
 
-        live = held(named_tensors(model))
-        key = layout_key(live)
+        own, shards = dtensors.split(given)
+        live = held(own)
+        key = layout_key(live), tuple((name, shard.region) for name, shard in shards.items())
         binding, root = self._models.pop(key, (None, b""))
         with self._lease_for_tensors("apply", b"" if full else root) as lease:
             assert lease.weights is not None
-            live = named_as_in(lease.weights.table, live)
+            named = named_as_in(lease.weights.table, live)
             if binding is None or binding.table is not lease.weights.table:
                 config = read_side_files(lease.weights).get("config.json")
-                binding = Binding(live, lease.weights.table, lease.position.version, config)
-            binding.scatter(live, lease, self._threads)
+                shards = {name: shards[old] for name, old in zip(named, live, strict=True) if old in shards}
+                binding = Binding(named, lease.weights.table, lease.position.version, config, shards)
+            with dtensors.passing_on_changes(given):
+                binding.scatter(named, lease, self._threads)
         self._models[key] = binding, lease.root
         self._report_applied(lease.position)
         for forgotten in list(self._models)[:-_MODELS_REMEMBERED]:
             self._models.pop(forgotten, None)
-        return lease.position.version
+        return lease.position
 
     def state_dict(self) -> dict[str, "torch.Tensor"]:
         """A copy of the node's version, on the CPU. Tied names share a tensor."""
@@ -135,6 +165,9 @@ class Subscriber(Client):
         return lease.position.version
 
     def close(self) -> None:
+        self._session.is_shared = False  # a node that has gone is not worth starting again
+        while self._ranks:
+            self._ranks.popitem()[1].close()
         with suppress(NodeError):
             self._last_position = self.position
         if self._attendant is not None and self._session.is_open:
@@ -142,7 +175,11 @@ class Subscriber(Client):
         self._finish()
 
     def _report_applied(self, position: Position) -> None:
-        if position != self.applied:
+        if self._attendant is not None and self._attended != self._session.node_pid:
+            self._attendant.close()
+            self._attendant = None
+        if position != self.applied or self._attendant is None:
+            self._attended = self._session.node_pid
             self.applied = position
             with suppress(NodeError):  # the model is exact all the same, and the next call says that the node is gone
                 self._attendant = self._attendant or Attendant(self._session.home)
@@ -167,10 +204,12 @@ def join(
     base: "PathLike | Model | None" = None,
     may_attach: bool = True,
     is_relay: bool = False,
+    is_shared: bool = False,
 ) -> Session:
     decoded, place = read_invite(invite), Home(home)
     with _as_safetensors(base, place) as base_path:
-        session = Session(place, Settings(str(place), decoded.encode(), network, base_path, is_relay), may_attach)
+        settings = Settings(str(place), decoded.encode(), network, base_path, is_relay)
+        session = Session(place, settings, may_attach, is_shared)
     if session.status().role == "relay" and not is_relay:
         raise HomeError(f"a relay runs in {place}, and holds no weights to read: use another home")
     return session

@@ -99,11 +99,14 @@ def identity_of(tensor: torch.Tensor) -> Hashable:
     return memory_of(tensor) if tensor.numel() else object()
 
 
-def table_of(tensors: dict[str, Any], likely: Table | None = None) -> Table:
+def table_of(
+    tensors: dict[str, Any], likely: Table | None = None, known: Mapping[str, tuple[Entry, Hashable]] | None = None
+) -> Table:
+    """`known` has the entry and the identity of those that are only a shard."""
     entries, ties, first_names = [], {}, dict[Hashable, str]()
     for name, tensor in tensors.items():
-        entry = entry_for(name, tensor)
-        if (first := first_names.setdefault(identity_of(tensor), name)) == name:
+        entry, identity = (known or {}).get(name) or (entry_for(name, tensor), identity_of(tensor))
+        if (first := first_names.setdefault(identity, name)) == name:
             entries.append(entry)
         else:
             ties[name] = first

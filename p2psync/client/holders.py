@@ -1,0 +1,40 @@
+"""Which of the swarm's nodes hold or serve a version, as the trainer's node has heard."""
+
+import math
+
+from p2psync.client.base import check_count
+from p2psync.client.session import Session
+from p2psync.errors import UsageError
+from p2psync.node import ipc
+
+
+def workers(status: ipc.Status) -> list[ipc.NodeInfo]:
+    return [node for node in status.nodes if not node.relay]
+
+
+def wait_for_holders(
+    session: Session, goal: int, nodes: int | None, fraction: float | None, serving: bool, timeout: float | None
+) -> int:
+    if nodes is not None and fraction is not None:
+        raise UsageError("give nodes or fraction, not both")
+    if fraction is not None and not 0 < fraction <= 1:
+        raise UsageError(f"fraction must be above 0 and at most 1, not {fraction!r}")
+    count = None if nodes is None else check_count("nodes", nodes)
+
+    def holders(status: ipc.Status) -> int:
+        return sum((node.serving if serving else node.version) >= goal for node in workers(status))
+
+    def needed(status: ipc.Status) -> int:
+        return max(math.ceil((fraction or 1) * len(workers(status)) - 1e-9), 1) if count is None else count
+
+    def explain(status: ipc.Status) -> str:
+        if status.reserved < goal:
+            return f"version {goal} has not been published"
+        heard = status.problem or f"{len(workers(status))} heard from in the last 30 s"
+        verb = "serve" if serving else "hold"
+        return f"{holders(status)} of the {needed(status)} nodes needed {verb} version {goal} ({heard})"
+
+    def is_done(status: ipc.Status) -> bool:
+        return status.version >= goal and holders(status) >= needed(status)
+
+    return holders(session.wait_until(is_done, timeout, explain))
