@@ -106,15 +106,8 @@ class Publisher(Client):
         group: "ProcessGroup | None" = None,
         distributed: bool = True,
     ) -> None:
-        check_codec(codec, get_args(CodecSetting))
-        if baseline not in ("host", "device"):
-            raise UsageError(f"baseline must be 'host' or 'device', not {baseline!r}")
-        self._codec, self._baseline, self._keep_dtype = codec, baseline, as_list(keep_dtype)
-        self._baseline_at: Position | None = None  # the version that a baseline on the device holds
-        self.dtype = dtype
-        if not linger >= 0:
-            raise UsageError(f"linger must be a number of seconds from 0 up, not {linger!r}")
-        self._threads = available_threads() if threads is None else check_threads(threads)
+        self._codec, self._baseline = codec, baseline
+        self._baseline_at: Position | None = None  # the version that private copies hold, on a device or of shards
         self._has_warned = False
         self._rested: dict[str, float] = {}
         self._spent: ChangeWriter | None = None  # the node has done with it by the time it grants the next lease
@@ -127,8 +120,19 @@ class Publisher(Client):
         self._ranks = ranks_of(group, distributed)
         self._has_node = self._ranks is None or self._ranks.is_first
 
+        def settle() -> None:
+            """On every rank, so that a mistake on one raises on all."""
+            check_codec(codec, get_args(CodecSetting))
+            if baseline not in ("host", "device"):
+                raise UsageError(f"baseline must be 'host' or 'device', not {baseline!r}")
+            if not linger >= 0:
+                raise UsageError(f"linger must be a number of seconds from 0 up, not {linger!r}")
+            self.dtype, self._keep_dtype = dtype, as_list(keep_dtype)
+            self._threads = available_threads() if threads is None else check_threads(threads)
+
         def start() -> str:
-            """Other ranks may be on hosts that lack these files."""
+            """On the first rank alone: the others may be on hosts that lack these files."""
+            self._on_each(settle, type(None))
             if not isinstance(files, Mapping | None):
                 self.files = side_files(Path(files))
             network = network_settings(listen, peers, announce, max_upload, max_download, loss)
@@ -137,7 +141,7 @@ class Publisher(Client):
             self._start(Settings(str(self._home), None, network, trainer=trainer), linger)
             return "" if self._ranks is None else self.invite
 
-        self._invite = self._together("Publisher", start, str)
+        self._invite = self._together("Publisher", start, str, {"settle": settle})
 
     def _start(self, settings: Settings, linger: float) -> None:
         self._session, self._promised = Session(self._home, settings), Promised()
@@ -282,7 +286,7 @@ class Publisher(Client):
             return Order(read_prompts(prompts, seed, options.n), options, lag)
 
         def for_all() -> list[list[Rollout]]:
-            orders = [read()] if self._ranks is None else self._ranks.ask_all("read", Order, read)
+            orders = self._on_each(read, Order)
             return serve_together(orders, lambda order: self._generate(order, batch_size, timeout))
 
         shares = self._together("generate", for_all, list[list[Rollout]], {"read": read})
@@ -320,6 +324,10 @@ class Publisher(Client):
         outcome = self._ranks.call(name, lead, _Outcome, handlers)
         self._position, self._told = outcome.position, outcome.status
         return conform(outcome.result, schema, "the first rank's result")
+
+    def _on_each(self, handler: Callable[[], T], schema: type[T]) -> list[T]:
+        """Within `_together`, which the other ranks have given their own handler of this name."""
+        return [handler()] if self._ranks is None else self._ranks.ask_all(handler.__name__, schema, handler)
 
     def _status(self) -> ipc.Status:
         """A rank without the node has it from the last call that the ranks made together."""

@@ -336,6 +336,8 @@ def each_loses_the_node_then_a_rank():
         team.publisher.wait(nodes=5, timeout=0)
     with pytest.raises(p2psync.NetworkError):
         p2psync.Publisher("unused", "not an address", group=team.group)
+    with pytest.raises(p2psync.UsageError, match="dtype must be"):
+        p2psync.Publisher("unused", LOOPBACK, dtype="int3" if team.rank else None, group=team.group)
     if dist.get_rank() == 2:
         with pytest.raises(p2psync.UsageError, match="sharded over other ranks"):
             alone().publish(weights)
@@ -443,7 +445,7 @@ def each_fills_a_sharded_model(kind, is_on_device):
         subscriber.wait(team.publisher.version, PATIENCE)
         if step == 2 and team.rank == 1:
             served.state_dict()["block.2.weight"].to_local()[0, 0] += 1
-        with counting_copies() as sizes, mock.patch.object(device, "is_on_device", lambda _: is_on_device):
+        with counting_copies() as sizes, mock.patch.object(device, "is_on_device", return_value=is_on_device):
             assert subscriber.apply(served) == team.publisher.version
         copied.append(sum(sizes))
         expected = {name: each if name == "scale" else each.bfloat16() for name, each in whole_state(trained).items()}
@@ -500,7 +502,7 @@ def each_catches_up():
         if team.rank == 0:
             subscriber.wait(new, PATIENCE)
         else:
-            stale = mock.patch.object(subscriber._session, "lease", lambda *_: nullcontext(held))
+            stale = mock.patch.object(subscriber._session, "lease", return_value=nullcontext(held))
             stale.start()
         with pytest.raises(p2psync.WaitTimeoutError, match=f"hold version.* {new}"):
             subscriber.apply(live, timeout=0.5)
