@@ -5,10 +5,10 @@ import threading
 from collections.abc import Callable
 from types import NoneType
 
+from p2psync.client import payloads
 from p2psync.client.connection import Connection, NodeGoneError
 from p2psync.errors import Error, UsageError
 from p2psync.node import ipc
-from p2psync.protocol import rollouts
 from p2psync.protocol.records import NOTHING, Position
 from p2psync.protocol.rollouts import Reply, Request, Rollout
 from p2psync.store.home import Home
@@ -63,9 +63,9 @@ class Attendant:
 
 def _perform(generate: Generate, payload: bytes) -> bytes:
     try:
-        return rollouts.encode(Reply(generate(rollouts.decode(payload, Request))))
+        return payloads.encode(Reply(generate(payloads.decode(payload, Request))))
     except Exception as error:  # whatever an engine raises, the trainer must hear of it
         if not isinstance(error, UsageError):
             logger.error("a request for rollouts failed: %s", error, exc_info=not isinstance(error, Error))
         message = str(error) if isinstance(error, Error) else repr(error)
-        return rollouts.encode(Reply(error=message, is_request_at_fault=isinstance(error, UsageError)))
+        return payloads.encode(Reply(error=message, is_request_at_fault=isinstance(error, UsageError)))

@@ -13,11 +13,11 @@ from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
+from p2psync.client import payloads
 from p2psync.client.connection import Connection
 from p2psync.client.session import Session
 from p2psync.errors import EngineError, Error, FormatError, UsageError, WaitTimeoutError
 from p2psync.node import ipc
-from p2psync.protocol import rollouts
 from p2psync.protocol.records import Position
 from p2psync.protocol.rollouts import MAX_SAMPLES, Prompt, Reply, Request, Rollout, Sampling
 from p2psync.protocol.untrusted import as_line
@@ -114,7 +114,7 @@ class Dispatch:
             if (batch := self._waiting.popleft() if self._waiting else self._late_batch(node.id)) is None:
                 engines = [other for other in engines if other is not node]
                 continue
-            payload, attempt = rollouts.encode(batch.request), _Try(batch, node.id, Connection(self._session.home))
+            payload, attempt = payloads.encode(batch.request), _Try(batch, node.id, Connection(self._session.home))
             self._tries.append(attempt)
             busy[node.id] += 1
             threading.Thread(target=self._call, args=[attempt, payload], daemon=True).start()
@@ -171,7 +171,7 @@ class Dispatch:
         """Why not, if the answer will not do."""
         request = attempt.batch.request
         try:
-            reply = rollouts.decode(answer, Reply)
+            reply = payloads.decode(answer, Reply)
         except FormatError as error:
             return as_line(error)
         if reply.error is not None and reply.is_request_at_fault:

@@ -1,22 +1,15 @@
 """What a trainer asks an engine to generate, and what comes back: the payloads of a call and of its answer."""
 
 from collections.abc import Iterator
-from typing import Annotated, Any, Literal, TypeAlias, TypeVar
+from typing import Annotated, Any, Literal, TypeAlias
 
 import msgspec
-import zstandard
 
-from p2psync.codec.compression import decompress
-from p2psync.errors import FormatError, UsageError
-from p2psync.protocol.call_records import MAX_PAYLOAD_BYTES
 from p2psync.protocol.records import Position
 
 MAX_SAMPLES = 4096  # in one request
 MAX_SEED = 2**63 - 1
 
-_MAX_PLAIN_BYTES = 64 << 20
-
-T = TypeVar("T")
 Token: TypeAlias = Annotated[int, msgspec.Meta(ge=0, le=2**31 - 1)]
 Message: TypeAlias = dict[str, Any]
 
@@ -68,19 +61,3 @@ class Reply(msgspec.Struct, frozen=True, omit_defaults=True):
     rollouts: list[Rollout] = []
     error: str | None = None
     is_request_at_fault: bool = False  # so no other node would do better
-
-
-def encode(payload: Request | Reply) -> bytes:
-    plain = msgspec.msgpack.encode(payload)
-    packed = zstandard.compress(plain, 1)  # the samples of a prompt each repeat it
-    if len(plain) > _MAX_PLAIN_BYTES or len(packed) > MAX_PAYLOAD_BYTES:
-        raise UsageError(f"a batch of rollouts takes {len(plain):,} bytes, which is too many: lower batch_size or n")
-    return packed
-
-
-def decode(payload: bytes, schema: type[T]) -> T:
-    what = f"a {schema.__name__.lower()} for rollouts"
-    try:
-        return msgspec.msgpack.decode(decompress(payload, 0, _MAX_PLAIN_BYTES, what), type=schema)
-    except (msgspec.DecodeError, RecursionError) as error:
-        raise FormatError(f"{what} is damaged, or comes from a newer p2psync: {error}") from error
