@@ -1,0 +1,173 @@
+"""verl's checkpoint engine `p2psync`, which verl finds through the entry point `verl.plugins`.
+
+At each step verl calls `prepare`, `init_process_group`, `send_weights` or `receive_weights`, and `finalize` on every
+worker, and the next step begins only when all have ended. So a step's version is the first after the one that
+`prepare` saw.
+"""
+
+import asyncio
+import fcntl
+import inspect
+import socket
+from collections import deque
+from collections.abc import AsyncIterator, Callable, Generator, Iterable, Mapping
+from contextlib import closing
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from p2psync.client.publisher import Publisher
+from p2psync.client.session import check_timeout
+from p2psync.client.subscriber import Subscriber
+from p2psync.errors import MismatchError, NodeError, UsageError
+from p2psync.integrations.copies import checked_copies
+from p2psync.integrations.extras import require
+from p2psync.protocol.invite import Invite
+
+require("verl", "verl")
+
+from verl.checkpoint_engine import CheckpointEngine, CheckpointEngineRegistry  # noqa: E402
+from verl.utils import device  # noqa: E402
+
+__all__ = ["SwarmCheckpointEngine"]
+
+_Pair = tuple[str, torch.Tensor]
+_Arguments = dict[str, list[Any]]
+
+
+class SwarmCheckpointEngine(CheckpointEngine):  # type: ignore[misc]
+    """All arguments but verl's own two come from `checkpoint_engine.engine_kwargs.p2psync`.
+
+    Args:
+        home: A folder for this job, under which each host keeps its node's home.
+        timeout: How many seconds a rollout worker waits for a step's weights.
+        publisher, subscriber: Options of the trainer's `Publisher`, and of each rollout host's `Subscriber`.
+    """
+
+    def __init__(
+        self,
+        bucket_size: int,
+        is_master: bool = False,
+        *,
+        home: str | None = None,
+        timeout: float | None = 1800.0,
+        publisher: Mapping[str, Any] | None = None,
+        subscriber: Mapping[str, Any] | None = None,
+    ) -> None:
+        if not home:
+            raise UsageError("set checkpoint_engine.engine_kwargs.p2psync.home to a folder that no other job uses")
+        check_timeout(timeout)
+        self._is_master, self._home, self._timeout = is_master, Path(home).expanduser().absolute(), timeout
+        self._publisher_options = _checked("publisher", publisher, Publisher, {"home", "distributed", "takeover"})
+        self._subscriber_options = _checked("subscriber", subscriber, Subscriber, {"home", "invite"})
+        self._publisher: Publisher | None = None
+        self._follower: _Follower | None = None
+        self._stream: Generator[_Pair, None, None] | None = None
+        self._last_version = 0  # before this step
+
+    def prepare(self) -> dict[str, Any]:
+        self.finalize()  # which verl skips after a failed step
+        if not self._is_master:
+            return {}
+        if self._publisher is None or not _has_node(self._publisher):
+            self._publisher = Publisher(self._home / "trainer", distributed=False, **self._publisher_options)
+        status = self._publisher.status()
+        return {"invite": self._publisher.invite, "last_version": max(status["version"], status["reserved"])}
+
+    @classmethod
+    def build_topology(
+        cls, actor_wg_world_size: int, rollout_world_size: int, metadata: list[dict[str, Any]]
+    ) -> tuple[_Arguments, _Arguments]:
+        masters = list(filter(None, metadata[:actor_wg_world_size]))
+        if len(masters) != 1:
+            raise UsageError(f"exactly one trainer rank must have is_master set, and {len(masters)} do")
+        return {}, {name: [value] * rollout_world_size for name, value in masters[0].items()}
+
+    def init_process_group(self, invite: str | None = None, last_version: int = 0) -> None:
+        if invite is None:  # a trainer's rank
+            return
+        self._last_version = last_version
+        # The host is in the name because `home` may be on a shared disk.
+        home = self._home / f"rollout-{socket.gethostname()}-{Invite.decode(invite).swarm.hex()[:8]}"
+        if self._follower is not None and self._follower.home == home and _has_node(self._follower):
+            return
+        if self._follower is not None:
+            self._follower.close()
+        self._home.mkdir(parents=True, exist_ok=True)
+        with open(f"{home}.lock", "a") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)  # the first worker on a host starts the node, and the others find it
+            self._follower = _Follower(invite, home, **self._subscriber_options)
+
+    async def send_weights(self, weights: Iterable[_Pair], global_steps: int | None = None) -> dict[str, int]:
+        """Returns metrics for verl's logger."""
+        pairs = iter(weights)
+        try:
+            if not self._is_master:
+                return {}
+            if self._publisher is None:
+                raise UsageError("prepare must come before send_weights")
+            # Not on another thread, which would have another current CUDA device.
+            version = self._publisher.publish(pairs, global_steps)
+        finally:
+            deque(pairs, maxlen=0)  # each item is a collective, so a rank that stops early hangs the others
+        await asyncio.to_thread(self._publisher.wait, version, 0, self._timeout)  # for no nodes: only for the seal
+        patch = self._publisher.status()["patch"]
+        return {f"p2psync/{name}": patch[name] for name in ("version", "patch_bytes", "dense_bytes")}
+
+    async def receive_weights(self, global_steps: int | None = None) -> AsyncIterator[_Pair]:
+        if self._follower is None:
+            raise UsageError("init_process_group must come before receive_weights")
+        await asyncio.to_thread(self._follower.wait, self._last_version + 1, self._timeout)
+        # verl hands a tensor that is larger than its bucket to the engine by CUDA IPC.
+        has_accelerator = device.is_cuda_available or device.is_npu_available
+        place = torch.device(device.get_device_name(), device.get_device_id()) if has_accelerator else "cpu"
+        self._stream = self._follower.stream(self._last_version + 1, global_steps)
+        with closing(self._stream) as stream:
+            for name, tensor in stream:
+                yield name, tensor.to(place)
+
+    def finalize(self) -> None:
+        """The nodes stay. A stream that the engine left unfinished would keep the next version out."""
+        if self._stream is not None:
+            self._stream.close()
+            self._stream = None
+
+
+class _Follower(Subscriber):
+    def __init__(self, invite: str, home: Path, **options: Any) -> None:
+        super().__init__(invite, home, **options)
+        self.home = home
+
+    def stream(self, version: int, step: int | None) -> Generator[_Pair, None, None]:
+        with self._lease_for_tensors("read", b"") as lease:
+            assert lease.weights is not None
+            patch, held = self._session.status().patch, lease.position.version
+            if held != version or patch is None or (patch.version, patch.step) != (version, step):
+                raise MismatchError(
+                    f"step {step} should be version {version}, but the swarm is at version {held}, of step "
+                    f"{patch and patch.step}: does another job publish from the same home?"
+                )
+            yield from checked_copies(lease.weights, lease.checksums)
+
+
+def _has_node(client: Publisher | Subscriber) -> bool:
+    """A host's node ends with the worker that started it, as when verl removes a replica."""
+    try:
+        client.status()
+    except NodeError:
+        return False
+    return True
+
+
+def _checked(
+    name: str, options: Mapping[str, Any] | None, client: Callable[..., object], taken: set[str]
+) -> dict[str, Any]:
+    """So that a wrong name fails as the job starts, not at its first step."""
+    known = inspect.signature(client).parameters.keys() - taken
+    if unknown := sorted(set(options or {}) - known):
+        raise UsageError(f"p2psync.{name} has no option {unknown[0]!r}: it takes {', '.join(sorted(known))}")
+    return dict(options or {})
+
+
+CheckpointEngineRegistry.register("p2psync")(SwarmCheckpointEngine)
