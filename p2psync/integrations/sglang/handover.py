@@ -1,0 +1,58 @@
+"""How `serve` lends one version to all of SGLang's workers: through a folder that only their user can open.
+
+Whoever can reach SGLang's port can have the loader called, with any arguments, so it takes nothing from the request.
+The workers take no leases of their own either: a commit could come between two of them.
+"""
+
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import msgspec
+
+from p2psync.client.session import Lease
+from p2psync.errors import EngineError
+
+FOLDER_VARIABLE = "P2PSYNC_SGLANG_HANDOVER"
+LOADER = "p2psync.integrations.sglang.loader.load"
+
+
+class Offer(msgspec.Struct, frozen=True):
+    memory: str  # the lender's descriptor of the node's memory, under /proc
+    table: bytes
+    checksums: list[int]
+
+
+@contextmanager
+def offering(folder: Path, lease: Lease) -> Iterator[None]:
+    assert lease.weights is not None
+    table, memory = lease.weights.table, f"/proc/{os.getpid()}/fd/{lease.weights.file.descriptor}"
+    offer = Offer(memory, table.compressed, [lease.checksums[entry] for entry in table.entries])
+    folder.mkdir(mode=0o700)
+    try:
+        (folder / "offer").write_bytes(msgspec.msgpack.encode(offer))
+        yield
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+def read_offer(folder: Path) -> Offer | None:
+    try:
+        return msgspec.msgpack.decode((folder / "offer").read_bytes(), type=Offer)
+    except FileNotFoundError:
+        return None
+
+
+def leave_receipt(folder: Path, fault: str | None) -> None:
+    """SGLang drops what a loader returns, passes on one worker's reply, and exits if a loader raises."""
+    (folder / f"{os.getpid()}.receipt").write_bytes(msgspec.json.encode(fault))
+
+
+def check_receipts(folder: Path, workers: int) -> None:
+    receipts = [msgspec.json.decode(path.read_bytes()) for path in sorted(folder.glob("*.receipt"))]
+    if faults := list(filter(None, receipts)):
+        raise EngineError(f"SGLang could not load the weights: {faults[0]}")
+    if len(receipts) != workers:
+        raise EngineError(f"{len(receipts)} of SGLang's {workers} workers loaded the weights")

@@ -1,0 +1,121 @@
+"""SGLang's HTTP routes: every path and field that p2psync relies on."""
+
+import base64
+import http.client
+import pickle
+from contextlib import closing
+from typing import Any, TypeVar
+
+import msgspec
+
+from p2psync.errors import EngineError, UsageError
+from p2psync.integrations.sglang.handover import LOADER
+from p2psync.protocol.rollouts import Prompt, Sampling
+
+T = TypeVar("T")
+Call = tuple[str, dict[str, Any]]
+
+_PATIENCE_SECONDS = 1800.0
+_NO_TENSORS = base64.b64encode(pickle.dumps([], protocol=4)).decode()  # each worker must be sent a list
+
+# Requests under way go back to the queue, so that the cache can be flushed, and are then computed anew.
+PAUSE: Call = "/pause_generation", {"mode": "retract"}
+BEGIN: Call = "/begin_weight_update", {"selector": "all"}
+END: Call = "/end_weight_update", {}
+RESUME: Call = "/continue_generation", {"torch_empty_cache": False}
+INFO, READY = "/server_info", "/ready"
+
+
+def load_call(workers: int, label: str) -> Call:
+    body = {"serialized_named_tensors": [_NO_TENSORS] * workers, "load_format": LOADER}
+    return "/update_weights_from_tensor", body | {"flush_cache": True, "weight_version": label}
+
+
+def tokenize_call(prompt: Prompt) -> Call:
+    if prompt.messages is not None:
+        return "/tokenize", {"messages": prompt.messages, "add_generation_prompt": True, "add_special_tokens": False}
+    return "/tokenize", {"prompt": prompt.text, "add_special_tokens": True}
+
+
+def generate_call(samples: list[tuple[list[int], int]], sampling: Sampling) -> Call:
+    """Each sample is a prompt and its seed."""
+    shared = {"max_new_tokens": sampling.max_tokens, "temperature": sampling.temperature}
+    stops = {"stop_token_ids": list(sampling.stop_token_ids)} if sampling.stop_token_ids else {}
+    return "/generate", {
+        "input_ids": [tokens for tokens, _ in samples],
+        "sampling_params": [shared | stops | {"sampling_seed": seed % 2**63} for _, seed in samples],
+        "return_logprob": True,
+    }
+
+
+class Tokens(msgspec.Struct):
+    tokens: list[int]
+
+
+class Finish(msgspec.Struct):
+    type: str
+    message: str | None = None
+
+
+class Span(msgspec.Struct):
+    version: str
+    start: int
+    end: int
+
+
+class Meta(msgspec.Struct):
+    finish_reason: Finish
+    output_token_logprobs: list[tuple[float, int, str | None]] = []
+    weight_versions: list[Span] = []
+
+
+class Completion(msgspec.Struct):
+    text: str
+    meta_info: Meta
+
+
+class Routes:
+    def __init__(self, host: str, port: int, api_key: str | None, admin_key: str | None) -> None:
+        self._host, self._port = {"": "127.0.0.1", "0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host), port
+        self._api_key, self._admin_key = api_key, admin_key or api_key
+
+    def poll(self, path: str) -> bytes | None:
+        """None while SGLang starts."""
+        try:
+            status, reply = self._send(path, None, self._api_key)
+        except EngineError:
+            return None
+        if status not in (200, 503):
+            raise _refusal(path, status, reply)
+        return reply if status == 200 else None
+
+    def control(self, call: Call) -> None:
+        status, reply = self._send(*call, self._admin_key)
+        if status != 200:
+            raise _refusal(call[0], status, reply)
+
+    def ask(self, call: Call, schema: type[T]) -> T:
+        status, reply = self._send(*call, self._api_key)
+        if status != 200:
+            error = _refusal(call[0], status, reply)
+            raise UsageError(str(error)) if status == 400 else error
+        try:
+            return msgspec.json.decode(reply, type=schema)
+        except msgspec.DecodeError as error:
+            raise EngineError(f"SGLang's reply to {call[0]} is not as expected: {error}") from error
+
+    def _send(self, path: str, body: dict[str, Any] | None, key: str | None) -> tuple[int, bytes]:
+        """With http.client, which follows no redirect and no proxy setting, so the key goes nowhere else."""
+        headers = {"Content-Type": "application/json"} | ({"Authorization": f"Bearer {key}"} if key else {})
+        method, content = ("GET", None) if body is None else ("POST", msgspec.json.encode(body))
+        try:
+            with closing(http.client.HTTPConnection(self._host, self._port, timeout=_PATIENCE_SECONDS)) as connection:
+                connection.request(method, path, content, headers)
+                reply = connection.getresponse()
+                return reply.status, reply.read()
+        except (OSError, http.client.HTTPException) as error:
+            raise EngineError(f"SGLang did not answer {path}: {error}") from error
+
+
+def _refusal(path: str, status: int, reply: bytes) -> EngineError:
+    return EngineError(f"SGLang answered {path} with {status}: {reply[:500].decode(errors='replace')!r}")

@@ -1,0 +1,137 @@
+"""What p2psync sends to SGLang and reads from it, against SGLang's source. Importing SGLang would need CUDA."""
+
+import ast
+import importlib.util
+import os
+import re
+from functools import cache
+from pathlib import Path
+
+import pytest
+
+from p2psync.integrations.sglang import engine, launch, routes
+from p2psync.protocol.rollouts import Prompt, Sampling
+
+INSTALLED = importlib.util.find_spec("sglang")
+SOURCE = os.environ.get("SGLANG_SOURCE") or (INSTALLED and INSTALLED.submodule_search_locations[0])
+
+pytestmark = [
+    pytest.mark.engines,
+    pytest.mark.skipif(not SOURCE, reason="needs SGLang installed, or SGLANG_SOURCE set to its package folder"),
+]
+
+SERVER, REQUESTS = "srt/entrypoints/http_server.py", "srt/managers/io_struct.py"
+GENERATE = routes.generate_call([([1, 2], 0), ([3], 2**63)], Sampling(stop_token_ids=(7,)))
+CALLS = [
+    *(routes.PAUSE, routes.BEGIN, routes.load_call(2, "0-0-1"), routes.END, routes.RESUME, GENERATE),
+    routes.tokenize_call(Prompt(0, text="a")),
+    routes.tokenize_call(Prompt(0, messages=[])),
+]
+
+
+@cache
+def nodes_of(file):
+    return list(ast.walk(ast.parse(Path(SOURCE, file).read_text())))
+
+
+def definition(file, name):
+    kinds = ast.ClassDef | ast.FunctionDef | ast.AsyncFunctionDef
+    return next(node for node in nodes_of(file) if isinstance(node, kinds) and node.name == name)
+
+
+def code(file, name):
+    return ast.unparse(definition(file, name))
+
+
+def fields(file, name):
+    return {node.target.id: node for node in definition(file, name).body if isinstance(node, ast.AnnAssign)}
+
+
+def handler(method, path):
+    """Of the first route that fits."""
+    for node in nodes_of(SERVER):
+        for text in map(ast.unparse, getattr(node, "decorator_list", [])):
+            is_general = text.startswith(f"app.api_route({path!r}") and repr(method.upper()) in text
+            if is_general or text.startswith(f"app.{method}({path!r}"):
+                return node
+    raise AssertionError(f"SGLang has no {method} {path}")
+
+
+@cache
+def settings():
+    files = [str(path.relative_to(SOURCE)) for path in Path(SOURCE, "srt/arg_groups/fields").glob("*.py")]
+    classes = [(file, node.name) for file in files for node in nodes_of(file) if isinstance(node, ast.ClassDef)]
+    return {name: node for place in classes for name, node in fields(*place).items()}
+
+
+def test_the_release_is_supported():
+    launch.check_release(re.search(r"__version__ = version = '(.*)'", Path(SOURCE, "_version.py").read_text())[1])
+
+
+@pytest.mark.parametrize(("path", "body"), CALLS, ids=[path for path, _ in CALLS])
+def test_each_route_takes_what_is_sent(path, body):
+    schema = re.search(r"\w+(ReqInput|Request)", ast.unparse(handler("post", path).args.args[0].annotation))[0]
+    known = fields("srt/entrypoints/openai/protocol.py" if path == "/tokenize" else REQUESTS, schema)
+    assert body.keys() <= known.keys()
+    assert {name for name, node in known.items() if node.value is None} <= body.keys()
+    for name, value in body.items():
+        annotation = ast.unparse(known[name].annotation)
+        assert not annotation.startswith("Literal") or repr(value) in annotation
+
+
+def test_the_admin_key_goes_to_the_routes_that_want_it():
+    for path, _ in CALLS:
+        is_admin = "ADMIN" in "".join(map(ast.unparse, handler("post", path).decorator_list))
+        assert is_admin == (path not in ("/generate", "/tokenize"))
+    for path in (routes.INFO, routes.READY):
+        assert "ADMIN" not in "".join(map(ast.unparse, handler("get", path).decorator_list))
+
+
+def test_the_settings_exist_with_the_defaults_that_are_assumed():
+    given = vars(launch.Command(["sglang", "serve"]).given)
+    for name in given.keys() - {"config", "custom_weight_loader"}:
+        assert ast.literal_eval(settings()[name].value) == given[name], name
+    assert {"model_path", "tp_size", "weight_version", "enable_deterministic_inference"} <= settings().keys()
+    assert "nargs='*'" in ast.unparse(settings()["custom_weight_loader"])
+    assert "resolved_dict()" in code("srt/utils/common.py", "build_server_info")
+    assert "'version': __version__" in ast.unparse(handler("get", routes.INFO))
+    assert engine.ENVIRONMENT.keys() <= fields_assigned("srt/environ.py")
+
+
+def fields_assigned(file):
+    return {ast.unparse(node.targets[0]) for node in nodes_of(file) if isinstance(node, ast.Assign)}
+
+
+def test_no_other_flag_is_taken_for_an_abbreviation_of_one_that_is_read():
+    read = vars(launch.Command(["sglang", "serve"]).given)
+    assert [name for name in settings() if name not in read and any(each.startswith(name) for each in read)] == []
+
+
+def test_the_loader_is_called_with_the_model_and_then_the_cache_is_flushed():
+    runner = code("srt/model_executor/model_runner_components/weight_updater.py", "update_weights_from_tensor")
+    assert "custom_loader = dynamic_import(load_format)" in runner
+    assert "custom_loader(self.get_model(), named_tensors)" in runner
+    scheduler = code("srt/managers/scheduler_components/weight_updater.py", "update_weights_from_tensor")
+    steps = ["runner.weight_updater.update_weights_from_tensor(", "flush_cache_after_weight_update(", ".barrier("]
+    assert sorted(steps, key=scheduler.index) == steps  # by the barrier, every receipt is written
+    assert "[get_parallel().tp_rank]" in code("srt/managers/tp_worker.py", "deserialize_own_rank")
+    assert "Base64Bytes" in ast.unparse(fields(REQUESTS, "UpdateWeightsFromTensorReqInput")["serialized_named_tensors"])
+    assert "ignore_waiting=self._engine_paused" in code("srt/managers/scheduler.py", "flush_cache")
+
+
+def test_generate_takes_the_sampling_and_gives_the_fields_that_are_read():
+    sent = GENERATE[1]["sampling_params"][0].keys()
+    assert sent <= fields("srt/sampling/sampling_params.py", "SamplingParams").keys()
+    assert sent <= fields("api/v1/api_types.py", "SamplingParams").keys()
+    assert GENERATE[1].keys() <= fields("api/v1/api_types.py", "GenerateRequest").keys()
+    writers = ["srt/managers/tokenizer_manager.py", "srt/utils/weight_versions.py", "srt/managers/schedule_batch.py"]
+    keys = {node.value for file in writers for node in nodes_of(file) if isinstance(node, ast.Constant)}
+    for schema in (routes.Completion, routes.Meta, routes.Finish, routes.Span):
+        assert set(schema.__struct_fields__) <= keys
+    assert "(logprob, token_id, None)" in code(writers[0], "detokenize_logprob_tokens")
+    assert "tokens" in fields("srt/entrypoints/openai/protocol.py", "TokenizeResponse")
+
+
+def test_logprobs_are_from_after_the_temperature():
+    forward = code("srt/layers/sampler.py", "Sampler")
+    assert forward.index("logits.div_(sampling_info.temperatures)") < forward.index("torch.log(probs)")
