@@ -118,14 +118,17 @@ class SwarmCheckpointEngine(CheckpointEngine):  # type: ignore[misc]
     async def receive_weights(self, global_steps: int | None = None) -> AsyncIterator[_Pair]:
         if self._follower is None:
             raise UsageError("init_process_group must come before receive_weights")
-        await asyncio.to_thread(self._follower.wait, self._last_version + 1, self._timeout)
+        version = self._last_version + 1
+        await asyncio.to_thread(self._follower.wait, version, self._timeout)
         # verl hands a tensor that is larger than its bucket to the engine by CUDA IPC.
         has_accelerator = device.is_cuda_available or device.is_npu_available
         place = torch.device(device.get_device_name(), device.get_device_id()) if has_accelerator else "cpu"
-        self._stream = self._follower.stream(self._last_version + 1, global_steps)
+        self._stream = self._follower.stream(version, global_steps)
         with closing(self._stream) as stream:
             for name, tensor in stream:
                 yield name, tensor.to(place)
+                if self._stream is not stream:  # or part of a model would pass for all of it
+                    raise UsageError(f"step {global_steps} was ended while its weights were being read")
 
     def finalize(self) -> None:
         """The nodes stay. A stream that the engine left unfinished would keep the next version out."""

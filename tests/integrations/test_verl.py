@@ -37,6 +37,7 @@ def ray():
             "RAY_USAGE_STATS_ENABLED": "0",
             "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on any system: use loopback, and look for no route outside
             "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
+            "RAY_worker_niceness": "0",  # as low as Ray sets it, its workers starve on a busy machine
             "HF_HUB_OFFLINE": "1",
             "OMP_NUM_THREADS": "1",
             "PYTHONPATH": str(ROOT),
@@ -166,9 +167,15 @@ def test_a_worker_takes_no_version_but_that_of_its_step(engine):
     async def receive(number):
         return [(name, tensor.item()) async for name, tensor in receiver.receive_weights(number)]
 
+    async def receive_past_the_end(number):
+        async for _ in receiver.receive_weights(number):
+            receiver.finalize()
+
     begin()
     send(5)
     assert asyncio.run(receive(5)) == [("w", 5)]
+    with pytest.raises(p2psync.Error, match="was ended while"):
+        asyncio.run(receive_past_the_end(5))
     with pytest.raises(p2psync.Error, match="step 6 should be version 1, but the swarm is at version 1, of step 5"):
         asyncio.run(receive(6))
     begin()
