@@ -50,8 +50,8 @@ class Handler(BaseHTTPRequestHandler):
         self.reply(reply)
 
     def completion(self, seed):
-        """The token is the seed, and its logprob one of the weights."""
-        drawn = [[self.server.model.up_proj.bias[0].item(), seed, None]]
+        """The token is the seed, and its logprob comes from one of the weights."""
+        drawn = [[-abs(self.server.model.up_proj.bias[0].item()), seed, None]]
         spans = [{"version": self.server.label, "start": 0, "end": 1}]
         meta = {"finish_reason": {"type": "length"}, "output_token_logprobs": drawn, "weight_versions": spans}
         return {"text": "", "meta_info": meta}

@@ -243,7 +243,7 @@ class TestOnANode:
             calls.write_text("")
             failures.write_text(str(failing_loads))
             publisher.publish(model := TinyModel())
-            return model.up_proj.bias[0].item()
+            return -abs(model.up_proj.bias[0].item())
 
         def check_serves(weight, expected_calls):
             publisher.wait(nodes=1, timeout=PATIENCE, serving=True)
