@@ -4,7 +4,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 
-.PHONY: setup demo test test-faults test-integrations test-network test-slow fuzz fault-seeds soak lint format
+.PHONY: setup demo test test-faults test-integrations test-network test-verl test-vllm test-slow fuzz fault-seeds soak lint format
 .PHONY: bench-codec bench-live bench-cases bench-scale bench-run bench-swarm bench-loop
 
 setup: $(READY)
@@ -34,6 +34,11 @@ test-integrations: $(READY)
 test-network: $(READY)
 	sh scripts/network-prerequisites.sh
 	$(BIN)/pytest -m network --numprocesses 2 --dist worksteal -rfEs --timeout 400 $(ARGS)
+
+# Each builds an environment of its own, of several GB, under build/.
+test-verl:
+	sh scripts/verl-test-env.sh $(PYTHON) build/verl-env
+	build/verl-env/bin/pytest -m engines tests/integrations/test_verl.py --timeout 900 $(ARGS)
 
 # Downloads a model, and installs the package into new environments.
 test-slow: $(READY)

@@ -187,6 +187,6 @@ class Dispatch:
             if not is_whole or prompt.tokens not in (None, rollout.prompt_ids):
                 return "its rollouts do not fit the request"
             if not all(-math.inf < logprob < 1e-3 for logprob in rollout.logprobs):
-                return "its logprobs are not finite"
+                return "its logprobs are positive or not finite"
         attempt.batch.rollouts = [replace(rollout, node=attempt.node) for rollout in reply.rollouts]
         return None
