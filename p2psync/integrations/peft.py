@@ -1,0 +1,146 @@
+"""Publishing a PEFT model: merged into its base, or the adapter alone."""
+
+import copy
+import json
+from collections.abc import Iterator
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import torch
+
+from p2psync.client.publisher import Publisher
+from p2psync.client.wrappers import unwrapped, without_markers
+from p2psync.errors import UsageError
+from p2psync.integrations.extras import require
+from p2psync.integrations.pretrained import model_files, sending, tied_head
+
+require("peft", "peft")
+
+from peft import PeftModel, get_peft_model_state_dict  # noqa: E402
+from peft.tuners.tuners_utils import BaseTunerLayer  # noqa: E402
+from peft.utils.other import AuxiliaryTrainingWrapper  # noqa: E402
+
+__all__ = ["publish"]
+
+_ADVICE = "publish the adapter alone, with merge=False"
+_saves_embeddings: WeakKeyDictionary[torch.nn.Module, bool] = WeakKeyDictionary()
+
+
+def publish(publisher: Publisher, model: torch.nn.Module, step: int | None = None, *, merge: bool | None = None) -> int:
+    """Publish a PEFT model as the next version, and return its number. The model is left exactly as it is.
+
+    Args:
+        merge: True for a whole model under the base's names, False for the adapter alone. By default it is merged,
+            unless it cannot be, as when the base is quantised.
+    """
+    inner: Any = unwrapped(model)
+    if not getattr(inner, "peft_config", None):
+        raise UsageError(f"a {type(inner).__name__} has no PEFT adapter: pass it to publisher.publish")
+    obstacle = obstacle_to_merging(inner)
+    if merge and obstacle:
+        raise UsageError(f"the adapter cannot be merged, as {obstacle}: {_ADVICE}")
+    if obstacle or merge is False:
+        with sending(publisher, {"adapter_config.json": _adapter_config(inner)}):
+            return publisher.publish(_adapter_weights(inner), step)
+    if "adapter_config.json" in publisher.files:
+        raise UsageError("the publisher's files have an adapter_config.json, so merged weights would pass for an adapter")
+    base = base_of(inner)
+    head = tied_head(base)
+    with sending(publisher, model_files(base, **({} if head else {"tie_word_embeddings": False}))):
+        left_out = head and without_markers(head)
+        return publisher.publish((pair for pair in _merged_weights(base) if without_markers(pair[0]) != left_out), step)
+
+
+def base_of(model: Any) -> Any:
+    """With the adapter's layers still in it. Transformers' own `add_adapter` puts no PeftModel around it."""
+    return model.get_base_model() if isinstance(model, PeftModel) else model
+
+
+def obstacle_to_merging(model: Any) -> str | None:
+    base = base_of(model)
+    layers = [module for module in base.modules() if isinstance(module, BaseTunerLayer)]
+    weights = [weight for layer in layers for weight in layer.get_base_layer().parameters()]
+    is_narrow = any(not weight.is_floating_point() or weight.element_size() < 2 for weight in weights)
+    if is_narrow or getattr(getattr(base, "config", None), "quantization_config", None):
+        return "the base model is quantised"
+    for config in (model.peft_config[name] for name in _active_adapters(model)):
+        if config.is_prompt_learning or not layers:
+            return f"{config.peft_type.value} is not a change to the weights"
+        for option in ("alora_invocation_tokens", "layer_replication"):
+            if getattr(config, option, None):
+                return f"it uses {option}"
+    return None
+
+
+def _merged_weights(module: torch.nn.Module, prefix: str = "") -> Iterator[tuple[str, torch.Tensor]]:
+    """One merged layer exists at a time."""
+    if isinstance(module, BaseTunerLayer | AuxiliaryTrainingWrapper):
+        yield from _merged_weights(_merged(module, prefix.removesuffix(".")), prefix)
+        return
+    for name, tensor in (module._parameters | module._buffers).items():
+        if tensor is not None and name not in module._non_persistent_buffers_set:
+            yield prefix + name, tensor
+    for name, child in module._modules.items():
+        if child is not None:
+            yield from _merged_weights(child, f"{prefix}{name}.")
+
+
+@torch.no_grad()
+def _merged(layer: Any, name: str) -> Any:
+    """PEFT merges a copy. Merging the layer itself and unmerging it would not give the same bits back."""
+    twin = _copied(layer)
+    try:
+        if hasattr(twin, "unload_and_optionally_merge_module"):
+            return twin.unload_and_optionally_merge_module(merge=True, safe_merge=False, adapter_names=None)
+        twin.merge()
+    except (NotImplementedError, TypeError, ValueError) as error:
+        raise UsageError(f"PEFT cannot merge {name!r} ({error!r}): {_ADVICE}") from error
+    return twin.get_base_layer()
+
+
+def _copied(module: Any) -> Any:
+    """Not `deepcopy`, which would follow hooks and FSDP's state to the whole model."""
+    twin = object.__new__(type(module))
+    for name, value in vars(module).items():
+        vars(twin)[name] = copy.copy(value) if isinstance(value, list | dict | set) else value
+    for tensors in (twin._parameters, twin._buffers):
+        tensors.update({name: _whole_copy(tensor) for name, tensor in tensors.items() if tensor is not None})
+    twin._modules.update({name: _copied(child) for name, child in twin._modules.items() if child is not None})
+    return twin
+
+
+def _whole_copy(tensor: Any) -> torch.Tensor:
+    whole: torch.Tensor = (tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor).detach().clone()
+    return torch.nn.Parameter(whole, requires_grad=False) if isinstance(tensor, torch.nn.Parameter) else whole
+
+
+def _active_adapters(model: Any) -> list[str]:
+    return list(model.active_adapters if isinstance(model, PeftModel) else model.active_adapters())
+
+
+def _only_adapter(model: Any) -> str:
+    if len(names := _active_adapters(model)) != 1:
+        raise UsageError(f"a version holds one adapter, and {len(names)} are active: call set_adapter, or merge them")
+    return names[0]
+
+
+def _adapter_weights(model: Any) -> dict[str, torch.Tensor]:
+    def state(embeddings: bool | str) -> Any:
+        return get_peft_model_state_dict(model, adapter_name=_only_adapter(model), save_embedding_layers=embeddings)
+
+    if model not in _saves_embeddings:  # PEFT asks the hub whether the vocabulary has grown, so it is asked once
+        _saves_embeddings[model] = len(state("auto")) > len(state(False))
+    prefix = "" if isinstance(model, PeftModel) else "base_model.model."
+    return {prefix + name: tensor for name, tensor in state(_saves_embeddings[model]).items()}
+
+
+def _adapter_config(model: Any) -> bytes:
+    config = model.peft_config[_only_adapter(model)].to_dict()
+    base = config.get("base_model_name_or_path") or getattr(base_of(model), "name_or_path", None)
+    if not base:
+        raise UsageError(
+            "an adapter must name its base, and this model was not loaded by name: "
+            "set base_model_name_or_path in model.peft_config"
+        )
+    config |= {"base_model_name_or_path": str(base), "inference_mode": True}
+    return json.dumps(config, indent=2, sort_keys=True, default=sorted).encode()  # the default is for sets

@@ -1,0 +1,141 @@
+"""Publishing from a Trainer's loop."""
+
+import inspect
+import statistics
+from contextlib import suppress
+from typing import Any, Literal
+
+import torch
+from transformers import TrainerCallback
+from transformers.trainer_callback import CallbackHandler
+
+from p2psync.client.publisher import Publisher
+from p2psync.client.wrappers import unwrapped
+from p2psync.errors import UsageError, WaitTimeoutError
+from p2psync.integrations.pretrained import model_files, sending, tokenizer_files
+
+MOST_STEPS_IN_A_PATCH = 32  # with every="auto", so that nodes which are stuck do not starve the others
+
+_SEAL_SECONDS = 60.0
+
+DType = str | torch.dtype | None
+
+
+def set_dtype(publisher: Publisher, dtype: DType) -> None:
+    """Trainers keep fp32 weights even with `bf16=True`, and nearly all of those change in every step."""
+    wanted = (publisher.dtype or "bfloat16") if dtype == "auto" else dtype
+    if wanted != publisher.dtype:
+        publisher.dtype = wanted
+
+
+class PublishCallback(TrainerCallback):  # type: ignore[misc]
+    """Publishes the starting weights, those after every `every` steps, and the last, with config and tokenizer.
+
+    Args:
+        every: A number of steps, or "auto" to let steps add up into one patch while most nodes lack the last version.
+        dtype: By default the publisher's, or bf16 if it has none. None sends the weights as they are.
+        merge: For a PEFT model: True for merged weights, False for the adapter alone. By default merged if possible.
+    """
+
+    def __init__(
+        self,
+        publisher: Publisher,
+        every: int | Literal["auto"] = 1,
+        *,
+        dtype: DType = "auto",
+        merge: bool | None = None,
+    ) -> None:
+        if every != "auto" and (type(every) is not int or every < 1):
+            raise UsageError(f"every must be a number of steps from 1 up, or 'auto', not {every!r}")
+        set_dtype(publisher, dtype)
+        self.publisher, self._every, self._merge = publisher, every, merge
+        self._step: int | None = None  # of the last version
+        self._tokenizer_files: dict[str, bytes] | None = None
+        self._logger = _Logger()
+
+    def on_train_begin(
+        self, args: Any, state: Any, control: Any, model: Any = None, processing_class: Any = None, **_: Any
+    ) -> None:
+        """A checkpoint to resume from has been loaded by now."""
+        self._logger.go_first()
+        self._step = self._tokenizer_files = None
+        self.catch_up(model, processing_class, state.global_step)
+
+    def on_step_end(
+        self, args: Any, state: Any, control: Any, model: Any = None, processing_class: Any = None, **_: Any
+    ) -> None:
+        step = state.global_step
+        is_due = self._every != "auto" and step % self._every == 0
+        if is_due:
+            with suppress(WaitTimeoutError):  # `publish` would wait for the last seal anyway, and it has the size
+                self.publisher.wait(nodes=0, timeout=_SEAL_SECONDS)
+        # Before publishing: just after it, every node is a version behind. All ranks get the same status.
+        status = self.publisher.status()
+        nodes, version = [node for node in status["nodes"] if not node["relay"]], self.publisher.version
+        self._logger.metrics = _metrics(status["patch"], nodes, version)
+        if self._every == "auto":
+            is_behind = 2 * sum(node["version"] < version for node in nodes) > len(nodes)
+            is_due = not is_behind or step - (self._step or 0) >= MOST_STEPS_IN_A_PATCH
+        if is_due:
+            self.catch_up(model, processing_class, step)
+
+    def on_train_end(
+        self, args: Any, state: Any, control: Any, model: Any = None, processing_class: Any = None, **_: Any
+    ) -> None:
+        if args.load_best_model_at_end and state.best_model_checkpoint is not None:
+            self._step = None  # the weights have changed without a step
+        self.catch_up(model, processing_class, state.global_step)
+
+    def catch_up(self, model: Any, tokenizer: Any, step: int) -> None:
+        """Publish the weights of this step, unless that has been done."""
+        if step == self._step:
+            return
+        inner: Any = unwrapped(model)
+        if any(hasattr(parameter, "ds_id") for parameter in inner.parameters()):
+            raise UsageError("DeepSpeed ZeRO-3 leaves a model's parameters empty between steps: use ZeRO-2 or FSDP2")
+        if self._tokenizer_files is None:
+            self._tokenizer_files = tokenizer_files(tokenizer)
+        with sending(self.publisher, self._tokenizer_files):
+            if getattr(inner, "peft_config", None) or self._merge is not None:
+                from p2psync.integrations import peft
+
+                peft.publish(self.publisher, model, step, merge=self._merge)
+            else:
+                with sending(self.publisher, model_files(inner)):
+                    self.publisher.publish(model, step)
+        self._step = step
+
+
+def _metrics(patch: dict[str, Any] | None, nodes: list[dict[str, Any]], version: int) -> dict[str, float]:
+    metrics: dict[str, float] = {"nodes": len(nodes)}
+    if patch is not None:
+        metrics |= {"version": patch["version"], "patch_bytes": patch["patch_bytes"], "changed": patch["changed"]}
+    if lags := [max(version - (node["serving"] or node["version"]), 0) for node in nodes]:
+        metrics |= {"lag_mean": statistics.fmean(lags), "lag_max": max(lags)}
+    return {f"p2psync/{name}": value for name, value in metrics.items()}
+
+
+class _Logger(TrainerCallback):  # type: ignore[misc]
+    """Adds the latest metrics to the trainer's next log. It calls nothing, since a log may come on one rank only."""
+
+    def __init__(self) -> None:
+        self.metrics: dict[str, float] = {}
+
+    def go_first(self) -> None:
+        """Reporters such as TensorBoard come before a user's callbacks, and would miss what those add to a log.
+
+        A callback is given neither the trainer nor its list of callbacks, which is why this looks up the stack.
+        """
+        frame = inspect.currentframe()
+        while frame is not None:
+            if isinstance(handler := frame.f_locals.get("self"), CallbackHandler):
+                # A new list, as the old one is being walked.
+                handler.callbacks = [self, *(other for other in handler.callbacks if other is not self)]
+                return
+            frame = frame.f_back
+
+    def on_log(self, args: Any, state: Any, control: Any, logs: dict[str, float], **_: Any) -> None:
+        metrics, self.metrics = self.metrics, {}
+        logs.update(metrics)
+        if state.log_history:  # the trainer has put a copy of `logs` there already
+            state.log_history[-1].update(metrics)

@@ -1,0 +1,93 @@
+"""GRPOTrainer's rollouts, from the swarm's engines."""
+
+from typing import Any
+
+import torch.distributed as dist
+from blake3 import blake3
+
+from p2psync.client.base import check_count
+from p2psync.client.publisher import Publisher
+from p2psync.errors import UsageError
+from p2psync.integrations.trl.callback import PublishCallback
+
+_SENT = {"max_new_tokens": "max_tokens", "temperature": "temperature", "top_p": "top_p", "top_k": "top_k"}
+_NO_PART_IN_SAMPLING = {"pad_token_id", "bos_token_id", "cache_implementation", "use_cache"}
+_NEUTRAL = {"min_p": 0, "repetition_penalty": 1, "num_beams": 1, "num_return_sequences": 1, "min_new_tokens": 0}
+
+
+def rollout_func(
+    publisher: Publisher, max_lag: int = 0, *, batch_size: int | None = None, timeout: float | None = 600.0
+) -> "SwarmRollouts":
+    """For `GRPOTrainer(rollout_func=...)`, beside a `PublishCallback`. The options are `Publisher.generate`'s."""
+    if check_count("max_lag", max_lag):
+        raise UsageError(
+            "max_lag must be 0 with GRPOTrainer: its loss has no importance weights for a rollout_func's logprobs, "
+            "so it would take rollouts of older weights for its own"
+        )
+    return SwarmRollouts(publisher, batch_size, timeout)
+
+
+class SwarmRollouts:
+    def __init__(self, publisher: Publisher, batch_size: int | None, timeout: float | None) -> None:
+        self._publisher, self._batch_size, self._timeout = publisher, batch_size, timeout
+        self._calls: dict[bool, tuple[int, int]] = {}  # in training and not: the last call's step, and number in it
+
+    def __call__(self, prompts: list[Any], trainer: Any) -> dict[str, list[Any]]:
+        """TRL has repeated each prompt for its group already, so each gets one rollout."""
+        sampling = _sampling_of(trainer)
+        # With `every` above 1, the last version may be older than the policy.
+        self._callback_of(trainer).catch_up(trainer.model, trainer.processing_class, trainer.state.global_step)
+        # The trainer's own tokens: it may have a chat template, and options for it, that the workers lack.
+        everyone, own = _gathered(trainer._tokenize_prompts(prompts)[0])
+        rollouts = self._publisher.generate(
+            everyone, seed=self._next_seed(trainer), batch_size=self._batch_size, timeout=self._timeout, **sampling
+        )[own]
+        return {
+            "prompt_ids": [rollout.prompt_ids for rollout in rollouts],
+            "completion_ids": [rollout.completion_ids for rollout in rollouts],
+            "logprobs": [rollout.logprobs for rollout in rollouts],
+            "p2psync_version": [rollout.version for rollout in rollouts],
+            "p2psync_node": [rollout.node for rollout in rollouts],
+        }
+
+    def _callback_of(self, trainer: Any) -> PublishCallback:
+        for callback in trainer.callback_handler.callbacks:
+            if isinstance(callback, PublishCallback) and callback.publisher is self._publisher:
+                return callback
+        raise UsageError("the workers would never get new weights: give the trainer a PublishCallback(publisher) too")
+
+    def _next_seed(self, trainer: Any) -> int:
+        """The same after a resume, and whether or not the run evaluates between its steps."""
+        step, is_training = trainer.state.global_step, trainer.model.training
+        last_step, last_number = self._calls.get(is_training, (None, 0))
+        self._calls[is_training] = call = step, last_number + 1 if step == last_step else 0
+        return int.from_bytes(blake3(repr((trainer.args.seed, is_training, *call)).encode()).digest(7))
+
+
+def _sampling_of(trainer: Any) -> dict[str, Any]:
+    if trainer.use_vllm:
+        raise UsageError("the swarm's engines generate, so set use_vllm=False")
+    if trainer.tools:
+        raise UsageError("tools and environments cannot be used: TRL would generate the later turns by itself")
+    if trainer._is_vlm:
+        raise UsageError("the swarm takes text only: for a text task, pass the tokenizer as processing_class")
+    given = {name: value for name, value in trainer.generation_kwargs.items() if value is not None}
+    stop, is_sampled = given.pop("eos_token_id", []), given.pop("do_sample", True)
+    for name, value in given.items():
+        if name not in _SENT and name not in _NO_PART_IN_SAMPLING and value != _NEUTRAL.get(name):
+            raise UsageError(f"{name}={value!r} cannot be sent to the swarm, which takes only {', '.join(_SENT)}")
+    if "max_new_tokens" not in given:
+        raise UsageError("the swarm needs a limit to generate up to: set max_completion_length")
+    sampling = {_SENT[name]: value for name, value in given.items() if name in _SENT}
+    sampling["stop_token_ids"] = [stop] if isinstance(stop, int) else [token for token in stop if token is not None]
+    return sampling if is_sampled else sampling | {"temperature": 0.0}
+
+
+def _gathered(prompts: list[list[int]]) -> tuple[list[list[int]], slice]:
+    """The prompts of all ranks, and where this rank's are among them."""
+    if not (dist.is_available() and dist.is_initialized()):
+        return prompts, slice(None)
+    shares: list[list[list[int]]] = [[] for _ in range(dist.get_world_size())]
+    dist.all_gather_object(shares, prompts)
+    start = sum(map(len, shares[: dist.get_rank()]))
+    return [prompt for share in shares for prompt in share], slice(start, start + len(prompts))
