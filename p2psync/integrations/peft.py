@@ -2,6 +2,7 @@
 
 import copy
 import json
+import re
 from collections.abc import Iterator
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -9,10 +10,10 @@ from weakref import WeakKeyDictionary
 import torch
 
 from p2psync.client.publisher import Publisher
-from p2psync.client.wrappers import unwrapped, without_markers
+from p2psync.client.wrappers import unwrapped
 from p2psync.errors import UsageError
 from p2psync.integrations.extras import require
-from p2psync.integrations.pretrained import model_files, sending, tied_head
+from p2psync.integrations.pretrained import keeping_dtype, model_files, sending, tied_head
 
 require("peft", "peft")
 
@@ -43,12 +44,17 @@ def publish(publisher: Publisher, model: torch.nn.Module, step: int | None = Non
         with sending(publisher, {"adapter_config.json": _adapter_config(inner)}):
             return publisher.publish(_adapter_weights(inner), step)
     if "adapter_config.json" in publisher.files:
-        raise UsageError("the publisher's files have an adapter_config.json, so merged weights would pass for an adapter")
+        raise UsageError("the publisher's files have an adapter_config.json: merged weights would pass for an adapter")
     base = base_of(inner)
     head = tied_head(base)
-    with sending(publisher, model_files(base, **({} if head else {"tie_word_embeddings": False}))):
-        left_out = head and without_markers(head)
-        return publisher.publish((pair for pair in _merged_weights(base) if without_markers(pair[0]) != left_out), step)
+    files = model_files(base) if head else model_files(base, tie_word_embeddings=False)
+    with sending(publisher, files), keeping_dtype(publisher, _buffer_names(base)):
+        # Pairs cannot be tied. Loaders take a tied head from the embeddings, so it need not travel twice.
+        return publisher.publish((pair for pair in _merged_weights(base) if pair[0] != head), step)
+
+
+def _buffer_names(base: Any) -> list[str]:
+    return [re.sub(r"\.(base_layer|original_module)(?=\.)", "", name) for name, _ in base.named_buffers()]
 
 
 def base_of(model: Any) -> Any:

@@ -1,13 +1,15 @@
 """The files that make a Transformers model's weights a checkpoint that others can load."""
 
 import copy
+import glob
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from p2psync.client.publisher import Publisher
+from p2psync.client.wrappers import without_markers
 from p2psync.store.folder import side_files
 
 
@@ -53,3 +55,15 @@ def sending(publisher: Publisher, files: Mapping[str, bytes]) -> Iterator[None]:
         yield
     finally:
         publisher.files = own
+
+
+@contextmanager
+def keeping_dtype(publisher: Publisher, names: Iterable[str]) -> Iterator[None]:
+    """For buffers. The publisher leaves a Module's uncast, but among pairs it cannot tell them from parameters."""
+    patterns = publisher._keep_dtype
+    count = len(patterns)
+    patterns.extend(glob.escape(without_markers(name)) for name in names)
+    try:
+        yield
+    finally:
+        del patterns[count:]

@@ -1,6 +1,7 @@
 """Publishing from a Trainer's loop."""
 
 import inspect
+import math
 import statistics
 from contextlib import suppress
 from typing import Any, Literal
@@ -65,17 +66,15 @@ class PublishCallback(TrainerCallback):  # type: ignore[misc]
         self, args: Any, state: Any, control: Any, model: Any = None, processing_class: Any = None, **_: Any
     ) -> None:
         step = state.global_step
-        is_due = self._every != "auto" and step % self._every == 0
+        if self._every == "auto":
+            is_due = step - (self._step or 0) >= MOST_STEPS_IN_A_PATCH or not self._is_swarm_behind()
+        else:
+            is_due = step % self._every == 0
         if is_due:
             with suppress(WaitTimeoutError):  # `publish` would wait for the last seal anyway, and it has the size
                 self.publisher.wait(nodes=0, timeout=_SEAL_SECONDS)
-        # Before publishing: just after it, every node is a version behind. All ranks get the same status.
-        status = self.publisher.status()
-        nodes, version = [node for node in status["nodes"] if not node["relay"]], self.publisher.version
-        self._logger.metrics = _metrics(status["patch"], nodes, version)
-        if self._every == "auto":
-            is_behind = 2 * sum(node["version"] < version for node in nodes) > len(nodes)
-            is_due = not is_behind or step - (self._step or 0) >= MOST_STEPS_IN_A_PATCH
+        # Before publishing: just after it, every node is a version behind.
+        self._logger.metrics = _metrics(self.publisher.status(), self.publisher.version)
         if is_due:
             self.catch_up(model, processing_class, step)
 
@@ -105,8 +104,18 @@ class PublishCallback(TrainerCallback):  # type: ignore[misc]
                     self.publisher.publish(model, step)
         self._step = step
 
+    def _is_swarm_behind(self) -> bool:
+        """By `wait`, whose answer all ranks share. Ranks that disagreed on whether to publish would hang."""
+        try:
+            if nodes := self.publisher.wait(0, nodes=0, timeout=0):
+                self.publisher.wait(nodes=math.ceil(nodes / 2), timeout=0)
+        except WaitTimeoutError:
+            return True
+        return False
 
-def _metrics(patch: dict[str, Any] | None, nodes: list[dict[str, Any]], version: int) -> dict[str, float]:
+
+def _metrics(status: dict[str, Any], version: int) -> dict[str, float]:
+    patch, nodes = status["patch"], [node for node in status["nodes"] if not node["relay"]]
     metrics: dict[str, float] = {"nodes": len(nodes)}
     if patch is not None:
         metrics |= {"version": patch["version"], "patch_bytes": patch["patch_bytes"], "changed": patch["changed"]}

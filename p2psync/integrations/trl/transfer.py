@@ -1,4 +1,4 @@
-"""AsyncGRPOTrainer's weight sync, over the swarm. Experimental: that trainer needs CUDA, and has not trained with it."""
+"""AsyncGRPOTrainer's weight sync, over the swarm. Experimental: it has not been run in training, which needs CUDA."""
 
 from collections import deque
 from collections.abc import Iterator
@@ -10,7 +10,7 @@ from p2psync.client.base import check_count
 from p2psync.client.publisher import Publisher
 from p2psync.client.wrappers import state_of, unwrapped
 from p2psync.errors import UsageError
-from p2psync.integrations.pretrained import model_files, sending, tied_head, tokenizer_files
+from p2psync.integrations.pretrained import keeping_dtype, model_files, sending, tied_head, tokenizer_files
 from p2psync.integrations.trl.callback import DType, set_dtype
 
 Pairs = Iterator[tuple[str, torch.Tensor]]
@@ -20,7 +20,7 @@ class WeightTransfer:
     """For `AsyncGRPOTrainer(weight_transfer=...)`. Call `attach(trainer)` before `train`.
 
     Args:
-        publisher: TRL calls this object on rank 0 only, so the other ranks pass None, and make no publisher.
+        publisher: TRL calls this object on rank 0 only: make it there with `distributed=False`. Others pass None.
         nodes: How many engines must serve a version before TRL counts their rollouts as that version's.
         timeout: The longest wait for them.
         dtype: By default the publisher's, or bf16 if it has none. None sends the weights as they are.
@@ -32,12 +32,15 @@ class WeightTransfer:
         self._given, self._nodes, self._timeout = publisher, check_count("nodes", nodes), timeout
         self._trainer: Any = None
         self._unsent: dict[str, torch.Tensor] = {}
+        self._buffers: list[str] = []
         self._files: dict[str, bytes] = {}
         if publisher is not None:
+            if publisher._ranks is not None:
+                raise UsageError("TRL sends from rank 0 alone: make the Publisher only there, with distributed=False")
             set_dtype(publisher, dtype)
 
     def attach(self, trainer: Any) -> None:
-        """Keeps what TRL never sends, frozen parameters and buffers. Once `train` has sharded them, rank 0 could not."""
+        """Keeps the frozen parameters and buffers, which TRL never sends. Later they may be sharded."""
         if self._given is None:
             return
         model: Any = unwrapped(trainer.model)
@@ -56,6 +59,7 @@ class WeightTransfer:
         }
         if any(hasattr(tensor, "full_tensor") for tensor in self._unsent.values()):
             raise UsageError("the model is sharded already: call attach before train")
+        self._buffers = [name for name, _ in model.named_buffers()]
         settings = {} if head else {"tie_word_embeddings": False}
         self._trainer, self._files = trainer, model_files(model, **settings) | tokenizer_files(trainer.processing_class)
 
@@ -67,7 +71,8 @@ class WeightTransfer:
 
     def send_weights(self, iterator: Pairs) -> None:
         try:
-            with sending(publisher := self._publisher(), self._files):
+            publisher = self._publisher()
+            with sending(publisher, self._files), keeping_dtype(publisher, self._buffers):
                 publisher.publish(self._completed(iterator), self._trainer.state.global_step)
         finally:
             deque(iterator, maxlen=0)  # each item is a collective, in which the other ranks would wait for ever
