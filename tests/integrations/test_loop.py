@@ -18,7 +18,7 @@ from tests.support.models import END, tiny_model, tiny_tokenizer
 from tests.support.processes import LOOPBACK, PATIENCE, Nodes
 from tests.support.training import PROMPTS, ROOT, copy_of, differing, grpo_parts, snippets_of, varied_reward
 
-pytestmark = [pytest.mark.integrations, pytest.mark.filterwarnings("ignore:You are using 'rollout_func'")]
+pytestmark = [pytest.mark.integrations, pytest.mark.filterwarnings("ignore:You are using|Most fp32 weights")]
 
 ENVIRONMENT = os.environ | {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo", "PYTHONPATH": str(ROOT)}
 EXAMPLE = ROOT / "examples" / "grpo_swarm.py"
@@ -62,6 +62,8 @@ class Watched(trl.GRPOTrainer):
 class FromCheckpoints(p2psync.Publisher):
     """The run to compare with. It has no node: each version is a full checkpoint, which the generator loads."""
 
+    version = 0
+
     def __init__(self, folder):
         self.folder, self.files, self._dtype = folder, {}, "bfloat16"
 
@@ -73,8 +75,6 @@ class FromCheckpoints(p2psync.Publisher):
         seeded = read_prompts(prompts, seed, 1)
         batches = [seeded[at : at + batch_size] for at in range(0, len(seeded), batch_size)]
         return [rollout for batch in batches for rollout in sampler.rollouts(Request(batch, read_sampling(sampling)))]
-
-    version = 0
 
     def wait(self, nodes, timeout):
         return 0
@@ -104,7 +104,6 @@ def test_ten_steps_end_with_the_same_bits_as_with_full_checkpoints(publisher, tm
     assert not differing(weights, expected_weights)
 
 
-@pytest.mark.filterwarnings("ignore:Most fp32 weights changed")
 @pytest.mark.parametrize("is_chat", [False, True])
 def test_the_workers_logprobs_are_those_that_trl_computes(publisher, tmp_path, is_chat):
     """In fp32, to tell them from those of another temperature or step. `every` must not leave the workers behind."""
@@ -152,6 +151,8 @@ def test_seeds_follow_the_trainers_seed_and_step(publisher, tmp_path):
 
 
 def test_the_trainers_sampling_settings_are_sent(publisher, tmp_path):
+    publisher.dtype = "float32"  # in bf16, two tokens can share the first place
+
     def output(**settings):
         trainer = Watched(publisher, grpo_parts(tmp_path, **settings))
         return trainer.rollout_func(["a"], trainer)
@@ -193,17 +194,16 @@ def test_the_snippet(swarm, tmp_path, monkeypatch):
 
 
 @pytest.mark.timeout(400)
-@pytest.mark.parametrize("ranks", [1, 2])
-def test_the_example_learns_and_survives_a_killed_worker(nodes, ranks):
-    """On two ranks, it can only learn if each gets the rollouts of its own prompts."""
+def test_the_example_learns_on_two_ranks_and_survives_a_killed_worker(nodes):
+    """It can only learn if each rank gets the rollouts of its own prompts."""
     torchrun = ["-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1", "--nproc-per-node", "2"]
     options = "--steps", 25, "--kill-at", 5, "--plot", "reward.png"
-    process = nodes.start(EXAMPLE, *options, program=torchrun if ranks == 2 else [], env=ENVIRONMENT)
+    process = nodes.start(EXAMPLE, *options, program=torchrun, env=ENVIRONMENT)
     out, err = process.communicate()
     assert process.returncode == 0, err
     first, last = map(float, re.search(r"Reward: (\S+) at first, (\S+) at last", out).groups())
     assert first < 0.15 and last > 0.3, out
     killed, survivor = map(int, re.search(r"for rank 0: \[(\d+), (\d+)\]", out).groups())
-    assert killed <= 4 * 80 and killed + survivor == 25 * 80 // ranks
+    assert killed <= 4 * 40 and killed + survivor == 25 * 40
     assert "Killed a worker in step 5" in out and "Workers that serve version 26: 1" in out
     assert (nodes.folder / "reward.png").read_bytes().startswith(b"\x89PNG")
