@@ -40,6 +40,10 @@ test-verl:
 	sh scripts/verl-test-env.sh $(PYTHON) build/verl-env
 	build/verl-env/bin/pytest -m engines tests/integrations/test_verl.py --timeout 900 $(ARGS)
 
+test-vllm:
+	sh scripts/vllm-test-env.sh $(PYTHON)
+	build/vllm-env/bin/pytest -m engines tests/integrations/test_vllm_live.py $(ARGS)
+
 # Downloads a model, and installs the package into new environments.
 test-slow: $(READY)
 	$(BIN)/pytest -m slow --timeout 1800 $(ARGS)
