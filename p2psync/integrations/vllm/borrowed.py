@@ -1,0 +1,49 @@
+"""A version as a worker of vLLM sees it, for as long as `serve` holds its lease."""
+
+import mmap
+from collections.abc import Iterator
+
+import numpy as np
+import torch
+
+from p2psync.client.tensors import empty_for
+from p2psync.codec.dtypes import BITS
+from p2psync.codec.table import Entry, Table
+from p2psync.integrations.vllm.messages import Offer
+from p2psync.store.changeset import ChangeSet
+from p2psync.store.files import RawFile
+
+
+class Borrowed:
+    def __init__(self, offer: Offer, table: Table, files: list[RawFile]) -> None:
+        self._table = table
+        self.entries = {name: table.tensors[stored] for name, stored in sorted(offer.names.items())}
+        # Copy on write: some of vLLM's loaders write to the tensors that they are given.
+        self._memory = mmap.mmap(files[0].descriptor, table.padded_size, access=mmap.ACCESS_COPY)
+        slots = zip(files[1:], offer.changes or [], strict=True)
+        self._changes = None if offer.changes is None else [ChangeSet(file, dict(each)) for file, each in slots]
+
+    def tensor(self, entry: Entry) -> torch.Tensor:
+        """In the node's memory."""
+        like = empty_for(entry)  # never touched, so it takes no memory
+        if not entry.size:
+            return like
+        flat = torch.frombuffer(self._memory, dtype=like.dtype, count=like.numel(), offset=self._table.offsets[entry])
+        return flat.view(like.shape)
+
+    def tensors(self) -> Iterator[tuple[str, torch.Tensor]]:
+        """By name, which keeps the parts of a layer together."""
+        return ((name, self.tensor(entry)) for name, entry in self.entries.items())
+
+    def changed(self, entry: Entry) -> torch.Tensor | None:
+        """The flat indices of its changes, some perhaps twice; or None, where it is better copied whole."""
+        if self._changes is None:
+            return None
+        found = [np.empty(0, np.int64)]
+        for changes in self._changes:
+            for index in filter(changes.slots.__contains__, self._table.spans[entry]):
+                positions, values = changes.read(index)
+                if positions is None or 8 * values.itemsize != BITS[entry.dtype]:
+                    return None
+                found.append(positions.astype(np.int64) + self._table.segments[index].start // values.itemsize)
+        return torch.from_numpy(np.concatenate(found))

@@ -1,0 +1,131 @@
+"""Whether a running vLLM can hold a version exactly."""
+
+import json
+import re
+from collections import Counter
+from typing import Any
+
+from p2psync.client.session import Lease
+from p2psync.codec.table import Table, describe_misfit
+from p2psync.errors import EngineError
+from p2psync.integrations.vllm.messages import Description
+from p2psync.store.ties import HEAD
+
+FLOATS = {"BF16": "bfloat16", "F16": "float16", "F32": "float32", "F64": "float64"}
+
+_ADAPTER_CONFIG = "adapter_config.json"
+_ADAPTER_TENSOR = re.compile(r"base_model\.model\.(.+)\.lora_([AB])\.weight")
+# A trainer changes these as it goes, and vLLM's forward pass does not depend on them.
+_IDLE_KEYS = re.compile(r"_.*|transformers_version|use_cache|(torch_)?dtype|(bos|eos|pad)_token_id")
+_RESTART = "Start 'p2psync serve' again to load it"
+
+
+def is_exact(dtype: str, held_as: str) -> bool:
+    return dtype == held_as or (held_as == "float32" and dtype != "float64")
+
+
+class Model:
+    """What a version is, apart from its values."""
+
+    def __init__(self, lease: Lease) -> None:
+        assert lease.weights is not None
+        self.table, self.version = lease.weights.table, lease.position.version
+        self.is_adapter = _ADAPTER_CONFIG in self.table.files
+        self._config_name = name = _ADAPTER_CONFIG if self.is_adapter else "config.json"
+        if name not in self.table.files:
+            raise EngineError(f"version {self.version} has no {name}, which vLLM needs: publish it with the weights")
+        try:
+            self.config: dict[str, Any] = json.loads(lease.weights.read_whole(self.table.files[name]).tobytes())
+        except (ValueError, RecursionError) as error:
+            raise EngineError(f"the {name} of version {self.version} is not valid JSON: {error}") from error
+        if not isinstance(self.config, dict):
+            raise EngineError(f"the {name} of version {self.version} is not a JSON object")
+        self.other_files = {each: lease.checksums[entry] for each, entry in self.table.files.items() if each != name}
+        self._check_head(lease)
+
+    @property
+    def adapter_rank(self) -> int:
+        matches = [(_ADAPTER_TENSOR.fullmatch(name), entry) for name, entry in self.table.tensors.items()]
+        return max((min(entry.shape, default=1) for match, entry in matches if match), default=1)
+
+    def check_setup(self, setup: Description, takes_rollouts: bool) -> None:
+        if max(setup.replicas, setup.hosts, setup.api_servers) > 1:
+            raise EngineError(
+                "vLLM must run one replica and one API server, on this host. For data parallelism, "
+                "run a 'p2psync serve' for each replica"
+            )
+        if takes_rollouts and setup.logprobs_mode != "processed_logprobs":
+            raise EngineError(f"--rollouts needs vLLM's --logprobs-mode processed_logprobs, not {setup.logprobs_mode}")
+        is_quantized = "quantization_config" in self.config or any("quant" in name for name in self.table.files)
+        if setup.quantization and not (is_quantized or self.is_adapter):
+            raise EngineError(
+                f"vLLM would quantise version {self.version} to {setup.quantization}, and so not serve the trainer's "
+                "weights: take --quantization out, or publish quantised weights"
+            )
+        sizes = Counter[str]()
+        for entry in self.table.tensors.values():
+            if entry.dtype in FLOATS and not is_quantized:  # where the scales are kept as they are
+                sizes[FLOATS[entry.dtype]] += entry.size
+        held_as = setup.adapter_dtype if self.is_adapter and setup.adapter_dtype else setup.dtype
+        # A model may keep a few tensors in another dtype, which only the workers can tell.
+        for dtype, _ in sizes.most_common(None if self.is_adapter else 1):
+            if not is_exact(dtype, held_as):
+                cure = "" if self.is_adapter else f"give vLLM --dtype {dtype}, or "
+                raise EngineError(
+                    f"vLLM would round version {self.version} from {dtype} to {held_as}: "
+                    f"{cure}publish with dtype={held_as!r}"
+                )
+
+    def check_base(self, base: Table, base_name: str) -> None:
+        """vLLM pads an adapter's tensors that are too small, and passes over those of layers that it lacks."""
+        matches = [match for match in map(_ADAPTER_TENSOR.fullmatch, self.table.names()) if match]
+        layers = [(match, base.tensor(f"{match[1]}.weight")) for match in matches if f"{match[1]}.weight" != HEAD]
+        if not any(layer for _, layer in layers):
+            return  # the base is saved under other names than it has in memory, which only vLLM can match
+        for match, layer in layers:
+            own = self.table.tensor(match[0])
+            assert own is not None
+            width = own.shape[-1:] if match[2] == "A" else own.shape[:1]
+            if layer is None or (layer.dtype in FLOATS and not set(width) <= set(layer.shape)):
+                found = "it has no such layer" if layer is None else f"its layer is {layer.describe()}"
+                raise EngineError(
+                    f"the adapter does not fit {base_name}: {match[0]!r} is {own.describe()}, and {found}"
+                )
+
+    def check_successor(self, later: "Model") -> None:
+        if later.is_adapter != self.is_adapter:
+            kind = "an adapter" if later.is_adapter else "a whole model"
+            raise EngineError(f"version {later.version} is {kind}, unlike the one that vLLM started with. {_RESTART}")
+        difference = describe_misfit(self.table, later.table)
+        keys = ["base_model_name_or_path"] if self.is_adapter else sorted({*self.config, *later.config})
+        for key in keys:
+            before, now = (_without_idle_keys(model.config).get(key) for model in (self, later))
+            if before != now and not difference:
+                difference = f"{key!r} in {self._config_name} is {now!r}, not {before!r}"
+        if difference:
+            raise EngineError(
+                f"version {later.version} has another architecture than vLLM started with: {difference}. {_RESTART}"
+            )
+
+    def names_in(self, later: "Model") -> dict[str, str]:
+        """vLLM is always given the names that it started with: it may have tied or untied layers because of them."""
+        found = {}
+        for name in self.table.names():
+            found[name] = next(filter(None, map(later.table.tensor, [name, *self.table.names_of(name)]))).name
+        return found
+
+    def _check_head(self, lease: Lease) -> None:
+        head = self.table.tensor(HEAD)
+        if self.config.get("tie_word_embeddings") is not True or head is None or self.table.names_of(HEAD) != [HEAD]:
+            return
+        if sum(lease.checksums[entry] == lease.checksums[head] for entry in self.table.tensors.values()) == 1:
+            raise EngineError(
+                f"the config of version {self.version} ties {HEAD!r} to the embedding, but they differ: "
+                "set tie_word_embeddings to false"
+            )
+
+
+def _without_idle_keys(value: Any) -> Any:
+    if not isinstance(value, dict):
+        return value
+    return {key: _without_idle_keys(item) for key, item in value.items() if not _IDLE_KEYS.fullmatch(key)}

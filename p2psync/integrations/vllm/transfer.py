@@ -1,0 +1,150 @@
+"""In each of vLLM's workers: the weight-transfer engine, which reads the node's memory."""
+
+import logging
+import os
+import socket
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from vllm.distributed.weight_transfer.base import WeightTransferEngine, WeightTransferInitInfo, WeightTransferUpdateInfo
+from vllm.model_executor.model_loader.reload import finalize_layerwise_reload, initialize_layerwise_reload
+
+from p2psync.codec.table import Table
+from p2psync.errors import EngineError, Error
+from p2psync.integrations.vllm import messages, plugins
+from p2psync.integrations.vllm.borrowed import Borrowed
+from p2psync.integrations.vllm.fit import FLOATS, is_exact
+from p2psync.integrations.vllm.messages import Offer, Outcome
+from p2psync.integrations.vllm.placement import Placement
+from p2psync.store.files import RawFile
+
+logger = logging.getLogger("vllm.p2psync")
+
+# These compute from their parameters as they are, and keep nothing that is derived from them.
+_PLAIN_METHODS = ("NoneType", "UnquantizedLinearMethod", "UnquantizedEmbeddingMethod")
+_PLAIN_ATTENTION = ("Attention", "MMEncoderAttention")
+
+
+@dataclass
+class _InitInfo(WeightTransferInitInfo):  # type: ignore[misc]
+    pass
+
+
+@dataclass
+class _UpdateInfo(WeightTransferUpdateInfo):  # type: ignore[misc]
+    """Empty, so whoever can make vLLM update cannot choose what it loads."""
+
+
+class Transfer(WeightTransferEngine):  # type: ignore[misc]
+    init_info_cls = _InitInfo
+    update_info_cls = _UpdateInfo
+    supports_draft_weight_update = False
+
+    def __init__(self, *args: Any, **options: Any) -> None:
+        super().__init__(*args, **options)
+        self._table: tuple[bytes, Table] | None = None
+        self._placement: Placement | None = None
+        self._why_dense: str | None = None
+        self._is_half_open = False
+
+    def update_weights(self, update_info: dict[str, Any]) -> None:
+        """vLLM's own also waits for an accelerator, which a CPU build lacks."""
+        self.receive_weights(self.parse_update_info(update_info))
+
+    def receive_weights(self, update_info: _UpdateInfo) -> None:
+        """A failure goes to `serve`, not to vLLM, which stops reading its workers' replies at the first bad one."""
+        with socket.socket(socket.AF_UNIX) as line:
+            line.connect(os.environ[plugins.LENDER_SOCKET])
+            messages.send(line, messages.Envelope(os.environ[plugins.SECRET], messages.WriteWeights()))
+            offer, files = messages.receive(line, Offer)
+            try:
+                self._write(offer, files)
+                outcome = Outcome(self._why_dense)
+            except Exception as error:
+                if not isinstance(error, Error):
+                    logger.exception("An update from p2psync failed")
+                outcome = Outcome(error=str(error) if isinstance(error, Error) else repr(error))
+            messages.send(line, outcome)
+            line.recv(1)  # it is closed once the outcome counts
+
+    def init_transfer_engine(self, init_info: _InitInfo) -> None:
+        pass
+
+    def start_weight_update(self) -> None:
+        pass
+
+    def finish_weight_update(self) -> None:
+        pass
+
+    def shutdown(self) -> None:
+        pass
+
+    def _write(self, offer: Offer, files: list[RawFile]) -> None:
+        if self._table is None or self._table[0] != offer.table:
+            self._table = offer.table, Table.from_compressed(offer.table)
+        version = Borrowed(offer, self._table[1], files)
+        with torch.no_grad():
+            if offer.is_full and not self.model_config.quantization:
+                self._check_dtypes(version)
+            if self._placement is not None and not self._placement.is_valid():
+                self._placement = None
+            if self._placement is not None and not offer.is_full:
+                _write_in_place(self._placement, version)
+            elif offer.changes != []:
+                self._load_densely(version)
+                if self._placement is None and self._why_dense is None:
+                    self._find_placement(version)
+        if self.device.type != "cpu":
+            torch.accelerator.synchronize()  # the node's memory may change once the lease ends
+
+    def _check_dtypes(self, version: Borrowed) -> None:
+        dtype = str(self.model_config.dtype).removeprefix("torch.")
+        held = {str(parameter.dtype).removeprefix("torch.") for parameter in self.model.parameters()} | {dtype}
+        for name, entry in version.entries.items():
+            is_ignored = entry.dtype not in FLOATS or "rotary_emb." in name  # vLLM computes those itself
+            if not (is_ignored or any(is_exact(FLOATS[entry.dtype], each) for each in held)):
+                raise EngineError(f"it would round {name!r} from {FLOATS[entry.dtype]} to {dtype}")
+
+    def _load_densely(self, version: Borrowed) -> None:
+        """All tensors, changed or not: a fused layer that is given only some of its parts loses the others."""
+        if self._is_half_open:
+            raise EngineError("an earlier update left the model's layers half loaded")
+        self._is_half_open = True
+        initialize_layerwise_reload(self.model)
+        try:
+            self.model.load_weights(version.tensors())
+        finally:  # or the next load would go on from where this one failed
+            finalize_layerwise_reload(self.model, self.model_config)
+            self._is_half_open = False
+
+    def _find_placement(self, version: Borrowed) -> None:
+        self._why_dense = _what_is_derived(self.model)
+        if self._why_dense is None:
+            try:
+                self._placement = Placement(self.model, self.model.load_weights, dict(version.tensors()))
+            except Exception as error:  # a loader may do anything, and the dense way is always open
+                self._why_dense = str(error) or repr(error)
+                self._load_densely(version)
+
+
+def _write_in_place(placement: Placement, version: Borrowed) -> None:
+    for name, entry in version.entries.items():
+        if name not in placement:
+            continue  # another worker's, or tied
+        if (indices := version.changed(entry)) is None:
+            placement.copy(name, version.tensor(entry))
+        elif len(indices):
+            placement.scatter(name, indices, version.tensor(entry))
+
+
+def _what_is_derived(model: torch.nn.Module) -> str | None:
+    """A write in place would miss a repacked copy of a weight, and nothing but the model's output would show it."""
+    for name, layer in model.named_modules():
+        if (method := type(getattr(layer, "quant_method", None)).__name__) not in _PLAIN_METHODS:
+            return f"{name!r} uses {method}"
+        if getattr(layer, "cpu_linear", torch.nn.functional.linear) is not torch.nn.functional.linear:
+            return "vLLM repacks weights on a CPU"
+        if hasattr(layer, "process_weights_after_loading") and type(layer).__name__ not in _PLAIN_ATTENTION:
+            return f"{type(layer).__name__} derives tensors from its weights"
+    return None
