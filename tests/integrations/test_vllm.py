@@ -1,0 +1,243 @@
+"""The parts of the vLLM integration that do not import vLLM. test_vllm_live.py runs the real one."""
+
+import json
+import os
+import socket
+import subprocess
+import sys
+import venv
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+import torch
+from msgspec.structs import replace
+
+import p2psync
+from p2psync.client.tensors import as_integers
+from p2psync.codec.table import FILE, Entry, Table
+from p2psync.errors import EngineError, UsageError
+from p2psync.integrations.vllm import launch, messages, plugins
+from p2psync.integrations.vllm.engine import VllmEngine
+from p2psync.integrations.vllm.fit import Model
+from p2psync.integrations.vllm.lender import Lender
+from p2psync.integrations.vllm.placement import NotPlainError, Placement
+from p2psync.protocol.records import Position
+
+SETUP = messages.Description(1, 1, 1, 1, "bfloat16", None, None, "processed_logprobs")
+OURS = "[vllm.general_plugins]\np2psync = a:b\n[vllm.endpoint_plugins]\np2psync = a:c\n"
+THEIRS = "[console_scripts]\nvllm = vllm.entrypoints.cli.main:main\n[vllm.platform_plugins]\nother = a:b\n"
+
+
+class Sharded(torch.nn.Module):
+    """The second of two workers: a fused layer, split rows, split columns, a transpose, and padding."""
+
+    def __init__(self, checkpoint):
+        super().__init__()
+        for name, shape in {"fused": (10, 8), "columns": (6, 4), "turned": (8, 6), "padded": (9,)}.items():
+            self.register_parameter(name, torch.nn.Parameter(torch.ones(shape, dtype=torch.bfloat16), False))
+        self.load_weights(checkpoint.items())
+
+    def load_weights(self, weights):
+        found = dict(weights)
+        self.fused.data[:3].copy_(found["q"].narrow(0, 3, 3))
+        self.fused.data[3:9].copy_(found["k"])
+        self.columns.data.copy_(found["k"].narrow(1, 4, 4))
+        self.turned.data.copy_(found["v"].t())
+        self.padded[:4].data.copy_(found["q"].view(-1)[1:13:3])
+        self.padded[4:].data.fill_(0)
+
+
+def random_checkpoint():
+    return {name: torch.randn(6, 8).bfloat16() for name in ("q", "k", "v", "unused")}
+
+
+def bits(model):
+    return [as_integers(parameter).tolist() for parameter in model.parameters()]
+
+
+@pytest.mark.parametrize("is_sparse", [True, False])
+def test_a_placement_writes_what_the_loader_would(is_sparse):
+    model = Sharded(checkpoint := random_checkpoint())
+    placement = Placement(model, model.load_weights, checkpoint)
+    assert "unused" not in placement
+    for _ in range(20):
+        for name in ("q", "k", "v"):
+            indices = torch.randint(48, [10])
+            as_integers(checkpoint[name]).view(-1)[indices] = torch.randint(-200, 0, [10]).short()  # many are NaN
+            if is_sparse:
+                placement.scatter(name, indices, checkpoint[name])
+            else:
+                placement.copy(name, checkpoint[name])
+        assert bits(model) == bits(Sharded(checkpoint))
+    model.turned.data = model.turned.data.clone()
+    assert not placement.is_valid()
+
+
+@pytest.mark.parametrize(
+    ("load", "reason"),
+    [
+        (lambda held, given: held.copy_(given + 0), "goes through"),
+        (lambda held, given: held.copy_(given).mul_(2), "goes through"),
+        (lambda held, given: held.copy_(given[0]), "cast or repeated"),
+        (lambda held, given: held.copy_(given[0].expand(4, 4)), "overlapping"),
+        (lambda held, given: held.copy_(given.t()), "altered after"),
+        (lambda held, given: None, "not copied"),
+    ],
+)
+def test_a_loader_that_does_more_than_copy_has_no_placement_and_changes_nothing(load, reason):
+    model = torch.nn.Linear(4, 4, bias=False)
+    given = model.weight.detach().clone()
+    with pytest.raises(NotPlainError, match=reason):
+        Placement(model, lambda weights: load(model.weight.data, dict(weights)["w"]), {"w": given})
+    assert torch.equal(model.weight, given)
+
+
+def version(tensors=None, ties=None, config_name="config.json", **config):
+    content = json.dumps(config).encode()
+    entries = [Entry(name, *form) for name, form in (tensors or {"w": ("BF16", (4, 4))}).items()]
+    table = Table([*entries, Entry(config_name, FILE, (len(content),))], ties)
+    weights = SimpleNamespace(table=table, read_whole=lambda entry: memoryview(content))
+    checksums = {entry: number for number, entry in enumerate(table.entries)}
+    return Model(SimpleNamespace(weights=weights, position=Position(1, 1, 2), checksums=checksums))
+
+
+def adapter(dtype="BF16", layer="one", width=8, **config):
+    names = {"one.lora_B": (8, 2), f"{layer}.lora_A": (2, width)}
+    tensors = {f"base_model.model.{name}.weight": (dtype, shape) for name, shape in names.items()}
+    return version(tensors, config_name="adapter_config.json", **config)
+
+
+@pytest.mark.parametrize(
+    ("model", "changes", "message"),
+    [
+        (version({"w": ("F32", (4, 4))}), {}, "round version 2 from float32 to bfloat16: give vLLM --dtype float32"),
+        (version(), {"dtype": "float16"}, "from bfloat16 to float16"),
+        (adapter("F32"), {"adapter_dtype": "bfloat16"}, "bfloat16: publish with dtype='bfloat16'"),
+        (version(), {"quantization": "fp8"}, "would quantise"),
+        (version(), {"replicas": 2}, "one replica"),
+        (version(), {"logprobs_mode": "raw_logprobs"}, "--rollouts needs"),
+    ],
+)
+def test_a_setup_that_would_not_serve_the_trainers_weights_is_refused(model, changes, message):
+    with pytest.raises(EngineError, match=message):
+        model.check_setup(replace(SETUP, **changes), takes_rollouts=True)
+
+
+def test_an_exact_setup_is_taken():
+    version().check_setup(replace(SETUP, dtype="float32", logprobs_mode="raw_logprobs"), takes_rollouts=False)
+    version(quantization_config={}).check_setup(replace(SETUP, quantization="fp8"), takes_rollouts=True)
+    adapter().check_setup(replace(SETUP, quantization="bitsandbytes"), takes_rollouts=True)
+
+
+@pytest.mark.parametrize(
+    ("later", "message"),
+    [
+        (version({"w": ("BF16", (4, 5))}, rope_theta=1), r"'w' is BF16 \[4, 5\]"),
+        (version({"w": ("F16", (4, 4))}, rope_theta=1), "'w' is F16"),
+        (version(rope_theta=2), "'rope_theta' in config.json is 2, not 1"),
+        (adapter(), "is an adapter"),
+    ],
+)
+def test_another_architecture_is_refused(later, message):
+    version(rope_theta=1).check_successor(version(rope_theta=1, use_cache=False, pad_token_id=3))
+    with pytest.raises(EngineError, match=message):
+        version(rope_theta=1).check_successor(later)
+
+
+def test_vllm_is_given_the_names_that_it_started_with():
+    form = ("BF16", (4, 4))
+    tied, alone, apart = version({"w": form}, {"head": "w"}), version(), version({"w": form, "head": form})
+    assert tied.names_in(alone) == {"w": "w", "head": "w"}
+    assert tied.names_in(apart) == {"w": "w", "head": "head"}
+    assert alone.names_in(tied) == {"w": "w"}
+    with pytest.raises(EngineError, match="but they differ"):
+        version({"w": form, "lm_head.weight": form}, tie_word_embeddings=True)
+    with pytest.raises(EngineError, match=r"has no config\.json"):
+        version(config_name="params.json")
+
+
+def test_an_adapter_must_fit_its_base():
+    base = Table([Entry("one.weight", "BF16", (8, 8))])
+    adapter().check_base(base, "base")
+    with pytest.raises(EngineError, match=r"its layer is BF16 \[8, 8\]"):
+        adapter(width=4).check_base(base, "base")
+    with pytest.raises(EngineError, match="no such layer"):
+        adapter(layer="two").check_base(base, "base")
+    with pytest.raises(EngineError, match="base_model_name_or_path"):
+        adapter(base_model_name_or_path="a").check_successor(adapter(base_model_name_or_path="b"))
+
+
+def test_the_users_flags_stand():
+    command = launch.with_flags(["vllm", "--served_model_name=mine"], False, 20, None)
+    assert command == ["vllm", "--served_model_name=mine", "--enable-lora", "--max-lora-rank", "32"]
+    for flag in ("--weight-transfer-config.backend=nccl", "--grpc"):
+        with pytest.raises(UsageError, match="out of vLLM's command"):
+            VllmEngine(["vllm", "serve", "{model}", flag])
+
+
+def environment_with(folder, **distributions):
+    """Only the records of installation, which is all that is looked at."""
+    venv.create(folder, symlinks=True)
+    for name, (number, points) in distributions.items():
+        (record := next(folder.glob("lib/*/site-packages")) / f"{name}-{number}.dist-info").mkdir()
+        (record / "METADATA").write_text(f"Name: {name}\nVersion: {number}\n")
+        (record / "entry_points.txt").write_text(points)
+    (script := folder / "bin" / "vllm").write_text(f"#!{folder}/bin/python\n")
+    script.chmod(0o755)
+    return [str(script), "serve", "{model}"]
+
+
+@pytest.mark.parametrize(
+    ("installed", "message"),
+    [
+        ({}, "vLLM is not installed"),
+        ({"vllm": ("0.31.2", THEIRS)}, "has vLLM 0.31.2, and p2psync supports 0.32 and 0.33"),
+        ({"vllm": ("0.33.0+cu130", THEIRS)}, "has no p2psync"),
+        ({"vllm": ("0.33.0", THEIRS), "p2psync": ("0.0.1", OURS)}, "has p2psync 0.0.1"),
+    ],
+)
+def test_an_unfit_environment_is_refused_before_anything_starts(tmp_path, installed, message):
+    with pytest.raises(EngineError, match=message):
+        VllmEngine(environment_with(tmp_path, **installed))
+
+
+def test_other_plugins_stay_on(tmp_path, monkeypatch):
+    command = environment_with(tmp_path, vllm=("0.33.0", THEIRS), p2psync=(p2psync.__version__, OURS))
+    found = launch.survey(command)
+    assert found == launch.survey(["env", "A=1", str(tmp_path / "bin/python"), "-m", "vllm.entrypoints.openai"])
+    monkeypatch.delenv("VLLM_PLUGINS", raising=False)
+    assert launch.plugin_environment(found)["VLLM_PLUGINS"] == "other,p2psync"
+    monkeypatch.setenv("VLLM_PLUGINS", "chosen")
+    assert launch.plugin_environment(found)["VLLM_PLUGINS"] == "chosen,p2psync"
+
+
+def test_the_plugins_import_and_touch_nothing_outside_serve():
+    program = (
+        "import asyncio, sys; from p2psync.integrations.vllm.plugins import Endpoint, register_transfer;"
+        "register_transfer(); Endpoint().attach_router(None); asyncio.run(Endpoint().init_state(None, None, None));"
+        "assert not {'vllm', 'torch', 'numba'} & set(sys.modules)"
+    )
+    environment = {name: value for name, value in os.environ.items() if name != plugins.SECRET}
+    subprocess.run([sys.executable, "-c", program], env=environment, check=True)
+
+
+def test_the_weights_are_lent_only_for_the_secret(tmp_path, monkeypatch):
+    def ask(secret):
+        with socket.socket(socket.AF_UNIX) as line:
+            line.connect("lender")
+            messages.send(line, messages.Envelope(secret, messages.WriteWeights()))
+            offer = messages.receive(line, messages.Offer)[0]
+            messages.send(line, messages.Outcome())
+            line.recv(1)
+            return offer
+
+    monkeypatch.chdir(tmp_path)
+    lender, offer = Lender(Path("lender"), "right"), messages.Offer(b"table", {}, None, True)
+    with lender.lending(offer, []) as outcomes:
+        with pytest.raises(EOFError):
+            ask("wrong")
+        assert (ask("right"), outcomes) == (offer, [messages.Outcome()])
+    with pytest.raises(EOFError):
+        ask("right")
+    lender.close()

@@ -1,0 +1,28 @@
+"""Loaded into vLLM's workers. An update fails halfway for as many times as there are files in $FAULTS."""
+
+import os
+from contextlib import suppress
+from pathlib import Path
+
+from p2psync.integrations.vllm.borrowed import Borrowed
+
+if os.environ.get("PLAIN_GEMM"):
+    import simulations.bench.plain_gemm  # noqa: F401
+
+read = Borrowed.tensor
+
+
+def read_or_fail(version, entry):
+    if entry.name == "model.layers.1.self_attn.q_proj.weight":  # after k_proj, with which it is fused
+        for fault in Path(os.environ["FAULTS"]).iterdir():
+            with suppress(FileNotFoundError):  # another worker took it
+                fault.unlink()
+                raise RuntimeError("a staged fault")
+    return read(version, entry)
+
+
+Borrowed.tensor = read_or_fail
+
+
+class Faults:
+    pass
