@@ -28,6 +28,7 @@ _CPU_ENVIRONMENT = {
     "VLLM_HOST_IP": "127.0.0.1",
     "GLOO_SOCKET_IFNAME": "lo",
     "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+    "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
     "TORCHDYNAMO_DISABLE": "1",
 }
 _FLAGS = "--enforce-eager --max-model-len=1024 --max-num-seqs=4 --kv-cache-memory-bytes=268435456 --host=127.0.0.1"

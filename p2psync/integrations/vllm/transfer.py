@@ -117,6 +117,10 @@ class Transfer(WeightTransferEngine):  # type: ignore[misc]
         finally:  # or the next load would go on from where this one failed
             finalize_layerwise_reload(self.model, self.model_config)
             self._is_half_open = False
+        for layer in self.model.modules():
+            # A tied head is loaded with its embedding, so the reload passes over the copy that a CPU has packed of it.
+            if hasattr(layer, "cpu_linear") and _method(layer) == "UnquantizedEmbeddingMethod":
+                layer.quant_method.process_weights_after_loading(layer)
 
     def _find_placement(self, version: Borrowed) -> None:
         self._why_dense = _what_is_derived(self.model)
@@ -141,10 +145,16 @@ def _write_in_place(placement: Placement, version: Borrowed) -> None:
 def _what_is_derived(model: torch.nn.Module) -> str | None:
     """A write in place would miss a repacked copy of a weight, and nothing but the model's output would show it."""
     for name, layer in model.named_modules():
-        if (method := type(getattr(layer, "quant_method", None)).__name__) not in _PLAIN_METHODS:
+        if (method := _method(layer)) not in _PLAIN_METHODS:
             return f"{name!r} uses {method}"
         if getattr(layer, "cpu_linear", torch.nn.functional.linear) is not torch.nn.functional.linear:
             return "vLLM repacks weights on a CPU"
-        if hasattr(layer, "process_weights_after_loading") and type(layer).__name__ not in _PLAIN_ATTENTION:
+        has_sinks = getattr(getattr(layer, "impl", None), "sinks", None) is not None  # some kernels keep a cast copy
+        is_plain_attention = type(layer).__name__ in _PLAIN_ATTENTION and not has_sinks
+        if hasattr(layer, "process_weights_after_loading") and not is_plain_attention:
             return f"{type(layer).__name__} derives tensors from its weights"
     return None
+
+
+def _method(layer: torch.nn.Module) -> str:
+    return type(getattr(layer, "quant_method", None)).__name__
