@@ -63,7 +63,7 @@ class Child:
             # A session of its own keeps Ctrl-C away from the engine, and makes one group of all its workers.
             self._keeper = subprocess.Popen(
                 [*python_running("p2psync.integrations.serving.keeper"), *command],
-                stdin=theirs,
+                stdin=theirs.fileno(),
                 env=inherited | dict(environment),
                 start_new_session=True,
             )
