@@ -63,10 +63,10 @@ def test_a_placement_writes_what_the_loader_would(is_sparse):
     assert "unused" not in placement
     for _ in range(20):
         for name in ("q", "k", "v"):
-            indices = torch.randint(48, [10])
-            as_integers(checkpoint[name]).view(-1)[indices] = torch.randint(-200, 0, [10]).short()  # many are NaN
+            indices, values = torch.randperm(48)[:10], torch.randint(-200, 0, [10]).short()  # many are NaN
+            as_integers(checkpoint[name]).view(-1)[indices] = values
             if is_sparse:
-                placement.scatter(name, indices, checkpoint[name])
+                placement.scatter(name, indices, values)
             else:
                 placement.copy(name, checkpoint[name])
         assert bits(model) == bits(Sharded(checkpoint))

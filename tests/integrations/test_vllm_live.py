@@ -247,10 +247,12 @@ def keep_a_request_through_an_update(served, checkpoint):
 
 
 def test_dense_updates_and_rollouts(nodes, checkpoints):
-    fresh = fresh_answers(nodes.folder, checkpoints[1:])
-    served = Served(nodes, checkpoints[0], documented_command())
+    """In fp32, which vLLM repacks on every CPU, as it does bf16 only on some."""
+    fresh = fresh_answers(nodes.folder, checkpoints[1:], dtype="float32")
+    served = Served(nodes, checkpoints[0], documented_command(), "--dtype=float32")
     follow_five_versions(served, checkpoints, fresh)
-    assert "Updates are dense, because vLLM repacks" in served.said()
+    assert "Updates are dense, because vLLM may repack" in served.said()
+    assert "fallback to torch linear" not in served.said()
     recover_from_a_failed_update(served, checkpoints, fresh)
     check_the_secret(served)
     keep_a_request_through_an_update(served, checkpoints[5])

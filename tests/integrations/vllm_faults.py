@@ -9,19 +9,20 @@ from p2psync.integrations.vllm.borrowed import Borrowed
 if os.environ.get("PLAIN_GEMM"):
     import simulations.bench.plain_gemm  # noqa: F401
 
-read = Borrowed.tensor
+
+def or_fail(read):
+    def read_or_fail(version, entry):
+        if entry.name == "model.layers.1.self_attn.q_proj.weight":  # after k_proj, with which it is fused
+            for fault in Path(os.environ["FAULTS"]).iterdir():
+                with suppress(FileNotFoundError):  # another worker took it
+                    fault.unlink()
+                    raise RuntimeError("a staged fault")
+        return read(version, entry)
+
+    return read_or_fail
 
 
-def read_or_fail(version, entry):
-    if entry.name == "model.layers.1.self_attn.q_proj.weight":  # after k_proj, with which it is fused
-        for fault in Path(os.environ["FAULTS"]).iterdir():
-            with suppress(FileNotFoundError):  # another worker took it
-                fault.unlink()
-                raise RuntimeError("a staged fault")
-    return read(version, entry)
-
-
-Borrowed.tensor = read_or_fail
+Borrowed.tensor, Borrowed.changes_to = or_fail(Borrowed.tensor), or_fail(Borrowed.changes_to)
 
 
 class Faults:

@@ -35,15 +35,19 @@ class Borrowed:
         """By name, which keeps the parts of a layer together."""
         return ((name, self.tensor(entry)) for name, entry in self.entries.items())
 
-    def changed(self, entry: Entry) -> torch.Tensor | None:
-        """The flat indices of its changes, some perhaps twice; or None, where it is better copied whole."""
+    def changes_to(self, entry: Entry) -> list[tuple[torch.Tensor, torch.Tensor]] | None:
+        """Flat indices and their values as integers, for each version in turn; or None, to copy it whole."""
         if self._changes is None:
             return None
-        found = [np.empty(0, np.int64)]
+        steps = []
         for changes in self._changes:
+            indices, new = [], []
             for index in filter(changes.slots.__contains__, self._table.spans[entry]):
                 positions, values = changes.read(index)
                 if positions is None or 8 * values.itemsize != BITS[entry.dtype]:
                     return None
-                found.append(positions.astype(np.int64) + self._table.segments[index].start // values.itemsize)
-        return torch.from_numpy(np.concatenate(found))
+                indices.append(positions.astype(np.int64) + self._table.segments[index].start // values.itemsize)
+                new.append(values.view(f"i{values.itemsize}"))
+            if indices:
+                steps.append((torch.from_numpy(np.concatenate(indices)), torch.from_numpy(np.concatenate(new))))
+        return steps

@@ -54,7 +54,7 @@ class Placement:
         self._model, self._addresses = model, _addresses(model)
         with torch.no_grad(), _Tracer(model, loaded) as tracer:
             load(loaded.items())
-        self._pieces = tracer.pieces
+        self._pieces, self._lengths = tracer.pieces, {name: tensor.numel() for name, tensor in loaded.items()}
         reached = {_storage(piece.held) for pieces in self._pieces.values() for piece in pieces}
         if missed := [
             name for name, each in model.named_parameters() if each.numel() and _storage(each) not in reached
@@ -77,11 +77,11 @@ class Placement:
         for piece in self._pieces[name]:
             piece.held.copy_(piece.part_of(as_integers(whole)))
 
-    def scatter(self, name: str, indices: torch.Tensor, whole: torch.Tensor) -> None:
-        """Takes the values at these flat indices from `whole`. Only they cross to the model's device."""
-        values = as_integers(whole).view(-1).index_select(0, indices)
+    def scatter(self, name: str, indices: torch.Tensor, values: torch.Tensor) -> None:
+        """Flat indices, none twice, and their values as integers. Only they cross to the model's device."""
         for piece in self._pieces[name]:
-            piece.scatter(indices.to(piece.held.device), values.to(piece.held.device), whole.numel())
+            device = piece.held.device
+            piece.scatter(indices.to(device), values.view(piece.held.dtype).to(device), self._lengths[name])
 
 
 class _Tracer(TorchDispatchMode):

@@ -136,10 +136,10 @@ def _write_in_place(placement: Placement, version: Borrowed) -> None:
     for name, entry in version.entries.items():
         if name not in placement:
             continue  # another worker's, or tied
-        if (indices := version.changed(entry)) is None:
+        if (steps := version.changes_to(entry)) is None:
             placement.copy(name, version.tensor(entry))
-        elif len(indices):
-            placement.scatter(name, indices, version.tensor(entry))
+        for indices, values in steps or []:
+            placement.scatter(name, indices, values)
 
 
 def _what_is_derived(model: torch.nn.Module) -> str | None:
@@ -148,7 +148,7 @@ def _what_is_derived(model: torch.nn.Module) -> str | None:
         if (method := _method(layer)) not in _PLAIN_METHODS:
             return f"{name!r} uses {method}"
         if getattr(layer, "cpu_linear", torch.nn.functional.linear) is not torch.nn.functional.linear:
-            return "vLLM repacks weights on a CPU"
+            return "vLLM may repack weights on a CPU"
         has_sinks = getattr(getattr(layer, "impl", None), "sinks", None) is not None  # some kernels keep a cast copy
         is_plain_attention = type(layer).__name__ in _PLAIN_ATTENTION and not has_sinks
         if hasattr(layer, "process_weights_after_loading") and not is_plain_attention:
