@@ -2,6 +2,7 @@
 
 import secrets
 import select
+import shutil
 import socket
 import time
 from contextlib import ExitStack, closing, suppress
@@ -78,7 +79,10 @@ class VllmEngine(Engine):
         model, rank, tokenizer = path, None, None
         if first.is_adapter:
             model, rank = self._find_base(), first.adapter_rank
-            tokenizer = path if "tokenizer_config.json" in first.table.files else None
+            if "tokenizer_config.json" in first.table.files:
+                tokenizer = path
+                with suppress(OSError):  # vLLM looks for one beside a tokenizer, and logs errors without it
+                    shutil.copyfile(model / "config.json", path / "config.json")
         command = launch.with_flags(with_model(self._command, model), self._site.takes_rollouts, rank, tokenizer)
         # No longer than the node's socket's name, which is known to fit.
         self._control, lender = (ipc.socket_path(home).with_suffix(suffix).absolute() for suffix in (".vllm", ".lend"))
