@@ -10,13 +10,14 @@ from typing import Any
 from vllm.distributed.weight_transfer.base import WeightTransferUpdateRequest
 from vllm.lora.request import LoRARequest
 
+from p2psync.client import payloads
 from p2psync.codec.packing import unpack
 from p2psync.errors import EngineError, Error
 from p2psync.integrations.vllm import messages, plugins
 from p2psync.integrations.vllm.generation import generate
 from p2psync.node import ipc
-from p2psync.protocol import rollouts
 from p2psync.protocol.records import NOTHING
+from p2psync.protocol.rollouts import Request
 
 logger = logging.getLogger("vllm.p2psync")  # so that it goes where vLLM's own log does
 
@@ -65,7 +66,7 @@ class Control:
             case messages.Describe():
                 return self._describe()
             case messages.Generate(request):
-                return await generate(client, rollouts.decode(request, rollouts.Request), lambda: self._position)
+                return await generate(client, payloads.decode(request, Request), lambda: self._position)
             case messages.Pause():
                 # Requests keep their tokens and lose their cache, which the new weights then compute again.
                 await client.pause_generation(mode="keep", clear_cache=True)

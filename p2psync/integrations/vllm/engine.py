@@ -10,6 +10,7 @@ from pathlib import Path
 from types import NoneType
 from typing import TypeVar
 
+from p2psync.client import payloads
 from p2psync.client.checkpoints import locate, open_checkpoint
 from p2psync.client.session import Lease
 from p2psync.codec.packing import conform
@@ -20,7 +21,6 @@ from p2psync.integrations.vllm import launch, messages, plugins
 from p2psync.integrations.vllm.fit import Model
 from p2psync.integrations.vllm.lender import Lender
 from p2psync.node import ipc
-from p2psync.protocol import rollouts
 from p2psync.protocol.records import Position
 from p2psync.protocol.rollouts import Request, Rollout
 
@@ -64,7 +64,7 @@ class VllmEngine(Engine):
             self._child.check()
 
     def generate(self, request: Request) -> list[Rollout]:
-        return self._call(messages.Generate(rollouts.encode(request)), list[Rollout])
+        return self._call(messages.Generate(payloads.encode(request)), list[Rollout])
 
     def close(self) -> None:
         self._cleanup.close()
