@@ -210,7 +210,8 @@ def serve(
         str | None, typer.Option(metavar="ADDR", help="Of the built-in server, or 'none'. Default: 127.0.0.1:8000.")
     ] = None,
     api_key: Annotated[
-        str | None, typer.Option(metavar="KEY", envvar="P2PSYNC_API_KEY", help="That the built-in server asks for.")
+        str | None,
+        typer.Option(metavar="KEY", envvar="P2PSYNC_API_KEY", help="That the built-in server or vLLM asks for."),
     ] = None,
     device: Annotated[str | None, typer.Option(metavar="NAME", help="Default: a GPU if there is one.")] = None,
     listen: Listen = None,

@@ -51,10 +51,12 @@ def choose_engine(command: list[str], http: str | None, api_key: str | None, dev
     if any(word.partition(".")[0] == "vllm" for word in program):
         from p2psync.integrations.vllm.engine import VllmEngine
 
-        return VllmEngine(command)
+        return VllmEngine(command, api_key)
     if any(word.partition(".")[0] == "sglang" for word in program):
         from p2psync.integrations.sglang.engine import SglangEngine
 
+        if api_key is not None and not any(word.partition("=")[0] == "--api-key" for word in command):
+            raise UsageError("SGLang would not ask for that API key: give it its own --api-key, after --")
         return SglangEngine(command)
     raise UsageError(
         f"{command[0]!r} is not an engine that p2psync can update: those are vllm and sglang. "

@@ -15,8 +15,9 @@ from msgspec.structs import replace
 from p2psync.client import sharing
 from p2psync.client.connection import Connection, NodeGoneError, ask_status, status_if_running
 from p2psync.client.process import NodeProcess
+from p2psync.codec.checksum import checksum
 from p2psync.codec.table import Entry, Table
-from p2psync.errors import HomeInUseError, InviteError, UsageError, WaitTimeoutError
+from p2psync.errors import HomeInUseError, InviteError, NotReadyError, UsageError, WaitTimeoutError
 from p2psync.node import ipc
 from p2psync.node.settings import NetworkSettings, Settings
 from p2psync.protocol.addresses import parse_address
@@ -135,6 +136,14 @@ class Session:
     def flush(self) -> None:
         with self._noting_loss(), Connection(self.home) as connection:
             connection.call(ipc.Flush(), NoneType)
+
+    def check_copy(self, lease: Lease) -> None:
+        """For a reader that takes the node's memory as it is. After damage, the node mends it from its peers."""
+        assert lease.weights is not None
+        for entry, expected in lease.checksums.items():
+            if entry.size and checksum(lease.weights.read_whole(entry), 0) != expected:
+                self.report_damage()
+                raise NotReadyError(f"{entry.name!r} is damaged in the node's memory, and is being fetched again")
 
     def report_damage(self) -> None:
         with self._noting_loss(), Connection(self.home) as connection:

@@ -113,11 +113,14 @@ class Subscriber(Client):
         live = dict(named_tensors(model))
         members = tuple(ranks_holding(live) if distributed else ())
         if len(members) < 2:
-            return self._fill(live, full).version
-        if members not in self._ranks:
-            self._session.check_open()
-            self._ranks[members] = Ranks(list(members))
-        return fill_alike(self._ranks[members], self._session, partial(self._fill, live), full, timeout).version
+            position = self._fill(live, full)
+        else:
+            if members not in self._ranks:
+                self._session.check_open()
+                self._ranks[members] = Ranks(list(members))
+            position = fill_alike(self._ranks[members], self._session, partial(self._fill, live), full, timeout)
+        self._report_applied(position)  # only now does every rank hold it
+        return position.version
 
     def _fill(self, given: dict[str, Any], full: bool) -> Position:
         from p2psync.client import dtensors
@@ -139,7 +142,6 @@ class Subscriber(Client):
             with dtensors.passing_on_changes(given):
                 binding.scatter(named, lease, self._threads)
         self._models[key] = binding, lease.root
-        self._report_applied(lease.position)
         for forgotten in list(self._models)[:-_MODELS_REMEMBERED]:
             self._models.pop(forgotten, None)
         return lease.position

@@ -1,10 +1,13 @@
 """The trainer's requests on real nodes. The engines here only echo, so that each case can be staged."""
 
 import os
+import re
 import signal
 import threading
 import time
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 import torch
@@ -80,6 +83,16 @@ def test_rollouts_come_back_in_order_with_their_version_and_node(swarm):
     assert [it.completion_ids for it in rollouts] == [[seed] for seed in range(10, 16)]
     assert {it.version for it in rollouts} == {swarm.publisher.version}
     assert {it.node for it in rollouts} == {worker.id for worker in swarm.workers}
+
+
+def test_the_snippet(swarm):
+    page = Path(__file__).parents[2] / "docs" / "integrations" / "rollouts.md"
+    (snippet,), following = re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL), swarm.publisher.version + 1
+    names = {"publisher": swarm.publisher, "model": swarm.run.step()}
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(swarm.workers[0].serve, following)
+        exec(snippet, names)
+    assert [it.text for it in names["rollouts"]] == ["2 + 2 ="] * 4 + ["3 + 5 ="] * 4
 
 
 def test_a_request_of_many_pieces(swarm):

@@ -19,7 +19,7 @@ from p2psync.codec.table import FILE, Entry, Table
 from p2psync.errors import EngineError, UsageError
 from p2psync.integrations.vllm import launch, messages, plugins
 from p2psync.integrations.vllm.engine import VllmEngine
-from p2psync.integrations.vllm.fit import Model
+from p2psync.integrations.vllm.fit import Model, find_rounded
 from p2psync.integrations.vllm.lender import Lender
 from p2psync.integrations.vllm.placement import NotPlainError, Placement
 from p2psync.protocol.records import Position
@@ -115,6 +115,8 @@ def adapter(dtype="BF16", layer="one", width=8, **config):
         (version(), {"dtype": "float16"}, "from bfloat16 to float16"),
         (adapter("F32"), {"adapter_dtype": "bfloat16"}, "bfloat16: publish with dtype='bfloat16'"),
         (version(), {"quantization": "fp8"}, "would quantise"),
+        (version(), {"has_outside_cache": True}, "could answer for old weights"),
+        (version({"embed": ("BF16", (4, 4))}, quantization_config={}), {"dtype": "float16"}, "would round"),
         (version(), {"replicas": 2}, "one replica"),
         (version(), {"logprobs_mode": "raw_logprobs"}, "--rollouts needs"),
     ],
@@ -122,6 +124,12 @@ def adapter(dtype="BF16", layer="one", width=8, **config):
 def test_a_setup_that_would_not_serve_the_trainers_weights_is_refused(model, changes, message):
     with pytest.raises(EngineError, match=message):
         model.check_setup(replace(SETUP, **changes), takes_rollouts=True)
+
+
+def test_one_fp32_parameter_does_not_excuse_the_rounding_of_another():
+    held = {"mlp.gate.correction": "float32", "norm.weight": "bfloat16"}
+    assert find_rounded({"moe.correction": Entry("moe.correction", "F32", (2,))}, held, "bfloat16") is None
+    assert "'norm.weight'" in find_rounded({"norm.weight": Entry("norm.weight", "F32", (2,))}, held, "bfloat16")
 
 
 def test_an_exact_setup_is_taken():
@@ -241,3 +249,15 @@ def test_the_weights_are_lent_only_for_the_secret(tmp_path, monkeypatch):
     with pytest.raises(EOFError):
         ask("right")
     lender.close()
+
+
+@pytest.mark.integrations
+def test_damage_in_the_nodes_memory_is_found_before_vllm_reads_it(nodes):
+    publisher = nodes.publisher()
+    publisher.wait(publisher.publish({"w": torch.arange(600_001, dtype=torch.float32)}), nodes=0)
+    session = publisher._session
+    with session.lease() as lease:
+        session.check_copy(lease)
+        lease.weights.file.write(2_000_000, b"damage")
+        with pytest.raises(p2psync.NotReadyError, match="'w' is damaged"):
+            session.check_copy(lease)

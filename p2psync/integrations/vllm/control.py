@@ -96,6 +96,7 @@ class Control:
             adapter_dtype=None if adapters is None else str(adapters.lora_dtype).removeprefix("torch."),
             quantization=model.quantization,
             logprobs_mode=model.logprobs_mode,
+            has_outside_cache=config.kv_transfer_config is not None,
         )
 
     async def _load_adapter(self, path: str) -> None:

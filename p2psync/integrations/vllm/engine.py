@@ -34,8 +34,10 @@ _EXIT_SECONDS = 5.0  # its sockets close a moment before it has an exit status
 class VllmEngine(Engine):
     slots = 16  # vLLM batches all that it is given
 
-    def __init__(self, command: list[str]) -> None:
+    def __init__(self, command: list[str], api_key: str | None = None) -> None:
         launch.check_command(command)
+        self._key_setting = {} if api_key is None else {"VLLM_API_KEY": api_key}
+        self._is_sparse = False
         self._command, self._installation = command, launch.survey(command)
         self._secret = secrets.token_hex(32)
         self._cleanup = ExitStack()
@@ -96,7 +98,7 @@ class VllmEngine(Engine):
             plugins.LENDER_SOCKET: str(lender),
         }
         self._site.say(f"Starting vLLM {self._installation.vllm} on version {first.version}")
-        self._child = Child("vLLM", command, environment)
+        self._child = Child("vLLM", command, environment | self._key_setting)
         self._cleanup.callback(self._child.stop)
 
     def _find_base(self) -> Path:
@@ -135,6 +137,8 @@ class VllmEngine(Engine):
                 self._first.check_successor(model := Model(lease))
                 if model.other_files != self._first.other_files:
                     self._say_once("The tokenizer or another side file has changed: vLLM keeps those it started with")
+                if lease.changes is None or not self._is_sparse:  # changes were verified as they were decoded
+                    self._site.session.check_copy(lease)
                 if model.is_adapter:
                     self._load_adapter(lease)
                 else:
@@ -159,6 +163,7 @@ class VllmEngine(Engine):
         if len(outcomes) != self._setup.workers:
             raise EngineError(f"{len(outcomes)} of vLLM's {self._setup.workers} workers took version {model.version}")
         reason = next((outcome.why_dense for outcome in outcomes if outcome.why_dense), None)
+        self._is_sparse = reason is None
         self._say_once(f"Updates are dense, because {reason}" if reason else "Updates are sparse, in place")
 
     def _load_adapter(self, lease: Lease) -> None:

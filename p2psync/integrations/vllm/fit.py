@@ -3,10 +3,11 @@
 import json
 import re
 from collections import Counter
+from collections.abc import Mapping
 from typing import Any
 
 from p2psync.client.session import Lease
-from p2psync.codec.table import Table, describe_misfit
+from p2psync.codec.table import Entry, Table, describe_misfit
 from p2psync.errors import EngineError
 from p2psync.integrations.vllm.messages import Description
 from p2psync.store.ties import HEAD
@@ -22,6 +23,22 @@ _RESTART = "Start 'p2psync serve' again to load it"
 
 def is_exact(dtype: str, held_as: str) -> bool:
     return dtype == held_as or (held_as == "float32" and dtype != "float64")
+
+
+def find_rounded(entries: Mapping[str, Entry], parameters: Mapping[str, str], dtype: str) -> str | None:
+    """Loaders rename and fuse, so a tensor is matched to parameters by the end of its name."""
+
+    def kind(name: str) -> tuple[str, ...]:
+        return tuple(name.split(".")[-2 if name.endswith((".weight", ".bias")) else -1 :])
+
+    kept: dict[tuple[str, ...], set[str]] = {}
+    for name, held_as in parameters.items():
+        kept.setdefault(kind(name), set()).add(held_as)
+    for name, entry in entries.items():
+        is_ignored = entry.dtype not in FLOATS or "rotary_emb." in name  # vLLM computes those itself
+        if not (is_ignored or any(is_exact(FLOATS[entry.dtype], each) for each in kept.get(kind(name), {dtype}))):
+            return f"it would round {name!r} from {FLOATS[entry.dtype]} to {dtype}"
+    return None
 
 
 class Model:
@@ -54,6 +71,8 @@ class Model:
                 "vLLM must run one replica and one API server, on this host. For data parallelism, "
                 "run a 'p2psync serve' for each replica"
             )
+        if setup.has_outside_cache:  # some connectors ignore a reset, and vLLM takes that for success
+            raise EngineError("a KV connector or offloaded cache could answer for old weights: run vLLM without it")
         if takes_rollouts and setup.logprobs_mode != "processed_logprobs":
             raise EngineError(f"--rollouts needs vLLM's --logprobs-mode processed_logprobs, not {setup.logprobs_mode}")
         is_quantized = "quantization_config" in self.config or any("quant" in name for name in self.table.files)
@@ -64,7 +83,8 @@ class Model:
             )
         sizes = Counter[str]()
         for entry in self.table.tensors.values():
-            if entry.dtype in FLOATS and not is_quantized:  # where the scales are kept as they are
+            # Scales are kept as they are, so in a quantised version the embedding stands for the rest.
+            if entry.dtype in FLOATS and (not is_quantized or "embed" in entry.name):
                 sizes[FLOATS[entry.dtype]] += entry.size
         held_as = setup.adapter_dtype if self.is_adapter and setup.adapter_dtype else setup.dtype
         # A model may keep a few tensors in another dtype, which only the workers can tell.

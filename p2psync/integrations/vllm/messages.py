@@ -64,6 +64,7 @@ class Description(msgspec.Struct, frozen=True):
     adapter_dtype: str | None
     quantization: str | None
     logprobs_mode: str
+    has_outside_cache: bool = False
 
 
 class Offer(msgspec.Struct, frozen=True):

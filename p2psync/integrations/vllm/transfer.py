@@ -14,7 +14,7 @@ from p2psync.codec.table import Table
 from p2psync.errors import EngineError, Error
 from p2psync.integrations.vllm import messages, plugins
 from p2psync.integrations.vllm.borrowed import Borrowed
-from p2psync.integrations.vllm.fit import FLOATS, is_exact
+from p2psync.integrations.vllm.fit import find_rounded
 from p2psync.integrations.vllm.messages import Offer, Outcome
 from p2psync.integrations.vllm.placement import Placement
 from p2psync.store.files import RawFile
@@ -100,14 +100,14 @@ class Transfer(WeightTransferEngine):  # type: ignore[misc]
 
     def _check_dtypes(self, version: Borrowed) -> None:
         dtype = str(self.model_config.dtype).removeprefix("torch.")
-        held = {str(parameter.dtype).removeprefix("torch.") for parameter in self.model.parameters()} | {dtype}
-        for name, entry in version.entries.items():
-            is_ignored = entry.dtype not in FLOATS or "rotary_emb." in name  # vLLM computes those itself
-            if not (is_ignored or any(is_exact(FLOATS[entry.dtype], each) for each in held)):
-                raise EngineError(f"it would round {name!r} from {FLOATS[entry.dtype]} to {dtype}")
+        held = {name: str(each.dtype).removeprefix("torch.") for name, each in self.model.named_parameters()}
+        if fault := find_rounded(version.entries, held, dtype):
+            raise EngineError(fault)
 
     def _load_densely(self, version: Borrowed) -> None:
         """All tensors, changed or not: a fused layer that is given only some of its parts loses the others."""
+        if hasattr(self.model, "process_weights_after_loading"):  # which vLLM's reload does not run again
+            raise EngineError(f"{type(self.model).__name__} derives tensors from its weights only as it starts")
         if self._is_half_open:
             raise EngineError("an earlier update left the model's layers half loaded")
         self._is_half_open = True
