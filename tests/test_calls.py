@@ -68,6 +68,21 @@ def test_a_long_call_crosses_a_member_and_waits_for_slow_work(world):
     assert world.done[1:] == [("trainer1", actions.Return(ID, payload[::-1])), ("worker", actions.Abandon(ID))]
 
 
+def test_calls_that_queue_behind_each_other_on_a_slow_link_are_not_lost(world):
+    world.rate = 1e5
+    for number in range(8):
+        call(world, bytes(300_000), bytes([number]) * 16)
+    world.run(60)
+    assert [type(action) for _, action in world.done] == [actions.Perform] * 8
+
+
+def test_calls_keep_to_the_limit_on_uploads(world):
+    world.trainer.swarm.context.upload_limit.rate, started = 1e5, world.now
+    call(world, bytes(1_000_000))
+    world.run(until=lambda: performed(world))
+    assert 9 < world.now - started < 12
+
+
 def test_a_call_is_lost_with_its_worker_even_if_old_signs_of_life_are_replayed(world):
     call(world)
     world.run(3)

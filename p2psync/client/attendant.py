@@ -3,6 +3,8 @@
 import logging
 import threading
 from collections.abc import Callable
+from contextlib import suppress
+from contextvars import ContextVar
 from types import NoneType
 
 from p2psync.client import payloads
@@ -17,12 +19,24 @@ logger = logging.getLogger("p2psync")
 
 Generate = Callable[[Request], list[Rollout]]
 
+_current = ContextVar[Connection | None]("call", default=None)
+
+
+class _Abandoned(BaseException):
+    pass
+
+
+def stop_if_abandoned() -> None:
+    """For a `Generate` to call between tokens. It unwinds if the trainer no longer waits for this request."""
+    if (connection := _current.get()) is not None and connection.is_hung_up():
+        raise _Abandoned
+
 
 class Attendant:
     """What it has said holds for as long as it is open, so a process that dies serves nothing."""
 
     def __init__(self, home: Home, is_engine: bool = False, generate: Generate | None = None, slots: int = 1) -> None:
-        """`generate` runs on `slots` threads at once. A request that no engine could take is a `UsageError`."""
+        """`generate` runs on `slots` threads at once. A request that it will never take is a `UsageError`."""
         self._home, self._lock = home, threading.Lock()
         self._connection, self._takers = Connection(home), set[Connection]()
         self._is_closed = False
@@ -53,7 +67,9 @@ class Attendant:
                         self._takers.add(connection)
                     try:
                         payload, _ = connection.call(ipc.TakeCall(), bytes)
-                        connection.call(ipc.CallResult(_perform(generate, payload)), NoneType)
+                        _current.set(connection)
+                        with suppress(_Abandoned, NodeGoneError):  # the next connection tells whether the node lives
+                            connection.call(ipc.CallResult(_perform(generate, payload)), NoneType)
                     finally:
                         with self._lock:
                             self._takers.discard(connection)

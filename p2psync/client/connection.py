@@ -1,5 +1,6 @@
 """One request to the node that runs in a home."""
 
+import select
 import signal
 import socket
 from collections.abc import Sequence
@@ -53,6 +54,12 @@ class Connection:
     def __exit__(self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None) -> None:
         self.hang_up()
         self._socket.close()
+
+    def is_hung_up(self) -> bool:
+        """Between calls, when the node has nothing else to say."""
+        poll = select.poll()
+        poll.register(self._socket, select.POLLIN)
+        return bool(poll.poll(0))
 
     def hang_up(self) -> None:
         """From any thread. A call that is under way raises."""

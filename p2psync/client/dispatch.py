@@ -16,7 +16,7 @@ from msgspec.structs import replace
 from p2psync.client import payloads
 from p2psync.client.connection import Connection
 from p2psync.client.session import Session
-from p2psync.errors import EngineError, Error, FormatError, UsageError, WaitTimeoutError
+from p2psync.errors import EngineError, Error, UsageError, WaitTimeoutError
 from p2psync.node import ipc
 from p2psync.protocol.records import Position
 from p2psync.protocol.rollouts import MAX_SAMPLES, Prompt, Reply, Request, Rollout, Sampling
@@ -28,6 +28,7 @@ NOBODY_SECONDS = 60.0  # without any node that offers rollouts
 
 _LOOK_SECONDS = 0.02
 _LATE_FACTOR, _LATE_SECONDS = 3.0, 2.0  # against the median batch
+_FIRST_LATE_SECONDS = 30.0  # before any has come back
 _MOST_PROMPTS = 64
 _QUIET_SECONDS = 12.0  # a node reports every 5 s
 
@@ -36,7 +37,8 @@ _QUIET_SECONDS = 12.0  # a node reports every 5 s
 class _Batch:
     request: Request
     rollouts: list[Rollout] | None = None
-    failures: list[str] = field(default_factory=list)
+    failures: int = 0
+    tried: set[str] = field(default_factory=set)  # nodes that failed it or refused it
 
 
 @dataclass(eq=False)
@@ -47,15 +49,22 @@ class _Try:
     started_at: float = field(default_factory=time.monotonic)
 
 
-class Dispatch:
-    """One call of `generate`. `rested` is kept between calls: when each node last failed, by the monotonic clock."""
+@dataclass
+class Experience:
+    """What one call of `generate` leaves for the next."""
 
-    def __init__(self, session: Session, oldest: Position, timeout: float | None, rested: dict[str, float]) -> None:
-        self._session, self._oldest, self._timeout, self._rested = session, oldest, timeout, rested
+    failed_at: dict[str, float] = field(default_factory=dict)  # by node, on the monotonic clock
+    durations: deque[float] = field(default_factory=lambda: deque(maxlen=64))
+
+
+class Dispatch:
+    def __init__(self, session: Session, oldest: Position, timeout: float | None, experience: Experience) -> None:
+        self._session, self._oldest, self._timeout = session, oldest, timeout
+        self._rested, self._durations = experience.failed_at, experience.durations
+        self._capable: set[str] = set()  # the nodes that are recent enough, resting or not
         self._waiting: deque[_Batch] = deque()
         self._tries: list[_Try] = []
         self._ended: queue.SimpleQueue[tuple[_Try, bytes | Error | None]] = queue.SimpleQueue()
-        self._durations: list[float] = []
         self._progress_at = time.monotonic()
 
     def run(self, prompts: list[Prompt], sampling: Sampling, batch_size: int | None) -> list[Rollout]:
@@ -83,12 +92,11 @@ class Dispatch:
     def _engines(self, status: ipc.Status) -> list[ipc.NodeInfo]:
         """Those that are recent enough, and have reported since they last failed."""
         now = time.monotonic()
-        return [
-            node
-            for node in status.nodes
-            if node.slots and node.serving >= self._oldest.version
-            if node.heard_s < min(now - self._rested.get(node.id, -math.inf), _QUIET_SECONDS)
+        nodes = [
+            it for it in status.nodes if it.slots and it.serving >= self._oldest.version and it.heard_s < _QUIET_SECONDS
         ]
+        self._capable = {node.id for node in nodes}
+        return [node for node in nodes if node.heard_s < now - self._rested.get(node.id, -math.inf)]
 
     def _check(self, status: ipc.Status) -> None:
         if status.failure is not None:
@@ -99,7 +107,8 @@ class Dispatch:
         if self._tries:
             why = f"{len(self._tries)} requests are still with their engines"
         elif not offering:
-            why = f"none of the {len(status.nodes)} nodes offers rollouts: start one with 'p2psync serve --rollouts'"
+            why = f"none of the {len(status.nodes)} nodes offers rollouts: start one with 'p2psync serve --rollouts', "
+            why += "or if one has stopped, see its output"
         elif (newest := max(node.serving for node in offering)) < self._oldest.version:
             serving = f"the newest that any serves is {newest}" if newest else "none serves a version yet"
             why = f"no worker is within max_lag: version {self._oldest.version} is needed, and {serving}"
@@ -111,7 +120,7 @@ class Dispatch:
         busy = Counter(attempt.node for attempt in self._tries)
         while len(self._tries) < MAX_AT_ONCE and (free := [node for node in engines if busy[node.id] < node.slots]):
             node = min(free, key=lambda it: (busy[it.id] / it.slots, self._rested.get(it.id, 0)))
-            if (batch := self._waiting.popleft() if self._waiting else self._late_batch(node.id)) is None:
+            if (batch := self._waiting_batch(node.id) or self._late_batch(node.id)) is None:
                 engines = [other for other in engines if other is not node]
                 continue
             payload, attempt = payloads.encode(batch.request), _Try(batch, node.id, Connection(self._session.home))
@@ -119,14 +128,23 @@ class Dispatch:
             busy[node.id] += 1
             threading.Thread(target=self._call, args=[attempt, payload], daemon=True).start()
 
+    def _waiting_batch(self, idle_node: str) -> _Batch | None:
+        """A node gets a batch back only when all the others have failed it too."""
+        for batch in self._waiting:
+            if idle_node not in batch.tried or batch.tried >= self._capable:
+                self._waiting.remove(batch)
+                return batch
+        return None
+
     def _late_batch(self, idle_node: str) -> _Batch | None:
-        """The first to answer wins. Until a batch has come back, there is nothing to call late."""
-        if not self._durations:
-            return None
-        cutoff = time.monotonic() - max(_LATE_FACTOR * statistics.median(self._durations), _LATE_SECONDS)
+        """The first to answer wins."""
+        usual = _LATE_FACTOR * statistics.median(self._durations) if self._durations else _FIRST_LATE_SECONDS
+        cutoff = time.monotonic() - max(usual, _LATE_SECONDS)
         for batch in dict.fromkeys(attempt.batch for attempt in self._tries):
             tries = [attempt for attempt in self._tries if attempt.batch is batch]
-            if all(attempt.started_at < cutoff and attempt.node != idle_node for attempt in tries):
+            if idle_node not in batch.tried and all(
+                attempt.started_at < cutoff and attempt.node != idle_node for attempt in tries
+            ):
                 return batch
         return None
 
@@ -151,7 +169,13 @@ class Dispatch:
             raise answer
         batch, now = attempt.batch, time.monotonic()
         rivals = [other for other in self._tries if other.batch is batch]
-        if (fault := "the request was lost" if answer is None else self._accept(attempt, answer)) is None:
+        try:
+            self._accept(attempt, answer)
+        except Error as fault:
+            self._handle_failure(attempt, fault)
+            if not rivals:
+                self._waiting.appendleft(batch)
+        else:
             self._progress_at = now
             self._durations.append(now - attempt.started_at)
             for rival in rivals:
@@ -159,34 +183,34 @@ class Dispatch:
                 rival.connection.hang_up()
                 if rival.started_at < attempt.started_at:
                     self._rested[rival.node] = now
-            return
-        self._rested[attempt.node] = now
-        batch.failures.append(f"{attempt.node}: {fault}")
-        if len(batch.failures) >= MAX_TRIES:
-            raise EngineError(f"a request for rollouts failed {MAX_TRIES} times, last at {batch.failures[-1]}")
-        if not rivals:
-            self._waiting.appendleft(batch)
 
-    def _accept(self, attempt: _Try, answer: bytes) -> str | None:
-        """Why not, if the answer will not do."""
-        request = attempt.batch.request
-        try:
-            reply = payloads.decode(answer, Reply)
-        except FormatError as error:
-            return as_line(error)
-        if reply.error is not None and reply.is_request_at_fault:
-            raise UsageError(f"{attempt.node} refused a request for rollouts: {as_line(reply.error)}")
+    def _handle_failure(self, attempt: _Try, fault: Error) -> None:
+        """A refusal may be of this engine's own limits, so it is final only once the others agree."""
+        batch = attempt.batch
+        batch.failures += 1
+        batch.tried.add(attempt.node)
+        if not isinstance(fault, UsageError):
+            self._rested[attempt.node] = time.monotonic()
+        elif batch.tried >= self._capable or batch.failures >= MAX_TRIES:
+            raise UsageError(f"{attempt.node} refused a request for rollouts: {as_line(fault)}") from None
+        if batch.failures >= MAX_TRIES:
+            last = f"{attempt.node}: {as_line(fault)}"
+            raise EngineError(f"a request for rollouts failed {MAX_TRIES} times, last at {last}") from None
+
+    def _accept(self, attempt: _Try, answer: bytes | None) -> None:
+        if answer is None:
+            raise EngineError("the request was lost")
+        request, reply = attempt.batch.request, payloads.decode(answer, Reply)
         if reply.error is not None:
-            return as_line(reply.error)
+            raise (UsageError if reply.is_request_at_fault else EngineError)(reply.error)
         if len(reply.rollouts) != len(request.prompts) * request.sampling.n:
-            return "it sent the wrong number of rollouts"
+            raise EngineError("it sent the wrong number of rollouts")
         for rollout, (prompt, _) in zip(reply.rollouts, request.samples(), strict=True):
             if rollout.position < self._oldest:
-                return f"it generated with version {rollout.version}, which is too old"
+                raise EngineError(f"it generated with version {rollout.version}, which is too old")
             is_whole = len(rollout.logprobs) == len(rollout.completion_ids) <= request.sampling.max_tokens
             if not is_whole or prompt.tokens not in (None, rollout.prompt_ids):
-                return "its rollouts do not fit the request"
+                raise EngineError("its rollouts do not fit the request")
             if not all(-math.inf < logprob < 1e-3 for logprob in rollout.logprobs):
-                return "its logprobs are positive or not finite"
+                raise EngineError("its logprobs are positive or not finite")
         attempt.batch.rollouts = [replace(rollout, node=attempt.node) for rollout in reply.rollouts]
-        return None

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, Literal, TypeVar, get_args
 from p2psync.client.base import Client, check_count
 from p2psync.client.capture import AnyPiece, Capture, Piece, Tie, file_pieces, source_pieces
 from p2psync.client.checkpoints import PathLike, open_checkpoint
-from p2psync.client.dispatch import Dispatch
+from p2psync.client.dispatch import Dispatch, Experience
 from p2psync.client.ending import Promised, finish
 from p2psync.client.holders import wait_for_holders, workers
 from p2psync.client.merging import Merger
@@ -109,7 +109,7 @@ class Publisher(Client):
         self._codec, self._baseline = codec, baseline
         self._baseline_at: Position | None = None  # the version that private copies hold, on a device or of shards
         self._has_warned = False
-        self._rested: dict[str, float] = {}
+        self._experience = Experience()
         self._spent: ChangeWriter | None = None  # the node has done with it by the time it grants the next lease
         self._home = Home(home)
         self._copies: Copies = {}  # of this rank's shards
@@ -299,7 +299,9 @@ class Publisher(Client):
         version = max(last.version - lag, 1)
         # Older versions may be of an earlier term. The node leaves out engines whose weights were superseded.
         oldest = Position(*last.term, version) if lag == 0 else Position(last.generation, 0, version)
-        return Dispatch(self._session, oldest, timeout, self._rested).run(given, options, batch_size) if given else []
+        return (
+            Dispatch(self._session, oldest, timeout, self._experience).run(given, options, batch_size) if given else []
+        )
 
     def close(self) -> None:
         """Seal what is pending, linger until the neighbours hold it, and stop the node if this client started it."""

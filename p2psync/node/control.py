@@ -130,9 +130,10 @@ class ControlServer:
     async def _hand_over_a_call(self, client: _Client) -> None:
         (id_, payload), result = await client.unless_closed(self._switchboard.next_call), b""
         try:
-            await client.reply(payload)
-            result = (await client.receive(ipc.CallResult))[0].payload
-            await client.reply(None)
+            with self._switchboard.unless_abandoned(id_):  # the connection then closes, which tells the engine
+                await client.reply(payload)
+                result = (await client.receive(ipc.CallResult))[0].payload
+                await client.reply(None)
         finally:
             self._switchboard.answer(id_, result)
 

@@ -22,6 +22,7 @@ class Switchboard:
         self._report = report
         self._attendants: list[Attendant] = []
         self._waiting: dict[bytes, bytes] = {}  # calls to this node, the oldest first
+        self._at_work: dict[bytes, trio.CancelScope] = {}
         self._has_calls = trio.lowlevel.ParkingLot()
         self._returns: dict[bytes, trio.MemorySendChannel[bytes | None]] = {}
 
@@ -31,6 +32,8 @@ class Switchboard:
             self._has_calls.unpark_all()
         elif isinstance(action, actions.Abandon):
             self._waiting.pop(action.id, None)
+            if (scope := self._at_work.get(action.id)) is not None:
+                scope.cancel()
         elif (caller := self._returns.pop(action.id, None)) is not None:
             caller.send_nowait(action.payload)
 
@@ -50,6 +53,14 @@ class Switchboard:
             await self._has_calls.park()
         id_ = next(iter(self._waiting))
         return id_, self._waiting.pop(id_)
+
+    @contextmanager
+    def unless_abandoned(self, id_: bytes) -> Iterator[None]:
+        try:
+            with trio.CancelScope() as self._at_work[id_]:
+                yield
+        finally:
+            del self._at_work[id_]
 
     def answer(self, id_: bytes, payload: bytes) -> None:
         self._report(events.Performed(id_, payload))

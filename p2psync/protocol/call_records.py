@@ -9,8 +9,9 @@ from p2psync.errors import FormatError
 from p2psync.protocol.records import Attempt, Record, Term, open_fields, swarm_id, verify, verify_trainers
 
 PIECE_BYTES = 64 << 10
-MAX_PIECES = 256
-MAX_PAYLOAD_BYTES = PIECE_BYTES * MAX_PIECES
+MAX_PAYLOAD_BYTES = 16 << 20
+MAX_PIECES = MAX_PAYLOAD_BYTES // PIECE_BYTES + 1
+URGENT_BYTES = 1024  # a piece this small travels with the control messages
 
 
 class CallPiece(Record, frozen=True):
@@ -44,7 +45,10 @@ class Answer(CallPiece, frozen=True):
 
 
 def cut(payload: bytes) -> list[bytes]:
-    return [payload[at : at + PIECE_BYTES] for at in range(0, len(payload) or 1, PIECE_BYTES)]
+    """A large one starts with an empty piece, which overtakes the bulk data, so that signs of life begin at once."""
+    if len(payload) <= URGENT_BYTES:
+        return [payload]
+    return [b"", *(payload[at : at + PIECE_BYTES] for at in range(0, len(payload), PIECE_BYTES))]
 
 
 class Assembler:

@@ -4,6 +4,7 @@ Nothing is sent twice: a call that falls silent is reported as lost, and its cal
 """
 
 import math
+from collections import deque
 from dataclasses import dataclass, field
 from typing import assert_never
 
@@ -11,7 +12,7 @@ from msgspec.structs import replace
 
 from p2psync.protocol import events
 from p2psync.protocol.actions import Abandon, Forward, Perform, Return
-from p2psync.protocol.call_records import Answer, Assembler, Call, CallPiece, cut, open_answer, open_call
+from p2psync.protocol.call_records import URGENT_BYTES, Answer, Assembler, Call, CallPiece, cut, open_answer, open_call
 from p2psync.protocol.context import Context, Neighbour
 from p2psync.protocol.history import History
 from p2psync.protocol.member import Member
@@ -26,7 +27,8 @@ LOST_SECONDS = 6.0
 _SIGN_SECONDS = 1.0
 _IDLE_SECONDS = 30.0
 _REMEMBER_SECONDS = 150.0  # longer than a report's serial stays fresh
-_LINGER_SECONDS = 120.0  # for an answer to drain through slow links
+_LINGER_SECONDS = 120.0  # for a call or its answer to drain through slow links
+_MAX_HELD_BACK = 1024
 
 
 @dataclass
@@ -81,6 +83,7 @@ class Calls:
         self._made: dict[bytes, _Made] = {}
         self._forwarded: dict[bytes, _Forwarded] = {}
         self._taken: dict[bytes, _Taken] = {}
+        self._held_back: deque[tuple[CallPiece, Forward]] = deque()
         self._ended: dict[bytes, float] = {}  # with when to forget each, the oldest first
 
     def handle(self, event: events.CallEvent) -> None:
@@ -128,6 +131,19 @@ class Calls:
             self._lose(id_)
         for id_ in [id_ for id_, taken in self._taken.items() if taken.came_from == neighbour.peer]:
             self._abandon(id_)
+
+    @property
+    def has_backlog(self) -> bool:
+        return bool(self._held_back)
+
+    def release(self) -> None:
+        """As much as the user's limit on uploads allows."""
+        context = self._context
+        while self._held_back and context.upload_limit.allows(context.now):
+            piece, action = self._held_back.popleft()
+            if piece.id not in self._ended:
+                context.upload_limit.spend(len(piece.raw), context.now)
+                context.actions.append(action)
 
     def tick(self) -> None:
         now = self._context.now
@@ -214,7 +230,8 @@ class Calls:
     def _send(self, peer: str, piece: CallPiece) -> None:
         """Data goes with the bulk, so that signs of life never wait behind it."""
         message = CallData(piece.raw) if isinstance(piece, Call) else AnswerData(piece.raw)
-        if piece.count:
-            self._context.actions.append(Forward(peer, message))
-        else:
+        if len(piece.data) <= URGENT_BYTES:
             self._context.send(peer, message)
+        elif len(self._held_back) < _MAX_HELD_BACK:
+            self._held_back.append((piece, Forward(peer, message)))
+            self.release()

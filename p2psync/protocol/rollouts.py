@@ -60,4 +60,4 @@ class Rollout(msgspec.Struct, frozen=True):
 class Reply(msgspec.Struct, frozen=True, omit_defaults=True):
     rollouts: list[Rollout] = []
     error: str | None = None
-    is_request_at_fault: bool = False  # so no other node would do better
+    is_request_at_fault: bool = False  # so this node would refuse it again

@@ -224,8 +224,9 @@ class Swarm:
         for fetcher in (self.exchange, self.segments):
             fetcher.ask_again_for_stragglers()
             fetcher.request_from_all()
+        self._calls.release()
         self._uploader.tick()
-        is_busy = self.exchange.wanted or self.segments.wanted or self._uploader.is_active
+        is_busy = self.exchange.wanted or self.segments.wanted or self._uploader.is_active or self._calls.has_backlog
         self._tick_at = context.now + _BUSY_SECONDS if is_busy else self._review_at
 
     def _review(self) -> None:

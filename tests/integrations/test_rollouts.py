@@ -13,7 +13,7 @@ import pytest
 import torch
 
 import p2psync
-from p2psync.client.attendant import Attendant
+from p2psync.client.attendant import Attendant, stop_if_abandoned
 from p2psync.store.home import Home
 from tests.support.processes import PATIENCE, Nodes, eventually, free_port
 from tests.support.weights import Run, clone
@@ -74,6 +74,7 @@ def swarm(shared):
     for worker in shared.workers:
         worker.before = lambda request: None
     shared.step()
+    shared.publisher._experience.failed_at.clear()  # of an earlier test's staged faults
     return shared
 
 
@@ -135,6 +136,36 @@ def test_a_late_request_goes_to_another_node(swarm):
         assert asked
     finally:
         release.set()
+
+
+@pytest.mark.parametrize("error", [RuntimeError("out of memory"), p2psync.UsageError("no top_k here")])
+def test_one_broken_engine_does_not_use_up_a_requests_tries(swarm, error):
+    (broken, busy), asked = swarm.workers, []
+
+    def fail(request):
+        asked.append(request.prompts[0].seed)
+        raise error
+
+    broken.before, busy.before = fail, lambda request: time.sleep(1)
+    assert {it.node for it in swarm.publisher.generate(["x"] * 3, batch_size=1, seed=0)} == {busy.id}
+    assert asked and len(asked) == len(set(asked))
+
+
+def test_a_lone_request_gets_past_a_hung_engine_which_is_told_to_stop(swarm):
+    swarm.publisher.generate(["x"] * 2)
+    first, stopped = threading.Lock(), threading.Event()
+
+    def hang_once(request):
+        if first.acquire(blocking=False):
+            try:
+                eventually(stop_if_abandoned)
+            finally:
+                stopped.set()
+
+    for worker in swarm.workers:
+        worker.before = hang_once
+    assert len(swarm.publisher.generate(["x"], timeout=25)) == 1
+    assert stopped.wait(PATIENCE / 3)
 
 
 def test_an_engines_errors_reach_the_trainer_as_text(swarm):

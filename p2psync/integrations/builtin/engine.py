@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING
 
 import torch
 
+from p2psync.client.attendant import stop_if_abandoned
 from p2psync.errors import UsageError
 from p2psync.integrations.extras import require
 from p2psync.integrations.serving.engine import Engine, Site
@@ -55,6 +56,7 @@ class BuiltInEngine(Engine):
             samples = replica.sampler.samples(request)
             for _ in replica.sampler.draw(samples, request.sampling):
                 self.served.check_open()
+                stop_if_abandoned()
             return [sample.rollout(replica.sampler.decode(sample.tokens), replica.position) for sample in samples]
 
     def close(self) -> None:

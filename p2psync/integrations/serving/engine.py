@@ -47,7 +47,7 @@ class Engine(ABC):
 
     @abstractmethod
     def generate(self, request: Request) -> list[Rollout]:
-        """From any thread: one for each of `request.samples()`. A request that none could take is a `UsageError`."""
+        """From any thread: one for each of `request.samples()`. One that it will never take is a `UsageError`."""
 
     @abstractmethod
     def close(self) -> None:
