@@ -10,6 +10,7 @@ from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
 from p2psync.protocol import events, mesh, messages, parts, records
 from p2psync.protocol.actions import Dial
+from p2psync.protocol.throughput import Throughput
 from p2psync.store import memory, retention
 from tests.support.lab import ROOT_KEY, Lab
 from tests.support.weights import Run, clone
@@ -385,7 +386,8 @@ def test_a_pushed_chunk_that_overtakes_its_part_is_kept(tmp_path):
         lab.after(0.05, lambda: worker.deliver(trainer.id, message))
         return None
 
-    lab.tamper = hold_back_the_control_stream
+    lab.tamper, worker.swarm.context.throughput = hold_back_the_control_stream, Throughput()
     trainer.publish(run.step())
     lab.converge()
     assert (worker.counters.retransmissions, worker.counters.duplicates) == (0, 0)
+    assert worker.swarm.context.throughput.bytes_per_second > 0

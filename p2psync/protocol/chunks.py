@@ -232,7 +232,10 @@ class ChunkExchange(Fetcher[Transfer]):
         for event in [it for it in self._early if it.chunk.attempt == part.attempt and it.chunk.index in part.chunks]:
             self._early.remove(event)
             if neighbour := self._context.neighbours.get(event.peer):
-                self._check(neighbour, self.transfers[part.attempt], part, event)
+                transfer = self.transfers[part.attempt]
+                # It was never missed, but it did travel. With no time at all, the node could report no rate.
+                transfer.missing_since = min(transfer.missing_since, self._context.now - neighbour.path.rtt / 2)
+                self._check(neighbour, transfer, part, event)
 
     def _ask_if_stuck(self, transfer: Transfer) -> None:
         """Parts and announcements are pushed once. Asking again is what makes up for any that were lost or missed."""

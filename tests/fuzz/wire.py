@@ -2,14 +2,18 @@
 
 from contextlib import suppress
 
+from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
+
 from p2psync.errors import Error
 from p2psync.protocol import events, handshake, messages, records
 from p2psync.protocol.actions import Send
+from p2psync.protocol.call_records import Answer, Call
 from p2psync.protocol.invite import Invite
 from p2psync.simulator.versions import DIGEST
 from tests.faults.busy import GOOD, LOGGED, NEXT, PEERS, STATES, VERSIONS, Busy, report_of
 
 INVITE = Invite(VERSIONS.root_key, bytes(32))
+ROOT_KEY = Ed25519PrivateKey.from_private_bytes(bytes(32))  # the simulator's
 PAUSES = (0, 0.001, 0.3, 3)
 BETWEEN = b"\xc1\xc1"  # no msgpack value starts so; unlike a length, it survives an insertion
 
@@ -43,7 +47,11 @@ def wire(data):
 def wire_seeds():
     attempt, held, head = NEXT.seal.attempt, LOGGED[-1].seal.position, NEXT.seal.position
     lead = messages.Lead("somebody", ["/dns/somebody/tcp/1", "/ip4/127.0.0.1/tcp/1"], 3, 1000)
+    swarm, key = records.swarm_id(VERSIONS.root_key), Ed25519PrivateKey.from_private_bytes((1).to_bytes(32))
+    piece = swarm, attempt, records.public_key_of(key), 0, 1, b"x"  # the node of `report_of(1)`
+    call, answer = records.sign(Call(b"", *piece, 1, 0, 0, b""), ROOT_KEY), records.sign(Answer(b"", *piece), key)
     talks = [
+        [messages.Reports([report_of(1)]), messages.CallData(call.raw), messages.AnswerData(answer.raw)],
         [messages.Status(head, head, head, held, head, True, 0, True, head, 1000, 3), messages.Pushing(attempt, [0])],
         [messages.Have.of(attempt, 0b111), messages.Chunk(attempt, 0, GOOD), messages.Refusal(attempt, 1, "busy")],
         [messages.Get(attempt, [0, 1], 9), messages.Get(LOGGED[0].seal.attempt, [2], 1), messages.Got(attempt, 0)],
