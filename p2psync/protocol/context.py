@@ -89,6 +89,7 @@ class Context:
     upload_limit: Pacer
     download_limit: Pacer
     takes_pushes: bool = False
+    is_halted: bool = False  # the weights must stay as they are, so a skip that was under way must not finish
     has_news: bool = False  # of pieces, that some neighbour may not have been told
     pin: Pin | None = None
     holding: Holding = field(default_factory=Holding)

@@ -77,10 +77,11 @@ class Planner:
 
     def plan(self) -> None:
         context = self._context
+        context.is_halted = self._is_halted()
         self._review_pace()
         if context.now < self._paused_until:
             return
-        if self._is_halted() or context.pin is not None:
+        if context.is_halted or context.pin is not None:
             self._reachable_at = context.now
             self._want_nothing()
             return

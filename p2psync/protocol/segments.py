@@ -42,6 +42,8 @@ class SegmentFetcher(Fetcher[Pieces]):
         context, status = self._context, neighbour.status
         if status.tip < context.holding.oldest_usable or self._resting_until.get(neighbour.peer, 0.0) > context.now:
             return 0
+        if context.is_halted:
+            return 0
         if (pin := context.pin) is not None and (pin.peer != neighbour.peer or pin.seal.position != context.tip):
             return 0
         is_whole = status.held >= context.holding.oldest_usable
@@ -87,6 +89,8 @@ class SegmentFetcher(Fetcher[Pieces]):
         if event.size > MAX_PAYLOAD_BYTES:
             raise PeerFault("it sent a segment that is longer than any can be")
         if not self._receive(neighbour, segment.table, index, event.size) or segment.table != pieces.key:
+            return
+        if context.is_halted:
             return
         if (pin := context.pin) is not None and pin.peer == neighbour.peer and pin.seal.position == context.tip:
             pin.misses += segment.position == NOTHING or segment.position > context.tip

@@ -18,6 +18,10 @@ def test_the_promises_hold_through_any_mix_of_mishaps(first):
         assert run_seed(seed)["versions checked"]
 
 
+def test_a_skip_that_is_under_way_stops_at_a_fork():
+    assert run_seed(8177)["publish_from_two_copies"]
+
+
 def test_a_seed_replays_exactly():
     assert run_seed(7) == run_seed(7)
 
