@@ -6,6 +6,7 @@ from p2psync.cli.output import say
 from p2psync.errors import HomeError
 from p2psync.node.listening import DEFAULT_PORT, address_of, dialable, open_everywhere
 from p2psync.protocol.addresses import parse_dialable
+from p2psync.protocol.invite import Invite
 from p2psync.store.home import Home
 
 
@@ -31,7 +32,12 @@ def make_swarm(path: Path, addresses: list[str]) -> None:
 
 def print_invite(path: Path, addresses: list[str]) -> None:
     home, chosen = Home(path), list(map(parse_dialable, addresses))
+    invite = invite_in(home)
+    say((invite.with_addresses(chosen) if chosen else invite).encode())
+
+
+def invite_in(home: Home) -> Invite:
     invite = home.invite() if home.exists() else None
     if invite is None:
         raise HomeError(f"{home} belongs to no swarm: 'p2psync init' or 'p2psync publish' makes one")
-    say((invite.with_addresses(chosen) if chosen else invite).encode())
+    return invite

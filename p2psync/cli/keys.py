@@ -5,6 +5,7 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
+from p2psync.cli.inviting import invite_in
 from p2psync.cli.output import say
 from p2psync.errors import HomeError, UsageError
 from p2psync.protocol.invite import Invite
@@ -16,7 +17,7 @@ from p2psync.store.keys import ROOT_KEY, TRAINER_KEY, read_credentials, read_key
 
 def make_trainer_key(path: Path, root_file: Path | None, out: Path | None, wanted: int | None, replaces: bool) -> None:
     home = Home(path)
-    invite, root_file = _invite_in(home), root_file or home / ROOT_KEY
+    invite, root_file = invite_in(home), root_file or home / ROOT_KEY
     if not root_file.exists():
         raise HomeError(f"there is no root key at {root_file}: name the swarm's with --root-key")
     root, _ = read_key_file(root_file)
@@ -42,19 +43,12 @@ def make_trainer_key(path: Path, root_file: Path | None, out: Path | None, wante
 
 def rotate_secret(path: Path) -> None:
     home = Home(path)
-    invite = _invite_in(home)
+    invite = invite_in(home)
     home.lock()
     home.save_invite(replace(invite, secret=secrets.token_bytes(32), secret_generation=invite.secret_generation + 1))
     say(f"{home / 'invite'} has a new secret.")
     say("Start the trainer, and restart each node that is to stay with this invite. They keep their homes.")
     say("Replace any copy of the invite that you keep for a takeover.")
-
-
-def _invite_in(home: Home) -> Invite:
-    invite = home.invite() if home.exists() else None
-    if invite is None:
-        raise HomeError(f"{home} belongs to no swarm: 'p2psync init' or 'p2psync publish' makes one")
-    return invite
 
 
 def _newest_generation(home: Home, invite: Invite) -> int:

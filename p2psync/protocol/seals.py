@@ -6,10 +6,8 @@ from p2psync.protocol.actions import Remember
 from p2psync.protocol.chunks import ChunkExchange
 from p2psync.protocol.context import Context, Neighbour
 from p2psync.protocol.history import History
-from p2psync.protocol.messages import MARK_BYTES, GetSeals, Records
+from p2psync.protocol.messages import MARK_BYTES, MAX_ITEMS, GetSeals, Records
 from p2psync.protocol.records import Part, Seal
-
-_SEALS_PER_MESSAGE = 1024
 
 
 class SealExchange:
@@ -48,8 +46,11 @@ class SealExchange:
             self._context.send(neighbour.peer, Records([seal.raw for seal in news]))
 
     def handle_get_seals(self, neighbour: Neighbour, message: GetSeals) -> None:
-        seals = [seal.raw for seal in self._context.holding.log if seal.position > message.after]
-        self._context.send(neighbour.peer, Records(seals[:_SEALS_PER_MESSAGE]))
+        context, allowance = self._context, neighbour.budget.answer_bytes
+        if allowance.has_some(context.now):
+            seals = [seal.raw for seal in context.holding.log if seal.position > message.after][:MAX_ITEMS]
+            allowance.take(context.now, sum(map(len, seals)) + len(context.holding.log))
+            context.send(neighbour.peer, Records(seals))
 
     def is_litter(self, part: Part) -> bool:
         """Whether it belongs to an attempt that, by the seals that came after, was never sealed."""

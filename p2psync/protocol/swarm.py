@@ -36,7 +36,7 @@ from p2psync.protocol.seals import SealExchange
 from p2psync.protocol.seeding import Seeder
 from p2psync.protocol.segments import SegmentFetcher
 from p2psync.protocol.tenure import Credentials, Tenure
-from p2psync.protocol.untrusted import MAX_ITEMS, as_line
+from p2psync.protocol.untrusted import as_line
 from p2psync.protocol.uploads import Uploader
 from p2psync.protocol.widening import Widener
 
@@ -193,7 +193,7 @@ class Swarm:
             case messages.GetParts():
                 self.exchange.handle_get_parts(neighbour, message)
             case messages.GetSeals():
-                self._handle_get_seals(neighbour, message)
+                self._seals.handle_get_seals(neighbour, message)
             case messages.GetManifest():
                 if neighbour.budget.manifests.take(context.now, 1 + context.holding.segments / _SEGMENTS_PER_MIB):
                     context.actions.append(ServeManifest(peer, message.origin, message.pin_after))
@@ -289,13 +289,6 @@ class Swarm:
             self._uploader.handle_get(neighbour, message, _EVERYTHING if transfer is None else transfer.have)
         elif neighbour.budget.answer_bytes.take(self.context.now, self.context.holding.segments / 2):
             self.segments.tell_all(neighbour, message.key)
-
-    def _handle_get_seals(self, neighbour: Neighbour, message: messages.GetSeals) -> None:
-        context, allowance = self.context, neighbour.budget.answer_bytes
-        if allowance.has_some(context.now):
-            sizes = [len(seal.raw) for seal in context.holding.log if seal.position > message.after]
-            allowance.take(context.now, sum(sizes[:MAX_ITEMS]) + len(context.holding.log))
-            self._seals.handle_get_seals(neighbour, message)
 
     def _handle_segment(self, neighbour: Neighbour, event: events.SegmentArrived) -> None:
         """One of a version that nobody has sealed could never be checked, and would keep the place of one that can."""
