@@ -5,7 +5,7 @@ from itertools import permutations
 import pytest
 import torch
 
-from p2psync.client.tensors import TensorSource
+from p2psync.client.live.tensors import TensorSource
 from p2psync.store.cast_base import read_cast_counterpart
 
 

@@ -15,8 +15,8 @@ from safetensors.torch import load_file, save_file, save_model
 import p2psync
 from p2psync import CheckpointError
 from p2psync.client.checkpoints import open_checkpoint
-from p2psync.client.scatter import Binding
-from p2psync.client.tensors import TensorSource
+from p2psync.client.live.scatter import Binding
+from p2psync.client.live.tensors import TensorSource
 from p2psync.codec.manifest import Manifest, hash_segment
 from p2psync.codec.patchfile import PatchReader, write_patch
 from p2psync.codec.table import FILE, Entry, Table, describe_misfit, read_side_files

@@ -5,8 +5,8 @@ import os
 import pytest
 
 import p2psync
-from p2psync.client.capture import Capture, source_pieces
-from p2psync.client.tensors import TensorSource
+from p2psync.client.live.capture import Capture, source_pieces
+from p2psync.client.live.tensors import TensorSource
 from p2psync.codec.choice import Cost, cheapest
 from p2psync.store import encoder
 from p2psync.store.draft import Draft

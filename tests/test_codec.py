@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import p2psync
-from p2psync.client.tensors import TensorSource
+from p2psync.client.live.tensors import TensorSource
 from p2psync.codec import dense, sparse
 from p2psync.codec.changes import find_change
 from p2psync.codec.checksum import MODULUS, checksum

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import p2psync
-from p2psync.client import device
+from p2psync.client.live import device
 from p2psync.codec.checksum import checksum
 from p2psync.codec.limits import SEGMENT_BYTES
 from tests.support.processes import PATIENCE, Nodes

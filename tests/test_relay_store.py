@@ -13,7 +13,7 @@ import psutil
 import pytest
 import torch
 
-from p2psync.client.tensors import TensorSource
+from p2psync.client.live.tensors import TensorSource
 from p2psync.codec import dense
 from p2psync.codec.frames import HEADER
 from p2psync.protocol.actions import Appraise, Assemble, CheckSegment, Commit

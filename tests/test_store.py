@@ -6,7 +6,7 @@ import shutil
 import numpy as np
 import pytest
 
-from p2psync.client.tensors import TensorSource
+from p2psync.client.live.tensors import TensorSource
 from p2psync.codec import dense
 from p2psync.codec.changes import Change
 from p2psync.errors import CheckpointError, HomeError, NoRoomError

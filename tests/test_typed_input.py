@@ -4,7 +4,7 @@ import pytest
 
 from p2psync import units
 from p2psync.cli.watching import natural_order
-from p2psync.client.networking import network_settings
+from p2psync.client.options import node_options
 from p2psync.client.typed_input import parse_peer_list, read_invite, read_peer_list
 from p2psync.errors import InviteError, NetworkError, ScenarioError, UsageError
 from p2psync.protocol.addresses import parse_address, parse_dialable
@@ -92,7 +92,7 @@ def test_a_peer_list_in_doubt_is_refused(text, message):
 
 
 def test_one_flag_may_hold_several_addresses():
-    assert network_settings(None, ["a.example:1, [2001:db8::1]:2", A]).peers == [A, B]
+    assert node_options(None, ["a.example:1, [2001:db8::1]:2", A]).peers == [A, B]
 
 
 def test_an_invite_given_as_an_address_is_not_quoted():

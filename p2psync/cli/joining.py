@@ -7,13 +7,14 @@ from pathlib import Path
 from p2psync.cli.narration import Narrator, describe_listening
 from p2psync.cli.output import Bar, bar, complain, say
 from p2psync.cli.stopping import until_stopped
-from p2psync.client.session import Session
-from p2psync.client.subscriber import join, why_behind
+from p2psync.client.joining import join
+from p2psync.client.local.session import Session
 from p2psync.client.typed_input import read_invite
 from p2psync.codec.pool import available_threads
 from p2psync.errors import HomeError, UsageError, WaitTimeoutError
 from p2psync.node.ipc import Status
-from p2psync.node.settings import NetworkSettings
+from p2psync.node.reasons import why_behind
+from p2psync.node.settings import NodeOptions
 from p2psync.protocol.invite import Invite
 from p2psync.protocol.records import NOTHING
 from p2psync.store.export import OutFolder
@@ -28,26 +29,26 @@ def run_join(
     out: Path | None,
     until: int | None,
     timeout: float | None,
-    network: NetworkSettings,
+    options: NodeOptions,
 ) -> None:
     decoded = invite_for(invite, home)
     folder = None if out is None else OutFolder(out)
     with (
         until_stopped() if until is None else nullcontext(),
-        closing(join(decoded.encode(), home, network, base, may_attach=False)) as session,
+        closing(join(decoded.encode(), home, options, base, may_attach=False)) as session,
     ):
         say(describe_listening(session.status().addresses))
-        if not (decoded.addresses or network.peers):
+        if not (decoded.addresses or options.peers):
             complain("the invite names no address, and no --peer was given; waiting to be dialled")
         with bar("Joining") as progress:
             _follow(session, folder, until, timeout, progress)
 
 
-def run_relay(invite: str | None, home: Path, network: NetworkSettings) -> None:
+def run_relay(invite: str | None, home: Path, options: NodeOptions) -> None:
     decoded = invite_for(invite, home)
-    if network.listen == []:
+    if options.listen == []:
         raise UsageError("a relay is there to be dialled, so it cannot run with --listen none")
-    with until_stopped(), closing(join(decoded.encode(), home, network, may_attach=False, is_relay=True)) as session:
+    with until_stopped(), closing(join(decoded.encode(), home, options, may_attach=False, is_relay=True)) as session:
         say(describe_listening(session.status().addresses))
         with bar("Relaying") as progress:
             _follow(session, None, None, None, progress)

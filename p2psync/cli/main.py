@@ -5,12 +5,16 @@ import sys
 import warnings
 from enum import Enum
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 import p2psync
+from p2psync.cli.node_flags import with_node_flags
 from p2psync.cli.stopping import stop_on_signals
+
+if TYPE_CHECKING:
+    from p2psync.node.settings import NodeOptions
 
 DEFAULT_HOME = Path("~/.p2psync")
 DEMO_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -26,17 +30,6 @@ app = typer.Typer(
 HomeOption = Annotated[
     Path, typer.Option("--home", metavar="DIR", envvar="P2PSYNC_HOME", help="The node's keys and weights.")
 ]
-Listen = Annotated[
-    list[str] | None,
-    typer.Option(metavar="ADDR", help="Accept peers here; 'none' only dials out. Default: every interface."),
-]
-Peer = Annotated[list[str] | None, typer.Option(metavar="ADDR", help="A node to dial. Repeatable.")]
-PeerFile = Annotated[Path | None, typer.Option(metavar="FILE", help="A file of addresses to dial.")]
-Announce = Annotated[
-    list[str] | None, typer.Option(metavar="ADDR", help="Where others can dial this node, like a forwarded port.")
-]
-MaxUpload = Annotated[str | None, typer.Option(metavar="RATE", help="Send no faster than this, like 50Mbit/s.")]
-MaxDownload = Annotated[str | None, typer.Option(metavar="RATE", help="Fetch no faster than this.")]
 InviteText = Annotated[
     str | None, typer.Argument(metavar="INVITE", help="A file, or the text. Default: $P2PSYNC_INVITE.")
 ]
@@ -139,6 +132,7 @@ def rotate_secret(home: HomeOption = DEFAULT_HOME) -> None:
 
 
 @app.command()
+@with_node_flags
 def publish(
     checkpoints: Annotated[
         list[str] | None, typer.Argument(metavar="CHECKPOINT...", help="Folders, files or hub ids, in order.")
@@ -154,25 +148,20 @@ def publish(
         Path | None, typer.Option(metavar="FILE", help="A root or trainer key. Default: the home's.")
     ] = None,
     takeover: Annotated[bool, typer.Option("--takeover", help="Replace the swarm's trainer.")] = False,
-    listen: Listen = None,
-    peer: Peer = None,
-    peers: PeerFile = None,
-    announce: Announce = None,
-    max_upload: MaxUpload = None,
-    max_download: MaxDownload = None,
+    *,
+    options: "NodeOptions",
 ) -> None:
     """Publish checkpoints, and keep serving them.
 
     If a node already runs in the home, hand them to it and exit.
     """
-    from p2psync.cli.network_flags import read_network_flags
     from p2psync.cli.publishing import run_publish
 
-    network = read_network_flags(listen, peer, peers, announce, max_upload, max_download)
-    run_publish(checkpoints or [], home, watch, dtype, codec.value, network, invite, key, takeover)
+    run_publish(checkpoints or [], home, watch, dtype, codec.value, options, invite, key, takeover)
 
 
 @app.command()
+@with_node_flags
 def join(
     invite: InviteText = None,
     home: HomeOption = DEFAULT_HOME,
@@ -182,22 +171,17 @@ def join(
     timeout: Annotated[
         float | None, typer.Option(min=0, metavar="S", help="Fail if version N, or any, takes longer.")
     ] = None,
-    listen: Listen = None,
-    peer: Peer = None,
-    peers: PeerFile = None,
-    announce: Announce = None,
-    max_upload: MaxUpload = None,
-    max_download: MaxDownload = None,
+    *,
+    options: "NodeOptions",
 ) -> None:
     """Follow a swarm."""
     from p2psync.cli.joining import run_join
-    from p2psync.cli.network_flags import read_network_flags
 
-    network = read_network_flags(listen, peer, peers, announce, max_upload, max_download)
-    run_join(invite, home, base, out, until, timeout, network)
+    run_join(invite, home, base, out, until, timeout, options)
 
 
 @app.command()
+@with_node_flags
 def serve(
     words: Annotated[
         list[str] | None,
@@ -214,41 +198,31 @@ def serve(
         typer.Option(metavar="KEY", envvar="P2PSYNC_API_KEY", help="That the built-in server or vLLM asks for."),
     ] = None,
     device: Annotated[str | None, typer.Option(metavar="NAME", help="Default: a GPU if there is one.")] = None,
-    listen: Listen = None,
-    peer: Peer = None,
-    peers: PeerFile = None,
-    announce: Announce = None,
-    max_upload: MaxUpload = None,
-    max_download: MaxDownload = None,
+    *,
+    options: "NodeOptions",
 ) -> None:
     """Follow a swarm, and keep an engine at its version.
 
     The engine is a built-in server, or the command after --, like: -- vllm serve {model}
     """
-    from p2psync.cli.network_flags import read_network_flags
     from p2psync.cli.serving import choose_engine, run_serve, split_words
 
-    network = read_network_flags(listen, peer, peers, announce, max_upload, max_download)
     invite, command = split_words(words or [], sys.argv)
-    run_serve(invite, home, base, rollouts, choose_engine(command, http, api_key, device), network)
+    run_serve(invite, home, base, rollouts, choose_engine(command, http, api_key, device), options)
 
 
 @app.command()
+@with_node_flags
 def relay(
     invite: InviteText = None,
     home: HomeOption = DEFAULT_HOME,
-    listen: Listen = None,
-    peer: Peer = None,
-    peers: PeerFile = None,
-    announce: Announce = None,
-    max_upload: MaxUpload = None,
-    max_download: MaxDownload = None,
+    *,
+    options: "NodeOptions",
 ) -> None:
     """Serve a swarm from disk, as a meeting point for nodes behind NAT."""
     from p2psync.cli.joining import run_relay
-    from p2psync.cli.network_flags import read_network_flags
 
-    run_relay(invite, home, read_network_flags(listen, peer, peers, announce, max_upload, max_download))
+    run_relay(invite, home, options)
 
 
 @app.command()

@@ -9,11 +9,11 @@ from p2psync.cli.output import bar, complain, say
 from p2psync.cli.stopping import until_stopped
 from p2psync.cli.watching import Watcher
 from p2psync.client.checkpoints import locate, open_checkpoint
-from p2psync.client.connection import ask_status, status_if_running
+from p2psync.client.local.connection import ask_status, status_if_running
 from p2psync.client.publisher import Publisher
 from p2psync.codec.choice import CodecSetting
 from p2psync.errors import CheckpointError, UsageError
-from p2psync.node.settings import NetworkSettings
+from p2psync.node.settings import NodeOptions
 from p2psync.store.home import Home
 from p2psync.store.keys import key_in
 
@@ -24,7 +24,7 @@ def run_publish(
     watch: Path | None,
     dtype: str | None,
     codec: CodecSetting,
-    network: NetworkSettings,
+    options: NodeOptions,
     invite: str | None,
     key: Path | None,
     takeover: bool,
@@ -42,16 +42,22 @@ def run_publish(
     logging.getLogger("p2psync").setLevel(logging.ERROR)  # handing over is meant, and the narrator tells the rest
     with Publisher(
         path,
-        network.listen,
-        network.peers,
+        options.listen,
+        options.peers,
         dtype,
         invite=invite,
         key=key,
         takeover=takeover,
         codec=codec,
-        announce=network.announce,
-        max_upload=network.max_upload,
-        max_download=network.max_download,
+        announce=options.announce,
+        max_upload=options.max_upload,
+        max_download=options.max_download,
+        mirror=options.mirror,
+        metrics=options.metrics,
+        log_format=options.log_format,
+        log_level=options.log_level,
+        keep_versions=options.keep_versions,
+        max_disk=options.max_disk,
     ) as publisher:
         narrator = Narrator(publisher.version)
         if not is_handing_over:

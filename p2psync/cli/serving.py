@@ -7,21 +7,22 @@ from p2psync.cli.joining import invite_for
 from p2psync.cli.narration import Narrator, describe_listening
 from p2psync.cli.output import say
 from p2psync.cli.stopping import until_stopped
-from p2psync.client.subscriber import Subscriber, join
+from p2psync.client.joining import join
+from p2psync.client.subscriber import Subscriber
 from p2psync.errors import UsageError
 from p2psync.integrations.serving.engine import Engine, Site
 from p2psync.integrations.serving.supervisor import supervise
-from p2psync.node.settings import NetworkSettings
+from p2psync.node.settings import NodeOptions
 
 
 def run_serve(
-    invite: str | None, home: Path, base: str | None, rollouts: bool, engine: Engine, network: NetworkSettings
+    invite: str | None, home: Path, base: str | None, rollouts: bool, engine: Engine, options: NodeOptions
 ) -> None:
     text = invite_for(invite, home).encode()
     with (
         closing(engine),
         until_stopped(),
-        closing(join(text, home, network, base, may_attach=False)) as session,
+        closing(join(text, home, options, base, may_attach=False)) as session,
         Subscriber(text, home) as subscriber,
     ):
         say(describe_listening(session.status().addresses))

@@ -13,10 +13,10 @@ from rich.table import Table
 from p2psync.cli import output
 from p2psync.cli.narration import describe_patch
 from p2psync.cli.stopping import until_stopped
-from p2psync.client.connection import ask_status, status_if_running
-from p2psync.client.subscriber import why_behind
+from p2psync.client.local.connection import ask_status, status_if_running
 from p2psync.errors import NodeError
 from p2psync.node.ipc import Status
+from p2psync.node.reasons import why_behind
 from p2psync.store.home import Home
 
 _WATCH_SECONDS = 1.0

@@ -6,7 +6,7 @@ from typing import Any, Self
 
 import msgspec
 
-from p2psync.client.session import Session
+from p2psync.client.local.session import Session
 from p2psync.errors import UsageError
 from p2psync.node import ipc
 

@@ -71,7 +71,7 @@ def open_checkpoint(checkpoint: PathLike) -> Source:
 def _open_shard(file: WeightFile) -> Shard:
     if file.path.suffix not in TORCH_SUFFIXES:
         return open_safetensors(file)
-    from p2psync.client.tensors import TensorSource
+    from p2psync.client.live.tensors import TensorSource
 
     try:
         source = TensorSource(_unwrapped(_load_torch(file), file.path))

@@ -3,7 +3,7 @@
 import math
 
 from p2psync.client.base import check_count
-from p2psync.client.session import Session
+from p2psync.client.local.session import Session
 from p2psync.errors import UsageError
 from p2psync.node import ipc
 

@@ -7,9 +7,9 @@ from typing import get_args
 import numpy as np
 import torch
 
-from p2psync.client import tensors
-from p2psync.client.tensors import Model, TensorSource, named_tensors
-from p2psync.client.wrappers import named_as_in
+from p2psync.client.live import tensors
+from p2psync.client.live.tensors import Model, TensorSource, named_tensors
+from p2psync.client.live.wrappers import named_as_in
 from p2psync.codec.bulk import write_changes
 from p2psync.codec.changes import Change
 from p2psync.codec.choice import CodecName, check_codec

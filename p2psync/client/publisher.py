@@ -11,25 +11,25 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, TypeVar, get_args
 
 from p2psync.client.base import Client, check_count
-from p2psync.client.capture import AnyPiece, Capture, Piece, Tie, file_pieces, source_pieces
 from p2psync.client.checkpoints import PathLike, open_checkpoint
-from p2psync.client.dispatch import Dispatch, Experience
-from p2psync.client.ending import Promised, finish
+from p2psync.client.distributed.merging import Merger
+from p2psync.client.distributed.ranks import Handlers, ranks_of
+from p2psync.client.distributed.shards import Batch, Copies, ShardPiece, Shards
 from p2psync.client.holders import wait_for_holders, workers
-from p2psync.client.merging import Merger
-from p2psync.client.networking import Addresses, Rate, network_settings
-from p2psync.client.orders import Order, serve_together
-from p2psync.client.prompts import read_prompts, read_sampling
-from p2psync.client.ranks import Handlers, ranks_of
-from p2psync.client.session import Lease, Session, check_timeout
-from p2psync.client.shards import Batch, Copies, ShardPiece, Shards
+from p2psync.client.live.capture import AnyPiece, Capture, Piece, Tie, file_pieces, source_pieces
+from p2psync.client.local.ending import Promised, finish
+from p2psync.client.local.session import Lease, Session, check_timeout
+from p2psync.client.options import Addresses, Location, Rate, Size, node_options
+from p2psync.client.rollouts.dispatch import Dispatch, Experience
+from p2psync.client.rollouts.orders import Order, serve_together
+from p2psync.client.rollouts.prompts import read_prompts, read_sampling
 from p2psync.client.typed_input import as_list, read_invite
 from p2psync.codec.choice import CodecSetting, check_codec
 from p2psync.codec.packing import Packed, conform
 from p2psync.codec.pool import available_threads, check_threads
 from p2psync.errors import NodeError, UsageError
 from p2psync.node import ipc
-from p2psync.node.settings import Settings, TrainerSettings
+from p2psync.node.settings import LogFormat, LogLevel, Settings, TrainerSettings
 from p2psync.protocol.records import Position
 from p2psync.protocol.rollouts import Rollout
 from p2psync.store.changeset import ChangeWriter
@@ -40,8 +40,8 @@ if TYPE_CHECKING:
     import torch
     from torch.distributed import ProcessGroup
 
-    from p2psync.client.casting import Caster
-    from p2psync.client.tensors import Model
+    from p2psync.client.live.casting import Caster
+    from p2psync.client.live.tensors import Model
 
 logger = logging.getLogger("p2psync")
 
@@ -78,6 +78,10 @@ class Publisher(Client):
         threads: For comparing weights. By default one for each core.
         announce: Where others can dial this node, if that is not where it listens, as behind a forwarded port.
         max_upload, max_download: A rate like "50 Mbit/s", or a number of bytes a second.
+        mirror: A folder or a bucket's URL, to which each version is also written.
+        metrics: An address on which to serve Prometheus metrics and health checks, like "127.0.0.1:9400".
+        log_format, log_level: Of `node.log` in the home.
+        keep_versions, max_disk: How many versions the home keeps, and a size like "50 GB" that it stays under.
         loss: The share of outgoing chunks to drop or corrupt, to try a bad network.
         group: The ranks that publish together. By default all of them.
         distributed: False to publish from this process alone, though it is one of several ranks.
@@ -102,6 +106,12 @@ class Publisher(Client):
         announce: Addresses = (),
         max_upload: Rate = None,
         max_download: Rate = None,
+        mirror: Location = None,
+        metrics: str | None = None,
+        log_format: LogFormat = "plain",
+        log_level: LogLevel = "info",
+        keep_versions: int | None = None,
+        max_disk: Size = None,
         loss: float = 0.0,
         group: "ProcessGroup | None" = None,
         distributed: bool = True,
@@ -135,10 +145,23 @@ class Publisher(Client):
             self._on_each(settle, type(None))
             if not isinstance(files, Mapping | None):
                 self.files = side_files(Path(files))
-            network = network_settings(listen, peers, announce, max_upload, max_download, loss)
+            options = node_options(
+                listen,
+                peers,
+                announce,
+                max_upload,
+                max_download,
+                loss,
+                mirror=mirror,
+                metrics=metrics,
+                log_format=log_format,
+                log_level=log_level,
+                keep_versions=keep_versions,
+                max_disk=max_disk,
+            )
             swarm = None if invite is None else read_invite(invite).encode()
             trainer = TrainerSettings(swarm, _key_file(key), takeover)
-            self._start(Settings(str(self._home), None, network, trainer=trainer), linger)
+            self._start(Settings(str(self._home), None, options, trainer=trainer), linger)
             return "" if self._ranks is None else self.invite
 
         self._invite = self._together("Publisher", start, str, {"settle": settle})
@@ -169,7 +192,7 @@ class Publisher(Client):
     @dtype.setter
     def dtype(self, dtype: "str | torch.dtype | None") -> None:
         if dtype is not None:
-            from p2psync.client.casting import target_dtype
+            from p2psync.client.live.casting import target_dtype
 
             target_dtype(dtype)  # a wrong one is refused before anything changes
         self._dtype, self._baseline_at = dtype, None
@@ -342,8 +365,8 @@ class Publisher(Client):
 
     @cached_property
     def _caster(self) -> "Caster":
-        from p2psync.client.casting import Caster
-        from p2psync.client.device import Baseline
+        from p2psync.client.live.casting import Caster
+        from p2psync.client.live.device import Baseline
 
         return Caster(self._dtype, self._keep_dtype, Baseline(self._baseline), self._has_node)
 
@@ -359,7 +382,7 @@ class Publisher(Client):
             yield self._recast(source_pieces(source))
             files = {name: content for name, content in self.files.items() if name not in source.table.files}
         else:
-            from p2psync.client.casting import config_files
+            from p2psync.client.live.casting import config_files
 
             shards.batches = self._own_batches(weights, is_baseline_current)
             if self._ranks is None:

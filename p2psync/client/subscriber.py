@@ -1,36 +1,34 @@
 """An inference node's side."""
 
-import os
 import weakref
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Hashable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Any
 
-from p2psync.client.agreement import fill_alike
-from p2psync.client.attendant import Attendant
 from p2psync.client.base import Client, check_count
-from p2psync.client.checkpoints import PathLike, locate, needs_torch, open_checkpoint
-from p2psync.client.networking import Addresses, Rate, network_settings
-from p2psync.client.ranks import Ranks, is_one_of_several
-from p2psync.client.session import Lease, Session, check_timeout
-from p2psync.client.typed_input import read_invite
+from p2psync.client.checkpoints import PathLike
+from p2psync.client.distributed.agreement import fill_alike
+from p2psync.client.distributed.ranks import Ranks, is_one_of_several
+from p2psync.client.joining import join
+from p2psync.client.local.session import Lease, check_timeout
+from p2psync.client.options import Addresses, Location, Rate, Size, node_options
+from p2psync.client.rollouts.attendant import Attendant
 from p2psync.codec.pool import available_threads, check_threads
-from p2psync.codec.table import Source, read_side_files
-from p2psync.errors import HomeError, NodeError
+from p2psync.codec.table import read_side_files
+from p2psync.errors import NodeError
 from p2psync.node import ipc
-from p2psync.node.settings import NetworkSettings, Settings
+from p2psync.node.reasons import why_behind
+from p2psync.node.settings import LogFormat, LogLevel
 from p2psync.protocol.records import Position
 from p2psync.store.export import write_checkpoint
-from p2psync.store.home import Home
 
 if TYPE_CHECKING:
     import torch
 
-    from p2psync.client.scatter import Binding
-    from p2psync.client.tensors import Model
+    from p2psync.client.live.scatter import Binding
+    from p2psync.client.live.tensors import Model
 
 _MODELS_REMEMBERED = 16
 
@@ -46,6 +44,10 @@ class Subscriber(Client):
         threads: For writing to a model. By default one for each core.
         announce: Where others can dial this node, if that is not where it listens, as behind a forwarded port.
         max_upload, max_download: A rate like "50 Mbit/s", or a number of bytes a second.
+        mirror: A folder or a URL where the trainer keeps a mirror, for what no peer sends.
+        metrics: An address on which to serve Prometheus metrics and health checks, like "127.0.0.1:9400".
+        log_format, log_level: Of `node.log` in the home.
+        keep_versions, max_disk: How many versions the home keeps, and a size like "50 GB" that it stays under.
         loss: The share of outgoing chunks to drop or corrupt, to try a bad network.
     """
 
@@ -61,13 +63,32 @@ class Subscriber(Client):
         announce: Addresses = (),
         max_upload: Rate = None,
         max_download: Rate = None,
+        mirror: Location = None,
+        metrics: str | None = None,
+        log_format: LogFormat = "plain",
+        log_level: LogLevel = "info",
+        keep_versions: int | None = None,
+        max_disk: Size = None,
         loss: float = 0.0,
     ) -> None:
         self._threads = available_threads() if threads is None else check_threads(threads)
         self._models: dict[Hashable, tuple[Binding, bytes]] = {}  # the root is a hint: the checksums decide
         self._last_position: Position | None = None
-        network = network_settings(listen, peers, announce, max_upload, max_download, loss)
-        self._session = join(invite, home, network, base, is_shared=is_one_of_several())
+        options = node_options(
+            listen,
+            peers,
+            announce,
+            max_upload,
+            max_download,
+            loss,
+            mirror=mirror,
+            metrics=metrics,
+            log_format=log_format,
+            log_level=log_level,
+            keep_versions=keep_versions,
+            max_disk=max_disk,
+        )
+        self._session = join(invite, home, options, base, is_shared=is_one_of_several())
         self._ranks: dict[tuple[int, ...], Ranks] = {}
         self._finish = weakref.finalize(self, self._session.close)
         self._attendant: Attendant | None = None
@@ -105,8 +126,8 @@ class Subscriber(Client):
         end on one version: those whose node is behind wait for it, for up to `timeout`. With `distributed=False` a rank
         takes its own node's version, and talks to no other.
         """
-        from p2psync.client.dtensors import ranks_holding
-        from p2psync.client.tensors import named_tensors
+        from p2psync.client.distributed.dtensors import ranks_holding
+        from p2psync.client.live.tensors import named_tensors
 
         check_timeout(timeout)
         # FSDP2 reshards for a state dict, so parameters that a forward left gathered are gathered afresh for the next.
@@ -123,10 +144,10 @@ class Subscriber(Client):
         return position.version
 
     def _fill(self, given: dict[str, Any], full: bool) -> Position:
-        from p2psync.client import dtensors
-        from p2psync.client.scatter import Binding, layout_key
-        from p2psync.client.tensors import held
-        from p2psync.client.wrappers import named_as_in
+        from p2psync.client.distributed import dtensors
+        from p2psync.client.live.scatter import Binding, layout_key
+        from p2psync.client.live.tensors import held
+        from p2psync.client.live.wrappers import named_as_in
 
         own, shards = dtensors.split(given)
         live = held(own)
@@ -148,7 +169,7 @@ class Subscriber(Client):
 
     def state_dict(self) -> dict[str, "torch.Tensor"]:
         """A copy of the node's version, on the CPU. Tied names share a tensor."""
-        from p2psync.client.scatter import copy_of
+        from p2psync.client.live.scatter import copy_of
 
         with self._lease_for_tensors("read", b"") as lease:
             return copy_of(lease, self._threads)
@@ -189,7 +210,7 @@ class Subscriber(Client):
 
     @contextmanager
     def _lease_for_tensors(self, purpose: ipc.Purpose, root: bytes) -> Iterator[Lease]:
-        from p2psync.client.scatter import BadCopyError
+        from p2psync.client.live.scatter import BadCopyError
 
         try:
             with self._session.lease(purpose, root) as lease:
@@ -197,60 +218,3 @@ class Subscriber(Client):
         except BadCopyError:
             self._session.report_damage()
             raise
-
-
-def join(
-    invite: PathLike | None,
-    home: PathLike,
-    network: NetworkSettings,
-    base: "PathLike | Model | None" = None,
-    may_attach: bool = True,
-    is_relay: bool = False,
-    is_shared: bool = False,
-) -> Session:
-    decoded, place = read_invite(invite), Home(home)
-    with _as_safetensors(base, place) as base_path:
-        settings = Settings(str(place), decoded.encode(), network, base_path, is_relay)
-        session = Session(place, settings, may_attach, is_shared)
-    if session.status().role == "relay" and not is_relay:
-        raise HomeError(f"a relay runs in {place}, and holds no weights to read: use another home")
-    return session
-
-
-def why_behind(status: ipc.Status) -> str:
-    held = f"the node holds version {status.version}" if status.version else "the node holds no version"
-    if status.is_superseded:
-        held += ", from before the trainer was replaced"
-    if status.problem:
-        return f"{held}, and {status.problem}"
-    if not status.peers:
-        return f"{held}, and has no peers: give it the address of a node that runs"
-    if status.segments_missing:
-        return f"{held}, and has yet to fetch {status.segments_missing} of {status.segments} segments"
-    if status.head > status.version:
-        return f"{held}, and has not finished fetching version {status.head}"
-    return f"{held}, and its peers know of nothing newer"
-
-
-@contextmanager
-def _as_safetensors(base: "PathLike | Model | None", home: Home) -> Iterator[str | None]:
-    """The node reads safetensors only. It keeps them open, so a converted copy need only last until it has started."""
-    source: Source
-    if base is None:
-        yield None
-        return
-    if isinstance(base, str | os.PathLike):
-        path = locate(base)
-        source = open_checkpoint(path)
-        if not needs_torch(path):
-            yield str(path.absolute())
-            return
-    else:
-        from p2psync.client.tensors import TensorSource, named_tensors
-        from p2psync.client.wrappers import with_plain_names
-
-        source = TensorSource(with_plain_names(base) if isinstance(base, Mapping) else named_tensors(base))
-    home.create()
-    with TemporaryDirectory(dir=home.path) as folder:
-        write_checkpoint(Path(folder, "base"), source)
-        yield str(Path(folder, "base"))

@@ -4,8 +4,8 @@ from collections.abc import Iterator, Mapping
 
 import torch
 
-from p2psync.client import tensors
-from p2psync.client.scatter import BadCopyError
+from p2psync.client.live import tensors
+from p2psync.client.live.scatter import BadCopyError
 from p2psync.codec.checksum import checksum
 from p2psync.codec.table import Entry
 from p2psync.store.weights import MappedWeights

@@ -9,8 +9,8 @@ from weakref import WeakKeyDictionary
 
 import torch
 
+from p2psync.client.live.wrappers import unwrapped
 from p2psync.client.publisher import Publisher
-from p2psync.client.wrappers import unwrapped
 from p2psync.errors import UsageError
 from p2psync.integrations.extras import require
 from p2psync.integrations.pretrained import keeping_dtype, model_files, sending, tied_head

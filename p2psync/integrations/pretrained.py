@@ -8,8 +8,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from p2psync.client.live.wrappers import without_markers
 from p2psync.client.publisher import Publisher
-from p2psync.client.wrappers import without_markers
 from p2psync.store.folder import side_files
 
 

@@ -50,13 +50,13 @@ class Driver:
             local=[] if premises.announced else dialable(premises.listening),
             given_peers=premises.peers,
             known_peers=home.peers(),
-            max_upload=settings.network.max_upload,
-            max_download=settings.network.max_download,
+            max_upload=settings.options.max_upload,
+            max_download=settings.options.max_download,
             evidence=load_evidence(home, invite.root_key),
         )
         self.swarm = Swarm(member, Random(), trio.current_time())
         self.addresses = premises.announced or dialable(premises.listening)
-        self.faults = Faults(settings.network.faults, Random())
+        self.faults = Faults(settings.options.faults, Random())
         self.host = Host(identity, self.addresses)
         self._uploads, self._lag_log = Uploads(store, invite.root_key, self.faults), LagLog(self.swarm.planner)
         self.network = Network(self.host, invite, self.report, self._uploads.serve, self.faults)

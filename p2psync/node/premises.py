@@ -35,7 +35,7 @@ def take_premises(settings: Settings) -> Premises:
     home.lock()
     invite = None if settings.invite is None else accept_invite(home, settings.invite)
     listeners, credentials = _open_ports(settings, home), None
-    announced = list(map(parse_dialable, settings.network.announce))
+    announced = list(map(parse_dialable, settings.options.announce))
     role: Role = "trainer" if invite is None else "relay" if settings.is_relay else "follower"
     if invite is None:
         invite, credentials = trainers_swarm(home, settings.trainer)
@@ -47,7 +47,7 @@ def take_premises(settings: Settings) -> Premises:
         peers = list(invite.addresses)
     if listeners:
         home.save_port(address_of(listeners[0]).port)
-    peers = [*map(parse_dialable, settings.network.peers), *peers]
+    peers = [*map(parse_dialable, settings.options.peers), *peers]
     return Premises(home, invite, credentials, role, peers, announced, listeners, _open_control(home))
 
 
@@ -58,7 +58,7 @@ def _addresses_for_invite(chosen: list[Address], announced: list[Address], liste
 
 
 def _open_ports(settings: Settings, home: Home) -> list[socket.socket]:
-    listen, announce = settings.network.listen, settings.network.announce
+    listen, announce = settings.options.listen, settings.options.announce
     # Most routers forward a port to the same one inside.
     preferred = parse_dialable(announce[0]).port if announce else home.port()
     if listen is None:

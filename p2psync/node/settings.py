@@ -1,6 +1,11 @@
 """What a client tells the node that it starts."""
 
+from typing import Literal, TypeAlias
+
 import msgspec
+
+LogFormat: TypeAlias = Literal["plain", "json"]
+LogLevel: TypeAlias = Literal["debug", "info", "warning", "error"]
 
 
 class FaultSettings(msgspec.Struct, frozen=True):
@@ -11,13 +16,21 @@ class FaultSettings(msgspec.Struct, frozen=True):
     delay: float = 0.0  # seconds, one way
 
 
-class NetworkSettings(msgspec.Struct, frozen=True):
+class NodeOptions(msgspec.Struct, frozen=True):
+    """What a user may set for a node of any role."""
+
     listen: list[str] | None = None  # None for the default; empty to only dial out
     peers: list[str] = []
     announce: list[str] = []
     max_upload: float | None = None  # bytes a second
     max_download: float | None = None
     faults: FaultSettings = FaultSettings()
+    mirror: str | None = None  # a URL, or an absolute path
+    metrics: str | None = None  # an address to serve them on
+    log_format: LogFormat = "plain"
+    log_level: LogLevel = "info"
+    keep_versions: int | None = None
+    max_disk: int | None = None  # bytes
 
 
 class TrainerSettings(msgspec.Struct, frozen=True):
@@ -29,7 +42,7 @@ class TrainerSettings(msgspec.Struct, frozen=True):
 class Settings(msgspec.Struct, frozen=True):
     home: str
     invite: str | None = None  # None for a trainer
-    network: NetworkSettings = msgspec.field(default_factory=NetworkSettings)
+    options: NodeOptions = msgspec.field(default_factory=NodeOptions)
     base: str | None = None  # a safetensors file or folder
     is_relay: bool = False
     trainer: TrainerSettings = TrainerSettings()

@@ -9,13 +9,14 @@ from contextlib import ExitStack, closing
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+from p2psync.client.joining import join
+from p2psync.client.local.session import Session
 from p2psync.client.publisher import Publisher
-from p2psync.client.session import Session
-from p2psync.client.subscriber import join, why_behind
 from p2psync.codec.warmup import warm_up
 from p2psync.errors import ScenarioError
 from p2psync.node.ipc import Status
-from p2psync.node.settings import FaultSettings, NetworkSettings, Settings
+from p2psync.node.reasons import why_behind
+from p2psync.node.settings import FaultSettings, NodeOptions, Settings
 from p2psync.protocol.mesh import USUAL_NEIGHBOURS
 from p2psync.simulator.noise import DTYPE, write_noise
 from p2psync.simulator.results import Result, Spread, bound_seconds
@@ -78,7 +79,7 @@ def _check(scenario: Scenario) -> None:
         raise ScenarioError("--live cannot do 'nat' for the source")
 
 
-def _network_of(group: Group, scenario: Scenario) -> NetworkSettings:
+def _network_of(group: Group, scenario: Scenario) -> NodeOptions:
     """There are no packets to lose, so every kind of loss becomes lost and damaged chunks."""
     loss = 1 - (1 - group.loss) * (1 - scenario.drop) * (1 - scenario.corrupt)
     faults = FaultSettings(loss, group.uplink, group.rtt / 2)
@@ -86,7 +87,7 @@ def _network_of(group: Group, scenario: Scenario) -> NetworkSettings:
     uplinks = scenario.source.uplink + sum(it.uplink * it.count for it in scenario.groups)
     downlink = group.downlink if group.downlink < min(uplinks, 2 * scenario.source.uplink) else None
     max_download = min(filter(None, [downlink, group.max_download]), default=None)
-    return NetworkSettings([] if group.nat else _LOOPBACK, [], [], group.max_upload, max_download, faults)
+    return NodeOptions([] if group.nat else _LOOPBACK, [], [], group.max_upload, max_download, faults)
 
 
 def _settle(sessions: list[Session]) -> None:

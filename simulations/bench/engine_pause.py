@@ -12,10 +12,10 @@ from tempfile import TemporaryDirectory
 import torch
 
 from p2psync import Publisher, Subscriber
-from p2psync.client.subscriber import join
+from p2psync.client.joining import join
 from p2psync.integrations.serving.engine import Site
 from p2psync.integrations.vllm.engine import VllmEngine
-from p2psync.node.settings import NetworkSettings
+from p2psync.node.settings import NodeOptions
 from p2psync.protocol.rollouts import Prompt, Request, Rollout, Sampling
 from simulations.bench.measuring import describe_machine, milliseconds, print_table
 
@@ -43,7 +43,7 @@ def pauses(model: str, share: float, rounds: int, flags: list[str]) -> tuple[lis
     with (
         TemporaryDirectory() as folder,
         Publisher(Path(folder, "trainer"), _LOOPBACK, linger=0) as publisher,
-        closing(join(publisher.invite, Path(folder, "worker"), NetworkSettings([]))) as session,
+        closing(join(publisher.invite, Path(folder, "worker"), NodeOptions([]))) as session,
         Subscriber(publisher.invite, Path(folder, "worker")) as subscriber,
         closing(VllmEngine([*command, *_FLAGS.split(), *flags])) as engine,
     ):

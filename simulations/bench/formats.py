@@ -14,7 +14,7 @@ import numpy as np
 import zstandard
 
 import p2psync
-from p2psync.client.tensors import bytes_of
+from p2psync.client.live.tensors import bytes_of
 from p2psync.codec.dtypes import Array
 from simulations.bench.steps import State, copy_into
 

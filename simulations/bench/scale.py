@@ -16,7 +16,7 @@ import psutil
 import torch
 
 from p2psync.cli.output import size
-from p2psync.client.tensors import bytes_of
+from p2psync.client.live.tensors import bytes_of
 from p2psync.codec.table import Entry, Table
 from p2psync.store.export import writing_checkpoint
 from simulations.bench import live

@@ -9,9 +9,9 @@ import torch
 from p2psync.cli.demo.grpo import Trainer
 from p2psync.cli.demo.policies import TransformersPolicy
 from p2psync.cli.main import DEMO_MODEL
-from p2psync.client import tensors
-from p2psync.client.capture import Piece, source_pieces
 from p2psync.client.checkpoints import locate, open_checkpoint
+from p2psync.client.live import tensors
+from p2psync.client.live.capture import Piece, source_pieces
 from p2psync.store.export import write_checkpoint
 
 State = dict[str, torch.Tensor]

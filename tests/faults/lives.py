@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 
-from p2psync.client.tensors import TensorSource
+from p2psync.client.live.tensors import TensorSource
 from p2psync.codec import dense
 from p2psync.protocol.actions import Appraise, Assemble, CheckSegment, Commit
 from p2psync.protocol.events import Outcome

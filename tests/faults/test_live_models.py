@@ -11,7 +11,8 @@ from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 
 import p2psync
-from p2psync.client import device, patches
+from p2psync.client import patches
+from p2psync.client.live import device
 from p2psync.codec import bulk
 from tests.support.processes import PATIENCE, Nodes
 from tests.support.weights import Run, assert_same, bits, clone

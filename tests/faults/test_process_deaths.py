@@ -11,7 +11,7 @@ import torch
 from safetensors.torch import save_file
 
 import p2psync
-from p2psync.client import process
+from p2psync.client.local import process
 from p2psync.codec import bulk
 from tests.support.processes import LOOPBACK, PATIENCE, eventually, free_port, is_gone, read_until, without_addresses
 from tests.support.weights import Run, assert_same

@@ -10,7 +10,7 @@ import pytest
 import torch
 import transformers
 
-from p2psync.client.scatter import Binding
+from p2psync.client.live.scatter import Binding
 from p2psync.errors import EngineError, NetworkError, NotReadyError, UsageError
 from p2psync.integrations.builtin import listener
 from p2psync.integrations.builtin.engine import BuiltInEngine

@@ -10,7 +10,7 @@ import transformers
 import trl
 
 import p2psync
-from p2psync.client.prompts import read_prompts, read_sampling
+from p2psync.client.rollouts.prompts import read_prompts, read_sampling
 from p2psync.integrations.builtin.sampler import Sampler
 from p2psync.integrations.trl import PublishCallback, rollout_func
 from p2psync.protocol.rollouts import Request

@@ -21,8 +21,9 @@ from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distrib
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 import p2psync
-from p2psync.client import device, filling, gloo, shards
-from p2psync.client.attendant import Attendant
+from p2psync.client.distributed import filling, gloo, shards
+from p2psync.client.live import device
+from p2psync.client.rollouts.attendant import Attendant
 from p2psync.store.home import Home
 from tests.support.processes import LOOPBACK, PATIENCE, eventually, is_gone
 from tests.support.ranks import Job

@@ -13,7 +13,7 @@ import pytest
 import torch
 
 import p2psync
-from p2psync.client.attendant import Attendant, stop_if_abandoned
+from p2psync.client.rollouts.attendant import Attendant, stop_if_abandoned
 from p2psync.store.home import Home
 from tests.support.processes import PATIENCE, Nodes, eventually, free_port
 from tests.support.weights import Run, clone

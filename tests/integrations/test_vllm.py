@@ -14,7 +14,7 @@ import torch
 from msgspec.structs import replace
 
 import p2psync
-from p2psync.client.tensors import as_integers
+from p2psync.client.live.tensors import as_integers
 from p2psync.codec.table import FILE, Entry, Table
 from p2psync.errors import EngineError, UsageError
 from p2psync.integrations.vllm import launch, messages, plugins

@@ -9,8 +9,8 @@ from random import Random
 import numpy as np
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
-from p2psync.client.capture import Capture, source_pieces
-from p2psync.client.tensors import TensorSource
+from p2psync.client.live.capture import Capture, source_pieces
+from p2psync.client.live.tensors import TensorSource
 from p2psync.node.faults import Faults
 from p2psync.node.settings import FaultSettings
 from p2psync.protocol import actions, events, messages

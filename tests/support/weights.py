@@ -3,7 +3,7 @@
 import torch
 from torch import nn
 
-from p2psync.client import tensors
+from p2psync.client.live import tensors
 
 ALL_DTYPES = list(tensors._TORCH_DTYPES.values())
 

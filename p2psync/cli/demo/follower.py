@@ -21,8 +21,8 @@ from p2psync.cli.demo.digest import model_digest
 from p2psync.cli.demo.grpo import ANSWER_TOKENS
 from p2psync.cli.demo.policies import Policy, ToyPolicy, TransformersPolicy
 from p2psync.cli.stopping import stop_on_signals
-from p2psync.client.attendant import Attendant
-from p2psync.client.process import python_running
+from p2psync.client.local.process import python_running
+from p2psync.client.rollouts.attendant import Attendant
 from p2psync.node.ipc import Failure
 from p2psync.protocol.records import NOTHING
 from p2psync.protocol.rollouts import Prompt, Request, Rollout, Sampling

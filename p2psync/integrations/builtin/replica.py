@@ -6,9 +6,9 @@ from tempfile import TemporaryDirectory
 
 import torch
 
-from p2psync.client.scatter import Binding, copy_of
-from p2psync.client.session import Lease
-from p2psync.client.tensors import held
+from p2psync.client.live.scatter import Binding, copy_of
+from p2psync.client.live.tensors import held
+from p2psync.client.local.session import Lease
 from p2psync.codec.pool import available_threads
 from p2psync.codec.table import read_side_files
 from p2psync.errors import EngineError, MismatchError

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 import torch
 
-from p2psync.client.scatter import BadCopyError
+from p2psync.client.live.scatter import BadCopyError
 from p2psync.errors import EngineError, NotReadyError
 from p2psync.integrations.builtin.replica import Replica
 from p2psync.integrations.builtin.turns import Turns

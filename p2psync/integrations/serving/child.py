@@ -10,8 +10,8 @@ from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 
-from p2psync.client.process import python_running
-from p2psync.client.session import Lease
+from p2psync.client.local.process import python_running
+from p2psync.client.local.session import Lease
 from p2psync.codec.pool import available_threads
 from p2psync.errors import EngineError, UsageError
 from p2psync.integrations.serving.keeper import GRACE_SECONDS

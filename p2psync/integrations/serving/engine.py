@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from p2psync.client.session import Session
+from p2psync.client.local.session import Session
 from p2psync.client.subscriber import Subscriber
 from p2psync.protocol.records import Position
 from p2psync.protocol.rollouts import Request, Rollout

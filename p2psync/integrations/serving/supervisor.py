@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable
 from contextlib import closing
 
-from p2psync.client.attendant import Attendant
+from p2psync.client.rollouts.attendant import Attendant
 from p2psync.errors import EngineError, Error, NodeError, NotReadyError
 from p2psync.integrations.serving.engine import Engine, Site
 from p2psync.node.ipc import Status

@@ -4,7 +4,7 @@ import json
 import socket
 import time
 
-from p2psync.client.session import Lease
+from p2psync.client.local.session import Lease
 from p2psync.errors import EngineError, UsageError
 from p2psync.integrations.serving import child
 from p2psync.integrations.serving.engine import Engine, Site

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import msgspec
 
-from p2psync.client.session import Lease
+from p2psync.client.local.session import Lease
 from p2psync.errors import EngineError
 
 FOLDER_VARIABLE = "P2PSYNC_SGLANG_HANDOVER"

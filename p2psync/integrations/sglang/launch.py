@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
-from p2psync.client.session import Lease
+from p2psync.client.local.session import Lease
 from p2psync.codec.table import Table, describe_misfit
 from p2psync.errors import EngineError, UsageError
 from p2psync.integrations.sglang.handover import LOADER

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from p2psync.client.tensors import entry_for
+from p2psync.client.live.tensors import entry_for
 from p2psync.codec.table import Table
 from p2psync.errors import EngineError, Error
 from p2psync.integrations.copies import checked_copies

@@ -10,8 +10,8 @@ import torch
 from transformers import TrainerCallback
 from transformers.trainer_callback import CallbackHandler
 
+from p2psync.client.live.wrappers import unwrapped
 from p2psync.client.publisher import Publisher
-from p2psync.client.wrappers import unwrapped
 from p2psync.errors import UsageError, WaitTimeoutError
 from p2psync.integrations.pretrained import model_files, sending, tokenizer_files
 

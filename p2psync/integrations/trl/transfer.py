@@ -7,8 +7,8 @@ from typing import Any
 import torch
 
 from p2psync.client.base import check_count
+from p2psync.client.live.wrappers import state_of, unwrapped
 from p2psync.client.publisher import Publisher
-from p2psync.client.wrappers import state_of, unwrapped
 from p2psync.errors import UsageError
 from p2psync.integrations.pretrained import keeping_dtype, model_files, sending, tied_head, tokenizer_files
 from p2psync.integrations.trl.callback import DType, set_dtype

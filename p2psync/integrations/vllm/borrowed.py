@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import numpy as np
 import torch
 
-from p2psync.client.tensors import empty_for
+from p2psync.client.live.tensors import empty_for
 from p2psync.codec.dtypes import BITS
 from p2psync.codec.table import Entry, Table
 from p2psync.integrations.vllm.messages import Offer

@@ -10,7 +10,7 @@ from typing import Any
 from vllm.distributed.weight_transfer.base import WeightTransferUpdateRequest
 from vllm.lora.request import LoRARequest
 
-from p2psync.client import payloads
+from p2psync.client.rollouts import payloads
 from p2psync.codec.packing import unpack
 from p2psync.errors import EngineError, Error
 from p2psync.integrations.vllm import messages, plugins

@@ -10,9 +10,9 @@ from pathlib import Path
 from types import NoneType
 from typing import TypeVar
 
-from p2psync.client import payloads
 from p2psync.client.checkpoints import locate, open_checkpoint
-from p2psync.client.session import Lease
+from p2psync.client.local.session import Lease
+from p2psync.client.rollouts import payloads
 from p2psync.codec.packing import conform
 from p2psync.errors import EngineError, Error, NotReadyError
 from p2psync.integrations.serving.child import Child, remove_models, with_model, write_model

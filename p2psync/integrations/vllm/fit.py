@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
-from p2psync.client.session import Lease
+from p2psync.client.local.session import Lease
 from p2psync.codec.table import Entry, Table, describe_misfit
 from p2psync.errors import EngineError
 from p2psync.integrations.vllm.messages import Description

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
-from p2psync.client.nonfinite import brings_nonfinite
+from p2psync.client.live.nonfinite import brings_nonfinite
 from p2psync.codec.changes import Change, find_change
 from p2psync.codec.dtypes import Array, as_bytes, layout_of
 from p2psync.codec.limits import SEGMENT_BYTES

@@ -48,7 +48,7 @@ def ranks_of(group: "ProcessGroup | None", distributed: bool) -> "Ranks | None":
         raise UsageError("give group or distributed=False, not both")
     if group is None and not (distributed and is_one_of_several()):
         return None
-    from p2psync.client.gloo import members_of
+    from p2psync.client.distributed.gloo import members_of
 
     members = members_of(group)
     return Ranks(members) if len(members) > 1 else None
@@ -58,7 +58,7 @@ class Ranks:
     """Methods count ranks from 0 within `members`, and errors name them as torch.distributed does."""
 
     def __init__(self, members: list[int]) -> None:
-        from p2psync.client.gloo import Links
+        from p2psync.client.distributed.gloo import Links
 
         self.members = members
         self._links = Links(members, _ARRIVAL_SECONDS)

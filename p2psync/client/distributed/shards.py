@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from p2psync.client.capture import AnyPiece, Piece, Tie
-from p2psync.client.ranks import Handlers
-from p2psync.client.regions import Region, runs_of
+from p2psync.client.distributed.ranks import Handlers
+from p2psync.client.distributed.regions import Region, runs_of
+from p2psync.client.live.capture import AnyPiece, Piece, Tie
 from p2psync.codec.changes import find_change
 from p2psync.codec.dtypes import Array, layout_of
 from p2psync.codec.limits import SEGMENT_BYTES

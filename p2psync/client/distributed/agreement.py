@@ -4,8 +4,8 @@ import time
 from collections.abc import Callable
 from functools import partial
 
-from p2psync.client.ranks import Ranks
-from p2psync.client.session import Session
+from p2psync.client.distributed.ranks import Ranks
+from p2psync.client.local.session import Session
 from p2psync.errors import WaitTimeoutError
 from p2psync.node import ipc
 from p2psync.protocol.records import NOTHING, Position

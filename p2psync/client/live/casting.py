@@ -8,9 +8,10 @@ from typing import Any
 
 import torch
 
-from p2psync.client import device, dtensors, tensors, wrappers
-from p2psync.client.capture import AnyPiece, DevicePiece, Piece, Tie, file_pieces, piece_of
-from p2psync.client.shards import Batch, ShardPiece
+from p2psync.client.distributed import dtensors
+from p2psync.client.distributed.shards import Batch, ShardPiece
+from p2psync.client.live import device, tensors, wrappers
+from p2psync.client.live.capture import AnyPiece, DevicePiece, Piece, Tie, file_pieces, piece_of
 from p2psync.codec.dtypes import BITS, Array, as_bytes
 from p2psync.codec.rounding import round_to_bf16
 from p2psync.codec.table import Entry

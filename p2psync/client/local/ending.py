@@ -3,8 +3,8 @@
 import logging
 from dataclasses import dataclass
 
-from p2psync.client.connection import NodeGoneError
-from p2psync.client.session import Session
+from p2psync.client.local.connection import NodeGoneError
+from p2psync.client.local.session import Session
 from p2psync.errors import NodeError
 from p2psync.protocol.records import NOTHING, Position
 

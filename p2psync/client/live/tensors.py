@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from p2psync.client.wrappers import state_of
+from p2psync.client.live.wrappers import state_of
 from p2psync.codec.dtypes import Array
 from p2psync.codec.table import Entry, Table
 from p2psync.errors import UsageError

@@ -8,11 +8,11 @@ from typing import Any, cast
 
 import numpy as np
 
-from p2psync.client.capture import AnyPiece, Compared, DevicePiece, compare_segment
-from p2psync.client.ranks import Ranks
-from p2psync.client.regions import Region, Runs, runs_of
-from p2psync.client.session import Lease
-from p2psync.client.shards import SLAB_BYTES, Listed, Part, ShardPiece, Shards
+from p2psync.client.distributed.ranks import Ranks
+from p2psync.client.distributed.regions import Region, Runs, runs_of
+from p2psync.client.distributed.shards import SLAB_BYTES, Listed, Part, ShardPiece, Shards
+from p2psync.client.live.capture import AnyPiece, Compared, DevicePiece, compare_segment
+from p2psync.client.local.session import Lease
 from p2psync.codec.changes import Change
 from p2psync.codec.checksum import MODULUS
 from p2psync.codec.dtypes import Array, as_bytes, layout_of

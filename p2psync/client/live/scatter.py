@@ -8,11 +8,11 @@ import numpy as np
 import torch
 from msgspec.structs import replace
 
-from p2psync.client import device, tensors
-from p2psync.client.dtensors import Shard
-from p2psync.client.filling import fill_shard
-from p2psync.client.regions import Region
-from p2psync.client.session import Lease
+from p2psync.client.distributed.dtensors import Shard
+from p2psync.client.distributed.filling import fill_shard
+from p2psync.client.distributed.regions import Region
+from p2psync.client.live import device, tensors
+from p2psync.client.local.session import Lease
 from p2psync.codec import bulk
 from p2psync.codec.dtypes import Array
 from p2psync.codec.table import Entry, Table, describe_misfit

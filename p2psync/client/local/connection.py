@@ -8,7 +8,7 @@ from contextlib import suppress
 from types import TracebackType
 from typing import Self, TypeVar
 
-from p2psync.client.unforked import kept_from_children
+from p2psync.client.local.unforked import kept_from_children
 from p2psync.codec.packing import conform, unpack
 from p2psync.errors import NodeError
 from p2psync.node import ipc

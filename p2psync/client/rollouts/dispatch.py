@@ -13,9 +13,9 @@ from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
-from p2psync.client import payloads
-from p2psync.client.connection import Connection
-from p2psync.client.session import Session
+from p2psync.client.local.connection import Connection
+from p2psync.client.local.session import Session
+from p2psync.client.rollouts import payloads
 from p2psync.errors import EngineError, Error, UsageError, WaitTimeoutError
 from p2psync.node import ipc
 from p2psync.protocol.records import Position

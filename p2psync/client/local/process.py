@@ -9,8 +9,8 @@ from types import NoneType
 
 import msgspec
 
-from p2psync.client.connection import NodeGoneError, open_reply
-from p2psync.client.unforked import kept_from_children
+from p2psync.client.local.connection import NodeGoneError, open_reply
+from p2psync.client.local.unforked import kept_from_children
 from p2psync.node import ipc
 from p2psync.node.settings import Settings
 from p2psync.store.home import Home
@@ -22,7 +22,7 @@ _EXIT_SECONDS = 2.0
 def python_running(module: str) -> list[str]:
     """A command that calls a module's `main`, in this very copy of p2psync and never from the working folder."""
     program = f"import sys; sys.path.insert(0, sys.argv[1]); from {module} import main; main()"
-    return [sys.executable, "-P", "-c", program, str(Path(__file__).parents[2])]
+    return [sys.executable, "-P", "-c", program, str(Path(__file__).parents[3])]
 
 
 class NodeProcess:

@@ -12,14 +12,14 @@ from typing import TypeVar
 
 from msgspec.structs import replace
 
-from p2psync.client import sharing
-from p2psync.client.connection import Connection, NodeGoneError, ask_status, status_if_running
-from p2psync.client.process import NodeProcess
+from p2psync.client.local import sharing
+from p2psync.client.local.connection import Connection, NodeGoneError, ask_status, status_if_running
+from p2psync.client.local.process import NodeProcess
 from p2psync.codec.checksum import checksum
 from p2psync.codec.table import Entry, Table
 from p2psync.errors import HomeInUseError, InviteError, NotReadyError, UsageError, WaitTimeoutError
 from p2psync.node import ipc
-from p2psync.node.settings import NetworkSettings, Settings
+from p2psync.node.settings import NodeOptions, Settings
 from p2psync.protocol.addresses import parse_address
 from p2psync.protocol.invite import Invite
 from p2psync.protocol.records import NOTHING, Position
@@ -72,8 +72,8 @@ class Session:
         ):
             raise home.in_use()
         _check_membership(running, settings, home)
-        if replace(settings.network, listen=None) != NetworkSettings() and not self._is_heir:
-            logger.warning("a node already runs in %s, and keeps the peers and limits that it was started with", home)
+        if replace(settings.options, listen=None) != NodeOptions() and not self._is_heir:
+            logger.warning("a node already runs in %s, and keeps the options that it was started with", home)
 
     def _find_or_start(self, settings: Settings) -> ipc.Status | None:
         """The status of the node that ran already, if one did."""
@@ -232,4 +232,4 @@ def _check_membership(running: ipc.Status, settings: Settings, home: Home) -> No
 
 def _listens_as_asked(running: ipc.Status, settings: Settings) -> bool:
     ports = {0, *(parse_address(address).port for address in running.addresses)}
-    return all(parse_address(address).port in ports for address in settings.network.listen or [])
+    return all(parse_address(address).port in ports for address in settings.options.listen or [])

@@ -7,8 +7,8 @@ from contextlib import suppress
 from contextvars import ContextVar
 from types import NoneType
 
-from p2psync.client import payloads
-from p2psync.client.connection import Connection, NodeGoneError
+from p2psync.client.local.connection import Connection, NodeGoneError
+from p2psync.client.rollouts import payloads
 from p2psync.errors import Error, UsageError
 from p2psync.node import ipc
 from p2psync.protocol.records import NOTHING, Position

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from p2psync.client import tensors
-from p2psync.client.regions import Region
+from p2psync.client.distributed.regions import Region
+from p2psync.client.live import tensors
 from p2psync.codec.dtypes import Array
 from p2psync.codec.table import Entry
 from p2psync.errors import UsageError

@@ -8,8 +8,8 @@ from typing import Literal
 import numpy as np
 import torch
 
-from p2psync.client import tensors
-from p2psync.client.capture import Compared
+from p2psync.client.live import tensors
+from p2psync.client.live.capture import Compared
 from p2psync.codec import checksum
 from p2psync.codec.bulk import address_of
 from p2psync.codec.changes import Change

@@ -5,9 +5,9 @@ from collections.abc import Callable
 import numpy as np
 import torch
 
-from p2psync.client import device, tensors
-from p2psync.client.regions import Region, runs_of
-from p2psync.client.session import Lease
+from p2psync.client.distributed.regions import Region, runs_of
+from p2psync.client.live import device, tensors
+from p2psync.client.local.session import Lease
 from p2psync.codec.checksum import checksum
 from p2psync.codec.dtypes import Array
 from p2psync.codec.table import Entry

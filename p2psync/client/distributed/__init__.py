@@ -1,0 +1,1 @@
+"""Models that are spread over the ranks of a torch.distributed job."""

@@ -1,0 +1,62 @@
+"""Starting the node of a follower or a relay."""
+
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import TYPE_CHECKING
+
+from p2psync.client.checkpoints import PathLike, locate, needs_torch, open_checkpoint
+from p2psync.client.local.session import Session
+from p2psync.client.typed_input import read_invite
+from p2psync.codec.table import Source
+from p2psync.errors import HomeError
+from p2psync.node.settings import NodeOptions, Settings
+from p2psync.store.export import write_checkpoint
+from p2psync.store.home import Home
+
+if TYPE_CHECKING:
+    from p2psync.client.live.tensors import Model
+
+
+def join(
+    invite: PathLike | None,
+    home: PathLike,
+    options: NodeOptions,
+    base: "PathLike | Model | None" = None,
+    may_attach: bool = True,
+    is_relay: bool = False,
+    is_shared: bool = False,
+) -> Session:
+    decoded, place = read_invite(invite), Home(home)
+    with _as_safetensors(base, place) as base_path:
+        settings = Settings(str(place), decoded.encode(), options, base_path, is_relay)
+        session = Session(place, settings, may_attach, is_shared)
+    if session.status().role == "relay" and not is_relay:
+        raise HomeError(f"a relay runs in {place}, and holds no weights to read: use another home")
+    return session
+
+
+@contextmanager
+def _as_safetensors(base: "PathLike | Model | None", home: Home) -> Iterator[str | None]:
+    """The node reads safetensors only. It keeps them open, so a converted copy need only last until it has started."""
+    source: Source
+    if base is None:
+        yield None
+        return
+    if isinstance(base, str | os.PathLike):
+        path = locate(base)
+        source = open_checkpoint(path)
+        if not needs_torch(path):
+            yield str(path.absolute())
+            return
+    else:
+        from p2psync.client.live.tensors import TensorSource, named_tensors
+        from p2psync.client.live.wrappers import with_plain_names
+
+        source = TensorSource(with_plain_names(base) if isinstance(base, Mapping) else named_tensors(base))
+    home.create()
+    with TemporaryDirectory(dir=home.path) as folder:
+        write_checkpoint(Path(folder, "base"), source)
+        yield str(Path(folder, "base"))

@@ -1,0 +1,1 @@
+"""Live torch tensors: capturing their changes, and writing changes into them."""

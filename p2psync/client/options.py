@@ -1,0 +1,90 @@
+"""The options that every client and command takes for its node, checked before that starts."""
+
+import math
+import os
+from collections.abc import Iterable
+from pathlib import Path
+from typing import TypeAlias, get_args
+
+from p2psync.client.typed_input import split_addresses
+from p2psync.errors import UsageError
+from p2psync.node.settings import FaultSettings, LogFormat, LogLevel, NodeOptions
+from p2psync.protocol.addresses import parse_address, parse_dialable
+from p2psync.units import parse_bytes, parse_named, parse_rate
+
+Addresses: TypeAlias = str | Iterable[str]
+Rate: TypeAlias = str | float | None
+Size: TypeAlias = str | float | None
+Location: TypeAlias = str | os.PathLike[str] | None
+
+_LEAST_BYTES_PER_SECOND = 12_500  # at less, the largest piece would outlast every timeout
+
+
+def node_options(
+    listen: Addresses | None,
+    peers: Addresses,
+    announce: Addresses = (),
+    max_upload: Rate = None,
+    max_download: Rate = None,
+    loss: float = 0.0,
+    *,
+    mirror: Location = None,
+    metrics: str | None = None,
+    log_format: LogFormat = "plain",
+    log_level: LogLevel = "info",
+    keep_versions: int | None = None,
+    max_disk: Size = None,
+) -> NodeOptions:
+    if not 0 <= loss < 1:
+        raise UsageError(f"loss must be a share from 0 up to, but not, 1; {loss!r} is not")
+    listening = None if listen is None else [str(parse_address(text)) for text in split_addresses(listen)]
+    announced = [str(parse_dialable(text).without_peer()) for text in split_addresses(announce)]
+    if announced and listening == []:
+        raise UsageError("a node that does not listen has no address to announce")
+    _check_choice(log_format, get_args(LogFormat), "log_format")
+    _check_choice(log_level, get_args(LogLevel), "log_level")
+    if keep_versions is not None and not (type(keep_versions) is int and keep_versions >= 1):
+        raise UsageError(f"keep_versions must be a whole number from 1 up, not {keep_versions!r}")
+    return NodeOptions(
+        listening,
+        list(dict.fromkeys(str(parse_dialable(text)) for text in split_addresses(peers))),
+        announced,
+        check_rate(max_upload, "max_upload"),
+        check_rate(max_download, "max_download"),
+        FaultSettings(loss),
+        None if mirror is None else check_mirror(mirror),
+        None if metrics is None else check_metrics(metrics),
+        log_format,
+        log_level,
+        keep_versions,
+        check_size(max_disk, "max_disk"),
+    )
+
+
+def check_rate(rate: Rate, name: str) -> float | None:
+    if rate is None or rate == math.inf:
+        return None
+    bytes_per_second = rate if isinstance(rate, int | float) else parse_named(parse_rate, rate, name)
+    if not bytes_per_second >= _LEAST_BYTES_PER_SECOND:
+        raise UsageError(f"{name} must be at least 100 kbit/s, which is 12500 bytes a second; {rate!r} is less")
+    return float(bytes_per_second)
+
+
+def check_size(size: Size, name: str) -> int | None:
+    if size is None or size == math.inf:
+        return None
+    return int(parse_named(parse_bytes, f"{size} B" if isinstance(size, int | float) else size, name))
+
+
+def _check_choice(given: str, choices: tuple[str, ...], name: str) -> None:
+    if given not in choices:
+        raise UsageError(f"{name} must be one of {', '.join(choices)}; {given!r} is not")
+
+
+def check_mirror(location: str | os.PathLike[str]) -> str:
+    text = os.fspath(location)
+    return text if "://" in text else str(Path(text).expanduser().absolute())
+
+
+def check_metrics(address: str) -> str:
+    return str(parse_address(address))

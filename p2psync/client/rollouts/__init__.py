@@ -1,0 +1,1 @@
+"""Asking a swarm's engines for rollouts, and answering."""
