@@ -3,13 +3,14 @@
 import os
 import sys
 import warnings
-from enum import Enum
+from enum import StrEnum
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 import p2psync
+from p2psync.cli.configurable import configurable
 from p2psync.cli.node_flags import with_node_flags
 from p2psync.cli.stopping import stop_on_signals
 
@@ -46,7 +47,7 @@ Old = Annotated[str, typer.Argument(metavar="OLD", help="A checkpoint: a folder,
 Patch = Annotated[Path, typer.Argument(metavar="PATCH", help="A file that diff wrote.")]
 
 
-class Codec(Enum):
+class Codec(StrEnum):
     auto = "auto"
     small = "small"
     fast = "fast"
@@ -81,6 +82,7 @@ def demo(
 
 
 @app.command()
+@configurable("home")
 def init(home: HomeOption = DEFAULT_HOME, address: InviteAddress = None) -> None:
     """Make a swarm, and write its invite to DIR/invite."""
     from p2psync.cli.inviting import make_swarm
@@ -89,6 +91,7 @@ def init(home: HomeOption = DEFAULT_HOME, address: InviteAddress = None) -> None
 
 
 @app.command()
+@configurable("home")
 def invite(home: HomeOption = DEFAULT_HOME, address: InviteAddress = None) -> None:
     """Print the swarm's invite, which is a secret."""
     from p2psync.cli.inviting import print_invite
@@ -101,6 +104,7 @@ app.add_typer(key_app, name="key")
 
 
 @key_app.command()
+@configurable("home")
 def delegate(home: HomeOption = DEFAULT_HOME, root_key: RootKey = None, out: KeyOut = None) -> None:
     """Make a trainer key, so that the root key can stay offline."""
     from p2psync.cli.keys import make_trainer_key
@@ -109,6 +113,7 @@ def delegate(home: HomeOption = DEFAULT_HOME, root_key: RootKey = None, out: Key
 
 
 @key_app.command()
+@configurable("home")
 def replace(
     home: HomeOption = DEFAULT_HOME,
     root_key: RootKey = None,
@@ -124,6 +129,7 @@ def replace(
 
 
 @key_app.command()
+@configurable("home")
 def rotate_secret(home: HomeOption = DEFAULT_HOME) -> None:
     """Write a new invite. Nodes that are given it refuse the old one."""
     from p2psync.cli.keys import rotate_secret
@@ -132,6 +138,8 @@ def rotate_secret(home: HomeOption = DEFAULT_HOME) -> None:
 
 
 @app.command()
+# $P2PSYNC_INVITE is often set for the workers on a host, and must not make its trainer their guest.
+@configurable(not_from_environment=["invite"])
 @with_node_flags
 def publish(
     checkpoints: Annotated[
@@ -157,10 +165,11 @@ def publish(
     """
     from p2psync.cli.publishing import run_publish
 
-    run_publish(checkpoints or [], home, watch, dtype, codec.value, options, invite, key, takeover)
+    run_publish(checkpoints or [], home, watch, dtype, Codec(codec).value, options, invite, key, takeover)
 
 
 @app.command()
+@configurable()
 @with_node_flags
 def join(
     invite: InviteText = None,
@@ -181,6 +190,7 @@ def join(
 
 
 @app.command()
+@configurable()
 @with_node_flags
 def serve(
     words: Annotated[
@@ -189,7 +199,8 @@ def serve(
     ] = None,
     home: HomeOption = DEFAULT_HOME,
     base: Annotated[str | None, typer.Option(metavar="MODEL", help="Skip downloading what matches this.")] = None,
-    rollouts: Annotated[bool, typer.Option("--rollouts", help="Generate when the trainer asks.")] = False,
+    invite: Annotated[str | None, typer.Option(hidden=True)] = None,  # for the setting, which `words` overrides
+    rollouts: Annotated[bool, typer.Option("--rollouts/--no-rollouts", help="Generate when the trainer asks.")] = False,
     http: Annotated[
         str | None, typer.Option(metavar="ADDR", help="Of the built-in server, or 'none'. Default: 127.0.0.1:8000.")
     ] = None,
@@ -207,11 +218,14 @@ def serve(
     """
     from p2psync.cli.serving import choose_engine, run_serve, split_words
 
-    invite, command = split_words(words or [], sys.argv)
-    run_serve(invite, home, base, rollouts, choose_engine(command, http, api_key, device), options)
+    typed, command = split_words(words or [], sys.argv)
+    run_serve(
+        invite if typed is None else typed, home, base, rollouts, choose_engine(command, http, api_key, device), options
+    )
 
 
 @app.command()
+@configurable()
 @with_node_flags
 def relay(
     invite: InviteText = None,
@@ -226,6 +240,7 @@ def relay(
 
 
 @app.command()
+@configurable("home")
 def status(
     home: HomeOption = DEFAULT_HOME,
     json: Json = False,

@@ -2,24 +2,25 @@
 
 import functools
 import inspect
-from collections.abc import Callable
 from dataclasses import dataclass
-from enum import Enum
+from enum import StrEnum
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from p2psync.cli.configurable import Command, declare
+
 if TYPE_CHECKING:
     from p2psync.node.settings import NodeOptions
 
 
-class LogFormat(Enum):
+class LogFormat(StrEnum):
     plain = "plain"
     json = "json"
 
 
-class LogLevel(Enum):
+class LogLevel(StrEnum):
     debug = "debug"
     info = "info"
     warning = "warning"
@@ -51,24 +52,38 @@ class NodeFlags:
 
     def checked(self) -> "NodeOptions":
         from p2psync.client.options import check_rate, check_size, node_options
-        from p2psync.client.typed_input import read_peer_list
 
         return node_options(
-            [address for address in self.listen if address != "none"] if self.listen else None,
-            [*(self.peer or []), *([] if self.peers is None else read_peer_list(self.peers))],
-            self.announce or [],
-            check_rate(self.max_upload, "--max-upload"),
-            check_rate(self.max_download, "--max-download"),
-            mirror=self.mirror,
-            metrics=self.metrics,
-            log_format=self.log_format.value,
-            log_level=self.log_level.value,
+            _addresses(self.listen) if self.listen else None,
+            all_peers(self.peer, self.peers),
+            _addresses(self.announce),
+            check_rate(unless_none(self.max_upload), "--max-upload"),
+            check_rate(unless_none(self.max_download), "--max-download"),
+            mirror=unless_none(self.mirror),
+            metrics=unless_none(self.metrics),
+            log_format=LogFormat(self.log_format).value,
+            log_level=LogLevel(self.log_level).value,
             keep_versions=self.keep_versions,
-            max_disk=check_size(self.max_disk, "--max-disk"),
+            max_disk=check_size(unless_none(self.max_disk), "--max-disk"),
         )
 
 
-def with_node_flags(command: Callable[..., None]) -> Callable[..., None]:
+def unless_none(given: str | None) -> str | None:
+    """'none' turns off what the environment or the config file has set."""
+    return None if given == "none" else given
+
+
+def all_peers(peer: list[str] | None, file: Path | None) -> list[str]:
+    from p2psync.client.typed_input import read_peer_list
+
+    return [*_addresses(peer), *([] if file is None or str(file) == "none" else read_peer_list(file))]
+
+
+def _addresses(given: list[str] | None) -> list[str]:
+    return [address for address in given or [] if address != "none"]
+
+
+def with_node_flags(command: Command) -> Command:
     """Puts the flags in place of the command's `options` parameter, which then gets them checked."""
     own = [parameter for parameter in inspect.signature(command).parameters.values() if parameter.name != "options"]
     shared = inspect.signature(NodeFlags).parameters
@@ -78,7 +93,4 @@ def with_node_flags(command: Callable[..., None]) -> Callable[..., None]:
         flags = NodeFlags(**{name: given.pop(name) for name in shared})
         command(**given, options=flags.checked())
 
-    parameters = [*own, *shared.values()]
-    run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
-    run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
-    return run
+    return declare(run, [*own, *shared.values()])

@@ -45,6 +45,8 @@ def read_invite(given: str | os.PathLike[str] | None) -> Invite:
 
 
 def read_peer_list(path: Path) -> list[str]:
+    if not os.path.lexists(path) and _parsed(str(path).partition(",")[0]):
+        raise NetworkError(f"{path} is an address, where a file of them is expected: for an address, use --peer")
     text = read_text(path, NetworkError)
     try:
         return parse_peer_list(text)
@@ -112,7 +114,7 @@ def read_text(path: Path, error_kind: type[Error]) -> str:
     except OSError as error:
         raise error_kind(f"{path} cannot be read: {error.strerror}") from error
     if len(data) > _MAX_FILE_BYTES:
-        raise error_kind(f"{path} is over 1 MiB, too large to be an invite, a peer list or a scenario")
+        raise error_kind(f"{path} is over 1 MiB, too large for a file of this kind")
     is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     text = data.decode("utf-16" if is_utf16 else "utf-8-sig", errors="replace")
     # What comes along when text is copied from a web page or a chat: fixed spaces, and the fence of a code block.

@@ -1,24 +1,14 @@
 """The keys of a scenario file. Each parser raises a ValueError that says what the key allows."""
 
 from collections.abc import Callable
-from typing import Any, TypeAlias, get_args
+from typing import get_args
 
+from p2psync.client.typed_toml import Parser, flag, one_of, text, whole
 from p2psync.codec.limits import MAX_SEGMENTS, SEGMENT_BYTES
 from p2psync.simulator.scenario import Behaviour
 from p2psync.units import parse_bytes, parse_rate, parse_seconds, parse_share
 
-Parser: TypeAlias = Callable[[object], Any]
-
 MAX_NODES = 10_000
-
-
-def _whole(least: int, most: int) -> Parser:
-    def parse(value: object) -> int:
-        if isinstance(value, bool) or not isinstance(value, int) or not least <= value <= most:
-            raise ValueError(f"a whole number from {least:,} to {most:,}" + ", without quotes" * isinstance(value, str))
-        return value
-
-    return parse
 
 
 def _within(parse: Callable[[object], float], least: str, most: str) -> Callable[[object], float]:
@@ -32,24 +22,6 @@ def _within(parse: Callable[[object], float], least: str, most: str) -> Callable
 
 def _size(value: object) -> int:
     return round(_within(parse_bytes, "1 B", f"{MAX_SEGMENTS * SEGMENT_BYTES >> 30} GiB")(value))
-
-
-def _text(value: object) -> str:
-    if not isinstance(value, str):
-        raise ValueError("text in quotes")
-    return value
-
-
-def _flag(value: object) -> bool:
-    if not isinstance(value, bool):
-        raise ValueError("true or false, without quotes")
-    return value
-
-
-def _behaviour(value: object) -> object:
-    if value not in get_args(Behaviour):
-        raise ValueError("one of " + ", ".join(f'"{name}"' for name in get_args(Behaviour)))
-    return value
 
 
 def _two_regions(value: object) -> frozenset[str]:
@@ -71,28 +43,28 @@ LINK_KEYS: dict[str, Parser] = {
     "buffer": _within(parse_seconds, "1 ms", "5 s"),
     "max_upload": _rate,
     "max_download": _rate,
-    "nat": _flag,
+    "nat": flag,
 }
 RUN_KEYS: dict[str, Parser] = {
-    "description": _text,
-    "nodes": _whole(1, MAX_NODES),
+    "description": text,
+    "nodes": whole(1, MAX_NODES),
     "patch": _size,
     "model": _size,
-    "patches": _whole(1, 10_000),
-    "warm_up": _whole(0, 10_000),
+    "patches": whole(1, 10_000),
+    "warm_up": whole(0, 10_000),
     "step": _within(parse_seconds, "10 ms", "24 h"),
     "drop": parse_share,
     "corrupt": parse_share,
     "reset_every": _period,
-    "slow_start_after_idle": _flag,
-    "seed": _whole(0, 2**63 - 1),
+    "slow_start_after_idle": flag,
+    "seed": whole(0, 2**63 - 1),
 }
-SOURCE_KEYS = LINK_KEYS | {"region": _text}
+SOURCE_KEYS = LINK_KEYS | {"region": text}
 GROUP_KEYS = SOURCE_KEYS | {
-    "name": _text,
-    "count": _whole(0, MAX_NODES),
+    "name": text,
+    "count": whole(0, MAX_NODES),
     "share": parse_share,
-    "behaviour": _behaviour,
+    "behaviour": one_of(get_args(Behaviour)),
     "joins": _moment,
     "vanishes": _moment,
     "lifetime": _within(parse_seconds, "1 s", "1000 h"),

@@ -1,17 +1,15 @@
 """From a scenario's name or file, and the flags, to a `Scenario`. docs/simulation.md lists the keys."""
 
-import difflib
 import os
-import tomllib
 import unicodedata
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from p2psync.client.typed_input import read_text
+from p2psync.client.typed_toml import Parser, read_toml, suggestion
 from p2psync.errors import ScenarioError
-from p2psync.simulator.keys import DISTANCE_KEYS, GROUP_KEYS, LINK_KEYS, MAX_NODES, RUN_KEYS, SOURCE_KEYS, Parser
+from p2psync.simulator.keys import DISTANCE_KEYS, GROUP_KEYS, LINK_KEYS, MAX_NODES, RUN_KEYS, SOURCE_KEYS
 from p2psync.simulator.scenario import Group, Scenario
 
 _DEFAULT_NODES = 20
@@ -34,19 +32,12 @@ def load_scenario(name: str | None = None, overrides: Mapping[str, Any] | None =
     path = Path(os.path.expanduser(name))
     if not path.exists() or path.is_dir():
         if name.removesuffix(".toml") not in shipped():
-            known = f"{_suggestion(name, shipped())}The shipped ones are {', '.join(shipped())}"
+            known = f"{suggestion(name, shipped())}The shipped ones are {', '.join(shipped())}"
             raise ScenarioError(f"{name!r} is neither a file nor a scenario. {known}")
         path = shipped()[name.removesuffix(".toml")]
-    text = read_text(path, ScenarioError)
-    if not text.strip():
-        raise ScenarioError(f"{path} is empty")
+    document = read_toml(path, ScenarioError, 'rtt = "80 ms"')
     try:
-        return _build(path.stem, tomllib.loads(text), overrides or {})
-    except tomllib.TOMLDecodeError as error:
-        hint = 'A value with a unit needs straight quotes, like rtt = "80 ms"'
-        raise ScenarioError(f"{path} is not valid TOML: {error}. {hint}") from error
-    except RecursionError:
-        raise ScenarioError(f"{path} is nested too deeply to be a scenario") from None
+        return _build(path.stem, document, overrides or {})
     except ScenarioError as error:
         raise ScenarioError(f"{path}: {error}") from error
 
@@ -86,7 +77,7 @@ def _parse(table: object, keys: dict[str, Parser], where: str, also_allowed: Ite
     for key, value in table.items():
         if key not in keys:
             allowed = [*keys, *also_allowed]
-            hint = "It belongs above the first heading. " if key in RUN_KEYS else _suggestion(key, allowed)
+            hint = "It belongs above the first heading. " if key in RUN_KEYS else suggestion(key, allowed)
             raise ScenarioError(f"there is no key {key!r}{place}. {hint}The keys there are {', '.join(allowed)}")
         try:
             parsed[key] = keys[key](value)
@@ -158,8 +149,3 @@ def _check_spellings(regions: list[str]) -> None:
         letters = "".join(filter(str.isalnum, unicodedata.normalize("NFKC", region).casefold()))
         if (other := spellings.setdefault(letters, region)) != region:
             raise ScenarioError(f"the regions {other!r} and {region!r} look like one: spell them the same")
-
-
-def _suggestion(word: str, known: Iterable[str]) -> str:
-    close = difflib.get_close_matches(word.lower(), list(known), 1)
-    return f"Did you mean {close[0]!r}? " if close else ""
