@@ -43,6 +43,8 @@ KeyOut = Annotated[
 ]
 Threads = Annotated[int | None, typer.Option(min=1, metavar="N", help="Default: one for each core.")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+Dtype = Annotated[str | None, typer.Option(metavar="TYPE", help="Cast floats to this, like bfloat16.")]
+Plot = Annotated[Path | None, typer.Option(metavar="FILE", help="Draw it, as PNG, SVG or PDF.")]
 Old = Annotated[str, typer.Argument(metavar="OLD", help="A checkpoint: a folder, a file or a hub id.")]
 Patch = Annotated[Path, typer.Argument(metavar="PATCH", help="A file that diff wrote.")]
 
@@ -147,7 +149,7 @@ def publish(
     ] = None,
     home: HomeOption = DEFAULT_HOME,
     watch: Annotated[Path | None, typer.Option(metavar="DIR", help="Publish checkpoints as they appear here.")] = None,
-    dtype: Annotated[str | None, typer.Option(metavar="TYPE", help="Cast floats to this, like bfloat16.")] = None,
+    dtype: Dtype = None,
     codec: Annotated[Codec, typer.Option(help="Fewest bytes, least work, or the soonest there.")] = Codec.auto,
     invite: Annotated[
         str | None, typer.Option("--invite", metavar="INVITE", help="Publish to this swarm, and not to a new one.")
@@ -287,6 +289,23 @@ def inspect(patch: Patch, json: Json = False) -> None:
 
 
 @app.command()
+def profile(
+    checkpoints: Annotated[
+        list[str], typer.Argument(metavar="CHECKPOINT...", help="Two or more in order, or a folder of numbered ones.")
+    ],
+    dtype: Dtype = None,
+    step_s: Annotated[float, typer.Option(metavar="T", help="The time of a training step, in seconds.")] = 30.0,
+    json: Json = False,
+    plot: Plot = None,
+    threads: Threads = None,
+) -> None:
+    """See how much patches would save on the checkpoints of your run."""
+    from p2psync.cli.profile.run import run_profile
+
+    run_profile(checkpoints, dtype, step_s, json, plot, threads)
+
+
+@app.command()
 def simulate(
     scenario: Annotated[
         str | None, typer.Argument(metavar="SCENARIO", help="A TOML file, or a name from --list.")
@@ -303,7 +322,7 @@ def simulate(
     compare: Annotated[bool, typer.Option("--compare", help="Add one server, and a relay tree.")] = False,
     live: Annotated[bool, typer.Option("--live", help="Run real nodes on loopback.")] = False,
     json: Json = False,
-    plot: Annotated[Path | None, typer.Option(metavar="FILE", help="Draw it, as PNG, SVG or PDF.")] = None,
+    plot: Plot = None,
     list_: Annotated[bool, typer.Option("--list", help="List the scenarios that are shipped.")] = False,
 ) -> None:
     """See how fast a patch would spread on a network. Flags override the scenario."""

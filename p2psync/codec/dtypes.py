@@ -5,6 +5,8 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 import numpy.typing as npt
 
+from p2psync.errors import UsageError
+
 Array: TypeAlias = npt.NDArray[Any]
 
 
@@ -46,6 +48,19 @@ _FLOAT_LAYOUTS = {
     **dict.fromkeys(["F8_E4M3", "F8_E4M3FNUZ"], Layout(1, 3, 0x0F)),
     **dict.fromkeys(["F8_E5M2", "F8_E5M2FNUZ"], Layout(1, 2, 0x1F)),
 }
+
+# The floats that may be cast, with torch's names. Narrower ones were quantised on purpose.
+CASTABLE = {"BF16": "bfloat16", "F16": "float16", "F32": "float32", "F64": "float64"}
+_SHORT_NAMES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
+
+
+def float_dtype(given: object) -> str:
+    """The safetensors name of a torch dtype, or of its name."""
+    name = str(given).removeprefix("torch.")
+    for dtype, long_name in CASTABLE.items():
+        if long_name == _SHORT_NAMES.get(name, name):
+            return dtype
+    raise UsageError(f"dtype must be one of {', '.join(CASTABLE.values())}, not {given!r}")
 
 
 def layout_of(dtype: str) -> Layout:

@@ -2,6 +2,7 @@
 
 import io
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import BinaryIO
 
 from blake3 import blake3
@@ -23,6 +24,19 @@ FORMAT = 1
 Progress = Callable[[int], object]  # told the bytes of weights that each step covered
 
 
+def compare_segment(old: Source, new: Source, index: int, is_fast: bool) -> tuple[bytes, bytes, int]:
+    """The new segment's hash, its frame or nothing, and how many of its lanes differ."""
+    segment, after = new.table.segments[index], new.read(index)
+    before = read_counterpart(old, segment)
+    payload, changed = None, segment.size // segment.layout.width
+    if before is not None:
+        payload, changed = sparse.encode_difference(before, after, segment.layout, is_fast)
+        if not changed:
+            return hash_segment(after), b"", 0
+    frame = make_frame(index, segment, after, payload)
+    return frame.digest, frame.encode(), changed
+
+
 def write_patch(
     old: Source, new: Source, out: BinaryIO, threads: int, codec: CodecName = "small", progress: Progress | None = None
 ) -> None:
@@ -32,20 +46,10 @@ def write_patch(
         checksum.update(data)
         out.write(data)
 
-    def compare(index: int) -> tuple[bytes, bytes]:
-        segment, after = table.segments[index], new.read(index)
-        before = read_counterpart(old, segment)
-        payload = None
-        if before is not None:
-            payload, changed = sparse.encode_difference(before, after, segment.layout, codec == "fast")
-            if not changed:
-                return hash_segment(after), b""
-        frame = make_frame(index, segment, after, payload)
-        return frame.digest, frame.encode()
-
+    compare = partial(compare_segment, old, new, is_fast=codec == "fast")
     has_same_table = old.table.digest == table.digest
     write(MAGIC + bytes([FORMAT]) + encode_table(table) + encode_table(None if has_same_table else old.table))
-    for index, (digest, frame) in enumerate(ordered_map(compare, range(len(table.segments)), threads)):
+    for index, (digest, frame, _) in enumerate(ordered_map(compare, range(len(table.segments)), threads)):
         hashes.append(digest)
         write(frame)
         if progress:

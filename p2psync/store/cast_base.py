@@ -2,18 +2,22 @@
 
 import numpy as np
 
-from p2psync.codec.dtypes import BITS, Array
+from p2psync.codec.dtypes import BITS, CASTABLE, Array
 from p2psync.codec.limits import SEGMENT_BYTES
 from p2psync.codec.table import Segment, Source, read_counterpart
 
 _NUMPY_TYPES = {"F16": np.float16, "F32": np.float32, "F64": np.float64}
-_CASTABLE = {"BF16", *_NUMPY_TYPES}
 
 
 def read_cast_counterpart(source: Source, segment: Segment) -> Array | None:
     """Like `read_counterpart`, but a float tensor of another width is cast. Only a hash can say if that is right."""
     wanted, own = segment.entry, source.table.tensor(segment.entry.name)
-    if own is None or own.dtype == wanted.dtype or own.shape != wanted.shape or {own.dtype, wanted.dtype} - _CASTABLE:
+    if (
+        own is None
+        or own.dtype == wanted.dtype
+        or own.shape != wanted.shape
+        or {own.dtype, wanted.dtype} - set(CASTABLE)
+    ):
         return read_counterpart(source, segment)
     start, size = (count * BITS[own.dtype] // BITS[wanted.dtype] for count in (segment.start, segment.size))
     covering = source.table.spans[own][start // SEGMENT_BYTES : -(-(start + size) // SEGMENT_BYTES)]

@@ -12,22 +12,17 @@ from p2psync.client.distributed import dtensors
 from p2psync.client.distributed.shards import Batch, ShardPiece
 from p2psync.client.live import device, tensors, wrappers
 from p2psync.client.live.capture import AnyPiece, DevicePiece, Piece, Tie, file_pieces, piece_of
-from p2psync.codec.dtypes import BITS, Array, as_bytes
+from p2psync.codec.dtypes import BITS, CASTABLE, Array, as_bytes, float_dtype
 from p2psync.codec.rounding import round_to_bf16
 from p2psync.codec.table import Entry
 from p2psync.errors import UsageError
 
-_CASTABLE = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32, "F64": torch.float64}
-_TARGETS = {str(dtype).removeprefix("torch."): dtype for dtype in _CASTABLE.values()}
+_CASTABLE: dict[str, torch.dtype] = {dtype: getattr(torch, name) for dtype, name in CASTABLE.items()}
 _STORED_PAIRS: tuple[type[Iterable[Any]], ...] = (list, tuple, type({}.items()))
-_SHORT_NAMES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
 
 
 def target_dtype(dtype: str | torch.dtype) -> torch.dtype:
-    name = str(dtype).removeprefix("torch.")
-    if (target := _TARGETS.get(_SHORT_NAMES.get(name, name))) is None:
-        raise UsageError(f"dtype must be one of {', '.join(_TARGETS)}, not {dtype!r}")
-    return target
+    return _CASTABLE[float_dtype(dtype)]
 
 
 class Caster:
@@ -109,7 +104,6 @@ class Caster:
         return self._cast_tensor(piece.entry.name, tensor)
 
     def _applies_to(self, entry: Entry) -> bool:
-        """Floats of 8 bits or fewer were quantised on purpose, and stay."""
         is_other_float = self._target is not None and _CASTABLE.get(entry.dtype, self._target) != self._target
         return is_other_float and not any(fnmatchcase(entry.name, pattern) for pattern in self._kept)
 

@@ -1,0 +1,1 @@
+"""`profile`: what patches would save on the checkpoints of a run."""

@@ -1,0 +1,84 @@
+"""Making the patch between two checkpoints, and keeping only its sizes."""
+
+import re
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from p2psync.codec.dtypes import CASTABLE, Array
+from p2psync.codec.frames import encode_table
+from p2psync.codec.patchfile import compare_segment
+from p2psync.codec.pool import ordered_map
+from p2psync.codec.table import Entry, Source, Table, read_counterpart
+from p2psync.store.cast_base import read_cast_counterpart
+
+_NUMBERED = re.compile(r"(.*?(?:^|\.)[0-9]+)\.")
+
+
+@dataclass
+class Tally:
+    values: int = 0
+    changed: int = 0
+    dense_bytes: int = 0
+    patch_bytes: int = 0
+
+    @property
+    def share_changed(self) -> float:
+        return self.changed / max(self.values, 1)
+
+    def add(self, other: "Tally") -> None:
+        self.values += other.values
+        self.changed += other.changed
+        self.dense_bytes += other.dense_bytes
+        self.patch_bytes += other.patch_bytes
+
+
+@dataclass
+class Step:
+    whole: Tally = field(default_factory=Tally)  # with the side files' bytes, and a table that changed
+    layers: dict[str, Tally] = field(default_factory=dict)
+    wide: Tally = field(default_factory=Tally)  # of the tensors in fp32 or fp64
+    unmatched: int = 0  # tensors that the checkpoint before has not, in this dtype and shape
+
+
+class Cast:
+    """A checkpoint as a trainer that casts its floats would send it."""
+
+    def __init__(self, source: Source, dtype: str) -> None:
+        self._source = source
+        entries = [Entry(it.name, dtype, it.shape) if it.dtype in CASTABLE else it for it in source.table.entries]
+        self.table = Table(entries, source.table.ties)
+
+    def read(self, index: int) -> Array:
+        segment = self.table.segments[index]
+        if segment.entry in self._source.table.spans:
+            content = read_counterpart(self._source, segment)
+        else:
+            content = read_cast_counterpart(self._source, segment)
+        assert content is not None
+        return content
+
+
+def layer_of(name: str) -> str:
+    """Up to the first number, as in model.layers.7, or else the tensor's module."""
+    numbered = _NUMBERED.match(name)
+    return numbered[1] if numbered else name.rpartition(".")[0] or name
+
+
+def measure_step(old: Source, new: Source, threads: int, progress: Callable[[int], object]) -> Step:
+    def measure(index: int) -> Tally:
+        segment, (_, frame, changed) = table.segments[index], compare_segment(old, new, index, is_fast=False)
+        return Tally(segment.size // segment.layout.width, changed, segment.size, len(frame))
+
+    table, step = new.table, Step()
+    step.whole.patch_bytes = len(encode_table(None if table.digest == old.table.digest else table))
+    step.unmatched = sum(old.table.counterpart(entry) is None for entry in table.tensors.values())
+    for segment, tally in zip(table.segments, ordered_map(measure, range(len(table.segments)), threads), strict=True):
+        progress(segment.size)
+        if segment.entry.is_file:
+            step.whole.add(Tally(0, 0, tally.dense_bytes, tally.patch_bytes))
+            continue
+        step.whole.add(tally)
+        step.layers.setdefault(layer_of(segment.entry.name), Tally()).add(tally)
+        if segment.entry.dtype in ("F32", "F64"):
+            step.wide.add(tally)
+    return step

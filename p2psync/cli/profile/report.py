@@ -1,0 +1,53 @@
+"""The measured steps of a run, and what follows from them."""
+
+from dataclasses import asdict, dataclass
+from functools import cached_property
+from typing import Any
+
+from p2psync.cli.output import size
+from p2psync.cli.profile.measure import Step, Tally
+from p2psync.cli.watching import natural_order
+
+
+@dataclass(frozen=True)
+class Report:
+    names: list[str]  # one more than the steps
+    steps: list[Step]
+    step_seconds: float
+
+    @cached_property
+    def total(self) -> Tally:
+        total = Tally()
+        for step in self.steps:
+            total.add(step.whole)
+        return total
+
+    @cached_property
+    def layers(self) -> dict[str, Tally]:
+        """Summed over the steps."""
+        layers: dict[str, Tally] = {}
+        for step in self.steps:
+            for name, tally in step.layers.items():
+                layers.setdefault(name, Tally()).add(tally)
+        return {name: layers[name] for name in sorted(layers, key=natural_order)}
+
+    def bits_per_second(self, count: float) -> float:
+        """At which that many bytes arrive within one step."""
+        return 8 * count / self.step_seconds
+
+    def as_json(self) -> dict[str, Any]:
+        steps = [
+            {"old": old, "new": new}
+            | asdict(step.whole)
+            | {
+                "patch_bits_per_s": self.bits_per_second(step.whole.patch_bytes),
+                "dense_bits_per_s": self.bits_per_second(step.whole.dense_bytes),
+                "layers": {name: asdict(step.layers[name]) for name in self.layers if name in step.layers},
+            }
+            for old, new, step in zip(self.names, self.names[1:], self.steps, strict=False)
+        ]
+        return {"step_s": self.step_seconds, "steps": steps}
+
+
+def rate(bits_per_second: float) -> str:
+    return size(bits_per_second).replace("B", "bit/s")

@@ -1,0 +1,129 @@
+"""Finding the checkpoints, measuring each step, and showing the result."""
+
+import json
+import math
+import os
+import re
+from itertools import pairwise
+from pathlib import Path
+
+from p2psync.cli import output
+from p2psync.cli.profile.measure import Cast, Step, Tally, measure_step
+from p2psync.cli.profile.report import Report, rate
+from p2psync.cli.watching import natural_order
+from p2psync.client.checkpoints import locate, open_checkpoint
+from p2psync.codec.dtypes import float_dtype
+from p2psync.codec.pool import available_threads
+from p2psync.codec.table import Source
+from p2psync.errors import CheckpointError, UsageError
+from p2psync.store.folder import is_shard, may_hold_weights, weight_files
+
+_MAX_LAYER_ROWS = 100
+_STEP_NUMBER = re.compile(r"(?:checkpoint|step)[-_]?([0-9]{1,12})")
+
+
+def run_profile(
+    given: list[str], dtype: str | None, step_seconds: float, as_json: bool, plot_path: Path | None, threads: int | None
+) -> None:
+    if not 0 < step_seconds < math.inf:
+        raise UsageError(f"--step-s must be a number of seconds above 0, not {step_seconds:g}")
+    if plot_path is not None:
+        from p2psync.simulator.plot import check_plot_path
+
+        check_plot_path(plot_path)
+    target = None if dtype is None else float_dtype(dtype)
+    names, paths = _checkpoints(given)
+
+    def opened(path: Path) -> Source:
+        return open_checkpoint(path) if target is None else Cast(open_checkpoint(path), target)
+
+    sizes = [opened(path).table.size for path in paths]  # so that a fault in the last is found at once
+    with output.bar("Comparing", sum(sizes[1:]), is_hidden=as_json) as progress:
+        pairs = pairwise(map(opened, paths))
+        steps = [measure_step(old, new, threads or available_threads(), progress.advance) for old, new in pairs]
+    report = Report(names, steps, step_seconds)
+    if as_json:
+        print(json.dumps(report.as_json()))
+    else:
+        _show(report)
+    for advice in _advice(names, steps):
+        output.complain(advice)
+    if plot_path is not None:
+        from p2psync.cli.profile.plot import plot
+
+        plot(plot_path, report)
+
+
+def _checkpoints(given: list[str]) -> tuple[list[str], list[Path]]:
+    """One argument is a training folder, which stands for the numbered checkpoints in it."""
+    paths = list(map(locate, given))
+    if len(paths) > 1:
+        names = [Path(os.path.abspath(text)).name for text in given]
+        return names if len(set(names)) == len(names) else given, paths
+    inside = [path for path in paths[0].iterdir() if _is_numbered_checkpoint(path)] if paths[0].is_dir() else []
+    if len(inside) < 2:
+        raise UsageError("name two or more checkpoints in order, or a folder with several, like checkpoint-1 and -2")
+    inside.sort(key=lambda path: natural_order(path.name))
+    return [path.name for path in inside], inside
+
+
+def _is_numbered_checkpoint(path: Path) -> bool:
+    if not re.search("[0-9]", path.name) or not (
+        path.is_dir() or (may_hold_weights(path.name) and not is_shard(path.name))
+    ):
+        return False
+    try:
+        return bool(weight_files(path))
+    except CheckpointError as error:
+        output.complain(f"skipped {path}: {error}")
+        return False
+
+
+def _show(report: Report) -> None:
+    count, total = len(report.steps), report.total
+    layers = list(report.layers.items())
+    if len(layers) > _MAX_LAYER_ROWS:
+        layers = sorted(layers, key=lambda layer: -layer[1].patch_bytes)[:_MAX_LAYER_ROWS]
+    heading = "layer" if len(layers) == len(report.layers) else f"the {len(layers)} largest layers"
+    rows = [(name, *_cells(tally, count)) for name, tally in layers]
+    output.show(output.table_of([f"{heading}, a step on average", "changed", "patch", "dense", "smaller"], rows))
+    output.say("")
+    rows = [
+        (name, *_cells(step.whole, 1), rate(report.bits_per_second(step.whole.patch_bytes)))
+        for name, step in zip(report.names[1:], report.steps, strict=True)
+    ]
+    output.show(output.table_of(["step to", "changed", "patch", "dense", "smaller", "bandwidth"], rows))
+    largest = max((step.whole for step in report.steps), key=lambda tally: tally.patch_bytes)
+    output.say("")
+    output.say(f"Patches are {_times(total)} smaller than the dense weights.")
+    output.say(
+        f"To keep up with a step every {report.step_seconds:g} s, a node needs "
+        f"{rate(report.bits_per_second(largest.patch_bytes))} for the largest patch, "
+        f"and would need {rate(report.bits_per_second(largest.dense_bytes))} for dense weights."
+    )
+    patch_mb, model_gb = max(largest.patch_bytes, 1) / 1e6, max(largest.dense_bytes, largest.patch_bytes) / 1e9
+    flags = f"--patch-mb {patch_mb:.3g} --model-gb {model_gb:.3g} --step-s {report.step_seconds:g}"
+    output.say(f"For a swarm on your links, add their rates to: p2psync simulate {flags}")
+
+
+def _cells(tally: Tally, steps: int) -> tuple[str, ...]:
+    sizes = output.size(tally.patch_bytes / steps), output.size(tally.dense_bytes / steps)
+    return f"{tally.share_changed:.2%}", *sizes, _times(tally) if tally.changed else "-"
+
+
+def _times(tally: Tally) -> str:
+    times = tally.dense_bytes / max(tally.patch_bytes, 1)
+    return f"{times:,.0f}x" if times >= 10 else f"{times:.1f}x"
+
+
+def _advice(names: list[str], steps: list[Step]) -> list[str]:
+    advice = []
+    if any(step.wide.share_changed > 0.5 and 2 * step.wide.patch_bytes > step.whole.patch_bytes for step in steps):
+        advice.append("most fp32 weights change. If the workers run in bf16, add --dtype bfloat16")
+    if unmatched := [(name, step.unmatched) for name, step in zip(names[1:], steps, strict=True) if step.unmatched]:
+        name, count = unmatched[0]
+        advice.append(f"{count} tensors of {name} differ in name, dtype or shape from those before, and count in full")
+    numbers = [int(found[1]) for name in names if (found := _STEP_NUMBER.search(name))]
+    if (gap := max((later - earlier for earlier, later in pairwise(numbers)), default=1)) > 1:
+        advice.append(f"by their names, these are up to {gap} steps apart. The patch of one step is usually smaller")
+    return advice
