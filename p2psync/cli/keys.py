@@ -36,7 +36,7 @@ def make_trainer_key(path: Path, root_file: Path | None, out: Path | None, wante
     write_trainer_key(target, root, generation)
     home.save_position("granted", Position(generation, 0, 0))
     say(f"Wrote a trainer key of generation {generation} to {target}")
-    say("Nodes refuse every older key once a trainer has started with this one.")
+    say("Nodes refuse every older key once a trainer has published with this one.")
     if root_file == home / ROOT_KEY and out is None:
         say(f"The trainer no longer needs {root_file}: move it off this host, and keep it for 'key replace'.")
 

@@ -30,9 +30,9 @@ from p2psync.node.channel.handover import HandshakeConnection
 from p2psync.node.channel.negotiation import BoundedCommunicator, BoundedMultiselect, LeanMuxer
 from p2psync.node.channel.stream import Stream as Stream
 from p2psync.protocol.addresses import Address
+from p2psync.protocol.widening import MAX_CONNECTIONS_PER_PEER
 
 MAX_CONNECTIONS = 2048
-MAX_CONNECTIONS_PER_PEER = 20
 NEGOTIATE_SECONDS = 20
 
 _MAX_STREAM_HANDLERS = 4 * MAX_STREAMS  # for each connection; a handler can outlast a stream that the peer resets
@@ -86,7 +86,7 @@ class Host:
             high_watermark=MAX_CONNECTIONS,
             low_watermark=0,
             min_connections=0,
-            max_connections_per_peer=MAX_CONNECTIONS_PER_PEER,
+            max_connections_per_peer=MAX_CONNECTIONS_PER_PEER + 4,  # with room for those that are closing
             inbound_upgrade_timeout=NEGOTIATE_SECONDS,
         )
         upgrader = TransportUpgrader(security, {})

@@ -2,6 +2,7 @@
 
 import statistics
 from collections import Counter
+from dataclasses import dataclass, field
 from itertools import islice
 
 from p2psync.protocol.actions import ServePiece
@@ -25,11 +26,19 @@ _CONSIDERED = 8  # of each neighbour's requests, the oldest
 _MOST_PASSED_OVER = 64  # what neighbours say of their needs decides the order, but never starves one
 
 
+@dataclass(slots=True)
+class _Served:
+    """What is known of the pieces of one patch, or of one table."""
+
+    piece_bytes: int
+    is_upper_bound: bool  # no piece has left yet to say how large they are
+    copies: Counter[int] = field(default_factory=Counter)
+
+
 class Uploader:
     def __init__(self, context: Context, seeder: Seeder) -> None:
         self._context, self._seeder = context, seeder
-        self._copies: dict[bytes, Counter[int]] = {}  # how often each piece of the latest keys has been sent
-        self._sizes: dict[bytes, int] = {}
+        self._served: dict[bytes, _Served] = {}  # of the latest keys
         self._turn = 0
         self._patch_until = self._segment_due_at = 0.0
 
@@ -63,11 +72,11 @@ class Uploader:
             neighbour.budget.earn(event.size)
             if not event.size:
                 self._end(neighbour, piece)
-            elif event.key in self._sizes:
-                earlier = self._sizes[event.key]
-                size = self._sizes[event.key] = max(event.size, 0 if earlier == MAX_CHUNK_BYTES else earlier * 7 // 8)
+            elif served := self._served.get(event.key):
+                served.piece_bytes = max(event.size, 0 if served.is_upper_bound else served.piece_bytes * 7 // 8)
+                served.is_upper_bound = False
                 if not is_table(event.key) or context.now > self._patch_until:
-                    context.uplink.piece_bytes = size
+                    context.uplink.piece_bytes = served.piece_bytes
         self.pump()
 
     def handle_got(self, neighbour: Neighbour, message: Got) -> None:
@@ -111,7 +120,8 @@ class Uploader:
         """A segment that filled a short gap between a patch's chunks would hold up the next several."""
         now, uplink = self._context.now, self._context.uplink
         if uplink.bytes_per_second:
-            seconds = chunks_to_come * self._sizes.get(key, MIN_CHUNK_BYTES) / uplink.bytes_per_second
+            size = self._served[key].piece_bytes if key in self._served else MIN_CHUNK_BYTES
+            seconds = chunks_to_come * size / uplink.bytes_per_second
             self._patch_until = max(self._patch_until, now + min(seconds, _MOST_RESERVED_SECONDS))
 
     def _has_waiting(self) -> bool:
@@ -155,8 +165,8 @@ class Uploader:
         return best
 
     def _copies_of(self, piece: Piece) -> int:
-        copies = self._copies.get(piece[0])
-        return 0 if copies is None else copies.get(piece[1], 0)
+        served = self._served.get(piece[0])
+        return 0 if served is None else served.copies.get(piece[1], 0)
 
     def _start(self, neighbour: Neighbour, piece: Piece) -> None:
         context, outbox, (key, index) = self._context, neighbour.outbox, piece
@@ -165,16 +175,14 @@ class Uploader:
             return
         if outbox.note_given(piece):
             neighbour.budget.repeats.charge(context.now)
-        if key not in self._copies:
+        if key not in self._served:
             # Too low a guess would let a burst past a limit. The first piece to leave corrects it.
             is_cautious = is_table(key) or context.upload_limit.rate is not None
-            self._copies[key] = Counter()
-            self._sizes[key] = MAX_CHUNK_BYTES if is_cautious else context.uplink.piece_bytes
-            if len(self._copies) > _KEYS_COUNTED:
-                oldest = next(iter(self._copies))
-                del self._copies[oldest], self._sizes[oldest]
-        self._copies[key][index] += 1
-        self._turn, size = self._turn + 1, self._sizes[key]
+            self._served[key] = _Served(MAX_CHUNK_BYTES if is_cautious else context.uplink.piece_bytes, is_cautious)
+            if len(self._served) > _KEYS_COUNTED:
+                del self._served[next(iter(self._served))]
+        self._served[key].copies[index] += 1
+        self._turn, size = self._turn + 1, self._served[key].piece_bytes
         outbox.flights[piece], outbox.unsent = Flight(size, context.now), outbox.unsent + 1
         if is_table(key):
             rate = context.uplink.bytes_per_second

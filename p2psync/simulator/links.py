@@ -90,10 +90,6 @@ class Pipe:
         self._arrives_at = self._delivers_at = self._sent_at = 0.0
         self._is_waking = False
 
-    @property
-    def is_idle(self) -> bool:
-        return not self._bulk
-
     def send_urgent(self, size: int, payload: Any) -> None:
         """It overtakes bulk data that is waiting for the window, but must wait for the window too."""
         if self._bulk:

@@ -18,19 +18,10 @@ from p2psync.integrations.vllm.engine import VllmEngine
 from p2psync.node.settings import NodeOptions
 from p2psync.protocol.rollouts import Prompt, Request, Rollout, Sampling
 from simulations.bench.measuring import describe_machine, milliseconds, print_table
+from simulations.bench.vllm_on_cpu import CPU_ENVIRONMENT
 
 _LOOPBACK = "127.0.0.1:0"
 _PROBE = Request([Prompt(0, text="The capital of France is")], Sampling(max_tokens=2, temperature=0))
-_CPU_ENVIRONMENT = {
-    "VLLM_NO_USAGE_STATS": "1",
-    "DO_NOT_TRACK": "1",
-    "OMP_NUM_THREADS": "1",
-    "VLLM_HOST_IP": "127.0.0.1",
-    "GLOO_SOCKET_IFNAME": "lo",
-    "VLLM_CPU_OMP_THREADS_BIND": "nobind",
-    "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
-    "TORCHDYNAMO_DISABLE": "1",
-}
 _FLAGS = "--enforce-eager --max-model-len=1024 --max-num-seqs=4 --kv-cache-memory-bytes=268435456 --host=127.0.0.1"
 
 
@@ -79,7 +70,7 @@ def main() -> None:
     parser.add_argument("--share", type=float, default=0.01, help="Of the weights that each version changes.")
     parser.add_argument("--rounds", type=int, default=7)
     options = parser.parse_args()
-    os.environ.update(_CPU_ENVIRONMENT | dict(os.environ))
+    os.environ.update(CPU_ENVIRONMENT | dict(os.environ))
     torch.manual_seed(0)
     setups = {
         "Sparse, with the CPU's repacking off": ["--worker-extension-cls=simulations.bench.plain_gemm.PlainGemm"],

@@ -24,6 +24,7 @@ from p2psync.integrations.vllm import messages
 from p2psync.node import ipc
 from p2psync.store.folder import side_files
 from p2psync.store.home import Home
+from simulations.bench.vllm_on_cpu import CPU_ENVIRONMENT
 from tests.support.processes import LOOPBACK, eventually, free_port, is_gone
 
 pytestmark = [
@@ -40,14 +41,7 @@ ENVIRONMENT = {
     "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",
     "PYTHONPATH": str(ROOT),
     "HF_HUB_OFFLINE": "1",
-    "VLLM_NO_USAGE_STATS": "1",
-    "DO_NOT_TRACK": "1",
-    "OMP_NUM_THREADS": "1",
-    "VLLM_HOST_IP": "127.0.0.1",
-    "GLOO_SOCKET_IFNAME": "lo",
-    "VLLM_CPU_OMP_THREADS_BIND": "nobind",
-    "VLLM_ENABLE_V1_MULTIPROCESSING": "0",  # a lone worker then needs no process of its own
-    "TORCHDYNAMO_DISABLE": "1",  # or each start compiles the sampler
+    **CPU_ENVIRONMENT,
 }
 OPTIONS = {"max_model_len": 1024, "max_num_seqs": 4, "kv_cache_memory_bytes": 16 << 20, "gpu_memory_utilization": 0.1}
 FLAGS = ["--enforce-eager", *(f"--{name.replace('_', '-')}={value}" for name, value in OPTIONS.items())]

@@ -89,13 +89,13 @@ class Capture:
     def add(self, pieces: Iterable[AnyPiece]) -> None:
         """Pieces are read some way ahead, and all before this returns."""
         for compared, is_nonfinite in ordered_map(self._examine, self._segments_of(pieces), self._threads):
-            entry, start, change, changed = compared
+            entry, start, change, lanes_changed = compared
             if is_nonfinite:
                 self.nonfinite[entry.name] = None
             if len(change.values):
                 self._slots.append((entry, start // SEGMENT_BYTES, self.writer.append(change)))
             if entry.dtype == "F32":
-                self._fp32_bytes_changed += 4 * changed
+                self._fp32_bytes_changed += 4 * lanes_changed
 
     def finish(self) -> Captured:
         if not any(not entry.is_file for entry in self._entries):
