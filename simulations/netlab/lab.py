@@ -40,6 +40,7 @@ class Lab:
         ip: Sequence[IpVersion] = (4, 6),
         nat: Nat | None = None,
         congestion: str = "cubic",
+        dns_name: str | None = None,
     ) -> Host:
         """Each host has new addresses. One behind NAT has only IPv4."""
         if self._count == MAX_HOSTS:
@@ -48,7 +49,8 @@ class Lab:
         public = {version: public_address(number, version) for version in ip if nat is None or version == 4}
         own = public if nat is None else dict.fromkeys(public, private_address(number))
         modem, namespace = self._add_namespace(f"modem{number}"), self._add_namespace(f"host{number}")
-        host = Host(number, f"host{number}.test", public, own, link, namespace, self._names_folder, self._cleanup)
+        dns_name = dns_name or f"host{number}.test"
+        host = Host(number, dns_name, public, own, link, namespace, self._names_folder, self._cleanup)
         self._core.plug_in(number, modem, link)
         set_up_modem(modem, namespace, list(own.values()), link)
         if nat is not None:
