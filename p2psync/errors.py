@@ -42,11 +42,15 @@ class NodeError(Error):
 
 
 class NoRoomError(NodeError):
-    """The weights do not fit this host's memory."""
+    """The weights do not fit this host's memory, or `max_disk`."""
 
 
 class NotReadyError(Error):
     """The node holds no verified version."""
+
+
+class NotKeptError(Error):
+    """The home cannot rebuild the version that was asked for. The message names those that it can."""
 
 
 class ForkError(Error):
