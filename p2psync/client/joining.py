@@ -3,8 +3,6 @@
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING
 
 from p2psync.client.checkpoints import PathLike, locate, needs_torch, open_checkpoint
@@ -56,7 +54,6 @@ def _as_safetensors(base: "PathLike | Model | None", home: Home) -> Iterator[str
         from p2psync.client.live.wrappers import with_plain_names
 
         source = TensorSource(with_plain_names(base) if isinstance(base, Mapping) else named_tensors(base))
-    home.create()
-    with TemporaryDirectory(dir=home.path) as folder:
-        write_checkpoint(Path(folder, "base"), source)
-        yield str(Path(folder, "base"))
+    with home.lend_folder() as folder:
+        write_checkpoint(folder / "base", source)
+        yield str(folder / "base")

@@ -17,6 +17,7 @@ from p2psync.store.contents import Contents
 from p2psync.store.home import Home
 from p2psync.store.outline import Outline, read_outline
 from p2psync.store.patchlog import StoredPatch
+from p2psync.store.retention import NO_LIMITS, Limits
 from p2psync.store.snapshot import SealedManifest
 from p2psync.store.store import Store, Verified, Version
 from p2psync.store.trail import Trail
@@ -32,13 +33,13 @@ class Archive(Store):
     current: Version[ArchivedWeights] | None
     tip: Version[ArchivedWeights] | None
 
-    def __init__(self, home: Home, root_key: bytes, threads: int) -> None:
+    def __init__(self, home: Home, root_key: bytes, threads: int, limits: Limits = NO_LIMITS) -> None:
         self._compaction: Compaction | None = None
         self._has_seen_damage = False
         # As segments and not as indices, because the table may change while they wait.
         self._suspects: deque[Segment] = deque()
         self._at_risk: set[Segment] = set()  # those that the end of the compaction may leave with no dense form
-        super().__init__(home, root_key, threads)
+        super().__init__(home, root_key, threads, limits)
 
     def require_room(self, model_bytes: int) -> None:
         """A model of any size fits its memory."""
@@ -60,6 +61,7 @@ class Archive(Store):
     def assemble(self, sealed: SealedManifest, ready_at: Position = NOTHING) -> None:
         """The version before ends with its log, so the archive holds none until this one is whole."""
         manifest, sources = sealed.manifest, self._local_sources()
+        self.require_disk(manifest.table.size)
 
         def rescue(index: int) -> None:
             segment, digest = manifest.table.segments[index], manifest.hashes[index]
@@ -123,7 +125,8 @@ class Archive(Store):
                 self._at_risk.add(weights.table.segments[index])
             return content
 
-        self._compaction = Compaction(weights, seal, read, self._snapshot, self.threads, _ROLL_COST)
+        replace = partial(self._replace_snapshot, whole_from=seal.position)
+        self._compaction = Compaction(weights, seal, read, self._snapshot, self.threads, replace, _ROLL_COST)
         self._has_seen_damage, self._at_risk = False, set()
         if self._assembly is not None:
             self._assembly.oldest_usable = seal.position  # the frames before it are about to go

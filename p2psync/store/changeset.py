@@ -37,6 +37,10 @@ class ChangeSet:
     def __init__(self, file: RawFile, slots: dict[int, Slot]) -> None:
         self.file, self.slots = file, slots
 
+    @property
+    def size(self) -> int:
+        return sum(length * (4 + width if width else 1) for _, length, width in self.slots.values())
+
     def read(self, segment: int) -> Change:
         offset, length, width = self.slots[segment]
         if not width:

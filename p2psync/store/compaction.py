@@ -9,7 +9,7 @@ from p2psync.codec.pool import for_each
 from p2psync.errors import MismatchError
 from p2psync.protocol.records import Seal
 from p2psync.store.contents import Contents
-from p2psync.store.snapshot import SealedManifest, Snapshot
+from p2psync.store.snapshot import Replacement, SealedManifest, Snapshot
 
 _STEP_BYTES = 16 << 20  # a publish or a commit waits for one step at most
 
@@ -22,11 +22,12 @@ class Compaction:
         read: Callable[[int], Array | None],
         snapshot: Snapshot,
         threads: int,
+        replace: Callable[[Replacement, SealedManifest], None],
         cost: int = 1,
     ) -> None:
         """`read` checks a segment's hash, and gives None to leave it out. A higher `cost` makes the steps smaller."""
         self.weights, self.start = weights, SealedManifest(seal, weights.manifest())
-        self._read, self._snapshot, self._threads, self._cost = read, snapshot, threads, cost
+        self._read, self._replace, self._threads, self._cost = read, replace, threads, cost
         self._next = 0
         self._pack, self._adding = snapshot.start_replacement(), threading.Lock()
 
@@ -40,7 +41,7 @@ class Compaction:
             self._pack.sync()  # or the last step would wait for the whole model
             if self._next < len(segments):
                 return False
-            self._snapshot.replace(self._pack, self.start)
+            self._replace(self._pack, self.start)
         except (MismatchError, OSError):
             self._pack.discard()  # it may have failed for want of the very space that it takes
             raise

@@ -5,14 +5,12 @@ import os
 import re
 import secrets
 import shutil
-from collections.abc import Callable, Iterable
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Literal, TypeVar
 
 from blake3 import blake3
-from cryptography.exceptions import InternalError, UnsupportedAlgorithm
-from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
 from p2psync.codec.packing import check_format
@@ -21,6 +19,7 @@ from p2psync.protocol.addresses import Address, parse_dialable
 from p2psync.protocol.invite import Invite
 from p2psync.protocol.records import NOTHING, Position, public_key_of
 from p2psync.store.files import RawFile, make_folder, remove_temporaries, sync_folder, write_whole
+from p2psync.store.pem import encode_checked_key, parse_key
 
 logger = logging.getLogger(__name__)
 
@@ -28,15 +27,16 @@ FORMAT = 1
 
 T = TypeVar("T")
 
-_MARK = re.compile(r"p2psync home ([0-9]{1,9})")
+_MARK = re.compile(r"p2psync home ([0-9]{1,9})(\s.*)?", re.DOTALL)  # a later format may say more
 _POSITION = re.compile("-".join(["(0|[1-9][0-9]{0,17})"] * 3))
 _POSITION_BYTES = 80  # a copy is written over in place, so all have one length
-_KEY_CHECK = re.compile(r"^Public key: (.*)$", re.MULTILINE)
+_LENT_FOLDERS = ".lent-*"
 _OWN_NAMES = {
     "format",
     "lock",
     "log",
     "snapshot",
+    "kept",
     "scratch",
     "run",
     "addresses",
@@ -134,15 +134,36 @@ class Home:
             else:
                 path.unlink(missing_ok=True)
         remove_temporaries(self.path)
+        self._clear_lent_folders()
+
+    @contextmanager
+    def lend_folder(self) -> Iterator[Path]:
+        """For a client's files. Unlike scratch it outlasts the start of a node, for as long as that client lives."""
+        self.create()
+        self._clear_lent_folders()
+        folder = self / _LENT_FOLDERS.replace("*", secrets.token_hex(8))
+        try:
+            folder.mkdir(0o700)
+            lock = RawFile.create(folder / "lock")
+            lock.try_lock()
+            yield folder
+        finally:
+            shutil.rmtree(folder, ignore_errors=True)
+
+    def _clear_lent_folders(self) -> None:
+        for folder in self.path.glob(_LENT_FOLDERS):
+            with suppress(OSError):  # one with no lock is empty, and may be just being made
+                if RawFile.open(folder / "lock", os.O_RDWR).try_lock():
+                    shutil.rmtree(folder)
 
     def in_use(self) -> HomeInUseError:
         return HomeInUseError(f"the home {self} is in use by a running node: stop it, or pick another home")
 
     def identity(self) -> Ed25519PrivateKey:
-        return self._read_key("identity.key") or self._new_key("identity.key")
+        return self._read("identity.key", parse_key) or self._new_key("identity.key")
 
     def root_key(self) -> Ed25519PrivateKey | None:
-        return self._read_key("root.key")
+        return self._read("root.key", parse_key)
 
     def invite(self) -> Invite | None:
         return self._read("invite", Invite.decode)
@@ -156,16 +177,11 @@ class Home:
             raise InviteError(f"the invite is for another swarm than the one that {self} belongs to: use another home")
 
     def own_swarm(self) -> tuple[Invite, Ed25519PrivateKey]:
-        """The swarm that this home publishes to, which is made if the home has none. The home must be locked."""
-        invite, key = self.invite(), self.root_key()
-        if invite is None:
-            if self.position("reserved") != NOTHING:
-                raise HomeError(f"{self / 'invite'} is missing: put back any copy of this swarm's invite")
-            key = key or self._new_key("root.key")
-            invite = Invite(public_key_of(key), secrets.token_bytes(32))
-            self.save_invite(invite)
-        if key is None or public_key_of(key) != invite.root_key:
-            raise self.cannot_publish()
+        """Makes one, in a home that is locked and has no invite. A root key that a crash left is used."""
+        if self.position("reserved") != NOTHING:
+            raise HomeError(f"{self / 'invite'} is missing: put back any copy of this swarm's invite")
+        key = self.root_key() or self._new_key("root.key")
+        self.save_invite(invite := Invite(public_key_of(key), secrets.token_bytes(32)))
         return invite, key
 
     def made_its_swarm(self) -> bool:
@@ -205,6 +221,11 @@ class Home:
                 raise HomeError(f"{error}. Remove it; a trainer then needs a takeover to go on") from error
             logger.warning("%s; its copy is used", error)
             return copy
+
+    def damaged_copies(self, name: str) -> list[Path]:
+        """Of a position's two files."""
+        names = [it for it in (name, f"{name}.copy") if (self / it).exists()]
+        return [self / it for it in names if self._read_hint(it, _parse_checked_position) is None]
 
     def save_position(self, name: str, position: Position) -> None:
         self._write(name, _checked_position(position))
@@ -248,23 +269,7 @@ class Home:
         else:
             write_whole(path, f"{text}\n".encode())
 
-    def _read_key(self, name: str) -> Ed25519PrivateKey | None:
-        def parse(text: str) -> Ed25519PrivateKey:
-            try:
-                key = serialization.load_pem_private_key(text.encode(), None)
-            except (ValueError, TypeError, InternalError, UnsupportedAlgorithm):
-                raise ValueError("it is not a private key in PEM form, with no password") from None
-            if not isinstance(key, Ed25519PrivateKey):
-                raise ValueError("it is not an Ed25519 key")
-            # Any 32 bytes are a key, so a flipped bit would only give another one.
-            if (check := _KEY_CHECK.search(text)) and check[1] != public_key_of(key).hex():
-                raise ValueError("it does not match the public key on its last line")
-            return key
-
-        return self._read(name, parse)
-
     def _new_key(self, name: str) -> Ed25519PrivateKey:
-        key, plain = Ed25519PrivateKey.generate(), serialization.NoEncryption()
-        pem = key.private_bytes(serialization.Encoding.PEM, serialization.PrivateFormat.PKCS8, plain)
-        self._write(name, f"{pem.decode()}Public key: {public_key_of(key).hex()}")
+        key = Ed25519PrivateKey.generate()
+        self._write(name, encode_checked_key(key))
         return key

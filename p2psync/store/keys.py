@@ -6,8 +6,6 @@ import textwrap
 from contextlib import suppress
 from pathlib import Path
 
-from cryptography.exceptions import InternalError, UnsupportedAlgorithm
-from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
 from p2psync.errors import FormatError, HomeError
@@ -15,6 +13,7 @@ from p2psync.protocol.records import Grant, open_grant, public_key_of, sign, swa
 from p2psync.protocol.tenure import Credentials
 from p2psync.store.files import write_whole
 from p2psync.store.home import Home
+from p2psync.store.pem import encode_key, parse_key
 
 ROOT_KEY, TRAINER_KEY = "root.key", "trainer.key"
 
@@ -46,17 +45,15 @@ def read_key_file(path: Path) -> tuple[Ed25519PrivateKey, bytes | None]:
             data = file.read(_MAX_BYTES)
     except OSError as error:
         raise HomeError(f"the key {path} cannot be read: {error.strerror}") from error
-    with suppress(ValueError, TypeError, InternalError, UnsupportedAlgorithm):
-        if isinstance(key := serialization.load_pem_private_key(data, None), Ed25519PrivateKey):
-            return key, base64.b64decode(found[1]) if (found := _GRANT.search(data)) else None
+    with suppress(ValueError):
+        return parse_key(data.decode()), base64.b64decode(found[1]) if (found := _GRANT.search(data)) else None
     raise HomeError(f"{path} is damaged, or is not a p2psync key like a home's {ROOT_KEY}")
 
 
 def write_trainer_key(path: Path, root: Ed25519PrivateKey, generation: int) -> None:
     key = Ed25519PrivateKey.generate()
     grant = sign(Grant(b"", swarm_id(public_key_of(root)), generation, public_key_of(key)), root)
-    plain = key.private_bytes(
-        serialization.Encoding.PEM, serialization.PrivateFormat.PKCS8, serialization.NoEncryption()
-    )
     lines = textwrap.fill(base64.b64encode(grant.raw).decode(), 64)
-    write_whole(path, plain + f"-----BEGIN P2PSYNC GRANT-----\n{lines}\n-----END P2PSYNC GRANT-----\n".encode())
+    write_whole(
+        path, f"{encode_key(key)}-----BEGIN P2PSYNC GRANT-----\n{lines}\n-----END P2PSYNC GRANT-----\n".encode()
+    )

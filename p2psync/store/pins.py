@@ -18,11 +18,8 @@ from p2psync.protocol.messages import ManifestData, SegmentData
 from p2psync.protocol.records import NOTHING, Position, Seal, open_seal
 from p2psync.store.archived import ArchivedWeights
 from p2psync.store.home import Home, named_positions, position_name
-from p2psync.store.outline import read_outline
-from p2psync.store.patchlog import PatchLog
-from p2psync.store.snapshot import Snapshot
+from p2psync.store.series import Series
 from p2psync.store.store import Store
-from p2psync.store.trail import Trail
 
 logger = logging.getLogger(__name__)
 
@@ -55,19 +52,11 @@ class _Pin:
         )
 
     def _index(self) -> ArchivedWeights:
-        snapshot, log = Snapshot(self.home, self._root_key), PatchLog(self.home, self._root_key)
-        base = snapshot.base()
-        weights = None if base is None else ArchivedWeights(base.manifest, Trail(log, base.manifest.hashes), snapshot)
-        for seal in log.run_ending_at(self.seal):
-            if (patch := log.find(seal.attempt)) is None:
-                break
-            before = None if seal.header.parent == NOTHING else weights
-            outline = read_outline(patch.file, seal, before)
-            trail = (Trail(log, ()) if before is None else before.trail).then(outline.frames)
-            weights = ArchivedWeights(outline.manifest, trail, snapshot, outline.missing)
-        if weights is None or weights.manifest().root != self.seal.root:
-            raise MismatchError("the snapshot and the log do not lead to it")
-        return weights
+        series = Series(self.home / "snapshot", self.home / "log", self._root_key)
+        for seal, weights in series.versions():
+            if seal.raw == self.seal.raw:
+                return weights
+        raise MismatchError("the snapshot and the log do not lead to it")
 
 
 class _Hold(NamedTuple):
@@ -84,6 +73,7 @@ class Pins:
         self._pins: list[_Pin] = []
         self._holds: dict[str, _Hold] = {}
         self._lock = threading.Lock()
+        store.drop_pins = self._drop_all
 
     def serve_manifest(self, peer: str, origin: bool, pin_after: Position | None, now: float) -> ManifestData | None:
         """It ends the peer's earlier pin."""
@@ -121,6 +111,12 @@ class Pins:
                 if now < min(hold.used_at + IDLE_SECONDS, hold.pin.made_at + LIFE_SECONDS)
             }
             self._free_unheld()
+
+    def _drop_all(self) -> bool:
+        with self._lock:
+            had_any, self._holds = bool(self._pins), {}
+            self._free_unheld()
+        return had_any
 
     def _free_unheld(self) -> None:
         held = {hold.pin for hold in self._holds.values()}
@@ -164,7 +160,7 @@ class Pins:
         run = [logged for logged in store.log.run_ending_at(seal) if logged.position > base]
         if (run[0].header.parent if run else seal.position) not in (base, NOTHING):
             return False
-        patches = [store.home / "log" / f"{position_name(logged.position)}.patch" for logged in run]
+        patches = [store.log.path_of(logged.position) for logged in run]
         for folder in ("snapshot", "log"):
             (home / folder).mkdir(0o700)
         snapshot = store.home / "snapshot"

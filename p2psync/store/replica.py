@@ -1,7 +1,7 @@
 """A node's copy of the swarm's weights, in memory and on disk."""
 
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from functools import partial
 
@@ -20,7 +20,8 @@ from p2psync.store.decoder import PatchDecoder
 from p2psync.store.draft import Draft
 from p2psync.store.home import Home
 from p2psync.store.patchlog import StoredPatch
-from p2psync.store.snapshot import SealedManifest
+from p2psync.store.retention import NO_LIMITS, Limits
+from p2psync.store.snapshot import Replacement, SealedManifest
 from p2psync.store.store import Store, Verified, Version
 from p2psync.store.trail import FrameIndex, Trail
 from p2psync.store.weights import Weights
@@ -33,13 +34,15 @@ class Replica(Store):
     current: Version[Weights] | None  # whole and verified
     tip: Version[Weights] | None
 
-    def __init__(self, home: Home, root_key: bytes, threads: int, base_model: Source | None = None) -> None:
+    def __init__(
+        self, home: Home, root_key: bytes, threads: int, base_model: Source | None = None, limits: Limits = NO_LIMITS
+    ) -> None:
         self.has_readers = False  # whether any client has applied a version, and so may want changes
         self._base_model = base_model
         self._decoder: PatchDecoder | None = None
         self._compaction: Compaction | None = None
         self._recent: deque[tuple[bytes, ChangeSet]] = deque()  # each with the root that it starts from
-        super().__init__(home, root_key, threads)
+        super().__init__(home, root_key, threads, limits)
 
     def current_and_changes_since(self, root: bytes) -> tuple[Version[Weights] | None, list[ChangeSet] | None]:
         """The changes lead from `root` to that version, and are None if they are no longer kept."""
@@ -74,6 +77,7 @@ class Replica(Store):
             self.tip = Version(seal, draft.commit(sealed.manifest, self.threads))
             if before is not None and before is self.current and draft.is_in_place:
                 self.current, self.floor = self.tip, max(self.floor, seal.position)
+                self._note_if_whole()
                 self._remember(before.seal.root, draft.changes() if draft.owns_changes and self.has_readers else None)
                 return
         if self._assembly is None or not draft.is_in_place:
@@ -84,6 +88,7 @@ class Replica(Store):
         self._promote_if_whole()
 
     def has_room_to_assemble(self, table: Table) -> bool:
+        self.require_disk(table.size)  # now, before the current version is withdrawn for it
         return self._assembly_weights_for(table) is not None or table.padded_size <= memory.available_memory()
 
     def assemble(self, sealed: SealedManifest, ready_at: Position = NOTHING) -> None:
@@ -121,12 +126,14 @@ class Replica(Store):
 
     def tidy(self) -> bool:
         if self.current is None or self.tip is not self.current:
+            if self.tip is not None and self._is_cramped(self.tip):
+                self._compact_download(self.tip)
             return False
-        seal, weights = self.current
+        weights = self.current.weights
         compaction, self._compaction = self._compaction, None  # one that fails is not taken up again
         if compaction is None or compaction.weights is not weights:
             is_due, read = self._is_compaction_due(self.current), partial(_read_checked, weights)
-            compaction = Compaction(weights, seal, read, self._snapshot, self.threads) if is_due else None
+            compaction = self._new_compaction(self.current, read) if is_due else None
         try:
             if compaction is not None and not compaction.step():
                 self._compaction = compaction
@@ -136,14 +143,27 @@ class Replica(Store):
         self._trim_log(self.current)
         return False
 
+    def _new_compaction(self, version: Version[Weights], read: Callable[[int], Array | None]) -> Compaction:
+        def replace(pack: Replacement, base: SealedManifest) -> None:
+            assert self.tip is not None
+            self._replace_snapshot(pack, base, self.tip.seal.position)  # the last segments were read from the tip
+
+        return Compaction(version.weights, version.seal, read, self._snapshot, self.threads, replace)
+
+    def _compact_download(self, tip: Version[Weights]) -> None:
+        """Segments from before the tip are then of no use, as the frames that would move them on may go."""
+        self._compact_at_once(tip)
+        if self._snapshot.base_position == tip.seal.position:
+            self._assembly = self._new_assembly(tip)
+
     def _compact_at_once(self, version: Version[Weights]) -> None:
-        seal, weights = version
+        weights = version.weights
 
         def read(index: int) -> Array | None:
             return _read_checked(weights, index) if weights.has(index) else None
 
         with suppress(MismatchError, OSError):  # the old packs stay, and the next skip tries again
-            compaction = Compaction(weights, seal, read, self._snapshot, self.threads)
+            compaction = self._new_compaction(version, read)
             while not compaction.step():
                 pass
 

@@ -24,6 +24,7 @@ from p2psync.errors import Error, FormatError
 from p2psync.protocol.records import NOTHING, Position, Seal, open_seal
 from p2psync.store.files import RawFile, is_shortage, make_folder, remove_temporaries, sync_folder, write_whole
 from p2psync.store.home import Home, named_positions, position_name
+from p2psync.store.quota import Quota
 
 logger = logging.getLogger(__name__)
 
@@ -50,17 +51,65 @@ def read_frame_at(file: RawFile, offset: int, length: int) -> Frame:
     return read_frame(io.BytesIO(file.read(offset, length)), length)
 
 
+def read_sealed(path: Path, root_key: bytes) -> SealedManifest:
+    saved = unpack(path.read_bytes(), _Saved, "it")
+    seal = open_seal(saved.seal, root_key)
+    return SealedManifest(seal, Manifest.decode(saved.manifest, seal.root))
+
+
+def pack_numbers(folder: Path) -> list[int]:
+    return sorted(int(it.stem) for it in folder.glob("*.pack") if _PACK_NAME.fullmatch(it.name) and it.is_file())
+
+
+class Packs:
+    """Reading segments by their hash."""
+
+    def __init__(self) -> None:
+        self.damaged: set[Path] = set()  # as far as reading has shown
+        self._places: dict[bytes, _Place] = {}
+        self._paths = weakref.WeakKeyDictionary[RawFile, Path]()
+        self._changing = threading.Lock()  # any thread may add a segment, or forget a damaged one
+
+    def index(self, file: RawFile, path: Path) -> None:
+        offset, size, self._paths[file] = 0, file.size, path
+        while offset + HEADER.size <= size:
+            _, _, length, digest = HEADER.unpack(file.read(offset, HEADER.size))
+            if not 0 < length <= min(MAX_PAYLOAD_BYTES, size - offset - HEADER.size):
+                return
+            self._places[digest] = _Place(file, offset, HEADER.size + length)
+            offset += HEADER.size + length
+
+    def has(self, digest: bytes) -> bool:
+        return digest in self._places
+
+    def read(self, digest: bytes, segment: Segment) -> Array | None:
+        place = self._places.get(digest)
+        if place is None:
+            return None
+        try:
+            return open_frame(read_frame_at(*place)._replace(digest=digest), segment, None)[1]
+        except (Error, OSError) as error:
+            self._report_damage(place.pack, segment, error)
+            with self._changing:
+                if self._places.get(digest) is place:
+                    del self._places[digest]
+            return None
+
+    def _report_damage(self, file: RawFile, segment: Segment, error: Exception) -> None:
+        self.damaged.add(self._paths[file])
+
+
 class Pack:
     """One that is being written, by one thread at a time."""
 
-    def __init__(self, path: Path) -> None:
-        self.path, self.file = path, RawFile.create(path)
+    def __init__(self, path: Path, quota: Quota) -> None:
+        self.path, self.file, self._quota = path, RawFile.create(path), quota
         self.places: dict[bytes, _Place] = {}
         self._size = self._synced_size = 0
 
     def add(self, index: int, digest: bytes, dense_payload: bytes) -> None:
         data = Frame(index, Codec.DENSE, digest, dense_payload).encode()
-        self.file.write(self._size, data)
+        self._quota.write(self.file, self._size, data)
         self.places[digest] = _Place(self.file, self._size, len(data))
         self._size += len(data)
 
@@ -73,22 +122,22 @@ class Pack:
 class Replacement(Pack):
     """A compaction's pack. It stays in scratch until it is whole, so neither a crash nor giving up leaves any of it."""
 
-    def __init__(self, scratch: Path, number: int) -> None:
-        super().__init__(scratch / f"{secrets.token_hex(8)}.pack")
+    def __init__(self, scratch: Path, number: int, quota: Quota) -> None:
+        super().__init__(scratch / f"{secrets.token_hex(8)}.pack", quota)
         self.number = number
         self.discard = weakref.finalize(self, self.path.unlink, missing_ok=True)
 
 
-class Snapshot:
-    def __init__(self, home: Home, root_key: bytes) -> None:
+class Snapshot(Packs):
+    def __init__(self, home: Home, root_key: bytes, quota: Quota) -> None:
+        super().__init__()
+        self._quota = quota
         self._folder, self._scratch, self._root_key = home / "snapshot", home.scratch, root_key
         make_folder(self._folder)
         remove_temporaries(self._folder)
-        self._places: dict[bytes, _Place] = {}
         self._packs: dict[int, RawFile] = {}
         self._newest: Pack | None = None  # never one from an earlier run, whose end may be torn
         self._last_number = 0
-        self._changing = threading.Lock()  # any thread may add a segment, or forget a damaged one
         self._open_packs()
         self.base_position = NOTHING
         self.newest_named = NOTHING  # even a base that cannot be read shows how far this node had come
@@ -102,7 +151,13 @@ class Snapshot:
 
     @property
     def size(self) -> int:
-        return sum(file.size for file in self._packs.values())
+        return sum(file.size for file in self._packs.copy().values())
+
+    def files(self) -> list[Path]:
+        """The packs and the base, all on disk."""
+        self.sync()
+        bases = [] if self.base_position == NOTHING else [self._base_path(self.base_position)]
+        return [*map(self._pack_path, self._packs), *bases]
 
     def base(self) -> SealedManifest | None:
         return None if self.base_position == NOTHING else self._load(self._base_path(self.base_position))
@@ -123,22 +178,6 @@ class Snapshot:
         self._save(self._folder / "origin", sealed)
         self.origin = sealed
 
-    def has(self, digest: bytes) -> bool:
-        return digest in self._places
-
-    def read(self, digest: bytes, segment: Segment) -> Array | None:
-        place = self._places.get(digest)
-        if place is None:
-            return None
-        try:
-            return open_frame(read_frame_at(*place)._replace(digest=digest), segment, None)[1]
-        except (Error, OSError) as error:
-            logger.warning("a segment of %r is damaged on disk: %s", segment.entry.name, error)
-            with self._changing:
-                if self._places.get(digest) is place:
-                    del self._places[digest]
-            return None
-
     def add(self, index: int, digest: bytes, dense_payload: bytes) -> None:
         with self._changing:
             newest = self._newest or self._start_pack()
@@ -149,7 +188,7 @@ class Snapshot:
         """Of all packs so far. Segments that are added from now on go to a later one."""
         self.sync()
         self._newest = None
-        return Replacement(self._scratch, self._next_number())
+        return Replacement(self._scratch, self._next_number(), self._quota)
 
     def replace(self, replacement: Replacement, base: SealedManifest) -> None:
         """Each step is on disk before the next: the new pack, the base that needs it, and the end of the older ones."""
@@ -176,11 +215,10 @@ class Snapshot:
             self._newest.sync()
 
     def _open_packs(self) -> None:
-        paths = [path for path in self._folder.iterdir() if _PACK_NAME.fullmatch(path.name) and path.is_file()]
-        for number in sorted(int(path.stem) for path in paths):
+        for number in pack_numbers(self._folder):
             file = self._packs[number] = RawFile.open(self._pack_path(number))
             file.sync()  # the last run may have been killed before it did, and this one will rely on it
-            self._index(file)
+            self.index(file, self._pack_path(number))
             self._last_number = number
         sync_folder(self._folder)
         in_use = {place.pack for place in self._places.values()}
@@ -188,7 +226,7 @@ class Snapshot:
 
     def _start_pack(self) -> Pack:
         number = self._next_number()
-        started = Pack(self._pack_path(number))
+        started = Pack(self._pack_path(number), self._quota)
         self._packs[number] = started.file
         try:
             sync_folder(self._folder)
@@ -215,23 +253,16 @@ class Snapshot:
     def _base_path(self, position: Position) -> Path:
         return self._folder / f"{position_name(position)}.base"
 
-    def _index(self, file: RawFile) -> None:
-        offset, size = 0, file.size
-        while offset + HEADER.size <= size:
-            _, _, length, digest = HEADER.unpack(file.read(offset, HEADER.size))
-            if not 0 < length <= min(MAX_PAYLOAD_BYTES, size - offset - HEADER.size):
-                return
-            self._places[digest] = _Place(file, offset, HEADER.size + length)
-            offset += HEADER.size + length
+    def _report_damage(self, file: RawFile, segment: Segment, error: Exception) -> None:
+        logger.warning("a segment of %r is damaged on disk: %s", segment.entry.name, error)
 
     def _save(self, path: Path, sealed: SealedManifest) -> None:
-        write_whole(path, pack(_Saved(sealed.seal.raw, sealed.manifest.encode())))
+        data = pack(_Saved(sealed.seal.raw, sealed.manifest.encode()))
+        self._quota.grow(len(data), lambda: write_whole(path, data))
 
     def _load(self, path: Path) -> SealedManifest | None:
         try:
-            saved = unpack(path.read_bytes(), _Saved, "it")
-            seal = open_seal(saved.seal, self._root_key)
-            return SealedManifest(seal, Manifest.decode(saved.manifest, seal.root))
+            return read_sealed(path, self._root_key)
         except FileNotFoundError:
             return None
         except (FormatError, OSError) as error:

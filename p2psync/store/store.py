@@ -11,19 +11,23 @@ from typing import Generic, NamedTuple, TypeVar
 
 from p2psync.codec import dense
 from p2psync.codec.dtypes import Array
+from p2psync.codec.limits import SEGMENT_BYTES
 from p2psync.codec.manifest import Manifest
 from p2psync.codec.table import Source, Table
-from p2psync.errors import FormatError, MismatchError
+from p2psync.errors import FormatError, MismatchError, NoRoomError
 from p2psync.protocol.events import Holding, Outcome
 from p2psync.protocol.history import follows
 from p2psync.protocol.messages import ManifestData, SegmentData
-from p2psync.protocol.records import NOTHING, Position, Seal
+from p2psync.protocol.records import NOTHING, Header, Position, Seal
 from p2psync.store.assembly import Assembly, cost_of_assembling
 from p2psync.store.contents import Contents
 from p2psync.store.home import Home
-from p2psync.store.patchlog import PatchLog, StoredPatch
-from p2psync.store.retention import needs_compaction, patches_to_keep
-from p2psync.store.snapshot import SealedManifest, Snapshot
+from p2psync.store.patchlog import PatchLog, StoredPatch, to_replay
+from p2psync.store.quota import Quota
+from p2psync.store.retention import Limits, needs_compaction, patches_to_keep, versions_to_keep
+from p2psync.store.room import CrampedError, Needs, describe_refusal, headroom, require_disk
+from p2psync.store.shelves import Shelves
+from p2psync.store.snapshot import Replacement, SealedManifest, Snapshot
 
 logger = logging.getLogger(__name__)
 
@@ -45,10 +49,17 @@ class Verified(NamedTuple):
 class Store(ABC):
     medium: str  # where its weights are, for messages
 
-    def __init__(self, home: Home, root_key: bytes, threads: int) -> None:
+    def __init__(self, home: Home, root_key: bytes, threads: int, limits: Limits) -> None:
         home.clear_litter()
-        self.home, self.threads = home, threads
-        self.log, self._snapshot = PatchLog(home, root_key), Snapshot(home, root_key)
+        self.home, self.threads, self.limits = home, threads, limits
+        self.quota, self._shelves = Quota(home, limits.max_disk), Shelves(home, root_key)
+        self.log, self._snapshot = PatchLog(home, root_key, self.quota), Snapshot(home, root_key, self.quota)
+        self.drop_pins: Callable[[], bool] = lambda: False  # says whether there were any
+        self.quota.spares = [self._drop_old_patches, lambda _: self.drop_pins(), self._drop_shelf]
+        self.log.admit = self._admit
+        self._whole: tuple[Seal, ...] = ()  # the versions that the snapshot and the log can rebuild
+        self._has_slack = True  # a compaction may leave less on disk
+        self._awaited_bytes = 0  # of a patch that needs room
         self.current: Version[Contents] | None = None  # whole
         self.tip: Version[Contents] | None = None  # the same, or a later version that is being assembled
         self.floor = max(home.position("floor"), self.log.newest_named, self._snapshot.newest_named)
@@ -57,10 +68,18 @@ class Store(ABC):
         self._switching = threading.Lock()
         self._scrubbed = 0
         self._restore()
+        if self.tip is not None:
+            self.require_disk(self.tip.weights.table.size)  # before anything gives way to a limit that is a mistake
+        self.quota.make_room()
 
     @property
     def held(self) -> Seal | None:
         return None if (current := self.current) is None else current.seal
+
+    @property
+    def kept(self) -> list[Position]:
+        """Oldest first. It reads no file."""
+        return sorted({seal.position for seal in (*self._whole, *self._shelves.seals)})
 
     @property
     def tip_segments(self) -> int:
@@ -106,10 +125,22 @@ class Store(ABC):
     def record(self, sealed: SealedManifest, patch: StoredPatch) -> None:
         """Put a verified version on disk. Its commit must follow."""
         if sealed.seal.header.parent == NOTHING:
+            self._shelve(sealed.seal)
             self._snapshot.set_origin(sealed)
         self._snapshot.sync()  # now, so that the commit needs no disk and cannot stop halfway
         self.log.append(sealed.seal, patch)
         self._copy_floor(sealed.seal.position)
+        self._has_slack, self._awaited_bytes = True, 0
+
+    def require_disk(self, model_bytes: int) -> None:
+        """Raises `NoRoomError` if `max_disk` is too small for a model of this size."""
+        require_disk(self.limits.max_disk, model_bytes)
+
+    def make_room_for(self, patch_bytes: int) -> None:
+        """Compact now, if a patch of this size would otherwise have to wait. A trainer's own cannot."""
+        self._awaited_bytes = patch_bytes
+        while self.tip is not None and not self._fits(self.tip, patch_bytes) and self.tidy():
+            pass
 
     def scrub(self) -> None:
         """Check the next segment in turn, so that damage shows before anyone asks. It sets `is_suspect` if so."""
@@ -187,8 +218,70 @@ class Store(ABC):
             self._snapshot.set_origin(sealed)
         if sealed.seal.position < self.floor:  # the names of the files will no longer show how far this node had come
             self.home.save_position("floor", self.floor)
+        self._shelve(sealed.seal)
         self._snapshot.set_base(sealed)
+        self._whole, self._has_slack = (), True
         self._copy_floor(sealed.seal.position)
+
+    def _replace_snapshot(self, pack: Replacement, base: SealedManifest, whole_from: Position) -> None:
+        """The end of a compaction. The new pack leads to no version before `whole_from`."""
+        assert self.tip is not None
+        self._shelve(self.tip.seal, whole_from)
+        self._snapshot.replace(pack, base)
+        self._whole = tuple(seal for seal in self._whole if seal.position >= whole_from)
+        self._has_slack = self.tip.seal.position > base.seal.position
+
+    def _shelve(self, tip: Seal, staying_from: Position | None = None) -> None:
+        """Before the snapshot and the log lose their versions, or those before `staying_from`."""
+        wanted = self._prune_shelves(tip) - {seal.position for seal in self._shelves.seals}
+        if any(staying_from is None or position < staying_from for position in wanted):
+            run = self.log.run_ending_at(self._whole[-1])
+            patches = [self.log.path_of(seal.position) for seal in run if seal.position > self._snapshot.base_position]
+            seals, files = list(self._whole), [*self._snapshot.files(), *patches]
+            self.quota.grow(sum(len(seal.raw) + 8 for seal in seals), lambda: self._shelves.add(seals, files))
+
+    def _prune_shelves(self, tip: Seal) -> set[Position]:
+        """Returns the versions to keep that the snapshot and the log have."""
+        own = {seal.position for seal in self._whole}
+        wanted = versions_to_keep([*self._shelves.seals, *self._whole], tip, self.limits.keep_versions)
+        self._shelves.keep_only(wanted - own)
+        return wanted & own
+
+    def _drop_old_patches(self, size: int) -> bool:
+        return self.log.drop_oldest(size, self._snapshot.base_position)
+
+    def _drop_shelf(self, _: int) -> bool:
+        if seals := self._shelves.drop_oldest():
+            level = logging.INFO if self.limits.keep_versions is None else logging.WARNING
+            logger.log(level, "max_disk leaves no room to keep versions before %d", seals[-1].position.version)
+        return bool(seals)
+
+    def _needs(self, model_bytes: int) -> Needs:
+        """From any thread."""
+        tip, base, to_come = self.tip, self._snapshot.base_position, 0
+        if tip is not None:
+            model_bytes = max(model_bytes, tip.weights.table.size)
+            to_come = min(len(tip.weights.missing) * SEGMENT_BYTES, tip.weights.table.size)
+        replayed = sum(seal.patch_bytes for seal in self.log.seals if seal.position > base)
+        return Needs(model_bytes, self._snapshot.size + replayed + to_come)
+
+    def _fits(self, tip: Version[Contents], patch_bytes: int) -> bool:
+        limit = self.limits.max_disk
+        return limit is None or self._needs(tip.weights.table.size).with_patches(patch_bytes) <= limit
+
+    def _admit(self, header: Header, size: int) -> None:
+        """From any thread. Patches must leave room for a compaction, or the log could never shrink again."""
+        if (limit := self.limits.max_disk) is None:
+            return
+        self.require_disk(header.model_bytes)
+        others = sum(patch.file.size for it, patch in self.log.in_transit().items() if it != header.attempt)
+        needs = self._needs(header.model_bytes)
+        if needs.with_patches(size + others) <= limit:
+            return
+        self._awaited_bytes, version, tip = size + others, header.position.version, self.tip
+        if needs.with_patches(size) <= limit or (tip is not None and (self._has_slack or tip.weights.missing)):
+            raise CrampedError(f"max_disk leaves no room for the patch of version {version} until a compaction")
+        raise NoRoomError(describe_refusal(limit, version, needs.with_patches(size), needs.model_bytes))
 
     def _copy_floor(self, on_disk: Position) -> None:
         """Without it, a home that lost its newest file would pass for a whole one of the version before."""
@@ -196,20 +289,23 @@ class Store(ABC):
             self.home.copy_position("floor", on_disk)
 
     def _is_compaction_due(self, tip: Version[Contents]) -> bool:
-        log, snapshot = self.log.run_ending_at(tip.seal), self._snapshot
-        return needs_compaction(log, snapshot.base_position, snapshot.size, tip.weights.table.size)
+        log, snapshot, size = self.log.run_ending_at(tip.seal), self._snapshot, tip.weights.table.size
+        is_long = needs_compaction(log, snapshot.base_position, snapshot.size, size, self.limits.keep_versions)
+        return is_long or self._is_cramped(tip)
+
+    def _is_cramped(self, tip: Version[Contents]) -> bool:
+        """Whether `max_disk` calls for a compaction."""
+        ahead = headroom(self.log.seals, tip.weights.table.size)
+        return self._has_slack and not self._fits(tip, max(self._awaited_bytes, ahead))
 
     def _trim_log(self, tip: Version[Contents]) -> None:
-        log = self.log.run_ending_at(tip.seal)
-        self.log.keep_only(patches_to_keep(log, self._snapshot.base_position, tip.weights.table.size))
+        log, base = self.log.run_ending_at(tip.seal), self._snapshot.base_position
+        self.log.keep_only(patches_to_keep(log, base, tip.weights.table.size, self.limits.keep_versions))
+        self._prune_shelves(tip.seal)
 
     def _restore(self) -> None:
-        seals = [seal for seal in self.log.seals if seal.position > self._snapshot.base_position]
-        seals = _without_dead_ends(seals)
-        starts = [at for at, seal in enumerate(seals) if seal.header.parent == NOTHING]
-        if starts:
-            seals = seals[starts[-1] :]
-        elif (base := self._snapshot.base()) is not None:
+        seals = to_replay([seal for seal in self.log.seals if seal.position > self._snapshot.base_position])
+        if all(seal.header.parent != NOTHING for seal in seals) and (base := self._snapshot.base()) is not None:
             self._start_from(base)
         for seal in seals:
             patch = self.log.find(seal.attempt)
@@ -233,21 +329,17 @@ class Store(ABC):
 
     def _promote_if_whole(self) -> None:
         """A damaged home may replay to an older version than it once reported. That one is never made current."""
+        self._note_if_whole()
         if self.tip is not None and not self.tip.weights.missing and self.tip.seal.position >= self.floor:
             self._snapshot.sync()
             with self._switching:
                 self._promote()
             self.floor = self.tip.seal.position
 
+    def _note_if_whole(self) -> None:
+        if (tip := self.tip) is not None and not tip.weights.missing and tip.seal not in self._whole[-1:]:
+            self._whole = (tip.seal,) if tip.seal.header.parent == NOTHING else (*self._whole, tip.seal)
+
     def _promote(self) -> None:
         """With `_switching` held."""
         self.current, self._assembly = self.tip, None
-
-
-def _without_dead_ends(seals: list[Seal]) -> list[Seal]:
-    """Leaves out a patch if a later one builds on an earlier version, as after a `record` that failed at its end."""
-    kept: list[Seal] = []
-    for seal in reversed(seals):
-        if not kept or seal.position <= kept[-1].header.parent:
-            kept.append(seal)
-    return kept[::-1]

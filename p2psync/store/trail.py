@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import takewhile
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
@@ -14,9 +14,12 @@ from p2psync.codec.manifest import hash_segment
 from p2psync.codec.table import Segment
 from p2psync.errors import FormatError, MismatchError
 from p2psync.protocol.records import Position
-from p2psync.store.patchlog import PatchLog
 
 NO_PARENT = -1
+
+
+class Frames(Protocol):
+    def read_frame(self, position: Position, offset: int) -> Frame: ...
 
 
 class FrameIndex(NamedTuple):
@@ -39,7 +42,7 @@ class FrameIndex(NamedTuple):
 class Trail:
     """It never changes, so any thread may follow it. A frame that cannot be read is a `FormatError`."""
 
-    log: PatchLog
+    log: Frames
     first_hashes: Sequence[bytes]  # of the version before the first patch
     patches: tuple[FrameIndex, ...] = ()
 

@@ -25,12 +25,13 @@ from tests.support.weights import Run
 SHAPES = {f"layer.{number}": (24, 50) for number in range(3)}
 NEW_TABLE_AT, AWAY_AFTER, BACK_AT, LAST = 4, 6, 8, 12
 ROLES = ("trainer", "follower", "relay")
+LIMITS = retention.NO_LIMITS
 
 
 def open_store(folder, base=None):
     home = Home(folder)
     home.create()
-    return (Archive if folder.name == "relay" else Replica)(home, ROOT, 1)
+    return (Archive if folder.name == "relay" else Replica)(home, ROOT, 1, limits=LIMITS)
 
 
 def is_exact(store, state):

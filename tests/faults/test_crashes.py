@@ -10,8 +10,11 @@ import pytest
 
 from p2psync.errors import HomeError
 from p2psync.store.home import Home
-from tests.faults.lives import LAST, ROLES, Life, Story, is_exact, open_store, small_scale
+from p2psync.store.retention import Limits
+from tests.faults import lives
+from tests.faults.lives import AWAY_AFTER, BACK_AT, LAST, ROLES, Life, Story, is_exact, open_store, small_scale
 from tests.support.disk import Disk, Killed, quick_folder, read_image, write_image
+from tests.support.keeping import INVITE, rebuilds
 
 pytestmark = pytest.mark.faults
 
@@ -175,7 +178,25 @@ def test_crashes_during_one_compaction_after_another_leave_no_pile(story, role):
                     pass
             disk.recover()
             life.start()
-            assert len(list(life.folder.rglob("*.pack"))) <= 1
+            assert len(list(life.folder.glob("*/*.pack"))) <= 1
+            assert len(list(life.folder.glob("kept/*"))) <= 1
             assert not list(life.folder.rglob("*.tmp"))
     assert (life.folder / "snapshot" / "0-0-3.base").exists()
     assert is_exact(open_store(life.folder), story.states[3])
+
+
+@pytest.mark.parametrize("role", ROLES)
+def test_no_crash_loses_a_version_that_is_to_be_kept(story, role, monkeypatch):
+    monkeypatch.setattr(lives, "LIMITS", Limits(keep_versions=4))
+    passed = [*range(1, LAST + 1)] if role == "trainer" else [*range(1, AWAY_AFTER + 1), *range(BACK_AT + 1, LAST + 1)]
+    for image, reported, _, _, where in distinct_crashes(*record(story, role)):
+        home = Home(story.empty_home(role))
+        write_image(image, story.folder)
+        store = open_store(home.path)
+        home.save_invite(INVITE)
+        # One that was on disk, and not yet reported, counts too.
+        newest = max([reported, *(position.version for position in store.kept)])
+        while store.tidy():
+            pass
+        for version in sorted({*passed, *(it.version for it in store.kept)} & {*range(newest + 1)})[-4:]:
+            assert rebuilds(home, version, story.states[version]), where

@@ -143,9 +143,10 @@ def test_no_flipped_bit_changes_a_position(tmp_path, name):
 def test_a_file_that_peers_cannot_repair_is_read_right_or_named(tmp_path, name):
     def secrets():
         (home := Home(tmp_path)).create()
-        invite, key = home.own_swarm()
-        return invite, key.private_bytes_raw(), home.identity().private_bytes_raw()
+        return home.invite(), home.root_key().private_bytes_raw(), home.identity().private_bytes_raw()
 
+    Home(tmp_path).create()
+    Home(tmp_path).own_swarm()
     expected, content = secrets(), (tmp_path / name).read_bytes()
     cases = [flipped(content, offset, bit) for offset in range(len(content)) for bit in range(8)]
     reasons = []

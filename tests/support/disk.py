@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 import pytest
 
-_NEEDS_SPACE = {"create", "mkdir", "write", "sync", "rename"}
+_NEEDS_SPACE = {"create", "mkdir", "write", "sync", "rename", "link"}
 
 
 class Killed(BaseException):
@@ -48,7 +48,7 @@ class Disk:
 
     @contextmanager
     def recording(self):
-        names = ("open", "pwrite", "ftruncate", "fsync", "replace", "rename", "unlink", "rmdir", "mkdir")
+        names = ("open", "pwrite", "ftruncate", "fsync", "replace", "rename", "link", "unlink", "rmdir", "mkdir")
         self._real = {name: getattr(os, name) for name in names}
         with pytest.MonkeyPatch.context() as patched, ExitStack() as self._held:
             for name in names:
@@ -200,6 +200,14 @@ class Disk:
         self._labels[inode] = label
 
     _rename = _replace
+
+    def _link(self, source, target):
+        folder, name, label = self._place(target)
+        if folder is None:
+            self._real["link"](source, target)
+            return
+        inode = self._inodes[_identity(os.stat(source))]
+        self._do("link", label, {folder: {name: inode}}, lambda: self._real["link"](source, target))
 
     def _remove(self, kind, path, dir_fd):
         folder, name, label = self._place(path, dir_fd)

@@ -1,0 +1,104 @@
+"""Homes with limits, fed by a trainer's store with no network between."""
+
+import os
+from contextlib import nullcontext, suppress
+
+import numpy as np
+
+from p2psync.client.live.tensors import TensorSource
+from p2psync.protocol.actions import Appraise, Assemble, CheckSegment, Commit
+from p2psync.protocol.events import Outcome
+from p2psync.protocol.invite import Invite
+from p2psync.store.archive import Archive
+from p2psync.store.home import Home
+from p2psync.store.jobs import Jobs
+from p2psync.store.kept import kept_seals, open_kept
+from p2psync.store.replica import Replica
+from p2psync.store.retention import Limits
+from p2psync.store.room import CrampedError
+from tests.support.lab import ROOT, author
+from tests.support.weights import Run
+
+INVITE = Invite(ROOT, bytes(32))
+
+
+def bytes_in(folder):
+    """As `du --apparent-size` counts files, without the node's log."""
+    sizes = {}
+    for parent, _, names in os.walk(folder):
+        for name in names:
+            with suppress(FileNotFoundError):
+                if not name.startswith("node.log"):
+                    found = os.lstat(os.path.join(parent, name))
+                    sizes[found.st_ino] = found.st_size
+    return sum(sizes.values())
+
+
+def rebuilds(home, version, state):
+    kept, source = open_kept(home, version), TensorSource(state)
+    same = (np.array_equal(kept.read(index), source.read(index)) for index in range(len(source.table.segments)))
+    return kept.table.digest == source.table.digest and all(same)
+
+
+class Keeper:
+    def __init__(self, folder, kind=Replica, **limits):
+        self.home, self.kind, self.limits = Home(folder), kind, Limits(**limits)
+        self.home.create()
+        self.home.save_invite(INVITE)
+        self.restart()
+
+    def restart(self):
+        self.store = self.kind(self.home, ROOT, 1, limits=self.limits)
+        self.jobs = Jobs(self.store, nullcontext)
+
+    def kept(self):
+        return [seal.position.version for seal in kept_seals(self.home)]
+
+    def tidy(self):
+        self.jobs.tidy()
+        while not self.jobs.is_tidy:
+            self.jobs.tidy()
+
+    def follow(self, trainer, seal):
+        """As a node does, it takes the patch again once a compaction has made room."""
+        try:
+            self._receive(trainer, seal)
+        except CrampedError:
+            self.tidy()
+            self._receive(trainer, seal)
+        assert self.jobs.do(Commit(seal, ()))[-1].outcome is Outcome.DONE, self.jobs.trouble
+        self.store.log.discard(seal.attempt)
+
+    def skip_to(self, trainer):
+        seal, holding = trainer.store.held, trainer.store.holding()
+        self.jobs.do(Appraise("peer", seal, trainer.store.serve_manifest(origin=False).manifest))
+        assert self.jobs.do(Assemble(seal, seal.position))[-1].outcome is Outcome.DONE, self.jobs.trouble
+        self.tidy()
+        for index in sorted(self.store.holding().missing):
+            self.jobs.do(CheckSegment("peer", trainer.store.serve_segment(holding.table, index)))
+        assert self.store.held == seal
+
+    def _receive(self, trainer, seal):
+        theirs = trainer.store.log.find(seal.attempt)
+        try:
+            for part in theirs.parts:
+                self.store.log.arriving(seal.attempt).write(part, part.offset, theirs.read_part(part))
+        except Exception:
+            self.store.log.discard(seal.attempt)
+            raise
+
+
+class Trainer(Keeper):
+    def __init__(self, folder, shapes=None, **limits):
+        super().__init__(folder, **limits)
+        self.run, self.states = Run(shapes=shapes or {f"layer.{number}": (40, 100) for number in range(4)}), {}
+
+    def publish(self, rate=3e-7, **options):
+        state = self.run.step(rate)
+        seal = author(self.store, state, os.urandom(16), **options)
+        self.store.log.discard(seal.attempt)
+        self.states[seal.position.version] = state
+        return seal
+
+
+KINDS = (Replica, Archive)
