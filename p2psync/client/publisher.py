@@ -4,25 +4,23 @@ import logging
 import os
 import warnings
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
-from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, TypeVar, get_args
 
 from p2psync.client.base import Client, check_count
-from p2psync.client.checkpoints import PathLike, open_checkpoint
-from p2psync.client.distributed.merging import Merger
+from p2psync.client.checkpoints import PathLike
 from p2psync.client.distributed.ranks import Handlers, ranks_of
-from p2psync.client.distributed.shards import Batch, Copies, ShardPiece, Shards
+from p2psync.client.distributed.shards import Copies, Shards
 from p2psync.client.holders import wait_for_holders, workers
-from p2psync.client.live.capture import AnyPiece, Capture, Piece, Tie, file_pieces, source_pieces
 from p2psync.client.local.ending import Promised, finish
 from p2psync.client.local.session import Lease, Session, check_timeout
 from p2psync.client.options import Addresses, Location, Rate, Size, node_options
 from p2psync.client.rollouts.dispatch import Dispatch, Experience
 from p2psync.client.rollouts.orders import Order, serve_together
 from p2psync.client.rollouts.prompts import read_prompts, read_sampling
+from p2psync.client.submitting import Submitted, Submitter
 from p2psync.client.typed_input import as_list, read_invite
 from p2psync.codec.choice import CodecSetting, check_codec
 from p2psync.codec.packing import Packed, conform
@@ -32,15 +30,14 @@ from p2psync.node import ipc
 from p2psync.node.settings import LogFormat, LogLevel, Settings, TrainerSettings
 from p2psync.protocol.records import Position
 from p2psync.protocol.rollouts import Rollout
-from p2psync.store.changeset import ChangeWriter
 from p2psync.store.checkpoint import side_files
 from p2psync.store.home import Home
+from p2psync.store.kept import open_kept
 
 if TYPE_CHECKING:
     import torch
     from torch.distributed import ProcessGroup
 
-    from p2psync.client.live.casting import Caster
     from p2psync.client.live.tensors import Model
 
 logger = logging.getLogger("p2psync")
@@ -59,8 +56,8 @@ class _Outcome(Packed, frozen=True):
 class Publisher(Client):
     """Publishes versions of a model to the swarm of `home`, which is made if the home has none.
 
-    Under torch.distributed, every rank constructs it and calls `publish`, `wait` and `generate`. The first rank runs
-    the node. The other members may be used on any one rank.
+    Under torch.distributed, every rank constructs it and calls `publish`, `rollback`, `wait` and `generate`. The first
+    rank runs the node. The other members may be used on any one rank.
 
     Args:
         listen: Where the node accepts peers. By default every interface, on port 4001 if that is free.
@@ -116,11 +113,7 @@ class Publisher(Client):
         group: "ProcessGroup | None" = None,
         distributed: bool = True,
     ) -> None:
-        self._codec, self._baseline = codec, baseline
-        self._baseline_at: Position | None = None  # the version that private copies hold, on a device or of shards
-        self._has_warned = False
         self._experience = Experience()
-        self._spent: ChangeWriter | None = None  # the node has done with it by the time it grants the next lease
         self._home = Home(home)
         self._copies: Copies = {}  # of this rank's shards
         self._position: Position | None = None
@@ -129,6 +122,7 @@ class Publisher(Client):
         self.files = dict(files) if isinstance(files, Mapping) else {}
         self._ranks = ranks_of(group, distributed)
         self._has_node = self._ranks is None or self._ranks.is_first
+        self._submitter = Submitter(self._home.scratch, self._ranks, codec, baseline)
 
         def settle() -> None:
             """On every rank, so that a mistake on one raises on all."""
@@ -137,8 +131,8 @@ class Publisher(Client):
                 raise UsageError(f"baseline must be 'host' or 'device', not {baseline!r}")
             if not linger >= 0:
                 raise UsageError(f"linger must be a number of seconds from 0 up, not {linger!r}")
-            self.dtype, self._keep_dtype = dtype, as_list(keep_dtype)
-            self._threads = available_threads() if threads is None else check_threads(threads)
+            self.dtype, self.keep_dtype = dtype, keep_dtype
+            self._submitter.threads = available_threads() if threads is None else check_threads(threads)
 
         def start() -> str:
             """On the first rank alone: the others may be on hosts that lack these files."""
@@ -187,20 +181,29 @@ class Publisher(Client):
     @property
     def dtype(self) -> "str | torch.dtype | None":
         """What later versions are cast to."""
-        return self._dtype
+        return self._submitter.dtype
 
     @dtype.setter
     def dtype(self, dtype: "str | torch.dtype | None") -> None:
-        if dtype is not None:
-            from p2psync.client.live.casting import target_dtype
+        self._submitter.dtype = dtype
 
-            target_dtype(dtype)  # a wrong one is refused before anything changes
-        self._dtype, self._baseline_at = dtype, None
-        vars(self).pop("_caster", None)
+    @property
+    def keep_dtype(self) -> tuple[str, ...]:
+        """Globs for the names that later versions leave uncast."""
+        return tuple(self._submitter.keep_dtype)
+
+    @keep_dtype.setter
+    def keep_dtype(self, patterns: str | Iterable[str]) -> None:
+        self._submitter.keep_dtype[:] = as_list(patterns)
+
+    @property
+    def distributed(self) -> bool:
+        """Whether other ranks publish together with this one."""
+        return self._ranks is not None
 
     @property
     def version(self) -> int:
-        """What `publish` last returned. Before that, the version in the home, or 0."""
+        """What `publish` or `rollback` last returned. Before that, the version in the home, or 0."""
         return 0 if self._position is None else self._position.version
 
     @property
@@ -212,44 +215,44 @@ class Publisher(Client):
 
         The caller may change the weights as soon as this returns. Encoding and sending go on in the node.
         """
-        findings: list[Warning] = []
-        shards = Shards(self._copies, self._threads)
+        shards = Shards(self._copies, self._submitter.threads)
         if not self._has_node:
-            shards.batches = self._own_batches(weights, False)
-        name = "publish with a checkpoint" if isinstance(weights, str | os.PathLike) else "publish"
-        version = self._together(name, lambda: self._publish(weights, step, shards, findings), int, shards.handlers)
-        for finding in findings:  # last, since a warning may be set to raise
-            warnings.warn(finding, stacklevel=2)
-        return version
+            shards.batches = self._submitter.own_batches(weights, False)
 
-    def _publish(self, weights: Any, step: int | None, shards: Shards, findings: list[Warning]) -> int:
-        step = None if step is None else check_count("step", step)
-        with self._session.lease("publish") as lease:
-            if self._position is not None and lease.position < self._position:
-                logger.warning("%s", self._session.status().problem or f"version {self.version} was never sealed")
-            capture = Capture(lease.weights, self._home.scratch, self._threads, self._spent)
-            is_baseline_current, self._baseline_at = self._baseline_at == lease.position, None
-            for pieces in self._batches(weights, shards, lease, is_baseline_current):
-                capture.add(pieces)
-            table, changes, fp32_share_changed = capture.finish()
-            self._spent = capture.writer if capture.writer.is_in_memory else None
-            is_same_table = lease.weights is not None and table is lease.weights.table
-            slots = list(changes.slots.items())
-            submit = ipc.Submit(b"" if is_same_table else table.compressed, slots, step, self._codec)
-            position, _ = lease.connection.call(submit, Position, [changes.file])
-            self._position, self._baseline_at = position, None if isinstance(weights, str | os.PathLike) else position
-            self._promised.position = position
-        if capture.nonfinite:
-            first, *others = capture.nonfinite
-            where = f"{first!r} and {len(others)} more" if others else repr(first)
-            finding = f"Version {position.version} has new NaN or infinite values in tensor {where}."
-            findings.append(RuntimeWarning(f"{finding} They are sent as they are."))
-        if self._dtype is None and fp32_share_changed > 0.5 and not self._has_warned:
-            self._has_warned = True
-            advice = "If the workers run in bf16, pass dtype='bfloat16': patches then shrink about a hundredfold."
-            finding = "Most fp32 weights changed, so this patch is nearly as large as the model."
-            findings.append(UserWarning(f"{finding} {advice}"))
-        return position.version
+        def submit(lease: Lease) -> Submitted:
+            checked = None if step is None else check_count("step", step)
+            return self._submitter.submit(lease, weights, self.files, checked, shards)
+
+        name = "publish with a checkpoint" if isinstance(weights, str | os.PathLike) else "publish"
+        return self._publish(name, submit, shards.handlers)
+
+    def rollback(self, version: int | Position) -> int:
+        """Publish a version that the home keeps as the next one, bit for bit and with its step. Returns the new number.
+
+        The caller's model is not changed, so its next `publish` takes the rollback's place.
+        """
+
+        def submit(lease: Lease) -> Submitted:
+            wanted = version if isinstance(version, Position) else check_count("version", version)
+            return self._submitter.submit_again(lease, open_kept(self._home, wanted))
+
+        return self._publish("rollback", submit)
+
+    def _publish(self, name: str, submit: Callable[[Lease], Submitted], handlers: Handlers | None = None) -> int:
+        findings: list[Warning] = []
+
+        def publish() -> int:
+            with self._session.lease("publish") as lease:
+                if self._position is not None and lease.position < self._position:
+                    logger.warning("%s", self._session.status().problem or f"version {self.version} was never sealed")
+                position, findings[:] = submit(lease)
+                self._position = self._promised.position = position
+            return position.version
+
+        version = self._together(name, publish, int, handlers)
+        for finding in findings:  # last, since a warning may be set to raise
+            warnings.warn(finding, stacklevel=3)
+        return version
 
     def wait(
         self,
@@ -363,47 +366,8 @@ class Publisher(Client):
         if self._is_closed:
             raise UsageError("this client is closed")
 
-    @cached_property
-    def _caster(self) -> "Caster":
-        from p2psync.client.live.casting import Caster
-        from p2psync.client.live.device import Baseline
-
-        return Caster(self._dtype, self._keep_dtype, Baseline(self._baseline), self._has_node)
-
-    def _own_batches(self, weights: Any, is_baseline_current: bool) -> Iterator[Batch]:
-        yield from self._caster.batches(weights, is_baseline_current)
-
-    def _batches(
-        self, weights: Any, shards: Shards, lease: Lease, is_baseline_current: bool
-    ) -> Iterator[Iterable[AnyPiece]]:
-        """Each batch is captured whole before the next is asked for."""
-        if isinstance(weights, str | os.PathLike):
-            source = open_checkpoint(weights)
-            yield self._recast(source_pieces(source))
-            files = {name: content for name, content in self.files.items() if name not in source.table.files}
-        else:
-            from p2psync.client.live.casting import config_files
-
-            shards.batches = self._own_batches(weights, is_baseline_current)
-            if self._ranks is None:
-                yield from (map(_unsharded, batch) for batch in shards.batches)
-            else:
-                yield from Merger(self._ranks, shards, lease).batches(is_baseline_current)
-            files = config_files(weights) | self.files
-        yield self._recast(file_pieces(files))
-
-    def _recast(self, pieces: Iterable[Piece | Tie]) -> Iterable[Piece | Tie]:
-        return pieces if self._dtype is None else map(self._caster.recast, pieces)
-
 
 def _key_file(key: PathLike | None) -> str | None:
     if key is not None and (not isinstance(key, str | os.PathLike) or "PRIVATE KEY" in str(key)):
         raise UsageError("key must be the name of a file, like a home's root.key, and not the key itself")
     return None if key is None else str(Path(key).expanduser().absolute())
-
-
-def _unsharded(piece: AnyPiece | ShardPiece) -> AnyPiece:
-    if isinstance(piece, ShardPiece):
-        advice = "make the Publisher on every rank, without distributed=False, or pass whole tensors"
-        raise UsageError(f"{piece.entry.name!r} is sharded over other ranks: {advice}")
-    return piece
