@@ -60,10 +60,9 @@ def sending(publisher: Publisher, files: Mapping[str, bytes]) -> Iterator[None]:
 @contextmanager
 def keeping_dtype(publisher: Publisher, names: Iterable[str]) -> Iterator[None]:
     """For buffers. The publisher leaves a Module's uncast, but among pairs it cannot tell them from parameters."""
-    patterns = publisher._keep_dtype
-    count = len(patterns)
-    patterns.extend(glob.escape(without_markers(name)) for name in names)
+    own = publisher.keep_dtype
+    publisher.keep_dtype = [*own, *(glob.escape(without_markers(name)) for name in names)]
     try:
         yield
     finally:
-        del patterns[count:]
+        publisher.keep_dtype = own

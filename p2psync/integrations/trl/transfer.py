@@ -35,7 +35,7 @@ class WeightTransfer:
         self._buffers: list[str] = []
         self._files: dict[str, bytes] = {}
         if publisher is not None:
-            if publisher._ranks is not None:
+            if publisher.distributed:
                 raise UsageError("TRL sends from rank 0 alone: make the Publisher only there, with distributed=False")
             set_dtype(publisher, dtype)
 
