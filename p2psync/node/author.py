@@ -3,6 +3,7 @@
 import logging
 import secrets
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 
 import trio
 
@@ -76,6 +77,7 @@ class Author:
         replica = self._replica
         if (obstacle := self._obstacle()) is not None:
             raise obstacle
+        replica.require_disk(table.size)
         base = None if replica.current is None else replica.current.weights
         # The client will write over its file, so changes that others on this host may ask for are copied.
         draft = Draft(base, table, replica.home.scratch, None if replica.has_readers else changes)
@@ -83,6 +85,9 @@ class Author:
         position = last._replace(version=last.version + 1)
         await self._reserve(position)
         await accepted(position)
+        if replica.limits.max_disk is not None:
+            with suppress(OSError):  # the patch then meets the same fault
+                await in_thread(lambda: replica.make_room_for(min(changes.size, table.size)))
         await self._seal(draft, changes, position, step, codec)
 
     def _obstacle(self) -> Error | None:

@@ -171,4 +171,6 @@ class Driver:
             store.log.arriving(part.attempt).write(part, part.extent_of(action.index)[0], action.data)
         except (Error, OSError) as error:
             self.worker.jobs.note(error)
-            self.report(events.Lost(part.attempt))
+            self.worker.jobs.is_tidy = False  # a compaction may make room
+            for attempt in [*store.log.in_transit_after(part.position), part.attempt]:  # and so may the later patches
+                self.report(events.Lost(attempt))

@@ -174,6 +174,9 @@ class Status(msgspec.Struct, frozen=True):
     segments_missing: int
     patch_bytes_wanted: int
     patch_bytes_here: int
+    disk_bytes: int
+    kept_versions: int
+    oldest_kept: int | None
     bytes_sent: int
     bytes_received: int
     uplink_bytes_per_s: int

@@ -23,6 +23,7 @@ from p2psync.node.worker import in_thread
 from p2psync.store.archive import Archive
 from p2psync.store.checkpoint import Checkpoint
 from p2psync.store.replica import Replica
+from p2psync.store.retention import Limits
 from p2psync.store.store import Store
 
 logger = logging.getLogger(__name__)
@@ -38,7 +39,8 @@ def run_node(settings: Settings, premises: Premises, on_ready: Callable[[], None
     _allow_more_files()
     base = None if settings.base is None else Checkpoint(Path(settings.base))
     place = premises.home, premises.invite.root_key, available_threads()
-    store = Archive(*place) if settings.is_relay else Replica(*place, base)
+    limits = Limits(settings.options.keep_versions, settings.options.max_disk)
+    store = Archive(*place, limits) if settings.is_relay else Replica(*place, base, limits)
     threading.Thread(target=warm_up, daemon=True).start()
     trio.run(_serve, settings, premises, store, on_ready, on_stop)
 
