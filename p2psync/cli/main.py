@@ -255,6 +255,45 @@ def status(
 
 
 @app.command()
+@configurable("home")
+def export(
+    version: Annotated[str | None, typer.Argument(metavar="VERSION", help="Default: the newest.")] = None,
+    home: HomeOption = DEFAULT_HOME,
+    output: Annotated[
+        Path | None, typer.Option("--output", "-o", metavar="OUT", help="A new folder or .safetensors file.")
+    ] = None,
+    list_: Annotated[bool, typer.Option("--list", help="List the versions that the home keeps.")] = False,
+    json: Json = False,
+    threads: Threads = None,
+) -> None:
+    """Write a version that a home keeps as a checkpoint."""
+    from p2psync.cli.exporting import run_export
+
+    run_export(version, home, output, list_, json, threads)
+
+
+@app.command()
+@configurable()
+@with_node_flags
+def rollback(
+    version: Annotated[str, typer.Argument(metavar="VERSION", help="One that 'export --list' shows.")],
+    home: HomeOption = DEFAULT_HOME,
+    key: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="A root or trainer key. Default: the home's.")
+    ] = None,
+    *,
+    options: "NodeOptions",
+) -> None:
+    """Publish a kept version as the next one, and keep serving it.
+
+    If a node already runs in the home, hand the version to it and exit.
+    """
+    from p2psync.cli.rolling_back import run_rollback
+
+    run_rollback(version, home, key, options)
+
+
+@app.command()
 def diff(
     old: Old,
     new: Annotated[str, typer.Argument(metavar="NEW", help="A later checkpoint.")],

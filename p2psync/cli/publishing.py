@@ -40,7 +40,31 @@ def run_publish(
     if is_handing_over and not (paths or watcher):
         raise home.in_use()
     logging.getLogger("p2psync").setLevel(logging.ERROR)  # handing over is meant, and the narrator tells the rest
-    with Publisher(
+    with open_publisher(path, options, dtype, codec, invite, key, takeover) as publisher:
+        narrator = Narrator(publisher.version)
+        if not is_handing_over:
+            say(describe_listening(publisher.addresses))
+            say(f"Workers join with the invite in {home / 'invite'}")
+        for checkpoint in paths:
+            _publish(publisher, checkpoint)
+            narrator.tell(ask_status(home))
+        if is_handing_over and watcher is None:
+            return
+        say("Serving until stopped")
+        with until_stopped():
+            keep_serving(publisher, home, watcher, narrator)
+
+
+def open_publisher(
+    path: Path,
+    options: NodeOptions,
+    dtype: str | None = None,
+    codec: CodecSetting = "auto",
+    invite: str | None = None,
+    key: Path | None = None,
+    takeover: bool = False,
+) -> Publisher:
+    return Publisher(
         path,
         options.listen,
         options.peers,
@@ -58,19 +82,7 @@ def run_publish(
         log_level=options.log_level,
         keep_versions=options.keep_versions,
         max_disk=options.max_disk,
-    ) as publisher:
-        narrator = Narrator(publisher.version)
-        if not is_handing_over:
-            say(describe_listening(publisher.addresses))
-            say(f"Workers join with the invite in {home / 'invite'}")
-        for checkpoint in paths:
-            _publish(publisher, checkpoint)
-            narrator.tell(ask_status(home))
-        if is_handing_over and watcher is None:
-            return
-        say("Serving until stopped")
-        with until_stopped():
-            _serve(publisher, home, watcher, narrator)
+    )
 
 
 def _publish(publisher: Publisher, checkpoint: Path) -> None:
@@ -80,7 +92,7 @@ def _publish(publisher: Publisher, checkpoint: Path) -> None:
         complain(str(warning.message).replace("dtype='bfloat16'", "--dtype bfloat16"))
 
 
-def _serve(publisher: Publisher, home: Home, watcher: Watcher | None, narrator: Narrator) -> None:
+def keep_serving(publisher: Publisher, home: Home, watcher: Watcher | None, narrator: Narrator) -> None:
     serial = -1
     while True:
         status = ask_status(home, serial)
