@@ -25,7 +25,6 @@ logger = logging.getLogger(__name__)
 LIST = "versions"  # written last and removed first: a folder without it is litter
 
 _NAME = re.compile(r"[1-9][0-9]{0,17}")
-_NO_LINKS = (errno.EPERM, errno.EOPNOTSUPP, errno.ENOSYS, errno.EXDEV)
 
 
 def shelves_in(home: Home) -> list[Path]:
@@ -72,19 +71,14 @@ class Shelves:
         try:
             make_folder(self._folder)
             make_folder(shelf)
-            for path in files:
-                with suppress(FileNotFoundError):  # that is damage, which the store finds by other means
-                    os.link(path, shelf / path.name)
+            if not _link_all(files, shelf):
+                _remove(shelf)
+                return
             sync_folder(shelf)
             write_whole(shelf / LIST, pack([seal.raw for seal in seals]))
-        except OSError as error:
+        except OSError:
             _remove(shelf)
-            if error.errno not in _NO_LINKS:
-                raise
-            logger.warning(
-                "versions up to %d cannot be kept: %s takes no hard links", seals[-1].position.version, shelf
-            )
-            return
+            raise
         with self._changing:
             self._lists[shelf] = seals
 
@@ -109,6 +103,20 @@ class Shelves:
             seals = self._lists.pop(shelf)
         _remove(shelf)
         return seals
+
+
+def _link_all(files: Iterable[Path], shelf: Path) -> bool:
+    """File systems refuse links with all kinds of errors, and none of those may stop compactions for good."""
+    for path in files:
+        try:
+            with suppress(FileNotFoundError):  # that is damage, which the store finds by other means
+                os.link(path, shelf / path.name)
+        except OSError as error:
+            if error.errno in (errno.ENOSPC, errno.EDQUOT) or is_shortage(error):
+                raise
+            logger.warning("older versions cannot be kept: %s takes no hard links (%s)", shelf.parent, error.strerror)
+            return False
+    return True
 
 
 def _remove(shelf: Path) -> None:
