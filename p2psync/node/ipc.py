@@ -145,6 +145,14 @@ class NodeInfo(msgspec.Struct, frozen=True):
     slots: int
 
 
+class MirrorInfo(msgspec.Struct, frozen=True):
+    location: str
+    version: int
+    bytes_sent: int
+    bytes_received: int
+    problem: str | None
+
+
 class Status(msgspec.Struct, frozen=True):
     """docs/commands.md describes the fields."""
 
@@ -183,6 +191,7 @@ class Status(msgspec.Struct, frozen=True):
     counters: dict[str, int]
     problem: str | None
     failure: Failure | None
+    mirror: MirrorInfo | None = None
 
     def holds(self, version: int) -> bool:
         """A number may come again in a later term, so weights that the new trainer has not built on do not count."""
