@@ -4,7 +4,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 
-.PHONY: setup demo test test-faults test-integrations test-network test-verl test-vllm test-slow fuzz fault-seeds soak lint format
+.PHONY: setup demo test test-faults test-integrations test-mirror test-network test-verl test-vllm test-slow fuzz fault-seeds soak lint format
 .PHONY: bench-codec bench-live bench-cases bench-scale bench-run bench-swarm bench-loop
 
 setup: $(READY)
@@ -29,6 +29,11 @@ test-faults: $(READY)
 # TRL, PEFT, FSDP2 and the built-in server, on small models.
 test-integrations: $(READY)
 	$(BIN)/pytest -m integrations --numprocesses 2 --dist worksteal --timeout 600 $(ARGS)
+
+# Nodes with a mirror. The S3 server is SeaweedFS, from conda-forge; without it those tests skip, and say why.
+test-mirror: $(READY)
+	sh scripts/mirror-prerequisites.sh build/seaweedfs
+	$(BIN)/pytest -m mirror --numprocesses 2 --dist loadfile -rfEs --timeout 400 $(ARGS)
 
 # Real nodes in network namespaces, which need Linux and root, and js-libp2p. What cannot run skips, and says why.
 test-network: $(READY)
