@@ -106,10 +106,10 @@ class SegmentFetcher(Fetcher[Pieces]):
 
     def handle_checked(self, event: SegmentChecked) -> None:
         context, pieces, bit = self._context, self._pieces, 1 << event.index
-        size = self._checking.pop(event.index, 0) if event.table == pieces.key else 0
+        size = self._checking.pop(event.index, event.mirrored_bytes) if event.table == pieces.key else 0
         if event.outcome is Outcome.DONE:
             context.counters.segments_received += 1
-            context.counters.useful_bytes += size
+            context.counters.useful_bytes += event.mirrored_bytes or size
         else:
             context.counters.retransmissions += 1
             context.counters.bad_hashes += event.outcome is Outcome.BAD
