@@ -3,11 +3,11 @@
 import math
 import os
 from collections.abc import Iterable
-from pathlib import Path
 from typing import TypeAlias, get_args
 
 from p2psync.client.typed_input import split_addresses
 from p2psync.errors import UsageError
+from p2psync.node.mirror.location import Location as MirrorLocation
 from p2psync.node.settings import FaultSettings, LogFormat, LogLevel, NodeOptions
 from p2psync.protocol.addresses import parse_address, parse_dialable
 from p2psync.units import parse_bytes, parse_named, parse_rate
@@ -82,8 +82,7 @@ def _check_choice(given: str, choices: tuple[str, ...], name: str) -> None:
 
 
 def check_mirror(location: str | os.PathLike[str]) -> str:
-    text = os.fspath(location)
-    return text if "://" in text else str(Path(text).expanduser().absolute())
+    return MirrorLocation.parse(location).url
 
 
 def check_metrics(address: str) -> str:

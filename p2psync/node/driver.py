@@ -15,6 +15,8 @@ from p2psync.node.gossip import Gossip
 from p2psync.node.host import Host
 from p2psync.node.lag import LagLog
 from p2psync.node.listening import dialable
+from p2psync.node.mirror.mirror import Mirror
+from p2psync.node.mirror.vault import Vault
 from p2psync.node.network import Network
 from p2psync.node.premises import Premises
 from p2psync.node.settings import Settings
@@ -34,6 +36,7 @@ logger = logging.getLogger(__name__)
 
 # After these, someone who waits on the node's status may have what they are waiting for.
 _NOTABLE = (events.Holding, events.Connected, events.Disconnected, events.DialFailed, events.Lost, events.Settled)
+_NEWS_SECONDS = 0.1
 
 
 class Driver:
@@ -67,6 +70,10 @@ class Driver:
             is_guest = trainer.invite is not None or not home.made_its_swarm()
             tenure = self.swarm.appoint(premises.credentials, reserved, trainer.takeover, is_guest)
             self.author = Author(self.worker, store, self.swarm, tenure, self.report)
+        self.mirror = None
+        if premises.mirror is not None:
+            vault = Vault(premises.mirror, invite)
+            self.mirror = Mirror(vault, self.swarm, self.worker, self.author, self.report, self._news, nursery)
         self.switchboard = Switchboard(self.report)
         self.serial, self.changed = 0, trio.Event()
         self._has_joined = premises.credentials is not None or home.invite() == invite
@@ -81,6 +88,8 @@ class Driver:
         self._nursery.start_soon(self.gossip.run, lambda seal: self.report(events.Heard(seal)))
         if self.author is not None:
             self._nursery.start_soon(self.author.take_office)
+        if self.mirror is not None:
+            self.mirror.start()
         for listener in self.premises.listeners:
             self._nursery.start_soon(self.network.listen, listener)
         while self._fault is None:
@@ -105,8 +114,12 @@ class Driver:
             self._fault = fault
             self._alarm.cancel()
 
+    async def _news(self) -> None:
+        with trio.move_on_after(_NEWS_SECONDS):
+            await self.changed.wait()
+
     def _handle(self, event: events.Event) -> None:
-        if isinstance(event, events.Connected) and not self._has_joined:
+        if isinstance(event, events.Connected | events.Mirrored) and not self._has_joined:
             # Only now is the home tied to this swarm, so a wrong invite leaves it free for the right one.
             try:
                 self.premises.home.save_invite(self.premises.invite)

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from p2psync.node import ipc
 from p2psync.node.listening import DEFAULT_PORT, address_of, dialable, open_everywhere, open_port
 from p2psync.node.membership import accept_invite, trainers_swarm
+from p2psync.node.mirror.location import Location
 from p2psync.node.settings import Settings
 from p2psync.protocol.addresses import Address, parse_address, parse_dialable
 from p2psync.protocol.invite import Invite
@@ -24,6 +25,7 @@ class Premises:
     announced: list[Address]
     listeners: list[socket.socket]
     control: socket.socket
+    mirror: Location | None
 
     @property
     def listening(self) -> list[Address]:
@@ -31,6 +33,9 @@ class Premises:
 
 
 def take_premises(settings: Settings) -> Premises:
+    mirror = None if settings.options.mirror is None else Location.parse(settings.options.mirror)
+    if mirror is not None and settings.invite is None:
+        mirror.require_writable()
     home = Home(settings.home)
     home.lock()
     invite = None if settings.invite is None else accept_invite(home, settings.invite)
@@ -48,7 +53,7 @@ def take_premises(settings: Settings) -> Premises:
     if listeners:
         home.save_port(address_of(listeners[0]).port)
     peers = [*map(parse_dialable, settings.options.peers), *peers]
-    return Premises(home, invite, credentials, role, peers, announced, listeners, _open_control(home))
+    return Premises(home, invite, credentials, role, peers, announced, listeners, _open_control(home), mirror)
 
 
 def _addresses_for_invite(chosen: list[Address], announced: list[Address], listening: list[Address]) -> list[Address]:

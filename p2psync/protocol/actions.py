@@ -103,6 +103,7 @@ class Assemble(Struct, frozen=True):
 
     seal: Seal
     ready_at: Position  # a newcomer that goes by way of an old version does not offer that one to its clients
+    manifest: bytes | None = None  # a mirror's, which needs no appraisal and may replace a later tip that has gaps
 
 
 class CheckSegment(Struct, frozen=True):

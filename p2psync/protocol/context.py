@@ -92,6 +92,7 @@ class Context:
     is_halted: bool = False  # the weights must stay as they are, so a skip that was under way must not finish
     has_news: bool = False  # of pieces, that some neighbour may not have been told
     pin: Pin | None = None
+    mirrored: Position = NOTHING  # the newest version that the mirror was seen to have
     holding: Holding = field(default_factory=Holding)
     neighbours: dict[str, Neighbour] = field(default_factory=dict)
     counters: Counters = field(default_factory=Counters)

@@ -126,6 +126,31 @@ class SegmentChecked(Struct, frozen=True):
     table: bytes
     index: int
     outcome: Outcome
+    mirrored_bytes: int = 0  # its size, if it came from the mirror
+
+
+class Mirrored(Struct, frozen=True):
+    """The mirror has these versions, and their signatures are good."""
+
+    seals: tuple[Seal, ...]
+
+
+class MirroredParts(Struct, frozen=True):
+    parts: tuple[Part, ...]
+
+
+class MirroredChunks(Struct, frozen=True):
+    """Each with its part and its index. They match their signed hashes."""
+
+    chunks: list[tuple[Part, int, bytes]]
+
+
+class MirroredSnapshot(Struct, frozen=True):
+    """The mirror's best way to `ready_at` starts at this version. The protocol may pass the offer over."""
+
+    seal: Seal
+    manifest: bytes
+    ready_at: Position
 
 
 class Serving(Struct, frozen=True):
@@ -154,6 +179,7 @@ class Performed(Struct, frozen=True):
     payload: bytes
 
 
+MirrorEvent: TypeAlias = Mirrored | MirroredParts | MirroredChunks | MirroredSnapshot
 CallEvent: TypeAlias = Calling | HungUp | Performed
 Event: TypeAlias = (
     Tick
@@ -173,4 +199,5 @@ Event: TypeAlias = (
     | SegmentChecked
     | Serving
     | CallEvent
+    | MirrorEvent
 )

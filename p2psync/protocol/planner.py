@@ -12,7 +12,7 @@ from typing import NamedTuple
 from p2psync.protocol.actions import Appraise, Assemble, Commit, Decode
 from p2psync.protocol.chunks import ChunkExchange
 from p2psync.protocol.context import Context, Neighbour, PeerFault
-from p2psync.protocol.events import Appraised, Outcome, Settled
+from p2psync.protocol.events import Appraised, MirroredSnapshot, Outcome, Settled
 from p2psync.protocol.history import History, follows
 from p2psync.protocol.messages import GetManifest, GetSeals
 from p2psync.protocol.pace import Pace, Shortfall
@@ -74,6 +74,21 @@ class Planner:
     def shortfall(self) -> Shortfall | None:
         """Set while this node is slower than the patch rate."""
         return self._pace.shortfall
+
+    @property
+    def is_working(self) -> bool:
+        """The store has a job that the next step waits for."""
+        return self._is_busy or (self._survey is not None and self._survey.deadline == math.inf)
+
+    @property
+    def may_start_anew(self) -> bool:
+        return not self.is_working and not self._is_halted() and self._context.now >= self._paused_until
+
+    @property
+    def unusable_patches(self) -> list[Seal]:
+        """The next one, if it has come whole and its version must come as segments all the same."""
+        line = self._history.line_from(self._context.holding.tip, 1)
+        return [seal for seal in line if seal.attempt == self._bad_attempt]
 
     def plan(self) -> None:
         context = self._context
@@ -172,17 +187,24 @@ class Planner:
         elif survey.rival is not None:
             newest, newest_cost = survey.rival
             by_origin = cost + newest.total_bytes - seal.total_bytes
-            self._assemble(seal if seal.position < newest.position and by_origin < newest_cost else newest, newest)
+            self._assemble(
+                seal if seal.position < newest.position and by_origin < newest_cost else newest, newest.position
+            )
         elif survey.asks_pin and (self._needs_pin or cost < self._cost_by_patches(seal, self._line())):
             self._pinning.begin(survey.peer, seal, 0.0 if self.shortfall is None else self.shortfall.received)
-            self._assemble(seal, seal)
+            self._assemble(seal, seal.position)
         elif self._is_on_base and cost and seal.header.parent != NOTHING and (keepers := self._origin_keepers()):
             self._ask_manifest(keepers, rival=(seal, cost))
         elif cost < self._cost_by_patches(seal, self._line()):
-            self._assemble(seal, seal)
+            self._assemble(seal, seal.position)
         else:
             self._last_fresh_cost = cost
             self._end_survey()
+
+    def handle_mirrored_snapshot(self, event: MirroredSnapshot) -> None:
+        if self.may_start_anew and self._history.counts(event.seal):
+            self._context.pin = None
+            self._assemble(event.seal, event.ready_at, event.manifest)
 
     def handle_disconnected(self, neighbour: Neighbour) -> None:
         """A pin outlasts a connection, so that a moment's break does not undo hours of download."""
@@ -309,9 +331,9 @@ class Planner:
     def _end_survey(self) -> None:
         survey, self._survey, self._survey_at = self._survey, None, self._context.now + _BETWEEN_SURVEYS_SECONDS
         if survey is not None and survey.rival is not None:
-            self._assemble(survey.rival[0], survey.rival[0])
+            self._assemble(survey.rival[0], survey.rival[0].position)
 
-    def _assemble(self, seal: Seal, goal: Seal) -> None:
+    def _assemble(self, seal: Seal, ready_at: Position, manifest: bytes | None = None) -> None:
         self._survey, self._is_busy, self._last_fresh_cost = None, True, 0
         self._skipping_to, self._unneeded_at = seal.position, self._context.now
-        self._context.actions.append(Assemble(seal, goal.position))
+        self._context.actions.append(Assemble(seal, ready_at, manifest))

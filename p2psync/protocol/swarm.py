@@ -17,6 +17,7 @@ from p2psync.protocol.history import History
 from p2psync.protocol.member import Member
 from p2psync.protocol.mesh import Mesh
 from p2psync.protocol.messages import Records, Status, is_table
+from p2psync.protocol.mirror.intake import MirrorIntake
 from p2psync.protocol.pacing import Pacer
 from p2psync.protocol.planner import Planner
 from p2psync.protocol.probing import Prober
@@ -65,6 +66,7 @@ class Swarm:
         self._root_key = member.root_key
         self._seals = SealExchange(context, self.history, self.exchange)
         self._planner = Planner(context, self.history, self.exchange, member.has_base, self._is_halted)
+        self.intake = MirrorIntake(context, self.exchange, self._planner)
         self._seeder = Seeder(context)
         self._uploader = Uploader(context, self._seeder)
         self._prober, self._widener = Prober(context), Widener(context)
@@ -129,6 +131,7 @@ class Swarm:
                     self._handle_segment(neighbour, event)
             case events.SegmentChecked():
                 self.segments.handle_checked(event)
+                self.intake.handle_checked(event)
             case events.Connected():
                 self._handle_connected(event)
             case events.DialFailed():
@@ -160,6 +163,16 @@ class Swarm:
                 self.reporter.tick()
             case events.Calling() | events.HungUp() | events.Performed():
                 self._calls.handle(event)
+            case events.Mirrored():
+                self.context.mirrored = max(self.context.mirrored, event.seals[-1].position)
+                self._seals.add(event.seals, None)
+                self._planner.plan()
+            case events.MirroredParts():
+                self.intake.handle_parts(event)
+            case events.MirroredChunks():
+                self.intake.handle_chunks(event)
+            case events.MirroredSnapshot():
+                self._planner.handle_mirrored_snapshot(event)
             case _:
                 assert_never(event)
 

@@ -151,7 +151,7 @@ class Tenure:
             self._progress, self._progress_at = progress, context.now
         if self._is_stranded:
             return False
-        offered = max((it.status.held for it in context.neighbours.values()), default=NOTHING)
+        offered = max([context.mirrored, *(it.status.held for it in context.neighbours.values())])
         goal = min(offered, self._history.head_position)  # a claim counts as far as a seal backs it
         if goal == NOTHING and held == NOTHING:
             goal = self._history.head_position  # whoever holds it has yet to connect

@@ -80,8 +80,8 @@ class Jobs:
                 return Settled(seal.attempt, self._attempt(lambda: self._apply_patch(seal)))
             case Appraise():
                 return Appraised(job.peer, job.seal, self._appraise(job))
-            case Assemble(seal, ready_at):
-                return Settled(seal.attempt, self._attempt(lambda: self._assemble(seal, ready_at)))
+            case Assemble(seal, ready_at, manifest):
+                return Settled(seal.attempt, self._attempt(lambda: self._assemble(seal, ready_at, manifest)))
             case CheckSegment(peer, segment):
                 outcome = self._attempt(lambda: self.store.offer_segment(segment))
                 if outcome is Outcome.DONE:
@@ -131,8 +131,9 @@ class Jobs:
         self._appraised = dict([*self._appraised.items(), (job.seal.root, manifest)][-2:])
         return self.store.appraise(manifest)
 
-    def _assemble(self, seal: Seal, ready_at: Position) -> Outcome:
-        store, sealed = self.store, SealedManifest(seal, self._appraised[seal.root])
+    def _assemble(self, seal: Seal, ready_at: Position, mirrored: bytes | None) -> Outcome:
+        manifest = self._appraised[seal.root] if mirrored is None else Manifest.decode(mirrored, seal.root)
+        store, sealed = self.store, SealedManifest(seal, manifest)
         self._appraised = {}
         store.forget_decoded()
         if ready_at < store.floor:
@@ -140,7 +141,9 @@ class Jobs:
                 f"a peer offers only version {ready_at.version}, and this node must reach {store.floor.version}: if "
                 f"no node has that any more, stop this one and remove 'floor' and 'floor.copy' from {store.home}"
             )
-        if store.tip is None or store.tip.seal.position < seal.position:
+        # A mirror has segments of its snapshots only. The floor keeps an older one from becoming current.
+        may_go_back = mirrored is not None and store.tip is not None and bool(store.tip.weights.missing)
+        if store.tip is None or store.tip.seal.position < seal.position or may_go_back:
             logger.info("fetching the segments of version %d", seal.position.version)
             if store.current is not None and not store.has_room_to_assemble(sealed.manifest.table):
                 logger.warning(

@@ -8,7 +8,7 @@ from p2psync.client.local.session import Session
 from p2psync.errors import NodeError
 from p2psync.protocol.records import NOTHING, Position
 
-logger = logging.getLogger("p2psync")
+logger, mirror_logger = logging.getLogger("p2psync"), logging.getLogger("p2psync.mirror")
 
 
 @dataclass
@@ -44,7 +44,14 @@ def finish(session: Session, promised: Promised, linger: float) -> None:
 def _linger(session: Session, seconds: float) -> None:
     for status in session.watch(seconds):
         is_alone_so_far = status.version and status.dialling and not status.peers
-        if not is_alone_so_far and all(peer.version >= status.version for peer in status.peers):
+        has_spread = all(peer.version >= status.version for peer in status.peers)
+        is_mirrored = status.mirror is None or status.mirror.version >= status.version
+        if not is_alone_so_far and has_spread and is_mirrored:
             return
-    if seconds and status.peers:
+    if status.mirror is not None and not is_mirrored:
+        cause = status.mirror.problem or "it was still being written, so give a longer linger"
+        mirror_logger.warning(
+            "closing after %g s, though the mirror lacks version %d: %s", seconds, status.version, cause
+        )
+    if seconds and not has_spread:
         logger.warning("closing after %g s, though not every neighbour holds version %d", seconds, status.version)

@@ -1,0 +1,1 @@
+"""Writing and reading a mirror in a folder or a bucket."""

@@ -1,0 +1,127 @@
+"""A node's way to its mirror: off the network's thread, within the rate limits, and counted."""
+
+import logging
+from collections.abc import Awaitable, Callable, Iterable
+from functools import partial
+from typing import TypeVar
+
+import trio
+
+from p2psync.errors import Error, FormatError
+from p2psync.node.mirror.vault import Vault, describe_trouble
+from p2psync.protocol.context import Context
+from p2psync.protocol.events import Event, Mirrored
+from p2psync.protocol.mirror.cipher import OVERHEAD
+from p2psync.protocol.mirror.names import HEAD
+from p2psync.protocol.mirror.objects import MAX_HEAD_BYTES, MAX_INDEX_BYTES, Head, Index, open_head, open_index
+from p2psync.protocol.pacing import Pacer
+
+logger = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+BLOCKS_AT_ONCE = 8
+
+_THREADS = 2 * BLOCKS_AT_ONCE + 2  # a snapshot, a patch beside it, and looks at the head
+_SLICE_SECONDS = 0.04  # of a rate limit; less than a peer's piece may take at once, so peers go first
+_HUNG_SECONDS = 15.0
+_FIRST_PAUSE_SECONDS, _MAX_PAUSE_SECONDS = 0.5, 8.0
+
+
+class Access:
+    def __init__(self, vault: Vault, context: Context, report: Callable[[Event], None]) -> None:
+        self.vault, self.invite, self._context, self._report = vault, vault.invite, context, report
+        self.head: Head | None = None  # as last read or written
+        self.bytes_sent = self.bytes_received = 0
+        self._threads = trio.CapacityLimiter(_THREADS)  # of its own, so that calls that hang starve nothing else
+        self._asked_at: list[float] = []  # for the head
+
+    @property
+    def is_hung(self) -> bool:
+        return bool(self._asked_at) and trio.current_time() > self._asked_at[0] + _HUNG_SECONDS
+
+    async def in_thread(self, work: Callable[[], T]) -> T:
+        return await trio.to_thread.run_sync(work, abandon_on_cancel=True, limiter=self._threads)  # type: ignore[call-arg]
+
+    async def read(self, name: str, most: int, open_body: Callable[[bytes], T]) -> T:
+        body = await self.in_thread(partial(self.vault.read, name, most))
+        self.bytes_received += len(body) + OVERHEAD
+        if name != HEAD:
+            await _pay(self._context.download_limit, len(body))
+        return await self.in_thread(partial(open_body, body))
+
+    async def write(self, name: str, body: bytes) -> None:
+        if name != HEAD:  # which must follow the look at the last one at once
+            await _pay(self._context.upload_limit, len(body))
+        await self.in_thread(partial(self.vault.write, name, body))
+        self.bytes_sent += len(body) + OVERHEAD
+
+    async def read_head(self) -> Head:
+        """The protocol hears of its seal, and judges it as it would a peer's."""
+        self._asked_at.append(asked_at := trio.current_time())
+        before = self.head
+        try:
+            head = await self.read(HEAD, MAX_HEAD_BYTES, partial(open_head, root_key=self.invite.root_key))
+        except FormatError:
+            self.head = None if self.head is before else self.head
+            raise
+        finally:
+            self._asked_at.remove(asked_at)
+        self.head = head if self.head is before else self.head  # or this node has written a newer one meanwhile
+        self._report(Mirrored((head.seal,)))
+        return head
+
+    async def read_index(self, head: Head) -> Index:
+        open_body = partial(open_index, head=head.seal, root_key=self.invite.root_key)
+        return await self.read(self.vault.index_name(head), MAX_INDEX_BYTES, open_body)
+
+
+class Trouble:
+    """What keeps one task from its work. It is logged once, and each failure in a row doubles the pause."""
+
+    def __init__(self, vault: Vault) -> None:
+        self.cause: str | None = None
+        self._location, self._pause = vault.location, _FIRST_PAUSE_SECONDS
+
+    def note(self, cause: object, level: int = logging.WARNING) -> None:
+        if str(cause) != self.cause:
+            self.cause = str(cause)
+            logger.log(level, "%s", describe_trouble(self._location, cause))
+
+    async def pause(self) -> None:
+        await trio.sleep(self._pause)
+        self._pause = min(2 * self._pause, _MAX_PAUSE_SECONDS)
+
+    def clear(self) -> None:
+        self.cause, self._pause = None, _FIRST_PAUSE_SECONDS
+
+
+async def for_each(work: Callable[[T], Awaitable[None]], items: Iterable[T]) -> None:
+    """A few at a time, which bounds the memory. After an error none is begun, and the first one is raised."""
+    remaining, errors = iter(items), list[Error | OSError]()
+
+    async def take_turns() -> None:
+        try:
+            for item in remaining:
+                if errors:
+                    return
+                await work(item)
+        except (Error, OSError) as error:
+            errors.append(error)
+
+    async with trio.open_nursery() as nursery:
+        for _ in range(BLOCKS_AT_ONCE):
+            nursery.start_soon(take_turns)
+    if errors:
+        raise errors[0]
+
+
+async def _pay(limit: Pacer, size: float) -> None:
+    """An object goes at the link's own speed, so the limit holds on average."""
+    while limit.rate is not None and size > 0:
+        share = limit.rate * _SLICE_SECONDS
+        if limit.allows(trio.current_time(), share):
+            limit.spend(min(share, size), trio.current_time())
+            size -= share
+        else:
+            await trio.sleep(_SLICE_SECONDS / 2)

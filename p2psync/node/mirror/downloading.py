@@ -1,0 +1,104 @@
+"""Bringing one patch, or one snapshot's segments, from the mirror into the node."""
+
+from collections.abc import Callable
+from functools import partial
+
+from p2psync.codec.manifest import Manifest
+from p2psync.errors import FormatError
+from p2psync.node.mirror.access import Access, for_each
+from p2psync.node.worker import Worker, in_thread
+from p2psync.protocol.actions import CheckSegment
+from p2psync.protocol.events import Event, MirroredChunks, MirroredParts, MirroredSnapshot, Outcome, SegmentChecked
+from p2psync.protocol.messages import SegmentData
+from p2psync.protocol.mirror import objects
+from p2psync.protocol.mirror.names import name_of
+from p2psync.protocol.records import Position, Seal
+from p2psync.protocol.swarm import Swarm
+
+_SOURCE = "the mirror"  # where a peer's id would stand
+
+
+class Downloads:
+    """Each stops early once `may_go_on` says so, and what has come stays. Bad data is a `FormatError`."""
+
+    def __init__(self, access: Access, swarm: Swarm, worker: Worker, report: Callable[[Event], None]) -> None:
+        self._access, self._swarm, self._worker, self._report = access, swarm, worker, report
+        self._manifests: dict[bytes, Manifest] = {}  # the last two, by root
+
+    async def take_patch(self, seal: Seal, may_go_on: Callable[[], bool]) -> None:
+        access, transfer = self._access, self._swarm.intake.wanted(seal.attempt)
+        if transfer is None:
+            return
+        if transfer.lacks_parts:
+            open_parts = partial(objects.open_parts, seal=seal, root_key=access.invite.root_key)
+            parts = await access.read(name_of(access.invite, seal, "patch"), objects.max_parts_bytes(seal), open_parts)
+            self._report(MirroredParts(parts))
+        blocks = [] if transfer.lacks_parts else objects.patch_blocks(transfer.parts)
+
+        async def take(number: int) -> None:
+            places, is_wanted = blocks[number], self._swarm.intake.wanted(seal.attempt) is transfer
+            if is_wanted and not all(transfer.have >> index & 1 for _, index in places) and may_go_on():
+                name = name_of(access.invite, seal, "patch", number)
+                chunks = await access.read(
+                    name, objects.MAX_BLOCK_BYTES, partial(objects.open_patch_block, places=places)
+                )
+                self._report(MirroredChunks([(*place, data) for place, data in zip(places, chunks, strict=True)]))
+
+        await for_each(take, range(len(blocks)))
+
+    async def appraise(self, seal: Seal) -> int:
+        manifest = await self._manifest_of(seal)
+        async with self._worker.turn:
+            return await in_thread(partial(self._worker.store.appraise, manifest))
+
+    async def start_from(self, seal: Seal, ready_at: Position) -> None:
+        self._report(MirroredSnapshot(seal, (await self._manifest_of(seal)).encode(), ready_at))
+
+    async def take_segments(self, seal: Seal, may_go_on: Callable[[], bool]) -> None:
+        access, store, table = self._access, self._worker.store, (await self._manifest_of(seal)).table
+        blocks = await access.in_thread(partial(objects.snapshot_blocks, table))
+        is_refused = False
+
+        async def take(number: int) -> None:
+            nonlocal is_refused
+            tip, indexes = store.tip, blocks[number]
+            if tip is None or is_refused or all(map(tip.weights.has, indexes)) or not may_go_on():
+                return
+            open_block = partial(objects.open_snapshot_block, segments=len(indexes))
+            name = name_of(access.invite, seal, "snapshot", number)
+            payloads = await access.read(name, objects.MAX_BLOCK_BYTES, open_block)
+            segments = [
+                SegmentData(table.digest, at, seal.position, it) for at, it in zip(indexes, payloads, strict=True)
+            ]
+            outcomes = await self._check(segments)
+            if Outcome.BAD in outcomes:
+                raise FormatError(f"its object {name} is not what the trainer signed")
+            is_refused |= Outcome.RETRY in outcomes
+
+        # Nodes that fetch side by side then have the most to give each other.
+        await for_each(take, self._swarm.context.random.sample(range(len(blocks)), len(blocks)))
+        if is_refused and (trouble := self._worker.jobs.trouble) is not None:
+            raise OSError(f"what it holds cannot be kept: {trouble}")
+
+    async def _check(self, segments: list[SegmentData]) -> set[Outcome]:
+        worker, outcomes = self._worker, set()
+        async with worker.turn:
+            for segment in segments:
+                tip = worker.store.tip
+                if self._swarm.context.is_halted or tip is None or tip.seal.position < segment.position:
+                    return {Outcome.RETRY}
+                if tip.weights.has(segment.index):
+                    continue
+                for event in await in_thread(partial(worker.jobs.do, CheckSegment(_SOURCE, segment))):
+                    if isinstance(event, SegmentChecked):
+                        outcomes.add(event.outcome)
+                        event = SegmentChecked(_SOURCE, event.table, event.index, event.outcome, len(segment.payload))
+                    self._report(event)
+        return outcomes
+
+    async def _manifest_of(self, seal: Seal) -> Manifest:
+        if seal.root not in self._manifests:
+            name, decode = name_of(self._access.invite, seal, "snapshot"), partial(Manifest.decode, root=seal.root)
+            manifest = await self._access.read(name, objects.MAX_SNAPSHOT_BYTES, decode)
+            self._manifests = dict([*self._manifests.items(), (seal.root, manifest)][-2:])
+        return self._manifests[seal.root]

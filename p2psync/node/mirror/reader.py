@@ -1,0 +1,171 @@
+"""A node following the mirror, whenever its peers do not bring what the mirror has."""
+
+import logging
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import assert_never
+
+import trio
+
+from p2psync.errors import Error, FormatError, NetworkError
+from p2psync.node.mirror.access import Access, Trouble
+from p2psync.node.mirror.downloading import Downloads
+from p2psync.node.worker import Worker
+from p2psync.protocol.events import Event, Mirrored
+from p2psync.protocol.history import follows
+from p2psync.protocol.messages import NO_ROUTE
+from p2psync.protocol.mirror import route
+from p2psync.protocol.mirror.objects import Head, Index, Stored
+from p2psync.protocol.swarm import Swarm
+
+logger = logging.getLogger(__name__)
+
+_POLLS_APART_AT_EASE = 15  # for a node at the head, with a route to the trainer
+_POLLS_TO_RETRY = 8  # an object that was damaged or missing; doubled each time, since each try is a download
+_MAX_DOUBLINGS = 6
+
+
+class Reader:
+    def __init__(
+        self,
+        access: Access,
+        swarm: Swarm,
+        worker: Worker,
+        report: Callable[[Event], None],
+        news: Callable[[], Awaitable[None]],
+    ) -> None:
+        self._access, self._swarm, self._store, self._report, self._news = access, swarm, worker.store, report, news
+        self._downloads = Downloads(access, swarm, worker, report)
+        self._head_trouble, self._trouble = Trouble(access.vault), Trouble(access.vault)
+        self._poll_seconds = access.vault.poll_seconds
+        self._index: tuple[Head, Index] | None = None
+        self._costs: dict[bytes, int] = {}
+        self._broken: dict[route.Item, FormatError] = {}
+        self._forgive_at, self._doublings = 0.0, 0
+
+    @property
+    def trouble(self) -> str | None:
+        return self._head_trouble.cause or self._trouble.cause
+
+    @property
+    def is_stuck(self) -> bool:
+        """On the way to a head that it has read."""
+        return self._trouble.cause is not None
+
+    async def run(self) -> None:
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(self._poll)
+            while True:
+                try:
+                    has_more = await self._step()
+                except (Error, OSError) as error:
+                    self._trouble.note(error)
+                    await self._trouble.pause()
+                else:
+                    await (trio.lowlevel.checkpoint() if has_more else self._news())
+
+    async def _poll(self) -> None:
+        swarm = self._swarm
+        while True:
+            try:
+                await self._access.read_head()
+                self._head_trouble.clear()
+            except Error as error:
+                self._head_trouble.note(error, logging.WARNING if isinstance(error, NetworkError) else logging.DEBUG)
+            for _ in range(_POLLS_APART_AT_EASE):
+                await trio.sleep(self._poll_seconds)
+                is_behind = swarm.context.holding.held < swarm.history.head_position and not swarm.context.is_halted
+                if is_behind or swarm.reporter.hops == NO_ROUTE:
+                    break
+
+    def _is_behind(self, head: Head) -> bool:
+        context = self._swarm.context
+        has_gaps = context.holding.held < context.tip
+        is_of_use = self._swarm.history.counts(head.seal) and not context.is_halted
+        return is_of_use and (context.tip < head.seal.position or has_gaps)
+
+    def _is_due(self, head: Head) -> bool:
+        swarm, tip, model_bytes = self._swarm, self._swarm.context.holding.tip, head.seal.header.model_bytes
+        lacking = model_bytes if tip is None or swarm.segments.remaining else head.seal.total_bytes - tip.total_bytes
+        return swarm.intake.is_due(min(max(lacking, 0), model_bytes), is_dialling=swarm.mesh.untried() > 0)
+
+    def _may_go_on(self, head: Head, started_at: float) -> bool:
+        """A long download ends now and then, so that the way is chosen again from the newest head."""
+        is_current = (
+            self._access.head == head or trio.current_time() < started_at + _POLLS_TO_RETRY * self._poll_seconds
+        )
+        return is_current and self._is_behind(head) and self._is_due(head)
+
+    async def _step(self) -> bool:
+        """Whether there is more to do at once."""
+        head, planner = self._access.head, self._swarm.planner
+        if head is None or not self._is_behind(head):
+            self._swarm.intake.rest()
+            self._trouble.clear()
+            self._costs, self._broken, self._doublings = {}, {}, 0
+            return False
+        if not self._is_due(head):
+            return False
+        if self._broken and trio.current_time() > self._forgive_at:
+            self._broken, self._doublings = {}, min(self._doublings + 1, _MAX_DOUBLINGS)
+        step = await self._choose(head)
+        may_go_on = partial(self._may_go_on, head, trio.current_time())
+        match step:
+            case None:
+                cause = next(iter(self._broken.values()), "it has no way on from this node's version")
+                self._trouble.note(f"{cause}, so version {head.seal.position.version} needs a peer or a new snapshot")
+            case route.TakePatches(patches):
+                return await self._take_next_patch(patches, may_go_on)
+            case route.TakeSegments(snapshot):
+                before = self._swarm.context.counters.segments_received
+                with self._blaming(("snapshot", snapshot.seal.digest)):
+                    await self._downloads.take_segments(snapshot.seal, may_go_on)
+                return self._swarm.context.counters.segments_received > before
+            case route.AppraiseSnapshot(snapshot):
+                with self._blaming(("snapshot", snapshot.seal.digest)):
+                    self._costs[snapshot.seal.digest] = await self._downloads.appraise(snapshot.seal)
+                return True
+            case route.StartFrom(snapshot, ready_at):
+                if planner.may_start_anew:
+                    with self._blaming(("snapshot", snapshot.seal.digest)):
+                        await self._downloads.start_from(snapshot.seal, ready_at)
+            case _:
+                assert_never(step)
+        return False
+
+    async def _choose(self, head: Head) -> route.Step | None:
+        tip, holding = self._store.tip, self._swarm.context.holding
+        lacking = 0.0 if tip is None else len(tip.weights.missing) / max(len(tip.weights.hashes), 1)
+        broken = {*self._broken, *(("patch", it.digest) for it in self._swarm.planner.unusable_patches)}
+        is_next = holding.tip is not None and head.seal.parent_digest == holding.tip.digest
+        if is_next and not lacking and follows(head.seal.header, holding.tip) and not broken:
+            return route.TakePatches((Stored(head.seal, 0, head.seal.patch_bytes),))  # which needs no index
+        if self._index is None or self._index[0] != head:
+            self._index = head, await self._access.read_index(head)
+            listed = {it.seal.digest for it in self._index[1].snapshots}
+            self._costs = {digest: cost for digest, cost in self._costs.items() if digest in listed}
+            return await self._choose(head)  # the store may have moved meanwhile
+        self._report(Mirrored(self._index[1].seals))
+        standing = route.Standing(holding.tip, lacking, holding.oldest_usable, self._store.floor)
+        return route.next_step(self._index[1], standing, self._costs, broken)
+
+    async def _take_next_patch(self, patches: tuple[Stored, ...], may_go_on: Callable[[], bool]) -> bool:
+        for seal, _, _ in patches:
+            transfer = self._swarm.intake.wanted(seal.attempt)
+            if transfer is not None and not transfer.is_complete:
+                with self._blaming(("patch", seal.digest)):
+                    await self._downloads.take_patch(seal, may_go_on)
+                return transfer.is_complete
+        return False
+
+    @contextmanager
+    def _blaming(self, item: route.Item) -> Iterator[None]:
+        """The next step goes round a bad object if it can. Only if it cannot is that a trouble."""
+        try:
+            yield
+            self._trouble.clear()
+        except FormatError as error:
+            logger.info("the mirror's %s cannot be used: %s", item[0], error)
+            self._broken[item] = error.with_traceback(None)
+            self._forgive_at = trio.current_time() + _POLLS_TO_RETRY * self._poll_seconds * 2**self._doublings
