@@ -38,7 +38,7 @@ def run_join(
         closing(join(decoded.encode(), home, options, base, may_attach=False)) as session,
     ):
         say(describe_listening(session.status().addresses))
-        if not (decoded.addresses or options.peers):
+        if not (decoded.addresses or options.peers or options.mirror):
             complain("the invite names no address, and no --peer was given; waiting to be dialled")
         with bar("Joining") as progress:
             _follow(session, folder, until, timeout, progress)

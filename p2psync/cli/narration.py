@@ -35,12 +35,13 @@ class Narrator:
             self._skipped = status.skipped
             say(f"Skipped from version {status.skipped[0]} to {status.skipped[1]}")
         if status.patch is not None and status.version != self._version:
+            total = status.bytes_received + (0 if status.mirror is None else status.mirror.bytes_received)
             if status.role == "trainer":
                 say(f"Published {describe_patch(status.patch)}")
             else:
-                received = size(status.bytes_received - self._received)
+                received = size(total - self._received)
                 say(f"Verified {describe_version(status.patch)}: received {received}")
-            self._version, self._received = status.version, status.bytes_received
+            self._version, self._received = status.version, total
         if status.problem is None:
             self._told, self._untroubled_at = set(), time.monotonic()
         elif status.problem not in self._told and time.monotonic() - self._untroubled_at > _GRACE_SECONDS:

@@ -40,6 +40,7 @@ def run_publish(
     if is_handing_over and not (paths or watcher):
         raise home.in_use()
     logging.getLogger("p2psync").setLevel(logging.ERROR)  # handing over is meant, and the narrator tells the rest
+    logging.getLogger("p2psync.mirror").setLevel(logging.WARNING)  # but has ended when the last version is left out
     with open_publisher(path, options, dtype, codec, invite, key, takeover) as publisher:
         narrator = Narrator(publisher.version)
         if not is_handing_over:
@@ -50,8 +51,8 @@ def run_publish(
             narrator.tell(ask_status(home))
         if is_handing_over and watcher is None:
             return
-        say("Serving until stopped")
         with until_stopped():
+            say("Serving until stopped")
             keep_serving(publisher, home, watcher, narrator)
 
 

@@ -75,6 +75,7 @@ async def next_status(driver: Driver, unless_serial: int) -> ipc.Status:
         | {"gossip_heard": driver.gossip.heard, "loss_dropped": faults.dropped, "loss_corrupted": faults.corrupted},
         problem=problem,
         failure=failure,
+        mirror=None if (mirror := driver.mirror) is None else mirror.info(),
     )
 
 
@@ -100,6 +101,8 @@ def _trouble(driver: Driver) -> tuple[str | None, ipc.Failure | None]:
     if trio.current_time() - driver.worker.leases.blocking_since > _SLOW_READER_SECONDS:
         return "the next version waits for a client on this host that is still reading the weights", None
     problem, is_final = driver.swarm.mesh.problem() or (None, False)
+    if driver.mirror is not None:
+        problem, is_final = driver.mirror.node_problem(problem), False
     if problem is None and (shortfall := driver.swarm.planner.shortfall) is not None:
         return f"{shortfall}, so it skips versions", None
     return problem, ipc.Failure("InviteError", problem) if problem and is_final and driver.author is None else None
