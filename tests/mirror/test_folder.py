@@ -36,7 +36,7 @@ def test_a_reader_follows_from_the_mirror_alone_through_restarts_and_pruning(nod
         path.write_text("not ours")
     unreachable = {"peers": [f"127.0.0.1:{free_port()}"]}
     reader = nodes.subscriber(publisher.invite, **alone, **unreachable)
-    eventually(lambda: "holds nothing of this swarm" in (reader.status()["problem"] or ""))
+    eventually(lambda: "holds no version of this swarm" in (reader.status()["problem"] or ""))
     for version in range(1, 4):
         publisher.publish(state := run.step())
         reaches(reader, version, state)

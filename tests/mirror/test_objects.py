@@ -134,7 +134,7 @@ def test_the_version_is_read_from_a_folder_over_http_and_from_a_stand_in_hub(vau
         hub_options["endpoint"] = server.url
         locations = [str(tmp_path), server.url, "hf://buckets/me/runs"]
         for location in locations:
-            with pytest.raises(FormatError, match="holds nothing of this swarm"):
+            with pytest.raises(FormatError, match="holds no version of this swarm"):
                 mirrored_version(location, INVITE)
         head, stored = Head(seals[1], 5), [Stored(seal, 1, 1) for seal in seals]
         vault.write(vault.index_name(head), objects.encode_index(Index(stored[:1], stored[1:2])))

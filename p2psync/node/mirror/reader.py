@@ -110,6 +110,8 @@ class Reader:
         if self._broken and trio.current_time() > self._forgive_at:
             self._broken, self._doublings = {}, min(self._doublings + 1, _MAX_DOUBLINGS)
         step = await self._choose(head)
+        if planner.is_working and not isinstance(step, route.TakePatches):
+            return False  # the tip is about to move, and the way with it
         may_go_on = partial(self._may_go_on, head, trio.current_time())
         match step:
             case None:

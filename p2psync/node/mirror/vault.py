@@ -26,7 +26,9 @@ class Vault:
             except FileNotFoundError:
                 data = None
         if data is None:
-            raise FormatError("it holds nothing of this swarm" if name == HEAD else f"its object {name} is missing")
+            raise FormatError(
+                "it holds no version of this swarm yet" if name == HEAD else f"its object {name} is missing"
+            )
         if len(data) > most + OVERHEAD:
             raise FormatError(f"its object {name} is longer than it can be")
         return self._cipher.decrypt(name, data)
