@@ -56,7 +56,7 @@ class Downloads:
 
     async def take_segments(self, seal: Seal, may_go_on: Callable[[], bool]) -> None:
         access, store, table = self._access, self._worker.store, (await self._manifest_of(seal)).table
-        blocks = await access.in_thread(partial(objects.snapshot_blocks, table))
+        blocks = await access.in_thread(partial(objects.snapshot_blocks, (it.size for it in table.segments)))
         is_refused = False
 
         async def take(number: int) -> None:

@@ -54,7 +54,7 @@ class SnapshotUpload:
             raise NotReadyError("the node holds no version to write")
         self.seal, self._manifest = open_seal(pinned.seal, root_key), pinned.manifest
         table = Manifest.decode(pinned.manifest, self.seal.root).table
-        self._table, self._blocks = table.digest, snapshot_blocks(table)
+        self._table, self._blocks = table.digest, snapshot_blocks(it.size for it in table.segments)
         self.name = name_of(access.invite, self.seal, "snapshot")  # which its blocks' names start with
         self.trouble = Trouble(access.vault)
         self.stored: Stored | None = None

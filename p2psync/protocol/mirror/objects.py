@@ -7,7 +7,6 @@ import msgspec
 
 from p2psync.codec.limits import MAX_PAYLOAD_BYTES
 from p2psync.codec.packing import Count, Packed, pack, unpack
-from p2psync.codec.table import Table
 from p2psync.errors import FormatError
 from p2psync.protocol.messages import MAX_MANIFEST_BYTES, MAX_SEAL_BYTES
 from p2psync.protocol.records import MAX_CHUNKS, Part, Seal, hash_chunk, open_record, open_seal
@@ -141,13 +140,13 @@ def open_patch_block(body: bytes, places: Sequence[ChunkPlace]) -> list[bytes]:
     return chunks
 
 
-def snapshot_blocks(table: Table) -> list[list[int]]:
+def snapshot_blocks(segment_sizes: Iterable[int]) -> list[list[int]]:
     """The segments in each."""
     blocks: dict[int, list[int]] = {}
     offset = 0
-    for index, segment in enumerate(table.segments):
+    for index, size in enumerate(segment_sizes):
         blocks.setdefault(offset // BLOCK_BYTES, []).append(index)
-        offset += segment.size + _SEGMENT_OVERHEAD
+        offset += size + _SEGMENT_OVERHEAD
     return list(blocks.values())
 
 
