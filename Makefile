@@ -4,7 +4,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 
-.PHONY: setup demo test test-faults test-integrations test-mirror test-network test-verl test-vllm test-slow fuzz fault-seeds soak lint format
+.PHONY: setup demo test test-faults test-integrations test-mirror test-network test-operations test-verl test-vllm test-slow fuzz fault-seeds soak lint format
 .PHONY: bench-codec bench-live bench-cases bench-scale bench-run bench-swarm bench-loop
 
 setup: $(READY)
@@ -39,6 +39,11 @@ test-mirror: $(READY)
 test-network: $(READY)
 	sh scripts/network-prerequisites.sh
 	$(BIN)/pytest -m network --numprocesses 2 --dist worksteal -rfEs --timeout 400 $(ARGS)
+
+# Commands as an operator runs them, beside a real Prometheus. What lacks its program skips, and says why.
+test-operations: $(READY)
+	sh scripts/prometheus-prerequisites.sh build/prometheus
+	PATH="$$PATH:$(CURDIR)/build/prometheus/usr/bin" $(BIN)/pytest -m operations --numprocesses 2 --dist worksteal -rfEs --timeout 400 $(ARGS)
 
 # Each builds an environment of its own, of several GB, under build/.
 test-verl:

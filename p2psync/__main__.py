@@ -1,11 +1,10 @@
 """Where the command line starts."""
 
-import signal
+from p2psync.cli.stopping import hold_signals
 
 
 def main() -> None:
-    # Python's own handler would print a traceback, and until the commands are loaded there is nothing to close.
-    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    hold_signals()
     from p2psync.cli.main import main as run_command
 
     run_command()

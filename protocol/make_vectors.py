@@ -17,6 +17,7 @@ from p2psync.codec.table import FILE, Entry, Table
 from p2psync.protocol import handshake, messages, records
 from p2psync.protocol.addresses import parse_address
 from p2psync.protocol.call_records import Answer, Call
+from p2psync.protocol.conditions import Condition, Reason, Vitals
 from p2psync.protocol.invite import Invite
 from p2psync.protocol.parts import PartCutter
 from p2psync.protocol.records import NOTHING, Position
@@ -82,7 +83,9 @@ def swarm_vectors() -> dict[str, object]:
     successor.add(encode_table(None))
     successor.flush()
     handover = successor.seal(seal.root, seal, 0, step=7)
-    report = records.sign(records.Report(b"", invite.swarm, records.public_key_of(node_key), 5, first, 10**6), node_key)
+    vitals = Vitals("gpu-7", 2000, 3000, Condition(Reason.FETCHING_PATCH, 10, 40))
+    report = records.Report(b"", invite.swarm, records.public_key_of(node_key), 5, first, 10**6, vitals=vitals)
+    report = records.sign(report, node_key)
     call = records.sign(Call(b"", invite.swarm, attempt, report.key, 0, 1, b"ask", 5, 0, 0, b""), root_key)
     answer = records.sign(Answer(b"", invite.swarm, attempt, report.key, 0, 1, b"tell"), node_key)
     sender, receiver = records.peer_id_of(report.key), records.peer_id_of(invite.root_key)

@@ -97,7 +97,11 @@ def test_a_signed_version():
         ("seal", ROOT_KEY, [header, root, 1, len(body), len(body), 6, 7, b""]),
         ("grant", ROOT_KEY, [swarm, 1, node]),
         ("handover", NODE_KEY, [successor, root, 1, 4, len(body) + 4, 0, 7, digest(unhex(SWARM["seal"]))]),
-        ("report", NODE_KEY, [swarm, node, 5, [0, 0, 1], 10**6, False, [0, 0, 0], 0]),
+        (
+            "report",
+            NODE_KEY,
+            [swarm, node, 5, [0, 0, 1], 10**6, False, [0, 0, 0], 0, ["gpu-7", 2000, 3000, [5, 10, 40]]],
+        ),
         ("call", ROOT_KEY, [swarm, bytes(range(16)), node, 0, 1, b"ask", 5, 0, 0, b""]),
         ("answer", NODE_KEY, [swarm, bytes(range(16)), node, 0, 1, b"tell"]),
     ]:

@@ -1,12 +1,12 @@
 """`join` and `relay`."""
 
 import time
-from contextlib import closing, nullcontext
+from contextlib import closing
 from pathlib import Path
 
-from p2psync.cli.narration import Narrator, describe_listening
-from p2psync.cli.output import Bar, bar, complain, say
-from p2psync.cli.stopping import until_stopped
+from p2psync.cli.narration import Narrator, announce
+from p2psync.cli.output import Bar, bar, complain
+from p2psync.cli.stopping import exit_on_signals, until_stopped
 from p2psync.client.joining import join
 from p2psync.client.local.session import Session
 from p2psync.client.typed_input import read_invite
@@ -31,13 +31,15 @@ def run_join(
     timeout: float | None,
     options: NodeOptions,
 ) -> None:
+    is_endless = until is None  # or else a script may take success to mean that the version is there
+    exit_on_signals(is_success=is_endless)
     decoded = invite_for(invite, home)
     folder = None if out is None else OutFolder(out)
     with (
-        until_stopped() if until is None else nullcontext(),
+        until_stopped(is_success=is_endless),
         closing(join(decoded.encode(), home, options, base, may_attach=False)) as session,
     ):
-        say(describe_listening(session.status().addresses))
+        announce(session.status())
         if not (decoded.addresses or options.peers or options.mirror):
             complain("the invite names no address, and no --peer was given; waiting to be dialled")
         with bar("Joining") as progress:
@@ -45,11 +47,12 @@ def run_join(
 
 
 def run_relay(invite: str | None, home: Path, options: NodeOptions) -> None:
+    exit_on_signals()
     decoded = invite_for(invite, home)
     if options.listen == []:
         raise UsageError("a relay is there to be dialled, so it cannot run with --listen none")
     with until_stopped(), closing(join(decoded.encode(), home, options, may_attach=False, is_relay=True)) as session:
-        say(describe_listening(session.status().addresses))
+        announce(session.status())
         with bar("Relaying") as progress:
             _follow(session, None, None, None, progress)
 
@@ -68,15 +71,14 @@ def _follow(
     for status in session.watch(None):
         if status.failure is not None and status.version < (until or status.version + 1):
             raise status.failure.as_error()
-        narrator.tell(status)
         _show_progress(status, progress)
         if folder is not None and (status.position or NOTHING) > written:
             progress.set(f"Writing {folder.current}")
             with session.lease() as lease:
                 assert lease.weights is not None
-                written = lease.position
+                written, status = lease.position, session.status()  # which is of the leased version
                 folder.switch_to(written.version, lease.weights, available_threads())
-            say(f"{folder.current} is version {written.version}")
+        narrator.tell(status, None if folder is None else folder.current)
         if until is not None and status.holds(until):
             return
         if timeout is not None and not status.holds(goal) and time.monotonic() - started > timeout:

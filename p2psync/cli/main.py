@@ -11,8 +11,8 @@ import typer
 
 import p2psync
 from p2psync.cli.configurable import configurable
-from p2psync.cli.node_flags import with_node_flags
-from p2psync.cli.stopping import stop_on_signals
+from p2psync.cli.node_flags import Mirror, Peer, PeerFile, all_peers, unless_none, with_node_flags
+from p2psync.cli.stopping import exit_on_signals, stop_on_signals
 
 if TYPE_CHECKING:
     from p2psync.node.settings import NodeOptions
@@ -63,11 +63,14 @@ def _show_version(wanted: bool) -> None:
 
 @app.callback()
 def _options(
+    context: typer.Context,
     version: Annotated[
         bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Print the version.")
     ] = False,
 ) -> None:
-    """Only here to carry --version."""
+    """Runs before every command."""
+    if context.invoked_subcommand not in ("publish", "join", "relay", "serve", "status"):  # which see to it themselves
+        stop_on_signals()
 
 
 @app.command()
@@ -218,6 +221,7 @@ def serve(
 
     The engine is a built-in server, or the command after --, like: -- vllm serve {model}
     """
+    exit_on_signals()
     from p2psync.cli.serving import choose_engine, run_serve, split_words
 
     typed, command = split_words(words or [], sys.argv)
@@ -247,11 +251,12 @@ def status(
     home: HomeOption = DEFAULT_HOME,
     json: Json = False,
     watch: Annotated[bool, typer.Option("--watch", help="Keep showing it.")] = False,
+    all_: Annotated[bool, typer.Option("--all", help="List every node, and not only the worst that fit.")] = False,
 ) -> None:
     """Show what the node in a home is doing."""
     from p2psync.cli.status import show_status
 
-    show_status(home, json, watch)
+    show_status(home, json, watch, all_)
 
 
 @app.command()
@@ -291,6 +296,26 @@ def rollback(
     from p2psync.cli.rolling_back import run_rollback
 
     run_rollback(version, home, key, options)
+
+
+@app.command()
+@configurable()
+def doctor(
+    invite: Annotated[
+        str | None, typer.Argument(metavar="INVITE", help="To dial with. Default: $P2PSYNC_INVITE, or the home's.")
+    ] = None,
+    home: HomeOption = DEFAULT_HOME,
+    peer: Peer = None,
+    peers: PeerFile = None,
+    mirror: Mirror = None,
+    json: Json = False,
+    threads: Threads = None,
+) -> None:
+    """Check a home against its signed root, and see which peers can be dialled."""
+    from p2psync.cli.doctor.run import run_doctor
+
+    if not run_doctor(invite, home, all_peers(peer, peers), unless_none(mirror), json, threads):
+        raise typer.Exit(1)
 
 
 @app.command()
@@ -391,17 +416,16 @@ def _show_warning(message: Warning | str, *_: object, **__: object) -> None:
 
 
 def main() -> None:
-    stop_on_signals()
     warnings.showwarning = _show_warning
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     try:
         app(prog_name="p2psync")
     except (p2psync.Error, OSError) as error:
-        from p2psync.cli.output import complain
+        from p2psync.cli.output import fail
 
         if isinstance(error, OSError) and error.filename is not None:
-            complain(f"error: {error.filename}: {error.strerror}")
+            fail(f"{error.filename}: {error.strerror}", kind=type(error).__name__)
         else:
-            complain(f"error: {error}")
+            fail(str(error), kind=type(error).__name__)
         sys.exit(1)

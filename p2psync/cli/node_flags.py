@@ -31,22 +31,28 @@ def _flag(metavar: str, help: str) -> Any:
     return typer.Option(metavar=metavar, help=help)
 
 
+Peer = Annotated[list[str] | None, _flag("ADDR", "A node to dial. Repeatable.")]
+PeerFile = Annotated[Path | None, _flag("FILE", "A file of addresses to dial.")]
+Mirror = Annotated[str | None, _flag("URL", "A folder or a bucket that the trainer writes and others read.")]
+
+
 @dataclass(frozen=True)
 class NodeFlags:
     listen: Annotated[
         list[str] | None, _flag("ADDR", "Accept peers here; 'none' only dials out. Default: every interface.")
     ] = None
-    peer: Annotated[list[str] | None, _flag("ADDR", "A node to dial. Repeatable.")] = None
-    peers: Annotated[Path | None, _flag("FILE", "A file of addresses to dial.")] = None
+    peer: Peer = None
+    peers: PeerFile = None
     announce: Annotated[list[str] | None, _flag("ADDR", "Where others can dial this node, like a forwarded port.")] = (
         None
     )
     max_upload: Annotated[str | None, _flag("RATE", "Send no faster than this, like 50Mbit/s.")] = None
     max_download: Annotated[str | None, _flag("RATE", "Fetch no faster than this.")] = None
-    mirror: Annotated[str | None, _flag("URL", "A folder or a bucket that the trainer writes and others read.")] = None
+    mirror: Mirror = None
     keep_versions: Annotated[int | None, typer.Option(min=1, metavar="N", help="For export and rollback.")] = None
     max_disk: Annotated[str | None, _flag("SIZE", "Keep the home under this, like 50GB.")] = None
     metrics: Annotated[str | None, _flag("ADDR", "Serve Prometheus metrics and health checks here.")] = None
+    name: Annotated[str | None, _flag("TEXT", "What the trainer's status calls this node. Default: the host.")] = None
     log_format: Annotated[LogFormat, typer.Option(help="Of the output and of node.log.")] = LogFormat.plain
     log_level: Annotated[LogLevel, typer.Option(help="Leave out what matters less.")] = LogLevel.info
 
@@ -61,6 +67,7 @@ class NodeFlags:
             check_rate(unless_none(self.max_download), "--max-download"),
             mirror=unless_none(self.mirror),
             metrics=unless_none(self.metrics),
+            name=self.name,
             log_format=LogFormat(self.log_format).value,
             log_level=LogLevel(self.log_level).value,
             keep_versions=self.keep_versions,
@@ -90,7 +97,10 @@ def with_node_flags(command: Command) -> Command:
 
     @functools.wraps(command)
     def run(**given: Any) -> None:
+        from p2psync.cli.output import start_logging
+
         flags = NodeFlags(**{name: given.pop(name) for name in shared})
+        start_logging(LogFormat(flags.log_format).value, LogLevel(flags.log_level).value)
         command(**given, options=flags.checked())
 
     return declare(run, [*own, *shared.values()])

@@ -1,5 +1,7 @@
 """Talking to the user: bars and tables on a terminal, plain lines anywhere else. Text never counts as markup."""
 
+import logging
+import os
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -9,7 +11,12 @@ from rich import box, progress
 from rich.console import Console
 from rich.table import Table
 
+from p2psync.node import logs
+from p2psync.node.settings import LogFormat, LogLevel
+
 console = Console(markup=False, highlight=False, emoji=False)
+
+_FAILED = "failed"
 
 
 def printable(text: str) -> str:
@@ -17,12 +24,54 @@ def printable(text: str) -> str:
     return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in text)
 
 
-def say(line: str) -> None:
-    _write(line, sys.stdout)
+class _Lines(logging.Handler):
+    """Warnings and errors go to stderr, and the rest to stdout."""
+
+    log_format: LogFormat = "plain"
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if record.levelno < self.level:
+            return
+        entry, is_trouble = logs.entry_of(record), record.levelno >= logging.WARNING
+        stream = sys.stderr if is_trouble else sys.stdout
+        if self.log_format == "json":
+            _write(logs.json_line(entry), stream)
+            return
+        label = "p2psync: error: " if entry["event"] == _FAILED else "p2psync: " if is_trouble else ""
+        for line in [label + logs.words_of(entry), *entry.get("traceback", "").splitlines()]:
+            _write(line, stream)
 
 
-def complain(line: str) -> None:
-    _write(f"p2psync: {line}", sys.stderr)
+_lines = _Lines()
+
+
+def start_logging(log_format: LogFormat, level: LogLevel) -> None:
+    """For a command that runs a node. What this process or its node logs then looks like the command's own lines."""
+    _lines.log_format = log_format
+    _lines.setLevel(logs.level_number(level))
+    logging.root.handlers = [_lines]
+    logging.getLogger("p2psync").setLevel(_lines.level)
+    if log_format == "json":
+        os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
+        sys.excepthook = lambda _, error, __: fail(repr(error), traceback=logs.traceback_of(error))
+
+
+def say(line: str, event: str = logs.OTHER, /, **fields: object) -> None:
+    _log(logging.INFO, line, event, fields)
+
+
+def complain(line: str, event: str = logs.OTHER, /, **fields: object) -> None:
+    _log(logging.WARNING, line, event, fields)
+
+
+def fail(line: str, /, **fields: object) -> None:
+    """The error with which a command ends."""
+    _log(logging.ERROR, line, _FAILED, fields)
+
+
+def _log(level: int, line: str, event: str, fields: dict[str, object]) -> None:
+    facts = {"levelno": level, "levelname": logging.getLevelName(level), "msg": line}
+    _lines.handle(logging.makeLogRecord(facts | logs.event(event, **fields)))
 
 
 def _write(line: str, stream: TextIO) -> None:
@@ -82,6 +131,6 @@ def bar(label: str, total: float | None = None, is_hidden: bool = False) -> Iter
         progress.BarColumn(),
         progress.TaskProgressColumn(),
     )
-    is_hidden = is_hidden or not console.is_terminal
+    is_hidden = is_hidden or not console.is_terminal or _lines.log_format == "json" or _lines.level > logging.INFO
     with progress.Progress(*columns, console=console, transient=True, disable=is_hidden) as display:
         yield Bar(display, label, total)

@@ -4,9 +4,9 @@ import logging
 import warnings
 from pathlib import Path
 
-from p2psync.cli.narration import Narrator, describe_listening
+from p2psync.cli.narration import Narrator, announce
 from p2psync.cli.output import bar, complain, say
-from p2psync.cli.stopping import until_stopped
+from p2psync.cli.stopping import exit_on_signals, until_stopped
 from p2psync.cli.watching import Watcher
 from p2psync.client.checkpoints import locate, open_checkpoint
 from p2psync.client.local.connection import ask_status, status_if_running
@@ -16,6 +16,8 @@ from p2psync.errors import CheckpointError, UsageError
 from p2psync.node.settings import NodeOptions
 from p2psync.store.home import Home
 from p2psync.store.keys import key_in
+
+_LINGER_SECONDS = 5.0  # `docker stop` kills after 10
 
 
 def run_publish(
@@ -29,7 +31,10 @@ def run_publish(
     key: Path | None,
     takeover: bool,
 ) -> None:
-    home, paths = Home(path), [locate(checkpoint) for checkpoint in checkpoints]
+    home = Home(path)
+    # A script may take the success of a handover to mean that its checkpoints are published.
+    exit_on_signals(is_success=watch is not None or status_if_running(home) is None)
+    paths = [locate(checkpoint) for checkpoint in checkpoints]
     with warnings.catch_warnings(action="ignore"):  # they come again when each is published
         for checkpoint in paths:
             open_checkpoint(checkpoint)  # so that a fault in the last is found before the first is published
@@ -39,19 +44,19 @@ def run_publish(
     is_handing_over = status_if_running(home) is not None
     if is_handing_over and not (paths or watcher):
         raise home.in_use()
-    logging.getLogger("p2psync").setLevel(logging.ERROR)  # handing over is meant, and the narrator tells the rest
-    logging.getLogger("p2psync.mirror").setLevel(logging.WARNING)  # but has ended when the last version is left out
-    with open_publisher(path, options, dtype, codec, invite, key, takeover) as publisher:
+    is_endless = watcher is not None or not is_handing_over
+    with (
+        until_stopped(is_success=is_endless),
+        open_publisher(path, options, dtype, codec, invite, key, takeover) as publisher,
+    ):
         narrator = Narrator(publisher.version)
         if not is_handing_over:
-            say(describe_listening(publisher.addresses))
-            say(f"Workers join with the invite in {home / 'invite'}")
+            announce(ask_status(home))
+            say(f"Workers join with the invite in {home / 'invite'}", "invite", path=str(home / "invite"))
         for checkpoint in paths:
             _publish(publisher, checkpoint)
             narrator.tell(ask_status(home))
-        if is_handing_over and watcher is None:
-            return
-        with until_stopped():
+        if is_endless:
             say("Serving until stopped")
             keep_serving(publisher, home, watcher, narrator)
 
@@ -65,6 +70,8 @@ def open_publisher(
     key: Path | None = None,
     takeover: bool = False,
 ) -> Publisher:
+    # The client's own warnings only: handing over is meant, and the node tells the rest.
+    logging.getLogger("p2psync").addFilter(lambda record: record.levelno >= logging.ERROR)
     return Publisher(
         path,
         options.listen,
@@ -74,11 +81,13 @@ def open_publisher(
         key=key,
         takeover=takeover,
         codec=codec,
+        linger=_LINGER_SECONDS,
         announce=options.announce,
         max_upload=options.max_upload,
         max_download=options.max_download,
         mirror=options.mirror,
         metrics=options.metrics,
+        name=options.name,
         log_format=options.log_format,
         log_level=options.log_level,
         keep_versions=options.keep_versions,

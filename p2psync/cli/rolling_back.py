@@ -1,12 +1,11 @@
 """`rollback`."""
 
-import logging
 from pathlib import Path
 
 from msgspec.structs import replace
 
 from p2psync.cli.exporting import name_version, read_version
-from p2psync.cli.narration import Narrator, describe_listening
+from p2psync.cli.narration import Narrator, announce
 from p2psync.cli.output import bar, say
 from p2psync.cli.publishing import keep_serving, open_publisher
 from p2psync.cli.stopping import until_stopped
@@ -30,18 +29,17 @@ def run_rollback(version: str, path: Path, key: Path | None, options: NodeOption
     seal = open_kept(home, wanted).seal
     if running is None and options.keep_versions is None:
         options = replace(options, keep_versions=_enough_for_all(home, root_key))
-    logging.getLogger("p2psync").setLevel(logging.ERROR)  # handing over is meant, and the narrator tells the rest
     with open_publisher(path, options, key=None if running else key) as publisher:
         narrator = Narrator(publisher.version)
         if running is None:
-            say(describe_listening(publisher.addresses))
+            announce(ask_status(home))
         with bar(f"Rolling back to {name_version(seal)}"):
             publisher.wait(published := publisher.rollback(seal.position), nodes=0)
         narrator.tell(ask_status(home))
         say(f"Version {published} has the weights of {name_version(seal)}, until the trainer publishes again")
         if running is None:
-            say("No node ran in this home, so this one serves until stopped")
             with until_stopped():
+                say("No node ran in this home, so this one serves until stopped")
                 keep_serving(publisher, home, None, narrator)
 
 

@@ -1,10 +1,10 @@
 """`serve`."""
 
-from contextlib import closing
+from contextlib import ExitStack, closing
 from pathlib import Path
 
 from p2psync.cli.joining import invite_for
-from p2psync.cli.narration import Narrator, describe_listening
+from p2psync.cli.narration import Narrator, announce
 from p2psync.cli.output import say
 from p2psync.cli.stopping import until_stopped
 from p2psync.client.joining import join
@@ -18,15 +18,13 @@ from p2psync.node.settings import NodeOptions
 def run_serve(
     invite: str | None, home: Path, base: str | None, rollouts: bool, engine: Engine, options: NodeOptions
 ) -> None:
-    text = invite_for(invite, home).encode()
-    with (
-        closing(engine),
-        until_stopped(),
-        closing(join(text, home, options, base, may_attach=False)) as session,
-        Subscriber(text, home) as subscriber,
-    ):
-        say(describe_listening(session.status().addresses))
-        supervise(engine, Site(session, subscriber, base, rollouts, say), Narrator().tell)
+    # The engine, which may be listening already, closes whatever happens, and before the node that it reads from.
+    with until_stopped(), ExitStack() as clients, closing(engine):
+        text = invite_for(invite, home).encode()
+        session = clients.enter_context(closing(join(text, home, options, base, may_attach=False, has_engine=True)))
+        site = Site(session, clients.enter_context(Subscriber(text, home)), base, rollouts, say)
+        announce(session.status())
+        supervise(engine, site, Narrator().tell_connection)
 
 
 def split_words(words: list[str], argv: list[str]) -> tuple[str | None, list[str]]:

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, get_args
 
 from p2psync.cli.output import complain
-from p2psync.client.options import check_metrics, check_rate, check_size
+from p2psync.client.options import check_metrics, check_name, check_rate, check_size
 from p2psync.client.typed_input import split_addresses
 from p2psync.client.typed_toml import Parser, flag, one_of, read_toml, suggestion, text, whole
 from p2psync.codec.choice import CodecSetting
@@ -71,6 +71,7 @@ SETTINGS: dict[str, Parser] = {
     "keep_versions": whole(1, 1_000_000),
     "max_disk": _checked(parse_bytes, lambda size: check_size(size, "it")),
     "metrics": _checked(check_metrics),
+    "name": _checked(check_name),
     "log_format": one_of(get_args(LogFormat)),
     "log_level": one_of(get_args(LogLevel)),
     "base": text,

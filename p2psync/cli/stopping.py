@@ -1,28 +1,84 @@
-"""Ctrl-C and SIGTERM unwind the stack like an error, so that every node is closed on the way out."""
+"""What Ctrl-C and SIGTERM do to a command, from its first moment to its last."""
 
+import os
 import signal
-from collections.abc import Iterator
+import sys
+import threading
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from types import FrameType
+
+from p2psync.errors import Error
+
+_SIGNALS = signal.SIGINT, signal.SIGTERM
+_RETRY_SECONDS = 0.05
+
+_held: list[int] = []
 
 
 class Stopped(SystemExit):
     def __init__(self, number: int) -> None:
         super().__init__(128 + number)
+        self.number = number
+
+
+def hold_signals() -> None:
+    """Until the command is known, and with it the exit status. A second signal does not wait."""
+
+    def hold(number: int) -> None:
+        if _held:
+            os._exit(128 + number)
+        _held.append(number)
+
+    _handle_with(hold)
+
+
+def exit_on_signals(is_success: bool = True) -> None:
+    """While there is nothing to close. An exception might land in the import of torch, which then aborts."""
+    _handle_with(lambda number: os._exit(0 if is_success else 128 + number))
 
 
 def stop_on_signals() -> None:
-    def stop(number: int, _: FrameType | None) -> None:
+    """They unwind the stack like an error, so that every node is closed on the way out."""
+
+    def stop(number: int) -> None:
         raise Stopped(number)
 
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, stop)
+    def retry_if_lost(fault: "sys.UnraisableHookArgs") -> None:
+        """Python drops an exception that is raised within a finalizer."""
+        if isinstance(fault.exc_value, Stopped):
+            threading.Timer(_RETRY_SECONDS, os.kill, [os.getpid(), fault.exc_value.number]).start()
+        else:
+            sys.__unraisablehook__(fault)
+
+    sys.unraisablehook = retry_if_lost
+    _handle_with(stop)
 
 
 @contextmanager
-def until_stopped() -> Iterator[None]:
-    """For work that has no end of its own, where being told to stop is success."""
+def until_stopped(is_success: bool = True) -> Iterator[None]:
+    """For all of a command's work. If that has no end of its own, being told to stop is success."""
     try:
+        stop_on_signals()
         yield
-    except Stopped:
-        return
+    except BaseException as error:
+        if not (is_success and _follows_a_stop(error)):
+            raise
+        if isinstance(error, Error):  # as when systemd has signalled the node too
+            from p2psync.cli.output import complain
+
+            complain(str(error))
+        raise SystemExit(0) from None
+    finally:
+        for number in _SIGNALS:  # Python's own exit takes a while
+            signal.signal(number, signal.SIG_IGN)
+
+
+def _follows_a_stop(error: BaseException | None) -> bool:
+    return error is not None and (isinstance(error, Stopped) or _follows_a_stop(error.__context__))
+
+
+def _handle_with(handler: Callable[[int], None]) -> None:
+    for number in _SIGNALS:
+        signal.signal(number, lambda number, _: handler(number))
+    if _held:
+        handler(_held.pop())

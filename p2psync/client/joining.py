@@ -26,10 +26,11 @@ def join(
     may_attach: bool = True,
     is_relay: bool = False,
     is_shared: bool = False,
+    has_engine: bool = False,
 ) -> Session:
     decoded, place = read_invite(invite), Home(home)
     with _as_safetensors(base, place) as base_path:
-        settings = Settings(str(place), decoded.encode(), options, base_path, is_relay)
+        settings = Settings(str(place), decoded.encode(), options, base_path, is_relay, has_engine=has_engine)
         session = Session(place, settings, may_attach, is_shared)
     if session.status().role == "relay" and not is_relay:
         raise HomeError(f"a relay runs in {place}, and holds no weights to read: use another home")

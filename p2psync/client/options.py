@@ -6,10 +6,11 @@ from collections.abc import Iterable
 from typing import TypeAlias, get_args
 
 from p2psync.client.typed_input import split_addresses
-from p2psync.errors import UsageError
+from p2psync.errors import NetworkError, UsageError
 from p2psync.node.mirror.location import Location as MirrorLocation
 from p2psync.node.settings import FaultSettings, LogFormat, LogLevel, NodeOptions
 from p2psync.protocol.addresses import parse_address, parse_dialable
+from p2psync.protocol.conditions import MAX_NAME_BYTES
 from p2psync.units import parse_bytes, parse_named, parse_rate
 
 Addresses: TypeAlias = str | Iterable[str]
@@ -34,6 +35,7 @@ def node_options(
     log_level: LogLevel = "info",
     keep_versions: int | None = None,
     max_disk: Size = None,
+    name: str | None = None,
 ) -> NodeOptions:
     if not 0 <= loss < 1:
         raise UsageError(f"loss must be a share from 0 up to, but not, 1; {loss!r} is not")
@@ -58,6 +60,7 @@ def node_options(
         log_level,
         keep_versions,
         check_size(max_disk, "max_disk"),
+        name=None if name is None else check_name(name),
     )
 
 
@@ -85,5 +88,17 @@ def check_mirror(location: str | os.PathLike[str]) -> str:
     return MirrorLocation.parse(location).url
 
 
-def check_metrics(address: str) -> str:
-    return str(parse_address(address))
+def check_name(name: str) -> str:
+    if not (isinstance(name, str) and name.isprintable() and 0 < len(name.encode()) <= MAX_NAME_BYTES):
+        raise UsageError(f"name must be 1 to {MAX_NAME_BYTES} bytes of printable text; {name!r} is not")
+    return name
+
+
+def check_metrics(address: str | int) -> str:
+    """A bare port stays on this machine. `:PORT` means every interface, as it does to Prometheus and its exporters."""
+    text = str(address).strip()
+    host = "127.0.0.1:" if text.isdigit() else "0.0.0.0" if text[:1] == ":" and text[1:].isdigit() else ""
+    try:
+        return str(parse_address(host + text))
+    except NetworkError as error:
+        raise UsageError(f"metrics takes PORT, :PORT or HOST:PORT, and {error}") from None

@@ -77,7 +77,8 @@ class Publisher(Client):
         max_upload, max_download: A rate like "50 Mbit/s", or a number of bytes a second.
         mirror: A folder or a bucket's URL, to which each version is also written.
         metrics: An address on which to serve Prometheus metrics and health checks, like "127.0.0.1:9400".
-        log_format, log_level: Of `node.log` in the home.
+        name: What the trainer's status calls this node. By default the host's name.
+        log_format, log_level: Of `node.log` in the home. Its warnings also go to the logger `p2psync.node`.
         keep_versions, max_disk: How many versions the home keeps, and a size like "50 GB" that it stays under.
         loss: The share of outgoing chunks to drop or corrupt, to try a bad network.
         group: The ranks that publish together. By default all of them.
@@ -105,6 +106,7 @@ class Publisher(Client):
         max_download: Rate = None,
         mirror: Location = None,
         metrics: str | None = None,
+        name: str | None = None,
         log_format: LogFormat = "plain",
         log_level: LogLevel = "info",
         keep_versions: int | None = None,
@@ -148,6 +150,7 @@ class Publisher(Client):
                 loss,
                 mirror=mirror,
                 metrics=metrics,
+                name=name,
                 log_format=log_format,
                 log_level=log_level,
                 keep_versions=keep_versions,

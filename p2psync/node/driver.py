@@ -13,11 +13,12 @@ from p2psync.node.author import Author
 from p2psync.node.faults import Faults
 from p2psync.node.gossip import Gossip
 from p2psync.node.host import Host
-from p2psync.node.lag import LagLog
 from p2psync.node.listening import dialable
+from p2psync.node.logs import event as log_event
 from p2psync.node.mirror.mirror import Mirror
 from p2psync.node.mirror.vault import Vault
 from p2psync.node.network import Network
+from p2psync.node.observer import Observer
 from p2psync.node.premises import Premises
 from p2psync.node.settings import Settings
 from p2psync.node.switchboard import Switchboard
@@ -61,7 +62,7 @@ class Driver:
         self.addresses = premises.announced or dialable(premises.listening)
         self.faults = Faults(settings.options.faults, Random())
         self.host = Host(identity, self.addresses)
-        self._uploads, self._lag_log = Uploads(store, invite.root_key, self.faults), LagLog(self.swarm.planner)
+        self._uploads = Uploads(store, invite.root_key, self.faults)
         self.network = Network(self.host, invite, self.report, self._uploads.serve, self.faults)
         self.gossip = Gossip(self.host, invite, lambda peer: peer in self.swarm.context.neighbours)
         self.worker, self.author = Worker(store, self.report), None
@@ -75,6 +76,7 @@ class Driver:
             vault = Vault(premises.mirror, invite)
             self.mirror = Mirror(vault, self.swarm, self.worker, self.author, self.report, self._news, nursery)
         self.switchboard = Switchboard(self.report)
+        self.observer = Observer(self, settings)
         self.serial, self.changed = 0, trio.Event()
         self._has_joined = premises.credentials is not None or home.invite() == invite
         self._events: deque[events.Event] = deque()
@@ -84,6 +86,7 @@ class Driver:
     async def run(self) -> None:
         self.report(self.worker.store.holding())
         self._nursery.start_soon(self.worker.run)
+        self._nursery.start_soon(self.observer.run)
         self._nursery.start_soon(self._uploads.expire_pins)
         self._nursery.start_soon(self.gossip.run, lambda seal: self.report(events.Heard(seal)))
         if self.author is not None:
@@ -129,8 +132,7 @@ class Driver:
         is_notable = self._is_notable(event)
         for action in self.swarm.handle(event, trio.current_time()):
             self._carry_out(action)
-        if isinstance(event, events.Tick | events.Holding):
-            self._lag_log.write_news()
+        self.observer.note(event)
         if is_notable:
             self.changed.set()
             self.serial, self.changed = self.serial + 1, trio.Event()
@@ -157,7 +159,8 @@ class Driver:
             case actions.Dial(address):
                 self._nursery.start_soon(self.network.dial, address)
             case actions.Disconnect(peer, reason, is_routine):
-                logger.log(logging.DEBUG if is_routine else logging.WARNING, "dropped %s: %s", peer, reason)
+                level = logging.DEBUG if is_routine else logging.WARNING
+                logger.log(level, "dropped %s: %s", peer, reason, extra=log_event("dropped", peer=peer))
                 self.network.disconnect(peer)
             case actions.Perform() | actions.Abandon() | actions.Return():
                 self.switchboard.carry_out(action)
@@ -171,7 +174,7 @@ class Driver:
     def _remember(self, seals: tuple[Seal, ...]) -> None:
         history = self.swarm.history
         if history.fork is not None:
-            logger.error("%s", describe_fork(history.fork))
+            logger.error("%s", describe_fork(history.fork), extra=log_event("fork"))
         else:
             logger.info("the swarm's trainer is now that of key generation %d and epoch %d", *history.term)
         save_evidence(self.premises.home, seals)

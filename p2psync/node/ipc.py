@@ -12,7 +12,7 @@ import msgspec
 from blake3 import blake3
 
 from p2psync import errors
-from p2psync.codec.packing import Packed, pack
+from p2psync.codec.packing import Packed
 from p2psync.protocol.records import Position
 from p2psync.store.changeset import Slot
 from p2psync.store.files import RawFile
@@ -105,7 +105,8 @@ class Failure(msgspec.Struct, frozen=True):
     @classmethod
     def of(cls, error: BaseException) -> "Failure":
         if isinstance(error, errors.Error):
-            return cls(type(error).__name__, str(error))
+            public = next(kind for kind in type(error).__mro__ if kind.__module__ == errors.__name__)
+            return cls(public.__name__, str(error))
         if isinstance(error, OSError):
             return cls("NodeError", f"the node cannot use {error.filename or 'its home'}: {error.strerror}")
         return cls("NodeError", f"the node failed: {error!r}")
@@ -119,12 +120,25 @@ class Failure(msgspec.Struct, frozen=True):
         return error
 
 
+class SpreadInfo(msgspec.Struct, frozen=True):
+    nodes: int
+    reached: int
+    half_s: float | None
+    all_s: float | None
+
+
 class PatchInfo(msgspec.Struct, frozen=True):
     version: int
     step: int | None
     changed: int
+    values: int
     patch_bytes: int
     dense_bytes: int
+    spread: SpreadInfo | None
+
+    @property
+    def share_changed(self) -> float:
+        return self.changed / (self.values or 1)
 
 
 class PeerInfo(msgspec.Struct, frozen=True):
@@ -135,14 +149,20 @@ class PeerInfo(msgspec.Struct, frozen=True):
     rtt_ms: float
 
 
-class NodeInfo(msgspec.Struct, frozen=True):
+class NodeInfo(msgspec.Struct, frozen=True, gc=False):
     id: str
+    name: str
+    relay: bool
     version: int
+    serving: int
+    lag: int
+    slots: int
     heard_s: float
     bytes_per_s: int
-    relay: bool
-    serving: int
-    slots: int
+    up_bytes_per_s: int
+    down_bytes_per_s: int
+    reason: str | None
+    explanation: str | None
 
 
 class MirrorInfo(msgspec.Struct, frozen=True):
@@ -154,30 +174,36 @@ class MirrorInfo(msgspec.Struct, frozen=True):
 
 
 class Status(msgspec.Struct, frozen=True):
-    """docs/commands.md describes the fields."""
+    """docs/monitoring.md describes the fields."""
 
     format: int
     serial: int
     role: str
     swarm: str
     id: str
+    name: str
     pid: int
+    ready: bool
     version: int
     position: Position | None
     root: str | None
     is_superseded: bool
     skipped: tuple[int, int] | None
     head: int
+    lag: int
     serving: int
     fork: int | None
     secret_generation: int
     reserved: int
     patch: PatchInfo | None
+    patches: list[PatchInfo]
     codec: str | None
     addresses: list[str]
+    metrics: str | None
     peers: list[PeerInfo]
     dialling: int
     nodes: list[NodeInfo]
+    silent_nodes: list[NodeInfo]
     segments: int
     segments_missing: int
     patch_bytes_wanted: int
@@ -187,8 +213,12 @@ class Status(msgspec.Struct, frozen=True):
     oldest_kept: int | None
     bytes_sent: int
     bytes_received: int
+    up_bytes_per_s: int
+    down_bytes_per_s: int
     uplink_bytes_per_s: int
     counters: dict[str, int]
+    reason: str | None
+    explanation: str | None
     problem: str | None
     failure: Failure | None
     mirror: MirrorInfo | None = None
@@ -204,7 +234,7 @@ class Reply(Packed, frozen=True):
 
 
 def framed(value: object) -> bytes:
-    data = pack(value)
+    data = msgspec.msgpack.encode(value)  # many times faster than `pack`, which tells in a large swarm's status
     return LENGTH.pack(len(data)) + data
 
 

@@ -1,25 +1,36 @@
-"""Saying in the log that this node is too slow, or has skipped versions."""
+"""Saying in the log that this node is held up, is so no longer, or has skipped versions."""
 
 import logging
 
-from p2psync.protocol.pace import Shortfall
-from p2psync.protocol.planner import Planner, Skip
+from p2psync.node.logs import RECOVERED, event
+from p2psync.node.reasons import name_of
+from p2psync.protocol.conditions import Condition
+from p2psync.protocol.planner import Skip
 
 logger = logging.getLogger(__name__)
 
+_GRACE_SECONDS = 1.0  # a peer that is restarting is not worth a line
+
 
 class LagLog:
-    def __init__(self, planner: Planner) -> None:
-        self._planner = planner
-        self._shortfall: Shortfall | None = None
+    def __init__(self) -> None:
         self._skip: Skip | None = None
+        self._told: set[str] = set()
+        self._troubled_since: float | None = None
 
-    def write_news(self) -> None:
-        shortfall, skip = self._planner.shortfall, self._planner.last_skip
+    def note_skip(self, skip: Skip | None) -> None:
         if skip is not None and skip is not self._skip:
-            logger.info("skipped from version %d to %d", skip.before.version, skip.after.version)
-        if shortfall is not None and shortfall is not self._shortfall:
-            logger.warning("%s; it will skip versions", shortfall)
-        elif shortfall is None and self._shortfall is not None:
-            logger.info("this node is no longer slower than the patch rate")
-        self._shortfall, self._skip = shortfall, skip
+            self._skip, before, after = skip, skip.before.version, skip.after.version
+            fields = event("skipped", version=after, previous=before)
+            logger.info("skipped from version %d to %d", before, after, extra=fields)
+
+    def note_problem(self, problem: str | None, condition: Condition, now: float) -> None:
+        if problem is None:
+            if self._told:
+                logger.info("this node is no longer held up", extra=event(RECOVERED))
+            self._told, self._troubled_since = set(), None
+        elif self._troubled_since is None:
+            self._troubled_since = now
+        elif problem not in self._told and now - self._troubled_since >= _GRACE_SECONDS:
+            self._told.add(problem)
+            logger.warning("%s; still trying", problem, extra=event("problem", reason=name_of(condition)))

@@ -1,7 +1,9 @@
-"""Starts a node: settings come as a line on stdin, and one reply on stdout says that it is up, or why not."""
+"""Starts a node: settings come as a line on stdin, and one reply on stdout says that it is up, or why not.
+
+Its second argument is the descriptor of a pipe, on which the starter reads its warnings.
+"""
 
 import logging
-import logging.handlers
 import os
 import sys
 from contextlib import suppress
@@ -11,6 +13,7 @@ import msgspec
 
 from p2psync.errors import Error
 from p2psync.node import ipc
+from p2psync.node.logs import event, log_only_to, start_node_log
 from p2psync.node.premises import Premises, take_premises
 from p2psync.node.settings import Settings
 from p2psync.node.starter import end_with_starter
@@ -25,16 +28,23 @@ class _Process:
         self._reply_to: int | None = os.dup(sys.stdout.fileno())
         os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
 
-    def run(self, settings: Settings) -> None:
+    def run(self, settings: Settings, log_pipe: int) -> None:
         try:
+            options, home = settings.options, Home(settings.home)
+            log = start_node_log(home / "node.log", options.log_format, options.log_level, log_pipe)
             self._premises = take_premises(settings)
+            monitor = None
+            if options.metrics is not None:
+                from p2psync.node.monitor import Monitor
+
+                monitor = Monitor(options.metrics)
             from p2psync.node.service import run_node  # slow to import, so mistakes in the settings are told first
 
-            _log_to(self._premises.home)
-            run_node(settings, self._premises, on_ready=lambda: self._reply(None), on_stop=lambda: self._exit(0))
+            log_only_to(log)
+            run_node(settings, self._premises, monitor, lambda: self._reply(None), on_stop=lambda: self._exit(0))
         except Exception as error:
             if self._reply_to is None or not isinstance(error, Error | OSError):
-                logger.exception("the node failed")
+                logger.exception("the node failed", extra=event("crashed"))
             self._reply(ipc.Failure.of(error))
             self._exit(1)
 
@@ -52,17 +62,9 @@ class _Process:
         os._exit(status)
 
 
-def _log_to(home: Home) -> None:
-    handler = logging.handlers.RotatingFileHandler(home / "node.log", "a", 4 << 20, 1, "utf-8")
-    # Importing libp2p adds a root handler, which `force` removes.
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", handlers=[handler], force=True)
-    logging.getLogger("p2psync").setLevel(logging.INFO)
-    if "LIBP2P_DEBUG" not in os.environ:
-        logging.getLogger("libp2p").setLevel(logging.CRITICAL)  # it logs every closed connection as an error
-
-
 def main() -> None:
     os.umask(0o077)  # for files that libraries open, like the log after its rotation
-    settings = msgspec.json.decode(sys.stdin.buffer.readline(), type=Settings)
+    if not (line := sys.stdin.buffer.readline()):
+        return  # the starter was stopped while it started this process
     end_with_starter()
-    _Process().run(settings)
+    _Process().run(msgspec.json.decode(line, type=Settings), log_pipe=int(sys.argv[2]))

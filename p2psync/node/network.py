@@ -17,6 +17,7 @@ from p2psync.node.channel.stream import Stream
 from p2psync.node.faults import Faults
 from p2psync.node.host import Host, close_connection, lean_stream, open_tcp
 from p2psync.node.link import Link, Traffic, framed, read_frame
+from p2psync.node.logs import event as log_event
 from p2psync.node.uploads import Answer
 from p2psync.protocol import events, handshake
 from p2psync.protocol.actions import ServePiece, Upload
@@ -154,7 +155,7 @@ class Network:
                 try:
                     boot = await self._read_hello(control, peer)
                 except Error as error:
-                    logger.info("refused %s: %s", peer, as_line(error))
+                    logger.info("refused %s: %s", peer, as_line(error), extra=log_event("refused", peer=peer))
                     await stream.write(framed(handshake.REFUSAL))
                     await trio.sleep(1)  # closing at once could discard the refusal
                     return
@@ -201,7 +202,7 @@ class Network:
             self._report(Connected(peer, remote_host, dialled))
             await link.run(lambda message: report(_arrival_of(message, peer)), self._serve, report)
         except* FormatError as group:
-            logger.warning("dropped %s: %s", peer, as_line(group.exceptions[0]))
+            logger.warning("dropped %s: %s", peer, as_line(group.exceptions[0]), extra=log_event("dropped", peer=peer))
         except* Exception as group:
             logger.debug("lost %s: %r", peer, group.exceptions[0])
         finally:

@@ -8,6 +8,7 @@ import threading
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import trio
 
@@ -16,9 +17,10 @@ from p2psync.codec.warmup import warm_up
 from p2psync.node.control import ControlServer
 from p2psync.node.driver import Driver
 from p2psync.node.host import MAX_CONNECTIONS
+from p2psync.node.logs import event
 from p2psync.node.premises import Premises
 from p2psync.node.settings import Settings
-from p2psync.node.status import next_status
+from p2psync.node.status import next_status, status_of
 from p2psync.node.worker import in_thread
 from p2psync.store.archive import Archive
 from p2psync.store.checkpoint import Checkpoint
@@ -26,13 +28,22 @@ from p2psync.store.replica import Replica
 from p2psync.store.retention import Limits
 from p2psync.store.store import Store
 
+if TYPE_CHECKING:
+    from p2psync.node.monitor import Monitor
+
 logger = logging.getLogger(__name__)
 
 _GOODBYE_SECONDS = 0.1  # for the last report to leave
 _REMEMBER_SECONDS = 2.0
 
 
-def run_node(settings: Settings, premises: Premises, on_ready: Callable[[], None], on_stop: Callable[[], None]) -> None:
+def run_node(
+    settings: Settings,
+    premises: Premises,
+    monitor: "Monitor | None",
+    on_ready: Callable[[], None],
+    on_stop: Callable[[], None],
+) -> None:
     """`on_stop` must end the process."""
     # A thread that compiles kernels holds the GIL, and each socket call would wait the default 5 ms to get it back.
     sys.setswitchinterval(0.0005)
@@ -42,7 +53,7 @@ def run_node(settings: Settings, premises: Premises, on_ready: Callable[[], None
     limits = Limits(settings.options.keep_versions, settings.options.max_disk)
     store = Archive(*place, limits) if settings.is_relay else Replica(*place, base, limits)
     threading.Thread(target=warm_up, daemon=True).start()
-    trio.run(_serve, settings, premises, store, on_ready, on_stop)
+    trio.run(_serve, settings, premises, store, monitor, on_ready, on_stop)
 
 
 def _allow_more_files() -> None:
@@ -54,22 +65,30 @@ def _allow_more_files() -> None:
 
 
 async def _serve(
-    settings: Settings, premises: Premises, store: Store, on_ready: Callable[[], None], on_stop: Callable[[], None]
+    settings: Settings,
+    premises: Premises,
+    store: Store,
+    monitor: "Monitor | None",
+    on_ready: Callable[[], None],
+    on_stop: Callable[[], None],
 ) -> None:
     async with trio.open_nursery() as nursery:
         driver = Driver(settings, premises, store, nursery)
-        swarm = driver.swarm
-        control = ControlServer(driver.worker, driver.author, driver.switchboard, partial(next_status, driver))
+        swarm, url = driver.swarm, None if monitor is None else monitor.url
+        control = ControlServer(driver.worker, driver.author, driver.switchboard, partial(next_status, driver, url))
         with trio.open_signal_receiver(signal.SIGTERM, signal.SIGINT) as signals:
             async with driver.host.running():
                 nursery.start_soon(driver.run)
                 nursery.start_soon(control.run, premises.control)
                 nursery.start_soon(_remember_peers, driver)
-                logger.info("started as %s, on %s", swarm.peer_id, ", ".join(map(str, driver.addresses)) or "no port")
+                if monitor is not None:
+                    monitor.attach(partial(status_of, driver, url))
+                ports = ", ".join(map(str, driver.addresses)) or "no port"
+                logger.info("started as %s, on %s", swarm.peer_id, ports, extra=event("started"))
                 on_ready()
                 await anext(signals)
                 await trio.sleep(_GOODBYE_SECONDS)
-                logger.info("stopped")
+                logger.info("stopped", extra=event("stopped"))
                 on_stop()
 
 

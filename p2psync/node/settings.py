@@ -31,6 +31,7 @@ class NodeOptions(msgspec.Struct, frozen=True):
     log_level: LogLevel = "info"
     keep_versions: int | None = None
     max_disk: int | None = None  # bytes
+    name: str | None = None  # for people who read a status; None for the host's
 
 
 class TrainerSettings(msgspec.Struct, frozen=True):
@@ -46,3 +47,4 @@ class Settings(msgspec.Struct, frozen=True):
     base: str | None = None  # a safetensors file or folder
     is_relay: bool = False
     trainer: TrainerSettings = TrainerSettings()
+    has_engine: bool = False  # the node is not ready until that serves

@@ -11,6 +11,7 @@ from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey,
 
 from p2psync.codec.packing import Count, Digest, Packed, check_format, conform, pack, unpack, unpack_untyped
 from p2psync.errors import FormatError
+from p2psync.protocol.conditions import Vitals
 
 FORMAT = 1
 MIN_CHUNK_BYTES = 16 << 10
@@ -128,6 +129,7 @@ class Report(Record, frozen=True):
     is_relay: bool = False
     serving: Position = NOTHING  # what its engine answers with
     slots: Count = 0  # how many of the trainer's calls it takes at once
+    vitals: Vitals = msgspec.field(default_factory=Vitals)
 
 
 R = TypeVar("R", bound=Record)

@@ -2,7 +2,9 @@
 
 import math
 from collections import Counter, deque
+from collections.abc import Callable
 
+from p2psync.protocol.conditions import Vitals
 from p2psync.protocol.context import Context, Neighbour
 from p2psync.protocol.member import Member
 from p2psync.protocol.messages import MAX_ITEMS, NO_ROUTE, Reports
@@ -26,6 +28,8 @@ class Reporter:
         self._routes: dict[bytes, str] = {}  # and the one that brought the latest
         self._serials: deque[tuple[float, int]] = deque()  # of its own latest reports
         self.serving, self.slots = NOTHING, 0
+        self.vitals: Callable[[], Vitals] = Vitals  # asked for each report; a change in them causes none
+        self.on_report: Callable[[Report], None] = lambda report: None  # of each new one from another node
         self._to_pass_on: dict[bytes, Report] = {}
         self._reported: tuple[str, Position, Position, int] | None = None  # to whom, and what
         self._refresh_at = 0.0
@@ -68,6 +72,7 @@ class Reporter:
                 self._heard[report.key] = (now, report)
                 self._routes[report.key] = neighbour.peer
                 self._came_by.setdefault(report.key, neighbour.peer)
+                self.on_report(report)
                 if not self._is_trainer:
                     self._to_pass_on[report.key] = report
                     self.deadline = min(self.deadline, self._context.now + _MERGE_SECONDS)
@@ -91,7 +96,7 @@ class Reporter:
             self._reported, self._serial = news, self._serial + 1
             self._serials.append((context.now, self._serial))
             state = context.holding.held, context.throughput.bytes_per_second, self._is_relay, self.serving, self.slots
-            report = Report(b"", self._swarm, self._key, self._serial, *state)
+            report = Report(b"", self._swarm, self._key, self._serial, *state, self.vitals())
             self._to_pass_on[self._key] = sign(report, self._identity)
             self.pass_on()
 

@@ -247,7 +247,7 @@ class Swarm:
         for neighbour in list(context.neighbours.values()):
             silence = context.now - neighbour.heard_at
             if silence > SILENCE_SECONDS:
-                self._remove(neighbour.peer, Disconnect(neighbour.peer, "it has gone silent"))
+                self._remove(neighbour.peer, Disconnect(neighbour.peer, "it has gone silent", is_routine=True))
             elif silence > 1.5 * STATUS_SECONDS + 2 * neighbour.path.rtt and not neighbour.is_silent:
                 neighbour.is_silent = True
                 self._seeder.take_back(neighbour.peer)
@@ -275,7 +275,7 @@ class Swarm:
         if crowding := self.mesh.crowding_out(event):
             self._remove(crowding.peer, Disconnect(crowding.peer, "its host has most of this node's neighbours"))
         if refusal := self.mesh.admit(event):
-            self.context.actions.append(Disconnect(event.peer, refusal))
+            self.context.actions.append(Disconnect(event.peer, refusal, is_routine=True))
             return
         neighbour = self.context.neighbours[event.peer]
         if neighbour.connections > 1:

@@ -13,6 +13,7 @@ from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 from p2psync.protocol import actions, events, messages
 from p2psync.protocol.addresses import Address
 from p2psync.protocol.chunks import in_messages
+from p2psync.protocol.conditions import Condition, Reason, Vitals
 from p2psync.protocol.member import Member
 from p2psync.protocol.records import NOTHING, Seal
 from p2psync.protocol.swarm import Swarm
@@ -26,6 +27,8 @@ from p2psync.simulator.versions import DIGEST, Patch, Versions
 _LENGTH_BYTES = 4
 _SLOW_SECONDS = 3.0  # that a slow peer sits on each piece
 
+# So that a report is as large as a real one.
+_VITALS = Vitals("gpu-worker-0123", 6_000_000, 6_000_000, Condition(Reason.FETCHING_PATCH, 10**8, 10**8))
 _encode = msgspec.msgpack.Encoder().encode
 
 
@@ -78,6 +81,7 @@ class Node:
             max_download=self.group.max_download,
         )
         self.swarm = Swarm(member, Random(self._random.random()), self._clock.now)
+        self.swarm.reporter.vitals = lambda: _VITALS
         self.id = self.swarm.peer_id
         self._mischief = Mischief(self.group.behaviour, self.swarm, self._versions)
         self.handle(self.store.holding())

@@ -9,6 +9,10 @@ from p2psync.store.quota import SMALL_FILE_BYTES
 _PATCHES_AHEAD = 4  # that may arrive while a compaction runs
 
 
+class DiskLimitError(NoRoomError):
+    """`max_disk` is too small, whatever gives way."""
+
+
 class CrampedError(NodeError):
     """A patch must wait until a compaction, or the end of other patches in transit, has made room."""
 
@@ -26,7 +30,7 @@ def require_disk(limit: int | None, model_bytes: int) -> None:
     """Two snapshots, for a compaction, and some patches."""
     least = Needs(model_bytes, _whole_copy(model_bytes)).with_patches(model_bytes // 16)
     if limit is not None and limit < least:
-        raise NoRoomError(_too_small(limit, f"weights of {_text(model_bytes)} need", least, model_bytes))
+        raise DiskLimitError(_too_small(limit, f"weights of {_text(model_bytes)} need", least, model_bytes))
 
 
 def describe_refusal(limit: int, version: int, needed: int, model_bytes: int) -> str:

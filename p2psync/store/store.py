@@ -14,7 +14,7 @@ from p2psync.codec.dtypes import Array
 from p2psync.codec.limits import SEGMENT_BYTES
 from p2psync.codec.manifest import Manifest
 from p2psync.codec.table import Source, Table
-from p2psync.errors import FormatError, MismatchError, NoRoomError
+from p2psync.errors import FormatError, MismatchError
 from p2psync.protocol.events import Holding, Outcome
 from p2psync.protocol.history import follows
 from p2psync.protocol.messages import ManifestData, SegmentData
@@ -25,7 +25,7 @@ from p2psync.store.home import Home
 from p2psync.store.patchlog import PatchLog, StoredPatch, to_replay
 from p2psync.store.quota import Quota
 from p2psync.store.retention import Limits, needs_compaction, patches_to_keep, versions_to_keep
-from p2psync.store.room import CrampedError, Needs, describe_refusal, headroom, require_disk
+from p2psync.store.room import CrampedError, DiskLimitError, Needs, describe_refusal, headroom, require_disk
 from p2psync.store.shelves import Shelves
 from p2psync.store.snapshot import Replacement, SealedManifest, Snapshot
 
@@ -281,7 +281,7 @@ class Store(ABC):
         self._awaited_bytes, version, tip = size + others, header.position.version, self.tip
         if needs.with_patches(size) <= limit or (tip is not None and (self._has_slack or tip.weights.missing)):
             raise CrampedError(f"max_disk leaves no room for the patch of version {version} until a compaction")
-        raise NoRoomError(describe_refusal(limit, version, needs.with_patches(size), needs.model_bytes))
+        raise DiskLimitError(describe_refusal(limit, version, needs.with_patches(size), needs.model_bytes))
 
     def _copy_floor(self, on_disk: Position) -> None:
         """Without it, a home that lost its newest file would pass for a whole one of the version before."""

@@ -238,7 +238,7 @@ def test_a_base_of_another_revision_costs_only_the_segments_that_differ(nodes):
     assert subscriber.status()["bytes_received"] < 0.75 * 5 * 2**20  # as they compress
 
 
-@pytest.mark.parametrize(("module", "status"), [("typer", -signal.SIGINT), ("numpy", 130), ("numba", 130)])
+@pytest.mark.parametrize(("module", "status"), [("typer", 130), ("numpy", 130), ("numba", 130)])
 def test_ctrl_c_while_a_command_loads_prints_no_traceback(nodes, monkeypatch, tmp_path, module, status):
     program = (
         "import signal, sys\n"

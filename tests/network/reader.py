@@ -22,7 +22,10 @@ VERSIONS = 3
 _HOST = re.compile(r"# (\w+\.example)(, behind NAT)?")
 _FORWARDED = Nat(forwards=((14001, 4001),))
 # Each host's files are in a folder of its name.
-_SCP = 'place() { case "$1" in *:*) echo "../${1%%:*}/${1#*:}";; *) echo "$1";; esac; }\ncp "$(place "$1")" "$(place "$2")"'
+_SCP = """#!/bin/sh
+place() { case "$1" in *:*) echo "../${1%%:*}/${1#*:}";; *) echo "$1";; esac; }
+cp "$(place "$1")" "$(place "$2")"
+"""
 
 
 class Reader:
@@ -31,7 +34,7 @@ class Reader:
     def __init__(self, lab, folder):
         self._lab, self._folder, self._hosts, self._running = lab, folder, {}, {}
         (folder / "bin").mkdir()
-        (folder / "bin/scp").write_text(f"#!/bin/sh\n{_SCP}\n")
+        (folder / "bin/scp").write_text(_SCP)
         (folder / "bin/scp").chmod(0o755)
         self._path = os.pathsep.join([str(folder / "bin"), str(Path(sys.executable).parent), os.environ["PATH"]])
         model = tiny_model(dtype=torch.bfloat16)

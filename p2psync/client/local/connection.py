@@ -3,6 +3,7 @@
 import select
 import signal
 import socket
+import threading
 from collections.abc import Sequence
 from contextlib import suppress
 from types import TracebackType
@@ -14,6 +15,8 @@ from p2psync.errors import NodeError
 from p2psync.node import ipc
 from p2psync.store.files import RawFile
 from p2psync.store.home import Home
+
+ANSWER_SECONDS = 10.0
 
 T = TypeVar("T")
 
@@ -88,3 +91,25 @@ def status_if_running(home: Home) -> ipc.Status | None:
         return ask_status(home) if home.exists() else None
     except NodeGoneError:
         return None
+
+
+def status_unless_hung(home: Home) -> ipc.Status | None:
+    """None if no node runs. One that is suspended must not take its asker with it."""
+    has_timed_out = threading.Event()
+
+    def give_up() -> None:
+        has_timed_out.set()
+        connection.hang_up()
+
+    timer = threading.Timer(ANSWER_SECONDS, give_up)
+    timer.daemon = True
+    try:
+        with Connection(home) as connection:
+            timer.start()
+            return connection.call(ipc.GetStatus(), ipc.Status)[0]
+    except NodeGoneError:
+        if has_timed_out.is_set():
+            raise NodeError(f"the node in {home} does not answer: it hangs, or is restoring its weights") from None
+        return None
+    finally:
+        timer.cancel()

@@ -10,6 +10,7 @@ from types import NoneType
 import msgspec
 
 from p2psync.client.local.connection import NodeGoneError, open_reply
+from p2psync.client.local.node_log import PassedLog
 from p2psync.client.local.unforked import kept_from_children
 from p2psync.node import ipc
 from p2psync.node.settings import Settings
@@ -30,15 +31,18 @@ class NodeProcess:
         """Returns once the node answers."""
         appending = os.O_WRONLY | os.O_APPEND | os.O_CREAT
         with open(os.open(home / "node.log", appending, 0o600), "ab") as log, kept_from_children() as kept:
+            self._log = PassedLog()
             # A session of its own keeps Ctrl-C away from it: its client decides what is finished first.
-            self._process = subprocess.Popen(
-                [*python_running("p2psync.node.main"), str(home)],  # the home is only there for `ps`
-                stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE,
-                stderr=log,
-                start_new_session=True,
-                bufsize=0,
-            )
+            with self._log.pipe as pipe:
+                self._process = subprocess.Popen(
+                    [*python_running("p2psync.node.main"), str(pipe.fileno()), str(home)],  # the home is for `ps`
+                    stdin=subprocess.PIPE,
+                    stdout=subprocess.PIPE,
+                    stderr=log,
+                    pass_fds=[pipe.fileno()],
+                    start_new_session=True,
+                    bufsize=0,
+                )
             assert self._process.stdin is not None and self._process.stdout is not None
             kept.add(self._process.stdin)
         try:
@@ -68,3 +72,4 @@ class NodeProcess:
             self._process.wait()
         assert self._process.stdin is not None
         self._process.stdin.close()
+        self._log.drain()

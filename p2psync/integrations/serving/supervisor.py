@@ -1,5 +1,6 @@
 """Keeping an engine at its node's version, and telling the swarm which version it serves."""
 
+import logging
 import time
 from collections.abc import Callable
 from contextlib import closing
@@ -8,18 +9,21 @@ from p2psync.client.rollouts.attendant import Attendant
 from p2psync.errors import EngineError, Error, NodeError, NotReadyError
 from p2psync.integrations.serving.engine import Engine, Site
 from p2psync.node.ipc import Status
+from p2psync.node.logs import event
 from p2psync.protocol.records import Position
+
+logger = logging.getLogger("p2psync")
 
 _CATCH_UP_SECONDS = 30.0  # without progress; an old version is then better than none
 
 
 def supervise(engine: Engine, site: Site, observe: Callable[[Status], None]) -> None:
-    """Runs until it is interrupted, or raises when the engine cannot go on."""
+    """Runs until it is interrupted, or raises when the engine cannot go on. The caller closes the engine."""
     generate = engine.generate if site.takes_rollouts else None
-    with closing(engine), closing(Attendant(site.session.home, True, generate, engine.slots)) as attendant:
+    with closing(Attendant(site.session.home, True, generate, engine.slots)) as attendant:
         _wait_for_the_head(site, observe)
         attendant.serves(serving := engine.start(site))
-        site.say(f"Serving version {serving.version}")
+        logger.info("Serving version %d", serving.version, extra=event("serving", version=serving.version))
         for status in site.session.watch(None):
             observe(status)
             engine.check()
@@ -35,10 +39,12 @@ def _update(engine: Engine, site: Site, attendant: Attendant, serving: Position)
         raise
     except Error as error:
         attendant.serves(None)
-        site.say(f"The update failed, so all weights are loaded again: {error}")
+        logger.warning("The update failed, so all weights are loaded again: %s", error, extra=event("reloading"))
         serving = _reload(engine, site)
     attendant.serves(serving)
-    site.say(f"Serving version {serving.version}, after an update of {time.monotonic() - started:.2f} s")
+    seconds = time.monotonic() - started
+    fields = event("serving", version=serving.version, update_s=round(seconds, 3))
+    logger.info("Serving version %d, after an update of %.2f s", serving.version, seconds, extra=fields)
     return serving
 
 

@@ -1,0 +1,69 @@
+"""Watching a running node, for its reports, its status and its log."""
+
+import socket
+from collections import deque
+from typing import TYPE_CHECKING
+
+import trio
+
+from p2psync.node.diagnosis import condition_of, trouble_of
+from p2psync.node.lag import LagLog
+from p2psync.node.roster import Roster
+from p2psync.node.settings import Settings
+from p2psync.node.spread import RecentPatches
+from p2psync.protocol import events
+from p2psync.protocol.conditions import MAX_NAME_BYTES, Vitals
+from p2psync.protocol.records import Part, Report
+from p2psync.store.contents import Contents
+from p2psync.store.store import Version
+
+if TYPE_CHECKING:
+    from p2psync.node.driver import Driver
+
+_LOOK_SECONDS = 0.25
+_RATE_SECONDS = 10.0
+
+
+class Observer:
+    def __init__(self, driver: "Driver", settings: Settings) -> None:
+        self._driver, self._swarm, self.has_engine = driver, driver.swarm, settings.has_engine
+        name = settings.options.name or socket.gethostname().partition(".")[0]
+        self._name = name.encode(errors="replace")[:MAX_NAME_BYTES].decode(errors="ignore")
+        self.patches, self._lag_log = RecentPatches(), LagLog()
+        on_silence = None if driver.author is None else self.patches.note_silence
+        self.roster = Roster(self._swarm.reporter, self._swarm.history, on_silence)
+        self._traffic = deque([(trio.current_time(), 0, 0)], maxlen=round(_RATE_SECONDS / _LOOK_SECONDS))
+        self._swarm.reporter.vitals, self._swarm.reporter.on_report = self.vitals, self._note_report
+
+    async def run(self) -> None:
+        while True:
+            await trio.sleep(_LOOK_SECONDS)
+            now, traffic = trio.current_time(), self._driver.network.traffic
+            self._traffic.append((now, traffic.sent, traffic.received))
+            self.roster.expire(now)
+            problem, failure = trouble_of(self._driver)
+            # A failure is logged where it arises, and whoever waits on the node gets it as an error.
+            self._lag_log.note_problem(None if failure else problem, condition_of(self._driver, self.has_engine), now)
+
+    def note(self, event: events.Event) -> None:
+        """After the protocol has handled it."""
+        if isinstance(event, events.Holding):
+            self.note_held(self._driver.worker.store.current)
+            self._lag_log.note_skip(self._swarm.planner.last_skip)
+        elif isinstance(event, events.Produced) and isinstance(event.record, Part) and event.record.index == 0:
+            workers = {report.key for _, report in self._swarm.reporter.recent() if not report.is_relay}
+            self.patches.begin(event.record.position, workers, self._swarm.context.now)
+
+    def vitals(self) -> Vitals:
+        (since, sent, received), traffic = self._traffic[0], self._driver.network.traffic
+        seconds = max(trio.current_time() - since, 1.0)
+        up, down = int((traffic.sent - sent) / seconds), int((traffic.received - received) / seconds)
+        return Vitals(self._name, up, down, condition_of(self._driver, self.has_engine))
+
+    def note_held(self, current: Version[Contents] | None) -> None:
+        if current is not None:
+            self.patches.note_held(current.seal, current.weights.table)
+
+    def _note_report(self, report: Report) -> None:
+        self.roster.note_report(report, self._swarm.context.now)
+        self.patches.note_report(report, self._swarm.context.now)
