@@ -3,7 +3,7 @@
 import pytest
 
 from p2psync import units
-from p2psync.cli.watching import natural_order
+from p2psync.cli.ordering import natural_order
 from p2psync.client.options import node_options
 from p2psync.client.typed_input import parse_peer_list, read_invite, read_peer_list
 from p2psync.errors import InviteError, NetworkError, ScenarioError, UsageError

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from p2psync.cli import output
 from p2psync.cli.output import bar, complain, say, size
+from p2psync.cli.plots import check_plot_path
 from p2psync.errors import NotConvergedError
 from p2psync.simulator.compare import Scheme, compare
 from p2psync.simulator.keys import LINK_KEYS, RUN_KEYS
@@ -38,8 +39,6 @@ def run_simulate(
 ) -> None:
     scenario = load_scenario(name or ("small" if is_live else None), _overrides(flags))
     if picture is not None:
-        from p2psync.simulator.plot import check_plot_path
-
         check_plot_path(picture)
     if not as_json:
         say(_heading(scenario) + (", between real nodes" if is_live else ""))

@@ -10,6 +10,7 @@ from urllib.parse import unquote
 
 from blake3 import blake3
 
+from p2psync.cli.ordering import natural_order
 from p2psync.cli.output import complain
 from p2psync.client.checkpoints import open_checkpoint
 from p2psync.codec.packing import Packed, pack, unpack
@@ -37,11 +38,6 @@ class _Done(Packed, frozen=True):
     is_overtaken: bool  # it was incomplete when a later one was published
     content: _Content | None = None  # as of when it last opened
     turn: int = 0  # counts publications, and is 0 if it was skipped
-
-
-def natural_order(name: str) -> list[tuple[str, int]]:
-    """checkpoint-9 comes before checkpoint-10."""
-    return [(text, int(digits or -1)) for text, digits in re.findall(r"([^0-9]*)([0-9]*)", name)]
 
 
 class Watcher:

@@ -5,17 +5,7 @@ from pathlib import Path
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, PercentFormatter
 
-from p2psync.errors import UsageError
 from p2psync.simulator.compare import Scheme
-
-FORMATS = (".png", ".svg", ".pdf")
-
-
-def check_plot_path(path: Path) -> None:
-    if path.suffix.lower() not in FORMATS:
-        raise UsageError(f"--plot needs a file that ends in {', '.join(FORMATS)}; {str(path)!r} does not")
-    if not path.parent.is_dir() or path.is_dir():
-        raise UsageError(f"--plot cannot write {path}: " + ("it is a folder" if path.is_dir() else "no such folder"))
 
 
 def plot(path: Path, title: str, schemes: list[Scheme]) -> None:

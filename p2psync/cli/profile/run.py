@@ -8,9 +8,10 @@ from itertools import pairwise
 from pathlib import Path
 
 from p2psync.cli import output
+from p2psync.cli.ordering import natural_order
+from p2psync.cli.plots import check_plot_path
 from p2psync.cli.profile.measure import Cast, Step, Tally, measure_step
 from p2psync.cli.profile.report import Report, rate
-from p2psync.cli.watching import natural_order
 from p2psync.client.checkpoints import locate, open_checkpoint
 from p2psync.codec.dtypes import float_dtype
 from p2psync.codec.pool import available_threads
@@ -28,8 +29,6 @@ def run_profile(
     if not 0 < step_seconds < math.inf:
         raise UsageError(f"--step-s must be a number of seconds above 0, not {step_seconds:g}")
     if plot_path is not None:
-        from p2psync.simulator.plot import check_plot_path
-
         check_plot_path(plot_path)
     target = None if dtype is None else float_dtype(dtype)
     names, paths = _checkpoints(given)
