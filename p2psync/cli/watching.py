@@ -5,6 +5,7 @@ import re
 import time
 import warnings
 from contextlib import suppress
+from dataclasses import dataclass, field
 from pathlib import Path
 from urllib.parse import unquote
 
@@ -40,6 +41,17 @@ class _Done(Packed, frozen=True):
     turn: int = 0  # counts publications, and is 0 if it was skipped
 
 
+@dataclass
+class _Candidate:
+    """What is known of a checkpoint since its files last changed."""
+
+    stamp: _Stamp
+    since: float
+    fault: str | None = None  # why it did not open
+    content: _Content | None = None  # once it has opened
+    side_files: set[str] = field(default_factory=set)
+
+
 class Watcher:
     def __init__(self, folder: Path, home: Home) -> None:
         if folder.exists() and not folder.is_dir():
@@ -51,12 +63,9 @@ class Watcher:
         self._done: dict[str, _Done] = {}  # by path
         if self._record.is_file():
             self._done = unpack(self._record.read_bytes(), dict[str, _Done], str(self._record))
-        self._seen: dict[Path, tuple[_Stamp, float]] = {}
-        self._faults: dict[Path, str] = {}
-        self._told: dict[Path, str] = {}
-        self._side_files: dict[Path, set[str]] = {}  # of those that opened
+        self._seen: dict[Path, _Candidate] = {}
+        self._told_faults: dict[Path, str] = {}
         self._usual_side_files: set[str] = set()
-        self._contents: dict[Path, _Content] = {}  # of those that opened
         self._ignored: dict[Path, tuple[_Stamp, float]] = {}
         self._told_ignored: set[Path] = set()
 
@@ -71,15 +80,12 @@ class Watcher:
                 complain(f"skipped {path}: it was deleted before it could be published")
         for path in candidates:
             stamp = _stamp(path)
-            if path not in self._seen or self._seen[path][0] != stamp:
-                self._seen[path] = stamp, now
-                self._faults.pop(path, None)
-                self._side_files.pop(path, None)
-                self._contents.pop(path, None)
+            if path not in self._seen or self._seen[path].stamp != stamp:
+                self._seen[path] = _Candidate(stamp, now)
         for number, path in enumerate(candidates):
-            stamp, since = self._seen[path]
-            if now - since < _STILL_SECONDS:
-                if _weights_in(stamp):
+            seen = self._seen[path]
+            if now - seen.since < _STILL_SECONDS:
+                if _weights_in(seen.stamp):
                     return None
                 continue  # perhaps a folder of logs, which never stops changing
             if not self._opens(path):
@@ -88,17 +94,14 @@ class Watcher:
                 complain(f"skipped {path}: {reason}")
                 self._remember(path)
                 continue
-            if self._usual_side_files - self._side_files[path] and now - since < _SIDE_FILE_SECONDS:
+            if self._usual_side_files - seen.side_files and now - seen.since < _SIDE_FILE_SECONDS:
                 return None
             for earlier in filter(self._seen.__contains__, candidates[:number]):
-                complain(f"skipped {earlier}: {self._faults.get(earlier, 'it has no weights')}")
+                complain(f"skipped {earlier}: {self._seen[earlier].fault or 'it has no weights'}")
                 self._remember(earlier, is_overtaken=not self._is_only_touched(earlier))
-            self._usual_side_files = self._side_files[path]
+            self._usual_side_files = seen.side_files
             return path
-        for path, fault in self._faults.items():
-            if self._told.get(path) != fault:
-                self._told[path] = fault
-                complain(f"waiting for {path}: {fault}")
+        self._tell_faults(candidates)
         return None
 
     def mark_done(self, path: Path) -> None:
@@ -111,18 +114,25 @@ class Watcher:
 
     def _remember(self, path: Path, is_overtaken: bool = False, turn: int = 0) -> None:
         before = self._done.get(_key(path), _Done([], False))
-        content = self._contents.get(path, before.content)
-        self._done[_key(path)] = _Done(_weights_in(self._seen[path][0]), is_overtaken, content, turn or before.turn)
+        content = self._seen[path].content or before.content
+        self._done[_key(path)] = _Done(_weights_in(self._seen[path].stamp), is_overtaken, content, turn or before.turn)
         self._forget(path)
         write_whole(self._record, pack(self._done))
 
     def _forget(self, path: Path) -> None:
-        for notes in (self._seen, self._faults, self._told, self._side_files, self._contents):
-            notes.pop(path, None)
+        del self._seen[path]
+        self._told_faults.pop(path, None)
+
+    def _tell_faults(self, candidates: list[Path]) -> None:
+        for path in filter(self._seen.__contains__, candidates):
+            if (fault := self._seen[path].fault) is not None and self._told_faults.get(path) != fault:
+                self._told_faults[path] = fault
+                complain(f"waiting for {path}: {fault}")
 
     def _why_old(self, path: Path) -> str | None:
         """Why publishing it would take the workers back, though no trainer has gone back."""
-        key, content, weights = _key(path), self._contents[path], _weights_in(self._seen[path][0])
+        key, content, weights = _key(path), self._seen[path].content, _weights_in(self._seen[path].stamp)
+        assert content is not None
         if key in self._done and self._done[key].is_overtaken:
             return "it was finished only after a later checkpoint was published"
         here = {each: done for each, done in self._done.items() if each.rpartition("/")[0] == _key(self._folder)}
@@ -145,7 +155,7 @@ class Watcher:
         if (done := self._done.get(_key(path))) is None or done.content is None:
             return False
         try:
-            return done.content == (self._contents.get(path) or _content_of(path))
+            return done.content == (self._seen[path].content or _content_of(path))
         except CheckpointError:
             return False
 
@@ -187,14 +197,15 @@ class Watcher:
             return True
 
     def _opens(self, path: Path) -> bool:
-        if path not in self._faults and path not in self._side_files:
+        seen = self._seen[path]
+        if seen.fault is None and seen.content is None:
             try:
-                self._side_files[path] = self._open(path)
+                seen.content, seen.side_files = self._open(path)
             except CheckpointError as error:
-                self._faults[path] = str(error)
-        return path not in self._faults
+                seen.fault = str(error)
+        return seen.fault is None
 
-    def _open(self, path: Path) -> set[str]:
+    def _open(self, path: Path) -> tuple[_Content, set[str]]:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # publishing gives them
             table = open_checkpoint(path).table
@@ -202,11 +213,10 @@ class Watcher:
             raise CheckpointError("it has no tensors")
         if (done := self._done.get(_key(path))) and not done.is_overtaken:
             # Halfway through saving over a checkpoint, it opens well and mixes two steps.
-            stale = _weight_names(path) & {name for name, *_ in set(done.weights) & set(self._seen[path][0])}
+            stale = _weight_names(path) & {name for name, *_ in set(done.weights) & set(self._seen[path].stamp)}
             if stale:
                 raise CheckpointError(f"it is being saved again, and {os.fsdecode(min(stale))} is still the old one")
-        self._contents[path] = _content_of(path)
-        return set(table.files)
+        return _content_of(path), set(table.files)
 
 
 def _why_ignored(path: Path) -> str | None:
