@@ -2,50 +2,16 @@
 
 import os
 import re
-import warnings
-import zipfile
-from collections.abc import Mapping
-from functools import partial
 from pathlib import Path
-from typing import Any
 
-from p2psync.codec.dtypes import Array
-from p2psync.codec.table import Entry, Source
-from p2psync.errors import CheckpointError, FormatError, UsageError
-from p2psync.store.checkpoint import Checkpoint, Saved, Shard, WeightFile, open_safetensors
-from p2psync.store.folder import SIDE_FILES, TORCH_SUFFIXES, is_training_state, weight_files
+from p2psync.codec.table import Source
+from p2psync.errors import CheckpointError
+from p2psync.store.checkpoint import Checkpoint, Shard, WeightFile, open_safetensors
+from p2psync.store.folder import SIDE_FILES, TORCH_SUFFIXES, weight_files
 
 PathLike = str | os.PathLike[str]
 
 _HUB_ID = re.compile(r"[A-Za-z0-9][\w.-]*/[A-Za-z0-9][\w.-]*")
-_WRAPPERS = ("state_dict", "model", "model_state_dict", "model_state", "module")
-_MAX_WRAPPERS = 4
-_REFUSED_TYPE = re.compile(r"GLOBAL ([\w.]{1,200})")
-
-
-class _Ignored:
-    """Takes the place of a setting or a metric, so that none of its real type's code runs on the file's bytes."""
-
-    def __init__(self, *_: object) -> None:
-        pass
-
-    def __setstate__(self, _: object) -> None:
-        pass
-
-
-_STAND_INS = [
-    type(name, (_Ignored,), {"__module__": module})
-    for modules, names in [
-        ("argparse", "Namespace"),
-        ("types", "SimpleNamespace"),
-        ("datetime", "date datetime timedelta timezone"),
-        ("pathlib pathlib._local", "PosixPath PurePosixPath WindowsPath"),
-        ("numpy", "dtype ndarray"),
-        ("numpy.core.multiarray numpy._core.multiarray", "scalar _reconstruct"),
-    ]
-    for module in modules.split()
-    for name in names.split()
-]
 
 
 def locate(checkpoint: PathLike) -> Path:
@@ -71,66 +37,9 @@ def open_checkpoint(checkpoint: PathLike) -> Source:
 def _open_shard(file: WeightFile) -> Shard:
     if file.path.suffix not in TORCH_SUFFIXES:
         return open_safetensors(file)
-    from p2psync.client.live.tensors import TensorSource
+    from p2psync.client.torch_files import open_torch  # torch takes seconds to import
 
-    try:
-        source = TensorSource(_unwrapped(_load_torch(file), file.path))
-    except (UsageError, FormatError) as error:
-        raise CheckpointError(f"{file.path} is not a state dict: {error}") from error
-
-    def read(entry: Entry, start: int, size: int) -> Array:
-        file.check_unchanged()  # the file is mapped, and to read past its end would kill the process
-        content = source.whole(entry)[start : start + size].copy()
-        file.check_unchanged()
-        return content
-
-    entries = {name: entry for name in source.table.names() if (entry := source.table.tensor(name))}
-    return Shard([Saved(Entry(name, it.dtype, it.shape), partial(read, it)) for name, it in entries.items()], {})
-
-
-def _load_torch(file: WeightFile) -> object:
-    import torch
-
-    path, is_zip = file.path, file.start.startswith(b"PK")
-    if len(file.start) < 2 or (is_zip and not zipfile.is_zipfile(path)):
-        raise CheckpointError(f"{path} is truncated: its end is missing")
-    try:
-        with torch.serialization.safe_globals([*_STAND_INS]):
-            return torch.load(path, map_location="cpu", weights_only=True, mmap=is_zip)
-    except Exception as error:  # torch raises all kinds, with pages of advice to turn the safety off
-        if refused := _REFUSED_TYPE.search(str(error)):
-            raise CheckpointError(
-                f"{path} holds objects other than tensors, and {refused[1]} is not loaded: save the state dict alone"
-            ) from error
-        fault = "damaged" if is_zip else "truncated or damaged"
-        raise CheckpointError(f"{path} is {fault}, or holds objects other than tensors") from error
-
-
-def _unwrapped(state: object, path: Path) -> Mapping[str, Any]:
-    """The weights alone, from a dict that may also hold an optimizer's state."""
-    import torch
-
-    for _ in range(_MAX_WRAPPERS):
-        keys = [key for key in _WRAPPERS if isinstance(state, Mapping) and _may_hold_tensors(state.get(key))]
-        if len(keys) > 1:
-            raise UsageError(f"it has weights under both {keys[0]!r} and {keys[1]!r}. Save the right ones alone")
-        if keys and isinstance(state, Mapping):
-            others = [key for key, it in state.items() if isinstance(it, torch.Tensor) or _may_hold_tensors(it)]
-            if left := [repr(key) for key in others if key != keys[0] and not is_training_state(str(key))]:
-                warnings.warn(f"{path} has tensors outside {keys[0]!r}, left out: {', '.join(left)}", stacklevel=2)
-            state = state[keys[0]]
-    if not isinstance(state, Mapping):
-        raise UsageError(f"it holds a {type(state).__name__}, and must map names to tensors")
-    return state
-
-
-def _may_hold_tensors(value: object) -> bool:
-    import torch
-
-    if not isinstance(value, Mapping):
-        return False
-    is_wrapper = any(isinstance(value.get(key), Mapping) for key in _WRAPPERS)
-    return is_wrapper or any(isinstance(each, torch.Tensor) for each in value.values())
+    return open_torch(file)
 
 
 def _download(repository: str) -> Path:
