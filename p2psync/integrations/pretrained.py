@@ -13,6 +13,13 @@ from p2psync.client.publisher import Publisher
 from p2psync.store.folder import side_files
 
 
+def write_side_files(folder: Path, files: Mapping[str, bytes]) -> None:
+    """For Transformers, which reads a config or a tokenizer only from disk."""
+    for name, content in files.items():
+        (folder / name).parent.mkdir(exist_ok=True)
+        (folder / name).write_bytes(content)
+
+
 def tokenizer_files(tokenizer: Any) -> dict[str, bytes]:
     """Takes a processor too, and None."""
     if tokenizer is None:

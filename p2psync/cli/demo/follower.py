@@ -23,6 +23,7 @@ from p2psync.cli.demo.policies import Policy, ToyPolicy, TransformersPolicy
 from p2psync.cli.stopping import stop_on_signals
 from p2psync.client.local.process import python_running
 from p2psync.client.rollouts.attendant import Attendant
+from p2psync.integrations.pretrained import write_side_files
 from p2psync.node.ipc import Failure
 from p2psync.protocol.records import NOTHING
 from p2psync.protocol.rollouts import Prompt, Request, Rollout, Sampling
@@ -148,7 +149,5 @@ def _blank_policy(orders: Orders, files: dict[str, bytes]) -> Policy:
         return ToyPolicy(torch.bfloat16)
     folder = Path(f"{orders.home}-files")
     folder.mkdir()
-    for name, content in files.items():
-        (folder / name).parent.mkdir(exist_ok=True)
-        (folder / name).write_bytes(content)
+    write_side_files(folder, files)
     return TransformersPolicy(folder, torch.bfloat16, with_weights=False)

@@ -52,12 +52,12 @@ class BuiltInEngine(Engine):
             self.listener.check()
 
     def generate(self, request: Request) -> list[Rollout]:
+        def stop_if_unwanted() -> None:
+            self.served.check_open()
+            stop_if_abandoned()
+
         with self.served.borrow() as replica:
-            samples = replica.sampler.samples(request)
-            for _ in replica.sampler.draw(samples, request.sampling):
-                self.served.check_open()
-                stop_if_abandoned()
-            return [sample.rollout(replica.sampler.decode(sample.tokens), replica.position) for sample in samples]
+            return replica.sampler.rollouts(request, replica.position, stop_if_unwanted)
 
     def close(self) -> None:
         self.served.close()

@@ -14,6 +14,7 @@ from p2psync.codec.table import read_side_files
 from p2psync.errors import EngineError, MismatchError
 from p2psync.integrations.builtin import loading
 from p2psync.integrations.builtin.sampler import Sampler
+from p2psync.integrations.pretrained import write_side_files
 from p2psync.integrations.serving.engine import Site
 
 _NOT_OF_THE_MODEL = ("trainer_state.json", "README.md")  # and different in each checkpoint
@@ -27,9 +28,7 @@ class Replica:
                 state, files = copy_of(lease, available_threads()), read_side_files(lease.weights)
                 self.position, self._root, self._shape = lease.position, lease.root, _shape_of(lease)
                 table, self._config = lease.weights.table, files.get("config.json")
-            for name, content in files.items():
-                Path(temporary, name).parent.mkdir(exist_ok=True)
-                Path(temporary, name).write_bytes(content)
+            write_side_files(Path(temporary), files)
             try:
                 self._build(Path(temporary), state, site.base, device)
             except EngineError as error:

@@ -7,7 +7,7 @@ the request, the weights, and the kernels that torch picks for the hardware and 
 import inspect
 import math
 import random
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -54,11 +54,13 @@ class Sampler:
         self._arguments = set(inspect.signature(inner.forward).parameters)
         self._cache_name = "cache" if "cache" in self._arguments else "past_key_values"  # it was renamed
 
-    def rollouts(self, request: Request, position: Position = NOTHING) -> list[Rollout]:
-        """`position` is that of the model's weights, for the rollouts to name."""
+    def rollouts(
+        self, request: Request, position: Position = NOTHING, after_token: Callable[[], None] = lambda: None
+    ) -> list[Rollout]:
+        """`position` is that of the model's weights, for the rollouts to name. `after_token` may raise, to stop."""
         samples = self.samples(request)
         for _ in self.draw(samples, request.sampling):
-            pass
+            after_token()
         return [sample.rollout(self.decode(sample.tokens), position) for sample in samples]
 
     def samples(self, request: Request) -> list[Sample]:

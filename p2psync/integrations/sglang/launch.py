@@ -2,7 +2,6 @@
 
 import argparse
 import ipaddress
-import json
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -11,6 +10,7 @@ from typing import Any, NoReturn
 from p2psync.client.local.session import Lease
 from p2psync.codec.table import Table, describe_misfit
 from p2psync.errors import EngineError, UsageError
+from p2psync.integrations.serving.configs import ADAPTER_CONFIG, MODEL_CONFIG, read_config
 from p2psync.integrations.sglang.handover import LOADER
 
 _OLDEST, _TOO_NEW = (0, 5, 23), (0, 6)
@@ -114,14 +114,9 @@ class Model:
     def of(cls, lease: Lease) -> "Model":
         assert lease.weights is not None
         table, what = lease.weights.table, f"version {lease.position.version}"
-        if "adapter_config.json" in table.files:
+        if ADAPTER_CONFIG in table.files:
             raise EngineError(f"{what} is an adapter, which SGLang cannot follow: publish merged weights, or use vLLM")
-        if "config.json" not in table.files:
-            raise EngineError(f"{what} has no config.json: publish a Transformers model, or give the publisher files=")
-        try:
-            config = dict(json.loads(lease.weights.read_whole(table.files["config.json"]).tobytes()))
-        except (ValueError, TypeError, RecursionError) as error:
-            raise EngineError(f"the config.json of {what} is not a JSON object") from error
+        config = read_config(lease, MODEL_CONFIG)
         sizes = Counter[str]()
         for entry in table.tensors.values():
             sizes[entry.dtype] += entry.size

@@ -1,20 +1,18 @@
 """Whether a running vLLM can hold a version exactly."""
 
-import json
 import re
 from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
 from p2psync.client.local.session import Lease
+from p2psync.codec.dtypes import CASTABLE
 from p2psync.codec.table import Entry, Table, describe_misfit
 from p2psync.errors import EngineError
+from p2psync.integrations.serving.configs import ADAPTER_CONFIG, MODEL_CONFIG, read_config
 from p2psync.integrations.vllm.messages import Description
 from p2psync.store.ties import HEAD
 
-FLOATS = {"BF16": "bfloat16", "F16": "float16", "F32": "float32", "F64": "float64"}
-
-_ADAPTER_CONFIG = "adapter_config.json"
 _ADAPTER_TENSOR = re.compile(r"base_model\.model\.(.+)\.lora_([AB])\.weight")
 # A trainer changes these as it goes, and vLLM's forward pass does not depend on them.
 _IDLE_KEYS = re.compile(r"_.*|transformers_version|use_cache|(torch_)?dtype|(bos|eos|pad)_token_id")
@@ -35,9 +33,9 @@ def find_rounded(entries: Mapping[str, Entry], parameters: Mapping[str, str], dt
     for name, held_as in parameters.items():
         kept.setdefault(kind(name), set()).add(held_as)
     for name, entry in entries.items():
-        is_ignored = entry.dtype not in FLOATS or "rotary_emb." in name  # vLLM computes those itself
-        if not (is_ignored or any(is_exact(FLOATS[entry.dtype], each) for each in kept.get(kind(name), {dtype}))):
-            return f"it would round {name!r} from {FLOATS[entry.dtype]} to {dtype}"
+        is_ignored = entry.dtype not in CASTABLE or "rotary_emb." in name  # vLLM computes those itself
+        if not (is_ignored or any(is_exact(CASTABLE[entry.dtype], each) for each in kept.get(kind(name), {dtype}))):
+            return f"it would round {name!r} from {CASTABLE[entry.dtype]} to {dtype}"
     return None
 
 
@@ -47,16 +45,9 @@ class Model:
     def __init__(self, lease: Lease) -> None:
         assert lease.weights is not None
         self.table, self.version = lease.weights.table, lease.position.version
-        self.is_adapter = _ADAPTER_CONFIG in self.table.files
-        self._config_name = name = _ADAPTER_CONFIG if self.is_adapter else "config.json"
-        if name not in self.table.files:
-            raise EngineError(f"version {self.version} has no {name}, which vLLM needs: publish it with the weights")
-        try:
-            self.config: dict[str, Any] = json.loads(lease.weights.read_whole(self.table.files[name]).tobytes())
-        except (ValueError, RecursionError) as error:
-            raise EngineError(f"the {name} of version {self.version} is not valid JSON: {error}") from error
-        if not isinstance(self.config, dict):
-            raise EngineError(f"the {name} of version {self.version} is not a JSON object")
+        self.is_adapter = ADAPTER_CONFIG in self.table.files
+        self._config_name = name = ADAPTER_CONFIG if self.is_adapter else MODEL_CONFIG
+        self.config = read_config(lease, name)
         self.other_files = {each: lease.checksums[entry] for each, entry in self.table.files.items() if each != name}
         self._check_head(lease)
 
@@ -84,8 +75,8 @@ class Model:
         sizes = Counter[str]()
         for entry in self.table.tensors.values():
             # Scales are kept as they are, so in a quantised version the embedding stands for the rest.
-            if entry.dtype in FLOATS and (not is_quantized or "embed" in entry.name):
-                sizes[FLOATS[entry.dtype]] += entry.size
+            if entry.dtype in CASTABLE and (not is_quantized or "embed" in entry.name):
+                sizes[CASTABLE[entry.dtype]] += entry.size
         held_as = setup.adapter_dtype if self.is_adapter and setup.adapter_dtype else setup.dtype
         # A model may keep a few tensors in another dtype, which only the workers can tell.
         for dtype, _ in sizes.most_common(None if self.is_adapter else 1):
@@ -106,7 +97,7 @@ class Model:
             own = self.table.tensor(match[0])
             assert own is not None
             width = own.shape[-1:] if match[2] == "A" else own.shape[:1]
-            if layer is None or (layer.dtype in FLOATS and not set(width) <= set(layer.shape)):
+            if layer is None or (layer.dtype in CASTABLE and not set(width) <= set(layer.shape)):
                 found = "it has no such layer" if layer is None else f"its layer is {layer.describe()}"
                 raise EngineError(
                     f"the adapter does not fit {base_name}: {match[0]!r} is {own.describe()}, and {found}"
