@@ -16,13 +16,16 @@ MAX_MANIFEST_BYTES = 160 << 20  # of the largest model, and only from a peer tha
 MAX_BITMAP_BYTES = 4096
 MAX_REPORT_BYTES = 512
 MAX_SEAL_BYTES = 4096
+MAX_ADDRESSES = 8  # in one list
 MAX_CALL_RECORD_BYTES = 68 << 10
 MARK_BYTES = 8
 NO_ROUTE = 32  # hops to the trainer that stand for none
 
 T = TypeVar("T")
 Items: TypeAlias = Annotated[list[T], msgspec.Meta(max_length=MAX_ITEMS)]
-Addresses: TypeAlias = Annotated[list[Annotated[str, msgspec.Meta(max_length=400)]], msgspec.Meta(max_length=8)]
+Addresses: TypeAlias = Annotated[
+    list[Annotated[str, msgspec.Meta(max_length=400)]], msgspec.Meta(max_length=MAX_ADDRESSES)
+]
 
 
 Key: TypeAlias = Annotated[bytes, msgspec.Meta(min_length=16, max_length=32)]  # an attempt, or a table's digest
