@@ -6,6 +6,7 @@ from p2psync.client.base import check_count
 from p2psync.client.local.session import Session
 from p2psync.errors import UsageError
 from p2psync.node import ipc
+from p2psync.protocol.reports import HEARD_SECONDS
 
 
 def workers(status: ipc.Status) -> list[ipc.NodeInfo]:
@@ -25,12 +26,13 @@ def wait_for_holders(
         return sum((node.serving if serving else node.version) >= goal for node in workers(status))
 
     def needed(status: ipc.Status) -> int:
+        # Less a hair, since in floats 0.07 * 100 is above 7.
         return max(math.ceil((fraction or 1) * len(workers(status)) - 1e-9), 1) if count is None else count
 
     def explain(status: ipc.Status) -> str:
         if status.reserved < goal:
             return f"version {goal} has not been published"
-        heard = status.problem or f"{len(workers(status))} heard from in the last 30 s"
+        heard = status.problem or f"{len(workers(status))} heard from in the last {HEARD_SECONDS:g} s"
         verb = "serve" if serving else "hold"
         return f"{holders(status)} of the {needed(status)} nodes needed {verb} version {goal} ({heard})"
 

@@ -11,6 +11,8 @@ from p2psync.codec.scratch import scratch
 from p2psync.codec.simd import WORD, count_ones, differing_lanes, trailing_zeros
 from p2psync.errors import FormatError
 
+POSITION_BYTES = 4
+
 
 class Change(NamedTuple):
     """Positions (uint32) and their new lanes, or with no positions, all the segment's new bytes."""

@@ -6,13 +6,17 @@ py-libp2p's own listener sets SO_REUSEPORT, so two nodes would share a port with
 import errno
 import socket
 from collections.abc import Iterable
+from contextlib import suppress
 
 import psutil
 
 from p2psync.errors import NetworkError
 from p2psync.protocol.addresses import Address, address_at
+from p2psync.protocol.messages import MAX_ADDRESSES
 
 DEFAULT_PORT = 4001
+
+_HOSTS_PER_FAMILY = MAX_ADDRESSES // 2  # so that IPv4 leaves room for IPv6 in what peers are told
 
 
 def open_everywhere(preferred: int | None) -> list[socket.socket]:
@@ -27,10 +31,8 @@ def open_everywhere(preferred: int | None) -> list[socket.socket]:
 def open_port(address: Address, preferred: int | None) -> socket.socket:
     """For port 0, `preferred` is tried before any other, so that a restarted node stays where invites expect it."""
     if address.port == 0 and preferred:
-        try:
+        with suppress(NetworkError):
             return open_port(address._replace(port=preferred), None)
-        except NetworkError:
-            pass
     family = socket.AF_INET6 if address.kind.endswith("6") else socket.AF_INET
     try:
         return socket.create_server((address.host, address.port), family=family, backlog=1024)
@@ -65,4 +67,4 @@ def _interface_hosts(kind: str) -> list[str]:
         for entry in entries
         if entry.family == family and name in states and states[name].isup
         if not entry.address.startswith(("127.", "169.254.", "fe80:")) and entry.address != "::1"
-    ][:4]
+    ][:_HOSTS_PER_FAMILY]

@@ -10,8 +10,8 @@ from p2psync.protocol import actions, events
 from p2psync.protocol.records import ATTEMPT_BYTES, NOTHING, Position
 
 
-class Attendant:
-    """A client that has said what it serves."""
+class _Attendant:
+    """What a client's `Attendant` has said that it serves."""
 
     def __init__(self, is_engine: bool, slots: int) -> None:
         self.is_engine, self.slots, self.serving = is_engine, slots, NOTHING
@@ -20,7 +20,7 @@ class Attendant:
 class Switchboard:
     def __init__(self, report: Callable[[events.Event], None]) -> None:
         self._report = report
-        self._attendants: list[Attendant] = []
+        self._attendants: list[_Attendant] = []
         self._waiting: dict[bytes, bytes] = {}  # calls to this node, the oldest first
         self._at_work: dict[bytes, trio.CancelScope] = {}
         self._has_calls = trio.lowlevel.ParkingLot()
@@ -68,7 +68,7 @@ class Switchboard:
     @contextmanager
     def attended(self, is_engine: bool, slots: int) -> Iterator[Callable[[Position], None]]:
         """Gives the function by which the client says what it serves."""
-        attendant = Attendant(is_engine, slots)
+        attendant = _Attendant(is_engine, slots)
 
         def serves(position: Position) -> None:
             attendant.serving = position

@@ -8,7 +8,7 @@ from p2psync.errors import NetworkError
 from p2psync.protocol.addresses import Address, address_at, is_loopback, parse_address
 from p2psync.protocol.contacts import Contacts
 from p2psync.protocol.context import Context, Neighbour
-from p2psync.protocol.messages import Lead, Peers
+from p2psync.protocol.messages import MAX_ADDRESSES, Lead, Peers
 
 _LEADS = 16
 _MAX_AGE_SECONDS = 60.0
@@ -19,7 +19,7 @@ class PeerExchange:
         self, context: Context, contacts: Contacts, own_id: str, own: Sequence[Address], local: Sequence[Address]
     ) -> None:
         self._context, self._contacts, self._own_id = context, contacts, own_id
-        self._own, self._local = list(map(str, own[:8])), list(map(str, local[:8]))
+        self._own, self._local = list(map(str, own[:MAX_ADDRESSES])), list(map(str, local[:MAX_ADDRESSES]))
         self.is_reachable = False
 
     def send(self, receiver: Neighbour, is_parting: bool = False) -> None:
@@ -48,7 +48,7 @@ class PeerExchange:
             return
         own = _usable(message.own, is_local, wildcard_host=neighbour.host)
         dialled = [] if neighbour.dialled is None else [neighbour.dialled.without_peer()]
-        neighbour.addresses = list(dict.fromkeys([*dialled, *own]))[:8]
+        neighbour.addresses = list(dict.fromkeys([*dialled, *own]))[:MAX_ADDRESSES]
         neighbour.local_addresses = _usable(message.local, is_local)
         neighbour.is_reachable = neighbour.dialled is not None or message.is_reachable
         for address in own:
@@ -65,7 +65,10 @@ def _lead_to(neighbour: Neighbour, receiver: Neighbour) -> Lead:
     is_same_site = neighbour.host == receiver.host and not is_loopback(neighbour.host)
     addresses = dict.fromkeys([*(neighbour.local_addresses if is_same_site else []), *neighbour.addresses])
     return Lead(
-        neighbour.peer, list(map(str, addresses))[:8], 0 if neighbour.is_reachable else None, neighbour.status.uplink
+        neighbour.peer,
+        list(map(str, addresses))[:MAX_ADDRESSES],
+        0 if neighbour.is_reachable else None,
+        neighbour.status.uplink,
     )
 
 

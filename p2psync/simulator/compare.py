@@ -37,7 +37,7 @@ class Scheme:
 
 def compare(scenario: Scenario, result: Result) -> list[Scheme]:
     """Like the others, p2psync is taken with no backlog: by its worst patch that did not wait for an earlier one."""
-    source, patches = scenario.source, [spread for spread in result.patches if spread.nodes]
+    patches = [spread for spread in result.patches if spread.nodes]
     if not patches:
         return []
     backlog_from = next(
@@ -55,16 +55,14 @@ def compare(scenario: Scenario, result: Result) -> list[Scheme]:
     return [
         Scheme("p2psync", scenario.patch, ours),
         scheme(f"patches down a relay tree, {fan_out} wide", scenario.patch, trees[fan_out]),
-        scheme("patches from one server", scenario.patch, _one_server(scenario, source, receivers, scenario.patch)),
-        scheme(
-            "dense weights from one server", scenario.model, _one_server(scenario, source, receivers, scenario.model)
-        ),
+        scheme("patches from one server", scenario.patch, _one_server(scenario, receivers, scenario.patch)),
+        scheme("dense weights from one server", scenario.model, _one_server(scenario, receivers, scenario.model)),
     ]
 
 
-def _one_server(scenario: Scenario, source: Group, receivers: list[Group], size: int) -> list[float]:
+def _one_server(scenario: Scenario, receivers: list[Group], size: int) -> list[float]:
     """The uplink is shared evenly, and what a slow downlink cannot take goes to the others."""
-    waiting = sorted(receivers, key=lambda group: group.download)
+    source, waiting = scenario.source, sorted(receivers, key=lambda group: group.download)
     left, now, seconds = [size * _WIRE_BYTES_PER_BYTE] * len(waiting), 0.0, []
     while waiting:
         rates, spare = [], source.upload

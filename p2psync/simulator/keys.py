@@ -9,6 +9,7 @@ from p2psync.simulator.scenario import Behaviour
 from p2psync.units import parse_bytes, parse_rate, parse_seconds, parse_share
 
 MAX_NODES = 10_000
+MAX_MODEL_BYTES = MAX_SEGMENTS * SEGMENT_BYTES
 
 
 def _within(parse: Callable[[object], float], least: str, most: str) -> Callable[[object], float]:
@@ -21,7 +22,7 @@ def _within(parse: Callable[[object], float], least: str, most: str) -> Callable
 
 
 def _size(value: object) -> int:
-    return round(_within(parse_bytes, "1 B", f"{MAX_SEGMENTS * SEGMENT_BYTES >> 30} GiB")(value))
+    return round(_within(parse_bytes, "1 B", f"{MAX_MODEL_BYTES >> 30} GiB")(value))
 
 
 def _two_regions(value: object) -> frozenset[str]:

@@ -87,7 +87,8 @@ def _network_of(group: Group, scenario: Scenario) -> NodeOptions:
     uplinks = scenario.source.uplink + sum(it.uplink * it.count for it in scenario.groups)
     downlink = group.downlink if group.downlink < min(uplinks, 2 * scenario.source.uplink) else None
     max_download = min(filter(None, [downlink, group.max_download]), default=None)
-    return NodeOptions([] if group.nat else _LOOPBACK, [], [], group.max_upload, max_download, faults)
+    listen = [] if group.nat else _LOOPBACK
+    return NodeOptions(listen, max_upload=group.max_upload, max_download=max_download, faults=faults)
 
 
 def _settle(sessions: list[Session]) -> None:

@@ -9,12 +9,20 @@ from typing import Any
 
 from p2psync.client.typed_toml import Parser, read_toml, suggestion
 from p2psync.errors import ScenarioError
-from p2psync.simulator.keys import DISTANCE_KEYS, GROUP_KEYS, LINK_KEYS, MAX_NODES, RUN_KEYS, SOURCE_KEYS
+from p2psync.simulator.keys import (
+    DISTANCE_KEYS,
+    GROUP_KEYS,
+    LINK_KEYS,
+    MAX_MODEL_BYTES,
+    MAX_NODES,
+    RUN_KEYS,
+    SOURCE_KEYS,
+)
 from p2psync.simulator.scenario import Group, Scenario
 
 _DEFAULT_NODES = 20
 _PATCHES_IN_A_MODEL = 100
-_HALF = 0.5 + 1e-9
+_HALF = 0.5 + 1e-9  # rounds a half up, even one that floats have made a hair less
 _TABLES = ("source", "group", "distance")
 
 
@@ -56,7 +64,7 @@ def _build(name: str, document: dict[str, Any], overrides: Mapping[str, Any]) ->
     ]
     groups = _groups(common, tables, nodes, overrides.get("nodes"))
     top.setdefault("patch", max(top["model"] // _PATCHES_IN_A_MODEL, 1) if "model" in top else Scenario.patch)
-    top.setdefault("model", min(top["patch"] * _PATCHES_IN_A_MODEL, 1 << 41))
+    top.setdefault("model", min(top["patch"] * _PATCHES_IN_A_MODEL, MAX_MODEL_BYTES))
     distances = _distances(document, [source, *groups])
     scenario = Scenario(name, source=source, groups=groups, distances={} if "rtt" in forced else distances, **top)
     if scenario.patch > scenario.model:

@@ -142,8 +142,10 @@ class Run:
         scenario, nodes = self._scenario, self._started()
         counters = [node.swarm.context.counters for node in nodes]
         control = sum(node.traffic.control_bytes_received for node in (self.source, *nodes))
+        # The swarm forms with version 1, so the first patch makes version 2.
+        spreads = [self._spread(version, at) for version, at in enumerate(self._published_at, 2)]
         return Result(
-            patches=[self._spread(number + 2, at) for number, at in enumerate(self._published_at)][scenario.warm_up :],
+            patches=spreads[scenario.warm_up :],
             newcomers=self._newcomers(),
             source_copies=self.source.traffic.chunk_bytes_sent / (scenario.patch * scenario.patches),
             retransmissions=sum(it.retransmissions for it in counters),

@@ -38,7 +38,7 @@ def shard_of(name: str, tensor: Any, dtype: torch.dtype | None = None) -> Shard:
     """`dtype` is what it will be cast to."""
     local, shape, mesh = tensor._local_tensor.detach(), tuple(tensor.shape), tensor.device_mesh
     own = tensors.entry_for(name, local, dtype)
-    entry = Entry(name, own.dtype, (*shape[:-1], 2 * shape[-1]) if own.dtype == "F4" else shape)
+    entry = Entry(name, own.dtype, tensors.stored_shape(own.dtype, shape))
     itemsize = (dtype or local.dtype).itemsize
     if (place := mesh.get_coordinate()) is None:
         raise UsageError(f"{name!r} is on a device mesh that this rank is not in")

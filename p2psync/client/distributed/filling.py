@@ -41,7 +41,7 @@ def fill_shard(local: torch.Tensor, region: Region, entry: Entry, lease: Lease, 
     """
     assert lease.weights is not None
     runs, table, whole = runs_of(region), lease.weights.table, lease.weights.read_whole(entry)
-    is_on_host = tensors.is_plain(local) and not device.is_on_device(local)
+    is_on_host = device.is_writable_by_numpy(local)
     live, wanted = _HostTensor(local) if is_on_host else device.DeviceTensor(local), runs.take(whole)
     is_touched = has_copied = False
     for changes in lease.changes or []:

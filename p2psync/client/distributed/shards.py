@@ -9,7 +9,7 @@ import numpy as np
 from p2psync.client.distributed.ranks import Handlers
 from p2psync.client.distributed.regions import Region, runs_of
 from p2psync.client.live.capture import AnyPiece, Piece, Tie
-from p2psync.codec.changes import find_change
+from p2psync.codec.changes import POSITION_BYTES, find_change
 from p2psync.codec.dtypes import Array, layout_of
 from p2psync.codec.limits import SEGMENT_BYTES
 from p2psync.codec.packing import Packed
@@ -139,7 +139,7 @@ def _update(content: Array, new: Piece, threads: int) -> Array | None:
     found, count = [], 0
     for lanes in ordered_map(update_segment, range(0, len(content), SEGMENT_BYTES), threads):
         count += len(lanes)
-        if is_sparse := count * (4 + layout.width) < len(content):
+        if is_sparse := count * (POSITION_BYTES + layout.width) < len(content):
             found.append(lanes)
     return np.concatenate(found) if is_sparse else None
 

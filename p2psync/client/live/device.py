@@ -12,7 +12,7 @@ from p2psync.client.live import tensors
 from p2psync.client.live.capture import Compared
 from p2psync.codec import checksum
 from p2psync.codec.bulk import address_of
-from p2psync.codec.changes import Change
+from p2psync.codec.changes import POSITION_BYTES, Change
 from p2psync.codec.dtypes import BITS, LANE_TYPES, Array, layout_of
 from p2psync.codec.limits import SEGMENT_BYTES
 from p2psync.codec.table import Entry
@@ -21,11 +21,13 @@ SLAB_BYTES = 64 * SEGMENT_BYTES  # of a tensor at a time, which bounds the scrat
 
 BaselinePlace = Literal["host", "device"]
 
-_LANES = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
-
 
 def is_on_device(tensor: torch.Tensor) -> bool:
     return not tensor.is_cpu
+
+
+def is_writable_by_numpy(tensor: torch.Tensor) -> bool:
+    return tensors.is_plain(tensor) and not is_on_device(tensor)
 
 
 def to_host(tensor: torch.Tensor) -> Array:
@@ -102,12 +104,12 @@ def _whole_segments(entry: Entry, start: int, new: torch.Tensor) -> Iterator[Com
 
 def _changes(entry: Entry, start: int, old: torch.Tensor, new: torch.Tensor) -> Iterator[Compared]:
     width = layout_of(entry.dtype).width
-    lanes, per_segment = new.view(_LANES[width]), SEGMENT_BYTES // width
+    lanes, per_segment = new.view(tensors.INTEGERS[width]), SEGMENT_BYTES // width
     differs = lanes != old.view(lanes.dtype)
     by_segment = torch.nn.functional.pad(differs, (0, -len(lanes) % per_segment)).view(-1, per_segment)
     counts = to_host(by_segment.sum(1, dtype=torch.int32)).view(np.int32).tolist()
     sizes = [min(SEGMENT_BYTES, len(new) - at) for at in range(0, len(new), SEGMENT_BYTES)]
-    is_whole = [count * (4 + width) >= size for count, size in zip(counts, sizes, strict=True)]
+    is_whole = [count * (POSITION_BYTES + width) >= size for count, size in zip(counts, sizes, strict=True)]
     if any(is_whole):
         by_segment[[number for number, whole in enumerate(is_whole) if whole]] = False
     found = by_segment.view(-1).nonzero().view(-1)
@@ -138,7 +140,7 @@ class DeviceTensor:
     def scatter(self, changes: list[tuple[int, Array, Array]]) -> None:
         """Each is a segment's start in bytes, and its positions and values. No lane may be named twice."""
         width, device = changes[0][2].itemsize, self._bytes.device
-        lanes = self._bytes.view(_LANES[width])
+        lanes = self._bytes.view(tensors.INTEGERS[width])
         starts = np.array([(start // width, len(values)) for start, _, values in changes], np.int64)
         positions = to_device(np.concatenate([positions for _, positions, _ in changes]).view(np.int32), device)
         values = to_device(np.concatenate([values for _, _, values in changes]).view(np.uint8), device)

@@ -70,7 +70,7 @@ class Binding:
             tensors.check_writable(name, live[name])
             entry, *others = filter(None, map(table.tensor, own.names_of(name)))
             self._must_be_equal += [(entry, other) for other in others if other != entry]
-            is_on_host = tensors.is_plain(live[name]) and not device.is_on_device(live[name])
+            is_on_host = device.is_writable_by_numpy(live[name])
             if name in shards:
                 self._sharded += [(name, entry, shards[name].region)] if live[name].numel() else []
             elif entry.size:

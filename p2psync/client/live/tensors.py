@@ -36,7 +36,7 @@ _TORCH_NAMES = {
 }
 _TORCH_DTYPES = {code: getattr(torch, name) for code, name in _TORCH_NAMES.items() if hasattr(torch, name)}
 _CODES = {dtype: code for code, dtype in _TORCH_DTYPES.items()}
-_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 Model = torch.nn.Module | Mapping[str, torch.Tensor]
 
@@ -64,7 +64,12 @@ def entry_for(name: object, tensor: object, dtype: torch.dtype | None = None) ->
     code, shape = _CODES.get(dtype or tensor.dtype), tuple(tensor.shape)
     if code is None or (code == "F4" and not shape):
         raise UsageError(f"{name!r} has the dtype {tensor.dtype}, which safetensors cannot hold")
-    return Entry(name, code, (*shape[:-1], 2 * shape[-1]) if code == "F4" else shape)
+    return Entry(name, code, stored_shape(code, shape))
+
+
+def stored_shape(dtype: str, shape: tuple[int, ...]) -> tuple[int, ...]:
+    """From torch's shape to that of safetensors."""
+    return (*shape[:-1], 2 * shape[-1]) if dtype == "F4" else shape
 
 
 def _bytes_reached(tensor: torch.Tensor) -> int:
@@ -115,7 +120,7 @@ def table_of(
 
 def as_integers(tensor: torch.Tensor) -> torch.Tensor:
     """A copy between float tensors may alter a NaN's payload; one between integers cannot."""
-    return tensor.detach().view(_INTEGERS[tensor.element_size()])
+    return tensor.detach().view(INTEGERS[tensor.element_size()])
 
 
 def is_plain(tensor: torch.Tensor) -> bool:

@@ -43,6 +43,7 @@ def state_of(model: torch.nn.Module) -> dict[str, Any]:
 
 
 def without_markers(name: str) -> str:
+    # Every publish asks this of every name, so the usual one is passed over by a part that each of WRAPPERS has.
     if not isinstance(name, str) or not ("_orig_mod" in name or "_wrapped_module" in name):
         return name  # one that is no string is refused later, with its tensor
     *path, last = name.split(".")

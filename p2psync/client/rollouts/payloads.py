@@ -6,6 +6,7 @@ import msgspec
 import zstandard
 
 from p2psync.codec.compression import decompress
+from p2psync.codec.packing import unpack
 from p2psync.errors import FormatError, UsageError
 from p2psync.protocol.call_records import MAX_PAYLOAD_BYTES
 from p2psync.protocol.rollouts import Reply, Request
@@ -25,7 +26,8 @@ def encode(payload: Request | Reply) -> bytes:
 
 def decode(payload: bytes, schema: type[T]) -> T:
     what = f"a {schema.__name__.lower()} for rollouts"
+    plain = decompress(payload, 0, _MAX_PLAIN_BYTES, what)
     try:
-        return msgspec.msgpack.decode(decompress(payload, 0, _MAX_PLAIN_BYTES, what), type=schema)
-    except (msgspec.DecodeError, RecursionError) as error:
-        raise FormatError(f"{what} is damaged, or comes from a newer p2psync: {error}") from error
+        return unpack(plain, schema, what)
+    except FormatError as error:
+        raise FormatError(f"{error}. If it comes from a newer release, upgrade p2psync here") from error
