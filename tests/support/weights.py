@@ -9,7 +9,7 @@ ALL_DTYPES = list(tensors._TORCH_DTYPES.values())
 
 
 def bits(tensor):
-    return tensor.detach().view(tensors._INTEGERS[tensor.element_size()])
+    return tensor.detach().view(tensors.INTEGERS[tensor.element_size()])
 
 
 def assert_same(actual, expected):
