@@ -17,8 +17,7 @@ from simulations.bench.testbed import (
     Testbed,
     Traffic,
     delivery_of,
-    open_testbed,
-    parse_command_line,
+    run_from_command_line,
     wait_for,
 )
 from simulations.netlab.host import Host
@@ -86,11 +85,5 @@ def _traffic(publisher: Publisher, subscribers: list[Subscriber]) -> Traffic:
     return Traffic(publisher.status()["bytes_sent"], sum(each.status()["bytes_received"] for each in subscribers))
 
 
-def main() -> None:
-    network, patch_bytes, versions = parse_command_line(__doc__)
-    with open_testbed(network) as testbed:
-        print(*spread(testbed, patch_bytes, versions), sep="\n")
-
-
 if __name__ == "__main__":
-    main()
+    run_from_command_line(__doc__, spread)

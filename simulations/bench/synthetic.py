@@ -74,7 +74,6 @@ class LargeModel:
         self.shape = self._pair[0].shape
         self.names = [f"layer.{number:04}" for number in range(max(round(size / self._pair[0].nbytes), 1))]
         self.size = len(self.names) * self._pair[0].nbytes
-        self.changed = len(self.names) * int((self._pair[0] != self._pair[1]).sum())
 
     def tensor(self, name: str, version: int) -> torch.Tensor:
         return self._pair[version % 2].roll(1001 * self.names.index(name))

@@ -101,8 +101,8 @@ def wait_for(is_done: Callable[[], object], what: str, poll_seconds: float = POL
         time.sleep(poll_seconds)
 
 
-def parse_command_line(description: str | None) -> tuple[Network, int, int]:
-    """The network, the bytes of a patch, and the number of versions."""
+def run_from_command_line(description: str | None, spread: Callable[[Testbed, int, int], list[Delivery]]) -> None:
+    """`spread` takes the bytes of a patch, and the number of versions."""
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("--source-mbit", type=float, default=20)
     parser.add_argument("--receivers-mbit", type=float, nargs="+", default=[20] * 12, help="the uplink of each")
@@ -113,4 +113,5 @@ def parse_command_line(description: str | None) -> tuple[Network, int, int]:
     parser.add_argument("--versions", type=int, default=3)
     given = parser.parse_args()
     network = Network(given.source_mbit, tuple(given.receivers_mbit), None, given.rtt_ms, given.loss, given.congestion)
-    return network, round(given.patch_mb * 1e6), given.versions
+    with open_testbed(network) as testbed:
+        print(*spread(testbed, round(given.patch_mb * 1e6), given.versions), sep="\n")

@@ -23,8 +23,7 @@ from simulations.bench.testbed import (
     Testbed,
     Traffic,
     delivery_of,
-    open_testbed,
-    parse_command_line,
+    run_from_command_line,
     wait_for,
 )
 from simulations.netlab.host import Host
@@ -143,11 +142,5 @@ def _traffic(source: _Peer, receivers: list[_Peer]) -> Traffic:
     return Traffic(source.status().total_upload, sum(peer.status().total_download for peer in receivers))
 
 
-def main() -> None:
-    network, patch_bytes, versions = parse_command_line(__doc__)
-    with open_testbed(network) as testbed:
-        print(*spread_with_libtorrent(testbed, patch_bytes, versions), sep="\n")
-
-
 if __name__ == "__main__":
-    main()
+    run_from_command_line(__doc__, spread_with_libtorrent)
