@@ -18,7 +18,7 @@ from p2psync.integrations.builtin.sampler import Sampler
 from p2psync.integrations.serving.engine import Site
 from p2psync.protocol.rollouts import Prompt, Request, Sampling
 from tests.support.models import SIZES, nudge, save_tiny, tiny_model
-from tests.support.processes import PATIENCE, Nodes
+from tests.support.processes import PATIENCE
 
 pytestmark = pytest.mark.integrations
 
@@ -28,13 +28,9 @@ MIXTRAL = {"kind": "mixtral", "num_local_experts": 2, "num_experts_per_tok": 1}
 
 
 @pytest.fixture(scope="module")
-def swarm(tmp_path_factory):
-    nodes = Nodes(tmp_path_factory.mktemp("swarm"))
-    try:
-        publisher = nodes.publisher()
-        yield publisher, nodes.subscriber(publisher.invite)
-    finally:
-        nodes.close()
+def swarm(module_nodes):
+    publisher = module_nodes.publisher()
+    return publisher, module_nodes.subscriber(publisher.invite)
 
 
 @pytest.fixture

@@ -16,7 +16,7 @@ import pytest
 import torch
 
 from tests.support.models import CONTEXT, nudge, save_tiny, tiny_model, tiny_tokenizer
-from tests.support.processes import LOOPBACK, PATIENCE, Nodes, read_until
+from tests.support.processes import LOOPBACK, PATIENCE, read_until
 
 pytestmark = pytest.mark.integrations
 
@@ -26,24 +26,21 @@ CHAT = [{"role": "user", "content": "Hello"}]
 
 
 @pytest.fixture(scope="module")
-def server(tmp_path_factory):
-    nodes, model = Nodes(tmp_path_factory.mktemp("builtin")), tiny_model()
-    try:
-        publisher = nodes.publisher(files=save_tiny(nodes.folder / "model", model))
-        publisher.publish(model)
-        (nodes.folder / "invite").write_text(publisher.invite)
-        _, *words = shlex.split(re.search(r"^p2psync serve .*", PAGE, re.MULTILINE)[0])
-        environment = os.environ | {"P2PSYNC_API_KEY": KEY, "OMP_NUM_THREADS": "1"}
-        process = nodes.start(*words, "--http", "127.0.0.1:0", "--listen", LOOPBACK, env=environment)
-        url = read_until(process, "Answering at").split()[2]
-        publisher.wait(nodes=1, timeout=PATIENCE, serving=True)
-        with openai.OpenAI(base_url=url, api_key=KEY, max_retries=0) as client:
-            yield SimpleNamespace(publisher=publisher, model=model, url=url, client=client)
-        process.terminate()
-        assert "Traceback" not in process.communicate(timeout=PATIENCE)[1]
-        assert process.returncode == 0
-    finally:
-        nodes.close()
+def server(module_nodes):
+    nodes, model = module_nodes, tiny_model()
+    publisher = nodes.publisher(files=save_tiny(nodes.folder / "model", model))
+    publisher.publish(model)
+    (nodes.folder / "invite").write_text(publisher.invite)
+    _, *words = shlex.split(re.search(r"^p2psync serve .*", PAGE, re.MULTILINE)[0])
+    environment = os.environ | {"P2PSYNC_API_KEY": KEY, "OMP_NUM_THREADS": "1"}
+    process = nodes.start(*words, "--http", "127.0.0.1:0", "--listen", LOOPBACK, env=environment)
+    url = read_until(process, "Answering at").split()[2]
+    publisher.wait(nodes=1, timeout=PATIENCE, serving=True)
+    with openai.OpenAI(base_url=url, api_key=KEY, max_retries=0) as client:
+        yield SimpleNamespace(publisher=publisher, model=model, url=url, client=client)
+    process.terminate()
+    assert "Traceback" not in process.communicate(timeout=PATIENCE)[1]
+    assert process.returncode == 0
 
 
 def complete(server, **options):

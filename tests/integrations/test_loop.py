@@ -15,7 +15,7 @@ from p2psync.integrations.builtin.sampler import Sampler
 from p2psync.integrations.trl import PublishCallback, rollout_func
 from p2psync.protocol.rollouts import Request
 from tests.support.models import END, tiny_model, tiny_tokenizer
-from tests.support.processes import LOOPBACK, PATIENCE, Nodes
+from tests.support.processes import LOOPBACK, PATIENCE
 from tests.support.training import PROMPTS, ROOT, copy_of, differing, grpo_parts, snippets_of, varied_reward
 
 pytestmark = [pytest.mark.integrations, pytest.mark.filterwarnings("ignore:You are using|Most fp32 weights")]
@@ -25,15 +25,13 @@ EXAMPLE = ROOT / "examples" / "grpo_swarm.py"
 
 
 @pytest.fixture(scope="module")
-def swarm(tmp_path_factory):
-    nodes = Nodes(tmp_path_factory.mktemp("loop"))
-    publisher = nodes.publisher("run/trainer", dtype="bfloat16")
+def swarm(module_nodes):
+    publisher = module_nodes.publisher("run/trainer", dtype="bfloat16")
     for name in "ab":
         options = "--home", name, "--listen", LOOPBACK, "--rollouts", "--http", "none"
-        nodes.start("serve", "run/trainer/invite", *options, env=ENVIRONMENT)
+        module_nodes.start("serve", "run/trainer/invite", *options, env=ENVIRONMENT)
     publisher.wait(publisher.publish(tiny_model()), 2, 2 * PATIENCE, serving=True)
-    yield nodes.folder, publisher
-    nodes.close()
+    return module_nodes.folder, publisher
 
 
 @pytest.fixture

@@ -16,7 +16,7 @@ from p2psync.integrations import peft as integration
 from p2psync.integrations.peft import publish
 from p2psync.integrations.trl import PublishCallback
 from tests.support.models import nudge, save_tiny, tiny_model
-from tests.support.processes import LOOPBACK, Nodes, eventually
+from tests.support.processes import LOOPBACK, eventually
 from tests.support.training import ROOT, copy_of, differing, plain_trainer, snippets_of
 
 pytestmark = [pytest.mark.integrations, pytest.mark.filterwarnings("ignore::UserWarning")]
@@ -46,10 +46,8 @@ class Swarm:
 
 
 @pytest.fixture(scope="module")
-def shared(tmp_path_factory):
-    nodes = Nodes(tmp_path_factory.mktemp("peft"))
-    yield Swarm(nodes)
-    nodes.close()
+def shared(module_nodes):
+    return Swarm(module_nodes)
 
 
 @pytest.fixture

@@ -15,7 +15,7 @@ import torch
 import p2psync
 from p2psync.client.rollouts.attendant import Attendant, stop_if_abandoned
 from p2psync.store.home import Home
-from tests.support.processes import PATIENCE, Nodes, eventually, free_port
+from tests.support.processes import PATIENCE, eventually, free_port
 from tests.support.weights import Run, clone
 
 pytestmark = pytest.mark.integrations
@@ -63,10 +63,8 @@ class Swarm:
 
 
 @pytest.fixture(scope="module")
-def shared(tmp_path_factory):
-    nodes = Nodes(tmp_path_factory.mktemp("rollouts"))
-    yield Swarm(nodes)
-    nodes.close()
+def shared(module_nodes):
+    return Swarm(module_nodes)
 
 
 @pytest.fixture

@@ -7,7 +7,6 @@ import shlex
 import socket
 import sys
 from concurrent.futures import ProcessPoolExecutor
-from contextlib import closing
 from pathlib import Path
 from pkgutil import resolve_name
 
@@ -25,7 +24,7 @@ from p2psync.protocol.rollouts import Prompt, Request, Sampling
 from p2psync.store.home import Home
 from tests.integrations import sglang_stand_in
 from tests.integrations.sglang_stand_in import TinyModel
-from tests.support.processes import LOOPBACK, PATIENCE, Nodes, free_port
+from tests.support.processes import LOOPBACK, PATIENCE, free_port
 from tests.support.weights import assert_same, clone
 
 START = ["sglang", "serve", "--model-path", "{model}"]
@@ -123,9 +122,8 @@ def load_as_a_worker():
 
 
 @pytest.fixture(scope="module")
-def publisher(tmp_path_factory):
-    with closing(Nodes(tmp_path_factory.mktemp("sglang"))) as nodes:
-        yield nodes.publisher()
+def publisher(module_nodes):
+    return module_nodes.publisher()
 
 
 @pytest.fixture

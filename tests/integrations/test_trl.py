@@ -16,7 +16,7 @@ import p2psync
 from p2psync.integrations.trl import PublishCallback, WeightTransfer
 from p2psync.integrations.trl import callback as callback_module
 from tests.support.models import nudge, tiny_model, tiny_tokenizer
-from tests.support.processes import LOOPBACK, PATIENCE, Nodes
+from tests.support.processes import LOOPBACK, PATIENCE
 from tests.support.training import ROOT, copy_of, differing, grpo_parts, plain_trainer, snippets_of
 
 pytestmark = pytest.mark.integrations
@@ -48,10 +48,8 @@ class Swarm:
 
 
 @pytest.fixture(scope="module")
-def shared(tmp_path_factory):
-    nodes = Nodes(tmp_path_factory.mktemp("trl"))
-    yield Swarm(nodes)
-    nodes.close()
+def shared(module_nodes):
+    return Swarm(module_nodes)
 
 
 @pytest.fixture
