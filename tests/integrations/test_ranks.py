@@ -490,11 +490,16 @@ def test_a_rank_fills_its_shards_alone_and_a_misfit_raises_on_all(run):
     run(4, each_fills_odd_shards)
 
 
+def reported(subscriber):
+    return subscriber.applied.version, subscriber.status()["serving"]
+
+
 def each_catches_up():
     team = team_of(2)
     live = {"a": team.cut(torch.zeros(9, dtype=torch.bfloat16), Shard(0))}
     with subscriber_of(team, f"host-{team.rank}") as subscriber:
         subscriber.wait(old := team.publisher.publish({"a": torch.ones(9)}), PATIENCE)
+        assert subscriber.apply(live) == old
         # A lease keeps this host's node at the old version, as a slow link would.
         lease = subscriber._session.lease()
         held = lease.__enter__() if team.rank else None
@@ -508,6 +513,7 @@ def each_catches_up():
         with pytest.raises(p2psync.WaitTimeoutError, match=f"hold version.* {new}"):
             subscriber.apply(live, timeout=0.5)
         assert live["a"].to_local()[0] == 2 - team.rank and old < new
+        assert reported(subscriber) == (old, old)
         if team.rank:
             fill = subscriber._fill
 
@@ -520,9 +526,10 @@ def each_catches_up():
             subscriber._fill = fill_then_let_go
         assert subscriber.apply(live, timeout=PATIENCE) == new
         assert live["a"].full_tensor().tolist() == [2] * 9
+        eventually(lambda: reported(subscriber) == (new, new))
 
 
-def test_ranks_on_two_hosts_end_on_one_version_or_all_time_out(run):
+def test_ranks_on_two_hosts_end_on_one_version_and_report_none_that_a_rank_lacks(run):
     run(2, each_catches_up)
 
 

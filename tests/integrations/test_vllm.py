@@ -1,11 +1,13 @@
 """The parts of the vLLM integration that do not import vLLM. test_vllm_live.py runs the real one."""
 
+import importlib.util
 import json
 import os
 import socket
 import subprocess
 import sys
 import venv
+from contextlib import closing
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -14,15 +16,18 @@ import torch
 from msgspec.structs import replace
 
 import p2psync
+from p2psync.cli.serving import choose_engine
 from p2psync.client.live.tensors import as_integers
 from p2psync.codec.table import FILE, Entry, Table
 from p2psync.errors import EngineError, UsageError
+from p2psync.integrations.serving.engine import Site
 from p2psync.integrations.vllm import launch, messages, plugins
 from p2psync.integrations.vllm.engine import VllmEngine
 from p2psync.integrations.vllm.fit import Model, find_rounded
 from p2psync.integrations.vllm.lender import Lender
 from p2psync.integrations.vllm.placement import NotPlainError, Placement
 from p2psync.protocol.records import Position
+from p2psync.store.files import RawFile
 
 SETUP = messages.Description(1, 1, 1, 1, "bfloat16", None, None, "processed_logprobs")
 OURS = "[vllm.general_plugins]\np2psync = a:b\n[vllm.endpoint_plugins]\np2psync = a:c\n"
@@ -220,6 +225,28 @@ def test_other_plugins_stay_on(tmp_path, monkeypatch):
     assert launch.plugin_environment(found)["VLLM_PLUGINS"] == "chosen,p2psync"
 
 
+def test_an_empty_api_key_is_refused_since_vllm_would_ask_for_none(tmp_path):
+    command = environment_with(tmp_path, vllm=("0.33.0", THEIRS), p2psync=(p2psync.__version__, OURS))
+    with pytest.raises(UsageError, match="key is empty"):
+        VllmEngine(command, "")
+
+
+@pytest.mark.integrations
+def test_the_api_key_is_in_vllms_environment_and_not_in_its_command(nodes, monkeypatch):
+    command = environment_with(nodes.folder / "env", vllm=("0.33.0", THEIRS), p2psync=(p2psync.__version__, OURS))
+    with open(command[0], "a") as script:
+        script.write("import json, os, sys\njson.dump([os.environ.get('VLLM_API_KEY'), sys.argv], open('seen', 'w'))")
+    monkeypatch.chdir(nodes.folder)
+    monkeypatch.delenv("VLLM_API_KEY", raising=False)
+    publisher = nodes.publisher(files={"config.json": b"{}"})
+    publisher.wait(publisher.publish({"w": torch.ones(2).bfloat16()}), nodes=0)
+    for key in ("a secret", None):
+        with closing(choose_engine(command, None, key, None)) as engine, pytest.raises(EngineError, match="status 0"):
+            engine.start(Site(publisher._session, None, None, False, print))
+        seen, words = json.loads(Path("seen").read_text())
+        assert seen == key and "a secret" not in " ".join(words)  # other users can read a command line
+
+
 def test_the_plugins_import_and_touch_nothing_outside_serve():
     program = (
         "import asyncio, sys; from p2psync.integrations.vllm.plugins import Endpoint, register_transfer;"
@@ -249,6 +276,57 @@ def test_the_weights_are_lent_only_for_the_secret(tmp_path, monkeypatch):
     with pytest.raises(EOFError):
         ask("right")
     lender.close()
+
+
+@pytest.fixture
+def transfer(monkeypatch):
+    """The module, on bare stand-ins for what it imports from vLLM. It is left out of `sys.modules`."""
+    bases = {
+        "WeightTransferEngine": type("Engine", (SimpleNamespace,), {}),
+        "WeightTransferInitInfo": object,
+        "WeightTransferUpdateInfo": object,
+    }
+    reloading = dict.fromkeys(["initialize_layerwise_reload", "finalize_layerwise_reload"], lambda *_: None)
+    monkeypatch.setitem(sys.modules, "vllm.distributed.weight_transfer.base", SimpleNamespace(**bases))
+    monkeypatch.setitem(sys.modules, "vllm.model_executor.model_loader.reload", SimpleNamespace(**reloading))
+    spec = importlib.util.find_spec("p2psync.integrations.vllm.transfer")
+    spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
+    return module
+
+
+class Plain(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.w = torch.nn.Parameter(torch.zeros(4), False)
+
+    def load_weights(self, weights):
+        self.w.data.copy_(dict(weights)["w"])
+
+
+class Hooked(Plain):
+    def process_weights_after_loading(self):
+        self.doubled = 2 * self.w
+
+
+@pytest.mark.parametrize(
+    ("kind", "error", "held"),
+    [(Plain, None, 1), (Hooked, "Hooked derives tensors from its weights only as it starts", 0)],
+)
+def test_a_model_with_a_start_up_hook_is_refused_untouched(transfer, tmp_path, monkeypatch, kind, error, held):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv(plugins.LENDER_SOCKET, "lender")
+    monkeypatch.setenv(plugins.SECRET, "secret")
+    table, config = Table([Entry("w", "F32", (4,))]), SimpleNamespace(quantization=None, dtype=torch.float32)
+    Path("memory").write_bytes(torch.ones(4).numpy().tobytes().ljust(table.padded_size))
+    worker = transfer.Transfer(model=kind(), model_config=config, device=torch.device("cpu"))
+    offer = messages.Offer(table.compressed, {"w": "w"}, None, True)
+    with (
+        closing(Lender(Path("lender"), "secret")) as lender,
+        lender.lending(offer, [RawFile.open(Path("memory"))]) as outcomes,
+    ):
+        worker.receive_weights(None)
+    assert outcomes == [messages.Outcome(error=error)]
+    assert worker.model.w.tolist() == [held] * 4
 
 
 @pytest.mark.integrations

@@ -7,7 +7,7 @@ import torch
 from p2psync.client.rollouts.attendant import stop_if_abandoned
 from p2psync.errors import UsageError
 from p2psync.integrations.extras import require
-from p2psync.integrations.serving.engine import Engine, Site
+from p2psync.integrations.serving.engine import Engine, Site, check_api_key
 from p2psync.protocol.records import Position
 from p2psync.protocol.rollouts import Request, Rollout
 
@@ -20,8 +20,7 @@ class BuiltInEngine(Engine):
 
     def __init__(self, http: str | None = None, api_key: str | None = None, device: str | None = None) -> None:
         require("serve", "transformers", *([] if http == "none" else ["starlette", "uvicorn"]))
-        if api_key is not None and not api_key.strip():
-            raise UsageError("the API key is empty")
+        check_api_key(api_key)
         import transformers
 
         from p2psync.integrations.builtin.served import Served

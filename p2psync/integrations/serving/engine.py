@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from p2psync.client.local.session import Session
 from p2psync.client.subscriber import Subscriber
+from p2psync.errors import UsageError
 from p2psync.protocol.records import Position
 from p2psync.protocol.rollouts import Request, Rollout
 
@@ -19,6 +20,12 @@ class Site:
     base: str | None  # the user's --base, which is also what an adapter version may be loaded onto
     takes_rollouts: bool
     say: Callable[[str], None]
+
+
+def check_api_key(key: str | None) -> None:
+    """An empty one comes from a shell variable that is not set, and must not leave the engine open."""
+    if key is not None and not key.strip():
+        raise UsageError("the API key is empty")
 
 
 class Engine(ABC):

@@ -16,7 +16,7 @@ from p2psync.client.rollouts import payloads
 from p2psync.codec.packing import conform
 from p2psync.errors import EngineError, Error, NotReadyError
 from p2psync.integrations.serving.child import Child, remove_models, with_model, write_model
-from p2psync.integrations.serving.engine import Engine, Site
+from p2psync.integrations.serving.engine import Engine, Site, check_api_key
 from p2psync.integrations.vllm import launch, messages, plugins
 from p2psync.integrations.vllm.fit import Model
 from p2psync.integrations.vllm.lender import Lender
@@ -36,6 +36,7 @@ class VllmEngine(Engine):
 
     def __init__(self, command: list[str], api_key: str | None = None) -> None:
         launch.check_command(command)
+        check_api_key(api_key)
         self._key_setting = {} if api_key is None else {"VLLM_API_KEY": api_key}
         self._is_sparse = False
         self._command, self._installation = command, launch.survey(command)
