@@ -1,0 +1,1 @@
+"""`doctor`: what is wrong with a home, its node, or its way to the swarm."""

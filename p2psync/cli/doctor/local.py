@@ -1,0 +1,51 @@
+"""Checks on this host: the home's files, and the node that runs in it."""
+
+import shutil
+from collections.abc import Iterator
+
+from p2psync.cli.doctor.check import Check
+from p2psync.cli.output import size
+from p2psync.client.local.connection import status_unless_hung
+from p2psync.errors import Error
+from p2psync.node.ipc import Status
+from p2psync.node.reasons import PASSING_REASONS, why_behind
+from p2psync.store.audit import Audit
+from p2psync.store.home import Home
+
+
+def check_home(home: Home, audit: Audit) -> Iterator[Check]:
+    yield from (Check("problem", "home", finding.problem, finding.advice) for finding in audit.findings)
+    if audit.position is not None:
+        yield Check("ok", "home", f"version {audit.position.version} on disk matches its signed root")
+    elif not audit.findings:
+        yield Check("note", "home", "it holds no version yet")
+    if audit.kept:
+        space = f"{size(audit.disk_bytes)}, with {size(shutil.disk_usage(home.path).free)} free"
+        yield Check("ok", "home", f"it keeps versions {audit.kept[0].version} to {audit.kept[-1].version} in {space}")
+
+
+def ask_node(home: Home) -> tuple[Status | None, list[Check]]:
+    try:
+        status = status_unless_hung(home)
+    except (Error, OSError) as error:
+        return None, [Check("problem", "node", str(error), f"{home / 'node.log'} may say more")]
+    if status is None:
+        log = home / "node.log"
+        return None, [Check("note", "node", "none is running", f"{log} may say why" if log.exists() else None)]
+    return status, list(_check_status(status))
+
+
+def _check_status(status: Status) -> Iterator[Check]:
+    running = f"a {status.role} runs as process {status.pid}"
+    if status.problem is not None:
+        yield Check("problem", "node", f"{running}: {status.problem}")
+    elif status.role != "trainer" and not status.holds(max(status.head, 1)):
+        yield Check("note", "node", f"{running}: {why_behind(status)}")
+    else:
+        peers = f"{len(status.peers)} peer" + "s" * (len(status.peers) != 1)
+        yield Check("ok", "node", f"{running}, at version {status.version}, with {peers}")
+    held_up = [node for node in (*status.nodes, *status.silent_nodes) if node.reason not in {None, *PASSING_REASONS}]
+    if status.role == "trainer" and held_up:
+        first = f"{held_up[0].name} ({held_up[0].explanation})"
+        more = f" and {len(held_up) - 1} more" * (len(held_up) > 1)
+        yield Check("note", "node", f"held up in the swarm: {first}{more}", "'p2psync status' lists them")

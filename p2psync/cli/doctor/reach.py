@@ -1,0 +1,78 @@
+"""Checks of the way to the swarm: each address is dialled with the invite, and the mirror is read."""
+
+import ipaddress
+import subprocess
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+
+import msgspec
+
+from p2psync.cli.doctor.check import Check
+from p2psync.client.local.process import python_running
+from p2psync.errors import Error, NodeError
+from p2psync.node.ipc import Status
+from p2psync.node.probe_records import Dialled, Order
+from p2psync.protocol.addresses import Address, parse_dialable
+from p2psync.protocol.invite import Invite
+
+MAX_DIALS = 64
+
+
+def dial(invite: Invite, addresses: Sequence[Address]) -> list[Dialled]:
+    if not addresses:
+        return []
+    order = msgspec.json.encode(Order(invite.encode(), list(map(str, addresses))))
+    probe = subprocess.run(python_running("p2psync.node.probe"), input=order, capture_output=True)
+    if probe.returncode:
+        cause = probe.stderr.decode(errors="replace").strip().rpartition("\n")[2]
+        raise NodeError(f"the process that dials ended with status {probe.returncode}: {cause}")
+    return msgspec.json.decode(probe.stdout, type=list[Dialled])
+
+
+def check_dials(dials: list[Dialled], status: Status | None, is_trainer: bool, has_mirror: bool) -> Iterator[Check]:
+    """One peer is enough, so an address that fails is only a problem if nothing else leads to the swarm."""
+    own_id = None if status is None else status.id
+    has_peer = any(it.peer not in (None, own_id) for it in dials) or bool(status and status.peers)
+    is_cut_off = not (has_peer or has_mirror or is_trainer)
+    for it in dials:
+        address = parse_dialable(it.address).without_peer()
+        if it.fault is not None:
+            message = f"{address} cannot be dialled: {it.fault}"
+            yield Check("problem" if is_cut_off else "note", "peer", message, _advice(address, it))
+        elif it.peer == own_id:
+            yield Check("ok", "peer", f"{address} is this node, and can be dialled from this host")
+        else:
+            held = "has not said what it holds" if it.version is None else f"holds version {it.version}"
+            yield Check("ok", "peer", f"{address} accepts the invite, and {held}")
+    if is_cut_off and not dials:
+        advice = "Give a --peer or a --mirror, or have another node dial this one"
+        yield Check("problem", "peer", "the invite names no address, and the home knows none", advice)
+
+
+def check_mirror(mirror: str, invite: Invite) -> Check:
+    from p2psync.node.mirror.vault import mirrored_version
+
+    try:
+        return Check("ok", "mirror", f"it can be read, and holds version {mirrored_version(mirror, invite)}")
+    except Error as error:
+        return Check("problem", "mirror", str(error))
+
+
+def _advice(address: Address, dialled: Dialled) -> str | None:
+    fault = dialled.fault or ""
+    if dialled.is_refusal:
+        return None if "upgrade" in fault else "Copy the invite from the trainer's home again"
+    if "resolve" in fault:
+        return "Check the name, and this host's DNS"
+    if "p2psync node" in fault:
+        return "Another program has that port"
+    if address.is_loopback:
+        where = "This address only works on the trainer's own host"
+    elif "refused" in fault:
+        return "Nothing listens there: start that node, or check its --listen"
+    else:
+        where = "A firewall or NAT may be in the way"
+        with suppress(ValueError):
+            if ipaddress.ip_address(address.host).is_private:
+                where += ", and a private address only works inside its network"
+    return f"{where}. If that node runs, give an address that leads to it as --peer"
