@@ -23,6 +23,7 @@ from p2psync.errors import (
     UsageError,
     WaitTimeoutError,
 )
+from p2psync.platforms import refuse_windows as _refuse_windows
 
 if TYPE_CHECKING:
     from p2psync.client.patches import apply, diff
@@ -71,10 +72,15 @@ _MODULES = {
 }
 
 
-def __getattr__(name: str) -> object:
+def _load(name: str) -> object:
     if name not in _MODULES:
         raise AttributeError(f"module 'p2psync' has no attribute {name!r}")
+    _refuse_windows()  # not on import, which the command also does before it can print one plain line
     return getattr(importlib.import_module(_MODULES[name]), name)
+
+
+if not TYPE_CHECKING:  # a type checker that saw it would accept any misspelt name
+    __getattr__ = _load
 
 
 def __dir__() -> list[str]:

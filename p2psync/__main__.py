@@ -1,9 +1,14 @@
 """Where the command line starts."""
 
+import sys
+
 from p2psync.cli.stopping import hold_signals
+from p2psync.platforms import WINDOWS_ADVICE, is_windows
 
 
 def main() -> None:
+    if is_windows():
+        sys.exit(f"error: {WINDOWS_ADVICE}")
     hold_signals()
     from p2psync.cli.main import main as run_command
 
