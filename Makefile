@@ -4,7 +4,8 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 
-.PHONY: setup demo test test-faults test-integrations test-mirror test-network test-operations test-verl test-vllm test-slow fuzz fault-seeds soak lint format
+.PHONY: setup demo test test-faults test-integrations test-mirror test-network test-operations test-verl test-vllm
+.PHONY: test-slow test-install fuzz fault-seeds soak lint format
 .PHONY: bench-codec bench-live bench-cases bench-scale bench-run bench-swarm bench-loop
 
 setup: $(READY)
@@ -54,9 +55,15 @@ test-vllm:
 	sh scripts/vllm-test-env.sh $(PYTHON)
 	build/vllm-env/bin/pytest -m engines tests/integrations/test_vllm_live.py $(ARGS)
 
-# Downloads a model, and installs the package into new environments.
+# Downloads a model.
 test-slow: $(READY)
-	$(BIN)/pytest -m slow --timeout 1800 $(ARGS)
+	$(BIN)/pytest -m slow --ignore tests/install --timeout 1800 $(ARGS)
+
+# Installs the package as users do, on each Python and at both ends of its dependencies' ranges. The environments take
+# about 15 GB, and are kept for the next run.
+INSTALL_ENVS ?= build/install-envs
+test-install: $(READY)
+	INSTALL_ENVS=$(INSTALL_ENVS) $(BIN)/pytest -m slow tests/install --timeout 1800 $(ARGS)
 
 SEEDS ?= 10000
 fault-seeds: $(READY)
