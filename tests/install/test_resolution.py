@@ -44,5 +44,5 @@ def test_intel_macs_have_no_torch():
     assert result.returncode != 0 and "torch" in result.stderr and "no wheels" in result.stderr
 
 
-def test_python_3_14_would_also_compile_coincurve():
-    assert to_compile("x86_64-manylinux_2_28", "3.14") == {"coincurve", "fastecdsa"}
+def test_python_3_14_would_compile_more():
+    assert to_compile("x86_64-manylinux_2_28", "3.14") == {"coincurve", "fastecdsa", "miniupnpc"}
