@@ -24,8 +24,9 @@ pytestmark = pytest.mark.slow
 
 PINS = CHECKOUT / "requirements-dev.txt"
 # Whatever meets a dependency most closely: kernels, formats, torch, libp2p and the command line.
-CORE_TESTS = [f"tests/test_{name}.py" for name in ("vectors", "codec", "checkpoints", "channel_host", "commands")]
-CORE_TESTS += ["-k", "not demo and not example"]
+CORE_AREAS = ["vectors", "codec", "checkpoints", "channel_host", "commands", "settings", "profile", "monitoring"]
+CORE_TESTS = [f"tests/test_{name}.py" for name in CORE_AREAS]
+CORE_TESTS += ["-k", "not demo and not example and not every_flag"]
 EXTRA_TESTS = [f"tests/integrations/test_{name}.py" for name in ("builtin_http", "builtin_engine")]
 # It expects a full reload, because later Transformers rename a tensor of GPT-NeoX. 5.0 takes that version in place.
 EXTRA_TESTS += ["--deselect", EXTRA_TESTS[1] + "::test_each_version_equals_a_fresh_load[settings5-True-False]"]

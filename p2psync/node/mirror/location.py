@@ -1,5 +1,6 @@
 """Where a mirror is. A URL may hold a password or a token, so no message quotes one."""
 
+import importlib.metadata
 import importlib.util
 import os
 import re
@@ -17,6 +18,7 @@ _URL = re.compile(r"([a-z0-9]+://)(?:[^\s/]*@)?([^\s/?#'\"]*)[^\s'\"]*")
 _FORMS = "a folder, s3://BUCKET/PATH, hf://buckets/OWNER/BUCKET/PATH, or for readers an http:// or https:// URL"
 _PACKAGES = {"s3": "s3fs", "http": "aiohttp"}  # by back end, which is also the name of the extra
 _SHORTEST_SECRET = 4
+_FIRST_HUB_WITH_BUCKETS = [1, 6]  # not p2psync's own bound, which would shut out Transformers 4
 
 
 @dataclass(frozen=True)
@@ -39,6 +41,8 @@ class Location:
                 f"this mirror needs {package}: install p2psync's '{location.kind}' extra, "
                 f"as with pip install '.[{location.kind}]' in its folder"
             )
+        if location.kind == "hf" and _version_of("huggingface_hub") < _FIRST_HUB_WITH_BUCKETS:
+            raise MissingExtraError("this mirror needs huggingface_hub 1.6 or later: pip install -U huggingface_hub")
         return location
 
     @classmethod
@@ -77,6 +81,10 @@ class Location:
         for secret in _secrets_in(urlsplit(self.url)) if self.kind == "http" else []:
             text = text.replace(secret, "...")
         return as_line(text)
+
+
+def _version_of(package: str) -> list[int]:
+    return list(map(int, re.findall("[0-9]+", importlib.metadata.version(package))))
 
 
 def _has_host(url: str) -> bool:
