@@ -27,6 +27,7 @@ from p2psync.protocol import actions, events, messages, records
 from p2psync.protocol.conditions import MAX_NAME_BYTES, Condition, Reason, Vitals
 from p2psync.protocol.context import Counters
 from p2psync.protocol.records import NOTHING, Position
+from p2psync.store.room import CrampedError, DiskLimitError
 from tests.faults.busy import LOGGED, Busy
 from tests.support.crowd import crowd, key_of, report_from
 from tests.support.manual import ROOT, blocks
@@ -196,17 +197,21 @@ def test_a_thousand_peers_that_come_and_go_are_routine():
 def test_a_node_reports_the_gravest_reason_that_applies(monkeypatch):
     monkeypatch.setattr("trio.current_time", lambda: 100.0)
 
-    def condition(busy, trouble=None, blocked_since=math.inf, floor=NOTHING):
+    def condition(busy, trouble=None, blocked_since=math.inf, floor=NOTHING, mirror=None):
         leases, store = SimpleNamespace(blocking_since=blocked_since), SimpleNamespace(floor=floor)
         worker = SimpleNamespace(jobs=SimpleNamespace(trouble=trouble), leases=leases, store=store)
-        return condition_of(SimpleNamespace(swarm=busy.swarm, worker=worker, author=None), has_engine=False)
+        driver = SimpleNamespace(swarm=busy.swarm, worker=worker, author=None, mirror=mirror)
+        return condition_of(driver, has_engine=False)
 
     busy = Busy()
     assert condition(busy).reason == Reason.FETCHING_PATCH
     assert condition(busy, blocked_since=80) == (Reason.LEASE, 20, 0)
+    assert condition(busy, mirror=SimpleNamespace(node_problem=lambda _: "it is down")).reason == Reason.MIRROR
     for trouble, reason in [
         (OSError(errno.ENOSPC, ""), Reason.DISK_FULL),
         (OSError(errno.EDQUOT, ""), Reason.DISK_LIMIT),
+        (DiskLimitError(), Reason.DISK_LIMIT),
+        (CrampedError(), Reason.DISK_LIMIT),
         (p2psync.NoRoomError(), Reason.NO_MEMORY),
         (p2psync.FormatError(), Reason.ERROR),
     ]:
@@ -248,7 +253,8 @@ def test_the_manual_names_every_field_metric_reason_and_event(thousand):
 
     status = field_names(msgspec.inspect.type_info(ipc.Status)) | {it.name for it in fields(Counters)}
     assert "all_s" in status and status <= named_under("JSON fields")
-    metrics = {name for name, *_ in samples_of(exposition(thousand.status).decode()) if name.startswith("p2psync_")}
+    mirrored = msgspec.structs.replace(thousand.status, mirror=ipc.MirrorInfo("/bucket", 1, 0, 0, None))
+    metrics = {name for name, *_ in samples_of(exposition(mirrored).decode()) if name.startswith("p2psync_")}
     assert metrics == {name for name in named_under("Metrics and health") if name.startswith("p2psync_")}
     assert set(re.findall(r"p2psync_\w+", blocks("docs/monitoring.md", "yaml")[0])) <= metrics
     assert set(NODE_REASONS) <= named_under("Reasons")

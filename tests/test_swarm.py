@@ -45,8 +45,8 @@ def test_a_node_with_no_link_to_the_trainer_converges(nodes):
 
 
 def test_dropped_and_corrupted_chunks_are_fetched_again(nodes):
-    run, publisher = Run(), nodes.publisher(loss=0.15)
-    subscribers = nodes.subscribers(publisher.invite, 2, loss=0.15)
+    run, publisher = Run(), nodes.publisher(chunk_loss=0.15)
+    subscribers = nodes.subscribers(publisher.invite, 2, chunk_loss=0.15)
     publisher.wait(0, nodes=2, timeout=PATIENCE)
     for _ in range(4):
         publisher.wait(publisher.publish(state := run.step(1e-3)), nodes=2, timeout=PATIENCE)

@@ -10,6 +10,7 @@ from p2psync.cli.stopping import until_stopped
 from p2psync.client.joining import join
 from p2psync.client.subscriber import Subscriber
 from p2psync.errors import UsageError
+from p2psync.integrations.serving.child import MODEL
 from p2psync.integrations.serving.engine import Engine, Site
 from p2psync.integrations.serving.supervisor import supervise
 from p2psync.node.settings import NodeOptions
@@ -44,7 +45,7 @@ def choose_engine(command: list[str], http: str | None, api_key: str | None, dev
         return BuiltInEngine(http, api_key, device)
     if http is not None or device is not None:
         raise UsageError("--http and --device are for the built-in server: give the engine its own flags, after --")
-    if not any("{model}" in word for word in command):
+    if not any(MODEL in word for word in command):
         raise UsageError("the engine's command needs {model}, which stands for the verified checkpoint")
     program = [Path(word).name for word in command[:4]]
     if any(word.partition(".")[0] == "vllm" for word in program):

@@ -56,7 +56,7 @@ def run_simulate(
     if picture is not None:
         from p2psync.simulator.plot import plot
 
-        plot(picture, _heading(scenario), schemes or [Scheme("newcomers", scenario.model, result.worst)])
+        plot(picture, _heading(scenario), schemes or [Scheme("newcomers", "newcomers", scenario.model, result.worst)])
     if result.left:
         _explain(result)
         raise NotConvergedError(f"{len(result.left)} of the nodes did not get the last version")
@@ -159,7 +159,7 @@ def _as_json(scenario: Scenario, result: Result, schemes: list[Scheme]) -> dict[
         "left": result.left,
         "step_s": step,
         "schemes": [
-            {"name": scheme.name, "bytes": scheme.size, "last_s": scheme.spread.to_share(1)}
+            {"id": scheme.id, "name": scheme.name, "bytes": scheme.size, "last_s": scheme.spread.to_share(1)}
             | {"staleness_steps": step and scheme.staleness(step), "waiting_share": step and scheme.waiting_share(step)}
             for scheme in schemes
         ],

@@ -27,7 +27,7 @@ def node_options(
     announce: Addresses = (),
     max_upload: Rate = None,
     max_download: Rate = None,
-    loss: float = 0.0,
+    chunk_loss: float = 0.0,
     *,
     mirror: Location = None,
     metrics: str | None = None,
@@ -37,8 +37,8 @@ def node_options(
     max_disk: Size = None,
     name: str | None = None,
 ) -> NodeOptions:
-    if not 0 <= loss < 1:
-        raise UsageError(f"loss must be a share from 0 up to, but not, 1; {loss!r} is not")
+    if not 0 <= chunk_loss < 1:
+        raise UsageError(f"chunk_loss must be a share from 0 up to, but not, 1; {chunk_loss!r} is not")
     listening = None if listen is None else [str(parse_address(text)) for text in split_addresses(listen)]
     announced = [str(parse_dialable(text).without_peer()) for text in split_addresses(announce)]
     if announced and listening == []:
@@ -53,7 +53,7 @@ def node_options(
         announced,
         check_rate(max_upload, "max_upload"),
         check_rate(max_download, "max_download"),
-        FaultSettings(loss),
+        FaultSettings(chunk_loss),
         None if mirror is None else check_mirror(mirror),
         None if metrics is None else check_metrics(metrics),
         log_format,

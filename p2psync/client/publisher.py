@@ -80,7 +80,7 @@ class Publisher(Client):
         name: What the trainer's status calls this node. By default the host's name.
         log_format, log_level: Of `node.log` in the home. Its warnings also go to the logger `p2psync.node`.
         keep_versions, max_disk: How many versions the home keeps, and a size like "50 GB" that it stays under.
-        loss: The share of outgoing chunks to drop or corrupt, to try a bad network.
+        chunk_loss: The share of outgoing chunks to drop or corrupt, to try a bad network.
         group: The ranks that publish together. By default all of them.
         distributed: False to publish from this process alone, though it is one of several ranks.
     """
@@ -111,7 +111,7 @@ class Publisher(Client):
         log_level: LogLevel = "info",
         keep_versions: int | None = None,
         max_disk: Size = None,
-        loss: float = 0.0,
+        chunk_loss: float = 0.0,
         group: "ProcessGroup | None" = None,
         distributed: bool = True,
     ) -> None:
@@ -147,7 +147,7 @@ class Publisher(Client):
                 announce,
                 max_upload,
                 max_download,
-                loss,
+                chunk_loss,
                 mirror=mirror,
                 metrics=metrics,
                 name=name,

@@ -49,7 +49,7 @@ class Subscriber(Client):
         name: What the trainer's status calls this node. By default the host's name.
         log_format, log_level: Of `node.log` in the home. Its warnings also go to the logger `p2psync.node`.
         keep_versions, max_disk: How many versions the home keeps, and a size like "50 GB" that it stays under.
-        loss: The share of outgoing chunks to drop or corrupt, to try a bad network.
+        chunk_loss: The share of outgoing chunks to drop or corrupt, to try a bad network.
     """
 
     def __init__(
@@ -71,7 +71,7 @@ class Subscriber(Client):
         log_level: LogLevel = "info",
         keep_versions: int | None = None,
         max_disk: Size = None,
-        loss: float = 0.0,
+        chunk_loss: float = 0.0,
     ) -> None:
         self._threads = available_threads() if threads is None else check_threads(threads)
         self._models: dict[Hashable, tuple[Binding, bytes]] = {}  # the root is a hint: the checksums decide
@@ -82,7 +82,7 @@ class Subscriber(Client):
             announce,
             max_upload,
             max_download,
-            loss,
+            chunk_loss,
             mirror=mirror,
             metrics=metrics,
             name=name,

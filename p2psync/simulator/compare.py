@@ -20,6 +20,7 @@ _FAN_OUTS = (2, 3, 4, 8)
 
 @dataclass(frozen=True)
 class Scheme:
+    id: str  # for programs, since the name's words may change
     name: str
     size: int  # that each node receives for a version
     spread: Spread
@@ -49,14 +50,16 @@ def compare(scenario: Scenario, result: Result) -> list[Scheme]:
     trees = {fan_out: _tree(scenario, receivers, fan_out) for fan_out in _FAN_OUTS}
     fan_out = min(trees, key=lambda fan_out: trees[fan_out][-1])
 
-    def scheme(name: str, size: int, seconds: list[float]) -> Scheme:
-        return Scheme(name, size, Spread(len(receivers), ours.bound, sorted(seconds)))
+    def scheme(id: str, name: str, size: int, seconds: list[float]) -> Scheme:
+        return Scheme(id, name, size, Spread(len(receivers), ours.bound, sorted(seconds)))
 
     return [
-        Scheme("p2psync", scenario.patch, ours),
-        scheme(f"patches down a relay tree, {fan_out} wide", scenario.patch, trees[fan_out]),
-        scheme("patches from one server", scenario.patch, _one_server(scenario, receivers, scenario.patch)),
-        scheme("dense weights from one server", scenario.model, _one_server(scenario, receivers, scenario.model)),
+        Scheme("p2psync", "p2psync", scenario.patch, ours),
+        scheme("tree", f"patches down a relay tree, {fan_out} wide", scenario.patch, trees[fan_out]),
+        scheme("server", "patches from one server", scenario.patch, _one_server(scenario, receivers, scenario.patch)),
+        scheme(
+            "dense", "dense weights from one server", scenario.model, _one_server(scenario, receivers, scenario.model)
+        ),
     ]
 
 

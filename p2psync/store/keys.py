@@ -31,8 +31,8 @@ def read_credentials(path: Path, root_key: bytes) -> Credentials:
     key, raw_grant = read_key_file(path)
     try:
         grant = None if raw_grant is None else open_grant(raw_grant, root_key)
-    except FormatError:
-        raise HomeError(f"{path} is a key of another swarm than the invite's, or its grant is damaged") from None
+    except FormatError as error:
+        raise HomeError(f"{path} is a key of another swarm than the invite's, or cannot be read: {error}") from None
     if public_key_of(key) != (root_key if grant is None else grant.key):
         raise HomeError(f"{path} is not a key of the invite's swarm, or is damaged")
     return Credentials(key, grant)

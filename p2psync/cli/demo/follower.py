@@ -133,7 +133,9 @@ def main() -> None:
         orders = msgspec.json.decode(line, type=Orders)
         try:
             with (
-                p2psync.Subscriber(orders.invite, orders.home, LOOPBACK, orders.peers, loss=orders.loss) as subscriber,
+                p2psync.Subscriber(
+                    orders.invite, orders.home, LOOPBACK, orders.peers, chunk_loss=orders.loss
+                ) as subscriber,
                 closing(_Engine(orders, subscriber)) as engine,
             ):
                 reply(subscriber.addresses)

@@ -47,7 +47,7 @@ def run_demo(model: str | None, loss_text: str, steps: int) -> None:
                 else TransformersPolicy(folder, torch.float32, True)
             )
         publisher = p2psync.Publisher(
-            homes / "trainer", LOOPBACK, dtype="bfloat16", codec="small", files=folder, linger=0, loss=loss
+            homes / "trainer", LOOPBACK, dtype="bfloat16", codec="small", files=folder, linger=0, chunk_loss=loss
         )
         demo = _Demo(policy, stack.enter_context(publisher), homes, loss)
         output.say(f"GRPO on {model or 'a toy model'}, with fp32 masters; patches by numba {numba.__version__} kernels")

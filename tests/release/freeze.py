@@ -1,0 +1,79 @@
+"""`python -m tests.release.freeze N` stores what this code writes, as frozen/N. Run it once, when a format is new.
+
+The keys and the invite belong to a swarm that exists nowhere else, and protect nothing.
+"""
+
+import shutil
+import subprocess
+import sys
+from functools import partial
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import torch
+from safetensors.torch import save_file
+
+import p2psync
+from tests.support.processes import LOOPBACK, PATIENCE, eventually
+from tests.support.weights import Run
+
+FROZEN = Path(__file__).with_name("frozen")
+KEPT = 24  # fewer versions than this are published, so every one is kept
+VERSIONS = 20
+CONFIG = b'{"model_type": "frozen"}'
+
+_OF_THAT_RUN_ALONE = ["node.log", "lock", "run", "scratch"]
+
+
+def _command(folder, *words, stays=False):
+    process = subprocess.Popen([sys.executable, "-m", "p2psync", *map(str, words)], cwd=folder)
+    assert stays or process.wait() == 0
+    return process
+
+
+def _weights(run, version):
+    """Sparse and dense frames, several dtypes, a tie, and from version 3 on another table."""
+    state = run.step(1e-5) | {
+        "count": torch.tensor(version),
+        "scale": torch.full((3,), version / 7),
+        "none": torch.ones(0),
+    }
+    return state | {"head": state["embed"]} | ({"added": torch.arange(9, dtype=torch.uint8)} if version > 2 else {})
+
+
+def _publish(folder, publisher, follower, run, versions):
+    for version in versions:
+        state = _weights(run, version)
+        assert publisher.publish(state, step=10 * version) == version
+        publisher.wait(nodes=1, timeout=PATIENCE)
+        follower.wait(version, PATIENCE)
+        eventually(lambda: publisher.status()["mirror"]["version"] == publisher.version)
+        if version in (1, 2, 3, VERSIONS):
+            save_file({name: it.clone() for name, it in state.items()}, folder / f"version-{version}.safetensors")
+
+
+def _make(folder):
+    run, files = Run(shapes={"embed": (40, 64), "layer.weight": (33, 17)}), {"config.json": CONFIG}
+    trainer = partial(
+        p2psync.Publisher, folder / "trainer", LOOPBACK, files=files, mirror=folder / "mirror", keep_versions=KEPT
+    )
+    follow = partial(p2psync.Subscriber, folder / "trainer/invite", folder / "follower", LOOPBACK, keep_versions=4)
+    with trainer() as publisher, follow() as follower:
+        _publish(folder, publisher, follower, run, range(1, 4))
+    # The rest is signed by a trainer key. The follower and the relay compact on the way.
+    _command(folder, "key", "delegate", "--home", "trainer")
+    relaying = "relay", "trainer/invite", "--home", "relay", "--listen", LOOPBACK, "--keep-versions", 4
+    with trainer(codec="fast") as publisher, follow() as follower, _command(folder, *relaying, stays=True) as relay:
+        try:
+            eventually(lambda: [node["version"] for node in publisher.status()["nodes"]] == [3, 3])
+            _publish(folder, publisher, follower, run, range(4, VERSIONS + 1))
+            eventually(lambda: not any(node["lag"] for node in publisher.status()["nodes"]))
+        finally:
+            relay.terminate()
+    _command(folder, "diff", "version-2.safetensors", "version-3.safetensors", "-o", "2-to-3.patch")
+
+
+if __name__ == "__main__":
+    with TemporaryDirectory() as scratch:
+        _make(Path(scratch))
+        shutil.copytree(scratch, FROZEN / sys.argv[1], ignore=shutil.ignore_patterns(*_OF_THAT_RUN_ALONE))

@@ -1,0 +1,115 @@
+"""What a release stored opens whole in every later one. Data from a later one is refused, and left as it is."""
+
+import base64
+import json
+import shutil
+
+import pytest
+from safetensors.torch import load_file
+
+import p2psync
+from p2psync.codec.packing import pack, unpack_untyped
+from p2psync.codec.patchfile import MAGIC
+from p2psync.protocol import handshake
+from p2psync.protocol.invite import Invite
+from p2psync.protocol.records import open_seal
+from p2psync.store.keys import read_credentials, read_key_file
+from p2psync.store.pem import encode_key
+from tests.release.freeze import CONFIG, FROZEN, VERSIONS
+from tests.support.processes import LOOPBACK, PATIENCE, without_addresses
+from tests.support.weights import assert_same
+
+pytestmark = pytest.mark.operations
+
+
+@pytest.fixture(params=sorted(path.name for path in FROZEN.iterdir() if path.is_dir()))
+def stored(request, tmp_path):
+    """A copy, less the addresses of the run that made it: other tests may have those ports now."""
+    shutil.copytree(FROZEN / request.param, tmp_path, dirs_exist_ok=True)
+    for home in ("trainer", "follower", "relay"):
+        for name in ("peers", "port"):
+            (tmp_path / home / name).unlink(missing_ok=True)
+    (tmp_path / "invite").write_text(without_addresses((tmp_path / "trainer/invite").read_text()))
+    return tmp_path
+
+
+def weights(stored, version):
+    return load_file(stored / f"version-{version}.safetensors")
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def test_the_invite(stored):
+    text = (stored / "trainer/invite").read_text().strip()
+    assert Invite.decode(text).encode() == text and Invite.decode(text).addresses[0].host == "127.0.0.1"
+
+
+def test_the_patch_file(stored):
+    state = weights(stored, 2)
+    p2psync.apply(state, (stored / "2-to-3.patch").read_bytes())
+    assert_same(state, weights(stored, 3))
+
+
+@pytest.mark.parametrize("home", ["follower", "relay"])
+def test_a_followers_and_a_relays_home(nodes, stored, home):
+    kept = [it["version"] for it in json.loads(nodes.run("export", "--list", "--json", "--home", home)[0])["versions"]]
+    assert kept[-4:] == list(range(VERSIONS - 3, VERSIONS + 1)) and any(stored.glob("*/kept/*"))
+    nodes.run("export", kept[0], "--home", home, "-o", "oldest")
+    subscriber = nodes.subscriber(stored / "invite", home, listen=[])
+    assert subscriber.position == (1, 0, VERSIONS)
+    assert_same(subscriber.state_dict(), weights(stored, VERSIONS))
+    assert subscriber.files() == {"config.json": CONFIG}
+
+
+def test_the_trainers_home_goes_on_with_its_keys(nodes, stored):
+    nodes.run("export", 1, "--home", "trainer", "-o", "first")
+    assert_same(load_file(stored / "first/model.safetensors"), weights(stored, 1))
+    publisher = nodes.publisher()
+    subscriber = nodes.subscriber(stored / "invite", "follower", peers=publisher.addresses)
+    assert subscriber.wait(publisher.rollback(2), PATIENCE) == VERSIONS + 1
+    assert_same(subscriber.state_dict(), weights(stored, 2))
+    publisher.close()
+    nodes.run("key", "replace", "--home", "trainer")  # with the root key
+    assert nodes.publisher(listen=LOOPBACK).publish(weights(stored, 3)) == VERSIONS + 2
+
+
+def test_the_mirror(nodes, stored):
+    subscriber = nodes.subscriber(stored / "invite", "new", listen=[], mirror=stored / "mirror")
+    subscriber.wait(VERSIONS, PATIENCE)
+    assert_same(subscriber.state_dict(), weights(stored, VERSIONS))
+
+
+def test_a_newer_home_patch_or_invite_says_to_upgrade(nodes, stored):
+    (stored / "follower/format").write_text("p2psync home 999\n")
+    patch = bytearray((stored / "2-to-3.patch").read_bytes())
+    patch[len(MAGIC)] = 255
+    (stored / "newer.patch").write_bytes(patch)
+    (stored / "newer-invite").write_text("p2psync999_" + (stored / "invite").read_text().partition("_")[2])
+    before = contents(stored)
+    for words in [
+        ("join", "invite", "--home", "follower", "--listen", "none"),
+        ("export", "--list", "--home", "follower"),
+        ("inspect", "newer.patch"),
+        ("join", "newer-invite", "--home", "relay", "--listen", "none"),
+    ]:
+        assert "upgrade p2psync" in nodes.fails(*words)
+    assert contents(stored) == before
+
+
+def test_a_newer_peer_record_or_key_says_to_upgrade(stored):
+    invite = Invite.decode((stored / "invite").read_text())
+    with pytest.raises(p2psync.Error, match="upgrade p2psync on this node"):
+        handshake.check_hello(pack(handshake.Hello((999,), (), b"", b"")), invite, "them", "us")
+    (seal,) = unpack_untyped((stored / "follower/evidence").read_bytes(), "evidence")
+    assert open_seal(seal, invite.root_key).position.generation == 1
+    with pytest.raises(p2psync.FormatError, match="upgrade p2psync"):
+        open_seal(pack([999, *unpack_untyped(seal, "a seal")[1:]]), invite.root_key)
+    key, raw_grant = read_key_file(stored / "trainer/trainer.key")
+    grant = base64.b64encode(pack([999, *unpack_untyped(raw_grant, "a grant")[1:]])).decode()
+    (stored / "newer.key").write_text(
+        f"{encode_key(key)}-----BEGIN P2PSYNC GRANT-----\n{grant}\n-----END P2PSYNC GRANT-----\n"
+    )
+    with pytest.raises(p2psync.HomeError, match="upgrade p2psync"):
+        read_credentials(stored / "newer.key", invite.root_key)
