@@ -6,6 +6,7 @@ import signal
 import socket
 
 import pytest
+import torch
 
 import p2psync
 from p2psync.protocol.addresses import parse_dialable
@@ -100,3 +101,31 @@ def test_folders_that_are_no_homes(nodes, tmp_path):
     (tmp_path / "notes/todo.txt").write_text("buy GPUs")
     assert "not a p2psync home" in nodes.run("doctor", "--home", "notes", status=1)[0]
     assert os.listdir(tmp_path / "notes") == ["todo.txt"]
+
+
+def test_workers_that_reach_only_each_other_do_not_pass_for_healthy(nodes, tmp_path):
+    publisher, first = swarm_at_version_two(nodes)
+    second = nodes.subscriber(publisher.invite, "second", peers=first.addresses)
+    second.wait(2, PATIENCE)
+    publisher.close()
+    nodes.run("key", "rotate-secret", "--home", "trainer")
+    nodes.publisher()  # on its last port
+    for worker in (first, second):
+        eventually(lambda worker=worker: "another secret" in (worker.status()["problem"] or ""))
+        assert worker.status()["reason"] == "no_trainer" and worker.status()["peers"]
+    second.close()
+    found = problems(diagnose(nodes, "--home", "second", "--peer", first.addresses[0], status=1))
+    assert "another secret" in found[0][1] and "route to the trainer" in found[1][1]
+
+
+def test_a_first_download_is_no_damage_and_a_failed_first_join_is_no_success(nodes):
+    publisher, _ = swarm_at_version_two(nodes)
+    base = Run().state() | {"embed": torch.zeros(1500, 512, dtype=torch.bfloat16)}  # so it comes as segments
+    slow = nodes.subscriber(publisher.invite, "slow", base=base, max_download="100 kbit/s")
+    eventually(lambda: slow.status()["segments_missing"])
+    assert slow.status()["reason"] == "fetching_weights"
+    assert diagnose(nodes, "--home", "slow")["version"] == 0
+
+    stranger = without_addresses(nodes.publisher("stranger").invite)
+    nodes.run("join", stranger, "--home", "lost", "--listen", "none", "--peer", publisher.addresses[0], status=1)
+    assert [subject for subject, _ in problems(diagnose(nodes, "--home", "lost", status=1))] == ["invite"]

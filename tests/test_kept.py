@@ -161,18 +161,21 @@ def test_old_patches_give_way_first_then_pins_then_kept_versions(tmp_path, short
     pins, quota = Pins(trainer.store, ROOT), trainer.store.quota
     advance(trainer, 12)
     pins.serve_manifest("peer", False, NOTHING, 0.0)
+    (for_peer,) = tmp_path.glob("scratch/pin-*")
+    Pins(trainer.store, ROOT, "mirror").serve_manifest("mirror", False, NOTHING, 0.0)
+    (for_mirror,) = set(tmp_path.glob("scratch/pin-*")) - {for_peer}
     advance(trainer, 4)
 
     def spares():
-        patterns = "log/0-0-14.patch", "scratch/pin-*", "kept/1", "kept/3"
-        return [any(tmp_path.glob(pattern)) for pattern in patterns]
+        paths = tmp_path / "log/0-0-14.patch", for_peer, tmp_path / "kept/1", tmp_path / "kept/3", for_mirror
+        return [path.exists() for path in paths]
 
     seen = [spares()]
     for most in range(bytes_in(tmp_path), 0, -500):
         quota.make_room(10**9 - (128 << 10) - most)
         if spares() != seen[-1]:
             seen.append(spares())
-    assert seen[0] == [True] * 4 and seen[-2:] == [[False, False, False, True], [False] * 4]
+    assert seen[0] == [True] * 5 and [False, False, False, True, True] in seen and seen[-1] == [False] * 5
     assert all(state == sorted(state) for state in seen)
     assert trainer.kept() == [15, 16]
 
@@ -188,7 +191,7 @@ def test_a_limit_that_is_too_small_names_one_that_will_do(tmp_path, kind):
     node.follow(trainer, seal)
     advance(trainer, 2, node)
     seal = trainer.publish(0.02)
-    with pytest.raises(NoRoomError, match="the patch of version 4 needs at least"):
+    with pytest.raises(NoRoomError, match=f"the patch of version 4 needs more; {ample / 1e6:.2f} MB leaves room"):
         node.follow(trainer, seal)
     assert node.store.held.position.version == 3
     with pytest.raises(NoRoomError, match="weights of"):

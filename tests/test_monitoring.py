@@ -26,7 +26,7 @@ from p2psync.node.spread import MAX_PATCHES, RecentPatches
 from p2psync.protocol import actions, events, messages, records
 from p2psync.protocol.conditions import MAX_NAME_BYTES, Condition, Reason, Vitals
 from p2psync.protocol.context import Counters
-from p2psync.protocol.records import NOTHING, Position
+from p2psync.protocol.records import Position
 from p2psync.store.room import CrampedError, DiskLimitError
 from tests.faults.busy import LOGGED, Busy
 from tests.support.crowd import crowd, key_of, report_from
@@ -197,9 +197,9 @@ def test_a_thousand_peers_that_come_and_go_are_routine():
 def test_a_node_reports_the_gravest_reason_that_applies(monkeypatch):
     monkeypatch.setattr("trio.current_time", lambda: 100.0)
 
-    def condition(busy, trouble=None, blocked_since=math.inf, floor=NOTHING, mirror=None):
-        leases, store = SimpleNamespace(blocking_since=blocked_since), SimpleNamespace(floor=floor)
-        worker = SimpleNamespace(jobs=SimpleNamespace(trouble=trouble), leases=leases, store=store)
+    def condition(busy, trouble=None, blocked_since=math.inf, is_mending=False, mirror=None):
+        jobs = SimpleNamespace(trouble=trouble, is_mending=is_mending)
+        worker = SimpleNamespace(jobs=jobs, leases=SimpleNamespace(blocking_since=blocked_since))
         driver = SimpleNamespace(swarm=busy.swarm, worker=worker, author=None, mirror=mirror)
         return condition_of(driver, has_engine=False)
 
@@ -222,7 +222,7 @@ def test_a_node_reports_the_gravest_reason_that_applies(monkeypatch):
     busy = Busy("assembling")
     segments = busy.swarm.context.holding.segments
     assert condition(busy) == (Reason.FETCHING_WEIGHTS, 0, segments)
-    assert condition(busy, floor=busy.swarm.context.tip) == (Reason.DAMAGED, segments, segments)
+    assert condition(busy, is_mending=True) == (Reason.DAMAGED, segments, segments)
 
 
 def samples_of(text):

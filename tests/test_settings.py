@@ -101,6 +101,7 @@ def test_urls_hub_ids_and_invites_are_not_taken_for_paths(config):
         ('log_format = "xml"', '"plain", "json"'),
         ('[node]\nhome = "x"', "under no heading"),
         ('max_disk = "1 GB"\nmax-disk = "2 GB"', "sets 'max_disk' twice"),
+        ("timeout = 60", "give it as --timeout"),
         ('home = ""', "must be a path"),
     ],
 )

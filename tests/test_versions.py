@@ -123,6 +123,7 @@ def test_homes_stay_under_their_limit_and_can_be_read_while_versions_keep_coming
                 publisher.publish(states.setdefault(version, clone(run.step(0.02 if version % 10 == 0 else 1e-5))))
                 if version % 4 == 0:
                     worker.wait(version, PATIENCE)
+            worker.wait(41, PATIENCE)
             reach(relay, 41)
         finally:
             is_over.set()
@@ -145,3 +146,32 @@ def test_a_limit_too_small_for_the_model_is_refused_with_the_size_that_it_needs(
     with pytest.raises(p2psync.NoRoomError, match="max_disk is 2,000,000 bytes"):
         worker.wait(2, PATIENCE)
     assert_same(worker.state_dict(), small)
+
+
+def test_rollback_past_a_dense_update_keeps_what_only_the_log_had(nodes, tmp_path):
+    run, states = Run(), {}
+    with nodes.publisher(keep_versions=20) as publisher:
+        for version in range(1, 8):
+            publisher.publish(states.setdefault(version, run.step(0.05 if version > 4 else 1e-5)))
+    command = nodes.start("rollback", 4, "--home", "trainer", "--listen", LOOPBACK)
+    read_until(command, "serves until stopped")
+    eventually(lambda: list(tmp_path.glob("trainer/snapshot/0-0-8.base")))  # which that patch has brought on
+    command.terminate()
+    assert command.wait(PATIENCE) == 0
+    assert all(rebuilds(Home(tmp_path / "trainer"), version, state) for version, state in states.items())
+
+
+def test_a_relay_with_no_room_for_a_patch_says_so_once_and_stays(nodes, tmp_path):
+    def noise():
+        return {"w": torch.randint(256, (4_000_000,), dtype=torch.uint8)}
+
+    publisher = nodes.publisher()
+    publisher.publish(noise())
+    relay = start_relay(nodes, "--max-disk", "9.5MB")
+    reach(relay, 1)
+    publisher.publish(noise())
+    eventually(lambda: [node["reason"] for node in publisher.status()["nodes"]] == ["disk_limit"])
+    assert "leaves room for any patch" in eventually(lambda: status_if_running(relay).failure).message
+    refused_at = status_if_running(relay).bytes_received
+    eventually(lambda: status_if_running(relay).bytes_received > refused_at + 50_000)  # it has tried again
+    assert (relay / "node.log").read_text().count("ERROR") == 1

@@ -69,7 +69,9 @@ def _follow(
 ) -> None:
     started, narrator, written, goal = time.monotonic(), Narrator(), NOTHING, until or 1
     for status in session.watch(None):
-        if status.failure is not None and status.version < (until or status.version + 1):
+        if until is None:
+            status.raise_if_useless()
+        elif status.failure is not None and status.version < until:
             raise status.failure.as_error()
         _show_progress(status, progress)
         if folder is not None and (status.position or NOTHING) > written:

@@ -1,6 +1,7 @@
 """`publish`."""
 
 import logging
+import time
 import warnings
 from pathlib import Path
 
@@ -9,15 +10,16 @@ from p2psync.cli.output import bar, complain, say
 from p2psync.cli.stopping import exit_on_signals, until_stopped
 from p2psync.cli.watching import Watcher
 from p2psync.client.checkpoints import locate, open_checkpoint
-from p2psync.client.local.connection import ask_status, status_if_running
+from p2psync.client.local.connection import NodeGoneError, ask_status, status_if_running
 from p2psync.client.publisher import Publisher
 from p2psync.codec.choice import CodecSetting
-from p2psync.errors import CheckpointError, UsageError
+from p2psync.errors import CheckpointError, NodeError, UsageError
 from p2psync.node.settings import NodeOptions
 from p2psync.store.home import Home
 from p2psync.store.keys import key_in
 
 _LINGER_SECONDS = 5.0  # `docker stop` kills after 10
+_FIRST_RETRY_SECONDS, _LAST_RETRY_SECONDS = 5.0, 300.0
 
 
 def run_publish(
@@ -103,16 +105,28 @@ def _publish(publisher: Publisher, checkpoint: Path) -> None:
 
 
 def keep_serving(publisher: Publisher, home: Home, watcher: Watcher | None, narrator: Narrator) -> None:
-    serial = -1
+    serial, retry_at, pause = -1, 0.0, _FIRST_RETRY_SECONDS
     while True:
         status = ask_status(home, serial)
         if status.failure is not None and status.failure.bars_the_trainer:
             raise status.failure.as_error()
         narrator.tell(status)
         serial = status.serial
-        if watcher is not None and (checkpoint := watcher.next_ready()) is not None:
+        if watcher is not None and time.monotonic() >= retry_at:
             try:
-                _publish(publisher, checkpoint)
-            except CheckpointError as error:
-                complain(f"skipped {checkpoint}: {error}")
-            watcher.mark_done(checkpoint)
+                _publish_next(publisher, watcher)
+                pause = _FIRST_RETRY_SECONDS
+            except NodeGoneError:
+                raise
+            except (NodeError, OSError) as error:  # such as a full disk, while the workers still need what is there
+                complain(f"{error}; trying again in {pause:g} s")
+                retry_at, pause = time.monotonic() + pause, min(2 * pause, _LAST_RETRY_SECONDS)
+
+
+def _publish_next(publisher: Publisher, watcher: Watcher) -> None:
+    if (checkpoint := watcher.next_ready()) is not None:
+        try:
+            _publish(publisher, checkpoint)
+        except CheckpointError as error:
+            complain(f"skipped {checkpoint}: {error}")
+        watcher.mark_done(checkpoint)

@@ -13,14 +13,14 @@ from p2psync.client.local.connection import ask_status, status_if_running
 from p2psync.errors import HomeError
 from p2psync.node.settings import NodeOptions
 from p2psync.store.home import Home
-from p2psync.store.kept import all_series, open_kept, root_key_of
+from p2psync.store.kept import kept_seals, open_kept, root_key_of
 from p2psync.store.keys import key_in
-from p2psync.store.retention import versions_to_keep
 
 
 def run_rollback(version: str, path: Path, key: Path | None, options: NodeOptions) -> None:
     home, wanted = Home(path), read_version(version)
-    root_key, running = root_key_of(home), status_if_running(home)
+    root_key_of(home)  # or a folder that is no home would be called a follower's
+    running = status_if_running(home)
     if (running.role != "trainer") if running else not (key or key_in(home)):
         raise HomeError(
             f"{home} is not a trainer's home, and only a trainer can roll back: use its home, "
@@ -28,7 +28,8 @@ def run_rollback(version: str, path: Path, key: Path | None, options: NodeOption
         )
     seal = open_kept(home, wanted).seal
     if running is None and options.keep_versions is None:
-        options = replace(options, keep_versions=_enough_for_all(home, root_key))
+        # A home that ran with a high `keep_versions` must not lose them because this command was not told it.
+        options = replace(options, keep_versions=len(kept_seals(home)) + 1)
     with open_publisher(path, options, key=None if running else key) as publisher:
         narrator = Narrator(publisher.version)
         if running is None:
@@ -41,12 +42,3 @@ def run_rollback(version: str, path: Path, key: Path | None, options: NodeOption
             with until_stopped():
                 say("No node ran in this home, so this one serves until stopped")
                 keep_serving(publisher, home, None, narrator)
-
-
-def _enough_for_all(home: Home, root_key: bytes) -> int | None:
-    """A home that ran with a high `keep_versions` must not lose them because this command was not told it."""
-    own, *shelved = ([it.seal for it in series.whole_versions()] for series in all_series(home, root_key))
-    seals = {seal.position: seal for seals in (own, *shelved) for seal in seals}
-    by_default = versions_to_keep(seals.values(), seals[max(seals)], None) - {seal.position for seal in own}
-    would_lose = any(by_default.isdisjoint(seal.position for seal in shelf) for shelf in shelved)
-    return len(seals) + 1 if would_lose else None

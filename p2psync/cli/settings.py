@@ -22,6 +22,7 @@ PREFIX = "P2PSYNC_"
 NONE = "none"  # turns off what a weaker source has set
 
 _SECRETS = ("invite", "api_key", "mirror")
+_FLAGS_ONLY = ("takeover", "until", "timeout")
 _TRUTHS = {"1": True, "true": True, "yes": True, "on": True, "0": False, "false": False, "no": False, "off": False}
 
 
@@ -114,18 +115,21 @@ def warn_of_misspelt_variables() -> None:
 
 def read_config(path: Path) -> dict[str, Any]:
     """Every key is checked, whichever command it is for, so that a mistake shows at once."""
-    path, values = Path(os.path.expanduser(path)), dict[str, Any]()
+    path, values, keys = Path(os.path.expanduser(path)), dict[str, Any](), dict[str, str]()
     for key, value in read_toml(path, UsageError, 'max_upload = "50 Mbit/s"').items():
         name = key.replace("-", "_")
         if name == "peers" and isinstance(value, list):  # as in Python; the flag of that name takes a file
             name = "peer"
+        if name in _FLAGS_ONLY:
+            raise UsageError(f"{path} has the key {key!r}, which is an order for one run: give it as --{name}")
         if isinstance(value, dict):
             raise UsageError(f"{path} has a table {key!r}: settings stand at the top of the file, under no heading")
         if name not in SETTINGS:
             hint = suggestion(name, SETTINGS, cutoff=0.0)
             raise UsageError(f"{path} has the unknown key {key!r}. {hint}The keys are {', '.join(SETTINGS)}")
         if name in values:
-            raise UsageError(f"{path} sets {name!r} twice")
+            raise UsageError(f"{path} sets {name!r} twice, as {keys[name]!r} and as {key!r}")
+        keys[name] = key
         values[name] = _beside(path.parent, name, _parse(name, value, f"{key!r} in {path}"))
     return values
 

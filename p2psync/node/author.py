@@ -35,6 +35,7 @@ class Author:
         self.codec: CodecName | None = None  # of the last version
         self.is_in_office = False
         self._failure: Failure | None = None  # why the last reserved version was never sealed
+        self.fault: Exception | None = None  # behind that
 
     @property
     def failure(self) -> Failure | None:
@@ -97,9 +98,13 @@ class Author:
         return obstacle
 
     async def _reserve(self, position: Position) -> None:
-        await in_thread(lambda: self._replica.home.save_position("reserved", position))
+        try:
+            await in_thread(lambda: self._replica.home.save_position("reserved", position))
+        except OSError as error:
+            self._worker.jobs.note(error)
+            raise
         self.tenure.reserve(position)
-        self._failure = None
+        self._failure = self.fault = None
 
     async def _seal(
         self, draft: Draft, changes: ChangeSet, position: Position, step: int | None, codec: CodecSetting
@@ -122,7 +127,7 @@ class Author:
             sealed = await in_thread(lambda: encoder.encode(header, parent, step, key, announce))
             await in_thread(lambda: replica.record(sealed, patch))
         except (Error, OSError, EOFError) as error:
-            cause = Failure.of(error)
+            cause, self.fault = Failure.of(error), error.with_traceback(None)
             self._failure = Failure(cause.kind, f"version {position.version} could not be published: {cause.message}")
             logger.error("%s", self._failure.message)
             self._report(Lost(header.attempt))

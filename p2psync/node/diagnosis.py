@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 import trio
 
-from p2psync.errors import NoRoomError
+from p2psync.errors import ForkError, NoRoomError, ReplacedError
 from p2psync.node import ipc
 from p2psync.protocol.conditions import Condition, Reason
 from p2psync.protocol.records import NOTHING
@@ -36,23 +36,37 @@ def trouble_of(driver: "Driver") -> tuple[str | None, ipc.Failure | None]:
         problem, is_final = driver.mirror.node_problem(problem), False
     if problem is None and (shortfall := driver.swarm.planner.shortfall) is not None:
         return f"{shortfall}, so it skips versions", None
+    problem = problem or _why_cut_off(driver)
     return problem, ipc.Failure("InviteError", problem) if problem and is_final and driver.author is None else None
 
 
 def condition_of(driver: "Driver", has_engine: bool) -> Condition:
     """The gravest of all that apply."""
-    return _fault(driver) or _progress(driver) or _engine(driver, has_engine) or Condition()
+    condition = _fault(driver) or _progress(driver)
+    if (condition is None or condition.reason == Reason.NO_VERSION) and _why_cut_off(driver):
+        return Condition(Reason.NO_TRAINER)
+    return condition or _engine(driver, has_engine) or Condition()
+
+
+def _why_cut_off(driver: "Driver") -> str | None:
+    """With a mirror, versions come without a route."""
+    return driver.swarm.mesh.why_cut_off() if driver.mirror is None else None
 
 
 def _fault(driver: "Driver") -> Condition | None:
-    swarm, trouble = driver.swarm, driver.worker.jobs.trouble
+    swarm, author = driver.swarm, driver.author
+    failure, trouble = author and author.failure, driver.worker.jobs.trouble or (author and author.fault)
     if (fork := swarm.history.fork) is not None:
         return Condition(Reason.FORK, fork[0].position.version)
+    if failure and failure.kind == ForkError.__name__:
+        return Condition(Reason.FORK, swarm.history.head_position.version)
+    if failure and failure.kind == ReplacedError.__name__:
+        return Condition(Reason.REPLACED)
     if isinstance(trouble, OSError):
         return Condition(_BY_ERRNO.get(trouble.errno or 0, Reason.ERROR))
     if isinstance(trouble, DiskLimitError | CrampedError):
         return Condition(Reason.DISK_LIMIT)
-    if trouble is not None or (driver.author is not None and driver.author.failure is not None):
+    if trouble or failure:
         return Condition(Reason.NO_MEMORY if isinstance(trouble, NoRoomError) else Reason.ERROR)
     if (seconds := _seconds_blocked(driver)) > _SLOW_READER_SECONDS:
         return Condition(Reason.LEASE, int(seconds))
@@ -68,7 +82,7 @@ def _fault(driver: "Driver") -> Condition | None:
 def _progress(driver: "Driver") -> Condition | None:
     swarm, holding = driver.swarm, driver.swarm.context.holding
     if missing := min(swarm.segments.remaining, holding.segments):
-        if holding.held == NOTHING and swarm.context.tip <= driver.worker.store.floor:  # it has had this version
+        if driver.worker.jobs.is_mending:
             return Condition(Reason.DAMAGED, missing, holding.segments)
         return Condition(Reason.FETCHING_WEIGHTS, holding.segments - missing, holding.segments)
     if driver.author is not None and driver.author.is_in_office:  # its own next version is nothing to fetch

@@ -184,9 +184,8 @@ class Driver:
         try:
             if part.header.parent == NOTHING and store.tip is None and not store.log.is_arriving(part.attempt):
                 store.require_room(part.header.model_bytes)  # refuse now, not after the download
+            if (seal := self.swarm.history.at(part.position)) and seal.attempt == part.attempt:
+                store.log.admit(part.header, seal.patch_bytes)  # likewise
             store.log.arriving(part.attempt).write(part, part.extent_of(action.index)[0], action.data)
         except (Error, OSError) as error:
-            self.worker.jobs.note(error)
-            self.worker.jobs.is_tidy = False  # a compaction may make room
-            for attempt in [*store.log.in_transit_after(part.position), part.attempt]:  # and so may the later patches
-                self.report(events.Lost(attempt))
+            self.worker.give_up_on(part.header, error)

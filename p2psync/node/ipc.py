@@ -223,6 +223,11 @@ class Status(msgspec.Struct, frozen=True):
     failure: Failure | None
     mirror: MirrorInfo | None = None
 
+    def raise_if_useless(self) -> None:
+        """For a node with no goal. One that only lacks room for a patch still serves, and may catch up later."""
+        if self.failure is not None and not (self.version and self.failure.kind == errors.NoRoomError.__name__):
+            raise self.failure.as_error()
+
     def holds(self, version: int) -> bool:
         """A number may come again in a later term, so weights that the new trainer has not built on do not count."""
         return self.version >= version and not self.is_superseded

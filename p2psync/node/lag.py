@@ -1,6 +1,7 @@
 """Saying in the log that this node is held up, is so no longer, or has skipped versions."""
 
 import logging
+import re
 
 from p2psync.node.logs import RECOVERED, event
 from p2psync.node.reasons import name_of
@@ -10,6 +11,7 @@ from p2psync.protocol.planner import Skip
 logger = logging.getLogger(__name__)
 
 _GRACE_SECONDS = 1.0  # a peer that is restarting is not worth a line
+_NUMBERS = re.compile(r"[0-9.,]+")  # a problem is not new because a rate or a version in it has moved
 
 
 class LagLog:
@@ -31,6 +33,6 @@ class LagLog:
             self._told, self._troubled_since = set(), None
         elif self._troubled_since is None:
             self._troubled_since = now
-        elif problem not in self._told and now - self._troubled_since >= _GRACE_SECONDS:
-            self._told.add(problem)
+        elif (gist := _NUMBERS.sub("", problem)) not in self._told and now - self._troubled_since >= _GRACE_SECONDS:
+            self._told.add(gist)
             logger.warning("%s; still trying", problem, extra=event("problem", reason=name_of(condition)))

@@ -38,8 +38,8 @@ class Observer:
     async def run(self) -> None:
         while True:
             await trio.sleep(_LOOK_SECONDS)
-            now, traffic = trio.current_time(), self._driver.network.traffic
-            self._traffic.append((now, traffic.sent, traffic.received))
+            now = trio.current_time()
+            self._traffic.append((now, *self._totals()))
             self.roster.expire(now)
             problem, failure = trouble_of(self._driver)
             # A failure is logged where it arises, and whoever waits on the node gets it as an error.
@@ -55,14 +55,20 @@ class Observer:
             self.patches.begin(event.record.position, workers, self._swarm.context.now)
 
     def vitals(self) -> Vitals:
-        (since, sent, received), traffic = self._traffic[0], self._driver.network.traffic
+        (since, *before), totals = self._traffic[0], self._totals()
         seconds = max(trio.current_time() - since, 1.0)
-        up, down = int((traffic.sent - sent) / seconds), int((traffic.received - received) / seconds)
+        up, down = (int((total - earlier) / seconds) for total, earlier in zip(totals, before, strict=True))
         return Vitals(self._name, up, down, condition_of(self._driver, self.has_engine))
 
     def note_held(self, current: Version[Contents] | None) -> None:
         if current is not None:
             self.patches.note_held(current.seal, current.weights.table)
+
+    def _totals(self) -> tuple[int, int]:
+        """Bytes sent and received, with the mirror's."""
+        traffic, mirror = self._driver.network.traffic, self._driver.mirror
+        sent, received = (0, 0) if mirror is None else mirror.traffic
+        return traffic.sent + sent, traffic.received + received
 
     def _note_report(self, report: Report) -> None:
         self.roster.note_report(report, self._swarm.context.now)

@@ -37,8 +37,8 @@ async def _dial(invite: Invite, address: str) -> Dialled:
                 found = Dialled(address, fault=reason, is_refusal=fault is events.DialFault.REFUSED)
             case events.Connected(peer):
                 found, visit.deadline = Dialled(address, peer), trio.current_time() + _STATUS_SECONDS
-            case events.Received(peer, messages.Status(head, held)):
-                found = Dialled(address, peer, held.version, head.version)
+            case events.Received(peer, messages.Status(head, held, hops=hops)):
+                found = Dialled(address, peer, held.version, head.version, hops < messages.NO_ROUTE)
                 visit.cancel()
 
     host = Host(Ed25519PrivateKey.generate(), [])

@@ -13,5 +13,6 @@ class Dialled(msgspec.Struct, frozen=True):
     peer: str | None = None
     version: int | None = None  # None if it did not say
     head: int | None = None
+    has_route: bool | None = None  # to the trainer
     fault: str | None = None
     is_refusal: bool = False  # a node answered, and would not have this invite

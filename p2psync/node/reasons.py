@@ -30,6 +30,8 @@ _WORDS: dict[int, str] = {
     Reason.ENGINE_BEHIND: "engine is at version {first}",
     Reason.ERROR: "an error: see its log",
     Reason.MIRROR: "its mirror fails",
+    Reason.REPLACED: "another trainer has taken over",
+    Reason.NO_TRAINER: "no route to the trainer",
 }
 
 OWN_REASONS = tuple(_NAMES.values())

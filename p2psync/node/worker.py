@@ -8,15 +8,18 @@ from typing import TypeVar
 
 import trio
 
+from p2psync.errors import Error
 from p2psync.node.leases import Leases
 from p2psync.protocol.actions import Job
-from p2psync.protocol.events import Event
+from p2psync.protocol.events import Event, Lost
+from p2psync.protocol.records import Header
 from p2psync.store.jobs import Jobs
 from p2psync.store.store import Store
 
 T = TypeVar("T")
 
 _TIDY_CHECK_SECONDS = 0.25
+_TIDY_RETRY_SECONDS = 30.0  # seldom, since each try on a full disk takes what room there is
 _SCRUB_SECONDS = 1.0
 
 
@@ -50,6 +53,13 @@ class Worker:
         for event in await in_thread(work):
             self._report(event)
 
+    def give_up_on(self, header: Header, error: Error | OSError) -> None:
+        """For a patch that cannot be stored now. It is asked for again after a pause."""
+        self.jobs.note(error)
+        self.jobs.is_tidy = False  # a compaction may make room, and so may dropping the later patches
+        for attempt in [*self.store.log.in_transit_after(header.position), header.attempt]:
+            self._report(Lost(attempt))
+
     async def _scrub(self) -> None:
         while True:
             await trio.sleep(_SCRUB_SECONDS)
@@ -57,8 +67,12 @@ class Worker:
                 await in_thread(self.store.scrub)
 
     async def _keep_tidy(self) -> None:
+        retry_at = 0.0
         while True:
             await trio.sleep(_TIDY_CHECK_SECONDS)
+            if self.jobs.tidy_fault is not None and trio.current_time() > retry_at:
+                self.jobs.is_tidy = False
             while self.store.is_suspect or not self.jobs.is_tidy:
                 async with self.turn:
                     await self.perform(self.jobs.tidy)
+                retry_at = trio.current_time() + _TIDY_RETRY_SECONDS

@@ -30,6 +30,8 @@ class Reason(IntEnum):
     ENGINE_BEHIND = 14
     ERROR = 15
     MIRROR = 16
+    REPLACED = 17
+    NO_TRAINER = 18
 
 
 class Condition(NamedTuple):

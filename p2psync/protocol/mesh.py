@@ -32,6 +32,7 @@ _MAX_DIALS = 64
 _DIALS_WHILE_LAGGING = 3
 _EXCHANGE_SECONDS = 1.0  # with one neighbour at a time
 _FORGIVE_SECONDS = 5.0
+_CUT_OFF_SECONDS = 10.0  # longer than a trainer's restart, or the search for a new route
 _MAX_BANS = 4096
 _BANS_TO_BAR_A_HOST = 8  # more than one, because honest nodes may share its address
 _DIALS_PER_SECOND, _DIALS_AT_ONCE = 8, 128  # to addresses that peers have named
@@ -48,6 +49,7 @@ class Mesh:
         self._dials = Allowance(_DIALS_PER_SECOND, _DIALS_AT_ONCE)
         self._exchange_at = self._trimmed_at = 0.0
         self._forgive_at = context.now + _FORGIVE_SECONDS
+        self._routed_at = context.now  # or was alone, which is another problem
         self._turn = 0
         self._ever_admitted = self._has_route = False
 
@@ -105,6 +107,8 @@ class Mesh:
         """Returns the neighbours to part from. `hops` is this node's distance from the trainer."""
         context, cut_off = self._context, hops == NO_ROUTE
         self._has_route = not cut_off
+        if self._has_route or not context.neighbours:
+            self._routed_at = context.now
         awake = [neighbour for neighbour in context.neighbours.values() if not neighbour.is_silent]
         target = self._target(awake)
         wanted = target - len(awake)
@@ -125,15 +129,18 @@ class Mesh:
 
     def problem(self) -> tuple[str, bool] | None:
         """Why there is no neighbour, and whether waiting is pointless."""
-        given = [contact for contact in self.contacts.given if contact.peer != self._own_id]
-        failures = [contact.failure for contact in given if contact.failure is not None]
-        if self._context.neighbours or not failures:
+        if self._context.neighbours or not (causes := self._causes()):
             return None
-        refused = all(contact.failure and contact.failure.fault is DialFault.REFUSED for contact in given)
-        causes = "; ".join(f"{failure.address.without_peer()}: {failure.reason}" for failure in failures[:3])
+        refused = all(contact.failure and contact.failure.fault is DialFault.REFUSED for contact in self._given())
         if refused and not self._ever_admitted:
             return f"the invite was refused ({causes})", True
         return f"no peer can be reached ({causes})", False
+
+    def why_cut_off(self) -> str | None:
+        """Nodes that reach only each other would otherwise all pass for being at the head."""
+        if not self._context.neighbours or self._context.now < self._routed_at + _CUT_OFF_SECONDS:
+            return None
+        return "no peer has a route to the trainer" + (f" ({causes})" if (causes := self._causes()) else "")
 
     def untried(self) -> int:
         """Addresses that have neither answered nor failed yet."""
@@ -142,6 +149,13 @@ class Mesh:
 
     def addresses_to_remember(self) -> list[Address]:
         return [address for neighbour in self._context.neighbours.values() for address in neighbour.addresses[:1]]
+
+    def _given(self) -> list[Contact]:
+        return [contact for contact in self.contacts.given if contact.peer != self._own_id]
+
+    def _causes(self) -> str:
+        failures = [contact.failure for contact in self._given() if contact.failure is not None]
+        return "; ".join(f"{failure.address.without_peer()}: {failure.reason}" for failure in failures[:3])
 
     @property
     def _is_full(self) -> bool:

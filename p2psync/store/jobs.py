@@ -14,6 +14,7 @@ from p2psync.protocol.records import Header, Position, Seal
 from p2psync.store.draft import Draft
 from p2psync.store.patchlog import StoredPatch
 from p2psync.store.replica import Replica
+from p2psync.store.room import CrampedError
 from p2psync.store.snapshot import SealedManifest
 from p2psync.store.store import Store
 
@@ -27,6 +28,8 @@ class Jobs:
         self.store, self._without_readers = store, without_readers
         self.trouble: Error | OSError | None = None  # what last went wrong, until the tip moves
         self.is_tidy = False
+        self.is_mending = False  # damage was found, and the node is not yet ready again
+        self.tidy_fault: OSError | None = None
         self._appraised: dict[bytes, Manifest] = {}  # by root: the newest version, and perhaps the origin
 
     def do(self, job: Job) -> list[Event]:
@@ -39,7 +42,7 @@ class Jobs:
         return self._reporting(lambda: self._commit(lambda: store.commit(draft, sealed)))
 
     def tidy(self) -> list[Event]:
-        """A short piece of housekeeping. Call it again until `is_tidy`; after a fault, the next version tries again."""
+        """A short piece of housekeeping. Call it again until `is_tidy`, which a fault also sets."""
 
         def step() -> None:
             self.is_tidy = True
@@ -47,6 +50,10 @@ class Jobs:
                 self.is_tidy = not self.store.tidy()
             except OSError as error:
                 self.note(error)
+                self.tidy_fault = error
+            else:
+                if self.is_tidy and self.tidy_fault is not None:
+                    self.trouble, self.tidy_fault = None if self.trouble is self.tidy_fault else self.trouble, None
             if self.store.is_suspect:
                 self._repair()
 
@@ -54,7 +61,7 @@ class Jobs:
 
     def note(self, error: Error | OSError) -> None:
         if str(error) != str(self.trouble):
-            logger.error("%s", error)
+            logger.log(logging.INFO if isinstance(error, CrampedError) else logging.ERROR, "%s", error)
         self.trouble = error.with_traceback(None)  # its frames may hold a whole model
 
     def _reporting(self, work: Callable[[], Event | None]) -> list[Event]:
@@ -62,6 +69,7 @@ class Jobs:
         store = self.store
         tip, current, log, oldest_usable = store.tip, store.current, store.log.seals, store.oldest_usable
         answer = work()
+        self.is_mending &= store.current is None
         has_moved = store.tip is not tip or store.current is not current
         if has_moved:
             store.forget_decoded()
@@ -166,4 +174,5 @@ class Jobs:
             )
             with self._without_readers():
                 self.store.withdraw(damaged)
+            self.is_mending = True
         return bool(damaged)

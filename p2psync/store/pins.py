@@ -19,7 +19,7 @@ from p2psync.protocol.records import NOTHING, Position, Seal, open_seal
 from p2psync.store.archived import ArchivedWeights
 from p2psync.store.home import Home, named_positions, position_name
 from p2psync.store.series import Series
-from p2psync.store.store import Store
+from p2psync.store.store import PinUser, Store
 
 logger = logging.getLogger(__name__)
 
@@ -68,12 +68,12 @@ class _Hold(NamedTuple):
 class Pins:
     """A peer that can be given no pin is served as any other, and learns it from the positions of its segments."""
 
-    def __init__(self, store: Store, root_key: bytes) -> None:
+    def __init__(self, store: Store, root_key: bytes, user: PinUser = "peers") -> None:
         self._store, self._root_key = store, root_key
         self._pins: list[_Pin] = []
         self._holds: dict[str, _Hold] = {}
         self._lock = threading.Lock()
-        store.drop_pins = self._drop_all
+        store.drop_pins[user] = self._drop_all
 
     def serve_manifest(self, peer: str, origin: bool, pin_after: Position | None, now: float) -> ManifestData | None:
         """It ends the peer's earlier pin."""

@@ -30,11 +30,13 @@ def require_disk(limit: int | None, model_bytes: int) -> None:
     """Two snapshots, for a compaction, and some patches."""
     least = Needs(model_bytes, _whole_copy(model_bytes)).with_patches(model_bytes // 16)
     if limit is not None and limit < least:
-        raise DiskLimitError(_too_small(limit, f"weights of {_text(model_bytes)} need", least, model_bytes))
+        needs = f"weights of {_text(model_bytes)} need at least {_text(least)} of disk"
+        raise DiskLimitError(_too_small(limit, needs, model_bytes))
 
 
-def describe_refusal(limit: int, version: int, needed: int, model_bytes: int) -> str:
-    return _too_small(limit, f"the patch of version {version} needs", needed, model_bytes)
+def describe_refusal(limit: int, version: int, model_bytes: int) -> str:
+    """With no size of the patch, which may not be known yet."""
+    return _too_small(limit, f"the patch of version {version} needs more", model_bytes)
 
 
 def headroom(log: tuple[Seal, ...], model_bytes: int) -> int:
@@ -49,10 +51,10 @@ def _whole_copy(model_bytes: int) -> int:
     return model_bytes + model_bytes // 64 + (64 << 10)
 
 
-def _too_small(limit: int, who_needs: str, needed: int, model_bytes: int) -> str:
+def _too_small(limit: int, needs: str, model_bytes: int) -> str:
     ample = Needs(model_bytes, _whole_copy(model_bytes)).with_patches(_whole_copy(model_bytes))
-    advice = f", and {_text(ample)} leaves room for any patch" if ample > needed else ""
-    return f"max_disk is {limit:,} bytes, but {who_needs} at least {_text(needed)} of disk{advice}"
+    advice = f"; {_text(ample)} leaves room for any patch" if ample > limit else ""
+    return f"max_disk is {limit:,} bytes, but {needs}{advice}"
 
 
 def _text(size: int) -> str:

@@ -7,7 +7,7 @@ import logging
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
-from typing import Generic, NamedTuple, TypeVar
+from typing import Generic, Literal, NamedTuple, TypeAlias, TypeVar
 
 from p2psync.codec import dense
 from p2psync.codec.dtypes import Array
@@ -32,6 +32,7 @@ from p2psync.store.snapshot import Replacement, SealedManifest, Snapshot
 logger = logging.getLogger(__name__)
 
 W_co = TypeVar("W_co", bound=Contents, covariant=True)
+PinUser: TypeAlias = Literal["peers", "mirror"]
 
 
 class Version(NamedTuple, Generic[W_co]):
@@ -54,8 +55,14 @@ class Store(ABC):
         self.home, self.threads, self.limits = home, threads, limits
         self.quota, self._shelves = Quota(home, limits.max_disk), Shelves(home, root_key)
         self.log, self._snapshot = PatchLog(home, root_key, self.quota), Snapshot(home, root_key, self.quota)
-        self.drop_pins: Callable[[], bool] = lambda: False  # says whether there were any
-        self.quota.spares = [self._drop_old_patches, lambda _: self.drop_pins(), self._drop_shelf]
+        # Each says whether there were any. The mirror's goes last, or a slow bucket would never get a snapshot.
+        self.drop_pins: dict[PinUser, Callable[[], bool]] = {"peers": lambda: False, "mirror": lambda: False}
+        self.quota.spares = [
+            self._drop_old_patches,
+            lambda _: self.drop_pins["peers"](),
+            self._drop_shelf,
+            lambda _: self.drop_pins["mirror"](),
+        ]
         self.log.admit = self._admit
         self._whole: tuple[Seal, ...] = ()  # the versions that the snapshot and the log can rebuild
         self._has_slack = True  # a compaction may leave less on disk
@@ -281,7 +288,7 @@ class Store(ABC):
         self._awaited_bytes, version, tip = size + others, header.position.version, self.tip
         if needs.with_patches(size) <= limit or (tip is not None and (self._has_slack or tip.weights.missing)):
             raise CrampedError(f"max_disk leaves no room for the patch of version {version} until a compaction")
-        raise DiskLimitError(describe_refusal(limit, version, needs.with_patches(size), needs.model_bytes))
+        raise DiskLimitError(describe_refusal(limit, version, needs.model_bytes))
 
     def _copy_floor(self, on_disk: Position) -> None:
         """Without it, a home that lost its newest file would pass for a whole one of the version before."""

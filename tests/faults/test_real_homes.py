@@ -6,11 +6,12 @@ import stat
 import subprocess
 
 import pytest
+from safetensors.torch import save_file
 
 import p2psync
 from p2psync.protocol.invite import Invite
 from p2psync.store.home import Home
-from tests.support.processes import PATIENCE, eventually
+from tests.support.processes import LOOPBACK, PATIENCE, eventually, read_until
 from tests.support.weights import Run, assert_same
 
 pytestmark = pytest.mark.faults
@@ -43,8 +44,24 @@ def test_a_trainer_on_a_full_disk_says_so_and_goes_on(small_disk, nodes):
     with pytest.raises(p2psync.NodeError, match=NO_SPACE):
         publisher.wait(publisher.publish(run.step()), nodes=1, timeout=PATIENCE)
     assert_same(subscriber.state_dict(), first)
+    assert publisher.status()["reason"] == "disk_full"
     filler.unlink()
     subscriber.wait(publisher.publish(state := run.step()), PATIENCE)
+    assert_same(subscriber.state_dict(), state)
+    eventually(lambda: publisher.status()["reason"] is None)
+
+
+def test_a_watching_trainer_outlasts_a_full_disk(small_disk, nodes, tmp_path):
+    run, folder = Run(), tmp_path / "checkpoints"
+    folder.mkdir()
+    save_file(run.state(), folder / "step-1.safetensors")
+    command = nodes.start("publish", "--home", "small/trainer", "--listen", LOOPBACK, "--watch", folder)
+    read_until(command, "Published version 1")
+    subscriber, filler = nodes.subscriber(small_disk / "trainer/invite"), fill(small_disk)
+    save_file(state := run.step(), folder / "step-2.safetensors")
+    assert NO_SPACE in next(line for line in command.stderr if "trying again" in line)
+    filler.unlink()
+    subscriber.wait(2, PATIENCE)
     assert_same(subscriber.state_dict(), state)
 
 

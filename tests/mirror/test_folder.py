@@ -7,6 +7,7 @@ import threading
 from http.server import BaseHTTPRequestHandler
 
 import pytest
+import torch
 from safetensors.torch import save_file
 
 import p2psync
@@ -224,3 +225,16 @@ def test_the_publish_command_fills_a_mirror_within_its_rate_limit(nodes, alone):
     with p2psync.Publisher(nodes.folder / "trainer", **alone, max_upload="50Mbit", linger=PATIENCE) as publisher:
         invite = publisher.invite
     reaches(nodes.subscriber(invite, **alone, max_download="50Mbit"), 1, state)
+
+
+def test_a_patch_that_cannot_fit_is_not_downloaded(nodes, alone):
+    def noise():
+        return {"w": torch.randint(256, (4_000_000,), dtype=torch.uint8)}
+
+    publisher = nodes.publisher(**alone)
+    first = mirrored(publisher, noise())
+    subscriber = nodes.subscriber(publisher.invite, **alone, max_disk="9.5 MB")
+    reaches(subscriber, 1, first)
+    mirrored(publisher, noise())
+    eventually(lambda: subscriber.status()["reason"] == "disk_limit")
+    assert mirror_of(subscriber)["bytes_received"] < 4_500_000

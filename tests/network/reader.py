@@ -43,12 +43,14 @@ class Reader:
             save_tiny(folder / f"checkpoints/checkpoint-{step}", nudge(model, step))
         self.host, self.outputs = "trainer.example", {}
 
-    def follow(self, page, keep=lambda line: True):
+    def follow(self, page, keep=lambda line: True, placeholders=None):
         for line in shell_lines(page):
             if named := _HOST.match(line):
                 self.host = named[1]
                 self._host(is_behind_nat=bool(named[2]))
             elif not line.startswith("#") and keep(line):
+                for placeholder, real in (placeholders or {}).items():
+                    line = line.replace(placeholder, real)
                 self.type(line)
 
     def type(self, line, status=0):

@@ -50,6 +50,8 @@ def run_demo(model: str | None, loss_text: str, steps: int) -> None:
             homes / "trainer", LOOPBACK, dtype="bfloat16", codec="small", files=folder, linger=0, chunk_loss=loss
         )
         demo = _Demo(policy, stack.enter_context(publisher), homes, loss)
+        for follower in followers:  # again, to go before the trainer, which they would warn of
+            stack.callback(follower.close)
         output.say(f"GRPO on {model or 'a toy model'}, with fp32 masters; patches by numba {numba.__version__} kernels")
         demo.run(followers, steps)
     output.say(f"Every node was identical to the trainer at every step. That took {time.monotonic() - started:.0f} s.")

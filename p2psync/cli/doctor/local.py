@@ -1,7 +1,9 @@
 """Checks on this host: the home's files, and the node that runs in it."""
 
+import re
 import shutil
 from collections.abc import Iterator
+from contextlib import suppress
 
 from p2psync.cli.doctor.check import Check
 from p2psync.cli.output import size
@@ -12,9 +14,17 @@ from p2psync.node.reasons import PASSING_REASONS, why_behind
 from p2psync.store.audit import Audit
 from p2psync.store.home import Home
 
+_TROUBLE = re.compile(r' (WARNING|ERROR) |"level":"(warning|error)"')
+_MAX_QUOTED = 400
 
-def check_home(home: Home, audit: Audit) -> Iterator[Check]:
-    yield from (Check("problem", "home", finding.problem, finding.advice) for finding in audit.findings)
+
+def check_home(home: Home, audit: Audit, status: Status | None) -> Iterator[Check]:
+    is_fetching = status is not None and status.segments_missing > 0
+    for finding in audit.findings:
+        if is_fetching and finding.path == home / "snapshot":
+            yield Check("note", "home", "its node is still fetching the weights")
+        else:
+            yield Check("problem", "home", finding.problem, finding.advice)
     if audit.position is not None:
         yield Check("ok", "home", f"version {audit.position.version} on disk matches its signed root")
     elif not audit.findings:
@@ -30,9 +40,17 @@ def ask_node(home: Home) -> tuple[Status | None, list[Check]]:
     except (Error, OSError) as error:
         return None, [Check("problem", "node", str(error), f"{home / 'node.log'} may say more")]
     if status is None:
-        log = home / "node.log"
-        return None, [Check("note", "node", "none is running", f"{log} may say why" if log.exists() else None)]
+        return None, [Check("note", "node", "none is running", _last_words(home))]
     return status, list(_check_status(status))
+
+
+def _last_words(home: Home) -> str | None:
+    """The last warning or error of its last run."""
+    with suppress(OSError):
+        last_run = (home / "node.log").read_text("utf-8", "replace").rpartition("started as ")[2]
+        if troubles := list(filter(_TROUBLE.search, last_run.splitlines())):
+            return f"Its log ends: {troubles[-1][:_MAX_QUOTED]}"
+    return None
 
 
 def _check_status(status: Status) -> Iterator[Check]:

@@ -2,7 +2,7 @@
 
 import ipaddress
 import subprocess
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
 
 import msgspec
@@ -29,24 +29,34 @@ def dial(invite: Invite, addresses: Sequence[Address]) -> list[Dialled]:
     return msgspec.json.decode(probe.stdout, type=list[Dialled])
 
 
-def check_dials(dials: list[Dialled], status: Status | None, is_trainer: bool, has_mirror: bool) -> Iterator[Check]:
-    """One peer is enough, so an address that fails is only a problem if nothing else leads to the swarm."""
+def check_dials(
+    dials: list[Dialled], named: Collection[Address], status: Status | None, has_other_source: bool
+) -> Iterator[Check]:
+    """One peer is enough, so an address that fails is only a problem if nothing else leads to the swarm.
+
+    A refusal at one that the invite or the user has `named` always is: the peers that still answer may be as outdated.
+    """
     own_id = None if status is None else status.id
-    has_peer = any(it.peer not in (None, own_id) for it in dials) or bool(status and status.peers)
-    is_cut_off = not (has_peer or has_mirror or is_trainer)
+    peers = [it for it in dials if it.peer not in (None, own_id)]
+    is_alone = not (peers or has_other_source or (status and status.peers))
     for it in dials:
-        address = parse_dialable(it.address).without_peer()
+        dialled = parse_dialable(it.address)
+        address = dialled.without_peer()
         if it.fault is not None:
+            is_grave = is_alone or (it.is_refusal and dialled in named)
             message = f"{address} cannot be dialled: {it.fault}"
-            yield Check("problem" if is_cut_off else "note", "peer", message, _advice(address, it))
+            yield Check("problem" if is_grave else "note", "peer", message, _advice(address, it))
         elif it.peer == own_id:
             yield Check("ok", "peer", f"{address} is this node, and can be dialled from this host")
         else:
             held = "has not said what it holds" if it.version is None else f"holds version {it.version}"
             yield Check("ok", "peer", f"{address} accepts the invite, and {held}")
-    if is_cut_off and not dials:
+    if is_alone and not dials:
         advice = "Give a --peer or a --mirror, or have another node dial this one"
         yield Check("problem", "peer", "the invite names no address, and the home knows none", advice)
+    elif peers and status is None and not has_other_source and not any(it.has_route for it in peers):
+        advice = "They may not know of newer versions. See whether the trainer runs, and can be reached"
+        yield Check("problem", "peer", "none of these has a route to the trainer", advice)
 
 
 def check_mirror(mirror: str, invite: Invite) -> Check:

@@ -34,7 +34,7 @@ def run_doctor(
         with output.bar("Checking the weights", is_hidden=as_json) as progress:
             found = audit(home, threads or available_threads(), lambda *done: progress.set("Checking", *done))
         status, of_node = ask_node(home) if found.small_files_parse else (None, [])
-        checks = [*check_home(home, found), *of_node]
+        checks = [*check_home(home, found, status), *of_node]
     elif given is None:
         raise HomeError(f"{home} is not a p2psync home: name one with --home, or give an invite to try")
     else:
@@ -42,14 +42,16 @@ def run_doctor(
     invite, dials = given or _own_invite(home), []
     if invite is None:
         advice = "A home keeps its invite once a peer has accepted it. Give it: p2psync doctor INVITE"
-        checks.append(Check("note", "invite", "without one, no peer can be dialled", advice))
+        message = "the home has none, so no peer can be dialled"
+        checks.append(Check("problem" if status is None else "note", "invite", message, advice))
     else:
         checks += _check_fit(home, invite) if found.small_files_parse else []
         with output.bar("Dialling", is_hidden=as_json):
             dials = dial(invite, _addresses(home, invite, given_peers))
             of_mirror = [] if mirror is None else [check_mirror(mirror, invite)]
         has_mirror = any(check.state == "ok" for check in of_mirror) or bool(status and status.mirror)
-        checks += [*check_dials(dials, status, key_in(home) is not None, has_mirror), *of_mirror]
+        named = {*given_peers, *invite.addresses}
+        checks += [*check_dials(dials, named, status, has_mirror or key_in(home) is not None), *of_mirror]
     is_well = all(check.state != "problem" for check in checks)
     if as_json:
         held = {"version": found.position.version if found.position else 0, "root": found.root and found.root.hex()}

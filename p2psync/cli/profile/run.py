@@ -94,7 +94,7 @@ def _show(report: Report) -> None:
     output.show(output.table_of(["step to", "changed", "patch", "dense", "smaller", "bandwidth"], rows))
     largest = max((step.whole for step in report.steps), key=lambda tally: tally.patch_bytes)
     output.say("")
-    output.say(f"Patches are {_times(total)} smaller than the dense weights.")
+    output.say(f"Patches are {_times(total)} smaller than the dense weights, with the small codec.")
     output.say(
         f"To keep up with a step every {report.step_seconds:g} s, a node needs "
         f"{rate(report.bits_per_second(largest.patch_bytes))} for the largest patch, "

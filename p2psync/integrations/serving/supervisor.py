@@ -64,8 +64,7 @@ def _wait_for_the_head(site: Site, observe: Callable[[Status], None]) -> None:
     goal, progress, progress_at = 0, 0, time.monotonic()
     for status in site.session.watch(None):
         observe(status)
-        if status.failure is not None:
-            raise status.failure.as_error()
+        status.raise_if_useless()
         if status.counters["useful_bytes"] != progress:
             progress, progress_at = status.counters["useful_bytes"], time.monotonic()
         has_heard = any(peer.version for peer in status.peers) or not status.dialling

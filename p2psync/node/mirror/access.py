@@ -83,7 +83,8 @@ class Trouble:
         self.cause: str | None = None
         self._location, self._pause = vault.location, _FIRST_PAUSE_SECONDS
 
-    def note(self, cause: object, level: int = logging.WARNING) -> None:
+    def note(self, cause: object, level: int = logging.INFO) -> None:
+        """By default quietly, since whatever holds the node up gets a warning as its problem."""
         if str(cause) != self.cause:
             self.cause = str(cause)
             logger.log(level, "%s", describe_trouble(self._location, cause))

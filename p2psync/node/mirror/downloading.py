@@ -4,7 +4,7 @@ from collections.abc import Callable
 from functools import partial
 
 from p2psync.codec.manifest import Manifest
-from p2psync.errors import FormatError
+from p2psync.errors import Error, FormatError
 from p2psync.node.mirror.access import Access, for_each
 from p2psync.node.worker import Worker, in_thread
 from p2psync.protocol.actions import CheckSegment
@@ -26,6 +26,11 @@ class Downloads:
         self._manifests: dict[bytes, Manifest] = {}  # the last two, by root
 
     async def take_patch(self, seal: Seal, may_go_on: Callable[[], bool]) -> None:
+        try:
+            self._worker.store.log.admit(seal.header, seal.patch_bytes)  # before a download that may be paid for
+        except Error as error:
+            self._worker.give_up_on(seal.header, error)
+            return
         access, transfer = self._access, self._swarm.intake.wanted(seal.attempt)
         if transfer is None:
             return

@@ -36,6 +36,10 @@ class Mirror:
         for task in filter(None, [self._reader, self._writer]):
             self._nursery.start_soon(task.run)
 
+    @property
+    def traffic(self) -> tuple[int, int]:
+        return self._access.bytes_sent, self._access.bytes_received
+
     def info(self) -> MirrorInfo:
         access, position = self._access, self._position
         version = 0 if self._swarm.history.is_superseded(position) else position.version
@@ -58,5 +62,6 @@ class Mirror:
         elif self._writer is None:
             cause = self._reader.trouble
         else:  # the writer has the later word on a head that the reader could not use
-            cause = self._writer.trouble or (self._reader.trouble if self._reader.is_stuck else None)
+            reader = self._reader
+            cause = self._writer.trouble or reader.outage or (reader.trouble if reader.is_stuck else None)
         return None if cause is None else describe_trouble(self._access.vault.location, cause)

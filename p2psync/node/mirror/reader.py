@@ -43,6 +43,7 @@ class Reader:
         self._costs: dict[bytes, int] = {}
         self._broken: dict[route.Item, FormatError] = {}
         self._forgive_at, self._doublings = 0.0, 0
+        self.outage: str | None = None  # why the last look at the head got no answer
 
     @property
     def trouble(self) -> str | None:
@@ -71,12 +72,14 @@ class Reader:
             try:
                 await self._access.read_head()
                 self._head_trouble.clear()
+                self.outage = None
             except Error as error:
-                self._head_trouble.note(error, logging.WARNING if isinstance(error, NetworkError) else logging.DEBUG)
+                self.outage = str(error) if isinstance(error, NetworkError) else None
+                self._head_trouble.note(error, logging.WARNING if self.outage else logging.DEBUG)
             for _ in range(_POLLS_APART_AT_EASE):
                 await trio.sleep(self._poll_seconds)
                 is_behind = swarm.context.holding.held < swarm.history.head_position and not swarm.context.is_halted
-                if is_behind or swarm.reporter.hops == NO_ROUTE:
+                if is_behind or self.outage or swarm.reporter.hops == NO_ROUTE:
                     break
 
     def _is_behind(self, head: Head) -> bool:
@@ -116,7 +119,7 @@ class Reader:
         match step:
             case None:
                 cause = next(iter(self._broken.values()), "it has no way on from this node's version")
-                self._trouble.note(f"{cause}, so version {head.seal.position.version} needs a peer or a new snapshot")
+                self._trouble.note(f"{cause}, so its newest version needs a peer or a new snapshot")
             case route.TakePatches(patches):
                 return await self._take_next_patch(patches, may_go_on)
             case route.TakeSegments(snapshot):

@@ -2,6 +2,7 @@
 
 import math
 from functools import partial
+from typing import Final
 
 import trio
 
@@ -15,7 +16,7 @@ from p2psync.store.patchlog import StoredPatch
 from p2psync.store.pins import Pins
 from p2psync.store.store import Store
 
-_HOLDER = "mirror"
+_HOLDER: Final = "mirror"
 
 
 async def upload_patch(access: Access, store: Store, seal: Seal) -> Stored:
@@ -49,7 +50,7 @@ class SnapshotUpload:
     def __init__(self, access: Access, store: Store) -> None:
         """It blocks, on the home's disk only."""
         self._access, root_key = access, access.invite.root_key
-        self._pins = Pins(store, root_key)
+        self._pins = Pins(store, root_key, _HOLDER)
         if (pinned := self._pins.serve_manifest(_HOLDER, False, NOTHING, 0.0)) is None:
             raise NotReadyError("the node holds no version to write")
         self.seal, self._manifest = open_seal(pinned.seal, root_key), pinned.manifest
@@ -58,6 +59,7 @@ class SnapshotUpload:
         self.name = name_of(access.invite, self.seal, "snapshot")  # which its blocks' names start with
         self.trouble = Trouble(access.vault)
         self.stored: Stored | None = None
+        self._is_limited = store.limits.max_disk is not None
         self.is_lost = False  # the home's files no longer give this version
         self._sizes: dict[int, int] = {}  # of the blocks that are there
         self._encoders = trio.CapacityLimiter(max(store.threads // 2, 1))  # the rest are for the trainer's patches
@@ -97,5 +99,6 @@ class SnapshotUpload:
     def _encode(self, number: int) -> bytes:
         segments = [self._pins.serve_segment(_HOLDER, self._table, index, 0.0) for index in self._blocks[number]]
         if any(segment.position != self.seal.position for segment in segments):
-            raise MismatchError("the home could not keep a version still for its snapshot")
+            advice = ": raise max_disk by the size of the model" if self._is_limited else ""
+            raise MismatchError(f"the home could not keep a version still while its snapshot was written{advice}")
         return encode_items(segment.payload for segment in segments)

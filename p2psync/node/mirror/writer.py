@@ -34,6 +34,7 @@ class Writer:
     ) -> None:
         self._access, self._store, self._author, self._news, self._nursery = access, store, author, news, nursery
         self._trouble, self._sweep_trouble = Trouble(access.vault), Trouble(access.vault)
+        self._why_lost: str | None = None  # of the last snapshot, until one is whole
         self._has_resumed = False
         self._line: Line | None = None
         self._is_cut_off = True  # the log does not lead on from the line
@@ -44,7 +45,8 @@ class Writer:
 
     @property
     def trouble(self) -> str | None:
-        return self._trouble.cause or (self._snapshot and self._snapshot.trouble.cause) or self._sweep_trouble.cause
+        of_snapshot = (self._snapshot and self._snapshot.trouble.cause) or self._why_lost
+        return self._trouble.cause or of_snapshot or self._sweep_trouble.cause
 
     async def run(self) -> None:
         await self._pin_first_version()
@@ -132,6 +134,8 @@ class Writer:
         snapshot, line = self._snapshot, self._line
         if snapshot is None or line is None:
             return
+        if snapshot.is_lost or snapshot.stored is not None:
+            self._why_lost = snapshot.trouble.cause
         if self._is_cut_off and snapshot.seal.position > line.last.position:
             self._line, self._is_cut_off = Line(snapshot.seal, Index()), False
         elif snapshot.stored is not None and snapshot.seal.position <= line.last.position:
