@@ -13,15 +13,11 @@ from rich.table import Table
 
 from p2psync.node import logs
 from p2psync.node.settings import LogFormat, LogLevel
+from p2psync.protocol.untrusted import printable as printable
 
 console = Console(markup=False, highlight=False, emoji=False)
 
 _FAILED = "failed"
-
-
-def printable(text: str) -> str:
-    """Names come from files and peers, and must not be able to steer the terminal."""
-    return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in text)
 
 
 class _Lines(logging.Handler):

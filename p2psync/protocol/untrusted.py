@@ -36,5 +36,9 @@ def unpack_small(data: bytes, what: str) -> Any:
 def as_line(quoting_a_peer: object) -> str:
     """Short, and with nothing that could steer a terminal or pass for another line of a log."""
     text = str(quoting_a_peer)
-    text = text if len(text) <= _MAX_TEXT else text[:_MAX_TEXT] + "..."
+    return printable(text if len(text) <= _MAX_TEXT else text[:_MAX_TEXT] + "...")
+
+
+def printable(text: str) -> str:
+    """Names come from files and peers, and must not be able to steer the terminal."""
     return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in text)

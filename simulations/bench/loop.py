@@ -17,9 +17,9 @@ from tempfile import TemporaryDirectory
 import torch
 
 import p2psync
+from p2psync.cli.commands.trying import DEMO_MODEL
 from p2psync.cli.demo.grpo import ANSWER_TOKENS, Trainer
 from p2psync.cli.demo.policies import TransformersPolicy
-from p2psync.cli.main import DEMO_MODEL
 from p2psync.client.checkpoints import locate
 from p2psync.protocol.rollouts import Rollout
 from simulations.bench.measuring import describe_machine, print_table, timed

@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 import torch
 
+from p2psync.cli.commands.trying import DEMO_MODEL
 from p2psync.cli.demo.grpo import Trainer
 from p2psync.cli.demo.policies import TransformersPolicy
-from p2psync.cli.main import DEMO_MODEL
 from p2psync.client.checkpoints import locate, open_checkpoint
 from p2psync.client.live import tensors
 from p2psync.client.live.capture import Piece, source_pieces

@@ -15,6 +15,7 @@ import torch
 import p2psync
 from p2psync.client.local.connection import status_if_running
 from p2psync.store.home import Home
+from tests.support.keeping import bytes_in
 from tests.support.processes import LOOPBACK, PATIENCE, Nodes, eventually, free_port, is_gone
 from tests.support.weights import Run, assert_same, clone
 
@@ -95,15 +96,8 @@ class Soak:
             self.samples[name, "memory", late].append(process.memory_info().rss)
             self.samples[name, "descriptors", late].append(process.num_fds())
         for name in (*processes, *VICTIMS):
-            self.samples[name, "disk", late].append(_size_of(self.nodes.folder / name))
-
-
-def _size_of(folder):
-    size = 0
-    for path in folder.rglob("*"):
-        with suppress(FileNotFoundError):
-            size += path.stat().st_size
-    return size
+            home = self.nodes.folder / name
+            self.samples[name, "disk", late].append(bytes_in(home) + (home / "node.log").stat().st_size)
 
 
 def main(versions, seed=0):

@@ -17,7 +17,8 @@ import msgspec
 from typer.main import get_command
 
 import p2psync
-from p2psync.cli.main import Codec, app
+from p2psync.cli.commands.swarm import Codec
+from p2psync.cli.main import app
 from p2psync.cli.node_flags import LogFormat, LogLevel
 from p2psync.cli.settings import SETTINGS
 from p2psync.integrations import peft, trl

@@ -3,8 +3,12 @@
 import base64
 import json
 import shutil
+import struct
 
+import msgpack
 import pytest
+from blake3 import blake3
+from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 from safetensors.torch import load_file
 
 import p2psync
@@ -79,6 +83,29 @@ def test_the_mirror(nodes, stored):
     subscriber = nodes.subscriber(stored / "invite", "new", listen=[], mirror=stored / "mirror")
     subscriber.wait(VERSIONS, PATIENCE)
     assert_same(subscriber.state_dict(), weights(stored, VERSIONS))
+
+
+def test_the_mirror_is_as_its_specification_says(stored):
+    """By protocol/mirror.md alone, down to the first snapshot's block."""
+    invite = Invite.decode((stored / "invite").read_text())
+    folder = stored / "mirror" / ("p2psync-" + blake3(b"p2psync mirror\0" + invite.swarm).hexdigest(8))
+
+    def read(name):
+        data = (folder / name).read_bytes()
+        label, check, salt, sealed = data[:28], data[28:32], data[32:64], data[64:]
+        assert label == b"P2PSYNCM" + struct.pack("<IQ", 1, 0) + invite.subkey("mirror fingerprint")[:8]
+        assert check == blake3(label).digest(4)
+        cipher = AESGCM(blake3(salt, key=invite.subkey("mirror")).digest())
+        return msgpack.unpackb(cipher.decrypt(bytes(12), sealed, label + check + name.encode()))
+
+    def stem(seal):
+        return "-".join(map(str, [0, *open_seal(seal, invite.root_key).position, blake3(seal).hexdigest(8)]))
+
+    head, number = read("head")
+    snapshots, patches = read(f"{stem(head)}.index.{number}")
+    assert patches[-1][0] == head and len(read(f"{stem(head)}.patch")[0]) == open_seal(head, invite.root_key).parts
+    (payloads,) = read(f"{stem(snapshots[0][0])}.snapshot.0")
+    assert len(payloads) == 6  # five tensors that are not empty, and the config
 
 
 def test_a_newer_home_patch_or_invite_says_to_upgrade(nodes, stored):
