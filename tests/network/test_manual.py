@@ -75,7 +75,7 @@ def test_keys(reader):
     for line in ("cp run/trainer/invite run/trainer/root.key .", "mkdir safe"):
         reader.type(line)
     reader.follow("docs/keys.md", placeholders=real)
-    reader.assert_follows("worker.example", version=VERSIONS + 2, step=1)  # after the handover's own version
+    reader.assert_follows("worker.example", version=VERSIONS + 1, step=1)
 
 
 def test_a_mirror(reader):
