@@ -60,10 +60,10 @@ class Watched(trl.GRPOTrainer):
 class FromCheckpoints(p2psync.Publisher):
     """The run to compare with. It has no node: each version is a full checkpoint, which the generator loads."""
 
-    version = 0
+    version, dtype = 0, "bfloat16"
 
     def __init__(self, folder):
-        self.folder, self.files, self._dtype = folder, {}, "bfloat16"
+        self.folder, self.files = folder, {}
 
     def publish(self, model, step):
         model.save_pretrained(self.folder, state_dict=copy_of(model, torch.bfloat16))
