@@ -140,7 +140,7 @@ def test_a_limit_too_small_for_the_model_is_refused_with_the_size_that_it_needs(
     worker.wait(1, PATIENCE)
     with pytest.raises(p2psync.NoRoomError, match="max_disk is 1,000,000 bytes") as refusal:
         publisher.publish(state := Run().state())
-    assert publisher.status()["version"] == 1
+    assert (publisher.status()["version"], publisher.status()["reason"]) == (1, "disk_limit")
     publisher.close()
     nodes.publisher(max_disk=re.search("at least (.*?B)", str(refusal.value))[1]).publish(state)
     with pytest.raises(p2psync.NoRoomError, match="max_disk is 2,000,000 bytes"):

@@ -13,7 +13,7 @@ from p2psync.client.checkpoints import locate, open_checkpoint
 from p2psync.client.local.connection import NodeGoneError, ask_status, status_if_running
 from p2psync.client.publisher import Publisher
 from p2psync.codec.choice import CodecSetting
-from p2psync.errors import CheckpointError, NodeError, UsageError
+from p2psync.errors import CheckpointError, NodeError, NoRoomError, UsageError
 from p2psync.node.settings import NodeOptions
 from p2psync.store.home import Home
 from p2psync.store.keys import key_in
@@ -119,6 +119,8 @@ def keep_serving(publisher: Publisher, home: Home, watcher: Watcher | None, narr
             except NodeGoneError:
                 raise
             except (NodeError, OSError) as error:  # such as a full disk, while the workers still need what is there
+                if isinstance(error, NoRoomError) and not status.version:
+                    raise
                 complain(f"{error}; trying again in {pause:g} s")
                 retry_at, pause = time.monotonic() + pause, min(2 * pause, _LAST_RETRY_SECONDS)
 

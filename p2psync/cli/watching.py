@@ -63,6 +63,7 @@ class Watcher:
         self._done: dict[str, _Done] = {}  # by path
         if self._record.is_file():
             self._done = unpack(self._record.read_bytes(), dict[str, _Done], str(self._record))
+        self._is_saved = True
         self._seen: dict[Path, _Candidate] = {}
         self._told_faults: dict[Path, str] = {}
         self._usual_side_files: set[str] = set()
@@ -71,6 +72,8 @@ class Watcher:
 
     def next_ready(self) -> Path | None:
         """The first that is complete. One that is broken and has stopped changing holds up none after it."""
+        if not self._is_saved:
+            self._save()
         numbered, now = self._numbered(), time.monotonic()
         candidates = [path for path in numbered if not _why_ignored(path) and self._is_new(path)]
         self._note_ignored(list(filter(_why_ignored, numbered)), now)
@@ -117,7 +120,12 @@ class Watcher:
         content = self._seen[path].content or before.content
         self._done[_key(path)] = _Done(_weights_in(self._seen[path].stamp), is_overtaken, content, turn or before.turn)
         self._forget(path)
+        self._save()
+
+    def _save(self) -> None:
+        self._is_saved = False  # in case the disk is full
         write_whole(self._record, pack(self._done))
+        self._is_saved = True
 
     def _forget(self, path: Path) -> None:
         del self._seen[path]

@@ -2,8 +2,9 @@
 
 import logging
 import secrets
-from collections.abc import Awaitable, Callable
-from contextlib import suppress
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager, suppress
+from copy import copy
 
 import trio
 
@@ -35,7 +36,7 @@ class Author:
         self.codec: CodecName | None = None  # of the last version
         self.is_in_office = False
         self._failure: Failure | None = None  # why the last reserved version was never sealed
-        self.fault: Exception | None = None  # behind that
+        self.fault: Exception | None = None  # what stopped the last version, before or after it had a number
 
     @property
     def failure(self) -> Failure | None:
@@ -78,7 +79,8 @@ class Author:
         replica = self._replica
         if (obstacle := self._obstacle()) is not None:
             raise obstacle
-        replica.require_disk(table.size)
+        with self._noting_faults():
+            replica.require_disk(table.size)
         base = None if replica.current is None else replica.current.weights
         # The client will write over its file, so changes that others on this host may ask for are copied.
         draft = Draft(base, table, replica.home.scratch, None if replica.has_readers else changes)
@@ -97,12 +99,18 @@ class Author:
             return NetworkError(f"{problem[0]}; {obstacle}")
         return obstacle
 
-    async def _reserve(self, position: Position) -> None:
+    @contextmanager
+    def _noting_faults(self) -> Iterator[None]:
+        """The client gets the error. This shows it in the status too, until a version gets further."""
         try:
-            await in_thread(lambda: self._replica.home.save_position("reserved", position))
-        except OSError as error:
-            self._worker.jobs.note(error)
+            yield
+        except (Error, OSError) as error:
+            self.fault = copy(error)  # with no traceback, whose frames hold the version's changes
             raise
+
+    async def _reserve(self, position: Position) -> None:
+        with self._noting_faults():
+            await in_thread(lambda: self._replica.home.save_position("reserved", position))
         self.tenure.reserve(position)
         self._failure = self.fault = None
 

@@ -29,6 +29,8 @@ def trouble_of(driver: "Driver") -> tuple[str | None, ipc.Failure | None]:
     if trouble is not None:
         failure = ipc.Failure.of(trouble)
         return failure.message, failure if isinstance(trouble, NoRoomError) else None
+    if driver.author is not None and driver.author.fault is not None:
+        return ipc.Failure.of(driver.author.fault).message, None
     if _seconds_blocked(driver) > _SLOW_READER_SECONDS:
         return "the next version waits for a client on this host that is still reading the weights", None
     problem, is_final = driver.swarm.mesh.problem() or (None, False)

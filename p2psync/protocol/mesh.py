@@ -16,6 +16,7 @@ from p2psync.protocol.events import Connected, DialFault
 from p2psync.protocol.member import Member
 from p2psync.protocol.messages import NO_ROUTE, Peers
 from p2psync.protocol.peers import PeerExchange
+from p2psync.protocol.records import NOTHING
 
 USUAL_NEIGHBOURS = 12
 MOST_SOUGHT = 64
@@ -50,6 +51,7 @@ class Mesh:
         self._exchange_at = self._trimmed_at = 0.0
         self._forgive_at = context.now + _FORGIVE_SECONDS
         self._routed_at = context.now  # or was alone, which is another problem
+        self._head, self._is_fed = NOTHING, False  # versions come though there is no route, as from a peer's mirror
         self._turn = 0
         self._ever_admitted = self._has_route = False
 
@@ -107,8 +109,7 @@ class Mesh:
         """Returns the neighbours to part from. `hops` is this node's distance from the trainer."""
         context, cut_off = self._context, hops == NO_ROUTE
         self._has_route = not cut_off
-        if self._has_route or not context.neighbours:
-            self._routed_at = context.now
+        self._review_route()
         awake = [neighbour for neighbour in context.neighbours.values() if not neighbour.is_silent]
         target = self._target(awake)
         wanted = target - len(awake)
@@ -136,9 +137,14 @@ class Mesh:
             return f"the invite was refused ({causes})", True
         return f"no peer can be reached ({causes})", False
 
+    @property
+    def is_cut_off(self) -> bool:
+        """It has neighbours, and for a while none has had a route to the trainer."""
+        return bool(self._context.neighbours) and self._context.now >= self._routed_at + _CUT_OFF_SECONDS
+
     def why_cut_off(self) -> str | None:
         """Nodes that reach only each other would otherwise all pass for being at the head."""
-        if not self._context.neighbours or self._context.now < self._routed_at + _CUT_OFF_SECONDS:
+        if self._is_fed or not self.is_cut_off:
             return None
         return "no peer has a route to the trainer" + (f" ({causes})" if (causes := self._causes()) else "")
 
@@ -149,6 +155,15 @@ class Mesh:
 
     def addresses_to_remember(self) -> list[Address]:
         return [address for neighbour in self._context.neighbours.values() for address in neighbour.addresses[:1]]
+
+    def _review_route(self) -> None:
+        context = self._context
+        head = max((neighbour.status.head for neighbour in context.neighbours.values()), default=NOTHING)
+        if self._has_route or not context.neighbours:
+            self._routed_at, self._is_fed = context.now, False
+        elif head > self._head and self.is_cut_off:
+            self._is_fed = True
+        self._head = max(head, self._head)
 
     def _given(self) -> list[Contact]:
         return [contact for contact in self.contacts.given if contact.peer != self._own_id]

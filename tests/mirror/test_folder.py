@@ -238,3 +238,15 @@ def test_a_patch_that_cannot_fit_is_not_downloaded(nodes, alone):
     mirrored(publisher, noise())
     eventually(lambda: subscriber.status()["reason"] == "disk_limit")
     assert mirror_of(subscriber)["bytes_received"] < 4_500_000
+
+
+def test_workers_behind_a_node_that_reads_the_mirror_stop_missing_the_trainer(nodes, alone):
+    run, publisher = Run(), nodes.publisher(**alone)
+    reader = nodes.subscriber(publisher.invite, "reader", mirror=alone["mirror"])
+    worker = nodes.subscriber(publisher.invite, peers=reader.addresses)
+    eventually(lambda: worker.status()["reason"] == "no_trainer")
+    reaches(worker, 1, mirrored(publisher, run.state()))
+    eventually(lambda: worker.status()["problem"] is None)
+    publisher.close()
+    shutil.rmtree(alone["mirror"])
+    eventually(lambda: reader.status()["reason"] == "mirror")

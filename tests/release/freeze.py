@@ -14,7 +14,7 @@ import torch
 from safetensors.torch import save_file
 
 import p2psync
-from tests.support.processes import LOOPBACK, PATIENCE, eventually
+from tests.support.processes import LOOPBACK, PATIENCE, eventually, free_port
 from tests.support.weights import Run
 
 FROZEN = Path(__file__).with_name("frozen")
@@ -52,6 +52,19 @@ def _publish(folder, publisher, follower, run, versions):
             save_file({name: it.clone() for name, it in state.items()}, folder / f"version-{version}.safetensors")
 
 
+def _watch(folder):
+    """Another swarm's home, with the files that only `init` and `publish --watch` write."""
+    (folder / "checkpoints").mkdir()
+    shutil.copy(folder / "version-1.safetensors", folder / "checkpoints")
+    _command(folder, "init", "--home", "watcher", "--address", f"127.0.0.1:{free_port()}")
+    watching = "publish", "--home", "watcher", "--listen", LOOPBACK, "--watch", "checkpoints"
+    with _command(folder, *watching, stays=True) as trainer:
+        try:
+            eventually((folder / "watcher/watched").exists)
+        finally:
+            trainer.terminate()
+
+
 def _make(folder):
     run, files = Run(shapes={"embed": (40, 64), "layer.weight": (33, 17)}), {"config.json": CONFIG}
     trainer = partial(
@@ -70,6 +83,7 @@ def _make(folder):
             eventually(lambda: not any(node["lag"] for node in publisher.status()["nodes"]))
         finally:
             relay.terminate()
+    _watch(folder)
     _command(folder, "diff", "version-2.safetensors", "version-3.safetensors", "-o", "2-to-3.patch")
 
 

@@ -2,8 +2,10 @@
 
 import base64
 import json
+import os
 import shutil
 import struct
+from pathlib import Path
 
 import msgpack
 import pytest
@@ -12,15 +14,17 @@ from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 from safetensors.torch import load_file
 
 import p2psync
+from p2psync.cli.watching import Watcher
 from p2psync.codec.packing import pack, unpack_untyped
 from p2psync.codec.patchfile import MAGIC
 from p2psync.protocol import handshake
 from p2psync.protocol.invite import Invite
 from p2psync.protocol.records import open_seal
+from p2psync.store.home import Home
 from p2psync.store.keys import read_credentials, read_key_file
 from p2psync.store.pem import encode_key
 from tests.release.freeze import CONFIG, FROZEN, VERSIONS
-from tests.support.processes import LOOPBACK, PATIENCE, without_addresses
+from tests.support.processes import LOOPBACK, PATIENCE, eventually, without_addresses
 from tests.support.weights import assert_same
 
 pytestmark = pytest.mark.operations
@@ -77,6 +81,19 @@ def test_the_trainers_home_goes_on_with_its_keys(nodes, stored):
     publisher.close()
     nodes.run("key", "replace", "--home", "trainer")  # with the root key
     assert nodes.publisher(listen=LOOPBACK).publish(weights(stored, 3)) == VERSIONS + 2
+
+
+def test_a_watchers_home_remembers_what_it_has_published(stored):
+    home = Home(stored / "watcher")
+    assert [address.host for address in home.addresses()] == ["127.0.0.1"]
+    # The record names the folder where it was made, and the copy has another.
+    ((_, record),) = msgpack.unpackb((home / "watched").read_bytes()).items()
+    first = stored / "checkpoints/version-1.safetensors"
+    (home / "watched").write_bytes(msgpack.packb({first.as_uri(): record}))
+    ((_, _, saved_at),) = record[0]
+    os.utime(first, ns=(saved_at, saved_at))
+    second = Path(shutil.copy(stored / "version-2.safetensors", stored / "checkpoints"))
+    assert eventually(Watcher(stored / "checkpoints", home).next_ready) == second
 
 
 def test_the_mirror(nodes, stored):

@@ -49,7 +49,7 @@ def _last_words(home: Home) -> str | None:
     with suppress(OSError):
         last_run = (home / "node.log").read_text("utf-8", "replace").rpartition("started as ")[2]
         if troubles := list(filter(_TROUBLE.search, last_run.splitlines())):
-            return f"Its log ends: {troubles[-1][:_MAX_QUOTED]}"
+            return f"Its last warning was: {troubles[-1][:_MAX_QUOTED]}"
     return None
 
 

@@ -54,7 +54,7 @@ def check_dials(
     if is_alone and not dials:
         advice = "Give a --peer or a --mirror, or have another node dial this one"
         yield Check("problem", "peer", "the invite names no address, and the home knows none", advice)
-    elif peers and status is None and not has_other_source and not any(it.has_route for it in peers):
+    elif peers and status is None and not has_other_source and all(it.has_route is False for it in peers):
         advice = "They may not know of newer versions. See whether the trainer runs, and can be reached"
         yield Check("problem", "peer", "none of these has a route to the trainer", advice)
 

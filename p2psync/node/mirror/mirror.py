@@ -48,7 +48,8 @@ class Mirror:
     def node_problem(self, with_peers: str | None) -> str | None:
         """A node that the mirror serves can do without peers, and a follower that peers serve, without the mirror."""
         context, problem = self._swarm.context, self._problem
-        is_needed = self._writer is not None or not context.neighbours or context.holding.held < self._position
+        has_swarm = context.neighbours and not self._swarm.mesh.is_cut_off
+        is_needed = self._writer is not None or not has_swarm or context.holding.held < self._position
         return ", and ".join(filter(None, [with_peers, problem])) if problem and is_needed else None
 
     @property
