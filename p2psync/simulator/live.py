@@ -18,7 +18,7 @@ from p2psync.node.ipc import Status
 from p2psync.node.reasons import why_behind
 from p2psync.node.settings import FaultSettings, NodeOptions, Settings
 from p2psync.protocol.mesh import USUAL_NEIGHBOURS
-from p2psync.simulator.noise import DTYPE, write_noise
+from p2psync.simulator.noise import DTYPE, publish_noise, write_noise
 from p2psync.simulator.results import Result, Spread, bound_seconds
 from p2psync.simulator.scenario import Group, Scenario
 from p2psync.store.home import Home
@@ -55,7 +55,7 @@ def run_live(scenario: Scenario, on_progress: Callable[[float], None] = lambda s
         for version in range(1, scenario.patches + 2):  # the first fills the homes
             write_noise(folder / "weights.safetensors", scenario.patch, scenario.seed + version)
             started = time.monotonic()
-            publisher.publish(folder / "weights.safetensors")
+            publish_noise(publisher, folder / "weights.safetensors")
             with ThreadPoolExecutor(len(sessions)) as pool:
                 times = list(pool.map(_time_of, sessions, [version] * len(sessions)))
             spreads.append(Spread(len(groups), bound, sorted(at - started for at in times if at is not None)))

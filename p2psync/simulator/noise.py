@@ -1,9 +1,11 @@
 """Checkpoints that nothing can compress, for measuring real nodes."""
 
+import warnings
 from pathlib import Path
 
 import numpy as np
 
+from p2psync.client.publisher import Publisher
 from p2psync.codec.table import Entry, Table
 from p2psync.store.export import writing_checkpoint
 
@@ -17,3 +19,8 @@ def write_noise(path: Path, size: int, seed: int) -> Path:
         for index, segment in enumerate(table.segments):
             sink(index, np.frombuffer(random.bytes(segment.size), np.uint8))
     return path
+
+
+def publish_noise(publisher: Publisher, checkpoint: Path) -> int:
+    with warnings.catch_warnings(action="ignore", category=RuntimeWarning):  # random bits hold NaNs
+        return publisher.publish(checkpoint)

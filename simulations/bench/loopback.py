@@ -11,7 +11,7 @@ from tempfile import TemporaryDirectory
 
 from p2psync import Publisher, Subscriber
 from p2psync.codec.warmup import warm_up
-from p2psync.simulator.noise import DTYPE, write_noise
+from p2psync.simulator.noise import DTYPE, publish_noise, write_noise
 from simulations.bench.stock_stream import stock_stream_mb_per_s
 from simulations.bench.testbed import wait_for
 
@@ -37,7 +37,7 @@ def loopback(patch_bytes: int = 300_000_000, rounds: int = 3) -> list[LoopbackRo
         Subscriber(publisher.invite, Path(folder, "receiver"), _LOOPBACK) as subscriber,
     ):
         checkpoints = (write_noise(Path(folder, "model.safetensors"), patch_bytes, seed) for seed in itertools.count())
-        subscriber.wait(publisher.publish(next(checkpoints)), timeout=600)
+        subscriber.wait(publish_noise(publisher, next(checkpoints)), timeout=600)
         return [
             LoopbackRound(
                 _chunk_rate(publisher, subscriber, next(checkpoints), encode_first=True),
@@ -54,7 +54,7 @@ def _chunk_rate(publisher: Publisher, subscriber: Subscriber, checkpoint: Path, 
     if encode_first:
         os.kill(before["pid"], signal.SIGSTOP)
     try:
-        version = publisher.publish(checkpoint)
+        version = publish_noise(publisher, checkpoint)
         if encode_first:
             publisher.wait(version, nodes=0)
     finally:

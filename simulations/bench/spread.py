@@ -11,7 +11,7 @@ from tempfile import TemporaryDirectory
 from p2psync import Publisher, Subscriber
 from p2psync.codec.pool import available_threads
 from p2psync.codec.warmup import warm_up
-from p2psync.simulator.noise import DTYPE, write_noise
+from p2psync.simulator.noise import DTYPE, publish_noise, write_noise
 from simulations.bench.testbed import (
     Delivery,
     Testbed,
@@ -64,7 +64,7 @@ def _wait_until_settled(clients: Sequence[Publisher | Subscriber]) -> None:
 
 def _deliver(testbed: Testbed, publisher: Publisher, subscribers: list[Subscriber], checkpoint: Path) -> Delivery:
     before, start = _traffic(publisher, subscribers), time.monotonic()
-    version = publisher.publish(checkpoint)
+    version = publish_noise(publisher, checkpoint)
     # One node at a time and on a timer: `wait` would have a node build its status again at each chunk.
     for subscriber in subscribers:
         wait_for(partial(_holds, subscriber, version), f"version {version} to reach every node")
