@@ -7,6 +7,7 @@ import math
 import os
 import re
 from dataclasses import fields
+from pathlib import Path
 from types import SimpleNamespace
 
 import msgspec
@@ -258,7 +259,7 @@ def test_the_manual_names_every_field_metric_reason_and_event(thousand):
     assert metrics == {name for name in named_under("Metrics and health") if name.startswith("p2psync_")}
     assert set(re.findall(r"p2psync_\w+", blocks("docs/monitoring.md", "yaml")[0])) <= metrics
     assert set(NODE_REASONS) <= named_under("Reasons")
-    source = "".join(path.read_text() for path in (ROOT / "p2psync").rglob("*.py"))
+    source = "".join(path.read_text() for path in Path(p2psync.__file__).parent.rglob("*.py"))
     logged = set(re.findall(r'event\("(\w+)"', source)) | set(re.findall(r'say\(.*, "(\w+)"[,)]', source))
     assert {"problem", "verified"} <= logged <= named_under("Logs")
     specification = (ROOT / "protocol" / "swarm.md").read_text()
