@@ -10,6 +10,7 @@ from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+import msgpack
 import torch
 from safetensors.torch import save_file
 
@@ -63,6 +64,9 @@ def _watch(folder):
             eventually((folder / "watcher/watched").exists)
         finally:
             trainer.terminate()
+    record = folder / "watcher/watched"
+    (done,) = msgpack.unpackb(record.read_bytes()).values()
+    record.write_bytes(msgpack.packb({"file:///checkpoints/version-1.safetensors": done}))  # not this host's path
 
 
 def _make(folder):
