@@ -14,6 +14,8 @@ from p2psync.cli.configurable import Command, declare
 if TYPE_CHECKING:
     from p2psync.node.settings import NodeOptions
 
+NONE = "none"  # turns off what a weaker source has set
+
 
 class LogFormat(StrEnum):
     plain = "plain"
@@ -76,18 +78,17 @@ class NodeFlags:
 
 
 def unless_none(given: str | None) -> str | None:
-    """'none' turns off what the environment or the config file has set."""
-    return None if given == "none" else given
+    return None if given == NONE else given
 
 
 def all_peers(peer: list[str] | None, file: Path | None) -> list[str]:
     from p2psync.client.typed_input import read_peer_list
 
-    return [*_addresses(peer), *([] if file is None or str(file) == "none" else read_peer_list(file))]
+    return [*_addresses(peer), *([] if file is None or str(file) == NONE else read_peer_list(file))]
 
 
 def _addresses(given: list[str] | None) -> list[str]:
-    return [address for address in given or [] if address != "none"]
+    return [address for address in given or [] if address != NONE]
 
 
 def with_node_flags(command: Command) -> Command:

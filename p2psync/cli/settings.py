@@ -8,6 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, get_args
 
+from p2psync.cli.node_flags import NONE
 from p2psync.cli.output import complain
 from p2psync.client.options import check_metrics, check_name, check_rate, check_size
 from p2psync.client.typed_input import split_addresses
@@ -19,7 +20,6 @@ from p2psync.protocol.addresses import parse_address, parse_dialable
 from p2psync.units import parse_bytes, parse_rate
 
 PREFIX = "P2PSYNC_"
-NONE = "none"  # turns off what a weaker source has set
 
 _SECRETS = ("invite", "api_key", "mirror")
 _FLAGS_ONLY = ("takeover", "until", "timeout")

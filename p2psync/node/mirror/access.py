@@ -89,6 +89,17 @@ class Trouble:
             self.cause = str(cause)
             logger.log(level, "%s", describe_trouble(self._location, cause))
 
+    async def keep_stepping(self, step: Callable[[], Awaitable[bool]], news: Callable[[], Awaitable[None]]) -> None:
+        """`step` says whether there is more to do at once. If not, the next waits for `news`."""
+        while True:
+            try:
+                has_more = await step()
+            except (Error, OSError) as error:
+                self.note(error)
+                await self.pause()
+            else:
+                await (trio.lowlevel.checkpoint() if has_more else news())
+
     async def pause(self) -> None:
         await trio.sleep(self._pause)
         self._pause = min(2 * self._pause, _MAX_PAUSE_SECONDS)

@@ -57,14 +57,7 @@ class Reader:
     async def run(self) -> None:
         async with trio.open_nursery() as nursery:
             nursery.start_soon(self._poll)
-            while True:
-                try:
-                    has_more = await self._step()
-                except (Error, OSError) as error:
-                    self._trouble.note(error)
-                    await self._trouble.pause()
-                else:
-                    await (trio.lowlevel.checkpoint() if has_more else self._news())
+            await self._trouble.keep_stepping(self._step, self._news)
 
     async def _poll(self) -> None:
         swarm = self._swarm

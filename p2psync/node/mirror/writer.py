@@ -50,15 +50,12 @@ class Writer:
 
     async def run(self) -> None:
         await self._pin_first_version()
-        while True:
-            try:
-                has_more = await self._step()
-            except (Error, OSError) as error:
-                self._trouble.note(error)
-                await self._trouble.pause()
-            else:
-                self._trouble.clear()
-                await (trio.lowlevel.checkpoint() if has_more else self._news())
+        await self._trouble.keep_stepping(self._step_and_clear, self._news)
+
+    async def _step_and_clear(self) -> bool:
+        has_more = await self._step()
+        self._trouble.clear()
+        return has_more
 
     async def _pin_first_version(self) -> None:
         """Before the next is published, however slow the bucket is: it is the one that base models match."""
