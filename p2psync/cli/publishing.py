@@ -1,25 +1,24 @@
 """`publish`."""
 
 import logging
-import time
 import warnings
 from pathlib import Path
 
 from p2psync.cli.narration import Narrator, announce
-from p2psync.cli.output import bar, complain, say
+from p2psync.cli.output import say
+from p2psync.cli.publish_loop import keep_serving, publish_one
 from p2psync.cli.stopping import exit_on_signals, until_stopped
 from p2psync.cli.watching import Watcher
 from p2psync.client.checkpoints import locate, open_checkpoint
-from p2psync.client.local.connection import NodeGoneError, ask_status, status_if_running
+from p2psync.client.local.connection import ask_status, status_if_running
 from p2psync.client.publisher import Publisher
 from p2psync.codec.choice import CodecSetting
-from p2psync.errors import CheckpointError, NodeError, NoRoomError, UsageError
+from p2psync.errors import UsageError
 from p2psync.node.settings import NodeOptions
 from p2psync.store.home import Home
 from p2psync.store.keys import key_in
 
 _LINGER_SECONDS = 5.0  # `docker stop` kills after 10
-_FIRST_RETRY_SECONDS, _LAST_RETRY_SECONDS = 5.0, 300.0
 
 
 def run_publish(
@@ -56,7 +55,7 @@ def run_publish(
             announce(ask_status(home))
             say(f"Workers join with the invite in {home / 'invite'}", "invite", path=str(home / "invite"))
         for checkpoint in paths:
-            _publish(publisher, checkpoint)
+            publish_one(publisher, checkpoint)
             narrator.tell(ask_status(home))
         if is_endless:
             say("Serving until stopped")
@@ -95,40 +94,3 @@ def open_publisher(
         keep_versions=options.keep_versions,
         max_disk=options.max_disk,
     )
-
-
-def _publish(publisher: Publisher, checkpoint: Path) -> None:
-    with bar(f"Publishing {checkpoint}"), warnings.catch_warnings(record=True) as caught:
-        publisher.wait(publisher.publish(checkpoint), nodes=0)
-    for warning in caught:
-        complain(str(warning.message).replace("dtype='bfloat16'", "--dtype bfloat16"))
-
-
-def keep_serving(publisher: Publisher, home: Home, watcher: Watcher | None, narrator: Narrator) -> None:
-    serial, retry_at, pause = -1, 0.0, _FIRST_RETRY_SECONDS
-    while True:
-        status = ask_status(home, serial)
-        if status.failure is not None and status.failure.bars_the_trainer:
-            raise status.failure.as_error()
-        narrator.tell(status)
-        serial = status.serial
-        if watcher is not None and time.monotonic() >= retry_at:
-            try:
-                _publish_next(publisher, watcher)
-                pause = _FIRST_RETRY_SECONDS
-            except NodeGoneError:
-                raise
-            except (NodeError, OSError) as error:  # such as a full disk, while the workers still need what is there
-                if isinstance(error, NoRoomError) and not status.version:
-                    raise
-                complain(f"{error}; trying again in {pause:g} s")
-                retry_at, pause = time.monotonic() + pause, min(2 * pause, _LAST_RETRY_SECONDS)
-
-
-def _publish_next(publisher: Publisher, watcher: Watcher) -> None:
-    if (checkpoint := watcher.next_ready()) is not None:
-        try:
-            _publish(publisher, checkpoint)
-        except CheckpointError as error:
-            complain(f"skipped {checkpoint}: {error}")
-        watcher.mark_done(checkpoint)

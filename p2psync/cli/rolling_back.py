@@ -7,7 +7,8 @@ from msgspec.structs import replace
 from p2psync.cli.exporting import name_version, read_version
 from p2psync.cli.narration import Narrator, announce
 from p2psync.cli.output import bar, say
-from p2psync.cli.publishing import keep_serving, open_publisher
+from p2psync.cli.publish_loop import keep_serving
+from p2psync.cli.publishing import open_publisher
 from p2psync.cli.stopping import until_stopped
 from p2psync.client.local.connection import ask_status, status_if_running
 from p2psync.errors import HomeError

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from p2psync.client.checkpoints import open_checkpoint
+from p2psync.client.delivery import Delivery
 from p2psync.client.distributed.merging import Merger
 from p2psync.client.distributed.ranks import Ranks
 from p2psync.client.distributed.shards import Batch, ShardPiece, Shards
@@ -14,9 +15,7 @@ from p2psync.client.live.capture import AnyPiece, Capture, Piece, Tie, file_piec
 from p2psync.client.local.session import Lease
 from p2psync.codec.choice import CodecSetting
 from p2psync.errors import UsageError
-from p2psync.node import ipc
 from p2psync.protocol.records import Position
-from p2psync.store.changeset import ChangeWriter
 from p2psync.store.kept import KeptVersion
 
 if TYPE_CHECKING:
@@ -36,12 +35,13 @@ class Submitter:
     def __init__(
         self, scratch: Path, ranks: Ranks | None, codec: CodecSetting, baseline: Literal["host", "device"]
     ) -> None:
-        self._scratch, self._ranks, self._codec, self._baseline = scratch, ranks, codec, baseline
+        self._delivery = Delivery(scratch, codec)
+        self._ranks = ranks
+        self._baseline = baseline
         self.threads = 1
         self.keep_dtype: list[str] = []  # the caster reads this very list
         self._dtype: str | torch.dtype | None = None
         self._baseline_at: Position | None = None  # the version that private copies hold, on a device or of shards
-        self._spent: ChangeWriter | None = None  # the node has done with it by the time it grants the next lease
         self._has_warned = False
 
     @property
@@ -65,30 +65,20 @@ class Submitter:
             batches = self._checkpoint_batches(weights, files)
         else:
             batches = self._live_batches(weights, files, shards, lease, is_baseline_current)
-        position, capture, fp32_share_changed = self._hand_over(lease, batches, step)
+        position, capture, fp32_share_changed = self._delivery.deliver(lease, batches, step, self.threads)
         self._baseline_at = None if is_checkpoint else position
         return Submitted(position, [*_nonfinite_findings(position, capture), *self._fp32_findings(fp32_share_changed)])
 
     def submit_again(self, lease: Lease, kept: KeptVersion) -> Submitted:
         """As it was signed: nothing is cast, and no file is added. Private copies then hold another version."""
-        position, capture, _ = self._hand_over(lease, [source_pieces(kept)], kept.seal.step)
+        position, capture, _ = self._delivery.deliver(lease, [source_pieces(kept)], kept.seal.step, self.threads)
         return Submitted(position, _nonfinite_findings(position, capture))
 
     def own_batches(self, weights: Any, is_baseline_current: bool) -> Iterator[Batch]:
-        yield from self._caster.batches(weights, is_baseline_current)
+        from p2psync.client.live.refusals import check_publishable
 
-    def _hand_over(
-        self, lease: Lease, batches: Iterable[Iterable[AnyPiece]], step: int | None
-    ) -> tuple[Position, Capture, float]:
-        """Each batch is captured whole before the next is asked for."""
-        capture = Capture(lease.weights, self._scratch, self.threads, self._spent)
-        for pieces in batches:
-            capture.add(pieces)
-        table, changes, fp32_share_changed = capture.finish()
-        self._spent = capture.writer if capture.writer.is_in_memory else None
-        is_same_table = lease.weights is not None and table is lease.weights.table
-        submit = ipc.Submit(b"" if is_same_table else table.compressed, list(changes.slots.items()), step, self._codec)
-        return lease.connection.call(submit, Position, [changes.file])[0], capture, fp32_share_changed
+        check_publishable(weights)
+        yield from self._caster.batches(weights, is_baseline_current)
 
     def _checkpoint_batches(self, path: Any, files: Mapping[str, bytes]) -> Iterator[Iterable[AnyPiece]]:
         source = open_checkpoint(path)
@@ -98,7 +88,7 @@ class Submitter:
     def _live_batches(
         self, weights: Any, files: Mapping[str, bytes], shards: Shards, lease: Lease, is_baseline_current: bool
     ) -> Iterator[Iterable[AnyPiece]]:
-        from p2psync.client.live.casting import config_files
+        from p2psync.client.live.configs import config_files
 
         shards.batches = self.own_batches(weights, is_baseline_current)
         if self._ranks is None:

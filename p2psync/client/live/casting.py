@@ -143,9 +143,3 @@ def _as_pair(pair: object) -> tuple[Any, Any]:
     if not isinstance(pair, tuple | list) or len(pair) != 2:
         raise UsageError(f"expected (name, tensor) pairs, and got a {type(pair).__name__}")
     return pair[0], pair[1]
-
-
-def config_files(model: object) -> dict[str, bytes]:
-    """A Transformers model's config, without which a follower's checkpoint could not be loaded."""
-    to_json = getattr(getattr(wrappers.unwrapped(model), "config", None), "to_json_string", None)
-    return {"config.json": to_json().encode()} if callable(to_json) else {}

@@ -1,0 +1,33 @@
+"""Capturing one version's pieces against the node's weights, and giving the node the changes."""
+
+from collections.abc import Iterable
+from pathlib import Path
+
+from p2psync.client.live.capture import AnyPiece, Capture
+from p2psync.client.local.session import Lease
+from p2psync.codec.choice import CodecSetting
+from p2psync.node import ipc
+from p2psync.protocol.records import Position
+from p2psync.store.changeset import ChangeWriter
+
+
+class Delivery:
+    """Owns the memory that changes travel in, from one version to the next. Only `Submitter` calls it."""
+
+    def __init__(self, scratch: Path, codec: CodecSetting) -> None:
+        self._scratch = scratch
+        self._codec = codec
+        self._spent: ChangeWriter | None = None  # the node has done with it by the time it grants the next lease
+
+    def deliver(
+        self, lease: Lease, batches: Iterable[Iterable[AnyPiece]], step: int | None, threads: int
+    ) -> tuple[Position, Capture, float]:
+        """Each batch is captured whole before the next is asked for."""
+        capture = Capture(lease.weights, self._scratch, threads, self._spent)
+        for pieces in batches:
+            capture.add(pieces)
+        table, changes, fp32_share_changed = capture.finish()
+        self._spent = capture.writer if capture.writer.is_in_memory else None
+        is_same_table = lease.weights is not None and table is lease.weights.table
+        submit = ipc.Submit(b"" if is_same_table else table.compressed, list(changes.slots.items()), step, self._codec)
+        return lease.connection.call(submit, Position, [changes.file])[0], capture, fp32_share_changed
