@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from p2psync.client.local.session import Session
 from p2psync.client.subscriber import Subscriber
-from p2psync.errors import UsageError
+from p2psync.errors import EngineError, UsageError
 from p2psync.protocol.records import Position
 from p2psync.protocol.rollouts import Request, Rollout
 
@@ -20,6 +20,10 @@ class Site:
     base: str | None  # the user's --base, which is also what an adapter version may be loaded onto
     takes_rollouts: bool
     say: Callable[[str], None]
+
+
+class RestartNeeded(EngineError):
+    """The version is sound, but changes something that the engine reads only as it starts."""
 
 
 def check_api_key(key: str | None) -> None:
