@@ -10,7 +10,6 @@ from p2psync.cli.stopping import until_stopped
 from p2psync.client.joining import join
 from p2psync.client.subscriber import Subscriber
 from p2psync.errors import UsageError
-from p2psync.integrations.serving.child import MODEL
 from p2psync.integrations.serving.engine import Engine, Site
 from p2psync.integrations.serving.supervisor import supervise
 from p2psync.node.settings import NodeOptions
@@ -35,30 +34,3 @@ def split_words(words: list[str], argv: list[str]) -> tuple[str | None, list[str
     if len(before) > 1:
         raise UsageError("put -- before the engine's command, as in: p2psync serve INVITE -- vllm serve {model}")
     return (before[0] if before else None), command
-
-
-def choose_engine(command: list[str], http: str | None, api_key: str | None, device: str | None) -> Engine:
-    """Each checks what it can before the node starts."""
-    if not command:
-        from p2psync.integrations.builtin.engine import BuiltInEngine
-
-        return BuiltInEngine(http, api_key, device)
-    if http is not None or device is not None:
-        raise UsageError("--http and --device are for the built-in server: give the engine its own flags, after --")
-    if not any(MODEL in word for word in command):
-        raise UsageError("the engine's command needs {model}, which stands for the verified checkpoint")
-    program = [Path(word).name for word in command[:4]]
-    if any(word.partition(".")[0] == "vllm" for word in program):
-        from p2psync.integrations.vllm.engine import VllmEngine
-
-        return VllmEngine(command, api_key)
-    if any(word.partition(".")[0] == "sglang" for word in program):
-        from p2psync.integrations.sglang.engine import SglangEngine
-
-        if api_key is not None and not any(word.partition("=")[0] == "--api-key" for word in command):
-            raise UsageError("SGLang would not ask for that API key: give it its own --api-key, after --")
-        return SglangEngine(command)
-    raise UsageError(
-        f"{command[0]!r} is not an engine that p2psync can update: those are vllm and sglang. "
-        "For any other, 'p2psync join --out DIR' keeps a checkpoint current"
-    )

@@ -14,7 +14,8 @@ import msgspec
 import pytest
 import torch
 
-from p2psync.cli.serving import choose_engine, split_words
+from p2psync.cli.engines import choose_engine
+from p2psync.cli.serving import split_words
 from p2psync.client.local.connection import status_if_running
 from p2psync.errors import EngineError, UsageError
 from p2psync.integrations.sglang import handover, launch, rollouts, routes

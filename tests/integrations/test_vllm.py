@@ -16,7 +16,7 @@ import torch
 from msgspec.structs import replace
 
 import p2psync
-from p2psync.cli.serving import choose_engine
+from p2psync.cli.engines import choose_engine
 from p2psync.client.live.tensors import as_integers
 from p2psync.codec.table import FILE, Entry, Table
 from p2psync.errors import EngineError, UsageError

@@ -129,7 +129,8 @@ def serve(
     The engine is a built-in server, or the command after --, like: -- vllm serve {model}
     """
     exit_on_signals()
-    from p2psync.cli.serving import choose_engine, run_serve, split_words
+    from p2psync.cli.engines import choose_engine
+    from p2psync.cli.serving import run_serve, split_words
 
     typed, command = split_words(words or [], sys.argv)
     run_serve(

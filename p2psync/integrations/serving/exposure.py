@@ -1,0 +1,26 @@
+"""Who can reach an engine: the one rule that all engines share."""
+
+import ipaddress
+
+from p2psync.errors import UsageError
+
+
+def check_exposure(host: str, has_key: bool, is_open_allowed: bool) -> None:
+    """Refuses an engine that other machines could use without a key. Call it before anything listens on `host`.
+
+    `is_open_allowed` is the user's `--no-api-key`.
+    """
+    if has_key or is_open_allowed or is_loopback(host):
+        return
+    raise UsageError(
+        f"anyone who can reach {host!r} could use the engine: set P2PSYNC_API_KEY, "
+        "or give 'p2psync serve' the flag --no-api-key to leave it open"
+    )
+
+
+def is_loopback(host: str) -> bool:
+    """Any name but `localhost` counts as reachable by others, since what it resolves to can change."""
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host.lower() == "localhost"
