@@ -34,7 +34,8 @@ _EXIT_SECONDS = 5.0  # its sockets close a moment before it has an exit status
 class VllmEngine(Engine):
     slots = 16  # vLLM batches all that it is given
 
-    def __init__(self, command: list[str], api_key: str | None = None) -> None:
+    def __init__(self, command: list[str], api_key: str | None = None, is_open_allowed: bool = False) -> None:
+        self._is_open_allowed = is_open_allowed
         launch.check_command(command)
         check_api_key(api_key)
         self._key_setting = {} if api_key is None else {"VLLM_API_KEY": api_key}
