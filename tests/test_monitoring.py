@@ -25,7 +25,7 @@ from p2psync.node.metrics import exposition
 from p2psync.node.reasons import NODE_REASONS, words_for
 from p2psync.node.spread import MAX_PATCHES, RecentPatches
 from p2psync.protocol import actions, events, messages, records
-from p2psync.protocol.conditions import MAX_NAME_BYTES, Condition, Reason, Vitals
+from p2psync.protocol.conditions import MAX_CAUSE_BYTES, MAX_NAME_BYTES, Condition, Reason, Vitals
 from p2psync.protocol.context import Counters
 from p2psync.protocol.records import Position
 from p2psync.store.room import CrampedError, DiskLimitError
@@ -173,7 +173,7 @@ def test_a_name_stays_text():
 
 def test_the_largest_report_fits_its_limit_and_new_vitals_cause_none():
     busy, most = Busy(), 2**63 - 1
-    vitals = Vitals("n" * MAX_NAME_BYTES, most, most, Condition(most, most, most))
+    vitals = Vitals("n" * MAX_NAME_BYTES, most, most, Condition(most, most, most), "c" * MAX_CAUSE_BYTES)
     far = Position(most, most, most)
     report = records.Report(b"", bytes(32), bytes(32), most, far, most, False, far, most, vitals)
     assert len(records.sign(report, key_of(1)).raw) <= messages.MAX_REPORT_BYTES
@@ -264,7 +264,7 @@ def test_the_manual_names_every_field_metric_reason_and_event(thousand):
     assert {"problem", "verified"} <= logged <= named_under("Logs")
     specification = (ROOT / "protocol" / "swarm.md").read_text()
     assert all(f"| {reason.value} `{reason.name.lower()}` |" in specification for reason in Reason)
-    assert not any("upgrade" in words_for(Condition(reason)) for reason in Reason if reason)
+    assert not any("upgrade" in words_for(Vitals(condition=Condition(reason))) for reason in Reason if reason)
 
 
 def test_the_forms_of_a_metrics_address():

@@ -100,7 +100,7 @@ def test_a_signed_version():
         (
             "report",
             NODE_KEY,
-            [swarm, node, 5, [0, 0, 1], 10**6, False, [0, 0, 0], 0, ["gpu-7", 2000, 3000, [5, 10, 40]]],
+            [swarm, node, 5, [0, 0, 1], 10**6, False, [0, 0, 0], 0, ["gpu-7", 2000, 3000, [5, 10, 40], ""]],
         ),
         ("call", ROOT_KEY, [swarm, bytes(range(16)), node, 0, 1, b"ask", 5, 0, 0, b""]),
         ("answer", NODE_KEY, [swarm, bytes(range(16)), node, 0, 1, b"tell"]),

@@ -6,6 +6,7 @@ from p2psync.client.base import check_count
 from p2psync.client.local.session import Session
 from p2psync.errors import UsageError
 from p2psync.node import ipc
+from p2psync.node.reasons import engine_failures
 from p2psync.protocol.reports import HEARD_SECONDS
 
 
@@ -34,7 +35,8 @@ def wait_for_holders(
             return f"version {goal} has not been published"
         heard = status.problem or f"{len(workers(status))} heard from in the last {HEARD_SECONDS:g} s"
         verb = "serve" if serving else "hold"
-        return f"{holders(status)} of the {needed(status)} nodes needed {verb} version {goal} ({heard})"
+        why = heard + engine_failures(status)
+        return f"{holders(status)} of the {needed(status)} nodes needed {verb} version {goal} ({why})"
 
     def is_done(status: ipc.Status) -> bool:
         return status.version >= goal and holders(status) >= needed(status)

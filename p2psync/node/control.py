@@ -11,10 +11,10 @@ from p2psync.codec.packing import unpack
 from p2psync.codec.table import Table
 from p2psync.errors import Error, HomeError, NodeError, NotReadyError
 from p2psync.node import ipc
-from p2psync.node.author import Author
+from p2psync.node.driver import Driver
+from p2psync.node.settings import Settings
 from p2psync.node.starter import is_starter_gone
-from p2psync.node.switchboard import Switchboard
-from p2psync.node.worker import Worker, in_thread
+from p2psync.node.worker import in_thread
 from p2psync.protocol.records import NOTHING, public_key_in
 from p2psync.store.changeset import ChangeSet
 from p2psync.store.files import RawFile
@@ -65,15 +65,15 @@ class _Client:
 
 
 class ControlServer:
-    def __init__(
-        self,
-        worker: Worker,
-        author: Author | None,
-        switchboard: Switchboard,
-        status: Callable[[int], Awaitable[ipc.Status]],
-    ) -> None:
-        self._worker, self._author, self._status = worker, author, status
-        self._switchboard = switchboard
+    """Serves each connection to the home's socket as one request. The service runs it."""
+
+    def __init__(self, driver: Driver, settings: Settings, status: Callable[[int], Awaitable[ipc.Status]]) -> None:
+        self._worker = driver.worker
+        self._author = driver.author
+        self._switchboard = driver.switchboard
+        self._history = driver.swarm.history
+        self._settings = settings
+        self._status = status
 
     @property
     def _replica(self) -> Replica:
@@ -118,7 +118,8 @@ class ControlServer:
         with self._switchboard.attended(request.is_engine, request.slots) as serves:
             while True:
                 await client.reply(None)
-                serves((await client.receive(ipc.Serves))[0].position)
+                told, _ = await client.receive(ipc.Serves)
+                serves(told.position, told.failure)
 
     async def _make_call(self, client: _Client, request: ipc.MakeCall) -> None:
         if self._author is None:
@@ -141,6 +142,11 @@ class ControlServer:
         async with self._worker.leases.shared():
             if self._replica.current is None:
                 raise NotReadyError("the node holds no version yet: wait() for one first")
+            if self._history.is_revoked(seal := self._replica.current.seal):
+                raise NotReadyError(
+                    f"version {seal.position.version} came from a key that has been replaced, and the new trainer "
+                    "does not build on it: wait() for the new trainer's weights"
+                )
             self._replica.has_readers |= request.purpose == "apply"
             await client.reply(*self._loan(request))
             await client.wait_closed()

@@ -100,6 +100,8 @@ def _progress(driver: "Driver") -> Condition | None:
 
 def _engine(driver: "Driver", has_engine: bool) -> Condition | None:
     serving, held = driver.swarm.reporter.serving, driver.swarm.context.holding.held
+    if driver.switchboard.engine_failure:
+        return Condition(Reason.ENGINE_FAILED)
     if serving == NOTHING:
         return Condition(Reason.ENGINE_STARTING) if has_engine else None
     return Condition(Reason.ENGINE_BEHIND, serving.version) if serving < held else None

@@ -67,6 +67,7 @@ class Attend(Packed, frozen=True, tag=True):
 
 class Serves(Packed, frozen=True, tag=True):
     position: Position
+    failure: str = ""  # why the engine serves nothing, if it is not just loading
 
 
 class MakeCall(Packed, frozen=True, tag=True):
@@ -222,6 +223,7 @@ class Status(msgspec.Struct, frozen=True):
     problem: str | None
     failure: Failure | None
     mirror: MirrorInfo | None = None
+    is_revoked: bool = False
 
     def raise_if_useless(self) -> None:
         """For a node with no goal. One that only lacks room for a patch still serves, and may catch up later."""

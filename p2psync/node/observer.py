@@ -12,7 +12,7 @@ from p2psync.node.roster import Roster
 from p2psync.node.settings import Settings
 from p2psync.node.spread import RecentPatches
 from p2psync.protocol import events
-from p2psync.protocol.conditions import MAX_NAME_BYTES, Vitals
+from p2psync.protocol.conditions import MAX_CAUSE_BYTES, MAX_NAME_BYTES, Vitals, shortened
 from p2psync.protocol.records import Part, Report
 from p2psync.store.contents import Contents
 from p2psync.store.store import Version
@@ -28,7 +28,7 @@ class Observer:
     def __init__(self, driver: "Driver", settings: Settings) -> None:
         self._driver, self._swarm, self.has_engine = driver, driver.swarm, settings.has_engine
         name = settings.options.name or socket.gethostname().partition(".")[0]
-        self._name = name.encode(errors="replace")[:MAX_NAME_BYTES].decode(errors="ignore")
+        self._name = shortened(name, MAX_NAME_BYTES)
         self.patches, self._lag_log = RecentPatches(), LagLog()
         on_silence = None if driver.author is None else self.patches.note_silence
         self.roster = Roster(self._swarm.reporter, self._swarm.history, on_silence)
@@ -58,7 +58,8 @@ class Observer:
         (since, *before), totals = self._traffic[0], self._totals()
         seconds = max(trio.current_time() - since, 1.0)
         up, down = (int((total - earlier) / seconds) for total, earlier in zip(totals, before, strict=True))
-        return Vitals(self._name, up, down, condition_of(self._driver, self.has_engine))
+        cause = shortened(self._driver.switchboard.engine_failure, MAX_CAUSE_BYTES)
+        return Vitals(self._name, up, down, condition_of(self._driver, self.has_engine), cause)
 
     def note_held(self, current: Version[Contents] | None) -> None:
         if current is not None:
@@ -73,3 +74,5 @@ class Observer:
     def _note_report(self, report: Report) -> None:
         self.roster.note_report(report, self._swarm.context.now)
         self.patches.note_report(report, self._swarm.context.now)
+        if self._driver.author is not None:
+            self._lag_log.note_engine(report.vitals)

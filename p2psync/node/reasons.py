@@ -5,7 +5,8 @@ from collections import Counter
 from collections.abc import Iterable
 
 from p2psync.node import ipc
-from p2psync.protocol.conditions import Condition, Reason
+from p2psync.protocol.conditions import Condition, Reason, Vitals
+from p2psync.protocol.untrusted import printable
 
 # What is said of a node by another that hears its reports.
 SILENT, UNREPORTED, UNKNOWN = "silent", "unreported", "unknown"
@@ -28,6 +29,7 @@ _WORDS: dict[int, str] = {
     Reason.LEASE: "a reader blocks it, for {first} s",
     Reason.ENGINE_STARTING: "engine is loading",
     Reason.ENGINE_BEHIND: "engine is at version {first}",
+    Reason.ENGINE_FAILED: "engine failed: {cause}",
     Reason.ERROR: "an error: see its log",
     Reason.MIRROR: "its mirror fails",
     Reason.REPLACED: "another trainer has taken over",
@@ -46,13 +48,15 @@ def name_of(condition: Condition) -> str | None:
     return _NAMES.get(condition.reason, UNKNOWN) if condition.reason else None
 
 
-def words_for(condition: Condition) -> str | None:
+def words_for(vitals: Vitals) -> str | None:
     """Few enough for a table's last column."""
-    reason, first, second = condition
+    reason, first, second = vitals.condition
     if reason not in _WORDS:
         return f"reason {reason}: upgrade p2psync" if reason else None
     percent = min(100 * first // (second or 1), 100)
-    return _WORDS[reason].format(first=first, percent=percent, first_mbit=mbit(first), second_mbit=mbit(second))
+    return _WORDS[reason].format(
+        first=first, percent=percent, first_mbit=mbit(first), second_mbit=mbit(second), cause=printable(vitals.cause)
+    )
 
 
 def mbit(bytes_per_second: int) -> str:
@@ -67,7 +71,18 @@ def count_by_lag(nodes: Iterable[ipc.NodeInfo]) -> list[int]:
     return [counts[at] for at in range(len(starts))]
 
 
+def engine_failures(status: ipc.Status) -> str:
+    """To end a trainer's message with. Empty if no engine has failed."""
+    failed = [node for node in status.nodes if node.reason == _NAMES[Reason.ENGINE_FAILED]]
+    if not failed:
+        return ""
+    others = f" and {len(failed) - 1} more" if len(failed) > 1 else ""
+    return f"; at {printable(failed[0].name)}{others}, the {failed[0].explanation}"
+
+
 def why_not_ready(status: ipc.Status) -> str:
+    if status.reason == _NAMES[Reason.ENGINE_FAILED]:
+        return f"the node holds version {status.version}, and its {status.explanation}"
     if status.version:
         return f"the node holds version {status.version}, and its engine serves none yet"
     if status.role == "trainer" and not status.problem and not status.head:

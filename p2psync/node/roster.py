@@ -73,7 +73,7 @@ class Roster:
     def _row(self, report: Report, age: float, is_silent: bool = False) -> NodeInfo:
         vitals, version = report.vitals, self.version_of(report.held)
         lag = max(self._history.head_position.version - version, 0)
-        reason, explanation = name_of(vitals.condition), words_for(vitals.condition)
+        reason, explanation = name_of(vitals.condition), words_for(vitals)
         if is_silent:
             reason, explanation = SILENT, "silent" + (f", last: {explanation}" if explanation else "")
         elif lag and vitals.condition.reason in (Reason.NONE, Reason.NO_VERSION):

@@ -75,7 +75,7 @@ async def _serve(
     async with trio.open_nursery() as nursery:
         driver = Driver(settings, premises, store, nursery)
         swarm, url = driver.swarm, None if monitor is None else monitor.url
-        control = ControlServer(driver.worker, driver.author, driver.switchboard, partial(next_status, driver, url))
+        control = ControlServer(driver, settings, partial(next_status, driver, url))
         with trio.open_signal_receiver(signal.SIGTERM, signal.SIGINT) as signals:
             async with driver.host.running():
                 nursery.start_soon(driver.run)

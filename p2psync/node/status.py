@@ -45,6 +45,7 @@ def status_of(driver: Driver, metrics: str | None) -> ipc.Status:
         position=None if seal is None else seal.position,
         root=None if seal is None else seal.root.hex(),
         is_superseded=seal is not None and history.is_superseded(seal.position),
+        is_revoked=seal is not None and history.is_revoked(seal),
         skipped=None if (skip := swarm.planner.last_skip) is None else (skip.before.version, skip.after.version),
         head=history.head_position.version,
         lag=max(history.head_position.version - version_of(held), 0),
@@ -76,7 +77,7 @@ def status_of(driver: Driver, metrics: str | None) -> ipc.Status:
         counters=dataclasses.asdict(context.counters)
         | {"gossip_heard": driver.gossip.heard, "loss_dropped": faults.dropped, "loss_corrupted": faults.corrupted},
         reason=name_of(vitals.condition),
-        explanation=words_for(vitals.condition),
+        explanation=words_for(vitals),
         problem=problem,
         failure=failure,
         mirror=None if (mirror := driver.mirror) is None else mirror.info(),

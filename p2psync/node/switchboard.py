@@ -15,6 +15,7 @@ class _Attendant:
 
     def __init__(self, is_engine: bool, slots: int) -> None:
         self.is_engine, self.slots, self.serving = is_engine, slots, NOTHING
+        self.failure = ""
 
 
 class Switchboard:
@@ -25,6 +26,11 @@ class Switchboard:
         self._at_work: dict[bytes, trio.CancelScope] = {}
         self._has_calls = trio.lowlevel.ParkingLot()
         self._returns: dict[bytes, trio.MemorySendChannel[bytes | None]] = {}
+
+    @property
+    def engine_failure(self) -> str:
+        """Why this host's engine serves nothing. Empty unless it has failed."""
+        return next((attendant.failure for attendant in self._attendants if attendant.failure), "")
 
     def carry_out(self, action: actions.CallAction) -> None:
         if isinstance(action, actions.Perform):
@@ -66,12 +72,13 @@ class Switchboard:
         self._report(events.Performed(id_, payload))
 
     @contextmanager
-    def attended(self, is_engine: bool, slots: int) -> Iterator[Callable[[Position], None]]:
+    def attended(self, is_engine: bool, slots: int) -> Iterator[Callable[[Position, str], None]]:
         """Gives the function by which the client says what it serves."""
         attendant = _Attendant(is_engine, slots)
 
-        def serves(position: Position) -> None:
+        def serves(position: Position, failure: str) -> None:
             attendant.serving = position
+            attendant.failure = failure
             self._tell()
 
         self._attendants.append(attendant)

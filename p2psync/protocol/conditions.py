@@ -8,6 +8,7 @@ import msgspec
 from p2psync.codec.packing import Count, Packed
 
 MAX_NAME_BYTES = 63
+MAX_CAUSE_BYTES = 120  # what a report has room for
 
 
 class Reason(IntEnum):
@@ -32,6 +33,7 @@ class Reason(IntEnum):
     MIRROR = 16
     REPLACED = 17
     NO_TRAINER = 18
+    ENGINE_FAILED = 19
 
 
 class Condition(NamedTuple):
@@ -47,3 +49,8 @@ class Vitals(Packed, frozen=True):
     up: Count = 0  # bytes a second, lately
     down: Count = 0
     condition: Condition = Condition()
+    cause: Annotated[str, msgspec.Meta(max_length=MAX_CAUSE_BYTES)] = ""  # of ENGINE_FAILED
+
+
+def shortened(text: str, most_bytes: int) -> str:
+    return text.encode(errors="replace")[:most_bytes].decode(errors="ignore")

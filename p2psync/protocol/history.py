@@ -64,6 +64,16 @@ class History:
         seal = self.at(position)
         return position != NOTHING and position.term < self.term and not (seal is not None and self.counts(seal))
 
+    def is_revoked(self, seal: Seal) -> bool:
+        """Whether its key has been replaced, and the new key's line is known to pass it by.
+
+        A version that is merely behind is also superseded, until the seals that lead on from it arrive.
+        """
+        if seal.position.generation >= self.head_position.generation or self.counts(seal):
+            return False
+        starts_afresh = any(child.position > seal.position for child in self._children.get(NOTHING, []))
+        return starts_afresh or any(ancestor <= seal.position for ancestor in self._ancestors)
+
     def add(self, seals: Iterable[Seal]) -> list[Seal]:
         """Returns the news. A seal at or before the tip never is, so a replay cannot move a node back."""
         newest_first = sorted(seals, key=lambda seal: seal.position, reverse=True)  # each vouches for its parent

@@ -1,7 +1,7 @@
 """When to write a new snapshot, and which patches and versions to keep."""
 
 from collections.abc import Iterable
-from typing import NamedTuple
+from typing import Literal, NamedTuple, TypeAlias
 
 from p2psync.protocol.records import NOTHING, Position, Seal
 
@@ -14,6 +14,8 @@ _LEAST_REPLAY = 16  # for a small `keep_versions`: each compaction writes the wh
 _DEFAULT_VERSIONS_SHARE = 0.5  # of the model's bytes; so that by default there is one older snapshot at most
 _SLACK_BYTES = 1 << 20
 _SNAPSHOT_SHARE = 0.7  # of the model's bytes; about right for bf16, and only a threshold
+
+KeepVersions: TypeAlias = int | Literal["default"]
 
 
 class Limits(NamedTuple):

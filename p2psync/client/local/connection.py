@@ -3,7 +3,7 @@
 import select
 import signal
 import socket
-import threading
+import time
 from collections.abc import Sequence
 from contextlib import suppress
 from types import TracebackType
@@ -11,12 +11,16 @@ from typing import Self, TypeVar
 
 from p2psync.client.local.unforked import kept_from_children
 from p2psync.codec.packing import conform, unpack
-from p2psync.errors import NodeError
+from p2psync.errors import NodeError, WaitTimeoutError
 from p2psync.node import ipc
 from p2psync.store.files import RawFile
 from p2psync.store.home import Home
 
 ANSWER_SECONDS = 10.0
+
+_GRACE_SECONDS = 3.0  # for a busy node to answer a caller whose own time is up
+_BACKLOG_SECONDS = 0.05
+_LONGEST_SECONDS = 1e6  # a socket takes no endless timeout
 
 T = TypeVar("T")
 
@@ -30,6 +34,16 @@ class NodeGoneError(NodeError):
         self.home = home
 
 
+class NodeSilentError(WaitTimeoutError):
+    def __init__(self, home: Home) -> None:
+        super().__init__(f"the node in {home} does not answer: it is suspended, hangs, or is restoring its weights")
+
+
+def deadline_for(timeout: float | None) -> float | None:
+    """On the monotonic clock: by when the node must answer a caller that has this timeout."""
+    return None if timeout is None or timeout > _LONGEST_SECONDS else time.monotonic() + timeout + _GRACE_SECONDS
+
+
 def open_reply(body: bytes, schema: type[T]) -> T:
     reply = unpack(body, ipc.Reply, "the node's reply")
     if reply.failure is not None:
@@ -38,18 +52,35 @@ def open_reply(body: bytes, schema: type[T]) -> T:
 
 
 class Connection:
-    def __init__(self, home: Home) -> None:
+    """Past a deadline, which is on the monotonic clock, it raises `NodeSilentError` and is of no further use."""
+
+    def __init__(self, home: Home, deadline: float | None = None) -> None:
+        self._home = home
         with kept_from_children() as kept:
-            self._home, self._socket = home, socket.socket(socket.AF_UNIX)
+            self._socket = socket.socket(socket.AF_UNIX)
             kept.add(self._socket)
-        self._socket.settimeout(None)
         try:
-            self._socket.connect(str(ipc.socket_path(home)))
-        except BaseException as error:
+            self._connect(deadline)
+        except BaseException:
             self._socket.close()
-            if isinstance(error, OSError):
-                raise NodeGoneError(home) from error
             raise
+
+    def _connect(self, deadline: float | None) -> None:
+        path = str(ipc.socket_path(self._home))
+        while True:
+            try:
+                self._waiting_until(deadline).connect(path)
+                return
+            except BlockingIOError:  # the backlog is full, as when a suspended node has been asked many times
+                if deadline is not None and time.monotonic() > deadline:
+                    raise NodeSilentError(self._home) from None
+                time.sleep(_BACKLOG_SECONDS)
+            except OSError as error:
+                raise NodeGoneError(self._home) from error
+
+    def _waiting_until(self, deadline: float | None) -> socket.socket:
+        self._socket.settimeout(None if deadline is None else max(deadline - time.monotonic(), 1e-3))
+        return self._socket
 
     def __enter__(self) -> Self:
         return self
@@ -69,47 +100,44 @@ class Connection:
         with suppress(OSError):
             self._socket.shutdown(socket.SHUT_RDWR)  # a child forked outside Python would keep the lease
 
-    def call(self, request: object, schema: type[T], files: Sequence[RawFile] = ()) -> tuple[T, list[RawFile]]:
-        data, inbox = memoryview(ipc.framed(request)), ipc.Inbox()
+    def call(
+        self, request: object, schema: type[T], files: Sequence[RawFile] = (), deadline: float | None = None
+    ) -> tuple[T, list[RawFile]]:
+        data = memoryview(ipc.framed(request))
+        inbox = ipc.Inbox()
         try:
-            if rest := data[self._socket.sendmsg([data], ipc.attachment(files)) :]:
-                self._socket.sendall(rest)
+            if rest := data[self._waiting_until(deadline).sendmsg([data], ipc.attachment(files)) :]:
+                self._waiting_until(deadline).sendall(rest)
             while inbox.needs:
-                inbox.add(*self._socket.recvmsg(inbox.needs, ipc.Inbox.ANCILLARY_BYTES)[:2])
+                inbox.add(*self._waiting_until(deadline).recvmsg(inbox.needs, ipc.Inbox.ANCILLARY_BYTES)[:2])
+        except TimeoutError:
+            raise NodeSilentError(self._home) from None
         except (OSError, EOFError) as error:
             raise NodeGoneError(self._home) from error
         return open_reply(inbox.body, schema), inbox.files
 
 
-def ask_status(home: Home, unless_serial: int = -1) -> ipc.Status:
-    with Connection(home) as connection:
-        return connection.call(ipc.GetStatus(unless_serial), ipc.Status)[0]
+def ask(home: Home, request: object, schema: type[T], deadline: float | None = None) -> T:
+    with Connection(home, deadline) as connection:
+        return connection.call(request, schema, deadline=deadline)[0]
 
 
-def status_if_running(home: Home) -> ipc.Status | None:
+def ask_status(home: Home, unless_serial: int = -1, deadline: float | None = None) -> ipc.Status:
+    return ask(home, ipc.GetStatus(unless_serial), ipc.Status, deadline)
+
+
+def status_if_running(home: Home, deadline: float | None = None) -> ipc.Status | None:
     try:
-        return ask_status(home) if home.exists() else None
+        return ask_status(home, deadline=deadline) if home.exists() else None
     except NodeGoneError:
         return None
 
 
 def status_unless_hung(home: Home) -> ipc.Status | None:
     """None if no node runs. One that is suspended must not take its asker with it."""
-    has_timed_out = threading.Event()
-
-    def give_up() -> None:
-        has_timed_out.set()
-        connection.hang_up()
-
-    timer = threading.Timer(ANSWER_SECONDS, give_up)
-    timer.daemon = True
     try:
-        with Connection(home) as connection:
-            timer.start()
-            return connection.call(ipc.GetStatus(), ipc.Status)[0]
+        return ask_status(home, deadline=time.monotonic() + ANSWER_SECONDS)
     except NodeGoneError:
-        if has_timed_out.is_set():
-            raise NodeError(f"the node in {home} does not answer: it hangs, or is restoring its weights") from None
         return None
-    finally:
-        timer.cancel()
+    except NodeSilentError as error:
+        raise NodeError(str(error)) from None

@@ -123,10 +123,10 @@ class Session:
             self._process.stop()
         self._is_closed, self._mapped = True, None
 
-    def status(self, unless_serial: int = -1) -> ipc.Status:
+    def status(self, unless_serial: int = -1, deadline: float | None = None) -> ipc.Status:
         self.check_open()
         with self._noting_loss():
-            status = self._with_node(lambda: ask_status(self.home, unless_serial))
+            status = self._with_node(lambda: ask_status(self.home, unless_serial, deadline))
         self.node_pid = status.pid
         self.seen = max(self.seen, status.position or NOTHING)
         if not status.version:

@@ -13,11 +13,12 @@ from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
-from p2psync.client.local.connection import Connection
+from p2psync.client.local.connection import Connection, deadline_for
 from p2psync.client.local.session import Session
 from p2psync.client.rollouts import payloads
 from p2psync.errors import EngineError, Error, UsageError, WaitTimeoutError
 from p2psync.node import ipc
+from p2psync.node.reasons import engine_failures
 from p2psync.protocol.records import Position
 from p2psync.protocol.rollouts import MAX_SAMPLES, Prompt, Reply, Request, Rollout, Sampling
 from p2psync.protocol.untrusted import as_line
@@ -68,10 +69,10 @@ class Dispatch:
         self._progress_at = time.monotonic()
 
     def run(self, prompts: list[Prompt], sampling: Sampling, batch_size: int | None) -> list[Rollout]:
-        status = self._session.status()
+        status = self._status()
         while not self._engines(status):
             self._check(status)
-            status = self._session.status(status.serial)
+            status = self._status(status.serial)
         slots = sum(node.slots for node in status.nodes if node.heard_s < _QUIET_SECONDS)
         # Two rounds for each slot leave room to even out, and still let an engine batch.
         size = batch_size or min(math.ceil(len(prompts) / max(2 * slots, 1)), _MOST_PROMPTS)
@@ -83,11 +84,18 @@ class Dispatch:
                 self._check(status)
                 self._assign(self._engines(status))
                 self._collect()
-                status = self._session.status()
+                status = self._status()
         finally:
             for attempt in self._tries:
                 attempt.connection.hang_up()
         return [rollout for batch in batches for rollout in batch.rollouts or []]
+
+    def _status(self, unless_serial: int = -1) -> ipc.Status:
+        return self._session.status(unless_serial, self._deadline())
+
+    def _deadline(self) -> float | None:
+        waited = time.monotonic() - self._progress_at
+        return deadline_for(None if self._timeout is None else max(self._timeout - waited, 0))
 
     def _engines(self, status: ipc.Status) -> list[ipc.NodeInfo]:
         """Those that are recent enough, and have reported since they last failed."""
@@ -114,7 +122,7 @@ class Dispatch:
             why = f"no worker is within max_lag: version {self._oldest.version} is needed, and {serving}"
         else:
             why = "the workers have stopped answering"
-        raise WaitTimeoutError(f"no rollouts came for {waited:.0f} s, as {why}")
+        raise WaitTimeoutError(f"no rollouts came for {waited:.0f} s, as {why}{engine_failures(status)}")
 
     def _assign(self, engines: list[ipc.NodeInfo]) -> None:
         busy = Counter(attempt.node for attempt in self._tries)
@@ -123,7 +131,8 @@ class Dispatch:
             if (batch := self._waiting_batch(node.id) or self._late_batch(node.id)) is None:
                 engines = [other for other in engines if other is not node]
                 continue
-            payload, attempt = payloads.encode(batch.request), _Try(batch, node.id, Connection(self._session.home))
+            payload = payloads.encode(batch.request)
+            attempt = _Try(batch, node.id, Connection(self._session.home, self._deadline()))
             self._tries.append(attempt)
             busy[node.id] += 1
             threading.Thread(target=self._call, args=[attempt, payload], daemon=True).start()
