@@ -22,6 +22,7 @@ from p2psync.client.rollouts.orders import Order, serve_together
 from p2psync.client.rollouts.prompts import read_prompts, read_sampling
 from p2psync.client.submitting import Submitted, Submitter
 from p2psync.client.typed_input import as_list, read_invite
+from p2psync.client.unchanged import skipping_unchanged
 from p2psync.codec.choice import CodecSetting, check_codec
 from p2psync.codec.packing import Packed, conform
 from p2psync.codec.pool import available_threads, check_threads
@@ -120,6 +121,7 @@ class Publisher(Client):
         self._copies: Copies = {}  # of this rank's shards
         self._position: Position | None = None
         self._is_closed = False
+        self._skips_unchanged = False  # set by `PublishCallback` while it checks a step that it has published
         self._finish: Callable[[], object] | None = None
         self.files = dict(files) if isinstance(files, Mapping) else {}
         self._ranks = ranks_of(group, distributed)
@@ -224,6 +226,8 @@ class Publisher(Client):
 
         def submit(lease: Lease) -> Submitted:
             checked = None if step is None else check_count("step", step)
+            if self._skips_unchanged:
+                lease = skipping_unchanged(lease)
             return self._submitter.submit(lease, weights, self.files, checked, shards)
 
         name = "publish with a checkpoint" if isinstance(weights, str | os.PathLike) else "publish"
