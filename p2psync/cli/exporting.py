@@ -1,12 +1,11 @@
 """`export`."""
 
 import json
-import os
 from pathlib import Path
 
 from p2psync.cli.output import bar, complain, say, show, size, table_of
 from p2psync.codec.pool import available_threads, ordered_map
-from p2psync.errors import CheckpointError, UsageError
+from p2psync.errors import UsageError
 from p2psync.protocol.records import NOTHING, Position, Seal
 from p2psync.store.export import writing_checkpoint
 from p2psync.store.home import Home, parse_position, position_name
@@ -44,7 +43,6 @@ def run_export(
 def _export(home: Home, wanted: int | Position | None, output: Path, as_json: bool, threads: int | None) -> None:
     kept = open_kept(home, wanted)
     table = kept.table
-    _refuse_to_overwrite(output)
     with writing_checkpoint(output, table) as sink, bar("Exporting", table.size, as_json) as progress:
 
         def copy(index: int) -> int:
@@ -53,18 +51,12 @@ def _export(home: Home, wanted: int | Position | None, output: Path, as_json: bo
 
         for copied in ordered_map(copy, range(len(table.segments)), threads or available_threads()):
             progress.advance(copied)
-        _refuse_to_overwrite(output)  # minutes may have passed
     if table.files and not output.is_dir():
         complain("the side files, such as the config, were left out: they need a folder")
     if as_json:
         print(json.dumps(_fields(kept.seal)))
     else:
         say(f"Wrote {name_version(kept.seal)} to {output}, and verified it against its signed root")
-
-
-def _refuse_to_overwrite(output: Path) -> None:
-    if os.path.lexists(output) and not output.is_dir():  # a folder must be empty, which the writer sees to
-        raise CheckpointError(f"{output} already exists: remove it, or write somewhere else")
 
 
 def _list(home: Home, as_json: bool) -> None:

@@ -1,6 +1,6 @@
 """`join` and `relay`."""
 
-import time
+from collections.abc import Iterator
 from contextlib import closing
 from pathlib import Path
 
@@ -11,7 +11,7 @@ from p2psync.client.joining import join
 from p2psync.client.local.session import Session
 from p2psync.client.typed_input import read_invite
 from p2psync.codec.pool import available_threads
-from p2psync.errors import HomeError, UsageError, WaitTimeoutError
+from p2psync.errors import HomeError, NotReadyError, UsageError, WaitTimeoutError
 from p2psync.node.ipc import Status
 from p2psync.node.reasons import why_behind
 from p2psync.node.settings import NodeOptions
@@ -67,8 +67,9 @@ def invite_for(invite: str | None, home: Path) -> Invite:
 def _follow(
     session: Session, folder: OutFolder | None, until: int | None, timeout: float | None, progress: Bar
 ) -> None:
-    started, narrator, written, goal = time.monotonic(), Narrator(), NOTHING, until or 1
-    for status in session.watch(None):
+    narrator = Narrator()
+    written = NOTHING
+    for status in _statuses(session, until or 1, timeout):
         if until is None:
             status.raise_if_useless()
         elif status.failure is not None and status.version < until:
@@ -76,15 +77,30 @@ def _follow(
         _show_progress(status, progress)
         if folder is not None and (status.position or NOTHING) > written:
             progress.set(f"Writing {folder.current}")
-            with session.lease() as lease:
-                assert lease.weights is not None
-                written, status = lease.position, session.status()  # which is of the leased version
-                folder.switch_to(written.version, lease.weights, available_threads())
+            try:
+                status = _write_out(session, folder)
+            except NotReadyError:  # the node is mending damage, or its weights came from a key that has been replaced
+                continue
+            written = status.position or NOTHING
         narrator.tell(status, None if folder is None else folder.current)
         if until is not None and status.holds(until):
             return
-        if timeout is not None and not status.holds(goal) and time.monotonic() - started > timeout:
-            raise WaitTimeoutError(f"version {goal} did not come within {timeout:g} s: {why_behind(status)}")
+
+
+def _statuses(session: Session, goal: int, timeout: float | None) -> Iterator[Status]:
+    """Without end, once the node has held `goal` within the timeout."""
+    for status in session.watch(timeout):
+        yield status
+        if status.holds(goal):
+            yield from session.watch(None)
+    raise WaitTimeoutError(f"version {goal} did not come within {timeout:g} s: {why_behind(status)}")
+
+
+def _write_out(session: Session, folder: OutFolder) -> Status:
+    """Returns the status as of the version that was written."""
+    with session.lease() as lease:
+        folder.switch_to(lease.position.version, session.checked(lease), available_threads())
+        return session.status()
 
 
 def _show_progress(status: Status, progress: Bar) -> None:

@@ -1,5 +1,6 @@
 """`serve`."""
 
+from collections.abc import Callable
 from contextlib import ExitStack, closing
 from pathlib import Path
 
@@ -11,20 +12,26 @@ from p2psync.client.joining import join
 from p2psync.client.subscriber import Subscriber
 from p2psync.errors import UsageError
 from p2psync.integrations.serving.engine import Engine, Site
-from p2psync.integrations.serving.supervisor import supervise
+from p2psync.integrations.serving.supervisor import Supervisor
 from p2psync.node.settings import NodeOptions
 
 
 def run_serve(
-    invite: str | None, home: Path, base: str | None, rollouts: bool, engine: Engine, options: NodeOptions
+    invite: str | None,
+    home: Path,
+    base: str | None,
+    rollouts: bool,
+    make_engine: Callable[[], Engine],
+    options: NodeOptions,
 ) -> None:
+    supervisor = Supervisor(make_engine)
     # The engine, which may be listening already, closes whatever happens, and before the node that it reads from.
-    with until_stopped(), ExitStack() as clients, closing(engine):
+    with until_stopped(), ExitStack() as clients, closing(supervisor):
         text = invite_for(invite, home).encode()
         session = clients.enter_context(closing(join(text, home, options, base, may_attach=False, has_engine=True)))
         site = Site(session, clients.enter_context(Subscriber(text, home)), base, rollouts, say)
         announce(session.status())
-        supervise(engine, site, Narrator().tell_connection)
+        supervisor.run(site, Narrator().tell_connection)
 
 
 def split_words(words: list[str], argv: list[str]) -> tuple[str | None, list[str]]:

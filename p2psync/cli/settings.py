@@ -84,6 +84,7 @@ SETTINGS: dict[str, Parser] = {
     "rollouts": flag,
     "http": text,
     "api_key": text,
+    "no_api_key": flag,
     "device": text,
 }
 

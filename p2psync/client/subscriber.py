@@ -12,6 +12,7 @@ from p2psync.client.checkpoints import PathLike
 from p2psync.client.distributed.agreement import fill_alike
 from p2psync.client.distributed.ranks import Ranks, is_one_of_several
 from p2psync.client.joining import join
+from p2psync.client.local.connection import ANSWER_SECONDS, NodeSilentError, deadline_for
 from p2psync.client.local.session import Lease, check_timeout
 from p2psync.client.options import Addresses, Location, Rate, Size, node_options
 from p2psync.client.rollouts.attendant import Attendant
@@ -123,7 +124,7 @@ class Subscriber(Client):
         """Write the node's version into a Module or a mapping of tensors, in place, and return its number.
 
         After the first time only changes are written, unless `full` is set. Either way the result is exact, even if
-        something else wrote to the model in between.
+        something else wrote to the model in between. `timeout` bounds the wait for the node.
 
         Of a DTensor, only this rank's shard is written. Every rank in the model's meshes must make the call, and all
         end on one version: those whose node is behind wait for it, for up to `timeout`. With `distributed=False` a rank
@@ -136,17 +137,18 @@ class Subscriber(Client):
         # FSDP2 reshards for a state dict, so parameters that a forward left gathered are gathered afresh for the next.
         live = dict(named_tensors(model))
         members = tuple(ranks_holding(live) if distributed else ())
+        fill = partial(self._fill, live, deadline_for(timeout))
         if len(members) < 2:
-            position = self._fill(live, full)
+            position = fill(full)
         else:
             if members not in self._ranks:
                 self._session.check_open()
                 self._ranks[members] = Ranks(list(members))
-            position = fill_alike(self._ranks[members], self._session, partial(self._fill, live), full, timeout)
+            position = fill_alike(self._ranks[members], self._session, fill, full, timeout)
         self._report_applied(position)  # only now does every rank hold it
         return position.version
 
-    def _fill(self, given: dict[str, Any], full: bool) -> Position:
+    def _fill(self, given: dict[str, Any], deadline: float | None, full: bool) -> Position:
         from p2psync.client.distributed import dtensors
         from p2psync.client.live.scatter import Binding, layout_key
         from p2psync.client.live.tensors import held
@@ -156,11 +158,11 @@ class Subscriber(Client):
         live = held(own)
         key = layout_key(live), tuple((name, shard.region) for name, shard in shards.items())
         binding, root = self._models.pop(key, (None, b""))
-        with self._lease_for_tensors("apply", b"" if full else root) as lease:
+        with self._lease_for_tensors("apply", b"" if full else root, deadline) as lease:
             assert lease.weights is not None
             named = named_as_in(lease.weights.table, live)
             if binding is None or binding.table is not lease.weights.table:
-                config = read_side_files(lease.weights).get("config.json")
+                config = read_side_files(self._session.checked(lease)).get("config.json")
                 shards = {name: shards[old] for name, old in zip(named, live, strict=True) if old in shards}
                 binding = Binding(named, lease.weights.table, lease.position.version, config, shards)
             with dtensors.passing_on_changes(given):
@@ -180,43 +182,53 @@ class Subscriber(Client):
     def files(self) -> dict[str, bytes]:
         """The side files of the node's version, such as its config and tokenizer."""
         with self._session.lease() as lease:
-            assert lease.weights is not None
-            return read_side_files(lease.weights)
+            return read_side_files(self._session.checked(lease))
 
     def save(self, path: PathLike) -> int:
         """Write the node's version as a new checkpoint folder or a .safetensors file, and return its number."""
         with self._session.lease() as lease:
-            assert lease.weights is not None
-            write_checkpoint(Path(path), lease.weights, self._threads)
+            write_checkpoint(Path(path), self._session.checked(lease), self._threads)
         return lease.position.version
 
     def close(self) -> None:
         self._session.is_shared = False  # a node that has gone is not worth starting again
         while self._ranks:
             self._ranks.popitem()[1].close()
-        with suppress(NodeError):
-            self._last_position = self.position
-        if self._attendant is not None and self._session.is_open:
-            self._attendant.close()
+        if self._finish.alive:
+            self._session.resume_node()
+            with suppress(NodeError, NodeSilentError):
+                self._last_position = self._session.status(deadline=deadline_for(0)).position
+        if self._session.is_open:
+            self._drop_attendant()
         self._finish()
 
     def _report_applied(self, position: Position) -> None:
-        if self._attendant is not None and self._attended != self._session.node_pid:
-            self._attendant.close()
-            self._attendant = None
+        if self._attended != self._session.node_pid:
+            self._drop_attendant()
         if position != self.applied or self._attendant is None:
             self._attended = self._session.node_pid
             self.applied = position
-            with suppress(NodeError):  # the model is exact all the same, and the next call says that the node is gone
-                self._attendant = self._attendant or Attendant(self._session.home)
-                self._attendant.serves(position)
+            deadline = deadline_for(ANSWER_SECONDS)
+            try:
+                self._attendant = self._attendant or Attendant(self._session.home, deadline=deadline)
+                self._attendant.serves(position, deadline=deadline)
+            except (
+                NodeError,
+                NodeSilentError,
+            ):  # the model is exact all the same, and the next call says what is wrong
+                self._drop_attendant()
+
+    def _drop_attendant(self) -> None:
+        if self._attendant is not None:
+            self._attendant.close()
+            self._attendant = None
 
     @contextmanager
-    def _lease_for_tensors(self, purpose: ipc.Purpose, root: bytes) -> Iterator[Lease]:
+    def _lease_for_tensors(self, purpose: ipc.Purpose, root: bytes, deadline: float | None = None) -> Iterator[Lease]:
         from p2psync.client.live.scatter import BadCopyError
 
         try:
-            with self._session.lease(purpose, root) as lease:
+            with self._session.lease(purpose, root, deadline) as lease:
                 yield lease
         except BadCopyError:
             self._session.report_damage()

@@ -22,13 +22,12 @@ _VERSION_FOLDER = re.compile(r"\.?version-[0-9]+(\.[0-9a-f]{8}\.tmp)?")
 
 @contextmanager
 def writing_checkpoint(path: Path, table: Table) -> Iterator[Sink]:
-    """`path` is a .safetensors file, which leaves out side files, or else a folder that does not exist or is empty."""
+    """`path` is a new .safetensors file, which leaves out side files, or else a new or empty folder."""
     is_file, temporary = path.suffix == ".safetensors", temporary_beside(path.absolute())
     if path.suffix in TORCH_SUFFIXES:
         raise CheckpointError(f"{path} cannot be written: name a folder or a .safetensors file")
     try:
-        if not is_file and path.exists() and (not path.is_dir() or any(path.iterdir())):
-            raise CheckpointError(f"{path} already exists: remove it, or write somewhere else")
+        _refuse_to_overwrite(path, is_file)
         temporary.parent.mkdir(parents=True, exist_ok=True)
         _check_room(path, table)
         places = _lay_out_tensors(temporary, table) if is_file else _lay_out_folder(temporary, table)
@@ -44,6 +43,7 @@ def writing_checkpoint(path: Path, table: Table) -> Iterator[Sink]:
         if (temporary / TEMPLATES).is_dir():
             sync_folder(temporary / TEMPLATES)
         sync_folder(temporary)
+        _refuse_to_overwrite(path, is_file)  # minutes may have passed
         temporary.replace(path)
         sync_folder(temporary.parent)
     except OSError as error:
@@ -95,6 +95,11 @@ class OutFolder:
         for path in self._path.iterdir():
             if path.name != kept and _VERSION_FOLDER.fullmatch(path.name):
                 shutil.rmtree(path)
+
+
+def _refuse_to_overwrite(path: Path, is_file: bool) -> None:
+    if os.path.lexists(path) and (is_file or not path.is_dir() or any(path.iterdir())):
+        raise CheckpointError(f"{path} already exists: remove it, or write somewhere else")
 
 
 def _check_room(path: Path, table: Table) -> None:

@@ -2,6 +2,7 @@
 
 import sys
 from enum import StrEnum
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -118,8 +119,11 @@ def serve(
     ] = None,
     api_key: Annotated[
         str | None,
-        typer.Option(metavar="KEY", envvar="P2PSYNC_API_KEY", help="That the built-in server or vLLM asks for."),
+        typer.Option(metavar="KEY", envvar="P2PSYNC_API_KEY", help="That the engine asks for."),
     ] = None,
+    no_api_key: Annotated[
+        bool, typer.Option("--no-api-key", help="Let the engine listen beyond loopback with no key.")
+    ] = False,
     device: Annotated[str | None, typer.Option(metavar="NAME", help="Default: a GPU if there is one.")] = None,
     *,
     options: "NodeOptions",
@@ -133,9 +137,8 @@ def serve(
     from p2psync.cli.serving import run_serve, split_words
 
     typed, command = split_words(words or [], sys.argv)
-    run_serve(
-        invite if typed is None else typed, home, base, rollouts, choose_engine(command, http, api_key, device), options
-    )
+    make_engine = partial(choose_engine, command, http, api_key, device, no_api_key)
+    run_serve(invite if typed is None else typed, home, base, rollouts, make_engine, options)
 
 
 @app.command()

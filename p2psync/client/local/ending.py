@@ -2,13 +2,17 @@
 
 import logging
 from dataclasses import dataclass
+from types import NoneType
 
-from p2psync.client.local.connection import NodeGoneError
+from p2psync.client.local.connection import NodeGoneError, NodeSilentError, deadline_for
 from p2psync.client.local.session import Session
 from p2psync.errors import NodeError
+from p2psync.node import ipc
 from p2psync.protocol.records import NOTHING, Position
 
 logger, mirror_logger = logging.getLogger("p2psync"), logging.getLogger("p2psync.mirror")
+
+_SILENCE_SECONDS = 15.0  # after which a node is taken to hang
 
 
 @dataclass
@@ -24,21 +28,34 @@ def finish(session: Session, promised: Promised, linger: float) -> None:
         return
     was_told = session.has_lost_node
     try:
-        status = session.status()
-        if status.role == "trainer":
-            session.flush()
-            failure = session.status().failure
+        session.resume_node()
+        if _status(session).role == "trainer":
+            _flush(session)
+            failure = _status(session).failure
             if failure is not None and not failure.bars_the_trainer:
                 raise failure.as_error()
             if failure is not None:
                 logger.warning("%s", failure.message)
             elif session.started_node:
                 _linger(session, linger)
-    except NodeGoneError as error:
+    except (NodeGoneError, NodeSilentError) as error:
         if not was_told and session.seen < promised.position:
             raise NodeError(f"version {promised.position.version} may be lost, as {error}") from None
     finally:
         session.close()
+
+
+def _status(session: Session) -> ipc.Status:
+    return session.status(deadline=deadline_for(_SILENCE_SECONDS))
+
+
+def _flush(session: Session) -> None:
+    """A large version takes minutes to seal, so this waits for as long as the node answers other requests."""
+    while True:
+        try:
+            return session.ask(ipc.Flush(), NoneType, deadline_for(0))
+        except NodeSilentError:
+            _status(session)
 
 
 def _linger(session: Session, seconds: float) -> None:

@@ -1,6 +1,7 @@
 """Starting and stopping a node process."""
 
 import os
+import signal
 import subprocess
 import sys
 from contextlib import suppress
@@ -63,8 +64,12 @@ class NodeProcess:
             self._process.wait(_EXIT_SECONDS)
         return self._process.returncode
 
+    def resume(self) -> None:
+        self._process.send_signal(signal.SIGCONT)
+
     def stop(self) -> None:
         self._process.terminate()
+        self.resume()  # a suspended process takes no signal but SIGKILL
         try:
             self._process.wait(_STOP_SECONDS)
         except subprocess.TimeoutExpired:

@@ -5,7 +5,7 @@ import os
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from types import NoneType
 from typing import TypeVar
@@ -13,11 +13,20 @@ from typing import TypeVar
 from msgspec.structs import replace
 
 from p2psync.client.local import sharing
-from p2psync.client.local.connection import Connection, NodeGoneError, ask_status, status_if_running
+from p2psync.client.local.checked import CheckedWeights, damage_in
+from p2psync.client.local.connection import (
+    Connection,
+    NodeGoneError,
+    NodeSilentError,
+    ask,
+    ask_status,
+    deadline_for,
+    status_if_running,
+)
 from p2psync.client.local.process import NodeProcess
 from p2psync.codec.checksum import checksum
 from p2psync.codec.table import Entry, Table
-from p2psync.errors import HomeInUseError, InviteError, NotReadyError, UsageError, WaitTimeoutError
+from p2psync.errors import HomeInUseError, InviteError, UsageError, WaitTimeoutError
 from p2psync.node import ipc
 from p2psync.node.settings import NodeOptions, Settings
 from p2psync.protocol.addresses import parse_address
@@ -133,9 +142,19 @@ class Session:
             self._mapped = None  # the node may have let go of that memory to make room
         return status
 
-    def flush(self) -> None:
-        with self._noting_loss(), Connection(self.home) as connection:
-            connection.call(ipc.Flush(), NoneType)
+    def ask(self, request: object, schema: type[T], deadline: float | None = None) -> T:
+        with self._noting_loss():
+            return ask(self.home, request, schema, deadline)
+
+    def resume_node(self) -> None:
+        """If this client started the node and it has been suspended, as by SIGSTOP."""
+        if self.is_open and self._process is not None:
+            self._process.resume()
+
+    def checked(self, lease: Lease) -> CheckedWeights:
+        """For a reader that copies. After damage, the node mends its memory from its peers."""
+        assert lease.weights is not None
+        return CheckedWeights(lease.weights, lease.checksums, self.report_damage)
 
     def check_copy(self, lease: Lease) -> None:
         """For a reader that takes the node's memory as it is. After damage, the node mends it from its peers."""
@@ -143,19 +162,21 @@ class Session:
         for entry, expected in lease.checksums.items():
             if entry.size and checksum(lease.weights.read_whole(entry), 0) != expected:
                 self.report_damage()
-                raise NotReadyError(f"{entry.name!r} is damaged in the node's memory, and is being fetched again")
+                raise damage_in(entry)
 
     def report_damage(self) -> None:
-        with self._noting_loss(), Connection(self.home) as connection:
-            connection.call(ipc.Suspect(), NoneType)
+        with suppress(NodeSilentError):  # the caller is about to raise, and the node also scrubs by itself
+            self.ask(ipc.Suspect(), NoneType, deadline_for(0))
 
     def watch(self, timeout: float | None) -> Iterator[ipc.Status]:
         """The status now, then at each change and a few times a second, until the time is up."""
         check_timeout(timeout)
-        started, status = time.monotonic(), self.status()
+        started = time.monotonic()
+        deadline = deadline_for(timeout)
+        status = self.status(deadline=deadline)
         yield status
         while timeout is None or time.monotonic() - started < timeout:
-            status = self.status(status.serial)
+            status = self.status(status.serial, deadline)
             yield status
 
     def wait_until(
@@ -174,16 +195,16 @@ class Session:
         raise WaitTimeoutError(f"timed out after {timeout:g} s: {explain(status)}")
 
     @contextmanager
-    def lease(self, purpose: ipc.Purpose = "read", root: bytes = b"") -> Iterator[Lease]:
+    def lease(self, purpose: ipc.Purpose = "read", root: bytes = b"", deadline: float | None = None) -> Iterator[Lease]:
         """`root` is what the caller holds already, and so where the lease's changes start."""
         self.check_open()
         name, weights = self._mapped or (b"", None)
 
         def borrow() -> tuple[Connection, ipc.Loan, list[RawFile]]:
             if self.is_shared:
-                self.status()  # which notices a node that another rank has started again
-            connection = held.enter_context(Connection(self.home))
-            return connection, *connection.call(ipc.Borrow(name, root, purpose), ipc.Loan)
+                self.status(deadline=deadline)  # which notices a node that another rank has started again
+            connection = held.enter_context(Connection(self.home, deadline))
+            return connection, *connection.call(ipc.Borrow(name, root, purpose), ipc.Loan, deadline=deadline)
 
         with self._noting_loss(), ExitStack() as held:
             connection, loan, files = self._with_node(borrow)

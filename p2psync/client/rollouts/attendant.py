@@ -35,20 +35,34 @@ def stop_if_abandoned() -> None:
 class Attendant:
     """What it has said holds for as long as it is open, so a process that dies serves nothing."""
 
-    def __init__(self, home: Home, is_engine: bool = False, generate: Generate | None = None, slots: int = 1) -> None:
+    def __init__(
+        self,
+        home: Home,
+        is_engine: bool = False,
+        generate: Generate | None = None,
+        slots: int = 1,
+        deadline: float | None = None,
+    ) -> None:
         """`generate` runs on `slots` threads at once. A request that it will never take is a `UsageError`."""
-        self._home, self._lock = home, threading.Lock()
-        self._connection, self._takers = Connection(home), set[Connection]()
+        self._home = home
+        self._lock = threading.Lock()
+        self._connection = Connection(home, deadline)
+        self._takers = set[Connection]()
         self._is_closed = False
-        self._connection.call(ipc.Attend(is_engine, 0 if generate is None else slots), NoneType)
+        try:
+            self._connection.call(ipc.Attend(is_engine, 0 if generate is None else slots), NoneType, deadline=deadline)
+        except BaseException:
+            self.close()
+            raise
         if is_engine:
             self.serves(None)  # so that the trainer knows of its slots while it starts
         for _ in range(0 if generate is None else slots):
             threading.Thread(target=self._take_calls, args=[generate], daemon=True).start()
 
-    def serves(self, position: Position | None) -> None:
+    def serves(self, position: Position | None, failure: str = "", deadline: float | None = None) -> None:
+        """`failure` tells the trainer why nothing is served."""
         with self._lock:
-            self._connection.call(ipc.Serves(position or NOTHING), NoneType)
+            self._connection.call(ipc.Serves(position or NOTHING, failure), NoneType, deadline=deadline)
 
     def close(self) -> None:
         with self._lock:

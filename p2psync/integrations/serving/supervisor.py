@@ -5,58 +5,163 @@ import time
 from collections.abc import Callable
 from contextlib import closing
 
+from p2psync.client.local.connection import NodeGoneError
 from p2psync.client.rollouts.attendant import Attendant
-from p2psync.errors import EngineError, Error, NodeError, NotReadyError
-from p2psync.integrations.serving.engine import Engine, Site
+from p2psync.errors import EngineError, Error, MissingExtraError, NotReadyError, UsageError
+from p2psync.integrations.serving.engine import Engine, RestartNeeded, Site
 from p2psync.node.ipc import Status
 from p2psync.node.logs import event
 from p2psync.protocol.records import Position
+from p2psync.protocol.rollouts import Request, Rollout
 
 logger = logging.getLogger("p2psync")
 
 _CATCH_UP_SECONDS = 30.0  # without progress; an old version is then better than none
+_FIRST_PAUSE_SECONDS = 1.0
+_LONGEST_PAUSE_SECONDS = 300.0
+_HEALTHY_SECONDS = 60.0  # an engine that served for this long starts again with the shortest pause
 
 
-def supervise(engine: Engine, site: Site, observe: Callable[[Status], None]) -> None:
-    """Runs until it is interrupted, or raises when the engine cannot go on. The caller closes the engine."""
-    generate = engine.generate if site.takes_rollouts else None
-    with closing(Attendant(site.session.home, True, generate, engine.slots)) as attendant:
-        _wait_for_the_head(site, observe)
-        attendant.serves(serving := engine.start(site))
-        logger.info("Serving version %d", serving.version, extra=event("serving", version=serving.version))
-        for status in site.session.watch(None):
-            observe(status)
-            engine.check()
-            if status.position is not None and status.position > serving and not status.is_superseded:
-                serving = _update(engine, site, attendant, serving)
+class Supervisor:
+    """Owns the engine of `p2psync serve`, and replaces one that fails. The node stays up meanwhile.
 
+    An engine is started, then updated for each version, until it fails or needs a restart. It is then closed, so
+    that it answers nobody. The next starts after a pause, or as soon as the node has another version.
+    """
 
-def _update(engine: Engine, site: Site, attendant: Attendant, serving: Position) -> Position:
-    started = time.monotonic()
-    try:
-        serving = engine.update()
-    except NodeError:
-        raise
-    except Error as error:
-        attendant.serves(None)
-        logger.warning("The update failed, so all weights are loaded again: %s", error, extra=event("reloading"))
-        serving = _reload(engine, site)
-    attendant.serves(serving)
-    seconds = time.monotonic() - started
-    fields = event("serving", version=serving.version, update_s=round(seconds, 3))
-    logger.info("Serving version %d, after an update of %.2f s", serving.version, seconds, extra=fields)
-    return serving
+    def __init__(self, make_engine: Callable[[], Engine]) -> None:
+        """The first engine is made now, so that a fault in its command shows before the node starts."""
+        self._make_engine = make_engine
+        self._engine = make_engine()
+        self._serving: Position | None = None
+        self._started_at: float | None = None  # when the latest engine began to serve
+        self._has_served = False
+        self._tried: Position | None = None  # the version that a failure is blamed on
+        self._pause = _FIRST_PAUSE_SECONDS
 
+    def run(self, site: Site, observe: Callable[[Status], None]) -> None:
+        """Until it is interrupted, the node has gone, or the engine's command proves to be at fault."""
+        self._site = site
+        self._observe = observe
+        generate = self._generate if site.takes_rollouts else None
+        with closing(Attendant(site.session.home, True, generate, self._engine.slots)) as self._attendant:
+            _wait_for_the_head(site, observe)
+            pause = 0.0
+            while True:
+                self._wait_for_weights(pause)
+                pause = self._serve_until_it_ends()
+                self._engine.close()
+                self._replace_engine()
 
-def _reload(engine: Engine, site: Site) -> Position:
-    while True:
+    def close(self) -> None:
+        self._engine.close()
+
+    def _generate(self, request: Request) -> list[Rollout]:
+        if self._serving is None:
+            raise EngineError("the engine serves no version now")
+        return self._engine.generate(request)
+
+    def _serve_until_it_ends(self) -> float:
+        """Returns how long to wait before the same version is tried again."""
+        self._started_at = None
         try:
-            engine.check()
-            return engine.reload()
-        except NotReadyError:  # the node is mending its own copy
-            site.subscriber.wait()
+            self._start()
+            self._follow()
+        except NodeGoneError:
+            raise
+        except Exception as error:  # whatever a version makes an engine's libraries raise
+            # A command that has worked before is not what is wrong.
+            if isinstance(error, UsageError | MissingExtraError) and not self._has_served:
+                raise
+            if isinstance(error, RestartNeeded) and self._started_at is not None:
+                self._report(None)
+                logger.info("Restarting the engine: %s", error, extra=event("restarting", retry_s=0))
+            else:
+                return self._note_failure(error)
+        return 0.0
+
+    def _start(self) -> None:
+        serving = self._engine.start(self._site)
+        self._has_served = True
+        self._started_at = time.monotonic()
+        self._report(serving)
+        logger.info("Serving version %d", serving.version, extra=event("serving", version=serving.version))
+
+    def _follow(self) -> None:
+        for status in self._site.session.watch(None):
+            self._observe(status)
+            self._engine.check()
+            if status.is_revoked:
+                raise RestartNeeded(f"version {status.version} came from a key that has been replaced")
+            assert self._serving is not None
+            if status.position is not None and status.position > self._serving and not status.is_superseded:
+                self._tried = status.position
+                self._update()
+
+    def _update(self) -> None:
+        started = time.monotonic()
+        try:
+            serving = self._engine.update()
+        except (NodeGoneError, RestartNeeded):
+            raise
         except Error as error:
-            raise EngineError(f"the engine cannot take the swarm's version, and has stopped: {error}") from error
+            self._report(None)
+            logger.warning("The update failed, so all weights are loaded again: %s", error, extra=event("reloading"))
+            serving = self._reload()
+        self._report(serving)
+        seconds = time.monotonic() - started
+        fields = event("serving", version=serving.version, update_s=round(seconds, 3))
+        logger.info("Serving version %d, after an update of %.2f s", serving.version, seconds, extra=fields)
+
+    def _reload(self) -> Position:
+        while True:
+            self._engine.check()
+            try:
+                return self._engine.reload()
+            except NotReadyError:  # the node is mending its own copy
+                self._wait_for_weights(_FIRST_PAUSE_SECONDS)
+
+    def _report(self, serving: Position | None, failure: str = "") -> None:
+        self._serving = serving
+        self._tried = serving or self._tried
+        self._attendant.serves(serving, failure)
+
+    def _note_failure(self, error: Exception) -> float:
+        if self._started_at is not None and time.monotonic() > self._started_at + _HEALTHY_SECONDS:
+            self._pause = _FIRST_PAUSE_SECONDS
+        pause = self._pause
+        self._pause = min(2 * pause, _LONGEST_PAUSE_SECONDS)
+        is_expected = isinstance(error, Error)
+        cause = str(error) if is_expected else repr(error)
+        self._report(None, cause)
+        logger.error(
+            "The engine serves nothing, and starts again in %g s or with the next version: %s",
+            pause,
+            cause,
+            exc_info=not is_expected,
+            extra=event("restarting", retry_s=pause),
+        )
+        return pause
+
+    def _replace_engine(self) -> None:
+        """Made before the pause, so that a server's port says meanwhile that it is not ready."""
+        while True:
+            try:
+                self._engine = self._make_engine()
+                return
+            except Error as error:  # such as a port that another program has taken since
+                self._wait_for_weights(self._note_failure(error))
+
+    def _wait_for_weights(self, pause: float) -> None:
+        """Until the node holds a version that may be served. The one that was tried last counts after the pause."""
+        retry_at = time.monotonic() + pause
+        for status in self._site.session.watch(None):
+            self._observe(status)
+            status.raise_if_useless()
+            is_due = status.position != self._tried or time.monotonic() >= retry_at
+            if status.position is not None and not status.is_revoked and is_due:
+                self._tried = status.position
+                return
 
 
 def _wait_for_the_head(site: Site, observe: Callable[[Status], None]) -> None:
