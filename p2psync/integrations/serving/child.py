@@ -1,24 +1,32 @@
 """An engine that runs as a command of the user's, and ends when this process does."""
 
+import errno
 import os
 import select
 import shutil
 import signal
 import socket
 import subprocess
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from contextlib import suppress
 from pathlib import Path
+from types import NoneType
 
+from p2psync.client.local.connection import Connection
 from p2psync.client.local.process import python_running
 from p2psync.client.local.session import Lease
-from p2psync.codec.pool import available_threads
-from p2psync.errors import EngineError, UsageError
+from p2psync.codec.checksum import MODULUS, checksum
+from p2psync.codec.pool import available_threads, for_each
+from p2psync.errors import EngineError, Error, NotReadyError, UsageError
 from p2psync.integrations.serving.keeper import GRACE_SECONDS
-from p2psync.store.export import write_checkpoint
+from p2psync.integrations.serving.output import Output, find_bad_argument, find_cause
+from p2psync.node import ipc
+from p2psync.store.export import writing_checkpoint
 from p2psync.store.home import Home
 
 MODEL = "{model}"
+
+_CANNOT_BIND = tuple(f"OSError: [Errno {number}]" for number in (errno.EADDRINUSE, errno.EADDRNOTAVAIL))
 
 
 def engine_folder(home: Home) -> Path:
@@ -27,11 +35,29 @@ def engine_folder(home: Home) -> Path:
 
 
 def write_model(home: Home, lease: Lease, name: str = "model") -> Path:
-    """The lease's version as a checkpoint, in place of the last one of that name, which nobody may be loading."""
-    assert lease.weights is not None
+    """The lease's version as a checkpoint, in place of the last one of that name, which nobody may be loading.
+
+    If the bytes that it writes are not the version's, no checkpoint appears, and it raises `NotReadyError`.
+    """
+    weights = lease.weights
+    assert weights is not None
+    table = weights.table
     path = engine_folder(home) / name
     shutil.rmtree(path, ignore_errors=True)
-    write_checkpoint(path, lease.weights, available_threads())
+    sums = [0] * len(table.segments)
+    with writing_checkpoint(path, table) as sink:
+
+        def write(index: int) -> None:
+            content = weights.read(index).copy()  # so that what is checked is what is written
+            sums[index] = checksum(content, table.segments[index].start)
+            sink(index, content)
+
+        for_each(write, range(len(table.segments)), available_threads())
+        for entry, span in table.spans.items():
+            if sum(sums[span.start : span.stop]) % MODULUS != lease.checksums[entry]:
+                with Connection(home) as connection:
+                    connection.call(ipc.Suspect(), NoneType)
+                raise NotReadyError(f"{entry.name!r} is damaged in the node's memory, and is being fetched again")
     return path
 
 
@@ -50,13 +76,19 @@ def check_program(command: list[str]) -> None:
 
 
 class Child:
-    """The command and all that it starts. They write to this process's stdout and stderr."""
+    """An engine's command and all that it starts. What they print goes to this process's stdout and stderr."""
 
-    def __init__(self, name: str, command: list[str], environment: Mapping[str, str]) -> None:
-        """`name` is for messages, and `environment` is added to this process's."""
+    def __init__(
+        self, name: str, command: list[str], environment: Mapping[str, str], command_checks: Collection[str] = ()
+    ) -> None:
+        """`name` is for messages, and `environment` is added to this process's.
+
+        `command_checks` names the engine's functions that look only at its command, which is to blame if one raises.
+        """
         check_program(command)
         self._name = name
-        self._ending: str | None = None
+        self._command_checks = command_checks
+        self._ending: Error | None = None
         inherited = {key: value for key, value in os.environ.items() if key != "P2PSYNC_INVITE"}
         self._line, theirs = socket.socketpair()
         with theirs:
@@ -64,21 +96,25 @@ class Child:
             self._keeper = subprocess.Popen(
                 [*python_running("p2psync.integrations.serving.keeper"), *command],
                 stdin=theirs.fileno(),
+                stdout=subprocess.PIPE,
+                stderr=subprocess.PIPE,
                 env=inherited | dict(environment),
                 start_new_session=True,
             )
+        assert self._keeper.stdout is not None and self._keeper.stderr is not None
+        self._output = Output(self._keeper.stdout, self._keeper.stderr)
 
     def check(self, within: float = 0.0) -> None:
-        """Raises if it has ended, or does so in that many seconds."""
+        """Raises if it has ended, or does so in that many seconds: a `UsageError` if its command is to blame."""
         if self._ending is None and select.select([self._line], [], [], within)[0]:
-            self._ending = self._line.recv(4096, socket.MSG_PEEK).decode() or "was killed"
+            self._ending = self._explain(self._line.recv(4096, socket.MSG_PEEK).decode() or "was killed")
         if self._ending is not None:
-            raise EngineError(f"{self._name} {self._ending}: its own output, above, may say why")
+            raise type(self._ending)(*self._ending.args)
 
     def stop(self) -> None:
         if self._keeper.returncode is not None:
             return
-        self._ending = self._ending or "was stopped"
+        self._ending = self._ending or EngineError(f"{self._name} was stopped")
         try:
             with suppress(OSError):
                 self._line.shutdown(socket.SHUT_WR)
@@ -88,3 +124,20 @@ class Child:
                 os.killpg(self._keeper.pid, signal.SIGKILL)  # not yet waited for, so the number is still its own
             self._keeper.wait()
             self._line.close()
+
+    def _explain(self, ending: str) -> Error:
+        """The cause comes first, since only the start of a message reaches the trainer."""
+        text = self._output.last_words()
+        if ending == "has exited with status 2" and (fault := find_bad_argument(text)):
+            return UsageError(f"{self._name} refuses its command: {fault}")
+        if ending.startswith("cannot be started"):
+            return UsageError(f"{self._name} {ending}")
+        cause = find_cause(text)
+        if cause is None:
+            return EngineError(f"{self._name} {ending}: its own output, above, may say why")
+        if cause.startswith(_CANNOT_BIND):
+            return UsageError(f"{self._name} cannot listen where its command says, so give it another address: {cause}")
+        last_traceback = text.rpartition("Traceback (most recent call last)")[2]
+        if any(f", in {function}\n" in last_traceback for function in self._command_checks):
+            return UsageError(f"{self._name} refuses its command: {cause}")
+        return EngineError(f"{cause} ({self._name} {ending})")
