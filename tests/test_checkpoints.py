@@ -301,7 +301,6 @@ INVITE = Invite(bytes(32), bytes(32)).encode()
         (lambda folder: (folder / "config.json").write_text(f'{{"swarm": "{INVITE}"}}'), "holds an invite"),
         (lambda folder: (folder / "tokenizer_config.json").write_text(f'"hf_{"x" * 34}"'), "Hugging Face token"),
         (lambda folder: (folder / "vocab.txt").write_text(f"PRIVATE KEY-----\n{'A' * 64}"), "holds a private key"),
-        (lambda folder: (folder / "vocab é.txt").write_text(""), "cannot be a side file"),
     ],
 )
 def test_what_is_wrong_with_a_folder_is_named(tmp_path, damage, message):

@@ -2,15 +2,19 @@
 
 import os
 import re
+import warnings
 from pathlib import Path
 
-from p2psync.codec.table import Source
 from p2psync.errors import CheckpointError
 from p2psync.store.checkpoint import Checkpoint, Shard, WeightFile, open_safetensors
 from p2psync.store.folder import SIDE_FILES, TORCH_SUFFIXES, weight_files
+from p2psync.store.holes import has_hole
+from p2psync.store.rivals import check_other_weights
+from p2psync.store.writers import refuse_open_writers
 
 PathLike = str | os.PathLike[str]
 
+_INCOMPLETE_MARKER = "checkpoint-is-incomplete.txt"  # Transformers' Trainer, when it saves on a signal
 _HUB_ID = re.compile(r"[A-Za-z0-9][\w.-]*/[A-Za-z0-9][\w.-]*")
 
 
@@ -30,8 +34,22 @@ def needs_torch(path: Path) -> bool:
     return any(file.suffix in TORCH_SUFFIXES for file in weight_files(path))
 
 
-def open_checkpoint(checkpoint: PathLike) -> Source:
-    return Checkpoint(locate(checkpoint), _open_shard)
+def open_checkpoint(checkpoint: PathLike) -> Checkpoint:
+    """Refuses one that is certainly unfinished, or whose folder has a second save that differs."""
+    path = locate(checkpoint)
+    files = weight_files(path)
+    refuse_open_writers(files)
+    hollow = next(filter(has_hole, files), None)  # before anything is read, which may hide a hole
+    opened = Checkpoint(path, _open_shard)
+    if path.is_dir():
+        refuse_open_writers(path / name for name in opened.table.files)
+        if (path / _INCOMPLETE_MARKER).exists():
+            raise CheckpointError(f"{path} is not finished: its trainer has left {_INCOMPLETE_MARKER} in it")
+        check_other_weights(path, opened, _open_shard)
+    if hollow is not None:
+        finding = f"{hollow} has holes, which read as zeros: it is unfinished, unless its file system stores zeros so"
+        warnings.warn(finding, stacklevel=2)
+    return opened
 
 
 def _open_shard(file: WeightFile) -> Shard:
@@ -49,7 +67,7 @@ def _download(repository: str) -> Path:
         return Path(huggingface_hub.snapshot_download(repository, allow_patterns=[*weights, *SIDE_FILES, "*.py"]))
 
     try:
-        folder = fetch("model*.safetensors*", "adapter_model.safetensors")
+        folder = fetch("model*.safetensors*", "adapter_model.safetensors", "diffusion_pytorch_model*.safetensors*")
         return folder if any(folder.glob("*.safetensors")) else fetch("pytorch_model*.bin*", "adapter_model.bin")
     except Exception as error:  # the hub's client has no common base for its errors
         cause = str(error).strip().partition("\n")[0] or type(error).__name__

@@ -1,7 +1,7 @@
 """Reading safetensors checkpoints a segment at a time, with no torch and in little memory."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Annotated, NamedTuple
@@ -14,7 +14,7 @@ from p2psync.codec.packing import Count
 from p2psync.codec.table import FILE, Entry, Table
 from p2psync.errors import CheckpointError, FormatError
 from p2psync.store.files import RawFile
-from p2psync.store.folder import reading, refuse_lfs_pointer, warn_of_other_weights, weight_files
+from p2psync.store.folder import reading, refuse_lfs_pointer, weight_files
 from p2psync.store.folder import side_files as side_files
 from p2psync.store.names import plain_names
 from p2psync.store.ties import HEAD, find_ties
@@ -95,11 +95,21 @@ def open_safetensors(file: WeightFile) -> Shard:
 
 
 class Checkpoint:
-    """A file of weights, or a folder of them with its side files. Its table does not depend on how it was saved."""
+    """A file of weights, or a folder of them with its side files. Its table does not depend on how it was saved.
 
-    def __init__(self, path: Path, open_shard: Callable[[WeightFile], Shard] = open_safetensors) -> None:
-        saved, stated = _open_shards(path, open_shard)
-        self._files = side_files(path) if path.is_dir() else {}
+    With `only`, it is those files of the folder alone, each with the tensors that an index promises.
+    """
+
+    def __init__(
+        self,
+        path: Path,
+        open_shard: Callable[[WeightFile], Shard] = open_safetensors,
+        only: Mapping[Path, Sequence[str]] | None = None,
+    ) -> None:
+        promised = only or weight_files(path)
+        self.weight_files = list(promised)
+        self._files = side_files(path) if path.is_dir() and only is None else {}
+        saved, stated = _open_shards(path, promised, open_shard)
         try:
             names = plain_names([*saved, *stated])
         except CheckpointError as error:
@@ -125,8 +135,11 @@ class Checkpoint:
         return self._tensors[entry.name].read(start, size)
 
 
-def _open_shards(path: Path, open_shard: Callable[[WeightFile], Shard]) -> tuple[dict[str, Saved], dict[str, str]]:
-    saved, ties, promised = dict[str, Saved](), dict[str, str](), weight_files(path)
+def _open_shards(
+    path: Path, promised: Mapping[Path, Sequence[str]], open_shard: Callable[[WeightFile], Shard]
+) -> tuple[dict[str, Saved], dict[str, str]]:
+    saved: dict[str, Saved] = {}
+    ties: dict[str, str] = {}
     for file in promised:
         shard = open_shard(WeightFile(file))
         ties |= shard.ties
@@ -137,8 +150,6 @@ def _open_shards(path: Path, open_shard: Callable[[WeightFile], Shard]) -> tuple
         for name in names:
             if name not in saved and name not in ties and name != HEAD:  # an index may list a head that is tied
                 raise CheckpointError(f"{file} lacks {name!r}, which the index names: are they from different saves?")
-    if path.is_dir():
-        warn_of_other_weights(path, promised)
     return saved, {alias: name for alias, name in ties.items() if alias not in saved}
 
 

@@ -4,14 +4,15 @@ import json
 import os
 import re
 import warnings
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from fnmatch import fnmatchcase
 from pathlib import Path, PurePosixPath
 
-from p2psync.codec.limits import MAX_SIDE_FILE_BYTES
-from p2psync.codec.table import TEMPLATES
-from p2psync.errors import CheckpointError
+from p2psync.codec.limits import MAX_SIDE_FILE_BYTES, MAX_SIDE_FILES
+from p2psync.codec.table import FILE, TEMPLATES, Entry, Table
+from p2psync.errors import CheckpointError, FormatError
+from p2psync.store.weight_names import indexed_name, is_provisional, shard_count, unsharded
 
 # Named one by one: a training folder also holds logs, optimizer state and scripts that should not travel.
 SIDE_FILES = (
@@ -47,7 +48,7 @@ TORCH_SUFFIXES = (".pt", ".pth", ".bin")
 WEIGHT_SUFFIXES = (".safetensors", *TORCH_SUFFIXES)
 
 _MAX_INDEX_BYTES = 200_000_000
-_SHARD_NAME = re.compile(r"-[0-9]+-of-([0-9]+)\.[a-z]+$")
+_LFS_START = b"version https://git-lfs"
 _WEIGHT_NAMES = (
     *("model.safetensors", "adapter_model.safetensors"),
     *("pytorch_model.bin", "adapter_model.bin", "pytorch_model_fsdp.bin"),
@@ -83,8 +84,13 @@ def reading(path: Path) -> Iterator[None]:
 
 
 def refuse_lfs_pointer(path: Path, start: bytes) -> None:
-    if start.startswith(b"version https://git-lfs"):
+    if start.startswith(_LFS_START):
         raise CheckpointError(f"{path} is a git-lfs pointer, not the file itself: run 'git lfs pull' there")
+
+
+def is_lfs_pointer(path: Path) -> bool:
+    with reading(path), path.open("rb") as file:
+        return file.read(len(_LFS_START)) == _LFS_START
 
 
 def may_hold_weights(name: str) -> bool:
@@ -94,11 +100,16 @@ def may_hold_weights(name: str) -> bool:
 
 
 def is_shard(name: str) -> bool:
-    return (numbers := _SHARD_NAME.search(name)) is not None and int(numbers[1]) > 1
+    return (shard_count(name) or 1) > 1
 
 
 def is_training_state(name: str) -> bool:
     return _STATE_NAME.search(name.lower()) is not None
+
+
+def is_side_file(name: str) -> bool:
+    """By its name alone. Code travels only if something that travels names it."""
+    return any(fnmatchcase(name, pattern) for pattern in SIDE_FILES) and not is_training_state(name)
 
 
 def weight_files(path: Path) -> dict[Path, list[str]]:
@@ -112,59 +123,77 @@ def weight_files(path: Path) -> dict[Path, list[str]]:
     with reading(path):
         names = sorted(os.listdir(path))
     for name in names if "adapter_config.json" in names else []:
-        if name.removesuffix(".index.json") in _FULL_MODEL_NAMES:
+        if (indexed_name(name) or name) in _FULL_MODEL_NAMES:
             raise CheckpointError(
                 f"{path} is ambiguous: it has both a model ({name}) and an adapter's adapter_config.json."
                 " Give each a folder of its own"
             )
-    for name in _WEIGHT_NAMES:
-        index = path / f"{name}.index.json"
-        if name in names:
-            # Saving into a used folder leaves the old layout behind, and a loader would take the stale one silently.
-            shards = [each for each in names if _SHARD_NAME.sub(Path(name).suffix, each) == name != each]
-            if shards and index.name in names:
-                raise CheckpointError(f"{path} has both {name} and shards with an index: remove the older ones")
-            return {path / name: []}
-        if index.name in names:
-            return _shards(index)
-    return {path / _only_weights(path, list(filter(may_hold_weights, names))): []}
-
-
-def warn_of_other_weights(folder: Path, taken: Collection[Path]) -> None:
-    """The same model in another format is no loss."""
-    is_adapter = any(file.name.startswith("adapter_model") for file in taken)
-    formats = [name for name in _WEIGHT_NAMES if name.startswith("adapter") == is_adapter or "fsdp" in name]
-    with reading(folder):
-        others = [it for it in sorted(folder.iterdir()) if may_hold_weights(it.name) and it not in taken]
-    if left := [it.name for it in others if _SHARD_NAME.sub(it.suffix, it.name) not in formats]:
-        warnings.warn(f"{folder} has other weights, which are left out: {', '.join(map(repr, left))}", stacklevel=2)
+    indexes = _indexes(names)
+    name = next((name for name in _WEIGHT_NAMES if name in names or name in indexes), None)
+    name = name or _only_weights(path, list(filter(may_hold_weights, names)), list(indexes))
+    if name not in names:
+        return _shards(path / indexes[name])
+    # Saving into a used folder leaves the old layout behind, and a loader would take the stale one silently.
+    shards = [each for each in names if unsharded(each) == name != each]
+    if shards and name in indexes:
+        raise CheckpointError(f"{path} has both {name} and shards with an index, like {shards[0]}: remove the older")
+    return {path / name: []}
 
 
 def side_files(folder: Path) -> dict[str, bytes]:
+    """Those that travel, by name. Too many, or too large together, are refused before they are read."""
     with reading(folder):
         paths = [*folder.iterdir(), *folder.glob(f"{TEMPLATES}/*.jinja")]
         names = {it.relative_to(folder).as_posix() for it in paths if not (it.name.startswith(".") or it.is_dir())}
-    wanted = [name for name in names if any(fnmatchcase(name, pattern) for pattern in SIDE_FILES)]
-    wanted = [name for name in wanted if not is_training_state(name)]
+    wanted = set(filter(is_side_file, names))
     files: dict[str, bytes] = {}
     left_out: dict[str, str] = {}
-    while wanted:
-        if (name := wanted.pop()) not in names:
-            if os.path.isdir(folder / (package := name.removesuffix(".py"))):
+    while wanted:  # the configs, then the code that they name, then what that imports
+        for package in (name.removesuffix(".py") for name in wanted - names):
+            if os.path.isdir(folder / package):
                 left_out[package] = "the model's code imports it, but packages do not travel"
-        elif (_SECRET_MODULE if name.endswith(".py") else _SECRET_NAME).search(name.lower()):
-            left_out[name] = "its name suggests a secret. Rename it if it holds none"
-        elif name not in files:
-            files[name] = _read_whole(folder / name, MAX_SIDE_FILE_BYTES)
-            for kind, pattern in _SECRETS.items():
-                if pattern.search(files[name]):
-                    raise CheckpointError(f"{folder / name} holds {kind}, and would go to every node: take that out")
-            if name.endswith(".json"):
-                _parse_json(folder / name, files[name])
-            wanted += [f"{module.decode()}.py" for module in _modules_used_by(name, files[name])]
+        left_out |= {name: reason for name in wanted & names if (reason := _why_left_out(name))}
+        taken = sorted((wanted & names) - left_out.keys())
+        _check_sizes(folder, [*files, *taken])
+        files |= {name: _read_side_file(folder / name) for name in taken}
+        modules = (module for name in taken for module in _modules_used_by(name, files[name]))
+        wanted = {f"{module.decode()}.py" for module in modules} - files.keys()
     for name, reason in sorted(left_out.items()):
         warnings.warn(f"{folder / name} is left out: {reason}", stacklevel=2)
     return files
+
+
+def _why_left_out(name: str) -> str | None:
+    if (_SECRET_MODULE if name.endswith(".py") else _SECRET_NAME).search(name.lower()):
+        return "its name suggests a secret. Rename it if it holds none"
+    try:
+        Table([Entry(name, FILE, (0,))])
+    except FormatError:  # a stray, like the "tokenizer (1).json" of a second download
+        return "a side file's name has only letters, digits and _.+-. Rename it if it is needed"
+    return None
+
+
+def _check_sizes(folder: Path, names: list[str]) -> None:
+    limit = f"there may be {MAX_SIDE_FILES} side files, of {MAX_SIDE_FILE_BYTES >> 30} GiB in all"
+    if len(names) > MAX_SIDE_FILES:
+        raise CheckpointError(f"{folder} has {len(names):,} side files, and {limit}: move out those not needed")
+    with reading(folder):
+        sizes = {name: (folder / name).stat().st_size for name in names}
+    if (total := sum(sizes.values())) > MAX_SIDE_FILE_BYTES:
+        largest = max(sizes, key=sizes.__getitem__)
+        raise CheckpointError(
+            f"{folder} has {total:,} bytes of side files, and {limit}: move some out. The largest is {largest}"
+        )
+
+
+def _read_side_file(path: Path) -> bytes:
+    content = _read_whole(path, MAX_SIDE_FILE_BYTES)
+    for kind, pattern in _SECRETS.items():
+        if pattern.search(content):
+            raise CheckpointError(f"{path} holds {kind}, and would go to every node: take that out")
+    if path.name.endswith(".json"):
+        _parse_json(path, content)
+    return content
 
 
 def _modules_used_by(name: str, content: bytes) -> list[bytes]:
@@ -175,12 +204,35 @@ def _modules_used_by(name: str, content: bytes) -> list[bytes]:
     return [module for classes in maps for module in _AUTO_CLASS.findall(classes)]
 
 
-def _only_weights(folder: Path, names: list[str]) -> str:
+def _indexes(names: list[str]) -> dict[str, str]:
+    """Each index, by the name that its model would have as one file. A plain one wins over a variant like fp16."""
+    indexes: dict[str, str] = {}
+    for name in sorted(names, key=len):
+        if (whole := indexed_name(name)) and may_hold_weights(whole):
+            indexes.setdefault(whole, name)
+    return indexes
+
+
+def _only_weights(folder: Path, names: list[str], indexed: list[str]) -> str:
+    """The one model in a folder that has none under a usual name."""
+    indexed = [name for name in indexed if name.endswith(".safetensors")] or indexed
+    if len(indexed) > 1:
+        raise CheckpointError(
+            f"{folder} is ambiguous: it has an index for both {indexed[0]} and {indexed[1]}."
+            " Give each a folder of its own"
+        )
+    if indexed:
+        return indexed[0]
     for name in names:
-        if (numbers := _SHARD_NAME.search(name)) and int(numbers[1]) > 1:
-            count = sum(each.endswith(name[name.rindex("-of-") :]) for each in names)
+        if is_shard(name):
+            count = sum(shard_count(each) == shard_count(name) and unsharded(each) == unsharded(name) for each in names)
             held = "one" if count == 1 else count
-            raise CheckpointError(f"{folder} is incomplete: it has {held} of {int(numbers[1])} shards, and no index")
+            raise CheckpointError(f"{folder} is incomplete: it has {held} of {shard_count(name)} shards, and no index")
+        if is_provisional(name, folder.name):
+            raise CheckpointError(
+                f"{folder} is incomplete: {name} is named like a shard or a temporary file, and there is no index."
+                " If it is the whole model, rename it or name that file"
+            )
     loose = [name for name in names if name.endswith(".safetensors")]
     loose = loose or [name for name in names if Path(name).stem == "model"]
     if len(loose) != 1:
