@@ -1,19 +1,24 @@
 """Making one version: capturing weights against the node's, and handing over the changes."""
 
+import logging
 import os
 from collections.abc import Iterable, Iterator, Mapping
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
+from p2psync.client.cast_checkpoint import CastCheckpoint
 from p2psync.client.checkpoints import open_checkpoint
 from p2psync.client.delivery import Delivery
 from p2psync.client.distributed.merging import Merger
 from p2psync.client.distributed.ranks import Ranks
-from p2psync.client.distributed.shards import Batch, ShardPiece, Shards
-from p2psync.client.live.capture import AnyPiece, Capture, Piece, Tie, file_pieces, source_pieces
+from p2psync.client.distributed.shards import Batch, Batches, ShardPiece, Shards
+from p2psync.client.live.capture import AnyPiece, Capture, Piece, file_pieces, source_pieces
+from p2psync.client.live.cast_config import stating_dtype
+from p2psync.client.live.cast_plan import CONFIG, CastPlan, describe_doubt
 from p2psync.client.local.session import Lease
 from p2psync.codec.choice import CodecSetting
+from p2psync.codec.dtypes import float_dtype
 from p2psync.errors import UsageError
 from p2psync.protocol.records import Position
 from p2psync.store.kept import KeptVersion
@@ -21,7 +26,11 @@ from p2psync.store.kept import KeptVersion
 if TYPE_CHECKING:
     import torch
 
-    from p2psync.client.live.casting import Caster
+    from p2psync.client.live.device import Baseline
+
+logger = logging.getLogger("p2psync")
+
+_NO_CONFIG = "these weights have no config to ask Transformers about"
 
 
 class Submitted(NamedTuple):
@@ -37,12 +46,15 @@ class Submitter:
     ) -> None:
         self._delivery = Delivery(scratch, codec)
         self._ranks = ranks
-        self._baseline = baseline
+        self._baseline_place = baseline
         self.threads = 1
-        self.keep_dtype: list[str] = []  # the caster reads this very list
+        self.keep_dtype: list[str] = []
         self._dtype: str | torch.dtype | None = None
         self._baseline_at: Position | None = None  # the version that private copies hold, on a device or of shards
         self._has_warned = False
+        self._target: str | None = None  # `dtype`, as safetensors names it
+        self._plan: CastPlan | None = None  # of the latest version, if that was cast
+        self._doubts: set[str] = set()  # those that the user has been told
 
     @property
     def dtype(self) -> "str | torch.dtype | None":
@@ -50,12 +62,10 @@ class Submitter:
 
     @dtype.setter
     def dtype(self, dtype: "str | torch.dtype | None") -> None:
-        if dtype is not None:
-            from p2psync.client.live.casting import target_dtype
-
-            target_dtype(dtype)  # a wrong one is refused before anything changes
-        self._dtype, self._baseline_at = dtype, None
-        vars(self).pop("_caster", None)
+        self._target = None if dtype is None else float_dtype(dtype)  # a wrong one is refused before anything changes
+        self._dtype = dtype
+        self._plan = None
+        self._baseline_at = None
 
     def submit(
         self, lease: Lease, weights: Any, files: Mapping[str, bytes], step: int | None, shards: Shards
@@ -67,23 +77,37 @@ class Submitter:
             batches = self._live_batches(weights, files, shards, lease, is_baseline_current)
         position, capture, fp32_share_changed = self._delivery.deliver(lease, batches, step, self.threads)
         self._baseline_at = None if is_checkpoint else position
-        return Submitted(position, [*_nonfinite_findings(position, capture), *self._fp32_findings(fp32_share_changed)])
+        findings = _nonfinite_findings(position, capture) + self._fp32_findings(fp32_share_changed)
+        return Submitted(position, findings + self._cast_findings())
 
     def submit_again(self, lease: Lease, kept: KeptVersion) -> Submitted:
         """As it was signed: nothing is cast, and no file is added. Private copies then hold another version."""
         position, capture, _ = self._delivery.deliver(lease, [source_pieces(kept)], kept.seal.step, self.threads)
         return Submitted(position, _nonfinite_findings(position, capture))
 
-    def own_batches(self, weights: Any, is_baseline_current: bool) -> Iterator[Batch]:
-        from p2psync.client.live.refusals import check_publishable
+    def own_batches(self, weights: Any, is_baseline_current: bool) -> Batches:
+        """This rank's pieces of live weights, once it is told the version's config."""
 
-        check_publishable(weights)
-        yield from self._caster.batches(weights, is_baseline_current)
+        def batches(config: bytes | None) -> Iterator[Batch]:
+            from p2psync.client.live.casting import Caster, plan_for
+            from p2psync.client.live.refusals import check_publishable
+
+            check_publishable(weights)
+            if self._target is not None:
+                self._plan = plan_for(weights, self._target, self.keep_dtype, config)
+            has_node = self._ranks is None or self._ranks.is_first
+            yield from Caster(self._plan, self._baseline, has_node).batches(weights, is_baseline_current)
+
+        return batches
 
     def _checkpoint_batches(self, path: Any, files: Mapping[str, bytes]) -> Iterator[Iterable[AnyPiece]]:
+        """One list, whose entries tell the version's size before any piece is read."""
         source = open_checkpoint(path)
-        yield self._recast(source_pieces(source))
-        yield self._recast(file_pieces({name: it for name, it in files.items() if name not in source.table.files}))
+        if self._target is not None:
+            source = CastCheckpoint(source, self._target, self.keep_dtype, files.get(CONFIG))
+            self._plan = source.plan
+        added = {name: content for name, content in files.items() if name not in source.table.files}
+        yield [*source_pieces(source), *self._file_pieces(added)]
 
     def _live_batches(
         self, weights: Any, files: Mapping[str, bytes], shards: Shards, lease: Lease, is_baseline_current: bool
@@ -92,13 +116,30 @@ class Submitter:
 
         shards.batches = self.own_batches(weights, is_baseline_current)
         if self._ranks is None:
-            yield from (map(_unsharded, batch) for batch in shards.batches)
+            yield from (map(_unsharded, batch) for batch in shards.batches(files.get(CONFIG)))
         else:
-            yield from Merger(self._ranks, shards, lease).batches(is_baseline_current)
-        yield self._recast(file_pieces({**config_files(weights), **files}))
+            yield from Merger(self._ranks, shards, lease).batches(files.get(CONFIG), is_baseline_current)
+        yield self._file_pieces({**config_files(weights), **files})
 
-    def _recast(self, pieces: Iterable[Piece | Tie]) -> Iterable[Piece | Tie]:
-        return pieces if self._dtype is None else map(self._caster.recast, pieces)
+    def _file_pieces(self, files: dict[str, bytes]) -> Iterator[Piece]:
+        if self._target is not None and CONFIG in files:
+            files = files | {CONFIG: stating_dtype(files[CONFIG], self._target)}
+        return file_pieces(files)
+
+    def _cast_findings(self) -> list[Warning]:
+        """Says once that tensors were rounded without Transformers' word for it."""
+        if self._plan is None:
+            return []
+        # Weights with no config may well be no model of Transformers, so that is only logged.
+        if self._plan.is_blind and not self.keep_dtype and self._is_new(_NO_CONFIG):
+            logger.warning("%s, or put the model's config.json in files", describe_doubt(_NO_CONFIG))
+        doubt = self._plan.doubt
+        return [UserWarning(describe_doubt(doubt))] if doubt is not None and self._is_new(doubt) else []
+
+    def _is_new(self, doubt: str) -> bool:
+        is_new = doubt not in self._doubts
+        self._doubts.add(doubt)
+        return is_new
 
     def _fp32_findings(self, share_changed: float) -> list[Warning]:
         if self._dtype is not None or share_changed <= 0.5 or self._has_warned:
@@ -108,12 +149,10 @@ class Submitter:
         return [UserWarning(f"Most fp32 weights changed, so this patch is nearly as large as the model. {advice}")]
 
     @cached_property
-    def _caster(self) -> "Caster":
-        from p2psync.client.live.casting import Caster
+    def _baseline(self) -> "Baseline":
         from p2psync.client.live.device import Baseline
 
-        has_node = self._ranks is None or self._ranks.is_first
-        return Caster(self._dtype, self.keep_dtype, Baseline(self._baseline), has_node)
+        return Baseline(self._baseline_place)
 
 
 def _nonfinite_findings(position: Position, capture: Capture) -> list[Warning]:

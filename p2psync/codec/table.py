@@ -4,7 +4,7 @@ import math
 import operator
 import re
 from bisect import bisect_right
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import Annotated, NamedTuple, Protocol, SupportsIndex, overload
 
@@ -268,8 +268,11 @@ def _check_counts(names: int, dimensions: int) -> None:
         raise FormatError(f"a table may have {MAX_NAMES:,} names, and {MAX_DIMENSIONS:,} dimensions in all")
 
 
-def describe_misfit(expected: Table, found: Table) -> str | None:
-    """The first difference in names, dtypes or shapes. A tensor with several names need only be found under one."""
+def describe_misfit(expected: Table, found: Table, any_dtype: Container[str] = ()) -> str | None:
+    """The first difference in names, dtypes or shapes. A tensor with several names need only be found under one.
+
+    The tensors named in `any_dtype` need only have the right shape.
+    """
     if found is expected:
         return None
     # By stored tensor, not by name: one with very many names must not cost their square.
@@ -281,7 +284,9 @@ def describe_misfit(expected: Table, found: Table) -> str | None:
         return ", and ".join(faults)
     for name in found.names():
         wanted, actual = expected.tensor(name), found.tensor(name)
-        if wanted and actual and (wanted.dtype, wanted.shape) != (actual.dtype, actual.shape):
+        if wanted is None or actual is None:
+            continue
+        if wanted.shape != actual.shape or (wanted.dtype != actual.dtype and name not in any_dtype):
             return f"tensor {name!r} is {actual.describe()}, not {wanted.describe()}"
     return None
 

@@ -4,12 +4,10 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from p2psync.codec.dtypes import CASTABLE, Array
 from p2psync.codec.frames import encode_table
 from p2psync.codec.patchfile import compare_segment
 from p2psync.codec.pool import ordered_map
-from p2psync.codec.table import Entry, Source, Table, read_counterpart
-from p2psync.store.cast_base import read_cast_counterpart
+from p2psync.codec.table import Source
 
 _NUMBERED = re.compile(r"(.*?(?:^|\.)[0-9]+)\.")
 
@@ -38,24 +36,6 @@ class Step:
     layers: dict[str, Tally] = field(default_factory=dict)
     wide: Tally = field(default_factory=Tally)  # of the tensors in fp32 or fp64
     unmatched: int = 0  # tensors that the checkpoint before has not, in this dtype and shape
-
-
-class Cast:
-    """A checkpoint as a trainer that casts its floats would send it."""
-
-    def __init__(self, source: Source, dtype: str) -> None:
-        self._source = source
-        entries = [Entry(it.name, dtype, it.shape) if it.dtype in CASTABLE else it for it in source.table.entries]
-        self.table = Table(entries, source.table.ties)
-
-    def read(self, index: int) -> Array:
-        segment = self.table.segments[index]
-        if segment.entry in self._source.table.spans:
-            content = read_counterpart(self._source, segment)
-        else:
-            content = read_cast_counterpart(self._source, segment)
-        assert content is not None
-        return content
 
 
 def layer_of(name: str) -> str:

@@ -4,15 +4,18 @@ import json
 import math
 import os
 import re
+from collections.abc import Sequence
 from itertools import pairwise
 from pathlib import Path
 
 from p2psync.cli import output
 from p2psync.cli.ordering import natural_order
 from p2psync.cli.plots import check_plot_path
-from p2psync.cli.profile.measure import Cast, Step, Tally, measure_step
+from p2psync.cli.profile.measure import Step, Tally, measure_step
 from p2psync.cli.profile.report import Report, rate
+from p2psync.client.cast_checkpoint import CastCheckpoint
 from p2psync.client.checkpoints import locate, open_checkpoint
+from p2psync.client.live.cast_plan import describe_doubt
 from p2psync.codec.dtypes import float_dtype
 from p2psync.codec.pool import available_threads
 from p2psync.codec.table import Source
@@ -24,7 +27,13 @@ _STEP_NUMBER = re.compile(r"(?:checkpoint|step)[-_]?([0-9]{1,12})")
 
 
 def run_profile(
-    given: list[str], dtype: str | None, step_seconds: float, as_json: bool, plot_path: Path | None, threads: int | None
+    given: list[str],
+    dtype: str | None,
+    step_seconds: float,
+    as_json: bool,
+    plot_path: Path | None,
+    threads: int | None,
+    keep_dtype: Sequence[str] = (),
 ) -> None:
     if not 0 < step_seconds < math.inf:
         raise UsageError(f"--step-s must be a number of seconds above 0, not {step_seconds:g}")
@@ -33,8 +42,15 @@ def run_profile(
     target = None if dtype is None else float_dtype(dtype)
     names, paths = _checkpoints(given)
 
+    doubts: set[str] = set()
+
     def opened(path: Path) -> Source:
-        return open_checkpoint(path) if target is None else Cast(open_checkpoint(path), target)
+        if target is None:
+            return open_checkpoint(path)
+        cast = CastCheckpoint(open_checkpoint(path), target, keep_dtype)
+        if cast.plan.doubt is not None:
+            doubts.add(describe_doubt(cast.plan.doubt))
+        return cast
 
     sizes = [opened(path).table.size for path in paths]  # so that a fault in the last is found at once
     with output.bar("Comparing", sum(sizes[1:]), is_hidden=as_json) as progress:
@@ -45,7 +61,7 @@ def run_profile(
         print(json.dumps(report.as_json()))
     else:
         _show(report)
-    for advice in _advice(names, steps):
+    for advice in [*sorted(doubts), *_advice(names, steps)]:
         output.complain(advice)
     if plot_path is not None:
         from p2psync.cli.profile.plot import plot

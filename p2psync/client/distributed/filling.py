@@ -33,6 +33,10 @@ class _HostTensor:
         """Nothing was staged."""
 
 
+def writer_for(local: torch.Tensor) -> _HostTensor | device.DeviceTensor:
+    return _HostTensor(local) if device.is_writable_by_numpy(local) else device.DeviceTensor(local)
+
+
 def fill_shard(local: torch.Tensor, region: Region, entry: Entry, lease: Lease, on_write: Callable[[], None]) -> bool:
     """Returns whether the shard is exact.
 
@@ -41,8 +45,8 @@ def fill_shard(local: torch.Tensor, region: Region, entry: Entry, lease: Lease, 
     """
     assert lease.weights is not None
     runs, table, whole = runs_of(region), lease.weights.table, lease.weights.read_whole(entry)
-    is_on_host = device.is_writable_by_numpy(local)
-    live, wanted = _HostTensor(local) if is_on_host else device.DeviceTensor(local), runs.take(whole)
+    live = writer_for(local)
+    wanted = runs.take(whole)
     is_touched = has_copied = False
     for changes in lease.changes or []:
         scattered, replaced = [], []

@@ -28,10 +28,10 @@ class Merger:
         self._ranks, self._own, self._lease = ranks, own, lease
         self._arrived: list[deque[Part]] = []
 
-    def batches(self, are_copies_current: bool) -> Iterator[Iterable[AnyPiece]]:
+    def batches(self, config: bytes | None, are_copies_current: bool) -> Iterator[Iterable[AnyPiece]]:
         """Each must be captured whole before the next is asked for."""
-        if not are_copies_current:
-            self._ranks.ask_all("forget", type(None), self._own.forget)
+        arguments = config, are_copies_current
+        self._ranks.ask_all("begin", type(None), partial(self._own.begin, *arguments), *arguments)
         while (listings := self._agreed_listings()) is not None:
             pieces = self._own.batch.values()
             owners = {each.entry: _owners(each.entry, listings) for each in pieces if isinstance(each, ShardPiece)}

@@ -29,6 +29,7 @@ class ShardPiece(NamedTuple):
 
 
 Batch = Iterable[AnyPiece | ShardPiece]
+Batches = Callable[[bytes | None], Iterator[Batch]]  # takes the version's config.json, which decides what is cast
 
 
 class Listed(Packed, frozen=True):
@@ -54,12 +55,13 @@ Copies = dict[str, _Copy]
 
 
 class Shards:
-    """For each batch, rank 0 calls `list_batch`, `compare`, `start_sending`, and then `next_parts` as needed."""
+    """Rank 0 calls `begin`, and for each batch `list_batch`, `compare`, `start_sending` and `next_parts` as needed."""
 
     def __init__(self, copies: Copies, threads: int) -> None:
         """`copies` outlive this publication, and are kept up to date."""
         self._copies, self._threads = copies, threads
-        self.batches: Iterator[Batch] = iter(())
+        self.batches: Batches = lambda config: iter(())
+        self._remaining: Iterator[Batch] = iter(())
         self.batch: dict[str, AnyPiece | ShardPiece] = {}
         self._compared: set[str] = set()
         self._changed: dict[str, Array | None] = {}  # the lanes of each shard, or None to send all
@@ -67,17 +69,19 @@ class Shards:
 
     @property
     def handlers(self) -> Handlers:
-        methods = self.forget, self.list_batch, self.compare, self.start_sending, self.next_parts
+        methods = self.begin, self.list_batch, self.compare, self.start_sending, self.next_parts
         return {method.__name__: method for method in methods}
 
-    def forget(self) -> None:
-        """The node does not hold the version that the copies were taken for."""
-        self._copies.clear()
+    def begin(self, config: bytes | None, are_copies_current: bool) -> None:
+        """Only rank 0 has the side files, and knows if the node holds the version that the copies were taken for."""
+        self._remaining = self.batches(config)
+        if not are_copies_current:
+            self._copies.clear()
 
     def list_batch(self) -> list[Listed] | None:
         """None after the last."""
         self.batch = {}
-        if (batch := next(self.batches, None)) is None:
+        if (batch := next(self._remaining, None)) is None:
             for name in self._copies.keys() - self._compared:
                 del self._copies[name]
             return None

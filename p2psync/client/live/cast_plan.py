@@ -57,9 +57,11 @@ class CastPlan:
             return False
         return not self._is_of_the_architecture(name)
 
-    def is_undecided(self, name: str) -> bool:
-        """Whether a tensor that is still to come could show this one to be a scale."""
-        return scales.may_be_scale(name) and not self.is_scale(name) and not self._is_of_the_architecture(name)
+    def is_undecided(self, entry: Entry) -> bool:
+        """Whether a tensor that is still to come could show this one to be a scale, and so not to be cast."""
+        if entry.dtype not in CASTABLE or entry.dtype == self.target or not scales.may_be_scale(entry.name):
+            return False
+        return not self.is_scale(entry.name) and not self._is_of_the_architecture(entry.name)
 
     def is_buffer(self, name: str) -> bool:
         architecture, own_name = self._locate(name)
@@ -82,6 +84,13 @@ class CastPlan:
             if name.startswith(prefix):
                 return architecture, name.removeprefix(prefix)
         return _UNKNOWN, name
+
+
+def describe_doubt(doubt: str) -> str:
+    return (
+        f"{doubt}, so the cast may round tensors that must stay in fp32, such as the router of a mixture of experts."
+        " Name any such in keep_dtype (--keep-dtype)"
+    )
 
 
 def _states_quantisation(config: Mapping[str, object]) -> bool:

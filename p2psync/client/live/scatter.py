@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from p2psync.client.distributed.dtensors import Shard
 from p2psync.client.distributed.filling import fill_shard
 from p2psync.client.distributed.regions import Region
-from p2psync.client.live import device, tensors
+from p2psync.client.live import device, rounded, tensors
 from p2psync.client.local.session import Lease
 from p2psync.codec import bulk
 from p2psync.codec.dtypes import Array
@@ -56,7 +56,8 @@ class Binding:
         self.table, table = table, with_implied_head(table, config)
         known = {name: (replace(shard.entry, name=name), shard.identity) for name, shard in shards.items()}
         own = tensors.table_of(live, known=known)
-        if misfit := describe_misfit(table, own):
+        narrower = rounded.held_rounded(table, own, config)
+        if misfit := describe_misfit(table, own, narrower):
             may_be_renamed = config is not None and not all(map(table.tensor, own.tensors))
             advice = _RENAMED_ON_SAVING if may_be_renamed and not all(map(own.tensor, table.tensors)) else ""
             raise MismatchError(f"the model does not fit version {version}: {misfit}{advice}")
@@ -66,12 +67,16 @@ class Binding:
         self._on_host: list[tuple[str, Entry]] = []
         self._on_device: list[tuple[str, Entry]] = []  # and strided tensors, which the kernels cannot write
         self._sharded: list[tuple[str, Entry, Region]] = []
-        for name in own.tensors:
+        self._rounded: list[tuple[str, Entry, str, Region | None]] = []  # with the dtype that it is held in
+        for name, own_entry in own.tensors.items():
             tensors.check_writable(name, live[name])
             entry, *others = filter(None, map(table.tensor, own.names_of(name)))
             self._must_be_equal += [(entry, other) for other in others if other != entry]
             is_on_host = device.is_writable_by_numpy(live[name])
-            if name in shards:
+            if own_entry.dtype != entry.dtype:
+                region = shards[name].region if name in shards else None
+                self._rounded += [(name, entry, own_entry.dtype, region)] if live[name].numel() else []
+            elif name in shards:
                 self._sharded += [(name, entry, shards[name].region)] if live[name].numel() else []
             elif entry.size:
                 (self._on_host if is_on_host else self._on_device).append((name, entry))
@@ -82,6 +87,7 @@ class Binding:
         segments = [table.segments[index] for index in self._indices]
         sizes, starts = np.array([(each.size, each.start) for each in segments], np.int64).reshape(-1, 2).T
         self._rows = np.stack([addresses + starts, sizes, starts], 1)
+        rounded.announce(narrower, live)
 
     def scatter(self, live: Live, lease: Lease, threads: int) -> None:
         """With the lease's changes, a tensor is written in full only if it then fails its checksum."""
@@ -97,7 +103,12 @@ class Binding:
                 on_write = partial(tensors.mark_changed, *self._tied(live, name))
                 if not fill_shard(live[name], region, entry, lease, on_write):
                     raise BadCopyError(name)
-        device.wait_for(live[each[0]] for written in (self._on_device, self._sharded) for each in written)
+            for name, entry, dtype, part in self._rounded:
+                on_write = partial(tensors.mark_changed, *self._tied(live, name))
+                if not rounded.fill_rounded(live[name], part, entry, dtype, lease, on_write):
+                    raise BadCopyError(name)
+        groups = self._on_device, self._sharded, self._rounded
+        device.wait_for(live[each[0]] for written in groups for each in written)
 
     def _tied(self, live: Live, name: str) -> list[torch.Tensor]:
         """Tensors that were tied through `.data` share their memory, but each has its own `_version`."""
