@@ -14,7 +14,7 @@ def choose_engine(
     if not command:
         from p2psync.integrations.builtin.engine import BuiltInEngine
 
-        return BuiltInEngine(http, api_key, device)
+        return BuiltInEngine(http, api_key, device, is_open_allowed)
     if http is not None or device is not None:
         raise UsageError("--http and --device are for the built-in server: give the engine its own flags, after --")
     if not any(MODEL in word for word in command):
@@ -23,7 +23,7 @@ def choose_engine(
     if any(word.partition(".")[0] == "vllm" for word in program):
         from p2psync.integrations.vllm.engine import VllmEngine
 
-        return VllmEngine(command, api_key)
+        return VllmEngine(command, api_key, is_open_allowed)
     if any(word.partition(".")[0] == "sglang" for word in program):
         from p2psync.integrations.sglang.engine import SglangEngine
 

@@ -11,7 +11,7 @@ import torch
 import transformers
 
 from p2psync.client.live.scatter import Binding
-from p2psync.errors import EngineError, NetworkError, NotReadyError, UsageError
+from p2psync.errors import EngineError, NotReadyError, UsageError
 from p2psync.integrations.builtin import listener
 from p2psync.integrations.builtin.engine import BuiltInEngine
 from p2psync.integrations.builtin.sampler import Sampler
@@ -188,20 +188,12 @@ def test_after_a_failed_update_it_answers_nobody_until_reloaded(rig, monkeypatch
 def test_only_the_default_port_gives_way(monkeypatch):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         monkeypatch.setattr(listener, "DEFAULT_ADDRESS", address := taken.getsockname())
-        with pytest.raises(NetworkError, match="in use"):
+        with pytest.raises(UsageError, match="in use"):
             BuiltInEngine(f"127.0.0.1:{address[1]}", None, "cpu")
         engine = BuiltInEngine(None, None, "cpu")
         engine.close()
     assert f"port {address[1]} is taken" in engine.listener.description
     assert f":{address[1]}/" not in engine.listener.url
-
-
-@pytest.mark.parametrize(("key", "is_exposed"), [(None, True), ("key", True), (None, False)])
-def test_it_warns_if_exposed_with_no_key(monkeypatch, caplog, key, is_exposed):
-    if is_exposed:  # the socket itself stays on loopback
-        monkeypatch.setattr(listener.ipaddress.IPv4Address, "is_loopback", False)
-    BuiltInEngine("127.0.0.1:0", key, "cpu").close()
-    assert ("anyone who can reach" in caplog.text) == (is_exposed and key is None)
 
 
 @pytest.mark.parametrize(

@@ -1,8 +1,6 @@
 """The routes of the OpenAI-compatible server."""
 
 import asyncio
-import hashlib
-import hmac
 import time
 from collections.abc import AsyncIterator
 from typing import Any
@@ -20,6 +18,7 @@ from p2psync.integrations.builtin.bodies import MODEL, Order, ParameterError, re
 from p2psync.integrations.builtin.job import Job
 from p2psync.integrations.builtin.replies import Json, Replies, error_body
 from p2psync.integrations.builtin.served import Served
+from p2psync.integrations.serving.exposure import bears_key
 
 VERSION_HEADER = "X-Weight-Version"
 MAX_BODY_BYTES = 4 << 20
@@ -29,9 +28,13 @@ _BODY_SECONDS = 60.0
 
 
 class Api:
+    """The ASGI app that a `Listener` runs. With a key, it asks for that on every path but /health, before routing."""
+
     def __init__(self, served: Served, key: str | None) -> None:
-        self._served, self._key = served, None if key is None else _digest(key.encode(errors="surrogateescape"))
-        self._created, self._requests = int(time.time()), 0
+        self._served = served
+        self._key = key
+        self._created = int(time.time())
+        self._requests = 0
         routes = [
             Route("/health", self._health),
             Route("/v1/models", self._models),
@@ -39,19 +42,24 @@ class Api:
             Route("/v1/chat/completions", self._complete, methods=["POST"]),
         ]
         handlers = dict.fromkeys([HTTPException, Error, ClientDisconnect], _refusal)
-        self.app = Starlette(routes=routes, exception_handlers=handlers)
+        self._app = Starlette(routes=routes, exception_handlers=handlers)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if self._key is None or scope["path"] == "/health" or bears_key(scope["headers"], self._key):
+            await self._app(scope, receive, send)
+            return
+        body = error_body(401, "the API key is missing or wrong")
+        await JSONResponse(body, 401, {"WWW-Authenticate": "Bearer"})(scope, receive, send)
 
     async def _health(self, _: Request) -> Response:
         return self._about({"status": "ok"})
 
-    async def _models(self, request: Request) -> Response:
-        self._check_key(request)
+    async def _models(self, _: Request) -> Response:
         model = {"id": MODEL, "object": "model", "created": self._created, "owned_by": "p2psync"}
         return self._about({"object": "list", "data": [model]})
 
-    async def _complete(self, request: Request) -> ASGIApp:
+    async def _complete(self, _: Request) -> ASGIApp:
         """Not a Response, since a request counts as one of `MAX_REQUESTS` until its stream has ended."""
-        self._check_key(request)
         return self._answer
 
     async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -75,13 +83,6 @@ class Api:
     def _about(self, content: Json) -> Response:
         version = self._served.version()
         return JSONResponse(content | {"weight_version": version}, headers={VERSION_HEADER: str(version)})
-
-    def _check_key(self, request: Request) -> None:
-        if self._key is None:
-            return
-        scheme, _, given = request.headers.get("authorization", "").partition(" ")
-        if not hmac.compare_digest(_digest(given.encode("latin-1")), self._key) or scheme.lower() != "bearer":
-            raise HTTPException(401, "the API key is missing or wrong", {"WWW-Authenticate": "Bearer"})
 
 
 async def _reply(order: Order, job: Job, departure: asyncio.Future[Any]) -> Response:
@@ -134,8 +135,3 @@ async def _refusal(_: Request, error: Exception) -> Response:
 
 def _status_of(error: Exception) -> int:
     return 400 if isinstance(error, UsageError) else 503 if isinstance(error, NotReadyError) else 500
-
-
-def _digest(key: bytes) -> bytes:
-    """Of one length, so that comparing does not tell the key's."""
-    return hashlib.sha256(key).digest()

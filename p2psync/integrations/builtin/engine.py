@@ -16,9 +16,18 @@ if TYPE_CHECKING:
 
 
 class BuiltInEngine(Engine):
-    """`http` is HOST:PORT, "none", or None for the default. `device` is by default a GPU if there is one."""
+    """The swarm's model in this process, with Transformers. It owns the model and the HTTP server.
 
-    def __init__(self, http: str | None = None, api_key: str | None = None, device: str | None = None) -> None:
+    `http` is HOST:PORT, "none", or None for the default. `device` is by default a GPU if there is one.
+    """
+
+    def __init__(
+        self,
+        http: str | None = None,
+        api_key: str | None = None,
+        device: str | None = None,
+        is_open_allowed: bool = False,
+    ) -> None:
         require("serve", "transformers", *([] if http == "none" else ["starlette", "uvicorn"]))
         check_api_key(api_key)
         import transformers
@@ -32,7 +41,8 @@ class BuiltInEngine(Engine):
         if http != "none":
             from p2psync.integrations.builtin import api, listener
 
-            self.listener = listener.Listener(http, api.Api(self.served, api_key).app, has_key=api_key is not None)
+            app = api.Api(self.served, api_key)
+            self.listener = listener.Listener(http, app, api_key is not None, is_open_allowed)
 
     def start(self, site: Site) -> Position:
         self._site = site

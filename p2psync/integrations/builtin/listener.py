@@ -1,8 +1,6 @@
 """The HTTP server's socket and thread."""
 
 import errno
-import ipaddress
-import logging
 import os
 import re
 import socket
@@ -11,27 +9,30 @@ import threading
 import uvicorn
 from starlette.types import ASGIApp
 
-from p2psync.errors import EngineError, NetworkError, UsageError
-
-logger = logging.getLogger("p2psync")
+from p2psync.errors import EngineError, UsageError
+from p2psync.integrations.serving.exposure import check_exposure
 
 DEFAULT_ADDRESS = "127.0.0.1", 8000
 
 _ADDRESS = re.compile(r"(?:\[(?P<v6>[^\]]+)\]|(?P<host>[^:/\[\]]+)):(?P<port>[0-9]{1,5})")
 _CLOSING_SECONDS = 2
 
+# The port that each address got in this process. Clients know it, so the listener of a restarted engine takes it again.
+_last_ports: dict[tuple[str, int], int] = {}
+
 
 class Listener:
     """Answers from the moment that it is made, so a client is told that the model is loading and does not hang."""
 
-    def __init__(self, address: str | None, app: ASGIApp, has_key: bool) -> None:
-        self._socket = _listen(*(DEFAULT_ADDRESS if address is None else _parse(address)), may_move=address is None)
+    def __init__(self, address: str | None, app: ASGIApp, has_key: bool, is_open_allowed: bool) -> None:
+        asked = DEFAULT_ADDRESS if address is None else _parse(address)
+        check_exposure(asked[0], has_key, is_open_allowed)
+        self._socket = _listen(*asked, may_move=address is None or asked[1] == 0)
         host, port = self._socket.getsockname()[:2]
+        _last_ports[asked] = port
         self.url = f"http://[{host}]:{port}/v1" if ":" in host else f"http://{host}:{port}/v1"
         has_moved = address is None and port != DEFAULT_ADDRESS[1]
         self.description = f"Answering at {self.url}" + (f" (port {DEFAULT_ADDRESS[1]} is taken)" if has_moved else "")
-        if not has_key and not ipaddress.ip_address(host).is_loopback:
-            logger.warning("anyone who can reach %s can use the model: set P2PSYNC_API_KEY", self.url)
         config = uvicorn.Config(
             app,
             lifespan="off",
@@ -63,10 +64,11 @@ def _parse(address: str) -> tuple[str, int]:
 
 
 def _listen(host: str, port: int, may_move: bool) -> socket.socket:
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:
-        return socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+        return socket.create_server((host, _last_ports.get((host, port), port)), family=family)
     except OSError as error:
         if may_move and error.errno == errno.EADDRINUSE:
-            return _listen(host, 0, may_move=False)
+            return socket.create_server((host, 0), family=family)
         cause = os.strerror(error.errno) if error.errno and error.errno > 0 else "there is no such host"
-        raise NetworkError(f"the server cannot listen on port {port} of {host}: {cause}") from None
+        raise UsageError(f"the server cannot listen on port {port} of {host}: {cause}") from None

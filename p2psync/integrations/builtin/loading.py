@@ -1,7 +1,7 @@
 """Building a model of Transformers from a version. No code comes from the version, or from a hub."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -32,19 +32,26 @@ def explained(what: str) -> Iterator[None]:
         raise EngineError(f"{what}: {cause}") from error
 
 
-def load_whole(folder: Path, state: Tensors) -> Any:
-    """`folder` has the side files. The model takes over the memory of `state` where it can."""
+def load_whole(folder: Path, state: Tensors) -> tuple[Any, list[str]]:
+    """The model, and the names of the tensors that it may hold rounded.
+
+    `folder` has the side files. The model takes over the memory of `state` where it can.
+    """
     if not (folder / "config.json").exists():
-        raise EngineError("it has no config.json: publish a model of Transformers or its folder, or pass files=")
+        raise EngineError(
+            "the version has no config.json: publish a model of Transformers or its folder, or pass files="
+        )
     config, sizes = _read_config(folder), Counter[torch.dtype]()
     for name, tensor in state.items():
         if tensor.is_floating_point() and tensor.dtype not in _PLAIN_FLOATS:
-            raise EngineError(f"it is quantised ({name!r} is {tensor.dtype}), and Transformers would alter its weights")
+            raise EngineError(f"the version is quantised ({name!r} is {tensor.dtype}), and Transformers would alter it")
         sizes[tensor.dtype] += tensor.numel() * tensor.is_floating_point()
-    model = _load(None, config, state_dict=dict(state), dtype=max(sizes, key=sizes.__getitem__, default=None))
-    _keep_dtypes(model.state_dict(keep_vars=True), state)
+    dtype = max(sizes, key=sizes.__getitem__, default=torch.float32)
+    model = _load(None, config, state_dict=dict(state), dtype=dtype)
+    live = model.state_dict(keep_vars=True)
+    _keep_dtypes(live, state)
     _read_generation_config(model, folder)
-    return model
+    return model, _find_rounded(live, state, dtype)
 
 
 def load_adapted(folder: Path, state: Tensors, base: str | None) -> tuple[Any, Path]:
@@ -52,28 +59,28 @@ def load_adapted(folder: Path, state: Tensors, base: str | None) -> tuple[Any, P
     require("serve", "peft")
     import peft
 
-    with explained("PEFT cannot read its adapter_config.json"):
+    with explained("PEFT cannot read the adapter_config.json"):
         config = peft.PeftConfig.from_pretrained(str(folder))
     if config.is_prompt_learning or getattr(config, "alora_invocation_tokens", None):
-        raise EngineError("its adapter adds to the prompt or depends on it, which the built-in server cannot do")
+        raise EngineError("the adapter adds to the prompt or depends on it, which the built-in server cannot do")
     if getattr(config, "megatron_config", None):  # PEFT would import any module that the config names
-        raise EngineError("its adapter is for Megatron's layers")
+        raise EngineError("the adapter is for Megatron's layers")
     if not (name := base or config.base_model_name_or_path):
-        raise EngineError("its adapter names no base model: give one with --base")
+        raise EngineError("the adapter names no base model: give one with --base")
     try:
         base_folder = locate(name)
     except Error as error:
-        raise EngineError(f"its adapter's base is not to be had, so give it with --base: {error}") from error
+        raise EngineError(f"the adapter's base is not to be had, so give it with --base: {error}") from error
     model = _load(base_folder, _read_config(base_folder), dtype="auto", **_LOCAL)
     _read_generation_config(model, folder)
-    with explained(f"its adapter does not fit the base {name}"):
+    with explained(f"the adapter does not fit the base {name}"):
         config.inference_mode, config.base_model_name_or_path = True, None
         model = peft.get_peft_model(model, config).eval()
     live = adapter_tensors(model, set(state))
     for key in sorted(live.keys() | state.keys()):
         if key not in live or key not in state or live[key].shape != state[key].shape:
             shapes = [list(each[key].shape) if key in each else "absent" for each in (state, live)]
-            raise EngineError(f"its adapter does not fit the base {name}: {key!r} is {shapes[0]}, not {shapes[1]}")
+            raise EngineError(f"the adapter does not fit the base {name}: {key!r} is {shapes[0]}, not {shapes[1]}")
         live[key].data = state[key]
     return model, base_folder
 
@@ -100,7 +107,7 @@ def load_tokenizer(*folders: Path) -> Any:
     """From the first folder that has one. Given only a config, Transformers would make up an empty one."""
     for folder in folders:
         if any((folder / name).exists() for name in _TOKENIZER_FILES):
-            with explained("Transformers cannot load its tokenizer"):
+            with explained("Transformers cannot load the tokenizer"):
                 return transformers.AutoTokenizer.from_pretrained(folder, **_LOCAL)
     return None
 
@@ -118,7 +125,7 @@ def cast_between_layers(model: Any) -> None:
 
 
 def _read_config(folder: Path) -> Any:
-    with explained("Transformers cannot read its config, and never runs a model's own code here"):
+    with explained("Transformers cannot read the config, and never runs a model's own code here"):
         config = transformers.AutoConfig.from_pretrained(folder, **_LOCAL)
     if any(getattr(each, "quantization_config", None) for each in (config, config.get_text_config())):
         raise EngineError("the model is quantised, and Transformers would alter its weights")
@@ -133,7 +140,7 @@ def _load(folder: Path | None, config: Any, **options: Any) -> Any:
     kind = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
     if kind.config_class is config.sub_configs.get("text_config"):
         config = config.get_text_config()
-    with explained(f"Transformers cannot load it as a {kind.__name__}"):
+    with explained(f"Transformers cannot load the version as a {kind.__name__}"):
         model, report = kind.from_pretrained(
             folder, config=config, output_loading_info=True, ignore_mismatched_sizes=True, **options
         )
@@ -144,7 +151,7 @@ def _load(folder: Path | None, config: Any, **options: Any) -> Any:
     }
     for fault, names in faults.items():
         if names:
-            raise EngineError(f"the weights are not those of a {kind.__name__}: {min(names)!r} {fault}")
+            raise EngineError(f"{min(names)!r} {fault}, so the weights are not those of a {kind.__name__}")
     return model.eval()
 
 
@@ -153,20 +160,31 @@ def _keep_dtypes(live: Tensors, state: Tensors) -> None:
     for name in live.keys() & state.keys():
         if live[name].dtype != state[name].dtype and live[name].shape == state[name].shape:
             live[name].data = state[name]
+
+
+def _find_rounded(live: Tensors, state: Tensors, dtype: torch.dtype) -> list[str]:
+    """Tensors that Transformers renames cannot be put back. These are the ones that it may have rounded to `dtype`."""
+    renamed = [name for name in state.keys() - live.keys() if state[name].is_floating_point()]
+    wider = [name for name in renamed if torch.promote_types(state[name].dtype, dtype) != dtype]
     kept = {live[name].data_ptr() for name in live.keys() & state.keys()}
-    converted = [live[name] for name in live.keys() - state.keys() if live[name].data_ptr() not in kept]
-    sources = [state[name] for name in state.keys() - live.keys()]
-    before, after = ({each.dtype for each in group if each.is_floating_point()} for group in (sources, converted))
-    if after and (len(before) > 1 or before != after):
-        raise EngineError(
-            "Transformers would change the dtype of tensors that it renames on loading: publish the live model, "
-            "or publish in one dtype"
-        )
+    before = _count_floats(state[name] for name in wider)
+    after = _count_floats(live[name] for name in live.keys() - state.keys() if live[name].data_ptr() not in kept)
+    is_converted = bool(after)  # or else it only ignores them
+    return wider if is_converted and any(after[each] != before[each] for each in before) else []
+
+
+def _count_floats(tensors: Iterable[torch.Tensor]) -> Counter[torch.dtype]:
+    """How many values are in each dtype, which renaming, stacking and splitting leave as it is. Ties count once."""
+    counts = Counter[torch.dtype]()
+    for tensor in {each.data_ptr(): each for each in tensors}.values():
+        if tensor.is_floating_point():
+            counts[tensor.dtype] += tensor.numel()
+    return counts
 
 
 def _read_generation_config(model: Any, folder: Path) -> None:
     if (folder / "generation_config.json").exists():
-        with explained("Transformers cannot read its generation_config.json"):
+        with explained("Transformers cannot read the generation_config.json"):
             stated = transformers.GenerationConfig.from_pretrained(folder).eos_token_id
         if stated is not None:
             model.generation_config.eos_token_id = stated

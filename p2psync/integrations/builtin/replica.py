@@ -1,52 +1,90 @@
 """A live model at one of the node's versions."""
 
 from collections.abc import Hashable
+from dataclasses import dataclass, replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import torch
 
+from p2psync.client.live.narrowing import describe_rounding, roundable
 from p2psync.client.live.scatter import Binding, copy_of
 from p2psync.client.live.tensors import held
-from p2psync.client.local.session import Lease
+from p2psync.client.local.session import Lease, Session
 from p2psync.codec.pool import available_threads
-from p2psync.codec.table import read_side_files
+from p2psync.codec.table import Table, read_side_files
 from p2psync.errors import EngineError, MismatchError
 from p2psync.integrations.builtin import loading
 from p2psync.integrations.builtin.sampler import Sampler
 from p2psync.integrations.pretrained import write_side_files
-from p2psync.integrations.serving.engine import Site
+from p2psync.integrations.serving.configs import ADAPTER_CONFIG, MODEL_CONFIG
+from p2psync.integrations.serving.proof import Proof, ProofError, probe_tokens
+from p2psync.protocol.records import Position
 
 _NOT_OF_THE_MODEL = ("trainer_state.json", "README.md")  # and different in each checkpoint
 
 
+@dataclass(frozen=True)
+class Copy:
+    """A checked copy of one version, which outlasts its lease. A `Replica` takes over its tensors' memory."""
+
+    position: Position
+    root: bytes
+    table: Table
+    state: loading.Tensors
+    files: dict[str, bytes]
+    shape: Hashable
+
+    @classmethod
+    def of(cls, session: Session, lease: Lease) -> "Copy":
+        assert lease.weights is not None
+        table = lease.weights.table
+        state = copy_of(lease, available_threads())  # which checks each tensor
+        of_files = {entry: lease.checksums[entry] for entry in table.files.values()}
+        session.check_copy(replace(lease, checksums=of_files))
+        return cls(lease.position, lease.root, table, state, read_side_files(lease.weights), _shape_of(lease))
+
+
 class Replica:
-    def __init__(self, site: Site, device: torch.device) -> None:
+    """A model of Transformers and its sampler. `Builder` makes it, and `Served` lends it to one thread at a time.
+
+    Later versions are written into it only after `bind`. Until then, `advance` turns them down.
+    """
+
+    def __init__(self, copy: Copy, base: str | None, device: torch.device) -> None:
+        self.position = copy.position
+        self._root = copy.root
+        self._shape = copy.shape
+        self._table = copy.table
+        self._config = copy.files.get(MODEL_CONFIG)
+        self._binding: Binding | None = None
+        self.rounding: str | None = None  # a line for the user, if it holds tensors less precisely than the version
         with TemporaryDirectory(prefix="p2psync-serve-") as temporary:
-            with site.session.lease("apply") as lease:
-                assert lease.weights is not None
-                state, files = copy_of(lease, available_threads()), read_side_files(lease.weights)
-                self.position, self._root, self._shape = lease.position, lease.root, _shape_of(lease)
-                table, self._config = lease.weights.table, files.get("config.json")
-            write_side_files(Path(temporary), files)
-            try:
-                self._build(Path(temporary), state, site.base, device)
-            except EngineError as error:
-                raise EngineError(f"the built-in server cannot run version {self.position.version}: {error}") from error
+            write_side_files(Path(temporary), copy.files)
+            self._build(Path(temporary), copy.state, base, device)
+
+    def bind(self, proof: Proof | None) -> bool:
+        """Lets later versions be written in place, after running `proof` on that path if one is given.
+
+        False if the model's tensors are not the version's. After a `ProofError` it takes no versions either.
+        """
         try:
-            self._binding: Binding | None = Binding(self._live, table, self.position.version, self._config)
+            binding = Binding(self._live, self._table, self.position.version, self._config)
         except MismatchError:
-            self._binding = None
+            return False
+        if proof is not None:
+            try:
+                proof.run(lambda lease: binding.scatter(self._live, lease, available_threads()), self._probe)
+            except MismatchError as error:
+                raise ProofError(str(error)) from error
+        self._binding = binding
+        return True
 
-    @property
-    def takes_changes(self) -> bool:
-        return self._binding is not None
-
-    def advance(self, site: Site) -> bool:
+    def advance(self, session: Session) -> bool:
         """Write the changes up to the node's version. If that cannot be done, says so with the model untouched."""
         if self._binding is None:
             return False
-        with site.session.lease("apply", self._root) as lease:
+        with session.lease("apply", self._root) as lease:
             assert lease.weights is not None
             if _shape_of(lease) != self._shape:
                 return False
@@ -56,16 +94,33 @@ class Replica:
                 self._binding.scatter(self._live, lease, available_threads())
             except MismatchError:  # tensors that were equal, and so were tied on loading, have come apart
                 return False
-        self.position, self._root = lease.position, lease.root
+        self.position = lease.position
+        self._root = lease.root
         return True
 
+    def _probe(self) -> list[float]:
+        return self.sampler.logprobs_of(probe_tokens(self.sampler.vocabulary, self.sampler.context))
+
+    def _note_rounding(self, names: list[str]) -> None:
+        if not names:
+            return
+        allowed = roundable(self._table, self._config)
+        if refused := set(names) - allowed.keys():
+            raise EngineError(
+                f"Transformers would round {min(refused)!r}, which it renames on loading: "
+                "publish the live model, or publish in one dtype"
+            )
+        self.rounding = describe_rounding("The built-in server", names, allowed[names[0]])
+
     def _build(self, folder: Path, state: loading.Tensors, base: str | None, device: torch.device) -> None:
-        if is_adapter := (folder / "adapter_config.json").exists():
+        if is_adapter := (folder / ADAPTER_CONFIG).exists():
             model, base_folder = loading.load_adapted(folder, state, base)
             tokenizer = loading.load_tokenizer(folder, base_folder)
         else:
-            model, tokenizer = loading.load_whole(folder, state), loading.load_tokenizer(folder)
-        with loading.explained(f"it does not run on {device}"), torch.no_grad():
+            model, rounded = loading.load_whole(folder, state)
+            self._note_rounding(rounded)
+            tokenizer = loading.load_tokenizer(folder)
+        with loading.explained(f"the model does not run on {device}"), torch.no_grad():
             model.to(device)  # not frozen: torch would pick other kernels, and give other bits than a plain load
             trial = torch.zeros(1, 2, dtype=torch.long, device=device)
             try:

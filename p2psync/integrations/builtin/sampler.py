@@ -47,7 +47,7 @@ class Sampler:
         self.model, self.tokenizer = model, tokenizer
         config = model.config.get_text_config()
         self.context: int = getattr(config, "max_position_embeddings", None) or _UNSTATED_CONTEXT
-        self._vocabulary: int = model.get_input_embeddings().weight.shape[0]
+        self.vocabulary: int = model.get_input_embeddings().weight.shape[0]
         ends = [getattr(each, "eos_token_id", None) for each in (model.generation_config, tokenizer)]
         self._ends = {token for each in ends if each is not None for token in torch.tensor(each).view(-1).tolist()}
         inner = model.get_base_model() if hasattr(model, "peft_config") else model
@@ -63,6 +63,14 @@ class Sampler:
             after_token()
         return [sample.rollout(self.decode(sample.tokens), position) for sample in samples]
 
+    @torch.inference_mode()
+    def logprobs_of(self, tokens: list[int]) -> list[float]:
+        """Of each token but the first, given those before it."""
+        given = torch.tensor([tokens], device=self.model.device)
+        logits = self.model(input_ids=given, attention_mask=torch.ones_like(given)).logits[0, :-1].float()
+        logprobs: list[float] = logits.log_softmax(-1).gather(-1, given[0, 1:, None])[:, 0].tolist()
+        return logprobs
+
     def samples(self, request: Request) -> list[Sample]:
         encoded = {id(prompt): self.encode(prompt) for prompt in request.prompts}
         longest, wanted = max(map(len, encoded.values()), default=0), request.sampling.max_tokens
@@ -77,8 +85,8 @@ class Sampler:
         tokens = self._tokenize(prompt) if prompt.tokens is None else prompt.tokens
         if not tokens:
             raise UsageError("a prompt is empty")
-        if max(tokens) >= self._vocabulary:
-            raise UsageError(f"a prompt has the token {max(tokens)}, and the model has only {self._vocabulary:,}")
+        if max(tokens) >= self.vocabulary:
+            raise UsageError(f"a prompt has the token {max(tokens)}, and the model has only {self.vocabulary:,}")
         return tokens
 
     def decode(self, tokens: Sequence[int], with_special: bool = False) -> str:

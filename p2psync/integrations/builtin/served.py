@@ -7,7 +7,8 @@ from contextlib import contextmanager
 import torch
 
 from p2psync.client.live.scatter import BadCopyError
-from p2psync.errors import EngineError, NotReadyError
+from p2psync.errors import EngineError, MissingExtraError, NotReadyError, UsageError
+from p2psync.integrations.builtin.builder import Builder
 from p2psync.integrations.builtin.replica import Replica
 from p2psync.integrations.builtin.turns import Turns
 from p2psync.integrations.serving.engine import Site
@@ -17,10 +18,14 @@ _LOADING = "the server holds no version just now: it is loading one"
 
 
 class Served:
+    """Owns the built-in server's model. Requests borrow it, and `BuiltInEngine` updates it between two of them."""
+
     def __init__(self, device: torch.device) -> None:
-        self._device, self._turns = device, Turns()
+        self._device = device
+        self._builder = Builder(device)
+        self._turns = Turns()
         self._replica: Replica | None = None
-        self._is_closed = self._has_explained = False
+        self._is_closed = False
         self._position: Position | None = None  # None while it answers nobody
 
     def version(self) -> int:
@@ -44,21 +49,22 @@ class Served:
             raise NotReadyError("the server is stopping")
 
     def update(self, site: Site, in_full: bool) -> Position:
+        """Goes to the node's version. If this raises, it holds no model until an update has ended well."""
         with self._turns.take(is_urgent=True):
-            replica, self._replica = self._replica, None  # it is put back only once it is known to be whole
+            replica = self._replica
+            self._replica = None  # it is put back only once it is known to be whole
             try:
-                if replica is None or in_full or not replica.advance(site):
+                if replica is None or in_full or not replica.advance(site.session):
                     if replica is not None:
                         del replica  # two may not fit
                         gc.collect()
-                    replica = Replica(site, self._device)
-                if not replica.takes_changes and not self._has_explained:
-                    self._has_explained = True
-                    site.say("Transformers converts this model's tensors on loading, so each version is loaded in full")
+                    replica = self._builder.build(site)
                 self._replica = replica
             except BadCopyError as error:
                 site.session.report_damage()
                 raise NotReadyError(str(error)) from error
+            except (UsageError, MissingExtraError) as error:  # these would end `serve`, and another version may do
+                raise EngineError(str(error)) from error
             except RuntimeError as error:  # from torch, as when memory runs out
                 raise EngineError(f"the weights cannot be written to {self._device}: {error}") from error
             finally:
@@ -69,4 +75,8 @@ class Served:
         """Waits for the request in progress to notice: Python aborts if it exits while a thread is inside torch."""
         self._is_closed = True
         with self._turns.take(is_urgent=True):
-            self._replica = self._position = None
+            had_model = self._replica is not None
+            self._replica = None
+            self._position = None
+        if had_model:
+            gc.collect()  # a model refers to itself, and the next engine needs its memory

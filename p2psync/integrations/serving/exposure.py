@@ -1,6 +1,9 @@
-"""Who can reach an engine: the one rule that all engines share."""
+"""Who may use an engine: the rules that all engines share."""
 
+import hashlib
+import hmac
 import ipaddress
+from collections.abc import Iterable
 
 from p2psync.errors import UsageError
 
@@ -24,3 +27,11 @@ def is_loopback(host: str) -> bool:
         return ipaddress.ip_address(host).is_loopback
     except ValueError:
         return host.lower() == "localhost"
+
+
+def bears_key(headers: Iterable[tuple[bytes, bytes]], key: str) -> bool:
+    """Whether a request with these ASGI headers gives `key` as its bearer token."""
+    scheme, _, given = dict(headers).get(b"authorization", b"").partition(b" ")
+    # Digests are of one length, so the time that comparing takes does not tell the key's.
+    digests = [hashlib.sha256(each).digest() for each in (given, key.encode(errors="surrogateescape"))]
+    return hmac.compare_digest(*digests) and scheme.lower() == b"bearer"
