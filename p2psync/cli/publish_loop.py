@@ -33,7 +33,7 @@ def keep_serving(publisher: Publisher, home: Home, watcher: Watcher | None, narr
         serial = status.serial
         if watcher is not None and time.monotonic() >= retry_at:
             try:
-                _publish_next(publisher, watcher)
+                _publish_next(publisher, watcher, status.version)
                 pause = _FIRST_RETRY_SECONDS
             except NodeGoneError:
                 raise
@@ -44,10 +44,12 @@ def keep_serving(publisher: Publisher, home: Home, watcher: Watcher | None, narr
                 retry_at, pause = time.monotonic() + pause, min(2 * pause, _LAST_RETRY_SECONDS)
 
 
-def _publish_next(publisher: Publisher, watcher: Watcher) -> None:
-    if (checkpoint := watcher.next_ready()) is not None:
-        try:
-            publish_one(publisher, checkpoint)
-        except CheckpointError as error:
-            complain(f"skipped {checkpoint}: {error}")
-        watcher.mark_done(checkpoint)
+def _publish_next(publisher: Publisher, watcher: Watcher, version: int) -> None:
+    if (checkpoint := watcher.next_ready(version)) is None:
+        return
+    try:
+        publish_one(publisher, checkpoint)
+    except CheckpointError as error:
+        watcher.mark_failed(checkpoint, error)
+    else:
+        watcher.mark_done(checkpoint, publisher.version)

@@ -1,274 +1,260 @@
 """`publish --watch`: finding each checkpoint in a training folder once it is complete."""
 
 import os
-import re
 import time
-import warnings
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from urllib.parse import unquote
 
-from blake3 import blake3
+from msgspec.structs import replace
 
 from p2psync.cli.ordering import natural_order
 from p2psync.cli.output import complain
-from p2psync.client.checkpoints import open_checkpoint
-from p2psync.codec.packing import Packed, pack, unpack
-from p2psync.errors import CheckpointError
-from p2psync.store.files import write_whole
-from p2psync.store.folder import is_shard, may_hold_weights, reading, weight_files
+from p2psync.cli.watch.evidence import Doubt, Evidence
+from p2psync.cli.watch.listing import Stamp, inode_of, numbered_in, side_files_in, stamp_of, weights_in, why_ignored
+from p2psync.cli.watch.markers import has_marker
+from p2psync.cli.watch.moves import Moves
+from p2psync.cli.watch.record import Done, Record
+from p2psync.cli.watch.survey import Counts, Opened, open_and_survey, read_weights
+from p2psync.errors import CheckpointError, Error
+from p2psync.store.folder import weight_files
 from p2psync.store.home import Home
+from p2psync.store.kept import open_kept
+from p2psync.store.rivals import rivals_of
+from p2psync.store.weight_names import UNFINISHED
+from p2psync.store.writers import OpenWriterError
 
 _STILL_SECONDS = 1.0  # how long a checkpoint must stay unchanged
 _SIDE_FILE_SECONDS = 10.0  # and how long, if it lacks side files that the one before it had
-_UNFINISHED = re.compile(r"^(\.|tmp[._-]?)|[._-](tmp|partial|incomplete|temp(?=(\.[a-z]+)?$))(?=\.|$)")
-
-_Stamp = list[tuple[bytes, int, int]]  # each file's name, size and time
-
-
-class _Content(Packed, frozen=True):
-    """What tells weights that were saved from old ones that were touched, renamed or copied."""
-
-    digest: bytes
-    inodes: list[int]
-
-
-class _Done(Packed, frozen=True):
-    weights: _Stamp
-    is_overtaken: bool  # it was incomplete when a later one was published
-    content: _Content | None = None  # as of when it last opened
-    turn: int = 0  # counts publications, and is 0 if it was skipped
+_DOUBT_SECONDS = 180.0  # how long a doubt must last before it is taken to have an innocent cause
 
 
 @dataclass
 class _Candidate:
     """What is known of a checkpoint since its files last changed."""
 
-    stamp: _Stamp
+    stamp: Stamp
     since: float
-    fault: str | None = None  # why it did not open
-    content: _Content | None = None  # once it has opened
-    side_files: set[str] = field(default_factory=set)
+    opened: Opened | None = None
+    is_broken: bool = False  # it does not open, and will not until its files change
+    obstacle: str | None = None  # why it is not published yet
+    doubts: list[Doubt] = field(default_factory=list)
 
 
 class Watcher:
+    """Says which checkpoint of a folder to publish next, and tells the user why others wait or are skipped.
+
+    A checkpoint is new, then still, then opened, and ends in the home's record as published or skipped. Any change to
+    its files makes it new again. This class has the order and the clock; `Evidence` judges each checkpoint. The loop
+    of `publish` calls `next_ready`, and then `mark_done` or `mark_failed`.
+    """
+
     def __init__(self, folder: Path, home: Home) -> None:
         if folder.exists() and not folder.is_dir():
             raise CheckpointError(f"{folder} is not a folder, so it cannot be watched")
         if not folder.exists():
             complain(f"{folder} does not exist yet; waiting for it")
-        self._folder, self._record = folder.resolve(), home / "watched"
-        # Kept in the home: after a restart, publishing the old checkpoints again would take the workers back in time.
-        self._done: dict[str, _Done] = {}  # by path
-        if self._record.is_file():
-            self._done = unpack(self._record.read_bytes(), dict[str, _Done], str(self._record))
-        self._is_saved = True
+        self._folder = folder.resolve()
+        self._home = home
+        self._record = Record(home, self._folder)
+        self._moves = Moves(self._record)
         self._seen: dict[Path, _Candidate] = {}
-        self._told_faults: dict[Path, str] = {}
-        self._usual_side_files: set[str] = set()
-        self._ignored: dict[Path, tuple[_Stamp, float]] = {}
+        self._doubted: dict[str, tuple[float, float]] = {}  # by key, when each doubt was first and last raised
+        self._counts_of_version: tuple[int, Counts | None] = 0, None
+        self._told: dict[Path, str] = {}
+        self._ignored: dict[Path, tuple[Stamp, float]] = {}
         self._told_ignored: set[Path] = set()
 
-    def next_ready(self) -> Path | None:
-        """The first that is complete. One that is broken and has stopped changing holds up none after it."""
-        if not self._is_saved:
-            self._save()
-        numbered, now = self._numbered(), time.monotonic()
-        candidates = [path for path in numbered if not _why_ignored(path) and self._is_new(path)]
-        self._note_ignored(list(filter(_why_ignored, numbered)), now)
+    def next_ready(self, version: int = 0) -> Path | None:
+        """The first that is complete. One that is not, and has stopped changing, holds up none after it.
+
+        `version` is the swarm's latest, which may have come from elsewhere than this folder.
+        """
+        self._record.save()
+        now = time.monotonic()
+        candidates = self._find_candidates(now)
+        for number, path in enumerate(candidates):
+            seen = self._seen[path]
+            if now - seen.since < _STILL_SECONDS:
+                if weights_in(seen.stamp):
+                    return None
+                continue  # perhaps a folder of logs, which never stops changing
+            if seen.opened is None and not seen.is_broken:
+                if self._moves.follow():
+                    return None
+                self._open(path)
+            if seen.opened is None or not self._is_worthy(path, seen.opened, version, now):
+                continue
+            if self._lacks_side_files(seen.opened) and now - seen.since < _SIDE_FILE_SECONDS:
+                return None
+            if stamp_of(path) != seen.stamp:  # it was read for a while
+                return None
+            for earlier in filter(self._seen.__contains__, candidates[:number]):
+                complain(f"skipped {earlier}: {self._seen[earlier].obstacle or 'it has no weights'}")
+                self._remember(earlier, is_overtaken=not self._is_only_touched(earlier))
+            return path
+        self._tell_obstacles()
+        return None
+
+    def mark_done(self, path: Path, version: int = 0) -> None:
+        """What `next_ready` returned has been published as `version`."""
+        for unfinished in self._ignored:
+            finished = self._folder / UNFINISHED.sub("", unfinished.name)
+            is_earlier = natural_order(finished.name) < natural_order(path.name)
+            if is_earlier and not os.path.lexists(finished) and self._record.get(finished) is None:
+                self._record.put(finished, Done([], is_overtaken=True))
+        doubts = tuple(doubt.key for doubt in self._seen[path].doubts)
+        self._remember(path, turn=self._record.next_turn(), version=version, doubts=doubts)
+        standing = {doubt.key for seen in self._seen.values() for doubt in seen.doubts}
+        self._doubted = {key: times for key, times in self._doubted.items() if key in standing}
+
+    def mark_failed(self, path: Path, error: CheckpointError) -> None:
+        """It is tried again once its files change, or their writer closes them."""
+        seen = self._seen[path]
+        seen.opened = None
+        seen.obstacle = str(error)
+        seen.is_broken = not isinstance(error, OpenWriterError)
+
+    def _find_candidates(self, now: float) -> list[Path]:
+        numbered = numbered_in(self._folder)
+        ignored = list(filter(why_ignored, numbered))
+        self._note_ignored(ignored, now)
+        stamps = {path: stamp_of(path) for path in numbered if path not in ignored}
+        last = self._record.last()
+        candidates = [path for path in stamps if self._is_new(path, stamps[path], last is not None and path == last[0])]
         for path in self._seen.keys() - set(candidates):
             self._forget(path)
             if not os.path.exists(path):
                 complain(f"skipped {path}: it was deleted before it could be published")
         for path in candidates:
-            stamp = _stamp(path)
-            if path not in self._seen or self._seen[path].stamp != stamp:
-                self._seen[path] = _Candidate(stamp, now)
-        for number, path in enumerate(candidates):
-            seen = self._seen[path]
-            if now - seen.since < _STILL_SECONDS:
-                if _weights_in(seen.stamp):
-                    return None
-                continue  # perhaps a folder of logs, which never stops changing
-            if not self._opens(path):
-                continue
-            if reason := self._why_old(path):
-                complain(f"skipped {path}: {reason}")
-                self._remember(path)
-                continue
-            if self._usual_side_files - seen.side_files and now - seen.since < _SIDE_FILE_SECONDS:
-                return None
-            for earlier in filter(self._seen.__contains__, candidates[:number]):
-                complain(f"skipped {earlier}: {self._seen[earlier].fault or 'it has no weights'}")
-                self._remember(earlier, is_overtaken=not self._is_only_touched(earlier))
-            self._usual_side_files = seen.side_files
-            return path
-        self._tell_faults(candidates)
-        return None
+            if path not in self._seen or self._seen[path].stamp != stamps[path]:
+                self._seen[path] = _Candidate(stamps[path], now)
+        return candidates
 
-    def mark_done(self, path: Path) -> None:
-        for unfinished in self._ignored:
-            name = _UNFINISHED.sub("", unfinished.name)
-            is_earlier = natural_order(name) < natural_order(path.name)
-            if is_earlier and not os.path.lexists(self._folder / name):
-                self._done.setdefault(_key(self._folder / name), _Done([], is_overtaken=True))
-        self._remember(path, turn=1 + max((done.turn for done in self._done.values()), default=0))
+    def _is_new(self, path: Path, stamp: Stamp, is_last: bool) -> bool:
+        """A trainer that resumes from an older checkpoint writes the same names again, with other weights."""
+        done = self._record.get(path)
+        if done is None:
+            return True
+        if is_last and done.side_files is None:  # release 0.1.0 did not note them, so they count from now
+            self._record.put(path, replace(done, side_files=side_files_in(stamp)))
+        elif is_last and weights_in(stamp) and set(side_files_in(stamp)) - set(done.side_files or ()):
+            return True
+        written = {name for name, *_ in set(weights_in(stamp)) - set(done.weights)}
+        return bool(written) and (done.is_overtaken or _holds_the_model(path, written))
 
-    def _remember(self, path: Path, is_overtaken: bool = False, turn: int = 0) -> None:
-        before = self._done.get(_key(path), _Done([], False))
-        content = self._seen[path].content or before.content
-        self._done[_key(path)] = _Done(_weights_in(self._seen[path].stamp), is_overtaken, content, turn or before.turn)
+    def _open(self, path: Path) -> None:
+        try:
+            self._seen[path].opened = open_and_survey(path)
+        except CheckpointError as error:
+            self.mark_failed(path, error)
+
+    def _is_worthy(self, path: Path, opened: Opened, version: int, now: float) -> bool:
+        """Whether it is whole and new. If not, it has now been skipped for good, or has an obstacle."""
+        seen = self._seen[path]
+        evidence = Evidence(path, seen.stamp, opened, self._record)
+        if evidence.is_unchanged():
+            self._remember(path)
+            return False
+        seen.obstacle = evidence.why_unfinished()
+        if seen.obstacle is not None:
+            return False
+        if reason := evidence.why_old(version):
+            complain(f"skipped {path}: {reason}")
+            self._remember(path)
+            return False
+        seen.doubts = evidence.doubts(self._last_counts(version))
+        if self._moves.may_be_a_copy(path, opened.content):
+            seen.doubts.append(Doubt("copy", "it was published before, as if its folder were still being copied"))
+        pending = [doubt for doubt in seen.doubts if not self._is_outlasted(doubt, now)]
+        seen.obstacle = pending[0].line if pending else None
+        return not pending
+
+    def _is_outlasted(self, doubt: Doubt, now: float) -> bool:
+        """The time runs on from one checkpoint to the next, since a trainer may delete each sooner than this."""
+        last = self._record.last()
+        if last is not None and doubt.key in last[1].doubts:
+            return True
+        first_raised, last_raised = self._doubted.get(doubt.key, (now, now))
+        if now - last_raised > _DOUBT_SECONDS:
+            first_raised = now
+        self._doubted[doubt.key] = first_raised, now
+        return now - first_raised >= _DOUBT_SECONDS
+
+    def _last_counts(self, version: int) -> Counts | None:
+        last = self._record.last()
+        if last is not None and last[1].survey is not None and last[1].version >= version:
+            return last[1].survey.counts
+        if self._counts_of_version[0] != version:
+            with suppress(Error, OSError):
+                self._counts_of_version = version, Counts.of(open_kept(self._home).table)
+        return self._counts_of_version[1]
+
+    def _lacks_side_files(self, opened: Opened) -> bool:
+        last = self._record.last()
+        usual = {} if last is None or last[1].survey is None else last[1].survey.side_files
+        return bool(usual.keys() - opened.survey.side_files.keys())
+
+    def _is_only_touched(self, path: Path) -> bool:
+        done = self._record.get(path)
+        if done is None or done.content is None:
+            return False
+        opened = self._seen[path].opened
+        try:
+            return done.content == (read_weights(path)[0] if opened is None else opened.content)
+        except CheckpointError:
+            return False
+
+    def _remember(self, path: Path, is_overtaken: bool = False, **publication: object) -> None:
+        seen = self._seen[path]
+        done = replace(
+            self._record.get(path) or Done([], False),
+            weights=weights_in(seen.stamp),
+            is_overtaken=is_overtaken,
+            side_files=side_files_in(seen.stamp),
+            has_marker=has_marker(seen.stamp),
+            folder_inode=inode_of(self._folder),
+            is_copied=False,
+            **publication,
+        )
+        if seen.opened is not None:
+            done = replace(done, content=seen.opened.content, survey=seen.opened.survey)
+        self._record.put(path, done)
         self._forget(path)
-        self._save()
-
-    def _save(self) -> None:
-        self._is_saved = False  # in case the disk is full
-        write_whole(self._record, pack(self._done))
-        self._is_saved = True
+        self._record.save()
 
     def _forget(self, path: Path) -> None:
         del self._seen[path]
-        self._told_faults.pop(path, None)
+        self._told.pop(path, None)
 
-    def _tell_faults(self, candidates: list[Path]) -> None:
-        for path in filter(self._seen.__contains__, candidates):
-            if (fault := self._seen[path].fault) is not None and self._told_faults.get(path) != fault:
-                self._told_faults[path] = fault
-                complain(f"waiting for {path}: {fault}")
-
-    def _why_old(self, path: Path) -> str | None:
-        """Why publishing it would take the workers back, though no trainer has gone back."""
-        key, content, weights = _key(path), self._seen[path].content, _weights_in(self._seen[path].stamp)
-        assert content is not None
-        if key in self._done and self._done[key].is_overtaken:
-            return "it was finished only after a later checkpoint was published"
-        here = {each: done for each, done in self._done.items() if each.rpartition("/")[0] == _key(self._folder)}
-        last = max(here, key=lambda each: here[each].turn, default=key)
-        if last == key or not (served := here[last].content):
-            return None
-        if self._is_only_touched(path):
-            return "its weights were touched, and not saved again"
-        for each, done in here.items():
-            is_renamed = (done.content, done.weights) == (content, weights)
-            is_old_copy = done.content is not None and done.content.digest == content.digest != served.digest
-            if key not in here and (is_renamed or is_old_copy):
-                return f"it has the weights of {unquote(each.rpartition('/')[2])}"
-        is_earlier = natural_order(unquote(key)) < natural_order(unquote(last))
-        if is_earlier and _saved_at(weights) <= _saved_at(here[last].weights):
-            return "it is older than a later checkpoint that was published"
-        return None
-
-    def _is_only_touched(self, path: Path) -> bool:
-        if (done := self._done.get(_key(path))) is None or done.content is None:
-            return False
-        try:
-            return done.content == (self._seen[path].content or _content_of(path))
-        except CheckpointError:
-            return False
+    def _tell_obstacles(self) -> None:
+        for path, seen in self._seen.items():
+            if seen.obstacle is not None and self._told.get(path) != seen.obstacle:
+                self._told[path] = seen.obstacle
+                is_doubt = any(doubt.line == seen.obstacle for doubt in seen.doubts)
+                outlook = f". If that lasts {_DOUBT_SECONDS / 60:g} minutes, it is published as it is"
+                complain(f"waiting for {path}: {seen.obstacle}{outlook if is_doubt else ''}")
 
     def _note_ignored(self, paths: list[Path], now: float) -> None:
         """A line for each that has weights and has stopped changing: its name may be meant to stay."""
-        before, self._ignored = self._ignored, {}
+        before = self._ignored
+        self._ignored = {}
         self._told_ignored &= set(paths)
         for path in paths:
-            stamp = _stamp(path)
+            stamp = stamp_of(path)
             since = before[path][1] if path in before and before[path][0] == stamp else now
             self._ignored[path] = stamp, since
-            if now - since >= _STILL_SECONDS and _weights_in(stamp) and path not in self._told_ignored:
+            if now - since >= _STILL_SECONDS and weights_in(stamp) and path not in self._told_ignored:
                 self._told_ignored.add(path)
-                complain(f"ignoring {path}: {_why_ignored(path)}")
-
-    def _numbered(self) -> list[Path]:
-        """Only names with a number: beside its checkpoints, a trainer writes logs and folders like `runs`."""
-        try:
-            paths = [path for path in self._folder.iterdir() if os.path.isdir(path) or may_hold_weights(path.name)]
-        except FileNotFoundError:
-            return []
-        numbered = [path for path in paths if re.search("[0-9]", path.name)]
-        return sorted(numbered, key=lambda path: natural_order(path.name))
-
-    def _is_new(self, path: Path) -> bool:
-        """A trainer that resumes from an older checkpoint writes the same names again, with other weights."""
-        done = self._done.get(_key(path))
-        if done is None:
-            return True
-        written = set(_weights_in(_stamp(path))) - set(done.weights)
-        return bool(written) and (done.is_overtaken or self._has_new_weights(path, written))
-
-    @staticmethod
-    def _has_new_weights(path: Path, written: set[tuple[bytes, int, int]]) -> bool:
-        """Files that are added beside the weights do not make a new checkpoint."""
-        try:
-            return not _weight_names(path).isdisjoint(name for name, *_ in written)
-        except CheckpointError:
-            return True
-
-    def _opens(self, path: Path) -> bool:
-        seen = self._seen[path]
-        if seen.fault is None and seen.content is None:
-            try:
-                seen.content, seen.side_files = self._open(path)
-            except CheckpointError as error:
-                seen.fault = str(error)
-        return seen.fault is None
-
-    def _open(self, path: Path) -> tuple[_Content, set[str]]:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # publishing gives them
-            table = open_checkpoint(path).table
-        if not table.tensors:
-            raise CheckpointError("it has no tensors")
-        if (done := self._done.get(_key(path))) and not done.is_overtaken:
-            # Halfway through saving over a checkpoint, it opens well and mixes two steps.
-            stale = _weight_names(path) & {name for name, *_ in set(done.weights) & set(self._seen[path].stamp)}
-            if stale:
-                raise CheckpointError(f"it is being saved again, and {os.fsdecode(min(stale))} is still the old one")
-        return _content_of(path), set(table.files)
+                complain(f"ignoring {path}: {why_ignored(path)}")
 
 
-def _why_ignored(path: Path) -> str | None:
-    if _UNFINISHED.search(path.name):
-        return "its name marks it as unfinished"
-    if is_shard(path.name) and not os.path.isdir(path):
-        return "it is one shard of a model. Save each model in a folder with a number in its name"
-    target = Path(os.path.realpath(path))
-    is_beside = target != path and target.parent == path.parent
-    if is_beside and re.search("[0-9]", target.name) and not _UNFINISHED.search(target.name):
-        return f"it is a link to {target.name}"
-    return None
-
-
-def _content_of(path: Path) -> _Content:
-    digest, inodes = blake3(), []
-    for file in weight_files(path):
-        with reading(file), file.open("rb") as stream:
-            inodes.append(os.fstat(stream.fileno()).st_ino % 2**63)
-            while block := stream.read(1 << 20):
-                digest.update(block)
-    return _Content(digest.digest(), inodes)
-
-
-def _saved_at(weights: _Stamp) -> int:
-    return max((when for *_, when in weights), default=0)
-
-
-def _key(path: Path) -> str:
-    return path.as_uri()
-
-
-def _weight_names(path: Path) -> set[bytes]:
-    return {os.fsencode(file.name) for file in weight_files(path)}
-
-
-def _weights_in(stamp: _Stamp) -> _Stamp:
-    return [file for file in stamp if may_hold_weights(os.fsdecode(file[0]).removesuffix(".index.json"))]
-
-
-def _stamp(path: Path) -> _Stamp:
-    stamp = []
-    with suppress(OSError):
-        for file in sorted(path.iterdir()) if path.is_dir() else [path]:
-            with suppress(OSError):  # one broken link must not hide that the rest is changing
-                stamp.append((os.fsencode(file.name), (found := file.stat()).st_size, found.st_mtime_ns))
-    return stamp
+def _holds_the_model(path: Path, names: set[bytes]) -> bool:
+    """Whether any of these files is of the model, in any format. A value head beside it makes no new checkpoint."""
+    try:
+        files = list(weight_files(path))
+        if path.is_dir():
+            files += [file for rival in rivals_of(path, files) for file in rival]
+    except CheckpointError:
+        return True
+    return not names.isdisjoint(os.fsencode(file.name) for file in files)

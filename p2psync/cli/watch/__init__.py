@@ -1,0 +1,1 @@
+"""The parts of `publish --watch`. `cli.watching.Watcher` drives them."""

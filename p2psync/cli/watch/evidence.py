@@ -1,0 +1,125 @@
+"""Signs that a checkpoint is unfinished, though it opens, and that publishing it would take the workers back."""
+
+from pathlib import Path
+from typing import NamedTuple
+
+from p2psync.cli.ordering import natural_order
+from p2psync.cli.watch.listing import Stamp, index_saved_at, saved_at, side_files_in, weights_in
+from p2psync.cli.watch.markers import MARKER, has_marker, signs_of_a_marker_to_come, why_not_tracked
+from p2psync.cli.watch.record import Record
+from p2psync.cli.watch.resaving import Resave
+from p2psync.cli.watch.survey import Counts, Opened
+
+_INDEX_GAP = 5 * 10**9  # nanoseconds. A quick copy also writes files in any order
+
+
+class Doubt(NamedTuple):
+    """Evidence that may have an innocent cause, and so only delays. The same cause gives the same key each step."""
+
+    key: str
+    line: str
+
+
+class Evidence:
+    """One checkpoint that has opened, beside the record of those before it. `Watcher` makes one at each look."""
+
+    def __init__(self, path: Path, stamp: Stamp, opened: Opened, record: Record) -> None:
+        self._path = path
+        self._stamp = stamp
+        self._weights = weights_in(stamp)
+        self._opened = opened
+        self._record = record
+        self._done = record.get(path)
+        self._last_path, self._last = record.last() or (path, None)
+        self._resave = None
+        if self._done is not None and not self._done.is_overtaken and not self._done.is_copied:
+            self._resave = Resave(self._done, self._weights, opened.survey)
+
+    def is_unchanged(self) -> bool:
+        """Whether it was done before, and has only been copied, or gained files that do not matter."""
+        done = self._done
+        if done is None or done.is_overtaken:
+            return False
+        if done.content is None:
+            return self._resave is not None and not self._resave.rewritten
+        is_saved_again = self._resave is not None and bool(self._resave.rewritten)
+        if is_saved_again or done.content.digest != self._opened.content.digest:
+            return False
+        if self._path != self._last_path:
+            return True
+        if done.survey is None:
+            return done.is_copied or set(side_files_in(self._stamp)) <= set(done.side_files or ())
+        return self._opened.survey.side_files.items() <= done.survey.side_files.items()
+
+    def why_unfinished(self) -> str | None:
+        """Evidence that is certain."""
+        if self._resave is not None and (stale := self._resave.stale_shard()):
+            return f"it is being saved again, and {stale} is still the old one"
+        if not (self._path / MARKER).exists() and self._signs_of_a_marker() > 1:
+            return f"it has no {MARKER} file, which its trainer writes last"
+        return why_not_tracked(self._path)
+
+    def why_old(self, version: int) -> str | None:
+        """Why publishing it would take the workers back, though no trainer has gone back. They are at `version`."""
+        done = self._done
+        last = self._last
+        content = self._opened.content
+        if done is not None and done.is_overtaken:
+            return "it was finished only after a later checkpoint was published"
+        if last is None or last.content is None:
+            return None
+        is_correction = self._resave is not None and self._resave.is_correction(last)
+        if self._path == self._last_path:
+            is_replaced = is_correction and 0 < last.version < version
+            return f"it was finished only after version {version} took its place" if is_replaced else None
+        if is_correction:
+            return "it was finished only after a later checkpoint was published"
+        if done is not None and done.content == content:
+            return "its weights were touched, and not saved again"
+        for path, each in self._record.checkpoints().items() if done is None else ():
+            is_renamed = (each.content, each.weights) == (content, self._weights)
+            is_old_copy = each.content is not None and each.content.digest == content.digest != last.content.digest
+            if is_renamed or is_old_copy:
+                return f"it has the weights of {path.name}"
+        is_earlier = natural_order(self._path.name) < natural_order(self._last_path.name)
+        if is_earlier and saved_at(self._weights) <= saved_at(last.weights):
+            return "it is older than a later checkpoint that was published"
+        return None
+
+    def doubts(self, last_counts: Counts | None) -> list[Doubt]:
+        doubts = self._doubts_of_bytes()
+        if has_marker(self._stamp):
+            return doubts
+        if self._signs_of_a_marker():
+            doubts.append(Doubt("marker", f"it has no {MARKER} file that is as new as its weights"))
+        counts = self._opened.survey.counts
+        if last_counts is not None and counts.is_fewer_than(last_counts):
+            line = f"it has {counts.names:,} tensors, and the last version has {last_counts.names:,}"
+            doubts.append(Doubt(line, line))
+        if missing := self._opened.missing:
+            doubts.append(Doubt(missing, missing))
+        return doubts
+
+    def _doubts_of_bytes(self) -> list[Doubt]:
+        doubts = []
+        files = self._opened.survey.files
+        if pages := sum(file.unwritten_pages for file in files):
+            hollow = next(file for file in files if file.unwritten_pages)
+            doubts.append(Doubt(f"holes {pages}", f"{hollow.file_name} has holes, as if it were not all written yet"))
+        if self._resave is not None and (name := self._resave.file_with_its_old_end(self._record)):
+            doubts.append(Doubt(Resave.OLD_END, f"{name} is being written over, and its end is still the old one"))
+        if self._is_split_by_its_index() or (self._resave is not None and self._resave.lacks_a_new_index()):
+            doubts.append(Doubt("index", "it has shards that are newer than its index, as if it were being saved over"))
+        return doubts
+
+    def _is_split_by_its_index(self) -> bool:
+        """A save ends with the index, so shards from both before and well after it are probably from two saves."""
+        index = index_saved_at(self._weights)
+        if index is None or (self._resave is not None and self._resave.is_correction(self._last)):
+            return False
+        times = [when for name, _, when in self._weights if self._opened.survey.file(name)]
+        later = [when for when in times if when > index]
+        return 0 < len(later) < len(times) and min(later) - index > _INDEX_GAP
+
+    def _signs_of_a_marker(self) -> int:
+        return signs_of_a_marker_to_come(self._path, self._last is not None and self._last.has_marker)

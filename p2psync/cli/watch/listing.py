@@ -1,0 +1,74 @@
+"""What a training folder holds, from names, sizes and times alone."""
+
+import os
+import re
+from contextlib import suppress
+from pathlib import Path
+
+from p2psync.cli.ordering import natural_order
+from p2psync.codec.table import TEMPLATES
+from p2psync.store.folder import is_shard, is_side_file, may_hold_weights
+from p2psync.store.weight_names import UNFINISHED, indexed_name
+
+Stamp = list[tuple[bytes, int, int]]  # each file's name, size and time in nanoseconds
+
+
+def numbered_in(folder: Path) -> list[Path]:
+    """Only names with a number, in order: beside its checkpoints, a trainer writes logs and folders like `runs`."""
+    try:
+        paths = [path for path in folder.iterdir() if os.path.isdir(path) or may_hold_weights(path.name)]
+    except FileNotFoundError:
+        return []
+    numbered = [path for path in paths if re.search("[0-9]", path.name)]
+    return sorted(numbered, key=lambda path: natural_order(path.name))
+
+
+def why_ignored(path: Path) -> str | None:
+    if UNFINISHED.search(path.name):
+        return "its name marks it as unfinished"
+    if is_shard(path.name) and not os.path.isdir(path):
+        return "it is one shard of a model. Save each model in a folder with a number in its name"
+    target = Path(os.path.realpath(path))
+    is_beside = target != path and target.parent == path.parent
+    if is_beside and re.search("[0-9]", target.name) and not UNFINISHED.search(target.name):
+        return f"it is a link to {target.name}"
+    return None
+
+
+def stamp_of(path: Path) -> Stamp:
+    files: dict[str, Path] = {}
+    with suppress(OSError):
+        files |= {file.name: file for file in (path.iterdir() if path.is_dir() else [path])}
+        if TEMPLATES in files:
+            files |= {f"{TEMPLATES}/{file.name}": file for file in files[TEMPLATES].iterdir()}
+    stamp = []
+    for name, file in sorted(files.items()):
+        with suppress(OSError):  # one broken link must not hide that the rest is changing
+            found = file.stat()
+            stamp.append((os.fsencode(name), found.st_size, found.st_mtime_ns))
+    return stamp
+
+
+def weights_in(stamp: Stamp) -> Stamp:
+    """With their indexes."""
+    return [file for file in stamp if may_hold_weights(indexed_name(name := os.fsdecode(file[0])) or name)]
+
+
+def side_files_in(stamp: Stamp) -> Stamp:
+    """With all code, since only the other files tell which of it travels."""
+    return [file for file in stamp if is_side_file(os.fsdecode(file[0])) or file[0].endswith(b".py")]
+
+
+def saved_at(stamp: Stamp) -> int:
+    return max((when for *_, when in stamp), default=0)
+
+
+def index_saved_at(stamp: Stamp) -> int | None:
+    return max((when for name, _, when in stamp if indexed_name(os.fsdecode(name))), default=None)
+
+
+def inode_of(path: Path) -> int:
+    """0 if it is gone."""
+    with suppress(OSError):
+        return path.stat().st_ino % 2**63
+    return 0

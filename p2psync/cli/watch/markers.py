@@ -1,0 +1,35 @@
+"""A trainer's own word that a checkpoint is whole."""
+
+import re
+from contextlib import suppress
+from pathlib import Path
+
+from p2psync.cli.watch.listing import Stamp, numbered_in, saved_at, weights_in
+
+MARKER = "STABLE"  # prime-rl writes it last, into broadcasts/step_N
+
+_TRACKER = "latest_checkpointed_iteration.txt"  # verl and Megatron write a step's number there once it is saved
+_TRACKED = re.compile(r"(?:global_step|iter)_([0-9]+)")
+
+
+def has_marker(stamp: Stamp) -> bool:
+    """One that is older than the weights is left from an earlier save."""
+    return any(name == MARKER.encode() and when >= saved_at(weights_in(stamp)) for name, _, when in stamp)
+
+
+def signs_of_a_marker_to_come(path: Path, did_the_last_have_one: bool) -> int:
+    """How many things say that this checkpoint's trainer writes the marker. One alone may be chance."""
+    if not path.is_dir():
+        return 0
+    has_one_beside = any((each / MARKER).exists() for each in numbered_in(path.parent))
+    is_a_broadcast = path.parent.name == "broadcasts" and path.name.startswith("step_")
+    return did_the_last_have_one + has_one_beside + is_a_broadcast
+
+
+def why_not_tracked(path: Path) -> str | None:
+    if step := _TRACKED.fullmatch(path.name):
+        with suppress(OSError, ValueError):
+            latest = int((path.parent / _TRACKER).read_text())
+            if latest < int(step[1]):
+                return f"the trainer's {_TRACKER} still says {latest}"
+    return None

@@ -1,0 +1,100 @@
+"""Recognising a run whose folder was moved, copied, restored or mounted elsewhere, so that it is not replayed."""
+
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from p2psync.cli.watch.listing import Stamp, inode_of, stamp_of, weights_in
+from p2psync.cli.watch.record import Done, Record
+from p2psync.cli.watch.survey import Content, read_weights
+from p2psync.errors import CheckpointError
+
+
+class Moves:
+    """Brings the record of a run's earlier folder to the watched one. Only `Watcher` calls it.
+
+    Equal bytes alone prove no move: a new run may start from the same weights, or repeat the old one bit for bit. It
+    takes a checkpoint that has kept its times too, or the one that was published last.
+    """
+
+    def __init__(self, record: Record) -> None:
+        self._record = record
+        self._contents: dict[Path, tuple[Stamp, Content | None]] = {}  # so that a mere namesake is read only once
+        last = record.last()
+        self._last_at_start = None if last is None else (last[1].turn, weights_in(stamp_of(last[0])))
+
+    def follow(self) -> bool:
+        """Whether a move was found just now, and the record has changed."""
+        record = self._record
+        last = record.last()
+        if last is not None and self._is_restored(*last):
+            self._adopt(record.here)
+            return True
+        for place in record.places.keys() - {record.here}:
+            there = record.last(place)
+            is_later = there is not None and (last is None or there[1].turn > last[1].turn)
+            if is_later and self._has_come_from(place):
+                self._adopt(place)
+                return True
+        return False
+
+    def may_be_a_copy(self, path: Path, content: Content) -> bool:
+        """Whether a checkpoint of this name and content was published from another folder, or an earlier one here."""
+        for place in self._record.places:
+            done = self._record.get(path, place)
+            if done is None or done.content is None or done.content.digest != content.digest:
+                continue
+            if place != self._record.here or self._is_in_a_new_folder(done):
+                return True
+        return False
+
+    def _is_restored(self, path: Path, last: Done) -> bool:
+        """Under the same path. While we watch one folder, the same bytes in new files are a resumed trainer's."""
+        weights = weights_in(stamp_of(path))
+        if last.is_copied or last.content is None or not _are_all_new(weights, last):
+            return False
+        if self._last_at_start != (last.turn, weights) and not self._is_in_a_new_folder(last):
+            return False
+        return self._has_bytes_of(path, weights, last)
+
+    def _is_in_a_new_folder(self, done: Done) -> bool:
+        return done.folder_inode not in (0, inode_of(self._record.folder))
+
+    def _has_come_from(self, place: str) -> bool:
+        latest_first = sorted(self._record.checkpoints(place).items(), key=lambda each: -each[1].turn)
+        for number, (path, done) in enumerate(latest_first):
+            weights = weights_in(stamp_of(path))
+            is_proof = number == 0 or _to_the_second(weights) == _to_the_second(done.weights)
+            if is_proof and self._has_bytes_of(path, weights, done):
+                return True
+        return False
+
+    def _has_bytes_of(self, path: Path, weights: Stamp, done: Done) -> bool:
+        if done.content is None or [file[:2] for file in weights] != [file[:2] for file in done.weights]:
+            return False
+        if path not in self._contents or self._contents[path][0] != weights:
+            try:
+                self._contents[path] = weights, read_weights(path)[0]
+            except CheckpointError:
+                self._contents[path] = weights, None
+        content = self._contents[path][1]
+        return content is not None and content.digest == done.content.digest
+
+    def _adopt(self, place: str) -> None:
+        record = self._record
+        for path, done in record.checkpoints(place).items():
+            is_copied = _are_all_new(weights_in(stamp_of(path)), done)
+            record.put(path, replace(done, is_copied=is_copied, folder_inode=inode_of(record.folder)))
+        if place != record.here:
+            del record.places[place]
+        record.save()
+
+
+def _are_all_new(weights: Stamp, done: Done) -> bool:
+    """A copy keeps the times of all its files or of none. Some new ones are a trainer's, which is saving over it."""
+    return set(weights).isdisjoint(done.weights)
+
+
+def _to_the_second(stamp: Stamp) -> Stamp:
+    """Some file systems and archives keep no finer times."""
+    return [(name, size, when // 10**9) for name, size, when in stamp]
