@@ -20,8 +20,9 @@ from p2psync.cli.engines import choose_engine
 from p2psync.client.live.tensors import as_integers
 from p2psync.codec.table import FILE, Entry, Table
 from p2psync.errors import EngineError, UsageError
-from p2psync.integrations.serving.engine import Site
+from p2psync.integrations.serving.engine import RestartNeeded, Site
 from p2psync.integrations.vllm import launch, messages, plugins
+from p2psync.integrations.vllm.command import Command
 from p2psync.integrations.vllm.engine import VllmEngine
 from p2psync.integrations.vllm.fit import Model, find_rounded
 from p2psync.integrations.vllm.lender import Lender
@@ -104,7 +105,10 @@ def version(tensors=None, ties=None, config_name="config.json", **config):
     table = Table([*entries, Entry(config_name, FILE, (len(content),))], ties)
     weights = SimpleNamespace(table=table, read_whole=lambda entry: memoryview(content))
     checksums = {entry: number for number, entry in enumerate(table.entries)}
-    return Model(SimpleNamespace(weights=weights, position=Position(1, 1, 2), checksums=checksums))
+    lease = SimpleNamespace(weights=weights, position=Position(1, 1, 2), checksums=checksums)
+    model = Model(lease)
+    model.lease = lease
+    return model
 
 
 def adapter(dtype="BF16", layer="one", width=8, **config):
@@ -120,27 +124,25 @@ def adapter(dtype="BF16", layer="one", width=8, **config):
         (version(), {"dtype": "float16"}, "from bfloat16 to float16"),
         (adapter("F32"), {"adapter_dtype": "bfloat16"}, "bfloat16: publish with dtype='bfloat16'"),
         (version(), {"quantization": "fp8"}, "would quantise"),
-        (version(), {"has_outside_cache": True}, "could answer for old weights"),
+        (version({"w": ("F8_E4M3", (4, 4))}, quantization_config={}), {"requantises_fp8": True}, "fp8 weights again"),
         (version({"embed": ("BF16", (4, 4))}, quantization_config={}), {"dtype": "float16"}, "would round"),
-        (version(), {"replicas": 2}, "one replica"),
-        (version(), {"logprobs_mode": "raw_logprobs"}, "--rollouts needs"),
     ],
 )
 def test_a_setup_that_would_not_serve_the_trainers_weights_is_refused(model, changes, message):
     with pytest.raises(EngineError, match=message):
-        model.check_setup(replace(SETUP, **changes), takes_rollouts=True)
+        model.check_setup(replace(SETUP, **changes))
 
 
 def test_one_fp32_parameter_does_not_excuse_the_rounding_of_another():
     held = {"mlp.gate.correction": "float32", "norm.weight": "bfloat16"}
-    assert find_rounded({"moe.correction": Entry("moe.correction", "F32", (2,))}, held, "bfloat16") is None
-    assert "'norm.weight'" in find_rounded({"norm.weight": Entry("norm.weight", "F32", (2,))}, held, "bfloat16")
+    assert find_rounded({"moe.correction": Entry("moe.correction", "F32", (2,))}, held, "bfloat16") == {}
+    assert "norm.weight" in find_rounded({"norm.weight": Entry("norm.weight", "F32", (2,))}, held, "bfloat16")
 
 
 def test_an_exact_setup_is_taken():
-    version().check_setup(replace(SETUP, dtype="float32", logprobs_mode="raw_logprobs"), takes_rollouts=False)
-    version(quantization_config={}).check_setup(replace(SETUP, quantization="fp8"), takes_rollouts=True)
-    adapter().check_setup(replace(SETUP, quantization="bitsandbytes"), takes_rollouts=True)
+    version().check_setup(replace(SETUP, dtype="float32", logprobs_mode="raw_logprobs"))
+    version(quantization_config={}).check_setup(replace(SETUP, quantization="fp8"))
+    adapter().check_setup(replace(SETUP, quantization="bitsandbytes"))
 
 
 @pytest.mark.parametrize(
@@ -152,10 +154,11 @@ def test_an_exact_setup_is_taken():
         (adapter(), "is an adapter"),
     ],
 )
-def test_another_architecture_is_refused(later, message):
-    version(rope_theta=1).check_successor(version(rope_theta=1, use_cache=False, pad_token_id=3))
-    with pytest.raises(EngineError, match=message):
-        version(rope_theta=1).check_successor(later)
+def test_another_architecture_needs_a_restart(later, message):
+    same = version(rope_theta=1, use_cache=False, pad_token_id=3)
+    version(rope_theta=1).check_successor(same, same.lease)
+    with pytest.raises(RestartNeeded, match=message):
+        version(rope_theta=1).check_successor(later, later.lease)
 
 
 def test_vllm_is_given_the_names_that_it_started_with():
@@ -177,13 +180,16 @@ def test_an_adapter_must_fit_its_base():
         adapter(width=4).check_base(base, "base")
     with pytest.raises(EngineError, match="no such layer"):
         adapter(layer="two").check_base(base, "base")
-    with pytest.raises(EngineError, match="base_model_name_or_path"):
-        adapter(base_model_name_or_path="a").check_successor(adapter(base_model_name_or_path="b"))
+    later = adapter(base_model_name_or_path="b")
+    with pytest.raises(RestartNeeded, match="base_model_name_or_path"):
+        adapter(base_model_name_or_path="a").check_successor(later, later.lease)
 
 
 def test_the_users_flags_stand():
-    command = launch.with_flags(["vllm", "--served_model_name=mine"], False, 20, None)
-    assert command == ["vllm", "--served_model_name=mine", "--enable-lora", "--max-lora-rank", "32"]
+    command = launch.with_flags(
+        Command(["vllm", "--served_model_name=mine", "--host=::1"]), launch.flags_for(False, 20)
+    )
+    assert command == ["vllm", "--served_model_name=mine", "--host=::1", "--enable-lora", "--max-lora-rank", "32"]
     for flag in ("--weight-transfer-config.backend=nccl", "--grpc"):
         with pytest.raises(UsageError, match="out of vLLM's command"):
             VllmEngine(["vllm", "serve", "{model}", flag])
@@ -211,7 +217,7 @@ def environment_with(folder, **distributions):
     ],
 )
 def test_an_unfit_environment_is_refused_before_anything_starts(tmp_path, installed, message):
-    with pytest.raises(EngineError, match=message):
+    with pytest.raises(UsageError, match=message):
         VllmEngine(environment_with(tmp_path, **installed))
 
 
@@ -220,9 +226,9 @@ def test_other_plugins_stay_on(tmp_path, monkeypatch):
     found = launch.survey(command)
     assert found == launch.survey(["env", "A=1", str(tmp_path / "bin/python"), "-m", "vllm.entrypoints.openai"])
     monkeypatch.delenv("VLLM_PLUGINS", raising=False)
-    assert launch.plugin_environment(found)["VLLM_PLUGINS"] == "other,p2psync"
+    assert launch.environment(found)["VLLM_PLUGINS"] == "other,p2psync"
     monkeypatch.setenv("VLLM_PLUGINS", "chosen")
-    assert launch.plugin_environment(found)["VLLM_PLUGINS"] == "chosen,p2psync"
+    assert launch.environment(found)["VLLM_PLUGINS"] == "chosen,p2psync"
 
 
 def test_an_empty_api_key_is_refused_since_vllm_would_ask_for_none(tmp_path):
@@ -268,7 +274,7 @@ def test_the_weights_are_lent_only_for_the_secret(tmp_path, monkeypatch):
             return offer
 
     monkeypatch.chdir(tmp_path)
-    lender, offer = Lender(Path("lender"), "right"), messages.Offer(b"table", {}, None, True)
+    lender, offer = Lender(Path("lender"), "right"), messages.Offer(b"table", {}, None, "dense")
     with lender.lending(offer, []) as outcomes:
         with pytest.raises(EOFError):
             ask("wrong")
@@ -319,7 +325,7 @@ def test_a_model_with_a_start_up_hook_is_refused_untouched(transfer, tmp_path, m
     table, config = Table([Entry("w", "F32", (4,))]), SimpleNamespace(quantization=None, dtype=torch.float32)
     Path("memory").write_bytes(torch.ones(4).numpy().tobytes().ljust(table.padded_size))
     worker = transfer.Transfer(model=kind(), model_config=config, device=torch.device("cpu"))
-    offer = messages.Offer(table.compressed, {"w": "w"}, None, True)
+    offer = messages.Offer(table.compressed, {"w": "w"}, None, "dense")
     with (
         closing(Lender(Path("lender"), "secret")) as lender,
         lender.lending(offer, [RawFile.open(Path("memory"))]) as outcomes,

@@ -118,15 +118,17 @@ def name_the_build_vllm(folder):
 
 
 class Served:
-    def __init__(self, nodes, first, command, *flags, is_plain=False, files=()):
+    def __init__(self, nodes, first, command, *flags, is_plain=False, files=(), broken="", key=None):
         self.nodes, self.port, self.publisher = nodes, free_port(), nodes.publisher()
         self.faults, self.log = nodes.folder / "faults", nodes.folder / "log"
         self.faults.mkdir()
         self.publisher.files.update(files)
         self.publisher.publish(first)
-        environment = ENVIRONMENT | {"FAULTS": str(self.faults), "PLAIN_GEMM": "1" * is_plain}
+        environment = ENVIRONMENT | {"FAULTS": str(self.faults), "PLAIN_GEMM": "1" * is_plain, "BROKEN": broken}
+        environment |= {"P2PSYNC_API_KEY": key} if key else {}
+        self.headers = {"Content-Type": "application/json"} | ({"Authorization": f"Bearer {key}"} if key else {})
         environment["PYTHONPATH"] += f"{os.pathsep}{name_the_build_vllm(nodes.folder)}"
-        command = [*command, *FLAGS, *flags, "--host", "127.0.0.1", "--port", self.port]
+        command = [*command, *FLAGS, "--port", self.port, *flags]
         command += ["--worker-extension-cls", "tests.integrations.vllm_faults.Faults", "--enable-prompt-tokens-details"]
         arguments = ["trainer/invite", "--home", "worker", "--listen", LOOPBACK, "--rollouts", "--", *command]
         (nodes.folder / "trainer" / "invite").write_text(self.publisher.invite)
@@ -156,9 +158,9 @@ class Served:
     def complete(self, **options):
         body = {"model": "p2psync", "prompt": PROMPT, "max_tokens": 8, "temperature": 0, "logprobs": 0}
         body |= {"ignore_eos": True, "return_token_ids": True} | options
-        url, headers = f"http://127.0.0.1:{self.port}/v1/completions", {"Content-Type": "application/json"}
+        url = f"http://127.0.0.1:{self.port}/v1/completions"
         direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-        with direct.open(urllib.request.Request(url, json.dumps(body).encode(), headers)) as reply:
+        with direct.open(urllib.request.Request(url, json.dumps(body).encode(), self.headers)) as reply:
             return json.load(reply)
 
     def answer(self, **options):
@@ -168,6 +170,15 @@ class Served:
     def fail(self, times):
         for number in range(times):
             (self.faults / str(number)).touch()
+
+    @contextmanager
+    def restarting(self, text):
+        """The block must end with a version served, by new processes."""
+        keeper = next(each for each in psutil.Process(self.process.pid).children() if "keeper" in str(each.cmdline()))
+        processes, earlier = keeper.children(recursive=True), len(self.said())
+        yield
+        assert text in " ".join(self.said()[earlier:].split())
+        assert all(is_gone(process.pid) for process in processes)
 
     @contextmanager
     def ending(self, text):
@@ -251,8 +262,10 @@ def test_dense_updates_and_rollouts(nodes, checkpoints):
     check_the_secret(served)
     keep_a_request_through_an_update(served, checkpoints[5])
     check_rollouts(served, checkpoints[5])
-    with served.ending("has another architecture than vLLM started with"):
-        served.publisher.publish(save(tiny_llama(num_hidden_layers=3), nodes.folder / "deeper"))
+    before = served.answer()
+    with served.restarting("differs from what vLLM started with: tensor 'model.layers.2"):
+        served.publish(save(tiny_llama(num_hidden_layers=3), nodes.folder / "deeper"))
+    assert served.answer() != before
 
 
 def test_sparse_updates(nodes, checkpoints):
@@ -262,8 +275,9 @@ def test_sparse_updates(nodes, checkpoints):
     recover_from_a_failed_update(served, checkpoints, fresh)
     assert "Updates are sparse" in served.said() and "Updates are dense" not in served.said()
     served.fail(times=2)
-    with served.ending("a staged fault"):
-        served.publisher.publish(checkpoints[5])
+    with served.restarting("a staged fault"):
+        served.publish(checkpoints[5])
+    assert served.answer() == fresh[4]
 
 
 def test_two_workers_hold_in_place_what_they_would_load(nodes, checkpoints):
@@ -285,9 +299,11 @@ def test_two_workers_hold_in_place_what_they_would_load(nodes, checkpoints):
     served.fail(times=1)
     served.publish(model)
     assert served.said().count("The update failed") == 2 and served.answer() == answers[-1]
-    with served.ending("vLLM was ended by signal 9"):
+    with served.restarting("vLLM was ended by signal 9"):
         children = psutil.Process(served.process.pid).children(recursive=True)
         next(child for child in children if child.cmdline()[1:3] == MODULE[1:3]).kill()
+        served.wait_for(lambda: served.said().count(f"Serving version {served.publisher.version}") == 2)
+    assert served.answer() == answers[-1]
 
 
 def test_adapter_versions(nodes, checkpoints):
@@ -303,7 +319,7 @@ def test_adapter_versions(nodes, checkpoints):
     fresh = fresh_answers(nodes.folder, checkpoints[:1], adapters, enable_lora=True, max_lora_rank=32)
     served = Served(nodes, adapters[0], MODULE)
     served.wait_for(served.is_listening)
-    assert served.answer(model=None) == fresh[0]
+    assert served.answer(model=None) == fresh[0] and "Updates are whole adapters" in served.said()
     for adapter, expected in zip(adapters[1:], fresh[1:], strict=True):
         served.publish(adapter)
         assert served.answer() == expected

@@ -1,13 +1,23 @@
-"""Loaded into vLLM's workers. An update fails halfway for as many times as there are files in $FAULTS."""
+"""Loaded into vLLM's workers. An update fails halfway for as many times as there are files in $FAULTS.
+
+$BROKEN names a fault that is silent, and that only the proof can find.
+"""
 
 import os
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from pathlib import Path
 
+from p2psync.integrations.vllm import experts
 from p2psync.integrations.vllm.borrowed import Borrowed
+from p2psync.integrations.vllm.placement import Placement
 
 if os.environ.get("PLAIN_GEMM"):
     import simulations.bench.plain_gemm  # noqa: F401
+if os.environ.get("BROKEN") == "packing":  # as vLLM's reload is by itself
+    experts._packing_after = lambda method: nullcontext()
+if os.environ.get("BROKEN") == "scatter":
+    scatter = Placement.scatter
+    Placement.scatter = lambda self, name, *rest: "mlp" in name or scatter(self, name, *rest)
 
 
 def or_fail(read):

@@ -32,7 +32,8 @@ class Output:
         self._lines: list[deque[tuple[float, bytes]]] = []
         self._threads = []
         for pipe, descriptor in ((stdout, 1), (stderr, 2)):
-            self._lines.append(lines := deque(maxlen=_KEPT_LINES))
+            lines = deque[tuple[float, bytes]](maxlen=_KEPT_LINES)
+            self._lines.append(lines)
             self._threads.append(threading.Thread(target=_pass_on, args=[pipe, descriptor, lines], daemon=True))
             self._threads[-1].start()
 

@@ -70,24 +70,31 @@ class Proof:
         except OSError as error:
             self._why_no_copy = f"a copy of the version cannot be written to {folder}: {error.strerror}"
 
+    def begin(self, measure: Measure) -> Lease:
+        """Takes the first logprobs, unless that is done, and gives a lease of the version.
+
+        `run` calls it. So must an engine that prepares a path in a way that could alter its weights, before that.
+        """
+        if self._version is None:
+            raise NoProofError(self._why_no_copy)
+        if not _parts_of(self._version):
+            raise NoProofError("the version has no weights that can be altered")
+        if self._first is None:
+            self._measure_first(measure)
+        return self._version
+
     def run(self, write: Write, measure: Measure) -> None:
         """Returns with the engine at the version again, or raises `ProofError`. Other errors of the two pass through.
 
         After a failure it may be run with another path, which must then write all weights and ignore the changes.
         """
-        if self._version is None:
-            raise NoProofError(self._why_no_copy)
-        parts = _parts_of(self._version)
-        if not parts:
-            raise NoProofError("the version has no weights that can be altered")
-        if self._first is None:
-            self._measure_first(measure)
-        for part, entries in parts.items():
-            with self._altering(self._version, entries) as (other, undoing):
+        version = self.begin(measure)
+        for part, entries in _parts_of(version).items():
+            with self._altering(version, entries) as (other, undoing):
                 write(other)
                 if self._distance_from_first(measure) <= self._tolerance:
                     raise ProofError(f"writing other weights to the model's {part} did not move its logprobs")
-            write(replace(self._version, changes=[undoing]))
+            write(replace(version, changes=[undoing]))
             distance = self._distance_from_first(measure)
             if distance > self._tolerance:
                 raise ProofError(

@@ -15,8 +15,10 @@ from p2psync.store.files import RawFile
 
 
 class Borrowed:
+    """An offer's tensors and changes, under the names that vLLM started with. `Transfer` makes one for each offer."""
+
     def __init__(self, offer: Offer, table: Table, files: list[RawFile]) -> None:
-        self._table = table
+        self.table = table
         self.entries = {name: table.tensors[stored] for name, stored in sorted(offer.names.items())}
         # Copy on write: some of vLLM's loaders write to the tensors that they are given.
         self._memory = mmap.mmap(files[0].descriptor, table.padded_size, access=mmap.ACCESS_COPY)
@@ -28,8 +30,12 @@ class Borrowed:
         like = empty_for(entry)  # never touched, so it takes no memory
         if not entry.size:
             return like
-        flat = torch.frombuffer(self._memory, dtype=like.dtype, count=like.numel(), offset=self._table.offsets[entry])
+        flat = torch.frombuffer(self._memory, dtype=like.dtype, count=like.numel(), offset=self.table.offsets[entry])
         return flat.view(like.shape)
+
+    def file(self, name: str) -> bytes:
+        entry = self.table.files[name]
+        return self._memory[self.table.offsets[entry] : self.table.offsets[entry] + entry.size]
 
     def tensors(self) -> Iterator[tuple[str, torch.Tensor]]:
         """By name, which keeps the parts of a layer together."""
@@ -42,11 +48,11 @@ class Borrowed:
         steps = []
         for changes in self._changes:
             indices, new = [], []
-            for index in filter(changes.slots.__contains__, self._table.spans[entry]):
+            for index in filter(changes.slots.__contains__, self.table.spans[entry]):
                 positions, values = changes.read(index)
                 if positions is None or 8 * values.itemsize != BITS[entry.dtype]:
                     return None
-                indices.append(positions.astype(np.int64) + self._table.segments[index].start // values.itemsize)
+                indices.append(positions.astype(np.int64) + self.table.segments[index].start // values.itemsize)
                 new.append(values.view(f"i{values.itemsize}"))
             if indices:
                 steps.append((torch.from_numpy(np.concatenate(indices)), torch.from_numpy(np.concatenate(new))))

@@ -7,6 +7,7 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, closing, suppress
 from typing import Any
 
+from vllm import envs
 from vllm.distributed.weight_transfer.base import WeightTransferUpdateRequest
 from vllm.lora.request import LoRARequest
 
@@ -14,7 +15,8 @@ from p2psync.client.rollouts import payloads
 from p2psync.codec.packing import unpack
 from p2psync.errors import EngineError, Error
 from p2psync.integrations.vllm import messages, plugins
-from p2psync.integrations.vllm.generation import generate
+from p2psync.integrations.vllm.generation import generate, probe
+from p2psync.integrations.vllm.guard import Guard, keys_of
 from p2psync.node import ipc
 from p2psync.protocol.records import NOTHING
 from p2psync.protocol.rollouts import Request
@@ -25,7 +27,12 @@ _ADAPTER_ID = 2**30  # vLLM counts the user's own adapters from 1
 
 
 class Control:
+    """Takes orders over a private socket, and keeps vLLM's port shut until the first `Resume`. `Endpoint` makes it."""
+
     def __init__(self, app: Any) -> None:
+        self._keys = keys_of(app.state.args)
+        if self._keys:
+            app.add_middleware(Guard, keys=self._keys)
         self._position = NOTHING
         self._adapter: Any = None
         self._is_current, self._has_started = asyncio.Event(), asyncio.Event()
@@ -67,6 +74,9 @@ class Control:
                 return self._describe()
             case messages.Generate(request):
                 return await generate(client, payloads.decode(request, Request), lambda: self._position)
+            case messages.Probe(tokens):
+                await client.resume_generation()
+                return await probe(client, tokens)
             case messages.Pause():
                 # Requests keep their tokens and lose their cache, which the new weights then compute again.
                 await client.pause_generation(mode="keep", clear_cache=True)
@@ -87,6 +97,11 @@ class Control:
     def _describe(self) -> messages.Description:
         config = self._client.vllm_config
         parallel, model, adapters = config.parallel_config, config.model_config, config.lora_config
+        is_on = {
+            "--cpu-offload-gb": config.offload_config.uva.cpu_offload_gb,
+            "--offload-group-size": config.offload_config.prefetch.offload_group_size,
+            "--enable-eplb": parallel.enable_eplb,
+        }
         return messages.Description(
             workers=parallel.world_size,
             replicas=parallel.data_parallel_size,
@@ -96,7 +111,15 @@ class Control:
             adapter_dtype=None if adapters is None else str(adapters.lora_dtype).removeprefix("torch."),
             quantization=model.quantization,
             logprobs_mode=model.logprobs_mode,
-            has_outside_cache=config.kv_transfer_config is not None,
+            has_outside_cache=config.kv_transfer_config is not None or config.ec_transfer_config is not None,
+            model=model.model_weights or model.model,
+            load_format=str(config.load_config.load_format),
+            refused_flags=tuple(flag for flag, value in is_on.items() if value),
+            requantises_fp8=envs.VLLM_USE_DEEP_GEMM_E8M0,
+            host=None if self._args.uds else self._args.host or "",
+            has_key=bool(self._keys),
+            vocabulary=model.get_vocab_size(),
+            context=model.max_model_len,
         )
 
     async def _load_adapter(self, path: str) -> None:

@@ -1,107 +1,144 @@
 """vLLM as the engine of `p2psync serve`."""
 
-import secrets
-import select
+import os
 import shutil
-import socket
-import time
+from collections import Counter
 from contextlib import ExitStack, closing, suppress
+from dataclasses import replace
 from pathlib import Path
-from types import NoneType
-from typing import TypeVar
 
 from p2psync.client.checkpoints import locate, open_checkpoint
+from p2psync.client.live.narrowing import describe_rounding
 from p2psync.client.local.session import Lease
 from p2psync.client.rollouts import payloads
-from p2psync.codec.packing import conform
-from p2psync.errors import EngineError, Error, NotReadyError
-from p2psync.integrations.serving.child import Child, remove_models, with_model, write_model
-from p2psync.integrations.serving.engine import Engine, Site, check_api_key
-from p2psync.integrations.vllm import launch, messages, plugins
-from p2psync.integrations.vllm.fit import Model
-from p2psync.integrations.vllm.lender import Lender
-from p2psync.node import ipc
+from p2psync.codec.dtypes import BITS
+from p2psync.codec.table import Entry
+from p2psync.errors import EngineError, Error
+from p2psync.integrations.serving.child import check_program, engine_folder, remove_models, with_model, write_model
+from p2psync.integrations.serving.configs import GENERATION_CONFIG
+from p2psync.integrations.serving.engine import Engine, RestartNeeded, Site, check_api_key
+from p2psync.integrations.serving.exposure import check_exposure
+from p2psync.integrations.serving.proof import NoProofError, Proof
+from p2psync.integrations.vllm import launch, messages, paths
+from p2psync.integrations.vllm.command import KEY_VARIABLE, Command
+from p2psync.integrations.vllm.fit import Model, check_settings
+from p2psync.integrations.vllm.paths import UpdatePath
+from p2psync.integrations.vllm.server import Server
 from p2psync.protocol.records import Position
 from p2psync.protocol.rollouts import Request, Rollout
 
-T = TypeVar("T")
-
-_PATIENCE_SECONDS = 3600.0  # for a vLLM that lives and says nothing; a large model takes many minutes to load
-_CHECK_SECONDS = 0.2
-_EXIT_SECONDS = 5.0  # its sockets close a moment before it has an exit status
+# A failed proof costs a second start. It is tried again now and then, since the version may have been the reason.
+_STARTS_WITHOUT_PROOF = 10
+_starts_until_proof = Counter[tuple[str, ...]]()  # by command: it must outlive the engine, as each start has a new one
 
 
 class VllmEngine(Engine):
+    """Starts vLLM on the node's version, proves a path for updates, and keeps it current by that path.
+
+    It owns a `Server`, and the files in the home's engine folder. The supervisor makes one for each start.
+    """
+
     slots = 16  # vLLM batches all that it is given
 
     def __init__(self, command: list[str], api_key: str | None = None, is_open_allowed: bool = False) -> None:
-        self._is_open_allowed = is_open_allowed
-        launch.check_command(command)
+        self._command = Command(command)
         check_api_key(api_key)
-        self._key_setting = {} if api_key is None else {"VLLM_API_KEY": api_key}
-        self._is_sparse = False
-        self._command, self._installation = command, launch.survey(command)
-        self._secret = secrets.token_hex(32)
+        if self._command.host is not None:
+            check_exposure(self._command.host, api_key is not None or self._command.has_own_key, is_open_allowed)
+        check_program(command)
+        self._is_open_allowed = is_open_allowed
+        self._installation = launch.survey(command)
+        self._environment = launch.environment(self._installation)
+        if api_key is not None:
+            self._environment[KEY_VARIABLE] = api_key
         self._cleanup = ExitStack()
-        self._child: Child | None = None
+        self._server: Server | None = None
+        self._path = UpdatePath.RESTART
         self._root = b""  # of what all workers hold
-        self._said: set[str] = set()
-        self.last_pause = 0.0  # in seconds, for which the last update or reload held requests up
+
+    @property
+    def last_pause(self) -> float:
+        """In seconds, for which the last update or reload held requests up."""
+        return 0.0 if self._server is None else self._server.last_pause
 
     def start(self, site: Site) -> Position:
         self._site = site
-        self._launch()
-        self._setup = self._wait_for_setup()
-        self._first.check_setup(self._setup, site.takes_rollouts)
-        # vLLM opens its port at the first `Resume`. The first write is the slow one, so the node may move meanwhile.
-        self._write_when_ready(is_full=True)
-        return self._resume(self._write_when_ready(is_full=False))
+        key = tuple(self._command.words)
+        if _starts_until_proof[key]:
+            _starts_until_proof[key] -= 1
+            self._load(with_proof=False)
+        elif failure := self._load(with_proof=True):
+            site.say(f"vLLM is restarted for each version, because updates have not passed their proof: {failure}")
+            if not isinstance(failure, NoProofError):  # vLLM may hold other weights now
+                _starts_until_proof[key] = _STARTS_WITHOUT_PROOF
+                self.close()
+                self._load(with_proof=False)
+        return self.update()  # the node may have moved on meanwhile. This also opens vLLM's port.
 
     def update(self) -> Position:
-        return self._resume(self._pause_and_write(is_full=False))
+        return self._go_to_the_nodes_version(self._root)
 
     def reload(self) -> Position:
-        return self._resume(self._pause_and_write(is_full=True))
+        return self._go_to_the_nodes_version(b"")
 
     def check(self) -> None:
-        if self._child is not None:
-            self._child.check()
+        if self._server is not None:
+            self._server.check()
 
     def generate(self, request: Request) -> list[Rollout]:
-        return self._call(messages.Generate(payloads.encode(request)), list[Rollout])
+        if self._server is None:
+            raise EngineError("vLLM has not started yet")
+        return self._server.call(messages.Generate(payloads.encode(request)), list[Rollout])
 
     def close(self) -> None:
         self._cleanup.close()
 
-    def _launch(self) -> None:
-        home = self._site.session.home
-        remove_models(home)
-        self._cleanup.callback(remove_models, home)
-        with self._site.session.lease("apply") as lease:
-            self._first = first = Model(lease)
-            path = write_model(home, lease)
-        model, rank, tokenizer = path, None, None
-        if first.is_adapter:
-            model, rank = self._find_base(), first.adapter_rank
-            if "tokenizer_config.json" in first.table.files:
-                tokenizer = path
-                with suppress(OSError):  # vLLM looks for one beside a tokenizer, and logs errors without it
-                    shutil.copyfile(model / "config.json", path / "config.json")
-        command = launch.with_flags(with_model(self._command, model), self._site.takes_rollouts, rank, tokenizer)
-        # No longer than the node's socket's name, which is known to fit.
-        self._control, lender = (ipc.socket_path(home).with_suffix(suffix).absolute() for suffix in (".vllm", ".lend"))
-        for each in (self._control, lender):
-            each.unlink(missing_ok=True)
-            self._cleanup.callback(each.unlink, missing_ok=True)
-        self._lender = self._cleanup.enter_context(closing(Lender(lender, self._secret)))
-        environment = launch.plugin_environment(self._installation) | {
-            plugins.SECRET: self._secret,
-            plugins.CONTROL_SOCKET: str(self._control),
-            plugins.LENDER_SOCKET: str(lender),
-        }
+    def _load(self, with_proof: bool) -> EngineError | None:
+        """Has a new vLLM load the node's version by itself. Returns why no path passed the proof, if none did."""
+        session = self._site.session
+        remove_models(session.home)
+        self._cleanup.callback(remove_models, session.home)
+        with ExitStack() as cleanup:
+            with session.lease("apply") as lease:
+                checkpoint = write_model(session.home, lease)
+                self._first = first = Model(lease)
+                self._root = lease.root
+                proof = (
+                    cleanup.enter_context(closing(Proof(lease, engine_folder(session.home)))) if with_proof else None
+                )
+            server, setup = self._launch(checkpoint)
+            if first.is_adapter:
+                server.load_first_adapter(checkpoint)
+            else:
+                self._check_dtypes(server)
+            if proof is None:
+                return None
+            try:
+                names = None if first.is_adapter else first.names_in(first)
+                self._path = paths.prove_a_path(server, setup, proof, names, self._site.say)
+            except EngineError as error:
+                return error
+        return None
+
+    def _launch(self, checkpoint: Path) -> tuple[Server, messages.Description]:
+        first = self._first
+        model = self._find_base() if first.is_adapter else checkpoint
+        flags = launch.flags_for(self._site.takes_rollouts, first.adapter_rank if first.is_adapter else None)
+        if first.is_adapter and "tokenizer_config.json" in first.table.files:
+            flags["--tokenizer"] = [str(checkpoint)]
+            with suppress(OSError):  # vLLM looks for one beside a tokenizer, and logs errors without it
+                shutil.copyfile(model / "config.json", checkpoint / "config.json")
+        if first.is_adapter and GENERATION_CONFIG in first.table.files:
+            flags["--generation-config"] = [str(checkpoint)]
+        if (socket := self._command.value("--uds")) and not os.path.lexists(socket):
+            self._cleanup.callback(Path(socket).unlink, missing_ok=True)  # vLLM leaves it, and then cannot start
         self._site.say(f"Starting vLLM {self._installation.vllm} on version {first.version}")
-        self._child = Child("vLLM", command, environment | self._key_setting)
-        self._cleanup.callback(self._child.stop)
+        words = with_model(launch.with_flags(self._command, flags), model)
+        self._server = self._cleanup.enter_context(closing(Server(self._site.session, words, self._environment)))
+        setup = self._server.wait_until_loaded()
+        check_settings(setup, str(model), self._site.takes_rollouts, self._is_open_allowed)
+        first.check_setup(setup)
+        return self._server, setup
 
     def _find_base(self) -> Path:
         name = self._site.base or self._first.config.get("base_model_name_or_path")
@@ -114,102 +151,52 @@ class VllmEngine(Engine):
             raise EngineError(f"the adapter cannot be loaded onto its base: {error}. Give one with --base") from error
         return path
 
-    def _wait_for_setup(self) -> messages.Description:
-        assert self._child is not None
-        give_up_at = time.monotonic() + _PATIENCE_SECONDS
-        while not self._control.exists():
-            self._child.check(_CHECK_SECONDS)
-            self._site.session.status()  # raises if the node has gone
-            if time.monotonic() > give_up_at:
-                raise EngineError(f"vLLM has not started p2psync's plug-in within {_PATIENCE_SECONDS:g} s")
-        self._child.check(_CHECK_SECONDS)  # the socket has its name just before it listens
-        return self._call(messages.Describe(), messages.Description)
+    def _check_dtypes(self, server: Server) -> None:
+        """Only the workers know each parameter's dtype. Any version that vLLM can take has the dtypes of the first."""
+        with self._site.session.lease() as lease:
+            self._check_copy(lease, [])
+            self._first.check_successor(model := Model(lease), lease)
+            outcomes = server.lend(lease, self._first.names_in(model), "check")
+        if rounded := {name: dtype for outcome in outcomes for name, dtype in outcome.rounded.items()}:
+            self._site.say(describe_rounding("vLLM", rounded, rounded[min(rounded)]))
 
-    def _write_when_ready(self, is_full: bool) -> Position:
-        while True:
-            with suppress(NotReadyError):  # the node is mending its own copy
-                return self._pause_and_write(is_full)
-            self._site.subscriber.wait()
-
-    def _pause_and_write(self, is_full: bool) -> Position:
-        """vLLM stays paused, whether this ends well or not."""
-        held, self._root = b"" if is_full else self._root, b""
+    def _go_to_the_nodes_version(self, held: bytes) -> Position:
+        """`held` is the root of what vLLM is trusted to hold. If this raises, vLLM stays paused."""
+        assert self._server is not None
+        self._root = b""
         try:
             with self._site.session.lease("apply", held) as lease:
-                self._first.check_successor(model := Model(lease))
-                if model.other_files != self._first.other_files:
-                    self._say_once("The tokenizer or another side file has changed: vLLM keeps those it started with")
-                if lease.changes is None or not self._is_sparse:  # changes were verified as they were decoded
-                    self._site.session.check_copy(lease)
-                if model.is_adapter:
-                    self._load_adapter(lease)
+                if lease.root != held:
+                    self._write(self._server, lease)
                 else:
-                    self._write_weights(lease, model, is_full)
-        except Error:
+                    self._server.pause()
+        except Exception:
             with suppress(Error):
-                self._pause()
+                self._server.pause()
             raise
         self._root = lease.root
+        self._server.resume(lease.position)
         return lease.position
 
-    def _write_weights(self, lease: Lease, model: Model, is_full: bool) -> None:
+    def _write(self, server: Server, lease: Lease) -> None:
+        if self._path is UpdatePath.RESTART:
+            raise RestartNeeded(f"vLLM must load version {lease.position.version} by itself, as updates are not proved")
+        self._check_copy(lease, _read_whole(lease, self._path))
+        self._first.check_successor(model := Model(lease), lease)
+        paths.write(server, self._path, self._first.names_in(model), lease)
+
+    def _check_copy(self, lease: Lease, tensors: list[Entry]) -> None:
+        """Those tensors, and the side files."""
         assert lease.weights is not None
-        slots = None if lease.changes is None else [list(changes.slots.items()) for changes in lease.changes]
-        offer = messages.Offer(model.table.compressed, self._first.names_in(model), slots, is_full)
-        files = [lease.weights.file, *(changes.file for changes in lease.changes or [])]
-        self._pause()
-        with self._lender.lending(offer, files) as outcomes:
-            self._call(messages.WriteWeights(), NoneType)
-        if errors := [outcome.error for outcome in outcomes if outcome.error]:
-            raise EngineError(f"vLLM cannot take version {model.version}: {errors[0]}")
-        if len(outcomes) != self._setup.workers:
-            raise EngineError(f"{len(outcomes)} of vLLM's {self._setup.workers} workers took version {model.version}")
-        reason = next((outcome.why_dense for outcome in outcomes if outcome.why_dense), None)
-        self._is_sparse = reason is None
-        self._say_once(f"Updates are dense, because {reason}" if reason else "Updates are sparse, in place")
+        entries = [*tensors, *lease.weights.table.files.values()]
+        self._site.session.check_copy(replace(lease, checksums={entry: lease.checksums[entry] for entry in entries}))
 
-    def _load_adapter(self, lease: Lease) -> None:
-        """Requests that are under way name the adapter by its path, so that is the same for every version."""
-        written = write_model(self._site.session.home, lease, "next")
-        path = written.with_name("adapter")
-        self._pause()
-        if path.exists():
-            path.rename(before := written.with_name("before"))
-            written.rename(path)
-            before.rename(written)  # for the next `write_model` to remove, outside the pause
-        else:
-            written.rename(path)
-        self._call(messages.LoadAdapter(str(path)), NoneType)
 
-    def _pause(self) -> None:
-        self._paused_at = time.monotonic()
-        self._call(messages.Pause(), NoneType)
-
-    def _resume(self, position: Position) -> Position:
-        self._call(messages.Resume(position), NoneType)
-        self.last_pause = time.monotonic() - self._paused_at
-        return position
-
-    def _say_once(self, line: str) -> None:
-        if line not in self._said:
-            self._said.add(line)
-            self._site.say(line)
-
-    def _call(self, order: messages.Order, schema: type[T]) -> T:
-        assert self._child is not None
-        give_up_at = time.monotonic() + _PATIENCE_SECONDS
-        try:
-            with socket.socket(socket.AF_UNIX) as line:
-                line.connect(str(self._control))
-                messages.send(line, messages.Envelope(self._secret, order))
-                while not select.select([line], [], [], _CHECK_SECONDS)[0]:
-                    self._child.check()
-                    if time.monotonic() > give_up_at:
-                        raise EngineError(f"vLLM has not answered for {_PATIENCE_SECONDS:g} s")
-                reply = messages.receive(line, ipc.Reply)[0]
-        except (OSError, EOFError) as error:
-            self._child.check(_EXIT_SECONDS)
-            raise EngineError("vLLM no longer answers: its own output, above, may say why") from error
-        if reply.failure is not None:
-            raise reply.failure.as_error()
-        return conform(reply.value, schema, "vLLM's reply")
+def _read_whole(lease: Lease, path: UpdatePath) -> list[Entry]:
+    """The tensors that workers will read from the node's memory. Changes were verified as they were decoded."""
+    assert lease.weights is not None
+    table = lease.weights.table
+    if path is not UpdatePath.SPARSE or lease.changes is None:
+        return list(table.tensors.values())
+    slots = ((table.segments[index].entry, slot) for changes in lease.changes for index, slot in changes.slots.items())
+    return list({entry for entry, slot in slots if 8 * slot.width != BITS.get(entry.dtype)})

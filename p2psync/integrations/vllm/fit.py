@@ -1,54 +1,79 @@
 """Whether a running vLLM can hold a version exactly."""
 
+import os
 import re
 from collections import Counter
 from collections.abc import Mapping
-from typing import Any
 
 from p2psync.client.local.session import Lease
 from p2psync.codec.dtypes import CASTABLE
 from p2psync.codec.table import Entry, Table, describe_misfit
-from p2psync.errors import EngineError
-from p2psync.integrations.serving.configs import ADAPTER_CONFIG, MODEL_CONFIG, read_config
+from p2psync.errors import EngineError, UsageError
+from p2psync.integrations.serving.configs import ADAPTER_CONFIG, MODEL_CONFIG, StartFiles, read_config
+from p2psync.integrations.serving.engine import RestartNeeded
+from p2psync.integrations.serving.exposure import check_exposure
+from p2psync.integrations.vllm.command import REFUSED_FLAGS, check_load_format, refusal
 from p2psync.integrations.vllm.messages import Description
 from p2psync.store.ties import HEAD
 
+_BASE = "base_model_name_or_path"
 _ADAPTER_TENSOR = re.compile(r"base_model\.model\.(.+)\.lora_([AB])\.weight")
-# A trainer changes these as it goes, and vLLM's forward pass does not depend on them.
-_IDLE_KEYS = re.compile(r"_.*|transformers_version|use_cache|(torch_)?dtype|(bos|eos|pad)_token_id")
-_RESTART = "Start 'p2psync serve' again to load it"
+
+
+def check_settings(setup: Description, model: str, takes_rollouts: bool, is_open_allowed: bool) -> None:
+    """The faults that no version would mend, in the settings as vLLM has resolved them. Its port is not open yet."""
+    if setup.host is not None:
+        check_exposure(setup.host, setup.has_key, is_open_allowed)
+    for flag in setup.refused_flags:
+        raise refusal(flag, REFUSED_FLAGS[flag])
+    check_load_format(setup.load_format)
+    if os.path.realpath(setup.model) != os.path.realpath(model):
+        raise UsageError(f"vLLM has loaded {setup.model!r}: give it {{model}} as its model")
+    if max(setup.replicas, setup.hosts, setup.api_servers) > 1:
+        raise UsageError(
+            "vLLM must run one replica and one API server, on this host. For data parallelism, "
+            "run a 'p2psync serve' for each replica"
+        )
+    if setup.has_outside_cache:  # some connectors ignore a reset, and vLLM takes that for success
+        raise UsageError("a connector or an offloaded cache could answer for old weights: run vLLM without it")
+    if takes_rollouts and setup.logprobs_mode != "processed_logprobs":
+        raise UsageError(f"--rollouts needs vLLM's --logprobs-mode processed_logprobs, not {setup.logprobs_mode}")
 
 
 def is_exact(dtype: str, held_as: str) -> bool:
     return dtype == held_as or (held_as == "float32" and dtype != "float64")
 
 
-def find_rounded(entries: Mapping[str, Entry], parameters: Mapping[str, str], dtype: str) -> str | None:
-    """Loaders rename and fuse, so a tensor is matched to parameters by the end of its name."""
+def find_rounded(entries: Mapping[str, Entry], parameters: Mapping[str, str], dtype: str) -> dict[str, str]:
+    """The tensors that vLLM holds less precisely, each with the dtype that it holds it in, as torch names that.
+
+    Loaders rename and fuse, so a tensor is matched to parameters by the end of its name.
+    """
 
     def kind(name: str) -> tuple[str, ...]:
         return tuple(name.split(".")[-2 if name.endswith((".weight", ".bias")) else -1 :])
 
     kept: dict[tuple[str, ...], set[str]] = {}
-    for name, held_as in parameters.items():
-        kept.setdefault(kind(name), set()).add(held_as)
+    for name, own in parameters.items():
+        kept.setdefault(kind(name), set()).add(own)
+    rounded = {}
     for name, entry in entries.items():
         is_ignored = entry.dtype not in CASTABLE or "rotary_emb." in name  # vLLM computes those itself
-        if not (is_ignored or any(is_exact(CASTABLE[entry.dtype], each) for each in kept.get(kind(name), {dtype}))):
-            return f"it would round {name!r} from {CASTABLE[entry.dtype]} to {dtype}"
-    return None
+        held_as = {parameters[name]} if name in parameters else kept.get(kind(name), {dtype})
+        if not (is_ignored or any(is_exact(CASTABLE[entry.dtype], each) for each in held_as)):
+            rounded[name] = dtype if dtype in held_as else min(held_as)
+    return rounded
 
 
 class Model:
-    """What a version is, apart from its values."""
+    """What a version is, apart from its values. `VllmEngine` keeps that of the version that vLLM started with."""
 
     def __init__(self, lease: Lease) -> None:
         assert lease.weights is not None
         self.table, self.version = lease.weights.table, lease.position.version
         self.is_adapter = ADAPTER_CONFIG in self.table.files
-        self._config_name = name = ADAPTER_CONFIG if self.is_adapter else MODEL_CONFIG
-        self.config = read_config(lease, name)
-        self.other_files = {each: lease.checksums[entry] for each, entry in self.table.files.items() if each != name}
+        self.config = read_config(lease, ADAPTER_CONFIG if self.is_adapter else MODEL_CONFIG)
+        self._files = StartFiles(lease)
         self._check_head(lease)
 
     @property
@@ -56,22 +81,15 @@ class Model:
         matches = [(_ADAPTER_TENSOR.fullmatch(name), entry) for name, entry in self.table.tensors.items()]
         return max((min(entry.shape, default=1) for match, entry in matches if match), default=1)
 
-    def check_setup(self, setup: Description, takes_rollouts: bool) -> None:
-        if max(setup.replicas, setup.hosts, setup.api_servers) > 1:
-            raise EngineError(
-                "vLLM must run one replica and one API server, on this host. For data parallelism, "
-                "run a 'p2psync serve' for each replica"
-            )
-        if setup.has_outside_cache:  # some connectors ignore a reset, and vLLM takes that for success
-            raise EngineError("a KV connector or offloaded cache could answer for old weights: run vLLM without it")
-        if takes_rollouts and setup.logprobs_mode != "processed_logprobs":
-            raise EngineError(f"--rollouts needs vLLM's --logprobs-mode processed_logprobs, not {setup.logprobs_mode}")
+    def check_setup(self, setup: Description) -> None:
         is_quantized = "quantization_config" in self.config or any("quant" in name for name in self.table.files)
         if setup.quantization and not (is_quantized or self.is_adapter):
             raise EngineError(
                 f"vLLM would quantise version {self.version} to {setup.quantization}, and so not serve the trainer's "
                 "weights: take --quantization out, or publish quantised weights"
             )
+        if setup.requantises_fp8 and any(entry.dtype == "F8_E4M3" for entry in self.table.tensors.values()):
+            raise EngineError("vLLM would quantise fp8 weights again: take VLLM_USE_DEEP_GEMM_E8M0 out of its command")
         sizes = Counter[str]()
         for entry in self.table.tensors.values():
             # Scales are kept as they are, so in a quantised version the embedding stands for the rest.
@@ -103,20 +121,16 @@ class Model:
                     f"the adapter does not fit {base_name}: {match[0]!r} is {own.describe()}, and {found}"
                 )
 
-    def check_successor(self, later: "Model") -> None:
+    def check_successor(self, later: "Model", lease: Lease) -> None:
+        """Raises if a vLLM that started with this version cannot take `later`, which is that of the lease."""
         if later.is_adapter != self.is_adapter:
-            kind = "an adapter" if later.is_adapter else "a whole model"
-            raise EngineError(f"version {later.version} is {kind}, unlike the one that vLLM started with. {_RESTART}")
-        difference = describe_misfit(self.table, later.table)
-        keys = ["base_model_name_or_path"] if self.is_adapter else sorted({*self.config, *later.config})
-        for key in keys:
-            before, now = (_without_idle_keys(model.config).get(key) for model in (self, later))
-            if before != now and not difference:
-                difference = f"{key!r} in {self._config_name} is {now!r}, not {before!r}"
+            difference: str | None = f"it is {'an adapter' if later.is_adapter else 'a whole model'}"
+        elif self.is_adapter and later.config.get(_BASE) != self.config.get(_BASE):
+            difference = f"{_BASE!r} in {ADAPTER_CONFIG} has changed"
+        else:
+            difference = describe_misfit(self.table, later.table) or self._files.find_change(lease)
         if difference:
-            raise EngineError(
-                f"version {later.version} has another architecture than vLLM started with: {difference}. {_RESTART}"
-            )
+            raise RestartNeeded(f"version {later.version} differs from what vLLM started with: {difference}")
 
     def names_in(self, later: "Model") -> dict[str, str]:
         """vLLM is always given the names that it started with: it may have tied or untied layers because of them."""
@@ -134,9 +148,3 @@ class Model:
                 f"the config of version {self.version} ties {HEAD!r} to the embedding, but they differ: "
                 "set tie_word_embeddings to false"
             )
-
-
-def _without_idle_keys(value: Any) -> Any:
-    if not isinstance(value, dict):
-        return value
-    return {key: _without_idle_keys(item) for key, item in value.items() if not _IDLE_KEYS.fullmatch(key)}

@@ -1,4 +1,4 @@
-"""In vLLM's API server: rollouts for the trainer."""
+"""In vLLM's API server: rollouts for the trainer, and the probe for the proof."""
 
 import asyncio
 import secrets
@@ -7,6 +7,7 @@ from typing import Any
 
 from vllm.exceptions import VLLMClientError
 from vllm.inputs import tokens_input
+from vllm.pooling_params import PoolingParams
 from vllm.sampling_params import SamplingParams
 
 from p2psync.errors import EngineError, UsageError
@@ -28,6 +29,26 @@ async def generate(client: Any, request: Request, serving: Callable[[], Position
     finally:
         for task in tasks:
             task.cancel()
+
+
+async def probe(client: Any, tokens: list[int]) -> list[float]:
+    """The logprobs of the tokens, and of two that follow, since decoding has kernels of its own.
+
+    A reward or embedding model has no logprobs, so its output stands in for them.
+    """
+    prompt = tokens_input(tokens)
+    name = f"p2psync-{secrets.token_hex(8)}"
+    if client.model_config.runner_type == "pooling":
+        options = PoolingParams(task=min(await client.get_supported_tasks()), skip_reading_prefix_cache=True)
+        pooled = [output async for output in client.encode(prompt, options, name)][-1]
+        return list(pooled.outputs.data.float().flatten().tolist())
+    options = SamplingParams(
+        max_tokens=2, temperature=0, ignore_eos=True, logprobs=0, prompt_logprobs=0, detokenize=False
+    )
+    done = [output async for output in client.generate(prompt, options, name)][-1]
+    scored = [*tokens[1:], *done.outputs[0].token_ids]
+    choices = [*done.prompt_logprobs[1:], *done.outputs[0].logprobs]
+    return [each[token].logprob for token, each in zip(scored, choices, strict=True)]
 
 
 def _tokens_of(client: Any, prompt: Prompt) -> list[int]:

@@ -11,18 +11,13 @@ import msgspec
 
 import p2psync
 from p2psync.errors import EngineError, UsageError
-from p2psync.integrations.serving.child import check_program
+from p2psync.integrations.vllm.command import LOOPBACK, Command
 from p2psync.integrations.vllm.plugins import NAME
 
 SUPPORTED = ("0.32", "0.33")
 
 _ADAPTER_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # that --max-lora-rank takes
 _SURVEY_SECONDS = 120
-_REFUSED_FLAGS = {
-    "--weight-transfer-config": "p2psync sets it",
-    "--grpc": "p2psync works through vLLM's HTTP server",
-    "--headless": "p2psync works through vLLM's HTTP server",
-}
 # Importing vLLM would take many seconds. Its builds for other devices have other names, but the same package.
 _SURVEY = """
 import importlib.metadata as metadata, json
@@ -44,13 +39,6 @@ class Installation(msgspec.Struct, frozen=True):
     plugins: list[str]  # those that vLLM loads unless told otherwise
 
 
-def check_command(command: list[str]) -> None:
-    for flag, reason in _REFUSED_FLAGS.items():
-        if _has_flag(command, flag):
-            raise UsageError(f"take {flag} out of vLLM's command: {reason}")
-    check_program(command)
-
-
 def survey(command: list[str]) -> Installation:
     """Of the environment that the command runs in, which need not be this one."""
     python = _python_of(command)
@@ -61,31 +49,32 @@ def survey(command: list[str]) -> Installation:
         )
         found = msgspec.json.decode(done.stdout.strip().rpartition(b"\n")[2], type=Installation)
     except (OSError, subprocess.TimeoutExpired, msgspec.DecodeError) as error:
-        raise EngineError(
+        raise UsageError(
             f"{where} cannot be examined: name vLLM's own Python, as in "
             "-- PYTHON -m vllm.entrypoints.openai.api_server --model {model}"
         ) from error
     if found.vllm is None:
-        raise EngineError(f"vLLM is not installed in {where}: install p2psync's 'vllm' extra there")
+        raise UsageError(f"vLLM is not installed in {where}: install p2psync's 'vllm' extra there")
     if ".".join(re.findall("[0-9]+", found.vllm)[:2]) not in SUPPORTED:
-        raise EngineError(f"{where} has vLLM {found.vllm}, and p2psync supports {' and '.join(SUPPORTED)}")
+        raise UsageError(f"{where} has vLLM {found.vllm}, and p2psync supports {' and '.join(SUPPORTED)}")
     if found.p2psync != p2psync.__version__:
         has = f"p2psync {found.p2psync}" if found.p2psync else "no p2psync"
-        raise EngineError(
-            f"{where} has {has}, and vLLM needs its plug-ins: install p2psync {p2psync.__version__} there"
-        )
+        raise UsageError(f"{where} has {has}, and vLLM needs its plug-ins: install p2psync {p2psync.__version__} there")
     return found
 
 
-def plugin_environment(installation: Installation) -> dict[str, str]:
-    """Only a list turns an endpoint plug-in on, and it turns off every plug-in that it leaves out."""
+def environment(installation: Installation) -> dict[str, str]:
     chosen = os.environ["VLLM_PLUGINS"].split(",") if "VLLM_PLUGINS" in os.environ else installation.plugins
-    return {"VLLM_PLUGINS": ",".join(sorted({*chosen, NAME} - {""})), "VLLM_USE_RUST_FRONTEND": "0"}
+    return {
+        # Only a list turns an endpoint plug-in on, and it turns off every plug-in that it leaves out.
+        "VLLM_PLUGINS": ",".join(sorted({*chosen, NAME} - {""})),
+        "VLLM_USE_RUST_FRONTEND": "0",
+        "VLLM_USE_DEEP_GEMM_E8M0": "0",  # or it quantises block fp8 again, to scales that are powers of two
+    }
 
 
-def with_flags(command: list[str], takes_rollouts: bool, adapter_rank: int | None, tokenizer: Path | None) -> list[str]:
-    """The user's own flags stand. Whether they suit is seen once vLLM has read them."""
-    flags = {"--served-model-name": [NAME]}
+def flags_for(takes_rollouts: bool, adapter_rank: int | None) -> dict[str, list[str]]:
+    flags = {"--served-model-name": [NAME], "--host": [LOOPBACK]}
     if takes_rollouts:
         flags["--logprobs-mode"] = ["processed_logprobs"]
     if adapter_rank is None:
@@ -94,14 +83,13 @@ def with_flags(command: list[str], takes_rollouts: bool, adapter_rank: int | Non
         flags |= {"--enable-lora": [], "--max-lora-rank": [str(ranks[0])]}
     else:
         raise EngineError(f"the adapter has rank {adapter_rank}, and vLLM takes at most {_ADAPTER_RANKS[-1]}")
-    if tokenizer is not None:
-        flags["--tokenizer"] = [str(tokenizer)]
-    added = [[flag, *values] for flag, values in flags.items() if not _has_flag(command, flag)]
-    return command + [word for words in added for word in words]
+    return flags
 
 
-def _has_flag(command: list[str], flag: str) -> bool:
-    return any(re.split("[=.]", word)[0].replace("_", "-") == flag for word in command)
+def with_flags(command: Command, flags: dict[str, list[str]]) -> list[str]:
+    """The user's own flags stand. Whether they suit is seen once vLLM has read them."""
+    added = [[flag, *values] for flag, values in flags.items() if command.values(flag) is None]
+    return command.words + [word for words in added for word in words]
 
 
 def _python_of(command: list[str]) -> list[str]:

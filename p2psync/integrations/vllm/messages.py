@@ -3,7 +3,7 @@
 import hmac
 import socket
 from collections.abc import Sequence
-from typing import TypeAlias, TypeVar
+from typing import Literal, TypeAlias, TypeVar
 
 import msgspec
 
@@ -15,6 +15,9 @@ from p2psync.store.changeset import Slot
 from p2psync.store.files import RawFile
 
 T = TypeVar("T")
+
+# What a worker does with an offer: compare its dtypes with its own, find where it lies in its parameters, or write it.
+Action: TypeAlias = Literal["check", "place", "sparse", "dense"]
 
 
 class Describe(msgspec.Struct, frozen=True, tag=True):
@@ -41,7 +44,13 @@ class Generate(msgspec.Struct, frozen=True, tag=True):
     request: bytes  # as it travels in the swarm
 
 
-Order: TypeAlias = Describe | Pause | WriteWeights | LoadAdapter | Resume | Generate
+class Probe(msgspec.Struct, frozen=True, tag=True):
+    """For the proof, before vLLM's port is open. The answer is a list of logprobs."""
+
+    tokens: list[int]
+
+
+Order: TypeAlias = Describe | Pause | WriteWeights | LoadAdapter | Resume | Generate | Probe
 
 
 class Envelope(msgspec.Struct, frozen=True):
@@ -65,6 +74,14 @@ class Description(msgspec.Struct, frozen=True):
     quantization: str | None
     logprobs_mode: str
     has_outside_cache: bool = False
+    model: str = ""  # the path that it has loaded
+    load_format: str = "auto"
+    refused_flags: tuple[str, ...] = ()  # those of `command.REFUSED_FLAGS` that are on
+    requantises_fp8: bool = False
+    host: str | None = None  # None for a Unix socket
+    has_key: bool = False
+    vocabulary: int = 0
+    context: int = 0
 
 
 class Offer(msgspec.Struct, frozen=True):
@@ -73,12 +90,13 @@ class Offer(msgspec.Struct, frozen=True):
     table: bytes
     names: dict[str, str]  # from those in the checkpoint that vLLM started with, to those of the table's tensors
     changes: list[list[tuple[int, Slot]]] | None  # since the last offer; None if they are not known
-    is_full: bool  # nothing that the worker holds is to be trusted
+    action: Action
 
 
 class Outcome(msgspec.Struct, frozen=True):
-    why_dense: str | None = None  # if all its updates will be
+    why_dense: str | None = None  # after "place", if it found no places
     error: str | None = None
+    rounded: dict[str, str] = {}  # after "check": what it holds rounded and may, with the dtype
 
 
 def send(line: socket.socket, message: object, files: Sequence[RawFile] = ()) -> None:

@@ -10,10 +10,14 @@ import torch
 from vllm.distributed.weight_transfer.base import WeightTransferEngine, WeightTransferInitInfo, WeightTransferUpdateInfo
 from vllm.model_executor.model_loader.reload import finalize_layerwise_reload, initialize_layerwise_reload
 
+from p2psync.client.live.narrowing import roundable
+from p2psync.codec.dtypes import CASTABLE
 from p2psync.codec.table import Table
 from p2psync.errors import EngineError, Error
+from p2psync.integrations.serving.configs import MODEL_CONFIG
 from p2psync.integrations.vllm import messages, plugins
 from p2psync.integrations.vllm.borrowed import Borrowed
+from p2psync.integrations.vllm.experts import packing_experts
 from p2psync.integrations.vllm.fit import find_rounded
 from p2psync.integrations.vllm.messages import Offer, Outcome
 from p2psync.integrations.vllm.placement import Placement
@@ -37,6 +41,8 @@ class _UpdateInfo(WeightTransferUpdateInfo):  # type: ignore[misc]
 
 
 class Transfer(WeightTransferEngine):  # type: ignore[misc]
+    """Does what an offer from `serve` says to this worker's share of the model. vLLM makes one in each worker."""
+
     init_info_cls = _InitInfo
     update_info_cls = _UpdateInfo
     supports_draft_weight_update = False
@@ -45,7 +51,6 @@ class Transfer(WeightTransferEngine):  # type: ignore[misc]
         super().__init__(*args, **options)
         self._table: tuple[bytes, Table] | None = None
         self._placement: Placement | None = None
-        self._why_dense: str | None = None
         self._is_half_open = False
 
     def update_weights(self, update_info: dict[str, Any]) -> None:
@@ -59,8 +64,7 @@ class Transfer(WeightTransferEngine):  # type: ignore[misc]
             messages.send(line, messages.Envelope(os.environ[plugins.SECRET], messages.WriteWeights()))
             offer, files = messages.receive(line, Offer)
             try:
-                self._write(offer, files)
-                outcome = Outcome(self._why_dense)
+                outcome = self._perform(offer, files)
             except Exception as error:
                 if not isinstance(error, Error):
                     logger.exception("An update from p2psync failed")
@@ -80,29 +84,39 @@ class Transfer(WeightTransferEngine):  # type: ignore[misc]
     def shutdown(self) -> None:
         pass
 
-    def _write(self, offer: Offer, files: list[RawFile]) -> None:
+    def _perform(self, offer: Offer, files: list[RawFile]) -> Outcome:
         if self._table is None or self._table[0] != offer.table:
             self._table = offer.table, Table.from_compressed(offer.table)
         version = Borrowed(offer, self._table[1], files)
+        outcome = Outcome()
         with torch.no_grad():
-            if offer.is_full and not self.model_config.quantization:
-                self._check_dtypes(version)
-            if self._placement is not None and not self._placement.is_valid():
-                self._placement = None
-            if self._placement is not None and not offer.is_full:
-                _write_in_place(self._placement, version)
-            elif offer.changes != []:
-                self._load_densely(version)
-                if self._placement is None and self._why_dense is None:
-                    self._find_placement(version)
+            match offer.action:
+                case "check":
+                    outcome = Outcome(rounded=self._check_dtypes(version))
+                case "place":
+                    outcome = Outcome(why_dense=self._find_placement(version))
+                case "sparse":
+                    if self._placement is None or not self._placement.is_valid():
+                        raise EngineError("the model's parameters have moved")
+                    _write_in_place(self._placement, version)
+                case "dense":
+                    self._load_densely(version)
         if self.device.type != "cpu":
             torch.accelerator.synchronize()  # the node's memory may change once the lease ends
+        return outcome
 
-    def _check_dtypes(self, version: Borrowed) -> None:
+    def _check_dtypes(self, version: Borrowed) -> dict[str, str]:
+        """Returns the tensors that vLLM holds rounded, if it may: those that the swarm's own cast has spared."""
+        if self.model_config.quantization:
+            return {}
         dtype = str(self.model_config.dtype).removeprefix("torch.")
         held = {name: str(each.dtype).removeprefix("torch.") for name, each in self.model.named_parameters()}
-        if fault := find_rounded(version.entries, held, dtype):
-            raise EngineError(fault)
+        rounded = find_rounded(version.entries, held, dtype)
+        allowed = roundable(version.table, version.file(MODEL_CONFIG)) if rounded else {}
+        for name, held_as in rounded.items():
+            if name not in allowed or CASTABLE[allowed[name]] != held_as:
+                raise EngineError(f"it would round {name!r} from {CASTABLE[version.entries[name].dtype]} to {held_as}")
+        return {name: allowed[name] for name in rounded}
 
     def _load_densely(self, version: Borrowed) -> None:
         """All tensors, changed or not: a fused layer that is given only some of its parts loses the others."""
@@ -111,25 +125,27 @@ class Transfer(WeightTransferEngine):  # type: ignore[misc]
         if self._is_half_open:
             raise EngineError("an earlier update left the model's layers half loaded")
         self._is_half_open = True
-        initialize_layerwise_reload(self.model)
-        try:
-            self.model.load_weights(version.tensors())
-        finally:  # or the next load would go on from where this one failed
-            finalize_layerwise_reload(self.model, self.model_config)
-            self._is_half_open = False
+        with packing_experts(self.model):
+            initialize_layerwise_reload(self.model)
+            try:
+                self.model.load_weights(version.tensors())
+            finally:  # or the next load would go on from where this one failed
+                finalize_layerwise_reload(self.model, self.model_config)
+                self._is_half_open = False
         for layer in self.model.modules():
             # A tied head is loaded with its embedding, so the reload passes over the copy that a CPU has packed of it.
             if hasattr(layer, "cpu_linear") and _method(layer) == "UnquantizedEmbeddingMethod":
                 layer.quant_method.process_weights_after_loading(layer)
 
-    def _find_placement(self, version: Borrowed) -> None:
-        self._why_dense = _what_is_derived(self.model)
-        if self._why_dense is None:
-            try:
-                self._placement = Placement(self.model, self.model.load_weights, dict(version.tensors()))
-            except Exception as error:  # a loader may do anything, and the dense way is always open
-                self._why_dense = str(error) or repr(error)
-                self._load_densely(version)
+    def _find_placement(self, version: Borrowed) -> str | None:
+        """The model must hold the version. Returns why there is none, and then the model may have been altered."""
+        if reason := _what_is_derived(self.model):
+            return reason
+        try:
+            self._placement = Placement(self.model, self.model.load_weights, dict(version.tensors()))
+        except Exception as error:  # a loader may do anything
+            return str(error) or repr(error)
+        return None
 
 
 def _write_in_place(placement: Placement, version: Borrowed) -> None:

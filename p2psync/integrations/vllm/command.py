@@ -1,0 +1,135 @@
+"""The user's command for vLLM, read as vLLM will read it, so that a bad one is refused before anything starts.
+
+vLLM is asked again once it has resolved its settings, in `fit.check_settings`.
+"""
+
+import os
+from pathlib import Path
+
+import yaml  # type: ignore[import-untyped]
+
+from p2psync.errors import UsageError
+from p2psync.integrations.serving.engine import check_api_key
+from p2psync.integrations.vllm.plugins import NAME
+
+KEY_VARIABLE = "VLLM_API_KEY"
+LOOPBACK = "127.0.0.1"
+
+_OFFLOADS = "an update may not reach offloaded weights"
+_NEEDS_HTTP = "p2psync works through vLLM's HTTP server"
+# Each is refused unless its value is zero or it is turned off.
+REFUSED_FLAGS = {
+    "--weight-transfer-config": "p2psync sets it",
+    "--grpc": _NEEDS_HTTP,
+    "--headless": _NEEDS_HTTP,
+    "--cpu-offload-gb": _OFFLOADS,
+    "--offload-group-size": _OFFLOADS,
+    "--enable-eplb": "an update would write experts to where they were before the balancer moved them",
+}
+REFUSED_LOAD_FORMATS = {
+    "ipc_cache": "those weights are shared with other engines, and are not the swarm's",
+    "modelexpress": "those weights may come from other engines, and not from the swarm",
+    "dummy": "vLLM must load the version by itself, for updates to be compared with that",
+}
+
+
+class Command:
+    """A command's words, and the settings in them and in the file that `--config` names. `VllmEngine` makes one."""
+
+    def __init__(self, words: list[str]) -> None:
+        self.words = words
+        self._settings = _read_config_file(words) + _read_flags(words)  # the last that names a flag counts
+        for flag, reason in REFUSED_FLAGS.items():
+            if (values := self.values(flag)) is not None and not _is_zero(values):
+                raise refusal(flag, reason)
+        check_load_format(self.value("--load-format") or "auto")
+        if (plugins := self._assigned("VLLM_PLUGINS")) is not None and NAME not in plugins.split(","):
+            raise UsageError(f"add {NAME} to VLLM_PLUGINS in vLLM's command, or set the variable outside it")
+        for key in self.values("--api-key") or []:
+            check_api_key(key)
+
+    def values(self, flag: str) -> list[str] | None:
+        """None if the flag is not given, or is turned off. vLLM takes any start of a flag's name for all of it."""
+        for name, values in reversed(self._settings):
+            if flag.startswith(name):
+                return values
+            if name.startswith("--no-") and flag.startswith(name.replace("--no-", "--", 1)):
+                return None
+        return None
+
+    def value(self, flag: str) -> str | None:
+        return next(iter(self.values(flag) or []), None)
+
+    @property
+    def host(self) -> str | None:
+        """Where vLLM will listen. None for a Unix socket."""
+        if self.value("--uds"):
+            return None
+        given = self.value("--host")
+        return LOOPBACK if given is None else given
+
+    @property
+    def has_own_key(self) -> bool:
+        return bool(self.values("--api-key") or self._assigned(KEY_VARIABLE) or os.environ.get(KEY_VARIABLE))
+
+    def _assigned(self, variable: str) -> str | None:
+        """As in `env NAME=VALUE vllm serve`."""
+        return next((word.partition("=")[2] for word in reversed(self.words) if word.startswith(f"{variable}=")), None)
+
+
+def refusal(flag: str, reason: str) -> UsageError:
+    return UsageError(f"take {flag} out of vLLM's command or config file: {reason}")
+
+
+def check_load_format(name: str) -> None:
+    if reason := REFUSED_LOAD_FORMATS.get(name.lower()):
+        raise refusal(f"--load-format {name}", reason)
+
+
+def _read_flags(words: list[str]) -> list[tuple[str, list[str]]]:
+    """Each long flag from vLLM's name on, with the words after it. What comes before is a launcher's, like `uv run`."""
+    start = next((at for at, word in enumerate(words) if Path(word).name.partition(".")[0] == "vllm"), 0)
+    settings: list[tuple[str, list[str]]] = []
+    for word in words[start:]:
+        if word.startswith("--") and len(word) > 2:
+            name, has_value, value = word.partition("=")
+            settings.append((_plain_name(name), [value] if has_value else []))
+        elif word.startswith("-"):
+            settings.append((word, []))
+        elif settings:
+            settings[-1][1].append(word)
+    return [(name, values) for name, values in settings if len(name) > 2 and name.startswith("--")]
+
+
+def _read_config_file(words: list[str]) -> list[tuple[str, list[str]]]:
+    if any(word.startswith("--config=") for word in words):
+        raise UsageError("vLLM would ignore --config=FILE: write --config FILE")
+    if "--config" not in words[:-1]:
+        return []
+    path = words[words.index("--config") + 1]
+    try:
+        config = yaml.safe_load(Path(path).read_bytes())
+    except (OSError, yaml.YAMLError) as error:
+        raise UsageError(f"vLLM's config file {path} cannot be read: {error}") from error
+    if not isinstance(config, dict):
+        raise UsageError(f"vLLM's config file {path} must map flags to their values")
+    settings: list[tuple[str, list[str]]] = []
+    for key, value in config.items():
+        name = _plain_name(f"--{key}")
+        if value is True:
+            settings.append((name, []))
+        elif value is not False and value != []:
+            settings.append((name, list(map(str, value if isinstance(value, list) else [value]))))
+    return settings
+
+
+def _plain_name(flag: str) -> str:
+    """A dot leads to one field of a flag's JSON."""
+    return flag.partition(".")[0].replace("_", "-")
+
+
+def _is_zero(values: list[str]) -> bool:
+    try:
+        return float(values[0]) == 0
+    except (IndexError, ValueError):
+        return False
