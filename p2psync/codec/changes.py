@@ -7,7 +7,7 @@ import numpy as np
 from p2psync.codec.dtypes import Array, Layout, frozen
 from p2psync.codec.jit import kernel, unsigned
 from p2psync.codec.limits import SEGMENT_BYTES
-from p2psync.codec.scratch import scratch
+from p2psync.codec.scratch import keep, scratch
 from p2psync.codec.simd import WORD, count_ones, differing_lanes, trailing_zeros
 from p2psync.errors import FormatError
 
@@ -43,17 +43,23 @@ class Change(NamedTuple):
 
 def find_change(old: Array, new: Array, layout: Layout) -> Change:
     """The lanes that differ, in ascending order."""
-    old, new = layout.read(old), layout.read(new)
-    return Change(*find_lanes(old, new, room_to_find()))
+    old_lanes = layout.read(old)
+    positions, values = room_for_change(old_lanes)
+    count = find_lanes(old_lanes, layout.read(new), positions, values)
+    return Change(keep(positions[:count]), keep(values[:count]))
 
 
-def room_to_find() -> Array:
-    return scratch("found", SEGMENT_BYTES + WORD, np.uint32)
+def room_for_change(lanes: Array) -> tuple[Array, Array]:
+    """Space for the positions and values of any change to these lanes, good until this thread's next call."""
+    positions = scratch("positions", SEGMENT_BYTES + WORD, np.uint32)
+    values = scratch("values", SEGMENT_BYTES).view(lanes.dtype)
+    return positions, values
 
 
 @kernel
-def find_lanes(old: Array, new: Array, found: Array) -> tuple[Array, Array]:
-    if len(old) != len(new) or len(old) > len(found) - WORD:
+def find_lanes(old: Array, new: Array, found: Array, values: Array) -> int:
+    """Writes the positions that differ to `found` and their new lanes to `values`, and returns how many."""
+    if len(old) != len(new) or len(old) > min(len(found) - WORD, len(values)):
         raise ValueError("only two segments of one length can be compared")
     count = 0
     whole = len(old) - len(old) % WORD
@@ -70,10 +76,9 @@ def find_lanes(old: Array, new: Array, found: Array) -> tuple[Array, Array]:
     for at in range(whole, len(old)):
         found[count] = at
         count += old[at] != new[at]
-    positions, values = np.empty(count, np.uint32), np.empty(count, new.dtype)
     for index in range(count):
-        positions[index], values[index] = found[index], new[found[index]]
-    return positions, values
+        values[index] = new[found[index]]
+    return count
 
 
 @kernel

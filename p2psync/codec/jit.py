@@ -1,6 +1,17 @@
-"""How kernels are compiled."""
+"""How kernels are compiled.
 
+Python raises KeyboardInterrupt in whatever Python code the main thread runs next, and numba loses or garbles one that
+is raised in its own. So the main thread runs none of that:
+
+- It never compiles, or loads from the cache.
+- A kernel that Python calls returns only numbers, and writes arrays into its arguments. To hand an array back, numba
+  calls a Python function and does not check whether it raised.
+"""
+
+import threading
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import Any, TypeVar, cast
 
 import numba
@@ -17,9 +28,22 @@ unsigned = cast(Callable[[Any], int], np.uint64)
 def kernel(function: F, nogil: bool = True) -> F:
     """Compile on first use, release the GIL, and keep the machine code on disk."""
     try:
-        return cast(F, numba.njit(nogil=nogil, cache=True, error_model="numpy")(function))
+        dispatcher = numba.njit(nogil=nogil, cache=True, error_model="numpy")(function)
     except RuntimeError:  # neither the install nor the user's cache folder can be written
-        return cast(F, numba.njit(nogil=nogil, error_model="numpy")(function))
+        dispatcher = numba.njit(nogil=nogil, error_model="numpy")(function)
+    if numba.extending.is_jitted(dispatcher):  # it is not under NUMBA_DISABLE_JIT
+        dispatcher.compile = partial(_compile_off_the_main_thread, dispatcher.compile)
+    return cast(F, dispatcher)
+
+
+def _compile_off_the_main_thread(compile_for: Callable[[object], object], signature: object) -> object:
+    if threading.current_thread() is not threading.main_thread():
+        return compile_for(signature)
+    compiler = ThreadPoolExecutor(1, "p2psync-compiler")
+    try:
+        return compiler.submit(compile_for, signature).result()
+    finally:
+        compiler.shutdown(wait=False)  # after Ctrl-C it finishes alone, and the next call uses its work
 
 
 def brief_kernel(function: F) -> F:

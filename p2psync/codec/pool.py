@@ -1,11 +1,12 @@
 """Work on many segments with several threads and bounded memory."""
 
 import os
+import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor, wait
-from functools import cache
+from functools import cache, partial
 from itertools import islice
+from queue import SimpleQueue
 from typing import TypeVar
 
 from p2psync.errors import UsageError
@@ -44,37 +45,62 @@ def for_each(work: Callable[[T], object], items: Iterable[T], threads: int) -> N
 
 def _map_window(work: Callable[[T], R], window: list[T], threads: int) -> list[R]:
     """The caller works too. Were it only to collect results, each would cost the workers a fight over the GIL."""
-    waiting, results = deque(enumerate(window)), dict[int, R]()
+    waiting = deque(enumerate(window))
+    results: dict[int, R] = {}
+    faults: list[BaseException] = []
+    at_work = [threading.Lock() for _ in range(min(threads, len(window)) - 1)]  # each held by a helper while it works
 
     def take_items() -> None:
-        try:
-            while True:
-                try:
-                    number, item = waiting.popleft()
-                except IndexError:
-                    return
-                results[number] = work(item)
-        finally:
-            waiting.clear()  # after a fault, the others stop too
+        while True:
+            try:
+                number, item = waiting.popleft()
+            except IndexError:
+                return
+            results[number] = work(item)
 
-    helpers = [_executor(threads - 1).submit(take_items) for _ in range(min(threads, len(window)) - 1)]
+    def help_out(lock: threading.Lock) -> None:
+        with lock:
+            try:
+                take_items()
+            except BaseException as fault:
+                waiting.clear()
+                faults.append(fault)
+
     try:
+        for lock in at_work:
+            _helpers(threads - 1).put(partial(help_out, lock))
         take_items()
     finally:
-        started = [helper for helper in helpers if not helper.cancel()]
         try:
-            wait(started)
+            _dismiss(waiting, at_work)
         except BaseException:  # Ctrl-C: the caller is about to let go of what they write to
-            wait(started)
+            _dismiss(waiting, at_work)
             raise
-    for helper in started:
-        helper.result()
-    return [results[number] for number in range(len(window))]
+    if faults:
+        raise faults.pop(0)
+    return [results.pop(number) for number in range(len(window))]
+
+
+def _dismiss(waiting: deque[T], at_work: list[threading.Lock]) -> None:
+    """Wait for the helpers that have begun. One that begins later finds nothing to do."""
+    waiting.clear()
+    for lock in at_work:
+        with lock:
+            pass
 
 
 @cache
-def _executor(threads: int) -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(threads, "p2psync-codec")
+def _helpers(count: int) -> SimpleQueue[Callable[[], None]]:
+    """The queue of that many threads. In a ThreadPoolExecutor, Ctrl-C can leave a lock held, and later calls hang."""
+    tasks: SimpleQueue[Callable[[], None]] = SimpleQueue()
+
+    def run_tasks() -> None:
+        while True:
+            tasks.get()()
+
+    for number in range(count):
+        threading.Thread(target=run_tasks, name=f"p2psync-codec_{number}", daemon=True).start()
+    return tasks
 
 
-os.register_at_fork(after_in_child=_executor.cache_clear)  # threads do not survive a fork
+os.register_at_fork(after_in_child=_helpers.cache_clear)  # threads do not survive a fork

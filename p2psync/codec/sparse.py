@@ -3,12 +3,12 @@
 import numpy as np
 
 from p2psync.codec import rice
-from p2psync.codec.changes import Change, find_lanes, room_to_find
+from p2psync.codec.changes import Change, find_lanes, room_for_change
 from p2psync.codec.dtypes import Array, Layout, as_bytes
 from p2psync.codec.jit import kernel
 from p2psync.codec.ranks import DOWN, FLAT_BASE, ROWS, choose_base, from_ranks, to_ranks
 from p2psync.codec.rice import get_bits, get_count, get_flags, get_list, put_bits, put_count, put_flags, put_list
-from p2psync.codec.scratch import scratch
+from p2psync.codec.scratch import keep, scratch
 from p2psync.codec.simd import LEVELS
 from p2psync.errors import FormatError, MismatchError
 
@@ -21,21 +21,26 @@ _DAMAGED = "a sparse frame is damaged"
 def encode(old: Array, positions: Array, values: Array, layout: Layout, is_fast: bool = False) -> bytes:
     """`positions` ascend, and each value differs from the lane that it replaces. `is_fast` uses no context."""
     lanes = layout.read(old)
-    stream = _encode(
+    stream = _room_for_stream(len(positions))
+    length = _encode(
         lanes,
         np.require(positions, requirements="W"),
         np.require(values, requirements="W"),
         layout.exponent_shift,
         layout.exponent_mask,
         is_fast,
+        stream,
     )
-    return stream.tobytes()
+    return stream[:length].tobytes()
 
 
 def encode_difference(old: Array, new: Array, layout: Layout, is_fast: bool = False) -> tuple[bytes, int]:
     """The payload, and how many lanes differ. One call, because each return from a kernel must win back the GIL."""
-    stream, count = _encode_difference(layout.read(old), layout.read(new), room_to_find(), *layout[1:], is_fast)
-    return stream.tobytes(), count
+    lanes = layout.read(old)
+    positions, values = room_for_change(lanes)
+    stream = _room_for_stream(len(lanes))
+    length, count = _encode_difference(lanes, layout.read(new), positions, values, *layout[1:], is_fast, stream)
+    return stream[:length].tobytes(), count
 
 
 def is_hopeless(old: Array, new: Array, layout: Layout) -> bool:
@@ -48,19 +53,25 @@ def is_hopeless(old: Array, new: Array, layout: Layout) -> bool:
 def decode(old: Array, payload: bytes | memoryview, layout: Layout) -> tuple[Change, Array]:
     """The change, and the new segment, which is good until this thread's next call."""
     new, lanes = scratch("applied", len(old)), layout.read(old)
-    is_readable, fits, positions, values = _decode(_padded(payload), lanes, *layout[1:], layout.lanes(new))
+    positions, values = room_for_change(lanes)
+    is_readable, fits, count = _decode(_padded(payload), lanes, *layout[1:], positions, values, layout.lanes(new))
     if not is_readable:
         raise FormatError(_DAMAGED)
     if not fits:
         raise MismatchError("a sparse frame names weights that the segment does not have")
-    return Change(positions, values), new
+    return Change(keep(positions[:count]), keep(values[:count])), new
 
 
 def count_changes(payload: bytes | memoryview, lanes: int) -> int:
-    base, starts, _ = _read(_padded(payload), lanes)
-    if base < 0:
+    count = _count(_padded(payload), lanes)
+    if count < 0:
         raise FormatError(_DAMAGED)
-    return int(starts[-1])
+    return count
+
+
+def _room_for_stream(changes: int) -> Array:
+    """For the worst case. Only the pages that get written take memory."""
+    return scratch("stream", _MAX_HEADER_BYTES + _MAX_BYTES_PER_CHANGE * changes)
 
 
 def _padded(payload: bytes | memoryview) -> Array:
@@ -68,30 +79,45 @@ def _padded(payload: bytes | memoryview) -> Array:
 
 
 @kernel
-def _decode(stream: Array, old: Array, shift: int, mask: int, new: Array) -> tuple[bool, bool, Array, Array]:
+def _decode(
+    stream: Array, old: Array, shift: int, mask: int, positions: Array, values: Array, new: Array
+) -> tuple[bool, bool, int]:
+    """Returns whether the stream is readable, whether it fits `old`, and how many positions and values it wrote."""
+    if len(old) > min(len(positions), len(values)):
+        raise ValueError("only a segment can be decoded")
     base, starts, rows = _read(stream, len(old))
-    positions, values = np.empty(starts[LEVELS], np.uint32), np.empty(starts[LEVELS], old.dtype)
-    fits = base >= 0 and from_ranks(old, (shift, mask, base), starts, rows, positions, values, new)
-    return base >= 0, fits, positions, values
+    count = starts[LEVELS]
+    fits = base >= 0 and from_ranks(old, (shift, mask, base), starts, rows, positions[:count], values[:count], new)
+    return base >= 0, fits, count
 
 
 @kernel
-def _encode_difference(old: Array, new: Array, found: Array, shift: int, mask: int, is_fast: bool) -> tuple[Array, int]:
-    positions, values = find_lanes(old, new, found)
-    return _encode(old, positions, values, shift, mask, is_fast), len(positions)
+def _count(stream: Array, lanes: int) -> int:
+    """The changes in a stream, or -1 for a bad one."""
+    base, starts, _ = _read(stream, lanes)
+    return starts[LEVELS] if base >= 0 else -1
 
 
 @kernel
-def _encode(old: Array, positions: Array, values: Array, shift: int, mask: int, is_fast: bool) -> Array:
+def _encode_difference(
+    old: Array, new: Array, positions: Array, values: Array, shift: int, mask: int, is_fast: bool, stream: Array
+) -> tuple[int, int]:
+    """Returns the stream's length, and how many lanes differ."""
+    count = find_lanes(old, new, positions, values)
+    return _encode(old, positions[:count], values[:count], shift, mask, is_fast, stream), count
+
+
+@kernel
+def _encode(old: Array, positions: Array, values: Array, shift: int, mask: int, is_fast: bool, stream: Array) -> int:
+    """Returns the stream's length."""
     base = FLAT_BASE if is_fast or not mask else choose_base(old, shift, mask)
     starts, rows = np.empty(LEVELS + 1, np.int64), np.empty((ROWS, len(positions)), np.uint32)
     to_ranks(old, positions, values, (shift, mask, base), starts, rows)
-    return _write(base, starts, rows)
+    return _write(base, starts, rows, stream)
 
 
 @kernel
-def _write(base: int, starts: Array, rows: Array) -> Array:
-    stream = np.empty(_MAX_HEADER_BYTES + _MAX_BYTES_PER_CHANGE * rows.shape[1], np.uint8)
+def _write(base: int, starts: Array, rows: Array, stream: Array) -> int:
     spare = np.empty((2, rows.shape[1]), np.uint32)
     stream[0] = 0
     place = put_bits(stream, 0, base, 8)
@@ -103,12 +129,12 @@ def _write(base: int, starts: Array, rows: Array) -> Array:
             for row in range(DOWN):
                 place = put_list(stream, place, rows[row][first:stop], spare)
     place = put_flags(stream, place, rows[DOWN])
-    return stream[: (place + 7) // 8]
+    return (place + 7) // 8
 
 
 @kernel
 def _read(stream: Array, lanes: int) -> tuple[int, Array, Array]:
-    """Returns the base, or -1 for a bad stream, and the starts and rows."""
+    """Returns the base, or -1 for a bad stream, and the starts and rows. Only kernels may call it."""
     starts = np.zeros(LEVELS + 1, np.int64)
     end = 8 * (len(stream) - rice.PADDING)
     base, place = get_bits(stream, 0, end, 8)
