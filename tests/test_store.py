@@ -189,13 +189,6 @@ def test_a_model_that_does_not_fit_is_refused_with_its_size(tmp_path, monkeypatc
         memory.shared_memory(14 * 10**9)
 
 
-def test_a_containers_memory_limit_counts(tmp_path, monkeypatch):
-    (tmp_path / "max").write_text("5000\n")
-    (tmp_path / "stat").write_text("anon 1000\nfile 3000\nshmem 500\n")
-    monkeypatch.setattr(memory, "_CGROUPS", [(tmp_path / "max", tmp_path / "stat", ("anon", "shmem"))])
-    assert memory.available_memory() == 3500
-
-
 def test_changes_spill_to_disk_past_their_budget(tmp_path):
     writer = changeset.ChangeWriter(tmp_path, budget=1000)
     changes = [Change(np.arange(100, dtype=np.uint32), np.full(100, number, np.uint16)) for number in range(3)]

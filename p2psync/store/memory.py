@@ -4,31 +4,20 @@ import importlib
 import mmap
 import os
 import secrets
-from pathlib import Path
 
 import numpy as np
 import psutil
 
 from p2psync.codec.dtypes import Array
 from p2psync.errors import NoRoomError
+from p2psync.store.cgroups import room_under_limits
 from p2psync.store.files import RawFile
-
-# For cgroup v2 and v1: the file with the limit, the file with the uses, and the uses that cannot be evicted.
-_CGROUPS = [
-    ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory.stat", ("anon", "shmem")),
-    ("/sys/fs/cgroup/memory/memory.limit_in_bytes", "/sys/fs/cgroup/memory/memory.stat", ("total_rss", "total_shmem")),
-]
 
 
 def available_memory() -> int:
-    available: int = psutil.virtual_memory().available
-    for limit_file, uses_file, pinned in _CGROUPS:
-        try:
-            uses = dict(line.split() for line in Path(uses_file).read_text().splitlines())
-            available = min(available, int(Path(limit_file).read_text()) - sum(int(uses[use]) for use in pinned))
-        except (OSError, ValueError, KeyError):
-            continue  # no such cgroup, or no limit
-    return available
+    """The bytes that this process can still take, by the host's memory and by every cgroup's limit."""
+    on_host: int = psutil.virtual_memory().available
+    return max(min([on_host, *room_under_limits()]), 0)
 
 
 def require_room(size: int) -> None:
