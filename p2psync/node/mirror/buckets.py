@@ -5,7 +5,7 @@ import os
 import secrets
 from abc import ABC, abstractmethod
 from contextlib import suppress
-from functools import cached_property
+from functools import cache, cached_property, partial
 from itertools import takewhile
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -117,6 +117,18 @@ class _Hub(Bucket):
             self._files.invalidate_cache()  # it remembers that a bucket did not exist
             raise
 
+    def write(self, name: str, data: bytes) -> None:
+        """From memory. The Hub's own file goes by way of a temporary one, which stays if the upload fails."""
+        target = self._files.resolve_path(self._path(name))
+        self._files._api.batch_bucket_files(target.bucket_id, add=[(data, target.path)])
+
+    @cached_property
+    def _files(self) -> Any:
+        _configure_hub_client()
+        files = super()._files
+        files.isdir = lambda path: False  # only objects are opened, and to find that out it would list the folder
+        return files
+
 
 class _Http(Bucket):
     def read(self, name: str, most: int) -> bytes:
@@ -139,6 +151,23 @@ class _Http(Bucket):
 def bucket_at(location: Location, folder: str) -> Bucket:
     kinds: dict[str, type[Bucket]] = {"folder": _Folder, "s3": _S3, "hf": _Hub, "http": _Http}
     return kinds[location.kind](location, folder)
+
+
+@cache
+def _configure_hub_client() -> None:
+    """For the whole process, which is a node or `doctor`. By default, its calls to the API wait for ever."""
+    from huggingface_hub import get_session, set_client_factory
+    from huggingface_hub.utils.tqdm import disable_progress_bars
+
+    def limit_waits(request: Any) -> None:
+        """On each request, since a listing overrides the client's own timeout with None."""
+        waits = request.extensions["timeout"]
+        request.extensions["timeout"] = {step: seconds or _SILENCE_SECONDS for step, seconds in waits.items()}
+
+    usual = get_session()
+    hooks = usual.event_hooks | {"request": [*usual.event_hooks["request"], limit_waits]}
+    set_client_factory(partial(type(usual), event_hooks=hooks, follow_redirects=True, timeout=None))
+    disable_progress_bars()  # one for each object would go to the node's log
 
 
 def _seconds_for(name: str) -> float:
