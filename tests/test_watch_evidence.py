@@ -169,8 +169,9 @@ def test_a_checkpoint_in_doubt_is_overtaken(run):
     run.save("step-2", state(2, layers=2))
     run.save("step-3", state(3))
     assert run.published() == ["step-1", "step-3"]
-    run.save("step-2", state(2))
-    assert never(run)
+    for layers in (3, 4):
+        run.save("step-2", state(2, layers))
+        assert never(run)
 
 
 def test_a_first_checkpoint_that_gains_its_tensors_late_takes_nobody_back(run):
@@ -254,6 +255,18 @@ def test_a_paused_save_over_shards_shows_at_first_sight(run, capsys):
     os.utime(folder / SHARDS[0])
     assert run.published(20) == []
     assert "shards that are newer than its index" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("number", [0, 1])
+@pytest.mark.parametrize("is_preallocated", [True, False])
+def test_a_shard_that_arrives_long_after_its_index_is_no_second_save(run, number, is_preallocated):
+    path = save_sharded(run, "step-1", 1) / SHARDS[number]
+    content = leave_half_written(run, path)
+    if not is_preallocated:
+        path.unlink()
+    assert run.published() == []
+    path.write_bytes(content)
+    assert run.published() == ["step-1"]
 
 
 @pytest.mark.parametrize("has_new_index", [True, False])

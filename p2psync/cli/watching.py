@@ -18,6 +18,7 @@ from p2psync.cli.watch.record import Done, Record
 from p2psync.cli.watch.survey import Counts, Opened, open_and_survey, read_weights
 from p2psync.errors import CheckpointError, Error
 from p2psync.store.folder import weight_files
+from p2psync.store.holes import has_hole
 from p2psync.store.home import Home
 from p2psync.store.kept import open_kept
 from p2psync.store.rivals import rivals_of
@@ -35,6 +36,7 @@ class _Candidate:
 
     stamp: Stamp
     since: float
+    was_seen_arriving: bool = False  # a file was missing, short or hollow. This outlasts changes
     opened: Opened | None = None
     is_broken: bool = False  # it does not open, and will not until its files change
     obstacle: str | None = None  # why it is not published yet
@@ -127,8 +129,9 @@ class Watcher:
             if not os.path.exists(path):
                 complain(f"skipped {path}: it was deleted before it could be published")
         for path in candidates:
-            if path not in self._seen or self._seen[path].stamp != stamps[path]:
-                self._seen[path] = _Candidate(stamps[path], now)
+            before = self._seen.get(path)
+            if before is None or before.stamp != stamps[path]:
+                self._seen[path] = _Candidate(stamps[path], now, before is not None and before.was_seen_arriving)
         return candidates
 
     def _is_new(self, path: Path, stamp: Stamp, is_last: bool) -> bool:
@@ -144,10 +147,13 @@ class Watcher:
         return bool(written) and (done.is_overtaken or _holds_the_model(path, written))
 
     def _open(self, path: Path) -> None:
+        seen = self._seen[path]
         try:
-            self._seen[path].opened = open_and_survey(path)
+            seen.was_seen_arriving |= any(map(has_hole, weight_files(path)))
+            seen.opened = open_and_survey(path)
         except CheckpointError as error:
             self.mark_failed(path, error)
+            seen.was_seen_arriving |= seen.is_broken
 
     def _is_worthy(self, path: Path, opened: Opened, version: int, now: float) -> bool:
         """Whether it is whole and new. If not, it has now been skipped for good, or has an obstacle."""
@@ -163,7 +169,7 @@ class Watcher:
             complain(f"skipped {path}: {reason}")
             self._remember(path)
             return False
-        seen.doubts = evidence.doubts(self._last_counts(version))
+        seen.doubts = evidence.doubts(self._last_counts(version), seen.was_seen_arriving)
         if self._moves.may_be_a_copy(path, opened.content):
             seen.doubts.append(Doubt("copy", "it was published before, as if its folder were still being copied"))
         pending = [doubt for doubt in seen.doubts if not self._is_outlasted(doubt, now)]

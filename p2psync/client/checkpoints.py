@@ -5,6 +5,7 @@ import re
 import warnings
 from pathlib import Path
 
+from p2psync.codec.table import Source
 from p2psync.errors import CheckpointError
 from p2psync.store.checkpoint import Checkpoint, Shard, WeightFile, open_safetensors
 from p2psync.store.folder import SIDE_FILES, TORCH_SUFFIXES, weight_files
@@ -34,7 +35,7 @@ def needs_torch(path: Path) -> bool:
     return any(file.suffix in TORCH_SUFFIXES for file in weight_files(path))
 
 
-def open_checkpoint(checkpoint: PathLike) -> Checkpoint:
+def open_checkpoint(checkpoint: PathLike) -> Source:
     """Refuses one that is certainly unfinished, or whose folder has a second save that differs."""
     path = locate(checkpoint)
     files = weight_files(path)

@@ -106,8 +106,8 @@ def _load_torch(file: WeightFile) -> tuple[object, int | None]:
         raise CheckpointError(f"{path} is truncated: its end is missing")
     try:
         with torch.serialization.safe_globals([*_STAND_INS]):
-            loaded = _load_mapped(file) if is_zip else None
-            loaded = loaded or (torch.load(path, map_location="cpu", weights_only=True, mmap=False), None)
+            mapped = _load_mapped(file) if is_zip else None
+            loaded = mapped or (torch.load(path, map_location="cpu", weights_only=True, mmap=False), None)
     except Exception as error:  # torch raises all kinds, with pages of advice to turn the safety off
         if refused := _REFUSED_TYPE.search(str(error)):
             raise CheckpointError(

@@ -129,8 +129,8 @@ def weight_files(path: Path) -> dict[Path, list[str]]:
                 " Give each a folder of its own"
             )
     indexes = _indexes(names)
-    name = next((name for name in _WEIGHT_NAMES if name in names or name in indexes), None)
-    name = name or _only_weights(path, list(filter(may_hold_weights, names)), list(indexes))
+    usual = next((name for name in _WEIGHT_NAMES if name in names or name in indexes), None)
+    name = usual or _only_weights(path, list(filter(may_hold_weights, names)), list(indexes))
     if name not in names:
         return _shards(path / indexes[name])
     # Saving into a used folder leaves the old layout behind, and a loader would take the stale one silently.

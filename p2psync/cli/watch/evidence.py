@@ -30,7 +30,9 @@ class Evidence:
         self._opened = opened
         self._record = record
         self._done = record.get(path)
-        self._last_path, self._last = record.last() or (path, None)
+        last = record.last()
+        self._last_path = path if last is None else last[0]
+        self._last = None if last is None else last[1]
         self._resave = None
         if self._done is not None and not self._done.is_overtaken and not self._done.is_copied:
             self._resave = Resave(self._done, self._weights, opened.survey)
@@ -86,8 +88,11 @@ class Evidence:
             return "it is older than a later checkpoint that was published"
         return None
 
-    def doubts(self, last_counts: Counts | None) -> list[Doubt]:
+    def doubts(self, last_counts: Counts | None, was_seen_arriving: bool) -> list[Doubt]:
         doubts = self._doubts_of_bytes()
+        is_split = not was_seen_arriving and self._is_split_by_its_index()
+        if is_split or (self._resave is not None and self._resave.lacks_a_new_index()):
+            doubts.append(Doubt("index", "it has shards that are newer than its index, as if it were being saved over"))
         if has_marker(self._stamp):
             return doubts
         if self._signs_of_a_marker():
@@ -108,18 +113,16 @@ class Evidence:
             doubts.append(Doubt(f"holes {pages}", f"{hollow.file_name} has holes, as if it were not all written yet"))
         if self._resave is not None and (name := self._resave.file_with_its_old_end(self._record)):
             doubts.append(Doubt(Resave.OLD_END, f"{name} is being written over, and its end is still the old one"))
-        if self._is_split_by_its_index() or (self._resave is not None and self._resave.lacks_a_new_index()):
-            doubts.append(Doubt("index", "it has shards that are newer than its index, as if it were being saved over"))
         return doubts
 
     def _is_split_by_its_index(self) -> bool:
-        """A save ends with the index, so shards from both before and well after it are probably from two saves."""
+        """A save starts with the first shard and ends with the index. So one that has paused has them the other way."""
         index = index_saved_at(self._weights)
         if index is None or (self._resave is not None and self._resave.is_correction(self._last)):
             return False
         times = [when for name, _, when in self._weights if self._opened.survey.file(name)]
         later = [when for when in times if when > index]
-        return 0 < len(later) < len(times) and min(later) - index > _INDEX_GAP
+        return bool(times) and times[0] > index and len(later) < len(times) and min(later) - index > _INDEX_GAP
 
     def _signs_of_a_marker(self) -> int:
         return signs_of_a_marker_to_come(self._path, self._last is not None and self._last.has_marker)

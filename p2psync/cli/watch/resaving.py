@@ -52,8 +52,8 @@ class Resave:
             return False
         if self.OLD_END in self._done.doubts and any(map(self._has_only_a_new_end, self.rewritten)):
             return True
-        # The first had no version before it, so nothing may have shown that it lacked tensors.
-        may_have_lacked = bool(self._done.doubts) or (self._done.turn == 1 and last is not self._done)
+        # One that was skipped, or came first, was never held against a version before it.
+        may_have_lacked = bool(self._done.doubts) or (self._done.turn <= 1 and last is not self._done)
         return may_have_lacked and self._done.survey.counts.is_fewer_than(self._survey.counts)
 
     def _is_filled(self) -> bool:
