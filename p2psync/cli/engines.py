@@ -27,9 +27,7 @@ def choose_engine(
     if any(word.partition(".")[0] == "sglang" for word in program):
         from p2psync.integrations.sglang.engine import SglangEngine
 
-        if api_key is not None and not any(word.partition("=")[0] == "--api-key" for word in command):
-            raise UsageError("SGLang would not ask for that API key: give it its own --api-key, after --")
-        return SglangEngine(command)
+        return SglangEngine(command, api_key, is_open_allowed)
     raise UsageError(
         f"{command[0]!r} is not an engine that p2psync can update: those are vllm and sglang. "
         "For any other, 'p2psync join --out DIR' keeps a checkpoint current"

@@ -1,6 +1,5 @@
 """The parts of the SGLang integration that run without SGLang."""
 
-import json
 import multiprocessing
 import re
 import shlex
@@ -16,16 +15,15 @@ import torch
 
 from p2psync.cli.engines import choose_engine
 from p2psync.cli.serving import split_words
-from p2psync.client.local.connection import status_if_running
 from p2psync.errors import EngineError, UsageError
 from p2psync.integrations.sglang import handover, launch, rollouts, routes
 from p2psync.integrations.sglang.engine import SglangEngine
+from p2psync.integrations.sglang.model import Model
 from p2psync.protocol.records import Position
 from p2psync.protocol.rollouts import Prompt, Request, Sampling
-from p2psync.store.home import Home
 from tests.integrations import sglang_stand_in
 from tests.integrations.sglang_stand_in import TinyModel
-from tests.support.processes import LOOPBACK, PATIENCE, free_port
+from tests.support.processes import LOOPBACK, PATIENCE, eventually, free_port
 from tests.support.weights import assert_same, clone
 
 START = ["sglang", "serve", "--model-path", "{model}"]
@@ -49,9 +47,23 @@ def test_the_command_on_the_page_is_taken():
         ("--data-parallel-size 2", "--dp-size"),
         ("--speculative-algo EAGLE", "draft model"),
         ("--enable-lmcache", "old weights"),
+        ("--enable-flex", "--enable-flexkv .* old weights"),
+        ("--radix-cache-backend=flexkv", "old weights"),
+        ("--enable-unified-cache-external-linker", "old weights"),
+        ("--enable-mm-global-cache", "old weights"),
+        ("--offload-group 4", "--offload-group-size .* a copy"),
+        ("--enable-paged-experts", "a copy"),
+        ("--kt-weight-path a", "a copy"),
+        ("--enable-eplb", "wrong place"),
+        ("--language-only", "another server"),
+        ("--load-format dummy", "--load-format dummy"),
+        ("--grpc-port 1", "check of keys"),
         ("--config a.yaml", "as flags"),
-        ("--host 0.0.0.0", "--api-key"),
-        ("--host 0.0.0.0 --admin-api-key k", "--api-key"),
+        ("--conf=a.yaml", "as flags"),
+        ("--host 0.0.0.0", "--no-api-key"),
+        ("--host=", "--no-api-key"),
+        ("--ho :: --admin-api-key k", "--no-api-key"),
+        ("--api-key=", "key is empty"),
         ("--port x", "invalid int"),
         ("--port 0", "from 1 to 65535"),
     ],
@@ -62,17 +74,24 @@ def test_flags_that_cannot_work_are_refused(flags, message):
 
 
 def test_the_command_keeps_the_users_loaders_and_states_the_dtype():
-    given = [*START, "--custom-weight-loader", "a.b", "--dtype", "half", "--host", "0.0.0.0", "--api-key", "k"]
+    given = [*START, "--custom-weight-loader", "a.b", "--dtype", "half", "--host", "0.0.0.0"]
     added = ["--dtype", "float16", "--weight-version", "0-0-3", "--custom-weight-loader", "a.b", handover.LOADER]
-    assert launch.Command(given).words("float16", "0-0-3") == given + added
+    for command in ([*given, "--api-key", "k"],), (given, "k"), (given, None, True):
+        assert launch.Command(*command).words("float16", "0-0-3") == given + added
     with pytest.raises(EngineError, match="are bfloat16, and --dtype half would alter"):
-        launch.Command(given).words("bfloat16", "0-0-3")
+        launch.Command(given, "k").words("bfloat16", "0-0-3")
 
 
 def test_some_settings_are_refused_only_for_rollouts():
-    launch.check_settings({"allow_auto_truncate": True}, takes_rollouts=False)
+    command = launch.Command([*START, "--allow-auto-truncate"])
     with pytest.raises(UsageError, match="--allow-auto-truncate"):
-        launch.check_settings({"allow_auto_truncate": True}, takes_rollouts=True)
+        command.check(takes_rollouts=True)
+
+
+def test_grpc_is_refused_in_the_environment_too(monkeypatch):
+    monkeypatch.setenv("SGLANG_GRPC_PORT", "50051")
+    with pytest.raises(UsageError, match="--grpc-port"):
+        launch.Command(START)
 
 
 def test_a_port_in_use_and_a_missing_program_are_refused():
@@ -86,7 +105,7 @@ def test_releases():
     for release in ("0.5.23", "0.5.23.post1", "0.5.30+cu130"):
         launch.check_release(release)
     for release in ("0.5.9", "0.6.0", "0.6.0rc1", "None"):
-        with pytest.raises(EngineError, match="not supported"):
+        with pytest.raises(UsageError, match="not supported"):
             launch.check_release(release)
 
 
@@ -206,60 +225,51 @@ class TestOnANode:
             (torch.ones(2, 2).bfloat16(), {"config.json": b"7"}, "not a JSON object"),
             (torch.ones(2, 2).bfloat16(), {"config.json": b'{"quantization_config": {"bits": 4}}'}, "quantised"),
             (torch.ones(2, 2, dtype=torch.int8), CONFIG, "quantised"),
-            (torch.ones(2, 3).bfloat16(), CONFIG, "started again: tensor 'w'"),
-            (torch.ones(2, 2).half(), CONFIG, "started again: tensor 'w'"),
-            (torch.ones(2, 2).bfloat16(), {"config.json": b'{"vocab_size": 51}'}, "another 'vocab_size'"),
         ],
     )
-    def test_versions_that_sglang_cannot_follow(self, lend, tensor, files, message):
-        first = {"w": torch.zeros(2, 2).bfloat16()}
-        with lend(first) as lease:
-            model = launch.Model.of(lease)
-        with lend(first, {"config.json": json.dumps({"vocab_size": 50, "use_cache": False}).encode()}) as lease:
-            model.check_takes(lease)
+    def test_versions_that_sglang_cannot_load(self, lend, tensor, files, message):
         with lend({"w": tensor}, files) as lease, pytest.raises(EngineError, match=message):
-            model.check_takes(lease)
+            Model(lease)
 
-    def test_serve_ends_with_an_engine_that_exits(self, nodes, publisher):
+    def test_serve_outlives_an_engine_that_exits(self, nodes, publisher):
         publisher.files = CONFIG
         publisher.publish(TinyModel())
-        program = nodes.folder / "sglang"
-        program.write_text('#!/bin/sh\nls "$3" > listing\nexit 3\n')
+        program, listing = nodes.folder / "sglang", nodes.folder / "listing"
+        program.write_text('#!/bin/sh\nls "$3" >> listing\nexit 3\n')
         program.chmod(0o700)
         command = [program, *START[1:], "--port", free_port()]
-        _, error = nodes.run("serve", publisher.invite, "--home", "h", "--listen", LOOPBACK, "--", *command, status=1)
-        assert re.search(r"SGLang .*\b3\b", error)
-        assert {"config.json", "model.safetensors"} <= set((nodes.folder / "listing").read_text().split())
+        serve = nodes.start("serve", publisher.invite, "--home", "h", "--listen", LOOPBACK, "--", *command)
+        eventually(lambda: listing.exists() and listing.read_text().split() == ["config.json", "model.safetensors"] * 2)
+        serve.terminate()
+        assert re.search(r"SGLang .*\b3\b", serve.communicate(timeout=PATIENCE)[1])
         assert not (nodes.folder / "h/engine").exists()
-        assert status_if_running(Home(nodes.folder / "h")) is None
 
     def test_serve_resumes_only_after_a_load_that_ended_well(self, nodes):
         publisher, calls, failures = nodes.publisher(files=CONFIG), nodes.folder / "calls", nodes.folder / "failures"
         pause, begin, end, resume = (call[0] for call in (routes.PAUSE, routes.BEGIN, routes.END, routes.RESUME))
         write = routes.load_call(1, "")[0]
+        update = [pause, routes.FLUSH, begin, write, end, resume]
+        proof = 2 * update
 
         def publish(failing_loads):
             calls.write_text("")
             failures.write_text(str(failing_loads))
             publisher.publish(model := TinyModel())
-            return -abs(model.up_proj.bias[0].item())
+            return model.logprobs([3])[-1].tolist()
 
-        def check_serves(weight, expected_calls):
+        def check_serves(logprobs, expected_calls):
             publisher.wait(nodes=1, timeout=PATIENCE, serving=True)
             assert calls.read_text().split() == expected_calls
             made = publisher.generate(["abc"], seed=5, n=2, timeout=PATIENCE)
             found = [(each.prompt_ids, each.completion_ids, each.logprobs, each.version) for each in made]
-            assert found == [([3], [seed], [weight], publisher.version) for seed in (5, 6)]
+            assert found == [([3], [seed], [logprobs[seed]], publisher.version) for seed in (5, 6)]
 
         first = publish(0)
         command = [sys.executable, sglang_stand_in.__file__, *START, "--port", free_port()]
         command += ["--api-key", "one", "--admin-api-key", "other"]
         options = ["--home", "h", "--listen", LOOPBACK, "--rollouts"]
-        serve = nodes.start("serve", publisher.invite, *options, "--", *command)
-        check_serves(first, [pause, begin, write, end, resume])
-        check_serves(publish(0), [pause, begin, write, end, resume])
-        check_serves(publish(1), [pause, begin, write, pause, write, end, resume])
-        publish(2)
-        error = serve.communicate(timeout=PATIENCE)[1].splitlines()[-1]
-        assert serve.returncode == 1 and "has stopped" in error and "no room" in error
-        assert calls.read_text().split() == [pause, begin, write, pause, write]
+        nodes.start("serve", publisher.invite, *options, "--", *command)
+        check_serves(first, 2 * proof)  # the model has two parts
+        check_serves(publish(0), update)
+        check_serves(publish(1), [*update[:4], write, end, resume])
+        check_serves(publish(2), [*update[:4], write, *2 * proof])  # by a new SGLang

@@ -3,75 +3,90 @@
 import json
 import socket
 import time
+from collections.abc import Hashable, Iterator
+from contextlib import ExitStack, closing, contextmanager, suppress
+from pathlib import Path
+from typing import Any
 
-from p2psync.client.local.session import Lease
+from p2psync.client.live.narrowing import describe_rounding
 from p2psync.errors import EngineError, UsageError
 from p2psync.integrations.serving import child
-from p2psync.integrations.serving.engine import Engine, Site
+from p2psync.integrations.serving.engine import Engine, RestartNeeded, Site
+from p2psync.integrations.serving.proof import Proof, ProofError, probe_tokens
 from p2psync.integrations.sglang import handover, rollouts, routes
-from p2psync.integrations.sglang.launch import Command, Model, check_release, check_settings
+from p2psync.integrations.sglang.access import Access, GateOrder
+from p2psync.integrations.sglang.launch import Command, check_release, find_refused
+from p2psync.integrations.sglang.model import Model
+from p2psync.integrations.sglang.updater import Updater
 from p2psync.protocol.records import NOTHING, Position
 from p2psync.protocol.rollouts import Request, Rollout
 from p2psync.store.home import position_name
 
 _START_SECONDS = 3600.0
 _POLL_SECONDS = 0.05
+_UNSTATED_VOCABULARY = 256
 # With the first, logprobs would ignore the temperature. The second picks a server with other routes.
 ENVIRONMENT = {"SGLANG_RETURN_ORIGINAL_LOGPROB": "0", "SGLANG_RUST_SERVER": "0"}
+COMMAND_CHECKS = ("prepare_server_args",)
+
+# Why the proof failed, by command and architecture. It outlives the engine, since each start has a new one.
+_failed_proofs: dict[Hashable, str] = {}
 
 
 class SglangEngine(Engine):
+    """Owns one SGLang process and its folder. Its gate is open only while it holds a whole version.
+
+    SGLang loads the first version by itself. Later ones come through `Updater` if that has passed the proof, and
+    otherwise each needs a restart.
+    """
+
     slots = 4
 
-    def __init__(self, command: list[str]) -> None:
-        self._command = Command(command)
+    def __init__(self, command: list[str], api_key: str | None = None, is_open_allowed: bool = False) -> None:
+        self._command = Command(command, api_key, is_open_allowed)
         child.check_program(command)
         given = self._command.given
         _check_port(given.host, given.port)
-        self._routes = routes.Routes(given.host, given.port, given.api_key, given.admin_api_key)
+        self._access = Access(self._command.user_keys)
+        self._routes = routes.Routes(given.host, given.port, self._access.secret, self._access.admin_secret)
         self._site: Site | None = None
         self._child: child.Child | None = None
         self._model: Model | None = None
-        self._workers, self._serving, self._is_update_open = 0, NOTHING, False
+        self._updater: Updater | None = None
+        self._serving = NOTHING
 
     def start(self, site: Site) -> Position:
-        self._site, home = site, site.session.home
-        check_settings(vars(self._command.given), site.takes_rollouts)
-        child.remove_models(home)
-        with site.session.lease() as lease:
-            self._model = Model.of(lease)
-            words = self._command.words(self._model.dtype, position_name(lease.position))
-            path = child.write_model(home, lease)
-        self._handover = child.engine_folder(home) / "handover"
-        environment = ENVIRONMENT | {handover.FOLDER_VARIABLE: str(self._handover)}
-        self._child = child.Child("SGLang", child.with_model(words, path), environment)
-        settings = json.loads(self._wait_for(routes.INFO))
-        check_release(str(settings.get("version")))
-        if settings.get("model_path") != str(path):
-            raise EngineError(f"SGLang serves {settings.get('model_path')!r}: give it --model-path {child.MODEL}")
-        check_settings(settings, site.takes_rollouts)  # SGLang derives some from others, and from the model
-        if site.takes_rollouts and not settings.get("enable_deterministic_inference"):
-            site.say("SGLang ignores the seeds of rollouts unless it has --enable-deterministic-inference")
-        self._workers = settings["tp_size"]
-        # Even with no newer version: this shows now that the loader works, and that the model takes every tensor.
-        position = self.update()
-        self._wait_for(routes.READY)
-        return position
+        self._site = site
+        self._command.check(site.takes_rollouts)
+        folder = child.engine_folder(site.session.home)
+        child.remove_models(site.session.home)
+        with ExitStack() as proving:
+            proof = None
+            with site.session.lease() as lease:
+                path = child.write_model(site.session.home, lease)  # first, since it checks the node's copy
+                self._model = Model(lease)
+                words = self._command.words(self._model.dtype, position_name(lease.position))
+                if self._proof_key() not in _failed_proofs:
+                    proof = proving.enter_context(closing(Proof(lease, folder)))
+            settings = self._launch(words, path, folder)
+            if proof is not None:
+                self._updater = self._prove(proof, settings, folder)
+        with site.session.lease() as latest:  # which is refused if the weights' key has been replaced meanwhile
+            is_behind = latest.position != lease.position
+        if is_behind:
+            with suppress(RestartNeeded):  # the supervisor meets that again, and then starts another at once
+                return self.update()
+        return self._open(lease.position)
 
     def update(self) -> Position:
-        """Every update writes all weights. SGLang stays paused if it fails."""
-        assert self._site is not None and self._model is not None and self._child is not None
-        try:
-            self._routes.control(routes.PAUSE)
-            with self._site.session.lease() as lease:
-                self._model.check_takes(lease)
-                self._write(lease)
-            self._routes.control(routes.RESUME)
-        except EngineError:
-            self._child.check(within=1.0)  # its exit explains more than a broken connection does
-            raise
-        self._serving = lease.position
-        return lease.position
+        """Every update writes all weights."""
+        assert self._site is not None and self._model is not None
+        with self._closing_on_failure(), self._site.session.lease() as lease:
+            self._model.check_takes(lease)
+            if self._updater is None:
+                raise RestartNeeded(f"updates have failed their proof: {_failed_proofs[self._proof_key()]}")
+            self._updater.write(lease)
+            return self._open(lease.position)
 
     def reload(self) -> Position:
         assert self._site is not None
@@ -84,7 +99,7 @@ class SglangEngine(Engine):
 
     def generate(self, request: Request) -> list[Rollout]:
         if self._model is None or self._serving == NOTHING:
-            raise EngineError("SGLang has not started yet")
+            raise EngineError("SGLang holds no version just now")
         return rollouts.generate(self._routes, request, self._model.config, self._serving)
 
     def close(self) -> None:
@@ -93,15 +108,62 @@ class SglangEngine(Engine):
         if self._site is not None:
             child.remove_models(self._site.session.home)
 
-    def _write(self, lease: Lease) -> None:
-        if not self._is_update_open:  # it stays open after a failure, and SGLang refuses a second
-            self._routes.control(routes.BEGIN)
-            self._is_update_open = True
-        with handover.offering(self._handover, lease):
-            self._routes.control(routes.load_call(self._workers, position_name(lease.position)))
-            handover.check_receipts(self._handover, self._workers)
-        self._routes.control(routes.END)
-        self._is_update_open = False
+    def _launch(self, words: list[str], model: Path, folder: Path) -> dict[str, Any]:
+        """Returns SGLang's settings, once it has loaded `model` and warmed up."""
+        assert self._site is not None
+        flags, environment = self._access.prepare(folder / "access")
+        environment |= ENVIRONMENT | {handover.FOLDER_VARIABLE: str(folder / "handover")}
+        self._child = child.Child("SGLang", [*child.with_model(words, model), *flags], environment, COMMAND_CHECKS)
+        settings: dict[str, Any] = json.loads(self._wait_for(routes.INFO))
+        check_release(str(settings.get("version")))
+        if settings.get("model_path") != str(model):
+            raise UsageError(f"SGLang serves {settings.get('model_path')!r}: give it --model-path {child.MODEL}")
+        if not self._routes.has_gate():
+            raise UsageError("SGLang has not loaded p2psync's plugin: install p2psync into SGLang's environment")
+        # The command has been checked, so SGLang has derived any such setting from the version.
+        if refusal := find_refused(settings, self._site.takes_rollouts):
+            raise EngineError(refusal)
+        if self._site.takes_rollouts and not settings.get("enable_deterministic_inference"):
+            self._site.say("SGLang ignores the seeds of rollouts unless it has --enable-deterministic-inference")
+        self._wait_for(routes.READY)
+        return settings
+
+    def _prove(self, proof: Proof, settings: dict[str, Any], folder: Path) -> Updater:
+        assert self._site is not None and self._model is not None
+        updater = Updater(self._routes, folder / "handover", settings["tp_size"], self._model.roundable)
+        probe = probe_tokens(self._model.vocabulary or _UNSTATED_VOCABULARY, settings.get("max_req_input_len"))
+        try:
+            with self._closing_on_failure():
+                updater.prove(proof, probe, self._site.session)
+        except ProofError as error:
+            _failed_proofs[self._proof_key()] = str(error)
+            self._site.say(f"SGLang is restarted for each version, because updates have failed their proof: {error}")
+            raise RestartNeeded(f"updates have failed their proof: {error}") from error
+        if updater.rounded:
+            self._site.say(describe_rounding("SGLang", updater.rounded, self._model.roundable[updater.rounded[0]]))
+        return updater
+
+    def _proof_key(self) -> Hashable:
+        assert self._model is not None
+        return self._command.text, self._model.architecture
+
+    def _open(self, position: Position) -> Position:
+        self._routes.tell_gate(GateOrder.OPEN)
+        self._serving = position
+        return position
+
+    @contextmanager
+    def _closing_on_failure(self) -> Iterator[None]:
+        assert self._child is not None
+        try:
+            yield
+        except Exception:
+            self._serving = NOTHING
+            try:
+                self._routes.tell_gate(GateOrder.CLOSE)
+            except EngineError:
+                self._child.check(within=1.0)  # its exit explains more than a broken connection does
+            raise
 
     def _wait_for(self, path: str) -> bytes:
         assert self._child is not None

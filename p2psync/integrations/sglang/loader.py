@@ -2,20 +2,26 @@
 
 import logging
 import os
+import sys
+from collections import defaultdict
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from p2psync.client.live import scales
 from p2psync.client.live.tensors import entry_for
-from p2psync.codec.table import Table
+from p2psync.codec.table import Entry, Table
 from p2psync.errors import EngineError, Error
 from p2psync.integrations.copies import checked_copies
-from p2psync.integrations.sglang.handover import FOLDER_VARIABLE, Offer, leave_receipt, read_offer
+from p2psync.integrations.sglang.handover import FOLDER_VARIABLE, Offer, Receipt, leave_receipt, read_offer
 from p2psync.store.files import RawFile
 from p2psync.store.weights import MappedWeights
 
 logger = logging.getLogger("p2psync")
+
+MEDIA_MODULE = "sglang.srt.managers.mm_schedule"
 
 _FLOATS = {"BF16", "F16", "F32"}
 _UNWRITTEN = -47_104.0  # exact in each of those, and far from any trained weight
@@ -27,44 +33,82 @@ def load(model: Any, named_tensors: object) -> None:
     if not folder or (offer := read_offer(Path(folder))) is None:
         logger.warning("p2psync's loader was called while it had no version on offer, and has changed nothing")
         return
-    fault = None
     try:
-        _load(model, offer)
+        receipt = Receipt(rounded=_load(model, offer))
     except Exception as error:  # a model's own `load_weights` may raise anything
-        fault = str(error) if isinstance(error, Error) else repr(error)
-        logger.error("p2psync could not load the weights: %s", fault, exc_info=not isinstance(error, Error))
-    leave_receipt(Path(folder), fault)
+        receipt = Receipt(fault=str(error) if isinstance(error, Error) else repr(error))
+        logger.error("p2psync could not load the weights: %s", receipt.fault, exc_info=not isinstance(error, Error))
+    leave_receipt(Path(folder), receipt)
 
 
-def _load(model: Any, offer: Offer) -> None:
+def _load(model: Any, offer: Offer) -> list[str]:
+    """Returns the names of the tensors that the model holds rounded."""
     table = Table.from_compressed(offer.table)
     weights = MappedWeights(table, RawFile.open(Path(offer.memory)), writable=False)
     parameters = {name: value.data for name, value in model.named_parameters()}
-    _check_dtypes(table, parameters)
+    entries = [entry_for(name, value) for name, value in parameters.items()]
+    rounded = _check_dtypes(table, entries, offer.roundable)
     # SGLang's models skip the names that they do not know, so a mark in each matrix shows whether it was written.
-    corners = {
-        name: value[(0,) * value.dim()]
-        for name, value in parameters.items()
-        if value.dim() > 1 and value.numel() and entry_for(name, value).dtype in _FLOATS
-    }
+    marked = _matrices_to_mark(entries)
     with torch.inference_mode():
-        for corner in corners.values():
-            corner.fill_(_UNWRITTEN)
+        for name in marked:
+            _corner_of(parameters[name]).fill_(_UNWRITTEN)
     with torch.no_grad():
         model.load_weights(checked_copies(weights, dict(zip(table.entries, offer.checksums, strict=True))))
     for name, value in model.named_parameters():
-        if name in corners and value[(0,) * value.dim()] == _UNWRITTEN:
+        if name in marked and _corner_of(value) == _UNWRITTEN:
             raise EngineError(f"the version has no tensor for the model's {name!r}: is it of another architecture?")
+    _forget_media()
+    return rounded
 
 
-def _check_dtypes(table: Table, parameters: dict[str, torch.Tensor]) -> None:
-    """A tensor that is fused into another has no parameter of its name, so it need only suit one of the matrices."""
-    dtypes = {name: entry_for(name, value).dtype for name, value in parameters.items()}
-    of_matrices = {dtype for name, dtype in dtypes.items() if parameters[name].dim() > 1}
+def _corner_of(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor[(0,) * tensor.dim()]
+
+
+def _matrices_to_mark(entries: list[Entry]) -> set[str]:
+    """Never a quantisation scale. SGLang makes some by itself, and a mark left in one would multiply the weights."""
+    quantised = {scales.layer_of(entry.name) for entry in entries if scales.is_quantised(entry)}
+
+    def is_scale(name: str) -> bool:
+        return scales.is_scale(name) or (scales.may_be_scale(name) and scales.layer_of(name) in quantised)
+
+    matrices = (entry for entry in entries if len(entry.shape) > 1 and entry.size and entry.dtype in _FLOATS)
+    return {entry.name for entry in matrices if not is_scale(entry.name)}
+
+
+def _forget_media() -> None:
+    """A worker keeps what the old weights made of each image and sound, and a flush of its cache leaves that."""
+    cache = getattr(sys.modules.get(MEDIA_MODULE), "embedding_cache", None)
+    if cache is not None:
+        cache.clear()
+
+
+def _check_dtypes(table: Table, parameters: list[Entry], roundable: Mapping[str, str]) -> list[str]:
+    """Returns the names of the tensors that will be rounded, and raises if one of them must not be."""
+    by_name = {parameter.name: {parameter.dtype} for parameter in parameters}
+    by_module = defaultdict[str, set[str]](set)  # the dtypes of the matrices in it, at any depth
+    for parameter in parameters:
+        if len(parameter.shape) > 1:
+            for module in _modules_around(parameter.name):
+                by_module[module].add(parameter.dtype)
+    rounded = []
     for name, entry in table.tensors.items():
-        held = {dtypes[name]} if name in dtypes else of_matrices if len(entry.shape) > 1 else {entry.dtype}
-        if entry.dtype in _FLOATS and not held & {entry.dtype, "F32"}:
+        held = by_name.get(name)
+        if held is None and len(entry.shape) > 1:  # it is fused into another, so it must suit a matrix nearby
+            held = next(filter(None, map(by_module.get, _modules_around(name))), None)
+        if held is None or entry.dtype not in _FLOATS or held & {entry.dtype, "F32"}:
+            continue
+        if roundable.get(name) not in held:
             raise EngineError(
                 f"{name!r} is {entry.dtype}, which SGLang would round to {' or '.join(sorted(held))}: "
                 "publish in the dtype that it serves"
             )
+        rounded.append(name)
+    return rounded
+
+
+def _modules_around(name: str) -> list[str]:
+    """From the innermost to the model itself, whose name is empty."""
+    parts = name.split(".")
+    return [".".join(parts[:depth]) for depth in reversed(range(len(parts)))]

@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 import msgspec
 
 from p2psync.errors import EngineError, UsageError
+from p2psync.integrations.sglang.access import GATE_PATH, GateOrder
 from p2psync.integrations.sglang.handover import LOADER
 from p2psync.protocol.rollouts import Prompt, Sampling
 
@@ -23,12 +24,15 @@ PAUSE: Call = "/pause_generation", {"mode": "retract"}
 BEGIN: Call = "/begin_weight_update", {"selector": "all"}
 END: Call = "/end_weight_update", {}
 RESUME: Call = "/continue_generation", {"torch_empty_cache": False}
-INFO, READY = "/server_info", "/ready"
+FLUSH = "/flush_cache"
+INFO = "/server_info"
+READY = "/ready"
 
 
 def load_call(workers: int, label: str) -> Call:
+    """The cache has been flushed by then."""
     body = {"serialized_named_tensors": [_NO_TENSORS] * workers, "load_format": LOADER}
-    return "/update_weights_from_tensor", body | {"flush_cache": True, "weight_version": label}
+    return "/update_weights_from_tensor", body | {"flush_cache": False, "weight_version": label}
 
 
 def tokenize_call(prompt: Prompt) -> Call:
@@ -46,6 +50,11 @@ def generate_call(samples: list[tuple[list[int], int]], sampling: Sampling) -> C
         "sampling_params": [shared | stops | {"sampling_seed": seed % 2**63} for _, seed in samples],
         "return_logprob": True,
     }
+
+
+def probe_call(tokens: list[int]) -> Call:
+    body = {"input_ids": tokens, "sampling_params": {"max_new_tokens": 1, "temperature": 0.0}}
+    return "/generate", body | {"return_logprob": True, "logprob_start_len": 0}
 
 
 class Tokens(msgspec.Struct):
@@ -74,10 +83,22 @@ class Completion(msgspec.Struct):
     meta_info: Meta
 
 
+class Scores(msgspec.Struct):
+    input_token_logprobs: list[tuple[float | None, int, str | None]]  # the first token has none
+
+
+class Scored(msgspec.Struct):
+    meta_info: Scores
+
+
 class Routes:
-    def __init__(self, host: str, port: int, api_key: str | None, admin_key: str | None) -> None:
-        self._host, self._port = {"": "127.0.0.1", "0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host), port
-        self._api_key, self._admin_key = api_key, admin_key or api_key
+    """`serve`'s client of one SGLang, with SGLang's own keys. Any thread may call it."""
+
+    def __init__(self, host: str, port: int, api_key: str, admin_key: str) -> None:
+        self._host = {"": "127.0.0.1", "0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
+        self._port = port
+        self._api_key = api_key
+        self._admin_key = admin_key
 
     def poll(self, path: str) -> bytes | None:
         """None while SGLang starts."""
@@ -94,6 +115,20 @@ class Routes:
         if status != 200:
             raise _refusal(call[0], status, reply)
 
+    def flush(self) -> bool:
+        """False if SGLang is not idle enough."""
+        status, reply = self._send(FLUSH, {}, self._admin_key)
+        if status not in (200, 400):
+            raise _refusal(FLUSH, status, reply)
+        return status == 200
+
+    def tell_gate(self, order: GateOrder) -> None:
+        self.control((GATE_PATH + order, {}))
+
+    def has_gate(self) -> bool:
+        """Closes it, if so."""
+        return self._send(GATE_PATH + GateOrder.CLOSE, {}, self._admin_key)[0] == 200
+
     def ask(self, call: Call, schema: type[T]) -> T:
         status, reply = self._send(*call, self._api_key)
         if status != 200:
@@ -104,9 +139,9 @@ class Routes:
         except msgspec.DecodeError as error:
             raise EngineError(f"SGLang's reply to {call[0]} is not as expected: {error}") from error
 
-    def _send(self, path: str, body: dict[str, Any] | None, key: str | None) -> tuple[int, bytes]:
+    def _send(self, path: str, body: dict[str, Any] | None, key: str) -> tuple[int, bytes]:
         """With http.client, which follows no redirect and no proxy setting, so the key goes nowhere else."""
-        headers = {"Content-Type": "application/json"} | ({"Authorization": f"Bearer {key}"} if key else {})
+        headers = {"Content-Type": "application/json", "Authorization": f"Bearer {key}"}
         method, content = ("GET", None) if body is None else ("POST", msgspec.json.encode(body))
         try:
             with closing(http.client.HTTPConnection(self._host, self._port, timeout=_PATIENCE_SECONDS)) as connection:
