@@ -32,7 +32,7 @@ class Architecture:
         doubt: str | None = None,
     ) -> None:
         """`overrides` are Transformers' patterns for the names that it loads in another dtype, each with that dtype."""
-        self._overrides = overrides
+        self.overrides = overrides
         self._slots = slots
         self._rename = lru_cache(maxsize=None)(rename)
         self.doubt = doubt
@@ -43,7 +43,7 @@ class Architecture:
     def dtype_of(self, name: str) -> str | None:
         """None if Transformers has nothing to say of this name."""
         in_memory = self._rename(name)
-        for pattern, dtype in self._overrides.items():
+        for pattern, dtype in self.overrides.items():
             if re.search(pattern.replace("*", ".*"), in_memory):
                 return dtype
         slot = self._slots.get(in_memory)
@@ -71,11 +71,8 @@ def architecture_of(config: bytes, dtype: str) -> Architecture:
         return Architecture(doubt="config.json names no architecture")
     try:
         return _ask(parsed, dtype)
-    except Exception as error:  # Transformers may be absent, and a model's constructor raises all kinds
-        if isinstance(error, ImportError) and error.name == "transformers":
-            return Architecture(doubt="Transformers is not installed")
-        cause = " ".join(str(error).split())[:200]
-        return Architecture(doubt=f"Transformers cannot build the model ({type(error).__name__}: {cause})")
+    except Exception as error:  # Transformers may be absent or too old, and a config may hold anything
+        return Architecture(doubt=_describe_failure(error))
 
 
 def architecture_of_model(model: Any, dtype: str) -> Architecture:
@@ -112,10 +109,24 @@ def _ask(config: Mapping[str, Any], dtype: str) -> Architecture:
     if kind is None:
         return Architecture(overrides, doubt=doubt)
     nearest = _inspect(kind, config, dtype)
-    return nearest.overridden({**nearest._overrides, **overrides}, doubt if config.get("auto_map") else None)
+    return nearest.overridden({**nearest.overrides, **overrides}, doubt if config.get("auto_map") else nearest.doubt)
+
+
+def _describe_failure(error: Exception) -> str:
+    if isinstance(error, ImportError) and error.name == "transformers":
+        return "Transformers is not installed"
+    cause = " ".join(str(error).split())[:200]
+    return f"Transformers cannot build the model ({type(error).__name__}: {cause})"
 
 
 def _inspect(kind: Any, config: Mapping[str, Any], dtype: str) -> Architecture:
+    try:
+        return _inspect_empty_model(kind, config, dtype)
+    except Exception as error:  # a constructor raises all kinds. The class still has its own patterns
+        return Architecture(_overrides_of(kind, dtype), doubt=_describe_failure(error))
+
+
+def _inspect_empty_model(kind: Any, config: Mapping[str, Any], dtype: str) -> Architecture:
     import torch
 
     from p2psync.client.live import skeleton

@@ -25,6 +25,10 @@ _RENAMED_ON_SAVING = (
     ". Transformers saves some models under other names than they have in memory:"
     " if this version came from a saved folder, publish the live model instead"
 )
+_ONLY_DTYPES_DIFFER = (
+    ". Hold it in the version's dtype: only quantisation scales, and what the Transformers that is installed here"
+    " loads in fp32, may be held in the swarm's narrower one"
+)
 
 
 class BadCopyError(NodeError):
@@ -60,6 +64,8 @@ class Binding:
         if misfit := describe_misfit(table, own, narrower):
             may_be_renamed = config is not None and not all(map(table.tensor, own.tensors))
             advice = _RENAMED_ON_SAVING if may_be_renamed and not all(map(own.tensor, table.tensors)) else ""
+            if config is not None and describe_misfit(table, own, set(own.names())) is None:
+                advice = _ONLY_DTYPES_DIFFER
             raise MismatchError(f"the model does not fit version {version}: {misfit}{advice}")
         tensors.check_disjoint(live, own.tensors)
         self._names_of = own.names_of

@@ -1,7 +1,10 @@
 """An empty model on the meta device, built as `from_pretrained` builds it, from Transformers' own classes only."""
 
+import json
 import re
 from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import numpy as np
@@ -46,7 +49,9 @@ def build(kind: Any, config: Mapping[str, Any], dtype: torch.dtype, *, is_exact:
     torch has one default dtype for all threads, and an exact build changes it meanwhile, as `from_pretrained` does.
     Otherwise it is only imitated, which leaves in fp32 what a constructor makes after asking torch for the default.
     """
-    parsed = kind.config_class.from_dict(_harmless(config))
+    with TemporaryDirectory() as folder:  # Transformers decodes some values, like infinity, only from a file
+        Path(folder, "config.json").write_text(json.dumps(_harmless(config)))
+        parsed = kind.config_class.from_pretrained(folder, local_files_only=True)
     if is_exact:
         _set_dtype(parsed, dtype)
     default = modeling_utils.local_torch_dtype(dtype) if is_exact else _ImitatedDefault(dtype)
