@@ -13,6 +13,7 @@ from p2psync.cli.configurable import Command, declare
 
 if TYPE_CHECKING:
     from p2psync.node.settings import NodeOptions
+    from p2psync.store.retention import KeepVersions
 
 NONE = "none"  # turns off what a weaker source has set
 
@@ -33,6 +34,16 @@ def _flag(metavar: str, help: str) -> Any:
     return typer.Option(metavar=metavar, help=help)
 
 
+def _number_or_default(text: str) -> str:
+    if text != "default" and not (text.isdecimal() and int(text) >= 1):
+        raise typer.BadParameter(f"{text!r} is neither a number from 1 up nor 'default'")
+    return text
+
+
+def _keep_versions(given: str | None) -> "KeepVersions | None":
+    return None if given is None else "default" if given == "default" else int(given)
+
+
 Peer = Annotated[list[str] | None, _flag("ADDR", "A node to dial. Repeatable.")]
 PeerFile = Annotated[Path | None, _flag("FILE", "A file of addresses to dial.")]
 Mirror = Annotated[str | None, _flag("URL", "A folder or a bucket that the trainer writes and others read.")]
@@ -51,7 +62,12 @@ class NodeFlags:
     max_upload: Annotated[str | None, _flag("RATE", "Send no faster than this, like 50Mbit/s.")] = None
     max_download: Annotated[str | None, _flag("RATE", "Fetch no faster than this.")] = None
     mirror: Mirror = None
-    keep_versions: Annotated[int | None, typer.Option(min=1, metavar="N", help="For export and rollback.")] = None
+    keep_versions: Annotated[
+        str | None,
+        typer.Option(
+            metavar="N", parser=_number_or_default, help="For export and rollback, or 'default'. The home remembers it."
+        ),
+    ] = None
     max_disk: Annotated[str | None, _flag("SIZE", "Keep the home under this, like 50GB.")] = None
     metrics: Annotated[str | None, _flag("ADDR", "Serve Prometheus metrics and health checks here.")] = None
     name: Annotated[str | None, _flag("TEXT", "What the trainer's status calls this node. Default: the host.")] = None
@@ -72,7 +88,7 @@ class NodeFlags:
             name=self.name,
             log_format=LogFormat(self.log_format).value,
             log_level=LogLevel(self.log_level).value,
-            keep_versions=self.keep_versions,
+            keep_versions=_keep_versions(self.keep_versions),
             max_disk=check_size(unless_none(self.max_disk), "--max-disk"),
         )
 

@@ -2,6 +2,7 @@
 
 import logging
 import warnings
+from collections.abc import Sequence
 from pathlib import Path
 
 from p2psync.cli.narration import Narrator, announce
@@ -10,10 +11,12 @@ from p2psync.cli.publish_loop import keep_serving, publish_one
 from p2psync.cli.stopping import exit_on_signals, until_stopped
 from p2psync.cli.watching import Watcher
 from p2psync.client.checkpoints import locate, open_checkpoint
-from p2psync.client.local.connection import ask_status, status_if_running
+from p2psync.client.local.connection import ask, ask_status, status_if_running
+from p2psync.client.options import unmet_options
 from p2psync.client.publisher import Publisher
 from p2psync.codec.choice import CodecSetting
 from p2psync.errors import UsageError
+from p2psync.node import ipc
 from p2psync.node.settings import NodeOptions
 from p2psync.store.home import Home
 from p2psync.store.keys import key_in
@@ -26,6 +29,7 @@ def run_publish(
     path: Path,
     watch: Path | None,
     dtype: str | None,
+    keep_dtype: list[str],
     codec: CodecSetting,
     options: NodeOptions,
     invite: str | None,
@@ -48,7 +52,7 @@ def run_publish(
     is_endless = watcher is not None or not is_handing_over
     with (
         until_stopped(is_success=is_endless),
-        open_publisher(path, options, dtype, codec, invite, key, takeover) as publisher,
+        open_publisher(path, options, dtype, keep_dtype, codec, invite, key, takeover) as publisher,
     ):
         narrator = Narrator(publisher.version)
         if not is_handing_over:
@@ -66,11 +70,13 @@ def open_publisher(
     path: Path,
     options: NodeOptions,
     dtype: str | None = None,
+    keep_dtype: Sequence[str] = (),
     codec: CodecSetting = "auto",
     invite: str | None = None,
     key: Path | None = None,
     takeover: bool = False,
 ) -> Publisher:
+    _refuse_unmet_flags(Home(path), options)
     # The client's own warnings only: handing over is meant, and the node tells the rest.
     logging.getLogger("p2psync").addFilter(lambda record: record.levelno >= logging.ERROR)
     return Publisher(
@@ -82,6 +88,7 @@ def open_publisher(
         key=key,
         takeover=takeover,
         codec=codec,
+        keep_dtype=keep_dtype,
         linger=_LINGER_SECONDS,
         announce=options.announce,
         max_upload=options.max_upload,
@@ -94,3 +101,15 @@ def open_publisher(
         keep_versions=options.keep_versions,
         max_disk=options.max_disk,
     )
+
+
+def _refuse_unmet_flags(home: Home, options: NodeOptions) -> None:
+    """A node that already runs keeps its options. Those that it has, as from the same settings file, are no fault."""
+    if status_if_running(home) is None:
+        return
+    if unmet := unmet_options(options, ask(home, ipc.GetOptions(), NodeOptions)):
+        flags = ", ".join("--peer" if name == "peers" else f"--{name.replace('_', '-')}" for name in unmet)
+        raise UsageError(
+            f"a node already runs in {home}, and was started with another {flags}: "
+            "leave that out to hand over to it, or stop it and start it again with that"
+        )

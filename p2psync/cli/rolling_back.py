@@ -2,8 +2,6 @@
 
 from pathlib import Path
 
-from msgspec.structs import replace
-
 from p2psync.cli.exporting import name_version, read_version
 from p2psync.cli.narration import Narrator, announce
 from p2psync.cli.output import bar, say
@@ -13,10 +11,9 @@ from p2psync.cli.stopping import until_stopped
 from p2psync.client.local.connection import ask_status, status_if_running
 from p2psync.errors import HomeError
 from p2psync.node.settings import NodeOptions
-from p2psync.store.home import Home, named_positions
-from p2psync.store.kept import kept_seals, open_kept, root_key_of
+from p2psync.store.home import Home
+from p2psync.store.kept import open_kept, root_key_of
 from p2psync.store.keys import key_in
-from p2psync.store.retention import DEFAULT_VERSIONS
 
 
 def run_rollback(version: str, path: Path, key: Path | None, options: NodeOptions) -> None:
@@ -29,9 +26,6 @@ def run_rollback(version: str, path: Path, key: Path | None, options: NodeOption
             "or 'p2psync export' the version here and publish it there"
         )
     seal = open_kept(home, wanted).seal
-    if running is None and options.keep_versions is None:
-        # A home that ran with a high `keep_versions` must not lose them because this command was not told it.
-        options = replace(options, keep_versions=_enough_for_all(home))
     with open_publisher(path, options, key=None if running else key) as publisher:
         narrator = Narrator(publisher.version)
         if running is None:
@@ -44,8 +38,3 @@ def run_rollback(version: str, path: Path, key: Path | None, options: NodeOption
             with until_stopped():
                 say("No node ran in this home, so this one serves until stopped")
                 keep_serving(publisher, home, None, narrator)
-
-
-def _enough_for_all(home: Home) -> int:
-    """Also for the older patches in the log, and never less than the default."""
-    return 1 + max(len(kept_seals(home)), len(named_positions(home / "log", "patch")), DEFAULT_VERSIONS)

@@ -57,6 +57,14 @@ def _path(value: object) -> Path:
     return Path(os.path.expanduser(text(value)))
 
 
+def _globs(value: object) -> list[str]:
+    """One text, as in a variable, has commas or spaces between them."""
+    given = value.replace(",", " ").split() if isinstance(value, str) else value
+    if not isinstance(given, list) or not all(isinstance(each, str) for each in given):
+        raise ValueError('globs in quotes, like ["*.gate.weight"]')
+    return given
+
+
 _rate = _checked(parse_rate, lambda rate: check_rate(rate, "it"))
 
 SETTINGS: dict[str, Parser] = {
@@ -69,7 +77,7 @@ SETTINGS: dict[str, Parser] = {
     "max_upload": _rate,
     "max_download": _rate,
     "mirror": text,
-    "keep_versions": whole(1, 1_000_000),
+    "keep_versions": lambda value: value if value == "default" else whole(1, 1_000_000)(value),
     "max_disk": _checked(parse_bytes, lambda size: check_size(size, "it")),
     "metrics": _checked(check_metrics),
     "name": _checked(check_name),
@@ -79,6 +87,7 @@ SETTINGS: dict[str, Parser] = {
     "out": _path,
     "watch": _path,
     "dtype": text,
+    "keep_dtype": _globs,
     "codec": one_of(get_args(CodecSetting)),
     "key": _path,
     "rollouts": flag,

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from pathlib import Path
+from types import NoneType
 
 from p2psync.client.live.capture import AnyPiece, Capture
 from p2psync.client.local.session import Lease
@@ -9,6 +10,7 @@ from p2psync.codec.choice import CodecSetting
 from p2psync.node import ipc
 from p2psync.protocol.records import Position
 from p2psync.store.changeset import ChangeWriter
+from p2psync.store.files import RawFile
 
 
 class Delivery:
@@ -23,7 +25,11 @@ class Delivery:
         self, lease: Lease, batches: Iterable[Iterable[AnyPiece]], step: int | None, threads: int
     ) -> tuple[Position, Capture, float]:
         """Each batch is captured whole before the next is asked for."""
-        capture = Capture(lease.weights, self._scratch, threads, self._spent)
+
+        def need_room(model_bytes: int, spill_bytes: int, file: RawFile | None) -> None:
+            lease.connection.call(ipc.NeedRoom(model_bytes, spill_bytes), NoneType, [] if file is None else [file])
+
+        capture = Capture(lease.weights, self._scratch, threads, self._spent, need_room)
         for pieces in batches:
             capture.add(pieces)
         table, changes, fp32_share_changed = capture.finish()

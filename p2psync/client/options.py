@@ -11,6 +11,7 @@ from p2psync.node.mirror.location import Location as MirrorLocation
 from p2psync.node.settings import FaultSettings, LogFormat, LogLevel, NodeOptions
 from p2psync.protocol.addresses import parse_address, parse_dialable
 from p2psync.protocol.conditions import MAX_NAME_BYTES
+from p2psync.store.retention import KeepVersions
 from p2psync.units import parse_bytes, parse_named, parse_rate
 
 Addresses: TypeAlias = str | Iterable[str]
@@ -33,7 +34,7 @@ def node_options(
     metrics: str | None = None,
     log_format: LogFormat = "plain",
     log_level: LogLevel = "info",
-    keep_versions: int | None = None,
+    keep_versions: KeepVersions | None = None,
     max_disk: Size = None,
     name: str | None = None,
 ) -> NodeOptions:
@@ -45,8 +46,8 @@ def node_options(
         raise UsageError("a node that does not listen has no address to announce")
     _check_choice(log_format, get_args(LogFormat), "log_format")
     _check_choice(log_level, get_args(LogLevel), "log_level")
-    if keep_versions is not None and not (type(keep_versions) is int and keep_versions >= 1):
-        raise UsageError(f"keep_versions must be a whole number from 1 up, not {keep_versions!r}")
+    if keep_versions not in (None, "default") and not (type(keep_versions) is int and keep_versions >= 1):
+        raise UsageError(f"keep_versions must be a whole number from 1 up, or 'default', not {keep_versions!r}")
     return NodeOptions(
         listening,
         list(dict.fromkeys(str(parse_dialable(text)) for text in split_addresses(peers))),
@@ -102,3 +103,18 @@ def check_metrics(address: str | int) -> str:
         return str(parse_address(host + text))
     except NetworkError as error:
         raise UsageError(f"metrics takes PORT, :PORT or HOST:PORT, and {error}") from None
+
+
+def unmet_options(asked: NodeOptions, running: NodeOptions) -> list[str]:
+    """The names of those that were given, and that a node which already runs does not have.
+
+    Where it listens is checked against its ports, and the form of a log holds for a command's own output too.
+    """
+    defaults = NodeOptions()
+    unmet = [name for name in ("peers", "announce") if not {*getattr(asked, name)} <= {*getattr(running, name)}]
+    if asked.listen == [] and running.listen != []:
+        unmet.append("listen")
+    for name in ("max_upload", "max_download", "faults", "mirror", "metrics", "keep_versions", "max_disk", "name"):
+        if getattr(asked, name) not in (getattr(defaults, name), getattr(running, name)):
+            unmet.append("chunk_loss" if name == "faults" else name)
+    return unmet

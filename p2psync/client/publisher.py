@@ -4,9 +4,10 @@ import logging
 import os
 import warnings
 import weakref
-from collections.abc import Callable, Iterable, Mapping
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
+from types import NoneType
 from typing import TYPE_CHECKING, Any, Literal, TypeVar, get_args
 
 from p2psync.client.base import Client, check_count
@@ -14,6 +15,7 @@ from p2psync.client.checkpoints import PathLike
 from p2psync.client.distributed.ranks import Handlers, ranks_of
 from p2psync.client.distributed.shards import Copies, Shards
 from p2psync.client.holders import wait_for_holders, workers
+from p2psync.client.local.connection import ANSWER_SECONDS, NodeSilentError, deadline_for
 from p2psync.client.local.ending import Promised, finish
 from p2psync.client.local.session import Lease, Session, check_timeout
 from p2psync.client.options import Addresses, Location, Rate, Size, node_options
@@ -22,7 +24,6 @@ from p2psync.client.rollouts.orders import Order, serve_together
 from p2psync.client.rollouts.prompts import read_prompts, read_sampling
 from p2psync.client.submitting import Submitted, Submitter
 from p2psync.client.typed_input import as_list, read_invite
-from p2psync.client.unchanged import skipping_unchanged
 from p2psync.codec.choice import CodecSetting, check_codec
 from p2psync.codec.packing import Packed, conform
 from p2psync.codec.pool import available_threads, check_threads
@@ -34,6 +35,7 @@ from p2psync.protocol.rollouts import Rollout
 from p2psync.store.checkpoint import side_files
 from p2psync.store.home import Home
 from p2psync.store.kept import open_kept
+from p2psync.store.retention import KeepVersions
 
 if TYPE_CHECKING:
     import torch
@@ -110,7 +112,7 @@ class Publisher(Client):
         name: str | None = None,
         log_format: LogFormat = "plain",
         log_level: LogLevel = "info",
-        keep_versions: int | None = None,
+        keep_versions: KeepVersions | None = None,
         max_disk: Size = None,
         chunk_loss: float = 0.0,
         group: "ProcessGroup | None" = None,
@@ -159,7 +161,8 @@ class Publisher(Client):
                 max_disk=max_disk,
             )
             swarm = None if invite is None else read_invite(invite).encode()
-            trainer = TrainerSettings(swarm, _key_file(key), takeover)
+            casting = self._casting()
+            trainer = TrainerSettings(swarm, _key_file(key), takeover, casting.dtype, casting.keep_dtype)
             self._start(Settings(str(self._home), None, options, trainer=trainer), linger)
             return "" if self._ranks is None else self.invite
 
@@ -191,6 +194,7 @@ class Publisher(Client):
     @dtype.setter
     def dtype(self, dtype: "str | torch.dtype | None") -> None:
         self._submitter.dtype = dtype
+        self._share_casting()
 
     @property
     def keep_dtype(self) -> tuple[str, ...]:
@@ -200,6 +204,7 @@ class Publisher(Client):
     @keep_dtype.setter
     def keep_dtype(self, patterns: str | Iterable[str]) -> None:
         self._submitter.keep_dtype[:] = as_list(patterns)
+        self._share_casting()
 
     @property
     def distributed(self) -> bool:
@@ -220,18 +225,45 @@ class Publisher(Client):
 
         The caller may change the weights as soon as this returns. Encoding and sending go on in the node.
         """
+        is_checkpoint = isinstance(weights, str | os.PathLike)
         shards = Shards(self._copies, self._submitter.threads)
         if not self._has_node:
             shards.batches = self._submitter.own_batches(weights, False)
 
         def submit(lease: Lease) -> Submitted:
             checked = None if step is None else check_count("step", step)
-            if self._skips_unchanged:
-                lease = skipping_unchanged(lease)
-            return self._submitter.submit(lease, weights, self.files, checked, shards)
+            with self._casting_as_the_node() if is_checkpoint else nullcontext():
+                return self._submitter.submit(lease, weights, self.files, checked, shards)
 
-        name = "publish with a checkpoint" if isinstance(weights, str | os.PathLike) else "publish"
-        return self._publish(name, submit, shards.handlers)
+        name = "publish with a checkpoint" if is_checkpoint else "publish"
+        return self._publish(
+            name, submit, shards.handlers, "publish_if_changed" if self._skips_unchanged else "publish"
+        )
+
+    @contextmanager
+    def _casting_as_the_node(self) -> Iterator[None]:
+        """A checkpoint that is handed to another client's node is cast as that client would, unless this one says."""
+        if self._session.started_node:
+            yield
+            return
+        own_dtype, own_kept = self.dtype, self.keep_dtype
+        node = self._session.ask(ipc.GetCasting(), ipc.Casting)
+        self.dtype = own_dtype or node.dtype
+        self.keep_dtype = own_kept or node.keep_dtype
+        try:
+            yield
+        finally:
+            self.dtype = own_dtype
+            self.keep_dtype = own_kept
+
+    def _casting(self) -> ipc.Casting:
+        return ipc.Casting(None if self.dtype is None else str(self.dtype), self.keep_dtype)
+
+    def _share_casting(self) -> None:
+        """After a change, with the node that this client started. The next call says so if the node is gone."""
+        if self._finish is not None and self._session.started_node and self._session.is_open:
+            with suppress(NodeError, NodeSilentError):
+                self._session.ask(ipc.SetCasting(self._casting()), NoneType, deadline_for(ANSWER_SECONDS))
 
     def rollback(self, version: int | Position) -> int:
         """Publish a version that the home keeps as the next one, bit for bit and with its step. Returns the new number.
@@ -245,11 +277,17 @@ class Publisher(Client):
 
         return self._publish("rollback", submit)
 
-    def _publish(self, name: str, submit: Callable[[Lease], Submitted], handlers: Handlers | None = None) -> int:
+    def _publish(
+        self,
+        name: str,
+        submit: Callable[[Lease], Submitted],
+        handlers: Handlers | None = None,
+        purpose: ipc.Purpose = "publish",
+    ) -> int:
         findings: list[Warning] = []
 
         def publish() -> int:
-            with self._session.lease("publish") as lease:
+            with self._session.lease(purpose) as lease:
                 if self._position is not None and lease.position < self._position:
                     logger.warning("%s", self._session.status().problem or f"version {self.version} was never sealed")
                 position, findings[:] = submit(lease)
@@ -352,8 +390,8 @@ class Publisher(Client):
 
         def lead() -> _Outcome:
             result = work()
-            with suppress(NodeError):  # the work is done all the same, and the next call says that the node is gone
-                self._told = self._session.status()
+            with suppress(NodeError, NodeSilentError):  # the work is done all the same, and the next call says so
+                self._told = self._session.status(deadline=deadline_for(ANSWER_SECONDS))
             return _Outcome(result, self._position, self._told)
 
         outcome = self._ranks.call(name, lead, _Outcome, handlers)

@@ -24,6 +24,7 @@ from p2psync.node.reasons import why_behind
 from p2psync.node.settings import LogFormat, LogLevel
 from p2psync.protocol.records import Position
 from p2psync.store.export import write_checkpoint
+from p2psync.store.retention import KeepVersions
 
 if TYPE_CHECKING:
     import torch
@@ -70,7 +71,7 @@ class Subscriber(Client):
         name: str | None = None,
         log_format: LogFormat = "plain",
         log_level: LogLevel = "info",
-        keep_versions: int | None = None,
+        keep_versions: KeepVersions | None = None,
         max_disk: Size = None,
         chunk_loss: float = 0.0,
     ) -> None:

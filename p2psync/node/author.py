@@ -20,6 +20,7 @@ from p2psync.protocol.tenure import Tenure
 from p2psync.store.changeset import ChangeSet, ChangeWriter
 from p2psync.store.draft import Draft
 from p2psync.store.encoder import PatchEncoder
+from p2psync.store.files import RawFile
 from p2psync.store.replica import Replica
 
 logger = logging.getLogger(__name__)
@@ -35,6 +36,7 @@ class Author:
         self.tenure = tenure
         self.codec: CodecName | None = None  # of the last version
         self.is_in_office = False
+        self._spill: RawFile | None = None  # the changes that a client is handing over, if they are on disk
         self._failure: Failure | None = None  # why the last reserved version was never sealed
         self.fault: Exception | None = None  # what stopped the last version, before or after it had a number
 
@@ -67,6 +69,24 @@ class Author:
         if obstacle is not None:
             raise obstacle
 
+    @contextmanager
+    def room_for_a_version(self) -> Iterator[Callable[[int, int, RawFile | None], Awaitable[None]]]:
+        """With the worker's turn held, from a client's capture to the commit. Gives the answer to its `NeedRoom`."""
+
+        async def make_room(model_bytes: int, spill_bytes: int, file: RawFile | None) -> None:
+            self._spill = self._spill or file
+            with self._noting_faults():
+                self._replica.require_room_to_publish(model_bytes)
+                if (spill := self._spill) is not None:
+                    await in_thread(lambda: self._replica.reserve_own_spill(spill, spill_bytes, model_bytes))
+
+        try:
+            yield make_room
+        finally:
+            if self._spill is not None:
+                self._replica.quota.release(self._spill)  # the client may keep it open for long, as in a traceback
+                self._spill = None
+
     async def publish(
         self,
         table: Table,
@@ -83,7 +103,9 @@ class Author:
             replica.require_disk(table.size)
         base = None if replica.current is None else replica.current.weights
         # The client will write over its file, so changes that others on this host may ask for are copied.
-        draft = Draft(base, table, replica.home.scratch, None if replica.has_readers else changes)
+        # Those on disk are too large to be worth keeping.
+        is_copied = replica.has_readers and self._spill is None
+        draft = Draft(base, table, replica.home.scratch, None if is_copied else changes, replica.reserve_spill)
         last = self.tenure.last_used(replica.floor)
         position = last._replace(version=last.version + 1)
         await self._reserve(position)

@@ -6,6 +6,7 @@ from contextlib import suppress
 from typing import Any, TypeVar, cast
 
 import trio
+from msgspec.structs import replace
 
 from p2psync.codec.packing import unpack
 from p2psync.codec.table import Table
@@ -72,7 +73,8 @@ class ControlServer:
         self._author = driver.author
         self._switchboard = driver.switchboard
         self._history = driver.swarm.history
-        self._settings = settings
+        self._options = settings.options
+        self._casting = ipc.Casting(settings.trainer.dtype, settings.trainer.keep_dtype)
         self._status = status
 
     @property
@@ -93,6 +95,14 @@ class ControlServer:
                 return  # or a client that has restarted would attach to a node that is about to end
             if isinstance(request, ipc.GetStatus):
                 await client.reply(await self._status(request.unless_serial))
+            elif isinstance(request, ipc.GetOptions):
+                kept = self._worker.store.retention.number or "default"  # which may be the home's own
+                await client.reply(replace(self._options, keep_versions=kept))
+            elif isinstance(request, ipc.GetCasting):
+                await client.reply(self._casting)
+            elif isinstance(request, ipc.SetCasting):
+                self._casting = request.casting
+                await client.reply(None)
             elif isinstance(request, ipc.Suspect):
                 self._worker.store.is_suspect = True
                 await client.reply(None)
@@ -105,7 +115,7 @@ class ControlServer:
                 await self._make_call(client, request)
             elif isinstance(request, ipc.TakeCall):
                 await self._hand_over_a_call(client)
-            elif request.purpose == "publish":
+            elif request.purpose in ("publish", "publish_if_changed"):
                 await self._publish(client, request)
             else:
                 await self._lend(client, request)
@@ -152,21 +162,33 @@ class ControlServer:
             await client.wait_closed()
 
     async def _publish(self, client: _Client, request: ipc.Borrow) -> None:
-        replica = self._replica
-        if self._author is None:
-            raise replica.home.cannot_publish()
-        await self._author.wait_for_office()
+        author = self._author
+        if author is None:
+            raise self._replica.home.cannot_publish()
+        await author.wait_for_office()
         async with self._worker.turn:  # so nothing commits between the capture and its own commit
             await client.reply(*self._loan(request))
-            submitted, files = await client.receive(ipc.Submit)
-            if not files:
-                raise NodeError("the node could not take the changes: it has too many open files")
-            if submitted.table or replica.current is None:
-                table = await in_thread(lambda: Table.from_compressed(submitted.table))
-            else:
-                table = replica.current.weights.table
-            changes = ChangeSet(files[0], dict(submitted.slots))
-            await self._author.publish(table, changes, submitted.step, submitted.codec, accepted=client.reply)
+            with author.room_for_a_version() as make_room:
+                while True:
+                    message, files = await client.receive(cast(Any, ipc.Submit | ipc.NeedRoom))
+                    if not files and (isinstance(message, ipc.Submit) or message.spill_bytes):
+                        raise NodeError("the node could not take the changes: it has too many open files")
+                    if isinstance(message, ipc.Submit):
+                        break
+                    await make_room(message.model_bytes, message.spill_bytes, files[0] if files else None)
+                    await client.reply(None)
+                held = self._replica.held
+                if request.purpose == "publish_if_changed" and held and not (message.table or message.slots):
+                    await client.reply(held.position)
+                    return
+                changes = ChangeSet(files[0], dict(message.slots))
+                await author.publish(await self._table_of(message), changes, message.step, message.codec, client.reply)
+
+    async def _table_of(self, submitted: ipc.Submit) -> Table:
+        current = self._replica.current
+        if submitted.table or current is None:
+            return await in_thread(lambda: Table.from_compressed(submitted.table))
+        return current.weights.table
 
     def _loan(self, request: ipc.Borrow) -> tuple[ipc.Loan, list[RawFile]]:
         current, changes = self._replica.current_and_changes_since(request.root)

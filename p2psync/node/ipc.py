@@ -24,7 +24,7 @@ MAX_DESCRIPTORS = 32
 
 _MAX_SOCKET_PATH = 100  # macOS allows 104 bytes, Linux 108
 
-Purpose: TypeAlias = Literal["read", "apply", "publish"]
+Purpose: TypeAlias = Literal["read", "apply", "publish", "publish_if_changed"]
 
 
 class GetStatus(Packed, frozen=True, tag=True):
@@ -48,6 +48,35 @@ class Submit(Packed, frozen=True, tag=True):
     slots: list[tuple[int, Slot]]
     step: int | None
     codec: Literal["auto", "small", "fast"]
+
+
+class NeedRoom(Packed, frozen=True, tag=True):
+    """Before a `Submit`, any number of times. Answered once there is room, or by a refusal of the version.
+
+    It comes with the file of the changes, if those are to grow on disk.
+    """
+
+    model_bytes: int  # as far as the client has seen
+    spill_bytes: int
+
+
+class Casting(Packed, frozen=True):
+    """The `dtype` and `keep_dtype` of whoever started a trainer's node. They hold for checkpoints handed to it."""
+
+    dtype: str | None = None
+    keep_dtype: tuple[str, ...] = ()
+
+
+class SetCasting(Packed, frozen=True, tag=True):
+    casting: Casting
+
+
+class GetCasting(Packed, frozen=True, tag=True):
+    """Answered by a `Casting`."""
+
+
+class GetOptions(Packed, frozen=True, tag=True):
+    """Answered by the `NodeOptions` that the node runs with."""
 
 
 class Suspect(Packed, frozen=True, tag=True):
@@ -85,7 +114,9 @@ class CallResult(Packed, frozen=True, tag=True):
     payload: bytes
 
 
-Request: TypeAlias = GetStatus | Borrow | Suspect | Flush | Attend | MakeCall | TakeCall
+Request: TypeAlias = (
+    GetStatus | GetOptions | GetCasting | SetCasting | Borrow | Suspect | Flush | Attend | MakeCall | TakeCall
+)
 
 
 class Loan(Packed, frozen=True):

@@ -4,6 +4,8 @@ from typing import Literal, TypeAlias
 
 import msgspec
 
+from p2psync.store.retention import KeepVersions
+
 LogFormat: TypeAlias = Literal["plain", "json"]
 LogLevel: TypeAlias = Literal["debug", "info", "warning", "error"]
 
@@ -29,7 +31,7 @@ class NodeOptions(msgspec.Struct, frozen=True):
     metrics: str | None = None  # an address to serve them on
     log_format: LogFormat = "plain"
     log_level: LogLevel = "info"
-    keep_versions: int | None = None
+    keep_versions: KeepVersions | None = None  # None for what the home has stored
     max_disk: int | None = None  # bytes
     name: str | None = None  # for people who read a status; None for the host's
 
@@ -38,6 +40,8 @@ class TrainerSettings(msgspec.Struct, frozen=True):
     invite: str | None = None  # None for the home's own
     key: str | None = None  # a file; None for the home's own
     takeover: bool = False
+    dtype: str | None = None  # this and the next hold for checkpoints that other clients hand to the node
+    keep_dtype: tuple[str, ...] = ()
 
 
 class Settings(msgspec.Struct, frozen=True):

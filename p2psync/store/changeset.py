@@ -2,9 +2,10 @@
 
 import os
 import tempfile
+from collections.abc import Callable
 from functools import cached_property
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -16,6 +17,10 @@ from p2psync.store.files import RawFile
 from p2psync.store.memory import growable_memory_file, map_memory
 
 _COPY_BYTES = 8 << 20
+_RESERVE_BYTES = 8 << 20  # asked for beyond the need, so that not every segment asks
+
+# Makes room on disk for a nameless file to grow to a size, or raises.
+Reserve: TypeAlias = Callable[[RawFile, int], None]
 
 
 class Slot(NamedTuple):
@@ -66,17 +71,24 @@ class ChangeSet:
 class ChangeWriter:
     """Writes to memory up to a budget, and past it to a nameless file in `spill_folder`."""
 
-    def __init__(self, spill_folder: Path, budget: int, spent: "ChangeWriter | None" = None) -> None:
+    def __init__(
+        self, spill_folder: Path, budget: int, spent: "ChangeWriter | None" = None, reserve: Reserve | None = None
+    ) -> None:
         """`spent` is one whose changes nobody will read again. Its pages are far cheaper to write than new ones."""
         self._spill_folder = spill_folder
+        self._reserve = reserve
+        self._reserved = 0
         in_memory = spent.file if spent is not None and spent.is_in_memory else growable_memory_file()
         self._budget: int | None = None if in_memory is None else budget
         self.file: RawFile = in_memory or self._file_on_disk()
         self._size = 0
 
     def append(self, change: Change) -> Slot:
-        if self._budget is not None and self._size + change.nbytes > self._budget:
-            self._spill()
+        end = self._size + change.nbytes
+        if self._budget is None:
+            self._reserve_up_to(self.file, end)
+        elif end > self._budget:
+            self._spill(end)
         slot = Slot(self._size, len(change.values), 0 if change.positions is None else change.values.itemsize)
         for array in change:
             if array is not None:
@@ -89,8 +101,14 @@ class ChangeWriter:
     def is_in_memory(self) -> bool:
         return self._budget is not None
 
-    def _spill(self) -> None:
+    def _reserve_up_to(self, file: RawFile, end: int) -> None:
+        if self._reserve is not None and end > self._reserved:
+            self._reserve(file, end + _RESERVE_BYTES)
+            self._reserved = end + _RESERVE_BYTES
+
+    def _spill(self, end: int) -> None:
         on_disk = self._file_on_disk()
+        self._reserve_up_to(on_disk, end)
         for offset in range(0, self._size, _COPY_BYTES):
             on_disk.write(offset, self.file.read(offset, min(_COPY_BYTES, self._size - offset)))
         self.file, self._budget = on_disk, None

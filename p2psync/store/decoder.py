@@ -7,7 +7,7 @@ from p2psync.codec.frames import HEADER, read_frames, read_table
 from p2psync.codec.pool import ordered_map
 from p2psync.errors import MismatchError
 from p2psync.protocol.records import Part, Seal
-from p2psync.store.draft import Draft
+from p2psync.store.draft import Draft, ReserveSpill
 from p2psync.store.patchlog import StoredPatch
 from p2psync.store.snapshot import SealedManifest, read_frame_at
 from p2psync.store.trail import FrameIndex
@@ -17,8 +17,11 @@ from p2psync.store.weights import Weights
 class PatchDecoder:
     """After an error it is of no further use."""
 
-    def __init__(self, patch: StoredPatch, base: Weights | None, spill_folder: Path, threads: int) -> None:
+    def __init__(
+        self, patch: StoredPatch, base: Weights | None, spill_folder: Path, reserve: ReserveSpill, threads: int
+    ) -> None:
         self.patch, self._base, self._spill_folder, self._threads = patch, base, spill_folder, threads
+        self._reserve = reserve
         self._skipped: dict[int, tuple[int, int]] = {}  # where the frames of segments that the base lacks are
         self._draft: Draft | None = None
         self._parts_done, self._last_segment = 0, -1
@@ -52,7 +55,7 @@ class PatchDecoder:
             table = read_table(body, part.length) or (None if self._base is None else self._base.table)
             if table is None:
                 raise MismatchError("a patch names no tensors, and there is no version before it")
-            self._draft = Draft(self._base, table, self._spill_folder)
+            self._draft = Draft(self._base, table, self._spill_folder, reserve=self._reserve)
         draft, offset = self._draft, part.offset + body.tell()
         frames = list(read_frames(body, part.length, len(draft.table.segments), self._last_segment))
         for frame, step in zip(frames, ordered_map(draft.decode, frames, self._threads), strict=True):

@@ -1,7 +1,8 @@
 """The next version, built and verified beside the weights that readers see."""
 
+from collections.abc import Callable
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 from p2psync.codec.bulk import write_rows
 from p2psync.codec.changes import Change
@@ -13,7 +14,10 @@ from p2psync.codec.pool import for_each
 from p2psync.codec.table import Table
 from p2psync.errors import MismatchError
 from p2psync.store.changeset import ChangeSet, ChangeWriter, Slot, memory_budget
+from p2psync.store.files import RawFile
 from p2psync.store.weights import Weights
+
+ReserveSpill: TypeAlias = Callable[[RawFile, int, int], None]
 
 
 class Step(NamedTuple):
@@ -28,14 +32,25 @@ class Step(NamedTuple):
 class Draft:
     """With the base's table, it collects changes to scatter later. With another, it fills new memory at once."""
 
-    def __init__(self, base: Weights | None, table: Table, spill_folder: Path, given: ChangeSet | None = None) -> None:
-        """`given` already holds the changes that will be added, which saves writing them again."""
+    def __init__(
+        self,
+        base: Weights | None,
+        table: Table,
+        spill_folder: Path,
+        given: ChangeSet | None = None,
+        reserve: ReserveSpill | None = None,
+    ) -> None:
+        """`given` already holds the changes that will be added, which saves writing them again.
+
+        `reserve` makes room for changes that spill to disk. It takes their file, its size to be, and the model's.
+        """
         self.base, self.table = base, table
         self.is_in_place = base is not None and base.table.digest == table.digest
         self._target = base if base is not None and self.is_in_place else Weights(table)
         self._given, self.owns_changes = given, given is None
         needs_writer = self.is_in_place and given is None
-        self._writer = ChangeWriter(spill_folder, memory_budget(table.size)) if needs_writer else None
+        on_spill = None if reserve is None else lambda file, size: reserve(file, size, table.size)
+        self._writer = ChangeWriter(spill_folder, memory_budget(table.size), None, on_spill) if needs_writer else None
         self._slots: dict[int, Slot] = {}
         self._hashes: dict[int, bytes] = {}
         self._checksums: dict[int, int] = {}

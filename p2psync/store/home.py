@@ -20,7 +20,7 @@ from p2psync.protocol.invite import Invite
 from p2psync.protocol.records import NOTHING, Position, public_key_of
 from p2psync.store.files import RawFile, make_folder, remove_temporaries, sync_folder, write_whole
 from p2psync.store.pem import encode_checked_key, parse_key
-from p2psync.store.retention import KeepVersions
+from p2psync.store.retention import Retention
 
 logger = logging.getLogger(__name__)
 
@@ -80,14 +80,6 @@ def _parse_checked_position(text: str) -> Position:
 
 def _parse_addresses(text: str) -> list[Address]:
     return list(map(parse_dialable, text.split()))
-
-
-def _parse_keep_versions(text: str) -> KeepVersions:
-    if text == "default":
-        return "default"
-    if int(text) < 1:
-        raise ValueError("it is below 1")
-    return int(text)
 
 
 class Home:
@@ -221,12 +213,12 @@ class Home:
     def save_port(self, port: int) -> None:
         self._write("port", str(port))
 
-    def keep_versions(self) -> KeepVersions | None:
-        """As it was last set. None if it never was."""
-        return self._read_hint("keep_versions", _parse_keep_versions)
+    def retention(self) -> Retention | None:
+        """None if it has never been stored, or is damaged."""
+        return self._read_hint("keep_versions", Retention.parse)
 
-    def save_keep_versions(self, setting: KeepVersions) -> None:
-        self._write("keep_versions", str(setting))
+    def save_retention(self, retention: Retention) -> None:
+        self._write("keep_versions", str(retention))
 
     def position(self, name: str) -> Position:
         """'reserved' is the last one that the trainer handed out; 'floor' is one that the node once held."""

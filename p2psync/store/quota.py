@@ -5,6 +5,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from weakref import WeakKeyDictionary
 
 from p2psync.codec.dtypes import Array
 from p2psync.store.files import RawFile
@@ -45,6 +46,7 @@ class Quota:
         self.spares: list[Callable[[int], bool]] = []
         self._at_most: int | None = None  # the last count, and all that was written since
         self._growing = threading.RLock()
+        self._nameless = WeakKeyDictionary[RawFile, int]()  # the size that each may grow to
         self._recent: tuple[float, int] | None = None
 
     @property
@@ -52,8 +54,22 @@ class Quota:
         """Up to a second old, so that it can be polled."""
         recent, now = self._recent, time.monotonic()
         if recent is None or now > recent[0] + _FRESH_SECONDS:
-            recent = self._recent = now, measure(self._home)
+            recent = self._recent = now, self._measure()
         return recent[1]
+
+    @property
+    def nameless_bytes(self) -> int:
+        return sum(self._nameless.copy().values())
+
+    def reserve(self, nameless: RawFile, size: int) -> None:
+        """No listing shows such a file, so it counts at this size until it is released or closed."""
+        self.grow(size - self._nameless.get(nameless, 0), lambda: self._nameless.update({nameless: size}))
+
+    def release(self, nameless: RawFile) -> None:
+        """Gives its blocks back at once, whoever else has it open."""
+        with suppress(OSError):
+            os.ftruncate(nameless.descriptor, 0)
+        self._nameless.pop(nameless, None)
 
     def write(self, file: RawFile, offset: int, data: bytes | Array) -> None:
         self.grow(offset + len(data) - file.size, lambda: file.write(offset, data))
@@ -72,8 +88,11 @@ class Quota:
         most = self.limit - SMALL_FILE_BYTES - size
         with self._growing:
             if self._at_most is None or self._at_most > most:
-                self._at_most = measure(self._home)
+                self._at_most = self._measure()
                 for give_way in self.spares:
                     while self._at_most > most and give_way(self._at_most - most):
-                        self._at_most = measure(self._home)
+                        self._at_most = self._measure()
             self._at_most += size
+
+    def _measure(self) -> int:
+        return measure(self._home) + self.nameless_bytes

@@ -18,6 +18,7 @@ from p2psync.store.compaction import Compaction
 from p2psync.store.contents import Contents
 from p2psync.store.decoder import PatchDecoder
 from p2psync.store.draft import Draft
+from p2psync.store.files import RawFile
 from p2psync.store.home import Home
 from p2psync.store.patchlog import StoredPatch
 from p2psync.store.retention import NO_LIMITS, Limits
@@ -55,6 +56,25 @@ class Replica(Store):
 
     def require_room(self, model_bytes: int) -> None:
         memory.require_room(model_bytes)
+
+    def require_room_to_publish(self, model_bytes: int) -> None:
+        """For a version of at least this size, before the rest of it is read."""
+        self.require_disk(model_bytes)
+        if self.current is None or model_bytes > self.current.weights.table.size:  # so it needs memory of its own
+            self.require_room(model_bytes)
+
+    def reserve_spill(self, file: RawFile, size: int, model_bytes: int) -> None:
+        """For changes that do not fit in memory. They take the room that `max_disk` leaves free for a compaction."""
+        self.require_disk(model_bytes)
+        if not self._can_compact_beside_a_spill(model_bytes):
+            self._compaction = None  # it starts again once the changes are committed
+        self.quota.reserve(file, min(size, model_bytes))
+
+    def reserve_own_spill(self, file: RawFile, size: int, model_bytes: int) -> None:
+        """At a trainer. A compaction that its patch would need comes now, while the file is still small enough."""
+        if self.limits.max_disk is not None:
+            self.make_room_for(min(size, model_bytes))
+        self.reserve_spill(file, size, model_bytes)
 
     def decode_ahead(self, patch: StoredPatch, last_part: int) -> None:
         try:
@@ -125,6 +145,8 @@ class Replica(Store):
         self._assembly = self._new_assembly(self.tip)
 
     def tidy(self) -> bool:
+        if self._is_spill_in_the_way():
+            return False
         if self.current is None or self.tip is not self.current:
             if self.tip is not None and self._is_cramped(self.tip):
                 self._compact_download(self.tip)
@@ -142,6 +164,20 @@ class Replica(Store):
             self.is_suspect = True
         self._trim_log(self.current)
         return False
+
+    def _can_compact_beside_a_spill(self, model_bytes: int) -> bool:
+        """With room for the largest spill, and for the largest patch that may come with it."""
+        limit = self.limits.max_disk
+        in_transit = sum(patch.file.size for patch in self.log.in_transit().values())
+        return limit is None or self._needs(model_bytes).with_patches(in_transit + 2 * model_bytes) <= limit
+
+    def _is_spill_in_the_way(self) -> bool:
+        """Whether a compaction must wait for the commit of the patch that is being decoded."""
+        if self._decoder is not None and self._decoder.patch not in self.log.in_transit().values():
+            self._decoder = None  # its patch was given up
+        if self._decoder is None or self.tip is None or not self.quota.nameless_bytes:
+            return False
+        return not self._can_compact_beside_a_spill(self.tip.weights.table.size)
 
     def _new_compaction(self, version: Version[Weights], read: Callable[[int], Array | None]) -> Compaction:
         def replace(pack: Replacement, base: SealedManifest) -> None:
@@ -180,7 +216,7 @@ class Replica(Store):
     def _decoder_for(self, patch: StoredPatch) -> PatchDecoder:
         if self._decoder is None or self._decoder.patch is not patch:
             base = None if self.tip is None else self.tip.weights
-            self._decoder = PatchDecoder(patch, base, self.home.scratch, self.threads)
+            self._decoder = PatchDecoder(patch, base, self.home.scratch, self.reserve_spill, self.threads)
         return self._decoder
 
     def _start_from(self, base: SealedManifest) -> None:
@@ -194,7 +230,8 @@ class Replica(Store):
         self._recent, self._base_model = deque(), None
 
     def _remember(self, root: bytes, changes: ChangeSet | None) -> None:
-        if changes is None or self.current is None:
+        # Changes on disk would keep the room that a compaction needs.
+        if changes is None or self.current is None or (self.limits.max_disk and self.quota.nameless_bytes):
             self._recent.clear()
             return
         self._recent.append((root, changes))

@@ -1,6 +1,7 @@
 """When to write a new snapshot, and which patches and versions to keep."""
 
-from collections.abc import Iterable
+import re
+from collections.abc import Collection, Iterable
 from typing import Literal, NamedTuple, TypeAlias
 
 from p2psync.protocol.records import NOTHING, Position, Seal
@@ -19,8 +20,36 @@ KeepVersions: TypeAlias = int | Literal["default"]
 
 
 class Limits(NamedTuple):
-    keep_versions: int | None = None
+    """As a node is started with them."""
+
+    keep_versions: KeepVersions | None = None  # None for what the home has stored
     max_disk: int | None = None  # bytes
+
+
+class Retention(NamedTuple):
+    """Which versions a home keeps. The home stores it, so that a start that does not repeat it loses nothing."""
+
+    number: int | None = None  # of the newest versions; None for the default rules
+    at_least: int = 0  # under the default rules, for a home that had so many before it stored anything
+
+    def __str__(self) -> str:
+        return f"default {self.at_least}" if self.number is None else str(self.number)
+
+    @classmethod
+    def parse(cls, text: str) -> "Retention":
+        if match := re.fullmatch("default ([0-9]+)", text):
+            return cls(None, int(match[1]))
+        if not re.fullmatch("[1-9][0-9]*", text):
+            raise ValueError("it names no number of versions")
+        return cls(int(text))
+
+    @classmethod
+    def of_all(cls, whole: Collection[Seal]) -> "Retention":
+        """One that goes on keeping as many versions as these."""
+        positions = {seal.position for seal in whole}
+        newest = max(whole, key=lambda seal: seal.position, default=None)
+        is_default_enough = newest is None or versions_to_keep(whole, newest, cls()) == positions
+        return cls(None, 0 if is_default_enough else len(positions))
 
 
 NO_LIMITS = Limits()
@@ -48,13 +77,14 @@ def patches_to_keep(
     return log
 
 
-def versions_to_keep(whole: Iterable[Seal], tip: Seal, keep: int | None) -> set[Position]:
+def versions_to_keep(whole: Iterable[Seal], tip: Seal, retention: Retention) -> set[Position]:
     """Of the versions that the disk can rebuild. By default, only those that a few small patches part from the tip."""
     seals = sorted({seal.position: seal for seal in whole}.values(), key=lambda seal: seal.position)
-    if keep is not None:
-        return {seal.position for seal in seals[-keep:]}
-    return {
-        seal.position
+    if retention.number is not None:
+        return {seal.position for seal in seals[-retention.number :]}
+    near_the_tip = [
+        seal
         for seal in seals[-DEFAULT_VERSIONS:]
         if abs(tip.total_bytes - seal.total_bytes) <= _DEFAULT_VERSIONS_SHARE * tip.header.model_bytes
-    }
+    ]
+    return {seal.position for seal in (*near_the_tip, *seals[::-1][: retention.at_least])}

@@ -7,6 +7,7 @@ import logging
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from typing import Generic, Literal, NamedTuple, TypeAlias, TypeVar
 
 from p2psync.codec import dense
@@ -24,7 +25,7 @@ from p2psync.store.contents import Contents
 from p2psync.store.home import Home
 from p2psync.store.patchlog import PatchLog, StoredPatch, to_replay
 from p2psync.store.quota import Quota
-from p2psync.store.retention import Limits, needs_compaction, patches_to_keep, versions_to_keep
+from p2psync.store.retention import Limits, Retention, needs_compaction, patches_to_keep, versions_to_keep
 from p2psync.store.room import CrampedError, DiskLimitError, Needs, describe_refusal, headroom, require_disk
 from p2psync.store.shelves import Shelves
 from p2psync.store.snapshot import Replacement, SealedManifest, Snapshot
@@ -74,9 +75,11 @@ class Store(ABC):
         self._assembly: Assembly | None = None  # of the tip, unless that is current
         self._switching = threading.Lock()
         self._scrubbed = 0
+        self.retention = Retention()  # settled below, before anything is pruned by it
         self._restore()
         if self.tip is not None:
             self.require_disk(self.tip.weights.table.size)  # before anything gives way to a limit that is a mistake
+        self.retention = self._settle_retention()
         self.quota.make_room()
 
     @property
@@ -250,7 +253,7 @@ class Store(ABC):
     def _prune_shelves(self, tip: Seal) -> set[Position]:
         """Returns the versions to keep that the snapshot and the log have."""
         own = {seal.position for seal in self._whole}
-        wanted = versions_to_keep([*self._shelves.seals, *self._whole], tip, self.limits.keep_versions)
+        wanted = versions_to_keep([*self._shelves.seals, *self._whole], tip, self.retention)
         self._shelves.keep_only(wanted - own)
         return wanted & own
 
@@ -259,7 +262,7 @@ class Store(ABC):
 
     def _drop_shelf(self, _: int) -> bool:
         if seals := self._shelves.drop_oldest():
-            level = logging.INFO if self.limits.keep_versions is None else logging.WARNING
+            level = logging.INFO if self.retention.number is None else logging.WARNING
             logger.log(level, "max_disk leaves no room to keep versions before %d", seals[-1].position.version)
         return bool(seals)
 
@@ -297,7 +300,7 @@ class Store(ABC):
 
     def _is_compaction_due(self, tip: Version[Contents]) -> bool:
         log, snapshot, size = self.log.run_ending_at(tip.seal), self._snapshot, tip.weights.table.size
-        is_long = needs_compaction(log, snapshot.base_position, snapshot.size, size, self.limits.keep_versions)
+        is_long = needs_compaction(log, snapshot.base_position, snapshot.size, size, self.retention.number)
         return is_long or self._is_cramped(tip)
 
     def _is_cramped(self, tip: Version[Contents]) -> bool:
@@ -307,8 +310,19 @@ class Store(ABC):
 
     def _trim_log(self, tip: Version[Contents]) -> None:
         log, base = self.log.run_ending_at(tip.seal), self._snapshot.base_position
-        self.log.keep_only(patches_to_keep(log, base, tip.weights.table.size, self.limits.keep_versions))
+        self.log.keep_only(patches_to_keep(log, base, tip.weights.table.size, self.retention.number))
         self._prune_shelves(tip.seal)
+
+    def _settle_retention(self) -> Retention:
+        """The one that was given, or else the stored one, or else one that keeps what the home has."""
+        given = self.limits.keep_versions
+        if given is not None:
+            retention = Retention(None if given == "default" else given)
+        else:
+            retention = self.home.retention() or Retention.of_all([*self._shelves.seals, *self._whole])
+        with suppress(OSError):  # a node must start on a full disk, and the next start then keeps what it finds
+            self.home.save_retention(retention)
+        return retention
 
     def _restore(self) -> None:
         seals = to_replay([seal for seal in self.log.seals if seal.position > self._snapshot.base_position])

@@ -14,3 +14,4 @@ Threads = Annotated[int | None, typer.Option(min=1, metavar="N", help="Default: 
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Dtype = Annotated[str | None, typer.Option(metavar="TYPE", help="Cast floats to this, like bfloat16.")]
 Plot = Annotated[Path | None, typer.Option(metavar="FILE", help="Draw it, as PNG, SVG or PDF.")]
+KeepDtype = Annotated[list[str] | None, typer.Option(metavar="GLOB", help="Do not cast these names. Repeatable.")]

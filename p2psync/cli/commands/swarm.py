@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from p2psync.cli.commands.flags import DEFAULT_HOME, Dtype, HomeOption
+from p2psync.cli.commands.flags import DEFAULT_HOME, Dtype, HomeOption, KeepDtype
 from p2psync.cli.configurable import configurable
 from p2psync.cli.node_flags import with_node_flags
 from p2psync.cli.stopping import exit_on_signals
@@ -61,6 +61,7 @@ def publish(
     home: HomeOption = DEFAULT_HOME,
     watch: Annotated[Path | None, typer.Option(metavar="DIR", help="Publish checkpoints as they appear here.")] = None,
     dtype: Dtype = None,
+    keep_dtype: KeepDtype = None,
     codec: Annotated[Codec, typer.Option(help="Fewest bytes, least work, or the soonest there.")] = Codec.auto,
     invite: Annotated[
         str | None, typer.Option("--invite", metavar="INVITE", help="Publish to this swarm, and not to a new one.")
@@ -78,7 +79,9 @@ def publish(
     """
     from p2psync.cli.publishing import run_publish
 
-    run_publish(checkpoints or [], home, watch, dtype, Codec(codec).value, options, invite, key, takeover)
+    run_publish(
+        checkpoints or [], home, watch, dtype, keep_dtype or [], Codec(codec).value, options, invite, key, takeover
+    )
 
 
 @app.command()

@@ -1,5 +1,6 @@
 """Comparing new weights with the node's, to get the changes that make the next version."""
 
+import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import NamedTuple
@@ -13,6 +14,7 @@ from p2psync.codec.table import Entry, Source, Table
 from p2psync.errors import UsageError
 from p2psync.store.changeset import ChangeSet, ChangeWriter, Slot, memory_budget
 from p2psync.store.checkpoint import file_entry
+from p2psync.store.files import RawFile
 from p2psync.store.weights import MappedWeights
 
 
@@ -47,6 +49,8 @@ class Tie(NamedTuple):
     name: str
 
 
+# Takes the model's size so far, and the size to which a file of changes is to grow on disk. It may refuse them.
+NeedRoom = Callable[[int, int, RawFile | None], None]
 AnyPiece = Piece | DevicePiece | Tie
 _Task = tuple[Piece | Compared, Array | None, int]  # with the node's bytes for the whole tensor, and a segment's start
 
@@ -74,11 +78,25 @@ def source_pieces(source: Source) -> Iterator[Piece | Tie]:
 
 
 class Capture:
+    """Collects one version's table, and its changes from `base`. `Delivery` makes one for each version."""
+
     def __init__(
-        self, base: MappedWeights | None, spill_folder: Path, threads: int, spent: ChangeWriter | None = None
+        self,
+        base: MappedWeights | None,
+        spill_folder: Path,
+        threads: int,
+        spent: ChangeWriter | None = None,
+        need_room: NeedRoom = lambda model_bytes, spill_bytes, file: None,
     ) -> None:
-        self._base, self._threads = base, threads
-        self.writer = ChangeWriter(spill_folder, memory_budget(0 if base is None else base.table.size), spent)
+        self._base = base
+        self._threads = threads
+        self._need_room = need_room
+        self._model_bytes = 0  # of the pieces so far
+        self._announced_bytes = 0
+        budget = memory_budget(0 if base is None else base.table.size)
+        # Not through `self`: a cycle would keep the writer's file open until the next collection.
+        this = weakref.proxy(self)
+        self.writer = ChangeWriter(spill_folder, budget, spent, lambda file, size: this._reserve(file, size))
         self.nonfinite: dict[str, None] = {}  # in order, the tensors that gain a NaN or an infinity
         self._entries: list[Entry] = []
         self._ties: dict[str, str] = {}
@@ -87,7 +105,13 @@ class Capture:
         self._fp32_bytes_changed = 0
 
     def add(self, pieces: Iterable[AnyPiece]) -> None:
-        """Pieces are read some way ahead, and all before this returns."""
+        """Pieces are read some way ahead, and all before this returns.
+
+        A list, such as a checkpoint's header gives, is refused before any of it is read if it can never fit.
+        """
+        if isinstance(pieces, list):
+            self._announced_bytes = self._model_bytes + sum(it.entry.size for it in pieces if not isinstance(it, Tie))
+            self._need_room(self._announced_bytes, 0, None)
         for compared, is_nonfinite in ordered_map(self._examine, self._segments_of(pieces), self._threads):
             entry, start, change, lanes_changed = compared
             if is_nonfinite:
@@ -104,6 +128,9 @@ class Capture:
         slots = {table.spans[entry][number]: slot for entry, number, slot in self._slots}
         return Captured(table, ChangeSet(self.writer.file, slots), self._fp32_bytes_changed / max(table.size, 1))
 
+    def _reserve(self, file: RawFile, size: int) -> None:
+        self._need_room(max(self._model_bytes, self._announced_bytes), size, file)
+
     def _segments_of(self, pieces: Iterable[AnyPiece]) -> Iterator[_Task]:
         base = self._base
         for piece in pieces:
@@ -115,6 +142,7 @@ class Capture:
                 self._ties[piece.alias] = piece.name
                 continue
             self._entries.append(piece.entry)
+            self._model_bytes += piece.entry.size
             counterpart = None if base is None else base.table.counterpart(piece.entry)
             old = None if base is None or counterpart is None else base.read_whole(counterpart)
             if isinstance(piece, DevicePiece):

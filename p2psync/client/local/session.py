@@ -24,6 +24,7 @@ from p2psync.client.local.connection import (
     status_if_running,
 )
 from p2psync.client.local.process import NodeProcess
+from p2psync.client.options import unmet_options
 from p2psync.codec.checksum import checksum
 from p2psync.codec.table import Entry, Table
 from p2psync.errors import HomeInUseError, InviteError, UsageError, WaitTimeoutError
@@ -81,8 +82,9 @@ class Session:
         ):
             raise home.in_use()
         _check_membership(running, settings, home)
-        if replace(settings.options, listen=None) != NodeOptions() and not self._is_heir:
-            logger.warning("a node already runs in %s, and keeps the options that it was started with", home)
+        if not self._is_heir and (unmet := unmet_options(settings.options, self.ask(ipc.GetOptions(), NodeOptions))):
+            names = ", ".join(unmet)
+            logger.warning("a node already runs in %s, and keeps the options that it was started with: %s", home, names)
 
     def _find_or_start(self, settings: Settings) -> ipc.Status | None:
         """The status of the node that ran already, if one did."""

@@ -1,0 +1,62 @@
+"""`publish` and `rollback` in a home whose node already runs."""
+
+import logging
+
+import pytest
+import torch
+from safetensors.torch import save_file
+
+from tests.support.processes import LOOPBACK, PATIENCE, read_until
+
+
+@pytest.fixture
+def checkpoint(tmp_path):
+    save_file({"w": torch.randn(8, 8), "gate.bias": torch.randn(8)}, tmp_path / "step.safetensors")
+    return tmp_path / "step.safetensors"
+
+
+def dtypes(reader, version):
+    assert reader.wait(version, PATIENCE) == version
+    return {name: tensor.dtype for name, tensor in reader.state_dict().items()}
+
+
+def test_a_checkpoint_is_cast_as_the_running_node_casts_unless_it_is_told_otherwise(nodes, checkpoint):
+    casting = "--dtype", "bfloat16", "--keep-dtype", "gate.*"
+    read_until(nodes.start("publish", checkpoint, "--home", "trainer", "--listen", LOOPBACK, *casting), "Serving")
+    reader = nodes.subscriber(nodes.folder / "trainer/invite")
+    assert dtypes(reader, 1) == {"w": torch.bfloat16, "gate.bias": torch.float32}
+    nodes.run("publish", checkpoint, "--home", "trainer")
+    assert dtypes(reader, 2) == {"w": torch.bfloat16, "gate.bias": torch.float32}
+
+    guest = nodes.publisher(dtype="float16", listen=None)
+    assert dtypes(reader, guest.publish(checkpoint)) == {"w": torch.float16, "gate.bias": torch.float32}
+    guest.dtype = None
+    assert dtypes(reader, guest.publish({"w": torch.ones(2)})) == {"w": torch.float32}  # live tensors go as they are
+    assert dtypes(reader, guest.publish(checkpoint))["w"] == torch.bfloat16
+    guest.close()  # before the command that runs its node
+
+
+def test_a_dtype_that_a_script_sets_later_holds_too(nodes, checkpoint):
+    owner = nodes.publisher()
+    owner.dtype = torch.bfloat16  # as the callback does
+    guest = nodes.publisher(listen=None)
+    assert set(dtypes(nodes.subscriber(owner.invite), guest.publish(checkpoint)).values()) == {torch.bfloat16}
+    assert guest.dtype is None
+
+
+def test_flags_that_the_node_lacks_are_refused_and_its_own_are_taken(nodes, checkpoint, caplog):
+    owner = nodes.publisher(max_disk="1 GB", keep_versions=7)
+    own = "--max-disk", "1GB", "--keep-versions", 7, "--log-level", "warning"
+    nodes.run("publish", checkpoint, "--home", "trainer", *own)
+
+    others = {"--mirror": "bucket", "--max-disk": "2GB", "--keep-versions": 8, "--max-upload": "1MB/s"}
+    others |= {"--max-download": "1MB/s", "--metrics": 9400, "--name": "x", "--peer": "127.0.0.1:1", "--listen": "none"}
+    words = [word for pair in others.items() for word in pair]
+    for command in (["publish", checkpoint], ["rollback", 1]):
+        refusal = nodes.fails(*command, "--home", "trainer", *words)
+        assert all(flag in refusal for flag in others), refusal
+    assert owner.status()["reserved"] == 1
+
+    with caplog.at_level(logging.WARNING, "p2psync"):
+        nodes.publisher(listen=None, max_disk="2 GB", keep_versions=7)
+    assert any(message.endswith("started with: max_disk") for message in caplog.messages)
