@@ -113,9 +113,7 @@ def flags_of(name):
 
 
 def test_every_spelling_of_a_flag_is_read_and_no_other_is_taken_for_an_abbreviation():
-    read = {
-        flag for parser in (launch._settings_parser(), launch._key_parser()) for flag in parser._option_string_actions
-    }
+    read = {*launch._settings_parser()._option_string_actions, *launch._key_parser()._option_string_actions}
     for name in settings():
         if launch._flag(name) in read:
             assert flags_of(name) <= read

@@ -39,9 +39,9 @@ def test_what_sglang_reads_only_as_it_starts_needs_a_restart(lend, tensor, files
         model = Model(lease)
     with lend({"w": first + 1}, FILES | {"config.json": b'{"vocab_size": 50, "use_cache": false}'}) as lease:
         model.check_takes(lease)
-    with lend({"w": first if tensor is None else tensor}, FILES | files) as lease:
-        with pytest.raises(RestartNeeded, match=cause):
-            model.check_takes(lease)
+    later = {"w": first if tensor is None else tensor}
+    with lend(later, FILES | files) as lease, pytest.raises(RestartNeeded, match=cause):
+        model.check_takes(lease)
 
 
 @pytest.mark.parametrize("is_tied", [False, True])
@@ -54,9 +54,9 @@ def test_a_version_that_lacks_any_tensor_is_refused(lend, tmp_path, is_tied):
         with lend(state, files) as lease:
             assert Model(lease).dtype == "bfloat16"
         for lost in ("0.self_attn.k_proj", "model.norm", "1.mlp.experts."):
-            with lend({name: each for name, each in state.items() if lost not in name}, files) as lease:
-                with pytest.raises(EngineError, match=r"lacks [\d,]+ of the weights"):
-                    Model(lease)
+            rest = {name: each for name, each in state.items() if lost not in name}
+            with lend(rest, files) as lease, pytest.raises(EngineError, match=r"lacks [\d,]+ of the weights"):
+                Model(lease)
 
 
 def test_only_what_transformers_keeps_in_fp32_may_be_rounded(lend, folder):
@@ -83,9 +83,10 @@ def test_only_what_transformers_keeps_in_fp32_may_be_rounded(lend, folder):
 def test_an_fp32_matrix_elsewhere_excuses_no_rounding(lend, folder):
     model = TinyModel()
     model.router = torch.nn.Linear(32, 4, bias=False)
-    with lend(model.state_dict() | {"mlp.gate_proj.weight": torch.rand(32, 32)}) as lease:
-        with handover.offering(folder, lease), pytest.raises(EngineError, match=r"gate_proj\.weight' is F32"):
-            loader.load(model, [])
+    state = model.state_dict() | {"mlp.gate_proj.weight": torch.rand(32, 32)}
+    with lend(state) as lease, handover.offering(folder, lease):
+        loader.load(model, [])
+        with pytest.raises(EngineError, match=r"gate_proj\.weight' is F32"):
             handover.check_receipts(folder, 1)
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from p2psync.client.local.session import Lease, Session
 from p2psync.errors import EngineError, UsageError
-from p2psync.integrations.serving.proof import NoProofError, Proof
+from p2psync.integrations.serving.proof import NoProofError, Proof, ProofError
 from p2psync.integrations.sglang import handover, routes
 from p2psync.integrations.sglang.access import GateOrder
 from p2psync.store.home import position_name
@@ -29,6 +29,7 @@ class Updater:
         self._roundable = roundable
         self._is_update_open = False
         self._is_whole = True  # False from the start of a write until one has ended well
+        self._has_written = False
         self.rounded: list[str] = []  # those of `roundable` that it does
 
     def write(self, lease: Lease) -> None:
@@ -45,15 +46,17 @@ class Updater:
         self._routes.control(routes.END)
         self._is_update_open = False
         self._is_whole = True
+        self._has_written = True
         self._routes.control(routes.RESUME)
 
     def prove(self, proof: Proof, probe: list[int], session: Session) -> None:
         """With the gate closed. After a `ProofError` the weights are unknown, but the model has taken every tensor."""
         try:
             proof.run(self.write, partial(self._measure, probe))
-        except NoProofError:
-            with session.lease() as lease:
-                self.write(lease)  # for the loader's checks, which SGLang's own load does not make
+        except ProofError:
+            if not self._has_written:
+                with session.lease() as lease:
+                    self.write(lease)  # for the loader's checks, which SGLang's own load does not make
             raise
 
     def _measure(self, probe: list[int]) -> list[float]:
