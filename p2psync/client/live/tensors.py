@@ -1,13 +1,15 @@
 """torch tensors as bytes."""
 
 from collections.abc import Hashable, Iterable, Mapping
-from itertools import pairwise
 from typing import Any
 
 import numpy as np
 import torch
 
+from p2psync.client.live import overlap
+from p2psync.client.live.partitioned import check_whole_model, check_whole_tensor
 from p2psync.client.live.wrappers import state_of
+from p2psync.client.signable import check_gathered
 from p2psync.codec.dtypes import Array
 from p2psync.codec.table import Entry, Table
 from p2psync.errors import UsageError
@@ -43,6 +45,7 @@ Model = torch.nn.Module | Mapping[str, torch.Tensor]
 
 def named_tensors(model: object) -> Mapping[str, Any]:
     if isinstance(model, torch.nn.Module):
+        check_whole_model(model)
         return state_of(model)
     if isinstance(model, Mapping):
         return model
@@ -55,6 +58,7 @@ def entry_for(name: object, tensor: object, dtype: torch.dtype | None = None) ->
         raise UsageError(f"tensor names must be strings, and {name!r} is not")
     if not isinstance(tensor, torch.Tensor):
         raise UsageError(f"{name!r} is a {type(tensor).__name__}, not a tensor")
+    check_whole_tensor(name, tensor)
     if tensor.is_meta:
         raise UsageError(f"{name!r} is on the meta device, so it has no values")
     if tensor.layout != torch.strided or tensor.is_nested or hasattr(tensor, "__tensor_flatten__"):
@@ -73,10 +77,8 @@ def stored_shape(dtype: str, shape: tuple[int, ...]) -> tuple[int, ...]:
 
 
 def _bytes_reached(tensor: torch.Tensor) -> int:
-    count = tensor.numel()
-    if count and not tensor.is_contiguous():
-        count = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
-    return count and (int(tensor.storage_offset()) + count) * tensor.element_size()
+    spanned = overlap.bytes_spanned(tensor)
+    return spanned and int(tensor.storage_offset()) * tensor.element_size() + spanned
 
 
 def held(live: Mapping[str, Any]) -> dict[str, Any]:
@@ -84,7 +86,11 @@ def held(live: Mapping[str, Any]) -> dict[str, Any]:
 
     It also keeps alive what a lazy mapping builds, or the next tensor could get the same address and pass for a tie.
     """
-    return {name: value.detach() if isinstance(value, torch.Tensor) else value for name, value in live.items()}
+    detached = {}
+    for name, value in live.items():
+        check_whole_tensor(name, value)
+        detached[name] = value.detach() if isinstance(value, torch.Tensor) else value
+    return detached
 
 
 def empty_for(entry: Entry) -> torch.Tensor:
@@ -138,18 +144,20 @@ def bytes_of(tensor: torch.Tensor) -> Array:
 
 
 def check_writable(name: str, tensor: torch.Tensor) -> None:
-    is_expanded = any(stride == 0 and size > 1 for stride, size in zip(tensor.stride(), tensor.shape, strict=True))
-    if tensor.numel() and (is_expanded or tensor.is_conj() or tensor.is_neg()):
-        raise UsageError(f"{name!r} is an expanded or conjugate view, which cannot be written in place")
+    if tensor.numel() and (tensor.is_conj() or tensor.is_neg() or overlap.overlaps_itself(tensor)):
+        raise UsageError(
+            f"{name!r} is an expanded or conjugate view, or its elements overlap in memory, so it cannot be written "
+            "in place: give it memory of its own, with clone()"
+        )
 
 
 def check_disjoint(live: Mapping[str, torch.Tensor], names: Iterable[str]) -> None:
     """Writing one of two tensors that overlap, and are not simply tied, would spoil the other."""
-    solid = [(name, live[name]) for name in names if live[name].numel() and live[name].is_contiguous()]
-    extents = sorted((str(tensor.device), tensor.data_ptr(), tensor.nbytes, name) for name, tensor in solid)
-    for (device, start, size, name), (next_device, next_start, _, next_name) in pairwise(extents):
-        if device == next_device and next_start < start + size:
-            raise UsageError(f"{name!r} and {next_name!r} overlap in memory, so they cannot be written in place")
+    if pair := overlap.overlapping_pair({name: live[name] for name in names}):
+        raise UsageError(
+            f"{pair[0]!r} and {pair[1]!r} overlap in memory, so they cannot be written in place: "
+            "give one of them memory of its own, with clone()"
+        )
 
 
 def overwrite(tensor: torch.Tensor, content: Array) -> None:
@@ -177,6 +185,7 @@ class TensorSource:
     ) -> None:
         self.tensors: dict[str, torch.Tensor] = held(tensors)
         self.table = table_of(self.tensors, likely_table)
+        check_gathered(self.table.tensors.values())
         # Copies are made now, on the caller's thread and CUDA stream. Mere views can wait for the pool.
         copied = (entry for name, entry in self.table.tensors.items() if not is_plain(self.tensors[name]))
         self._bytes = {entry: bytes_of(self.tensors[entry.name]) for entry in copied}

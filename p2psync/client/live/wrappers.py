@@ -1,4 +1,4 @@
-"""The names of a model's tensors, less what DDP, torch.compile and activation checkpointing add to them."""
+"""The names of a model's tensors, less what DDP, DeepSpeed, torch.compile and activation checkpointing add to them."""
 
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
@@ -19,12 +19,17 @@ _PARALLEL_PREFIX = "module."  # which a model may also have of its own
 
 def unwrapped(model: object) -> object:
     while isinstance(model, torch.nn.Module):
-        attributes = ["module"] if isinstance(model, _PARALLEL) else WRAPPERS
+        attributes = ["module"] if _is_parallel(model) else WRAPPERS
         inner = next((model._modules[name] for name in attributes if name in model._modules), None)
         if inner is None:
             break
         model = inner
     return model
+
+
+def _is_parallel(module: torch.nn.Module) -> bool:
+    """Whether it only wraps its `module`. DeepSpeed's subclass for pipelines does not: it holds one stage."""
+    return isinstance(module, _PARALLEL) or type(module).__name__ == "DeepSpeedEngine"
 
 
 def state_of(model: torch.nn.Module) -> dict[str, Any]:
@@ -35,7 +40,7 @@ def state_of(model: torch.nn.Module) -> dict[str, Any]:
     names = list(map(without_markers, state))
     if any(_PARALLEL_PREFIX in name for name in names):
         modules = inner.named_modules(remove_duplicate=False)
-        parallel = {without_markers(f"{path}.") for path, module in modules if isinstance(module, _PARALLEL)}
+        parallel = {without_markers(f"{path}.") for path, module in modules if _is_parallel(module)}
         for path in sorted(parallel, key=len, reverse=True):  # inner ones first, while their paths still hold
             prefix = path + _PARALLEL_PREFIX
             names = [path + name.removeprefix(prefix) if name.startswith(prefix) else name for name in names]
