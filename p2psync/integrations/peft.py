@@ -5,26 +5,34 @@ import json
 import re
 from collections.abc import Iterator
 from typing import Any
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, WeakSet
 
 import torch
 
-from p2psync.client.live.wrappers import unwrapped
+from p2psync.client.live.configs import config_files
+from p2psync.client.live.partitioned import check_whole_model
+from p2psync.client.live.refusals import is_adapted
+from p2psync.client.live.wrappers import unwrapped, without_markers
 from p2psync.client.publisher import Publisher
+from p2psync.client.signable import check_adapter_config
 from p2psync.errors import UsageError
 from p2psync.integrations.extras import require
-from p2psync.integrations.pretrained import keeping_dtype, model_files, sending, tied_head
+from p2psync.integrations.pretrained import keeping_dtype, sending, tied_head
 
 require("peft", "peft")
 
-from peft import PeftModel, get_peft_model_state_dict  # noqa: E402
-from peft.tuners.tuners_utils import BaseTunerLayer  # noqa: E402
+from peft import PeftMixedModel, PeftModel, get_peft_model_state_dict  # noqa: E402
+from peft.tuners.tuners_utils import BaseTuner, BaseTunerLayer  # noqa: E402
 from peft.utils.other import AuxiliaryTrainingWrapper  # noqa: E402
+
+from p2psync.integrations.stored_base import differs_from_stored  # noqa: E402
 
 __all__ = ["publish"]
 
 _ADVICE = "publish the adapter alone, with merge=False"
+_PREFIX = "base_model.model."  # of the names in an adapter's file
 _saves_embeddings: WeakKeyDictionary[torch.nn.Module, bool] = WeakKeyDictionary()
+_has_the_stored_base: WeakSet[torch.nn.Module] = WeakSet()
 
 
 def publish(publisher: Publisher, model: torch.nn.Module, step: int | None = None, *, merge: bool | None = None) -> int:
@@ -34,23 +42,89 @@ def publish(publisher: Publisher, model: torch.nn.Module, step: int | None = Non
         merge: True for a whole model under the base's names, False for the adapter alone. By default it is merged,
             unless it cannot be, as when the base is quantised.
     """
+    check_whole_model(model)
     inner: Any = unwrapped(model)
     if not getattr(inner, "peft_config", None):
+        if is_adapted(inner):
+            raise UsageError(
+                "only a part of this model is a PEFT model: give get_peft_model the whole, with target_modules that "
+                "name layers of that part"
+            )
         raise UsageError(f"a {type(inner).__name__} has no PEFT adapter: pass it to publisher.publish")
     obstacle = obstacle_to_merging(inner)
     if merge and obstacle:
         raise UsageError(f"the adapter cannot be merged, as {obstacle}: {_ADVICE}")
     if obstacle or merge is False:
-        with sending(publisher, {"adapter_config.json": _adapter_config(inner)}):
-            return publisher.publish(_adapter_weights(inner), step)
+        return _publish_adapter(publisher, inner, step)
     if "adapter_config.json" in publisher.files:
         raise UsageError("the publisher's files have an adapter_config.json: merged weights would pass for an adapter")
     base = base_of(inner)
     head = tied_head(base)
-    files = model_files(base) if head else model_files(base, tie_word_embeddings=False)
+    files = config_files(base) if head else config_files(base, tie_word_embeddings=False)
     with sending(publisher, files), keeping_dtype(publisher, _buffer_names(base)):
         # Pairs cannot be tied. Loaders take a tied head from the embeddings, so it need not travel twice.
         return publisher.publish((pair for pair in _merged_weights(base) if pair[0] != head), step)
+
+
+def _publish_adapter(publisher: Publisher, model: Any, step: int | None) -> int:
+    """Workers load the adapter onto the base that it names, so all that the trainer has changed must be in it."""
+    if isinstance(model, PeftMixedModel):
+        raise UsageError("PEFT cannot save the adapters of a PeftMixedModel: publish merged weights")
+    for each in model.peft_config.values():  # an adapter that is not active has altered the base all the same
+        check_adapter_config(each.to_dict())
+    config = _adapter_config(model)
+    weights = _adapter_weights(model)
+    for name in _trained_base_weights(base_of(model)):
+        if _PREFIX + name not in weights:
+            raise UsageError(
+                f"{name!r} of the base is being trained, and the adapter does not hold it: "
+                "name its layer in modules_to_save, freeze it, or publish merged weights"
+            )
+    content = json.dumps(config, indent=2, sort_keys=True, default=sorted).encode()  # the default is for sets
+    with sending(publisher, {"adapter_config.json": content}):
+        if model not in _has_the_stored_base and (altered := _altered_weight(base_of(model), config)):
+            # Only some hosts may have the base's files. An error from within `publish` reaches every rank.
+            return publisher.publish(_refusal_of_base(altered, config["base_model_name_or_path"]), step)
+        version = publisher.publish(weights, step)
+    _has_the_stored_base.add(model)
+    return version
+
+
+def _trained_base_weights(module: torch.nn.Module, prefix: str = "") -> Iterator[str]:
+    """The names of parameters outside PEFT's layers that take gradients."""
+    if isinstance(module, BaseTunerLayer | AuxiliaryTrainingWrapper):
+        return
+    for name, parameter in module.named_parameters(recurse=False):
+        if parameter.requires_grad:
+            yield prefix + name
+    for name, child in module.named_children():
+        yield from _trained_base_weights(child, without_markers(f"{prefix}{name}."))
+
+
+def _altered_weight(base: Any, config: dict[str, Any]) -> str | None:
+    """The name of the first adapted layer's weight, if it is not the stored base's. A start alters all such or none.
+
+    The config does not always tell: PEFT's recipe for PiSSA sets `init_lora_weights` back to True before training.
+    """
+    for path, layer in base.named_modules():
+        if not isinstance(layer, BaseTunerLayer) or layer.merged:
+            continue
+        weight = layer.get_base_layer()._parameters.get("weight")
+        if weight is None or weight.requires_grad or _is_narrow(weight) or weight.is_meta:
+            continue
+        name = without_markers(f"{path}.weight")
+        stored_as = config["base_model_name_or_path"], config.get("revision")
+        return name if differs_from_stored(*stored_as, name, _whole_copy(weight)) else None
+    return None
+
+
+def _refusal_of_base(name: str, base: str) -> Iterator[tuple[str, torch.Tensor]]:
+    """Pairs that raise when the first is asked for."""
+    yield from ()
+    raise UsageError(
+        f"the trainer's {name!r} is not that of {base}, as after a start like PiSSA's, so the adapter would be wrong "
+        "on that base. Publish merged weights, or save the altered base and name it in base_model_name_or_path"
+    )
 
 
 def _buffer_names(base: Any) -> list[str]:
@@ -59,15 +133,17 @@ def _buffer_names(base: Any) -> list[str]:
 
 def base_of(model: Any) -> Any:
     """With the adapter's layers still in it. Transformers' own `add_adapter` puts no PeftModel around it."""
-    return model.get_base_model() if isinstance(model, PeftModel) else model
+    if isinstance(model, PeftModel):
+        return model.get_base_model()
+    tuner = model.base_model if isinstance(model, PeftMixedModel) else model
+    return tuner.model if isinstance(tuner, BaseTuner) else model
 
 
 def obstacle_to_merging(model: Any) -> str | None:
     base = base_of(model)
     layers = [module for module in base.modules() if isinstance(module, BaseTunerLayer)]
     weights = [weight for layer in layers for weight in layer.get_base_layer().parameters()]
-    is_narrow = any(not weight.is_floating_point() or weight.element_size() < 2 for weight in weights)
-    if is_narrow or getattr(getattr(base, "config", None), "quantization_config", None):
+    if any(map(_is_narrow, weights)) or getattr(getattr(base, "config", None), "quantization_config", None):
         return "the base model is quantised"
     for config in (model.peft_config[name] for name in _active_adapters(model)):
         if config.is_prompt_learning or not layers:
@@ -76,6 +152,10 @@ def obstacle_to_merging(model: Any) -> str | None:
             if getattr(config, option, None):
                 return f"it uses {option}"
     return None
+
+
+def _is_narrow(weight: torch.Tensor) -> bool:
+    return not weight.is_floating_point() or weight.element_size() < 2
 
 
 def _merged_weights(module: torch.nn.Module, prefix: str = "") -> Iterator[tuple[str, torch.Tensor]]:
@@ -121,7 +201,11 @@ def _whole_copy(tensor: Any) -> torch.Tensor:
 
 
 def _active_adapters(model: Any) -> list[str]:
-    return list(model.active_adapters if isinstance(model, PeftModel) else model.active_adapters())
+    if isinstance(model, PeftModel):
+        return list(model.active_adapters)
+    # From the layers, since `inject_adapter_in_model` leaves no other record.
+    layers = [module for module in model.modules() if isinstance(module, BaseTunerLayer)]
+    return list(dict.fromkeys(name for layer in layers for name in layer.active_adapters))
 
 
 def _only_adapter(model: Any) -> str:
@@ -132,21 +216,21 @@ def _only_adapter(model: Any) -> str:
 
 def _adapter_weights(model: Any) -> dict[str, torch.Tensor]:
     def state(embeddings: bool | str) -> Any:
-        return get_peft_model_state_dict(model, adapter_name=_only_adapter(model), save_embedding_layers=embeddings)
+        holder = model if isinstance(model, PeftModel) else base_of(model)
+        return get_peft_model_state_dict(holder, adapter_name=_only_adapter(model), save_embedding_layers=embeddings)
 
     if model not in _saves_embeddings:  # PEFT asks the hub whether the vocabulary has grown, so it is asked once
         _saves_embeddings[model] = len(state("auto")) > len(state(False))
-    prefix = "" if isinstance(model, PeftModel) else "base_model.model."
-    return {prefix + name: tensor for name, tensor in state(_saves_embeddings[model]).items()}
+    prefix = "" if isinstance(model, PeftModel) else _PREFIX
+    return {prefix + without_markers(name): tensor for name, tensor in state(_saves_embeddings[model]).items()}
 
 
-def _adapter_config(model: Any) -> bytes:
-    config = model.peft_config[_only_adapter(model)].to_dict()
+def _adapter_config(model: Any) -> dict[str, Any]:
+    config: dict[str, Any] = model.peft_config[_only_adapter(model)].to_dict()
     base = config.get("base_model_name_or_path") or getattr(base_of(model), "name_or_path", None)
     if not base:
         raise UsageError(
             "an adapter must name its base, and this model was not loaded by name: "
             "set base_model_name_or_path in model.peft_config"
         )
-    config |= {"base_model_name_or_path": str(base), "inference_mode": True}
-    return json.dumps(config, indent=2, sort_keys=True, default=sorted).encode()  # the default is for sets
+    return config | {"base_model_name_or_path": str(base), "inference_mode": True}

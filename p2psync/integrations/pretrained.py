@@ -1,8 +1,6 @@
 """The files that make a Transformers model's weights a checkpoint that others can load."""
 
-import copy
 import glob
-import tempfile
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -10,7 +8,6 @@ from typing import Any
 
 from p2psync.client.live.wrappers import without_markers
 from p2psync.client.publisher import Publisher
-from p2psync.store.folder import side_files
 
 
 def write_side_files(folder: Path, files: Mapping[str, bytes]) -> None:
@@ -18,28 +15,6 @@ def write_side_files(folder: Path, files: Mapping[str, bytes]) -> None:
     for name, content in files.items():
         (folder / name).parent.mkdir(exist_ok=True)
         (folder / name).write_bytes(content)
-
-
-def tokenizer_files(tokenizer: Any) -> dict[str, bytes]:
-    """Takes a processor too, and None."""
-    if tokenizer is None:
-        return {}
-    with tempfile.TemporaryDirectory() as folder:
-        tokenizer.save_pretrained(folder)
-        return side_files(Path(folder))
-
-
-def model_files(model: Any, **settings: object) -> dict[str, bytes]:
-    """Its configs as `save_pretrained` would write them, but with `settings`. A plain Module has none."""
-    if not hasattr(getattr(model, "config", None), "to_json_string"):
-        return {}
-    config = copy.deepcopy(model.config)
-    # Engines pick their code by `architectures`, which a model made from a config lacks until it is saved.
-    config.architectures = [type(model).__name__.removeprefix("FSDP")]
-    config.dtype = next(parameter.dtype for parameter in model.parameters() if parameter.is_floating_point())
-    config.update(settings)
-    configs = {"config.json": config, "generation_config.json": getattr(model, "generation_config", None)}
-    return {name: each.to_json_string().encode() for name, each in configs.items() if each is not None}
 
 
 def tied_head(model: Any) -> str | None:

@@ -78,7 +78,7 @@ class FromCheckpoints(p2psync.Publisher):
         return 0
 
     def status(self):
-        return {"patch": None, "nodes": []}
+        return {"patch": None, "nodes": [], "reserved": 0}
 
 
 def test_ten_steps_end_with_the_same_bits_as_with_full_checkpoints(publisher, tmp_path):

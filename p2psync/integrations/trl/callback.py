@@ -10,10 +10,12 @@ import torch
 from transformers import TrainerCallback
 from transformers.trainer_callback import CallbackHandler
 
+from p2psync.client.live.refusals import is_adapted
 from p2psync.client.live.wrappers import unwrapped
 from p2psync.client.publisher import Publisher
 from p2psync.errors import UsageError, WaitTimeoutError
-from p2psync.integrations.pretrained import model_files, sending, tokenizer_files
+from p2psync.integrations.pretrained import sending
+from p2psync.integrations.trl.tokenizer import TokenizerFiles
 
 MOST_STEPS_IN_A_PATCH = 32  # with every="auto", so that nodes which are stuck do not starve the others
 
@@ -51,7 +53,7 @@ class PublishCallback(TrainerCallback):  # type: ignore[misc]
         set_dtype(publisher, dtype)
         self.publisher, self._every, self._merge = publisher, every, merge
         self._step: int | None = None  # of the last version
-        self._tokenizer_files: dict[str, bytes] | None = None
+        self._tokenizer_files = TokenizerFiles()
         self._logger = _Logger()
 
     def on_train_begin(
@@ -59,8 +61,7 @@ class PublishCallback(TrainerCallback):  # type: ignore[misc]
     ) -> None:
         """A checkpoint to resume from has been loaded by now."""
         self._logger.go_first()
-        self._step = self._tokenizer_files = None
-        self.catch_up(model, processing_class, state.global_step)
+        self._publish(model, processing_class, state.global_step)
 
     def on_step_end(
         self, args: Any, state: Any, control: Any, model: Any = None, processing_class: Any = None, **_: Any
@@ -76,32 +77,36 @@ class PublishCallback(TrainerCallback):  # type: ignore[misc]
         # Before publishing: just after it, every node is a version behind.
         self._logger.metrics = _metrics(self.publisher.status(), self.publisher.version)
         if is_due:
-            self.catch_up(model, processing_class, step)
+            self._publish(model, processing_class, step)
 
     def on_train_end(
         self, args: Any, state: Any, control: Any, model: Any = None, processing_class: Any = None, **_: Any
     ) -> None:
-        if args.load_best_model_at_end and state.best_model_checkpoint is not None:
-            self._step = None  # the weights have changed without a step
-        self.catch_up(model, processing_class, state.global_step)
+        has_loaded_best = args.load_best_model_at_end and state.best_model_checkpoint is not None
+        if has_loaded_best or state.global_step != self._step:
+            self._publish(model, processing_class, state.global_step)
 
-    def catch_up(self, model: Any, tokenizer: Any, step: int) -> None:
-        """Publish the weights of this step, unless that has been done."""
-        if step == self._step:
-            return
-        inner: Any = unwrapped(model)
-        if any(hasattr(parameter, "ds_id") for parameter in inner.parameters()):
-            raise UsageError("DeepSpeed ZeRO-3 leaves a model's parameters empty between steps: use ZeRO-2 or FSDP2")
-        if self._tokenizer_files is None:
-            self._tokenizer_files = tokenizer_files(tokenizer)
-        with sending(self.publisher, self._tokenizer_files):
-            if getattr(inner, "peft_config", None) or self._merge is not None:
+    def catch_up(self, model: Any, tokenizer: Any, step: int, *, always: bool = False) -> None:
+        """Make the publisher's last version exactly this model. `rollout_func` calls it on every rank.
+
+        A step that has been published gets another version only if some bit differs, or with `always`. It must be
+        compared: the swarm may have been rolled back, and weights can be loaded or written without a step.
+        """
+        self.publisher._skips_unchanged = step == self._step and not always
+        try:
+            self._publish(model, tokenizer, step)
+        finally:
+            self.publisher._skips_unchanged = False
+
+    def _publish(self, model: Any, tokenizer: Any, step: int) -> None:
+        has_adapter = is_adapted(model) or getattr(unwrapped(model), "peft_config", None)
+        with sending(self.publisher, self._tokenizer_files.of(tokenizer)):
+            if has_adapter or self._merge is not None:
                 from p2psync.integrations import peft
 
                 peft.publish(self.publisher, model, step, merge=self._merge)
             else:
-                with sending(self.publisher, model_files(inner)):
-                    self.publisher.publish(model, step)
+                self.publisher.publish(model, step)
         self._step = step
 
     def _is_swarm_behind(self) -> bool:

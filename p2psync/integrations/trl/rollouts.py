@@ -1,15 +1,19 @@
 """GRPOTrainer's rollouts, from the swarm's engines."""
 
-from typing import Any
+from typing import Any, TypeVar
 
 import torch.distributed as dist
 from blake3 import blake3
 
 from p2psync.client.base import check_count
 from p2psync.client.publisher import Publisher
-from p2psync.errors import UsageError
+from p2psync.errors import MismatchError, UsageError
 from p2psync.integrations.trl.callback import PublishCallback
+from p2psync.protocol.rollouts import Rollout
 
+T = TypeVar("T")
+
+_MOST_TRIES = 3  # of one generation, while other versions keep taking the policy's place
 _SENT = {"max_new_tokens": "max_tokens", "temperature": "temperature", "top_p": "top_p", "top_k": "top_k"}
 _NO_PART_IN_SAMPLING = {"pad_token_id", "bos_token_id", "cache_implementation", "use_cache"}
 _NEUTRAL = {"min_p": 0, "repetition_penalty": 1, "num_beams": 1, "num_return_sequences": 1, "min_new_tokens": 0}
@@ -28,6 +32,8 @@ def rollout_func(
 
 
 class SwarmRollouts:
+    """What `GRPOTrainer` calls, on every rank, for rollouts of exactly the weights that it holds at that moment."""
+
     def __init__(self, publisher: Publisher, batch_size: int | None, timeout: float | None) -> None:
         self._publisher, self._batch_size, self._timeout = publisher, batch_size, timeout
         self._calls: dict[bool, tuple[int, int]] = {}  # in training and not: the last call's step, and number in it
@@ -35,13 +41,9 @@ class SwarmRollouts:
     def __call__(self, prompts: list[Any], trainer: Any) -> dict[str, list[Any]]:
         """TRL has repeated each prompt for its group already, so each gets one rollout."""
         sampling = _sampling_of(trainer)
-        # With `every` above 1, the last version may be older than the policy.
-        self._callback_of(trainer).catch_up(trainer.model, trainer.processing_class, trainer.state.global_step)
         # The trainer's own tokens: it may have a chat template, and options for it, that the workers lack.
         everyone, own = _gathered(trainer._tokenize_prompts(prompts)[0])
-        rollouts = self._publisher.generate(
-            everyone, seed=self._next_seed(trainer), batch_size=self._batch_size, timeout=self._timeout, **sampling
-        )[own]
+        rollouts = self._generate_on_policy(trainer, everyone, sampling)[own]
         return {
             "prompt_ids": [rollout.prompt_ids for rollout in rollouts],
             "completion_ids": [rollout.completion_ids for rollout in rollouts],
@@ -49,6 +51,32 @@ class SwarmRollouts:
             "p2psync_version": [rollout.version for rollout in rollouts],
             "p2psync_node": [rollout.node for rollout in rollouts],
         }
+
+    def _generate_on_policy(self, trainer: Any, prompts: list[list[int]], sampling: dict[str, Any]) -> list[Rollout]:
+        callback = self._callback_of(trainer)
+        seed = self._next_seed(trainer)
+        for number in range(_MOST_TRIES):
+            callback.catch_up(trainer.model, trainer.processing_class, trainer.state.global_step, always=number > 0)
+            rollouts = self._publisher.generate(
+                prompts, seed=seed, batch_size=self._batch_size, timeout=self._timeout, **sampling
+            )
+            if not self._was_overtaken(rollouts):
+                return rollouts
+        raise MismatchError(
+            f"another version took the policy's place during each of {_MOST_TRIES} tries to generate: "
+            "stop whatever else publishes or rolls back in the trainer's home"
+        )
+
+    def _was_overtaken(self, rollouts: list[Rollout]) -> bool:
+        """Whether an engine may have used a later version than the policy's, such as a rollback. All ranks agree.
+
+        A rollout names only the oldest weights that made it. But no engine can have a version before the trainer's
+        node has reserved its number.
+        """
+        version = self._publisher.version
+        is_last = self._publisher.status()["reserved"] <= version
+        is_policy = all(rollout.version == version for rollout in rollouts)
+        return not all(_gathered([is_last and is_policy])[0])
 
     def _callback_of(self, trainer: Any) -> PublishCallback:
         for callback in trainer.callback_handler.callbacks:
@@ -83,11 +111,11 @@ def _sampling_of(trainer: Any) -> dict[str, Any]:
     return sampling if is_sampled else sampling | {"temperature": 0.0}
 
 
-def _gathered(prompts: list[list[int]]) -> tuple[list[list[int]], slice]:
-    """The prompts of all ranks, and where this rank's are among them."""
+def _gathered(items: list[T]) -> tuple[list[T], slice]:
+    """The items of all ranks, and where this rank's are among them."""
     if not (dist.is_available() and dist.is_initialized()):
-        return prompts, slice(None)
-    shares: list[list[list[int]]] = [[] for _ in range(dist.get_world_size())]
-    dist.all_gather_object(shares, prompts)
+        return items, slice(None)
+    shares: list[list[T]] = [[] for _ in range(dist.get_world_size())]
+    dist.all_gather_object(shares, items)
     start = sum(map(len, shares[: dist.get_rank()]))
-    return [prompt for share in shares for prompt in share], slice(start, start + len(prompts))
+    return [item for share in shares for item in share], slice(start, start + len(items))

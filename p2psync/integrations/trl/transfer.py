@@ -7,11 +7,15 @@ from typing import Any
 import torch
 
 from p2psync.client.base import check_count
-from p2psync.client.live.wrappers import state_of, unwrapped
+from p2psync.client.distributed.dtensors import is_dtensor
+from p2psync.client.live.configs import config_files
+from p2psync.client.live.partitioned import check_whole_model
+from p2psync.client.live.wrappers import state_of, unwrapped, without_markers
 from p2psync.client.publisher import Publisher
 from p2psync.errors import UsageError
-from p2psync.integrations.pretrained import keeping_dtype, model_files, sending, tied_head, tokenizer_files
+from p2psync.integrations.pretrained import keeping_dtype, sending, tied_head
 from p2psync.integrations.trl.callback import DType, set_dtype
+from p2psync.integrations.trl.tokenizer import TokenizerFiles
 
 Pairs = Iterator[tuple[str, torch.Tensor]]
 
@@ -31,37 +35,39 @@ class WeightTransfer:
     ) -> None:
         self._given, self._nodes, self._timeout = publisher, check_count("nodes", nodes), timeout
         self._trainer: Any = None
-        self._unsent: dict[str, torch.Tensor] = {}
-        self._buffers: list[str] = []
-        self._files: dict[str, bytes] = {}
+        self._model: Any = None  # without its wrappers, PEFT's among them
+        self._is_peft = False
+        self._is_tied = False
+        self._names: set[str] = set()  # of the tensors that a version may need
+        self._kept: dict[str, torch.Tensor] = {}
+        self._tokenizer_files = TokenizerFiles()
         if publisher is not None:
             if publisher.distributed:
                 raise UsageError("TRL sends from rank 0 alone: make the Publisher only there, with distributed=False")
             set_dtype(publisher, dtype)
 
     def attach(self, trainer: Any) -> None:
-        """Keeps the frozen parameters and buffers, which TRL never sends. Later they may be sharded."""
+        """For every rank to call. Keeps the frozen parameters, which TRL never sends: later they may be sharded."""
+        _check_sharding(trainer)
         if self._given is None:
             return
         model: Any = unwrapped(trainer.model)
-        if is_peft := bool(getattr(model, "peft_config", None)):
+        self._is_peft = bool(getattr(model, "peft_config", None))
+        if self._is_peft:
             from p2psync.integrations.peft import base_of, obstacle_to_merging
 
             if obstacle := obstacle_to_merging(model):
                 raise UsageError(f"TRL merges an adapter to send it, and this one cannot be merged, as {obstacle}")
             model = base_of(model)
+        self._model = model
         head = tied_head(model)
-        self._unsent = {
-            name: tensor.detach().cpu()
-            for name, tensor in state_of(model).items()
-            # Of a PEFT model, TRL sends every parameter.
-            if name != head and not (isinstance(tensor, torch.nn.Parameter) and (is_peft or tensor.requires_grad))
-        }
-        if any(hasattr(tensor, "full_tensor") for tensor in self._unsent.values()):
+        self._is_tied = head is not None
+        self._names = {name for name in state_of(model) if name != head}
+        unsent = self._unsent()
+        if any(map(is_dtensor, unsent.values())):
             raise UsageError("the model is sharded already: call attach before train")
-        self._buffers = [name for name, _ in model.named_buffers()]
-        settings = {} if head else {"tie_word_embeddings": False}
-        self._trainer, self._files = trainer, model_files(model, **settings) | tokenizer_files(trainer.processing_class)
+        self._kept = {name: tensor.detach().cpu() for name, tensor in unsent.items()}
+        self._trainer = trainer
 
     def init_weight_transfer(self) -> None:
         self._publisher()
@@ -72,7 +78,11 @@ class WeightTransfer:
     def send_weights(self, iterator: Pairs) -> None:
         try:
             publisher = self._publisher()
-            with sending(publisher, self._files), keeping_dtype(publisher, self._buffers):
+            check_whole_model(self._trainer.model)
+            settings = {} if self._is_tied else {"tie_word_embeddings": False}
+            files = config_files(self._model, **settings) | self._tokenizer_files.of(self._trainer.processing_class)
+            buffers = [name for name, _ in self._model.named_buffers()]
+            with sending(publisher, files), keeping_dtype(publisher, buffers):
                 publisher.publish(self._completed(iterator), self._trainer.state.global_step)
         finally:
             deque(iterator, maxlen=0)  # each item is a collective, in which the other ranks would wait for ever
@@ -91,9 +101,35 @@ class WeightTransfer:
             raise UsageError("call attach(trainer) on the WeightTransfer before train")
         return self._given
 
+    def _unsent(self) -> dict[str, torch.Tensor]:
+        """The buffers and frozen parameters. Of a PEFT model, TRL sends every parameter."""
+        # Not from `state_dict`, at which FSDP2 would reshard on this rank alone.
+        parameters = [] if self._is_peft else self._model.named_parameters(remove_duplicate=False)
+        frozen = [(name, parameter) for name, parameter in parameters if not parameter.requires_grad]
+        buffers = self._model.named_buffers(remove_duplicate=False)
+        named = {without_markers(name): tensor for name, tensor in [*frozen, *buffers]}
+        return {name: tensor for name, tensor in named.items() if name in self._names}
+
     def _completed(self, sent: Pairs) -> Pairs:
-        rest = dict(self._unsent)
+        """What TRL leaves out is read as it is now, unless it is sharded: this rank cannot gather it alone."""
+        rest = self._unsent()
         for name, tensor in sent:
             rest.pop(name, None)
             yield name, tensor
-        yield from rest.items()
+        for name, tensor in rest.items():
+            if not is_dtensor(tensor):
+                yield name, tensor
+            elif name in self._kept:
+                yield name, self._kept[name]
+            else:
+                raise UsageError(f"{name!r} is sharded, and TRL does not send it: freeze it before calling attach")
+
+
+def _check_sharding(trainer: Any) -> None:
+    """The model is only cut up in `train`, and by then an error here would reach rank 0 alone."""
+    check_whole_model(trainer.model)
+    state = trainer.accelerator.state
+    if getattr(getattr(state, "deepspeed_plugin", None), "zero_stage", None) == 3:
+        raise UsageError("DeepSpeed ZeRO-3 leaves a model's parameters empty between steps: use ZeRO-2 or FSDP2")
+    if getattr(getattr(state, "fsdp_plugin", None), "fsdp_version", None) == 1:
+        raise UsageError("FSDP1 keeps a model's parameters as flat shards: use FSDP2, with fsdp_version=2")

@@ -1,0 +1,152 @@
+"""PEFT models that would be signed as another model than the trainer's. Each cure that an error names is tried too."""
+
+import shutil
+
+import peft
+import pytest
+import torch
+import transformers
+
+import p2psync
+from p2psync.integrations.peft import publish
+from p2psync.integrations.trl import PublishCallback
+from tests.support.models import nudge, save_tiny, tiny_model
+from tests.support.processes import PATIENCE
+from tests.support.training import copy_of, differing, plain_trainer
+
+pytestmark = [pytest.mark.integrations, pytest.mark.filterwarnings("ignore::UserWarning")]
+
+TOKENS = torch.tensor([[1, 40, 41, 42, 43]])
+
+
+class Swarm:
+    def __init__(self, nodes):
+        self.publisher = nodes.publisher()
+        self.subscriber = nodes.subscriber(self.publisher.invite)
+        self.folder = nodes.folder
+        self.stored = save_tiny(nodes.folder / "base", tiny_model(initializer_range=0.1))
+
+    def base(self):
+        return transformers.AutoModelForCausalLM.from_pretrained(self.stored)
+
+    def check_serves(self, model):
+        """A fresh load of the last version, onto its base if it is an adapter, computes what `model` does."""
+        self.subscriber.wait(self.publisher.version, PATIENCE)
+        shutil.rmtree(saved := self.folder / "saved", ignore_errors=True)
+        self.subscriber.save(saved)
+        loaded = transformers.AutoModelForCausalLM.from_pretrained(saved)
+        torch.testing.assert_close(loaded(TOKENS).logits, model.eval()(TOKENS).logits, atol=1e-4, rtol=0)
+
+
+@pytest.fixture(scope="module")
+def swarm(module_nodes):
+    return Swarm(module_nodes)
+
+
+def lora(**options):
+    return peft.LoraConfig(r=4, target_modules=["v_proj", "o_proj"], **options)
+
+
+def added_by_transformers(base, config):
+    base.add_adapter(config)
+    return base
+
+
+ADAPTED = {
+    "PeftModel": peft.get_peft_model,
+    "wrapped": lambda base, config: torch.nn.DataParallel(peft.get_peft_model(base, config)),
+    "its base": lambda base, config: peft.get_peft_model(base, config).get_base_model(),
+    "mixed": lambda base, config: peft.get_peft_model(base, config, mixed=True),
+    "tuner": lambda base, config: peft.LoraModel(base, config, "default"),
+    "injected": lambda base, config: peft.inject_adapter_in_model(config, base),
+    "add_adapter": added_by_transformers,
+}
+
+
+@pytest.mark.parametrize("kind", ADAPTED)
+def test_publish_refuses_an_adapted_model_and_the_cure_works(swarm, kind):
+    model = nudge(ADAPTED[kind](swarm.base(), lora()), 1)
+    version = swarm.publisher.version
+    with pytest.raises(p2psync.UsageError, match=r"p2psync\.integrations\.peft\.publish"):
+        swarm.publisher.publish(model)
+    for merge in [True] if kind == "mixed" else [True, False]:
+        assert publish(swarm.publisher, model, merge=merge) == (version := version + 1)
+        swarm.check_serves(model)
+
+
+def test_a_model_with_a_peft_model_inside_is_refused(swarm):
+    model = swarm.base()
+    model.model = peft.get_peft_model(model.model, lora())
+    with pytest.raises(p2psync.UsageError, match="PEFT adapter"):
+        swarm.publisher.publish(model)
+    with pytest.raises(p2psync.UsageError, match="give get_peft_model the whole"):
+        publish(swarm.publisher, model)
+
+
+def test_a_state_dict_still_reaches_a_workers_own_peft_model(swarm):
+    model = nudge(peft.get_peft_model(swarm.base(), lora()), 1)
+    swarm.subscriber.wait(swarm.publisher.publish(model.state_dict()), PATIENCE)
+    swarm.subscriber.apply(worker := peft.get_peft_model(tiny_model(seed=1), lora()))
+    assert not differing(copy_of(worker), copy_of(model))
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"init_lora_weights": start} for start in ("pissa", "pissa_niter_4", "olora")] + [{"kasa_config": {}}],
+    ids=str,
+)
+def test_an_adapter_that_altered_its_base_goes_only_merged(swarm, options):
+    model = nudge(peft.get_peft_model(swarm.base(), lora(**options)), 1)
+    with pytest.raises(p2psync.UsageError, match=r"altered its base.*merged weights"):
+        publish(swarm.publisher, model, merge=False)
+    publish(swarm.publisher, model)
+    swarm.check_serves(model)
+
+
+def test_a_plain_adapter_beside_one_that_altered_the_base(swarm):
+    model = peft.get_peft_model(swarm.base(), lora(init_lora_weights="olora"))
+    model.add_adapter("plain", lora())
+    model.set_adapter("plain")
+    with pytest.raises(p2psync.UsageError, match="altered its base"):
+        publish(swarm.publisher, model, merge=False)
+
+
+def test_a_config_that_hides_the_start_is_refused_until_it_names_the_altered_base(swarm, tmp_path):
+    model = nudge(peft.get_peft_model(swarm.base(), lora(init_lora_weights="pissa")), 1)
+    model.peft_config["default"].init_lora_weights = True
+    with pytest.raises(p2psync.UsageError, match=r"v_proj\.weight' is not that of"):
+        publish(swarm.publisher, model, merge=False)
+    altered = peft.get_peft_model(swarm.base(), lora(init_lora_weights="pissa")).unload()
+    altered.save_pretrained(tmp_path, max_shard_size="20KB")
+    model.peft_config["default"].base_model_name_or_path = str(tmp_path)
+    publish(swarm.publisher, model, merge=False)
+    swarm.check_serves(model)
+
+    plain = peft.get_peft_model(swarm.base(), lora())
+    plain.peft_config["default"].base_model_name_or_path = str(tmp_path)
+    with pytest.raises(p2psync.UsageError, match="is not that of"):
+        publish(swarm.publisher, plain, merge=False)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_a_base_that_was_only_cast_is_the_stored_one(swarm, dtype):
+    version = swarm.publisher.version
+    assert publish(swarm.publisher, peft.get_peft_model(swarm.base().to(dtype), lora()), merge=False) == version + 1
+
+
+def test_base_weights_that_are_trained_must_be_in_the_adapter(swarm):
+    model = peft.get_peft_model(swarm.base(), lora())
+    model.get_base_model().model.norm.requires_grad_(True)
+    with pytest.raises(p2psync.UsageError, match=r"'model\.norm\.weight' of the base.*modules_to_save"):
+        publish(swarm.publisher, model, merge=False)
+    model = nudge(peft.get_peft_model(swarm.base(), lora(modules_to_save=["model.norm"])), 1)
+    publish(swarm.publisher, model, merge=False)
+    swarm.check_serves(model)
+
+
+def test_the_callback_refuses_before_the_first_step(swarm, tmp_path):
+    model = peft.get_peft_model(swarm.base(), lora(init_lora_weights="pissa"))
+    trainer = plain_trainer(tmp_path, [PublishCallback(swarm.publisher, dtype=None, merge=False)], model)
+    with pytest.raises(p2psync.UsageError, match="altered its base"):
+        trainer.train()
+    assert trainer.state.global_step == 0
