@@ -10,7 +10,9 @@ from msgspec.structs import replace
 
 from p2psync.cli.ordering import natural_order
 from p2psync.cli.output import complain
-from p2psync.cli.watch.evidence import Doubt, Evidence
+from p2psync.cli.watch.doubts import DOUBT_SECONDS, Doubt, Patience
+from p2psync.cli.watch.evidence import Evidence
+from p2psync.cli.watch.ignored import Ignored
 from p2psync.cli.watch.listing import Stamp, inode_of, numbered_in, side_files_in, stamp_of, weights_in, why_ignored
 from p2psync.cli.watch.markers import has_marker
 from p2psync.cli.watch.moves import Moves
@@ -27,7 +29,6 @@ from p2psync.store.writers import OpenWriterError
 
 _STILL_SECONDS = 1.0  # how long a checkpoint must stay unchanged
 _SIDE_FILE_SECONDS = 10.0  # and how long, if it lacks side files that the one before it had
-_DOUBT_SECONDS = 180.0  # how long a doubt must last before it is taken to have an innocent cause
 
 
 @dataclass
@@ -61,11 +62,10 @@ class Watcher:
         self._record = Record(home, self._folder)
         self._moves = Moves(self._record)
         self._seen: dict[Path, _Candidate] = {}
-        self._doubted: dict[str, tuple[float, float]] = {}  # by key, when each doubt was first and last raised
+        self._patience = Patience()
         self._counts_of_version: tuple[int, Counts | None] = 0, None
         self._told: dict[Path, str] = {}
-        self._ignored: dict[Path, tuple[Stamp, float]] = {}
-        self._told_ignored: set[Path] = set()
+        self._ignored = Ignored(_STILL_SECONDS)
 
     def next_ready(self, version: int = 0) -> Path | None:
         """The first that is complete. One that is not, and has stopped changing, holds up none after it.
@@ -100,15 +100,14 @@ class Watcher:
 
     def mark_done(self, path: Path, version: int = 0) -> None:
         """What `next_ready` returned has been published as `version`."""
-        for unfinished in self._ignored:
+        for unfinished in self._ignored.paths:
             finished = self._folder / UNFINISHED.sub("", unfinished.name)
             is_earlier = natural_order(finished.name) < natural_order(path.name)
             if is_earlier and not os.path.lexists(finished) and self._record.get(finished) is None:
                 self._record.put(finished, Done([], is_overtaken=True))
         doubts = tuple(doubt.key for doubt in self._seen[path].doubts)
         self._remember(path, turn=self._record.next_turn(), version=version, doubts=doubts)
-        standing = {doubt.key for seen in self._seen.values() for doubt in seen.doubts}
-        self._doubted = {key: times for key, times in self._doubted.items() if key in standing}
+        self._patience.keep_only(doubt for seen in self._seen.values() for doubt in seen.doubts)
 
     def mark_failed(self, path: Path, error: CheckpointError) -> None:
         """It is tried again once its files change, or their writer closes them."""
@@ -120,7 +119,7 @@ class Watcher:
     def _find_candidates(self, now: float) -> list[Path]:
         numbered = numbered_in(self._folder)
         ignored = list(filter(why_ignored, numbered))
-        self._note_ignored(ignored, now)
+        self._ignored.update(ignored, now)
         stamps = {path: stamp_of(path) for path in numbered if path not in ignored}
         last = self._record.last()
         candidates = [path for path in stamps if self._is_new(path, stamps[path], last is not None and path == last[0])]
@@ -172,20 +171,11 @@ class Watcher:
         seen.doubts = evidence.doubts(self._last_counts(version), seen.was_seen_arriving)
         if self._moves.may_be_a_copy(path, opened.content):
             seen.doubts.append(Doubt("copy", "it was published before, as if its folder were still being copied"))
-        pending = [doubt for doubt in seen.doubts if not self._is_outlasted(doubt, now)]
+        last = self._record.last()
+        accepted = () if last is None else last[1].doubts
+        pending = [it for it in seen.doubts if it.key not in accepted and not self._patience.has_run_out(it, now)]
         seen.obstacle = pending[0].line if pending else None
         return not pending
-
-    def _is_outlasted(self, doubt: Doubt, now: float) -> bool:
-        """The time runs on from one checkpoint to the next, since a trainer may delete each sooner than this."""
-        last = self._record.last()
-        if last is not None and doubt.key in last[1].doubts:
-            return True
-        first_raised, last_raised = self._doubted.get(doubt.key, (now, now))
-        if now - last_raised > _DOUBT_SECONDS:
-            first_raised = now
-        self._doubted[doubt.key] = first_raised, now
-        return now - first_raised >= _DOUBT_SECONDS
 
     def _last_counts(self, version: int) -> Counts | None:
         last = self._record.last()
@@ -238,21 +228,8 @@ class Watcher:
             if seen.obstacle is not None and self._told.get(path) != seen.obstacle:
                 self._told[path] = seen.obstacle
                 is_doubt = any(doubt.line == seen.obstacle for doubt in seen.doubts)
-                outlook = f". If that lasts {_DOUBT_SECONDS / 60:g} minutes, it is published as it is"
+                outlook = f". If that lasts {DOUBT_SECONDS / 60:g} minutes, it is published as it is"
                 complain(f"waiting for {path}: {seen.obstacle}{outlook if is_doubt else ''}")
-
-    def _note_ignored(self, paths: list[Path], now: float) -> None:
-        """A line for each that has weights and has stopped changing: its name may be meant to stay."""
-        before = self._ignored
-        self._ignored = {}
-        self._told_ignored &= set(paths)
-        for path in paths:
-            stamp = stamp_of(path)
-            since = before[path][1] if path in before and before[path][0] == stamp else now
-            self._ignored[path] = stamp, since
-            if now - since >= _STILL_SECONDS and weights_in(stamp) and path not in self._told_ignored:
-                self._told_ignored.add(path)
-                complain(f"ignoring {path}: {why_ignored(path)}")
 
 
 def _holds_the_model(path: Path, names: set[bytes]) -> bool:

@@ -1,9 +1,9 @@
 """Signs that a checkpoint is unfinished, though it opens, and that publishing it would take the workers back."""
 
 from pathlib import Path
-from typing import NamedTuple
 
 from p2psync.cli.ordering import natural_order
+from p2psync.cli.watch.doubts import Doubt
 from p2psync.cli.watch.listing import Stamp, index_saved_at, saved_at, side_files_in, weights_in
 from p2psync.cli.watch.markers import MARKER, has_marker, signs_of_a_marker_to_come, why_not_tracked
 from p2psync.cli.watch.record import Record
@@ -11,13 +11,6 @@ from p2psync.cli.watch.resaving import Resave
 from p2psync.cli.watch.survey import Counts, Opened
 
 _INDEX_GAP = 5 * 10**9  # nanoseconds. A quick copy also writes files in any order
-
-
-class Doubt(NamedTuple):
-    """Evidence that may have an innocent cause, and so only delays. The same cause gives the same key each step."""
-
-    key: str
-    line: str
 
 
 class Evidence:

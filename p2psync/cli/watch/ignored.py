@@ -1,0 +1,27 @@
+"""Telling the user of weights that are passed over because of their name."""
+
+from pathlib import Path
+
+from p2psync.cli.output import complain
+from p2psync.cli.watch.listing import Stamp, stamp_of, weights_in, why_ignored
+
+
+class Ignored:
+    """Gives one line for each that has stopped changing, since its name may be meant to stay. `Watcher` has one."""
+
+    def __init__(self, still_seconds: float) -> None:
+        self._still_seconds = still_seconds
+        self.paths: dict[Path, tuple[Stamp, float]] = {}  # each with its files, and since when they have been so
+        self._told: set[Path] = set()
+
+    def update(self, paths: list[Path], now: float) -> None:
+        before = self.paths
+        self.paths = {}
+        self._told &= set(paths)
+        for path in paths:
+            stamp = stamp_of(path)
+            since = before[path][1] if path in before and before[path][0] == stamp else now
+            self.paths[path] = stamp, since
+            if now - since >= self._still_seconds and weights_in(stamp) and path not in self._told:
+                self._told.add(path)
+                complain(f"ignoring {path}: {why_ignored(path)}")
