@@ -116,6 +116,15 @@ def test_a_signed_version():
     assert Manifest.decode(manifest, root).table.encoded == table
 
 
+def test_a_report_may_end_before_its_cause():
+    swarm = unhex(SWARM["swarm_id"])
+    node = NODE_KEY.public_key().public_bytes_raw()
+    packed = msgpack.packb([swarm, node, 5, [0, 0, 1], 0, False, [0, 0, 0], 0, ["gpu-7", 2000, 3000, [5, 10, 40]]])
+    raw = msgpack.packb([1, "report", packed, NODE_KEY.sign(b"p2psync report 1\0" + packed)])
+    vitals = records.open_report(raw, swarm).vitals
+    assert (vitals.name, vitals.condition, vitals.cause) == ("gpu-7", (5, 10, 40), "")
+
+
 def test_every_message_has_a_vector_and_a_row_in_the_specification():
     rows = dict(re.findall(r"^\| (\d+) \| (\w+) \|", (FOLDER / "swarm.md").read_text(), re.MULTILINE))
     assert list(rows.values()) == list(SWARM["messages"]) == [kind.__name__ for kind in get_args(messages.Message)]
