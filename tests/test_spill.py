@@ -127,6 +127,7 @@ def test_a_compaction_and_a_spill_take_turns_at_the_same_room(tmp_path, no_fsync
     assert list(node.home.path.glob("snapshot/0-0-1.base"))
 
 
+@pytest.mark.filterwarnings("ignore:.* has holes")
 @pytest.mark.parametrize(("limit", "cause"), [("100 MB", "max_disk is 100,000,000 bytes"), (None, "GB of memory")])
 def test_a_checkpoint_that_can_never_fit_is_refused_from_its_header(nodes, monkeypatch, limit, cause):
     size = 1 << 30
@@ -159,3 +160,11 @@ def test_a_stream_is_refused_once_it_is_known_not_to_fit_and_leaves_nothing_on_d
         publisher.publish(stream())
     assert len(taken) == 4
     assert refusal.traceback and nameless_bytes(nodes.folder / "trainer") == 0  # though its frames hold the file
+
+
+def test_too_many_side_files_are_refused_before_any_weight_is_read(nodes):
+    publisher = nodes.publisher(files={f"vocab{number}.txt": b"a" for number in range(201)})
+    weights = iter(noise().items())
+    with pytest.raises(p2psync.Error, match="side files"):
+        publisher.publish(weights)
+    assert len(list(weights)) == 8

@@ -27,12 +27,13 @@ from p2psync.client.typed_input import as_list, read_invite
 from p2psync.codec.choice import CodecSetting, check_codec
 from p2psync.codec.packing import Packed, conform
 from p2psync.codec.pool import available_threads, check_threads
+from p2psync.codec.table import Table
 from p2psync.errors import NodeError, UsageError
 from p2psync.node import ipc
 from p2psync.node.settings import LogFormat, LogLevel, Settings, TrainerSettings
 from p2psync.protocol.records import Position
 from p2psync.protocol.rollouts import Rollout
-from p2psync.store.checkpoint import side_files
+from p2psync.store.checkpoint import file_entry, side_files
 from p2psync.store.home import Home
 from p2psync.store.kept import open_kept
 from p2psync.store.retention import KeepVersions
@@ -232,6 +233,7 @@ class Publisher(Client):
 
         def submit(lease: Lease) -> Submitted:
             checked = None if step is None else check_count("step", step)
+            Table(file_entry(*file) for file in self.files.items())  # refuses too many, before any weight is read
             with self._casting_as_the_node() if is_checkpoint else nullcontext():
                 return self._submitter.submit(lease, weights, self.files, checked, shards)
 
