@@ -67,7 +67,8 @@ class Publisher(Client):
         listen: Where the node accepts peers. By default every interface, on port 4001 if that is free.
             An empty list only dials out.
         peers: Addresses to dial.
-        dtype: Float parameters are cast to this. Buffers, and names that match a glob in `keep_dtype`, are not.
+        dtype: Tensors get the dtype that `from_pretrained(dtype=...)` would give them. A Module's buffers, quantisation
+            scales, and names that match a glob in `keep_dtype` are not cast.
         invite, key: To publish to a swarm that exists: its invite, and the file of its root key or a trainer key.
             By default the home's own.
         takeover: Replace that swarm's trainer. The first `publish` waits until this node has the swarm's weights.

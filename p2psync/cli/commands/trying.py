@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from p2psync.cli.commands.flags import Dtype, Json, Plot, Threads
+from p2psync.cli.commands.flags import Dtype, Json, KeepDtype, Plot, Threads
 
 app = typer.Typer()
 DEMO_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -29,6 +29,7 @@ def profile(
         list[str], typer.Argument(metavar="CHECKPOINT...", help="Two or more in order, or a folder of numbered ones.")
     ],
     dtype: Dtype = None,
+    keep_dtype: KeepDtype = None,
     step_s: Annotated[float, typer.Option(metavar="T", help="The time of a training step, in seconds.")] = 30.0,
     json: Json = False,
     plot: Plot = None,
@@ -37,7 +38,7 @@ def profile(
     """See how much patches would save on the checkpoints of your run."""
     from p2psync.cli.profile.run import run_profile
 
-    run_profile(checkpoints, dtype, step_s, json, plot, threads)
+    run_profile(checkpoints, dtype, step_s, json, plot, threads, keep_dtype or [])
 
 
 @app.command()
