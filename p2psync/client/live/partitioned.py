@@ -8,12 +8,12 @@ from p2psync.errors import UsageError
 
 def check_whole_model(model: torch.nn.Module) -> None:
     """Talks to no other rank, so it can come before `state_dict`, which under FSDP1 does."""
-    for module in model.modules():
+    for path, module in model.named_modules():
         # FSDP1 takes such a layer's parameters away, so there would be none left to show it.
         if vars(module).get("_fsdp_use_orig_params") is False:
             raise UsageError(f"FSDP1 keeps this model's parameters as flat shards: {FSDP1_CURE}")
         for name, parameter in module._parameters.items():
-            check_whole_tensor(name, parameter)
+            check_whole_tensor(f"{path}.{name}".removeprefix("."), parameter)
 
 
 def check_whole_tensor(name: object, tensor: object) -> None:
