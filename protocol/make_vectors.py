@@ -84,7 +84,9 @@ def swarm_vectors() -> dict[str, object]:
     successor.flush()
     handover = successor.seal(seal.root, seal, 0, step=7)
     vitals = Vitals("gpu-7", 2000, 3000, Condition(Reason.FETCHING_PATCH, 10, 40))
-    report = records.Report(b"", invite.swarm, records.public_key_of(node_key), 5, first, 10**6, vitals=vitals)
+    report = records.Report(
+        b"", invite.swarm, records.public_key_of(node_key), 5, first, 10**6, vitals=vitals, held_mark=seal.mark
+    )
     report = records.sign(report, node_key)
     call = records.sign(Call(b"", invite.swarm, attempt, report.key, 0, 1, b"ask", 5, 0, 0, b""), root_key)
     answer = records.sign(Answer(b"", invite.swarm, attempt, report.key, 0, 1, b"tell"), node_key)
@@ -110,6 +112,7 @@ def swarm_vectors() -> dict[str, object]:
         messages.Widen(5),
         messages.CallData(call.raw),
         messages.AnswerData(answer.raw),
+        messages.Outdated(report.raw),
     ]
     return {
         "root_seed": ROOT_SEED.hex(),

@@ -92,16 +92,14 @@ def test_a_signed_version():
     header = [swarm, bytes(range(16)), [0, 0, 1], [0, 0, 0], b"", 10, b""]
     successor = [swarm, bytes(range(16))[::-1], [1, 0, 1], [0, 0, 1], root, 10, unhex(SWARM["grant"])]
     node = NODE_KEY.public_key().public_bytes_raw()
+    vitals = ["gpu-7", 2000, 3000, [5, 10, 40], ""]
+    mark = digest(unhex(SWARM["seal"]))[:8]
     for name, key, fields in [
         ("part", ROOT_KEY, [header, 0, 0, len(body), 0, 2**14, digest(body)]),
         ("seal", ROOT_KEY, [header, root, 1, len(body), len(body), 6, 7, b""]),
         ("grant", ROOT_KEY, [swarm, 1, node]),
         ("handover", NODE_KEY, [successor, root, 1, 4, len(body) + 4, 0, 7, digest(unhex(SWARM["seal"]))]),
-        (
-            "report",
-            NODE_KEY,
-            [swarm, node, 5, [0, 0, 1], 10**6, False, [0, 0, 0], 0, ["gpu-7", 2000, 3000, [5, 10, 40], ""]],
-        ),
+        ("report", NODE_KEY, [swarm, node, 5, [0, 0, 1], 10**6, False, [0, 0, 0], 0, vitals, mark, b"", False]),
         ("call", ROOT_KEY, [swarm, bytes(range(16)), node, 0, 1, b"ask", 5, 0, 0, b""]),
         ("answer", NODE_KEY, [swarm, bytes(range(16)), node, 0, 1, b"tell"]),
     ]:

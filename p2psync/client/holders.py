@@ -7,6 +7,7 @@ from p2psync.client.local.session import Session
 from p2psync.errors import UsageError
 from p2psync.node import ipc
 from p2psync.node.reasons import engine_failures
+from p2psync.node.roster import TWIN_WORDS
 from p2psync.protocol.reports import HEARD_SECONDS
 
 
@@ -35,10 +36,18 @@ def wait_for_holders(
             return f"version {goal} has not been published"
         heard = status.problem or f"{len(workers(status))} heard from in the last {HEARD_SECONDS:g} s"
         verb = "serve" if serving else "hold"
-        why = heard + engine_failures(status)
+        why = heard + engine_failures(status) + _twins(status)
         return f"{holders(status)} of the {needed(status)} nodes needed {verb} version {goal} ({why})"
 
     def is_done(status: ipc.Status) -> bool:
+        if status.failure is not None and status.failure.bars_the_trainer:
+            return False  # the swarm has another trainer's versions, so no count would be of use
         return status.version >= goal and holders(status) >= needed(status)
 
     return holders(session.wait_until(is_done, timeout, explain))
+
+
+def _twins(status: ipc.Status) -> str:
+    """To end a message with. Empty if every node has an identity of its own."""
+    twin = next((node for node in status.nodes if node.explanation == TWIN_WORDS), None)
+    return "" if twin is None else f"; {twin.id} is {TWIN_WORDS}: delete identity.key in one of the homes"

@@ -79,8 +79,6 @@ class Host:
         keys = ed25519.create_new_key_pair(identity.private_bytes_raw())
         own_id, peerstore = ID.from_pubkey(keys.public_key), PeerStore()
         peerstore.add_key_pair(own_id, keys)
-        # Noise alone: libp2p's default list includes plaintext, which proves no key.
-        security = {noise.PROTOCOL_ID: noise.Transport(keys, noise_privkey=x25519.create_new_key_pair().private_key)}
         limits = ConnectionConfig(
             max_connections=MAX_CONNECTIONS,
             high_watermark=MAX_CONNECTIONS,
@@ -89,7 +87,7 @@ class Host:
             max_connections_per_peer=MAX_CONNECTIONS_PER_PEER + 4,  # with room for those that are closing
             inbound_upgrade_timeout=NEGOTIATE_SECONDS,
         )
-        upgrader = TransportUpgrader(security, {})
+        upgrader = TransportUpgrader({}, {})
         upgrader.muxer_multistream = LeanMuxer(NEGOTIATE_SECONDS)
         self._network = _Swarm(own_id, peerstore, upgrader, transports=[], connection_config=limits)
         self.libp2p = BasicHost(
@@ -100,8 +98,18 @@ class Host:
         self.libp2p.multiselect = BoundedMultiselect(self.libp2p.multiselect.handlers)
         self.libp2p.remove_stream_handler(ID_PUSH)  # it lets any stranger fill the peer store
         self._network.notifees.clear()  # they identify and tag each new peer, and nothing reads the results
-        self.peer_id = str(own_id)
+        self.take_identity(identity)
         self._contain_stream_errors()
+
+    def take_identity(self, identity: Ed25519PrivateKey) -> None:
+        """For the connections to come. Gossip goes on signing with the first one, and only a trainer signs any."""
+        keys = ed25519.create_new_key_pair(identity.private_bytes_raw())
+        self._network.self_id = ID.from_pubkey(keys.public_key)
+        self._network.peerstore.add_key_pair(self._network.self_id, keys)
+        # Noise alone: libp2p's default list includes plaintext, which proves no key.
+        security = noise.Transport(keys, noise_privkey=x25519.create_new_key_pair().private_key)
+        self._network.upgrader.security_multistream.add_transport(noise.PROTOCOL_ID, security)
+        self.peer_id = str(self._network.self_id)
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:

@@ -4,10 +4,12 @@ import logging
 import math
 import secrets
 import socket
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager
 from typing import cast
 
 import trio
+from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 from libp2p.abc import IMuxedConn, INetStream
 from libp2p.custom_types import TProtocol
 
@@ -58,6 +60,8 @@ class Network:
         self.traffic, self._faults = Traffic(), faults
         self._host, self._invite, self._report, self._serve = host, invite, report, serve
         self._boot = secrets.token_bytes(16)
+        self.has_met_twin = False  # a dial has led to another node with this one's identity
+        self._dials: set[trio.CancelScope] = set()  # those that are still in their handshake
         self._links: dict[str, list[Link]] = {}
         self._proven: dict[IMuxedConn, trio.MemorySendChannel[INetStream]] = {}  # inbound; takes the bulk stream
         self._inbound: dict[IMuxedConn, trio.SocketStream] = {}
@@ -84,6 +88,17 @@ class Network:
         for link in self._links.pop(peer, []):
             link.close()
 
+    def change_identity(self, identity: Ed25519PrivateKey) -> None:
+        """Ends every connection, finished or not, since each is bound to the old peer id."""
+        self._host.take_identity(identity)
+        self.has_met_twin = False
+        for scope in (*self._dials, *self._strangers.values()):
+            scope.cancel()
+        for connection in self._inbound:
+            cast(Connection, connection).abort("this node has a new identity")
+        for peer in list(self._links):
+            self.disconnect(peer)
+
     async def listen(self, listener: socket.socket) -> None:
         await trio.serve_listeners(self._accept, [trio.SocketListener(trio.socket.from_stdlib_socket(listener))])
 
@@ -94,12 +109,15 @@ class Network:
             with trio.fail_after(_CONNECT_SECONDS):
                 tcp = await open_tcp(address)
             remote_host = tcp.socket.getpeername()[0]
-            with trio.fail_after(_HANDSHAKE_SECONDS):
+            with self._dialling_handshake():
                 connection = await self._host.connect(tcp)
                 peer = self._check_peer_id(address, str(connection.muxed_conn.peer_id))
                 control = lean_stream(await self._host.open_stream(connection, CONTROL_PROTOCOL))
                 await control.write(framed(self._hello_to(peer)))
                 boot = await self._read_hello(control, peer)
+                if peer == self._host.peer_id:
+                    self.has_met_twin |= boot != self._boot
+                    raise _OwnAddress
                 bulk = lean_stream(await self._host.open_stream(connection, BULK_PROTOCOL))
         except _OwnAddress:
             fault, reason = DialFault.OWN_ADDRESS, "it is this node's own address"
@@ -119,10 +137,20 @@ class Network:
                 await trio.aclose_forcefully(tcp)
         self._report(DialFailed(address, fault, reason))
 
+    @contextmanager
+    def _dialling_handshake(self) -> Iterator[None]:
+        """Raises TooSlowError when the time is up, or when this node's identity changes."""
+        with trio.move_on_after(_HANDSHAKE_SECONDS) as scope:
+            self._dials.add(scope)
+            try:
+                yield
+            finally:
+                self._dials.remove(scope)
+        if scope.cancel_called:
+            raise trio.TooSlowError
+
     def _check_peer_id(self, address: Address, peer: str) -> str:
-        if peer == self._host.peer_id:
-            raise _OwnAddress
-        if address.peer not in (None, peer):
+        if address.peer not in (None, peer) and peer != self._host.peer_id:
             raise NetworkError(f"the node there is {peer}, not {address.peer}")
         return peer
 

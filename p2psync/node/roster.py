@@ -7,13 +7,14 @@ from typing import NamedTuple
 
 from p2psync.node.ipc import NodeInfo
 from p2psync.node.reasons import SILENT, UNREPORTED, name_of, words_for
-from p2psync.protocol.conditions import Reason
+from p2psync.protocol.conditions import Condition, Reason
 from p2psync.protocol.history import History
 from p2psync.protocol.records import Position, Report, peer_id_of
 from p2psync.protocol.reports import HEARD_SECONDS, MAX_REPORTS, Reporter
 
 SILENT_SECONDS = 3600.0
 MAX_SILENT = 1000
+TWIN_WORDS = "two nodes with one identity, from a copied home"
 
 _REST_SECONDS_PER_ROW = 1e-4  # many times what a row costs
 
@@ -61,6 +62,7 @@ class Roster:
         return self._rows
 
     def version_of(self, held: Position) -> int:
+        """For a position that comes with no mark, like the node's own."""
         return 0 if self._history.is_superseded(held) else held.version
 
     def _silence(self, key: bytes) -> None:
@@ -71,11 +73,19 @@ class Roster:
         self._on_silence(key)
 
     def _row(self, report: Report, age: float, is_silent: bool = False) -> NodeInfo:
-        vitals, version = report.vitals, self.version_of(report.held)
+        vitals = report.vitals
+        vetted = self._reporter.vetted(report)
+        version = vetted.held.version
         lag = max(self._history.head_position.version - version, 0)
         reason, explanation = name_of(vitals.condition), words_for(vitals)
         if is_silent:
             reason, explanation = SILENT, "silent" + (f", last: {explanation}" if explanation else "")
+        elif self._reporter.twins.has_twin(report.key):
+            reason = name_of(Condition(Reason.ERROR))
+            explanation = TWIN_WORDS
+        elif vitals.condition.reason == Reason.NONE and version < self.version_of(report.held):
+            reason = name_of(Condition(Reason.FORK))
+            explanation = f"holds another trainer's version {report.held.version}"
         elif lag and vitals.condition.reason in (Reason.NONE, Reason.NO_VERSION):
             reason, explanation = UNREPORTED, "has yet to report"
         return NodeInfo(
@@ -83,7 +93,7 @@ class Roster:
             name=vitals.name,
             relay=report.is_relay,
             version=version,
-            serving=self.version_of(report.serving),
+            serving=vetted.serving.version,
             lag=lag,
             slots=report.slots,
             heard_s=round(age, 3),

@@ -17,6 +17,7 @@ from p2psync.codec.warmup import warm_up
 from p2psync.node.control import ControlServer
 from p2psync.node.driver import Driver
 from p2psync.node.host import MAX_CONNECTIONS
+from p2psync.node.identity import IdentityKeeper
 from p2psync.node.logs import event
 from p2psync.node.premises import Premises
 from p2psync.node.settings import Settings
@@ -75,11 +76,13 @@ async def _serve(
     async with trio.open_nursery() as nursery:
         driver = Driver(settings, premises, store, nursery)
         swarm, url = driver.swarm, None if monitor is None else monitor.url
+        identity_keeper = IdentityKeeper(driver)
         control = ControlServer(driver, settings, partial(next_status, driver, url))
         with trio.open_signal_receiver(signal.SIGTERM, signal.SIGINT) as signals:
             async with driver.host.running():
                 nursery.start_soon(driver.run)
                 nursery.start_soon(control.run, premises.control)
+                nursery.start_soon(identity_keeper.run)
                 nursery.start_soon(_remember_peers, driver)
                 if monitor is not None:
                     monitor.attach(partial(status_of, driver, url))

@@ -8,6 +8,7 @@ from collections import deque
 from dataclasses import dataclass, field
 from typing import assert_never
 
+from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 from msgspec.structs import replace
 
 from p2psync.protocol import events
@@ -77,7 +78,7 @@ class _Taken:
 class Calls:
     def __init__(self, context: Context, history: History, reporter: Reporter, member: Member) -> None:
         self._context, self._history, self._reporter = context, history, reporter
-        self._identity, self._key = member.identity, public_key_of(member.identity)
+        self.take_identity(member.identity)
         self._root_key, self._swarm = member.root_key, swarm_id(member.root_key)
         self.tenure: Tenure | None = None
         self._made: dict[bytes, _Made] = {}
@@ -85,6 +86,10 @@ class Calls:
         self._taken: dict[bytes, _Taken] = {}
         self._held_back: deque[tuple[CallPiece, Forward]] = deque()
         self._ended: dict[bytes, float] = {}  # with when to forget each, the oldest first
+
+    def take_identity(self, identity: Ed25519PrivateKey) -> None:
+        self._identity = identity
+        self._key = public_key_of(identity)
 
     def handle(self, event: events.CallEvent) -> None:
         match event:

@@ -36,7 +36,8 @@ class Contact:
 
 class Contacts:
     def __init__(self, context: Context, own_id: str, given: Iterable[Address], known: Iterable[Address]) -> None:
-        self._context, self._own_id = context, own_id
+        self._context = context
+        self.own_id = own_id
         self.by_address = {address: Contact(address, given=False) for address in known}
         self.by_address |= {address: Contact(address, given=True, peer=address.peer) for address in given}
         self.given = [contact for contact in self.by_address.values() if contact.given]
@@ -69,7 +70,7 @@ class Contacts:
             contact.dialled_at, contact.failure = None, event
             self._back_off(contact)
             if event.fault is DialFault.OWN_ADDRESS:
-                contact.peer, contact.failure = self._own_id, None
+                contact.peer, contact.failure = self.own_id, None
             elif not contact.given and contact.failures >= _FAILURES_TO_SHELVE:
                 contact.retry_at = self._context.now + _SHELVED_SECONDS
 

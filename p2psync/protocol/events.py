@@ -3,6 +3,7 @@
 from enum import Enum, auto
 from typing import TypeAlias
 
+from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 from msgspec import Struct
 
 from p2psync.protocol.addresses import Address
@@ -160,6 +161,12 @@ class Serving(Struct, frozen=True):
     slots: int
 
 
+class Renamed(Struct, frozen=True):
+    """This node has left its identity to a twin, and has closed every connection that it made under it."""
+
+    identity: Ed25519PrivateKey
+
+
 class Calling(Struct, frozen=True):
     """This trainer calls the node with this public key. Answered by `Return`, unless it hangs up first."""
 
@@ -198,6 +205,7 @@ Event: TypeAlias = (
     | Appraised
     | SegmentChecked
     | Serving
+    | Renamed
     | CallEvent
     | MirrorEvent
 )

@@ -33,6 +33,7 @@ class History:
     def __init__(self) -> None:
         self.head: Seal | None = None
         self.fork: tuple[Seal, Seal] | None = None  # in the head's term
+        self.forked_terms: set[Term] = set()  # with those whose fork a takeover has ended
         self.seals: dict[Position, Seal] = {}  # ahead of the tip
         self._behind: dict[Position, Seal] = {}  # the tip, and the log that leads to it
         self._order: list[Position] = []  # of both
@@ -151,6 +152,7 @@ class History:
     def _check(self, earlier: Seal, later: Seal) -> None:
         if self.fork is None and later.position.term == self.term and conflict(earlier, later):
             self.fork = earlier, later
+            self.forked_terms.add(self.term)
 
     def _remove(self, position: Position) -> None:
         seal = self.seals.pop(position)

@@ -43,7 +43,10 @@ class Mesh:
     def __init__(self, context: Context, own_id: str, member: Member) -> None:
         self._context, self._own_id = context, own_id
         self.contacts = Contacts(context, own_id, member.given_peers, member.known_peers)
-        self._exchange = PeerExchange(context, self.contacts, own_id, member.listening, member.local)
+        for contact in self.contacts.given:
+            if member.role == "follower" and contact.peer == own_id:
+                contact.peer = None  # it may be the node whose home this one is a copy of, which only a dial can show
+        self._exchange = PeerExchange(context, self.contacts, member.listening, member.local)
         self._dialling: list[Contact] = []
         self._banned_until: dict[str, float] = {}
         self._bans_by_host: dict[str, Allowance] = {}
@@ -54,6 +57,9 @@ class Mesh:
         self._head, self._is_fed = NOTHING, False  # versions come though there is no route, as from a peer's mirror
         self._turn = 0
         self._ever_admitted = self._has_route = False
+
+    def take_id(self, own_id: str) -> None:
+        self._own_id = self.contacts.own_id = own_id
 
     def admit(self, event: Connected) -> str | None:
         """Make the peer a neighbour, or count another connection to one, or say why not."""

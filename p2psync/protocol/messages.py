@@ -6,7 +6,7 @@ import msgspec
 
 from p2psync.codec.packing import Count, Digest, Packed, conform, pack
 from p2psync.errors import FormatError
-from p2psync.protocol.records import NOTHING, Attempt, ChunkIndex, Position
+from p2psync.protocol.records import NOTHING, Attempt, ChunkIndex, Mark, Position
 from p2psync.protocol.untrusted import MAX_ITEMS as MAX_ITEMS
 from p2psync.protocol.untrusted import unpack_small
 
@@ -18,7 +18,6 @@ MAX_REPORT_BYTES = 512
 MAX_SEAL_BYTES = 4096
 MAX_ADDRESSES = 8  # in one list
 MAX_CALL_RECORD_BYTES = 68 << 10
-MARK_BYTES = 8
 NO_ROUTE = 32  # hops to the trainer that stand for none
 
 T = TypeVar("T")
@@ -48,7 +47,7 @@ class Status(Packed, frozen=True, tag=0):
     seeding: Position = NOTHING  # it is still pushing the first copies of this version and any later one
     uplink: Count = 0  # bytes a second; 0 if it does not know
     neighbours: Count = 0
-    head_mark: Annotated[bytes, msgspec.Meta(max_length=MARK_BYTES)] = b""  # tells two seals at one position apart
+    head_mark: Mark = b""  # tells two seals at one position apart
     is_forked: bool = False
 
     def is_seeding(self, position: Position) -> bool:
@@ -184,6 +183,12 @@ class AnswerData(Packed, frozen=True, tag=19):
     record: Annotated[bytes, msgspec.Meta(max_length=MAX_CALL_RECORD_BYTES)]
 
 
+class Outdated(Packed, frozen=True, tag=20):
+    """The answer to a report that was dropped for this one, which has the same key and a higher serial."""
+
+    report: Annotated[bytes, msgspec.Meta(max_length=MAX_REPORT_BYTES)]
+
+
 Message: TypeAlias = (
     Status
     | Peers
@@ -205,6 +210,7 @@ Message: TypeAlias = (
     | Widen
     | CallData
     | AnswerData
+    | Outdated
 )
 
 _BY_TAG: dict[int, Any] = {kind.__struct_config__.tag: kind for kind in get_args(Message)}

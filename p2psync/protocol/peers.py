@@ -15,10 +15,9 @@ _MAX_AGE_SECONDS = 60.0
 
 
 class PeerExchange:
-    def __init__(
-        self, context: Context, contacts: Contacts, own_id: str, own: Sequence[Address], local: Sequence[Address]
-    ) -> None:
-        self._context, self._contacts, self._own_id = context, contacts, own_id
+    def __init__(self, context: Context, contacts: Contacts, own: Sequence[Address], local: Sequence[Address]) -> None:
+        self._context = context
+        self._contacts = contacts
         self._own, self._local = list(map(str, own[:MAX_ADDRESSES])), list(map(str, local[:MAX_ADDRESSES]))
         self.is_reachable = False
 
@@ -54,7 +53,7 @@ class PeerExchange:
         for address in own:
             self._contacts.learn(neighbour, neighbour.peer, address, now if neighbour.is_reachable else -math.inf, 0)
         for lead in message.others[:_LEADS]:
-            if lead.peer != self._own_id:
+            if lead.peer != self._contacts.own_id:
                 reachable_at = -math.inf if lead.age is None else now - lead.age
                 for address in _usable(lead.addresses, is_local):
                     self._contacts.learn(neighbour, lead.peer, address, reachable_at, lead.uplink)

@@ -19,8 +19,10 @@ MAX_CHUNK_BYTES = 1 << 20
 MAX_CHUNKS = 1 << 22
 
 ATTEMPT_BYTES = 16
+MARK_BYTES = 8
 
 Attempt = Annotated[bytes, msgspec.Meta(min_length=ATTEMPT_BYTES, max_length=ATTEMPT_BYTES)]
+Mark = Annotated[bytes, msgspec.Meta(max_length=MARK_BYTES)]  # the start of a seal's digest; empty if not known
 ChunkIndex = Annotated[int, msgspec.Meta(ge=0, le=MAX_CHUNKS)]
 Term: TypeAlias = tuple[int, int]  # a key generation and an epoch, in which one trainer publishes
 
@@ -109,6 +111,11 @@ class Seal(VersionRecord, frozen=True):
     def digest(self) -> bytes:
         return blake3(self.raw).digest()
 
+    @property
+    def mark(self) -> bytes:
+        """Enough of the digest to tell two seals at one position apart."""
+        return self.digest[:MARK_BYTES]
+
 
 class Grant(Record, frozen=True):
     """The root key's word that another key signs the versions of one generation."""
@@ -130,6 +137,9 @@ class Report(Record, frozen=True):
     serving: Position = NOTHING  # what its engine answers with
     slots: Count = 0  # how many of the trainer's calls it takes at once
     vitals: Vitals = msgspec.field(default_factory=Vitals)
+    held_mark: Mark = b""
+    serving_mark: Mark = b""
+    is_contested: bool = False  # it has lately raised its serial past a report that it did not make in this run
 
 
 R = TypeVar("R", bound=Record)

@@ -6,7 +6,7 @@ from p2psync.protocol.actions import Remember
 from p2psync.protocol.chunks import ChunkExchange
 from p2psync.protocol.context import Context, Neighbour
 from p2psync.protocol.history import History
-from p2psync.protocol.messages import MARK_BYTES, MAX_ITEMS, GetSeals, Records
+from p2psync.protocol.messages import MAX_ITEMS, GetSeals, Records
 from p2psync.protocol.records import Part, Seal
 
 
@@ -16,7 +16,7 @@ class SealExchange:
 
     @property
     def head_mark(self) -> bytes:
-        return b"" if self._history.head is None else self._history.head.digest[:MARK_BYTES]
+        return b"" if self._history.head is None else self._history.head.mark
 
     def add(self, seals: Sequence[Seal], sender: Neighbour | None) -> None:
         context, history = self._context, self._history
@@ -38,7 +38,7 @@ class SealExchange:
         """Whatever its status shows that it has not heard."""
         history, status = self._history, neighbour.status
         news = [history.head] if history.head is not None and status.head < history.head.position else []
-        if (own := history.at(status.head)) is not None and own.digest[:MARK_BYTES] != status.head_mark:
+        if (own := history.at(status.head)) is not None and own.mark != status.head_mark:
             news.append(own)
         if history.fork is not None and not status.is_forked and status.head.term <= history.term:
             self._context.send(neighbour.peer, Records([seal.raw for seal in history.fork]))

@@ -14,6 +14,7 @@ from p2psync.protocol.calls import Calls
 from p2psync.protocol.chunks import ChunkExchange
 from p2psync.protocol.context import STATUS_SECONDS, Context, Neighbour, PeerFault
 from p2psync.protocol.history import History
+from p2psync.protocol.lineage import Lineage
 from p2psync.protocol.member import Member
 from p2psync.protocol.mesh import Mesh
 from p2psync.protocol.messages import Records, Status, is_table
@@ -56,10 +57,11 @@ class Swarm:
         self.peer_id = peer_id_of(public_key_of(member.identity))
         self.history = History()
         self.history.add(member.evidence)
+        self._lineage = Lineage(self.history)
         self._tenure: Tenure | None = None
         self.mesh = Mesh(context, self.peer_id, member)
         self.swarm_id = swarm_id(member.root_key)
-        self.reporter = Reporter(context, self.swarm_id, member)
+        self.reporter = Reporter(context, self.swarm_id, member, self._lineage)
         self._calls = Calls(context, self.history, self.reporter, member)
         self.segments = SegmentFetcher(context)
         self.exchange = ChunkExchange(context)
@@ -87,7 +89,7 @@ class Swarm:
     def appoint(self, credentials: Credentials, reserved: Position, takeover: bool, is_guest: bool) -> Tenure:
         """For a trainer, before the first event."""
         self._tenure = Tenure(self.context, self.history, credentials, reserved, takeover, is_guest)
-        self._calls.tenure = self._tenure
+        self._calls.tenure = self._lineage.tenure = self._tenure
         return self._tenure
 
     def handle(self, event: events.Event, now: float) -> list[Action]:
@@ -161,6 +163,8 @@ class Swarm:
             case events.Serving():
                 self.reporter.serving, self.reporter.slots = event.position, event.slots
                 self.reporter.tick()
+            case events.Renamed():
+                self._handle_renamed(event)
             case events.Calling() | events.HungUp() | events.Performed():
                 self._calls.handle(event)
             case events.Mirrored():
@@ -218,6 +222,8 @@ class Swarm:
                 self.mesh.handle_peers(neighbour, message)
             case messages.Reports():
                 self.reporter.handle_reports(neighbour, message)
+            case messages.Outdated():
+                self.reporter.handle_outdated(neighbour, message)
             case messages.Widen():
                 self._widener.handle_widen(neighbour, message)
             case messages.CallData():
@@ -286,6 +292,14 @@ class Swarm:
         self.exchange.handle_connected(neighbour)
         self.segments.handle_connected(neighbour)
 
+    def _handle_renamed(self, event: events.Renamed) -> None:
+        for peer in list(self.context.neighbours):
+            self._remove(peer)
+        self.peer_id = peer_id_of(public_key_of(event.identity))
+        self.mesh.take_id(self.peer_id)
+        self.reporter.take_identity(event.identity)
+        self._calls.take_identity(event.identity)
+
     def _remove(self, peer: str, hang_up: Disconnect | None = None) -> None:
         if neighbour := self.context.neighbours.pop(peer, None):
             for part in (self.exchange, self.segments, self._planner, self._uploader, self._widener, self._calls):
@@ -350,12 +364,15 @@ class Swarm:
             self._uploader.pump()
             self._share_status()
         else:
+            self._lineage.add([record])
             self._seals.add([record], None)
             self.context.actions.append(Gossip(record))
 
     def _handle_holding(self, holding: events.Holding) -> None:
         self.context.holding = holding
         if holding.tip is not None:
+            if holding.held == holding.tip.position:
+                self._lineage.add([*holding.log, holding.tip])
             self._seals.add([holding.tip], None)
             self.history.move_to(holding.tip, holding.log)
         for attempt, transfer in list(self.exchange.transfers.items()):

@@ -49,6 +49,7 @@ class Tenure:
         self._is_syncing = takeover or (reserved == NOTHING and credentials.generation > 0)
         self._needs_news = takeover or (is_guest and reserved == NOTHING)
         self._last_own = reserved
+        self._inherited = reserved
         self._heard_at = math.inf
         self._started_at = self._progress_at = context.now
         self._progress: object = None
@@ -60,6 +61,11 @@ class Tenure:
     def may_follow(self) -> bool:
         """A trainer's node fetches its own versions, to mend its home, and no other trainer's."""
         return self._is_syncing or self._history.head_position <= self.reserved
+
+    @property
+    def inherited(self) -> Position:
+        """Where the versions end that this run goes on from. Any later one is its own, or a rival's."""
+        return self._history.head_position if self._is_syncing else self._inherited
 
     def is_ready(self, untried_addresses: int) -> bool:
         """Whether it has heard enough to publish, or to know why not. Ask a few times a second until it has."""
@@ -125,6 +131,7 @@ class Tenure:
 
     def reserve(self, position: Position) -> None:
         """It is on disk."""
+        self._inherited = self.inherited
         self.reserved, self._is_taking_over, self._is_syncing = position, False, False
 
     def header(self, swarm: bytes, attempt: bytes, position: Position, parent: Seal | None, size: int) -> Header:

@@ -31,6 +31,7 @@ T = TypeVar("T")
 _MARK = re.compile(r"p2psync home ([0-9]{1,9})(\s.*)?", re.DOTALL)  # a later format may say more
 _POSITION = re.compile("-".join(["(0|[1-9][0-9]{0,17})"] * 3))
 _POSITION_BYTES = 80  # a copy is written over in place, so all have one length
+_MAX_SERIAL = 2**63 - 2**56  # a report's must stay below 2^63
 _LENT_FOLDERS = ".lent-*"
 _OWN_NAMES = {
     "format",
@@ -43,6 +44,7 @@ _OWN_NAMES = {
     "addresses",
     "peers",
     "port",
+    "serial",
     "reserved",
     "floor",
     "watched",
@@ -80,6 +82,12 @@ def _parse_checked_position(text: str) -> Position:
 
 def _parse_addresses(text: str) -> list[Address]:
     return list(map(parse_dialable, text.split()))
+
+
+def _parse_serial(text: str) -> int:
+    if not 0 <= int(text) <= _MAX_SERIAL:
+        raise ValueError("it is out of range")
+    return int(text)
 
 
 class Home:
@@ -163,6 +171,16 @@ class Home:
 
     def identity(self) -> Ed25519PrivateKey:
         return self._read("identity.key", parse_key) or self._new_key("identity.key")
+
+    def save_identity(self, identity: Ed25519PrivateKey) -> None:
+        self._write("identity.key", encode_checked_key(identity))
+
+    def serial(self) -> int:
+        """One that the last run's reports stayed close to, or 0."""
+        return self._read_hint("serial", _parse_serial) or 0
+
+    def save_serial(self, serial: int) -> None:
+        self._write("serial", str(serial))
 
     def root_key(self) -> Ed25519PrivateKey | None:
         return self._read("root.key", parse_key)

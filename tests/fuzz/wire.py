@@ -59,7 +59,7 @@ def wire_seeds():
         [messages.Records([NEXT.seal.raw]), messages.GetParts(attempt, 1), messages.GetSeals(records.NOTHING)],
         [messages.GetManifest(False), messages.ManifestData(LOGGED[-1].seal.raw, b"")],
         [messages.Peers(["/ip4/0.0.0.0/tcp/1"], [lead], True, True), messages.Reports([report_of(1)])],
-        [messages.Ping(5), messages.Pong(100_000_000, 7), messages.Widen(4)],
+        [messages.Ping(5), messages.Pong(100_000_000, 7), messages.Widen(4), messages.Outdated(report_of(1))],
     ]
     signed = [handshake.make_hello(INVITE, "sender", "receiver", b"boot"), NEXT.seal.raw, report_of(1)]
     for state in range(len(STATES)):

@@ -46,6 +46,7 @@ class _Batch:
 class _Try:
     batch: _Batch
     node: str
+    serving: int  # the version that the node's row showed
     connection: Connection
     started_at: float = field(default_factory=time.monotonic)
 
@@ -67,6 +68,7 @@ class Dispatch:
         self._tries: list[_Try] = []
         self._ended: queue.SimpleQueue[tuple[_Try, bytes | Error | None]] = queue.SimpleQueue()
         self._progress_at = time.monotonic()
+        self._term = oldest.term  # of the trainer's newest sealed version
 
     def run(self, prompts: list[Prompt], sampling: Sampling, batch_size: int | None) -> list[Rollout]:
         status = self._status()
@@ -82,12 +84,15 @@ class Dispatch:
         try:
             while any(batch.rollouts is None for batch in batches):
                 self._check(status)
+                self._term = (status.position or self._oldest).term
                 self._assign(self._engines(status))
                 self._collect()
                 status = self._status()
         finally:
             for attempt in self._tries:
                 attempt.connection.hang_up()
+        if status.failure is not None and status.failure.bars_the_trainer:  # it came to light with the last answer
+            raise status.failure.as_error()
         return [rollout for batch in batches for rollout in batch.rollouts or []]
 
     def _status(self, unless_serial: int = -1) -> ipc.Status:
@@ -132,7 +137,7 @@ class Dispatch:
                 engines = [other for other in engines if other is not node]
                 continue
             payload = payloads.encode(batch.request)
-            attempt = _Try(batch, node.id, Connection(self._session.home, self._deadline()))
+            attempt = _Try(batch, node.id, node.serving, Connection(self._session.home, self._deadline()))
             self._tries.append(attempt)
             busy[node.id] += 1
             threading.Thread(target=self._call, args=[attempt, payload], daemon=True).start()
@@ -217,6 +222,9 @@ class Dispatch:
         for rollout, (prompt, _) in zip(reply.rollouts, request.samples(), strict=True):
             if rollout.position < self._oldest:
                 raise EngineError(f"it generated with version {rollout.version}, which is too old")
+            if rollout.position.term < self._term and rollout.version != attempt.serving:
+                # Only the version in its row is known to be one that this trainer built on.
+                raise EngineError(f"it went on to an earlier trainer's version {rollout.version}")
             is_whole = len(rollout.logprobs) == len(rollout.completion_ids) <= request.sampling.max_tokens
             if not is_whole or prompt.tokens not in (None, rollout.prompt_ids):
                 raise EngineError("its rollouts do not fit the request")

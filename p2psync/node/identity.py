@@ -1,0 +1,88 @@
+"""Keeping a node countable: its reports outrank those of its earlier runs, and no other node has its peer id."""
+
+import logging
+import secrets
+import time
+from functools import partial
+from typing import TYPE_CHECKING
+
+import trio
+from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
+
+from p2psync.node.worker import in_thread
+from p2psync.protocol.events import Renamed
+from p2psync.protocol.records import peer_id_of
+
+if TYPE_CHECKING:
+    from p2psync.node.driver import Driver
+
+logger = logging.getLogger(__name__)
+
+CURE = "their homes are copies of one, so stop one of them and delete identity.key in its home"
+
+_LOOK_SECONDS = 0.25
+_PAST_ANY_CLOCK = 1 << 62  # a home with no saved serial used the bare clock, in nanoseconds, however fast that ran
+_LATEST_CLOCK = 3 << 60  # the year 2079, which leaves room to count on below 2^63
+_SERIALS_PER_SAVE = 1 << 30  # about a second of the clock, and years of reports
+
+
+def first_serial(saved: int) -> int:
+    """Above every serial of the home's last run. The clock serves a home that was restored from an older backup."""
+    by_clock = _PAST_ANY_CLOCK + min(time.time_ns(), _LATEST_CLOCK)
+    return max(by_clock, saved + _SERIALS_PER_SAVE) + secrets.randbits(24)  # so that copies of a home differ
+
+
+class IdentityKeeper:
+    """Saves the serial of the node's reports, and acts when the protocol or the network finds a twin.
+
+    A follower then takes a new identity. A relay or a trainer keeps its own, since addresses may name it.
+    The node's service makes one before the driver runs, and runs it for the node's life.
+    """
+
+    def __init__(self, driver: "Driver") -> None:
+        self._driver = driver
+        self._home = driver.premises.home
+        self._reporter = driver.swarm.reporter
+        self._warned_of: set[str] = set()  # peer ids
+        self._reporter.serial = first_serial(self._home.serial())
+        self._saved = self._reporter.serial
+        self._save_serial()
+
+    async def run(self) -> None:
+        driver = self._driver
+        while True:
+            await trio.sleep(_LOOK_SECONDS)
+            shared = set(map(peer_id_of, self._reporter.twins.shared_keys()))
+            if self._reporter.has_twin or driver.network.has_met_twin:
+                if driver.premises.role == "follower":
+                    await self._take_new_identity()
+                else:
+                    shared.add(driver.swarm.peer_id)
+            for peer in shared - self._warned_of:
+                logger.warning("two nodes have the identity %s, and count as one: %s", peer, CURE)
+            self._warned_of = shared
+            if self._reporter.serial - self._saved > _SERIALS_PER_SAVE // 2:
+                self._saved = self._reporter.serial
+                await in_thread(self._save_serial)
+
+    async def _take_new_identity(self) -> None:
+        driver = self._driver
+        identity = Ed25519PrivateKey.generate()
+        try:
+            await in_thread(partial(self._home.save_identity, identity))
+        except OSError as error:
+            logger.warning("the new identity cannot be saved, and lasts for this run only: %s", error.strerror)
+        before = driver.swarm.peer_id
+        driver.network.change_identity(identity)
+        driver.report(Renamed(identity))
+        logger.warning(
+            "another node runs on a copy of this home, with the identity %s, so this one is now %s",
+            before,
+            driver.swarm.peer_id,
+        )
+
+    def _save_serial(self) -> None:
+        try:
+            self._home.save_serial(self._saved)
+        except OSError as error:  # a node must start on a full disk
+            logger.info("the serial of this node's reports cannot be saved: %s", error.strerror)

@@ -1,0 +1,122 @@
+"""Across a fork or a change of trainer, a node counts only with the weights that this trainer stands behind."""
+
+import shutil
+
+import pytest
+from msgspec.structs import replace
+
+import p2psync
+from p2psync.node.roster import Roster
+from p2psync.node.spread import RecentPatches
+from p2psync.protocol import events, messages, records
+from p2psync.protocol.conditions import Condition, Reason, Vitals
+from p2psync.protocol.records import NOTHING, Report
+from tests.faults.world import World
+from tests.support.crowd import key_of
+from tests.support.lab import ROOTS
+from tests.support.processes import PATIENCE, eventually, free_port
+from tests.support.weights import Run
+
+pytestmark = pytest.mark.usefixtures("no_fsync")
+
+
+def rows_at(host):
+    """By name, what each node holds and serves."""
+    roster = Roster(host.swarm.reporter, host.swarm.history, None)
+    names = {node.id: name for name, node in host.lab.nodes.items()}
+    return {names.get(row.id): (row.version, row.serving) for row in roster.rows(host.lab.now, 0).heard}
+
+
+def tell(host, seal, serial, is_marked=True, reason=Reason.NONE):
+    """A report that arrives ahead of any other news. One with no marks is as release 0.1.0 makes it."""
+    key = key_of(1)
+    mark = seal.mark if is_marked else b""
+    report = Report(b"", host.swarm.swarm_id, records.public_key_of(key), serial, seal.position, 0)
+    report = replace(report, serving=seal.position, held_mark=mark, serving_mark=mark)
+    report = replace(report, vitals=Vitals(condition=Condition(reason)))
+    host.handle(events.Received(next(iter(host.links)), messages.Reports([records.sign(report, key).raw])))
+    return rows_at(host)[None]
+
+
+@pytest.fixture
+def split(tmp_path):
+    """Two trainers share version 1, and each has given its own worker a version 2. Neither knows of the other."""
+    world, run = World(tmp_path, 0), Run(shapes={"w": (500,)})
+    world.may_fork = True
+    trainer = world.start("trainer1", credentials=ROOTS)
+    world.first = trainer.publish(run.step(1e-3))
+    shutil.copytree(tmp_path / "trainer1", tmp_path / "rival")
+    world.split(["rival", "theirs"])
+    rival = world.start("rival", credentials=ROOTS)
+    workers = world.start("ours", ["trainer1"]), world.start("theirs", ["rival", "trainer1"])
+    world.own, world.other = trainer.publish(run.step(1e-3)), rival.publish(run.step(1e-3))
+    world.run(until=lambda: all(worker.version == 2 for worker in workers))
+    for worker in workers:
+        worker.handle(events.Serving(worker.held, 1))
+    world.later = rival.publish(run.step(1e-3))
+    world.step = lambda: run.step(1e-3)
+    rival.stop()
+    world.run(1)
+    return world
+
+
+def test_the_other_branch_does_not_count_before_the_fork_is_known(split):
+    trainer = split.nodes["trainer1"]
+    patches = RecentPatches()
+    patches.note_held(split.own, trainer.replica.current.weights.table)
+    patches.begin(split.own.position, {records.public_key_of(key_of(1))}, split.now)
+    trainer.swarm.reporter.on_report = lambda report: patches.note_report(report, split.now)
+    assert tell(trainer, split.first, 1) == tell(trainer, split.first, 2, is_marked=False) == (1, 1)
+    assert tell(trainer, split.other, 3) == (0, 0)
+    assert tell(trainer, split.other, 4, is_marked=False, reason=Reason.FORK) == (0, 0)
+    assert tell(trainer, split.later, 5) == tell(trainer, split.later, 6, is_marked=False) == (0, 0)
+    assert patches.infos()[0].spread.reached == 0
+    assert tell(trainer, split.own, 7) == tell(trainer, split.own, 8, is_marked=False) == (2, 2)
+    assert patches.infos()[0].spread.reached == 1
+    assert trainer.swarm.history.fork is None
+
+
+def test_the_other_branch_does_not_count_in_a_fork_nor_after_the_takeover(split):
+    trainer, theirs = split.nodes["trainer1"], split.nodes["theirs"]
+    split.split([])
+    split.run(until=lambda: "theirs" in rows_at(trainer) and trainer.swarm.history.fork)
+    assert rows_at(trainer) == {"ours": (2, 2), "theirs": (0, 0)}
+    assert tell(trainer, split.other, 1, is_marked=False) == (0, 0)
+
+    trainer.stop()
+    heir = split.start("trainer1", credentials=ROOTS, takeover=True)
+    version = heir.publish(split.step()).position.version
+    split.run(until=lambda: theirs.held == heir.held)
+    split.run(15)
+    assert rows_at(heir) == {"ours": (version, 2), "theirs": (version, 0)}  # both engines still serve a version 2
+    assert tell(heir, split.other, 1, is_marked=False) == (0, 0)
+    theirs.handle(events.Serving(theirs.held, 1))
+    split.run(1)
+    assert rows_at(heir)["theirs"] == (version, version)
+
+
+def test_a_replaced_trainer_does_not_count_its_successors_versions(split):
+    trainer = split.nodes["trainer1"]
+    heir = split.start("heir", ["ours"], credentials=ROOTS, takeover=True)
+    split.run(until=lambda: heir.is_in_office)
+    seal = heir.publish(split.step())
+    split.run(until=lambda: trainer.swarm.history.head == seal)
+    assert trainer.held.term == NOTHING.term
+    assert tell(trainer, seal, 1) == (0, 0)
+
+
+def test_wait_and_lag_after_a_trainers_home_is_restored_from_a_backup(nodes):
+    run, address = Run(shapes={"w": (500,)}), f"127.0.0.1:{free_port()}"
+    with nodes.publisher(listen=address) as trainer:
+        trainer.wait(trainer.publish(run.step(1e-3)), nodes=0)
+        shutil.copytree(nodes.folder / "trainer", nodes.folder / "backup", ignore=shutil.ignore_patterns("*.sock"))
+        with nodes.subscriber(trainer.invite, listen=[]) as worker:
+            worker.wait(trainer.publish(run.step(1e-3)), PATIENCE)
+    trainer = nodes.publisher("backup", listen=address)
+    assert trainer.publish(run.step(1e-3)) == 2
+    nodes.subscriber(trainer.invite, listen=[])
+    eventually(trainer.lag)
+    assert list(trainer.lag().values()) == [2]
+    for count in (1, 0):
+        with pytest.raises(p2psync.ForkError):
+            trainer.wait(2, nodes=count, timeout=PATIENCE)
