@@ -1,16 +1,20 @@
 """Across a fork or a change of trainer, a node counts only with the weights that this trainer stands behind."""
 
 import shutil
+from contextlib import closing
 
 import pytest
 from msgspec.structs import replace
 
 import p2psync
+from p2psync.client.rollouts.attendant import Attendant
 from p2psync.node.roster import Roster
 from p2psync.node.spread import RecentPatches
 from p2psync.protocol import events, messages, records
 from p2psync.protocol.conditions import Condition, Reason, Vitals
-from p2psync.protocol.records import NOTHING, Report
+from p2psync.protocol.records import NOTHING, Position, Report
+from p2psync.protocol.rollouts import Rollout
+from p2psync.store.home import Home
 from tests.faults.world import World
 from tests.support.crowd import key_of
 from tests.support.lab import ROOTS
@@ -120,3 +124,23 @@ def test_wait_and_lag_after_a_trainers_home_is_restored_from_a_backup(nodes):
     for count in (1, 0):
         with pytest.raises(p2psync.ForkError):
             trainer.wait(2, nodes=count, timeout=PATIENCE)
+
+
+@pytest.mark.faults
+def test_generate_takes_no_rollout_of_an_earlier_trainer_that_the_row_does_not_vouch_for(nodes):
+    run, address = Run(shapes={"w": (500,)}), f"127.0.0.1:{free_port()}"
+    with nodes.publisher(listen=address) as trainer:
+        worker = nodes.subscriber(trainer.invite, listen=[])
+        worker.wait(trainer.publish(run.state()), PATIENCE)
+    heir = nodes.publisher(listen=address, takeover=True)
+    heir.wait(heir.publish(run.step(1e-3)), nodes=1, timeout=PATIENCE)
+    ancestor, rivals = Position(0, 0, 1), Position(0, 0, 2)
+    positions = iter([rivals, ancestor])
+
+    def generate(request):
+        return [Rollout([1], [2], [-1.0], "", "length", next(positions))]
+
+    with closing(Attendant(Home(nodes.folder / "worker"), is_engine=True, generate=generate)) as engine:
+        engine.serves(ancestor)
+        (rollout,) = heir.generate([[1]], max_lag=1, timeout=PATIENCE)
+    assert rollout.position == ancestor

@@ -103,6 +103,7 @@ def test_workers_on_copies_of_one_home_all_count_and_keep_their_new_ids(nodes):
         assert_same(worker.state_dict(), state)
     ids = eventually(lambda: len(found := {worker.status()["id"] for worker in workers}) == 3 and found)
     assert first_id in ids
+    assert all(Home(nodes.folder / it).serial() > 2**62 for it in "abc")
     assert {records.peer_id_of(records.public_key_of(Home(nodes.folder / it).identity())) for it in "abc"} == ids
 
 
