@@ -13,6 +13,7 @@ import torch
 import transformers
 from safetensors.torch import load_file
 
+from p2psync.client import signable
 from p2psync.errors import EngineError, NotReadyError, UsageError
 from p2psync.integrations.builtin import listener
 from p2psync.integrations.builtin.engine import BuiltInEngine
@@ -186,6 +187,24 @@ def test_a_missing_package_for_one_version_is_no_fault_of_the_command(rig, tmp_p
     monkeypatch.setitem(sys.modules, "peft", None)
     with pytest.raises(EngineError, match="peft"):
         rig.start()
+
+
+@pytest.mark.parametrize("start", ["pissa", "pissa_niter_4", "olora"])
+def test_an_adapter_whose_start_altered_its_base_is_refused(rig, tmp_path, monkeypatch, start):
+    with monkeypatch.context() as patch:  # a trainer of release 0.1.0 does not check
+        patch.setattr(signable, "check_adapter_config", lambda _: None)
+        publish_adapter(rig, tmp_path, init_lora_weights=start)
+    with pytest.raises(EngineError, match=r"altered its base.*merged weights"):
+        rig.start()
+
+
+def test_an_adapter_for_one_revision_of_its_base_is_put_on_no_other(rig, tmp_path):
+    publish_adapter(rig, tmp_path, revision="step-100")
+    base = (tmp_path / "base").rename(tmp_path / "fetched")
+    with pytest.raises(EngineError, match=r"revision 'step-100'.*--base"):
+        rig.start()
+    rig.start(str(base))
+    assert len(rig.engine.generate(REQUEST)) == 4
 
 
 def test_a_fresh_adapter_passes_the_proof(rig, tmp_path):
