@@ -18,9 +18,9 @@ from p2psync.errors import EngineError, NotReadyError, UsageError
 from p2psync.integrations.builtin import listener
 from p2psync.integrations.builtin.engine import BuiltInEngine
 from p2psync.integrations.builtin.sampler import Sampler
-from p2psync.integrations.pretrained import tokenizer_files
 from p2psync.integrations.serving import exposure
 from p2psync.protocol.rollouts import Prompt, Request, Sampling
+from p2psync.store.folder import side_files
 from tests.integrations.test_builtin_engine import MIXTRAL, REQUEST, TOKENS, assert_same, rig, swarm  # noqa: F401
 from tests.support.models import nudge, save_tiny, tiny_model, tiny_tokenizer
 
@@ -134,13 +134,14 @@ def test_nobody_is_answered_during_the_proof(rig, monkeypatch):
     assert_same(rig, tiny_model())
 
 
-def test_a_new_stop_token_template_or_vocabulary_reaches_the_running_server(rig):
+def test_a_new_stop_token_template_or_vocabulary_reaches_the_running_server(rig, tmp_path):
     chat = Request([Prompt(0, messages=[{"role": "user", "content": "a"}])], Sampling(max_tokens=4, temperature=0))
     model = tiny_model()
     tokenizer = tiny_tokenizer()
 
     def rollout(**files):
-        rig.publish(model, files=tokenizer_files(tokenizer) | files)
+        tokenizer.save_pretrained(tmp_path)
+        rig.publish(model, files=side_files(tmp_path) | files)
         rig.engine.update()
         return rig.engine.generate(chat)[0]
 
