@@ -17,6 +17,7 @@ from p2psync.client.live.capture import AnyPiece, Capture, Piece, file_pieces, s
 from p2psync.client.live.cast_config import stating_dtype
 from p2psync.client.live.cast_plan import CONFIG, CastPlan, describe_doubt
 from p2psync.client.local.session import Lease
+from p2psync.client.signable import checked_batches
 from p2psync.codec.choice import CodecSetting
 from p2psync.codec.dtypes import float_dtype
 from p2psync.errors import UsageError
@@ -75,6 +76,7 @@ class Submitter:
             batches = self._checkpoint_batches(weights, files)
         else:
             batches = self._live_batches(weights, files, shards, lease, is_baseline_current)
+        batches = checked_batches(batches)
         position, capture, fp32_share_changed = self._delivery.deliver(lease, batches, step, self.threads)
         self._baseline_at = None if is_checkpoint else position
         findings = _nonfinite_findings(position, capture) + self._fp32_findings(fp32_share_changed)

@@ -144,6 +144,24 @@ def test_base_weights_that_are_trained_must_be_in_the_adapter(swarm):
     swarm.check_serves(model)
 
 
+def test_a_state_dict_is_refused_beside_a_whole_models_config(swarm, monkeypatch):
+    monkeypatch.setattr(swarm.publisher, "files", {"config.json": (swarm.stored / "config.json").read_bytes()})
+    for adapt in (peft.get_peft_model, added_by_transformers):
+        with pytest.raises(p2psync.UsageError, match=r"peft\.publish"):
+            swarm.publisher.publish(adapt(swarm.base(), lora()).state_dict())
+
+
+def test_a_saved_adapter_that_altered_its_base_is_refused_until_it_is_converted(swarm, tmp_path):
+    model = peft.get_peft_model(swarm.base(), lora(init_lora_weights="pissa"))
+    model.save_pretrained(tmp_path / "start")
+    nudge(model, 1).save_pretrained(tmp_path / "trained")
+    with pytest.raises(p2psync.CheckpointError, match="altered its base"):
+        swarm.publisher.publish(tmp_path / "trained")
+    model.save_pretrained(tmp_path / "converted", path_initial_model_for_weight_conversion=str(tmp_path / "start"))
+    swarm.publisher.publish(tmp_path / "converted")
+    swarm.check_serves(model)
+
+
 def test_the_callback_refuses_before_the_first_step(swarm, tmp_path):
     model = peft.get_peft_model(swarm.base(), lora(init_lora_weights="pissa"))
     trainer = plain_trainer(tmp_path, [PublishCallback(swarm.publisher, dtype=None, merge=False)], model)

@@ -47,6 +47,8 @@ def test_zero3_is_refused_on_every_path(nodes):
         lambda: publisher.publish(torch.nn.ModuleList([layers(), torch.nn.DataParallel(model)])),
         lambda: publisher.publish(model.named_parameters()),
         lambda: publisher.publish(dict(model.named_parameters())),
+        lambda: publisher.publish(model.state_dict()),
+        lambda: publisher.publish(pair for pair in model.state_dict().items()),
         lambda: publish(publisher, adapted),
         lambda: publish(publisher, adapted, merge=False),
         lambda: WeightTransfer(None).attach(SimpleNamespace(model=model)),
