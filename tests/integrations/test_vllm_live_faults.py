@@ -101,6 +101,57 @@ def test_when_the_sparse_path_fails_updates_are_dense(nodes):
     assert [served.answer()] == fresh and served.said().count("Starting vLLM 0") == 1
 
 
+def test_fp32_routers_arrive_exactly(nodes):
+    from transformers import AutoModelForCausalLM, Ernie4_5_MoeConfig
+
+    experts = {"moe_num_experts": 4, "moe_k": 2, "moe_intermediate_size": 64, "moe_layer_start_index": 0}
+    config = Ernie4_5_MoeConfig(vocab_size=live.VOCABULARY, initializer_range=0.1, **SIZES, **experts)
+    torch.manual_seed(0)
+    made = save(AutoModelForCausalLM.from_config(config), nodes.folder / "made")
+    model = AutoModelForCausalLM.from_pretrained(made, dtype=torch.bfloat16)
+    assert {weight.dtype for name, weight in model.named_parameters() if ".gate." in name} == {torch.float32}
+    paths = []
+    for number, part in enumerate(["", "gate.weight", "moe_statics"]):
+        step(model, part, 1.0)
+        paths.append(save(model, nodes.folder / str(number)))
+    fresh = fresh_answers(nodes.folder, paths[1:])
+    served = Served(nodes, paths[0], MODULE)
+    served.wait_for(served.is_listening)
+    for path, expected in zip(paths[1:], fresh, strict=True):
+        served.publish(path)
+        assert served.answer() == expected
+    assert "Updates are dense" in served.said() and "they are rounded" not in served.said()
+
+
+def test_only_a_tensor_that_a_cast_spares_is_taken_rounded(nodes):
+    from transformers import ApertusConfig, ApertusForCausalLM
+
+    torch.manual_seed(0)
+    config = ApertusConfig(vocab_size=live.VOCABULARY, intermediate_size=256, initializer_range=0.1, **SIZES)
+    model = ApertusForCausalLM(config).to(torch.bfloat16)
+    model.model.layers[0].mlp.act_fn.beta = torch.tensor(0.5001)  # a buffer, in fp32
+    first = save(model, nodes.folder / "0")
+    step(model, "", 0.1)
+    second = save(model, nodes.folder / "1")
+    fresh = fresh_answers(nodes.folder, [second])
+    served = Served(nodes, first, MODULE)
+    served.wait_for(served.is_listening)
+    served.publish(second)
+    assert [served.answer()] == fresh and "Updates are dense" in served.said()
+    assert served.said().count("vLLM holds 'model.layers.0.mlp.act_fn.beta' in bfloat16") == 1
+    model.model.norm.float()
+    served.publisher.publish(save(model, nodes.folder / "2"))
+    served.wait_for(lambda: "it would round 'model.norm.weight' from float32 to bfloat16" in served.said())
+    assert not served.is_listening()
+
+
+def test_an_embedding_model_is_proved_by_its_output(nodes):
+    model = tiny_llama().model
+    served = Served(nodes, save(model, nodes.folder / "0"), MODULE, "--runner=pooling")
+    served.wait_for(served.is_listening)
+    assert "Updates are dense" in served.said() and served.said().count("Starting vLLM 0") == 1
+
+
 def edited(source, target, name, **changes):
     shutil.copytree(source, target)
     (target / name).write_text(json.dumps(json.loads((target / name).read_text()) | changes))

@@ -110,7 +110,8 @@ class Transfer(WeightTransferEngine):  # type: ignore[misc]
         if self.model_config.quantization:
             return {}
         dtype = str(self.model_config.dtype).removeprefix("torch.")
-        held = {name: str(each.dtype).removeprefix("torch.") for name, each in self.model.named_parameters()}
+        own = [*self.model.named_parameters(), *self.model.named_buffers()]
+        held = {name: str(each.dtype).removeprefix("torch.") for name, each in own}
         rounded = find_rounded(version.entries, held, dtype)
         allowed = roundable(version.table, version.file(MODEL_CONFIG)) if rounded else {}
         for name, held_as in rounded.items():
