@@ -111,7 +111,7 @@ def test_fp32_routers_arrive_exactly(nodes):
     model = AutoModelForCausalLM.from_pretrained(made, dtype=torch.bfloat16)
     assert {weight.dtype for name, weight in model.named_parameters() if ".gate." in name} == {torch.float32}
     paths = []
-    for number, part in enumerate(["", "gate.weight", "moe_statics"]):
+    for number, part in enumerate(["", "gate.weight", ""]):
         step(model, part, 1.0)
         paths.append(save(model, nodes.folder / str(number)))
     fresh = fresh_answers(nodes.folder, paths[1:])

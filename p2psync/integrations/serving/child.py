@@ -12,16 +12,16 @@ from contextlib import suppress
 from pathlib import Path
 from types import NoneType
 
-from p2psync.client.local.connection import Connection
+from p2psync.client.local.checked import CheckedWeights
+from p2psync.client.local.connection import NodeSilentError, ask, deadline_for
 from p2psync.client.local.process import python_running
 from p2psync.client.local.session import Lease
-from p2psync.codec.checksum import MODULUS, checksum
-from p2psync.codec.pool import available_threads, for_each
-from p2psync.errors import EngineError, Error, NotReadyError, UsageError
+from p2psync.codec.pool import available_threads
+from p2psync.errors import EngineError, Error, UsageError
 from p2psync.integrations.serving.keeper import GRACE_SECONDS
 from p2psync.integrations.serving.output import Output, find_bad_argument, find_cause
 from p2psync.node import ipc
-from p2psync.store.export import writing_checkpoint
+from p2psync.store.export import write_checkpoint
 from p2psync.store.home import Home
 
 MODEL = "{model}"
@@ -39,25 +39,15 @@ def write_model(home: Home, lease: Lease, name: str = "model") -> Path:
 
     If the bytes that it writes are not the version's, no checkpoint appears, and it raises `NotReadyError`.
     """
-    weights = lease.weights
-    assert weights is not None
-    table = weights.table
+
+    def report_damage() -> None:
+        with suppress(NodeSilentError):  # the node also scrubs by itself
+            ask(home, ipc.Suspect(), NoneType, deadline_for(0))
+
+    assert lease.weights is not None
     path = engine_folder(home) / name
     shutil.rmtree(path, ignore_errors=True)
-    sums = [0] * len(table.segments)
-    with writing_checkpoint(path, table) as sink:
-
-        def write(index: int) -> None:
-            content = weights.read(index).copy()  # so that what is checked is what is written
-            sums[index] = checksum(content, table.segments[index].start)
-            sink(index, content)
-
-        for_each(write, range(len(table.segments)), available_threads())
-        for entry, span in table.spans.items():
-            if sum(sums[span.start : span.stop]) % MODULUS != lease.checksums[entry]:
-                with Connection(home) as connection:
-                    connection.call(ipc.Suspect(), NoneType)
-                raise NotReadyError(f"{entry.name!r} is damaged in the node's memory, and is being fetched again")
+    write_checkpoint(path, CheckedWeights(lease.weights, lease.checksums, report_damage), available_threads())
     return path
 
 
