@@ -72,7 +72,7 @@ def _follow(
     for status in _statuses(session, until or 1, timeout):
         if until is None:
             status.raise_if_useless()
-        elif status.failure is not None and status.version < until:
+        elif status.failure is not None and not status.holds(until):
             raise status.failure.as_error()
         _show_progress(status, progress)
         if folder is not None and (status.position or NOTHING) > written:

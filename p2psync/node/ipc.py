@@ -262,8 +262,13 @@ class Status(msgspec.Struct, frozen=True):
             raise self.failure.as_error()
 
     def holds(self, version: int) -> bool:
-        """A number may come again in a later term, so weights that the new trainer has not built on do not count."""
-        return self.version >= version and not self.is_superseded
+        """Whether it has the swarm's weights of that number, or later ones.
+
+        A number may come again in a later term, so weights that the new trainer has not built on do not count. From a
+        known fork on, a number names two sets of weights, and neither counts.
+        """
+        is_ambiguous = self.fork is not None and version >= self.fork
+        return self.version >= version and not self.is_superseded and not is_ambiguous
 
 
 class Reply(Packed, frozen=True):

@@ -79,6 +79,9 @@ def test_two_copies_of_a_home_make_a_fork_that_is_reported_until_a_takeover(node
         trainer.close()
         with pytest.raises(p2psync.WaitTimeoutError, match="forked at version 2"):
             worker.wait(3, timeout=0)
+        with pytest.raises(p2psync.WaitTimeoutError, match="forked at version 2"):
+            worker.wait(2, timeout=0)  # it holds a version 2, and so does the other side
+        assert worker.wait(1, timeout=0) == 2
         assert_same(worker.state_dict(), state)
 
     heir = nodes.publisher("two", peers=bridge.addresses, takeover=True)

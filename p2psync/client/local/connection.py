@@ -86,8 +86,8 @@ class Connection:
         return self
 
     def __exit__(self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None) -> None:
-        self.hang_up()
-        self._socket.close()
+        with self._socket:  # which closes it, even if Ctrl-C lands in between
+            self.hang_up()
 
     def is_hung_up(self) -> bool:
         """Between calls, when the node has nothing else to say."""

@@ -60,6 +60,9 @@ def _flush(session: Session) -> None:
 
 def _linger(session: Session, seconds: float) -> None:
     for status in session.watch(seconds):
+        if status.failure is not None:  # such as a fork, across which the neighbours' numbers mean nothing
+            logger.warning("%s", status.failure.message)
+            return
         is_alone_so_far = status.version and status.dialling and not status.peers
         has_spread = all(peer.version >= status.version for peer in status.peers)
         is_mirrored = status.mirror is None or status.mirror.version >= status.version

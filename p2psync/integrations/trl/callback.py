@@ -124,9 +124,15 @@ def _metrics(status: dict[str, Any], version: int) -> dict[str, float]:
     metrics: dict[str, float] = {"nodes": len(nodes)}
     if patch is not None:
         metrics |= {"version": patch["version"], "patch_bytes": patch["patch_bytes"], "changed": patch["changed"]}
-    if lags := [max(version - (node["serving"] or node["version"]), 0) for node in nodes]:
+    if lags := [max(version - _version_in_use(node), 0) for node in nodes]:
         metrics |= {"lag_mean": statistics.fmean(lags), "lag_max": max(lags)}
     return {f"p2psync/{name}": value for name, value in metrics.items()}
+
+
+def _version_in_use(node: dict[str, Any]) -> int:
+    """An engine that serves nothing of this trainer's is behind, whatever its node holds."""
+    has_engine = node["serving"] or node["slots"] or (node["reason"] or "").startswith("engine_")
+    return int(node["serving" if has_engine else "version"])
 
 
 class _Logger(TrainerCallback):  # type: ignore[misc]
