@@ -1,7 +1,6 @@
 """Driving the protocol with real time, sockets and disks."""
 
 import logging
-import time
 from collections import deque
 from random import Random
 from typing import assert_never
@@ -47,7 +46,7 @@ class Driver:
         member = Member(
             invite.root_key,
             identity,
-            first_serial=time.time_ns(),
+            first_serial=0,  # `IdentityKeeper` sets it before the first report
             role=premises.role,
             has_base=settings.base is not None,
             listening=premises.announced or premises.listening,

@@ -15,6 +15,7 @@ DTYPE = "BF16"
 def write_noise(path: Path, size: int, seed: int) -> Path:
     """Each seed gives other bits throughout, so a patch between two is as large as either."""
     table, random = Table([Entry("noise", DTYPE, (-(-size // 2),))], {}), np.random.default_rng(seed)
+    path.unlink(missing_ok=True)  # the last version's
     with writing_checkpoint(path, table) as sink:
         for index, segment in enumerate(table.segments):
             sink(index, np.frombuffer(random.bytes(segment.size), np.uint8))

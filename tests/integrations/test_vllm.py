@@ -173,6 +173,13 @@ def test_vllm_is_given_the_names_that_it_started_with():
         version(config_name="params.json")
 
 
+@pytest.mark.parametrize("start", ["pissa", "pissa_niter_4", "olora"])
+def test_an_adapter_whose_start_altered_its_base_is_refused_as_the_versions_fault(start):
+    with pytest.raises(EngineError, match="altered its base") as refusal:
+        adapter(init_lora_weights=start)
+    assert not isinstance(refusal.value, UsageError)
+
+
 def test_an_adapter_must_fit_its_base():
     base = Table([Entry("one.weight", "BF16", (8, 8))])
     adapter().check_base(base, "base")

@@ -10,9 +10,9 @@ import torch
 import transformers
 
 from p2psync.client.checkpoints import locate
-from p2psync.client.signable import check_adapter_config
 from p2psync.errors import EngineError, Error
 from p2psync.integrations.extras import require
+from p2psync.integrations.serving.adapters import check_start, name_of_base
 
 Tensors = dict[str, torch.Tensor]
 
@@ -62,15 +62,12 @@ def load_adapted(folder: Path, state: Tensors, base: str | None) -> tuple[Any, P
 
     with explained("PEFT cannot read the adapter_config.json"):
         config = peft.PeftConfig.from_pretrained(str(folder))
-    check_adapter_config(config.to_dict())  # a trainer of release 0.1.0 has not
+    check_start(config.to_dict())
     if config.is_prompt_learning or getattr(config, "alora_invocation_tokens", None):
         raise EngineError("the adapter adds to the prompt or depends on it, which the built-in server cannot do")
     if getattr(config, "megatron_config", None):  # PEFT would import any module that the config names
         raise EngineError("the adapter is for Megatron's layers")
-    if not (name := base or config.base_model_name_or_path):
-        raise EngineError("the adapter names no base model: give one with --base")
-    if base is None and config.revision not in (None, "main") and not Path(name).exists():
-        raise EngineError(f"the adapter is for revision {config.revision!r} of its base: fetch that, and give --base")
+    name = name_of_base(config.to_dict(), base)
     try:
         base_folder = locate(name)
     except Error as error:

@@ -14,6 +14,7 @@ from p2psync.client.rollouts import payloads
 from p2psync.codec.dtypes import BITS
 from p2psync.codec.table import Entry
 from p2psync.errors import EngineError, Error
+from p2psync.integrations.serving.adapters import name_of_base
 from p2psync.integrations.serving.child import check_program, engine_folder, remove_models, with_model, write_model
 from p2psync.integrations.serving.configs import GENERATION_CONFIG
 from p2psync.integrations.serving.engine import Engine, RestartNeeded, Site, check_api_key
@@ -141,9 +142,7 @@ class VllmEngine(Engine):
         return self._server, setup
 
     def _find_base(self) -> Path:
-        name = self._site.base or self._first.config.get("base_model_name_or_path")
-        if not name or not isinstance(name, str):
-            raise EngineError(f"version {self._first.version} is an adapter that names no base: give one with --base")
+        name = name_of_base(self._first.config, self._site.base)
         try:
             path = locate(name).absolute()
             self._first.check_base(open_checkpoint(path).table, name)

@@ -9,6 +9,7 @@ from p2psync.client.local.session import Lease
 from p2psync.codec.dtypes import CASTABLE
 from p2psync.codec.table import Entry, Table, describe_misfit
 from p2psync.errors import EngineError, UsageError
+from p2psync.integrations.serving.adapters import check_start
 from p2psync.integrations.serving.configs import ADAPTER_CONFIG, MODEL_CONFIG, StartFiles, read_config
 from p2psync.integrations.serving.engine import RestartNeeded
 from p2psync.integrations.serving.exposure import check_exposure
@@ -73,6 +74,8 @@ class Model:
         self.table, self.version = lease.weights.table, lease.position.version
         self.is_adapter = ADAPTER_CONFIG in self.table.files
         self.config = read_config(lease, ADAPTER_CONFIG if self.is_adapter else MODEL_CONFIG)
+        if self.is_adapter:
+            check_start(self.config)
         self._files = StartFiles(lease)
         self._check_head(lease)
 

@@ -1,0 +1,27 @@
+"""What every engine requires of an adapter, which it loads onto a base from outside the swarm."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from p2psync.client.signable import UnsignableError, check_adapter_config
+from p2psync.errors import EngineError
+
+
+def check_start(config: Mapping[str, Any]) -> None:
+    """A trainer of release 0.1.0 signs an adapter whose start altered its base."""
+    try:
+        check_adapter_config(config)
+    except UnsignableError as error:  # a UsageError, which would be blamed on the command
+        raise EngineError(str(error)) from error
+
+
+def name_of_base(config: Mapping[str, Any], given: str | None) -> str:
+    """`given` is the user's --base, which wins over the base that the adapter's config names."""
+    name = given or config.get("base_model_name_or_path")
+    if not name or not isinstance(name, str):
+        raise EngineError("the adapter names no base model: give one with --base")
+    revision = config.get("revision")
+    if not given and revision not in (None, "main") and not Path(name).exists():
+        raise EngineError(f"the adapter is for revision {revision!r} of its base: fetch that, and give --base")
+    return name
