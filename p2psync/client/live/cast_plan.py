@@ -31,7 +31,7 @@ class CastPlan:
         self._keep_dtype = keep_dtype
         self._config = config
         self._models = models
-        self._is_quantised = _states_quantisation(parse_config(config))
+        self._is_quantised = states_quantisation(parse_config(config))
         self._quantised_layers: set[str] = set()
         self.doubt: str | None = None  # why a tensor was rounded without Transformers' word for it
         self.is_blind = False  # one was rounded with no config to ask about
@@ -93,6 +93,6 @@ def describe_doubt(doubt: str) -> str:
     )
 
 
-def _states_quantisation(config: Mapping[str, object]) -> bool:
+def states_quantisation(config: Mapping[str, object]) -> bool:
     inner = (each for each in config.values() if isinstance(each, dict))
-    return bool(config.get("quantization_config")) or any(map(_states_quantisation, inner))
+    return bool(config.get("quantization_config")) or any(map(states_quantisation, inner))

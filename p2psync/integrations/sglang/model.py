@@ -1,11 +1,9 @@
 """Whether SGLang can load a version, and whether it can go on from that one to another."""
 
-import math
-import re
 from collections import Counter
-from typing import Any
 
 from p2psync.client.live.narrowing import roundable
+from p2psync.client.live.weight_count import count_weights
 from p2psync.client.local.session import Lease
 from p2psync.codec.table import Table, describe_misfit
 from p2psync.errors import EngineError
@@ -30,9 +28,11 @@ class Model:
         if dtype is None or self.config.get("quantization_config"):
             raise EngineError(f"{what} is quantised, or not in bf16, fp16 or fp32, and SGLang would alter the weights")
         self.dtype = dtype
-        if missing := _count_missing(self._table, self.config):
-            raise EngineError(f"{what} lacks {missing:,} of the weights that its config needs: publish all tensors")
         config_text = lease.weights.read_whole(self._table.files[MODEL_CONFIG]).tobytes()
+        # SGLang leaves a missing tensor random, and the loader's marks miss a vector or one part of a fused matrix.
+        count = count_weights(self._table, config_text)
+        if count is not None and (missing := count.missing):
+            raise EngineError(f"{what} lacks {missing:,} of the weights that its config needs: publish all tensors")
         self.roundable = roundable(self._table, config_text)
         self.architecture = tuple(self._table.tensors.values()), config_text
         self.vocabulary: int | None = (self.config.get("text_config") or self.config).get("vocab_size")
@@ -49,35 +49,3 @@ def _main_dtype(table: Table) -> str | None:
     for entry in table.tensors.values():
         sizes[entry.dtype] += entry.size
     return _DTYPES.get(max(sizes, key=sizes.__getitem__, default=""))
-
-
-def _count_missing(table: Table, config: dict[str, Any]) -> int:
-    """Against an empty model of Transformers, if that knows the architecture. SGLang leaves a missing tensor random.
-
-    The loader's marks miss a vector, or one part of a fused matrix. Values are counted here and not names, since
-    Transformers renames, splits and fuses tensors as it saves them.
-    """
-    model = _empty_model(config)
-    if model is None:
-        return 0
-    spare = {*model.all_tied_weights_keys, *(model._keys_to_ignore_on_save or ())}
-    needed = sum(parameter.numel() for name, parameter in model.named_parameters() if name not in spare)
-    spare.update(name for name, _ in model.named_buffers())
-    unused = model._keys_to_ignore_on_load_unexpected or ()  # such as layers that predict further tokens
-    names = [name for name in table.names() if name not in spare and not any(re.search(each, name) for each in unused)]
-    held = sum(math.prod(entry.shape) for name in names if (entry := table.tensor(name)))
-    return max(needed - held, 0)
-
-
-def _empty_model(config: dict[str, Any]) -> Any:
-    if not config.get("model_type"):
-        return None
-    try:
-        import torch
-
-        from p2psync.client.live import skeleton
-
-        kind = skeleton.named_class(config)
-        return None if kind is None else skeleton.build(kind, config, torch.float32, is_exact=False)
-    except Exception:  # Transformers may be absent, and a model's constructor raises all kinds
-        return None
