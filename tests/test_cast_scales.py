@@ -159,3 +159,10 @@ def test_the_config_states_the_dtype_at_every_depth_but_the_quantisers():
     assert json.loads(restated) == config("bfloat16") | {"dtype": "bfloat16"}
     for unchanged in (restated + b" ", b"not JSON", b"[1]", b'{"layers": 2}'):
         assert stating_dtype(unchanged, "BF16") == unchanged
+
+
+def test_the_command_says_so_too_when_it_casts_with_no_config(nodes, tmp_path):
+    nodes.publisher(dtype="bfloat16")
+    save_file({"w": torch.rand(4)}, tmp_path / "step.safetensors")
+    _, stderr = nodes.run("publish", tmp_path / "step.safetensors", "--home", "trainer")
+    assert stderr.count("--keep-dtype") == 1

@@ -29,7 +29,7 @@ if TYPE_CHECKING:
 
     from p2psync.client.live.device import Baseline
 
-logger = logging.getLogger("p2psync")
+logger = logging.getLogger("p2psync.cast")  # its own, since the command line mutes the client's other warnings
 
 _NO_CONFIG = "these weights have no config to ask Transformers about"
 
@@ -134,7 +134,7 @@ class Submitter:
             return []
         # Weights with no config may well be no model of Transformers, so that is only logged.
         if self._plan.is_blind and not self.keep_dtype and self._is_new(_NO_CONFIG):
-            logger.warning("%s, or put the model's config.json in files", describe_doubt(_NO_CONFIG))
+            logger.warning("%s, or send the model's config.json, in its folder or in files", describe_doubt(_NO_CONFIG))
         doubt = self._plan.doubt
         return [UserWarning(describe_doubt(doubt))] if doubt is not None and self._is_new(doubt) else []
 
