@@ -3,11 +3,11 @@
 This needs no torch, so it holds for a checkpoint as for live weights. `live/refusals.py` has what only a Module shows.
 """
 
-import json
 import re
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any
 
+from p2psync.client.live.architecture import parse_config
 from p2psync.client.live.capture import AnyPiece, Piece, Tie
 from p2psync.codec.dtypes import as_bytes
 from p2psync.codec.table import Entry
@@ -21,6 +21,8 @@ PEFT_CURE = "use p2psync.integrations.peft.publish(publisher, model)"
 _STARTS_THAT_ALTER_THE_BASE = ("pissa", "olora", "corda", "astra", "loftq", "lora_ga")
 _PEFT_PREFIX = "base_model.model."
 _ADAPTER_LAYER = re.compile(r"\.(base_layer|lora_A|lora_B)\.")
+_IN_AN_ADAPTER = re.compile(r"base_model\.|prompt_|lora_|ia3_")  # PEFT saves nearly every name with the first
+_ONLY_IN_MEMORY = re.compile(r"\.lora_[AB]\.\w+\.weight$")  # with the adapter's own name, which saving takes out
 _CONFIG = "config.json"
 _ADAPTER_CONFIG = "adapter_config.json"
 
@@ -49,6 +51,7 @@ def checked_batches(batches: Iterable[Iterable[AnyPiece]]) -> Iterator[Iterable[
     check_gathered(tensors)
     if _ADAPTER_CONFIG in configs:
         check_adapter_config(configs[_ADAPTER_CONFIG])
+        _check_is_an_adapter(tensors)
     elif _CONFIG in configs:
         _check_no_adapter_names(tensors, configs[_CONFIG])
 
@@ -83,6 +86,21 @@ def check_adapter_config(config: Mapping[str, Any]) -> None:
         )
 
 
+def _check_is_an_adapter(tensors: Collection[Entry]) -> None:
+    """Loaders go by the adapter's config. They would take the base that it names, and pass over these tensors."""
+    cure = f"leave {_ADAPTER_CONFIG} out of files"
+    if not any(_IN_AN_ADAPTER.search(entry.name) for entry in tensors):
+        raise UnsignableError(
+            f"these weights are no adapter, so with an {_ADAPTER_CONFIG} workers would load its base instead: {cure}"
+        )
+    for entry in tensors:
+        if _ONLY_IN_MEMORY.search(entry.name):
+            raise UnsignableError(
+                f"{entry.name!r} is not named as in a saved adapter, so with an {_ADAPTER_CONFIG} this version would "
+                f"load as its bare base: {PEFT_CURE}, or {cure}"
+            )
+
+
 def _check_no_adapter_names(tensors: Iterable[Entry], config: Mapping[str, Any]) -> None:
     has_own_code = "auto_map" in config  # which may build adapter layers by itself
     for entry in tensors:
@@ -97,8 +115,4 @@ def _settings_in(piece: Piece) -> dict[str, Any]:
     """Empty for a file that is no JSON object. It travels as it is, and engines refuse it."""
     content = bytearray(piece.entry.size)
     piece.read_into(as_bytes(content))
-    try:
-        settings = json.loads(content)
-    except (ValueError, RecursionError):
-        return {}
-    return settings if isinstance(settings, dict) else {}
+    return parse_config(bytes(content))

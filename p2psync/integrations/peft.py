@@ -2,6 +2,7 @@
 
 import copy
 import json
+import math
 import re
 from collections.abc import Iterator
 from typing import Any
@@ -9,6 +10,7 @@ from weakref import WeakKeyDictionary, WeakSet
 
 import torch
 
+from p2psync.client.live.architecture import parse_config
 from p2psync.client.live.configs import config_files
 from p2psync.client.live.partitioned import check_whole_model
 from p2psync.client.live.refusals import is_adapted
@@ -22,6 +24,7 @@ from p2psync.integrations.pretrained import keeping_dtype, sending, tied_head
 require("peft", "peft")
 
 from peft import PeftMixedModel, PeftModel, get_peft_model_state_dict  # noqa: E402
+from peft.tuners.lora import LoraLayer  # noqa: E402
 from peft.tuners.tuners_utils import BaseTuner, BaseTunerLayer  # noqa: E402
 from peft.utils.other import AuxiliaryTrainingWrapper  # noqa: E402
 
@@ -30,6 +33,8 @@ from p2psync.integrations.stored_base import differs_from_stored  # noqa: E402
 __all__ = ["publish"]
 
 _ADVICE = "publish the adapter alone, with merge=False"
+_ADAPTER_CONFIG = "adapter_config.json"
+_SCALE_SETTINGS = ("r", "lora_alpha", "rank_pattern", "alpha_pattern", "use_rslora", "use_dora")
 _PREFIX = "base_model.model."  # of the names in an adapter's file
 _saves_embeddings: WeakKeyDictionary[torch.nn.Module, bool] = WeakKeyDictionary()
 _has_the_stored_base: WeakSet[torch.nn.Module] = WeakSet()
@@ -56,12 +61,14 @@ def publish(publisher: Publisher, model: torch.nn.Module, step: int | None = Non
         raise UsageError(f"the adapter cannot be merged, as {obstacle}: {_ADVICE}")
     if obstacle or merge is False:
         return _publish_adapter(publisher, inner, step)
-    if "adapter_config.json" in publisher.files:
+    if _ADAPTER_CONFIG in publisher.files:
         raise UsageError("the publisher's files have an adapter_config.json: merged weights would pass for an adapter")
     base = base_of(inner)
     head = tied_head(base)
-    files = config_files(base) if head else config_files(base, tie_word_embeddings=False)
-    with sending(publisher, files), keeping_dtype(publisher, _buffer_names(base)):
+    with (
+        sending(publisher, config_files(base), has_own_head=head is None),
+        keeping_dtype(publisher, _buffer_names(base)),
+    ):
         # Pairs cannot be tied. Loaders take a tied head from the embeddings, so it need not travel twice.
         return publisher.publish((pair for pair in _merged_weights(base) if pair[0] != head), step)
 
@@ -80,14 +87,59 @@ def _publish_adapter(publisher: Publisher, model: Any, step: int | None) -> int:
                 f"{name!r} of the base is being trained, and the adapter does not hold it: "
                 "name its layer in modules_to_save, freeze it, or publish merged weights"
             )
+    _check_scaling(model)
     content = json.dumps(config, indent=2, sort_keys=True, default=sorted).encode()  # the default is for sets
-    with sending(publisher, {"adapter_config.json": content}):
-        if model not in _has_the_stored_base and (altered := _altered_weight(base_of(model), config)):
-            # Only some hosts may have the base's files. An error from within `publish` reaches every rank.
-            return publisher.publish(_refusal_of_base(altered, config["base_model_name_or_path"]), step)
-        version = publisher.publish(weights, step)
+    # Only some ranks may have the base's files, or the publisher's. An error from within `publish` reaches all.
+    fault = _fault_of_base(model, config) or _fault_of_given_config(publisher.files.get(_ADAPTER_CONFIG), config)
+    with sending(publisher, {_ADAPTER_CONFIG: content}):
+        version = publisher.publish(weights if fault is None else _refusal(fault), step)
     _has_the_stored_base.add(model)
     return version
+
+
+def _check_scaling(model: Any) -> None:
+    """Workers work out each layer's scale from the config, so one that was set by hand would not reach them."""
+    adapter = _only_adapter(model)
+    config = model.peft_config[adapter]
+    if config.peft_type != "LORA":  # others that share its layers scale them in their own way
+        return
+    for name, layer in model.named_modules():
+        if isinstance(layer, LoraLayer) and adapter in layer.scaling:
+            rank = layer.r[adapter]
+            stated = layer.lora_alpha[adapter] / (math.sqrt(rank) if config.use_rslora else rank)
+            if not math.isclose(layer.scaling[adapter], stated):
+                raise UsageError(
+                    f"{name!r} is scaled by {layer.scaling[adapter]:g}, and the adapter's config gives {stated:g}, "
+                    "as under rescale_adapter_scale: publish merged weights"
+                )
+
+
+def _fault_of_given_config(content: bytes | None, config: dict[str, Any]) -> str | None:
+    """The user's own replaces the model's. It may be an earlier adapter's, from a folder given for its tokenizer."""
+    given = parse_config(content)
+    for key in _SCALE_SETTINGS:
+        if key in given and (given[key] or None) != (config.get(key) or None):
+            return (
+                f"the {_ADAPTER_CONFIG} in the publisher's files has {key}={given[key]!r}, and this adapter has "
+                f"{config.get(key)!r}: take that file out of files"
+            )
+    return None
+
+
+def _fault_of_base(model: Any, config: dict[str, Any]) -> str | None:
+    if model in _has_the_stored_base or (name := _altered_weight(base_of(model), config)) is None:
+        return None
+    return (
+        f"the trainer's {name!r} is not that of {config['base_model_name_or_path']}, as after a start like PiSSA's, so "
+        "the adapter would be wrong on that base. Publish merged weights, or save the altered base and name it in "
+        "base_model_name_or_path"
+    )
+
+
+def _refusal(fault: str) -> Iterator[tuple[str, torch.Tensor]]:
+    """Pairs that raise when the first is asked for."""
+    yield from ()
+    raise UsageError(fault)
 
 
 def _trained_base_weights(module: torch.nn.Module, prefix: str = "") -> Iterator[str]:
@@ -116,15 +168,6 @@ def _altered_weight(base: Any, config: dict[str, Any]) -> str | None:
         stored_as = config["base_model_name_or_path"], config.get("revision")
         return name if differs_from_stored(*stored_as, name, _whole_copy(weight)) else None
     return None
-
-
-def _refusal_of_base(name: str, base: str) -> Iterator[tuple[str, torch.Tensor]]:
-    """Pairs that raise when the first is asked for."""
-    yield from ()
-    raise UsageError(
-        f"the trainer's {name!r} is not that of {base}, as after a start like PiSSA's, so the adapter would be wrong "
-        "on that base. Publish merged weights, or save the altered base and name it in base_model_name_or_path"
-    )
 
 
 def _buffer_names(base: Any) -> list[str]:

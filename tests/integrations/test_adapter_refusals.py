@@ -1,16 +1,20 @@
 """PEFT models that would be signed as another model than the trainer's. Each cure that an error names is tried too."""
 
+import json
 import shutil
 
 import peft
 import pytest
 import torch
 import transformers
+from peft.helpers import rescale_adapter_scale
 
 import p2psync
+from p2psync.client.live.configs import config_files
 from p2psync.integrations.peft import publish
 from p2psync.integrations.trl import PublishCallback
-from tests.support.models import nudge, save_tiny, tiny_model
+from p2psync.store.folder import side_files
+from tests.support.models import SIZES, nudge, save_tiny, tiny_model
 from tests.support.processes import PATIENCE
 from tests.support.training import copy_of, differing, plain_trainer
 
@@ -168,3 +172,65 @@ def test_the_callback_refuses_before_the_first_step(swarm, tmp_path):
     with pytest.raises(p2psync.UsageError, match="altered its base"):
         trainer.train()
     assert trainer.state.global_step == 0
+
+
+@pytest.fixture
+def files(swarm):
+    """The publisher's own, for one test."""
+    yield swarm.publisher.files
+    swarm.publisher.files = {}
+
+
+def sent_config(swarm):
+    swarm.subscriber.wait(swarm.publisher.version, PATIENCE)
+    return json.loads(swarm.subscriber.files()["config.json"])
+
+
+def test_the_files_of_an_adapters_folder_do_not_make_a_merged_model_its_base(swarm, files, tmp_path):
+    model = nudge(peft.get_peft_model(swarm.base(), lora()), 1)
+    model.save_pretrained(tmp_path)
+    files |= side_files(tmp_path)
+    for weights in (model.state_dict(), model.merge_and_unload()):
+        with pytest.raises(p2psync.UsageError, match=r"leave adapter_config\.json out"):
+            swarm.publisher.publish(weights)
+
+
+def test_another_adapters_config_is_refused_and_its_own_is_taken(swarm, files, tmp_path):
+    peft.get_peft_model(swarm.base(), lora(lora_alpha=8)).save_pretrained(tmp_path)
+    files |= side_files(tmp_path)
+    with pytest.raises(p2psync.UsageError, match="lora_alpha=8, and this adapter has 64"):
+        publish(swarm.publisher, peft.get_peft_model(swarm.base(), lora(lora_alpha=64)), merge=False)
+    publish(swarm.publisher, model := nudge(peft.get_peft_model(swarm.base(), lora(lora_alpha=8)), 1), merge=False)
+    swarm.check_serves(model)
+
+
+@pytest.mark.parametrize("options", [{}, {"use_rslora": True, "alpha_pattern": {"o_proj": 3}}])
+def test_an_adapter_that_is_rescaled_goes_only_merged(swarm, options):
+    model = nudge(peft.get_peft_model(swarm.base(), lora(**options)), 1)
+    with rescale_adapter_scale(model, 4):
+        with pytest.raises(p2psync.UsageError, match="is scaled by"):
+            publish(swarm.publisher, model, merge=False)
+        publish(swarm.publisher, model)
+        swarm.check_serves(model)
+    publish(swarm.publisher, model, merge=False)
+    swarm.check_serves(model)
+
+
+def test_an_adapted_head_is_untied_in_a_config_from_files_too(swarm, files):
+    base = tiny_model(tie_word_embeddings=True)
+    files |= config_files(base)
+    model = nudge(peft.get_peft_model(base, peft.LoraConfig(target_modules=["lm_head"])), 1)
+    publish(swarm.publisher, model)
+    assert sent_config(swarm)["tie_word_embeddings"] is False
+    assert json.loads(swarm.publisher.files["config.json"])["tie_word_embeddings"] is True
+    swarm.check_serves(model)
+
+
+def test_an_adapted_head_is_untied_in_the_text_part_of_a_multimodal_config(swarm):
+    vision = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    config = transformers.Gemma3Config(text_config=SIZES | {"head_dim": 8}, vision_config=vision)
+    assert config.text_config.tie_word_embeddings
+    base = transformers.Gemma3ForConditionalGeneration(config)
+    publish(swarm.publisher, peft.get_peft_model(base, peft.LoraConfig(target_modules=["lm_head"])))
+    sent = sent_config(swarm)
+    assert (sent["tie_word_embeddings"], sent["text_config"]["tie_word_embeddings"]) == (False, False)

@@ -228,7 +228,8 @@ class TestOnANode:
         ],
     )
     def test_versions_that_sglang_cannot_load(self, lend, tensor, files, message):
-        with lend({"w": tensor}, files) as lease, pytest.raises(EngineError, match=message):
+        name = "lora_A.weight" if "adapter_config.json" in files else "w"
+        with lend({name: tensor}, files) as lease, pytest.raises(EngineError, match=message):
             Model(lease)
 
     def test_serve_outlives_an_engine_that_exits(self, nodes, publisher):

@@ -1,11 +1,11 @@
 """The side files that a live model brings along, without which a follower's checkpoint could not be loaded."""
 
 import copy
-import sys
 import tempfile
 from pathlib import Path
 from typing import Any
 
+from p2psync.client.live.architecture import is_pretrained_model
 from p2psync.client.live.wrappers import unwrapped
 from p2psync.store.folder import side_files
 
@@ -15,8 +15,8 @@ def has_config(model: object) -> bool:
     return callable(getattr(getattr(model, "config", None), "to_json_string", None))
 
 
-def config_files(model: object, **settings: object) -> dict[str, bytes]:
-    """What `save_pretrained` would write beside the weights, but with `settings` in the config.
+def config_files(model: object) -> dict[str, bytes]:
+    """What `save_pretrained` would write beside the weights.
 
     The model is left as it is. A Module that only holds a config sends it unaltered, and any other sends nothing.
     """
@@ -24,9 +24,7 @@ def config_files(model: object, **settings: object) -> dict[str, bytes]:
     if not has_config(inner):
         return {}
     config = copy.deepcopy(inner.config)
-    for name, value in settings.items():
-        setattr(config, name, value)
-    if not _is_pretrained(inner):
+    if not is_pretrained_model(inner):
         return {"config.json": config.to_json_string().encode()} | _generation_files(inner)
     # Engines pick their code by `architectures`, which a model made from a config lacks until it is saved.
     config.architectures = [type(inner).__name__.removeprefix("FSDP")]
@@ -36,11 +34,6 @@ def config_files(model: object, **settings: object) -> dict[str, bytes]:
     has_own_code = inner._auto_class is not None or config._auto_class is not None
     files = _with_own_code(inner, config) if has_own_code else {"config.json": config.to_json_string().encode()}
     return files | (_generation_files(inner) if inner.can_generate() else {})
-
-
-def _is_pretrained(model: object) -> bool:
-    module = sys.modules.get("transformers.modeling_utils")  # slow to import, and whoever has a model has done that
-    return module is not None and isinstance(model, module.PreTrainedModel)
 
 
 def _generation_files(model: object) -> dict[str, bytes]:

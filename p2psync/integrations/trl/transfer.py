@@ -79,10 +79,9 @@ class WeightTransfer:
         try:
             publisher = self._publisher()
             check_whole_model(self._trainer.model)
-            settings = {} if self._is_tied else {"tie_word_embeddings": False}
-            files = config_files(self._model, **settings) | self._tokenizer_files.of(self._trainer.processing_class)
+            files = config_files(self._model) | self._tokenizer_files.of(self._trainer.processing_class)
             buffers = [name for name, _ in self._model.named_buffers()]
-            with sending(publisher, files), keeping_dtype(publisher, buffers):
+            with sending(publisher, files, has_own_head=not self._is_tied), keeping_dtype(publisher, buffers):
                 publisher.publish(self._completed(iterator), self._trainer.state.global_step)
         finally:
             deque(iterator, maxlen=0)  # each item is a collective, in which the other ranks would wait for ever
