@@ -266,3 +266,30 @@ def test_each_tensor_of_a_torch_file_is_found_where_it_lies(tmp_path, form):
     plain = {name: tensor.detach().resolve_conj().contiguous().clone() for name, tensor in state.items()}
     save_file(plain, tmp_path / "a.safetensors")
     assert root_of(tmp_path / "a.pt") == root_of(tmp_path / "a.safetensors")
+
+
+@pytest.mark.parametrize(
+    ("model", "other"),
+    [
+        ("model.safetensors", "dataloader_rank0.pt"),
+        ("model.safetensors", "extra_state_world_size_2_rank_0.pt"),
+        ("model.safetensors", "value_head_rank0.safetensors"),
+        ("policy.safetensors", "replay_buffer_part1.pt"),
+    ],
+)
+def test_what_else_a_trainer_saves_for_each_rank_is_no_second_save(tmp_path, model, other):
+    save_file({"w": torch.ones(2)}, tmp_path / model)
+    age(tmp_path)
+    write = save_file if other.endswith(".safetensors") else torch.save
+    write({"v": torch.zeros(2)}, tmp_path / other)
+    with pytest.warns(UserWarning, match=f"left out: '{other}'"):
+        assert list(open_checkpoint(tmp_path).table.tensors) == ["w"]
+
+
+@pytest.mark.parametrize("other", ["model_world_size_2_rank_0.pt", "policy-shard1.pt"])
+def test_a_newer_shard_of_the_model_itself_is_a_second_save(tmp_path, other):
+    save_file({"w": torch.ones(2)}, tmp_path / ("model.safetensors" if "model" in other else "policy.safetensors"))
+    age(tmp_path)
+    torch.save({"w": torch.zeros(2)}, tmp_path / other)
+    with pytest.raises(CheckpointError, match=other):
+        open_checkpoint(tmp_path)

@@ -12,7 +12,7 @@ from pathlib import Path, PurePosixPath
 from p2psync.codec.limits import MAX_SIDE_FILE_BYTES, MAX_SIDE_FILES
 from p2psync.codec.table import FILE, TEMPLATES, Entry, Table
 from p2psync.errors import CheckpointError, FormatError
-from p2psync.store.weight_names import indexed_name, is_provisional, shard_count, unsharded
+from p2psync.store.weight_names import indexed_name, is_piece_of_something_else, is_provisional, shard_count, unsharded
 
 # Named one by one: a training folder also holds logs, optimizer state and scripts that should not travel.
 SIDE_FILES = (
@@ -228,7 +228,8 @@ def _only_weights(folder: Path, names: list[str], indexed: list[str]) -> str:
             count = sum(shard_count(each) == shard_count(name) and unsharded(each) == unsharded(name) for each in names)
             held = "one" if count == 1 else count
             raise CheckpointError(f"{folder} is incomplete: it has {held} of {shard_count(name)} shards, and no index")
-        if is_provisional(name, folder.name):
+        is_left_out = name.endswith(TORCH_SUFFIXES) and is_piece_of_something_else(name)
+        if is_provisional(name, folder.name) and not is_left_out:
             raise CheckpointError(
                 f"{folder} is incomplete: {name} is named like a shard or a temporary file, and there is no index."
                 " If it is the whole model, rename it or name that file"

@@ -17,7 +17,7 @@ from p2psync.store.cast_base import read_cast_counterpart
 from p2psync.store.checkpoint import Checkpoint, Shard, WeightFile
 from p2psync.store.folder import is_lfs_pointer, may_hold_weights, reading
 from p2psync.store.ties import HEAD
-from p2psync.store.weight_names import is_provisional, model_name, shard_count, unsharded
+from p2psync.store.weight_names import is_piece_of_something_else, is_provisional, model_name, shard_count, unsharded
 
 _FSDP_COPY = "pytorch_model_fsdp.bin"  # Accelerate saves it beside the model, to resume from
 
@@ -27,7 +27,7 @@ def rivals_of(folder: Path, taken: Collection[Path]) -> list[list[Path]]:
     model = model_name(min(taken).name)
     sets: dict[tuple[str, int | None], list[Path]] = {}
     for path in _other_weights(folder, taken):
-        if is_provisional(path.name, folder.name):
+        if is_provisional(path.name, folder.name) and not is_piece_of_something_else(path.name, model):
             sets.setdefault(("", None), []).append(path)
         elif model_name(path.name) == model:
             sets.setdefault((unsharded(path.name), shard_count(path.name)), []).append(path)

@@ -9,6 +9,9 @@ _SHARD = re.compile(r"-[0-9]+-of-([0-9]+)(?=(\.\w+)?\.[a-z]+$)")  # Diffusers ha
 _INDEX = re.compile(r"(.+\.(?:safetensors|bin|pth?))(?:\.\w+)?\.index(?:\.\w+)?\.json")
 _NUMBERED = re.compile(r"(?:pytorch_|adapter_)?model[-_](0[0-9]*)")
 _PIECE = re.compile(r"(?<![a-z])(shard|part|rank)[-_]?[0-9]+$")
+_WORDS_OF_ANY_SHARD = re.compile(
+    r"shard|part|rank|world|size|[tpde]p|pytorch|fsdp|model|weights?|checkpoint|ckpt|te?mp"
+)
 
 
 def shard_count(name: str) -> int | None:
@@ -43,3 +46,10 @@ def is_provisional(name: str, folder_name: str) -> bool:
         return not is_the_step
     is_piece = _PIECE.search(stem) is not None and "lora" not in stem.lower()  # an adapter's rank is no process
     return is_piece or UNFINISHED.search(name) is not None
+
+
+def is_piece_of_something_else(name: str, model: str = "model") -> bool:
+    """Whether it is named like a shard, but not of `model`. Trainers also save a dataloader_rank0.pt for each rank."""
+    stem = PurePosixPath(name).stem
+    words = set(re.findall("[a-z]+", stem.lower())) - set(re.findall("[a-z]+", model.lower()))
+    return _PIECE.search(stem) is not None and not all(map(_WORDS_OF_ANY_SHARD.fullmatch, words))
