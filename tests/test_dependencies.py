@@ -9,10 +9,12 @@ from packaging.requirements import Requirement
 
 CHECKOUT = Path(__file__).parents[1]
 PROJECT = tomllib.loads((CHECKOUT / "pyproject.toml").read_text())["project"]
+MODULES = {"pyyaml": "yaml"}  # where a package is imported under another name
 
 
 def modules_of(requirements):
-    return {Requirement(line).name.replace("-", "_") for line in requirements}
+    names = {Requirement(line).name.replace("-", "_") for line in requirements}
+    return {MODULES.get(name, name) for name in names}
 
 
 def imported():
