@@ -24,7 +24,6 @@ REFUSED = [
     ({"base_model.model.norm.weight": 2}, WHOLE, r"peft\.publish"),
     ({"layer.base_layer.weight": 2}, WHOLE, r"peft\.publish"),
     ({"model.norm.weight": 2}, WHOLE | {"adapter_config.json": {}}, "no adapter"),
-    ({"base_model.model.layer.lora_A.default.weight": 2}, {"adapter_config.json": {}}, "bare base"),
     (ADAPTER, {"adapter_config.json": {"kasa_config": {}}}, "altered its base"),
     *((ADAPTER, {"adapter_config.json": {"init_lora_weights": it}}, "altered its base") for it in ALTERING_STARTS),
 ]

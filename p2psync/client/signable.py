@@ -22,7 +22,6 @@ _STARTS_THAT_ALTER_THE_BASE = ("pissa", "olora", "corda", "astra", "loftq", "lor
 _PEFT_PREFIX = "base_model.model."
 _ADAPTER_LAYER = re.compile(r"\.(base_layer|lora_A|lora_B)\.")
 _IN_AN_ADAPTER = re.compile(r"base_model\.|prompt_|lora_|ia3_")  # PEFT saves nearly every name with the first
-_ONLY_IN_MEMORY = re.compile(r"\.lora_[AB]\.\w+\.weight$")  # with the adapter's own name, which saving takes out
 _CONFIG = "config.json"
 _ADAPTER_CONFIG = "adapter_config.json"
 
@@ -88,17 +87,11 @@ def check_adapter_config(config: Mapping[str, Any]) -> None:
 
 def _check_is_an_adapter(tensors: Collection[Entry]) -> None:
     """Loaders go by the adapter's config. They would take the base that it names, and pass over these tensors."""
-    cure = f"leave {_ADAPTER_CONFIG} out of files"
     if not any(_IN_AN_ADAPTER.search(entry.name) for entry in tensors):
         raise UnsignableError(
-            f"these weights are no adapter, so with an {_ADAPTER_CONFIG} workers would load its base instead: {cure}"
+            f"these weights are no adapter, so with an {_ADAPTER_CONFIG} workers would load its base instead: "
+            f"leave {_ADAPTER_CONFIG} out of files"
         )
-    for entry in tensors:
-        if _ONLY_IN_MEMORY.search(entry.name):
-            raise UnsignableError(
-                f"{entry.name!r} is not named as in a saved adapter, so with an {_ADAPTER_CONFIG} this version would "
-                f"load as its bare base: {PEFT_CURE}, or {cure}"
-            )
 
 
 def _check_no_adapter_names(tensors: Iterable[Entry], config: Mapping[str, Any]) -> None:

@@ -190,9 +190,8 @@ def test_the_files_of_an_adapters_folder_do_not_make_a_merged_model_its_base(swa
     model = nudge(peft.get_peft_model(swarm.base(), lora()), 1)
     model.save_pretrained(tmp_path)
     files |= side_files(tmp_path)
-    for weights in (model.state_dict(), model.merge_and_unload()):
-        with pytest.raises(p2psync.UsageError, match=r"leave adapter_config\.json out"):
-            swarm.publisher.publish(weights)
+    with pytest.raises(p2psync.UsageError, match=r"leave adapter_config\.json out"):
+        swarm.publisher.publish(model.merge_and_unload())
 
 
 def test_another_adapters_config_is_refused_and_its_own_is_taken(swarm, files, tmp_path):
