@@ -6,7 +6,7 @@ from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 from msgspec.structs import replace
 
 import p2psync
-from p2psync.protocol import messages
+from p2psync.protocol import events, messages
 from p2psync.protocol.history import History
 from p2psync.protocol.records import NOTHING, Grant, Header, Position, Seal, open_seal, public_key_of, sign, swarm_id
 from p2psync.protocol.tenure import Credentials
@@ -112,6 +112,25 @@ def test_a_node_that_knows_of_a_new_key_takes_no_weights_signed_with_the_old_one
     world.run(20)
     assert any(isinstance(message, messages.ManifestData) for message in newcomer.received)
     assert newcomer.held == NOTHING
+
+
+def test_a_restart_does_not_forget_that_the_weights_came_from_a_replaced_key(tmp_path, no_fsync):
+    world, run = World(tmp_path, 0), Run(shapes={"w": (500,)})
+    thief, worker = world.start("thief", credentials=ROOTS), world.start("worker", ["thief"])
+    honest, stolen = thief.publish(run.step()), thief.publish(run.step())
+    world.run(until=lambda: worker.version == 2)
+    thief.stop()
+    handover = seal_at((1, 0, 1), honest, granted(1))
+    worker.handle(events.Heard(seal_at((1, 0, 2), handover, granted(1))))
+    assert not worker.swarm.history.is_revoked(stolen)  # for all that it knows, it is only behind
+    worker.handle(events.Heard(handover))
+    assert worker.swarm.history.is_revoked(stolen)
+    worker.stop()
+
+    history = world.start("worker").swarm.history
+    assert history.is_revoked(stolen) and not history.is_revoked(honest)
+    history.add([seal_at((2, 0, 2), stolen, granted(2))])  # a later key may still choose to build on them
+    assert not history.is_revoked(stolen)
 
 
 @pytest.fixture

@@ -83,7 +83,7 @@ def engine_failures(status: ipc.Status) -> str:
 def why_not_ready(status: ipc.Status) -> str:
     if status.reason == _NAMES[Reason.ENGINE_FAILED]:
         return f"the node holds version {status.version}, and its {status.explanation}"
-    if status.version:
+    if status.version and not status.is_revoked:
         return f"the node holds version {status.version}, and its engine serves none yet"
     if status.role == "trainer" and not status.problem and not status.head:
         return "nothing has been published yet"
@@ -92,7 +92,9 @@ def why_not_ready(status: ipc.Status) -> str:
 
 def why_behind(status: ipc.Status) -> str:
     held = f"the node holds version {status.version}" if status.version else "the node holds no version"
-    if status.is_superseded:
+    if status.is_revoked:
+        held += ", from a key that has been replaced"
+    elif status.is_superseded:
         held += ", from before the trainer was replaced"
     if status.problem:
         return f"{held}, and {status.problem}"

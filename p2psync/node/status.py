@@ -32,6 +32,7 @@ def status_of(driver: Driver, metrics: str | None) -> ipc.Status:
     (problem, failure), vitals, patches = trouble_of(driver), observer.vitals(), observer.patches.infos()
     rows, version_of = observer.roster.rows(trio.current_time(), driver.serial), observer.roster.version_of
     held = NOTHING if seal is None else seal.position
+    is_revoked = seal is not None and history.is_revoked(seal)
     return ipc.Status(
         format=ipc.FORMAT,
         serial=rows.serial,
@@ -40,12 +41,12 @@ def status_of(driver: Driver, metrics: str | None) -> ipc.Status:
         id=swarm.peer_id,
         name=vitals.name,
         pid=os.getpid(),
-        ready=seal is not None and (swarm.reporter.serving != NOTHING or not observer.has_engine),
+        ready=seal is not None and not is_revoked and (swarm.reporter.serving != NOTHING or not observer.has_engine),
         version=held.version,
         position=None if seal is None else seal.position,
         root=None if seal is None else seal.root.hex(),
         is_superseded=seal is not None and history.is_superseded(seal.position),
-        is_revoked=seal is not None and history.is_revoked(seal),
+        is_revoked=is_revoked,
         skipped=None if (skip := swarm.planner.last_skip) is None else (skip.before.version, skip.after.version),
         head=history.head_position.version,
         lag=max(history.head_position.version - version_of(held), 0),

@@ -1,7 +1,7 @@
 """The seals that this node knows, which of them count, and the line that they form from its tip."""
 
 from bisect import bisect_left, insort
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from itertools import pairwise
 
 from p2psync.protocol.records import NOTHING, Header, Position, Seal, Term
@@ -40,6 +40,7 @@ class History:
         self._tip = NOTHING
         self._children: dict[Position, list[Seal]] = {}
         self._ancestors: dict[Position, bytes] = {}  # digests, in earlier terms
+        self._revoked: Seal | None = None  # the latest of this node's own versions that was found to be so
 
     @property
     def head_position(self) -> Position:
@@ -51,8 +52,15 @@ class History:
 
     @property
     def evidence(self) -> tuple[Seal, ...]:
-        """What a restart must not forget: that this term has begun, or has forked."""
-        return self.fork or (() if self.head is None or self.term == NOTHING.term else (self.head,))
+        """What a restart must not forget: that this term has begun or has forked, and which weights are revoked."""
+        of_term = self.fork or (() if self.head is None or self.term == NOTHING.term else (self.head,))
+        return of_term if self._revoked is None else (*of_term, self._revoked)
+
+    def recall(self, evidence: Sequence[Seal]) -> None:
+        """An earlier run's. Only a revoked version in it is of an older generation than the rest."""
+        self.add(evidence)
+        older = (seal for seal in evidence if seal.position.generation < self.head_position.generation)
+        self._revoked = next(older, None)
 
     def at(self, position: Position) -> Seal | None:
         return self.seals.get(position) or self._behind.get(position)
@@ -72,8 +80,17 @@ class History:
         """
         if seal.position.generation >= self.head_position.generation or self.counts(seal):
             return False
+        if self._revoked is not None and seal.raw == self._revoked.raw:
+            return True
         starts_afresh = any(child.position > seal.position for child in self._children.get(NOTHING, []))
         return starts_afresh or any(ancestor <= seal.position for ancestor in self._ancestors)
+
+    def note_if_revoked(self, tip: Seal) -> bool:
+        """Returns whether that is news. The verdict outlasts the seals that led to it, which a restart forgets."""
+        if (self._revoked is not None and tip.raw == self._revoked.raw) or not self.is_revoked(tip):
+            return False
+        self._revoked = tip
+        return True
 
     def add(self, seals: Iterable[Seal]) -> list[Seal]:
         """Returns the news. A seal at or before the tip never is, so a replay cannot move a node back."""

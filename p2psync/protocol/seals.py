@@ -27,7 +27,9 @@ class SealExchange:
             for attempt, transfer in list(self._chunks.transfers.items()):
                 if transfer.seal is not None and not history.counts(transfer.seal):
                     self._chunks.drop(attempt)
-        if history.term != head.term or history.fork is not fork:
+        tip = context.holding.tip
+        is_newly_revoked = tip is not None and history.note_if_revoked(tip)
+        if history.term != head.term or history.fork is not fork or is_newly_revoked:
             context.actions.append(Remember(history.evidence))
         if history.head_position != head or history.fork is not fork:
             for neighbour in context.neighbours.values():

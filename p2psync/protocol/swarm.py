@@ -56,7 +56,7 @@ class Swarm:
         self.context = context = Context(random, now, *limits)
         self.peer_id = peer_id_of(public_key_of(member.identity))
         self.history = History()
-        self.history.add(member.evidence)
+        self.history.recall(member.evidence)
         self._lineage = Lineage(self.history)
         self._tenure: Tenure | None = None
         self.mesh = Mesh(context, self.peer_id, member)

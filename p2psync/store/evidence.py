@@ -1,4 +1,4 @@
-"""The seals that show a home's swarm to have a later term, or a fork. A restart must not forget either."""
+"""The seals that a restart must not forget: those that show a later term, a fork, or that the weights are revoked."""
 
 import logging
 from collections.abc import Iterable
