@@ -1,6 +1,7 @@
 """`join` and `relay`."""
 
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
 from contextlib import closing
 from pathlib import Path
 
@@ -8,6 +9,7 @@ from p2psync.cli.narration import Narrator, announce
 from p2psync.cli.output import Bar, bar, complain
 from p2psync.cli.stopping import exit_on_signals, until_stopped
 from p2psync.client.joining import join
+from p2psync.client.local.connection import deadline_for
 from p2psync.client.local.session import Session
 from p2psync.client.typed_input import read_invite
 from p2psync.codec.pool import available_threads
@@ -37,7 +39,7 @@ def run_join(
     folder = None if out is None else OutFolder(out)
     with (
         until_stopped(is_success=is_endless),
-        closing(join(decoded.encode(), home, options, base, may_attach=False)) as session,
+        closing(join(decoded.encode(), home, options, base, may_attach=False, timeout=timeout)) as session,
     ):
         announce(session.status())
         if not (decoded.addresses or options.peers or options.mirror):
@@ -69,6 +71,14 @@ def _follow(
 ) -> None:
     narrator = Narrator()
     written = NOTHING
+    started = time.monotonic()
+
+    def deadline() -> float | None:
+        """Without `until`, a version to write is all that the timeout asks for."""
+        if timeout is None or until is None:
+            return None
+        return deadline_for(max(started + timeout - time.monotonic(), 0))
+
     for status in _statuses(session, until or 1, timeout):
         if until is None:
             status.raise_if_useless()
@@ -78,7 +88,7 @@ def _follow(
         if folder is not None and (status.position or NOTHING) > written:
             progress.set(f"Writing {folder.current}")
             try:
-                status = _write_out(session, folder)
+                status = _write_out(session, folder, deadline)
             except NotReadyError:  # the node is mending damage, or its weights came from a key that has been replaced
                 continue
             written = status.position or NOTHING
@@ -96,11 +106,11 @@ def _statuses(session: Session, goal: int, timeout: float | None) -> Iterator[St
     raise WaitTimeoutError(f"version {goal} did not come within {timeout:g} s: {why_behind(status)}")
 
 
-def _write_out(session: Session, folder: OutFolder) -> Status:
+def _write_out(session: Session, folder: OutFolder, deadline: Callable[[], float | None]) -> Status:
     """Returns the status as of the version that was written."""
-    with session.lease() as lease:
+    with session.lease(deadline=deadline()) as lease:
         folder.switch_to(lease.position.version, session.checked(lease), available_threads())
-        return session.status()
+        return session.status(deadline=deadline())
 
 
 def _show_progress(status: Status, progress: Bar) -> None:

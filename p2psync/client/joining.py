@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
 from p2psync.client.checkpoints import PathLike, locate, needs_torch, open_checkpoint
+from p2psync.client.local.connection import deadline_for
 from p2psync.client.local.session import Session
 from p2psync.client.typed_input import read_invite
 from p2psync.codec.table import Source
@@ -27,11 +28,13 @@ def join(
     is_relay: bool = False,
     is_shared: bool = False,
     has_engine: bool = False,
+    timeout: float | None = None,
 ) -> Session:
+    """`timeout` bounds the wait for the answer of a node that already runs in the home."""
     decoded, place = read_invite(invite), Home(home)
     with _as_safetensors(base, place) as base_path:
         settings = Settings(str(place), decoded.encode(), options, base_path, is_relay, has_engine=has_engine)
-        session = Session(place, settings, may_attach, is_shared)
+        session = Session(place, settings, may_attach, is_shared, deadline_for(timeout))
     if session.status().role == "relay" and not is_relay:
         raise HomeError(f"a relay runs in {place}, and holds no weights to read: use another home")
     return session

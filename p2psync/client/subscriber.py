@@ -138,7 +138,7 @@ class Subscriber(Client):
         # FSDP2 reshards for a state dict, so parameters that a forward left gathered are gathered afresh for the next.
         live = dict(named_tensors(model))
         members = tuple(ranks_holding(live) if distributed else ())
-        fill = partial(self._fill, live, deadline_for(timeout))
+        fill = partial(self._fill, live, timeout)
         if len(members) < 2:
             position = fill(full)
         else:
@@ -149,7 +149,8 @@ class Subscriber(Client):
         self._report_applied(position)  # only now does every rank hold it
         return position.version
 
-    def _fill(self, given: dict[str, Any], deadline: float | None, full: bool) -> Position:
+    def _fill(self, given: dict[str, Any], timeout: float | None, full: bool) -> Position:
+        """The time for the node counts from here, since a rank may have waited long for the others to make the call."""
         from p2psync.client.distributed import dtensors
         from p2psync.client.live.scatter import Binding, layout_key
         from p2psync.client.live.tensors import held
@@ -159,7 +160,7 @@ class Subscriber(Client):
         live = held(own)
         key = layout_key(live), tuple((name, shard.region) for name, shard in shards.items())
         binding, root = self._models.pop(key, (None, b""))
-        with self._lease_for_tensors("apply", b"" if full else root, deadline) as lease:
+        with self._lease_for_tensors("apply", b"" if full else root, deadline_for(timeout)) as lease:
             assert lease.weights is not None
             named = named_as_in(lease.weights.table, live)
             if binding is None or binding.table is not lease.weights.table:
@@ -211,18 +212,17 @@ class Subscriber(Client):
             self.applied = position
             deadline = deadline_for(ANSWER_SECONDS)
             try:
-                self._attendant = self._attendant or Attendant(self._session.home, deadline=deadline)
-                self._attendant.serves(position, deadline=deadline)
-            except (
-                NodeError,
-                NodeSilentError,
-            ):  # the model is exact all the same, and the next call says what is wrong
-                self._drop_attendant()
+                attendant = self._attendant or Attendant(self._session.home, deadline=deadline)
+                self._attendant = attendant
+                attendant.serves(position, deadline=deadline)
+            except (NodeError, NodeSilentError):
+                self._drop_attendant()  # the model is exact all the same, and the next call says what is wrong
 
     def _drop_attendant(self) -> None:
-        if self._attendant is not None:
-            self._attendant.close()
-            self._attendant = None
+        attendant = self._attendant  # read once, since another thread may drop it too
+        self._attendant = None
+        if attendant is not None:
+            attendant.close()
 
     @contextmanager
     def _lease_for_tensors(self, purpose: ipc.Purpose, root: bytes, deadline: float | None = None) -> Iterator[Lease]:

@@ -2,7 +2,7 @@
 
 import os
 import signal
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import pytest
@@ -10,8 +10,11 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import p2psync
+from p2psync.cli import joining
+from p2psync.cli.output import bar
 from p2psync.client.local import connection, ending
 from p2psync.client.local.connection import ask_status
+from p2psync.store.export import OutFolder
 from p2psync.store.home import Home
 from tests.support.processes import LOOPBACK, PATIENCE, eventually, read_until, without_addresses
 from tests.support.weights import Run, assert_same, clone
@@ -128,6 +131,7 @@ def test_weights_from_a_replaced_key_reach_no_model(nodes):
         with pytest.raises(p2psync.NotReadyError, match="key that has been replaced"):
             take()
     assert_same(model, before)
+    assert not worker.status()["ready"]
 
     trainer.close()
     nodes.publisher(peers=worker.addresses)
@@ -212,3 +216,21 @@ def test_the_timeout_of_join_holds_when_its_node_is_suspended(nodes):
     with suspended(ask_status(Home(nodes.folder / "worker")).pid):
         assert joined.wait(PATIENCE) == 1
     assert "suspended" in joined.stderr.read()
+
+
+def test_the_timeout_of_join_holds_when_a_suspended_node_has_its_home(nodes):
+    owner = nodes.subscriber(nodes.publisher().invite)
+    with suspended(owner.status()["pid"]):
+        assert "suspended" in nodes.fails("join", "trainer/invite", "--home", "worker", "--timeout", 0)
+
+
+def test_the_timeout_of_join_holds_when_its_node_is_suspended_during_a_write(nodes, impatient, monkeypatch):
+    publisher = nodes.publisher()
+    worker = nodes.subscriber(publisher.invite)
+    worker.wait(publisher.publish(Run().state()), PATIENCE)
+    session = worker._session
+    folder = OutFolder(nodes.folder / "out")
+    with ExitStack() as stack, bar("Joining") as progress:
+        monkeypatch.setattr(folder, "switch_to", lambda *_: stack.enter_context(suspended(session.node_pid)))
+        with pytest.raises(p2psync.WaitTimeoutError, match="suspended"):
+            joining._follow(session, folder, 2, 0, progress)

@@ -60,8 +60,20 @@ class Lease:
 
 
 class Session:
-    def __init__(self, home: Home, settings: Settings, may_attach: bool = True, is_shared: bool = False) -> None:
-        """`is_shared`: the ranks on this host use one node, and when its starter leaves another starts it again."""
+    """Owns the node's process if it started one, and makes each request on a new connection. Every client has one."""
+
+    def __init__(
+        self,
+        home: Home,
+        settings: Settings,
+        may_attach: bool = True,
+        is_shared: bool = False,
+        deadline: float | None = None,
+    ) -> None:
+        """`is_shared`: the ranks on this host use one node, and when its starter leaves another starts it again.
+
+        `deadline` is for the answer of a node that already runs.
+        """
         self.home, self.is_shared, self._settings = home, is_shared, settings
         self.node_pid = 0  # as of the last status
         self._restarting = threading.Lock()
@@ -72,7 +84,7 @@ class Session:
         self._mapped: tuple[bytes, MappedWeights] | None = None
         self._is_closed = False
         home.create()
-        if (running := self._find_or_start(settings)) is None:
+        if (running := self._find_or_start(settings, deadline)) is None:
             return
         if (
             not may_attach
@@ -86,11 +98,11 @@ class Session:
             names = ", ".join(unmet)
             logger.warning("a node already runs in %s, and keeps the options that it was started with: %s", home, names)
 
-    def _find_or_start(self, settings: Settings) -> ipc.Status | None:
+    def _find_or_start(self, settings: Settings, deadline: float | None = None) -> ipc.Status | None:
         """The status of the node that ran already, if one did."""
         with sharing.turn_to_start(self.home):
             give_up_at = time.monotonic() + _RACE_SECONDS
-            while (running := status_if_running(self.home)) is None:
+            while (running := status_if_running(self.home, deadline)) is None:
                 try:
                     self._process = NodeProcess(self.home, settings)
                 except HomeInUseError:
