@@ -1,5 +1,8 @@
 """A home remembers how many versions it keeps."""
 
+import errno
+from unittest import mock
+
 import pytest
 
 from p2psync.store.retention import Limits
@@ -54,6 +57,31 @@ def test_a_home_that_has_no_usable_setting_keeps_as_many_as_it_has(tmp_path, tra
         restart(node)
     assert set(range(29, 43)) <= set(node.kept())
     assert node.kept()[0] > 20
+
+
+def test_the_first_version_after_such_a_start_costs_none_that_the_home_had(tmp_path, trainer):
+    node = Keeper(tmp_path / "node", keep_versions=100)
+    feed(node, trainer, 1)
+    trainer.publish(DENSE)
+    trainer.publish(DENSE)
+    node.skip_to(trainer)  # which leaves version 1 with a snapshot of its own
+    feed(node, trainer, 4)
+    before = node.kept()
+    (node.home / "keep_versions").unlink()
+    restart(node)
+    feed(node, trainer, 1)
+    assert node.kept() == [*before, 8] and before[:2] == [1, 3]
+
+
+def test_a_setting_that_a_full_disk_refused_does_not_give_way_to_the_one_before(tmp_path, trainer, monkeypatch):
+    node = Keeper(tmp_path / "node")
+    feed(node, trainer, 1)
+    with monkeypatch.context() as patch:
+        patch.setattr("p2psync.store.home.write_whole", mock.Mock(side_effect=OSError(errno.ENOSPC, "full")))
+        restart(node, keep_versions=100)
+    feed(node, trainer, 13)
+    restart(node)
+    assert node.kept() == list(range(1, 15))
 
 
 def test_the_flag_and_the_argument_are_stored(nodes):

@@ -236,6 +236,8 @@ class Home:
         return self._read_hint("keep_versions", Retention.parse)
 
     def save_retention(self, retention: Retention) -> None:
+        """If the write fails, none is stored: the old one might remove versions that this one keeps."""
+        (self / "keep_versions").unlink(missing_ok=True)
         self._write("keep_versions", str(retention))
 
     def position(self, name: str) -> Position:

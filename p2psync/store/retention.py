@@ -45,11 +45,11 @@ class Retention(NamedTuple):
 
     @classmethod
     def of_all(cls, whole: Collection[Seal]) -> "Retention":
-        """One that goes on keeping as many versions as these."""
+        """One that goes on keeping as many versions as these, and one more, so that a rollback costs none of them."""
         positions = {seal.position for seal in whole}
         newest = max(whole, key=lambda seal: seal.position, default=None)
         is_default_enough = newest is None or versions_to_keep(whole, newest, cls()) == positions
-        return cls(None, 0 if is_default_enough else len(positions))
+        return cls(None, 0 if is_default_enough else len(positions) + 1)
 
 
 NO_LIMITS = Limits()

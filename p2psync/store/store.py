@@ -316,12 +316,14 @@ class Store(ABC):
     def _settle_retention(self) -> Retention:
         """The one that was given, or else the stored one, or else one that keeps what the home has."""
         given = self.limits.keep_versions
+        stored = self.home.retention()
         if given is not None:
             retention = Retention(None if given == "default" else given)
         else:
-            retention = self.home.retention() or Retention.of_all([*self._shelves.seals, *self._whole])
-        with suppress(OSError):  # a node must start on a full disk, and the next start then keeps what it finds
-            self.home.save_retention(retention)
+            retention = stored or Retention.of_all([*self._shelves.seals, *self._whole])
+        if retention != stored:
+            with suppress(OSError):  # a node must start on a full disk, and the next start then keeps what it finds
+                self.home.save_retention(retention)
         return retention
 
     def _restore(self) -> None:
