@@ -4,10 +4,9 @@ import logging
 import os
 import warnings
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager, nullcontext, suppress
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import nullcontext, suppress
 from pathlib import Path
-from types import NoneType
 from typing import TYPE_CHECKING, Any, Literal, TypeVar, get_args
 
 from p2psync.client.base import Client, check_count
@@ -18,6 +17,7 @@ from p2psync.client.holders import wait_for_holders, workers
 from p2psync.client.local.connection import ANSWER_SECONDS, NodeSilentError, deadline_for
 from p2psync.client.local.ending import Promised, finish
 from p2psync.client.local.session import Lease, Session, check_timeout
+from p2psync.client.node_casting import casting_as_the_node, casting_of, share_casting
 from p2psync.client.options import Addresses, Location, Rate, Size, node_options
 from p2psync.client.rollouts.dispatch import Dispatch, Experience
 from p2psync.client.rollouts.orders import Order, serve_together
@@ -163,7 +163,7 @@ class Publisher(Client):
                 max_disk=max_disk,
             )
             swarm = None if invite is None else read_invite(invite).encode()
-            casting = self._casting()
+            casting = casting_of(self._submitter)
             trainer = TrainerSettings(swarm, _key_file(key), takeover, casting.dtype, casting.keep_dtype)
             self._start(Settings(str(self._home), None, options, trainer=trainer), linger)
             return "" if self._ranks is None else self.invite
@@ -235,38 +235,16 @@ class Publisher(Client):
         def submit(lease: Lease) -> Submitted:
             checked = None if step is None else check_count("step", step)
             Table(file_entry(*file) for file in self.files.items())  # refuses too many, before any weight is read
-            with self._casting_as_the_node() if is_checkpoint else nullcontext():
+            with casting_as_the_node(self._session, self._submitter) if is_checkpoint else nullcontext():
                 return self._submitter.submit(lease, weights, self.files, checked, shards)
 
         name = "publish with a checkpoint" if is_checkpoint else "publish"
-        return self._publish(
-            name, submit, shards.handlers, "publish_if_changed" if self._skips_unchanged else "publish"
-        )
-
-    @contextmanager
-    def _casting_as_the_node(self) -> Iterator[None]:
-        """A checkpoint that is handed to another client's node is cast as that client would, unless this one says."""
-        if self._session.started_node:
-            yield
-            return
-        own_dtype, own_kept = self.dtype, self.keep_dtype
-        node = self._session.ask(ipc.GetCasting(), ipc.Casting)
-        self.dtype = own_dtype or node.dtype
-        self.keep_dtype = own_kept or node.keep_dtype
-        try:
-            yield
-        finally:
-            self.dtype = own_dtype
-            self.keep_dtype = own_kept
-
-    def _casting(self) -> ipc.Casting:
-        return ipc.Casting(None if self.dtype is None else str(self.dtype), self.keep_dtype)
+        purpose: ipc.Purpose = "publish_if_changed" if self._skips_unchanged else "publish"
+        return self._publish(name, submit, shards.handlers, purpose)
 
     def _share_casting(self) -> None:
-        """After a change, with the node that this client started. The next call says so if the node is gone."""
-        if self._finish is not None and self._session.started_node and self._session.is_open:
-            with suppress(NodeError, NodeSilentError):
-                self._session.ask(ipc.SetCasting(self._casting()), NoneType, deadline_for(ANSWER_SECONDS))
+        if self._finish is not None:  # so it has a node
+            share_casting(self._session, self._submitter)
 
     def rollback(self, version: int | Position) -> int:
         """Publish a version that the home keeps as the next one, bit for bit and with its step. Returns the new number.
