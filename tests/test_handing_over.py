@@ -6,6 +6,8 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
+import p2psync
+from p2psync.node import ipc
 from tests.support.processes import LOOPBACK, PATIENCE, read_until
 
 
@@ -57,6 +59,18 @@ def test_flags_that_the_node_lacks_are_refused_and_its_own_are_taken(nodes, chec
         assert all(flag in refusal for flag in others), refusal
     assert owner.status()["reserved"] == 1
 
+    assert "--listen" in nodes.fails("publish", checkpoint, "--home", "trainer", "--listen", "127.0.0.2:0")
+
     with caplog.at_level(logging.WARNING, "p2psync"):
         nodes.publisher(listen=None, max_disk="2 GB", keep_versions=7)
     assert any(message.endswith("started with: max_disk") for message in caplog.messages)
+
+
+def test_a_node_that_does_not_know_this_releases_requests_is_named(nodes, monkeypatch):
+    class GetLaterOptions(ipc.GetOptions, frozen=True, tag=True):
+        """As unknown to this node as `GetOptions` is to one of 0.1.0."""
+
+    owner = nodes.publisher()
+    monkeypatch.setattr(ipc, "GetOptions", GetLaterOptions)
+    with pytest.raises(p2psync.NodeError, match="another release of p2psync: stop it"):
+        nodes.subscriber(owner.invite, "trainer", listen=None)

@@ -11,12 +11,11 @@ from p2psync.cli.publish_loop import keep_serving, publish_one
 from p2psync.cli.stopping import exit_on_signals, until_stopped
 from p2psync.cli.watching import Watcher
 from p2psync.client.checkpoints import locate, open_checkpoint
-from p2psync.client.local.connection import ask, ask_status, status_if_running
+from p2psync.client.local.connection import ask_options, ask_status, status_if_running
 from p2psync.client.options import unmet_options
 from p2psync.client.publisher import Publisher
 from p2psync.codec.choice import CodecSetting
 from p2psync.errors import UsageError
-from p2psync.node import ipc
 from p2psync.node.settings import NodeOptions
 from p2psync.store.home import Home
 from p2psync.store.keys import key_in
@@ -107,7 +106,7 @@ def _refuse_unmet_flags(home: Home, options: NodeOptions) -> None:
     """A node that already runs keeps its options. Those that it has, as from the same settings file, are no fault."""
     if status_if_running(home) is None:
         return
-    if unmet := unmet_options(options, ask(home, ipc.GetOptions(), NodeOptions)):
+    if unmet := unmet_options(options, ask_options(home)):
         flags = ", ".join("--peer" if name == "peers" else f"--{name.replace('_', '-')}" for name in unmet)
         raise UsageError(
             f"a node already runs in {home}, and was started with another {flags}: "

@@ -108,13 +108,20 @@ def check_metrics(address: str | int) -> str:
 def unmet_options(asked: NodeOptions, running: NodeOptions) -> list[str]:
     """The names of those that were given, and that a node which already runs does not have.
 
-    Where it listens is checked against its ports, and the form of a log holds for a command's own output too.
+    The ports to listen on are checked against the node's own, and the form of a log holds for a command's output too.
     """
     defaults = NodeOptions()
     unmet = [name for name in ("peers", "announce") if not {*getattr(asked, name)} <= {*getattr(running, name)}]
-    if asked.listen == [] and running.listen != []:
+    if asked.listen is not None and not _listens_on(running, asked.listen):
         unmet.append("listen")
     for name in ("max_upload", "max_download", "faults", "mirror", "metrics", "keep_versions", "max_disk", "name"):
         if getattr(asked, name) not in (getattr(defaults, name), getattr(running, name)):
             unmet.append("chunk_loss" if name == "faults" else name)
     return unmet
+
+
+def _listens_on(running: NodeOptions, addresses: list[str]) -> bool:
+    if not addresses:
+        return running.listen == []
+    hosts = {"0.0.0.0", "::"} if running.listen is None else {parse_address(it).host for it in running.listen}
+    return all(parse_address(address).host in hosts for address in addresses)

@@ -11,8 +11,9 @@ from typing import Self, TypeVar
 
 from p2psync.client.local.unforked import kept_from_children
 from p2psync.codec.packing import conform, unpack
-from p2psync.errors import NodeError, WaitTimeoutError
+from p2psync.errors import FormatError, NodeError, WaitTimeoutError
 from p2psync.node import ipc
+from p2psync.node.settings import NodeOptions
 from p2psync.store.files import RawFile
 from p2psync.store.home import Home
 
@@ -124,6 +125,14 @@ def ask(home: Home, request: object, schema: type[T], deadline: float | None = N
 
 def ask_status(home: Home, unless_serial: int = -1, deadline: float | None = None) -> ipc.Status:
     return ask(home, ipc.GetStatus(unless_serial), ipc.Status, deadline)
+
+
+def ask_options(home: Home, deadline: float | None = None) -> NodeOptions:
+    """The first request of a client that attaches, and one that a node of release 0.1.0 does not know."""
+    try:
+        return ask(home, ipc.GetOptions(), NodeOptions, deadline)
+    except FormatError:
+        raise NodeError(f"the node in {home} is of another release of p2psync: stop it, and start it again") from None
 
 
 def status_if_running(home: Home, deadline: float | None = None) -> ipc.Status | None:

@@ -19,6 +19,7 @@ from p2psync.client.local.connection import (
     NodeGoneError,
     NodeSilentError,
     ask,
+    ask_options,
     ask_status,
     deadline_for,
     status_if_running,
@@ -29,7 +30,7 @@ from p2psync.codec.checksum import checksum
 from p2psync.codec.table import Entry, Table
 from p2psync.errors import HomeInUseError, InviteError, UsageError, WaitTimeoutError
 from p2psync.node import ipc
-from p2psync.node.settings import NodeOptions, Settings
+from p2psync.node.settings import Settings
 from p2psync.protocol.addresses import parse_address
 from p2psync.protocol.invite import Invite
 from p2psync.protocol.records import NOTHING, Position
@@ -94,7 +95,7 @@ class Session:
         ):
             raise home.in_use()
         _check_membership(running, settings, home)
-        if not self._is_heir and (unmet := unmet_options(settings.options, self.ask(ipc.GetOptions(), NodeOptions))):
+        if not self._is_heir and (unmet := unmet_options(settings.options, ask_options(home, deadline))):
             names = ", ".join(unmet)
             logger.warning("a node already runs in %s, and keeps the options that it was started with: %s", home, names)
 
