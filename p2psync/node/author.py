@@ -72,11 +72,15 @@ class Author:
     @contextmanager
     def room_for_a_version(self) -> Iterator[Callable[[int, int, RawFile | None], Awaitable[None]]]:
         """With the worker's turn held, from a client's capture to the commit. Gives the answer to its `NeedRoom`."""
+        checked_bytes = 0  # a spill asks every few MiB, and a look at the cgroups takes milliseconds
 
         async def make_room(model_bytes: int, spill_bytes: int, file: RawFile | None) -> None:
+            nonlocal checked_bytes
             self._spill = self._spill or file
             with self._noting_faults():
-                self._replica.require_room_to_publish(model_bytes)
+                if model_bytes > checked_bytes:
+                    self._replica.require_room_to_publish(model_bytes)
+                    checked_bytes = model_bytes
                 if (spill := self._spill) is not None:
                     await in_thread(lambda: self._replica.reserve_own_spill(spill, spill_bytes, model_bytes))
 
