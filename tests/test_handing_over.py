@@ -59,6 +59,7 @@ def test_flags_that_the_node_lacks_are_refused_and_its_own_are_taken(nodes, chec
         assert all(flag in refusal for flag in others), refusal
     assert owner.status()["reserved"] == 1
 
+    assert "--max-disk" in nodes.fails("publish", checkpoint, "--home", "trainer", "--max-disk", "none")
     assert "--listen" in nodes.fails("publish", checkpoint, "--home", "trainer", "--listen", "127.0.0.2:0")
 
     with caplog.at_level(logging.WARNING, "p2psync"):
@@ -74,3 +75,14 @@ def test_a_node_that_does_not_know_this_releases_requests_is_named(nodes, monkey
     monkeypatch.setattr(ipc, "GetOptions", GetLaterOptions)
     with pytest.raises(p2psync.NodeError, match="another release of p2psync: stop it"):
         nodes.subscriber(owner.invite, "trainer", listen=None)
+
+
+def test_a_settings_file_that_the_node_departs_from_stops_no_handover(nodes, checkpoint):
+    (nodes.folder / "peers.txt").write_text("127.0.0.1:1\n")
+    (nodes.folder / "node.toml").write_text('home = "trainer"\nmax_disk = "1 GB"\npeers = "peers.txt"\n')
+    own = "--listen", LOOPBACK, "--max-disk", "2GB"
+    read_until(nodes.start("publish", checkpoint, "--config", "node.toml", *own), "Serving")
+    (nodes.folder / "peers.txt").write_text("127.0.0.1:1\n127.0.0.1:2\n")
+    out, err = nodes.run("rollback", 1, "--config", "node.toml")
+    assert "Version 2 has the weights" in out
+    assert "runs with another peers, max_disk" in err

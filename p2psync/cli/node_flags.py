@@ -120,4 +120,4 @@ def with_node_flags(command: Command) -> Command:
         start_logging(LogFormat(flags.log_format).value, LogLevel(flags.log_level).value)
         command(**given, options=flags.checked())
 
-    return declare(run, [*own, *shared.values()])
+    return declare(run, sorted([*own, *shared.values()], key=lambda parameter: parameter.kind))

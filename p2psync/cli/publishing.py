@@ -2,17 +2,17 @@
 
 import logging
 import warnings
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 
+from p2psync.cli.handing_over import check_handover
 from p2psync.cli.narration import Narrator, announce
 from p2psync.cli.output import say
 from p2psync.cli.publish_loop import keep_serving, publish_one
 from p2psync.cli.stopping import exit_on_signals, until_stopped
 from p2psync.cli.watching import Watcher
 from p2psync.client.checkpoints import locate, open_checkpoint
-from p2psync.client.local.connection import ask_options, ask_status, status_if_running
-from p2psync.client.options import unmet_options
+from p2psync.client.local.connection import ask_status, status_if_running
 from p2psync.client.publisher import Publisher
 from p2psync.codec.choice import CodecSetting
 from p2psync.errors import UsageError
@@ -34,6 +34,7 @@ def run_publish(
     invite: str | None,
     key: Path | None,
     takeover: bool,
+    typed: Collection[str],
 ) -> None:
     home = Home(path)
     # A script may take the success of a handover to mean that its checkpoints are published.
@@ -48,6 +49,7 @@ def run_publish(
     is_handing_over = status_if_running(home) is not None
     if is_handing_over and not (paths or watcher):
         raise home.in_use()
+    check_handover(home, options, typed)
     is_endless = watcher is not None or not is_handing_over
     with (
         until_stopped(is_success=is_endless),
@@ -75,7 +77,6 @@ def open_publisher(
     key: Path | None = None,
     takeover: bool = False,
 ) -> Publisher:
-    _refuse_unmet_flags(Home(path), options)
     # The client's own warnings only: handing over is meant, and the node tells the rest.
     logging.getLogger("p2psync").addFilter(lambda record: record.levelno >= logging.ERROR)
     return Publisher(
@@ -100,15 +101,3 @@ def open_publisher(
         keep_versions=options.keep_versions,
         max_disk=options.max_disk,
     )
-
-
-def _refuse_unmet_flags(home: Home, options: NodeOptions) -> None:
-    """A node that already runs keeps its options. Those that it has, as from the same settings file, are no fault."""
-    if status_if_running(home) is None:
-        return
-    if unmet := unmet_options(options, ask_options(home)):
-        flags = ", ".join("--peer" if name == "peers" else f"--{name.replace('_', '-')}" for name in unmet)
-        raise UsageError(
-            f"a node already runs in {home}, and was started with another {flags}: "
-            "leave that out to hand over to it, or stop it and start it again with that"
-        )

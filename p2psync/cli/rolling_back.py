@@ -1,8 +1,10 @@
 """`rollback`."""
 
+from collections.abc import Collection
 from pathlib import Path
 
 from p2psync.cli.exporting import name_version, read_version
+from p2psync.cli.handing_over import check_handover
 from p2psync.cli.narration import Narrator, announce
 from p2psync.cli.output import bar, say
 from p2psync.cli.publish_loop import keep_serving
@@ -16,7 +18,7 @@ from p2psync.store.kept import open_kept, root_key_of
 from p2psync.store.keys import key_in
 
 
-def run_rollback(version: str, path: Path, key: Path | None, options: NodeOptions) -> None:
+def run_rollback(version: str, path: Path, key: Path | None, options: NodeOptions, typed: Collection[str]) -> None:
     home, wanted = Home(path), read_version(version)
     root_key_of(home)  # or a folder that is no home would be called a follower's
     running = status_if_running(home)
@@ -26,6 +28,7 @@ def run_rollback(version: str, path: Path, key: Path | None, options: NodeOption
             "or 'p2psync export' the version here and publish it there"
         )
     seal = open_kept(home, wanted).seal
+    check_handover(home, options, typed)
     with open_publisher(path, options, key=None if running else key) as publisher:
         narrator = Narrator(publisher.version)
         if running is None:

@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import TypeAlias, get_args
 
 from p2psync.client.typed_input import split_addresses
@@ -105,17 +105,20 @@ def check_metrics(address: str | int) -> str:
         raise UsageError(f"metrics takes PORT, :PORT or HOST:PORT, and {error}") from None
 
 
-def unmet_options(asked: NodeOptions, running: NodeOptions) -> list[str]:
+def unmet_options(asked: NodeOptions, running: NodeOptions, explicit: Collection[str] = ()) -> list[str]:
     """The names of those that were given, and that a node which already runs does not have.
 
-    The ports to listen on are checked against the node's own, and the form of a log holds for a command's output too.
+    One that is at its default counts as given only if `explicit` names it, as for `--mirror none`. The ports to listen
+    on are checked against the node's own, and the form of a log holds for a command's own output too.
     """
     defaults = NodeOptions()
     unmet = [name for name in ("peers", "announce") if not {*getattr(asked, name)} <= {*getattr(running, name)}]
     if asked.listen is not None and not _listens_on(running, asked.listen):
         unmet.append("listen")
     for name in ("max_upload", "max_download", "faults", "mirror", "metrics", "keep_versions", "max_disk", "name"):
-        if getattr(asked, name) not in (getattr(defaults, name), getattr(running, name)):
+        value = getattr(asked, name)
+        is_given = name in explicit or value != getattr(defaults, name)
+        if is_given and value != getattr(running, name):
             unmet.append("chunk_loss" if name == "faults" else name)
     return unmet
 

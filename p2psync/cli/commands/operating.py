@@ -79,6 +79,7 @@ def rollback(
     ] = None,
     *,
     options: "NodeOptions",
+    typed: frozenset[str],
 ) -> None:
     """Publish a kept version as the next one, and keep serving it.
 
@@ -86,4 +87,4 @@ def rollback(
     """
     from p2psync.cli.rolling_back import run_rollback
 
-    run_rollback(version, home, key, options)
+    run_rollback(version, home, key, options, typed)

@@ -72,6 +72,7 @@ def publish(
     takeover: Annotated[bool, typer.Option("--takeover", help="Replace the swarm's trainer.")] = False,
     *,
     options: "NodeOptions",
+    typed: frozenset[str],
 ) -> None:
     """Publish checkpoints, and keep serving them.
 
@@ -79,9 +80,8 @@ def publish(
     """
     from p2psync.cli.publishing import run_publish
 
-    run_publish(
-        checkpoints or [], home, watch, dtype, keep_dtype or [], Codec(codec).value, options, invite, key, takeover
-    )
+    paths = checkpoints or []
+    run_publish(paths, home, watch, dtype, keep_dtype or [], Codec(codec).value, options, invite, key, takeover, typed)
 
 
 @app.command()
