@@ -10,7 +10,8 @@ import torch
 
 import p2psync
 from p2psync.integrations.serving import supervisor
-from p2psync.integrations.serving.engine import Engine, RestartNeeded, Site
+from p2psync.integrations.serving.engine import Engine, Overtaken, RestartNeeded, Site
+from p2psync.integrations.serving.failed_proof import FailedProof
 from p2psync.integrations.serving.supervisor import Supervisor
 from tests.support.processes import PATIENCE, eventually, without_addresses
 
@@ -65,6 +66,7 @@ class Serve:
     def __init__(self, subscriber):
         self.subscriber = subscriber
         self.engines = []
+        self.seen = None  # the version in the latest status
         self._is_over = threading.Event()
         self._pool = ThreadPoolExecutor(1)
         site = Site(subscriber._session, subscriber, None, False, print)
@@ -75,6 +77,7 @@ class Serve:
         return self.engines[-1]
 
     def _observe(self, status):
+        self.seen = status.version
         if self._is_over.is_set():
             raise Over
 
@@ -158,6 +161,79 @@ def test_a_fault_in_the_command_ends_serve_but_a_bad_first_version_does_not(node
     publish(publisher, fault="usage", cause="there is no such flag")
     with pytest.raises(p2psync.UsageError, match="no such flag"):
         worker.run.result(PATIENCE)
+
+
+def overtake_starts(monkeypatch, publishers):
+    """While each of the first starts loads, the next of `publishers` publishes a version that needs a restart."""
+    start = Staged.start
+    waiting = list(publishers)
+
+    def start_slowly(engine, site):
+        if not waiting:
+            return start(engine, site)
+        engine._site, engine._shape = site, "older"
+        loaded = site.subscriber.position
+        site.subscriber.wait(publish(waiting.pop(0)), PATIENCE)
+        raise Overtaken(RestartNeeded("another has come"), loaded, lambda: setattr(engine, "serving", loaded))
+
+    monkeypatch.setattr(Staged, "start", start_slowly)
+
+
+def test_a_trainer_that_outruns_every_start_is_still_served(nodes, serve, monkeypatch, caplog):
+    monkeypatch.setattr(supervisor, "_KEPT_STARTS", 1e9)
+    publisher = nodes.publisher()
+    publish(publisher)
+    overtake_starts(monkeypatch, [publisher] * 100)
+    worker = serve(publisher.invite)
+    eventually(lambda: worker.subscriber.status()["serving"] == 2)
+    worker.subscriber.wait(publish(publisher), PATIENCE)
+    eventually(lambda: worker.seen == 4)
+    worker.seen = None
+    eventually(lambda: worker.seen == 4)  # so it has acted on the status before
+    assert [engine.serving for engine in worker.engines] == [None, (0, 0, 2)]
+    assert not [record for record in caplog.records if record.levelno >= logging.ERROR]
+
+
+def test_an_overtaken_engine_is_replaced_after_its_while(nodes, serve, monkeypatch):
+    publisher = nodes.publisher()
+    publish(publisher)
+    overtake_starts(monkeypatch, [publisher] * 2)
+    worker = serve(publisher.invite)
+    assert eventually(lambda: len(worker.engines) == 3 and worker.engines[2].serving) == (0, 0, 3)
+
+
+def test_a_takeover_does_not_wait_for_an_overtaken_engine(nodes, serve, monkeypatch):
+    monkeypatch.setattr(supervisor, "_KEPT_STARTS", 1e9)
+    with nodes.publisher() as first:
+        publish(first)
+        overtake_starts(monkeypatch, [first] * 2)
+        worker = serve(first.invite)
+        eventually(lambda: worker.subscriber.status()["serving"] == 2)
+    second = nodes.publisher(takeover=True, peers=worker.subscriber.addresses)
+    served(second, publish(second))
+    assert worker.engines[-1].serving.term != (0, 0)
+
+
+def test_a_stop_that_a_library_turns_into_an_error_still_ends_serve(nodes, serve, monkeypatch):
+    def start(engine, site):
+        try:
+            raise SystemExit(143)
+        finally:
+            raise ImportError("initialization failed")
+
+    monkeypatch.setattr(Staged, "start", start)
+    publisher = nodes.publisher()
+    publish(publisher)
+    with pytest.raises(SystemExit, match="143"):
+        serve(publisher.invite).run.result(PATIENCE)
+
+
+def test_a_failed_proof_is_tried_again_after_ten_starts_or_for_another_model():
+    failed = FailedProof()
+    assert failed.count_start("one") is None
+    failed.note("one", "it did not move")
+    assert failed.count_start("another") is None
+    assert [failed.count_start("one") for _ in range(11)] == ["it did not move"] * 10 + [None]
 
 
 @pytest.mark.faults

@@ -6,6 +6,7 @@ import sys
 import urllib.error
 import urllib.request
 import weakref
+from contextlib import closing
 
 import peft
 import pytest
@@ -17,12 +18,15 @@ from p2psync.client import signable
 from p2psync.errors import EngineError, NotReadyError, UsageError
 from p2psync.integrations.builtin import listener
 from p2psync.integrations.builtin.engine import BuiltInEngine
+from p2psync.integrations.builtin.replica import Replica
 from p2psync.integrations.builtin.sampler import Sampler
 from p2psync.integrations.serving import exposure
+from p2psync.integrations.serving.engine import Site
 from p2psync.protocol.rollouts import Prompt, Request, Sampling
 from p2psync.store.folder import side_files
 from tests.integrations.test_builtin_engine import MIXTRAL, REQUEST, TOKENS, assert_same, rig, swarm  # noqa: F401
 from tests.support.models import nudge, save_tiny, tiny_model, tiny_tokenizer
+from tests.support.processes import PATIENCE, eventually, without_addresses
 
 # ruff: noqa: F811
 pytestmark = pytest.mark.integrations
@@ -132,6 +136,40 @@ def test_nobody_is_answered_during_the_proof(rig, monkeypatch):
     assert set(statuses) == {503}
     assert status_of(rig.engine, "/health") == 200
     assert_same(rig, tiny_model())
+
+
+def test_side_files_that_change_no_answer_do_not_rebuild_the_model(rig):
+    trained, tokenizer, models = tiny_model(), tiny_tokenizer(), []
+    for step in range(2):
+        tokenizer(["a", "bc"], padding=True, truncation=True, max_length=8 + step)
+        trained.config.use_cache = not step
+        files = {"tokenizer.json": tokenizer.backend_tokenizer.to_str().encode(), "notes.txt": b"step %d" % step}
+        rig.publish(nudge(trained, step), files=files)
+        rig.engine.update() if step else rig.start()
+        models.append(rig.model())
+    assert models[0] is models[1]
+    with torch.no_grad():
+        assert torch.equal(models[1](TOKENS).logits, trained(TOKENS).logits)
+
+
+def test_what_was_loaded_under_a_key_that_is_replaced_meanwhile_is_not_served(nodes, monkeypatch):
+    nodes.run("init", "--home", "trainer", "--address", "127.0.0.1:1")
+    nodes.run("key", "delegate", "--home", "trainer")
+    with nodes.publisher() as first:
+        worker = nodes.subscriber(without_addresses(first.invite), peers=first.addresses)
+        worker.wait(first.publish(tiny_model()), PATIENCE)
+    nodes.run("key", "replace", "--home", "trainer")
+    bind = Replica.bind
+
+    def replace_the_key_and_bind(replica, proof):
+        monkeypatch.setattr(Replica, "bind", bind)
+        nodes.publisher(peers=worker.addresses, dtype="bfloat16").publish(tiny_model(seed=1))
+        eventually(lambda: worker.position.generation > replica.position.generation and worker.version == 2)
+        return bind(replica, proof)
+
+    monkeypatch.setattr(Replica, "bind", replace_the_key_and_bind)
+    with closing(BuiltInEngine("none", None, "cpu")) as engine:
+        assert engine.start(Site(worker._session, worker, None, False, print)) == worker.position
 
 
 def test_a_new_stop_token_template_or_vocabulary_reaches_the_running_server(rig, tmp_path):

@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from p2psync.errors import EngineError, UsageError
-from p2psync.integrations.serving.engine import RestartNeeded, Site
+from p2psync.integrations.serving.engine import Overtaken, RestartNeeded, Site
 from p2psync.integrations.sglang import routes, updater
 from p2psync.integrations.sglang.engine import SglangEngine
 from p2psync.protocol.rollouts import Prompt, Request, Sampling
@@ -31,6 +31,7 @@ class Rig:
     def __init__(self, publisher, subscriber):
         self.publisher, self.subscriber = publisher, subscriber
         self.port, self.said, self.engine = free_port(), [], None
+        self.site = Site(subscriber._session, subscriber, None, True, self.said.append)
 
     def publish(self, weights=None, files=CONFIG):
         weights = TinyModel() if weights is None else weights
@@ -42,7 +43,7 @@ class Rig:
         self.close()
         command = [sys.executable, sglang_stand_in.__file__, "serve", "--model", "{model}", "--port", str(self.port)]
         self.engine = SglangEngine([*command, *flags], api_key)
-        return self.engine.start(Site(self.subscriber._session, self.subscriber, None, True, self.said.append))
+        return self.engine.start(self.site)
 
     def fetch(self, path, key=None, body=None, method="POST", **headers):
         headers |= {} if key is None else {"Authorization": f"Bearer {key}"}
@@ -93,6 +94,26 @@ def test_nobody_is_answered_before_the_proof_and_the_latest_version(rig):
     rig.assert_serves(latest)
     assert rig.status("/generate", body=ASK) == rig.status("/health") == 200
     assert rig.status("/pause_generation") == 401  # with no admin key, nobody but `serve` may
+
+
+def test_an_overtaken_start_answers_nobody_unless_it_is_told_to(rig):
+    first = rig.publish()
+    loaded = rig.subscriber.position
+    Path("hold_probe").touch()
+    with ThreadPoolExecutor(1) as pool:
+        starting = pool.submit(rig.start)
+        try:
+            eventually(lambda: rig.status("/health"))
+            rig.publish(files=CONFIG | {"chat_template.jinja": b"new"})
+        finally:
+            Path("hold_probe").unlink()
+    with pytest.raises(Overtaken, match=r"chat_template\.jinja is new") as overtaken:
+        starting.result()
+    assert rig.status("/generate", body=ASK) == 503
+    overtaken.value.serve_loaded()
+    (rollout,) = rig.engine.generate(Request([Prompt(5, [3])], Sampling()))
+    assert rollout.logprobs == [first.logprobs([3])[-1, 5].item()]
+    assert rollout.position == overtaken.value.loaded == loaded
 
 
 def test_every_route_but_health_needs_a_key(rig):

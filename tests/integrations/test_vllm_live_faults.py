@@ -88,6 +88,26 @@ def test_when_no_path_passes_each_version_is_a_restart(nodes):
     assert served.answer() == fresh[1] and served.said().count("Starting vLLM 0") == 3
 
 
+def test_a_trainer_that_outruns_every_start_is_served_what_vllm_loaded(nodes):
+    """Each version has another stop token, and comes while vLLM loads the one before."""
+    model = tiny_llama()
+    paths = []
+    for number in range(3):
+        step(model, "", 0.1)
+        model.generation_config.eos_token_id = [2, 10 + number]
+        paths.append(save(model, nodes.folder / str(number)))
+    fresh = fresh_answers(nodes.folder, paths[1:2])
+    served = Served(nodes, paths[0], MODULE)
+    served.publisher.publish(paths[1])
+    served.wait_for(lambda: served.said().count("Starting vLLM 0") == 2)
+    served.publisher.publish(paths[2])
+    served.wait_for(served.is_listening)
+    (rollout,) = served.publisher.generate([live.PROMPT], max_lag=1, temperature=0, max_tokens=8)
+    assert [rollout.completion_ids, rollout.logprobs, rollout.version] == [*fresh[0], 2]
+    served.wait_for(lambda: "on version 3" in served.said())
+    assert "The engine serves nothing" not in served.said()
+
+
 def test_when_the_sparse_path_fails_updates_are_dense(nodes):
     model = tiny_llama()
     first = save(model, nodes.folder / "0")

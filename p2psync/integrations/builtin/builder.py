@@ -25,7 +25,8 @@ class Builder:
         self._said: set[str] = set()
 
     def build(self, site: Site) -> Replica:
-        while (replica := self._try(site)) is None:
+        while (replica := self._try(site)) is None or _has_lost_its_key(replica, site):
+            del replica
             gc.collect()  # two models may not fit
         if replica.rounding is not None:
             self._say(site, replica.rounding)
@@ -62,6 +63,12 @@ class Builder:
         if line not in self._said:
             site.say(line)
         self._said.add(line)
+
+
+def _has_lost_its_key(replica: Replica, site: Site) -> bool:
+    """It may have been a thief's. A load is long, and the requests that have waited for it are answered next."""
+    status = site.session.status()
+    return status.is_revoked or (status.position or replica.position).generation != replica.position.generation
 
 
 def _architecture_of(copy: Copy) -> Hashable:

@@ -17,11 +17,9 @@ from p2psync.errors import EngineError, MismatchError
 from p2psync.integrations.builtin import loading
 from p2psync.integrations.builtin.sampler import Sampler
 from p2psync.integrations.pretrained import write_side_files
-from p2psync.integrations.serving.configs import ADAPTER_CONFIG, MODEL_CONFIG
+from p2psync.integrations.serving.configs import ADAPTER_CONFIG, MODEL_CONFIG, StartFiles
 from p2psync.integrations.serving.proof import Proof, ProofError, probe_tokens
 from p2psync.protocol.records import Position
-
-_NOT_OF_THE_MODEL = ("trainer_state.json", "README.md")  # and different in each checkpoint
 
 
 @dataclass(frozen=True)
@@ -33,6 +31,7 @@ class Copy:
     table: Table
     state: loading.Tensors
     files: dict[str, bytes]
+    start_files: StartFiles
     shape: Hashable
 
     @classmethod
@@ -42,7 +41,8 @@ class Copy:
         state = copy_of(lease, available_threads())  # which checks each tensor
         of_files = {entry: lease.checksums[entry] for entry in table.files.values()}
         session.check_copy(replace(lease, checksums=of_files))
-        return cls(lease.position, lease.root, table, state, read_side_files(lease.weights), _shape_of(lease))
+        files = read_side_files(lease.weights)
+        return cls(lease.position, lease.root, table, state, files, StartFiles(lease), _shape_of(lease))
 
 
 class Replica:
@@ -55,6 +55,7 @@ class Replica:
         self.position = copy.position
         self._root = copy.root
         self._shape = copy.shape
+        self._start_files = copy.start_files
         self._table = copy.table
         self._config = copy.files.get(MODEL_CONFIG)
         self._binding: Binding | None = None
@@ -86,7 +87,7 @@ class Replica:
             return False
         with session.lease("apply", self._root) as lease:
             assert lease.weights is not None
-            if _shape_of(lease) != self._shape:
+            if _shape_of(lease) != self._shape or self._start_files.find_change(lease):
                 return False
             try:
                 if self._binding.table is not lease.weights.table:
@@ -133,8 +134,8 @@ class Replica:
 
 
 def _shape_of(lease: Lease) -> Hashable:
-    """All of a version but the values of its tensors."""
+    """What a replica is built from, but for the values of its tensors and the contents of its `StartFiles`."""
     assert lease.weights is not None
     table = lease.weights.table
-    files = [(entry, lease.checksums[entry]) for name, entry in table.files.items() if name not in _NOT_OF_THE_MODEL]
-    return tuple(table.tensors.values()), tuple(table.ties.items()), tuple(files)
+    adapter_config = lease.checksums[table.files[ADAPTER_CONFIG]] if ADAPTER_CONFIG in table.files else None
+    return tuple(table.tensors.values()), tuple(table.ties.items()), frozenset(table.files), adapter_config

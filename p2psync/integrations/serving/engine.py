@@ -2,28 +2,42 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from p2psync.client.local.session import Session
 from p2psync.client.subscriber import Subscriber
 from p2psync.errors import EngineError, UsageError
+from p2psync.integrations.serving.failed_proof import FailedProof
 from p2psync.protocol.records import Position
 from p2psync.protocol.rollouts import Request, Rollout
 
 
 @dataclass(frozen=True)
 class Site:
-    """Where an engine runs. Both clients are of the same node."""
+    """Where each engine of one `serve` runs in turn. Both clients are of the same node."""
 
     session: Session
     subscriber: Subscriber
     base: str | None  # the user's --base, which is also what an adapter version may be loaded onto
     takes_rollouts: bool
     say: Callable[[str], None]
+    failed_proof: FailedProof = field(default_factory=FailedProof)
 
 
 class RestartNeeded(EngineError):
-    """The version is sound, but changes something that the engine reads only as it starts."""
+    """The version is sound, but only a fresh engine can serve it. The trainer is told of no failure."""
+
+
+class Overtaken(RestartNeeded):
+    """From `start`: the engine holds `loaded`, but the node has moved on to a version that needs a restart.
+
+    The engine answers nobody, unless the supervisor calls `serve_loaded`.
+    """
+
+    def __init__(self, cause: RestartNeeded, loaded: Position, serve_loaded: Callable[[], object]) -> None:
+        super().__init__(*cause.args)
+        self.loaded = loaded
+        self.serve_loaded = serve_loaded
 
 
 def check_api_key(key: str | None) -> None:
@@ -39,7 +53,7 @@ class Engine(ABC):
 
     @abstractmethod
     def start(self, site: Site) -> Position:
-        """Returns once it serves. It must answer nobody with weights older than the node's when it begins to."""
+        """Returns once it serves. It answers nobody before its proof, nor with weights that the node has disowned."""
 
     @abstractmethod
     def update(self) -> Position:

@@ -8,7 +8,7 @@ from contextlib import closing
 from p2psync.client.local.connection import NodeGoneError
 from p2psync.client.rollouts.attendant import Attendant
 from p2psync.errors import EngineError, Error, MissingExtraError, NotReadyError, UsageError
-from p2psync.integrations.serving.engine import Engine, RestartNeeded, Site
+from p2psync.integrations.serving.engine import Engine, Overtaken, RestartNeeded, Site
 from p2psync.node.ipc import Status
 from p2psync.node.logs import event
 from p2psync.protocol.records import Position
@@ -20,6 +20,7 @@ _CATCH_UP_SECONDS = 30.0  # without progress; an old version is then better than
 _FIRST_PAUSE_SECONDS = 1.0
 _LONGEST_PAUSE_SECONDS = 300.0
 _HEALTHY_SECONDS = 60.0  # an engine that served for this long starts again with the shortest pause
+_KEPT_STARTS = 1.0  # how long an overtaken engine is kept, as a multiple of the time that its start took
 
 
 class Supervisor:
@@ -27,6 +28,9 @@ class Supervisor:
 
     An engine is started, then updated for each version, until it fails or needs a restart. It is then closed, so
     that it answers nobody. The next starts after a pause, or as soon as the node has another version.
+
+    If versions that need a restart come faster than the engine starts, starting over would never serve any. So from
+    the second such start in a row, the engine first serves what it has loaded for a while, under that version's number.
     """
 
     def __init__(self, make_engine: Callable[[], Engine]) -> None:
@@ -38,6 +42,8 @@ class Supervisor:
         self._has_served = False
         self._tried: Position | None = None  # the version that a failure is blamed on
         self._pause = _FIRST_PAUSE_SECONDS
+        self._was_overtaken = False  # in the latest start
+        self._kept_until = 0.0  # before which the engine is not given a later version
 
     def run(self, site: Site, observe: Callable[[Status], None]) -> None:
         """Until it is interrupted, the node has gone, or the engine's command proves to be at fault."""
@@ -70,22 +76,40 @@ class Supervisor:
         except NodeGoneError:
             raise
         except Exception as error:  # whatever a version makes an engine's libraries raise
+            if stop := _find_stop(error):
+                raise stop from None
             # A command that has worked before is not what is wrong.
             if isinstance(error, UsageError | MissingExtraError) and not self._has_served:
                 raise
-            if isinstance(error, RestartNeeded) and self._started_at is not None:
-                self._report(None)
-                logger.info("Restarting the engine: %s", error, extra=event("restarting", retry_s=0))
-            else:
+            if not isinstance(error, RestartNeeded):
                 return self._note_failure(error)
+            self._report(None)
+            logger.info("Restarting the engine: %s", error, extra=event("restarting", retry_s=0))
         return 0.0
 
     def _start(self) -> None:
-        serving = self._engine.start(self._site)
+        serving = self._start_engine()
         self._has_served = True
         self._started_at = time.monotonic()
         self._report(serving)
         logger.info("Serving version %d", serving.version, extra=event("serving", version=serving.version))
+
+    def _start_engine(self) -> Position:
+        began = time.monotonic()
+        was_overtaken = self._was_overtaken
+        self._was_overtaken = False
+        self._kept_until = 0.0
+        try:
+            return self._engine.start(self._site)
+        except Overtaken as overtaken:
+            self._was_overtaken = True
+            if not (was_overtaken and _is_merely_behind(overtaken.loaded, self._site.session.status())):
+                raise
+            seconds = _KEPT_STARTS * (time.monotonic() - began)
+            logger.warning("Versions come faster than the engine starts, so it is kept for %.0f s", seconds)
+            overtaken.serve_loaded()
+            self._kept_until = time.monotonic() + seconds
+            return overtaken.loaded
 
     def _follow(self) -> None:
         for status in self._site.session.watch(None):
@@ -94,6 +118,8 @@ class Supervisor:
             if status.is_revoked:
                 raise RestartNeeded(f"version {status.version} came from a key that has been replaced")
             assert self._serving is not None
+            if time.monotonic() < self._kept_until and _is_merely_behind(self._serving, status):
+                continue
             if status.position is not None and status.position > self._serving and not status.is_superseded:
                 self._tried = status.position
                 self._update()
@@ -157,11 +183,22 @@ class Supervisor:
         retry_at = time.monotonic() + pause
         for status in self._site.session.watch(None):
             self._observe(status)
-            status.raise_if_useless()
             is_due = status.position != self._tried or time.monotonic() >= retry_at
             if status.position is not None and not status.is_revoked and is_due:
                 self._tried = status.position
                 return
+
+
+def _is_merely_behind(held: Position, status: Status) -> bool:
+    """Whether the node's version is from the same trainer as `held`, and not from a takeover or another key."""
+    return status.position is not None and status.position.term == held.term and not status.is_revoked
+
+
+def _find_stop(error: BaseException | None) -> BaseException | None:
+    """A signal unwinds the stack, and a library that it passes through may raise an error of its own instead."""
+    while isinstance(error, Exception):
+        error = error.__context__
+    return error if isinstance(error, SystemExit | KeyboardInterrupt) else None
 
 
 def _wait_for_the_head(site: Site, observe: Callable[[Status], None]) -> None:

@@ -3,15 +3,16 @@
 import json
 import socket
 import time
-from collections.abc import Hashable, Iterator
-from contextlib import ExitStack, closing, contextmanager, suppress
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from p2psync.client.live.narrowing import describe_rounding
 from p2psync.errors import EngineError, UsageError
 from p2psync.integrations.serving import child
-from p2psync.integrations.serving.engine import Engine, RestartNeeded, Site
+from p2psync.integrations.serving.engine import Engine, Overtaken, RestartNeeded, Site
 from p2psync.integrations.serving.proof import Proof, ProofError, probe_tokens
 from p2psync.integrations.sglang import handover, rollouts, routes
 from p2psync.integrations.sglang.access import Access, GateOrder
@@ -28,9 +29,6 @@ _UNSTATED_VOCABULARY = 256
 # With the first, logprobs would ignore the temperature. The second picks a server with other routes.
 ENVIRONMENT = {"SGLANG_RETURN_ORIGINAL_LOGPROB": "0", "SGLANG_RUST_SERVER": "0"}
 COMMAND_CHECKS = ("prepare_server_args",)
-
-# Why the proof failed, by command and architecture. It outlives the engine, since each start has a new one.
-_failed_proofs: dict[Hashable, str] = {}
 
 
 class SglangEngine(Engine):
@@ -53,6 +51,7 @@ class SglangEngine(Engine):
         self._child: child.Child | None = None
         self._model: Model | None = None
         self._updater: Updater | None = None
+        self._why_unproved: str | None = None
         self._serving = NOTHING
 
     def start(self, site: Site) -> Position:
@@ -66,17 +65,20 @@ class SglangEngine(Engine):
                 path = child.write_model(site.session.home, lease)  # first, since it checks the node's copy
                 self._model = Model(lease)
                 words = self._command.words(self._model.dtype, position_name(lease.position))
-                if self._proof_key() not in _failed_proofs:
+                self._why_unproved = site.failed_proof.count_start(self._model.architecture)
+                if self._why_unproved is None:
                     proof = proving.enter_context(closing(Proof(lease, folder)))
             settings = self._launch(words, path, folder)
             if proof is not None:
                 self._updater = self._prove(proof, settings, folder)
         with site.session.lease() as latest:  # which is refused if the weights' key has been replaced meanwhile
             is_behind = latest.position != lease.position
-        if is_behind:
-            with suppress(RestartNeeded):  # the supervisor meets that again, and then starts another at once
-                return self.update()
-        return self._open(lease.position)
+        if not is_behind:
+            return self._open(lease.position)
+        try:
+            return self.update()
+        except RestartNeeded as cause:
+            raise Overtaken(cause, lease.position, partial(self._open, lease.position)) from cause
 
     def update(self) -> Position:
         """Every update writes all weights."""
@@ -84,7 +86,7 @@ class SglangEngine(Engine):
         with self._closing_on_failure(), self._site.session.lease() as lease:
             self._model.check_takes(lease)
             if self._updater is None:
-                raise RestartNeeded(f"updates have failed their proof: {_failed_proofs[self._proof_key()]}")
+                raise RestartNeeded(f"updates have failed their proof: {self._why_unproved}")
             self._updater.write(lease)
             return self._open(lease.position)
 
@@ -136,16 +138,12 @@ class SglangEngine(Engine):
             with self._closing_on_failure():
                 updater.prove(proof, probe, self._site.session)
         except ProofError as error:
-            _failed_proofs[self._proof_key()] = str(error)
+            self._site.failed_proof.note(self._model.architecture, str(error))
             self._site.say(f"SGLang is restarted for each version, because updates have failed their proof: {error}")
             raise RestartNeeded(f"updates have failed their proof: {error}") from error
         if updater.rounded:
             self._site.say(describe_rounding("SGLang", updater.rounded, self._model.roundable[updater.rounded[0]]))
         return updater
-
-    def _proof_key(self) -> Hashable:
-        assert self._model is not None
-        return self._command.text, self._model.architecture
 
     def _open(self, position: Position) -> Position:
         self._routes.tell_gate(GateOrder.OPEN)

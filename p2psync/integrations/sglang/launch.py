@@ -82,7 +82,6 @@ class Command:
 
     def __init__(self, words: list[str], api_key: str | None = None, is_open_allowed: bool = False) -> None:
         """`api_key` is that of `serve`. It and a key in the command both let a caller in."""
-        self.text = tuple(words)
         keys, rest = _key_parser().parse_known_args(words[1:])
         self._words = [words[0], *rest]  # the gate checks the users' keys, and SGLang gets others
         self.given = _settings_parser().parse_known_args(rest)[0]

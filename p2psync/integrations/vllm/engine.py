@@ -2,9 +2,9 @@
 
 import os
 import shutil
-from collections import Counter
 from contextlib import ExitStack, closing, suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from p2psync.client.checkpoints import locate, open_checkpoint
@@ -17,7 +17,7 @@ from p2psync.errors import EngineError, Error
 from p2psync.integrations.serving.adapters import name_of_base
 from p2psync.integrations.serving.child import check_program, engine_folder, remove_models, with_model, write_model
 from p2psync.integrations.serving.configs import GENERATION_CONFIG
-from p2psync.integrations.serving.engine import Engine, RestartNeeded, Site, check_api_key
+from p2psync.integrations.serving.engine import Engine, Overtaken, RestartNeeded, Site, check_api_key
 from p2psync.integrations.serving.exposure import check_exposure
 from p2psync.integrations.serving.proof import NoProofError, Proof
 from p2psync.integrations.vllm import launch, messages, paths
@@ -27,10 +27,6 @@ from p2psync.integrations.vllm.paths import UpdatePath
 from p2psync.integrations.vllm.server import Server
 from p2psync.protocol.records import Position
 from p2psync.protocol.rollouts import Request, Rollout
-
-# A failed proof costs a second start. It is tried again now and then, since the version may have been the reason.
-_STARTS_WITHOUT_PROOF = 10
-_starts_until_proof = Counter[tuple[str, ...]]()  # by command: it must outlive the engine, as each start has a new one
 
 
 class VllmEngine(Engine):
@@ -64,17 +60,12 @@ class VllmEngine(Engine):
 
     def start(self, site: Site) -> Position:
         self._site = site
-        key = tuple(self._command.words)
-        if _starts_until_proof[key]:
-            _starts_until_proof[key] -= 1
-            self._load(with_proof=False)
-        elif failure := self._load(with_proof=True):
-            site.say(f"vLLM is restarted for each version, because updates have not passed their proof: {failure}")
-            if not isinstance(failure, NoProofError):  # vLLM may hold other weights now
-                _starts_until_proof[key] = _STARTS_WITHOUT_PROOF
-                self.close()
-                self._load(with_proof=False)
-        return self.update()  # the node may have moved on meanwhile. This also opens vLLM's port.
+        loaded = self._load()
+        try:
+            return self.update()  # the node may have moved on meanwhile. This also opens vLLM's port.
+        except RestartNeeded as cause:
+            assert self._server is not None
+            raise Overtaken(cause, loaded, partial(self._server.resume, loaded)) from cause
 
     def update(self) -> Position:
         return self._go_to_the_nodes_version(self._root)
@@ -94,32 +85,38 @@ class VllmEngine(Engine):
     def close(self) -> None:
         self._cleanup.close()
 
-    def _load(self, with_proof: bool) -> EngineError | None:
-        """Has a new vLLM load the node's version by itself. Returns why no path passed the proof, if none did."""
+    def _load(self) -> Position:
+        """Has a new vLLM load the node's version by itself, and proves a path unless that has failed of late."""
         session = self._site.session
         remove_models(session.home)
         self._cleanup.callback(remove_models, session.home)
-        with ExitStack() as cleanup:
+        with ExitStack() as proving:
+            proof = None
             with session.lease("apply") as lease:
                 checkpoint = write_model(session.home, lease)
-                self._first = first = Model(lease)
+                self._first = Model(lease)
                 self._root = lease.root
-                proof = (
-                    cleanup.enter_context(closing(Proof(lease, engine_folder(session.home)))) if with_proof else None
-                )
+                if self._site.failed_proof.count_start(self._first.architecture) is None:
+                    proof = proving.enter_context(closing(Proof(lease, engine_folder(session.home))))
             server, setup = self._launch(checkpoint)
-            if first.is_adapter:
+            if self._first.is_adapter:
                 server.load_first_adapter(checkpoint)
             else:
                 self._check_dtypes(server)
-            if proof is None:
-                return None
-            try:
-                names = None if first.is_adapter else first.names_in(first)
-                self._path = paths.prove_a_path(server, setup, proof, names, self._site.say)
-            except EngineError as error:
-                return error
-        return None
+            if proof is not None:
+                self._prove(server, setup, proof)
+        return lease.position
+
+    def _prove(self, server: Server, setup: messages.Description, proof: Proof) -> None:
+        first = self._first
+        names = None if first.is_adapter else first.names_in(first)
+        try:
+            self._path = paths.prove_a_path(server, setup, proof, names, self._site.say)
+        except EngineError as error:
+            self._site.say(f"vLLM is restarted for each version, because updates have not passed their proof: {error}")
+            if not isinstance(error, NoProofError):
+                self._site.failed_proof.note(first.architecture, str(error))
+                raise RestartNeeded("the proof may have left other weights in vLLM") from error
 
     def _launch(self, checkpoint: Path) -> tuple[Server, messages.Description]:
         first = self._first
@@ -151,10 +148,10 @@ class VllmEngine(Engine):
         return path
 
     def _check_dtypes(self, server: Server) -> None:
-        """Only the workers know each parameter's dtype. Any version that vLLM can take has the dtypes of the first."""
+        """Only the workers know each parameter's dtype. Any version with the first's tensors will do for the check."""
         with self._site.session.lease() as lease:
             self._check_copy(lease, [])
-            self._first.check_successor(model := Model(lease), lease)
+            self._first.check_tensors(model := Model(lease))
             outcomes = server.lend(lease, self._first.names_in(model), "check")
         if rounded := {name: dtype for outcome in outcomes for name, dtype in outcome.rounded.items()}:
             self._site.say(describe_rounding("vLLM", rounded, rounded[min(rounded)]))

@@ -3,7 +3,7 @@
 import os
 import re
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 
 from p2psync.client.local.session import Lease
 from p2psync.codec.dtypes import CASTABLE
@@ -80,6 +80,10 @@ class Model:
         self._check_head(lease)
 
     @property
+    def architecture(self) -> Hashable:
+        return tuple(self.table.tensors.values())
+
+    @property
     def adapter_rank(self) -> int:
         matches = [(_ADAPTER_TENSOR.fullmatch(name), entry) for name, entry in self.table.tensors.items()]
         return max((min(entry.shape, default=1) for match, entry in matches if match), default=1)
@@ -132,8 +136,11 @@ class Model:
             difference = f"{_BASE!r} in {ADAPTER_CONFIG} has changed"
         else:
             difference = describe_misfit(self.table, later.table) or self._files.find_change(lease)
-        if difference:
-            raise RestartNeeded(f"version {later.version} differs from what vLLM started with: {difference}")
+        later._restart_for(difference)
+
+    def check_tensors(self, later: "Model") -> None:
+        """Like `check_successor`, but for the names, shapes and dtypes alone."""
+        later._restart_for(describe_misfit(self.table, later.table))
 
     def names_in(self, later: "Model") -> dict[str, str]:
         """vLLM is always given the names that it started with: it may have tied or untied layers because of them."""
@@ -141,6 +148,10 @@ class Model:
         for name in self.table.names():
             found[name] = next(filter(None, map(later.table.tensor, [name, *self.table.names_of(name)]))).name
         return found
+
+    def _restart_for(self, difference: str | None) -> None:
+        if difference:
+            raise RestartNeeded(f"version {self.version} differs from what vLLM started with: {difference}")
 
     def _check_head(self, lease: Lease) -> None:
         head = self.table.tensor(HEAD)
