@@ -1,6 +1,6 @@
 """The signed pieces of a trainer's call to one node, and of that node's answer."""
 
-from typing import Annotated, TypeVar
+from typing import Annotated, ClassVar, TypeVar
 
 import msgspec
 
@@ -30,6 +30,8 @@ class CallPiece(Record, frozen=True):
 class Call(CallPiece, frozen=True):
     """With a count of 0, the trainer is done with this call."""
 
+    KIND: ClassVar[str] = "call"
+
     serial: Count  # of the node's latest report, so that an old call cannot be replayed
     generation: Count
     epoch: Count
@@ -42,6 +44,8 @@ class Call(CallPiece, frozen=True):
 
 class Answer(CallPiece, frozen=True):
     """With a count of 0, a sign that the node is still at work. The index then counts those signs."""
+
+    KIND: ClassVar[str] = "answer"
 
 
 def cut(payload: bytes) -> list[bytes]:

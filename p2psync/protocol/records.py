@@ -1,7 +1,7 @@
 """Signed records: the parts and the seal of a version, a trainer key's grant, and a node's report."""
 
 from functools import lru_cache
-from typing import Annotated, NamedTuple, TypeAlias, TypeVar
+from typing import Annotated, ClassVar, NamedTuple, TypeAlias, TypeVar
 
 import base58
 import msgspec
@@ -55,6 +55,8 @@ class Header(Packed, frozen=True):
 
 
 class Record(Packed, frozen=True):
+    KIND: ClassVar[str]  # signed with the fields, so it never changes
+
     raw: bytes  # the signed form, which is what travels; it is not itself one of the signed fields
 
 
@@ -72,6 +74,8 @@ class VersionRecord(Record, frozen=True):
 
 class Part(VersionRecord, frozen=True):
     """Whole frames of a patch body, cut into chunks."""
+
+    KIND: ClassVar[str] = "part"
 
     index: ChunkIndex
     offset: Count
@@ -99,6 +103,8 @@ class Part(VersionRecord, frozen=True):
 
 
 class Seal(VersionRecord, frozen=True):
+    KIND: ClassVar[str] = "seal"
+
     root: Digest
     parts: ChunkIndex
     patch_bytes: Count
@@ -120,6 +126,8 @@ class Seal(VersionRecord, frozen=True):
 class Grant(Record, frozen=True):
     """The root key's word that another key signs the versions of one generation."""
 
+    KIND: ClassVar[str] = "grant"
+
     swarm: Digest
     generation: Annotated[int, msgspec.Meta(ge=1, le=2**63 - 1)]
     key: Digest
@@ -127,6 +135,8 @@ class Grant(Record, frozen=True):
 
 class Report(Record, frozen=True):
     """What one node holds, signed with its libp2p identity."""
+
+    KIND: ClassVar[str] = "report"
 
     swarm: Digest
     key: Digest
@@ -174,7 +184,7 @@ def hash_chunk(data: bytes | memoryview) -> bytes:
 
 
 def sign(record: R, key: Ed25519PrivateKey) -> R:
-    kind, body = type(record).__name__.lower(), pack(msgspec.structs.astuple(record)[1:])
+    kind, body = record.KIND, pack(msgspec.structs.astuple(record)[1:])
     signature = key.sign(_signed_bytes(FORMAT, kind, body))
     return msgspec.structs.replace(record, raw=pack(_Envelope(FORMAT, kind, body, signature)))
 
@@ -182,7 +192,7 @@ def sign(record: R, key: Ed25519PrivateKey) -> R:
 @lru_cache(maxsize=1024)  # each neighbour may pass on the same record
 def open_record(raw: bytes, root_key: bytes) -> Part | Seal:
     envelope = _open_envelope(raw)
-    record: Part | Seal = _fields(raw, envelope, Part) if envelope.kind == "part" else _fields(raw, envelope, Seal)
+    record: Part | Seal = _fields(raw, envelope, Part) if envelope.kind == Part.KIND else _fields(raw, envelope, Seal)
     verify_trainers(record, record.position.generation, record.header.grant, root_key)
     if record.header.swarm != swarm_id(root_key):
         raise FormatError("a record belongs to another swarm")
@@ -242,7 +252,7 @@ def _open_envelope(raw: bytes) -> _Envelope:
 
 
 def _fields(raw: bytes, envelope: _Envelope, schema: type[R]) -> R:
-    kind, fields = schema.__name__.lower(), unpack_untyped(envelope.body, "a record")
+    kind, fields = schema.KIND, unpack_untyped(envelope.body, "a record")
     if envelope.kind != kind or not isinstance(fields, list):
         raise FormatError(f"a record is not the {kind} that it should be")
     return conform([raw, *fields], schema, f"a {kind}")
