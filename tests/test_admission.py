@@ -15,13 +15,13 @@ from libp2p.peer.peerinfo import info_from_p2p_addr
 from multiaddr import Multiaddr
 
 import p2psync
-from p2psync.node import gossip
-from p2psync.node.link import framed
-from p2psync.node.network import BULK_PROTOCOL, CONTROL_PROTOCOL
+from p2psync.node.net import gossip
+from p2psync.node.net.link import framed
+from p2psync.node.net.network import BULK_PROTOCOL, CONTROL_PROTOCOL
 from p2psync.protocol import handshake, messages, records
 from p2psync.protocol.invite import Invite
-from p2psync.store.home import Home
-from p2psync.store.patchlog import PatchLog
+from p2psync.store.disk.patch_log import PatchLog
+from p2psync.store.home.home import Home
 from tests.support.processes import PATIENCE, Nodes
 from tests.support.weights import Run, assert_same
 

@@ -7,14 +7,15 @@ import pytest
 from msgspec.structs import replace
 
 import p2psync
-from p2psync.client.rollouts.attendant import Attendant
-from p2psync.node.roster import Roster
-from p2psync.node.spread import RecentPatches
-from p2psync.protocol import events, messages, records
+from p2psync.client.rollouts.engine_session import Attendant
+from p2psync.node.monitoring.roster import Roster
+from p2psync.node.monitoring.spread import RecentPatches
+from p2psync.protocol import messages, records
 from p2psync.protocol.conditions import Condition, Reason, Vitals
 from p2psync.protocol.records import NOTHING, Position, Report
 from p2psync.protocol.rollouts import Rollout
-from p2psync.store.home import Home
+from p2psync.store.home.home import Home
+from p2psync.swarm import events
 from tests.faults.world import World
 from tests.support.crowd import key_of
 from tests.support.lab import ROOTS

@@ -3,9 +3,11 @@
 import pytest
 from msgspec.structs import replace
 
-from p2psync.protocol import actions, calls, events, messages
+from p2psync.protocol import messages
 from p2psync.protocol.call_records import PIECE_BYTES, Answer, open_call
 from p2psync.protocol.records import public_key_in, sign
+from p2psync.swarm import actions, events
+from p2psync.swarm.rpc import calls
 from tests.faults.world import Host, World
 from tests.support.lab import ROOT, ROOTS
 from tests.support.weights import Run

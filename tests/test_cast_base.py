@@ -5,8 +5,8 @@ from itertools import permutations
 import pytest
 import torch
 
-from p2psync.client.live.tensors import TensorSource
-from p2psync.store.cast_base import read_cast_counterpart
+from p2psync.checkpoint.cast_base import read_cast_counterpart
+from p2psync.tensors.views import TensorSource
 
 
 @pytest.mark.parametrize(

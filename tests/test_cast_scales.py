@@ -11,9 +11,9 @@ from safetensors.torch import save_file
 import p2psync
 from p2psync.client.cast_checkpoint import CastCheckpoint
 from p2psync.client.delivery import Delivery
-from p2psync.client.live.cast_config import stating_dtype
-from p2psync.client.live.converting import TORCH_FLOATS
-from p2psync.client.live.tensors import TensorSource
+from p2psync.tensors.casting.cast_config import stating_dtype
+from p2psync.tensors.casting.converting import TORCH_FLOATS
+from p2psync.tensors.views import TensorSource
 from tests.support.processes import PATIENCE, Nodes
 from tests.support.weights import assert_same, clone
 

@@ -3,7 +3,7 @@
 import pytest
 
 from p2psync.errors import NoRoomError
-from p2psync.store import cgroups, memory
+from p2psync.system import cgroups, memory
 
 NO_LIMIT = {"cgroup2": "max", "cgroup": 9223372036854771712}
 

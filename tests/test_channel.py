@@ -8,10 +8,10 @@ import trio
 from libp2p.network.stream.exceptions import StreamClosed, StreamReset
 from trio.testing import wait_all_tasks_blocked
 
-from p2psync.node.channel import keepalive, pacing
-from p2psync.node.channel.frames import ACK, DATA, FIN, GO_AWAY, PING, SYN, WINDOW_UPDATE
-from p2psync.node.channel.stream import WIDE_WINDOW_BYTES
-from p2psync.node.host import close_connection, lean_stream
+from p2psync.node.net.channel import keepalive, send_buffer
+from p2psync.node.net.channel.frames import ACK, DATA, FIN, GO_AWAY, PING, SYN, WINDOW_UPDATE
+from p2psync.node.net.channel.stream import WIDE_WINDOW_BYTES
+from p2psync.node.net.host import close_connection, lean_stream
 from tests.support.channel import KIB, MIB, data_frame, frame, in_trio, random_bytes, raw_peer, stream_pair, until
 
 
@@ -168,10 +168,10 @@ async def test_urgent_overtakes_bulk_on_a_slow_connection():
 
 
 @pytest.mark.parametrize(
-    ("megabits", "backlog"), [(1, 16 * KIB), (20, 16 * KIB), (100, 256 * KIB), (1000, pacing.MAX_BACKLOG_BYTES)]
+    ("megabits", "backlog"), [(1, 16 * KIB), (20, 16 * KIB), (100, 256 * KIB), (1000, send_buffer.MAX_BACKLOG_BYTES)]
 )
 def test_the_backlog_follows_the_speed_and_shrinks_when_idle(megabits, backlog):
-    pace = pacing.Pace()
+    pace = send_buffer.Pace()
     assert pace.backlog_bytes(0) == 16 * KIB
     for millisecond in range(1, 2000):
         pace.record(megabits * 125)

@@ -7,10 +7,10 @@ import trio
 from libp2p.stream_muxer.exceptions import MuxedConnUnavailable
 from libp2p.utils.varint import encode_uvarint
 
-from p2psync.node.channel.connection import MAX_NARROW_UNREAD_BYTES, MAX_STREAMS
-from p2psync.node.channel.frames import ACK, DATA, FIN, INITIAL_WINDOW_BYTES, PING, RST, SYN, WINDOW_UPDATE
-from p2psync.node.channel.stream import MAX_URGENT_BYTES
-from p2psync.node.host import NEGOTIATE_SECONDS, lean_stream
+from p2psync.node.net.channel.connection import MAX_NARROW_UNREAD_BYTES, MAX_STREAMS
+from p2psync.node.net.channel.frames import ACK, DATA, FIN, INITIAL_WINDOW_BYTES, PING, RST, SYN, WINDOW_UPDATE
+from p2psync.node.net.channel.stream import MAX_URGENT_BYTES
+from p2psync.node.net.host import NEGOTIATE_SECONDS, lean_stream
 from tests.support.channel import (
     ECHO,
     HELD,

@@ -15,7 +15,7 @@ from libp2p.peer.peerinfo import info_from_p2p_addr
 from libp2p.utils.varint import read_varint_prefixed_bytes
 from multiaddr import Multiaddr
 
-from p2psync.node.host import lean_stream
+from p2psync.node.net.host import lean_stream
 from tests.support.channel import ECHO, MIB, echo, echoed, in_trio, random_bytes, running_node
 
 IDENTIFY = "/ipfs/id/1.0.0"

@@ -14,16 +14,16 @@ from safetensors.torch import load_file, save_file, save_model
 
 import p2psync
 from p2psync import CheckpointError
+from p2psync.checkpoint.tensor_names import plain_names
+from p2psync.checkpoint.ties import with_implied_head
+from p2psync.checkpoint.writer import write_checkpoint
 from p2psync.client.checkpoints import open_checkpoint
-from p2psync.client.live.scatter import Binding
-from p2psync.client.live.tensors import TensorSource
 from p2psync.codec.manifest import Manifest, hash_segment
 from p2psync.codec.patchfile import PatchReader, write_patch
 from p2psync.codec.table import FILE, Entry, Table, describe_misfit, read_side_files
 from p2psync.protocol.invite import Invite
-from p2psync.store.export import write_checkpoint
-from p2psync.store.names import plain_names
-from p2psync.store.ties import with_implied_head
+from p2psync.tensors.scatter import Binding
+from p2psync.tensors.views import TensorSource
 from tests.support.weights import Run, TiedModel, assert_same, clone
 
 pytestmark = pytest.mark.usefixtures("no_fsync")

@@ -5,11 +5,11 @@ import os
 import pytest
 
 import p2psync
-from p2psync.client.live.capture import Capture, source_pieces
-from p2psync.client.live.tensors import TensorSource
 from p2psync.codec.choice import Cost, cheapest
-from p2psync.store import encoder
-from p2psync.store.draft import Draft
+from p2psync.store.memory import encoder
+from p2psync.store.memory.draft import Draft
+from p2psync.tensors.capture import Capture, source_pieces
+from p2psync.tensors.views import TensorSource
 from tests.support.lab import Lab, author, open_replica
 from tests.support.processes import PATIENCE
 from tests.support.weights import Run, assert_same

@@ -19,8 +19,8 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 import p2psync
 from p2psync.codec import bulk
-from p2psync.node.ipc import socket_path
-from p2psync.store.home import Home
+from p2psync.ipc.framing import socket_path
+from p2psync.store.home.home import Home
 from tests.support.processes import LOOPBACK, PATIENCE, Nodes, eventually, free_port, is_gone, read_until
 from tests.support.weights import ALL_DTYPES, Run, TiedModel, assert_same, bits, clone, random_bits
 

@@ -6,9 +6,9 @@ import pytest
 import torch
 
 import p2psync
-from p2psync.client.live import device
 from p2psync.codec.checksum import checksum
 from p2psync.codec.limits import SEGMENT_BYTES
+from p2psync.tensors import device
 from tests.support.processes import PATIENCE, Nodes
 from tests.support.weights import ALL_DTYPES, Run, TiedModel, assert_same, bits, random_bits
 

@@ -7,7 +7,7 @@ import torch
 from safetensors.torch import save_file
 
 import p2psync
-from p2psync.node import ipc
+from p2psync.ipc.requests import GetOptions
 from tests.support.processes import LOOPBACK, PATIENCE, read_until
 
 
@@ -68,7 +68,7 @@ def test_flags_that_the_node_lacks_are_refused_and_its_own_are_taken(nodes, chec
 
 
 def test_a_node_that_does_not_know_this_releases_requests_is_named(nodes, monkeypatch):
-    class GetLaterOptions(ipc.GetOptions, frozen=True, tag=True):
+    class GetLaterOptions(GetOptions, frozen=True, tag=True):
         """As unknown to this node as `GetOptions` is to one of 0.1.0."""
 
     owner = nodes.publisher()

@@ -9,10 +9,11 @@ import torch
 
 from p2psync.errors import FormatError, HomeError, NoRoomError, NotKeptError
 from p2psync.protocol.records import NOTHING, Position
-from p2psync.store import compaction, retention
-from p2psync.store.audit import audit
-from p2psync.store.home import Home
-from p2psync.store.kept import open_kept
+from p2psync.store import retention
+from p2psync.store.disk import compaction
+from p2psync.store.disk.audit import audit
+from p2psync.store.disk.kept_versions import open_kept
+from p2psync.store.home.home import Home
 from p2psync.store.pins import Pins
 from p2psync.store.replica import Replica
 from p2psync.units import parse_bytes

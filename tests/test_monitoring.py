@@ -16,19 +16,22 @@ from prometheus_client.parser import text_string_to_metric_families
 from rich.cells import cell_len
 
 import p2psync
-from p2psync.cli.status_page import page_of
-from p2psync.client.options import check_metrics, check_name
+from p2psync.cli.ui.status_page import page_of
 from p2psync.codec.table import Entry, Table
-from p2psync.node import ipc, logs, roster
-from p2psync.node.diagnosis import condition_of
-from p2psync.node.metrics import exposition
-from p2psync.node.reasons import NODE_REASONS, words_for
-from p2psync.node.spread import MAX_PATCHES, RecentPatches
-from p2psync.protocol import actions, events, messages, records
+from p2psync.ipc import logs
+from p2psync.ipc.reasons import NODE_REASONS, words_for
+from p2psync.ipc.status import MirrorInfo, NodeStatus, SpreadInfo
+from p2psync.node.monitoring import roster
+from p2psync.node.monitoring.diagnosis import condition_of
+from p2psync.node.monitoring.metrics import exposition
+from p2psync.node.monitoring.spread import MAX_PATCHES, RecentPatches
+from p2psync.options.checks import check_metrics, check_name
+from p2psync.protocol import messages, records
 from p2psync.protocol.conditions import MAX_CAUSE_BYTES, MAX_NAME_BYTES, Condition, Reason, Vitals
-from p2psync.protocol.context import Counters
 from p2psync.protocol.records import Position
-from p2psync.store.room import CrampedError, DiskLimitError
+from p2psync.store.home.disk_budget import CrampedError, DiskLimitError
+from p2psync.swarm import actions, events
+from p2psync.swarm.state.swarm_state import Counters
 from tests.faults.busy import LOGGED, Busy
 from tests.support.crowd import crowd, key_of, report_from
 from tests.support.manual import ROOT, blocks
@@ -63,12 +66,12 @@ class Trainer:
     def status(self):
         """Fields that these tests do not look at are empty."""
         empty = {int: 0, str: "", bool: False, list: []}
-        kinds = {it.name: getattr(it.type, "__origin__", it.type) for it in msgspec.structs.fields(ipc.Status)}
+        kinds = {it.name: getattr(it.type, "__origin__", it.type) for it in msgspec.structs.fields(NodeStatus)}
         patches, rows = self.patches.infos(), self.rows()
         facts = {"role": "trainer", "name": "trainer-0", "id": self.busy.swarm.peer_id, "ready": True, "head": HEAD}
         facts |= {"version": HEAD, "patches": patches, "patch": patches[-1], "counters": vars(Counters())}
         facts |= {"nodes": rows.heard, "silent_nodes": rows.silent}
-        return ipc.Status(**{name: empty.get(kind) for name, kind in kinds.items()} | facts)
+        return NodeStatus(**{name: empty.get(kind) for name, kind in kinds.items()} | facts)
 
 
 @pytest.fixture(scope="module")
@@ -144,10 +147,10 @@ def test_the_time_to_spread_counts_the_nodes_that_were_there_and_stay():
     for number in (99, 0, 1, 2, 3):  # a newcomer, and all but one of the five
         trainer.busy.keep_talking(2)
         trainer.hear(number, HEAD, serial=2)
-    assert trainer.patches.infos()[-1].spread == ipc.SpreadInfo(5, 4, 8.0, None)
+    assert trainer.patches.infos()[-1].spread == SpreadInfo(5, 4, 8.0, None)
     trainer.busy.keep_talking(21)
     trainer.rows()
-    assert trainer.patches.infos()[-1].spread == ipc.SpreadInfo(4, 4, 6.0, 10.0)
+    assert trainer.patches.infos()[-1].spread == SpreadInfo(4, 4, 6.0, 10.0)
 
     for version in range(HEAD + 1, 40):
         header = msgspec.structs.replace(seal.header, position=Position(0, 0, version))
@@ -252,9 +255,9 @@ def test_the_manual_names_every_field_metric_reason_and_event(thousand):
     def named_under(heading):
         return set(re.findall(r"`(\w+)[`{]", re.search(rf"(?s)# {heading}\n(.*?)(\n##|$)", PAGE)[1]))
 
-    status = field_names(msgspec.inspect.type_info(ipc.Status)) | {it.name for it in fields(Counters)}
+    status = field_names(msgspec.inspect.type_info(NodeStatus)) | {it.name for it in fields(Counters)}
     assert "all_s" in status and status <= named_under("JSON fields")
-    mirrored = msgspec.structs.replace(thousand.status, mirror=ipc.MirrorInfo("/bucket", 1, 0, 0, None))
+    mirrored = msgspec.structs.replace(thousand.status, mirror=MirrorInfo("/bucket", 1, 0, 0, None))
     metrics = {name for name, *_ in samples_of(exposition(mirrored).decode()) if name.startswith("p2psync_")}
     assert metrics == {name for name in named_under("Metrics and health") if name.startswith("p2psync_")}
     assert set(re.findall(r"p2psync_\w+", blocks("docs/monitoring.md", "yaml")[0])) <= metrics

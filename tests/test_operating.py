@@ -19,11 +19,11 @@ import pytest
 import trio
 from safetensors.torch import save_file
 
-from p2psync.client.local.connection import ask_status, status_if_running
-from p2psync.node.monitor import MAX_CLIENTS, Monitor
+from p2psync.ipc.connection import ask_status, status_if_running
+from p2psync.node.monitoring.http_routes import MAX_CLIENTS, Monitor
 from p2psync.protocol import messages
 from p2psync.protocol.invite import Invite
-from p2psync.store.home import Home
+from p2psync.store.home.home import Home
 from tests.faults.test_wire import joined
 from tests.support.crowd import crowd
 from tests.support.manual import blocks
@@ -171,7 +171,7 @@ def worker_pid(swarm):
 
 
 def test_health_tells_a_node_that_starts_from_one_that_hangs(monkeypatch):
-    monkeypatch.setattr("p2psync.node.monitor._LOOP_SECONDS", 0.2)
+    monkeypatch.setattr("p2psync.node.monitoring.http_routes._LOOP_SECONDS", 0.2)
     monitor = Monitor("127.0.0.1:0")
     assert [get(monitor.url, path)[0] for path in ("/healthz", "/readyz", "/metrics")] == [200, 503, 503]
 

@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import p2psync
-from p2psync.client.live import overlap
+from p2psync.tensors import overlap
 from tests.support.processes import PATIENCE
 
 OVERLAPPING = {

@@ -8,10 +8,13 @@ import pytest
 import torch
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
-from p2psync.protocol import events, mesh, messages, parts, records
-from p2psync.protocol.actions import Dial
-from p2psync.protocol.throughput import Throughput
-from p2psync.store import memory, retention
+from p2psync.protocol import messages, parts, records
+from p2psync.store import retention
+from p2psync.swarm import events
+from p2psync.swarm.actions import Dial
+from p2psync.swarm.peers import mesh
+from p2psync.swarm.state.throughput import Throughput
+from p2psync.system import memory
 from tests.support.lab import ROOT_KEY, Lab
 from tests.support.weights import Run, clone
 

@@ -13,17 +13,19 @@ import psutil
 import pytest
 import torch
 
-from p2psync.client.live.tensors import TensorSource
 from p2psync.codec import dense
 from p2psync.codec.frames import HEADER
-from p2psync.protocol.actions import Appraise, Assemble, CheckSegment, Commit
-from p2psync.protocol.events import Outcome
 from p2psync.protocol.records import NOTHING
-from p2psync.store import compaction, retention, weights
+from p2psync.store import retention
 from p2psync.store.archive import Archive
-from p2psync.store.files import RawFile
-from p2psync.store.home import Home
+from p2psync.store.disk import compaction
+from p2psync.store.home.home import Home
 from p2psync.store.jobs import Jobs
+from p2psync.store.memory import weights
+from p2psync.swarm.actions import Appraise, Assemble, CheckSegment, Commit
+from p2psync.swarm.events import Outcome
+from p2psync.system.files import RawFile
+from p2psync.tensors.views import TensorSource
 from tests.support import lab as lab_module
 from tests.support.lab import ROOT, Lab, author, holds, open_replica
 from tests.support.weights import Run

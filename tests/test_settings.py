@@ -9,7 +9,7 @@ from typer.main import get_command
 from typer.testing import CliRunner
 
 import p2psync
-from p2psync.cli import engines, joining, publishing, serving
+from p2psync.cli.handlers import engine_choice, join, publish, serve
 from p2psync.cli.main import app
 from p2psync.cli.settings import SETTINGS, read_config
 
@@ -31,9 +31,9 @@ def config(tmp_path):
 def arguments_of(monkeypatch):
     """What a command line hands to the work of its command."""
     calls = []
-    for module, name in [(joining, "run_join"), (publishing, "run_publish"), (serving, "run_serve")]:
+    for module, name in [(join, "run_join"), (publish, "run_publish"), (serve, "run_serve")]:
         monkeypatch.setattr(module, name, lambda *given: calls.append(given))
-    monkeypatch.setattr(engines, "choose_engine", lambda *given: given)
+    monkeypatch.setattr(engine_choice, "choose_engine", lambda *given: given)
 
     def run(*words, **environment):
         result = CliRunner().invoke(app, list(map(str, words)), env=environment, catch_exceptions=False)

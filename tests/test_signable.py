@@ -8,8 +8,8 @@ from safetensors.torch import save_file
 
 import p2psync
 from p2psync.client.checkpoints import open_checkpoint
-from p2psync.client.live.capture import source_pieces
-from p2psync.client.signable import checked_batches
+from p2psync.tensors.capture import source_pieces
+from p2psync.tensors.signable import checked_batches
 
 ADAPTER = {"base_model.model.layer.lora_A.weight": 2}
 WHOLE = {"config.json": {"model_type": "llama"}}

@@ -6,13 +6,13 @@ from random import Random
 import pytest
 from msgspec import structs
 
-from p2psync.protocol import contacts, mesh
 from p2psync.protocol.messages import Status
 from p2psync.simulator import links
 from p2psync.simulator.clock import Clock
 from p2psync.simulator.compare import compare
 from p2psync.simulator.run import Run, simulate
 from p2psync.simulator.scenario import Group, Scenario
+from p2psync.swarm.peers import address_book, mesh
 
 MBIT = 1e6 / 8
 
@@ -112,7 +112,7 @@ def test_nodes_behind_nat_meet_at_one_public_node_and_find_the_others():
 
 
 def test_every_node_can_be_replaced_many_times_over(monkeypatch):
-    monkeypatch.setattr(contacts, "MAX_CONTACTS", 16)
+    monkeypatch.setattr(address_book, "MAX_CONTACTS", 16)
     fleet = Group(count=5, lifetime=12, rtt=0.02)
     scenario = swarm(fleet, source=Group(rtt=0.02), patch_mb=0.05, model=3_000_000, patches=12, step=6)
     run, result = finished(scenario)

@@ -10,9 +10,9 @@ import pytest
 import torch
 
 import p2psync
-from p2psync.client.live import capture
-from p2psync.store import changeset, draft
-from p2psync.store.files import RawFile
+from p2psync.store.memory import changeset, draft
+from p2psync.system.files import RawFile
+from p2psync.tensors import capture
 from tests.support.keeping import Keeper, Trainer, bytes_in, rebuilds
 from tests.support.processes import PATIENCE
 from tests.support.weights import assert_same
@@ -106,7 +106,7 @@ def test_a_follower_stays_under_the_threshold_for_any_patch(tmp_path, monkeypatc
 
 
 def test_a_compaction_and_a_spill_take_turns_at_the_same_room(tmp_path, no_fsync, monkeypatch):
-    monkeypatch.setattr("p2psync.store.compaction._STEP_BYTES", MODEL_BYTES // 4)
+    monkeypatch.setattr("p2psync.store.disk.compaction._STEP_BYTES", MODEL_BYTES // 4)
     trainer = Trainer(tmp_path / "trainer", {f"w{number}": (MODEL_BYTES // 16,) for number in range(8)})
     node = Keeper(tmp_path / "node", max_disk=int(3.5 * MODEL_BYTES))
     node.follow(trainer, trainer.publish())

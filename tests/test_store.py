@@ -6,18 +6,21 @@ import shutil
 import numpy as np
 import pytest
 
-from p2psync.client.live.tensors import TensorSource
+from p2psync.checkpoint.reader import Checkpoint
+from p2psync.checkpoint.writer import OutFolder, write_checkpoint
 from p2psync.codec import dense
 from p2psync.codec.changes import Change
 from p2psync.errors import CheckpointError, HomeError, NoRoomError
-from p2psync.protocol.events import Outcome
 from p2psync.protocol.records import NOTHING
-from p2psync.store import changeset, compaction, memory, retention
-from p2psync.store.checkpoint import Checkpoint
-from p2psync.store.export import OutFolder, write_checkpoint
-from p2psync.store.home import Home
+from p2psync.store import retention
+from p2psync.store.disk import compaction
+from p2psync.store.disk.snapshot import SealedManifest
+from p2psync.store.home.home import Home
+from p2psync.store.memory import changeset
 from p2psync.store.replica import Replica
-from p2psync.store.snapshot import SealedManifest
+from p2psync.swarm.events import Outcome
+from p2psync.system import memory
+from p2psync.tensors.views import TensorSource
 from tests.support.lab import ROOT, author, holds, open_replica
 from tests.support.weights import Run
 

@@ -77,7 +77,7 @@ def test_a_setting_that_a_full_disk_refused_does_not_give_way_to_the_one_before(
     node = Keeper(tmp_path / "node")
     feed(node, trainer, 1)
     with monkeypatch.context() as patch:
-        patch.setattr("p2psync.store.home.write_whole", mock.Mock(side_effect=OSError(errno.ENOSPC, "full")))
+        patch.setattr("p2psync.store.home.home.write_whole", mock.Mock(side_effect=OSError(errno.ENOSPC, "full")))
         restart(node, keep_versions=100)
     feed(node, trainer, 13)
     restart(node)

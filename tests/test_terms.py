@@ -6,10 +6,11 @@ from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 from msgspec.structs import replace
 
 import p2psync
-from p2psync.protocol import events, messages
-from p2psync.protocol.history import History
+from p2psync.protocol import messages
+from p2psync.protocol.credentials import Credentials
 from p2psync.protocol.records import NOTHING, Grant, Header, Position, Seal, open_seal, public_key_of, sign, swarm_id
-from p2psync.protocol.tenure import Credentials
+from p2psync.swarm import events
+from p2psync.swarm.sync.history import History
 from tests.faults.world import World
 from tests.support.lab import ROOT, ROOT_KEY, ROOTS, author, open_replica
 from tests.support.weights import Run

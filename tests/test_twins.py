@@ -7,9 +7,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from p2psync.node.identity import first_serial
-from p2psync.node.roster import TWIN_WORDS, Roster
+from p2psync.node.monitoring.roster import TWIN_WORDS, Roster
 from p2psync.protocol import messages, records
-from p2psync.store.home import Home
+from p2psync.store.home.home import Home
 from tests.faults.busy import IDENTITY, Busy
 from tests.support.crowd import report_from
 from tests.support.processes import LOOPBACK, PATIENCE, eventually, read_until, without_addresses

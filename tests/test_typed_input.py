@@ -3,10 +3,10 @@
 import pytest
 
 from p2psync import units
-from p2psync.cli.ordering import natural_order
-from p2psync.client.options import node_options
-from p2psync.client.typed_input import parse_peer_list, read_invite, read_peer_list
+from p2psync.cli.ui.ordering import natural_order
 from p2psync.errors import InviteError, NetworkError, ScenarioError, UsageError
+from p2psync.options.checks import node_options
+from p2psync.options.invite_files import parse_peer_list, read_invite, read_peer_list
 from p2psync.protocol.addresses import parse_address, parse_dialable
 from p2psync.protocol.invite import Invite
 from p2psync.simulator.loading import load_scenario

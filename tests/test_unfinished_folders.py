@@ -14,10 +14,10 @@ import torch
 from safetensors.torch import save_file
 
 from p2psync import CheckpointError
+from p2psync.checkpoint.reader import WeightFile
 from p2psync.client.checkpoints import open_checkpoint
 from p2psync.codec.limits import MAX_SIDE_FILES
-from p2psync.store import writers
-from p2psync.store.checkpoint import WeightFile
+from p2psync.system import open_writers
 from tests.support.weights import clone
 from tests.test_checkpoints import HEAD, LFS, STATE, root_of, save
 
@@ -45,7 +45,7 @@ def test_a_file_that_is_open_for_writing_is_refused(tmp_path, name):
 
 @on_linux
 def test_a_writer_that_cannot_be_seen_is_still_found(tmp_path, monkeypatch):
-    monkeypatch.setattr(writers.psutil, "pids", list)  # as from another container
+    monkeypatch.setattr(open_writers.psutil, "pids", list)  # as from another container
     with (save(tmp_path, STATE) / "model.safetensors").open("r+b") as file:
         mapped = mmap.mmap(file.fileno(), 0)
     with mapped, pytest.raises(CheckpointError, match="a process has it open for writing"):
@@ -59,7 +59,7 @@ def test_on_a_network_file_system_only_a_visible_writer_counts(tmp_path, monkeyp
 
     path = save(tmp_path, STATE) / "model.safetensors"
     monkeypatch.setattr(fcntl, "fcntl", refuse)
-    monkeypatch.setattr(writers, "_file_system_of", lambda _: "nfs4")
+    monkeypatch.setattr(open_writers, "_file_system_of", lambda _: "nfs4")
     with path.open("rb"):
         open_checkpoint(tmp_path)
     with path.open("ab"), pytest.raises(CheckpointError, match="open for writing"):

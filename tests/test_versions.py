@@ -11,9 +11,9 @@ import transformers
 from safetensors.torch import load_file
 
 import p2psync
-from p2psync.client.local.connection import status_if_running
-from p2psync.store.audit import audit
-from p2psync.store.home import Home
+from p2psync.ipc.connection import status_if_running
+from p2psync.store.disk.audit import audit
+from p2psync.store.home.home import Home
 from tests.support.disk import read_image
 from tests.support.keeping import bytes_in, rebuilds
 from tests.support.models import nudge, save_tiny, tiny_model

@@ -11,11 +11,11 @@ import safetensors.torch
 import torch
 
 from p2psync import CheckpointError
-from p2psync.cli import watching
+from p2psync.cli.watch import watcher as watching
 from p2psync.cli.watch.needs import what_the_config_misses
 from p2psync.client.checkpoints import open_checkpoint
 from p2psync.codec.table import Table
-from p2psync.store.home import Home
+from p2psync.store.home.home import Home
 from tests.test_watching import run as run
 
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="only Linux tells of writers and preallocated space")

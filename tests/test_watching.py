@@ -9,8 +9,8 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from p2psync.cli import watching
-from p2psync.store.home import Home
+from p2psync.cli.watch import watcher
+from p2psync.store.home.home import Home
 from tests.test_checkpoints import save
 
 STATE = {"a": torch.ones(3), "b": torch.zeros(3)}
@@ -24,7 +24,7 @@ class Folder:
         self.restart()
 
     def restart(self):
-        self.watcher = watching.Watcher(self.path, self._home)
+        self.watcher = watcher.Watcher(self.path, self._home)
 
     def touch(self, path):
         os.utime(path, (when := next(self._times), when))
@@ -48,7 +48,7 @@ class Folder:
 @pytest.fixture
 def run(tmp_path, monkeypatch, no_fsync):
     folder = Folder(tmp_path)
-    monkeypatch.setattr(watching, "time", SimpleNamespace(monotonic=lambda: folder.now))
+    monkeypatch.setattr(watcher, "time", SimpleNamespace(monotonic=lambda: folder.now))
     return folder
 
 

@@ -42,7 +42,7 @@ def _options(
 
 
 def _show_warning(message: Warning | str, *_: object, **__: object) -> None:
-    from p2psync.cli.output import complain
+    from p2psync.cli.ui.output import complain
 
     complain(str(message))
 
@@ -54,7 +54,7 @@ def main() -> None:
     try:
         app(prog_name="p2psync")
     except (p2psync.Error, OSError) as error:
-        from p2psync.cli.output import fail
+        from p2psync.cli.ui.output import fail
 
         if isinstance(error, OSError) and error.filename is not None:
             fail(f"{error.filename}: {error.strerror}", kind=type(error).__name__)

@@ -12,7 +12,7 @@ import typer
 from p2psync.cli.configurable import Command, declare
 
 if TYPE_CHECKING:
-    from p2psync.node.settings import NodeOptions
+    from p2psync.options.node_settings import NodeOptions
     from p2psync.store.retention import KeepVersions
 
 NONE = "none"  # turns off what a weaker source has set
@@ -75,7 +75,7 @@ class NodeFlags:
     log_level: Annotated[LogLevel, typer.Option(help="Leave out what matters less.")] = LogLevel.info
 
     def checked(self) -> "NodeOptions":
-        from p2psync.client.options import check_rate, check_size, node_options
+        from p2psync.options.checks import check_rate, check_size, node_options
 
         return node_options(
             _addresses(self.listen) if self.listen else None,
@@ -98,7 +98,7 @@ def unless_none(given: str | None) -> str | None:
 
 
 def all_peers(peer: list[str] | None, file: Path | None) -> list[str]:
-    from p2psync.client.typed_input import read_peer_list
+    from p2psync.options.invite_files import read_peer_list
 
     return [*_addresses(peer), *([] if file is None or str(file) == NONE else read_peer_list(file))]
 
@@ -114,7 +114,7 @@ def with_node_flags(command: Command) -> Command:
 
     @functools.wraps(command)
     def run(**given: Any) -> None:
-        from p2psync.cli.output import start_logging
+        from p2psync.cli.ui.output import start_logging
 
         flags = NodeFlags(**{name: given.pop(name) for name in shared})
         start_logging(LogFormat(flags.log_format).value, LogLevel(flags.log_level).value)

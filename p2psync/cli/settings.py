@@ -9,13 +9,13 @@ from pathlib import Path
 from typing import Any, get_args
 
 from p2psync.cli.node_flags import NONE
-from p2psync.cli.output import complain
-from p2psync.client.options import check_metrics, check_name, check_rate, check_size
-from p2psync.client.typed_input import split_addresses
-from p2psync.client.typed_toml import Parser, flag, one_of, read_toml, suggestion, text, whole
+from p2psync.cli.ui.output import complain
 from p2psync.codec.choice import CodecSetting
 from p2psync.errors import Error, UsageError
-from p2psync.node.settings import LogFormat, LogLevel
+from p2psync.options.checks import check_metrics, check_name, check_rate, check_size
+from p2psync.options.invite_files import split_addresses
+from p2psync.options.node_settings import LogFormat, LogLevel
+from p2psync.options.toml_files import Parser, flag, one_of, read_toml, suggestion, text, whole
 from p2psync.protocol.addresses import parse_address, parse_dialable
 from p2psync.units import parse_bytes, parse_rate
 

@@ -64,7 +64,7 @@ def until_stopped(is_success: bool = True) -> Iterator[None]:
         if not (is_success and _follows_a_stop(error)):
             raise
         if isinstance(error, Error):  # as when systemd has signalled the node too
-            from p2psync.cli.output import complain
+            from p2psync.cli.ui.output import complain
 
             complain(str(error))
         raise SystemExit(0) from None

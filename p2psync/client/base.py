@@ -8,7 +8,7 @@ import msgspec
 
 from p2psync.client.local.session import Session
 from p2psync.errors import UsageError
-from p2psync.node import ipc
+from p2psync.ipc.status import NodeStatus
 
 
 class Client(ABC):
@@ -30,7 +30,7 @@ class Client(ABC):
         status: dict[str, Any] = msgspec.to_builtins(self._status())
         return status
 
-    def _status(self) -> ipc.Status:
+    def _status(self) -> NodeStatus:
         return self._session.status()
 
     @abstractmethod

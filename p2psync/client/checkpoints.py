@@ -5,13 +5,13 @@ import re
 import warnings
 from pathlib import Path
 
+from p2psync.checkpoint.folder import SIDE_FILES, TORCH_SUFFIXES, weight_files
+from p2psync.checkpoint.reader import Checkpoint, Shard, WeightFile, open_safetensors
+from p2psync.checkpoint.rival_weights import check_other_weights
 from p2psync.codec.table import Source
 from p2psync.errors import CheckpointError
-from p2psync.store.checkpoint import Checkpoint, Shard, WeightFile, open_safetensors
-from p2psync.store.folder import SIDE_FILES, TORCH_SUFFIXES, weight_files
-from p2psync.store.holes import has_hole
-from p2psync.store.rivals import check_other_weights
-from p2psync.store.writers import refuse_open_writers
+from p2psync.system.holes import has_hole
+from p2psync.system.open_writers import refuse_open_writers
 
 PathLike = str | os.PathLike[str]
 
@@ -56,7 +56,7 @@ def open_checkpoint(checkpoint: PathLike) -> Source:
 def _open_shard(file: WeightFile) -> Shard:
     if file.path.suffix not in TORCH_SUFFIXES:
         return open_safetensors(file)
-    from p2psync.client.torch_files import open_torch  # torch takes seconds to import
+    from p2psync.tensors.torch_files import open_torch  # torch takes seconds to import
 
     return open_torch(file)
 

@@ -4,13 +4,13 @@ from collections.abc import Iterable
 from pathlib import Path
 from types import NoneType
 
-from p2psync.client.live.capture import AnyPiece, Capture
-from p2psync.client.local.session import Lease
 from p2psync.codec.choice import CodecSetting
-from p2psync.node import ipc
+from p2psync.ipc.lease import Lease
+from p2psync.ipc.requests import NeedRoom, Submit
 from p2psync.protocol.records import Position
-from p2psync.store.changeset import ChangeWriter
-from p2psync.store.files import RawFile
+from p2psync.store.memory.changeset import ChangeWriter
+from p2psync.system.files import RawFile
+from p2psync.tensors.capture import AnyPiece, Capture
 
 
 class Delivery:
@@ -27,7 +27,7 @@ class Delivery:
         """Each batch is captured whole before the next is asked for."""
 
         def need_room(model_bytes: int, spill_bytes: int, file: RawFile | None) -> None:
-            lease.connection.call(ipc.NeedRoom(model_bytes, spill_bytes), NoneType, [] if file is None else [file])
+            lease.connection.call(NeedRoom(model_bytes, spill_bytes), NoneType, [] if file is None else [file])
 
         capture = Capture(lease.weights, self._scratch, threads, self._spent, need_room)
         for pieces in batches:
@@ -35,5 +35,5 @@ class Delivery:
         table, changes, fp32_share_changed = capture.finish()
         self._spent = capture.writer if capture.writer.is_in_memory else None
         is_same_table = lease.weights is not None and table is lease.weights.table
-        submit = ipc.Submit(b"" if is_same_table else table.compressed, list(changes.slots.items()), step, self._codec)
+        submit = Submit(b"" if is_same_table else table.compressed, list(changes.slots.items()), step, self._codec)
         return lease.connection.call(submit, Position, [changes.file])[0], capture, fp32_share_changed

@@ -5,13 +5,13 @@ import math
 from p2psync.client.base import check_count
 from p2psync.client.local.session import Session
 from p2psync.errors import UsageError
-from p2psync.node import ipc
-from p2psync.node.reasons import engine_failures
-from p2psync.node.roster import TWIN_WORDS
-from p2psync.protocol.reports import HEARD_SECONDS
+from p2psync.ipc.reasons import engine_failures
+from p2psync.ipc.status import NodeInfo, NodeStatus
+from p2psync.node.monitoring.roster import TWIN_WORDS
+from p2psync.protocol.limits import HEARD_SECONDS
 
 
-def workers(status: ipc.Status) -> list[ipc.NodeInfo]:
+def workers(status: NodeStatus) -> list[NodeInfo]:
     return [node for node in status.nodes if not node.relay]
 
 
@@ -24,14 +24,14 @@ def wait_for_holders(
         raise UsageError(f"fraction must be above 0 and at most 1, not {fraction!r}")
     count = None if nodes is None else check_count("nodes", nodes)
 
-    def holders(status: ipc.Status) -> int:
+    def holders(status: NodeStatus) -> int:
         return sum((node.serving if serving else node.version) >= goal for node in workers(status))
 
-    def needed(status: ipc.Status) -> int:
+    def needed(status: NodeStatus) -> int:
         # Less a hair, since in floats 0.07 * 100 is above 7.
         return max(math.ceil((fraction or 1) * len(workers(status)) - 1e-9), 1) if count is None else count
 
-    def explain(status: ipc.Status) -> str:
+    def explain(status: NodeStatus) -> str:
         if status.reserved < goal:
             return f"version {goal} has not been published"
         heard = status.problem or f"{len(workers(status))} heard from in the last {HEARD_SECONDS:g} s"
@@ -39,7 +39,7 @@ def wait_for_holders(
         why = heard + engine_failures(status) + _twins(status)
         return f"{holders(status)} of the {needed(status)} nodes needed {verb} version {goal} ({why})"
 
-    def is_done(status: ipc.Status) -> bool:
+    def is_done(status: NodeStatus) -> bool:
         if status.failure is not None and status.failure.bars_the_trainer:
             return False  # the swarm has another trainer's versions, so no count would be of use
         return status.version >= goal and holders(status) >= needed(status)
@@ -47,7 +47,7 @@ def wait_for_holders(
     return holders(session.wait_until(is_done, timeout, explain))
 
 
-def _twins(status: ipc.Status) -> str:
+def _twins(status: NodeStatus) -> str:
     """To end a message with. Empty if every node has an identity of its own."""
     twin = next((node for node in status.nodes if node.explanation == TWIN_WORDS), None)
     return "" if twin is None else f"; {twin.id} is {TWIN_WORDS}: delete identity.key in one of the homes"

@@ -5,18 +5,18 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
+from p2psync.checkpoint.writer import write_checkpoint
 from p2psync.client.checkpoints import PathLike, locate, needs_torch, open_checkpoint
-from p2psync.client.local.connection import deadline_for
 from p2psync.client.local.session import Session
-from p2psync.client.typed_input import read_invite
 from p2psync.codec.table import Source
 from p2psync.errors import HomeError
-from p2psync.node.settings import NodeOptions, Settings
-from p2psync.store.export import write_checkpoint
-from p2psync.store.home import Home
+from p2psync.ipc.connection import deadline_for
+from p2psync.options.invite_files import read_invite
+from p2psync.options.node_settings import NodeOptions, Settings
+from p2psync.store.home.home import Home
 
 if TYPE_CHECKING:
-    from p2psync.client.live.tensors import Model
+    from p2psync.tensors.views import Model
 
 
 def join(
@@ -54,8 +54,8 @@ def _as_safetensors(base: "PathLike | Model | None", home: Home) -> Iterator[str
             yield str(path.absolute())
             return
     else:
-        from p2psync.client.live.tensors import TensorSource, named_tensors
-        from p2psync.client.live.wrappers import with_plain_names
+        from p2psync.tensors.views import TensorSource, named_tensors
+        from p2psync.tensors.wrappers import with_plain_names
 
         source = TensorSource(with_plain_names(base) if isinstance(base, Mapping) else named_tensors(base))
     with home.lend_folder() as folder:

@@ -4,22 +4,22 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from types import NoneType
 
-from p2psync.client.local.connection import ANSWER_SECONDS, NodeSilentError, deadline_for
 from p2psync.client.local.session import Session
 from p2psync.client.submitting import Submitter
 from p2psync.errors import NodeError
-from p2psync.node import ipc
+from p2psync.ipc.connection import ANSWER_SECONDS, NodeSilentError, deadline_for
+from p2psync.ipc.requests import Casting, GetCasting, SetCasting
 
 
-def casting_of(submitter: Submitter) -> ipc.Casting:
-    return ipc.Casting(None if submitter.dtype is None else str(submitter.dtype), tuple(submitter.keep_dtype))
+def casting_of(submitter: Submitter) -> Casting:
+    return Casting(None if submitter.dtype is None else str(submitter.dtype), tuple(submitter.keep_dtype))
 
 
 def share_casting(session: Session, submitter: Submitter) -> None:
     """After a change, with the node that this client started. The next call says so if the node is gone."""
     if session.started_node and session.is_open:
         with suppress(NodeError, NodeSilentError):
-            session.ask(ipc.SetCasting(casting_of(submitter)), NoneType, deadline_for(ANSWER_SECONDS))
+            session.ask(SetCasting(casting_of(submitter)), NoneType, deadline_for(ANSWER_SECONDS))
 
 
 @contextmanager
@@ -30,7 +30,7 @@ def casting_as_the_node(session: Session, submitter: Submitter) -> Iterator[None
         return
     own_dtype = submitter.dtype
     own_kept = list(submitter.keep_dtype)
-    node = session.ask(ipc.GetCasting(), ipc.Casting)
+    node = session.ask(GetCasting(), Casting)
     submitter.dtype = own_dtype or node.dtype
     submitter.keep_dtype[:] = own_kept or node.keep_dtype
     try:

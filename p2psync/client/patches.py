@@ -7,9 +7,6 @@ from typing import get_args
 import numpy as np
 import torch
 
-from p2psync.client.live import tensors
-from p2psync.client.live.tensors import Model, TensorSource, named_tensors
-from p2psync.client.live.wrappers import named_as_in
 from p2psync.codec.bulk import write_changes
 from p2psync.codec.changes import Change
 from p2psync.codec.choice import CodecName, check_codec
@@ -17,7 +14,10 @@ from p2psync.codec.dtypes import Array
 from p2psync.codec.patchfile import PatchReader, write_patch
 from p2psync.codec.table import Entry, Table
 from p2psync.errors import MismatchError, UsageError
-from p2psync.store.memory import require_room
+from p2psync.system.memory import require_room
+from p2psync.tensors import views
+from p2psync.tensors.views import Model, TensorSource, named_tensors
+from p2psync.tensors.wrappers import named_as_in
 
 
 def diff(old: Model, new: Model, threads: int = 1, *, codec: CodecName = "small") -> bytes:
@@ -36,7 +36,7 @@ def apply(state: Model, patch: bytes, threads: int = 1) -> None:
     reader = PatchReader(io.BytesIO(patch))
     given = dict(named_tensors(state))
     old = TensorSource(named_as_in(reader.old_table, given), likely_table=reader.old_table)
-    tensors.check_disjoint(old.tensors, old.table.tensors)
+    views.check_disjoint(old.tensors, old.table.tensors)
     table = reader.table_made_from(old)
     require_room(table.size - old.table.size)  # a small patch can describe any amount of zeros
     changes = {index: change for index, change in reader.replay(old, threads) if change is not None}
@@ -83,12 +83,12 @@ class _Update:
             for index in self._touched(entry):
                 segment = self._table.segments[index]
                 work.append((content[segment.start : segment.start + segment.size], self._changes[index]))
-        written = {tensors.identity_of(tensor) for tensor, _ in [*self._scatters, *self._copies]}
+        written = {views.identity_of(tensor) for tensor, _ in [*self._scatters, *self._copies]}
         # Under every name: tensors that were tied through `.data` each have their own `_version`.
-        tensors.mark_changed(*(tensor for tensor in self._live.values() if tensors.identity_of(tensor) in written))
+        views.mark_changed(*(tensor for tensor in self._live.values() if views.identity_of(tensor) in written))
         write_changes(work, threads)
         for tensor, content in self._copies:
-            tensors.overwrite(tensor, content)
+            views.overwrite(tensor, content)
 
     def _plan(self, entry: Entry) -> None:
         home: torch.Tensor | None = None
@@ -98,13 +98,13 @@ class _Update:
                 self._plan_write(name, entry)
             elif name in self._live or not self._fits(self._was, name, entry):  # else a tied name that was left out
                 if home is None:
-                    home = tensors.empty_for(entry)
+                    home = views.empty_for(entry)
                     self._copies.append((home, self._new_bytes(entry)))
                 self.added[name] = home
 
     def _plan_write(self, name: str, entry: Entry) -> None:
         tensor = self._live[name]
-        identity = tensors.identity_of(tensor)
+        identity = views.identity_of(tensor)
         if (claim := self._claims.get(identity)) is not None:
             if claim != entry and not np.array_equal(self._new_bytes(claim), self._new_bytes(entry)):
                 raise MismatchError(f"{claim.name!r} and {name!r} are tied here, and the patch makes them differ")
@@ -112,8 +112,8 @@ class _Update:
         self._claims[identity] = entry
         is_base = name == entry.name  # what the changes were verified against
         if self._touched(entry) or not is_base:
-            tensors.check_writable(name, tensor)
-            if is_base and tensors.is_plain(tensor):
+            views.check_writable(name, tensor)
+            if is_base and views.is_plain(tensor):
                 self._scatters.append((tensor, entry))
             else:
                 self._copies.append((tensor, self._new_bytes(entry)))
@@ -124,7 +124,7 @@ class _Update:
     def _new_bytes(self, entry: Entry) -> Array:
         names = [name for name in self._was.names_of(entry.name) if self._fits(self._old.table, name, entry)]
         base = entry.name if entry.name in names or not names else names[0]
-        content = np.array(tensors.bytes_of(self._live[base])) if names else np.empty(entry.size, np.uint8)
+        content = np.array(views.bytes_of(self._live[base])) if names else np.empty(entry.size, np.uint8)
         for index in self._touched(entry):
             segment = self._table.segments[index]
             self._changes[index].write_to(content[segment.start : segment.start + segment.size])

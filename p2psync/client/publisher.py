@@ -9,40 +9,42 @@ from contextlib import nullcontext, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, TypeVar, get_args
 
+from p2psync.checkpoint.reader import file_entry, side_files
 from p2psync.client.base import Client, check_count
 from p2psync.client.checkpoints import PathLike
 from p2psync.client.distributed.ranks import Handlers, ranks_of
 from p2psync.client.distributed.shards import Copies, Shards
 from p2psync.client.holders import wait_for_holders, workers
-from p2psync.client.local.connection import ANSWER_SECONDS, NodeSilentError, deadline_for
 from p2psync.client.local.ending import Promised, finish
-from p2psync.client.local.session import Lease, Session, check_timeout
+from p2psync.client.local.session import Session, check_timeout
 from p2psync.client.node_casting import casting_as_the_node, casting_of, share_casting
-from p2psync.client.options import Addresses, Location, Rate, Size, node_options
 from p2psync.client.rollouts.dispatch import Dispatch, Experience
 from p2psync.client.rollouts.orders import Order, serve_together
 from p2psync.client.rollouts.prompts import read_prompts, read_sampling
 from p2psync.client.submitting import Submitted, Submitter
-from p2psync.client.typed_input import as_list, read_invite
 from p2psync.codec.choice import CodecSetting, check_codec
 from p2psync.codec.packing import Packed, conform
 from p2psync.codec.pool import available_threads, check_threads
 from p2psync.codec.table import Table
 from p2psync.errors import NodeError, UsageError
-from p2psync.node import ipc
-from p2psync.node.settings import LogFormat, LogLevel, Settings, TrainerSettings
+from p2psync.ipc.connection import ANSWER_SECONDS, NodeSilentError, deadline_for
+from p2psync.ipc.lease import Lease
+from p2psync.ipc.requests import Purpose
+from p2psync.ipc.status import NodeStatus
+from p2psync.options.checks import Addresses, Location, Rate, Size, node_options
+from p2psync.options.invite_files import as_list, read_invite
+from p2psync.options.node_settings import LogFormat, LogLevel, Settings, TrainerSettings
 from p2psync.protocol.records import Position
 from p2psync.protocol.rollouts import Rollout
-from p2psync.store.checkpoint import file_entry, side_files
-from p2psync.store.home import Home
-from p2psync.store.kept import open_kept
+from p2psync.store.disk.kept_versions import open_kept
+from p2psync.store.home.home import Home
 from p2psync.store.retention import KeepVersions
 
 if TYPE_CHECKING:
     import torch
     from torch.distributed import ProcessGroup
 
-    from p2psync.client.live.tensors import Model
+    from p2psync.tensors.views import Model
 
 logger = logging.getLogger("p2psync")
 
@@ -54,7 +56,7 @@ class _Outcome(Packed, frozen=True):
 
     result: Any
     position: Position | None
-    status: ipc.Status
+    status: NodeStatus
 
 
 class Publisher(Client):
@@ -239,7 +241,7 @@ class Publisher(Client):
                 return self._submitter.submit(lease, weights, self.files, checked, shards)
 
         name = "publish with a checkpoint" if is_checkpoint else "publish"
-        purpose: ipc.Purpose = "publish_if_changed" if self._skips_unchanged else "publish"
+        purpose: Purpose = "publish_if_changed" if self._skips_unchanged else "publish"
         return self._publish(name, submit, shards.handlers, purpose)
 
     def _share_casting(self) -> None:
@@ -263,7 +265,7 @@ class Publisher(Client):
         name: str,
         submit: Callable[[Lease], Submitted],
         handlers: Handlers | None = None,
-        purpose: ipc.Purpose = "publish",
+        purpose: Purpose = "publish",
     ) -> int:
         findings: list[Warning] = []
 
@@ -383,7 +385,7 @@ class Publisher(Client):
         """Within `_together`, which the other ranks have given their own handler of this name."""
         return [handler()] if self._ranks is None else self._ranks.ask_all(handler.__name__, schema, handler)
 
-    def _status(self) -> ipc.Status:
+    def _status(self) -> NodeStatus:
         """A rank without the node has it from the last call that the ranks made together."""
         self._check_open()
         return self._session.status() if self._has_node else self._told

@@ -12,22 +12,23 @@ from p2psync.client.checkpoints import open_checkpoint
 from p2psync.client.delivery import Delivery
 from p2psync.client.distributed.merging import Merger
 from p2psync.client.distributed.ranks import Ranks
-from p2psync.client.distributed.shards import Batch, Batches, ShardPiece, Shards
-from p2psync.client.live.capture import AnyPiece, Capture, Piece, file_pieces, source_pieces
-from p2psync.client.live.cast_config import stating_dtype
-from p2psync.client.live.cast_plan import CONFIG, CastPlan, describe_doubt
-from p2psync.client.local.session import Lease
-from p2psync.client.signable import checked_batches
+from p2psync.client.distributed.shards import Shards
 from p2psync.codec.choice import CodecSetting
 from p2psync.codec.dtypes import float_dtype
 from p2psync.errors import UsageError
+from p2psync.ipc.lease import Lease
 from p2psync.protocol.records import Position
-from p2psync.store.kept import KeptVersion
+from p2psync.store.disk.kept_versions import KeptVersion
+from p2psync.tensors.capture import AnyPiece, Capture, Piece, file_pieces, source_pieces
+from p2psync.tensors.casting.cast_config import stating_dtype
+from p2psync.tensors.casting.cast_plan import CONFIG, CastPlan, describe_doubt
+from p2psync.tensors.shard_pieces import Batch, Batches, ShardPiece
+from p2psync.tensors.signable import checked_batches
 
 if TYPE_CHECKING:
     import torch
 
-    from p2psync.client.live.device import Baseline
+    from p2psync.tensors.device import Baseline
 
 logger = logging.getLogger("p2psync.cast")  # its own, since the command line mutes the client's other warnings
 
@@ -91,8 +92,8 @@ class Submitter:
         """This rank's pieces of live weights, once it is told the version's config."""
 
         def batches(config: bytes | None) -> Iterator[Batch]:
-            from p2psync.client.live.casting import Caster, plan_for
-            from p2psync.client.live.refusals import check_publishable
+            from p2psync.tensors.casting.caster import Caster, plan_for
+            from p2psync.tensors.refusals import check_publishable
 
             check_publishable(weights)
             if self._target is not None:
@@ -114,7 +115,7 @@ class Submitter:
     def _live_batches(
         self, weights: Any, files: Mapping[str, bytes], shards: Shards, lease: Lease, is_baseline_current: bool
     ) -> Iterator[Iterable[AnyPiece]]:
-        from p2psync.client.live.configs import config_files
+        from p2psync.tensors.configs import config_files
 
         shards.batches = self.own_batches(weights, is_baseline_current)
         if self._ranks is None:
@@ -152,7 +153,7 @@ class Submitter:
 
     @cached_property
     def _baseline(self) -> "Baseline":
-        from p2psync.client.live.device import Baseline
+        from p2psync.tensors.device import Baseline
 
         return Baseline(self._baseline_place)
 

@@ -7,30 +7,31 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from p2psync.checkpoint.writer import write_checkpoint
 from p2psync.client.base import Client, check_count
 from p2psync.client.checkpoints import PathLike
 from p2psync.client.distributed.agreement import fill_alike
 from p2psync.client.distributed.ranks import Ranks, is_one_of_several
 from p2psync.client.joining import join
-from p2psync.client.local.connection import ANSWER_SECONDS, NodeSilentError, deadline_for
-from p2psync.client.local.session import Lease, check_timeout
-from p2psync.client.options import Addresses, Location, Rate, Size, node_options
-from p2psync.client.rollouts.attendant import Attendant
+from p2psync.client.local.session import check_timeout
+from p2psync.client.rollouts.engine_session import Attendant
 from p2psync.codec.pool import available_threads, check_threads
 from p2psync.codec.table import read_side_files
 from p2psync.errors import NodeError
-from p2psync.node import ipc
-from p2psync.node.reasons import why_behind
-from p2psync.node.settings import LogFormat, LogLevel
+from p2psync.ipc.connection import ANSWER_SECONDS, NodeSilentError, deadline_for
+from p2psync.ipc.lease import Lease
+from p2psync.ipc.reasons import why_behind
+from p2psync.ipc.requests import Purpose
+from p2psync.options.checks import Addresses, Location, Rate, Size, node_options
+from p2psync.options.node_settings import LogFormat, LogLevel
 from p2psync.protocol.records import Position
-from p2psync.store.export import write_checkpoint
 from p2psync.store.retention import KeepVersions
 
 if TYPE_CHECKING:
     import torch
 
-    from p2psync.client.live.scatter import Binding
-    from p2psync.client.live.tensors import Model
+    from p2psync.tensors.scatter import Binding
+    from p2psync.tensors.views import Model
 
 _MODELS_REMEMBERED = 16
 
@@ -131,8 +132,8 @@ class Subscriber(Client):
         end on one version: those whose node is behind wait for it, for up to `timeout`. With `distributed=False` a rank
         takes its own node's version, and talks to no other.
         """
-        from p2psync.client.distributed.dtensors import ranks_holding
-        from p2psync.client.live.tensors import named_tensors
+        from p2psync.tensors.dtensors import ranks_holding
+        from p2psync.tensors.views import named_tensors
 
         check_timeout(timeout)
         # FSDP2 reshards for a state dict, so parameters that a forward left gathered are gathered afresh for the next.
@@ -151,10 +152,10 @@ class Subscriber(Client):
 
     def _fill(self, given: dict[str, Any], timeout: float | None, full: bool) -> Position:
         """The time for the node counts from here, since a rank may have waited long for the others to make the call."""
-        from p2psync.client.distributed import dtensors
-        from p2psync.client.live.scatter import Binding, layout_key
-        from p2psync.client.live.tensors import held
-        from p2psync.client.live.wrappers import named_as_in
+        from p2psync.tensors import dtensors
+        from p2psync.tensors.scatter import Binding, layout_key
+        from p2psync.tensors.views import held
+        from p2psync.tensors.wrappers import named_as_in
 
         own, shards = dtensors.split(given)
         live = held(own)
@@ -176,7 +177,7 @@ class Subscriber(Client):
 
     def state_dict(self) -> dict[str, "torch.Tensor"]:
         """A copy of the node's version, on the CPU. Tied names share a tensor."""
-        from p2psync.client.live.scatter import copy_of
+        from p2psync.tensors.scatter import copy_of
 
         with self._lease_for_tensors("read", b"") as lease:
             return copy_of(lease, self._threads)
@@ -225,8 +226,8 @@ class Subscriber(Client):
             attendant.close()
 
     @contextmanager
-    def _lease_for_tensors(self, purpose: ipc.Purpose, root: bytes, deadline: float | None = None) -> Iterator[Lease]:
-        from p2psync.client.live.scatter import BadCopyError
+    def _lease_for_tensors(self, purpose: Purpose, root: bytes, deadline: float | None = None) -> Iterator[Lease]:
+        from p2psync.tensors.scatter import BadCopyError
 
         try:
             with self._session.lease(purpose, root, deadline) as lease:

@@ -4,11 +4,11 @@ from collections.abc import Iterator, Mapping
 
 import torch
 
-from p2psync.client.live import tensors
-from p2psync.client.live.scatter import BadCopyError
 from p2psync.codec.checksum import checksum
 from p2psync.codec.table import Entry
-from p2psync.store.weights import MappedWeights
+from p2psync.store.memory.weights import MappedWeights
+from p2psync.tensors import views
+from p2psync.tensors.scatter import BadCopyError
 
 
 def checked_copies(weights: MappedWeights, checksums: Mapping[Entry, int]) -> Iterator[tuple[str, torch.Tensor]]:
@@ -16,8 +16,8 @@ def checked_copies(weights: MappedWeights, checksums: Mapping[Entry, int]) -> It
     table = weights.table
     for name in table.names():
         entry = table.tensors[table.ties.get(name, name)]
-        tensor = tensors.empty_for(entry)
-        content = tensors.bytes_of(tensor)
+        tensor = views.empty_for(entry)
+        content = views.bytes_of(tensor)
         content[:] = weights.read_whole(entry)
         if checksum(content, 0) != checksums[entry]:
             raise BadCopyError(name)

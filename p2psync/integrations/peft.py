@@ -10,16 +10,16 @@ from weakref import WeakKeyDictionary, WeakSet
 
 import torch
 
-from p2psync.client.live.architecture import parse_config
-from p2psync.client.live.configs import config_files
-from p2psync.client.live.partitioned import check_whole_model
-from p2psync.client.live.refusals import is_adapted
-from p2psync.client.live.wrappers import unwrapped, without_markers
 from p2psync.client.publisher import Publisher
-from p2psync.client.signable import check_adapter_config
 from p2psync.errors import UsageError
 from p2psync.integrations.extras import require
 from p2psync.integrations.pretrained import keeping_dtype, sending, tied_head
+from p2psync.tensors.casting.architecture import parse_config
+from p2psync.tensors.configs import config_files
+from p2psync.tensors.partitioned import check_whole_model
+from p2psync.tensors.refusals import is_adapted
+from p2psync.tensors.signable import check_adapter_config
+from p2psync.tensors.wrappers import unwrapped, without_markers
 
 require("peft", "peft")
 

@@ -7,10 +7,10 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from p2psync.client.live.architecture import parse_config
-from p2psync.client.live.cast_plan import CONFIG
-from p2psync.client.live.wrappers import without_markers
 from p2psync.client.publisher import Publisher
+from p2psync.tensors.casting.architecture import parse_config
+from p2psync.tensors.casting.cast_plan import CONFIG
+from p2psync.tensors.wrappers import without_markers
 
 _TIES = "tie_word_embeddings"
 

@@ -8,29 +8,30 @@ from typing import assert_never
 import trio
 
 from p2psync.errors import Error
-from p2psync.node.author import Author
-from p2psync.node.faults import Faults
-from p2psync.node.gossip import Gossip
-from p2psync.node.host import Host
-from p2psync.node.listening import dialable
-from p2psync.node.logs import event as log_event
+from p2psync.ipc.logs import event as log_event
 from p2psync.node.mirror.mirror import Mirror
 from p2psync.node.mirror.vault import Vault
-from p2psync.node.network import Network
-from p2psync.node.observer import Observer
-from p2psync.node.premises import Premises
-from p2psync.node.settings import Settings
-from p2psync.node.switchboard import Switchboard
-from p2psync.node.uploads import Uploads
-from p2psync.node.worker import Worker
-from p2psync.protocol import actions, events, messages
-from p2psync.protocol.member import Member
+from p2psync.node.monitoring.observer import Observer
+from p2psync.node.net.faults import Faults
+from p2psync.node.net.gossip import Gossip
+from p2psync.node.net.host import Host
+from p2psync.node.net.network import Network
+from p2psync.node.net.uploads import Uploads
+from p2psync.node.resources import Premises
+from p2psync.node.rpc_router import Switchboard
+from p2psync.node.storage.executor import Worker
+from p2psync.node.storage.version_writer import Author
+from p2psync.options.node_settings import Settings
+from p2psync.protocol import messages
 from p2psync.protocol.records import NOTHING, Seal
-from p2psync.protocol.swarm import Swarm
-from p2psync.protocol.tenure import describe_fork
-from p2psync.store.evidence import load_evidence, save_evidence
+from p2psync.store.home.evidence import load_evidence, save_evidence
 from p2psync.store.replica import Replica
 from p2psync.store.store import Store
+from p2psync.swarm import actions, events
+from p2psync.swarm.config import Member
+from p2psync.swarm.swarm import Swarm
+from p2psync.swarm.sync.publisher_term import describe_fork
+from p2psync.system.listening import dialable
 
 logger = logging.getLogger(__name__)
 

@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING
 import trio
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
-from p2psync.node.worker import in_thread
-from p2psync.protocol.events import Renamed
+from p2psync.node.storage.executor import in_thread
 from p2psync.protocol.records import peer_id_of
+from p2psync.swarm.events import Renamed
 
 if TYPE_CHECKING:
     from p2psync.node.driver import Driver

@@ -12,12 +12,14 @@ from typing import NoReturn
 import msgspec
 
 from p2psync.errors import Error
-from p2psync.node import ipc
-from p2psync.node.logs import event, log_only_to, start_node_log
-from p2psync.node.premises import Premises, take_premises
-from p2psync.node.settings import Settings
+from p2psync.ipc.framing import framed
+from p2psync.ipc.logs import event, log_only_to, start_node_log
+from p2psync.ipc.requests import NodeReply
+from p2psync.ipc.status import Failure
+from p2psync.node.resources import Premises, take_premises
 from p2psync.node.starter import end_with_starter
-from p2psync.store.home import Home
+from p2psync.options.node_settings import Settings
+from p2psync.store.home.home import Home
 
 logger = logging.getLogger("p2psync.node")
 
@@ -35,7 +37,7 @@ class _Process:
             self._premises = take_premises(settings)
             monitor = None
             if options.metrics is not None:
-                from p2psync.node.monitor import Monitor
+                from p2psync.node.monitoring.http_routes import Monitor
 
                 monitor = Monitor(options.metrics)
             from p2psync.node.service import run_node  # slow to import, so mistakes in the settings are told first
@@ -45,13 +47,13 @@ class _Process:
         except Exception as error:
             if self._reply_to is None or not isinstance(error, Error | OSError):
                 logger.exception("the node failed", extra=event("crashed"))
-            self._reply(ipc.Failure.of(error))
+            self._reply(Failure.of(error))
             self._exit(1)
 
-    def _reply(self, failure: ipc.Failure | None) -> None:
+    def _reply(self, failure: Failure | None) -> None:
         if self._reply_to is not None:
             with suppress(BrokenPipeError), open(self._reply_to, "wb") as starter:
-                starter.write(ipc.framed(ipc.Reply(failure)))
+                starter.write(framed(NodeReply(failure)))
             self._reply_to = None
 
     def _exit(self, status: int) -> NoReturn:

@@ -3,11 +3,11 @@
 from pathlib import Path
 
 from p2psync.errors import InviteError, ReplacedError, UsageError
-from p2psync.node.settings import TrainerSettings
+from p2psync.options.node_settings import TrainerSettings
+from p2psync.protocol.credentials import Credentials
 from p2psync.protocol.invite import Invite
-from p2psync.protocol.tenure import Credentials
-from p2psync.store.home import Home
-from p2psync.store.keys import TRAINER_KEY, key_in, read_credentials
+from p2psync.store.home.home import Home
+from p2psync.store.home.keys import TRAINER_KEY, key_in, read_credentials
 
 
 def accept_invite(home: Home, text: str) -> Invite:

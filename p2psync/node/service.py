@@ -12,25 +12,25 @@ from typing import TYPE_CHECKING
 
 import trio
 
+from p2psync.checkpoint.reader import Checkpoint
 from p2psync.codec.pool import available_threads
 from p2psync.codec.warmup import warm_up
-from p2psync.node.control import ControlServer
+from p2psync.ipc.logs import event
+from p2psync.node.control_server import ControlServer
 from p2psync.node.driver import Driver
-from p2psync.node.host import MAX_CONNECTIONS
 from p2psync.node.identity import IdentityKeeper
-from p2psync.node.logs import event
-from p2psync.node.premises import Premises
-from p2psync.node.settings import Settings
-from p2psync.node.status import next_status, status_of
-from p2psync.node.worker import in_thread
+from p2psync.node.monitoring.status import next_status, status_of
+from p2psync.node.net.host import MAX_CONNECTIONS
+from p2psync.node.resources import Premises
+from p2psync.node.storage.executor import in_thread
+from p2psync.options.node_settings import Settings
 from p2psync.store.archive import Archive
-from p2psync.store.checkpoint import Checkpoint
 from p2psync.store.replica import Replica
 from p2psync.store.retention import Limits
 from p2psync.store.store import Store
 
 if TYPE_CHECKING:
-    from p2psync.node.monitor import Monitor
+    from p2psync.node.monitoring.http_routes import Monitor
 
 logger = logging.getLogger(__name__)
 

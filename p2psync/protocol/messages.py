@@ -6,7 +6,7 @@ import msgspec
 
 from p2psync.codec.packing import Count, Digest, Packed, conform, pack
 from p2psync.errors import FormatError
-from p2psync.protocol.records import NOTHING, Attempt, ChunkIndex, Mark, Position
+from p2psync.protocol.records import NOTHING, Attempt, ChunkIndex, Mark, Part, Position
 from p2psync.protocol.untrusted import MAX_ITEMS as MAX_ITEMS
 from p2psync.protocol.untrusted import unpack_small
 
@@ -227,3 +227,11 @@ def decode_message(data: bytes) -> Message | None:
         raise FormatError("a message does not start with its kind")
     kind = _BY_TAG.get(fields[0])
     return None if kind is None else cast(Message, conform(fields, kind, f"a {kind.__name__} message"))
+
+
+_PARTS_PER_MESSAGE = 256
+
+
+def in_messages(parts: list[Part]) -> list[Records]:
+    starts = range(0, len(parts), _PARTS_PER_MESSAGE)
+    return [Records([part.raw for part in parts[at : at + _PARTS_PER_MESSAGE]]) for at in starts]

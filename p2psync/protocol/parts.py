@@ -1,5 +1,7 @@
 """Cutting a patch body into signed parts while it is being encoded."""
 
+from bisect import bisect_right
+
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
 from p2psync.protocol.records import MAX_CHUNK_BYTES, MIN_CHUNK_BYTES, Header, Part, Seal, hash_chunk, sign
@@ -47,3 +49,9 @@ class PartCutter:
         return sign(
             Seal(b"", self._header, root, len(self.parts), size, before + size, changed, step, digest), self._key
         )
+
+
+def part_holding(parts: list[Part], chunk: int) -> Part | None:
+    """`parts` are in order, perhaps with gaps."""
+    found = bisect_right(parts, chunk, key=lambda part: part.first_chunk)
+    return parts[found - 1] if found and chunk in parts[found - 1].chunks else None

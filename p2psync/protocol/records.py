@@ -268,3 +268,11 @@ def _verify(envelope: _Envelope, key: bytes) -> None:
 
 def _signed_bytes(format_: int, kind: str, body: bytes) -> bytes:
     return f"p2psync {kind} {format_}\0".encode() + body
+
+
+def follows(header: Header, tip: Seal | None) -> bool:
+    """Whether this attempt's patch applies to the weights of `tip`, and leads past them."""
+    if tip is None:
+        return header.parent == NOTHING
+    is_child = (header.parent, header.parent_root) == (tip.position, tip.root)
+    return header.position > tip.position and (is_child or header.parent == NOTHING)

@@ -7,9 +7,9 @@ from msgspec.structs import replace
 from p2psync.protocol import messages
 from p2psync.protocol.messages import MAX_ITEMS, Message
 from p2psync.protocol.records import MAX_CHUNKS, NOTHING, Position
-from p2psync.protocol.swarm import Swarm
 from p2psync.simulator.scenario import Behaviour
 from p2psync.simulator.versions import Versions
+from p2psync.swarm.swarm import Swarm
 
 MISCHIEF_SECONDS = 0.25
 

@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from typing import get_args
 
-from p2psync.client.typed_toml import Parser, flag, one_of, text, whole
 from p2psync.codec.limits import MAX_SEGMENTS, SEGMENT_BYTES
+from p2psync.options.toml_files import Parser, flag, one_of, text, whole
 from p2psync.simulator.scenario import Behaviour
 from p2psync.units import parse_bytes, parse_rate, parse_seconds, parse_share
 

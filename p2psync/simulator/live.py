@@ -14,14 +14,14 @@ from p2psync.client.local.session import Session
 from p2psync.client.publisher import Publisher
 from p2psync.codec.warmup import warm_up
 from p2psync.errors import ScenarioError
-from p2psync.node.ipc import Status
-from p2psync.node.reasons import why_behind
-from p2psync.node.settings import FaultSettings, NodeOptions, Settings
-from p2psync.protocol.mesh import USUAL_NEIGHBOURS
+from p2psync.ipc.reasons import why_behind
+from p2psync.ipc.status import NodeStatus
+from p2psync.options.node_settings import FaultSettings, NodeOptions, Settings
+from p2psync.protocol.limits import USUAL_NEIGHBOURS
 from p2psync.simulator.noise import DTYPE, publish_noise, write_noise
 from p2psync.simulator.results import Result, Spread, bound_seconds
 from p2psync.simulator.scenario import Group, Scenario
-from p2psync.store.home import Home
+from p2psync.store.home.home import Home
 
 MAX_NODES = 16
 MAX_TOTAL_BYTES = 2_000_000_000  # each node holds the patch in memory
@@ -50,7 +50,7 @@ def run_live(scenario: Scenario, on_progress: Callable[[float], None] = lambda s
         with ThreadPoolExecutor(os.cpu_count()) as pool:
             sessions = list(pool.map(start, range(len(groups))))
         _settle(sessions)
-        before, spreads = list[Status](), []
+        before, spreads = list[NodeStatus](), []
         bound = bound_seconds(scenario.patch, scenario.source, groups)
         for version in range(1, scenario.patches + 2):  # the first fills the homes
             write_noise(folder / "weights.safetensors", scenario.patch, scenario.seed + version)
@@ -112,11 +112,11 @@ def _time_of(session: Session, version: int) -> float | None:
 
 
 def _result(
-    scenario: Scenario, groups: list[Group], spreads: list[Spread], before: list[Status], after: list[Status]
+    scenario: Scenario, groups: list[Group], spreads: list[Spread], before: list[NodeStatus], after: list[NodeStatus]
 ) -> Result:
     """The statuses are the source's, then each node's."""
 
-    def growth(read: Callable[[Status], int], first: int = 0, end: int | None = None) -> int:
+    def growth(read: Callable[[NodeStatus], int], first: int = 0, end: int | None = None) -> int:
         return sum(map(read, after[first:end])) - sum(map(read, before[first:end]))
 
     timed = spreads[1 + scenario.warm_up :] or spreads[-1:]

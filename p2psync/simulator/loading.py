@@ -7,8 +7,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from p2psync.client.typed_toml import Parser, read_toml, suggestion
 from p2psync.errors import ScenarioError
+from p2psync.options.toml_files import Parser, read_toml, suggestion
 from p2psync.simulator.keys import (
     DISTANCE_KEYS,
     GROUP_KEYS,

@@ -4,10 +4,10 @@ from random import Random
 from typing import TYPE_CHECKING, Any
 
 from p2psync.protocol.addresses import Address
-from p2psync.protocol.events import Connected, DialFailed, DialFault
 from p2psync.simulator.clock import Clock
 from p2psync.simulator.links import Pipe, Route
 from p2psync.simulator.scenario import Scenario
+from p2psync.swarm.events import Connected, DialFailed, DialFault
 
 if TYPE_CHECKING:
     from p2psync.simulator.node import Node

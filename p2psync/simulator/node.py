@@ -10,19 +10,20 @@ from typing import Any, NamedTuple, assert_never
 import msgspec
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
-from p2psync.protocol import actions, events, messages
+from p2psync.protocol import messages
 from p2psync.protocol.addresses import Address
-from p2psync.protocol.chunks import in_messages
 from p2psync.protocol.conditions import Condition, Reason, Vitals
-from p2psync.protocol.member import Member
+from p2psync.protocol.messages import in_messages
 from p2psync.protocol.records import NOTHING, Seal
-from p2psync.protocol.swarm import Swarm
 from p2psync.simulator.behaviours import MISCHIEF_SECONDS, Mischief
 from p2psync.simulator.links import Access, Line
 from p2psync.simulator.network import CLOSED, End, Network
 from p2psync.simulator.scenario import Group
 from p2psync.simulator.store import DAMAGED, ModelStore
 from p2psync.simulator.versions import DIGEST, Patch, Versions
+from p2psync.swarm import actions, events
+from p2psync.swarm.config import Member
+from p2psync.swarm.swarm import Swarm
 
 _LENGTH_BYTES = 4
 _SLOW_SECONDS = 3.0  # that a slow peer sits on each piece

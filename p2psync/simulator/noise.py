@@ -5,9 +5,9 @@ from pathlib import Path
 
 import numpy as np
 
+from p2psync.checkpoint.writer import writing_checkpoint
 from p2psync.client.publisher import Publisher
 from p2psync.codec.table import Entry, Table
-from p2psync.store.export import writing_checkpoint
 
 DTYPE = "BF16"
 

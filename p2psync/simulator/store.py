@@ -2,13 +2,12 @@
 
 from typing import assert_never
 
-from p2psync.protocol import actions
-from p2psync.protocol.events import Appraised, Event, Holding, Outcome, SegmentChecked, Settled
-from p2psync.protocol.history import follows
 from p2psync.protocol.messages import SegmentData
-from p2psync.protocol.records import NOTHING, Position, Seal
+from p2psync.protocol.records import NOTHING, Position, Seal, follows
 from p2psync.simulator.versions import DIGEST, Versions
 from p2psync.store.retention import patches_to_keep
+from p2psync.swarm import actions
+from p2psync.swarm.events import Appraised, Event, Holding, Outcome, SegmentChecked, Settled
 
 DAMAGED = b"damaged"  # in place of a segment's empty payload, or of a chunk's digest
 

@@ -10,17 +10,17 @@ from p2psync.codec.pool import for_each
 from p2psync.codec.table import Segment, Table
 from p2psync.errors import MismatchError
 from p2psync.protocol.records import NOTHING, Position, Seal
-from p2psync.store.archived import ArchivedWeights
 from p2psync.store.assembly import Assembly, find_segment
-from p2psync.store.compaction import Compaction
-from p2psync.store.contents import Contents
-from p2psync.store.home import Home
-from p2psync.store.outline import Outline, read_outline
-from p2psync.store.patchlog import StoredPatch
+from p2psync.store.disk.archived import ArchivedWeights
+from p2psync.store.disk.compaction import Compaction
+from p2psync.store.disk.contents import Contents
+from p2psync.store.disk.delta_chain import Trail
+from p2psync.store.disk.outline import Outline, read_outline
+from p2psync.store.disk.patch_log import StoredPatch
+from p2psync.store.disk.snapshot import SealedManifest
+from p2psync.store.home.home import Home
 from p2psync.store.retention import NO_LIMITS, Limits
-from p2psync.store.snapshot import SealedManifest
 from p2psync.store.store import Store, Verified, Version
-from p2psync.store.trail import Trail
 
 _SUSPECTS_AT_ONCE = 8
 _ROLL_COST = 4  # compacting a segment here against one in memory, after a long log

@@ -2,19 +2,19 @@
 
 from collections.abc import Sequence
 
+from p2psync.checkpoint.cast_base import read_cast_counterpart
 from p2psync.codec import dense
 from p2psync.codec.dtypes import Array
 from p2psync.codec.manifest import Manifest, hash_segment
 from p2psync.codec.pool import for_each, ordered_map
 from p2psync.codec.table import Segment, Source
 from p2psync.errors import CheckpointError, FormatError, MismatchError
-from p2psync.protocol.events import Outcome
 from p2psync.protocol.records import Position
-from p2psync.store.cast_base import read_cast_counterpart
-from p2psync.store.contents import Contents
-from p2psync.store.snapshot import Snapshot
-from p2psync.store.trail import Trail, roll
-from p2psync.store.weights import Weights
+from p2psync.store.disk.contents import Contents
+from p2psync.store.disk.delta_chain import Trail, roll
+from p2psync.store.disk.snapshot import Snapshot
+from p2psync.store.memory.weights import Weights
+from p2psync.swarm.events import Outcome
 
 _COST_SAMPLES = 8
 

@@ -7,16 +7,15 @@ from typing import assert_never
 
 from p2psync.codec.manifest import Manifest
 from p2psync.errors import Error, FormatError, MismatchError, NoRoomError, NotReadyError
-from p2psync.protocol.actions import Appraise, Assemble, CheckSegment, Commit, Decode, Job
-from p2psync.protocol.events import Appraised, Event, Outcome, SegmentChecked, Settled
-from p2psync.protocol.history import follows
-from p2psync.protocol.records import Header, Position, Seal
-from p2psync.store.draft import Draft
-from p2psync.store.patchlog import StoredPatch
+from p2psync.protocol.records import Header, Position, Seal, follows
+from p2psync.store.disk.patch_log import StoredPatch
+from p2psync.store.disk.snapshot import SealedManifest
+from p2psync.store.home.disk_budget import CrampedError
+from p2psync.store.memory.draft import Draft
 from p2psync.store.replica import Replica
-from p2psync.store.room import CrampedError
-from p2psync.store.snapshot import SealedManifest
 from p2psync.store.store import Store
+from p2psync.swarm.actions import Appraise, Assemble, CheckSegment, Commit, Decode, Job
+from p2psync.swarm.events import Appraised, Event, Outcome, SegmentChecked, Settled
 
 logger = logging.getLogger(__name__)
 

@@ -16,9 +16,9 @@ from p2psync.codec import dense
 from p2psync.errors import Error, MismatchError
 from p2psync.protocol.messages import ManifestData, SegmentData
 from p2psync.protocol.records import NOTHING, Position, Seal, open_seal
-from p2psync.store.archived import ArchivedWeights
-from p2psync.store.home import Home, named_positions, position_name
-from p2psync.store.series import Series
+from p2psync.store.disk.archived import ArchivedWeights
+from p2psync.store.disk.home_reader import Series
+from p2psync.store.home.home import Home, named_positions, position_name
 from p2psync.store.store import PinUser, Store
 
 logger = logging.getLogger(__name__)

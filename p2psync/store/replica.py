@@ -11,21 +11,21 @@ from p2psync.codec.pool import ordered_map
 from p2psync.codec.table import Source, Table
 from p2psync.errors import Error, MismatchError
 from p2psync.protocol.records import NOTHING, Position, Seal
-from p2psync.store import memory
 from p2psync.store.assembly import Assembly, gather, load_from_snapshot
-from p2psync.store.changeset import ChangeSet
-from p2psync.store.compaction import Compaction
-from p2psync.store.contents import Contents
-from p2psync.store.decoder import PatchDecoder
-from p2psync.store.draft import Draft
-from p2psync.store.files import RawFile
-from p2psync.store.home import Home
-from p2psync.store.patchlog import StoredPatch
+from p2psync.store.disk.compaction import Compaction
+from p2psync.store.disk.contents import Contents
+from p2psync.store.disk.delta_chain import FrameIndex, Trail
+from p2psync.store.disk.patch_log import StoredPatch
+from p2psync.store.disk.snapshot import Replacement, SealedManifest
+from p2psync.store.home.home import Home
+from p2psync.store.memory.changeset import ChangeSet
+from p2psync.store.memory.decoder import PatchDecoder
+from p2psync.store.memory.draft import Draft
+from p2psync.store.memory.weights import Weights
 from p2psync.store.retention import NO_LIMITS, Limits
-from p2psync.store.snapshot import Replacement, SealedManifest
 from p2psync.store.store import Store, Verified, Version
-from p2psync.store.trail import FrameIndex, Trail
-from p2psync.store.weights import Weights
+from p2psync.system import memory
+from p2psync.system.files import RawFile
 
 MAX_RECENT_CHANGES = 16
 

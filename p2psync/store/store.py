@@ -16,19 +16,18 @@ from p2psync.codec.limits import SEGMENT_BYTES
 from p2psync.codec.manifest import Manifest
 from p2psync.codec.table import Source, Table
 from p2psync.errors import FormatError, MismatchError
-from p2psync.protocol.events import Holding, Outcome
-from p2psync.protocol.history import follows
 from p2psync.protocol.messages import ManifestData, SegmentData
-from p2psync.protocol.records import NOTHING, Header, Position, Seal
+from p2psync.protocol.records import NOTHING, Header, Position, Seal, follows
 from p2psync.store.assembly import Assembly, cost_of_assembling
-from p2psync.store.contents import Contents
-from p2psync.store.home import Home
-from p2psync.store.patchlog import PatchLog, StoredPatch, to_replay
-from p2psync.store.quota import Quota
+from p2psync.store.disk.contents import Contents
+from p2psync.store.disk.patch_log import PatchLog, StoredPatch, to_replay
+from p2psync.store.disk.retained_versions import Shelves
+from p2psync.store.disk.snapshot import Replacement, SealedManifest, Snapshot
+from p2psync.store.home.disk_budget import CrampedError, DiskLimitError, Needs, describe_refusal, headroom, require_disk
+from p2psync.store.home.home import Home
+from p2psync.store.home.quota import Quota
 from p2psync.store.retention import Limits, Retention, needs_compaction, patches_to_keep, versions_to_keep
-from p2psync.store.room import CrampedError, DiskLimitError, Needs, describe_refusal, headroom, require_disk
-from p2psync.store.shelves import Shelves
-from p2psync.store.snapshot import Replacement, SealedManifest, Snapshot
+from p2psync.swarm.events import Holding, Outcome
 
 logger = logging.getLogger(__name__)
 

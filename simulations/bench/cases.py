@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import torch
 
 import p2psync
-from p2psync.cli.output import size
+from p2psync.cli.ui.output import size
 from simulations.bench.measuring import describe_machine, fastest, milliseconds, print_table
 from simulations.bench.steps import Step, clone, copy_into, is_identical
 from simulations.bench.synthetic import USUAL_SHARE, float_step, fp8_step, noise_for, packed_step

@@ -14,8 +14,8 @@ import torch
 from matplotlib.figure import Figure
 
 import p2psync
-from p2psync.cli.output import size
-from p2psync.client.live.tensors import bytes_of
+from p2psync.cli.ui.output import size
+from p2psync.tensors.views import bytes_of
 from simulations.bench.entropy import entropy_floor
 from simulations.bench.formats import Format, all_formats, changes_between, scatter_and_hash, size_of
 from simulations.bench.measuring import describe_machine, extra_memory, milliseconds, print_table, race

@@ -15,7 +15,7 @@ from p2psync import Publisher, Subscriber
 from p2psync.client.joining import join
 from p2psync.integrations.serving.engine import Site
 from p2psync.integrations.vllm.engine import VllmEngine
-from p2psync.node.settings import NodeOptions
+from p2psync.options.node_settings import NodeOptions
 from p2psync.protocol.rollouts import Prompt, Request, Rollout, Sampling
 from simulations.bench.measuring import describe_machine, milliseconds, print_table
 from simulations.bench.vllm_on_cpu import CPU_ENVIRONMENT

@@ -14,8 +14,8 @@ import numpy as np
 import zstandard
 
 import p2psync
-from p2psync.client.live.tensors import bytes_of
 from p2psync.codec.dtypes import Array
+from p2psync.tensors.views import bytes_of
 from simulations.bench.steps import State, copy_into
 
 

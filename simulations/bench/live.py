@@ -20,7 +20,7 @@ import psutil
 import torch
 
 import p2psync
-from p2psync.cli.output import size
+from p2psync.cli.ui.output import size
 from simulations.bench.measuring import describe_machine, fastest, milliseconds, print_table, timed
 from simulations.bench.steps import (
     BUILD,

@@ -15,10 +15,10 @@ from tempfile import TemporaryDirectory
 import psutil
 import torch
 
-from p2psync.cli.output import size
-from p2psync.client.live.tensors import bytes_of
+from p2psync.checkpoint.writer import writing_checkpoint
+from p2psync.cli.ui.output import size
 from p2psync.codec.table import Entry, Table
-from p2psync.store.export import writing_checkpoint
+from p2psync.tensors.views import bytes_of
 from simulations.bench import live
 from simulations.bench.measuring import describe_machine, milliseconds, print_table
 from simulations.bench.steps import BUILD

@@ -6,13 +6,13 @@ from typing import NamedTuple
 
 import torch
 
+from p2psync.checkpoint.writer import write_checkpoint
 from p2psync.cli.commands.trying import DEMO_MODEL
 from p2psync.cli.demo.grpo import Trainer
 from p2psync.cli.demo.policies import TransformersPolicy
 from p2psync.client.checkpoints import locate, open_checkpoint
-from p2psync.client.live import tensors
-from p2psync.client.live.capture import Piece, source_pieces
-from p2psync.store.export import write_checkpoint
+from p2psync.tensors import views
+from p2psync.tensors.capture import Piece, source_pieces
 
 State = dict[str, torch.Tensor]
 
@@ -30,7 +30,7 @@ class Step(NamedTuple):
         return sum(tensor.nbytes for tensor in self.new.values())
 
     def count_changed(self) -> int:
-        as_integers = tensors.as_integers
+        as_integers = views.as_integers
         return sum(int((as_integers(self.old[name]) != as_integers(new)).sum()) for name, new in self.new.items())
 
 
@@ -56,8 +56,8 @@ def load(path: Path) -> State:
     state = {}
     for piece in source_pieces(open_checkpoint(path)):
         if isinstance(piece, Piece) and not piece.entry.is_file:
-            state[piece.entry.name] = tensors.empty_for(piece.entry)
-            piece.read_into(tensors.bytes_of(state[piece.entry.name]))
+            state[piece.entry.name] = views.empty_for(piece.entry)
+            piece.read_into(views.bytes_of(state[piece.entry.name]))
     return state
 
 
@@ -68,11 +68,11 @@ def clone(state: State) -> State:
 def copy_into(target: State, source: State) -> None:
     """The plain copy that hold times are compared with: one thread, into memory that is already there."""
     for name, tensor in source.items():
-        tensors.bytes_of(target[name])[:] = tensors.bytes_of(tensor)
+        views.bytes_of(target[name])[:] = views.bytes_of(tensor)
 
 
 def is_identical(left: State, right: State) -> bool:
-    return all(torch.equal(tensors.as_integers(left[name]), tensors.as_integers(right[name])) for name in right)
+    return all(torch.equal(views.as_integers(left[name]), views.as_integers(right[name])) for name in right)
 
 
 def _recorded() -> list[Path]:
@@ -85,5 +85,5 @@ def _recorded() -> list[Path]:
             print(f"Recording step {step} of {_RECORDED_STEPS}: reward {trainer.step():.2f}", flush=True)
             if (path := BUILD / f"step-{step}.safetensors") in paths:
                 state = {name: weight.detach().bfloat16() for name, weight in policy.model.named_parameters()}
-                write_checkpoint(path, tensors.TensorSource(state))
+                write_checkpoint(path, views.TensorSource(state))
     return paths

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import psutil
 
-from p2psync.cli.inspecting import run_inspect
+from p2psync.cli.handlers.inspect import run_inspect
 from p2psync.codec import dense
 from p2psync.codec.frames import read_frame
 from p2psync.codec.manifest import Manifest

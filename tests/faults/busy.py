@@ -6,12 +6,13 @@ from random import Random
 
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
-from p2psync.protocol import actions, events, messages, records
+from p2psync.protocol import messages, records
 from p2psync.protocol.addresses import address_at
-from p2psync.protocol.member import Member
-from p2psync.protocol.swarm import Swarm
 from p2psync.simulator.store import ModelStore
 from p2psync.simulator.versions import DIGEST, Versions
+from p2psync.swarm import actions, events
+from p2psync.swarm.config import Member
+from p2psync.swarm.swarm import Swarm
 
 VERSIONS = Versions(400_000_000)
 *LOGGED, NEXT = (VERSIONS.add(4_000_000) for _ in range(4))

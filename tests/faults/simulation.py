@@ -18,8 +18,8 @@ from msgspec.structs import replace
 
 from p2psync.errors import ForkError, ReplacedError
 from p2psync.protocol import messages
+from p2psync.protocol.credentials import Credentials
 from p2psync.protocol.records import NOTHING, Grant, Part, Position, Seal, public_key_of, sign, swarm_id
-from p2psync.protocol.tenure import Credentials
 from p2psync.store import retention
 from tests.faults.world import World
 from tests.support.lab import ROOT, ROOT_KEY, ROOTS

@@ -13,8 +13,8 @@ import psutil
 import torch
 
 import p2psync
-from p2psync.client.local.connection import status_if_running
-from p2psync.store.home import Home
+from p2psync.ipc.connection import status_if_running
+from p2psync.store.home.home import Home
 from tests.support.keeping import bytes_in
 from tests.support.processes import LOOPBACK, PATIENCE, Nodes, eventually, free_port, is_gone
 from tests.support.weights import Run, assert_same, clone

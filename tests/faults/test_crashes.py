@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from p2psync.errors import HomeError
-from p2psync.store.home import Home
+from p2psync.store.home.home import Home
 from p2psync.store.retention import Limits
 from tests.faults import lives
 from tests.faults.lives import AWAY_AFTER, BACK_AT, LAST, ROLES, Life, Story, is_exact, open_store, small_scale

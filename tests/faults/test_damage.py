@@ -8,10 +8,10 @@ from random import Random
 import pytest
 
 from p2psync.errors import Error, HomeError
-from p2psync.protocol.actions import Appraise, Assemble
 from p2psync.protocol.records import Position
-from p2psync.store.home import Home
+from p2psync.store.home.home import Home
 from p2psync.store.jobs import Jobs
+from p2psync.swarm.actions import Appraise, Assemble
 from tests.faults.lives import BACK_AT, LAST, ROLES, Life, Story, is_exact, open_store, small_scale
 from tests.support.disk import quick_folder, read_image, write_image
 

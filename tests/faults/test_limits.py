@@ -6,10 +6,13 @@ import pytest
 from msgspec.structs import replace
 
 from p2psync.errors import FormatError
-from p2psync.protocol import actions, contacts, events, mesh, messages, records, reports
+from p2psync.protocol import messages, records
 from p2psync.protocol.records import MAX_CHUNKS, NOTHING
 from p2psync.protocol.untrusted import as_line
 from p2psync.simulator.versions import DIGEST
+from p2psync.swarm import actions, events
+from p2psync.swarm.peers import address_book, mesh
+from p2psync.swarm.rpc import reports
 from tests.faults.busy import GOOD, LOGGED, NEXT, Busy, report_of
 from tests.fuzz.wire import wire, wire_seeds
 
@@ -144,7 +147,7 @@ def test_made_up_addresses_push_out_no_others_and_are_dialled_slowly():
             busy.handle(events.DialFailed(dial.address, events.DialFault.UNREACHABLE, "connection refused"))
     known = busy.swarm.mesh.contacts.by_address
     assert "real" in [address.host for address in known]
-    assert len(known) < 2 * contacts.MAX_LEADS
+    assert len(known) < 2 * address_book.MAX_LEADS
     assert 100 < dials <= 128 + 8 * 60 + 1
 
 

@@ -12,8 +12,8 @@ from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoi
 
 import p2psync
 from p2psync.client import patches
-from p2psync.client.live import device
 from p2psync.codec import bulk
+from p2psync.tensors import device
 from tests.support.processes import PATIENCE, Nodes
 from tests.support.weights import Run, assert_same, bits, clone
 

@@ -10,7 +10,7 @@ from safetensors.torch import save_file
 
 import p2psync
 from p2psync.protocol.invite import Invite
-from p2psync.store.home import Home
+from p2psync.store.home.home import Home
 from tests.support.processes import LOOPBACK, PATIENCE, eventually, read_until
 from tests.support.weights import Run, assert_same
 

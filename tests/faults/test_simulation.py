@@ -2,8 +2,10 @@
 
 import pytest
 
-from p2psync.protocol import history, swarm, tenure
-from p2psync.store import decoder, store
+from p2psync.store import store
+from p2psync.store.memory import decoder
+from p2psync.swarm import swarm
+from p2psync.swarm.sync import history, publisher_term
 from tests.faults.simulation import run_seed
 from tests.support import lab
 
@@ -35,8 +37,8 @@ GUARDS = {
     "two seals are compared": (history, "conflict", lambda earlier, later: False),
     "a fork halts a node": (swarm.Swarm, "_is_halted", lambda self: False),
     "evidence is kept on disk": (lab, "save_evidence", lambda home, seals: None),
-    "a replaced trainer stops": (tenure.Tenure, "obstacle", lambda self: None),
-    "a takeover syncs first": (tenure.Tenure, "_has_synced", lambda self: True),
+    "a replaced trainer stops": (publisher_term.Tenure, "obstacle", lambda self: None),
+    "a takeover syncs first": (publisher_term.Tenure, "_has_synced", lambda self: True),
     "a number is reserved": (lab.Home, "save_position", lambda *arguments: None),
     "a damaged home does not go back": (store.Store, "_promote_if_whole", promote_whatever_is_whole),
     "a patch is decoded onto its parent": (decoder.Draft, "commit", lambda self, manifest, threads: self._target),

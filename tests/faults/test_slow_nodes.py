@@ -8,10 +8,11 @@ import pytest
 import torch
 
 from p2psync.codec import dense
-from p2psync.protocol import actions, events, messages
+from p2psync.protocol import messages
 from p2psync.protocol.records import NOTHING
 from p2psync.store import pins, retention
 from p2psync.store.pins import Pins
+from p2psync.swarm import actions, events
 from tests.support import lab as lab_module
 from tests.support.lab import ROOT, Lab, LabNode, author, holds, open_replica
 from tests.support.processes import PATIENCE, eventually

@@ -7,9 +7,9 @@ import pytest
 from safetensors.torch import load_file, save_file
 
 import p2psync
-from p2psync.client.local.connection import ask_status
+from p2psync.ipc.connection import ask_status
 from p2psync.protocol.invite import Invite
-from p2psync.store.home import Home
+from p2psync.store.home.home import Home
 from tests.support.processes import LOOPBACK, PATIENCE, eventually, free_port, read_until, without_addresses
 from tests.support.weights import Run, assert_same
 

@@ -10,12 +10,13 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import p2psync
-from p2psync.cli import joining
-from p2psync.cli.output import bar
-from p2psync.client.local import connection, ending
-from p2psync.client.local.connection import ask_status
-from p2psync.store.export import OutFolder
-from p2psync.store.home import Home
+from p2psync.checkpoint.writer import OutFolder
+from p2psync.cli.handlers import join
+from p2psync.cli.ui.output import bar
+from p2psync.client.local import ending
+from p2psync.ipc import connection
+from p2psync.ipc.connection import ask_status
+from p2psync.store.home.home import Home
 from tests.support.processes import LOOPBACK, PATIENCE, eventually, read_until, without_addresses
 from tests.support.weights import Run, assert_same, clone
 
@@ -233,4 +234,4 @@ def test_the_timeout_of_join_holds_when_its_node_is_suspended_during_a_write(nod
     with ExitStack() as stack, bar("Joining") as progress:
         monkeypatch.setattr(folder, "switch_to", lambda *_: stack.enter_context(suspended(session.node_pid)))
         with pytest.raises(p2psync.WaitTimeoutError, match="suspended"):
-            joining._follow(session, folder, 2, 0, progress)
+            join._follow(session, folder, 2, 0, progress)

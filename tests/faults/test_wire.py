@@ -16,9 +16,9 @@ from libp2p.utils import encode_varint_prefixed
 from msgspec.structs import replace
 
 from p2psync.codec.packing import pack
-from p2psync.node import gossip
-from p2psync.node.link import framed
-from p2psync.node.network import BULK_PROTOCOL
+from p2psync.node.net import gossip
+from p2psync.node.net.link import framed
+from p2psync.node.net.network import BULK_PROTOCOL
 from p2psync.protocol import handshake, messages, records
 from p2psync.protocol.invite import Invite
 from p2psync.protocol.messages import encode_message

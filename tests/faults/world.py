@@ -3,10 +3,10 @@
 import errno
 from collections import Counter
 
-from p2psync.protocol import events
 from p2psync.protocol.records import NOTHING, Part, Seal
 from p2psync.store.archive import Archive
-from p2psync.store.home import Home
+from p2psync.store.home.home import Home
+from p2psync.swarm import events
 from tests.support.lab import ROOT, Lab, LabNode, author, holds
 
 

@@ -18,10 +18,10 @@ from p2psync.protocol.addresses import address_at
 from p2psync.protocol.records import NOTHING, Header, Position, public_key_of, swarm_id
 from p2psync.store import retention
 from p2psync.store.archive import Archive
-from p2psync.store.changeset import ChangeSet, ChangeWriter
-from p2psync.store.draft import Draft
-from p2psync.store.encoder import PatchEncoder
-from p2psync.store.home import Home
+from p2psync.store.home.home import Home
+from p2psync.store.memory.changeset import ChangeSet, ChangeWriter
+from p2psync.store.memory.draft import Draft
+from p2psync.store.memory.encoder import PatchEncoder
 from p2psync.store.replica import Replica
 from tests.support.disk import quick_folder
 

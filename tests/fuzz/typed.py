@@ -4,8 +4,8 @@ import base64
 
 from blake3 import blake3
 
-from p2psync.client.typed_input import parse_peer_list
 from p2psync.errors import InviteError, NetworkError
+from p2psync.options.invite_files import parse_peer_list
 from p2psync.protocol.addresses import parse_address, parse_dialable
 from p2psync.protocol.invite import Invite
 

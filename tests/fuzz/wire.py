@@ -5,11 +5,12 @@ from contextlib import suppress
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
 from p2psync.errors import Error
-from p2psync.protocol import events, handshake, messages, records
-from p2psync.protocol.actions import Send
+from p2psync.protocol import handshake, messages, records
 from p2psync.protocol.call_records import Answer, Call
 from p2psync.protocol.invite import Invite
 from p2psync.simulator.versions import DIGEST
+from p2psync.swarm import events
+from p2psync.swarm.actions import Send
 from tests.faults.busy import GOOD, LOGGED, NEXT, PEERS, STATES, VERSIONS, Busy, report_of
 
 INVITE = Invite(VERSIONS.root_key, bytes(32))

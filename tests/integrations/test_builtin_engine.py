@@ -10,13 +10,13 @@ import pytest
 import torch
 import transformers
 
-from p2psync.client.live.scatter import Binding
 from p2psync.errors import EngineError, NotReadyError, UsageError
 from p2psync.integrations.builtin import listener
 from p2psync.integrations.builtin.engine import BuiltInEngine
 from p2psync.integrations.builtin.sampler import Sampler
 from p2psync.integrations.serving.engine import Site
 from p2psync.protocol.rollouts import Prompt, Request, Sampling
+from p2psync.tensors.scatter import Binding
 from tests.support.models import SIZES, nudge, save_tiny, tiny_model
 from tests.support.processes import PATIENCE
 

@@ -14,7 +14,7 @@ import torch
 import transformers
 from safetensors.torch import load_file
 
-from p2psync.client import signable
+from p2psync.checkpoint.folder import side_files
 from p2psync.errors import EngineError, NotReadyError, UsageError
 from p2psync.integrations.builtin import listener
 from p2psync.integrations.builtin.engine import BuiltInEngine
@@ -23,7 +23,7 @@ from p2psync.integrations.builtin.sampler import Sampler
 from p2psync.integrations.serving import exposure
 from p2psync.integrations.serving.engine import Site
 from p2psync.protocol.rollouts import Prompt, Request, Sampling
-from p2psync.store.folder import side_files
+from p2psync.tensors import signable
 from tests.integrations.test_builtin_engine import MIXTRAL, REQUEST, TOKENS, assert_same, rig, swarm  # noqa: F401
 from tests.support.models import nudge, save_tiny, tiny_model, tiny_tokenizer
 from tests.support.processes import PATIENCE, eventually, without_addresses

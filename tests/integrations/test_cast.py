@@ -19,11 +19,12 @@ from torch.distributed.fsdp import fully_shard
 import p2psync
 from p2psync.cli.profile.run import run_profile
 from p2psync.client.checkpoints import open_checkpoint
-from p2psync.client.live import architecture, device, skeleton
-from p2psync.client.live.tensors import TensorSource
 from p2psync.codec.manifest import hash_segment
 from p2psync.integrations.peft import publish as publish_peft
 from p2psync.store.assembly import find_segment
+from p2psync.tensors import device
+from p2psync.tensors.casting import architecture, skeleton
+from p2psync.tensors.views import TensorSource
 from tests.support.architectures import ROUTER, ROUTER_BIAS, SETTINGS, tiny
 from tests.support.processes import LOOPBACK, PATIENCE, eventually
 from tests.support.ranks import Job
@@ -147,7 +148,7 @@ def test_a_config_that_cannot_be_built_still_spares_what_its_class_names(swarm, 
 def test_without_transformers_the_user_is_told_once(swarm, saved, monkeypatch):
     monkeypatch.setitem(sys.modules, "transformers", None)
     monkeypatch.delitem(sys.modules, skeleton.__name__)
-    monkeypatch.delattr("p2psync.client.live.skeleton")
+    monkeypatch.delattr("p2psync.tensors.casting.skeleton")
     publisher = swarm.publisher(dtype="bfloat16", files=config_of(saved, unasked=True))
     (said,) = findings(publisher, {ROUTER: torch.rand(4, 64)})
     assert "Transformers is not installed" in said

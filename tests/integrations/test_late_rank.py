@@ -10,7 +10,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import Shard, distribute_tensor
 
 import p2psync
-from p2psync.client.local import connection
+from p2psync.ipc import connection
 from tests.support.processes import LOOPBACK, PATIENCE
 from tests.support.ranks import Job
 

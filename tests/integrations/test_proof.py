@@ -5,11 +5,11 @@ from contextlib import closing
 import pytest
 import torch
 
-from p2psync.client.live import tensors
-from p2psync.client.live.scatter import copy_of
 from p2psync.codec.checksum import checksum
 from p2psync.integrations.serving.other_weights import altered, part_of
 from p2psync.integrations.serving.proof import NoProofError, Proof, ProofError, probe_tokens
+from p2psync.tensors import views
+from p2psync.tensors.scatter import copy_of
 
 pytestmark = pytest.mark.integrations
 
@@ -47,15 +47,15 @@ class Engine:
     def write_densely(self, lease, but=None):
         for name, entry in lease.weights.table.tensors.items():
             if name != but:
-                tensors.overwrite(self.state[name], lease.weights.read_whole(entry))
+                views.overwrite(self.state[name], lease.weights.read_whole(entry))
 
     def write_changes(self, lease):
         (changes,) = lease.changes
         for index in changes.slots:
             entry, start, size, *_ = lease.weights.table.segments[index]
-            changes.read(index).write_to(tensors.bytes_of(self.state[entry.name])[start : start + size])
+            changes.read(index).write_to(views.bytes_of(self.state[entry.name])[start : start + size])
         for entry, expected in lease.checksums.items():
-            assert checksum(tensors.bytes_of(self.state[entry.name]), 0) == expected
+            assert checksum(views.bytes_of(self.state[entry.name]), 0) == expected
 
 
 @pytest.mark.parametrize("noise", [0.0, 0.001])
@@ -103,14 +103,14 @@ def test_a_proof_that_cannot_begin_writes_nothing(session, tmp_path):
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float32", "float64", "float8_e4m3fn", "float8_e5m2"])
 def test_other_weights_are_finite_and_scales_stay_positive(dtype, name):
     tensor = torch.tensor([0.0, 0.5, 3.0]).repeat(10, 10).to(getattr(torch, dtype))
-    other = torch.from_numpy(altered(tensors.entry_for(name, tensor), tensors.bytes_of(tensor))).view(tensor.dtype)
+    other = torch.from_numpy(altered(views.entry_for(name, tensor), views.bytes_of(tensor))).view(tensor.dtype)
     changed = other.double()[other.double() != tensor.double().flatten()]
     assert set(changed.tolist()) == ({0.0625, -0.5, -3.0} if name == "weight" else {0.0625, 0.25, 1.5})
 
 
 def test_packed_weights_are_altered_and_indices_are_not():
     packed = torch.zeros(4, 4, dtype=torch.int32)
-    entry = tensors.entry_for("mlp.up.weight_packed", packed)
-    assert part_of(entry) == "feed-forward layers" and altered(entry, tensors.bytes_of(packed)).any()
-    assert part_of(tensors.entry_for("mlp.up.g_idx", packed)) is None
+    entry = views.entry_for("mlp.up.weight_packed", packed)
+    assert part_of(entry) == "feed-forward layers" and altered(entry, views.bytes_of(packed)).any()
+    assert part_of(views.entry_for("mlp.up.g_idx", packed)) is None
     assert len(probe_tokens(4, context=16)) == 14 and max(probe_tokens(4)) < 4

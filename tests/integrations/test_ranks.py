@@ -21,10 +21,10 @@ from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distrib
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 import p2psync
-from p2psync.client.distributed import filling, gloo, shards
-from p2psync.client.live import device
-from p2psync.client.rollouts.attendant import Attendant
-from p2psync.store.home import Home
+from p2psync.client.distributed import gloo, shards
+from p2psync.client.rollouts.engine_session import Attendant
+from p2psync.store.home.home import Home
+from p2psync.tensors import device, filling
 from tests.support.processes import LOOPBACK, PATIENCE, eventually, is_gone
 from tests.support.ranks import Job
 from tests.support.weights import assert_same

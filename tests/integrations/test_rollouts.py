@@ -13,8 +13,8 @@ import pytest
 import torch
 
 import p2psync
-from p2psync.client.rollouts.attendant import Attendant, stop_if_abandoned
-from p2psync.store.home import Home
+from p2psync.client.rollouts.engine_session import Attendant, stop_if_abandoned
+from p2psync.store.home.home import Home
 from tests.support.processes import PATIENCE, eventually, free_port
 from tests.support.weights import Run, clone
 

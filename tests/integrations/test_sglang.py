@@ -13,8 +13,8 @@ import msgspec
 import pytest
 import torch
 
-from p2psync.cli.engines import choose_engine
-from p2psync.cli.serving import split_words
+from p2psync.cli.handlers.engine_choice import choose_engine
+from p2psync.cli.handlers.serve import split_words
 from p2psync.errors import EngineError, UsageError
 from p2psync.integrations.sglang import handover, launch, rollouts, routes
 from p2psync.integrations.sglang.engine import SglangEngine

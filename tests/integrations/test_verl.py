@@ -14,8 +14,8 @@ import pytest
 import torch
 
 import p2psync
-from p2psync.client.local.connection import status_if_running
-from p2psync.store.home import Home
+from p2psync.ipc.connection import status_if_running
+from p2psync.store.home.home import Home
 from tests.support.processes import LOOPBACK, PATIENCE, eventually, is_gone
 from tests.support.weights import assert_same
 

@@ -16,8 +16,7 @@ import torch
 from msgspec.structs import replace
 
 import p2psync
-from p2psync.cli.engines import choose_engine
-from p2psync.client.live.tensors import as_integers
+from p2psync.cli.handlers.engine_choice import choose_engine
 from p2psync.codec.table import FILE, Entry, Table
 from p2psync.errors import EngineError, UsageError
 from p2psync.integrations.serving.engine import RestartNeeded, Site
@@ -28,7 +27,8 @@ from p2psync.integrations.vllm.fit import Model, find_rounded
 from p2psync.integrations.vllm.lender import Lender
 from p2psync.integrations.vllm.placement import NotPlainError, Placement
 from p2psync.protocol.records import Position
-from p2psync.store.files import RawFile
+from p2psync.system.files import RawFile
+from p2psync.tensors.views import as_integers
 
 SETUP = messages.Description(1, 1, 1, 1, "bfloat16", None, None, "processed_logprobs")
 OURS = "[vllm.general_plugins]\np2psync = a:b\n[vllm.endpoint_plugins]\np2psync = a:c\n"

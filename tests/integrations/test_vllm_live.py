@@ -20,10 +20,11 @@ import pytest
 import torch
 
 import p2psync
+from p2psync.checkpoint.folder import side_files
 from p2psync.integrations.vllm import messages
-from p2psync.node import ipc
-from p2psync.store.folder import side_files
-from p2psync.store.home import Home
+from p2psync.ipc.framing import socket_path
+from p2psync.ipc.requests import NodeReply
+from p2psync.store.home.home import Home
 from simulations.bench.vllm_on_cpu import CPU_ENVIRONMENT
 from tests.support.processes import LOOPBACK, eventually, free_port, is_gone
 
@@ -238,9 +239,9 @@ def check_rollouts(served, checkpoint):
 
 def check_the_secret(served):
     with socket.socket(socket.AF_UNIX) as line:
-        line.connect(str(ipc.socket_path(Home(served.nodes.folder / "worker")).with_suffix(".vllm")))
+        line.connect(str(socket_path(Home(served.nodes.folder / "worker")).with_suffix(".vllm")))
         messages.send(line, messages.Envelope("wrong", messages.Pause()))
-        assert "secret" in messages.receive(line, ipc.Reply)[0].failure.message
+        assert "secret" in messages.receive(line, NodeReply)[0].failure.message
     assert served.answer()
 
 

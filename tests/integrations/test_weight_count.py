@@ -6,9 +6,9 @@ import pytest
 import transformers
 
 from p2psync.cli.watch.needs import what_the_config_misses
-from p2psync.client.live.configs import config_files
-from p2psync.client.live.tensors import table_of
-from p2psync.client.live.weight_count import count_weights
+from p2psync.tensors.casting.weight_count import count_weights
+from p2psync.tensors.configs import config_files
+from p2psync.tensors.views import table_of
 from tests.support.models import tiny_model
 
 pytestmark = pytest.mark.integrations

@@ -4,15 +4,15 @@ from random import Random
 
 import pytest
 
-from p2psync.protocol import actions, events
 from p2psync.protocol.invite import Invite
-from p2psync.protocol.member import Member
 from p2psync.protocol.mirror.line import PATCHES_PER_SNAPSHOT, Line
 from p2psync.protocol.mirror.names import name_of
 from p2psync.protocol.mirror.objects import Index, Stored
 from p2psync.protocol.mirror.route import AppraiseSnapshot, Standing, StartFrom, TakePatches, TakeSegments, next_step
 from p2psync.protocol.records import NOTHING, Header, Position, Seal, sign, swarm_id
-from p2psync.protocol.swarm import Swarm
+from p2psync.swarm import actions, events
+from p2psync.swarm.config import Member
+from p2psync.swarm.swarm import Swarm
 from tests.support.lab import ROOT, ROOT_KEY
 
 INVITE = Invite(ROOT, bytes(32), 1)

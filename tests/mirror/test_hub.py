@@ -12,7 +12,7 @@ import pytest
 from huggingface_hub.utils._http import default_client_factory
 
 from p2psync.node.mirror import buckets
-from p2psync.node.mirror.location import Location
+from p2psync.options.mirror_location import Location
 from tests.mirror.servers import serving
 
 ABOUT = {"id": "me/runs", "private": True, "createdAt": "2026-01-01T00:00:00.000Z", "size": 0, "totalFiles": 0}

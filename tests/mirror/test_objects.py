@@ -8,10 +8,10 @@ from http.server import BaseHTTPRequestHandler
 import fsspec.config
 import pytest
 
-from p2psync.client.options import check_mirror
 from p2psync.errors import FormatError, MissingExtraError, NetworkError, UsageError
-from p2psync.node.mirror.location import Location
 from p2psync.node.mirror.vault import Vault, mirrored_version
+from p2psync.options.checks import check_mirror
+from p2psync.options.mirror_location import Location
 from p2psync.protocol.invite import Invite
 from p2psync.protocol.mirror import cipher, objects
 from p2psync.protocol.mirror.cipher import Cipher, SupersededError

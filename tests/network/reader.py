@@ -9,8 +9,8 @@ from pathlib import Path
 import torch
 from safetensors.torch import load_file
 
-from p2psync.client.local.connection import status_if_running
-from p2psync.store.home import Home
+from p2psync.ipc.connection import status_if_running
+from p2psync.store.home.home import Home
 from simulations.netlab.link import Nat
 from tests.support.manual import p2psync_words, shell_lines
 from tests.support.models import nudge, save_tiny, tiny_model

@@ -8,9 +8,9 @@ import numpy as np
 from safetensors.numpy import load_file, save_file
 
 import p2psync
-from p2psync.client.local.connection import status_if_running
+from p2psync.ipc.connection import status_if_running
 from p2psync.protocol.invite import Invite
-from p2psync.store.home import Home
+from p2psync.store.home.home import Home
 from tests.support.processes import PATIENCE, eventually
 
 PORT = 4001

@@ -22,8 +22,8 @@ from p2psync.cli.main import app
 from p2psync.cli.node_flags import LogFormat, LogLevel
 from p2psync.cli.settings import SETTINGS
 from p2psync.integrations import peft, trl
-from p2psync.node.ipc import Status
-from p2psync.node.reasons import NODE_REASONS
+from p2psync.ipc.reasons import NODE_REASONS
+from p2psync.ipc.status import NodeStatus
 from p2psync.simulator.keys import DISTANCE_KEYS, GROUP_KEYS, RUN_KEYS
 from p2psync.simulator.loading import shipped
 from tests.release.freeze import FROZEN
@@ -108,7 +108,7 @@ def _packaging():
 
 
 def _machine_readable():
-    yield from _struct_fields("status --json: ", Status)
+    yield from _struct_fields("status --json: ", NodeStatus)
     with TemporaryDirectory() as folder:
         shutil.copytree(FROZEN / "1/follower", Path(folder, "home"), ignore=shutil.ignore_patterns("peers", "invite"))
         Path(folder, "home/invite").write_text(without_addresses((FROZEN / "1/follower/invite").read_text()))

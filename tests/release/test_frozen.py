@@ -14,15 +14,15 @@ from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 from safetensors.torch import load_file
 
 import p2psync
-from p2psync.cli.watching import Watcher
+from p2psync.cli.watch.watcher import Watcher
 from p2psync.codec.packing import pack, unpack_untyped
 from p2psync.codec.patchfile import MAGIC
 from p2psync.protocol import handshake
 from p2psync.protocol.invite import Invite
 from p2psync.protocol.records import open_seal
-from p2psync.store.home import Home
-from p2psync.store.keys import read_credentials, read_key_file
-from p2psync.store.pem import encode_key
+from p2psync.store.home.home import Home
+from p2psync.store.home.keys import read_credentials, read_key_file
+from p2psync.store.home.pem import encode_key
 from tests.release.freeze import CONFIG, FROZEN, VERSIONS
 from tests.support.processes import LOOPBACK, PATIENCE, eventually, without_addresses
 from tests.support.weights import assert_same

@@ -18,8 +18,8 @@ from libp2p.security.noise import transport as noise
 from libp2p.transport.upgrader import TransportUpgrader
 from libp2p.utils.varint import encode_delim
 
-from p2psync.node.channel.frames import DATA, SYN, WINDOW_UPDATE
-from p2psync.node.host import Host, lean_stream
+from p2psync.node.net.channel.frames import DATA, SYN, WINDOW_UPDATE
+from p2psync.node.net.host import Host, lean_stream
 
 ECHO, HELD = "/test/echo/1", "/test/held/1"
 KIB, MIB = 1 << 10, 1 << 20

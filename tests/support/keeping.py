@@ -5,17 +5,17 @@ from contextlib import nullcontext, suppress
 
 import numpy as np
 
-from p2psync.client.live.tensors import TensorSource
-from p2psync.protocol.actions import Appraise, Assemble, CheckSegment, Commit
-from p2psync.protocol.events import Outcome
 from p2psync.protocol.invite import Invite
 from p2psync.store.archive import Archive
-from p2psync.store.home import Home
+from p2psync.store.disk.kept_versions import kept_seals, open_kept
+from p2psync.store.home.disk_budget import CrampedError
+from p2psync.store.home.home import Home
 from p2psync.store.jobs import Jobs
-from p2psync.store.kept import kept_seals, open_kept
 from p2psync.store.replica import Replica
 from p2psync.store.retention import Limits
-from p2psync.store.room import CrampedError
+from p2psync.swarm.actions import Appraise, Assemble, CheckSegment, Commit
+from p2psync.swarm.events import Outcome
+from p2psync.tensors.views import TensorSource
 from tests.support.lab import ROOT, author
 from tests.support.weights import Run
 

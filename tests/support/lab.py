@@ -9,22 +9,23 @@ from random import Random
 import numpy as np
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
-from p2psync.client.live.capture import Capture, source_pieces
-from p2psync.client.live.tensors import TensorSource
-from p2psync.node.faults import Faults
-from p2psync.node.settings import FaultSettings
-from p2psync.protocol import actions, events, messages
+from p2psync.node.net.faults import Faults
+from p2psync.options.node_settings import FaultSettings
+from p2psync.protocol import messages
 from p2psync.protocol.addresses import address_at
-from p2psync.protocol.member import Member
+from p2psync.protocol.credentials import Credentials
 from p2psync.protocol.records import NOTHING, Header, hash_chunk, public_key_of, swarm_id
-from p2psync.protocol.swarm import Swarm
-from p2psync.protocol.tenure import Credentials
-from p2psync.store.draft import Draft
-from p2psync.store.encoder import PatchEncoder
-from p2psync.store.evidence import load_evidence, save_evidence
-from p2psync.store.home import Home
+from p2psync.store.home.evidence import load_evidence, save_evidence
+from p2psync.store.home.home import Home
 from p2psync.store.jobs import Jobs
+from p2psync.store.memory.draft import Draft
+from p2psync.store.memory.encoder import PatchEncoder
 from p2psync.store.replica import Replica
+from p2psync.swarm import actions, events
+from p2psync.swarm.config import Member
+from p2psync.swarm.swarm import Swarm
+from p2psync.tensors.capture import Capture, source_pieces
+from p2psync.tensors.views import TensorSource
 
 ROOT_KEY = Ed25519PrivateKey.from_private_bytes(bytes(32))
 ROOT = public_key_of(ROOT_KEY)

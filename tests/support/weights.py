@@ -3,13 +3,13 @@
 import torch
 from torch import nn
 
-from p2psync.client.live import tensors
+from p2psync.tensors import views
 
-ALL_DTYPES = list(tensors._TORCH_DTYPES.values())
+ALL_DTYPES = list(views._TORCH_DTYPES.values())
 
 
 def bits(tensor):
-    return tensor.detach().view(tensors.INTEGERS[tensor.element_size()])
+    return tensor.detach().view(views.INTEGERS[tensor.element_size()])
 
 
 def assert_same(actual, expected):

@@ -19,7 +19,7 @@ KeyOut = Annotated[
 @configurable("home")
 def delegate(home: HomeOption = DEFAULT_HOME, root_key: RootKey = None, out: KeyOut = None) -> None:
     """Make a trainer key, so that the root key can stay offline."""
-    from p2psync.cli.keys import make_trainer_key
+    from p2psync.cli.handlers.key import make_trainer_key
 
     make_trainer_key(home, root_key, out, None, replaces=False)
 
@@ -35,7 +35,7 @@ def replace(
     ] = None,
 ) -> None:
     """Make a trainer key that shuts out all earlier ones."""
-    from p2psync.cli.keys import make_trainer_key
+    from p2psync.cli.handlers.key import make_trainer_key
 
     make_trainer_key(home, root_key, out, generation, replaces=True)
 
@@ -44,6 +44,6 @@ def replace(
 @configurable("home")
 def rotate_secret(home: HomeOption = DEFAULT_HOME) -> None:
     """Write a new invite. Nodes that are given it refuse the old one."""
-    from p2psync.cli.keys import rotate_secret
+    from p2psync.cli.handlers.key import rotate_secret
 
     rotate_secret(home)

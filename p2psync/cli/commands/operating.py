@@ -10,7 +10,7 @@ from p2psync.cli.configurable import configurable
 from p2psync.cli.node_flags import Mirror, Peer, PeerFile, all_peers, unless_none, with_node_flags
 
 if TYPE_CHECKING:
-    from p2psync.node.settings import NodeOptions
+    from p2psync.options.node_settings import NodeOptions
 
 
 app = typer.Typer()
@@ -25,7 +25,7 @@ def status(
     all_: Annotated[bool, typer.Option("--all", help="List every node, and not only the worst that fit.")] = False,
 ) -> None:
     """Show what the node in a home is doing."""
-    from p2psync.cli.status import show_status
+    from p2psync.cli.handlers.status import show_status
 
     show_status(home, json, watch, all_)
 
@@ -63,7 +63,7 @@ def export(
     threads: Threads = None,
 ) -> None:
     """Write a version that a home keeps as a checkpoint."""
-    from p2psync.cli.exporting import run_export
+    from p2psync.cli.handlers.export import run_export
 
     run_export(version, home, output, list_, json, threads)
 
@@ -85,6 +85,6 @@ def rollback(
 
     If a node already runs in the home, hand the version to it and exit.
     """
-    from p2psync.cli.rolling_back import run_rollback
+    from p2psync.cli.handlers.rollback import run_rollback
 
     run_rollback(version, home, key, options, typed)

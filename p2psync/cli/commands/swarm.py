@@ -14,7 +14,7 @@ from p2psync.cli.node_flags import with_node_flags
 from p2psync.cli.stopping import exit_on_signals
 
 if TYPE_CHECKING:
-    from p2psync.node.settings import NodeOptions
+    from p2psync.options.node_settings import NodeOptions
 
 
 app = typer.Typer()
@@ -36,7 +36,7 @@ class Codec(StrEnum):
 @configurable("home")
 def init(home: HomeOption = DEFAULT_HOME, address: InviteAddress = None) -> None:
     """Make a swarm, and write its invite to DIR/invite."""
-    from p2psync.cli.inviting import make_swarm
+    from p2psync.cli.handlers.invite import make_swarm
 
     make_swarm(home, address or [])
 
@@ -45,7 +45,7 @@ def init(home: HomeOption = DEFAULT_HOME, address: InviteAddress = None) -> None
 @configurable("home")
 def invite(home: HomeOption = DEFAULT_HOME, address: InviteAddress = None) -> None:
     """Print the swarm's invite, which is a secret."""
-    from p2psync.cli.inviting import print_invite
+    from p2psync.cli.handlers.invite import print_invite
 
     print_invite(home, address or [])
 
@@ -78,7 +78,7 @@ def publish(
 
     If a node already runs in the home, hand them to it and exit.
     """
-    from p2psync.cli.publishing import run_publish
+    from p2psync.cli.handlers.publish import run_publish
 
     paths = checkpoints or []
     run_publish(paths, home, watch, dtype, keep_dtype or [], Codec(codec).value, options, invite, key, takeover, typed)
@@ -100,7 +100,7 @@ def join(
     options: "NodeOptions",
 ) -> None:
     """Follow a swarm."""
-    from p2psync.cli.joining import run_join
+    from p2psync.cli.handlers.join import run_join
 
     run_join(invite, home, base, out, until, timeout, options)
 
@@ -136,8 +136,8 @@ def serve(
     The engine is a built-in server, or the command after --, like: -- vllm serve {model}
     """
     exit_on_signals()
-    from p2psync.cli.engines import choose_engine
-    from p2psync.cli.serving import run_serve, split_words
+    from p2psync.cli.handlers.engine_choice import choose_engine
+    from p2psync.cli.handlers.serve import run_serve, split_words
 
     typed, command = split_words(words or [], sys.argv)
     make_engine = partial(choose_engine, command, http, api_key, device, no_api_key)
@@ -154,6 +154,6 @@ def relay(
     options: "NodeOptions",
 ) -> None:
     """Serve a swarm from disk, for nodes behind NAT to meet."""
-    from p2psync.cli.joining import run_relay
+    from p2psync.cli.handlers.join import run_relay
 
     run_relay(invite, home, options)

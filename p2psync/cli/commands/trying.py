@@ -62,7 +62,7 @@ def simulate(
     list_: Annotated[bool, typer.Option("--list", help="List the scenarios that are shipped.")] = False,
 ) -> None:
     """See how fast a patch would spread on a network. Flags override the scenario."""
-    from p2psync.cli.simulating import Flag, list_scenarios, run_simulate
+    from p2psync.cli.handlers.simulate import Flag, list_scenarios, run_simulate
 
     if list_:
         list_scenarios()

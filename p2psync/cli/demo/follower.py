@@ -22,12 +22,12 @@ from p2psync.cli.demo.grpo import ANSWER_TOKENS
 from p2psync.cli.demo.policies import Policy, ToyPolicy, TransformersPolicy
 from p2psync.cli.stopping import stop_on_signals
 from p2psync.client.local.process import python_running
-from p2psync.client.rollouts.attendant import Attendant
+from p2psync.client.rollouts.engine_session import Attendant
 from p2psync.integrations.pretrained import write_side_files
-from p2psync.node.ipc import Failure
+from p2psync.ipc.status import Failure
 from p2psync.protocol.records import NOTHING
 from p2psync.protocol.rollouts import Prompt, Request, Rollout, Sampling
-from p2psync.store.home import Home
+from p2psync.store.home.home import Home
 
 T = TypeVar("T")
 

@@ -10,11 +10,11 @@ import numba
 import torch
 
 import p2psync
-from p2psync.cli import output
 from p2psync.cli.demo.digest import model_digest
 from p2psync.cli.demo.follower import LOOPBACK, PATIENCE_SECONDS, QUESTION, Applied, Follower, Orders
 from p2psync.cli.demo.grpo import ANSWER_TOKENS, Trainer
 from p2psync.cli.demo.policies import Policy, ToyPolicy, TransformersPolicy, require_transformers
+from p2psync.cli.ui import output
 from p2psync.client.checkpoints import locate, open_checkpoint
 from p2psync.codec.warmup import warm_up
 from p2psync.protocol.invite import Invite

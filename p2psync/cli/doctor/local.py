@@ -6,19 +6,19 @@ from collections.abc import Iterator
 from contextlib import suppress
 
 from p2psync.cli.doctor.check import Check
-from p2psync.cli.output import size
-from p2psync.client.local.connection import status_unless_hung
+from p2psync.cli.ui.output import size
 from p2psync.errors import Error
-from p2psync.node.ipc import Status
-from p2psync.node.reasons import PASSING_REASONS, why_behind
-from p2psync.store.audit import Audit
-from p2psync.store.home import Home
+from p2psync.ipc.connection import status_unless_hung
+from p2psync.ipc.reasons import PASSING_REASONS, why_behind
+from p2psync.ipc.status import NodeStatus
+from p2psync.store.disk.audit import Audit
+from p2psync.store.home.home import Home
 
 _TROUBLE = re.compile(r' (WARNING|ERROR) |"level":"(warning|error)"')
 _MAX_QUOTED = 400
 
 
-def check_home(home: Home, audit: Audit, status: Status | None) -> Iterator[Check]:
+def check_home(home: Home, audit: Audit, status: NodeStatus | None) -> Iterator[Check]:
     is_fetching = status is not None and status.segments_missing > 0
     for finding in audit.findings:
         if is_fetching and finding.path == home / "snapshot":
@@ -34,7 +34,7 @@ def check_home(home: Home, audit: Audit, status: Status | None) -> Iterator[Chec
         yield Check("ok", "home", f"it keeps versions {audit.kept[0].version} to {audit.kept[-1].version} in {space}")
 
 
-def ask_node(home: Home) -> tuple[Status | None, list[Check]]:
+def ask_node(home: Home) -> tuple[NodeStatus | None, list[Check]]:
     try:
         status = status_unless_hung(home)
     except (Error, OSError) as error:
@@ -53,7 +53,7 @@ def _last_words(home: Home) -> str | None:
     return None
 
 
-def _check_status(status: Status) -> Iterator[Check]:
+def _check_status(status: NodeStatus) -> Iterator[Check]:
     running = f"a {status.role} runs as process {status.pid}"
     if status.problem is not None:
         yield Check("problem", "node", f"{running}: {status.problem}")

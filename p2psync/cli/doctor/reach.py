@@ -10,8 +10,8 @@ import msgspec
 from p2psync.cli.doctor.check import Check
 from p2psync.client.local.process import python_running
 from p2psync.errors import Error, NodeError
-from p2psync.node.ipc import Status
-from p2psync.node.probe_records import Dialled, Order
+from p2psync.ipc.probe_records import Dialled, Order
+from p2psync.ipc.status import NodeStatus
 from p2psync.protocol.addresses import Address, parse_dialable
 from p2psync.protocol.invite import Invite
 
@@ -22,7 +22,7 @@ def dial(invite: Invite, addresses: Sequence[Address]) -> list[Dialled]:
     if not addresses:
         return []
     order = msgspec.json.encode(Order(invite.encode(), list(map(str, addresses))))
-    probe = subprocess.run(python_running("p2psync.node.probe"), input=order, capture_output=True)
+    probe = subprocess.run(python_running("p2psync.node.net.probe"), input=order, capture_output=True)
     if probe.returncode:
         cause = probe.stderr.decode(errors="replace").strip().rpartition("\n")[2]
         raise NodeError(f"the process that dials ended with status {probe.returncode}: {cause}")
@@ -30,7 +30,7 @@ def dial(invite: Invite, addresses: Sequence[Address]) -> list[Dialled]:
 
 
 def check_dials(
-    dials: list[Dialled], named: Collection[Address], status: Status | None, has_other_source: bool
+    dials: list[Dialled], named: Collection[Address], status: NodeStatus | None, has_other_source: bool
 ) -> Iterator[Check]:
     """One peer is enough, so an address that fails is only a problem if nothing else leads to the swarm.
 

@@ -9,19 +9,19 @@ from pathlib import Path
 
 import msgspec
 
-from p2psync.cli import output
 from p2psync.cli.doctor.check import Check
 from p2psync.cli.doctor.local import ask_node, check_home
 from p2psync.cli.doctor.reach import MAX_DIALS, check_dials, check_mirror, dial
-from p2psync.client.typed_input import read_invite, split_addresses
+from p2psync.cli.ui import output
 from p2psync.codec.pool import available_threads
 from p2psync.errors import Error, HomeError
 from p2psync.node.membership import accept_invite
+from p2psync.options.invite_files import read_invite, split_addresses
 from p2psync.protocol.addresses import Address, parse_dialable
 from p2psync.protocol.invite import Invite
-from p2psync.store.audit import Audit, audit
-from p2psync.store.home import Home
-from p2psync.store.keys import key_in
+from p2psync.store.disk.audit import Audit, audit
+from p2psync.store.home.home import Home
+from p2psync.store.home.keys import key_in
 
 
 def run_doctor(

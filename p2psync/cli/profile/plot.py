@@ -8,8 +8,8 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, NullFormatter
 
-from p2psync.cli.output import printable, size
 from p2psync.cli.profile.report import Report, rate
+from p2psync.cli.ui.output import printable, size
 
 _MAX_LABELS = 16
 _MAX_LABEL_LENGTH = 32

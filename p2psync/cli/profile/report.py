@@ -4,9 +4,9 @@ from dataclasses import asdict, dataclass
 from functools import cached_property
 from typing import Any
 
-from p2psync.cli.ordering import natural_order
-from p2psync.cli.output import size
 from p2psync.cli.profile.measure import Step, Tally
+from p2psync.cli.ui.ordering import natural_order
+from p2psync.cli.ui.output import size
 
 
 @dataclass(frozen=True)

@@ -8,19 +8,19 @@ from collections.abc import Sequence
 from itertools import pairwise
 from pathlib import Path
 
-from p2psync.cli import output
-from p2psync.cli.ordering import natural_order
-from p2psync.cli.plots import check_plot_path
+from p2psync.checkpoint.folder import is_shard, may_hold_weights, weight_files
 from p2psync.cli.profile.measure import Step, Tally, measure_step
 from p2psync.cli.profile.report import Report, rate
+from p2psync.cli.ui import output
+from p2psync.cli.ui.ordering import natural_order
+from p2psync.cli.ui.plots import check_plot_path
 from p2psync.client.cast_checkpoint import CastCheckpoint
 from p2psync.client.checkpoints import locate, open_checkpoint
-from p2psync.client.live.cast_plan import describe_doubt
 from p2psync.codec.dtypes import float_dtype
 from p2psync.codec.pool import available_threads
 from p2psync.codec.table import Source
 from p2psync.errors import CheckpointError, UsageError
-from p2psync.store.folder import is_shard, may_hold_weights, weight_files
+from p2psync.tensors.casting.cast_plan import describe_doubt
 
 _MAX_LAYER_ROWS = 100
 _STEP_NUMBER = re.compile(r"(?:checkpoint|step)[-_]?([0-9]{1,12})")

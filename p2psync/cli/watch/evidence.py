@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from p2psync.cli.ordering import natural_order
+from p2psync.cli.ui.ordering import natural_order
 from p2psync.cli.watch.doubts import Doubt
 from p2psync.cli.watch.listing import Stamp, index_saved_at, saved_at, side_files_in, weights_in
 from p2psync.cli.watch.markers import MARKER, has_marker, signs_of_a_marker_to_come, why_not_tracked

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from p2psync.cli.output import complain
+from p2psync.cli.ui.output import complain
 from p2psync.cli.watch.listing import Stamp, stamp_of, weights_in, why_ignored
 
 

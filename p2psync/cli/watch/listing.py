@@ -5,10 +5,10 @@ import re
 from contextlib import suppress
 from pathlib import Path
 
-from p2psync.cli.ordering import natural_order
+from p2psync.checkpoint.file_names import UNFINISHED, indexed_name
+from p2psync.checkpoint.folder import is_shard, is_side_file, may_hold_weights
+from p2psync.cli.ui.ordering import natural_order
 from p2psync.codec.table import TEMPLATES
-from p2psync.store.folder import is_shard, is_side_file, may_hold_weights
-from p2psync.store.weight_names import UNFINISHED, indexed_name
 
 Stamp = list[tuple[bytes, int, int]]  # each file's name, size and time in nanoseconds
 

@@ -9,8 +9,8 @@ from urllib.parse import unquote
 from p2psync.cli.watch.listing import Stamp
 from p2psync.cli.watch.survey import Content, Survey
 from p2psync.codec.packing import Packed, pack, unpack
-from p2psync.store.files import write_whole
-from p2psync.store.home import Home
+from p2psync.store.home.home import Home
+from p2psync.system.files import write_whole
 
 
 class Done(Packed, frozen=True):

@@ -9,14 +9,14 @@ from typing import NamedTuple
 import numpy as np
 from blake3 import blake3
 
+from p2psync.checkpoint.folder import reading, weight_files
 from p2psync.cli.watch.needs import what_the_config_misses
 from p2psync.client.checkpoints import open_checkpoint
 from p2psync.codec.packing import Packed
 from p2psync.codec.table import Table, read_side_files
 from p2psync.errors import CheckpointError
-from p2psync.store.files import RawFile
-from p2psync.store.folder import reading, weight_files
-from p2psync.store.holes import are_zeros_unwritten
+from p2psync.system.files import RawFile
+from p2psync.system.holes import are_zeros_unwritten
 
 _PAGE_BYTES = 4096
 _BLOCK_BYTES = 4 << 20  # a multiple of the largest unit in which Linux caches a file

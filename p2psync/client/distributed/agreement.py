@@ -7,7 +7,7 @@ from functools import partial
 from p2psync.client.distributed.ranks import Ranks
 from p2psync.client.local.session import Session
 from p2psync.errors import WaitTimeoutError
-from p2psync.node import ipc
+from p2psync.ipc.status import NodeStatus
 from p2psync.protocol.records import NOTHING, Position
 
 
@@ -28,7 +28,7 @@ def fill_alike(
         nonlocal held
         goal = Position(*place)
 
-        def explain(status: ipc.Status) -> str:
+        def explain(status: NodeStatus) -> str:
             return f"another rank's shards hold version {goal.version}, and this one's node version {status.version}"
 
         if held == NOTHING:

@@ -9,16 +9,17 @@ from typing import Any, cast
 import numpy as np
 
 from p2psync.client.distributed.ranks import Ranks
-from p2psync.client.distributed.regions import Region, Runs, runs_of
-from p2psync.client.distributed.shards import SLAB_BYTES, Listed, Part, ShardPiece, Shards
-from p2psync.client.live.capture import AnyPiece, Compared, DevicePiece, compare_segment
-from p2psync.client.local.session import Lease
+from p2psync.client.distributed.shards import SLAB_BYTES, Listed, Part, Shards
 from p2psync.codec.changes import Change
 from p2psync.codec.checksum import MODULUS
 from p2psync.codec.dtypes import Array, as_bytes, layout_of
 from p2psync.codec.limits import SEGMENT_BYTES
 from p2psync.codec.table import Entry
 from p2psync.errors import UsageError
+from p2psync.ipc.lease import Lease
+from p2psync.tensors.capture import AnyPiece, Compared, DevicePiece, compare_segment
+from p2psync.tensors.regions import Region, Runs, runs_of
+from p2psync.tensors.shard_pieces import ShardPiece
 
 _Owners = dict[Region, int]  # the rank that sends each shard of a tensor
 

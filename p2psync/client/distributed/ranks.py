@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from p2psync.codec.packing import Packed, conform, pack, unpack
 from p2psync.errors import Error, UsageError
-from p2psync.node.ipc import Failure
+from p2psync.ipc.status import Failure
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup

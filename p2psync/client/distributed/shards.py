@@ -1,14 +1,12 @@
 """One rank's side of a publication: it compares its shards with private copies, and hands over what changed."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterator
 from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
 
 from p2psync.client.distributed.ranks import Handlers
-from p2psync.client.distributed.regions import Region, runs_of
-from p2psync.client.live.capture import AnyPiece, Piece, Tie
 from p2psync.codec.changes import POSITION_BYTES, find_change
 from p2psync.codec.dtypes import Array, layout_of
 from p2psync.codec.limits import SEGMENT_BYTES
@@ -16,20 +14,13 @@ from p2psync.codec.packing import Packed
 from p2psync.codec.pool import ordered_map
 from p2psync.codec.table import Entry
 from p2psync.errors import UsageError
+from p2psync.tensors.capture import AnyPiece, Piece, Tie
+from p2psync.tensors.regions import Region, runs_of
+from p2psync.tensors.shard_pieces import Batch, Batches, ShardPiece
 
 SLAB_BYTES = 8 * SEGMENT_BYTES  # of a tensor at a time, which bounds the messages and the first rank's memory
 
 _MESSAGE_BYTES = SEGMENT_BYTES  # small parts travel together, until they reach this
-
-
-class ShardPiece(NamedTuple):
-    entry: Entry  # of the whole tensor
-    region: Region
-    load: Callable[[], Piece]  # the shard's own bytes
-
-
-Batch = Iterable[AnyPiece | ShardPiece]
-Batches = Callable[[bytes | None], Iterator[Batch]]  # takes the version's config.json, which decides what is cast
 
 
 class Listed(Packed, frozen=True):

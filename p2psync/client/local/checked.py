@@ -8,7 +8,7 @@ from p2psync.codec.checksum import MODULUS, checksum
 from p2psync.codec.dtypes import Array
 from p2psync.codec.table import Entry, Table
 from p2psync.errors import NotReadyError
-from p2psync.store.weights import MappedWeights
+from p2psync.store.memory.weights import MappedWeights
 
 
 class CheckedWeights:

@@ -4,10 +4,11 @@ import logging
 from dataclasses import dataclass
 from types import NoneType
 
-from p2psync.client.local.connection import NodeGoneError, NodeSilentError, deadline_for
 from p2psync.client.local.session import Session
 from p2psync.errors import NodeError
-from p2psync.node import ipc
+from p2psync.ipc.connection import NodeGoneError, NodeSilentError, deadline_for
+from p2psync.ipc.requests import Flush
+from p2psync.ipc.status import NodeStatus
 from p2psync.protocol.records import NOTHING, Position
 
 logger, mirror_logger = logging.getLogger("p2psync"), logging.getLogger("p2psync.mirror")
@@ -45,7 +46,7 @@ def finish(session: Session, promised: Promised, linger: float) -> None:
         session.close()
 
 
-def _status(session: Session) -> ipc.Status:
+def _status(session: Session) -> NodeStatus:
     return session.status(deadline=deadline_for(_SILENCE_SECONDS))
 
 
@@ -53,7 +54,7 @@ def _flush(session: Session) -> None:
     """A large version takes minutes to seal, so this waits for as long as the node answers other requests."""
     while True:
         try:
-            return session.ask(ipc.Flush(), NoneType, deadline_for(0))
+            return session.ask(Flush(), NoneType, deadline_for(0))
         except NodeSilentError:
             _status(session)
 

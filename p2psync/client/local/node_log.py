@@ -6,7 +6,7 @@ import logging
 import os
 import threading
 
-from p2psync.node.logs import level_number, words_of
+from p2psync.ipc.logs import level_number, words_of
 
 logger = logging.getLogger("p2psync.node")
 

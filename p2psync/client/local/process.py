@@ -10,12 +10,12 @@ from types import NoneType
 
 import msgspec
 
-from p2psync.client.local.connection import NodeGoneError, open_reply
 from p2psync.client.local.node_log import PassedLog
-from p2psync.client.local.unforked import kept_from_children
-from p2psync.node import ipc
-from p2psync.node.settings import Settings
-from p2psync.store.home import Home
+from p2psync.ipc.connection import NodeGoneError, open_reply
+from p2psync.ipc.framing import LENGTH_PREFIX
+from p2psync.ipc.unforked import kept_from_children
+from p2psync.options.node_settings import Settings
+from p2psync.store.home.home import Home
 
 _STOP_SECONDS = 5.0
 _EXIT_SECONDS = 2.0
@@ -53,7 +53,7 @@ class NodeProcess:
                 reply = replies.read()
             if not reply:
                 raise NodeGoneError(home, self.exit_status())
-            open_reply(reply[ipc.LENGTH.size :], NoneType)
+            open_reply(reply[LENGTH_PREFIX.size :], NoneType)
         except BaseException:
             self.stop()
             raise

@@ -6,7 +6,6 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass
 from types import NoneType
 from typing import TypeVar
 
@@ -14,7 +13,11 @@ from msgspec.structs import replace
 
 from p2psync.client.local import sharing
 from p2psync.client.local.checked import CheckedWeights, damage_in
-from p2psync.client.local.connection import (
+from p2psync.client.local.process import NodeProcess
+from p2psync.codec.checksum import checksum
+from p2psync.codec.table import Table
+from p2psync.errors import HomeInUseError, InviteError, UsageError, WaitTimeoutError
+from p2psync.ipc.connection import (
     Connection,
     NodeGoneError,
     NodeSilentError,
@@ -24,20 +27,18 @@ from p2psync.client.local.connection import (
     deadline_for,
     status_if_running,
 )
-from p2psync.client.local.process import NodeProcess
-from p2psync.client.options import unmet_options
-from p2psync.codec.checksum import checksum
-from p2psync.codec.table import Entry, Table
-from p2psync.errors import HomeInUseError, InviteError, UsageError, WaitTimeoutError
-from p2psync.node import ipc
-from p2psync.node.settings import Settings
+from p2psync.ipc.lease import Lease
+from p2psync.ipc.requests import Borrow, Loan, Purpose, Suspect
+from p2psync.ipc.status import NodeStatus
+from p2psync.options.checks import unmet_options
+from p2psync.options.node_settings import Settings
 from p2psync.protocol.addresses import parse_address
 from p2psync.protocol.invite import Invite
-from p2psync.protocol.records import NOTHING, Position
-from p2psync.store.changeset import ChangeSet
-from p2psync.store.files import RawFile
-from p2psync.store.home import Home
-from p2psync.store.weights import MappedWeights
+from p2psync.protocol.records import NOTHING
+from p2psync.store.home.home import Home
+from p2psync.store.memory.changeset import ChangeSet
+from p2psync.store.memory.weights import MappedWeights
+from p2psync.system.files import RawFile
 
 logger = logging.getLogger("p2psync")
 
@@ -46,18 +47,6 @@ _WARN_AFTER_SECONDS = 2.0
 _MAX_RESTARTS = 16  # within one request, as the other ranks of a host leave in turn
 
 T = TypeVar("T")
-
-
-@dataclass(frozen=True)
-class Lease:
-    """The node's weights, which stay as they are until the lease ends."""
-
-    connection: Connection
-    position: Position
-    root: bytes
-    weights: MappedWeights | None  # only a publisher's may be None
-    checksums: dict[Entry, int]
-    changes: list[ChangeSet] | None
 
 
 class Session:
@@ -99,7 +88,7 @@ class Session:
             names = ", ".join(unmet)
             logger.warning("a node already runs in %s, and keeps the options that it was started with: %s", home, names)
 
-    def _find_or_start(self, settings: Settings, deadline: float | None = None) -> ipc.Status | None:
+    def _find_or_start(self, settings: Settings, deadline: float | None = None) -> NodeStatus | None:
         """The status of the node that ran already, if one did."""
         with sharing.turn_to_start(self.home):
             give_up_at = time.monotonic() + _RACE_SECONDS
@@ -147,7 +136,7 @@ class Session:
             self._process.stop()
         self._is_closed, self._mapped = True, None
 
-    def status(self, unless_serial: int = -1, deadline: float | None = None) -> ipc.Status:
+    def status(self, unless_serial: int = -1, deadline: float | None = None) -> NodeStatus:
         self.check_open()
         with self._noting_loss():
             status = self._with_node(lambda: ask_status(self.home, unless_serial, deadline))
@@ -181,9 +170,9 @@ class Session:
 
     def report_damage(self) -> None:
         with suppress(NodeSilentError):  # the caller is about to raise, and the node also scrubs by itself
-            self.ask(ipc.Suspect(), NoneType, deadline_for(0))
+            self.ask(Suspect(), NoneType, deadline_for(0))
 
-    def watch(self, timeout: float | None) -> Iterator[ipc.Status]:
+    def watch(self, timeout: float | None) -> Iterator[NodeStatus]:
         """The status now, then at each change and a few times a second, until the time is up."""
         check_timeout(timeout)
         started = time.monotonic()
@@ -195,8 +184,8 @@ class Session:
             yield status
 
     def wait_until(
-        self, is_done: Callable[[ipc.Status], bool], timeout: float | None, explain: Callable[[ipc.Status], str]
-    ) -> ipc.Status:
+        self, is_done: Callable[[NodeStatus], bool], timeout: float | None, explain: Callable[[NodeStatus], str]
+    ) -> NodeStatus:
         """A wait that is held up says why, in a warning as it happens and in the error when it runs out."""
         started, warned = time.monotonic(), set()
         for status in self.watch(timeout):
@@ -210,16 +199,16 @@ class Session:
         raise WaitTimeoutError(f"timed out after {timeout:g} s: {explain(status)}")
 
     @contextmanager
-    def lease(self, purpose: ipc.Purpose = "read", root: bytes = b"", deadline: float | None = None) -> Iterator[Lease]:
+    def lease(self, purpose: Purpose = "read", root: bytes = b"", deadline: float | None = None) -> Iterator[Lease]:
         """`root` is what the caller holds already, and so where the lease's changes start."""
         self.check_open()
         name, weights = self._mapped or (b"", None)
 
-        def borrow() -> tuple[Connection, ipc.Loan, list[RawFile]]:
+        def borrow() -> tuple[Connection, Loan, list[RawFile]]:
             if self.is_shared:
                 self.status(deadline=deadline)  # which notices a node that another rank has started again
             connection = held.enter_context(Connection(self.home, deadline))
-            return connection, *connection.call(ipc.Borrow(name, root, purpose), ipc.Loan, deadline=deadline)
+            return connection, *connection.call(Borrow(name, root, purpose), Loan, deadline=deadline)
 
         with self._noting_loss(), ExitStack() as held:
             connection, loan, files = self._with_node(borrow)
@@ -256,7 +245,7 @@ def check_timeout(timeout: float | None) -> None:
         raise UsageError(f"a timeout must be None or a number of seconds from 0 up, not {timeout!r}")
 
 
-def _check_membership(running: ipc.Status, settings: Settings, home: Home) -> None:
+def _check_membership(running: NodeStatus, settings: Settings, home: Home) -> None:
     if (text := settings.invite or settings.trainer.invite) is None:
         return
     invite = Invite.decode(text)
@@ -266,6 +255,6 @@ def _check_membership(running: ipc.Status, settings: Settings, home: Home) -> No
         raise InviteError(f"the node in {home} runs with another secret than the invite's: restart it with the newer")
 
 
-def _listens_as_asked(running: ipc.Status, settings: Settings) -> bool:
+def _listens_as_asked(running: NodeStatus, settings: Settings) -> bool:
     ports = {0, *(parse_address(address).port for address in running.addresses)}
     return all(parse_address(address).port in ports for address in settings.options.listen or [])

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from p2psync.node import ipc
-from p2psync.store.home import Home
+from p2psync.ipc.framing import socket_path
+from p2psync.store.home.home import Home
 
 
 @contextmanager
@@ -38,4 +38,4 @@ def is_marked(home: Home) -> bool:
 
 
 def _marker(home: Home) -> Path:
-    return ipc.socket_path(home).with_suffix(".shared")
+    return socket_path(home).with_suffix(".shared")

@@ -13,12 +13,13 @@ from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
-from p2psync.client.local.connection import Connection, deadline_for
 from p2psync.client.local.session import Session
 from p2psync.client.rollouts import payloads
 from p2psync.errors import EngineError, Error, UsageError, WaitTimeoutError
-from p2psync.node import ipc
-from p2psync.node.reasons import engine_failures
+from p2psync.ipc.connection import Connection, deadline_for
+from p2psync.ipc.reasons import engine_failures
+from p2psync.ipc.requests import MakeCall
+from p2psync.ipc.status import NodeInfo, NodeStatus
 from p2psync.protocol.records import Position
 from p2psync.protocol.rollouts import MAX_SAMPLES, Prompt, Reply, Request, Rollout, Sampling
 from p2psync.protocol.untrusted import as_line
@@ -95,14 +96,14 @@ class Dispatch:
             raise status.failure.as_error()
         return [rollout for batch in batches for rollout in batch.rollouts or []]
 
-    def _status(self, unless_serial: int = -1) -> ipc.Status:
+    def _status(self, unless_serial: int = -1) -> NodeStatus:
         return self._session.status(unless_serial, self._deadline())
 
     def _deadline(self) -> float | None:
         waited = time.monotonic() - self._progress_at
         return deadline_for(None if self._timeout is None else max(self._timeout - waited, 0))
 
-    def _engines(self, status: ipc.Status) -> list[ipc.NodeInfo]:
+    def _engines(self, status: NodeStatus) -> list[NodeInfo]:
         """Those that are recent enough, and have reported since they last failed."""
         now = time.monotonic()
         nodes = [
@@ -111,7 +112,7 @@ class Dispatch:
         self._capable = {node.id for node in nodes}
         return [node for node in nodes if node.heard_s < now - self._rested.get(node.id, -math.inf)]
 
-    def _check(self, status: ipc.Status) -> None:
+    def _check(self, status: NodeStatus) -> None:
         if status.failure is not None:
             raise status.failure.as_error()
         waited, offering = time.monotonic() - self._progress_at, [node for node in status.nodes if node.slots]
@@ -129,7 +130,7 @@ class Dispatch:
             why = "the workers have stopped answering"
         raise WaitTimeoutError(f"no rollouts came for {waited:.0f} s, as {why}{engine_failures(status)}")
 
-    def _assign(self, engines: list[ipc.NodeInfo]) -> None:
+    def _assign(self, engines: list[NodeInfo]) -> None:
         busy = Counter(attempt.node for attempt in self._tries)
         while len(self._tries) < MAX_AT_ONCE and (free := [node for node in engines if busy[node.id] < node.slots]):
             node = min(free, key=lambda it: (busy[it.id] / it.slots, self._rested.get(it.id, 0)))
@@ -166,7 +167,7 @@ class Dispatch:
         answer: bytes | Error | None
         try:
             with attempt.connection as connection:
-                answer = connection.call(ipc.MakeCall(attempt.node, payload), bytes)[0] or None
+                answer = connection.call(MakeCall(attempt.node, payload), bytes)[0] or None
         except Error as error:
             answer = error
         self._ended.put((attempt, answer))

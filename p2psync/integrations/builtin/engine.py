@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from p2psync.client.rollouts.attendant import stop_if_abandoned
+from p2psync.client.rollouts.engine_session import stop_if_abandoned
 from p2psync.errors import UsageError
 from p2psync.integrations.extras import require
 from p2psync.integrations.serving.engine import Engine, Site, check_api_key

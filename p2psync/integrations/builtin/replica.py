@@ -7,10 +7,7 @@ from tempfile import TemporaryDirectory
 
 import torch
 
-from p2psync.client.live.narrowing import describe_rounding, roundable
-from p2psync.client.live.scatter import Binding, copy_of
-from p2psync.client.live.tensors import held
-from p2psync.client.local.session import Lease, Session
+from p2psync.client.local.session import Session
 from p2psync.codec.pool import available_threads
 from p2psync.codec.table import Table, read_side_files
 from p2psync.errors import EngineError, MismatchError
@@ -19,7 +16,11 @@ from p2psync.integrations.builtin.sampler import Sampler
 from p2psync.integrations.pretrained import write_side_files
 from p2psync.integrations.serving.configs import ADAPTER_CONFIG, MODEL_CONFIG, StartFiles
 from p2psync.integrations.serving.proof import Proof, ProofError, probe_tokens
+from p2psync.ipc.lease import Lease
 from p2psync.protocol.records import Position
+from p2psync.tensors.casting.narrowing import describe_rounding, roundable
+from p2psync.tensors.scatter import Binding, copy_of
+from p2psync.tensors.views import held
 
 
 @dataclass(frozen=True)

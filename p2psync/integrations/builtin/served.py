@@ -6,13 +6,13 @@ from contextlib import contextmanager
 
 import torch
 
-from p2psync.client.live.scatter import BadCopyError
 from p2psync.errors import EngineError, MissingExtraError, NotReadyError, UsageError
 from p2psync.integrations.builtin.builder import Builder
 from p2psync.integrations.builtin.replica import Replica
 from p2psync.integrations.builtin.turns import Turns
 from p2psync.integrations.serving.engine import Site
 from p2psync.protocol.records import Position
+from p2psync.tensors.scatter import BadCopyError
 
 _LOADING = "the server holds no version just now: it is loading one"
 

@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from p2psync.client.signable import UnsignableError, check_adapter_config
 from p2psync.errors import EngineError
+from p2psync.tensors.signable import UnsignableError, check_adapter_config
 
 
 def check_start(config: Mapping[str, Any]) -> None:

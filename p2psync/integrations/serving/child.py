@@ -12,17 +12,17 @@ from contextlib import suppress
 from pathlib import Path
 from types import NoneType
 
+from p2psync.checkpoint.writer import write_checkpoint
 from p2psync.client.local.checked import CheckedWeights
-from p2psync.client.local.connection import NodeSilentError, ask, deadline_for
 from p2psync.client.local.process import python_running
-from p2psync.client.local.session import Lease
 from p2psync.codec.pool import available_threads
 from p2psync.errors import EngineError, Error, UsageError
 from p2psync.integrations.serving.keeper import GRACE_SECONDS
 from p2psync.integrations.serving.output import Output, find_bad_argument, find_cause
-from p2psync.node import ipc
-from p2psync.store.export import write_checkpoint
-from p2psync.store.home import Home
+from p2psync.ipc.connection import NodeSilentError, ask, deadline_for
+from p2psync.ipc.lease import Lease
+from p2psync.ipc.requests import Suspect
+from p2psync.store.home.home import Home
 
 MODEL = "{model}"
 
@@ -42,7 +42,7 @@ def write_model(home: Home, lease: Lease, name: str = "model") -> Path:
 
     def report_damage() -> None:
         with suppress(NodeSilentError):  # the node also scrubs by itself
-            ask(home, ipc.Suspect(), NoneType, deadline_for(0))
+            ask(home, Suspect(), NoneType, deadline_for(0))
 
     assert lease.weights is not None
     path = engine_folder(home) / name

@@ -5,9 +5,9 @@ import re
 from fnmatch import fnmatchcase
 from typing import Any
 
-from p2psync.client.local.session import Lease
+from p2psync.checkpoint.folder import SIDE_FILES
 from p2psync.errors import EngineError
-from p2psync.store.folder import SIDE_FILES
+from p2psync.ipc.lease import Lease
 
 MODEL_CONFIG, ADAPTER_CONFIG = "config.json", "adapter_config.json"
 GENERATION_CONFIG = "generation_config.json"

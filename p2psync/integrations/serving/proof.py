@@ -16,16 +16,16 @@ from pathlib import Path
 
 import numpy as np
 
-from p2psync.client.local.session import Lease
 from p2psync.codec.changes import Change
 from p2psync.codec.checksum import checksum
 from p2psync.codec.dtypes import Array
 from p2psync.codec.table import Entry
 from p2psync.errors import EngineError
 from p2psync.integrations.serving.other_weights import altered, part_of
-from p2psync.store.changeset import ChangeSet, ChangeWriter
-from p2psync.store.files import RawFile
-from p2psync.store.weights import MappedWeights
+from p2psync.ipc.lease import Lease
+from p2psync.store.memory.changeset import ChangeSet, ChangeWriter
+from p2psync.store.memory.weights import MappedWeights
+from p2psync.system.files import RawFile
 
 Write = Callable[[Lease], object]  # by the path that is to be proved, and without leaving a cache of the old weights
 Measure = Callable[[], Sequence[float]]  # the logprobs of the probe's tokens, as the engine computes them now

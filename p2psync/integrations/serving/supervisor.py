@@ -5,12 +5,12 @@ import time
 from collections.abc import Callable
 from contextlib import closing
 
-from p2psync.client.local.connection import NodeGoneError
-from p2psync.client.rollouts.attendant import Attendant
+from p2psync.client.rollouts.engine_session import Attendant
 from p2psync.errors import EngineError, Error, MissingExtraError, NotReadyError, UsageError
 from p2psync.integrations.serving.engine import Engine, Overtaken, RestartNeeded, Site
-from p2psync.node.ipc import Status
-from p2psync.node.logs import event
+from p2psync.ipc.connection import NodeGoneError
+from p2psync.ipc.logs import event
+from p2psync.ipc.status import NodeStatus
 from p2psync.protocol.records import Position
 from p2psync.protocol.rollouts import Request, Rollout
 
@@ -45,7 +45,7 @@ class Supervisor:
         self._was_overtaken = False  # in the latest start
         self._kept_until = 0.0  # before which the engine is not given a later version
 
-    def run(self, site: Site, observe: Callable[[Status], None]) -> None:
+    def run(self, site: Site, observe: Callable[[NodeStatus], None]) -> None:
         """Until it is interrupted, the node has gone, or the engine's command proves to be at fault."""
         self._site = site
         self._observe = observe
@@ -189,7 +189,7 @@ class Supervisor:
                 return
 
 
-def _is_merely_behind(held: Position, status: Status) -> bool:
+def _is_merely_behind(held: Position, status: NodeStatus) -> bool:
     """Whether the node's version is from the same trainer as `held`, and not from a takeover or another key."""
     return status.position is not None and status.position.term == held.term and not status.is_revoked
 
@@ -201,7 +201,7 @@ def _find_stop(error: BaseException | None) -> BaseException | None:
     return error if isinstance(error, SystemExit | KeyboardInterrupt) else None
 
 
-def _wait_for_the_head(site: Site, observe: Callable[[Status], None]) -> None:
+def _wait_for_the_head(site: Site, observe: Callable[[NodeStatus], None]) -> None:
     """A home that was away holds an old version at first, and must hear from its peers before that is served."""
     goal, progress, progress_at = 0, 0, time.monotonic()
     for status in site.session.watch(None):

@@ -9,7 +9,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from p2psync.client.live.narrowing import describe_rounding
 from p2psync.errors import EngineError, UsageError
 from p2psync.integrations.serving import child
 from p2psync.integrations.serving.engine import Engine, Overtaken, RestartNeeded, Site
@@ -21,7 +20,8 @@ from p2psync.integrations.sglang.model import Model
 from p2psync.integrations.sglang.updater import Updater
 from p2psync.protocol.records import NOTHING, Position
 from p2psync.protocol.rollouts import Request, Rollout
-from p2psync.store.home import position_name
+from p2psync.store.home.home import position_name
+from p2psync.tensors.casting.narrowing import describe_rounding
 
 _START_SECONDS = 3600.0
 _POLL_SECONDS = 0.05

@@ -12,8 +12,8 @@ from pathlib import Path
 
 import msgspec
 
-from p2psync.client.local.session import Lease
 from p2psync.errors import EngineError
+from p2psync.ipc.lease import Lease
 
 FOLDER_VARIABLE = "P2PSYNC_SGLANG_HANDOVER"
 LOADER = "p2psync.integrations.sglang.loader.load"

@@ -10,14 +10,14 @@ from typing import Any
 
 import torch
 
-from p2psync.client.live import scales
-from p2psync.client.live.tensors import entry_for
 from p2psync.codec.table import Entry, Table
 from p2psync.errors import EngineError, Error
 from p2psync.integrations.copies import checked_copies
 from p2psync.integrations.sglang.handover import FOLDER_VARIABLE, Offer, Receipt, leave_receipt, read_offer
-from p2psync.store.files import RawFile
-from p2psync.store.weights import MappedWeights
+from p2psync.store.memory.weights import MappedWeights
+from p2psync.system.files import RawFile
+from p2psync.tensors.casting import scales
+from p2psync.tensors.views import entry_for
 
 logger = logging.getLogger("p2psync")
 

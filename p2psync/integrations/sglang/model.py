@@ -2,13 +2,13 @@
 
 from collections import Counter
 
-from p2psync.client.live.narrowing import roundable
-from p2psync.client.live.weight_count import count_weights
-from p2psync.client.local.session import Lease
 from p2psync.codec.table import Table, describe_misfit
 from p2psync.errors import EngineError
 from p2psync.integrations.serving.configs import ADAPTER_CONFIG, MODEL_CONFIG, StartFiles, read_config
 from p2psync.integrations.serving.engine import RestartNeeded
+from p2psync.ipc.lease import Lease
+from p2psync.tensors.casting.narrowing import roundable
+from p2psync.tensors.casting.weight_count import count_weights
 
 _DTYPES = {"BF16": "bfloat16", "F16": "float16", "F32": "float32"}
 

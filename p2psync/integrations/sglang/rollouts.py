@@ -7,7 +7,7 @@ from p2psync.errors import EngineError, UsageError
 from p2psync.integrations.sglang.routes import Completion, Routes, Tokens, generate_call, tokenize_call
 from p2psync.protocol.records import Position
 from p2psync.protocol.rollouts import Prompt, Request, Rollout
-from p2psync.store.home import parse_position
+from p2psync.store.home.home import parse_position
 
 
 def generate(routes: Routes, request: Request, config: Mapping[str, Any], serving: Position) -> list[Rollout]:

@@ -6,12 +6,13 @@ from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
 
-from p2psync.client.local.session import Lease, Session
+from p2psync.client.local.session import Session
 from p2psync.errors import EngineError, UsageError
 from p2psync.integrations.serving.proof import NoProofError, Proof, ProofError
 from p2psync.integrations.sglang import handover, routes
 from p2psync.integrations.sglang.access import GateOrder
-from p2psync.store.home import position_name
+from p2psync.ipc.lease import Lease
+from p2psync.store.home.home import position_name
 
 _FLUSH_SECONDS = 120.0
 _FIRST_RUN_SECONDS = 0.05

@@ -10,12 +10,12 @@ import torch
 from transformers import TrainerCallback
 from transformers.trainer_callback import CallbackHandler
 
-from p2psync.client.live.refusals import is_adapted
-from p2psync.client.live.wrappers import unwrapped
 from p2psync.client.publisher import Publisher
 from p2psync.errors import UsageError, WaitTimeoutError
 from p2psync.integrations.pretrained import sending
 from p2psync.integrations.trl.tokenizer import TokenizerFiles
+from p2psync.tensors.refusals import is_adapted
+from p2psync.tensors.wrappers import unwrapped
 
 MOST_STEPS_IN_A_PATCH = 32  # with every="auto", so that nodes which are stuck do not starve the others
 

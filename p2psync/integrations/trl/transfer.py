@@ -7,15 +7,15 @@ from typing import Any
 import torch
 
 from p2psync.client.base import check_count
-from p2psync.client.distributed.dtensors import is_dtensor
-from p2psync.client.live.configs import config_files
-from p2psync.client.live.partitioned import check_whole_model
-from p2psync.client.live.wrappers import state_of, unwrapped, without_markers
 from p2psync.client.publisher import Publisher
 from p2psync.errors import UsageError
 from p2psync.integrations.pretrained import keeping_dtype, sending, tied_head
 from p2psync.integrations.trl.callback import DType, set_dtype
 from p2psync.integrations.trl.tokenizer import TokenizerFiles
+from p2psync.tensors.configs import config_files
+from p2psync.tensors.dtensors import is_dtensor
+from p2psync.tensors.partitioned import check_whole_model
+from p2psync.tensors.wrappers import state_of, unwrapped, without_markers
 
 Pairs = Iterator[tuple[str, torch.Tensor]]
 

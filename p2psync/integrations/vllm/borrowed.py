@@ -6,12 +6,12 @@ from collections.abc import Iterator
 import numpy as np
 import torch
 
-from p2psync.client.live.tensors import empty_for
 from p2psync.codec.dtypes import BITS
 from p2psync.codec.table import Entry, Table
 from p2psync.integrations.vllm.messages import Offer
-from p2psync.store.changeset import ChangeSet
-from p2psync.store.files import RawFile
+from p2psync.store.memory.changeset import ChangeSet
+from p2psync.system.files import RawFile
+from p2psync.tensors.views import empty_for
 
 
 class Borrowed:

@@ -17,7 +17,9 @@ from p2psync.errors import EngineError, Error
 from p2psync.integrations.vllm import messages, plugins
 from p2psync.integrations.vllm.generation import generate, probe
 from p2psync.integrations.vllm.guard import Guard, keys_of
-from p2psync.node import ipc
+from p2psync.ipc.framing import LENGTH_PREFIX, framed
+from p2psync.ipc.requests import NodeReply
+from p2psync.ipc.status import Failure
 from p2psync.protocol.records import NOTHING
 from p2psync.protocol.rollouts import Request
 
@@ -54,17 +56,17 @@ class Control:
 
     async def _answer(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         with closing(writer), suppress(OSError, EOFError):
-            body = await reader.readexactly(ipc.LENGTH.unpack(await reader.readexactly(ipc.LENGTH.size))[0])
+            body = await reader.readexactly(LENGTH_PREFIX.unpack(await reader.readexactly(LENGTH_PREFIX.size))[0])
             try:
                 envelope = unpack(body, messages.Envelope, "an order for vLLM")
                 envelope.check(os.environ[plugins.SECRET])
-                reply = ipc.Reply(None, await self._perform(envelope.order))
+                reply = NodeReply(None, await self._perform(envelope.order))
             except Error as error:
-                reply = ipc.Reply(ipc.Failure.of(error))
+                reply = NodeReply(Failure.of(error))
             except Exception as error:  # vLLM's have no common base
                 logger.exception("An order from p2psync failed")
-                reply = ipc.Reply(ipc.Failure.of(EngineError(f"vLLM failed: {error.__cause__ or error!r}")))
-            writer.write(ipc.framed(reply))
+                reply = NodeReply(Failure.of(EngineError(f"vLLM failed: {error.__cause__ or error!r}")))
+            writer.write(framed(reply))
             await writer.drain()
 
     async def _perform(self, order: messages.Order) -> object:

@@ -8,8 +8,6 @@ from functools import partial
 from pathlib import Path
 
 from p2psync.client.checkpoints import locate, open_checkpoint
-from p2psync.client.live.narrowing import describe_rounding
-from p2psync.client.local.session import Lease
 from p2psync.client.rollouts import payloads
 from p2psync.codec.dtypes import BITS
 from p2psync.codec.table import Entry
@@ -25,8 +23,10 @@ from p2psync.integrations.vllm.command import KEY_VARIABLE, Command
 from p2psync.integrations.vllm.fit import Model, check_settings
 from p2psync.integrations.vllm.paths import UpdatePath
 from p2psync.integrations.vllm.server import Server
+from p2psync.ipc.lease import Lease
 from p2psync.protocol.records import Position
 from p2psync.protocol.rollouts import Request, Rollout
+from p2psync.tensors.casting.narrowing import describe_rounding
 
 
 class VllmEngine(Engine):

@@ -5,7 +5,7 @@ import re
 from collections import Counter
 from collections.abc import Hashable, Mapping
 
-from p2psync.client.local.session import Lease
+from p2psync.checkpoint.ties import HEAD
 from p2psync.codec.dtypes import CASTABLE
 from p2psync.codec.table import Entry, Table, describe_misfit
 from p2psync.errors import EngineError, UsageError
@@ -15,7 +15,7 @@ from p2psync.integrations.serving.engine import RestartNeeded
 from p2psync.integrations.serving.exposure import check_exposure
 from p2psync.integrations.vllm.command import REFUSED_FLAGS, check_load_format, refusal
 from p2psync.integrations.vllm.messages import Description
-from p2psync.store.ties import HEAD
+from p2psync.ipc.lease import Lease
 
 _BASE = "base_model_name_or_path"
 _ADAPTER_TENSOR = re.compile(r"base_model\.model\.(.+)\.lora_([AB])\.weight")

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from p2psync.errors import Error
 from p2psync.integrations.vllm.messages import Envelope, Offer, Outcome, receive, send
-from p2psync.store.files import RawFile
+from p2psync.system.files import RawFile
 
 
 class Lender:

@@ -9,10 +9,10 @@ import msgspec
 
 from p2psync.codec.packing import unpack
 from p2psync.errors import EngineError
-from p2psync.node import ipc
+from p2psync.ipc.framing import MessageReader, attachment, framed
 from p2psync.protocol.records import Position
-from p2psync.store.changeset import Slot
-from p2psync.store.files import RawFile
+from p2psync.store.memory.changeset import Slot
+from p2psync.system.files import RawFile
 
 T = TypeVar("T")
 
@@ -100,13 +100,13 @@ class Outcome(msgspec.Struct, frozen=True):
 
 
 def send(line: socket.socket, message: object, files: Sequence[RawFile] = ()) -> None:
-    data = memoryview(ipc.framed(message))
-    if rest := data[line.sendmsg([data], ipc.attachment(files)) :]:
+    data = memoryview(framed(message))
+    if rest := data[line.sendmsg([data], attachment(files)) :]:
         line.sendall(rest)
 
 
 def receive(line: socket.socket, schema: type[T]) -> tuple[T, list[RawFile]]:
-    inbox = ipc.Inbox()
+    inbox = MessageReader()
     while inbox.needs:
-        inbox.add(*line.recvmsg(inbox.needs, ipc.Inbox.ANCILLARY_BYTES)[:2])
+        inbox.add(*line.recvmsg(inbox.needs, MessageReader.ANCILLARY_BYTES)[:2])
     return unpack(inbox.body, schema, "a message between p2psync and vLLM"), inbox.files

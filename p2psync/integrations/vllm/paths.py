@@ -5,11 +5,11 @@ from dataclasses import replace
 from enum import Enum
 from functools import partial
 
-from p2psync.client.local.session import Lease
 from p2psync.errors import EngineError
 from p2psync.integrations.serving.proof import Proof, probe_tokens
 from p2psync.integrations.vllm import messages
 from p2psync.integrations.vllm.server import Server
+from p2psync.ipc.lease import Lease
 
 
 class UpdatePath(Enum):

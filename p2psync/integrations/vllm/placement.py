@@ -11,7 +11,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from p2psync.client.live.tensors import as_integers
+from p2psync.tensors.views import as_integers
 
 Loader = Callable[[Iterable[tuple[str, torch.Tensor]]], object]
 

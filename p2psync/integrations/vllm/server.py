@@ -10,13 +10,15 @@ from pathlib import Path
 from types import NoneType
 from typing import TypeVar
 
-from p2psync.client.local.session import Lease, Session
+from p2psync.client.local.session import Session
 from p2psync.codec.packing import conform
 from p2psync.errors import EngineError
 from p2psync.integrations.serving.child import Child, write_model
 from p2psync.integrations.vllm import messages, plugins
 from p2psync.integrations.vllm.lender import Lender
-from p2psync.node import ipc
+from p2psync.ipc.framing import socket_path
+from p2psync.ipc.lease import Lease
+from p2psync.ipc.requests import NodeReply
 from p2psync.protocol.records import Position
 
 T = TypeVar("T")
@@ -39,7 +41,7 @@ class Server:
         self._paused_at = 0.0
         self.last_pause = 0.0  # in seconds, for which requests were last held up
         # No longer than the node's socket's name, which is known to fit.
-        self._control = ipc.socket_path(session.home).with_suffix(".vllm").absolute()
+        self._control = socket_path(session.home).with_suffix(".vllm").absolute()
         lender = self._control.with_suffix(".lend")
         ours = {plugins.SECRET: self._secret, plugins.CONTROL_SOCKET: str(self._control)}
         ours[plugins.LENDER_SOCKET] = str(lender)
@@ -118,7 +120,7 @@ class Server:
                     self._child.check()
                     if time.monotonic() > give_up_at:
                         raise EngineError(f"vLLM has not answered for {_PATIENCE_SECONDS:g} s")
-                reply = messages.receive(line, ipc.Reply)[0]
+                reply = messages.receive(line, NodeReply)[0]
         except (OSError, EOFError) as error:
             self._child.check(_EXIT_SECONDS)
             raise EngineError("vLLM no longer answers: its own output, above, may say why") from error

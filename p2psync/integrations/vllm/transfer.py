@@ -10,7 +10,6 @@ import torch
 from vllm.distributed.weight_transfer.base import WeightTransferEngine, WeightTransferInitInfo, WeightTransferUpdateInfo
 from vllm.model_executor.model_loader.reload import finalize_layerwise_reload, initialize_layerwise_reload
 
-from p2psync.client.live.narrowing import roundable
 from p2psync.codec.dtypes import CASTABLE
 from p2psync.codec.table import Table
 from p2psync.errors import EngineError, Error
@@ -21,7 +20,8 @@ from p2psync.integrations.vllm.experts import packing_experts
 from p2psync.integrations.vllm.fit import find_rounded
 from p2psync.integrations.vllm.messages import Offer, Outcome
 from p2psync.integrations.vllm.placement import Placement
-from p2psync.store.files import RawFile
+from p2psync.system.files import RawFile
+from p2psync.tensors.casting.narrowing import roundable
 
 logger = logging.getLogger("vllm.p2psync")
 

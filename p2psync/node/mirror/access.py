@@ -9,12 +9,12 @@ import trio
 
 from p2psync.errors import Error, FormatError
 from p2psync.node.mirror.vault import Vault, describe_trouble
-from p2psync.protocol.context import Context
-from p2psync.protocol.events import Event, Mirrored
 from p2psync.protocol.mirror.cipher import OVERHEAD
 from p2psync.protocol.mirror.names import HEAD
 from p2psync.protocol.mirror.objects import MAX_HEAD_BYTES, MAX_INDEX_BYTES, Head, Index, open_head, open_index
-from p2psync.protocol.pacing import Pacer
+from p2psync.swarm.events import Event, Mirrored
+from p2psync.swarm.state.swarm_state import Context
+from p2psync.throttling import Pacer
 
 logger = logging.getLogger(__name__)
 

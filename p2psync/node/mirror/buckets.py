@@ -11,9 +11,9 @@ from pathlib import Path
 from typing import Any, BinaryIO
 from urllib.parse import urlsplit
 
-from p2psync.node.mirror.location import Location
+from p2psync.options.mirror_location import Location
 from p2psync.protocol.mirror.names import HEAD
-from p2psync.store.files import replacing
+from p2psync.system.files import replacing
 
 _HEAD_SECONDS, _OBJECT_SECONDS, _SILENCE_SECONDS = 20.0, 300.0, 20.0
 

@@ -6,14 +6,14 @@ from functools import partial
 from p2psync.codec.manifest import Manifest
 from p2psync.errors import Error, FormatError
 from p2psync.node.mirror.access import Access, for_each
-from p2psync.node.worker import Worker, in_thread
-from p2psync.protocol.actions import CheckSegment
-from p2psync.protocol.events import Event, MirroredChunks, MirroredParts, MirroredSnapshot, Outcome, SegmentChecked
+from p2psync.node.storage.executor import Worker, in_thread
 from p2psync.protocol.messages import SegmentData
 from p2psync.protocol.mirror import objects
 from p2psync.protocol.mirror.names import name_of
 from p2psync.protocol.records import Position, Seal
-from p2psync.protocol.swarm import Swarm
+from p2psync.swarm.actions import CheckSegment
+from p2psync.swarm.events import Event, MirroredChunks, MirroredParts, MirroredSnapshot, Outcome, SegmentChecked
+from p2psync.swarm.swarm import Swarm
 
 _SOURCE = "the mirror"  # where a peer's id would stand
 

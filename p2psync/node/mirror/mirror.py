@@ -4,16 +4,16 @@ from collections.abc import Awaitable, Callable
 
 import trio
 
-from p2psync.node.author import Author
-from p2psync.node.ipc import MirrorInfo
+from p2psync.ipc.status import MirrorInfo
 from p2psync.node.mirror.access import Access
 from p2psync.node.mirror.reader import Reader
 from p2psync.node.mirror.vault import Vault, describe_trouble
 from p2psync.node.mirror.writer import Writer
-from p2psync.node.worker import Worker
-from p2psync.protocol.events import Event
+from p2psync.node.storage.executor import Worker
+from p2psync.node.storage.version_writer import Author
 from p2psync.protocol.records import NOTHING, Position
-from p2psync.protocol.swarm import Swarm
+from p2psync.swarm.events import Event
+from p2psync.swarm.swarm import Swarm
 
 
 class Mirror:

@@ -11,13 +11,13 @@ import trio
 from p2psync.errors import Error, FormatError, NetworkError
 from p2psync.node.mirror.access import Access, Trouble
 from p2psync.node.mirror.downloading import Downloads
-from p2psync.node.worker import Worker
-from p2psync.protocol.events import Event, Mirrored
-from p2psync.protocol.history import follows
+from p2psync.node.storage.executor import Worker
 from p2psync.protocol.messages import NO_ROUTE
 from p2psync.protocol.mirror import route
 from p2psync.protocol.mirror.objects import Head, Index, Stored
-from p2psync.protocol.swarm import Swarm
+from p2psync.protocol.records import follows
+from p2psync.swarm.events import Event, Mirrored
+from p2psync.swarm.swarm import Swarm
 
 logger = logging.getLogger(__name__)
 

@@ -12,7 +12,7 @@ from p2psync.node.mirror.access import Access, Trouble, for_each
 from p2psync.protocol.mirror.names import name_of
 from p2psync.protocol.mirror.objects import ChunkPlace, Stored, encode_items, patch_blocks, snapshot_blocks
 from p2psync.protocol.records import NOTHING, Seal, open_seal
-from p2psync.store.patchlog import StoredPatch
+from p2psync.store.disk.patch_log import StoredPatch
 from p2psync.store.pins import Pins
 from p2psync.store.store import Store
 

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 from p2psync.errors import FormatError, NetworkError
 from p2psync.node.mirror.buckets import bucket_at
-from p2psync.node.mirror.location import Location
+from p2psync.options.mirror_location import Location
 from p2psync.protocol.invite import Invite
 from p2psync.protocol.mirror.cipher import OVERHEAD, SALT_BYTES, Cipher
 from p2psync.protocol.mirror.names import HEAD, folder_of, name_of

@@ -9,10 +9,10 @@ from functools import partial
 import trio
 
 from p2psync.errors import Error, FormatError, MismatchError, ReplacedError
-from p2psync.node.author import Author
 from p2psync.node.mirror.access import Access, Trouble, for_each
 from p2psync.node.mirror.uploading import SnapshotUpload, upload_patch
-from p2psync.node.worker import in_thread
+from p2psync.node.storage.executor import in_thread
+from p2psync.node.storage.version_writer import Author
 from p2psync.protocol.mirror.cipher import SupersededError
 from p2psync.protocol.mirror.line import Line
 from p2psync.protocol.mirror.names import HEAD

@@ -1,0 +1,103 @@
+"""`publish`."""
+
+import logging
+import warnings
+from collections.abc import Collection, Sequence
+from pathlib import Path
+
+from p2psync.cli.handlers.publish_loop import keep_serving, publish_one
+from p2psync.cli.handlers.running_node import check_handover
+from p2psync.cli.stopping import exit_on_signals, until_stopped
+from p2psync.cli.ui.narration import Narrator, announce
+from p2psync.cli.ui.output import say
+from p2psync.cli.watch.watcher import Watcher
+from p2psync.client.checkpoints import locate, open_checkpoint
+from p2psync.client.publisher import Publisher
+from p2psync.codec.choice import CodecSetting
+from p2psync.errors import UsageError
+from p2psync.ipc.connection import ask_status, status_if_running
+from p2psync.options.node_settings import NodeOptions
+from p2psync.store.home.home import Home
+from p2psync.store.home.keys import key_in
+
+_LINGER_SECONDS = 5.0  # `docker stop` kills after 10
+
+
+def run_publish(
+    checkpoints: list[str],
+    path: Path,
+    watch: Path | None,
+    dtype: str | None,
+    keep_dtype: list[str],
+    codec: CodecSetting,
+    options: NodeOptions,
+    invite: str | None,
+    key: Path | None,
+    takeover: bool,
+    typed: Collection[str],
+) -> None:
+    home = Home(path)
+    # A script may take the success of a handover to mean that its checkpoints are published.
+    exit_on_signals(is_success=watch is not None or status_if_running(home) is None)
+    paths = [locate(checkpoint) for checkpoint in checkpoints]
+    with warnings.catch_warnings(action="ignore"):  # they come again when each is published
+        for checkpoint in paths:
+            open_checkpoint(checkpoint)  # so that a fault in the last is found before the first is published
+    watcher = None if watch is None else Watcher(watch, home)
+    if not (paths or watcher or takeover or key or key_in(home)):
+        raise UsageError("there is nothing to publish: name a checkpoint, or a folder to --watch")
+    is_handing_over = status_if_running(home) is not None
+    if is_handing_over and not (paths or watcher):
+        raise home.in_use()
+    check_handover(home, options, typed)
+    is_endless = watcher is not None or not is_handing_over
+    with (
+        until_stopped(is_success=is_endless),
+        open_publisher(path, options, dtype, keep_dtype, codec, invite, key, takeover) as publisher,
+    ):
+        narrator = Narrator(publisher.version)
+        if not is_handing_over:
+            announce(ask_status(home))
+            say(f"Workers join with the invite in {home / 'invite'}", "invite", path=str(home / "invite"))
+        for checkpoint in paths:
+            publish_one(publisher, checkpoint)
+            narrator.tell(ask_status(home))
+        if is_endless:
+            say("Serving until stopped")
+            keep_serving(publisher, home, watcher, narrator)
+
+
+def open_publisher(
+    path: Path,
+    options: NodeOptions,
+    dtype: str | None = None,
+    keep_dtype: Sequence[str] = (),
+    codec: CodecSetting = "auto",
+    invite: str | None = None,
+    key: Path | None = None,
+    takeover: bool = False,
+) -> Publisher:
+    # The client's own warnings only: handing over is meant, and the node tells the rest.
+    logging.getLogger("p2psync").addFilter(lambda record: record.levelno >= logging.ERROR)
+    return Publisher(
+        path,
+        options.listen,
+        options.peers,
+        dtype,
+        invite=invite,
+        key=key,
+        takeover=takeover,
+        codec=codec,
+        keep_dtype=keep_dtype,
+        linger=_LINGER_SECONDS,
+        announce=options.announce,
+        max_upload=options.max_upload,
+        max_download=options.max_download,
+        mirror=options.mirror,
+        metrics=options.metrics,
+        name=options.name,
+        log_format=options.log_format,
+        log_level=options.log_level,
+        keep_versions=options.keep_versions,
+        max_disk=options.max_disk,
+    )

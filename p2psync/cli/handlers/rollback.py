@@ -1,0 +1,43 @@
+"""`rollback`."""
+
+from collections.abc import Collection
+from pathlib import Path
+
+from p2psync.cli.handlers.export import name_version, read_version
+from p2psync.cli.handlers.publish import open_publisher
+from p2psync.cli.handlers.publish_loop import keep_serving
+from p2psync.cli.handlers.running_node import check_handover
+from p2psync.cli.stopping import until_stopped
+from p2psync.cli.ui.narration import Narrator, announce
+from p2psync.cli.ui.output import bar, say
+from p2psync.errors import HomeError
+from p2psync.ipc.connection import ask_status, status_if_running
+from p2psync.options.node_settings import NodeOptions
+from p2psync.store.disk.kept_versions import open_kept, root_key_of
+from p2psync.store.home.home import Home
+from p2psync.store.home.keys import key_in
+
+
+def run_rollback(version: str, path: Path, key: Path | None, options: NodeOptions, typed: Collection[str]) -> None:
+    home, wanted = Home(path), read_version(version)
+    root_key_of(home)  # or a folder that is no home would be called a follower's
+    running = status_if_running(home)
+    if (running.role != "trainer") if running else not (key or key_in(home)):
+        raise HomeError(
+            f"{home} is not a trainer's home, and only a trainer can roll back: use its home, "
+            "or 'p2psync export' the version here and publish it there"
+        )
+    seal = open_kept(home, wanted).seal
+    check_handover(home, options, typed)
+    with open_publisher(path, options, key=None if running else key) as publisher:
+        narrator = Narrator(publisher.version)
+        if running is None:
+            announce(ask_status(home))
+        with bar(f"Rolling back to {name_version(seal)}"):
+            publisher.wait(published := publisher.rollback(seal.position), nodes=0)
+        narrator.tell(ask_status(home))
+        say(f"Version {published} has the weights of {name_version(seal)}, until the trainer publishes again")
+        if running is None:
+            with until_stopped():
+                say("No node ran in this home, so this one serves until stopped")
+                keep_serving(publisher, home, None, narrator)

@@ -1,0 +1,101 @@
+"""Telling a node which version is being served on its host, and generating for its trainer."""
+
+import logging
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from contextvars import ContextVar
+from types import NoneType
+
+from p2psync.client.rollouts import payloads
+from p2psync.errors import Error, UsageError
+from p2psync.ipc.connection import Connection, NodeGoneError
+from p2psync.ipc.requests import Attend, CallResult, Serves, TakeCall
+from p2psync.protocol.records import NOTHING, Position
+from p2psync.protocol.rollouts import Reply, Request, Rollout
+from p2psync.store.home.home import Home
+
+logger = logging.getLogger("p2psync")
+
+Generate = Callable[[Request], list[Rollout]]
+
+_current = ContextVar[Connection | None]("call", default=None)
+
+
+class _Abandoned(BaseException):
+    pass
+
+
+def stop_if_abandoned() -> None:
+    """For a `Generate` to call between tokens. It unwinds if the trainer no longer waits for this request."""
+    if (connection := _current.get()) is not None and connection.is_hung_up():
+        raise _Abandoned
+
+
+class Attendant:
+    """What it has said holds for as long as it is open, so a process that dies serves nothing."""
+
+    def __init__(
+        self,
+        home: Home,
+        is_engine: bool = False,
+        generate: Generate | None = None,
+        slots: int = 1,
+        deadline: float | None = None,
+    ) -> None:
+        """`generate` runs on `slots` threads at once. A request that it will never take is a `UsageError`."""
+        self._home = home
+        self._lock = threading.Lock()
+        self._connection = Connection(home, deadline)
+        self._takers = set[Connection]()
+        self._is_closed = False
+        try:
+            self._connection.call(Attend(is_engine, 0 if generate is None else slots), NoneType, deadline=deadline)
+        except BaseException:
+            self.close()
+            raise
+        if is_engine:
+            self.serves(None)  # so that the trainer knows of its slots while it starts
+        for _ in range(0 if generate is None else slots):
+            threading.Thread(target=self._take_calls, args=[generate], daemon=True).start()
+
+    def serves(self, position: Position | None, failure: str = "", deadline: float | None = None) -> None:
+        """`failure` tells the trainer why nothing is served."""
+        with self._lock:
+            self._connection.call(Serves(position or NOTHING, failure), NoneType, deadline=deadline)
+
+    def close(self) -> None:
+        with self._lock:
+            self._is_closed = True
+            with self._connection:
+                for taker in self._takers:
+                    taker.hang_up()
+
+    def _take_calls(self, generate: Generate) -> None:
+        try:
+            while True:
+                with Connection(self._home) as connection:
+                    with self._lock:
+                        if self._is_closed:
+                            return
+                        self._takers.add(connection)
+                    try:
+                        payload, _ = connection.call(TakeCall(), bytes)
+                        _current.set(connection)
+                        with suppress(_Abandoned, NodeGoneError):  # the next connection tells whether the node lives
+                            connection.call(CallResult(_perform(generate, payload)), NoneType)
+                    finally:
+                        with self._lock:
+                            self._takers.discard(connection)
+        except NodeGoneError:
+            return
+
+
+def _perform(generate: Generate, payload: bytes) -> bytes:
+    try:
+        return payloads.encode(Reply(generate(payloads.decode(payload, Request))))
+    except Exception as error:  # whatever an engine raises, the trainer must hear of it
+        if not isinstance(error, UsageError):
+            logger.error("a request for rollouts failed: %s", error, exc_info=not isinstance(error, Error))
+        message = str(error) if isinstance(error, Error) else repr(error)
+        return payloads.encode(Reply(error=message, is_request_at_fault=isinstance(error, UsageError)))

@@ -1,0 +1,111 @@
+"""What holds a node up: as a code for its reports, and in full for those on its own host."""
+
+import errno
+from typing import TYPE_CHECKING
+
+import trio
+
+from p2psync.errors import ForkError, NoRoomError, ReplacedError
+from p2psync.ipc.status import Failure
+from p2psync.protocol.conditions import Condition, Reason
+from p2psync.protocol.records import NOTHING
+from p2psync.store.home.disk_budget import CrampedError, DiskLimitError
+from p2psync.swarm.sync.publisher_term import describe_fork
+
+if TYPE_CHECKING:
+    from p2psync.node.driver import Driver
+
+_SLOW_READER_SECONDS = 10.0
+_BY_ERRNO = {errno.ENOSPC: Reason.DISK_FULL, errno.EDQUOT: Reason.DISK_LIMIT, errno.ENOMEM: Reason.NO_MEMORY}
+
+
+def trouble_of(driver: "Driver") -> tuple[str | None, Failure | None]:
+    """What holds the node up, and the same as an error if waiting will not help."""
+    trouble, failure = driver.worker.jobs.trouble, driver.author and driver.author.failure
+    if failure:
+        return failure.message, failure
+    if (fork := driver.swarm.history.fork) is not None:
+        return f"{describe_fork(fork)}; nodes keep their weights until a trainer takes over", None
+    if trouble is not None:
+        failure = Failure.of(trouble)
+        return failure.message, failure if isinstance(trouble, NoRoomError) else None
+    if driver.author is not None and driver.author.fault is not None:
+        return Failure.of(driver.author.fault).message, None
+    if _seconds_blocked(driver) > _SLOW_READER_SECONDS:
+        return "the next version waits for a client on this host that is still reading the weights", None
+    problem, is_final = driver.swarm.mesh.problem() or (None, False)
+    if driver.mirror is not None:
+        problem, is_final = driver.mirror.node_problem(problem), False
+    if problem is None and (shortfall := driver.swarm.planner.shortfall) is not None:
+        return f"{shortfall}, so it skips versions", None
+    problem = problem or _why_cut_off(driver)
+    return problem, Failure("InviteError", problem) if problem and is_final and driver.author is None else None
+
+
+def condition_of(driver: "Driver", has_engine: bool) -> Condition:
+    """The gravest of all that apply."""
+    condition = _fault(driver) or _progress(driver)
+    if (condition is None or condition.reason == Reason.NO_VERSION) and _why_cut_off(driver):
+        return Condition(Reason.NO_TRAINER)
+    return condition or _engine(driver, has_engine) or Condition()
+
+
+def _why_cut_off(driver: "Driver") -> str | None:
+    """With a mirror, versions come without a route."""
+    return driver.swarm.mesh.why_cut_off() if driver.mirror is None else None
+
+
+def _fault(driver: "Driver") -> Condition | None:
+    swarm, author = driver.swarm, driver.author
+    failure, trouble = author and author.failure, driver.worker.jobs.trouble or (author and author.fault)
+    if (fork := swarm.history.fork) is not None:
+        return Condition(Reason.FORK, fork[0].position.version)
+    if failure and failure.kind == ForkError.__name__:
+        return Condition(Reason.FORK, swarm.history.head_position.version)
+    if failure and failure.kind == ReplacedError.__name__:
+        return Condition(Reason.REPLACED)
+    if isinstance(trouble, OSError):
+        return Condition(_BY_ERRNO.get(trouble.errno or 0, Reason.ERROR))
+    if isinstance(trouble, DiskLimitError | CrampedError):
+        return Condition(Reason.DISK_LIMIT)
+    if trouble or failure:
+        return Condition(Reason.NO_MEMORY if isinstance(trouble, NoRoomError) else Reason.ERROR)
+    if (seconds := _seconds_blocked(driver)) > _SLOW_READER_SECONDS:
+        return Condition(Reason.LEASE, int(seconds))
+    if driver.mirror is not None and driver.mirror.node_problem(None):
+        return Condition(Reason.MIRROR)
+    if driver.mirror is None and swarm.mesh.problem() is not None:
+        return Condition(Reason.NO_PEERS)
+    if (shortfall := swarm.planner.shortfall) is not None:
+        return Condition(Reason.TOO_SLOW, int(shortfall.received), int(shortfall.published))
+    return None
+
+
+def _progress(driver: "Driver") -> Condition | None:
+    swarm, holding = driver.swarm, driver.swarm.context.holding
+    if missing := min(swarm.segments.remaining, holding.segments):
+        if driver.worker.jobs.is_mending:
+            return Condition(Reason.DAMAGED, missing, holding.segments)
+        return Condition(Reason.FETCHING_WEIGHTS, holding.segments - missing, holding.segments)
+    if driver.author is not None and driver.author.is_in_office:  # its own next version is nothing to fetch
+        return Condition(Reason.NO_VERSION) if holding.held == NOTHING else None
+    if wanted := sum(transfer.expected_bytes for transfer in swarm.exchange.wanted):
+        return Condition(Reason.FETCHING_PATCH, sum(transfer.bytes_here for transfer in swarm.exchange.wanted), wanted)
+    if swarm.history.head_position > holding.held:
+        return Condition(Reason.NO_SOURCE, swarm.history.head_position.version)
+    if holding.held == NOTHING:
+        return Condition(Reason.NO_VERSION if swarm.context.neighbours or driver.mirror else Reason.NO_PEERS)
+    return None
+
+
+def _engine(driver: "Driver", has_engine: bool) -> Condition | None:
+    serving, held = driver.swarm.reporter.serving, driver.swarm.context.holding.held
+    if driver.switchboard.engine_failure:
+        return Condition(Reason.ENGINE_FAILED)
+    if serving == NOTHING:
+        return Condition(Reason.ENGINE_STARTING) if has_engine else None
+    return Condition(Reason.ENGINE_BEHIND, serving.version) if serving < held else None
+
+
+def _seconds_blocked(driver: "Driver") -> float:
+    return trio.current_time() - driver.worker.leases.blocking_since

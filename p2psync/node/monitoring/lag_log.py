@@ -1,0 +1,50 @@
+"""Saying in the log that this node is held up or is so no longer, has skipped versions, or hears of a failed engine."""
+
+import logging
+import re
+from collections import deque
+
+from p2psync.ipc.logs import RECOVERED, event
+from p2psync.ipc.reasons import name_of
+from p2psync.protocol.conditions import Condition, Vitals
+from p2psync.protocol.untrusted import printable
+from p2psync.swarm.sync.planner import Skip
+
+logger = logging.getLogger(__name__)
+
+_GRACE_SECONDS = 1.0  # a peer that is restarting is not worth a line
+_CAUSES_REMEMBERED = 64
+_NUMBERS = re.compile(r"[0-9.,]+")  # a problem is not new because a rate or a version in it has moved
+
+
+class LagLog:
+    def __init__(self) -> None:
+        self._skip: Skip | None = None
+        self._told: set[str] = set()
+        self._troubled_since: float | None = None
+        self._engine_causes: deque[str] = deque(maxlen=_CAUSES_REMEMBERED)
+
+    def note_skip(self, skip: Skip | None) -> None:
+        if skip is not None and skip is not self._skip:
+            self._skip, before, after = skip, skip.before.version, skip.after.version
+            fields = event("skipped", version=after, previous=before)
+            logger.info("skipped from version %d to %d", before, after, extra=fields)
+
+    def note_problem(self, problem: str | None, condition: Condition, now: float) -> None:
+        if problem is None:
+            if self._told:
+                logger.info("this node is no longer held up", extra=event(RECOVERED))
+            self._told, self._troubled_since = set(), None
+        elif self._troubled_since is None:
+            self._troubled_since = now
+        elif (gist := _NUMBERS.sub("", problem)) not in self._told and now - self._troubled_since >= _GRACE_SECONDS:
+            self._told.add(gist)
+            logger.warning("%s; still trying", problem, extra=event("problem", reason=name_of(condition)))
+
+    def note_engine(self, vitals: Vitals) -> None:
+        """At a trainer, for each report. One bad version fails a whole fleet alike, and is worth one line."""
+        if vitals.cause and vitals.cause not in self._engine_causes:
+            self._engine_causes.append(vitals.cause)
+            name = printable(vitals.name)
+            fields = event("engine_failed", node=name)
+            logger.warning("the engine at %s has failed: %s", name, printable(vitals.cause), extra=fields)

@@ -1,0 +1,78 @@
+"""Watching a running node, for its reports, its status and its log."""
+
+import socket
+from collections import deque
+from typing import TYPE_CHECKING
+
+import trio
+
+from p2psync.node.monitoring.diagnosis import condition_of, trouble_of
+from p2psync.node.monitoring.lag_log import LagLog
+from p2psync.node.monitoring.roster import Roster
+from p2psync.node.monitoring.spread import RecentPatches
+from p2psync.options.node_settings import Settings
+from p2psync.protocol.conditions import MAX_CAUSE_BYTES, MAX_NAME_BYTES, Vitals, shortened
+from p2psync.protocol.records import Part, Report
+from p2psync.store.disk.contents import Contents
+from p2psync.store.store import Version
+from p2psync.swarm import events
+
+if TYPE_CHECKING:
+    from p2psync.node.driver import Driver
+
+_LOOK_SECONDS = 0.25
+_RATE_SECONDS = 10.0
+
+
+class Observer:
+    def __init__(self, driver: "Driver", settings: Settings) -> None:
+        self._driver, self._swarm, self.has_engine = driver, driver.swarm, settings.has_engine
+        name = settings.options.name or socket.gethostname().partition(".")[0]
+        self._name = shortened(name, MAX_NAME_BYTES)
+        self.patches, self._lag_log = RecentPatches(), LagLog()
+        on_silence = None if driver.author is None else self.patches.note_silence
+        self.roster = Roster(self._swarm.reporter, self._swarm.history, on_silence)
+        self._traffic = deque([(trio.current_time(), 0, 0)], maxlen=round(_RATE_SECONDS / _LOOK_SECONDS))
+        self._swarm.reporter.vitals, self._swarm.reporter.on_report = self.vitals, self._note_report
+
+    async def run(self) -> None:
+        while True:
+            await trio.sleep(_LOOK_SECONDS)
+            now = trio.current_time()
+            self._traffic.append((now, *self._totals()))
+            self.roster.expire(now)
+            problem, failure = trouble_of(self._driver)
+            # A failure is logged where it arises, and whoever waits on the node gets it as an error.
+            self._lag_log.note_problem(None if failure else problem, condition_of(self._driver, self.has_engine), now)
+
+    def note(self, event: events.Event) -> None:
+        """After the protocol has handled it."""
+        if isinstance(event, events.Holding):
+            self.note_held(self._driver.worker.store.current)
+            self._lag_log.note_skip(self._swarm.planner.last_skip)
+        elif isinstance(event, events.Produced) and isinstance(event.record, Part) and event.record.index == 0:
+            workers = {report.key for _, report in self._swarm.reporter.recent() if not report.is_relay}
+            self.patches.begin(event.record.position, workers, self._swarm.context.now)
+
+    def vitals(self) -> Vitals:
+        (since, *before), totals = self._traffic[0], self._totals()
+        seconds = max(trio.current_time() - since, 1.0)
+        up, down = (int((total - earlier) / seconds) for total, earlier in zip(totals, before, strict=True))
+        cause = shortened(self._driver.switchboard.engine_failure, MAX_CAUSE_BYTES)
+        return Vitals(self._name, up, down, condition_of(self._driver, self.has_engine), cause)
+
+    def note_held(self, current: Version[Contents] | None) -> None:
+        if current is not None:
+            self.patches.note_held(current.seal, current.weights.table)
+
+    def _totals(self) -> tuple[int, int]:
+        """Bytes sent and received, with the mirror's."""
+        traffic, mirror = self._driver.network.traffic, self._driver.mirror
+        sent, received = (0, 0) if mirror is None else mirror.traffic
+        return traffic.sent + sent, traffic.received + received
+
+    def _note_report(self, report: Report) -> None:
+        self.roster.note_report(report, self._swarm.context.now)
+        self.patches.note_report(report, self._swarm.context.now)
+        if self._driver.author is not None:
+            self._lag_log.note_engine(report.vitals)

@@ -1,0 +1,106 @@
+"""The nodes whose reports reach this one, and at a trainer those that have stopped reporting."""
+
+import math
+from collections.abc import Callable
+from functools import lru_cache
+from typing import NamedTuple
+
+from p2psync.ipc.reasons import SILENT, UNREPORTED, name_of, words_for
+from p2psync.ipc.status import NodeInfo
+from p2psync.protocol.conditions import Condition, Reason
+from p2psync.protocol.limits import HEARD_SECONDS, MAX_REPORTS
+from p2psync.protocol.records import Position, Report, peer_id_of
+from p2psync.swarm.rpc.reports import Reporter
+from p2psync.swarm.sync.history import History
+
+SILENT_SECONDS = 3600.0
+MAX_SILENT = 1000
+TWIN_WORDS = "two nodes with one identity, from a copied home"
+
+_REST_SECONDS_PER_ROW = 1e-4  # many times what a row costs
+
+_peer_id_of = lru_cache(MAX_REPORTS + MAX_SILENT)(peer_id_of)  # base58 costs more than the rest of a row
+
+
+class Rows(NamedTuple):
+    serial: int  # of the status when they were made, so that a client which gets old rows soon asks again
+    heard: list[NodeInfo]
+    silent: list[NodeInfo]
+
+
+class Roster:
+    """Clients may ask as often as they like: the rows are made again only after a rest that grows with their number."""
+
+    def __init__(self, reporter: Reporter, history: History, on_silence: Callable[[bytes], None] | None) -> None:
+        """Only a trainer has `on_silence`. Elsewhere a node's reports also stop when they take another route."""
+        self._reporter, self._history, self._on_silence = reporter, history, on_silence
+        self._live: dict[bytes, tuple[float, Report]] = {}  # both with the longest unheard first
+        self._silent: dict[bytes, tuple[float, Report]] = {}
+        self._rows = Rows(0, [], [])
+        self.rests_until = -math.inf
+
+    def note_report(self, report: Report, now: float) -> None:
+        if self._on_silence is not None:
+            self._silent.pop(report.key, None)
+            self._live.pop(report.key, None)
+            self._live[report.key] = now, report
+            if len(self._live) > MAX_REPORTS:
+                self._silence(next(iter(self._live)))
+
+    def expire(self, now: float) -> None:
+        while self._live and now - self._live[key := next(iter(self._live))][0] > HEARD_SECONDS:
+            self._silence(key)
+        while self._silent and now - self._silent[key := next(iter(self._silent))][0] > SILENT_SECONDS:
+            del self._silent[key]
+
+    def rows(self, now: float, serial: int) -> Rows:
+        if now >= self.rests_until:
+            self.expire(now)
+            heard = [self._row(report, age) for age, report in self._reporter.recent()]
+            silent = [self._row(report, now - at, is_silent=True) for at, report in self._silent.values()]
+            self._rows = Rows(serial, heard, silent)
+            self.rests_until = now + _REST_SECONDS_PER_ROW * (len(heard) + len(silent))
+        return self._rows
+
+    def version_of(self, held: Position) -> int:
+        """For a position that comes with no mark, like the node's own."""
+        return 0 if self._history.is_superseded(held) else held.version
+
+    def _silence(self, key: bytes) -> None:
+        assert self._on_silence is not None
+        self._silent[key] = self._live.pop(key)
+        if len(self._silent) > MAX_SILENT:
+            del self._silent[next(iter(self._silent))]
+        self._on_silence(key)
+
+    def _row(self, report: Report, age: float, is_silent: bool = False) -> NodeInfo:
+        vitals = report.vitals
+        vetted = self._reporter.vetted(report)
+        version = vetted.held.version
+        lag = max(self._history.head_position.version - version, 0)
+        reason, explanation = name_of(vitals.condition), words_for(vitals)
+        if is_silent:
+            reason, explanation = SILENT, "silent" + (f", last: {explanation}" if explanation else "")
+        elif self._reporter.twins.has_twin(report.key):
+            reason = name_of(Condition(Reason.ERROR))
+            explanation = TWIN_WORDS
+        elif vitals.condition.reason == Reason.NONE and version < self.version_of(report.held):
+            reason = name_of(Condition(Reason.FORK))
+            explanation = f"holds another trainer's version {report.held.version}"
+        elif lag and vitals.condition.reason in (Reason.NONE, Reason.NO_VERSION):
+            reason, explanation = UNREPORTED, "has yet to report"
+        return NodeInfo(
+            id=_peer_id_of(report.key),
+            name=vitals.name,
+            relay=report.is_relay,
+            version=version,
+            serving=vetted.serving.version,
+            lag=lag,
+            slots=report.slots,
+            heard_s=round(age, 3),
+            bytes_per_s=report.bytes_per_second,
+            up_bytes_per_s=vitals.up,
+            down_bytes_per_s=vitals.down,
+            reason=reason,
+            explanation=explanation,
+        )

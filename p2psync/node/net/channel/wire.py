@@ -1,0 +1,106 @@
+"""An encrypted TCP socket. Reads and writes never wait, so no cancellation can fall in the middle of one."""
+
+import fcntl
+import os
+import select
+import socket
+import sys
+import termios
+from collections import deque
+from contextlib import suppress
+
+import trio
+
+from p2psync.node.net.channel.cipher import MAX_MESSAGE_BYTES, Cipher, missing_bytes
+
+MAX_READ_BYTES = 512 << 10
+
+# Bytes are decrypted before any other task runs, so all the connections of an event loop can share one buffer.
+_read_buffer = trio.lowlevel.RunVar[memoryview | None]("read buffer", default=None)
+
+
+class Wire:
+    def __init__(self, tcp: trio.SocketStream, outgoing: Cipher, incoming: Cipher) -> None:
+        self._bytes_read = self.bytes_written = 0
+        self._socket, self._outgoing, self._incoming = tcp.socket, outgoing, incoming
+        self._partial_message = b""
+        self._unwritten: deque[bytes | memoryview] = deque()
+        self._unsent_limit, self._wake_bytes = 0, 1
+        self._writability = select.poll()
+        self._writability.register(self._socket, select.POLLOUT)
+        self._set_option(socket.TCP_NODELAY, 1)
+
+    async def receive(self, limit: int) -> list[bytes]:
+        """The plaintexts that up to `limit` more bytes complete, which may be none."""
+        await trio.lowlevel.wait_readable(self._descriptor())
+        if (buffer := _read_buffer.get()) is None:
+            _read_buffer.set(buffer := memoryview(bytearray(MAX_MESSAGE_BYTES + MAX_READ_BYTES)))
+        kept = len(self._partial_message)
+        try:
+            count = os.readv(self._descriptor(), [buffer[kept : kept + limit]])
+        except BlockingIOError:
+            return []
+        if not count:
+            raise ConnectionError("the peer hung up")
+        self._bytes_read += count
+        buffer[:kept] = self._partial_message
+        plaintexts, self._partial_message = self._incoming.decrypt(buffer[: kept + count])
+        self._wake_after(missing_bytes(self._partial_message))
+        return plaintexts
+
+    def count_arrived(self) -> int:
+        """All bytes so far, with those that the kernel keeps back until their message is whole."""
+        waiting = fcntl.ioctl(self._descriptor(), termios.FIONREAD, bytes(4))
+        return self._bytes_read + int.from_bytes(waiting, sys.byteorder)
+
+    def queue(self, plaintext: bytes) -> None:
+        """Encrypting fixes the order: nothing can overtake these bytes any more."""
+        self._unwritten += self._outgoing.encrypt(plaintext)
+
+    def flush(self) -> bool:
+        """Whether the kernel has taken everything queued. Makes at most one system call."""
+        unwritten = self._unwritten
+        if not unwritten:
+            return True
+        try:
+            count = os.writev(self._descriptor(), unwritten)
+        except BlockingIOError:
+            return False
+        self.bytes_written += count
+        while unwritten and count >= len(unwritten[0]):
+            count -= len(unwritten.popleft())
+        if count:
+            unwritten[0] = memoryview(unwritten[0])[count:]
+        return not unwritten
+
+    def limit_unsent(self, count: int) -> None:
+        """The socket has room only while it holds fewer bytes than this that TCP has yet to send."""
+        if count != self._unsent_limit and hasattr(socket, "TCP_NOTSENT_LOWAT"):
+            self._unsent_limit = count
+            self._set_option(socket.TCP_NOTSENT_LOWAT, count)
+
+    def has_room(self) -> bool:
+        return bool(self._writability.poll(0))
+
+    async def wait_for_room(self) -> None:
+        await trio.lowlevel.wait_writable(self._descriptor())
+
+    def close(self) -> None:
+        self._unwritten.clear()
+        self._socket.close()
+
+    def _wake_after(self, count: int) -> None:
+        """Nothing can be done with part of a message, and on a slow link each packet would be a wake-up."""
+        if count != self._wake_bytes:
+            self._wake_bytes = count
+            with suppress(OSError):
+                self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVLOWAT, count)
+
+    def _descriptor(self) -> int:
+        if (descriptor := self._socket.fileno()) < 0:
+            raise ConnectionError("the socket is closed")
+        return descriptor
+
+    def _set_option(self, option: int, value: int) -> None:
+        with suppress(OSError):  # a sandbox may lack the option; a broken socket shows at the next read
+            self._socket.setsockopt(socket.IPPROTO_TCP, option, value)

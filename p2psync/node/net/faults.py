@@ -1,0 +1,38 @@
+"""Damage and delay done on purpose to outgoing data, to try a swarm on a bad network without root."""
+
+from random import Random
+
+import msgspec
+
+from p2psync.options.node_settings import FaultSettings
+from p2psync.protocol.messages import Chunk, Message, SegmentData
+
+
+class Faults:
+    def __init__(self, settings: FaultSettings, random: Random) -> None:
+        self._settings, self._random = settings, random
+        self._uplink_free_at = 0.0
+        self.dropped = self.corrupted = 0
+
+    @property
+    def holds_back(self) -> bool:
+        return self._settings.uplink is not None or self._settings.delay > 0
+
+    def due_at(self, size: int, now: float) -> float:
+        """When a message would have crossed the uplink, which all connections share, and the way after it."""
+        uplink = self._settings.uplink
+        self._uplink_free_at = max(self._uplink_free_at, now) + (size / uplink if uplink else 0.0)
+        return self._uplink_free_at + self._settings.delay
+
+    def pass_through(self, message: Chunk | SegmentData) -> list[Message]:
+        """Of the share `loss`, half vanish and half arrive with a flipped bit."""
+        field = "data" if isinstance(message, Chunk) else "payload"
+        if self._random.random() >= self._settings.loss or not getattr(message, field):
+            return [message]
+        if self._random.random() < 0.5:
+            self.dropped += 1
+            return []
+        self.corrupted += 1
+        damaged = bytearray(getattr(message, field))
+        damaged[self._random.randrange(len(damaged))] ^= 1 << self._random.randrange(8)
+        return [msgspec.structs.replace(message, **{field: bytes(damaged)})]

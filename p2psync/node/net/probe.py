@@ -1,0 +1,68 @@
+"""A process that dials addresses as a member would, under an identity of its own, and says what it found."""
+
+import logging
+import sys
+from random import Random
+
+import msgspec
+import trio
+from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
+
+from p2psync.ipc.probe_records import Dialled, Order
+from p2psync.node.net.faults import Faults
+from p2psync.node.net.host import Host
+from p2psync.node.net.network import Network
+from p2psync.node.net.uploads import Answer
+from p2psync.options.node_settings import FaultSettings
+from p2psync.protocol import messages
+from p2psync.protocol.addresses import parse_dialable
+from p2psync.protocol.invite import Invite
+from p2psync.swarm import events
+from p2psync.swarm.actions import Upload
+
+_STATUS_SECONDS = 5.0  # a node sends its status on connecting, and then each second
+
+
+async def _serve_nothing(_: Upload) -> Answer:
+    return Answer([])
+
+
+async def _dial(invite: Invite, address: str) -> Dialled:
+    """Each address has a host of its own, so that two addresses of one node are two peers to it."""
+    found = Dialled(address, fault="it hung up")
+
+    def note(event: events.Event) -> None:
+        nonlocal found
+        match event:
+            case events.DialFailed(_, fault, reason):
+                found = Dialled(address, fault=reason, is_refusal=fault is events.DialFault.REFUSED)
+            case events.Connected(peer):
+                found, visit.deadline = Dialled(address, peer), trio.current_time() + _STATUS_SECONDS
+            case events.Received(peer, messages.Status(head, held, hops=hops)):
+                found = Dialled(address, peer, held.version, head.version, hops < messages.NO_ROUTE)
+                visit.cancel()
+
+    host = Host(Ed25519PrivateKey.generate(), [])
+    network = Network(host, invite, note, _serve_nothing, Faults(FaultSettings(), Random()))
+    async with host.running():
+        with trio.CancelScope() as visit:
+            await network.dial(parse_dialable(address))
+    return found
+
+
+async def _dial_all(order: Order) -> list[Dialled]:
+    invite, found = Invite.decode(order.invite), dict[str, Dialled]()
+
+    async def dial(address: str) -> None:
+        found[address] = await _dial(invite, address)
+
+    async with trio.open_nursery() as nursery:
+        for address in order.addresses:
+            nursery.start_soon(dial, address)
+    return [found[address] for address in order.addresses]
+
+
+def main() -> None:
+    logging.disable()  # libp2p logs every closed connection as an error
+    order = msgspec.json.decode(sys.stdin.buffer.read(), type=Order)
+    sys.stdout.buffer.write(msgspec.json.encode(trio.run(_dial_all, order)))

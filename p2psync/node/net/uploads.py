@@ -1,0 +1,58 @@
+"""Reading what neighbours ask for out of the store."""
+
+from collections.abc import Callable
+from typing import NamedTuple, TypeVar, assert_never
+
+import trio
+
+from p2psync.node.net.faults import Faults
+from p2psync.protocol.messages import Chunk, Message, Refusal, in_messages, is_table
+from p2psync.store.pins import Pins
+from p2psync.store.store import Store
+from p2psync.swarm.actions import Forward, ServeManifest, ServeParts, ServePiece, Upload
+
+T = TypeVar("T")
+
+_EXPIRY_CHECK_SECONDS = 10.0
+
+
+class Answer(NamedTuple):
+    messages: list[Message]
+    piece_bytes: int = 0  # of a chunk or segment that counts as sent, even if a fault has dropped it
+
+
+class Uploads:
+    def __init__(self, store: Store, root_key: bytes, faults: Faults) -> None:
+        self._store, self._pins, self._faults = store, Pins(store, root_key), faults
+        self._threads = trio.CapacityLimiter(store.threads)
+
+    async def expire_pins(self) -> None:
+        while True:
+            await trio.sleep(_EXPIRY_CHECK_SECONDS)
+            await trio.to_thread.run_sync(self._pins.expire, trio.current_time())
+
+    async def serve(self, request: Upload) -> Answer:
+        now = trio.current_time()
+        match request:
+            case ServePiece(peer, table, index) if is_table(table):
+                segment = await self._in_thread(lambda: self._pins.serve_segment(peer, table, index, now))
+                return Answer(self._faults.pass_through(segment), len(segment.payload))
+            case ServePiece(_, attempt, index):
+                patch = self._store.log.find(attempt)
+                data = None if patch is None else patch.read_chunk(index)
+                if data is None:
+                    return Answer([Refusal(attempt, index)])
+                return Answer(self._faults.pass_through(Chunk(attempt, index, data)), len(data))
+            case ServeParts(_, attempt, first):
+                patch = self._store.log.find(attempt)
+                return Answer([] if patch is None else [*in_messages(patch.parts[first:])])
+            case ServeManifest(peer, origin, pin_after):
+                manifest = await self._in_thread(lambda: self._pins.serve_manifest(peer, origin, pin_after, now))
+                return Answer([] if manifest is None else [manifest])
+            case Forward(_, message):
+                return Answer([message])
+            case _:
+                assert_never(request)
+
+    async def _in_thread(self, work: Callable[[], T]) -> T:
+        return await trio.to_thread.run_sync(work, limiter=self._threads)

@@ -1,0 +1,82 @@
+"""What a node must secure before it can run: its home, its ports and its place in a swarm."""
+
+import socket
+from dataclasses import dataclass
+
+from p2psync.ipc.framing import socket_path
+from p2psync.node.membership import accept_invite, trainers_swarm
+from p2psync.options.mirror_location import Location
+from p2psync.options.node_settings import Settings
+from p2psync.protocol.addresses import Address, parse_address, parse_dialable
+from p2psync.protocol.credentials import Credentials
+from p2psync.protocol.invite import Invite
+from p2psync.store.home.home import Home
+from p2psync.swarm.config import Role
+from p2psync.system.listening import DEFAULT_PORT, address_of, dialable, open_everywhere, open_port
+
+
+@dataclass(frozen=True)
+class Premises:
+    home: Home
+    invite: Invite
+    credentials: Credentials | None  # only a trainer has them
+    role: Role
+    peers: list[Address]
+    announced: list[Address]
+    listeners: list[socket.socket]
+    control: socket.socket
+    mirror: Location | None
+
+    @property
+    def listening(self) -> list[Address]:
+        return [address_of(listener) for listener in self.listeners]
+
+
+def take_premises(settings: Settings) -> Premises:
+    mirror = None if settings.options.mirror is None else Location.parse(settings.options.mirror)
+    if mirror is not None and settings.invite is None:
+        mirror.require_writable()
+    home = Home(settings.home)
+    home.lock()
+    invite = None if settings.invite is None else accept_invite(home, settings.invite)
+    listeners, credentials = _open_ports(settings, home), None
+    announced = list(map(parse_dialable, settings.options.announce))
+    role: Role = "trainer" if invite is None else "relay" if settings.is_relay else "follower"
+    if invite is None:
+        invite, credentials = trainers_swarm(home, settings.trainer)
+        chosen, given = home.addresses(), () if settings.trainer.invite is None else invite.addresses
+        own = _addresses_for_invite(chosen, announced, list(map(address_of, listeners)))
+        invite, peers = invite.with_addresses([*own, *given]), [*chosen, *given]
+        home.save_invite(invite)
+    else:
+        peers = list(invite.addresses)
+    if listeners:
+        home.save_port(address_of(listeners[0]).port)
+    peers = [*map(parse_dialable, settings.options.peers), *peers]
+    return Premises(home, invite, credentials, role, peers, announced, listeners, _open_control(home), mirror)
+
+
+def _addresses_for_invite(chosen: list[Address], announced: list[Address], listening: list[Address]) -> list[Address]:
+    """Interface addresses are a guess, made only when the user has named none."""
+    specific = [address for address in listening if not address.is_wildcard]
+    return [*chosen, *(announced or specific)] if chosen or announced else dialable(listening)
+
+
+def _open_ports(settings: Settings, home: Home) -> list[socket.socket]:
+    listen, announce = settings.options.listen, settings.options.announce
+    # Most routers forward a port to the same one inside.
+    preferred = parse_dialable(announce[0]).port if announce else home.port()
+    if listen is None:
+        is_dialled_first = settings.invite is None or settings.is_relay
+        return open_everywhere(preferred or (DEFAULT_PORT if is_dialled_first else None))
+    return [open_port(parse_address(text), preferred) for text in listen]
+
+
+def _open_control(home: Home) -> socket.socket:
+    """Opened before the weights are restored: a client that comes early waits in the backlog."""
+    path, control = socket_path(home), socket.socket(socket.AF_UNIX)
+    path.unlink(missing_ok=True)
+    control.bind(str(path))
+    path.chmod(0o600)
+    control.listen(128)
+    return control

@@ -1,0 +1,78 @@
+"""Running the store's jobs one at a time, off the network's thread."""
+
+import math
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from typing import TypeVar
+
+import trio
+
+from p2psync.errors import Error
+from p2psync.node.storage.leases import Leases
+from p2psync.protocol.records import Header
+from p2psync.store.jobs import Jobs
+from p2psync.store.store import Store
+from p2psync.swarm.actions import Job
+from p2psync.swarm.events import Event, Lost
+
+T = TypeVar("T")
+
+_TIDY_CHECK_SECONDS = 0.25
+_TIDY_RETRY_SECONDS = 30.0  # seldom, since each try on a full disk takes what room there is
+_SCRUB_SECONDS = 1.0
+
+
+async def in_thread(work: Callable[[], T]) -> T:
+    """Only the node's end cancels this, and the process then exits without waiting for the thread."""
+    return await trio.to_thread.run_sync(work, abandon_on_cancel=True)  # type: ignore[call-arg]  # stale trio-stubs
+
+
+class Worker:
+    def __init__(self, store: Store, report: Callable[[Event], None]) -> None:
+        self.store = store
+        self.turn = trio.StrictFIFOLock()  # held by whoever is changing the store
+        self.leases = Leases()
+        self.jobs = Jobs(store, self.leases.exclusive)
+        self._report = report
+        self._submit, self._queue = trio.open_memory_channel[Job](math.inf)
+
+    def submit(self, job: Job) -> None:
+        self._submit.send_nowait(job)
+
+    async def run(self) -> None:
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(self._keep_tidy)
+            nursery.start_soon(self._scrub)
+            async for job in self._queue:
+                async with self.turn:
+                    await self.perform(partial(self.jobs.do, job))
+
+    async def perform(self, work: Callable[[], list[Event]]) -> None:
+        """With the turn held."""
+        for event in await in_thread(work):
+            self._report(event)
+
+    def give_up_on(self, header: Header, error: Error | OSError) -> None:
+        """For a patch that cannot be stored now. It is asked for again after a pause."""
+        self.jobs.note(error)
+        self.jobs.is_tidy = False  # a compaction may make room, and so may dropping the later patches
+        for attempt in [*self.store.log.in_transit_after(header.position), header.attempt]:
+            self._report(Lost(attempt))
+
+    async def _scrub(self) -> None:
+        while True:
+            await trio.sleep(_SCRUB_SECONDS)
+            with suppress(OSError):  # a shortage of descriptors or memory says nothing about the weights
+                await in_thread(self.store.scrub)
+
+    async def _keep_tidy(self) -> None:
+        retry_at = 0.0
+        while True:
+            await trio.sleep(_TIDY_CHECK_SECONDS)
+            if self.jobs.tidy_fault is not None and trio.current_time() > retry_at:
+                self.jobs.is_tidy = False
+            while self.store.is_suspect or not self.jobs.is_tidy:
+                async with self.turn:
+                    await self.perform(self.jobs.tidy)
+                retry_at = trio.current_time() + _TIDY_RETRY_SECONDS

@@ -1,0 +1,49 @@
+"""One version as a home's files hold it: each segment's newest dense form, and the frames since."""
+
+from collections import deque
+
+from p2psync.codec.dtypes import Array
+from p2psync.codec.frames import Codec, Frame
+from p2psync.codec.manifest import Manifest
+from p2psync.errors import FormatError, MismatchError
+from p2psync.store.disk.contents import Contents
+from p2psync.store.disk.delta_chain import Trail, roll
+from p2psync.store.disk.snapshot import Packs
+
+
+class ArchivedWeights(Contents):
+    """A later version gets an object of its own, so this one can be read for as long as its files are kept."""
+
+    def __init__(self, manifest: Manifest, trail: Trail, snapshot: Packs, missing: set[int] | None = None) -> None:
+        """`missing` are the segments that the trail does not lead to, by default all. The snapshot may have some."""
+        self.table, self.hashes, self.trail, self._snapshot = manifest.table, list(manifest.hashes), trail, snapshot
+        candidates = range(len(self.hashes)) if missing is None else missing
+        self.missing = {index for index in candidates if not snapshot.has(self.hashes[index])}
+
+    def read(self, index: int) -> Array:
+        """Raises `MismatchError` unless the files lead to the segment's hash."""
+        segment, digest = self.table.segments[index], self.hashes[index]
+        content = self._snapshot.read(digest, segment)
+        if content is None:
+            try:
+                content = roll(*self._dense_form_and_frames(index), segment, digest)
+            except FormatError:
+                content = None
+        if content is None:
+            raise MismatchError(f"{segment.entry.name!r} is damaged on disk")
+        return content
+
+    def fill(self, index: int, verified: Array) -> None:
+        """The snapshot has already been given a form of it that the trail leads on from."""
+        self.missing.discard(index)
+
+    def _dense_form_and_frames(self, index: int) -> tuple[Array | None, deque[Frame]]:
+        segment, trail, frames = self.table.segments[index], self.trail, deque[Frame]()
+        for frame in trail.frames_backward(index):
+            if (content := self._snapshot.read(frame.digest, segment)) is not None:
+                return content, frames
+            frames.appendleft(frame)
+            if frame.codec is Codec.DENSE:
+                return None, frames
+        first_hash = trail.first_hash(index)
+        return None if first_hash is None else self._snapshot.read(first_hash, segment), frames

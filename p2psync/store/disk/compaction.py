@@ -1,0 +1,55 @@
+"""Writing a new snapshot a few segments at a time, between commits."""
+
+import threading
+from collections.abc import Callable
+
+from p2psync.codec import dense
+from p2psync.codec.dtypes import Array
+from p2psync.codec.pool import for_each
+from p2psync.errors import MismatchError
+from p2psync.protocol.records import Seal
+from p2psync.store.disk.contents import Contents
+from p2psync.store.disk.snapshot import Replacement, SealedManifest, Snapshot
+
+_STEP_BYTES = 16 << 20  # a publish or a commit waits for one step at most
+
+
+class Compaction:
+    def __init__(
+        self,
+        weights: Contents,
+        seal: Seal,
+        read: Callable[[int], Array | None],
+        snapshot: Snapshot,
+        threads: int,
+        replace: Callable[[Replacement, SealedManifest], None],
+        cost: int = 1,
+    ) -> None:
+        """`read` checks a segment's hash, and gives None to leave it out. A higher `cost` makes the steps smaller."""
+        self.weights, self.start = weights, SealedManifest(seal, weights.manifest())
+        self._read, self._replace, self._threads, self._cost = read, replace, threads, cost
+        self._next = 0
+        self._pack, self._adding = snapshot.start_replacement(), threading.Lock()
+
+    def step(self) -> bool:
+        """Whether that was the last. Until then the old snapshot and the log stay as they are."""
+        segments, first, size = self.weights.table.segments, self._next, 0
+        while self._next < len(segments) and size * self._cost < _STEP_BYTES:
+            size, self._next = size + segments[self._next].size, self._next + 1
+        try:
+            for_each(self._write, range(first, self._next), self._threads)
+            self._pack.sync()  # or the last step would wait for the whole model
+            if self._next < len(segments):
+                return False
+            self._replace(self._pack, self.start)
+        except (MismatchError, OSError):
+            self._pack.discard()  # it may have failed for want of the very space that it takes
+            raise
+        return True
+
+    def _write(self, index: int) -> None:
+        content, digest = self._read(index), self.weights.hashes[index]
+        if content is not None and digest not in self._pack.places:
+            payload = dense.encode(content, self.weights.table.segments[index].layout)
+            with self._adding:
+                self._pack.add(index, digest, payload)

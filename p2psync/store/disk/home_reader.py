@@ -1,0 +1,129 @@
+"""Reading the versions in one snapshot and its patches, without changing a file and beside a running node."""
+
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple, TypeVar
+
+from p2psync.codec.frames import Frame
+from p2psync.errors import FormatError, HomeError, MismatchError
+from p2psync.protocol.records import NOTHING, Position, Seal, follows
+from p2psync.store.disk.archived import ArchivedWeights
+from p2psync.store.disk.delta_chain import Trail
+from p2psync.store.disk.outline import read_outline
+from p2psync.store.disk.patch_log import frame_in, is_as_signed, read_trailer, to_replay
+from p2psync.store.disk.snapshot import Packs, SealedManifest, pack_numbers, read_sealed
+from p2psync.store.home.home import named_positions, position_name
+from p2psync.system.files import RawFile, is_shortage
+
+T = TypeVar("T")
+
+_TRIES = 20
+_MISNAMED = "it holds another version than its name says"
+
+
+class Stored(NamedTuple):
+    seal: Seal
+    weights: ArchivedWeights
+
+
+class Series:
+    """It holds its files open, so it can be read after a compaction has removed them."""
+
+    def __init__(self, snapshot: Path, log: Path, root_key: bytes) -> None:
+        """The two folders may be the same."""
+        self.snapshot, self.log, self._root_key = snapshot, log, root_key
+        for _ in range(_TRIES):
+            with suppress(FileNotFoundError):
+                # A node changes the base before it drops a pack or a patch, so a race shows in these names.
+                before = self._names()
+                self._open(*before)
+                if self._names() == before:
+                    return
+        raise HomeError(f"the files in {snapshot} keep changing faster than they can be opened: try again")
+
+    def versions(self) -> Iterator[Stored]:
+        """Oldest first, as a restart would pass through them. Some may have segments `missing`."""
+        tip: Stored | None = None
+        if (base := self._base) is not None and all(seal.header.parent != NOTHING for seal in self._seals):
+            tip = Stored(base.seal, ArchivedWeights(base.manifest, Trail(self, base.manifest.hashes), self.packs))
+            yield tip
+        for seal in self._seals:
+            if not follows(seal.header, None if tip is None else tip.seal):
+                return
+            before = None if tip is None else tip.weights
+            try:
+                outline = read_outline(self._patches[seal.position], seal, before)
+            except (FormatError, MismatchError) as error:
+                self.damaged[self.patch_path(seal.position)] = str(error)
+                return
+            trail = (Trail(self, ()) if before is None else before.trail).then(outline.frames)
+            tip = Stored(seal, ArchivedWeights(outline.manifest, trail, self.packs, outline.missing))
+            yield tip
+
+    def whole_versions(self) -> Iterator[Stored]:
+        return (version for version in self.versions() if not version.weights.missing)
+
+    def check_patches(self) -> None:
+        """Reads all of them against their signed hashes, and adds to `damaged`."""
+        for position, file in self._patches.items():
+            if not is_as_signed(file, self._root_key):
+                self.damaged.setdefault(self.patch_path(position), "it does not match its signed hashes")
+
+    def read_frame(self, position: Position, offset: int) -> Frame:
+        return frame_in(self._patches[position], offset)
+
+    def patch_path(self, position: Position) -> Path:
+        return self.log / f"{position_name(position)}.patch"
+
+    def _names(self) -> tuple[list[Position], list[int]]:
+        return named_positions(self.snapshot, "base"), pack_numbers(self.snapshot)
+
+    def _open(self, bases: list[Position], packs: list[int]) -> None:
+        self.damaged: dict[Path, str] = {}  # with the reason
+        self.packs, self._patches = Packs(), dict[Position, RawFile]()
+        self._base: SealedManifest | None = None
+        for number in packs:
+            self._unless_damaged(self.snapshot / f"{number}.pack", self._open_pack)
+        for position in bases:
+            base = self._unless_damaged(self.snapshot / f"{position_name(position)}.base", self._read_base)
+            self._base = base or self._base
+        start = NOTHING if self._base is None else self._base.seal.position
+        later = [position for position in named_positions(self.log, "patch") if position > start]
+        seals = [self._unless_damaged(self.patch_path(position), self._open_patch) for position in later]
+        self._seals = to_replay([seal for seal in seals if seal is not None])
+        # As for a node, a file that cannot be read shows how far it had come, and one under a wrong name does not.
+        self.newest_named = max([start, *self._patches, *self._unreadable(bases, later)])
+
+    def _unreadable(self, bases: list[Position], patches: list[Position]) -> list[Position]:
+        names = {path.stem for path, reason in self.damaged.items() if reason != _MISNAMED}
+        return [position for position in (*bases, *patches) if position_name(position) in names]
+
+    def _open_pack(self, path: Path) -> None:
+        self.packs.index(RawFile.open(path), path)
+
+    def _read_base(self, path: Path) -> SealedManifest:
+        sealed = read_sealed(path, self._root_key)
+        _check_name(path, sealed.seal)
+        return sealed
+
+    def _open_patch(self, path: Path) -> Seal:
+        file = RawFile.open(path)
+        seal = read_trailer(file, self._root_key)[0]
+        _check_name(path, seal)
+        self._patches[seal.position] = file
+        return seal
+
+    def _unless_damaged(self, path: Path, read: Callable[[Path], T]) -> T | None:
+        try:
+            return read(path)
+        except (FormatError, OSError) as error:
+            if isinstance(error, FileNotFoundError) or is_shortage(error):
+                raise
+            self.damaged[path] = getattr(error, "strerror", None) or str(error)
+            return None
+
+
+def _check_name(path: Path, seal: Seal) -> None:
+    if path.stem != position_name(seal.position):
+        raise FormatError(_MISNAMED)

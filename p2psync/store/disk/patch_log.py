@@ -1,0 +1,226 @@
+"""Signed patches on disk: those still arriving, and the log of those that were applied."""
+
+import io
+import logging
+import struct
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from functools import lru_cache
+from pathlib import Path
+
+from p2psync.codec.frames import HEADER, Frame, read_frame
+from p2psync.codec.limits import MAX_PAYLOAD_BYTES
+from p2psync.codec.packing import Packed, pack, unpack
+from p2psync.errors import FormatError
+from p2psync.protocol.parts import part_holding
+from p2psync.protocol.records import NOTHING, Header, Part, Position, Seal, hash_chunk, open_record, open_seal
+from p2psync.store.home.home import Home, named_positions, position_name
+from p2psync.store.home.quota import Quota
+from p2psync.system.files import RawFile, is_shortage, make_folder, sync_folder
+
+logger = logging.getLogger(__name__)
+
+_TAIL = struct.Struct("<Q8s")  # the length of the trailer before it, and a mark
+_MARK = b"P2PSYNC1"
+
+
+class _Trailer(Packed, frozen=True):
+    seal: bytes
+    parts: list[bytes]
+
+
+def read_trailer(file: RawFile, root_key: bytes) -> tuple[Seal, list[bytes]]:
+    """A logged patch's seal, and its parts, which are not yet checked."""
+    end = file.size - _TAIL.size
+    length, mark = _TAIL.unpack(file.read(end, _TAIL.size)) if end >= 0 else (0, b"")
+    if mark != _MARK or length > end:
+        raise FormatError("it does not end as a logged patch does")
+    trailer = unpack(file.read(end - length, length), _Trailer, "its trailer")
+    return open_seal(trailer.seal, root_key), trailer.parts
+
+
+def is_as_signed(file: RawFile, root_key: bytes) -> bool:
+    try:
+        parts = _open_parts(read_trailer(file, root_key)[1], root_key)
+    except FormatError:
+        return False
+    return all(hash_chunk(file.read(*it.extent_of(at))) == it.digest_of(at) for it in parts for at in it.chunks)
+
+
+def _open_parts(raws: list[bytes], root_key: bytes) -> list[Part]:
+    return [record for raw in raws if isinstance(record := open_record(raw, root_key), Part)]
+
+
+def frame_in(file: RawFile, offset: int) -> Frame:
+    header = file.read(offset, HEADER.size)
+    length = HEADER.unpack(header)[2] if len(header) == HEADER.size else 0
+    data = header + file.read(offset + HEADER.size, min(length, MAX_PAYLOAD_BYTES))
+    return read_frame(io.BytesIO(data), len(data))
+
+
+def to_replay(seals: list[Seal]) -> list[Seal]:
+    """Of the patches after a base, those from the last one that has no parent.
+
+    It leaves out a patch if a later one builds on an earlier version, as after a `record` that failed at its end.
+    """
+    kept: list[Seal] = []
+    for seal in reversed(seals):
+        if not kept or seal.position <= kept[-1].header.parent:
+            kept.append(seal)
+    return kept[::-1]
+
+
+class StoredPatch:
+    def __init__(self, file: RawFile, parts: list[Part], log: "PatchLog") -> None:
+        self.file, self.parts, self._log = file, parts, log
+
+    def write(self, part: Part, offset: int, data: bytes) -> None:
+        self._log.admit(part.header, max(offset + len(data), self.file.size))
+        self._log.quota.write(self.file, offset, data)
+        if part_holding(self.parts, part.first_chunk) is None:
+            self.parts = sorted([*self.parts, part], key=lambda part: part.index)
+
+    def read_chunk(self, index: int) -> bytes | None:
+        """None unless the disk gives back what was signed: a damaged chunk would get this node banned."""
+        part = part_holding(self.parts, index)
+        if part is None:
+            return None
+        data = self.file.read(*part.extent_of(index))
+        return data if hash_chunk(data) == part.digest_of(index) else None
+
+    def read_part(self, part: Part) -> bytes:
+        return self.file.read(part.offset, part.length)
+
+
+class PatchLog:
+    """The worker changes the log. The network thread writes arriving chunks, reads, and may drop spare patches."""
+
+    def __init__(self, home: Home, root_key: bytes, quota: Quota | None = None) -> None:
+        self.quota = quota or Quota(home)
+        self.admit: Callable[[Header, int], None] = lambda header, size: None  # raises if a patch may not be so long
+        self._changing = threading.Lock()
+        self._folder, self._scratch, self._root_key = home / "log", home.scratch, root_key
+        make_folder(self._folder)
+        sync_folder(self._folder)  # the last run may have been killed before it did
+        self._arriving: dict[bytes, StoredPatch] = {}
+        self._open = lru_cache(maxsize=16)(self._read)
+        self._positions: dict[bytes, Position] = {}
+        self.seals: tuple[Seal, ...] = ()
+        self.newest_named = NOTHING  # even a file that cannot be read shows how far this node had come
+        self._unreadable: list[Position] = []
+        self._load()
+
+    def arriving(self, attempt: bytes) -> StoredPatch:
+        if attempt not in self._arriving:
+            self._arriving[attempt] = StoredPatch(RawFile.create(self._scratch / attempt.hex()), [], self)
+        return self._arriving[attempt]
+
+    def is_arriving(self, attempt: bytes) -> bool:
+        return attempt in self._arriving
+
+    def in_transit(self) -> dict[bytes, StoredPatch]:
+        """By attempt, those that are not logged yet."""
+        return {attempt: patch for attempt, patch in self._arriving.copy().items() if attempt not in self._positions}
+
+    def in_transit_after(self, position: Position) -> list[bytes]:
+        return [it for it, patch in self.in_transit().items() if patch.parts and patch.parts[0].position > position]
+
+    def discard(self, attempt: bytes) -> None:
+        if self._arriving.pop(attempt, None) is not None:
+            (self._scratch / attempt.hex()).unlink(missing_ok=True)
+
+    def find(self, attempt: bytes) -> StoredPatch | None:
+        if (patch := self._arriving.get(attempt)) is not None:
+            return patch
+        if (position := self._positions.get(attempt)) is not None:
+            with suppress(OSError, FormatError):
+                return self._open(position)[1]
+        return None
+
+    def read_frame(self, position: Position, offset: int) -> Frame:
+        """From any thread. It opens the file anew: a roll visits more patches than may stay open."""
+        try:
+            return frame_in(RawFile.open(self.path_of(position)), offset)
+        except OSError as error:
+            if is_shortage(error):
+                raise
+            raise FormatError(f"the patch of version {position.version} cannot be read: {error.strerror}") from error
+
+    def append(self, seal: Seal, patch: StoredPatch) -> None:
+        """Make a patch that has arrived whole durable."""
+        trailer = pack(_Trailer(seal.raw, [part.raw for part in patch.parts]))
+        self.quota.write(patch.file, seal.patch_bytes, trailer + _TAIL.pack(len(trailer), _MARK))
+        patch.file.sync()
+        if seal.attempt in self._positions:
+            return
+        arrived, logged = self._scratch / seal.attempt.hex(), self.path_of(seal.position)
+        if arrived.exists() or not logged.exists():  # or else this is a second try, after the sync below failed
+            arrived.replace(logged)
+        sync_folder(self._folder)
+        with self._changing:
+            self._set((*self.seals, seal))
+
+    def drop_unreadable(self) -> None:
+        """Once the floor no longer rests on their names."""
+        while self._unreadable:
+            self.path_of(self._unreadable.pop()).unlink(missing_ok=True)
+
+    def keep_only(self, seals: tuple[Seal, ...]) -> None:
+        self._drop({seal.position for seal in self.seals} - {seal.position for seal in seals})
+
+    def drop_oldest(self, size: int, last: Position) -> bool:
+        """Patches of this many bytes, if there are any up to that position. From any thread."""
+        dropped = set()
+        for seal in self.seals:
+            if size > 0 and seal.position <= last:
+                size -= seal.patch_bytes
+                dropped.add(seal.position)
+        self._drop(dropped)
+        return bool(dropped)
+
+    def run_ending_at(self, tip: Seal | None) -> tuple[Seal, ...]:
+        by_position, run = {seal.position: seal for seal in self.seals}, []
+        position = NOTHING if tip is None else tip.position
+        while position in by_position:
+            run.append(by_position[position])
+            position = run[-1].header.parent
+        return tuple(reversed(run))
+
+    def path_of(self, position: Position) -> Path:
+        return self._folder / f"{position_name(position)}.patch"
+
+    def _drop(self, positions: set[Position]) -> None:
+        if positions:
+            with self._changing:
+                self._set(tuple(seal for seal in self.seals if seal.position not in positions))
+            for position in sorted(positions):
+                self.path_of(position).unlink(missing_ok=True)
+            self._open.cache_clear()
+
+    def _set(self, seals: tuple[Seal, ...]) -> None:
+        self.seals, self._positions = seals, {seal.attempt: seal.position for seal in seals}
+
+    def _load(self) -> None:
+        seals = []
+        for position in named_positions(self._folder, "patch"):
+            try:
+                seal = self._read(position, with_parts=False)[0]
+            except (OSError, FormatError) as error:
+                if is_shortage(error):
+                    raise
+                logger.warning("%s is damaged: %s", self.path_of(position), error)
+                self._unreadable.append(position)
+            else:
+                if seal.position != position:  # a signature is better proof than a name
+                    logger.warning("%s holds another version than its name says", self.path_of(position))
+                    self._unreadable.append(position)
+                    continue
+                seals.append(seal)
+            self.newest_named = position
+        self._set(tuple(seals))
+
+    def _read(self, position: Position, with_parts: bool = True) -> tuple[Seal, StoredPatch]:
+        file = RawFile.open(self.path_of(position))
+        seal, parts = read_trailer(file, self._root_key)
+        return seal, StoredPatch(file, _open_parts(parts, self._root_key) if with_parts else [], self)

@@ -1,0 +1,272 @@
+"""The snapshot on disk: dense frames found by their hash, and the manifests that say what they make up.
+
+Segments need not come from one version. Replay starts at the base manifest, and takes each segment from here at
+whichever version its hash first matches. So a snapshot can be written piece by piece while versions keep coming.
+"""
+
+import io
+import logging
+import os
+import re
+import secrets
+import threading
+import weakref
+from pathlib import Path
+from typing import NamedTuple
+
+from p2psync.codec.dtypes import Array
+from p2psync.codec.frames import HEADER, Codec, Frame, open_frame, read_frame
+from p2psync.codec.limits import MAX_PAYLOAD_BYTES
+from p2psync.codec.manifest import Manifest
+from p2psync.codec.packing import Packed, pack, unpack
+from p2psync.codec.table import Segment
+from p2psync.errors import Error, FormatError
+from p2psync.protocol.records import NOTHING, Position, Seal, open_seal
+from p2psync.store.home.home import Home, named_positions, position_name
+from p2psync.store.home.quota import Quota
+from p2psync.system.files import RawFile, is_shortage, make_folder, remove_temporaries, sync_folder, write_whole
+
+logger = logging.getLogger(__name__)
+
+_PACK_NAME = re.compile(r"[1-9][0-9]{0,17}\.pack")
+
+
+class SealedManifest(NamedTuple):
+    seal: Seal
+    manifest: Manifest
+
+
+class _Saved(Packed, frozen=True):
+    seal: bytes
+    manifest: bytes
+
+
+class _Place(NamedTuple):
+    pack: RawFile
+    offset: int
+    length: int
+
+
+def read_frame_at(file: RawFile, offset: int, length: int) -> Frame:
+    return read_frame(io.BytesIO(file.read(offset, length)), length)
+
+
+def read_sealed(path: Path, root_key: bytes) -> SealedManifest:
+    saved = unpack(path.read_bytes(), _Saved, "it")
+    seal = open_seal(saved.seal, root_key)
+    return SealedManifest(seal, Manifest.decode(saved.manifest, seal.root))
+
+
+def pack_numbers(folder: Path) -> list[int]:
+    return sorted(int(it.stem) for it in folder.glob("*.pack") if _PACK_NAME.fullmatch(it.name) and it.is_file())
+
+
+class Packs:
+    """Reading segments by their hash."""
+
+    def __init__(self) -> None:
+        self.damaged: set[Path] = set()  # as far as reading has shown
+        self._places: dict[bytes, _Place] = {}
+        self._paths = weakref.WeakKeyDictionary[RawFile, Path]()
+        self._changing = threading.Lock()  # any thread may add a segment, or forget a damaged one
+
+    def index(self, file: RawFile, path: Path) -> None:
+        offset, size, self._paths[file] = 0, file.size, path
+        while offset + HEADER.size <= size:
+            _, _, length, digest = HEADER.unpack(file.read(offset, HEADER.size))
+            if not 0 < length <= min(MAX_PAYLOAD_BYTES, size - offset - HEADER.size):
+                return
+            self._places[digest] = _Place(file, offset, HEADER.size + length)
+            offset += HEADER.size + length
+
+    def has(self, digest: bytes) -> bool:
+        return digest in self._places
+
+    def read(self, digest: bytes, segment: Segment) -> Array | None:
+        place = self._places.get(digest)
+        if place is None:
+            return None
+        try:
+            return open_frame(read_frame_at(*place)._replace(digest=digest), segment, None)[1]
+        except (Error, OSError) as error:
+            self._report_damage(place.pack, segment, error)
+            with self._changing:
+                if self._places.get(digest) is place:
+                    del self._places[digest]
+            return None
+
+    def _report_damage(self, file: RawFile, segment: Segment, error: Exception) -> None:
+        self.damaged.add(self._paths[file])
+
+
+class Pack:
+    """One that is being written, by one thread at a time."""
+
+    def __init__(self, path: Path, quota: Quota) -> None:
+        self.path, self.file, self._quota = path, RawFile.create(path), quota
+        self.places: dict[bytes, _Place] = {}
+        self._size = self._synced_size = 0
+
+    def add(self, index: int, digest: bytes, dense_payload: bytes) -> None:
+        data = Frame(index, Codec.DENSE, digest, dense_payload).encode()
+        self._quota.write(self.file, self._size, data)
+        self.places[digest] = _Place(self.file, self._size, len(data))
+        self._size += len(data)
+
+    def sync(self) -> None:
+        if (size := self._size) > self._synced_size:
+            self.file.sync()
+            self._synced_size = size
+
+
+class Replacement(Pack):
+    """A compaction's pack. It stays in scratch until it is whole, so neither a crash nor giving up leaves any of it."""
+
+    def __init__(self, scratch: Path, number: int, quota: Quota) -> None:
+        super().__init__(scratch / f"{secrets.token_hex(8)}.pack", quota)
+        self.number = number
+        self.discard = weakref.finalize(self, self.path.unlink, missing_ok=True)
+
+
+class Snapshot(Packs):
+    def __init__(self, home: Home, root_key: bytes, quota: Quota) -> None:
+        super().__init__()
+        self._quota = quota
+        self._folder, self._scratch, self._root_key = home / "snapshot", home.scratch, root_key
+        make_folder(self._folder)
+        remove_temporaries(self._folder)
+        self._packs: dict[int, RawFile] = {}
+        self._newest: Pack | None = None  # never one from an earlier run, whose end may be torn
+        self._last_number = 0
+        self._open_packs()
+        self.base_position = NOTHING
+        self.newest_named = NOTHING  # even a base that cannot be read shows how far this node had come
+        for position in named_positions(self._folder, "base"):
+            sealed = self._load(self._base_path(position))
+            if sealed is None:
+                self.newest_named = position
+            elif sealed.seal.position == position:
+                self.newest_named = self.base_position = position
+        self.origin = self._load(self._folder / "origin")
+
+    @property
+    def size(self) -> int:
+        return sum(file.size for file in self._packs.copy().values())
+
+    def files(self) -> list[Path]:
+        """The packs and the base, all on disk."""
+        self.sync()
+        bases = [] if self.base_position == NOTHING else [self._base_path(self.base_position)]
+        return [*map(self._pack_path, self._packs), *bases]
+
+    def base(self) -> SealedManifest | None:
+        return None if self.base_position == NOTHING else self._load(self._base_path(self.base_position))
+
+    def set_base(self, sealed: SealedManifest) -> None:
+        self.sync()
+        self._save(self._base_path(sealed.seal.position), sealed)
+        self.base_position = sealed.seal.position
+        self.drop_other_bases()
+
+    def drop_other_bases(self) -> None:
+        for position in named_positions(self._folder, "base"):
+            if position != self.base_position:
+                self._base_path(position).unlink(missing_ok=True)
+
+    def set_origin(self, sealed: SealedManifest) -> None:
+        """The first version's manifest lets a newcomer find out whether its base model is where the swarm began."""
+        self._save(self._folder / "origin", sealed)
+        self.origin = sealed
+
+    def add(self, index: int, digest: bytes, dense_payload: bytes) -> None:
+        with self._changing:
+            newest = self._newest or self._start_pack()
+            newest.add(index, digest, dense_payload)
+            self._places[digest] = newest.places.pop(digest)
+
+    def start_replacement(self) -> Replacement:
+        """Of all packs so far. Segments that are added from now on go to a later one."""
+        self.sync()
+        self._newest = None
+        return Replacement(self._scratch, self._next_number(), self._quota)
+
+    def replace(self, replacement: Replacement, base: SealedManifest) -> None:
+        """Each step is on disk before the next: the new pack, the base that needs it, and the end of the older ones."""
+        path = self._pack_path(replacement.number)
+        replacement.sync()
+        replacement.path.replace(path)
+        self._packs[replacement.number] = replacement.file
+        try:
+            sync_folder(self._folder)
+            self.set_base(base)
+        except OSError:
+            if not self._base_path(base.seal.position).exists():
+                self._drop_packs([replacement.number])
+            raise
+        older = [number for number in self._packs if number < replacement.number]
+        files = {self._packs[number] for number in older}
+        with self._changing:
+            later = {digest: place for digest, place in self._places.items() if place.pack not in files}
+            self._places = replacement.places | later
+        self._drop_packs(older)
+
+    def sync(self) -> None:
+        if self._newest is not None:
+            self._newest.sync()
+
+    def _open_packs(self) -> None:
+        for number in pack_numbers(self._folder):
+            file = self._packs[number] = RawFile.open(self._pack_path(number))
+            file.sync()  # the last run may have been killed before it did, and this one will rely on it
+            self.index(file, self._pack_path(number))
+            self._last_number = number
+        sync_folder(self._folder)
+        in_use = {place.pack for place in self._places.values()}
+        self._drop_packs([number for number, file in self._packs.items() if file not in in_use])
+
+    def _start_pack(self) -> Pack:
+        number = self._next_number()
+        started = Pack(self._pack_path(number), self._quota)
+        self._packs[number] = started.file
+        try:
+            sync_folder(self._folder)
+        except OSError:
+            self._drop_packs([number])
+            raise
+        self._newest = started
+        return started
+
+    def _next_number(self) -> int:
+        self._last_number += 1
+        while os.path.lexists(self._pack_path(self._last_number)):  # something that is not a pack
+            self._last_number += 1
+        return self._last_number
+
+    def _drop_packs(self, numbers: list[int]) -> None:
+        for number in numbers:
+            del self._packs[number]
+            self._pack_path(number).unlink(missing_ok=True)
+
+    def _pack_path(self, number: int) -> Path:
+        return self._folder / f"{number}.pack"
+
+    def _base_path(self, position: Position) -> Path:
+        return self._folder / f"{position_name(position)}.base"
+
+    def _report_damage(self, file: RawFile, segment: Segment, error: Exception) -> None:
+        logger.warning("a segment of %r is damaged on disk: %s", segment.entry.name, error)
+
+    def _save(self, path: Path, sealed: SealedManifest) -> None:
+        data = pack(_Saved(sealed.seal.raw, sealed.manifest.encode()))
+        self._quota.grow(len(data), lambda: write_whole(path, data))
+
+    def _load(self, path: Path) -> SealedManifest | None:
+        try:
+            return read_sealed(path, self._root_key)
+        except FileNotFoundError:
+            return None
+        except (FormatError, OSError) as error:
+            if is_shortage(error):
+                raise
+            logger.warning("%s is damaged: %s", path, error)
+            return None

@@ -1,0 +1,66 @@
+"""Decoding a stored patch into a draft, part by part."""
+
+import io
+from pathlib import Path
+
+from p2psync.codec.frames import HEADER, read_frames, read_table
+from p2psync.codec.pool import ordered_map
+from p2psync.errors import MismatchError
+from p2psync.protocol.records import Part, Seal
+from p2psync.store.disk.delta_chain import FrameIndex
+from p2psync.store.disk.patch_log import StoredPatch
+from p2psync.store.disk.snapshot import SealedManifest, read_frame_at
+from p2psync.store.memory.draft import Draft, ReserveSpill
+from p2psync.store.memory.weights import Weights
+
+
+class PatchDecoder:
+    """After an error it is of no further use."""
+
+    def __init__(
+        self, patch: StoredPatch, base: Weights | None, spill_folder: Path, reserve: ReserveSpill, threads: int
+    ) -> None:
+        self.patch, self._base, self._spill_folder, self._threads = patch, base, spill_folder, threads
+        self._reserve = reserve
+        self._skipped: dict[int, tuple[int, int]] = {}  # where the frames of segments that the base lacks are
+        self._draft: Draft | None = None
+        self._parts_done, self._last_segment = 0, -1
+
+    def decode_through(self, last_part: int) -> None:
+        for part in self.patch.parts[self._parts_done : last_part + 1]:
+            self._decode(part)
+            self._parts_done += 1
+
+    def finish(self, seal: Seal) -> tuple[Draft, SealedManifest]:
+        self.decode_through(seal.parts - 1)
+        self._decode_skipped()
+        if self._draft is None or (manifest := self._draft.manifest()).root != seal.root:
+            raise MismatchError(f"the patch of version {seal.position.version} does not lead to its signed root")
+        return self._draft, SealedManifest(seal, manifest)
+
+    def skipped_frames(self, sealed: SealedManifest) -> FrameIndex:
+        offsets = {index: offset for index, (offset, _) in self._skipped.items()}
+        return FrameIndex.of(sealed.seal.position, len(sealed.manifest.hashes), offsets)
+
+    def _decode_skipped(self) -> None:
+        """The base may have gained a segment since that segment's frame was passed over."""
+        for index, place in list(self._skipped.items()):
+            if self._draft is not None and self._draft.old(index) is not None:
+                self._draft.add(self._draft.decode(read_frame_at(self.patch.file, *place)))
+                del self._skipped[index]
+
+    def _decode(self, part: Part) -> None:
+        body = io.BytesIO(self.patch.read_part(part))
+        if self._draft is None:
+            table = read_table(body, part.length) or (None if self._base is None else self._base.table)
+            if table is None:
+                raise MismatchError("a patch names no tensors, and there is no version before it")
+            self._draft = Draft(self._base, table, self._spill_folder, reserve=self._reserve)
+        draft, offset = self._draft, part.offset + body.tell()
+        frames = list(read_frames(body, part.length, len(draft.table.segments), self._last_segment))
+        for frame, step in zip(frames, ordered_map(draft.decode, frames, self._threads), strict=True):
+            draft.add(step)
+            length = HEADER.size + len(frame.payload)
+            if step.change is None:
+                self._skipped[frame.segment] = (offset, length)
+            offset, self._last_segment = offset + length, frame.segment

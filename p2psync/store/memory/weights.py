@@ -1,0 +1,56 @@
+"""One version's bytes in shared memory."""
+
+import secrets
+from functools import cached_property
+
+import numpy as np
+
+from p2psync.codec import bulk
+from p2psync.codec.checksum import MODULUS, checksum
+from p2psync.codec.dtypes import Array
+from p2psync.codec.table import Entry, Table
+from p2psync.store.disk.contents import Contents
+from p2psync.system.files import RawFile
+from p2psync.system.memory import map_memory, shared_memory
+
+
+class MappedWeights:
+    """A table's entries, end to end. Clients map them read-only."""
+
+    def __init__(self, table: Table, file: RawFile, writable: bool) -> None:
+        self.table, self.file = table, file
+        self._bytes = map_memory(file, table.padded_size, writable)
+
+    def read(self, index: int) -> Array:
+        segment = self.table.segments[index]
+        return self._bytes[segment.offset : segment.offset + segment.size]
+
+    @cached_property
+    def rows(self) -> Array:
+        """For `codec.bulk`: where each segment is."""
+        first = bulk.address_of(self._bytes)
+        rows = [(first + segment.offset, segment.size, segment.start) for segment in self.table.segments]
+        return np.array(rows, np.int64).reshape(-1, 3)
+
+    def read_whole(self, entry: Entry) -> Array:
+        offset = self.table.offsets[entry]
+        return self._bytes[offset : offset + entry.size]
+
+
+class Weights(MappedWeights, Contents):
+    """The node's own view."""
+
+    def __init__(self, table: Table) -> None:
+        super().__init__(table, shared_memory(table.padded_size), writable=True)
+        self.name = secrets.token_bytes(8)  # tells a client whether its mapping is of this memory
+        self.hashes = [b""] * len(table.segments)
+        self.checksums = [0] * len(table.segments)
+        self.missing = set(range(len(table.segments)))
+
+    def fill(self, index: int, verified: Array) -> None:
+        self.read(index)[:] = verified
+        self.checksums[index] = checksum(verified, self.table.segments[index].start)
+        self.missing.discard(index)  # last, since another thread may serve it from here on
+
+    def entry_checksums(self) -> list[int]:
+        return [sum(self.checksums[span.start : span.stop]) % MODULUS for span in self.table.spans.values()]

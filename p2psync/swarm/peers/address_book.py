@@ -1,0 +1,110 @@
+"""The addresses that this node knows of, and when each is worth dialling."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from p2psync.protocol.addresses import Address
+from p2psync.swarm.events import DialFailed, DialFault
+from p2psync.swarm.state.swarm_state import Context, Neighbour
+
+MAX_CONTACTS = 1024
+MAX_LEADS = 128  # addresses for which there is only one neighbour's word
+
+_FIRST_BACKOFF, _MAX_BACKOFF = 0.25, 10.0
+_FAILURES_TO_SHELVE = 4
+_SHELVED_SECONDS = 300.0  # kept, or each exchange would bring back the addresses of nodes behind NAT
+_FIRST_PARTING_SECONDS, _MAX_PARTING_SECONDS = 20.0, 600.0
+
+
+@dataclass(slots=True)
+class Contact:
+    address: Address
+    given: bool  # by the user or the invite, so never given up
+    peer: str | None = None
+    dialled_at: float | None = None  # while a dial is under way
+    failures: int = 0
+    retry_at: float = 0.0
+    failure: DialFailed | None = None
+    learnt_at: float = 0.0
+    reachable_at: float = -math.inf  # when it was last known to accept connections
+    uplink: int = 0
+    partings: int = 0  # how often it has sent this node away for having too many neighbours
+    unwelcome_until: float = 0.0
+    only_from: str | None = None  # the one neighbour that has named it, until a dial succeeds
+
+
+class Contacts:
+    def __init__(self, context: Context, own_id: str, given: Iterable[Address], known: Iterable[Address]) -> None:
+        self._context = context
+        self.own_id = own_id
+        self.by_address = {address: Contact(address, given=False) for address in known}
+        self.by_address |= {address: Contact(address, given=True, peer=address.peer) for address in given}
+        self.given = [contact for contact in self.by_address.values() if contact.given]
+
+    def learn(self, source: Neighbour, peer: str, address: Address, reachable_at: float, uplink: int) -> None:
+        context, contact = self._context, self.by_address.get(address)
+        if contact is None:
+            if len(self.by_address) >= MAX_CONTACTS and not self._make_room():
+                return
+            # Two nodes that hear of each other at once would both dial; a random wait lets one of them win.
+            retry_at = context.now + context.random.uniform(0.0, _FIRST_BACKOFF)
+            contact = self.by_address[address] = Contact(address, given=False, peer=peer, retry_at=retry_at)
+            self._note_lead(source, contact)
+        elif not contact.given and (contact.peer != peer or reachable_at > contact.reachable_at + _MAX_BACKOFF):
+            # Another node has the address now, or this one is back.
+            contact.peer, contact.retry_at = peer, min(contact.retry_at, context.now + _MAX_BACKOFF)
+        if contact.only_from != source.peer:
+            contact.only_from = None
+        contact.uplink = uplink or contact.uplink
+        contact.learnt_at, contact.reachable_at = context.now, max(contact.reachable_at, reachable_at)
+
+    def handle_connected(self, address: Address, peer: str) -> None:
+        if contact := self.by_address.get(address):
+            contact.peer, contact.dialled_at, contact.failure = peer, None, None
+            contact.reachable_at, contact.only_from = self._context.now, None
+            self._back_off(contact)  # in case the peer hangs up at once; it is cleared when the peer stays
+
+    def handle_dial_failed(self, event: DialFailed) -> None:
+        if contact := self.by_address.get(event.address):
+            contact.dialled_at, contact.failure = None, event
+            self._back_off(contact)
+            if event.fault is DialFault.OWN_ADDRESS:
+                contact.peer, contact.failure = self.own_id, None
+            elif not contact.given and contact.failures >= _FAILURES_TO_SHELVE:
+                contact.retry_at = self._context.now + _SHELVED_SECONDS
+
+    def handle_parting(self, peer: str) -> None:
+        """Every node has the invite's addresses, so those rest longest."""
+        for contact in self.by_address.values():
+            if contact.peer == peer:
+                rest = min(_FIRST_PARTING_SECONDS * 2 ** min(contact.partings, 8), _MAX_PARTING_SECONDS)
+                rest = _MAX_PARTING_SECONDS * self._context.random.uniform(0.5, 1) if contact.given else rest
+                contact.partings, contact.unwelcome_until = contact.partings + 1, self._context.now + rest
+
+    def forgive(self, peers: Iterable[str]) -> None:
+        connected = set(peers)
+        for contact in self.by_address.values():
+            if contact.failures and contact.peer in connected and contact.failure is None:
+                contact.failures = 0
+
+    def _note_lead(self, source: Neighbour, contact: Contact) -> None:
+        """A flood of addresses only pushes out the earlier ones of the same flood."""
+        contact.only_from = source.peer
+        source.leads.append(contact.address)
+        if len(source.leads) > MAX_LEADS:
+            oldest = self.by_address.get(source.leads.popleft())
+            if oldest is not None and oldest.only_from == source.peer and oldest.dialled_at is None:
+                del self.by_address[oldest.address]
+
+    def _back_off(self, contact: Contact) -> None:
+        delay = min(_FIRST_BACKOFF * 2 ** min(contact.failures, 8), _MAX_BACKOFF)
+        contact.failures += 1
+        contact.retry_at = self._context.now + delay * self._context.random.uniform(0.7, 1.0)
+
+    def _make_room(self) -> bool:
+        """Workers come and go at ever new addresses, so the ones that nobody has mentioned for longest must go."""
+        spare = [contact for contact in self.by_address.values() if not contact.given and contact.dialled_at is None]
+        for contact in sorted(spare, key=lambda contact: contact.learnt_at)[: MAX_CONTACTS // 8]:
+            del self.by_address[contact.address]
+        return bool(spare)

@@ -1,0 +1,242 @@
+"""Calls from the trainer to one node. They go back along the way that its reports came, and its answer retraces them.
+
+Nothing is sent twice: a call that falls silent is reported as lost, and its caller asks another node.
+"""
+
+import math
+from collections import deque
+from dataclasses import dataclass, field
+from typing import assert_never
+
+from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
+from msgspec.structs import replace
+
+from p2psync.protocol.call_records import URGENT_BYTES, Answer, Assembler, Call, CallPiece, cut, open_answer, open_call
+from p2psync.protocol.messages import AnswerData, CallData
+from p2psync.protocol.records import public_key_of, sign, swarm_id
+from p2psync.swarm import events
+from p2psync.swarm.actions import Abandon, Forward, Perform, Return
+from p2psync.swarm.config import Member
+from p2psync.swarm.rpc.reports import Reporter
+from p2psync.swarm.state.swarm_state import Context, Neighbour
+from p2psync.swarm.sync.history import History
+from p2psync.swarm.sync.publisher_term import Tenure
+
+MAX_CALLS = 8192  # that a node makes, forwards or works on at once
+LOST_SECONDS = 6.0
+
+_SIGN_SECONDS = 1.0
+_IDLE_SECONDS = 30.0
+_REMEMBER_SECONDS = 150.0  # longer than a report's serial stays fresh
+_LINGER_SECONDS = 120.0  # for a call or its answer to drain through slow links
+_MAX_HELD_BACK = 1024
+
+
+@dataclass
+class _Progress:
+    heard_at: float
+    _pieces: set[tuple[type, int]] = field(default_factory=set)
+    _signs: int = -1
+
+    def notes(self, piece: CallPiece, now: float) -> bool:
+        """Whether it is new. A repeat is no sign of life."""
+        if piece.count and (type(piece), piece.index) not in self._pieces:
+            self._pieces.add((type(piece), piece.index))
+        elif not piece.count and piece.index > self._signs:
+            self._signs = piece.index
+        else:
+            return False
+        self.heard_at = now
+        return True
+
+
+@dataclass
+class _Made:
+    last_word: Call  # not yet signed
+    via: str
+    progress: _Progress
+    answer: Assembler = field(default_factory=Assembler)
+
+
+@dataclass
+class _Forwarded:
+    node: bytes
+    came_from: str
+    onward: str
+    progress: _Progress
+
+
+@dataclass
+class _Taken:
+    came_from: str
+    sign_at: float
+    give_up_at: float
+    call: Assembler = field(default_factory=Assembler)
+    signs: int = 0
+
+
+class Calls:
+    def __init__(self, context: Context, history: History, reporter: Reporter, member: Member) -> None:
+        self._context, self._history, self._reporter = context, history, reporter
+        self.take_identity(member.identity)
+        self._root_key, self._swarm = member.root_key, swarm_id(member.root_key)
+        self.tenure: Tenure | None = None
+        self._made: dict[bytes, _Made] = {}
+        self._forwarded: dict[bytes, _Forwarded] = {}
+        self._taken: dict[bytes, _Taken] = {}
+        self._held_back: deque[tuple[CallPiece, Forward]] = deque()
+        self._ended: dict[bytes, float] = {}  # with when to forget each, the oldest first
+
+    def take_identity(self, identity: Ed25519PrivateKey) -> None:
+        self._identity = identity
+        self._key = public_key_of(identity)
+
+    def handle(self, event: events.CallEvent) -> None:
+        match event:
+            case events.Calling():
+                self._make(event)
+            case events.HungUp():
+                self._hang_up(event.id)
+            case events.Performed():
+                if taken := self._taken.get(event.id):
+                    taken.give_up_at, pieces = self._context.now + _LINGER_SECONDS, cut(event.payload)
+                    for index, data in enumerate(pieces):
+                        self._answer(event.id, taken, index, len(pieces), data)
+            case _:
+                assert_never(event)
+
+    def handle_call(self, neighbour: Neighbour, message: CallData) -> None:
+        if not neighbour.budget.records.take(self._context.now):
+            return
+        call = open_call(message.record, self._root_key)
+        if call.id in self._ended or call.id in self._made or not self._is_from_the_trainer(call):
+            return
+        if call.node == self._key:
+            self._take(neighbour, call)
+        else:
+            self._forward(neighbour, call)
+
+    def handle_answer(self, neighbour: Neighbour, message: AnswerData) -> None:
+        context = self._context
+        if not neighbour.budget.records.take(context.now):
+            return
+        answer = open_answer(message.record, self._root_key)
+        if (made := self._made.get(answer.id)) and made.last_word.node == answer.node:
+            made.progress.notes(answer, context.now)
+            if (payload := made.answer.add(answer)) is not None:
+                context.actions.append(Return(answer.id, payload))
+                self._hang_up(answer.id)
+        elif (route := self._forwarded.get(answer.id)) and route.node == answer.node:
+            is_new = route.progress.notes(answer, context.now)
+            if is_new:
+                self._send(route.came_from, answer)
+
+    def handle_disconnected(self, neighbour: Neighbour) -> None:
+        for id_ in [id_ for id_, made in self._made.items() if made.via == neighbour.peer]:
+            self._lose(id_)
+        for id_ in [id_ for id_, taken in self._taken.items() if taken.came_from == neighbour.peer]:
+            self._abandon(id_)
+
+    @property
+    def has_backlog(self) -> bool:
+        return bool(self._held_back)
+
+    def release(self) -> None:
+        """As much as the user's limit on uploads allows."""
+        context = self._context
+        while self._held_back and context.upload_limit.allows(context.now):
+            piece, action = self._held_back.popleft()
+            if piece.id not in self._ended:
+                context.upload_limit.spend(len(piece.raw), context.now)
+                context.actions.append(action)
+
+    def tick(self) -> None:
+        now = self._context.now
+        for id_ in [id_ for id_, made in self._made.items() if now > made.progress.heard_at + LOST_SECONDS]:
+            self._lose(id_)
+        for id_ in [id_ for id_, route in self._forwarded.items() if now > route.progress.heard_at + _IDLE_SECONDS]:
+            del self._forwarded[id_]
+            self._end(id_)
+        for id_, taken in list(self._taken.items()):
+            if now > taken.give_up_at:
+                self._abandon(id_)
+            elif now >= taken.sign_at:
+                taken.sign_at, taken.signs = now + _SIGN_SECONDS, taken.signs + 1
+                self._answer(id_, taken, taken.signs, 0, b"")
+        while self._ended and next(iter(self._ended.values())) < now:
+            del self._ended[next(iter(self._ended))]
+
+    def _is_from_the_trainer(self, call: Call) -> bool:
+        head = self._history.head
+        if head is None or call.term > head.position.term:
+            return True
+        return call.term == head.position.term and call.grant == head.header.grant and self._history.fork is None
+
+    def _make(self, event: events.Calling) -> None:
+        route, tenure = self._reporter.route_to(event.node), self.tenure
+        if route is None or tenure is None or len(self._made) >= MAX_CALLS:
+            self._context.actions.append(Return(event.id, None))
+            return
+        (via, serial), pieces = route, cut(event.payload)
+        authority = serial, *tenure.reserved.term, tenure.credentials.raw_grant
+        for index, data in enumerate(pieces):
+            call = Call(b"", self._swarm, event.id, event.node, index, len(pieces), data, *authority)
+            self._send(via, sign(call, tenure.credentials.key))
+        self._made[event.id] = _Made(replace(call, index=0, count=0, data=b""), via, _Progress(self._context.now))
+
+    def _hang_up(self, id_: bytes) -> None:
+        if (made := self._made.pop(id_, None)) and self.tenure is not None:
+            self._send(made.via, sign(made.last_word, self.tenure.credentials.key))
+            self._end(id_)
+
+    def _lose(self, id_: bytes) -> None:
+        self._context.actions.append(Return(id_, None))
+        self._hang_up(id_)
+
+    def _forward(self, neighbour: Neighbour, call: Call) -> None:
+        now = self._context.now
+        if call.id not in self._forwarded:
+            onward = self._reporter.route_to(call.node)
+            if onward is None or len(self._forwarded) >= MAX_CALLS:
+                return
+            self._forwarded[call.id] = _Forwarded(call.node, neighbour.peer, onward[0], _Progress(now))
+        route = self._forwarded[call.id]
+        if not call.count:
+            del self._forwarded[call.id]
+            self._end(call.id)
+        if not call.count or route.progress.notes(call, now):
+            self._send(route.onward, call)
+
+    def _take(self, neighbour: Neighbour, call: Call) -> None:
+        context = self._context
+        if not call.count:
+            self._abandon(call.id)
+            return
+        if call.id not in self._taken:
+            if not self._reporter.slots or not self._reporter.is_fresh(call.serial) or len(self._taken) >= MAX_CALLS:
+                return
+            self._taken[call.id] = _Taken(neighbour.peer, context.now, context.now + _LINGER_SECONDS)
+        taken = self._taken[call.id]
+        if (payload := taken.call.add(call)) is not None:
+            taken.give_up_at = math.inf
+            context.actions.append(Perform(call.id, payload))
+
+    def _abandon(self, id_: bytes) -> None:
+        if self._taken.pop(id_, None):
+            self._context.actions.append(Abandon(id_))
+        self._end(id_)
+
+    def _end(self, id_: bytes) -> None:
+        self._ended.setdefault(id_, self._context.now + _REMEMBER_SECONDS)
+
+    def _answer(self, id_: bytes, taken: _Taken, index: int, count: int, data: bytes) -> None:
+        self._send(taken.came_from, sign(Answer(b"", self._swarm, id_, self._key, index, count, data), self._identity))
+
+    def _send(self, peer: str, piece: CallPiece) -> None:
+        """Data goes with the bulk, so that signs of life never wait behind it."""
+        message = CallData(piece.raw) if isinstance(piece, Call) else AnswerData(piece.raw)
+        if len(piece.data) <= URGENT_BYTES:
+            self._context.send(peer, message)
+        elif len(self._held_back) < _MAX_HELD_BACK:
+            self._held_back.append((piece, Forward(peer, message)))
+            self.release()

@@ -1,0 +1,207 @@
+"""Each node's signed report, merged with others on its way to the trainer."""
+
+import math
+from collections import Counter, deque
+from collections.abc import Callable
+
+from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
+from msgspec.structs import replace
+
+from p2psync.protocol.conditions import Reason, Vitals
+from p2psync.protocol.limits import HEARD_SECONDS, MAX_REPORTS
+from p2psync.protocol.messages import MAX_ITEMS, NO_ROUTE, Outdated, Reports
+from p2psync.protocol.records import NOTHING, Position, Report, open_report, public_key_of, sign
+from p2psync.swarm.config import Member
+from p2psync.swarm.rpc.twins import TwinWatch
+from p2psync.swarm.state.swarm_state import Context, Neighbour
+from p2psync.swarm.sync.lineage import Lineage
+
+_REFRESH_SECONDS = 5.0
+_MERGE_SECONDS = 0.02
+_FRESH_SECONDS = 2 * HEARD_SECONDS
+_OVERTAKE_SERIALS = 1 << 24  # at least, and at most twice that
+
+
+class Reporter:
+    """Makes this node's reports, and keeps and passes on the newest of each other node. `Swarm` drives it.
+
+    A report that loses to a higher serial is answered with the winner. Its sender then raises its serial past that,
+    and says for a while that it is contested. If the other run is over, that is all. If it is a twin, it now loses to
+    a contested report, which tells it so.
+    """
+
+    def __init__(self, context: Context, swarm: bytes, member: Member, lineage: Lineage) -> None:
+        self._context = context
+        self._swarm = swarm
+        self._lineage = lineage
+        self.take_identity(member.identity)
+        self._is_trainer, self._is_relay = member.role == "trainer", member.role == "relay"
+        self.serial = member.first_serial  # of its latest report
+        self.twins = TwinWatch()  # among the nodes whose reports pass through here
+        self._warned_at: dict[bytes, int] = {}  # by key, the serial of the last report whose sender was told it lost
+        self._heard: dict[bytes, tuple[float, Report]] = {}
+        self._came_by: dict[bytes, str] = {}  # the neighbour that first brought each of those
+        self._routes: dict[bytes, str] = {}  # and the one that brought the latest
+        self._serials: deque[tuple[float, int]] = deque()  # of its own latest reports
+        self.serving, self.slots = NOTHING, 0
+        self.vitals: Callable[[], Vitals] = Vitals  # asked for each report; a change in them causes none
+        self.on_report: Callable[[Report], None] = lambda report: None  # of each new one from another node, vetted
+        self._to_pass_on: dict[bytes, Report] = {}
+        self._reported: tuple[str, Position, Position, int] | None = None  # to whom, and what
+        self._refresh_at = 0.0
+        self.deadline = math.inf  # for passing reports on
+
+    def take_identity(self, identity: Ed25519PrivateKey) -> None:
+        self._identity = identity
+        self._key = public_key_of(identity)
+        self._contested_until = -math.inf
+        self._twin_until = -math.inf
+
+    @property
+    def has_twin(self) -> bool:
+        """Whether another node is known to report under this one's identity."""
+        return self._context.now < self._twin_until
+
+    @property
+    def hops(self) -> int:
+        upstream = self._upstream()
+        return 0 if self._is_trainer else NO_ROUTE if upstream is None else upstream.status.hops + 1
+
+    def recent(self) -> list[tuple[float, Report]]:
+        """The reports that passed through here lately, and their ages. At the trainer, that is the whole swarm."""
+        now = self._context.now
+        return [(now - at, report) for at, report in self._heard.values() if now - at <= HEARD_SECONDS]
+
+    def vetted(self, report: Report) -> Report:
+        """With nothing in place of a version that is of another branch, or that a new trainer has passed by."""
+        is_forked = report.vitals.condition.reason == Reason.FORK
+        if not self._lineage.includes(report.held, report.held_mark, is_forked):
+            report = replace(report, held=NOTHING)
+        if not self._lineage.includes(report.serving, report.serving_mark, is_forked):
+            report = replace(report, serving=NOTHING)
+        return report
+
+    def route_to(self, key: bytes) -> tuple[str, int] | None:
+        """The neighbour that leads to a node, and the serial of its report."""
+        peer = self._routes.get(key)
+        return (peer, self._heard[key][1].serial) if peer in self._context.neighbours and peer is not None else None
+
+    def is_fresh(self, serial: int) -> bool:
+        return any(serial == own and self._context.now < at + _FRESH_SECONDS for at, own in self._serials)
+
+    def swarm_throughput(self) -> int | None:
+        """In bytes a second, for the slow end of the swarm. One node in ten may be slower still."""
+        rates = sorted(it.bytes_per_second for _, it in self.recent() if it.bytes_per_second and not it.is_relay)
+        return rates[len(rates) // 10] if rates else None
+
+    def handle_reports(self, neighbour: Neighbour, message: Reports) -> None:
+        now, budget = self._context.now, neighbour.budget
+        for raw in message.reports:
+            if not budget.reports.take(now):
+                return
+            report = open_report(raw, self._swarm)
+            earlier = self._heard.get(report.key)
+            is_news = budget.new_reporters.take(now) if earlier is None else report.serial > earlier[1].serial
+            if is_news and report.key != self._key:
+                if earlier is None and len(self._heard) >= MAX_REPORTS:
+                    self._make_room()
+                self._heard[report.key] = (now, report)
+                self._routes[report.key] = neighbour.peer
+                self._came_by.setdefault(report.key, neighbour.peer)
+                self.on_report(self.vetted(report))
+                if not self._is_trainer:
+                    self._to_pass_on[report.key] = report
+                    self.deadline = min(self.deadline, self._context.now + _MERGE_SECONDS)
+            elif earlier is not None and report.serial < earlier[1].serial:
+                self.twins.note(report, earlier[1], now)
+                self._context.send(neighbour.peer, Outdated(earlier[1].raw))
+
+    def handle_outdated(self, neighbour: Neighbour, message: Outdated) -> None:
+        """It goes back the way that the losing report came, once for each."""
+        if not neighbour.budget.reports.take(self._context.now):
+            return
+        winner = open_report(message.report, self._swarm)
+        if winner.key == self._key:
+            self._overtake(winner)
+        elif (route := self.route_to(winner.key)) is not None:
+            peer, serial = route
+            if serial < winner.serial and self._warned_at.get(winner.key) != serial:
+                self._warned_at[winner.key] = serial
+                self._context.send(peer, message)
+
+    def _overtake(self, winner: Report) -> None:
+        context = self._context
+        if winner.serial <= self.serial:
+            return  # two of its own reports changed places on the way
+        self.serial = winner.serial + _OVERTAKE_SERIALS + context.random.randrange(_OVERTAKE_SERIALS)
+        self._contested_until = context.now + HEARD_SECONDS
+        if winner.is_contested:
+            self._twin_until = context.now + HEARD_SECONDS
+            # Not at once, or two twins that both keep their identity would answer each other without pause.
+            self._refresh_at = context.now + _REFRESH_SECONDS
+        else:
+            self._reported = None
+            self.tick()
+
+    def tick(self) -> None:
+        context, upstream = self._context, self._upstream()
+        is_due = context.now >= self._refresh_at
+        if is_due:
+            self._refresh_at = context.now + _REFRESH_SECONDS
+            self._heard = {report.key: self._heard[report.key] for _, report in self.recent()}
+            self._came_by = {key: self._came_by[key] for key in self._heard}
+            self._routes = {key: self._routes[key] for key in self._heard}
+            self._warned_at = {key: serial for key, serial in self._warned_at.items() if key in self._heard}
+            self.twins.expire(context.now)
+            while self._serials and self._serials[0][0] + _FRESH_SECONDS < context.now:
+                self._serials.popleft()
+        if upstream is None:
+            self._to_pass_on.clear()
+            self._reported = None
+            return
+        news = upstream.peer, context.holding.held, self.serving, self.slots
+        if is_due or news != self._reported:
+            self._reported = news
+            self.serial += 1
+            self._serials.append((context.now, self.serial))
+            self._to_pass_on[self._key] = sign(self._own_report(), self._identity)
+            self.pass_on()
+
+    def pass_on(self) -> None:
+        self.deadline = math.inf
+        while self._to_pass_on and (upstream := self._upstream()):
+            batch = [self._to_pass_on.pop(key).raw for key in list(self._to_pass_on)[:MAX_ITEMS]]
+            self._context.send(upstream.peer, Reports(batch))
+
+    def _own_report(self) -> Report:
+        context = self._context
+        return Report(
+            raw=b"",
+            swarm=self._swarm,
+            key=self._key,
+            serial=self.serial,
+            held=context.holding.held,
+            bytes_per_second=context.throughput.bytes_per_second,
+            is_relay=self._is_relay,
+            serving=self.serving,
+            slots=self.slots,
+            vitals=self.vitals(),
+            held_mark=self._lineage.mark_at(context.holding.held),
+            serving_mark=self._lineage.mark_at(self.serving),
+            is_contested=context.now < self._contested_until,
+        )
+
+    def _make_room(self) -> None:
+        """A member can make up any number of nodes, so the neighbours that brought the most lose their latest."""
+        counts = Counter(self._came_by.values())
+        by_crowd = sorted(self._came_by, key=lambda key: counts[self._came_by[key]])
+        for key in by_crowd[-(MAX_REPORTS // 8) :]:
+            del self._heard[key], self._came_by[key], self._routes[key]
+            self._to_pass_on.pop(key, None)
+
+    def _upstream(self) -> Neighbour | None:
+        if self._is_trainer:
+            return None
+        awake = (neighbour for neighbour in self._context.neighbours.values() if not neighbour.is_silent)
+        nearest = min(awake, key=lambda neighbour: neighbour.status.hops, default=None)
+        return nearest if nearest is not None and nearest.status.hops < NO_ROUTE - 1 else None

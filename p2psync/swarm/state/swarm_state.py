@@ -1,0 +1,108 @@
+"""The state that all parts of the protocol share: the time, the neighbours, and the actions to return."""
+
+from collections import deque
+from dataclasses import dataclass, field
+from random import Random
+
+from p2psync.protocol.addresses import Address
+from p2psync.protocol.messages import Message, Status
+from p2psync.protocol.records import NOTHING, Position, Seal
+from p2psync.swarm.actions import Action, Send
+from p2psync.swarm.events import Holding
+from p2psync.swarm.state.outbox import Outbox
+from p2psync.swarm.state.peer_limits import Budget
+from p2psync.swarm.state.requests import Requests
+from p2psync.swarm.state.round_trip import Path
+from p2psync.swarm.state.throughput import Throughput
+from p2psync.swarm.state.uplink import Uplink
+from p2psync.throttling import Pacer
+
+STATUS_SECONDS = 1.0
+
+_BAD_HASHES_TO_BAN = 6.0
+_FORGIVEN_PER_GOOD_HASH = 0.25
+_PINGS_REMEMBERED = 256
+
+
+class PeerFault(Exception):
+    """The neighbour whose message is being handled broke the rules, and is to be banned."""
+
+
+@dataclass(slots=True)
+class Neighbour:
+    peer: str
+    host: str
+    heard_at: float
+    dialled: Address | None = None  # where this node reached it
+    is_reachable: bool = False  # somebody has dialled it
+    is_silent: bool = False  # it has missed a status, so nothing is entrusted to it until it speaks again
+    connections: int = 1
+    status: Status = field(default_factory=Status)
+    addresses: list[Address] = field(default_factory=list)
+    local_addresses: list[Address] = field(default_factory=list)
+    path: Path = field(default_factory=Path)
+    chunks: Requests = field(default_factory=lambda: Requests(least_timeout=2.0))
+    segments: Requests = field(default_factory=lambda: Requests(least_timeout=4.0))
+    outbox: Outbox = field(default_factory=Outbox)
+    budget: Budget = field(default_factory=Budget)
+    pings: deque[int] = field(default_factory=lambda: deque(maxlen=_PINGS_REMEMBERED))  # that await an answer
+    leads: deque[Address] = field(default_factory=deque)  # that this node first heard of from it
+    bad_hashes: float = 0.0
+    parts_asked_at: float = float("-inf")
+
+    @property
+    def lanes(self) -> int:
+        """The connections that carry pieces. Of three or more, the first is left to control messages."""
+        return self.connections - (self.connections > 2)
+
+    def judge_hash(self, good: bool) -> None:
+        """One bad hash may be a flipped bit in an honest machine. More than one in five is not."""
+        self.bad_hashes = max(self.bad_hashes + (-_FORGIVEN_PER_GOOD_HASH if good else 1), 0.0)
+        if self.bad_hashes >= _BAD_HASHES_TO_BAN:
+            raise PeerFault("it keeps sending data that fails its hash")
+
+
+@dataclass
+class Counters:
+    chunks_received: int = 0
+    segments_received: int = 0
+    useful_bytes: int = 0  # of the chunks and segments that were needed and good
+    retransmissions: int = 0  # requests given up and made again: late, lost or answered with bad data
+    bad_hashes: int = 0
+    duplicates: int = 0
+    bans: int = 0
+
+
+@dataclass
+class Pin:
+    """A version that one neighbour keeps still for this node. The tip stays there until it is whole."""
+
+    peer: str
+    seal: Seal
+    misses: int = 0  # segments that it could not serve at that version
+
+
+@dataclass
+class Context:
+    random: Random
+    now: float
+    upload_limit: Pacer
+    download_limit: Pacer
+    takes_pushes: bool = False
+    is_halted: bool = False  # the weights must stay as they are, so a skip that was under way must not finish
+    has_news: bool = False  # of pieces, that some neighbour may not have been told
+    pin: Pin | None = None
+    mirrored: Position = NOTHING  # the newest version that the mirror was seen to have
+    holding: Holding = field(default_factory=Holding)
+    neighbours: dict[str, Neighbour] = field(default_factory=dict)
+    counters: Counters = field(default_factory=Counters)
+    throughput: Throughput = field(default_factory=Throughput)
+    uplink: Uplink = field(default_factory=Uplink)
+    actions: list[Action] = field(default_factory=list)
+
+    @property
+    def tip(self) -> Position:
+        return NOTHING if self.holding.tip is None else self.holding.tip.position
+
+    def send(self, peer: str, message: Message) -> None:
+        self.actions.append(Send(peer, message))

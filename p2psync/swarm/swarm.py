@@ -1,0 +1,410 @@
+"""One node's view of its swarm: events and the time go in, actions come out."""
+
+from random import Random
+from typing import assert_never, cast
+
+from msgspec.structs import replace
+
+from p2psync.errors import FormatError
+from p2psync.protocol import messages
+from p2psync.protocol.credentials import Credentials
+from p2psync.protocol.messages import Records, Status, is_table
+from p2psync.protocol.records import (
+    NOTHING,
+    Part,
+    Position,
+    Seal,
+    open_record,
+    open_seal,
+    peer_id_of,
+    public_key_of,
+    swarm_id,
+)
+from p2psync.protocol.untrusted import as_line
+from p2psync.swarm import events
+from p2psync.swarm.actions import Action, Disconnect, Gossip, ServeManifest
+from p2psync.swarm.config import Member
+from p2psync.swarm.peers.connection_scaling import Widener
+from p2psync.swarm.peers.mesh import Mesh
+from p2psync.swarm.peers.pings import Prober
+from p2psync.swarm.rpc.calls import Calls
+from p2psync.swarm.rpc.reports import Reporter
+from p2psync.swarm.state.swarm_state import STATUS_SECONDS, Context, Neighbour, PeerFault
+from p2psync.swarm.sync.history import History
+from p2psync.swarm.sync.lineage import Lineage
+from p2psync.swarm.sync.mirror_intake import MirrorIntake
+from p2psync.swarm.sync.planner import Planner
+from p2psync.swarm.sync.publisher_term import Tenure
+from p2psync.swarm.sync.seals import SealExchange
+from p2psync.swarm.transfer.announcing import Announcer
+from p2psync.swarm.transfer.chunks import ChunkExchange
+from p2psync.swarm.transfer.segments import SegmentFetcher
+from p2psync.swarm.transfer.super_seeding import Seeder
+from p2psync.swarm.transfer.uploads import Uploader
+from p2psync.throttling import Allowance, Pacer
+
+SILENCE_SECONDS = 30.0
+
+_BUSY_SECONDS, _IDLE_SECONDS = 0.1, 0.25  # between ticks
+_EVERYTHING = -1  # as a set of pieces
+_SEGMENTS_PER_MIB = 1 << 15  # of a manifest
+_REROUTES_PER_SECOND, _REROUTES_AT_ONCE = 10, 64  # told at once; the rest wait for the next review
+
+
+class Swarm:
+    def __init__(self, member: Member, random: Random, now: float) -> None:
+        limits = Pacer(member.max_upload, lookahead=_BUSY_SECONDS), Pacer(member.max_download, lookahead=0.5)
+        self.context = context = Context(random, now, *limits)
+        self.peer_id = peer_id_of(public_key_of(member.identity))
+        self.history = History()
+        self.history.recall(member.evidence)
+        self._lineage = Lineage(self.history)
+        self._tenure: Tenure | None = None
+        self.mesh = Mesh(context, self.peer_id, member)
+        self.swarm_id = swarm_id(member.root_key)
+        self.reporter = Reporter(context, self.swarm_id, member, self._lineage)
+        self._calls = Calls(context, self.history, self.reporter, member)
+        self.segments = SegmentFetcher(context)
+        self.exchange = ChunkExchange(context)
+        self._root_key = member.root_key
+        self._seals = SealExchange(context, self.history, self.exchange)
+        self._planner = Planner(context, self.history, self.exchange, member.has_base, self._is_halted)
+        self.intake = MirrorIntake(context, self.exchange, self._planner)
+        self._seeder = Seeder(context)
+        self._uploader = Uploader(context, self._seeder)
+        self._prober, self._widener = Prober(context), Widener(context)
+        self._announcer = Announcer(context, self.exchange, self.segments)
+        self._status = Status()
+        self._reroutes = Allowance(_REROUTES_PER_SECOND, _REROUTES_AT_ONCE)
+        self._tick_at = self._review_at = self._status_at = now
+
+    @property
+    def deadline(self) -> float:
+        """When the next `Tick` is due. Any event may move it."""
+        return min(self._tick_at, self._announcer.deadline, self.reporter.deadline)
+
+    @property
+    def planner(self) -> Planner:
+        return self._planner
+
+    def appoint(self, credentials: Credentials, reserved: Position, takeover: bool, is_guest: bool) -> Tenure:
+        """For a trainer, before the first event."""
+        self._tenure = Tenure(self.context, self.history, credentials, reserved, takeover, is_guest)
+        self._calls.tenure = self._lineage.tenure = self._tenure
+        return self._tenure
+
+    def handle(self, event: events.Event, now: float) -> list[Action]:
+        context = self.context
+        context.now = now
+        try:
+            self._dispatch(event)
+        except (PeerFault, FormatError) as fault:
+            peer = cast(events.Received, event).peer
+            self.mesh.ban(peer)
+            self._remove(peer, Disconnect(peer, f"banned: {as_line(fault)}"))
+        if context.uplink.pieces_in_flight:
+            self._prober.probe_if_due()
+            if self._tick_at > now + _BUSY_SECONDS:
+                self._tick_at = now + _BUSY_SECONDS
+        if self._status.seeding is not NOTHING and self._status.seeding != self._seeder.position:
+            self._share_status()
+        if now >= self.reporter.deadline:
+            self.reporter.pass_on()
+        if context.has_news:
+            self._announcer.after_event()
+        actions, context.actions = context.actions, []
+        return actions
+
+    def _dispatch(self, event: events.Event) -> None:
+        match event:
+            case events.Received():
+                if neighbour := self._heard_from(event.peer):
+                    self._handle_message(neighbour, event.message)
+            case events.ChunkArrived():
+                if neighbour := self._heard_from(event.peer):
+                    self.exchange.handle_chunk(neighbour, event)
+                    self._planner.advance()
+            case events.Sent():
+                self._handle_sent(event)
+            case events.Tick():
+                if self.context.now >= self._tick_at:
+                    self._tick()
+            case events.SegmentArrived():
+                if neighbour := self._heard_from(event.peer):
+                    self._handle_segment(neighbour, event)
+            case events.SegmentChecked():
+                self.segments.handle_checked(event)
+                self.intake.handle_checked(event)
+            case events.Connected():
+                self._handle_connected(event)
+            case events.DialFailed():
+                self.mesh.contacts.handle_dial_failed(event)
+            case events.Disconnected(peer, remaining):
+                if not remaining:
+                    self._remove(peer)
+                elif neighbour := self.context.neighbours.get(peer):
+                    neighbour.connections = remaining
+            case events.Heard():
+                self._seals.add([event.seal], None)
+                self._planner.plan()
+            case events.Produced():
+                self._handle_produced(event.record)
+            case events.Holding():
+                self._handle_holding(event)
+            case events.Settled():
+                self._planner.handle_settled(event)
+                self._planner.plan()
+            case events.Lost():
+                self.exchange.drop(event.attempt)
+                self._seeder.drop(event.attempt)
+                self._planner.pause()
+            case events.Appraised():
+                self._planner.handle_appraised(event)
+                self._planner.plan()
+            case events.Serving():
+                self.reporter.serving, self.reporter.slots = event.position, event.slots
+                self.reporter.tick()
+            case events.Renamed():
+                self._handle_renamed(event)
+            case events.Calling() | events.HungUp() | events.Performed():
+                self._calls.handle(event)
+            case events.Mirrored():
+                self.context.mirrored = max(self.context.mirrored, event.seals[-1].position)
+                self._seals.add(event.seals, None)
+                self._planner.plan()
+            case events.MirroredParts():
+                self.intake.handle_parts(event)
+            case events.MirroredChunks():
+                self.intake.handle_chunks(event)
+            case events.MirroredSnapshot():
+                self._planner.handle_mirrored_snapshot(event)
+            case _:
+                assert_never(event)
+
+    def _handle_message(self, neighbour: Neighbour, message: messages.Message) -> None:
+        context, peer = self.context, neighbour.peer
+        match message:
+            case messages.Have():
+                if is_table(message.key):
+                    if message.first < context.holding.segments:
+                        self.segments.handle_have(neighbour, message)
+                elif not self._seeder.handle_have(neighbour, message):
+                    self.exchange.handle_have(neighbour, message)
+            case messages.Get():
+                self._handle_get(neighbour, message)
+            case messages.Got():
+                self._uploader.handle_got(neighbour, message)
+            case messages.Ping():
+                self._prober.handle_ping(neighbour, message)
+            case messages.Pong():
+                self._prober.handle_pong(neighbour, message)
+                self._uploader.pump()
+            case messages.Status():
+                self._handle_status(neighbour, message)
+            case messages.Refusal():
+                (self.segments if is_table(message.key) else self.exchange).handle_refusal(neighbour, message)
+            case messages.Pushing():
+                self._charge(neighbour, len(message.indexes))
+                self.exchange.handle_pushing(neighbour, message)
+            case messages.Records():
+                self._handle_records(neighbour, message)
+            case messages.GetParts():
+                self.exchange.handle_get_parts(neighbour, message)
+            case messages.GetSeals():
+                self._seals.handle_get_seals(neighbour, message)
+            case messages.GetManifest():
+                if neighbour.budget.manifests.take(context.now, 1 + context.holding.segments / _SEGMENTS_PER_MIB):
+                    context.actions.append(ServeManifest(peer, message.origin, message.pin_after))
+            case messages.ManifestData():
+                seal = open_seal(message.seal, self._root_key)
+                self._seals.add([seal], neighbour)
+                self._planner.handle_manifest(neighbour, seal, message.manifest)
+            case messages.Peers():
+                self.mesh.handle_peers(neighbour, message)
+            case messages.Reports():
+                self.reporter.handle_reports(neighbour, message)
+            case messages.Outdated():
+                self.reporter.handle_outdated(neighbour, message)
+            case messages.Widen():
+                self._widener.handle_widen(neighbour, message)
+            case messages.CallData():
+                self._calls.handle_call(neighbour, message)
+            case messages.AnswerData():
+                self._calls.handle_answer(neighbour, message)
+            case messages.Chunk() | messages.SegmentData():
+                raise TypeError("chunks and segments have events of their own")
+            case _:
+                assert_never(message)
+
+    def _tick(self) -> None:
+        context = self.context
+        if context.now >= self._review_at:
+            self._review_at = context.now + _IDLE_SECONDS
+            self._review()
+        for fetcher in (self.exchange, self.segments):
+            fetcher.ask_again_for_stragglers()
+            fetcher.request_from_all()
+        self._calls.release()
+        self._uploader.tick()
+        is_busy = self.exchange.wanted or self.segments.wanted or self._uploader.is_active or self._calls.has_backlog
+        self._tick_at = context.now + _BUSY_SECONDS if is_busy else self._review_at
+
+    def _review(self) -> None:
+        context = self.context
+        for neighbour in list(context.neighbours.values()):
+            silence = context.now - neighbour.heard_at
+            if silence > SILENCE_SECONDS:
+                self._remove(neighbour.peer, Disconnect(neighbour.peer, "it has gone silent", is_routine=True))
+            elif silence > 1.5 * STATUS_SECONDS + 2 * neighbour.path.rtt and not neighbour.is_silent:
+                neighbour.is_silent = True
+                self._seeder.take_back(neighbour.peer)
+        for neighbour in self.mesh.tick(self._status.hops, self.exchange.is_lagging()):
+            self._remove(neighbour.peer, Disconnect(neighbour.peer, "both have enough neighbours", is_routine=True))
+        self._planner.plan()
+        self.exchange.tick()
+        self.segments.tick()
+        self._calls.tick()
+        self.reporter.tick()
+        self._share_status()
+
+    def _heard_from(self, peer: str) -> Neighbour | None:
+        neighbour = self.context.neighbours.get(peer)
+        if neighbour is not None:
+            neighbour.heard_at, neighbour.is_silent = self.context.now, False
+            self._charge(neighbour, 1)
+        return neighbour
+
+    def _charge(self, neighbour: Neighbour, messages: int) -> None:
+        if not neighbour.budget.messages.take(self.context.now, messages):
+            raise PeerFault("it sends a flood of messages")
+
+    def _handle_connected(self, event: events.Connected) -> None:
+        if crowding := self.mesh.crowding_out(event):
+            self._remove(crowding.peer, Disconnect(crowding.peer, "its host has most of this node's neighbours"))
+        if refusal := self.mesh.admit(event):
+            self.context.actions.append(Disconnect(event.peer, refusal, is_routine=True))
+            return
+        neighbour = self.context.neighbours[event.peer]
+        if neighbour.connections > 1:
+            return
+        self._seals.tell(neighbour)
+        self.context.send(event.peer, self._current_status())
+        self._prober.ping(neighbour)
+        self.exchange.handle_connected(neighbour)
+        self.segments.handle_connected(neighbour)
+
+    def _handle_renamed(self, event: events.Renamed) -> None:
+        for peer in list(self.context.neighbours):
+            self._remove(peer)
+        self.peer_id = peer_id_of(public_key_of(event.identity))
+        self.mesh.take_id(self.peer_id)
+        self.reporter.take_identity(event.identity)
+        self._calls.take_identity(event.identity)
+
+    def _remove(self, peer: str, hang_up: Disconnect | None = None) -> None:
+        if neighbour := self.context.neighbours.pop(peer, None):
+            for part in (self.exchange, self.segments, self._planner, self._uploader, self._widener, self._calls):
+                part.handle_disconnected(neighbour)
+            self._seeder.take_back(peer)
+            if hang_up:
+                self.context.actions.append(hang_up)
+
+    def _handle_get(self, neighbour: Neighbour, message: messages.Get) -> None:
+        """What is not in transit, the store may have."""
+        transfer = self.exchange.find(message.key)
+        if message.indexes:
+            self._charge(neighbour, len(message.indexes))
+            self._uploader.handle_get(neighbour, message, _EVERYTHING if transfer is None else transfer.have)
+        elif neighbour.budget.answer_bytes.take(self.context.now, self.context.holding.segments / 2):
+            self.segments.tell_all(neighbour, message.key)
+
+    def _handle_segment(self, neighbour: Neighbour, event: events.SegmentArrived) -> None:
+        """One of a version that nobody has sealed could never be checked, and would keep the place of one that can."""
+        if event.segment.position > self.history.head_position:
+            event = replace(event, segment=replace(event.segment, position=NOTHING))
+        self.segments.handle_segment(neighbour, event)
+
+    def _handle_sent(self, event: events.Sent) -> None:
+        if neighbour := self.context.neighbours.get(event.peer):
+            if event.size and (flight := neighbour.outbox.flights.get((event.key, event.index))):
+                self._widener.handle_sent(neighbour, event.size, self.context.now - flight.started_at)
+            self._uploader.handle_sent(neighbour, event)
+
+    def _handle_status(self, neighbour: Neighbour, status: Status) -> None:
+        earlier, neighbour.status = neighbour.status, status
+        self._seals.tell(neighbour)
+        if status != earlier and replace(status, uplink=earlier.uplink, neighbours=earlier.neighbours) != earlier:
+            self._planner.plan()
+            self.exchange.handle_status(neighbour)
+            self.segments.request_from(neighbour)
+            # Without a limit, one neighbour's flood would be passed on to all the others.
+            if status.hops != earlier.hops and self._reroutes.take(self.context.now):
+                self._share_status()
+
+    def _handle_records(self, neighbour: Neighbour, message: Records) -> None:
+        if not neighbour.budget.records.take(self.context.now, len(message.records)):
+            return
+        records = [open_record(raw, self._root_key) for raw in message.records]
+        if seals := [record for record in records if isinstance(record, Seal)]:
+            self._seals.add(seals, neighbour)
+        for part in records:
+            if isinstance(part, Part) and part.position > self.context.tip and not self._seals.is_litter(part):
+                self.exchange.add_part(part, neighbour, self._status.hops)
+        self._planner.plan()
+
+    def _is_halted(self) -> bool:
+        """Whether the weights must stay as they are, whatever seals there are."""
+        is_forked = self.history.fork is not None and self.context.holding.held != NOTHING
+        return is_forked or (self._tenure is not None and not self._tenure.may_follow)
+
+    def _handle_produced(self, record: Part | Seal) -> None:
+        if isinstance(record, Part):
+            self.exchange.add_part(record, None, 0)
+            self._seeder.add(record)
+            self._seeder.push_to_all_if_small()
+            self._uploader.pump()
+            self._share_status()
+        else:
+            self._lineage.add([record])
+            self._seals.add([record], None)
+            self.context.actions.append(Gossip(record))
+
+    def _handle_holding(self, holding: events.Holding) -> None:
+        self.context.holding = holding
+        if holding.tip is not None:
+            if holding.held == holding.tip.position:
+                self._lineage.add([*holding.log, holding.tip])
+            self._seals.add([holding.tip], None)
+            self.history.move_to(holding.tip, holding.log)
+        for attempt, transfer in list(self.exchange.transfers.items()):
+            if transfer.header.position <= self.context.tip:
+                self.exchange.drop(attempt)
+        self._planner.handle_holding()
+        self.segments.handle_holding()
+        self.reporter.tick()
+        self._share_status()
+
+    def _current_status(self) -> Status:
+        """The uplink and the number of neighbours are those last shared: they wait for the timer."""
+        context, holding = self.context, self.context.holding
+        after, through = (holding.log[0].header.parent, holding.log[-1].position) if holding.log else (NOTHING, NOTHING)
+        return Status(
+            *(self.history.head_position, holding.held, context.tip, after, through, holding.has_origin),
+            *(self.reporter.hops, context.takes_pushes, self._seeder.position),
+            *(self._status.uplink, self._status.neighbours),
+            *(self._seals.head_mark, self.history.fork is not None),
+        )
+
+    def _share_status(self) -> None:
+        """On a timer as well as on a change: this exchange, not gossip, is what makes every node hear of the head."""
+        context, status = self.context, self._current_status()
+        if context.now >= self._status_at:
+            self._status_at = context.now + STATUS_SECONDS
+            self._prober.ping_the_overdue()
+            awake = sum(not neighbour.is_silent for neighbour in context.neighbours.values())
+            status = replace(status, uplink=int(context.uplink.bytes_per_second), neighbours=awake)
+        elif status == self._status:
+            return
+        self._status = status
+        for peer in context.neighbours:
+            context.send(peer, status)

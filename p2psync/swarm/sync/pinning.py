@@ -1,0 +1,65 @@
+"""A slow node's side of a pin: whom to ask for one, and when to give it up."""
+
+from p2psync.codec.limits import SEGMENT_BYTES
+from p2psync.protocol.records import Seal
+from p2psync.swarm.state.strikes import Strikes
+from p2psync.swarm.state.swarm_state import Context, Neighbour, Pin
+
+_MISSES_TO_GIVE_UP = 3  # fewer may be answers to requests from before the pin
+_LEAST_PERIOD_SECONDS, _MAX_PERIOD_SECONDS = 20.0, 600.0
+_SEGMENTS_PER_PERIOD = 4
+_LEAST_SHARE = 1 / 8  # of the rate that the node had before the pin
+_MAX_DOUBLINGS = 6
+
+
+class Pinning:
+    """Each pin in a row that fails doubles the pause before the next, and the time that the next has to deliver."""
+
+    def __init__(self, context: Context) -> None:
+        self._context, self._strikes = context, Strikes()
+        self._doublings = 0
+        self._ask_at = self._period = self._due_at = self._due_bytes = 0.0
+        self._received = 0
+
+    @property
+    def may_ask(self) -> bool:
+        return self._context.now >= self._ask_at
+
+    def distrust(self, neighbour: Neighbour) -> int:
+        """A node that is itself skipping ahead no longer has its held version on disk."""
+        return self._strikes.of(neighbour.peer) + (neighbour.status.held < neighbour.status.tip)
+
+    def begin(self, peer: str, seal: Seal, bytes_per_second: float) -> None:
+        self._context.pin = Pin(peer, seal)
+        expected = _SEGMENTS_PER_PERIOD * min(SEGMENT_BYTES, seal.header.model_bytes // 16)
+        period = max(expected / bytes_per_second if bytes_per_second else 0.0, _LEAST_PERIOD_SECONDS)
+        self._period = min(period * 2**self._doublings, _MAX_PERIOD_SECONDS)
+        self._due_bytes = _LEAST_SHARE * bytes_per_second * self._period / 2**self._doublings
+        self._start_period()
+
+    def review(self) -> None:
+        context, pin = self._context, self._context.pin
+        if pin is None:
+            return
+        if context.holding.held >= pin.seal.position or context.tip > pin.seal.position:
+            context.pin, self._doublings = None, 0
+            self._strikes.clear(pin.peer)
+        elif context.tip < pin.seal.position:  # the store is still gathering what it has at hand
+            self._start_period()
+        elif pin.misses >= _MISSES_TO_GIVE_UP:
+            self.give_up()
+        elif context.now >= self._due_at:
+            if context.counters.useful_bytes - self._received <= self._due_bytes:
+                self.give_up()
+            self._start_period()
+
+    def give_up(self) -> None:
+        """The segments that came stay, and patches can still roll them forward."""
+        context = self._context
+        if context.pin is not None:
+            self._strikes.add(context.pin.peer)
+            context.pin, self._ask_at = None, context.now + 2**self._doublings
+            self._doublings = min(self._doublings + 1, _MAX_DOUBLINGS)
+
+    def _start_period(self) -> None:
+        self._due_at, self._received = self._context.now + self._period, self._context.counters.useful_bytes

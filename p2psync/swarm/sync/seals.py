@@ -1,0 +1,69 @@
+"""Hearing of seals and passing them on: the head, and the evidence of a fork."""
+
+from collections.abc import Sequence
+
+from p2psync.protocol.messages import MAX_ITEMS, GetSeals, Records
+from p2psync.protocol.records import Part, Seal
+from p2psync.swarm.actions import Remember
+from p2psync.swarm.state.swarm_state import Context, Neighbour
+from p2psync.swarm.sync.history import History
+from p2psync.swarm.transfer.chunks import ChunkExchange
+
+
+class SealExchange:
+    def __init__(self, context: Context, history: History, chunks: ChunkExchange) -> None:
+        self._context, self._history, self._chunks = context, history, chunks
+
+    @property
+    def head_mark(self) -> bytes:
+        return b"" if self._history.head is None else self._history.head.mark
+
+    def add(self, seals: Sequence[Seal], sender: Neighbour | None) -> None:
+        context, history = self._context, self._history
+        head, fork = history.head_position, history.fork
+        for seal in history.add(seals):
+            self._settle_transfers(seal)
+        if history.term != head.term:
+            for attempt, transfer in list(self._chunks.transfers.items()):
+                if transfer.seal is not None and not history.counts(transfer.seal):
+                    self._chunks.drop(attempt)
+        tip = context.holding.tip
+        is_newly_revoked = tip is not None and history.note_if_revoked(tip)
+        if history.term != head.term or history.fork is not fork or is_newly_revoked:
+            context.actions.append(Remember(history.evidence))
+        if history.head_position != head or history.fork is not fork:
+            for neighbour in context.neighbours.values():
+                if neighbour is not sender:
+                    self.tell(neighbour)
+
+    def tell(self, neighbour: Neighbour) -> None:
+        """Whatever its status shows that it has not heard."""
+        history, status = self._history, neighbour.status
+        news = [history.head] if history.head is not None and status.head < history.head.position else []
+        if (own := history.at(status.head)) is not None and own.mark != status.head_mark:
+            news.append(own)
+        if history.fork is not None and not status.is_forked and status.head.term <= history.term:
+            self._context.send(neighbour.peer, Records([seal.raw for seal in history.fork]))
+        if news:
+            self._context.send(neighbour.peer, Records([seal.raw for seal in news]))
+
+    def handle_get_seals(self, neighbour: Neighbour, message: GetSeals) -> None:
+        context, allowance = self._context, neighbour.budget.answer_bytes
+        if allowance.has_some(context.now):
+            seals = [seal.raw for seal in context.holding.log if seal.position > message.after][:MAX_ITEMS]
+            allowance.take(context.now, sum(map(len, seals)) + len(context.holding.log))
+            context.send(neighbour.peer, Records(seals))
+
+    def is_litter(self, part: Part) -> bool:
+        """Whether it belongs to an attempt that, by the seals that came after, was never sealed."""
+        seal = self._history.seals.get(part.position)
+        return part.position <= self._history.head_position and (seal is None or seal.attempt != part.attempt)
+
+    def _settle_transfers(self, seal: Seal) -> None:
+        for attempt, transfer in list(self._chunks.transfers.items()):
+            if attempt == seal.attempt:
+                transfer.seal = seal
+            elif transfer.is_own:
+                continue  # its encoder may still be writing, if this seal is a rival's
+            elif transfer.seal is None and seal.header.parent < transfer.header.position <= seal.position:
+                self._chunks.drop(attempt)

@@ -1,0 +1,251 @@
+"""Receiving patches: passing on their parts, checking their chunks, and announcing them."""
+
+from collections import deque
+
+from p2psync.protocol.messages import NO_ROUTE, GetParts, Have, Pushing, Records, in_messages
+from p2psync.protocol.parts import part_holding
+from p2psync.protocol.records import ATTEMPT_BYTES, Header, Part
+from p2psync.swarm.actions import Discard, KeepChunk, ServeParts
+from p2psync.swarm.events import ChunkArrived
+from p2psync.swarm.state.patch_transfer import Transfer
+from p2psync.swarm.state.requests import Requests
+from p2psync.swarm.state.swarm_state import Context, Neighbour
+from p2psync.swarm.transfer.fetching import Fetcher
+
+MAX_TRANSFERS = 32
+
+_ASK_SECONDS = 0.5
+_MAX_ASK_SECONDS = 5.0
+_MAX_EARLY_CHUNKS = 32
+_LAG_SECONDS = 3.0
+_MAX_PROMISES = 256
+_PART_BYTES = 1024  # about
+
+
+class ChunkExchange(Fetcher[Transfer]):
+    reach = 64  # so that parts become whole roughly in order, and are decoded while later ones arrive
+
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        self.transfers: dict[bytes, Transfer] = {}
+        self._early: deque[ChunkArrived] = deque(maxlen=_MAX_EARLY_CHUNKS)  # pushed, and faster than their part
+
+    def find(self, key: bytes) -> Transfer | None:
+        return self.transfers.get(key)
+
+    def requests_to(self, neighbour: Neighbour) -> Requests:
+        return neighbour.chunks
+
+    def offered_by(self, neighbour: Neighbour, pieces: Transfer) -> int:
+        """A second copy from the trainer would delay a first one, so it is left alone while it pushes."""
+        is_left_alone = neighbour.status.is_seeding(pieces.header.position) and self._context.takes_pushes
+        return 0 if is_left_alone else self._held_by(neighbour, pieces)
+
+    def has_source(self, transfer: Transfer) -> bool:
+        return any(self._held_by(it, transfer) & ~transfer.have for it in self._context.neighbours.values())
+
+    def is_lagging(self) -> bool:
+        """Whether much that several neighbours have had for a while has not even been asked for."""
+        context = self._context
+        common = sum(
+            (it.held_by_more_than[2] & ~(it.have | it.requested)).bit_count() * it.piece_bytes for it in self.wanted
+        )
+        rate = context.throughput.bytes_per_second
+        return bool(rate) and common / rate > max(_LAG_SECONDS, 12 * context.uplink.rtt)
+
+    def transfer_for(self, header: Header) -> Transfer:
+        if header.attempt not in self.transfers:
+            self.transfers[header.attempt] = Transfer(header, self._context.now)
+        return self.transfers[header.attempt]
+
+    def want(self, transfers: list[Transfer]) -> None:
+        fresh = [transfer for transfer in transfers if transfer not in self.wanted]
+        self.wanted = transfers
+        for transfer in fresh:
+            transfer.progress_at = transfer.missing_since = self._context.now
+            self._ask_if_stuck(transfer)
+        if fresh:
+            self.request_from_all()
+
+    def drop(self, attempt: bytes) -> None:
+        transfer = self.transfers.pop(attempt, None)
+        if transfer is None:
+            return
+        self.wanted = [other for other in self.wanted if other is not transfer]
+        self._forget_requests(attempt)
+        self._context.actions.append(Discard(attempt))
+
+    def add_part(self, part: Part, sender: Neighbour | None, hops: int) -> None:
+        """`sender` is None for a part that this node made. `hops` is this node's distance from the trainer."""
+        context = self._context
+        if sender is not None and part.attempt not in self.transfers and len(self.transfers) >= MAX_TRANSFERS:
+            return
+        transfer = self.transfer_for(part.header)
+        if transfer.have == transfer.known:
+            transfer.missing_since = context.now
+        if not transfer.add_part(part):
+            return
+        transfer.progress_at, transfer.ask_at = context.now, context.now + _ASK_SECONDS
+        for neighbour in context.neighbours.values():
+            status = neighbour.status
+            is_downstream = status.hops > hops or status.hops == NO_ROUTE or sender is None
+            if neighbour is not sender and is_downstream and max(status.held, status.log_through) < part.position:
+                context.send(neighbour.peer, Records([part.raw]))
+        if sender is None:
+            transfer.is_own, transfer.have, context.has_news = True, transfer.known, True
+            return
+        self._take_early_chunks(part)
+        if transfer.seal is not None:
+            self.request_from_all()
+
+    def handle_get_parts(self, neighbour: Neighbour, message: GetParts) -> None:
+        context, transfer = self._context, self.transfers.get(message.attempt)
+        allowance = neighbour.budget.answer_bytes
+        if not allowance.take(context.now, _PART_BYTES):
+            return
+        if transfer is None:
+            logged = next((it.parts for it in reversed(context.holding.log) if it.attempt == message.attempt), 0)
+            allowance.take(context.now, max(logged - message.first, 0) * _PART_BYTES)
+            context.actions.append(ServeParts(neighbour.peer, message.attempt, message.first))
+            return
+        for records in in_messages([part for part in transfer.parts if part.index >= message.first]):
+            if allowance.take(context.now, sum(map(len, records.records))):
+                context.send(neighbour.peer, records)
+        if allowance.take(context.now, transfer.have.bit_length()):
+            self._tell(neighbour.peer, transfer, transfer.have)
+
+    def handle_have(self, neighbour: Neighbour, message: Have) -> None:
+        context, transfer = self._context, self.transfers.get(message.key)
+        is_unknown = transfer is None or message.goes_beyond(transfer.known)
+        if transfer is not None:
+            transfer.add_holder(neighbour.peer, claimed := message.among(transfer.known))
+            if is_unknown or claimed & ~(transfer.have | transfer.requested):
+                self.request_from(neighbour)
+        # Parts only travel away from the trainer, so a chunk that came another way may be here first.
+        is_past = transfer is None and self._is_past(message.key)
+        if (
+            is_unknown
+            and not is_past
+            and len(message.key) == ATTEMPT_BYTES
+            and context.now > neighbour.parts_asked_at + _ASK_SECONDS
+        ):
+            neighbour.parts_asked_at = context.now
+            context.send(neighbour.peer, GetParts(message.key, 0 if transfer is None else transfer.leading_parts))
+
+    def handle_status(self, neighbour: Neighbour) -> None:
+        for transfer in self.wanted:
+            if transfer.seal is not None and neighbour.status.has_patch(transfer.header.position):
+                transfer.add_holder(neighbour.peer, transfer.known)
+        self.request_from(neighbour)
+
+    def handle_pushing(self, neighbour: Neighbour, message: Pushing) -> None:
+        """Any neighbour can say that it is the trainer, so one that lets its promises lapse is no longer believed."""
+        is_believed = neighbour.status.hops == 0 and neighbour.budget.late_chunks.has_some(self._context.now)
+        if is_believed and (transfer := self.transfers.get(message.attempt)):
+            for index in message.indexes:
+                is_needed = transfer.unasked >> index & 1 and not transfer.avoided[neighbour.peer] >> index & 1
+                if is_needed and len(neighbour.chunks.pending) < _MAX_PROMISES:
+                    transfer.requested |= 1 << index
+                    neighbour.chunks.sent((message.attempt, index), self._context.now)
+
+    def handle_chunk(self, neighbour: Neighbour, event: ChunkArrived) -> None:
+        chunk, transfer = event.chunk, self.transfers.get(event.chunk.attempt)
+        part = None if transfer is None else part_holding(transfer.parts, chunk.index)
+        was_asked = self._receive(neighbour, chunk.attempt, chunk.index, part.extent_of(chunk.index)[1] if part else 0)
+        if transfer is not None and part is not None:
+            is_new, is_good = not transfer.have >> chunk.index & 1, self._check(neighbour, transfer, part, event)
+            if is_new or was_asked or not is_good:  # or repeats of one good chunk would make up for any bad ones
+                neighbour.judge_hash(is_good)
+            self.tell_news(neighbour)
+        elif not was_asked and not self._is_past(chunk.attempt):
+            self._early.append(event)  # even on one connection, chunks and parts have streams of their own
+        else:
+            self._context.counters.duplicates += 1
+        self.request_from(neighbour)
+
+    def handle_connected(self, neighbour: Neighbour) -> None:
+        for transfer in self.wanted:
+            self._context.send(neighbour.peer, GetParts(transfer.key, transfer.leading_parts))
+
+    def handle_disconnected(self, neighbour: Neighbour) -> None:
+        super().handle_disconnected(neighbour)
+        for transfer in self.transfers.values():
+            transfer.forget_peer(neighbour.peer)
+
+    def tell_news(self, neighbour: Neighbour) -> bool:
+        """The trainer hears of every chunk: that is how it learns whether its first copies are being passed on."""
+        peer, status, has_told = neighbour.peer, neighbour.status, False
+        for transfer in self.transfers.values():
+            if news := transfer.have & ~transfer.told[peer]:
+                position = transfer.header.position
+                if not status.is_seeding(position):
+                    news = news & ~transfer.holders[peer] if status.log_through < position else 0
+                if news:
+                    self._tell(peer, transfer, news)
+                    has_told = True
+        return has_told
+
+    def tick(self) -> None:
+        self._expire()
+        for transfer in self.wanted:
+            self._ask_if_stuck(transfer)
+
+    def _ask_elsewhere(self, neighbour: Neighbour, pieces: Transfer, index: int) -> None:
+        neighbour.budget.late_chunks.charge(self._context.now)
+        super()._ask_elsewhere(neighbour, pieces, index)
+
+    def _is_past(self, attempt: bytes) -> bool:
+        return any(seal.attempt == attempt for seal in self._context.holding.log[-4:])
+
+    def _held_by(self, neighbour: Neighbour, transfer: Transfer) -> int:
+        is_logged = transfer.seal is not None and neighbour.status.has_patch(transfer.header.position)
+        return (transfer.known if is_logged else transfer.holders[neighbour.peer]) & ~transfer.denied[neighbour.peer]
+
+    def _check(self, neighbour: Neighbour, transfer: Transfer, part: Part, event: ChunkArrived) -> bool:
+        context, chunk, bit = self._context, event.chunk, 1 << event.chunk.index
+        if event.digest != part.digest_of(chunk.index):
+            context.counters.bad_hashes += 1
+            self._ask_elsewhere(neighbour, transfer, chunk.index)
+            return False
+        if transfer.have & bit:
+            context.counters.duplicates += 1
+            return True
+        _, size = part.extent_of(chunk.index)
+        context.counters.chunks_received += 1
+        context.counters.useful_bytes += size
+        transfer.have, context.has_news = transfer.have | bit, True
+        transfer.add_holder(neighbour.peer, bit)
+        if not transfer.bytes_here:
+            context.throughput.fade()
+        transfer.bytes_here += size
+        context.throughput.add(size, transfer.missing_since, context.now)
+        transfer.progress_at, transfer.ask_at = context.now, context.now + _ASK_SECONDS
+        context.actions.append(KeepChunk(part, chunk.index, chunk.data))
+        return True
+
+    def _take_early_chunks(self, part: Part) -> None:
+        for event in [it for it in self._early if it.chunk.attempt == part.attempt and it.chunk.index in part.chunks]:
+            self._early.remove(event)
+            if neighbour := self._context.neighbours.get(event.peer):
+                transfer = self.transfers[part.attempt]
+                # It was never missed, but it did travel. With no time at all, the node could report no rate.
+                transfer.missing_since = min(transfer.missing_since, self._context.now - neighbour.path.rtt / 2)
+                self._check(neighbour, transfer, part, event)
+
+    def _ask_if_stuck(self, transfer: Transfer) -> None:
+        """Parts and announcements are pushed once. Asking again is what makes up for any that were lost or missed."""
+        context = self._context
+        if context.now < transfer.ask_at or not (transfer.lacks_parts or transfer.known & ~transfer.have):
+            return
+        if transfer.requested and not transfer.lacks_parts:
+            return
+        idle = context.now - transfer.progress_at
+        transfer.ask_at = context.now + min(max(idle / 2, _ASK_SECONDS), _MAX_ASK_SECONDS)
+        transfer.avoided.clear()
+        transfer.denied.clear()
+        asked = list(context.neighbours.values())
+        logged = [neighbour for neighbour in asked if neighbour.status.has_patch(transfer.header.position)]
+        if logged and transfer.lacks_parts and idle < _ASK_SECONDS:
+            asked = [context.random.choice(logged)]
+        for neighbour in asked:
+            context.send(neighbour.peer, GetParts(transfer.key, transfer.leading_parts))

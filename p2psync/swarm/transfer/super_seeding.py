@@ -1,0 +1,100 @@
+"""The trainer's first copies. It pushes each chunk once, unasked, so that none of its uplink goes to a second copy
+while a first one waits.
+"""
+
+from collections import defaultdict
+
+from p2psync.protocol.messages import Have, Piece, Pushing
+from p2psync.protocol.records import NOTHING, Part, Position
+from p2psync.swarm.state.outbox import Request
+from p2psync.swarm.state.patch_transfer import bits_of
+from p2psync.swarm.state.pieces import Pieces, indexes_of, lowest_of
+from p2psync.swarm.state.swarm_state import Context, Neighbour
+
+_SMALL_BYTES = 1 << 20
+_MAX_SEEDS = 4  # past this many versions the links are too slow for the patch rate, and nodes must choose
+
+
+class _Seed(Pieces):
+    def __init__(self, part: Part) -> None:
+        super().__init__(part.attempt)
+        self.position = part.position
+        self.unsent = self.piece_bytes = 0
+        self.pushed: defaultdict[str, int] = defaultdict(int)
+
+    def unshared_by(self, peer: str) -> int:
+        """Of what a neighbour was given, how much has not turned up at any other."""
+        return (self.pushed[peer] & ~self.held_by_more_than[1]).bit_count()
+
+
+class Seeder:
+    def __init__(self, context: Context) -> None:
+        self._context = context
+        self._seeds: dict[bytes, _Seed] = {}  # oldest first
+
+    @property
+    def position(self) -> Position:
+        """The oldest version with a chunk that has not been pushed."""
+        for seed in self._seeds.values():
+            if seed.unsent:
+                return seed.position
+        return NOTHING
+
+    def add(self, part: Part) -> None:
+        if part.attempt not in self._seeds:
+            self._seeds = dict([*self._seeds.items(), (part.attempt, _Seed(part))][-_MAX_SEEDS:])
+        seed = self._seeds[part.attempt]
+        seed.known |= bits_of(part.chunks)
+        seed.unsent |= bits_of(part.chunks)
+        seed.piece_bytes = self._context.uplink.piece_bytes = max(seed.piece_bytes, min(part.chunk_bytes, part.length))
+
+    def drop(self, attempt: bytes) -> None:
+        self._seeds.pop(attempt, None)
+
+    def handle_have(self, neighbour: Neighbour, message: Have) -> bool:
+        """Whether it was about a patch of this node's."""
+        if seed := self._seeds.get(message.key):
+            seed.add_holder(neighbour.peer, message.among(seed.known))
+        return seed is not None
+
+    def take_back(self, peer: str) -> None:
+        """What a neighbour that has gone did not pass on must be pushed again, unless the others are already asking."""
+        for seed in self._seeds.values():
+            lost = seed.pushed.pop(peer, 0)
+            seed.forget_peer(peer)
+            if seed.unsent:
+                seed.unsent |= lost & ~seed.held_by_more_than[0]
+
+    def push_to_all_if_small(self) -> None:
+        """Where every copy fits in the window, asking and forwarding would only add round trips."""
+        context, takers = self._context, self._takers()
+        for seed in self._seeds.values():
+            size = seed.unsent.bit_count() * seed.piece_bytes
+            if seed.unsent and (size > _SMALL_BYTES or size * len(takers) > context.uplink.room + seed.piece_bytes):
+                return
+            indexes, seed.unsent = list(indexes_of(seed.unsent)), 0
+            for taker in takers if indexes else []:
+                context.send(taker.peer, Pushing(seed.key, indexes))
+                taker.outbox.chunks |= {(seed.key, index): Request(context.now, 1) for index in indexes}
+
+    def next_push(self) -> tuple[Neighbour, Piece] | None:
+        """The oldest unsent chunk, for the neighbour that passes its chunks on best and has an idle connection."""
+        seed = next((seed for seed in self._seeds.values() if seed.unsent), None)
+        if seed is None:
+            return None
+        takers = self._takers()
+        if not takers:
+            self._seeds.clear()
+        prompt = [taker for taker in takers if not taker.outbox.is_stalling] or takers
+        idle = [taker for taker in prompt if taker.outbox.has_room(taker.lanes)]
+        if not idle:
+            return None
+        best = min(idle, key=lambda it: (seed.unshared_by(it.peer), -it.status.uplink, seed.pushed[it.peer]))
+        index = lowest_of(seed.unsent)
+        seed.unsent &= ~(1 << index)
+        seed.pushed[best.peer] |= 1 << index
+        self._context.send(best.peer, Pushing(seed.key, [index]))
+        return best, (seed.key, index)
+
+    def _takers(self) -> list[Neighbour]:
+        return [it for it in self._context.neighbours.values() if it.status.takes_pushes and not it.is_silent]

@@ -1,0 +1,230 @@
+"""Whose request goes on the uplink next, and which have waited so long that they had better be made elsewhere."""
+
+import statistics
+from collections import Counter
+from dataclasses import dataclass, field
+from itertools import islice
+
+from p2psync.protocol.messages import Get, Got, Piece, Refusal, is_table
+from p2psync.protocol.records import MAX_CHUNK_BYTES, MIN_CHUNK_BYTES, NOTHING
+from p2psync.swarm.actions import ServePiece
+from p2psync.swarm.events import Sent
+from p2psync.swarm.state.outbox import Flight, Request
+from p2psync.swarm.state.swarm_state import Context, Neighbour
+from p2psync.swarm.transfer.super_seeding import Seeder
+
+MAX_QUEUED = 256  # requests from one neighbour
+
+_REQUESTS_TURN = 8  # one piece in this many goes to a request, even while first copies wait
+_SEGMENTS_SHARE = 1 / 10  # of the uplink, while a patch is on its way
+_MOST_RESERVED_SECONDS = 1.0
+_KEYS_COUNTED = 8
+_MIN_RECEIPT_SECONDS = 0.5
+_LONGEST_GUESS_SECONDS, _MOST_BACKOFF = 8.0, 1e4
+_LACKING_FLOOR = 10  # pieces; against this, how much more a neighbour lacks than the one that lacks least
+_CONSIDERED = 8  # of each neighbour's requests, the oldest
+_MOST_PASSED_OVER = 64  # what neighbours say of their needs decides the order, but never starves one
+
+
+@dataclass(slots=True)
+class _Served:
+    """What is known of the pieces of one patch, or of one table."""
+
+    piece_bytes: int
+    is_upper_bound: bool  # no piece has left yet to say how large they are
+    copies: Counter[int] = field(default_factory=Counter)
+
+
+class Uploader:
+    def __init__(self, context: Context, seeder: Seeder) -> None:
+        self._context, self._seeder = context, seeder
+        self._served: dict[bytes, _Served] = {}  # of the latest keys
+        self._turn = 0
+        self._patch_until = self._segment_due_at = 0.0
+
+    @property
+    def is_active(self) -> bool:
+        outboxes = (neighbour.outbox for neighbour in self._context.neighbours.values())
+        return self._seeder.position != NOTHING or any(it.chunks or it.segments or it.flights for it in outboxes)
+
+    def handle_get(self, neighbour: Neighbour, message: Get, servable: int) -> None:
+        """`servable` has a bit for each piece that this node may have."""
+        context, outbox, key = self._context, neighbour.outbox, message.key
+        queue, outbox.lacking = outbox.segments if is_table(key) else outbox.chunks, message.lacking
+        if not is_table(key):
+            self._keep_segments_out(key, message.lacking - len(message.indexes))
+        for index in dict.fromkeys(message.indexes):
+            if not servable >> index & 1 or len(queue) >= MAX_QUEUED:
+                context.send(neighbour.peer, Refusal(key, index, "busy" if servable >> index & 1 else "missing"))
+            elif (key, index) not in outbox.flights:
+                queue.setdefault((key, index), Request(context.now, max(message.holders, 1)))
+        self.pump()
+
+    def handle_sent(self, neighbour: Neighbour, event: Sent) -> None:
+        context, outbox, piece = self._context, neighbour.outbox, (event.key, event.index)
+        outbox.unsent = max(outbox.unsent - 1, 0)
+        flight = outbox.flights.get(piece)
+        if flight is not None and flight.left_at is None:
+            context.upload_limit.spend(event.size - flight.size, context.now)
+            if flight.is_counted:
+                context.uplink.bytes_in_flight += event.size - flight.size
+            flight.size, flight.left_at = event.size, context.now
+            neighbour.budget.earn(event.size)
+            if not event.size:
+                self._end(neighbour, piece)
+            elif served := self._served.get(event.key):
+                served.piece_bytes = max(event.size, 0 if served.is_upper_bound else served.piece_bytes * 7 // 8)
+                served.is_upper_bound = False
+                if not is_table(event.key) or context.now > self._patch_until:
+                    context.uplink.piece_bytes = served.piece_bytes
+        self.pump()
+
+    def handle_got(self, neighbour: Neighbour, message: Got) -> None:
+        context, outbox, piece = self._context, neighbour.outbox, (message.key, message.index)
+        if piece in outbox.flights:
+            flight = self._end(neighbour, piece)
+            if flight.is_counted:
+                outbox.note_receipt(is_late=False)
+            outbox.receipt_seconds += (context.now - (flight.left_at or context.now) - outbox.receipt_seconds) / 4
+            outbox.backoff = 1.0
+            context.uplink.delivered(flight.size, neighbour.path.rtt, context.now)
+            self.pump()
+
+    def handle_disconnected(self, neighbour: Neighbour) -> None:
+        for piece in list(neighbour.outbox.flights):
+            self._end(neighbour, piece)
+
+    def tick(self) -> None:
+        neighbours, usual_timeout = self._context.neighbours.values(), 0.0
+        for neighbour in neighbours:
+            outbox = neighbour.outbox
+            if outbox.flights:
+                usual_timeout = usual_timeout or statistics.median_low(map(_receipt_timeout, neighbours))
+                self._write_off_lost(neighbour, usual_timeout)
+            for queue in (outbox.chunks, outbox.segments):
+                if queue:
+                    self._refuse_stale(neighbour, queue)
+        self.pump()
+
+    def pump(self) -> None:
+        context, uplink = self._context, self._context.uplink
+        while context.upload_limit.allows(context.now):
+            if not uplink.has_room:
+                uplink.is_wanted = uplink.is_wanted or self._has_waiting()
+                return
+            if (choice := self._choose()) is None:
+                return
+            self._start(*choice)
+
+    def _keep_segments_out(self, key: bytes, chunks_to_come: int) -> None:
+        """A segment that filled a short gap between a patch's chunks would hold up the next several."""
+        now, uplink = self._context.now, self._context.uplink
+        if uplink.bytes_per_second:
+            size = self._served[key].piece_bytes if key in self._served else MIN_CHUNK_BYTES
+            seconds = chunks_to_come * size / uplink.bytes_per_second
+            self._patch_until = max(self._patch_until, now + min(seconds, _MOST_RESERVED_SECONDS))
+
+    def _has_waiting(self) -> bool:
+        idle = [it.outbox for it in self._context.neighbours.values() if it.outbox.has_room(it.lanes)]
+        return any(it.chunks or it.segments for it in idle) or (bool(idle) and self._seeder.position != NOTHING)
+
+    def _choose(self) -> tuple[Neighbour, Piece] | None:
+        now = self._context.now
+        if now >= self._segment_due_at and (segment := self._best_request(of_segments=True)):
+            return segment
+        if self._turn % _REQUESTS_TURN == 0 and (chunk := self._best_request(of_segments=False)):
+            return chunk
+        if chunk := self._seeder.next_push() or self._best_request(of_segments=False):
+            return chunk
+        return self._best_request(of_segments=True) if now > self._patch_until else None
+
+    def _best_request(self, of_segments: bool) -> tuple[Neighbour, Piece] | None:
+        """A piece that few others have and this node has seldom sent, for a neighbour that lacks much and is fast."""
+        best, best_score, own_rate = None, -1.0, self._context.uplink.bytes_per_second
+        waiting = [
+            (neighbour, queue)
+            for neighbour in self._context.neighbours.values()
+            if (queue := neighbour.outbox.segments if of_segments else neighbour.outbox.chunks)
+            if neighbour.outbox.has_room(neighbour.lanes) and not neighbour.is_silent
+        ]
+        least = min([neighbour.outbox.lacking for neighbour, _ in waiting], default=0)
+        for neighbour, queue in waiting:
+            outbox = neighbour.outbox
+            rate = neighbour.status.uplink
+            speed = min(max(rate / own_rate, 0.1), 10) if rate and own_rate else 1
+            need = (outbox.lacking - least + _LACKING_FLOOR) * speed**0.5
+            if not neighbour.budget.repeats.has_some(self._context.now):
+                need = 0  # it keeps asking for what it has been given, so it gets what nobody else wants
+            elif outbox.passed_over >= _MOST_PASSED_OVER:
+                return neighbour, next(iter(queue))
+            outbox.passed_over += 1
+            for piece, request in islice(queue.items(), _CONSIDERED):
+                score = need / (request.holders**2 * (1 + self._copies_of(piece)) ** 0.5)
+                if score > best_score:
+                    best, best_score = (neighbour, piece), score
+        return best
+
+    def _copies_of(self, piece: Piece) -> int:
+        served = self._served.get(piece[0])
+        return 0 if served is None else served.copies.get(piece[1], 0)
+
+    def _start(self, neighbour: Neighbour, piece: Piece) -> None:
+        context, outbox, (key, index) = self._context, neighbour.outbox, piece
+        (outbox.segments if is_table(key) else outbox.chunks).pop(piece, None)
+        if piece in outbox.flights:
+            return
+        if outbox.note_given(piece):
+            neighbour.budget.repeats.charge(context.now)
+        if key not in self._served:
+            # Too low a guess would let a burst past a limit. The first piece to leave corrects it.
+            is_cautious = is_table(key) or context.upload_limit.rate is not None
+            self._served[key] = _Served(MAX_CHUNK_BYTES if is_cautious else context.uplink.piece_bytes, is_cautious)
+            if len(self._served) > _KEYS_COUNTED:
+                del self._served[next(iter(self._served))]
+        self._served[key].copies[index] += 1
+        self._turn, size = self._turn + 1, self._served[key].piece_bytes
+        outbox.flights[piece], outbox.unsent = Flight(size, context.now), outbox.unsent + 1
+        if is_table(key):
+            rate = context.uplink.bytes_per_second
+            self._segment_due_at = context.now + (min(size / rate / _SEGMENTS_SHARE, 2.0) if rate else 1.0)
+        context.uplink.add(size, context.now)
+        context.upload_limit.spend(size, context.now)
+        context.actions.append(ServePiece(neighbour.peer, key, index))
+
+    def _end(self, neighbour: Neighbour, piece: Piece) -> Flight:
+        flight = neighbour.outbox.flights.pop(piece)
+        if flight.is_counted:
+            self._context.uplink.remove(flight.size)
+        return flight
+
+    def _write_off_lost(self, neighbour: Neighbour, usual_timeout: float) -> None:
+        """A neighbour can stretch its own timeout, so that of the others bounds how long it takes up the window."""
+        context, outbox, timeout = self._context, neighbour.outbox, _receipt_timeout(neighbour)
+        patience = 4 * min(timeout, usual_timeout)
+        lost = [piece for piece, it in outbox.flights.items() if it.left_at and context.now > it.left_at + timeout]
+        for piece in lost:
+            if self._end(neighbour, piece).is_counted:
+                outbox.note_receipt(is_late=True)
+            context.send(neighbour.peer, Refusal(*piece, "lost"))
+        if lost:
+            outbox.backoff = min(1.5 * outbox.backoff, _MOST_BACKOFF)  # in case they were only slow
+        for flight in outbox.flights.values():
+            if flight.is_counted and (neighbour.is_silent or context.now > flight.started_at + patience):
+                outbox.note_receipt(is_late=True)
+                flight.is_counted = False  # a stalled connection uses none of the uplink
+                context.uplink.remove(flight.size)
+
+    def _refuse_stale(self, neighbour: Neighbour, queue: dict[Piece, Request]) -> None:
+        """What only waits for the neighbour's own busy connections stays, so that they never run dry."""
+        context = self._context
+        patience = neighbour.path.rtt + 2 * context.uplink.piece_seconds + 0.025
+        kept = 0 if neighbour.outbox.has_room(neighbour.lanes) else neighbour.lanes
+        for piece in [piece for piece, it in queue.items() if context.now > it.asked_at + patience][kept:]:
+            del queue[piece]
+            context.send(neighbour.peer, Refusal(*piece, "busy"))
+
+
+def _receipt_timeout(neighbour: Neighbour) -> float:
+    measured = neighbour.outbox.receipt_seconds
+    receipt = max(measured, min(measured * neighbour.outbox.backoff, _LONGEST_GUESS_SECONDS))
+    return max(4 * receipt, 4 * neighbour.path.rtt, _MIN_RECEIPT_SECONDS)

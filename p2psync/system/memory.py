@@ -1,0 +1,49 @@
+"""Memory that a node and its clients share by passing a file descriptor."""
+
+import importlib
+import mmap
+import os
+import secrets
+
+import numpy as np
+import psutil
+
+from p2psync.codec.dtypes import Array
+from p2psync.errors import NoRoomError
+from p2psync.system.cgroups import room_under_limits
+from p2psync.system.files import RawFile
+
+
+def available_memory() -> int:
+    """The bytes that this process can still take, by the host's memory and by every cgroup's limit."""
+    on_host: int = psutil.virtual_memory().available
+    return max(min([on_host, *room_under_limits()]), 0)
+
+
+def require_room(size: int) -> None:
+    """Pages are only claimed when written, so without this check the kernel would kill the node halfway."""
+    if size > 0 and size > (available := available_memory()):
+        raise NoRoomError(f"the weights need {size / 1e9:.2f} GB of memory, and {available / 1e9:.2f} GB is available")
+
+
+def growable_memory_file() -> RawFile | None:
+    """Linux only. Unlike files in /dev/shm, which containers keep tiny, it has no limit of its own."""
+    create = getattr(os, "memfd_create", None)
+    return None if create is None else RawFile(create("p2psync"))
+
+
+def shared_memory(size: int) -> RawFile:
+    require_room(size)
+    file = growable_memory_file()
+    if file is None:
+        # multiprocessing.shared_memory wraps these two calls, but it starts a tracker process and hides the descriptor.
+        posix, name = importlib.import_module("_posixshmem"), f"/p2psync-{secrets.token_hex(8)}"
+        file = RawFile(posix.shm_open(name, os.O_RDWR | os.O_CREAT | os.O_EXCL, mode=0o600))
+        posix.shm_unlink(name)
+    os.ftruncate(file.descriptor, max(size, 1))
+    return file
+
+
+def map_memory(file: RawFile, size: int, writable: bool) -> Array:
+    access = mmap.ACCESS_WRITE if writable else mmap.ACCESS_READ
+    return np.frombuffer(mmap.mmap(file.descriptor, max(size, 1), access=access), np.uint8)[:size]

@@ -1,0 +1,192 @@
+"""Asking Transformers which dtype `from_pretrained(dtype=...)` gives each tensor. Dtypes have safetensors' names."""
+
+import json
+import re
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+from p2psync.codec.dtypes import CASTABLE, float_dtype
+
+
+class Slot(NamedTuple):
+    """A tensor of the architecture, as it is before anything is loaded into it."""
+
+    dtype: str | None  # None unless it is a float that may be cast
+    is_buffer: bool
+
+
+class Architecture:
+    """Transformers' answer for one config and one requested dtype. `CastPlan` looks names up in it.
+
+    It holds names and dtypes, and no model. A name may be the one in memory or the one in a checkpoint.
+    `doubt` says why the answer may be incomplete, if it may.
+    """
+
+    def __init__(
+        self,
+        overrides: Mapping[str, str] = {},
+        slots: Mapping[str, Slot] = {},
+        rename: Callable[[str], str] = str,
+        doubt: str | None = None,
+    ) -> None:
+        """`overrides` are Transformers' patterns for the names that it loads in another dtype, each with that dtype."""
+        self.overrides = overrides
+        self._slots = slots
+        self._rename = lru_cache(maxsize=None)(rename)
+        self.doubt = doubt
+
+    def slot(self, name: str) -> Slot | None:
+        return self._slots.get(self._rename(name))
+
+    def dtype_of(self, name: str) -> str | None:
+        """None if Transformers has nothing to say of this name."""
+        in_memory = self._rename(name)
+        for pattern, dtype in self.overrides.items():
+            if re.search(pattern.replace("*", ".*"), in_memory):
+                return dtype
+        slot = self._slots.get(in_memory)
+        return None if slot is None else slot.dtype
+
+    def overridden(self, overrides: Mapping[str, str], doubt: str | None) -> "Architecture":
+        """With another model's patterns, and this one's tensors."""
+        return Architecture(overrides, self._slots, self._rename, doubt)
+
+
+def parse_config(config: bytes | None) -> dict[str, Any]:
+    """Empty if there is none, or it is not a JSON object."""
+    try:
+        parsed = json.loads(config or b"{}")
+    except (ValueError, RecursionError):
+        return {}
+    return parsed if isinstance(parsed, dict) else {}
+
+
+@lru_cache(8)
+def architecture_of(config: bytes, dtype: str) -> Architecture:
+    """Never raises, and runs no code that the config names. The first call for a config builds an empty model."""
+    parsed = parse_config(config)
+    if not (parsed.get("model_type") or parsed.get("architectures")):
+        return Architecture(doubt="config.json names no architecture")
+    try:
+        return _ask(parsed, dtype)
+    except Exception as error:  # Transformers may be absent or too old, and a config may hold anything
+        return Architecture(doubt=_describe_failure(error))
+
+
+def architecture_of_model(model: Any, dtype: str) -> Architecture:
+    """For a live model of Transformers, whose class may be FSDP2's, the user's, or remote code that is loaded."""
+    from p2psync.tensors.casting.skeleton import is_native
+
+    native = next(filter(is_native, type(model).__mro__), None)
+    if native is None or native.__name__.endswith("PreTrainedModel"):
+        return Architecture(_overrides_of(model, dtype), doubt=f"{type(model).__name__} is not a class of Transformers")
+    config = model.config.to_dict() | {"architectures": [native.__name__]}
+    known = architecture_of(json.dumps(config, default=str).encode(), dtype)
+    return known.overridden(_overrides_of(model, dtype), known.doubt)
+
+
+def is_pretrained_model(module: object) -> bool:
+    """A process that has not imported Transformers' models has none."""
+    modeling = sys.modules.get("transformers.modeling_utils")
+    return modeling is not None and isinstance(module, modeling.PreTrainedModel)
+
+
+def _ask(config: Mapping[str, Any], dtype: str) -> Architecture:
+    from p2psync.tensors.casting import skeleton
+
+    if (kind := skeleton.named_class(config)) is not None:
+        return _inspect(kind, config, dtype)
+    kind = skeleton.auto_class(config)
+    if kind is not None and not config.get("architectures") and not config.get("auto_map"):
+        return _inspect(kind, config, dtype)
+    # The user may have loaded the model's own code. Its classes then say what they keep, with none of it run again.
+    overrides: dict[str, str] = {}
+    for loaded in _loaded_classes(config):
+        overrides |= _overrides_of(loaded, dtype)
+    doubt = f"Transformers has no architecture {config.get('architectures') or config['model_type']!r}"
+    if kind is None:
+        return Architecture(overrides, doubt=doubt)
+    nearest = _inspect(kind, config, dtype)
+    return nearest.overridden({**nearest.overrides, **overrides}, doubt if config.get("auto_map") else nearest.doubt)
+
+
+def _describe_failure(error: Exception) -> str:
+    if isinstance(error, ImportError) and error.name == "transformers":
+        return "Transformers is not installed"
+    cause = " ".join(str(error).split())[:200]
+    return f"Transformers cannot build the model ({type(error).__name__}: {cause})"
+
+
+def _inspect(kind: Any, config: Mapping[str, Any], dtype: str) -> Architecture:
+    try:
+        return _inspect_empty_model(kind, config, dtype)
+    except Exception as error:  # a constructor raises all kinds. The class still has its own patterns
+        return Architecture(_overrides_of(kind, dtype), doubt=_describe_failure(error))
+
+
+def _inspect_empty_model(kind: Any, config: Mapping[str, Any], dtype: str) -> Architecture:
+    import torch
+
+    from p2psync.tensors.casting import skeleton
+
+    torch_dtype = getattr(torch, CASTABLE[dtype])
+    model = skeleton.build(kind, config, torch_dtype, is_exact=False)
+    overrides = _overrides_of(model, dtype)
+    slots = _slots_of(model)
+    by_pattern = Architecture(overrides)
+    # Few architectures fix a tensor's dtype in their constructor, and only those need the exact build.
+    if any(slot.dtype not in (dtype, None) and by_pattern.dtype_of(name) is None for name, slot in slots.items()):
+        slots = _slots_of(skeleton.build(kind, config, torch_dtype, is_exact=True))
+    return Architecture(overrides, slots, _renamer(model, slots))
+
+
+def _overrides_of(model: Any, dtype: str) -> dict[str, str]:
+    """`model` may be a class. An instance has gathered its sub-models' patterns too."""
+    import torch
+    from transformers import PreTrainedModel
+
+    if hasattr(PreTrainedModel, "_get_dtype_plan"):
+        plan = PreTrainedModel._get_dtype_plan(model, getattr(torch, CASTABLE[dtype]))
+        return {pattern: float_dtype(wanted) for pattern, wanted in plan.items()}
+    # Earlier releases have the two lists, and no method that reads them.
+    always = getattr(model, "_keep_in_fp32_modules_strict", None) or []
+    from_fp16 = getattr(model, "_keep_in_fp32_modules", None) or []
+    return dict.fromkeys({"BF16": always, "F16": [*always, *from_fp16]}.get(dtype, []), "F32")
+
+
+def _slots_of(model: Any) -> dict[str, Slot]:
+    codes = {f"torch.{name}": code for code, name in CASTABLE.items()}
+    buffers = dict(model.named_buffers(remove_duplicate=False))
+    return {name: Slot(codes.get(str(tensor.dtype)), name in buffers) for name, tensor in model.state_dict().items()}
+
+
+def _renamer(model: Any, slots: dict[str, Slot]) -> Callable[[str], str]:
+    """From any name of a tensor to the one that it is loaded under. A tied tensor is loaded under its source's."""
+    from transformers.conversion_mapping import get_model_conversion_mapping
+    from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
+
+    transforms = get_model_conversion_mapping(model)
+    renamings = [each for each in transforms if isinstance(each, WeightRenaming)]
+    converters = [each for each in transforms if isinstance(each, WeightConverter)]
+    prefix = model.base_model_prefix
+    ties = dict(model.all_tied_weights_keys)
+
+    def rename(name: str) -> str:
+        if name not in slots:
+            name = rename_source_key(name, renamings, converters, prefix, slots)[0]
+        return str(ties.get(name, name))
+
+    return rename
+
+
+def _loaded_classes(config: Mapping[str, Any]) -> Iterator[type]:
+    from transformers import PreTrainedModel
+
+    waiting: list[type] = [PreTrainedModel]
+    while waiting:
+        kind = waiting.pop()
+        waiting += kind.__subclasses__()
+        if kind.__name__ in (config.get("architectures") or []):
+            yield kind

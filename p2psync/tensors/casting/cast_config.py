@@ -1,0 +1,31 @@
+"""A cast model's config.json. Loaders take the dtype from it, and would otherwise cast the weights straight back."""
+
+import json
+from typing import Any
+
+from p2psync.codec.dtypes import CASTABLE
+from p2psync.tensors.casting.architecture import parse_config
+
+_KEYS = ("dtype", "torch_dtype")
+
+
+def stating_dtype(config: bytes, dtype: str) -> bytes:
+    """With `dtype`, a name of safetensors, in it and in its sub-configs. It is unchanged if it says so already."""
+    parsed = parse_config(config)
+    restated = _restated(parsed, CASTABLE[dtype])
+    return config if restated == parsed else f"{json.dumps(restated, indent=2)}\n".encode()
+
+
+def _restated(config: dict[str, Any], name: str) -> dict[str, Any]:
+    restated = {key: _restated(value, name) if _is_sub_config(key, value) else value for key, value in config.items()}
+    stated = [key for key in _KEYS if key in config]
+    if not stated and "model_type" in config:
+        stated = ["dtype"]
+    return restated | dict.fromkeys(stated, name)
+
+
+def _is_sub_config(key: str, value: object) -> bool:
+    """A quantiser's settings have dtypes too, which are those of the quantised weights."""
+    if not isinstance(value, dict) or "quant" in key or "compression" in key:
+        return False
+    return "model_type" in value or key.endswith("_config")

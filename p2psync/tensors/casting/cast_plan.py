@@ -1,0 +1,98 @@
+"""The dtype that each tensor travels in. Dtypes have safetensors' names."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from fnmatch import fnmatchcase
+
+from p2psync.codec.dtypes import BITS, CASTABLE
+from p2psync.codec.table import Entry
+from p2psync.tensors.casting import scales
+from p2psync.tensors.casting.architecture import Architecture, architecture_of, parse_config
+
+CONFIG = "config.json"
+
+_UNKNOWN = Architecture()
+
+
+class CastPlan:
+    """Decides the dtypes of one version's tensors: `target`, but for those that must stay as they are or in fp32.
+
+    `Caster` and `CastCheckpoint` follow it when they cast, and `narrowing` asks it what a cast would have spared.
+    """
+
+    def __init__(
+        self,
+        target: str,
+        keep_dtype: Sequence[str],
+        config: bytes | None,
+        models: Mapping[str, Architecture] | None = None,
+    ) -> None:
+        """`models` are live models of Transformers, by the prefix of their names. Without any, `config` is asked."""
+        self.target = target
+        self._keep_dtype = keep_dtype
+        self._config = config
+        self._models = models
+        self._is_quantised = states_quantisation(parse_config(config))
+        self._quantised_layers: set[str] = set()
+        self.doubt: str | None = None  # why a tensor was rounded without Transformers' word for it
+        self.is_blind = False  # one was rounded with no config to ask about
+
+    def notice(self, entries: Iterable[Entry]) -> None:
+        """Shows it tensors before it is asked about them, since a quantised one tells what its neighbours are."""
+        self._quantised_layers.update(scales.layer_of(entry.name) for entry in entries if scales.is_quantised(entry))
+
+    def dtype_for(self, entry: Entry) -> str:
+        if entry.dtype not in CASTABLE or self._is_kept(entry.name) or self.is_scale(entry.name):
+            return entry.dtype
+        architecture, name = self._locate(entry.name)
+        dtype = architecture.dtype_of(name) or self.target
+        if dtype != entry.dtype and BITS[dtype] <= BITS[entry.dtype]:
+            self.doubt = self.doubt or architecture.doubt
+            # A LoRA factor is no tensor of the architecture, so a config would have nothing to say of it.
+            self.is_blind |= not self._models and self._config is None and ".lora_" not in name
+        return dtype
+
+    def is_scale(self, name: str) -> bool:
+        is_in_quantised_layer = self._is_quantised or scales.layer_of(name) in self._quantised_layers
+        if not (scales.is_scale(name) or (is_in_quantised_layer and scales.may_be_scale(name))):
+            return False
+        return not self._is_of_the_architecture(name)
+
+    def is_undecided(self, entry: Entry) -> bool:
+        """Whether a tensor that is still to come could show this one to be a scale, and so not to be cast."""
+        if entry.dtype not in CASTABLE or entry.dtype == self.target or not scales.may_be_scale(entry.name):
+            return False
+        return not self.is_scale(entry.name) and not self._is_of_the_architecture(entry.name)
+
+    def is_buffer(self, name: str) -> bool:
+        architecture, own_name = self._locate(name)
+        slot = architecture.slot(own_name)
+        return slot is not None and slot.is_buffer
+
+    def _is_kept(self, name: str) -> bool:
+        return any(fnmatchcase(name, pattern) for pattern in self._keep_dtype)
+
+    def _is_of_the_architecture(self, name: str) -> bool:
+        """The architecture is built unquantised, so it has no scales."""
+        architecture, own_name = self._locate(name)
+        return architecture.slot(own_name) is not None
+
+    def _locate(self, name: str) -> tuple[Architecture, str]:
+        """The architecture that a tensor belongs to, and its name there."""
+        if not self._models:
+            return _UNKNOWN if self._config is None else architecture_of(self._config, self.target), name
+        for prefix, architecture in self._models.items():
+            if name.startswith(prefix):
+                return architecture, name.removeprefix(prefix)
+        return _UNKNOWN, name
+
+
+def describe_doubt(doubt: str) -> str:
+    return (
+        f"{doubt}, so the cast may round tensors that must stay in fp32, such as the router of a mixture of experts."
+        " Name any such in keep_dtype (--keep-dtype)"
+    )
+
+
+def states_quantisation(config: Mapping[str, object]) -> bool:
+    inner = (each for each in config.values() if isinstance(each, dict))
+    return bool(config.get("quantization_config")) or any(map(states_quantisation, inner))

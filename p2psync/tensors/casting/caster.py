@@ -1,0 +1,154 @@
+"""Live tensors as pieces to capture, cast on the way if the user asked for that."""
+
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+
+from p2psync.codec.dtypes import BITS, Array
+from p2psync.codec.rounding import round_to_bf16
+from p2psync.codec.table import Entry
+from p2psync.errors import UsageError
+from p2psync.tensors import device, dtensors, views, wrappers
+from p2psync.tensors.capture import AnyPiece, DevicePiece, Piece, Tie, piece_of
+from p2psync.tensors.casting.architecture import Architecture, architecture_of_model, is_pretrained_model
+from p2psync.tensors.casting.cast_plan import CONFIG, CastPlan
+from p2psync.tensors.casting.converting import TORCH_FLOATS
+from p2psync.tensors.configs import config_files
+from p2psync.tensors.shard_pieces import Batch, ShardPiece
+
+_STORED_PAIRS: tuple[type[Iterable[Any]], ...] = (list, tuple, type({}.items()))
+
+
+def plan_for(weights: object, dtype: str, keep_dtype: Sequence[str], config: bytes | None) -> CastPlan:
+    """A live model of Transformers answers for itself, also inside another Module. `config` answers for the rest."""
+    models: dict[str, Architecture] = {}
+
+    def search(module: Any, prefix: str) -> None:
+        module = wrappers.unwrapped(module)
+        if is_pretrained_model(module):
+            models[prefix] = architecture_of_model(module, dtype)
+        else:
+            for name, child in module.named_children():
+                search(child, f"{prefix}{name}.")
+
+    if isinstance(weights, torch.nn.Module):
+        search(weights, "")
+        if not models and config is None:
+            config = config_files(weights).get(CONFIG)
+    return CastPlan(dtype, keep_dtype, config, models)
+
+
+class Caster:
+    """Turns what `publish` was given into batches of pieces, once. Each rank's `Submitter` makes one for a version."""
+
+    def __init__(self, plan: CastPlan | None, baseline: device.Baseline, has_node: bool = True) -> None:
+        """Without a plan, nothing is cast."""
+        self._plan = plan
+        self._baseline = baseline
+        self._has_node = has_node
+
+    def batches(self, weights: object, is_baseline_current: bool) -> Iterator[Batch]:
+        self._baseline.begin(is_baseline_current)
+        if isinstance(weights, torch.nn.Module):
+            yield self._pieces(wrappers.state_of(weights).items(), only_parameters=True)
+        elif isinstance(pairs := weights.items() if isinstance(weights, Mapping) else weights, _STORED_PAIRS):
+            stored = list(map(_as_pair, pairs))
+            names = wrappers.plain_names(name for name, _ in stored)
+            yield self._pieces(zip(names, (tensor for _, tensor in stored), strict=True))
+        elif isinstance(weights, Mapping):
+            named = zip(wrappers.plain_names(weights), weights, strict=True)
+            yield from self._one_by_one((name, weights[given]) for name, given in named)
+        elif isinstance(weights, Iterable):
+            # Whether every name starts with "module." is known only when it is too late.
+            given_pairs = map(_as_pair, weights)
+            yield from self._one_by_one((wrappers.without_markers(name), tensor) for name, tensor in given_pairs)
+        else:
+            kind = type(weights).__name__
+            raise UsageError(f"expected a Module, a mapping, (name, tensor) pairs or a path, not {kind}")
+        self._baseline.end()
+
+    def _one_by_one(self, pairs: Iterable[tuple[str, Any]]) -> Iterator[Batch]:
+        """Asking for the next tensor may free or refill the last, so nothing is read ahead or taken for a tie."""
+        undecided = []
+        for name, tensor in pairs:
+            entry, _ = _described(name, tensor)
+            if self._plan is not None and self._plan.is_undecided(entry):
+                undecided.append((name, tensor.detach().clone()))  # its layer's weights may come after it
+            else:
+                yield self._pieces([(name, tensor)])
+        if undecided:
+            yield self._pieces(undecided)
+
+    def _pieces(self, pairs: Iterable[tuple[str, Any]], only_parameters: bool = False) -> Batch:
+        """Tensors that share memory become ties, so the caller must keep them all alive and unchanged meanwhile."""
+        described = [(tensor, *_described(name, tensor)) for name, tensor in pairs]
+        if self._plan is not None:
+            self._plan.notice(entry for _, entry, _ in described)
+        seen: dict[Hashable, str] = {}
+        for tensor, entry, shard in described:
+            name = entry.name
+            is_buffer = only_parameters and not isinstance(tensor, torch.nn.Parameter)
+            target = None if is_buffer else self._target_for(entry)
+            identity = views.identity_of(tensor) if shard is None else shard.identity, target
+            if identity in seen:
+                yield Tie(name, seen[identity])
+                continue
+            seen[identity] = name
+            if shard is None:
+                yield self._piece(entry, tensor, target)
+            elif shard.region.is_whole and self._has_node:
+                yield self._piece(entry, shard.local, target)
+            else:
+                local, entry, region = shard if target is None else dtensors.shard_of(name, tensor, target)
+                yield ShardPiece(entry, region, partial(_on_host, name, local, target))
+
+    def _target_for(self, entry: Entry) -> torch.dtype | None:
+        """None if it travels as it is."""
+        dtype = entry.dtype if self._plan is None else self._plan.dtype_for(entry)
+        return None if dtype == entry.dtype else TORCH_FLOATS[dtype]
+
+    def _piece(self, entry: Entry, tensor: torch.Tensor, target: torch.dtype | None) -> AnyPiece:
+        if not device.is_on_device(tensor):
+            return piece_of(entry, views.bytes_of(tensor)) if target is None else _cast(entry.name, tensor, target)
+        dtype = target or tensor.dtype
+        entry = views.entry_for(entry.name, tensor, dtype)
+        return DevicePiece(entry, partial(self._baseline.compare, entry, tensor, dtype))
+
+
+def _described(name: str, tensor: Any) -> tuple[Entry, dtensors.Shard | None]:
+    if not dtensors.is_dtensor(tensor):
+        return views.entry_for(name, tensor), None
+    shard = dtensors.shard_of(name, tensor)
+    return shard.entry, shard
+
+
+def _on_host(name: str, tensor: torch.Tensor, target: torch.dtype | None) -> Piece:
+    if target is not None:
+        return _cast(name, tensor, target)
+    return piece_of(views.entry_for(name, tensor), views.bytes_of(tensor))
+
+
+def _cast(name: str, tensor: torch.Tensor, target: torch.dtype) -> Piece:
+    entry = views.entry_for(name, tensor, target)
+    tensor = tensor.detach()
+    if not views.is_plain(tensor):
+        return piece_of(entry, views.bytes_of(tensor.to(target)))
+    flat = tensor.as_strided((tensor.numel(),), (1,))
+    width = BITS[entry.dtype] // 8
+    masters = views.bytes_of(flat) if (flat.dtype, entry.dtype) == (torch.float32, "BF16") else None
+
+    def read(start: int, size: int) -> Array:
+        # A segment at a time: the cast values are compared while they are still in the cache.
+        if masters is not None and (rounded := round_to_bf16(masters[2 * start : 2 * (start + size)])) is not None:
+            return rounded
+        return flat[start // width : (start + size) // width].to(target).view(torch.uint8).numpy()
+
+    return Piece(entry, read, is_transient=True)
+
+
+def _as_pair(pair: object) -> tuple[Any, Any]:
+    if not isinstance(pair, tuple | list) or len(pair) != 2:
+        raise UsageError(f"expected (name, tensor) pairs, and got a {type(pair).__name__}")
+    return pair[0], pair[1]

@@ -1,0 +1,102 @@
+"""Which part of a DTensor this rank holds. Nothing here communicates."""
+
+import sys
+from collections.abc import Hashable, Iterator, Mapping
+from contextlib import contextmanager
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from p2psync.codec.dtypes import Array
+from p2psync.codec.table import Entry
+from p2psync.errors import UsageError
+from p2psync.tensors import views
+from p2psync.tensors.regions import Region
+
+
+class Shard(NamedTuple):
+    local: torch.Tensor
+    entry: Entry  # of the whole tensor
+    region: Region
+
+    @property
+    def identity(self) -> Hashable:
+        """Equal for tied tensors on every rank, even on one whose shard is empty and so has no address."""
+        if self.local.numel() or not self.entry.size:
+            return views.identity_of(self.local), self.region
+        return self.local.untyped_storage()._cdata, self.local.storage_offset(), self.region
+
+
+def is_dtensor(tensor: object) -> bool:
+    module = sys.modules.get("torch.distributed.tensor")  # slow to import, and whoever has a DTensor has done that
+    return module is not None and isinstance(tensor, module.DTensor)
+
+
+def shard_of(name: str, tensor: Any, dtype: torch.dtype | None = None) -> Shard:
+    """`dtype` is what it will be cast to."""
+    local, shape, mesh = tensor._local_tensor.detach(), tuple(tensor.shape), tensor.device_mesh
+    own = views.entry_for(name, local, dtype)
+    entry = Entry(name, own.dtype, views.stored_shape(own.dtype, shape))
+    itemsize = (dtype or local.dtype).itemsize
+    if (place := mesh.get_coordinate()) is None:
+        raise UsageError(f"{name!r} is on a device mesh that this rank is not in")
+    cuts = []
+    for placement, count, number in zip(tensor.placements, mesh.shape, place, strict=True):
+        if type(placement).__name__ in ("Shard", "_StridedShard"):
+            cuts.append((placement.dim % len(shape), int(getattr(placement, "split_factor", 1)), count, number))
+        elif not placement.is_replicate():
+            raise UsageError(f"{name!r} is placed as {placement!r}: redistribute it to Shard or Replicate first")
+    region = _region(shape, itemsize, tuple(cuts))
+    if region.local_shape != tuple(local.shape) and (region.size or local.numel()):
+        found = f"a shard of shape {list(local.shape)}, where its placements give {list(region.local_shape)}"
+        raise UsageError(f"{name!r} has {found}: shards must be cut as torch.chunk cuts them")
+    return Shard(local, entry, region)
+
+
+def ranks_holding(live: Mapping[str, Any]) -> list[int]:
+    """The ranks in the meshes of these tensors, if this rank is one of them."""
+    meshes = {tensor.device_mesh for tensor in live.values() if is_dtensor(tensor)}
+    ranks = {rank for mesh in meshes if mesh.get_coordinate() is not None for rank in mesh.mesh.flatten().tolist()}
+    return sorted(ranks)
+
+
+def split(live: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Shard]]:
+    """What this rank holds of each tensor, and the shards among those."""
+    shards = {name: shard_of(name, tensor) for name, tensor in live.items() if is_dtensor(tensor)}
+    own = {name: shards[name].local if name in shards else tensor for name, tensor in live.items()}
+    return own, {name: shard for name, shard in shards.items() if not shard.region.is_whole}
+
+
+@contextmanager
+def passing_on_changes(live: Mapping[str, Any]) -> Iterator[None]:
+    """A DTensor has a `_version` of its own, apart from that of the shard which is written to."""
+    wrappers = [each for each in live.values() if is_dtensor(each) and not each._local_tensor.is_inference()]
+    versions = [each._local_tensor._version for each in wrappers]
+    try:
+        yield
+    finally:
+        pairs = zip(wrappers, versions, strict=True)
+        views.mark_changed(*(each for each, version in pairs if each._local_tensor._version != version))
+
+
+@lru_cache(1024)
+def _region(shape: tuple[int, ...], itemsize: int, cuts: tuple[tuple[int, int, int, int], ...]) -> Region:
+    """A cut splits an axis into stripes, and keeps chunk `number` of `count` from each. Shard has one stripe."""
+    held: dict[int, Array] = {}
+    for axis, stripes, count, number in cuts:
+        indices = held.get(axis, np.arange(shape[axis]))
+        held[axis] = np.concatenate([_chunk(_chunk(indices, stripes, each), count, number) for each in range(stripes)])
+    ranges = (_ranges(held[axis]) if axis in held else ((0, size),) for axis, size in enumerate(shape))
+    return Region(shape, itemsize, tuple(ranges))
+
+
+def _chunk(indices: Array, count: int, number: int) -> Array:
+    size = -(-len(indices) // count)
+    return indices[number * size : (number + 1) * size]
+
+
+def _ranges(indices: Array) -> tuple[tuple[int, int], ...]:
+    runs = np.split(indices, np.flatnonzero(np.diff(indices) != 1) + 1)
+    return tuple((int(run[0]), int(run[-1]) + 1) for run in runs if len(run))

@@ -1,0 +1,84 @@
+"""Bringing one rank's shard of a tensor to the node's version, with no help from the other ranks."""
+
+from collections.abc import Callable
+
+import numpy as np
+import torch
+
+from p2psync.codec.checksum import checksum
+from p2psync.codec.dtypes import Array
+from p2psync.codec.table import Entry
+from p2psync.ipc.lease import Lease
+from p2psync.tensors import device, views
+from p2psync.tensors.regions import Region, runs_of
+
+
+class _HostTensor:
+    """Like a `DeviceTensor`, for memory that numpy can write."""
+
+    def __init__(self, tensor: torch.Tensor) -> None:
+        self._bytes = views.bytes_of(tensor)
+
+    def write(self, start: int, content: Array) -> None:
+        self._bytes[start : start + len(content)] = content
+
+    def scatter(self, changes: list[tuple[int, Array, Array]]) -> None:
+        for start, positions, values in changes:
+            self._bytes[start:].view(values.dtype)[positions] = values
+
+    def checksum(self) -> int:
+        return checksum(self._bytes, 0)
+
+    def finish(self) -> None:
+        """Nothing was staged."""
+
+
+def writer_for(local: torch.Tensor) -> _HostTensor | device.DeviceTensor:
+    return _HostTensor(local) if device.is_writable_by_numpy(local) else device.DeviceTensor(local)
+
+
+def fill_shard(local: torch.Tensor, region: Region, entry: Entry, lease: Lease, on_write: Callable[[], None]) -> bool:
+    """Returns whether the shard is exact.
+
+    The node's checksum is of the whole tensor, so a shard is checked against its part of the node's copy. That copy is
+    itself checked whenever bytes are taken from it.
+    """
+    assert lease.weights is not None
+    runs, table, whole = runs_of(region), lease.weights.table, lease.weights.read_whole(entry)
+    live = writer_for(local)
+    wanted = runs.take(whole)
+    is_touched = has_copied = False
+    for changes in lease.changes or []:
+        scattered, replaced = [], []
+        for index in filter(changes.slots.__contains__, table.spans[entry]):
+            segment = table.segments[index]
+            held = runs.within(segment.start, segment.start + segment.size)
+            if held.start == held.stop:
+                continue
+            if changes.slots[index].is_whole:
+                replaced.append(held)
+                continue
+            positions, values = changes.read(index)
+            assert positions is not None
+            is_held, offsets = runs.in_shard(positions.astype(np.int64) * values.itemsize + segment.start)
+            if len(offsets):
+                lanes = (offsets - held.start) // values.itemsize
+                scattered.append((held.start, lanes.astype(np.uint32), values[is_held]))
+        if scattered or replaced:
+            is_touched = True
+            on_write()  # first, in case the writing is cut short
+        for held in replaced:
+            has_copied = True
+            live.write(held.start, wanted[held])
+        if scattered:
+            live.scatter(scattered)
+    expected = checksum(wanted, 0)
+    is_exact = lease.changes is not None and live.checksum() == expected
+    if not is_exact:
+        is_touched = has_copied = True
+        on_write()
+        live.write(0, wanted)
+        is_exact = live.checksum() == expected
+    if is_touched:
+        live.finish()
+    return is_exact and (not has_copied or checksum(whole, 0) == lease.checksums[entry])

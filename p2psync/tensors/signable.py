@@ -1,0 +1,111 @@
+"""Versions that would load as another model than the trainer's, as their names, shapes and side files show.
+
+This needs no torch, so it holds for a checkpoint as for live weights. `live/refusals.py` has what only a Module shows.
+"""
+
+import re
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from typing import Any
+
+from p2psync.codec.dtypes import as_bytes
+from p2psync.codec.table import Entry
+from p2psync.errors import CheckpointError, UsageError
+from p2psync.tensors.capture import AnyPiece, Piece, Tie
+from p2psync.tensors.casting.architecture import parse_config
+
+ZERO3_CURE = "use ZeRO-2 or FSDP2, or gather the parameters first, with deepspeed.zero.GatheredParameters"
+FSDP1_CURE = "use FSDP2 (fully_shard), or give the whole model's state_dict() as a FULL_STATE_DICT"
+PEFT_CURE = "use p2psync.integrations.peft.publish(publisher, model)"
+
+# The values of LoRA's `init_lora_weights` that take the adapter's first weights out of the base. Some have a suffix.
+_STARTS_THAT_ALTER_THE_BASE = ("pissa", "olora", "corda", "astra", "loftq", "lora_ga")
+_PEFT_PREFIX = "base_model.model."
+_ADAPTER_LAYER = re.compile(r"\.(base_layer|lora_A|lora_B)\.")
+_IN_AN_ADAPTER = re.compile(r"base_model\.|prompt_|lora_|ia3_")  # PEFT saves nearly every name with the first
+_CONFIG = "config.json"
+_ADAPTER_CONFIG = "adapter_config.json"
+
+
+class UnsignableError(UsageError, CheckpointError):
+    """The caller's fault if the weights are live, and otherwise a checkpoint's, which `--watch` passes over."""
+
+
+def checked_batches(batches: Iterable[Iterable[AnyPiece]]) -> Iterator[Iterable[AnyPiece]]:
+    """Passes one version's pieces on to capture. After the last, raises if the version must not be signed."""
+    tensors: list[Entry] = []
+    configs: dict[str, dict[str, Any]] = {}
+
+    def noted(piece: AnyPiece) -> AnyPiece:
+        if isinstance(piece, Tie):
+            return piece
+        if not piece.entry.is_file:
+            tensors.append(piece.entry)
+        elif piece.entry.name in (_CONFIG, _ADAPTER_CONFIG) and isinstance(piece, Piece):
+            configs[piece.entry.name] = _settings_in(piece)
+        return piece
+
+    for batch in batches:
+        # A list stays one, since its entries tell the version's size before any piece is read.
+        yield list(map(noted, batch)) if isinstance(batch, list) else map(noted, batch)
+    check_gathered(tensors)
+    if _ADAPTER_CONFIG in configs:
+        check_adapter_config(configs[_ADAPTER_CONFIG])
+        _check_is_an_adapter(tensors)
+    elif _CONFIG in configs:
+        _check_no_adapter_names(tensors, configs[_CONFIG])
+
+
+def check_gathered(tensors: Collection[Entry]) -> None:
+    """A state dict loses the marks that ZeRO-3 and FSDP1 put on parameters, so this goes by what they leave behind."""
+    for entry in tensors:
+        if entry.name.rpartition(".")[2] == "_flat_param":
+            raise UnsignableError(f"{entry.name!r} is one rank's flat shard of a model under FSDP1: {FSDP1_CURE}")
+    emptied = [entry.name for entry in tensors if entry.shape == (0,) and entry.name.rpartition(".")[2] == "weight"]
+    # One empty weight among real ones may be a model's own.
+    if len(emptied) > 1 or (emptied and not any(entry.size for entry in tensors)):
+        raise UnsignableError(
+            f"weights such as {emptied[0]!r} are empty, as DeepSpeed ZeRO-3 and FSDP1 leave them between steps. "
+            f"Under ZeRO-3, {ZERO3_CURE}. Under FSDP1, {FSDP1_CURE}"
+        )
+
+
+def check_adapter_config(config: Mapping[str, Any]) -> None:
+    """For an adapter that is to travel alone. Workers load it onto the base that it names, as that is stored."""
+    start = str(config.get("init_lora_weights"))
+    if start.lower().startswith(_STARTS_THAT_ALTER_THE_BASE):
+        raise UnsignableError(
+            f"the adapter's start (init_lora_weights={start!r}) altered its base, so it would be wrong on the workers' "
+            "base. Publish merged weights, as p2psync.integrations.peft.publish does by default. Or save the altered "
+            "base, name it in base_model_name_or_path, and set init_lora_weights=True"
+        )
+    if config.get("kasa_config") is not None:
+        raise UnsignableError(
+            "the adapter's start (KaSA) altered its base, so it would be wrong on the workers' base. "
+            "Publish merged weights, as p2psync.integrations.peft.publish does by default"
+        )
+
+
+def _check_is_an_adapter(tensors: Collection[Entry]) -> None:
+    """Loaders go by the adapter's config. They would take the base that it names, and pass over these tensors."""
+    if not any(_IN_AN_ADAPTER.search(entry.name) for entry in tensors):
+        raise UnsignableError(
+            f"these weights are no adapter, so with an {_ADAPTER_CONFIG} workers would load its base instead: "
+            f"leave {_ADAPTER_CONFIG} out of files"
+        )
+
+
+def _check_no_adapter_names(tensors: Iterable[Entry], config: Mapping[str, Any]) -> None:
+    has_own_code = "auto_map" in config  # which may build adapter layers by itself
+    for entry in tensors:
+        if entry.name.startswith(_PEFT_PREFIX) or (_ADAPTER_LAYER.search(entry.name) and not has_own_code):
+            raise UnsignableError(
+                f"{entry.name!r} is a name of PEFT's, so with a whole model's config.json this version would load as "
+                f"a random model: {PEFT_CURE}, or leave config.json out"
+            )
+
+
+def _settings_in(piece: Piece) -> dict[str, Any]:
+    """Empty for a file that is no JSON object. It travels as it is, and engines refuse it."""
+    content = bytearray(piece.entry.size)
+    piece.read_into(as_bytes(content))
+    return parse_config(bytes(content))
