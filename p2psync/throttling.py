@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 
-class Pacer:
+class RateLimiter:
     def __init__(self, bytes_per_second: float | None, lookahead: float) -> None:
         """`lookahead` is how many seconds' worth may go in one burst."""
         self.rate, self._lookahead = bytes_per_second, lookahead
@@ -19,7 +19,7 @@ class Pacer:
 
 
 @dataclass(slots=True)
-class Allowance:
+class TokenBucket:
     """A token bucket that starts full. One cost may overdraw it, so nothing is too large ever to be allowed."""
 
     per_second: float

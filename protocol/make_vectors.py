@@ -93,7 +93,9 @@ def swarm_vectors() -> dict[str, object]:
     sender, receiver = records.peer_id_of(report.key), records.peer_id_of(invite.root_key)
     examples = [
         messages.Status(first, first, first, NOTHING, first, True, 1, True, NOTHING, 10**6, 12, seal.digest[:8]),
-        messages.Peers(["/ip4/0.0.0.0/tcp/4001"], [messages.Lead(receiver, ["/ip4/192.0.2.1/tcp/4001"], 3, 10**6)]),
+        messages.Peers(
+            ["/ip4/0.0.0.0/tcp/4001"], [messages.PeerRecord(receiver, ["/ip4/192.0.2.1/tcp/4001"], 3, 10**6)]
+        ),
         messages.Records([cutter.parts[0].raw, seal.raw]),
         messages.GetSeals(first),
         messages.GetParts(attempt, 0),

@@ -7,7 +7,7 @@ import pytest
 from msgspec.structs import replace
 
 import p2psync
-from p2psync.client.rollouts.engine_session import Attendant
+from p2psync.client.rollouts.engine_session import EngineSession
 from p2psync.node.monitoring.roster import Roster
 from p2psync.node.monitoring.spread import RecentPatches
 from p2psync.protocol import messages, records
@@ -141,7 +141,7 @@ def test_generate_takes_no_rollout_of_an_earlier_trainer_that_the_row_does_not_v
     def generate(request):
         return [Rollout([1], [2], [-1.0], "", "length", next(positions))]
 
-    with closing(Attendant(Home(nodes.folder / "worker"), is_engine=True, generate=generate)) as engine:
+    with closing(EngineSession(Home(nodes.folder / "worker"), is_engine=True, generate=generate)) as engine:
         engine.serves(ancestor)
         (rollout,) = heir.generate([[1]], max_lag=1, timeout=PATIENCE)
     assert rollout.position == ancestor

@@ -171,7 +171,7 @@ async def test_urgent_overtakes_bulk_on_a_slow_connection():
     ("megabits", "backlog"), [(1, 16 * KIB), (20, 16 * KIB), (100, 256 * KIB), (1000, send_buffer.MAX_BACKLOG_BYTES)]
 )
 def test_the_backlog_follows_the_speed_and_shrinks_when_idle(megabits, backlog):
-    pace = send_buffer.Pace()
+    pace = send_buffer.SendBufferSizer()
     assert pace.backlog_bytes(0) == 16 * KIB
     for millisecond in range(1, 2000):
         pace.record(megabits * 125)

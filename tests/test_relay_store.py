@@ -22,7 +22,7 @@ from p2psync.store.disk import compaction
 from p2psync.store.home.home import Home
 from p2psync.store.jobs import Jobs
 from p2psync.store.memory import weights
-from p2psync.swarm.actions import Appraise, Assemble, CheckSegment, Commit
+from p2psync.swarm.actions import Assemble, CheckSegment, Commit, EstimateFetch
 from p2psync.swarm.events import Outcome
 from p2psync.system.files import RawFile
 from p2psync.tensors.views import TensorSource
@@ -111,7 +111,7 @@ class Follower:
 
     def skip_ahead(self):
         seal, manifest = self.trainer.replica.held, self.trainer.replica.serve_manifest(origin=False).manifest
-        self.jobs.do(Appraise("peer", seal, manifest))
+        self.jobs.do(EstimateFetch("peer", seal, manifest))
         assert self.jobs.do(Assemble(seal, seal.position))[-1].outcome is Outcome.DONE
 
     def offer(self, segment):

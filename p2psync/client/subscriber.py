@@ -14,7 +14,7 @@ from p2psync.client.distributed.agreement import fill_alike
 from p2psync.client.distributed.ranks import Ranks, is_one_of_several
 from p2psync.client.joining import join
 from p2psync.client.local.session import check_timeout
-from p2psync.client.rollouts.engine_session import Attendant
+from p2psync.client.rollouts.engine_session import EngineSession
 from p2psync.codec.pool import available_threads, check_threads
 from p2psync.codec.table import read_side_files
 from p2psync.errors import NodeError
@@ -97,7 +97,7 @@ class Subscriber(Client):
         self._session = join(invite, home, options, base, is_shared=is_one_of_several())
         self._ranks: dict[tuple[int, ...], Ranks] = {}
         self._finish = weakref.finalize(self, self._session.close)
-        self._attendant: Attendant | None = None
+        self._attendant: EngineSession | None = None
         self._attended = 0  # the process id of the attendant's node
         self.applied: Position | None = None  # by the last `apply`
 
@@ -213,7 +213,7 @@ class Subscriber(Client):
             self.applied = position
             deadline = deadline_for(ANSWER_SECONDS)
             try:
-                attendant = self._attendant or Attendant(self._session.home, deadline=deadline)
+                attendant = self._attendant or EngineSession(self._session.home, deadline=deadline)
                 self._attendant = attendant
                 attendant.serves(position, deadline=deadline)
             except (NodeError, NodeSilentError):

@@ -54,7 +54,7 @@ def open_reply(body: bytes, schema: type[T]) -> T:
     return conform(reply.value, schema, "the reply of the node, which may run another release of p2psync,")
 
 
-class Connection:
+class NodeConnection:
     """Past a deadline, which is on the monotonic clock, it raises `NodeSilentError` and is of no further use."""
 
     def __init__(self, home: Home, deadline: float | None = None) -> None:
@@ -121,7 +121,7 @@ class Connection:
 
 
 def ask(home: Home, request: object, schema: type[T], deadline: float | None = None) -> T:
-    with Connection(home, deadline) as connection:
+    with NodeConnection(home, deadline) as connection:
         return connection.call(request, schema, deadline=deadline)[0]
 
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from p2psync.codec.table import Entry
-from p2psync.ipc.connection import Connection
+from p2psync.ipc.connection import NodeConnection
 from p2psync.protocol.records import Position
 from p2psync.store.memory.changeset import ChangeSet
 from p2psync.store.memory.weights import MappedWeights
@@ -13,7 +13,7 @@ from p2psync.store.memory.weights import MappedWeights
 class Lease:
     """The node's weights, which stay as they are until the lease ends."""
 
-    connection: Connection
+    connection: NodeConnection
     position: Position
     root: bytes
     weights: MappedWeights | None  # only a publisher's may be None

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any, TypeAlias
 
 from p2psync.options.node_settings import LogFormat, LogLevel
-from p2psync.throttling import Allowance
+from p2psync.throttling import TokenBucket
 
 Entry: TypeAlias = dict[str, Any]
 
@@ -66,14 +66,14 @@ class Throttle(logging.Filter):
 
     def __init__(self) -> None:
         super().__init__()
-        self._allowances: dict[tuple[str, int], Allowance] = {}
+        self._allowances: dict[tuple[str, int], TokenBucket] = {}
         self._suppressed = Counter[tuple[str, int]]()
 
     def filter(self, record: logging.LogRecord) -> bool:
         if record.levelno <= logging.DEBUG:
             return True
         place = record.pathname, record.lineno
-        if not self._allowances.setdefault(place, Allowance(_LINES_PER_SECOND, _LINES_AT_ONCE)).take(record.created):
+        if not self._allowances.setdefault(place, TokenBucket(_LINES_PER_SECOND, _LINES_AT_ONCE)).take(record.created):
             self._suppressed[place] += 1
             return False
         if count := self._suppressed.pop(place, 0):

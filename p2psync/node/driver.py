@@ -17,10 +17,10 @@ from p2psync.node.net.gossip import Gossip
 from p2psync.node.net.host import Host
 from p2psync.node.net.network import Network
 from p2psync.node.net.uploads import Uploads
-from p2psync.node.resources import Premises
-from p2psync.node.rpc_router import Switchboard
-from p2psync.node.storage.executor import Worker
-from p2psync.node.storage.version_writer import Author
+from p2psync.node.resources import NodeResources
+from p2psync.node.rpc_router import RpcRouter
+from p2psync.node.storage.executor import StoreExecutor
+from p2psync.node.storage.version_writer import VersionWriter
 from p2psync.options.node_settings import Settings
 from p2psync.protocol import messages
 from p2psync.protocol.records import NOTHING, Seal
@@ -28,7 +28,7 @@ from p2psync.store.home.evidence import load_evidence, save_evidence
 from p2psync.store.replica import Replica
 from p2psync.store.store import Store
 from p2psync.swarm import actions, events
-from p2psync.swarm.config import Member
+from p2psync.swarm.config import SwarmConfig
 from p2psync.swarm.swarm import Swarm
 from p2psync.swarm.sync.publisher_term import describe_fork
 from p2psync.system.listening import dialable
@@ -36,15 +36,15 @@ from p2psync.system.listening import dialable
 logger = logging.getLogger(__name__)
 
 # After these, someone who waits on the node's status may have what they are waiting for.
-_NOTABLE = (events.Holding, events.Connected, events.Disconnected, events.DialFailed, events.Lost, events.Settled)
+_NOTABLE = (events.StoreState, events.Connected, events.Disconnected, events.DialFailed, events.Lost, events.Settled)
 _NEWS_SECONDS = 0.1
 
 
 class Driver:
-    def __init__(self, settings: Settings, premises: Premises, store: Store, nursery: trio.Nursery) -> None:
+    def __init__(self, settings: Settings, premises: NodeResources, store: Store, nursery: trio.Nursery) -> None:
         self.premises, self._nursery = premises, nursery
         home, invite, identity = premises.home, premises.invite, premises.home.identity()
-        member = Member(
+        member = SwarmConfig(
             invite.root_key,
             identity,
             first_serial=0,  # `IdentityKeeper` sets it before the first report
@@ -65,17 +65,17 @@ class Driver:
         self._uploads = Uploads(store, invite.root_key, self.faults)
         self.network = Network(self.host, invite, self.report, self._uploads.serve, self.faults)
         self.gossip = Gossip(self.host, invite, lambda peer: peer in self.swarm.context.neighbours)
-        self.worker, self.author = Worker(store, self.report), None
+        self.worker, self.author = StoreExecutor(store, self.report), None
         if premises.credentials is not None and isinstance(store, Replica):
             trainer, reserved = settings.trainer, home.position("reserved")
             is_guest = trainer.invite is not None or not home.made_its_swarm()
             tenure = self.swarm.appoint(premises.credentials, reserved, trainer.takeover, is_guest)
-            self.author = Author(self.worker, store, self.swarm, tenure, self.report)
+            self.author = VersionWriter(self.worker, store, self.swarm, tenure, self.report)
         self.mirror = None
         if premises.mirror is not None:
             vault = Vault(premises.mirror, invite)
             self.mirror = Mirror(vault, self.swarm, self.worker, self.author, self.report, self._news, nursery)
-        self.switchboard = Switchboard(self.report)
+        self.switchboard = RpcRouter(self.report)
         self.observer = Observer(self, settings)
         self.serial, self.changed = 0, trio.Event()
         self._has_joined = premises.credentials is not None or home.invite() == invite
@@ -152,7 +152,13 @@ class Driver:
                 self.network.upload(action)
             case actions.KeepChunk():
                 self._keep(action)
-            case actions.Decode() | actions.Commit() | actions.Appraise() | actions.Assemble() | actions.CheckSegment():
+            case (
+                actions.Decode()
+                | actions.Commit()
+                | actions.EstimateFetch()
+                | actions.Assemble()
+                | actions.CheckSegment()
+            ):
                 self.worker.submit(action)
             case actions.Discard(attempt):
                 self.worker.store.log.discard(attempt)
@@ -166,7 +172,7 @@ class Driver:
                 self.switchboard.carry_out(action)
             case actions.Remember(seals):
                 self._remember(seals)
-            case actions.Gossip(seal):
+            case actions.GossipSeal(seal):
                 self.gossip.announce(seal)
             case _:
                 assert_never(action)

@@ -16,7 +16,7 @@ from p2psync.ipc.framing import framed
 from p2psync.ipc.logs import event, log_only_to, start_node_log
 from p2psync.ipc.requests import NodeReply
 from p2psync.ipc.status import Failure
-from p2psync.node.resources import Premises, take_premises
+from p2psync.node.resources import NodeResources, take_premises
 from p2psync.node.starter import end_with_starter
 from p2psync.options.node_settings import Settings
 from p2psync.store.home.home import Home
@@ -26,7 +26,7 @@ logger = logging.getLogger("p2psync.node")
 
 class _Process:
     def __init__(self) -> None:
-        self._premises: Premises | None = None
+        self._premises: NodeResources | None = None
         self._reply_to: int | None = os.dup(sys.stdout.fileno())
         os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
 

@@ -16,7 +16,7 @@ from p2psync.system.listening import DEFAULT_PORT, address_of, dialable, open_ev
 
 
 @dataclass(frozen=True)
-class Premises:
+class NodeResources:
     home: Home
     invite: Invite
     credentials: Credentials | None  # only a trainer has them
@@ -32,7 +32,7 @@ class Premises:
         return [address_of(listener) for listener in self.listeners]
 
 
-def take_premises(settings: Settings) -> Premises:
+def take_premises(settings: Settings) -> NodeResources:
     mirror = None if settings.options.mirror is None else Location.parse(settings.options.mirror)
     if mirror is not None and settings.invite is None:
         mirror.require_writable()
@@ -53,7 +53,7 @@ def take_premises(settings: Settings) -> Premises:
     if listeners:
         home.save_port(address_of(listeners[0]).port)
     peers = [*map(parse_dialable, settings.options.peers), *peers]
-    return Premises(home, invite, credentials, role, peers, announced, listeners, _open_control(home), mirror)
+    return NodeResources(home, invite, credentials, role, peers, announced, listeners, _open_control(home), mirror)
 
 
 def _addresses_for_invite(chosen: list[Address], announced: list[Address], listening: list[Address]) -> list[Address]:

@@ -18,7 +18,7 @@ class _Attendant:
         self.failure = ""
 
 
-class Switchboard:
+class RpcRouter:
     def __init__(self, report: Callable[[events.Event], None]) -> None:
         self._report = report
         self._attendants: list[_Attendant] = []

@@ -21,7 +21,7 @@ from p2psync.node.driver import Driver
 from p2psync.node.identity import IdentityKeeper
 from p2psync.node.monitoring.status import next_status, status_of
 from p2psync.node.net.host import MAX_CONNECTIONS
-from p2psync.node.resources import Premises
+from p2psync.node.resources import NodeResources
 from p2psync.node.storage.executor import in_thread
 from p2psync.options.node_settings import Settings
 from p2psync.store.archive import Archive
@@ -40,7 +40,7 @@ _REMEMBER_SECONDS = 2.0
 
 def run_node(
     settings: Settings,
-    premises: Premises,
+    premises: NodeResources,
     monitor: "Monitor | None",
     on_ready: Callable[[], None],
     on_stop: Callable[[], None],
@@ -67,7 +67,7 @@ def _allow_more_files() -> None:
 
 async def _serve(
     settings: Settings,
-    premises: Premises,
+    premises: NodeResources,
     store: Store,
     monitor: "Monitor | None",
     on_ready: Callable[[], None],

@@ -60,7 +60,7 @@ class Status(Packed, frozen=True, tag=0):
         return self.log_after <= position < self.log_through
 
 
-class Lead(Packed, frozen=True):
+class PeerRecord(Packed, frozen=True):
     peer: Annotated[str, msgspec.Meta(max_length=64)]
     addresses: Addresses
     age: Count | None  # seconds since it was known to accept connections; None if nobody has dialled it yet
@@ -69,7 +69,7 @@ class Lead(Packed, frozen=True):
 
 class Peers(Packed, frozen=True, tag=1):
     own: Addresses
-    others: Items[Lead]
+    others: Items[PeerRecord]
     is_reachable: bool = False  # somebody has dialled the sender
     is_parting: bool = False  # the sender has too many neighbours, and is about to hang up
     local: Addresses = msgspec.field(default_factory=list)  # of its interfaces, which may be private

@@ -65,6 +65,6 @@ class Mischief:
                 return replace(get, lacking=MAX_CHUNKS, holders=1)
         return message
 
-    def _false_lead(self) -> messages.Lead:
+    def _false_lead(self) -> messages.PeerRecord:
         name = f"nobody-{self._swarm.peer_id[-8:]}-{next(self._made_up)}"
-        return messages.Lead(name, [f"/dns/{name}/tcp/{port}" for port in (1, 2)], 0, _FALSE_UPLINK)
+        return messages.PeerRecord(name, [f"/dns/{name}/tcp/{port}" for port in (1, 2)], 0, _FALSE_UPLINK)

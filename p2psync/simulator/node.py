@@ -22,7 +22,7 @@ from p2psync.simulator.scenario import Group
 from p2psync.simulator.store import DAMAGED, ModelStore
 from p2psync.simulator.versions import DIGEST, Patch, Versions
 from p2psync.swarm import actions, events
-from p2psync.swarm.config import Member
+from p2psync.swarm.config import SwarmConfig
 from p2psync.swarm.swarm import Swarm
 
 _LENGTH_BYTES = 4
@@ -71,7 +71,7 @@ class Node:
 
     def start(self, entry: list[Address]) -> None:
         """A node behind NAT does not know that it is, and tells others its address all the same."""
-        member = Member(
+        member = SwarmConfig(
             self._versions.root_key,
             Ed25519PrivateKey.from_private_bytes(self.host.encode().ljust(32)),
             first_serial=0,
@@ -184,7 +184,7 @@ class Node:
                 self.store.arriving.add(part.attempt)
             case actions.Discard(attempt):
                 self.store.arriving.discard(attempt)
-            case actions.Commit() | actions.Appraise() | actions.Assemble() | actions.CheckSegment():
+            case actions.Commit() | actions.EstimateFetch() | actions.Assemble() | actions.CheckSegment():
                 self._clock.at(self._clock.now, self._work, action)
             case actions.Dial(address):
                 self._network.dial(self, address)
@@ -199,7 +199,7 @@ class Node:
                 if self.store.held is not None and self.group.behaviour not in ("silent", "boasting"):
                     manifest = messages.ManifestData(self.store.held.raw, b"")
                     self._send_data(peer, _Data(manifest, len(DIGEST) * self._versions.segments))
-            case actions.Send() | actions.Decode() | actions.Gossip() | actions.Remember():
+            case actions.Send() | actions.Decode() | actions.GossipSeal() | actions.Remember():
                 pass  # sent already; takes no time here; and only ever a shortcut
             case actions.Forward() | actions.Perform() | actions.Abandon() | actions.Return():
                 raise NotImplementedError("a simulated trainer makes no calls")

@@ -7,7 +7,7 @@ from p2psync.protocol.records import NOTHING, Position, Seal, follows
 from p2psync.simulator.versions import DIGEST, Versions
 from p2psync.store.retention import patches_to_keep
 from p2psync.swarm import actions
-from p2psync.swarm.events import Appraised, Event, Holding, Outcome, SegmentChecked, Settled
+from p2psync.swarm.events import Event, FetchEstimated, Outcome, SegmentChecked, Settled, StoreState
 
 DAMAGED = b"damaged"  # in place of a segment's empty payload, or of a chunk's digest
 
@@ -21,10 +21,10 @@ class ModelStore:
         self._log: tuple[Seal, ...] = ()
         self.arriving: set[bytes] = set()
 
-    def holding(self) -> Holding:
+    def holding(self) -> StoreState:
         if self._tip is None:
-            return Holding()
-        return Holding(
+            return StoreState()
+        return StoreState(
             held=NOTHING if self.held is None else self.held.position,
             tip=self._tip,
             table=DIGEST,
@@ -57,8 +57,8 @@ class ModelStore:
                 if follows(seal.header, self._tip):
                     self.commit(seal)
                 return [self.holding(), Settled(seal.attempt, Outcome.DONE)]
-            case actions.Appraise(peer, seal):
-                return [Appraised(peer, seal, self._versions.snapshot_bytes)]
+            case actions.EstimateFetch(peer, seal):
+                return [FetchEstimated(peer, seal, self._versions.snapshot_bytes)]
             case actions.Assemble(seal):
                 if self._tip is None or self._tip.position < seal.position:
                     self._tip, self._oldest_usable, self._log = seal, seal.position, ()

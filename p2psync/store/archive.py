@@ -14,7 +14,7 @@ from p2psync.store.assembly import Assembly, find_segment
 from p2psync.store.disk.archived import ArchivedWeights
 from p2psync.store.disk.compaction import Compaction
 from p2psync.store.disk.contents import Contents
-from p2psync.store.disk.delta_chain import Trail
+from p2psync.store.disk.delta_chain import DeltaChain
 from p2psync.store.disk.outline import Outline, read_outline
 from p2psync.store.disk.patch_log import StoredPatch
 from p2psync.store.disk.snapshot import SealedManifest
@@ -143,13 +143,13 @@ class Archive(Store):
     def _commit(self, seal: Seal, outline: Outline, base: ArchivedWeights | None) -> None:
         if base is None:
             self._compaction = None  # nothing before this patch is needed any more
-        trail = (Trail(self.log, ()) if base is None else base.trail).then(outline.frames)
+        trail = (DeltaChain(self.log, ()) if base is None else base.trail).then(outline.frames)
         weights = ArchivedWeights(outline.manifest, trail, self._snapshot, outline.missing)
         keeps_table = outline.frames.parents is None
         self._move_tip(Version(seal, weights), self.oldest_usable if keeps_table else seal.position)
 
     def _start_from(self, base: SealedManifest) -> None:
-        weights = ArchivedWeights(base.manifest, Trail(self.log, base.manifest.hashes), self._snapshot)
+        weights = ArchivedWeights(base.manifest, DeltaChain(self.log, base.manifest.hashes), self._snapshot)
         self._move_tip(Version(base.seal, weights), base.seal.position)
 
     def _move_tip(self, tip: Version[ArchivedWeights], oldest_usable: Position) -> None:

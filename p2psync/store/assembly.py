@@ -11,7 +11,7 @@ from p2psync.codec.table import Segment, Source
 from p2psync.errors import CheckpointError, FormatError, MismatchError
 from p2psync.protocol.records import Position
 from p2psync.store.disk.contents import Contents
-from p2psync.store.disk.delta_chain import Trail, roll
+from p2psync.store.disk.delta_chain import DeltaChain, roll
 from p2psync.store.disk.snapshot import Snapshot
 from p2psync.store.memory.weights import Weights
 from p2psync.swarm.events import Outcome
@@ -91,7 +91,7 @@ def load_from_snapshot(weights: Weights, snapshot: Snapshot, threads: int) -> No
 class Assembly:
     """Every segment that it takes in also goes to the snapshot, so a restart resumes where this stopped."""
 
-    def __init__(self, weights: Contents, trail: Trail, oldest_usable: Position, snapshot: Snapshot) -> None:
+    def __init__(self, weights: Contents, trail: DeltaChain, oldest_usable: Position, snapshot: Snapshot) -> None:
         """The trail must have the missing segments' frames from `oldest_usable` on."""
         self.weights, self.trail, self.oldest_usable, self._snapshot = weights, trail, oldest_usable, snapshot
 

@@ -14,8 +14,8 @@ from p2psync.store.home.disk_budget import CrampedError
 from p2psync.store.memory.draft import Draft
 from p2psync.store.replica import Replica
 from p2psync.store.store import Store
-from p2psync.swarm.actions import Appraise, Assemble, CheckSegment, Commit, Decode, Job
-from p2psync.swarm.events import Appraised, Event, Outcome, SegmentChecked, Settled
+from p2psync.swarm.actions import Assemble, CheckSegment, Commit, Decode, EstimateFetch, Job
+from p2psync.swarm.events import Event, FetchEstimated, Outcome, SegmentChecked, Settled
 
 logger = logging.getLogger(__name__)
 
@@ -85,8 +85,8 @@ class Jobs:
                 return None
             case Commit(seal):
                 return Settled(seal.attempt, self._attempt(lambda: self._apply_patch(seal)))
-            case Appraise():
-                return Appraised(job.peer, job.seal, self._appraise(job))
+            case EstimateFetch():
+                return FetchEstimated(job.peer, job.seal, self._appraise(job))
             case Assemble(seal, ready_at, manifest):
                 return Settled(seal.attempt, self._attempt(lambda: self._assemble(seal, ready_at, manifest)))
             case CheckSegment(peer, segment):
@@ -130,7 +130,7 @@ class Jobs:
             move_tip()
         self.trouble = None
 
-    def _appraise(self, job: Appraise) -> int | None:
+    def _appraise(self, job: EstimateFetch) -> int | None:
         try:
             manifest = Manifest.decode(job.manifest, job.seal.root)
         except FormatError:

@@ -17,7 +17,7 @@ from p2psync.errors import Error, MismatchError
 from p2psync.protocol.messages import ManifestData, SegmentData
 from p2psync.protocol.records import NOTHING, Position, Seal, open_seal
 from p2psync.store.disk.archived import ArchivedWeights
-from p2psync.store.disk.home_reader import Series
+from p2psync.store.disk.home_reader import HomeReader
 from p2psync.store.home.home import Home, named_positions, position_name
 from p2psync.store.store import PinUser, Store
 
@@ -52,7 +52,7 @@ class _Pin:
         )
 
     def _index(self) -> ArchivedWeights:
-        series = Series(self.home / "snapshot", self.home / "log", self._root_key)
+        series = HomeReader(self.home / "snapshot", self.home / "log", self._root_key)
         for seal, weights in series.versions():
             if seal.raw == self.seal.raw:
                 return weights

@@ -14,7 +14,7 @@ from p2psync.protocol.records import NOTHING, Position, Seal
 from p2psync.store.assembly import Assembly, gather, load_from_snapshot
 from p2psync.store.disk.compaction import Compaction
 from p2psync.store.disk.contents import Contents
-from p2psync.store.disk.delta_chain import FrameIndex, Trail
+from p2psync.store.disk.delta_chain import DeltaChain, FrameIndex
 from p2psync.store.disk.patch_log import StoredPatch
 from p2psync.store.disk.snapshot import Replacement, SealedManifest
 from p2psync.store.home.home import Home
@@ -248,7 +248,7 @@ class Replica(Store):
 
     def _new_assembly(self, version: Version[Weights]) -> Assembly:
         seal, weights = version
-        return Assembly(weights, Trail(self.log, list(weights.hashes)), seal.position, self._snapshot)
+        return Assembly(weights, DeltaChain(self.log, list(weights.hashes)), seal.position, self._snapshot)
 
 
 def _read_checked(weights: Weights, index: int) -> Array:

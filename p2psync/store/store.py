@@ -21,13 +21,13 @@ from p2psync.protocol.records import NOTHING, Header, Position, Seal, follows
 from p2psync.store.assembly import Assembly, cost_of_assembling
 from p2psync.store.disk.contents import Contents
 from p2psync.store.disk.patch_log import PatchLog, StoredPatch, to_replay
-from p2psync.store.disk.retained_versions import Shelves
+from p2psync.store.disk.retained_versions import RetainedVersions
 from p2psync.store.disk.snapshot import Replacement, SealedManifest, Snapshot
 from p2psync.store.home.disk_budget import CrampedError, DiskLimitError, Needs, describe_refusal, headroom, require_disk
 from p2psync.store.home.home import Home
 from p2psync.store.home.quota import Quota
 from p2psync.store.retention import Limits, Retention, needs_compaction, patches_to_keep, versions_to_keep
-from p2psync.swarm.events import Holding, Outcome
+from p2psync.swarm.events import Outcome, StoreState
 
 logger = logging.getLogger(__name__)
 
@@ -53,7 +53,7 @@ class Store(ABC):
     def __init__(self, home: Home, root_key: bytes, threads: int, limits: Limits) -> None:
         home.clear_litter()
         self.home, self.threads, self.limits = home, threads, limits
-        self.quota, self._shelves = Quota(home, limits.max_disk), Shelves(home, root_key)
+        self.quota, self._shelves = Quota(home, limits.max_disk), RetainedVersions(home, root_key)
         self.log, self._snapshot = PatchLog(home, root_key, self.quota), Snapshot(home, root_key, self.quota)
         # Each says whether there were any. The mirror's goes last, or a slow bucket would never get a snapshot.
         self.drop_pins: dict[PinUser, Callable[[], bool]] = {"peers": lambda: False, "mirror": lambda: False}
@@ -100,12 +100,12 @@ class Store(ABC):
             return self._assembly.oldest_usable
         return NOTHING if self.tip is None else self.tip.seal.position
 
-    def holding(self) -> Holding:
+    def holding(self) -> StoreState:
         if self.tip is None:
-            return Holding()
+            return StoreState()
         seal, weights = self.tip
         log, origin = self.log.run_ending_at(seal), self._snapshot.origin
-        return Holding(
+        return StoreState(
             held=NOTHING if self.current is None else self.current.seal.position,
             tip=seal,
             table=weights.table.digest,

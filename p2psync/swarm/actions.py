@@ -28,7 +28,7 @@ class Send(Struct, frozen=True):
     message: Message
 
 
-class Gossip(Struct, frozen=True):
+class GossipSeal(Struct, frozen=True):
     seal: Seal
 
 
@@ -90,7 +90,7 @@ class Commit(Struct, frozen=True):
     parts: tuple[Part, ...]
 
 
-class Appraise(Struct, frozen=True):
+class EstimateFetch(Struct, frozen=True):
     """Check a manifest, and work out what its version would cost in segments. Answered by `Appraised`."""
 
     peer: str
@@ -140,5 +140,5 @@ class Return(Struct, frozen=True):
 
 CallAction: TypeAlias = Perform | Abandon | Return
 Upload: TypeAlias = ServePiece | ServeParts | ServeManifest | Forward
-Job: TypeAlias = Decode | Commit | Appraise | Assemble | CheckSegment
-Action: TypeAlias = Dial | Disconnect | Send | Gossip | Remember | KeepChunk | Discard | Upload | Job | CallAction
+Job: TypeAlias = Decode | Commit | EstimateFetch | Assemble | CheckSegment
+Action: TypeAlias = Dial | Disconnect | Send | GossipSeal | Remember | KeepChunk | Discard | Upload | Job | CallAction

@@ -13,7 +13,7 @@ Role: TypeAlias = Literal["trainer", "follower", "relay"]
 
 
 @dataclass(frozen=True)
-class Member:
+class SwarmConfig:
     root_key: bytes
     identity: Ed25519PrivateKey
     first_serial: int  # above that of any report from an earlier run

@@ -84,7 +84,7 @@ class Produced(Struct, frozen=True):
     record: Part | Seal
 
 
-class Holding(Struct, frozen=True):
+class StoreState(Struct, frozen=True):
     """What the node's store now has."""
 
     held: Position = NOTHING  # the verified weights that clients and peers get
@@ -104,7 +104,7 @@ class Outcome(Enum):
 
 
 class Settled(Struct, frozen=True):
-    """The end of a `Commit` or an `Assemble`, after any `Holding` that it led to."""
+    """The end of a `Commit` or an `Assemble`, after any `StoreState` that it led to."""
 
     attempt: bytes
     outcome: Outcome
@@ -116,7 +116,7 @@ class Lost(Struct, frozen=True):
     attempt: bytes
 
 
-class Appraised(Struct, frozen=True):
+class FetchEstimated(Struct, frozen=True):
     peer: str
     seal: Seal
     cost: int | None  # the bytes that its segments would take to fetch; None if the manifest was false
@@ -199,10 +199,10 @@ Event: TypeAlias = (
     | SegmentArrived
     | Heard
     | Produced
-    | Holding
+    | StoreState
     | Settled
     | Lost
-    | Appraised
+    | FetchEstimated
     | SegmentChecked
     | Serving
     | Renamed

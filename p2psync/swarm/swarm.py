@@ -22,26 +22,26 @@ from p2psync.protocol.records import (
 )
 from p2psync.protocol.untrusted import as_line
 from p2psync.swarm import events
-from p2psync.swarm.actions import Action, Disconnect, Gossip, ServeManifest
-from p2psync.swarm.config import Member
-from p2psync.swarm.peers.connection_scaling import Widener
+from p2psync.swarm.actions import Action, Disconnect, GossipSeal, ServeManifest
+from p2psync.swarm.config import SwarmConfig
+from p2psync.swarm.peers.connection_scaling import ConnectionScaler
 from p2psync.swarm.peers.mesh import Mesh
 from p2psync.swarm.peers.pings import Prober
 from p2psync.swarm.rpc.calls import Calls
 from p2psync.swarm.rpc.reports import Reporter
-from p2psync.swarm.state.swarm_state import STATUS_SECONDS, Context, Neighbour, PeerFault
+from p2psync.swarm.state.swarm_state import STATUS_SECONDS, Neighbour, PeerFault, SwarmState
 from p2psync.swarm.sync.history import History
 from p2psync.swarm.sync.lineage import Lineage
 from p2psync.swarm.sync.mirror_intake import MirrorIntake
 from p2psync.swarm.sync.planner import Planner
-from p2psync.swarm.sync.publisher_term import Tenure
+from p2psync.swarm.sync.publisher_term import PublisherTerm
 from p2psync.swarm.sync.seals import SealExchange
 from p2psync.swarm.transfer.announcing import Announcer
 from p2psync.swarm.transfer.chunks import ChunkExchange
 from p2psync.swarm.transfer.segments import SegmentFetcher
-from p2psync.swarm.transfer.super_seeding import Seeder
+from p2psync.swarm.transfer.super_seeding import SuperSeeder
 from p2psync.swarm.transfer.uploads import Uploader
-from p2psync.throttling import Allowance, Pacer
+from p2psync.throttling import RateLimiter, TokenBucket
 
 SILENCE_SECONDS = 30.0
 
@@ -52,14 +52,17 @@ _REROUTES_PER_SECOND, _REROUTES_AT_ONCE = 10, 64  # told at once; the rest wait 
 
 
 class Swarm:
-    def __init__(self, member: Member, random: Random, now: float) -> None:
-        limits = Pacer(member.max_upload, lookahead=_BUSY_SECONDS), Pacer(member.max_download, lookahead=0.5)
-        self.context = context = Context(random, now, *limits)
+    def __init__(self, member: SwarmConfig, random: Random, now: float) -> None:
+        limits = (
+            RateLimiter(member.max_upload, lookahead=_BUSY_SECONDS),
+            RateLimiter(member.max_download, lookahead=0.5),
+        )
+        self.context = context = SwarmState(random, now, *limits)
         self.peer_id = peer_id_of(public_key_of(member.identity))
         self.history = History()
         self.history.recall(member.evidence)
         self._lineage = Lineage(self.history)
-        self._tenure: Tenure | None = None
+        self._tenure: PublisherTerm | None = None
         self.mesh = Mesh(context, self.peer_id, member)
         self.swarm_id = swarm_id(member.root_key)
         self.reporter = Reporter(context, self.swarm_id, member, self._lineage)
@@ -70,12 +73,12 @@ class Swarm:
         self._seals = SealExchange(context, self.history, self.exchange)
         self._planner = Planner(context, self.history, self.exchange, member.has_base, self._is_halted)
         self.intake = MirrorIntake(context, self.exchange, self._planner)
-        self._seeder = Seeder(context)
+        self._seeder = SuperSeeder(context)
         self._uploader = Uploader(context, self._seeder)
-        self._prober, self._widener = Prober(context), Widener(context)
+        self._prober, self._widener = Prober(context), ConnectionScaler(context)
         self._announcer = Announcer(context, self.exchange, self.segments)
         self._status = Status()
-        self._reroutes = Allowance(_REROUTES_PER_SECOND, _REROUTES_AT_ONCE)
+        self._reroutes = TokenBucket(_REROUTES_PER_SECOND, _REROUTES_AT_ONCE)
         self._tick_at = self._review_at = self._status_at = now
 
     @property
@@ -87,9 +90,9 @@ class Swarm:
     def planner(self) -> Planner:
         return self._planner
 
-    def appoint(self, credentials: Credentials, reserved: Position, takeover: bool, is_guest: bool) -> Tenure:
+    def appoint(self, credentials: Credentials, reserved: Position, takeover: bool, is_guest: bool) -> PublisherTerm:
         """For a trainer, before the first event."""
-        self._tenure = Tenure(self.context, self.history, credentials, reserved, takeover, is_guest)
+        self._tenure = PublisherTerm(self.context, self.history, credentials, reserved, takeover, is_guest)
         self._calls.tenure = self._lineage.tenure = self._tenure
         return self._tenure
 
@@ -149,7 +152,7 @@ class Swarm:
                 self._planner.plan()
             case events.Produced():
                 self._handle_produced(event.record)
-            case events.Holding():
+            case events.StoreState():
                 self._handle_holding(event)
             case events.Settled():
                 self._planner.handle_settled(event)
@@ -158,7 +161,7 @@ class Swarm:
                 self.exchange.drop(event.attempt)
                 self._seeder.drop(event.attempt)
                 self._planner.pause()
-            case events.Appraised():
+            case events.FetchEstimated():
                 self._planner.handle_appraised(event)
                 self._planner.plan()
             case events.Serving():
@@ -367,9 +370,9 @@ class Swarm:
         else:
             self._lineage.add([record])
             self._seals.add([record], None)
-            self.context.actions.append(Gossip(record))
+            self.context.actions.append(GossipSeal(record))
 
-    def _handle_holding(self, holding: events.Holding) -> None:
+    def _handle_holding(self, holding: events.StoreState) -> None:
         self.context.holding = holding
         if holding.tip is not None:
             if holding.held == holding.tip.position:

@@ -11,7 +11,7 @@ from p2psync.protocol.addresses import address_at
 from p2psync.simulator.store import ModelStore
 from p2psync.simulator.versions import DIGEST, Versions
 from p2psync.swarm import actions, events
-from p2psync.swarm.config import Member
+from p2psync.swarm.config import SwarmConfig
 from p2psync.swarm.swarm import Swarm
 
 VERSIONS = Versions(400_000_000)
@@ -35,7 +35,7 @@ class Busy:
     def __init__(self, state="following"):
         self.now, self.done, self.leaving = 100.0, [], deque()
         role = "trainer" if state == "seeding" else "follower"
-        self.swarm = Swarm(Member(VERSIONS.root_key, IDENTITY, 0, role), Random(0), self.now)
+        self.swarm = Swarm(SwarmConfig(VERSIONS.root_key, IDENTITY, 0, role), Random(0), self.now)
         self.neighbours = self.swarm.context.neighbours
         self.store = ModelStore(VERSIONS, None)
         for patch in LOGGED if state in ("following", "seeding") else []:

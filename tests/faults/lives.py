@@ -16,7 +16,7 @@ from p2psync.store.disk import compaction
 from p2psync.store.home.home import Home
 from p2psync.store.jobs import Jobs
 from p2psync.store.replica import Replica
-from p2psync.swarm.actions import Appraise, Assemble, CheckSegment, Commit
+from p2psync.swarm.actions import Assemble, CheckSegment, Commit, EstimateFetch
 from p2psync.swarm.events import Outcome
 from p2psync.tensors.views import TensorSource
 from tests.support import lab as lab_module
@@ -164,7 +164,7 @@ class Life:
 
     def skip_ahead(self):
         seal, self.is_skipping = self.story.patches[BACK_AT][0], True
-        self.jobs.do(Appraise("peer", seal, self.story.manifests[BACK_AT]))
+        self.jobs.do(EstimateFetch("peer", seal, self.story.manifests[BACK_AT]))
         self._do(Assemble(seal, seal.position))
 
     def fetch(self, index):

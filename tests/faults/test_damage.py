@@ -11,7 +11,7 @@ from p2psync.errors import Error, HomeError
 from p2psync.protocol.records import Position
 from p2psync.store.home.home import Home
 from p2psync.store.jobs import Jobs
-from p2psync.swarm.actions import Appraise, Assemble
+from p2psync.swarm.actions import Assemble, EstimateFetch
 from tests.faults.lives import BACK_AT, LAST, ROLES, Life, Story, is_exact, open_store, small_scale
 from tests.support.disk import quick_folder, read_image, write_image
 
@@ -113,7 +113,7 @@ def test_a_node_that_waits_for_a_version_that_nobody_has_says_how_to_go_on(story
     folder = lived(story, "follower").folder
     (folder / "log" / "0-0-500.patch").write_bytes(b"it may have been a patch")
     jobs, seal = Jobs(open_store(folder), nullcontext), story.patches[BACK_AT][0]
-    jobs.do(Appraise("peer", seal, story.manifests[BACK_AT]))
+    jobs.do(EstimateFetch("peer", seal, story.manifests[BACK_AT]))
     jobs.do(Assemble(seal, seal.position))
     assert jobs.store.held is None
     assert "must reach 500" in str(jobs.trouble) and "remove 'floor' and 'floor.copy'" in str(jobs.trouble)

@@ -136,11 +136,13 @@ def test_a_neighbour_that_confirms_nothing_gets_one_piece_at_a_time():
 
 def test_made_up_addresses_push_out_no_others_and_are_dialled_slowly():
     busy = Busy()
-    busy.hear("honest", messages.Peers([], [messages.Lead("real", ["/dns/real/tcp/1"], 0)]))
+    busy.hear("honest", messages.Peers([], [messages.PeerRecord("real", ["/dns/real/tcp/1"], 0)]))
     dials = 0
     for turn in range(240):
         names = [f"nobody-{turn}-{number}" for number in range(16)]
-        busy.hear("faulty", messages.Peers([], [messages.Lead(name, [f"/dns/{name}/tcp/1"], 0) for name in names]))
+        busy.hear(
+            "faulty", messages.Peers([], [messages.PeerRecord(name, [f"/dns/{name}/tcp/1"], 0) for name in names])
+        )
         busy.keep_talking(0.25)
         for dial in busy.take(actions.Dial):
             dials += 1

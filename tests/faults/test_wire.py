@@ -192,7 +192,7 @@ def test_a_peer_that_asks_and_never_reads_costs_little(target, watched):
         messages.Status(hops=5),
         messages.Ping(0),
         messages.Widen(16),
-        messages.Peers([], [messages.Lead("\x1b[2J", ["\n"], 0)]),
+        messages.Peers([], [messages.PeerRecord("\x1b[2J", ["\n"], 0)]),
     ]
 
     async def visit():

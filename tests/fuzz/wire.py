@@ -47,7 +47,7 @@ def wire(data):
 
 def wire_seeds():
     attempt, held, head = NEXT.seal.attempt, LOGGED[-1].seal.position, NEXT.seal.position
-    lead = messages.Lead("somebody", ["/dns/somebody/tcp/1", "/ip4/127.0.0.1/tcp/1"], 3, 1000)
+    lead = messages.PeerRecord("somebody", ["/dns/somebody/tcp/1", "/ip4/127.0.0.1/tcp/1"], 3, 1000)
     swarm, key = records.swarm_id(VERSIONS.root_key), Ed25519PrivateKey.from_private_bytes((1).to_bytes(32))
     piece = swarm, attempt, records.public_key_of(key), 0, 1, b"x"  # the node of `report_of(1)`
     call, answer = records.sign(Call(b"", *piece, 1, 0, 0, b""), ROOT_KEY), records.sign(Answer(b"", *piece), key)

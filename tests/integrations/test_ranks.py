@@ -22,7 +22,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 
 import p2psync
 from p2psync.client.distributed import gloo, shards
-from p2psync.client.rollouts.engine_session import Attendant
+from p2psync.client.rollouts.engine_session import EngineSession
 from p2psync.store.home.home import Home
 from p2psync.tensors import device, filling
 from tests.support.processes import LOOPBACK, PATIENCE, eventually, is_gone
@@ -395,7 +395,7 @@ def each_generates():
         position = team.publisher.position
         subscriber.wait(position.version, PATIENCE)
         if team.rank == 0:
-            Attendant(Home("echo"), True, echo).serves(position)
+            EngineSession(Home("echo"), True, echo).serves(position)
         assert team.publisher.wait(nodes=1, timeout=PATIENCE, serving=True) == 1
         assert team.publisher.lag(serving=True) == {subscriber.status()["id"]: 0}
         own = team.publisher.generate([f"rank {team.rank}"] * (1 + team.rank), n=2, seed=10)

@@ -13,7 +13,7 @@ import pytest
 import torch
 
 import p2psync
-from p2psync.client.rollouts.engine_session import Attendant, stop_if_abandoned
+from p2psync.client.rollouts.engine_session import EngineSession, stop_if_abandoned
 from p2psync.store.home.home import Home
 from tests.support.processes import PATIENCE, eventually, free_port
 from tests.support.weights import Run, clone
@@ -32,7 +32,7 @@ class Echo:
     def serve(self, version):
         self.subscriber.wait(version, PATIENCE)
         self.position = self.subscriber.position
-        self.attendant = self.attendant or Attendant(self.home, True, self.generate)
+        self.attendant = self.attendant or EngineSession(self.home, True, self.generate)
         self.attendant.serves(self.position)
 
     def generate(self, request):

@@ -11,7 +11,7 @@ from p2psync.protocol.mirror.objects import Index, Stored
 from p2psync.protocol.mirror.route import AppraiseSnapshot, Standing, StartFrom, TakePatches, TakeSegments, next_step
 from p2psync.protocol.records import NOTHING, Header, Position, Seal, sign, swarm_id
 from p2psync.swarm import actions, events
-from p2psync.swarm.config import Member
+from p2psync.swarm.config import SwarmConfig
 from p2psync.swarm.swarm import Swarm
 from tests.support.lab import ROOT, ROOT_KEY
 
@@ -120,7 +120,7 @@ def test_a_base_model_goes_by_the_first_snapshot_while_that_is_cheaper():
 
 @pytest.fixture
 def swarm():
-    return Swarm(Member(ROOT, ROOT_KEY, 0), Random(0), 0.0)
+    return Swarm(SwarmConfig(ROOT, ROOT_KEY, 0), Random(0), 0.0)
 
 
 @pytest.mark.parametrize(("bytes_per_second", "turns_to_the_mirror"), [(0, True), (1000, True), (5_000_000, False)])
@@ -139,7 +139,7 @@ def test_peers_get_their_chance_and_a_trickle_does_not_count(swarm, bytes_per_se
     ("news", "is_taken"), [((), True), ([sealed(V[1], step=1)], False), ([sealed(V[1], epoch=1)], False)]
 )
 def test_a_mirrors_snapshot_does_not_count_past_a_fork_or_a_takeover(swarm, news, is_taken):
-    swarm.handle(events.Holding(held=V[1].position, tip=V[1]), 0.0)
+    swarm.handle(events.StoreState(held=V[1].position, tip=V[1]), 0.0)
     for seal in [*V[2:4], *news]:
         swarm.handle(events.Mirrored((seal,)), 0.0)
     done = swarm.handle(events.MirroredSnapshot(V[3], b"manifest", V[3].position), 0.0)

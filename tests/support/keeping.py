@@ -13,7 +13,7 @@ from p2psync.store.home.home import Home
 from p2psync.store.jobs import Jobs
 from p2psync.store.replica import Replica
 from p2psync.store.retention import Limits
-from p2psync.swarm.actions import Appraise, Assemble, CheckSegment, Commit
+from p2psync.swarm.actions import Assemble, CheckSegment, Commit, EstimateFetch
 from p2psync.swarm.events import Outcome
 from p2psync.tensors.views import TensorSource
 from tests.support.lab import ROOT, author
@@ -71,7 +71,7 @@ class Keeper:
 
     def skip_to(self, trainer):
         seal, holding = trainer.store.held, trainer.store.holding()
-        self.jobs.do(Appraise("peer", seal, trainer.store.serve_manifest(origin=False).manifest))
+        self.jobs.do(EstimateFetch("peer", seal, trainer.store.serve_manifest(origin=False).manifest))
         assert self.jobs.do(Assemble(seal, seal.position))[-1].outcome is Outcome.DONE, self.jobs.trouble
         self.tidy()
         for index in sorted(self.store.holding().missing):

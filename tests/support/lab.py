@@ -22,7 +22,7 @@ from p2psync.store.memory.draft import Draft
 from p2psync.store.memory.encoder import PatchEncoder
 from p2psync.store.replica import Replica
 from p2psync.swarm import actions, events
-from p2psync.swarm.config import Member
+from p2psync.swarm.config import SwarmConfig
 from p2psync.swarm.swarm import Swarm
 from p2psync.tensors.capture import Capture, source_pieces
 from p2psync.tensors.views import TensorSource
@@ -98,7 +98,7 @@ class LabNode:
     def __init__(self, lab, name, peers, listens, base):
         self.lab, self.name, self.listens = lab, name, listens
         self.replica = self.open_store(base)
-        member = Member(
+        member = SwarmConfig(
             ROOT,
             Ed25519PrivateKey.from_private_bytes(name.encode().ljust(32)),
             first_serial=int(lab.now * 1e6),
@@ -180,7 +180,7 @@ class LabNode:
 
     def _report(self, happened):
         for event in happened:
-            if isinstance(event, events.Holding):
+            if isinstance(event, events.StoreState):
                 self.check(event.held)
             self.handle(event)
         if self.replica.is_suspect or not self.jobs.is_tidy:
@@ -209,7 +209,7 @@ class LabNode:
                 log.discard(attempt)
             case actions.Remember(seals):
                 save_evidence(self.replica.home, seals)
-            case actions.Gossip():
+            case actions.GossipSeal():
                 pass  # all of it is lost: correctness must not rest on it
             case _:
                 self._queue.append(action)

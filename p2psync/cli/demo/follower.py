@@ -22,7 +22,7 @@ from p2psync.cli.demo.grpo import ANSWER_TOKENS
 from p2psync.cli.demo.policies import Policy, ToyPolicy, TransformersPolicy
 from p2psync.cli.stopping import stop_on_signals
 from p2psync.client.local.process import python_running
-from p2psync.client.rollouts.engine_session import Attendant
+from p2psync.client.rollouts.engine_session import EngineSession
 from p2psync.integrations.pretrained import write_side_files
 from p2psync.ipc.status import Failure
 from p2psync.protocol.records import NOTHING
@@ -93,7 +93,7 @@ class _Engine:
         self._orders, self._subscriber = orders, subscriber
         self._policy: Policy | None = None
         self._lock = threading.Lock()  # a request that another node has answered first may still be running
-        self._attendant = Attendant(Home(orders.home), True, self._generate)
+        self._attendant = EngineSession(Home(orders.home), True, self._generate)
 
     def apply(self, at_least: int) -> Applied:
         subscriber = self._subscriber

@@ -18,7 +18,7 @@ from p2psync.codec.checksum import checksum
 from p2psync.codec.table import Table
 from p2psync.errors import HomeInUseError, InviteError, UsageError, WaitTimeoutError
 from p2psync.ipc.connection import (
-    Connection,
+    NodeConnection,
     NodeGoneError,
     NodeSilentError,
     ask,
@@ -204,10 +204,10 @@ class Session:
         self.check_open()
         name, weights = self._mapped or (b"", None)
 
-        def borrow() -> tuple[Connection, Loan, list[RawFile]]:
+        def borrow() -> tuple[NodeConnection, Loan, list[RawFile]]:
             if self.is_shared:
                 self.status(deadline=deadline)  # which notices a node that another rank has started again
-            connection = held.enter_context(Connection(self.home, deadline))
+            connection = held.enter_context(NodeConnection(self.home, deadline))
             return connection, *connection.call(Borrow(name, root, purpose), Loan, deadline=deadline)
 
         with self._noting_loss(), ExitStack() as held:

@@ -16,7 +16,7 @@ from msgspec.structs import replace
 from p2psync.client.local.session import Session
 from p2psync.client.rollouts import payloads
 from p2psync.errors import EngineError, Error, UsageError, WaitTimeoutError
-from p2psync.ipc.connection import Connection, deadline_for
+from p2psync.ipc.connection import NodeConnection, deadline_for
 from p2psync.ipc.reasons import engine_failures
 from p2psync.ipc.requests import MakeCall
 from p2psync.ipc.status import NodeInfo, NodeStatus
@@ -48,7 +48,7 @@ class _Try:
     batch: _Batch
     node: str
     serving: int  # the version that the node's row showed
-    connection: Connection
+    connection: NodeConnection
     started_at: float = field(default_factory=time.monotonic)
 
 
@@ -138,7 +138,7 @@ class Dispatch:
                 engines = [other for other in engines if other is not node]
                 continue
             payload = payloads.encode(batch.request)
-            attempt = _Try(batch, node.id, node.serving, Connection(self._session.home, self._deadline()))
+            attempt = _Try(batch, node.id, node.serving, NodeConnection(self._session.home, self._deadline()))
             self._tries.append(attempt)
             busy[node.id] += 1
             threading.Thread(target=self._call, args=[attempt, payload], daemon=True).start()

@@ -9,7 +9,7 @@ from types import NoneType
 
 from p2psync.client.rollouts import payloads
 from p2psync.errors import Error, UsageError
-from p2psync.ipc.connection import Connection, NodeGoneError
+from p2psync.ipc.connection import NodeConnection, NodeGoneError
 from p2psync.ipc.requests import Attend, CallResult, Serves, TakeCall
 from p2psync.protocol.records import NOTHING, Position
 from p2psync.protocol.rollouts import Reply, Request, Rollout
@@ -19,7 +19,7 @@ logger = logging.getLogger("p2psync")
 
 Generate = Callable[[Request], list[Rollout]]
 
-_current = ContextVar[Connection | None]("call", default=None)
+_current = ContextVar[NodeConnection | None]("call", default=None)
 
 
 class _Abandoned(BaseException):
@@ -32,7 +32,7 @@ def stop_if_abandoned() -> None:
         raise _Abandoned
 
 
-class Attendant:
+class EngineSession:
     """What it has said holds for as long as it is open, so a process that dies serves nothing."""
 
     def __init__(
@@ -46,8 +46,8 @@ class Attendant:
         """`generate` runs on `slots` threads at once. A request that it will never take is a `UsageError`."""
         self._home = home
         self._lock = threading.Lock()
-        self._connection = Connection(home, deadline)
-        self._takers = set[Connection]()
+        self._connection = NodeConnection(home, deadline)
+        self._takers = set[NodeConnection]()
         self._is_closed = False
         try:
             self._connection.call(Attend(is_engine, 0 if generate is None else slots), NoneType, deadline=deadline)
@@ -74,7 +74,7 @@ class Attendant:
     def _take_calls(self, generate: Generate) -> None:
         try:
             while True:
-                with Connection(self._home) as connection:
+                with NodeConnection(self._home) as connection:
                     with self._lock:
                         if self._is_closed:
                             return

@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable
 from contextlib import closing
 
-from p2psync.client.rollouts.engine_session import Attendant
+from p2psync.client.rollouts.engine_session import EngineSession
 from p2psync.errors import EngineError, Error, MissingExtraError, NotReadyError, UsageError
 from p2psync.integrations.serving.engine import Engine, Overtaken, RestartNeeded, Site
 from p2psync.ipc.connection import NodeGoneError
@@ -50,7 +50,7 @@ class Supervisor:
         self._site = site
         self._observe = observe
         generate = self._generate if site.takes_rollouts else None
-        with closing(Attendant(site.session.home, True, generate, self._engine.slots)) as self._attendant:
+        with closing(EngineSession(site.session.home, True, generate, self._engine.slots)) as self._attendant:
             _wait_for_the_head(site, observe)
             pause = 0.0
             while True:

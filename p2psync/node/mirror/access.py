@@ -13,8 +13,8 @@ from p2psync.protocol.mirror.cipher import OVERHEAD
 from p2psync.protocol.mirror.names import HEAD
 from p2psync.protocol.mirror.objects import MAX_HEAD_BYTES, MAX_INDEX_BYTES, Head, Index, open_head, open_index
 from p2psync.swarm.events import Event, Mirrored
-from p2psync.swarm.state.swarm_state import Context
-from p2psync.throttling import Pacer
+from p2psync.swarm.state.swarm_state import SwarmState
+from p2psync.throttling import RateLimiter
 
 logger = logging.getLogger(__name__)
 
@@ -29,7 +29,7 @@ _FIRST_PAUSE_SECONDS, _MAX_PAUSE_SECONDS = 0.5, 8.0
 
 
 class Access:
-    def __init__(self, vault: Vault, context: Context, report: Callable[[Event], None]) -> None:
+    def __init__(self, vault: Vault, context: SwarmState, report: Callable[[Event], None]) -> None:
         self.vault, self.invite, self._context, self._report = vault, vault.invite, context, report
         self.head: Head | None = None  # as last read or written
         self.bytes_sent = self.bytes_received = 0
@@ -128,7 +128,7 @@ async def for_each(work: Callable[[T], Awaitable[None]], items: Iterable[T]) -> 
         raise errors[0]
 
 
-async def _pay(limit: Pacer, size: float) -> None:
+async def _pay(limit: RateLimiter, size: float) -> None:
     """An object goes at the link's own speed, so the limit holds on average."""
     while limit.rate is not None and size > 0:
         share = limit.rate * _SLICE_SECONDS

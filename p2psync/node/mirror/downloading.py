@@ -6,7 +6,7 @@ from functools import partial
 from p2psync.codec.manifest import Manifest
 from p2psync.errors import Error, FormatError
 from p2psync.node.mirror.access import Access, for_each
-from p2psync.node.storage.executor import Worker, in_thread
+from p2psync.node.storage.executor import StoreExecutor, in_thread
 from p2psync.protocol.messages import SegmentData
 from p2psync.protocol.mirror import objects
 from p2psync.protocol.mirror.names import name_of
@@ -21,7 +21,7 @@ _SOURCE = "the mirror"  # where a peer's id would stand
 class Downloads:
     """Each stops early once `may_go_on` says so, and what has come stays. Bad data is a `FormatError`."""
 
-    def __init__(self, access: Access, swarm: Swarm, worker: Worker, report: Callable[[Event], None]) -> None:
+    def __init__(self, access: Access, swarm: Swarm, worker: StoreExecutor, report: Callable[[Event], None]) -> None:
         self._access, self._swarm, self._worker, self._report = access, swarm, worker, report
         self._manifests: dict[bytes, Manifest] = {}  # the last two, by root
 

@@ -9,8 +9,8 @@ from p2psync.node.mirror.access import Access
 from p2psync.node.mirror.reader import Reader
 from p2psync.node.mirror.vault import Vault, describe_trouble
 from p2psync.node.mirror.writer import Writer
-from p2psync.node.storage.executor import Worker
-from p2psync.node.storage.version_writer import Author
+from p2psync.node.storage.executor import StoreExecutor
+from p2psync.node.storage.version_writer import VersionWriter
 from p2psync.protocol.records import NOTHING, Position
 from p2psync.swarm.events import Event
 from p2psync.swarm.swarm import Swarm
@@ -21,8 +21,8 @@ class Mirror:
         self,
         vault: Vault,
         swarm: Swarm,
-        worker: Worker,
-        author: Author | None,
+        worker: StoreExecutor,
+        author: VersionWriter | None,
         report: Callable[[Event], None],
         news: Callable[[], Awaitable[None]],
         nursery: trio.Nursery,

@@ -11,7 +11,7 @@ import trio
 from p2psync.errors import Error, FormatError, NetworkError
 from p2psync.node.mirror.access import Access, Trouble
 from p2psync.node.mirror.downloading import Downloads
-from p2psync.node.storage.executor import Worker
+from p2psync.node.storage.executor import StoreExecutor
 from p2psync.protocol.messages import NO_ROUTE
 from p2psync.protocol.mirror import route
 from p2psync.protocol.mirror.objects import Head, Index, Stored
@@ -31,7 +31,7 @@ class Reader:
         self,
         access: Access,
         swarm: Swarm,
-        worker: Worker,
+        worker: StoreExecutor,
         report: Callable[[Event], None],
         news: Callable[[], Awaitable[None]],
     ) -> None:

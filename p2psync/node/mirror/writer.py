@@ -12,7 +12,7 @@ from p2psync.errors import Error, FormatError, MismatchError, ReplacedError
 from p2psync.node.mirror.access import Access, Trouble, for_each
 from p2psync.node.mirror.uploading import SnapshotUpload, upload_patch
 from p2psync.node.storage.executor import in_thread
-from p2psync.node.storage.version_writer import Author
+from p2psync.node.storage.version_writer import VersionWriter
 from p2psync.protocol.mirror.cipher import SupersededError
 from p2psync.protocol.mirror.line import Line
 from p2psync.protocol.mirror.names import HEAD
@@ -30,7 +30,12 @@ _REMOVALS_AT_ONCE = 256  # and then any patch goes first
 
 class Writer:
     def __init__(
-        self, access: Access, store: Store, author: Author, news: Callable[[], Awaitable[None]], nursery: trio.Nursery
+        self,
+        access: Access,
+        store: Store,
+        author: VersionWriter,
+        news: Callable[[], Awaitable[None]],
+        nursery: trio.Nursery,
     ) -> None:
         self._access, self._store, self._author, self._news, self._nursery = access, store, author, news, nursery
         self._trouble, self._sweep_trouble = Trouble(access.vault), Trouble(access.vault)

@@ -47,7 +47,7 @@ class Observer:
 
     def note(self, event: events.Event) -> None:
         """After the protocol has handled it."""
-        if isinstance(event, events.Holding):
+        if isinstance(event, events.StoreState):
             self.note_held(self._driver.worker.store.current)
             self._lag_log.note_skip(self._swarm.planner.last_skip)
         elif isinstance(event, events.Produced) and isinstance(event.record, Part) and event.record.index == 0:

@@ -23,7 +23,7 @@ from p2psync.protocol.messages import (
 )
 from p2psync.swarm.actions import Forward, ServePiece, Upload
 from p2psync.swarm.events import Sent
-from p2psync.throttling import Allowance
+from p2psync.throttling import TokenBucket
 
 _LENGTH_BYTES = 4
 _MAX_QUEUED_ANSWERS = 16  # parts and manifests; the protocol itself bounds the pieces
@@ -71,7 +71,7 @@ class Link:
         self.heard_at = trio.current_time()  # on the control stream
         self.uploads: deque[Upload] = deque()  # the first is under way
         self.manifests = Manifests()
-        self._unknown = Allowance(_UNKNOWN_PER_SECOND, _UNKNOWN_AT_ONCE)
+        self._unknown = TokenBucket(_UNKNOWN_PER_SECOND, _UNKNOWN_AT_ONCE)
         self._control, self._bulk, self._traffic, self._faults = control, bulk, traffic, faults
         self._has_uploads = trio.lowlevel.ParkingLot()
         self._hold, self._held = trio.open_memory_channel[tuple[float, Stream, bytes]](math.inf)

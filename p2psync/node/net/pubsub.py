@@ -16,7 +16,7 @@ from libp2p.pubsub.pubsub import Pubsub
 from libp2p.pubsub.rpc_queue import RpcQueue
 
 from p2psync.node.net.channel.connection import Connection
-from p2psync.throttling import Allowance
+from p2psync.throttling import TokenBucket
 
 _ADMISSION_SECONDS = 5.0  # the two ends of a handshake do not finish at the same moment
 _BYTES_PER_SECOND, _BYTES_AT_ONCE = 32 << 10, 256 << 10  # from one peer; a seal takes under 1 KiB
@@ -26,7 +26,7 @@ _BYTES_PER_READ = 32  # so that empty messages are not free
 class _Metered:
     """A stream that is read no faster than its peer's allowance. The rest waits at the peer."""
 
-    def __init__(self, stream: INetStream, allowance: Allowance) -> None:
+    def __init__(self, stream: INetStream, allowance: TokenBucket) -> None:
         self._stream, self._allowance = stream, allowance
 
     def __getattr__(self, name: str) -> Any:
@@ -97,7 +97,7 @@ class MembersOnly(_OverManyConnections):
     """Stock Pubsub greets, and listens to, every peer that connects."""
 
     def __init__(self, *arguments: Any, is_member: Callable[[str], bool], **options: Any) -> None:
-        self._is_member, self._allowances = is_member, dict[ID, Allowance]()
+        self._is_member, self._allowances = is_member, dict[ID, TokenBucket]()
         super().__init__(*arguments, **options)
 
     async def _handle_new_peer(self, peer_id: ID) -> None:
@@ -107,7 +107,7 @@ class MembersOnly(_OverManyConnections):
     async def stream_handler(self, stream: INetStream) -> None:
         if await self._becomes_member(peer_id := stream.muxed_conn.peer_id):
             self._allowances = {peer: it for peer, it in self._allowances.items() if self._is_member(str(peer))}
-            allowance = self._allowances.setdefault(peer_id, Allowance(_BYTES_PER_SECOND, _BYTES_AT_ONCE))
+            allowance = self._allowances.setdefault(peer_id, TokenBucket(_BYTES_PER_SECOND, _BYTES_AT_ONCE))
             await super().stream_handler(cast(INetStream, _Metered(stream, allowance)))
         else:
             await stream.reset()

@@ -28,7 +28,7 @@ async def in_thread(work: Callable[[], T]) -> T:
     return await trio.to_thread.run_sync(work, abandon_on_cancel=True)  # type: ignore[call-arg]  # stale trio-stubs
 
 
-class Worker:
+class StoreExecutor:
     def __init__(self, store: Store, report: Callable[[Event], None]) -> None:
         self.store = store
         self.turn = trio.StrictFIFOLock()  # held by whoever is changing the store

@@ -12,7 +12,7 @@ from p2psync.codec.choice import CodecName, CodecSetting
 from p2psync.codec.table import Table
 from p2psync.errors import Error, MismatchError, NetworkError
 from p2psync.ipc.status import Failure
-from p2psync.node.storage.executor import Worker, in_thread
+from p2psync.node.storage.executor import StoreExecutor, in_thread
 from p2psync.protocol.records import Part, Position
 from p2psync.store.memory.changeset import ChangeSet, ChangeWriter
 from p2psync.store.memory.draft import Draft
@@ -20,7 +20,7 @@ from p2psync.store.memory.encoder import PatchEncoder
 from p2psync.store.replica import Replica
 from p2psync.swarm.events import Event, Lost, Produced
 from p2psync.swarm.swarm import Swarm
-from p2psync.swarm.sync.publisher_term import Tenure
+from p2psync.swarm.sync.publisher_term import PublisherTerm
 from p2psync.system.files import RawFile
 
 logger = logging.getLogger(__name__)
@@ -28,9 +28,14 @@ logger = logging.getLogger(__name__)
 _POLL_SECONDS = 0.05
 
 
-class Author:
+class VersionWriter:
     def __init__(
-        self, worker: Worker, replica: Replica, swarm: Swarm, tenure: Tenure, report: Callable[[Event], None]
+        self,
+        worker: StoreExecutor,
+        replica: Replica,
+        swarm: Swarm,
+        tenure: PublisherTerm,
+        report: Callable[[Event], None],
     ) -> None:
         self._worker, self._replica, self._swarm, self._report = worker, replica, swarm, report
         self.tenure = tenure

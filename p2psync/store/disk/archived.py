@@ -7,14 +7,14 @@ from p2psync.codec.frames import Codec, Frame
 from p2psync.codec.manifest import Manifest
 from p2psync.errors import FormatError, MismatchError
 from p2psync.store.disk.contents import Contents
-from p2psync.store.disk.delta_chain import Trail, roll
+from p2psync.store.disk.delta_chain import DeltaChain, roll
 from p2psync.store.disk.snapshot import Packs
 
 
 class ArchivedWeights(Contents):
     """A later version gets an object of its own, so this one can be read for as long as its files are kept."""
 
-    def __init__(self, manifest: Manifest, trail: Trail, snapshot: Packs, missing: set[int] | None = None) -> None:
+    def __init__(self, manifest: Manifest, trail: DeltaChain, snapshot: Packs, missing: set[int] | None = None) -> None:
         """`missing` are the segments that the trail does not lead to, by default all. The snapshot may have some."""
         self.table, self.hashes, self.trail, self._snapshot = manifest.table, list(manifest.hashes), trail, snapshot
         candidates = range(len(self.hashes)) if missing is None else missing

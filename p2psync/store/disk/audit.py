@@ -10,7 +10,7 @@ from p2psync.codec.pool import ordered_map
 from p2psync.codec.table import Segment
 from p2psync.errors import Error, FormatError, MismatchError
 from p2psync.protocol.records import NOTHING, Position
-from p2psync.store.disk.home_reader import Series, Stored
+from p2psync.store.disk.home_reader import HomeReader, Stored
 from p2psync.store.disk.retained_versions import LIST, read_list, shelves_in
 from p2psync.store.home.home import Home
 from p2psync.store.home.keys import ROOT_KEY, TRAINER_KEY, read_credentials
@@ -97,7 +97,7 @@ class _Auditor:
         return invite.root_key
 
     def _check_newest(self, root_key: bytes) -> None:
-        result, series = self._result, Series(self._home / "snapshot", self._home / "log", root_key)
+        result, series = self._result, HomeReader(self._home / "snapshot", self._home / "log", root_key)
         versions = list(series.versions())
         self._rebuild_newest(series, versions)
         self._report_files(series, _FETCH)
@@ -111,7 +111,7 @@ class _Auditor:
             self._find(series.snapshot if lacking else series.log, problem, _FETCH)
 
     def _check_shelf(self, shelf: Path, root_key: bytes) -> None:
-        series = Series(shelf, shelf, root_key)
+        series = HomeReader(shelf, shelf, root_key)
         versions = list(series.versions())
         try:
             listed = {seal.position for seal in read_list(shelf, root_key)}
@@ -125,7 +125,7 @@ class _Auditor:
         if lost := sorted(listed - self._kept):
             self._find(shelf, f"{shelf} cannot rebuild {len(lost)} of its versions, from {lost[0].version} on", _SHELF)
 
-    def _rebuild_newest(self, series: Series, versions: list[Stored]) -> None:
+    def _rebuild_newest(self, series: HomeReader, versions: list[Stored]) -> None:
         """Until one version of the home has passed, each is read in full."""
         whole = [version for version in versions if not version.weights.missing]
         is_damaged = False
@@ -158,7 +158,7 @@ class _Auditor:
         suspects = [index for index in map(table.index_of, self._broken) if index is not None]
         return all(map(is_intact, suspects)) and all(with_progress())
 
-    def _report_files(self, series: Series, advice: str) -> None:
+    def _report_files(self, series: HomeReader, advice: str) -> None:
         packs = dict.fromkeys(series.packs.damaged, "a segment does not match its hash")
         for path, reason in sorted((packs | series.damaged).items()):
             self._find(path, f"{path} is damaged: {reason}", advice)

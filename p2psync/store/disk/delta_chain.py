@@ -39,18 +39,18 @@ class FrameIndex(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Trail:
+class DeltaChain:
     """It never changes, so any thread may follow it. A frame that cannot be read is a `FormatError`."""
 
     log: Frames
     first_hashes: Sequence[bytes]  # of the version before the first patch
     patches: tuple[FrameIndex, ...] = ()
 
-    def then(self, patch: FrameIndex) -> "Trail":
+    def then(self, patch: FrameIndex) -> "DeltaChain":
         return replace(self, patches=(*self.patches, patch))
 
-    def since(self, position: Position, hashes: Sequence[bytes]) -> "Trail":
-        return Trail(self.log, hashes, tuple(patch for patch in self.patches if patch.position > position))
+    def since(self, position: Position, hashes: Sequence[bytes]) -> "DeltaChain":
+        return DeltaChain(self.log, hashes, tuple(patch for patch in self.patches if patch.position > position))
 
     def frames_after(self, index: int, position: Position) -> list[Frame]:
         """Oldest first."""

@@ -9,7 +9,7 @@ from p2psync.codec.frames import Frame
 from p2psync.errors import FormatError, HomeError, MismatchError
 from p2psync.protocol.records import NOTHING, Position, Seal, follows
 from p2psync.store.disk.archived import ArchivedWeights
-from p2psync.store.disk.delta_chain import Trail
+from p2psync.store.disk.delta_chain import DeltaChain
 from p2psync.store.disk.outline import read_outline
 from p2psync.store.disk.patch_log import frame_in, is_as_signed, read_trailer, to_replay
 from p2psync.store.disk.snapshot import Packs, SealedManifest, pack_numbers, read_sealed
@@ -27,7 +27,7 @@ class Stored(NamedTuple):
     weights: ArchivedWeights
 
 
-class Series:
+class HomeReader:
     """It holds its files open, so it can be read after a compaction has removed them."""
 
     def __init__(self, snapshot: Path, log: Path, root_key: bytes) -> None:
@@ -46,7 +46,7 @@ class Series:
         """Oldest first, as a restart would pass through them. Some may have segments `missing`."""
         tip: Stored | None = None
         if (base := self._base) is not None and all(seal.header.parent != NOTHING for seal in self._seals):
-            tip = Stored(base.seal, ArchivedWeights(base.manifest, Trail(self, base.manifest.hashes), self.packs))
+            tip = Stored(base.seal, ArchivedWeights(base.manifest, DeltaChain(self, base.manifest.hashes), self.packs))
             yield tip
         for seal in self._seals:
             if not follows(seal.header, None if tip is None else tip.seal):
@@ -57,7 +57,7 @@ class Series:
             except (FormatError, MismatchError) as error:
                 self.damaged[self.patch_path(seal.position)] = str(error)
                 return
-            trail = (Trail(self, ()) if before is None else before.trail).then(outline.frames)
+            trail = (DeltaChain(self, ()) if before is None else before.trail).then(outline.frames)
             tip = Stored(seal, ArchivedWeights(outline.manifest, trail, self.packs, outline.missing))
             yield tip
 

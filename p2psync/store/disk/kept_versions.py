@@ -10,7 +10,7 @@ from p2psync.codec.dtypes import Array
 from p2psync.codec.table import Table
 from p2psync.errors import HomeError, MismatchError, NotKeptError
 from p2psync.protocol.records import Position, Seal
-from p2psync.store.disk.home_reader import Series, Stored
+from p2psync.store.disk.home_reader import HomeReader, Stored
 from p2psync.store.disk.retained_versions import shelves_in
 from p2psync.store.home.home import Home, position_name
 
@@ -55,11 +55,11 @@ def root_key_of(home: Home) -> bytes:
     return invite.root_key
 
 
-def all_series(home: Home, root_key: bytes) -> Iterator[Series]:
+def all_series(home: Home, root_key: bytes) -> Iterator[HomeReader]:
     """Newest first. A node shelves a version before it leaves the snapshot and log, so this order misses none."""
-    yield Series(home / "snapshot", home / "log", root_key)
+    yield HomeReader(home / "snapshot", home / "log", root_key)
     for shelf in reversed(shelves_in(home)):
-        yield Series(shelf, shelf, root_key)
+        yield HomeReader(shelf, shelf, root_key)
 
 
 def kept_seals(home: Home) -> list[Seal]:

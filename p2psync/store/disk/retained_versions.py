@@ -40,7 +40,7 @@ def read_list(shelf: Path, root_key: bytes) -> list[Seal]:
     return seals
 
 
-class Shelves:
+class RetainedVersions:
     def __init__(self, home: Home, root_key: bytes) -> None:
         self._folder = home / "kept"
         self._lists: dict[Path, list[Seal]] = {}  # oldest first

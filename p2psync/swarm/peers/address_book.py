@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from p2psync.protocol.addresses import Address
 from p2psync.swarm.events import DialFailed, DialFault
-from p2psync.swarm.state.swarm_state import Context, Neighbour
+from p2psync.swarm.state.swarm_state import Neighbour, SwarmState
 
 MAX_CONTACTS = 1024
 MAX_LEADS = 128  # addresses for which there is only one neighbour's word
@@ -34,8 +34,8 @@ class Contact:
     only_from: str | None = None  # the one neighbour that has named it, until a dial succeeds
 
 
-class Contacts:
-    def __init__(self, context: Context, own_id: str, given: Iterable[Address], known: Iterable[Address]) -> None:
+class AddressBook:
+    def __init__(self, context: SwarmState, own_id: str, given: Iterable[Address], known: Iterable[Address]) -> None:
         self._context = context
         self.own_id = own_id
         self.by_address = {address: Contact(address, given=False) for address in known}

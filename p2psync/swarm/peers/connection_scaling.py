@@ -9,7 +9,7 @@ from p2psync.protocol.limits import MAX_CONNECTIONS_PER_PEER
 from p2psync.protocol.messages import Widen
 from p2psync.swarm.actions import Dial
 from p2psync.swarm.peers.pings import has_clear_connection
-from p2psync.swarm.state.swarm_state import Context, Neighbour
+from p2psync.swarm.state.swarm_state import Neighbour, SwarmState
 
 _TRIAL_SECONDS, _TRIAL_ROUND_TRIPS = 1.0, 16
 _BUSY_SHARE = 0.7
@@ -36,8 +36,8 @@ class _Width:
     dial_at: float = 0.0
 
 
-class Widener:
-    def __init__(self, context: Context) -> None:
+class ConnectionScaler:
+    def __init__(self, context: SwarmState) -> None:
         self._context = context
         self._widths: dict[str, _Width] = {}
 

@@ -12,12 +12,12 @@ from p2psync.protocol.limits import USUAL_NEIGHBOURS
 from p2psync.protocol.messages import NO_ROUTE, Peers
 from p2psync.protocol.records import NOTHING
 from p2psync.swarm.actions import Dial
-from p2psync.swarm.config import Member
+from p2psync.swarm.config import SwarmConfig
 from p2psync.swarm.events import Connected, DialFault
-from p2psync.swarm.peers.address_book import Contact, Contacts
+from p2psync.swarm.peers.address_book import AddressBook, Contact
 from p2psync.swarm.peers.peer_exchange import PeerExchange
-from p2psync.swarm.state.swarm_state import Context, Neighbour
-from p2psync.throttling import Allowance
+from p2psync.swarm.state.swarm_state import Neighbour, SwarmState
+from p2psync.throttling import TokenBucket
 
 MOST_SOUGHT = 64
 MAX_NEIGHBOURS = 256  # for a relay whose workers can reach nobody else
@@ -40,17 +40,17 @@ _DIALS_PER_SECOND, _DIALS_AT_ONCE = 8, 128  # to addresses that peers have named
 
 
 class Mesh:
-    def __init__(self, context: Context, own_id: str, member: Member) -> None:
+    def __init__(self, context: SwarmState, own_id: str, member: SwarmConfig) -> None:
         self._context, self._own_id = context, own_id
-        self.contacts = Contacts(context, own_id, member.given_peers, member.known_peers)
+        self.contacts = AddressBook(context, own_id, member.given_peers, member.known_peers)
         for contact in self.contacts.given:
             if member.role == "follower" and contact.peer == own_id:
                 contact.peer = None  # it may be the node whose home this one is a copy of, which only a dial can show
         self._exchange = PeerExchange(context, self.contacts, member.listening, member.local)
         self._dialling: list[Contact] = []
         self._banned_until: dict[str, float] = {}
-        self._bans_by_host: dict[str, Allowance] = {}
-        self._dials = Allowance(_DIALS_PER_SECOND, _DIALS_AT_ONCE)
+        self._bans_by_host: dict[str, TokenBucket] = {}
+        self._dials = TokenBucket(_DIALS_PER_SECOND, _DIALS_AT_ONCE)
         self._exchange_at = self._trimmed_at = 0.0
         self._forgive_at = context.now + _FORGIVE_SECONDS
         self._routed_at = context.now  # or was alone, which is another problem
@@ -100,7 +100,7 @@ class Mesh:
         context.counters.bans += 1
         self._banned_until[peer] = context.now + BAN_SECONDS
         if (neighbour := context.neighbours.get(peer)) and not is_loopback(neighbour.host):
-            fresh = Allowance(1 / BAN_SECONDS, _BANS_TO_BAR_A_HOST)
+            fresh = TokenBucket(1 / BAN_SECONDS, _BANS_TO_BAR_A_HOST)
             self._bans_by_host.setdefault(neighbour.host, fresh).charge(context.now)
         for bans in (self._banned_until, self._bans_by_host):
             if len(bans) > _MAX_BANS:

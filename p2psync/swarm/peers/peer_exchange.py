@@ -6,16 +6,18 @@ from functools import lru_cache
 
 from p2psync.errors import NetworkError
 from p2psync.protocol.addresses import Address, address_at, is_loopback, parse_address
-from p2psync.protocol.messages import MAX_ADDRESSES, Lead, Peers
-from p2psync.swarm.peers.address_book import Contacts
-from p2psync.swarm.state.swarm_state import Context, Neighbour
+from p2psync.protocol.messages import MAX_ADDRESSES, PeerRecord, Peers
+from p2psync.swarm.peers.address_book import AddressBook
+from p2psync.swarm.state.swarm_state import Neighbour, SwarmState
 
 _LEADS = 16
 _MAX_AGE_SECONDS = 60.0
 
 
 class PeerExchange:
-    def __init__(self, context: Context, contacts: Contacts, own: Sequence[Address], local: Sequence[Address]) -> None:
+    def __init__(
+        self, context: SwarmState, contacts: AddressBook, own: Sequence[Address], local: Sequence[Address]
+    ) -> None:
         self._context = context
         self._contacts = contacts
         self._own, self._local = list(map(str, own[:MAX_ADDRESSES])), list(map(str, local[:MAX_ADDRESSES]))
@@ -30,7 +32,7 @@ class PeerExchange:
         tried = [it for it in others if it.is_reachable]
         contacts = list(self._contacts.by_address.values())
         far = [
-            Lead(it.peer, [str(it.address.without_peer())], int(context.now - it.reachable_at) + 1, it.uplink)
+            PeerRecord(it.peer, [str(it.address.without_peer())], int(context.now - it.reachable_at) + 1, it.uplink)
             for it in random.sample(contacts, min(len(contacts), _LEADS))
             if it.peer and it.peer != receiver.peer and it.peer not in context.neighbours and it.failure is None
             if context.now - it.reachable_at < _MAX_AGE_SECONDS
@@ -59,11 +61,11 @@ class PeerExchange:
                     self._contacts.learn(neighbour, lead.peer, address, reachable_at, lead.uplink)
 
 
-def _lead_to(neighbour: Neighbour, receiver: Neighbour) -> Lead:
+def _lead_to(neighbour: Neighbour, receiver: Neighbour) -> PeerRecord:
     """Two nodes that connect from one address are behind one NAT, and can reach each other inside it."""
     is_same_site = neighbour.host == receiver.host and not is_loopback(neighbour.host)
     addresses = dict.fromkeys([*(neighbour.local_addresses if is_same_site else []), *neighbour.addresses])
-    return Lead(
+    return PeerRecord(
         neighbour.peer,
         list(map(str, addresses))[:MAX_ADDRESSES],
         0 if neighbour.is_reachable else None,

@@ -1,7 +1,7 @@
 """Pings: each neighbour's round trip, and while this node uploads, the length of its uplink's queue."""
 
 from p2psync.protocol.messages import Ping, Pong
-from p2psync.swarm.state.swarm_state import Context, Neighbour
+from p2psync.swarm.state.swarm_state import Neighbour, SwarmState
 
 _IDLE_SECONDS = 5.0
 _MIN_GAP_SECONDS, _MOST_GAP_SECONDS = 0.04, 0.25
@@ -9,7 +9,7 @@ _MAX_ROUND_TRIP = 60.0
 
 
 class Prober:
-    def __init__(self, context: Context) -> None:
+    def __init__(self, context: SwarmState) -> None:
         self._context = context
         self._probe_at = 0.0
 

@@ -16,11 +16,11 @@ from p2psync.protocol.messages import AnswerData, CallData
 from p2psync.protocol.records import public_key_of, sign, swarm_id
 from p2psync.swarm import events
 from p2psync.swarm.actions import Abandon, Forward, Perform, Return
-from p2psync.swarm.config import Member
+from p2psync.swarm.config import SwarmConfig
 from p2psync.swarm.rpc.reports import Reporter
-from p2psync.swarm.state.swarm_state import Context, Neighbour
+from p2psync.swarm.state.swarm_state import Neighbour, SwarmState
 from p2psync.swarm.sync.history import History
-from p2psync.swarm.sync.publisher_term import Tenure
+from p2psync.swarm.sync.publisher_term import PublisherTerm
 
 MAX_CALLS = 8192  # that a node makes, forwards or works on at once
 LOST_SECONDS = 6.0
@@ -76,11 +76,11 @@ class _Taken:
 
 
 class Calls:
-    def __init__(self, context: Context, history: History, reporter: Reporter, member: Member) -> None:
+    def __init__(self, context: SwarmState, history: History, reporter: Reporter, member: SwarmConfig) -> None:
         self._context, self._history, self._reporter = context, history, reporter
         self.take_identity(member.identity)
         self._root_key, self._swarm = member.root_key, swarm_id(member.root_key)
-        self.tenure: Tenure | None = None
+        self.tenure: PublisherTerm | None = None
         self._made: dict[bytes, _Made] = {}
         self._forwarded: dict[bytes, _Forwarded] = {}
         self._taken: dict[bytes, _Taken] = {}

@@ -11,9 +11,9 @@ from p2psync.protocol.conditions import Reason, Vitals
 from p2psync.protocol.limits import HEARD_SECONDS, MAX_REPORTS
 from p2psync.protocol.messages import MAX_ITEMS, NO_ROUTE, Outdated, Reports
 from p2psync.protocol.records import NOTHING, Position, Report, open_report, public_key_of, sign
-from p2psync.swarm.config import Member
+from p2psync.swarm.config import SwarmConfig
 from p2psync.swarm.rpc.twins import TwinWatch
-from p2psync.swarm.state.swarm_state import Context, Neighbour
+from p2psync.swarm.state.swarm_state import Neighbour, SwarmState
 from p2psync.swarm.sync.lineage import Lineage
 
 _REFRESH_SECONDS = 5.0
@@ -30,7 +30,7 @@ class Reporter:
     a contested report, which tells it so.
     """
 
-    def __init__(self, context: Context, swarm: bytes, member: Member, lineage: Lineage) -> None:
+    def __init__(self, context: SwarmState, swarm: bytes, member: SwarmConfig, lineage: Lineage) -> None:
         self._context = context
         self._swarm = swarm
         self._lineage = lineage

@@ -10,7 +10,7 @@ def bits_of(chunks: range) -> int:
     return ((1 << len(chunks)) - 1) << chunks.start
 
 
-class Transfer(Pieces):
+class PatchTransfer(Pieces):
     def __init__(self, header: Header, now: float) -> None:
         super().__init__(header.attempt)
         self.header = header

@@ -18,7 +18,7 @@ class _RecentMinimum:
         return min(self._older, self._newer)
 
 
-class Path:
+class RoundTrip:
     def __init__(self) -> None:
         self.rtt = _GUESSED_RTT  # with no queue on the way
         self.is_measured = False

@@ -8,14 +8,14 @@ from p2psync.protocol.addresses import Address
 from p2psync.protocol.messages import Message, Status
 from p2psync.protocol.records import NOTHING, Position, Seal
 from p2psync.swarm.actions import Action, Send
-from p2psync.swarm.events import Holding
+from p2psync.swarm.events import StoreState
 from p2psync.swarm.state.outbox import Outbox
-from p2psync.swarm.state.peer_limits import Budget
+from p2psync.swarm.state.peer_limits import PeerRateLimits
 from p2psync.swarm.state.requests import Requests
-from p2psync.swarm.state.round_trip import Path
+from p2psync.swarm.state.round_trip import RoundTrip
 from p2psync.swarm.state.throughput import Throughput
 from p2psync.swarm.state.uplink import Uplink
-from p2psync.throttling import Pacer
+from p2psync.throttling import RateLimiter
 
 STATUS_SECONDS = 1.0
 
@@ -40,11 +40,11 @@ class Neighbour:
     status: Status = field(default_factory=Status)
     addresses: list[Address] = field(default_factory=list)
     local_addresses: list[Address] = field(default_factory=list)
-    path: Path = field(default_factory=Path)
+    path: RoundTrip = field(default_factory=RoundTrip)
     chunks: Requests = field(default_factory=lambda: Requests(least_timeout=2.0))
     segments: Requests = field(default_factory=lambda: Requests(least_timeout=4.0))
     outbox: Outbox = field(default_factory=Outbox)
-    budget: Budget = field(default_factory=Budget)
+    budget: PeerRateLimits = field(default_factory=PeerRateLimits)
     pings: deque[int] = field(default_factory=lambda: deque(maxlen=_PINGS_REMEMBERED))  # that await an answer
     leads: deque[Address] = field(default_factory=deque)  # that this node first heard of from it
     bad_hashes: float = 0.0
@@ -83,17 +83,17 @@ class Pin:
 
 
 @dataclass
-class Context:
+class SwarmState:
     random: Random
     now: float
-    upload_limit: Pacer
-    download_limit: Pacer
+    upload_limit: RateLimiter
+    download_limit: RateLimiter
     takes_pushes: bool = False
     is_halted: bool = False  # the weights must stay as they are, so a skip that was under way must not finish
     has_news: bool = False  # of pieces, that some neighbour may not have been told
     pin: Pin | None = None
     mirrored: Position = NOTHING  # the newest version that the mirror was seen to have
-    holding: Holding = field(default_factory=Holding)
+    holding: StoreState = field(default_factory=StoreState)
     neighbours: dict[str, Neighbour] = field(default_factory=dict)
     counters: Counters = field(default_factory=Counters)
     throughput: Throughput = field(default_factory=Throughput)

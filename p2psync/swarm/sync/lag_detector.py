@@ -27,7 +27,7 @@ class _Mark(NamedTuple):
     received: int
 
 
-class Pace:
+class LagDetector:
     """Segments count as well as chunks, so a newcomer whose link is busy with a snapshot does not pass for slow."""
 
     def __init__(self) -> None:

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from p2psync.protocol.records import NOTHING, Position, Seal
 from p2psync.swarm.sync.history import History
-from p2psync.swarm.sync.publisher_term import Tenure
+from p2psync.swarm.sync.publisher_term import PublisherTerm
 
 MAX_MARKS = 4096
 
@@ -16,7 +16,7 @@ class Lineage:
     """
 
     def __init__(self, history: History) -> None:
-        self.tenure: Tenure | None = None  # at a trainer
+        self.tenure: PublisherTerm | None = None  # at a trainer
         self._history = history
         self._marks: dict[Position, bytes] = {}  # the oldest first
         self._forgotten = NOTHING  # marks up to here have made room for later ones

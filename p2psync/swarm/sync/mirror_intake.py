@@ -2,8 +2,8 @@
 
 from p2psync.swarm.actions import KeepChunk
 from p2psync.swarm.events import MirroredChunks, MirroredParts, Outcome, SegmentChecked
-from p2psync.swarm.state.patch_transfer import Transfer
-from p2psync.swarm.state.swarm_state import Context
+from p2psync.swarm.state.patch_transfer import PatchTransfer
+from p2psync.swarm.state.swarm_state import SwarmState
 from p2psync.swarm.sync.planner import Planner
 from p2psync.swarm.transfer.chunks import ChunkExchange
 
@@ -13,12 +13,12 @@ _GOOD_SHARE = 1 / 20  # of what is lacking, in one wait
 
 
 class MirrorIntake:
-    def __init__(self, context: Context, exchange: ChunkExchange, planner: Planner) -> None:
+    def __init__(self, context: SwarmState, exchange: ChunkExchange, planner: Planner) -> None:
         self._context, self._exchange, self._planner = context, exchange, planner
         self._bytes = 0  # of the useful bytes, those that came from the mirror
         self._wait: tuple[float, float, int] | None = None  # its start, its length, and the peers' bytes before it
 
-    def wanted(self, attempt: bytes) -> Transfer | None:
+    def wanted(self, attempt: bytes) -> PatchTransfer | None:
         """Only the planner knows whether a patch counts, and whether the weights may move."""
         return next((transfer for transfer in self._exchange.wanted if transfer.key == attempt), None)
 

@@ -3,7 +3,7 @@
 from p2psync.codec.limits import SEGMENT_BYTES
 from p2psync.protocol.records import Seal
 from p2psync.swarm.state.strikes import Strikes
-from p2psync.swarm.state.swarm_state import Context, Neighbour, Pin
+from p2psync.swarm.state.swarm_state import Neighbour, Pin, SwarmState
 
 _MISSES_TO_GIVE_UP = 3  # fewer may be answers to requests from before the pin
 _LEAST_PERIOD_SECONDS, _MAX_PERIOD_SECONDS = 20.0, 600.0
@@ -15,7 +15,7 @@ _MAX_DOUBLINGS = 6
 class Pinning:
     """Each pin in a row that fails doubles the pause before the next, and the time that the next has to deliver."""
 
-    def __init__(self, context: Context) -> None:
+    def __init__(self, context: SwarmState) -> None:
         self._context, self._strikes = context, Strikes()
         self._doublings = 0
         self._ask_at = self._period = self._due_at = self._due_bytes = 0.0

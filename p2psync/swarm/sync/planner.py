@@ -11,13 +11,13 @@ from typing import NamedTuple
 
 from p2psync.protocol.messages import GetManifest, GetSeals
 from p2psync.protocol.records import NOTHING, Position, Seal, follows
-from p2psync.swarm.actions import Appraise, Assemble, Commit, Decode
-from p2psync.swarm.events import Appraised, MirroredSnapshot, Outcome, Settled
-from p2psync.swarm.state.patch_transfer import Transfer, bits_of
+from p2psync.swarm.actions import Assemble, Commit, Decode, EstimateFetch
+from p2psync.swarm.events import FetchEstimated, MirroredSnapshot, Outcome, Settled
+from p2psync.swarm.state.patch_transfer import PatchTransfer, bits_of
 from p2psync.swarm.state.strikes import Strikes
-from p2psync.swarm.state.swarm_state import Context, Neighbour, PeerFault
+from p2psync.swarm.state.swarm_state import Neighbour, PeerFault, SwarmState
 from p2psync.swarm.sync.history import History
-from p2psync.swarm.sync.lag_detector import Pace, Shortfall
+from p2psync.swarm.sync.lag_detector import LagDetector, Shortfall
 from p2psync.swarm.sync.pinning import Pinning
 from p2psync.swarm.transfer.chunks import ChunkExchange
 
@@ -53,7 +53,12 @@ class Skip(NamedTuple):
 
 class Planner:
     def __init__(
-        self, context: Context, history: History, exchange: ChunkExchange, has_base: bool, is_halted: Callable[[], bool]
+        self,
+        context: SwarmState,
+        history: History,
+        exchange: ChunkExchange,
+        has_base: bool,
+        is_halted: Callable[[], bool],
     ) -> None:
         self._context, self._history, self._exchange, self._has_base = context, history, exchange, has_base
         self._is_halted = is_halted
@@ -66,7 +71,7 @@ class Planner:
         self._reachable_at = self._unneeded_at = context.now
         self._overdue: dict[str, _Survey] = {}
         self._strikes = Strikes()  # for surveys that came to nothing
-        self._pace, self._pinning = Pace(), Pinning(context)
+        self._pace, self._pinning = LagDetector(), Pinning(context)
         self._last_held = self._skipping_to = NOTHING
         self.last_skip: Skip | None = None
 
@@ -168,9 +173,9 @@ class Planner:
         if survey is not None:
             self._survey, self._overdue = survey, {}
             survey.deadline, self._manifest_seconds = math.inf, _FIRST_MANIFEST_SECONDS
-            self._context.actions.append(Appraise(neighbour.peer, seal, manifest))
+            self._context.actions.append(EstimateFetch(neighbour.peer, seal, manifest))
 
-    def handle_appraised(self, event: Appraised) -> None:
+    def handle_appraised(self, event: FetchEstimated) -> None:
         context, survey, seal, cost = self._context, self._survey, event.seal, event.cost
         assert survey is not None  # an appraisal under way has no deadline
         if seal.position < survey.least:
@@ -245,7 +250,7 @@ class Planner:
         line = [] if self._is_on_base else self._history.line_from(self._context.holding.tip, _PATCHES_AT_ONCE)
         return [] if line and line[0].attempt == self._bad_attempt else line
 
-    def _transfers_along(self, line: list[Seal]) -> list[Transfer]:
+    def _transfers_along(self, line: list[Seal]) -> list[PatchTransfer]:
         transfers = []
         for seal in line:
             transfers.append(self._exchange.transfer_for(seal.header))

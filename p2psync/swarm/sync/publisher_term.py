@@ -5,7 +5,7 @@ import math
 from p2psync.errors import Error, ForkError, NetworkError, ReplacedError
 from p2psync.protocol.credentials import Credentials
 from p2psync.protocol.records import NOTHING, Header, Position, Seal, Term
-from p2psync.swarm.state.swarm_state import Context
+from p2psync.swarm.state.swarm_state import SwarmState
 from p2psync.swarm.sync.history import History
 
 LISTEN_SECONDS = 2.0  # at a start, for news that the home is no longer the swarm's trainer
@@ -14,12 +14,12 @@ SYNC_SECONDS = 30.0  # without progress
 CHASE_SECONDS = 10.0  # after a head that the old trainer keeps moving
 
 
-class Tenure:
+class PublisherTerm:
     """`reserved` is the last position that this home handed out, so any seal past it is another trainer's."""
 
     def __init__(
         self,
-        context: Context,
+        context: SwarmState,
         history: History,
         credentials: Credentials,
         reserved: Position,

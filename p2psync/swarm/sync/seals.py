@@ -5,13 +5,13 @@ from collections.abc import Sequence
 from p2psync.protocol.messages import MAX_ITEMS, GetSeals, Records
 from p2psync.protocol.records import Part, Seal
 from p2psync.swarm.actions import Remember
-from p2psync.swarm.state.swarm_state import Context, Neighbour
+from p2psync.swarm.state.swarm_state import Neighbour, SwarmState
 from p2psync.swarm.sync.history import History
 from p2psync.swarm.transfer.chunks import ChunkExchange
 
 
 class SealExchange:
-    def __init__(self, context: Context, history: History, chunks: ChunkExchange) -> None:
+    def __init__(self, context: SwarmState, history: History, chunks: ChunkExchange) -> None:
         self._context, self._history, self._chunks = context, history, chunks
 
     @property

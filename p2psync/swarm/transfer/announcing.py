@@ -7,7 +7,7 @@ gets. So it tells its neighbours in turns, as fast as it can serve them, and whe
 import math
 
 from p2psync.swarm.actions import Send
-from p2psync.swarm.state.swarm_state import Context, Neighbour
+from p2psync.swarm.state.swarm_state import Neighbour, SwarmState
 from p2psync.swarm.transfer.chunks import ChunkExchange
 from p2psync.swarm.transfer.segments import SegmentFetcher
 
@@ -17,7 +17,7 @@ _LEAST_GAP_SECONDS = 0.01
 
 
 class Announcer:
-    def __init__(self, context: Context, chunks: ChunkExchange, segments: SegmentFetcher) -> None:
+    def __init__(self, context: SwarmState, chunks: ChunkExchange, segments: SegmentFetcher) -> None:
         self._context, self._chunks, self._segments = context, chunks, segments
         self.deadline = math.inf  # other events mostly come sooner, and save the node a wake-up
         self._due_at = self._counted_at = -math.inf
@@ -25,7 +25,7 @@ class Announcer:
         self._next = 0
 
     def after_event(self) -> None:
-        """Only while `Context.has_news`."""
+        """Only while `SwarmState.has_news`."""
         context = self._context
         if context.actions:
             last = context.actions[-1]

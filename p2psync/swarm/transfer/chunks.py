@@ -7,9 +7,9 @@ from p2psync.protocol.parts import part_holding
 from p2psync.protocol.records import ATTEMPT_BYTES, Header, Part
 from p2psync.swarm.actions import Discard, KeepChunk, ServeParts
 from p2psync.swarm.events import ChunkArrived
-from p2psync.swarm.state.patch_transfer import Transfer
+from p2psync.swarm.state.patch_transfer import PatchTransfer
 from p2psync.swarm.state.requests import Requests
-from p2psync.swarm.state.swarm_state import Context, Neighbour
+from p2psync.swarm.state.swarm_state import Neighbour, SwarmState
 from p2psync.swarm.transfer.fetching import Fetcher
 
 MAX_TRANSFERS = 32
@@ -22,26 +22,26 @@ _MAX_PROMISES = 256
 _PART_BYTES = 1024  # about
 
 
-class ChunkExchange(Fetcher[Transfer]):
+class ChunkExchange(Fetcher[PatchTransfer]):
     reach = 64  # so that parts become whole roughly in order, and are decoded while later ones arrive
 
-    def __init__(self, context: Context) -> None:
+    def __init__(self, context: SwarmState) -> None:
         super().__init__(context)
-        self.transfers: dict[bytes, Transfer] = {}
+        self.transfers: dict[bytes, PatchTransfer] = {}
         self._early: deque[ChunkArrived] = deque(maxlen=_MAX_EARLY_CHUNKS)  # pushed, and faster than their part
 
-    def find(self, key: bytes) -> Transfer | None:
+    def find(self, key: bytes) -> PatchTransfer | None:
         return self.transfers.get(key)
 
     def requests_to(self, neighbour: Neighbour) -> Requests:
         return neighbour.chunks
 
-    def offered_by(self, neighbour: Neighbour, pieces: Transfer) -> int:
+    def offered_by(self, neighbour: Neighbour, pieces: PatchTransfer) -> int:
         """A second copy from the trainer would delay a first one, so it is left alone while it pushes."""
         is_left_alone = neighbour.status.is_seeding(pieces.header.position) and self._context.takes_pushes
         return 0 if is_left_alone else self._held_by(neighbour, pieces)
 
-    def has_source(self, transfer: Transfer) -> bool:
+    def has_source(self, transfer: PatchTransfer) -> bool:
         return any(self._held_by(it, transfer) & ~transfer.have for it in self._context.neighbours.values())
 
     def is_lagging(self) -> bool:
@@ -53,12 +53,12 @@ class ChunkExchange(Fetcher[Transfer]):
         rate = context.throughput.bytes_per_second
         return bool(rate) and common / rate > max(_LAG_SECONDS, 12 * context.uplink.rtt)
 
-    def transfer_for(self, header: Header) -> Transfer:
+    def transfer_for(self, header: Header) -> PatchTransfer:
         if header.attempt not in self.transfers:
-            self.transfers[header.attempt] = Transfer(header, self._context.now)
+            self.transfers[header.attempt] = PatchTransfer(header, self._context.now)
         return self.transfers[header.attempt]
 
-    def want(self, transfers: list[Transfer]) -> None:
+    def want(self, transfers: list[PatchTransfer]) -> None:
         fresh = [transfer for transfer in transfers if transfer not in self.wanted]
         self.wanted = transfers
         for transfer in fresh:
@@ -190,18 +190,18 @@ class ChunkExchange(Fetcher[Transfer]):
         for transfer in self.wanted:
             self._ask_if_stuck(transfer)
 
-    def _ask_elsewhere(self, neighbour: Neighbour, pieces: Transfer, index: int) -> None:
+    def _ask_elsewhere(self, neighbour: Neighbour, pieces: PatchTransfer, index: int) -> None:
         neighbour.budget.late_chunks.charge(self._context.now)
         super()._ask_elsewhere(neighbour, pieces, index)
 
     def _is_past(self, attempt: bytes) -> bool:
         return any(seal.attempt == attempt for seal in self._context.holding.log[-4:])
 
-    def _held_by(self, neighbour: Neighbour, transfer: Transfer) -> int:
+    def _held_by(self, neighbour: Neighbour, transfer: PatchTransfer) -> int:
         is_logged = transfer.seal is not None and neighbour.status.has_patch(transfer.header.position)
         return (transfer.known if is_logged else transfer.holders[neighbour.peer]) & ~transfer.denied[neighbour.peer]
 
-    def _check(self, neighbour: Neighbour, transfer: Transfer, part: Part, event: ChunkArrived) -> bool:
+    def _check(self, neighbour: Neighbour, transfer: PatchTransfer, part: Part, event: ChunkArrived) -> bool:
         context, chunk, bit = self._context, event.chunk, 1 << event.chunk.index
         if event.digest != part.digest_of(chunk.index):
             context.counters.bad_hashes += 1
@@ -232,7 +232,7 @@ class ChunkExchange(Fetcher[Transfer]):
                 transfer.missing_since = min(transfer.missing_since, self._context.now - neighbour.path.rtt / 2)
                 self._check(neighbour, transfer, part, event)
 
-    def _ask_if_stuck(self, transfer: Transfer) -> None:
+    def _ask_if_stuck(self, transfer: PatchTransfer) -> None:
         """Parts and announcements are pushed once. Asking again is what makes up for any that were lost or missed."""
         context = self._context
         if context.now < transfer.ask_at or not (transfer.lacks_parts or transfer.known & ~transfer.have):

@@ -8,7 +8,7 @@ from typing import Generic, TypeVar
 from p2psync.protocol.messages import Get, Got, Have, Refusal
 from p2psync.swarm.state.pieces import Pieces, lowest_of
 from p2psync.swarm.state.requests import Requests
-from p2psync.swarm.state.swarm_state import Context, Neighbour
+from p2psync.swarm.state.swarm_state import Neighbour, SwarmState
 
 P = TypeVar("P", bound=Pieces)
 
@@ -18,7 +18,7 @@ _HAVE_SPAN = 1024  # scattered news goes as several short bitmaps
 class Fetcher(ABC, Generic[P]):
     reach: int  # see `Pieces.pick_rare`
 
-    def __init__(self, context: Context) -> None:
+    def __init__(self, context: SwarmState) -> None:
         self._context = context
         self.wanted: Sequence[P] = []  # the most urgent first
 

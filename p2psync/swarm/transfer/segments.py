@@ -7,7 +7,7 @@ from p2psync.swarm.actions import CheckSegment
 from p2psync.swarm.events import Outcome, SegmentArrived, SegmentChecked
 from p2psync.swarm.state.pieces import Pieces
 from p2psync.swarm.state.requests import Requests
-from p2psync.swarm.state.swarm_state import Context, Neighbour, PeerFault
+from p2psync.swarm.state.swarm_state import Neighbour, PeerFault, SwarmState
 from p2psync.swarm.transfer.fetching import Fetcher
 
 _MAX_OUTSTANDING = 128  # segments asked for or waiting to be checked, so about as many MiB
@@ -20,7 +20,7 @@ _ASK_SECONDS = 2.0
 class SegmentFetcher(Fetcher[Pieces]):
     reach = MAX_CHUNKS  # newcomers that pick far apart have the most to give each other
 
-    def __init__(self, context: Context) -> None:
+    def __init__(self, context: SwarmState) -> None:
         super().__init__(context)
         self._pieces = Pieces(b"")
         self._checking: dict[int, int] = {}  # with the size of each

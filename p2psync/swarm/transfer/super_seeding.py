@@ -9,7 +9,7 @@ from p2psync.protocol.records import NOTHING, Part, Position
 from p2psync.swarm.state.outbox import Request
 from p2psync.swarm.state.patch_transfer import bits_of
 from p2psync.swarm.state.pieces import Pieces, indexes_of, lowest_of
-from p2psync.swarm.state.swarm_state import Context, Neighbour
+from p2psync.swarm.state.swarm_state import Neighbour, SwarmState
 
 _SMALL_BYTES = 1 << 20
 _MAX_SEEDS = 4  # past this many versions the links are too slow for the patch rate, and nodes must choose
@@ -27,8 +27,8 @@ class _Seed(Pieces):
         return (self.pushed[peer] & ~self.held_by_more_than[1]).bit_count()
 
 
-class Seeder:
-    def __init__(self, context: Context) -> None:
+class SuperSeeder:
+    def __init__(self, context: SwarmState) -> None:
         self._context = context
         self._seeds: dict[bytes, _Seed] = {}  # oldest first
 

@@ -10,8 +10,8 @@ from p2psync.protocol.records import MAX_CHUNK_BYTES, MIN_CHUNK_BYTES, NOTHING
 from p2psync.swarm.actions import ServePiece
 from p2psync.swarm.events import Sent
 from p2psync.swarm.state.outbox import Flight, Request
-from p2psync.swarm.state.swarm_state import Context, Neighbour
-from p2psync.swarm.transfer.super_seeding import Seeder
+from p2psync.swarm.state.swarm_state import Neighbour, SwarmState
+from p2psync.swarm.transfer.super_seeding import SuperSeeder
 
 MAX_QUEUED = 256  # requests from one neighbour
 
@@ -36,7 +36,7 @@ class _Served:
 
 
 class Uploader:
-    def __init__(self, context: Context, seeder: Seeder) -> None:
+    def __init__(self, context: SwarmState, seeder: SuperSeeder) -> None:
         self._context, self._seeder = context, seeder
         self._served: dict[bytes, _Served] = {}  # of the latest keys
         self._turn = 0

@@ -10,7 +10,7 @@ _BACKLOG_SECONDS = 0.03  # of the speed above that, to outlast a pause of the ev
 _MEMORY_SECONDS = 0.25  # long enough that a burst into empty buffers does not pass for a fast link
 
 
-class Pace:
+class SendBufferSizer:
     """Goes by what the connection has lately taken, so a new or idle one counts as slow."""
 
     def __init__(self) -> None:

@@ -7,7 +7,7 @@ import trio
 from p2psync.node.net.channel import frames
 from p2psync.node.net.channel.cipher import MAX_PLAINTEXT_BYTES
 from p2psync.node.net.channel.outbox import Outbox
-from p2psync.node.net.channel.send_buffer import MAX_BACKLOG_BYTES, Pace
+from p2psync.node.net.channel.send_buffer import MAX_BACKLOG_BYTES, SendBufferSizer
 from p2psync.node.net.channel.wire import Wire
 
 MAX_BATCH_BYTES = 512 << 10
@@ -18,7 +18,7 @@ _TURN_BYTES = 512 << 10  # then other tasks run
 
 class Sender:
     def __init__(self, wire: Wire) -> None:
-        self._wire, self._pace = wire, Pace()
+        self._wire, self._pace = wire, SendBufferSizer()
         self._control = bytearray()
         self._waiting: dict[Outbox, None] = {}  # a set that keeps the order of turns
         self._in_batch: set[Outbox] = set()
