@@ -3,8 +3,8 @@
 import pytest
 import torch
 
+from tests.checkpoint.test_checkpoints import EMBED, HEAD, SHAPES, STATE, save
 from tests.support.weights import assert_same
-from tests.test_checkpoints import EMBED, HEAD, SHAPES, STATE, save
 
 pytestmark = pytest.mark.faults
 

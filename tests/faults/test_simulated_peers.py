@@ -6,7 +6,7 @@ import pytest
 
 from p2psync.simulator.loading import load_scenario
 from p2psync.simulator.scenario import Behaviour, Group
-from tests.test_simulator import finished, swarm
+from tests.simulator.test_simulator import finished, swarm
 
 pytestmark = pytest.mark.faults
 

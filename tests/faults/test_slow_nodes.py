@@ -13,11 +13,11 @@ from p2psync.protocol.records import NOTHING
 from p2psync.store import pins, retention
 from p2psync.store.pins import Pins
 from p2psync.swarm import actions, events
+from tests.store.test_relay_store import open_archive, serves
 from tests.support import lab as lab_module
 from tests.support.lab import ROOT, Lab, LabNode, author, holds, open_replica
 from tests.support.processes import PATIENCE, eventually
 from tests.support.weights import Run, assert_same
-from tests.test_relay_store import open_archive, serves
 
 pytestmark = pytest.mark.faults
 

@@ -23,9 +23,9 @@ from p2psync.protocol import handshake, messages, records
 from p2psync.protocol.invite import Invite
 from p2psync.protocol.messages import encode_message
 from p2psync.protocol.records import NOTHING
+from tests.node.test_admission import HUNG_UP, Target, visiting
 from tests.support.processes import PATIENCE, Nodes, eventually, without_addresses
 from tests.support.weights import Run, assert_same
-from tests.test_admission import HUNG_UP, Target, visiting
 
 pytestmark = pytest.mark.faults
 

@@ -25,12 +25,12 @@ from p2psync.protocol import messages
 from p2psync.protocol.invite import Invite
 from p2psync.store.home.home import Home
 from tests.faults.test_wire import joined
+from tests.node.test_monitoring import samples_of
 from tests.support.crowd import crowd
 from tests.support.manual import blocks
 from tests.support.models import save_tiny
 from tests.support.processes import LOOPBACK, PATIENCE, Nodes, eventually, free_port, is_gone, read_until
 from tests.support.weights import Run
-from tests.test_monitoring import samples_of
 
 pytestmark = pytest.mark.operations
 

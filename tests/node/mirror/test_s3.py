@@ -8,8 +8,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from tests.mirror.servers import KEY, SECRET, proxy_to, seaweedfs
-from tests.mirror.support import TWO_BLOCKS, mirror_of, mirrored, reaches, swarm_folder
+from tests.node.mirror.servers import KEY, SECRET, proxy_to, seaweedfs
+from tests.node.mirror.support import TWO_BLOCKS, mirror_of, mirrored, reaches, swarm_folder
 from tests.support.processes import PATIENCE, eventually, without_addresses
 from tests.support.weights import Run
 

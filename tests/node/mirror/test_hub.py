@@ -13,7 +13,7 @@ from huggingface_hub.utils._http import default_client_factory
 
 from p2psync.node.mirror import buckets
 from p2psync.options.mirror_location import Location
-from tests.mirror.servers import serving
+from tests.node.mirror.servers import serving
 
 ABOUT = {"id": "me/runs", "private": True, "createdAt": "2026-01-01T00:00:00.000Z", "size": 0, "totalFiles": 0}
 

@@ -18,8 +18,8 @@ from p2psync.checkpoint.reader import WeightFile
 from p2psync.client.checkpoints import open_checkpoint
 from p2psync.codec.limits import MAX_SIDE_FILES
 from p2psync.system import open_writers
+from tests.checkpoint.test_checkpoints import HEAD, LFS, STATE, root_of, save
 from tests.support.weights import clone
-from tests.test_checkpoints import HEAD, LFS, STATE, root_of, save
 
 pytestmark = pytest.mark.filterwarnings("error")
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="only Linux tells who writes a file")
@@ -242,7 +242,7 @@ def truncate_between_check_and_read(path):
 def test_a_torch_file_that_is_truncated_while_it_is_read_is_an_error(tmp_path):
     torch.save(STATE, tmp_path / "model.pt")
     program = f"import sys, {__name__} as it; it.truncate_between_check_and_read(sys.argv[1])"
-    subprocess.run([sys.executable, "-c", program, tmp_path / "model.pt"], cwd=Path(__file__).parents[1], check=True)
+    subprocess.run([sys.executable, "-c", program, tmp_path / "model.pt"], cwd=Path(__file__).parents[2], check=True)
 
 
 def compress(path):

@@ -17,7 +17,7 @@ from p2psync.protocol.mirror import cipher, objects
 from p2psync.protocol.mirror.cipher import Cipher, SupersededError
 from p2psync.protocol.mirror.names import HEAD, folder_of
 from p2psync.protocol.mirror.objects import Head, Index, Stored
-from tests.mirror.servers import serving, web_server
+from tests.node.mirror.servers import serving, web_server
 from tests.support.lab import ROOT, author, open_replica
 from tests.support.processes import free_port
 from tests.support.weights import Run

@@ -24,7 +24,7 @@ from p2psync.protocol.invite import Invite
 from tests.support import spec_reader
 from tests.support.spec_reader import digest
 
-FOLDER = Path(__file__).parents[1] / "protocol"
+FOLDER = Path(__file__).parents[2] / "protocol"
 VECTORS = json.loads((FOLDER / "vectors.json").read_text())
 SWARM = VECTORS["swarm"]
 unhex = bytes.fromhex

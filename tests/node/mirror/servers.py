@@ -87,7 +87,7 @@ def proxy_to(port):
 @contextmanager
 def seaweedfs(folder):
     """Gives the port of its S3 gateway, once that listens."""
-    weed = shutil.which("weed", path=Path(__file__).parents[2] / "build/seaweedfs/bin") or shutil.which("weed")
+    weed = shutil.which("weed", path=Path(__file__).parents[3] / "build/seaweedfs/bin") or shutil.which("weed")
     if weed is None:
         pytest.skip("SeaweedFS is not installed: run make test-mirror")
     identity = {"name": "tests", "credentials": [{"accessKey": KEY, "secretKey": SECRET}], "actions": ["Admin"]}

@@ -15,8 +15,8 @@ from p2psync.errors import ReplacedError, UsageError
 from p2psync.node.mirror.vault import mirrored_version
 from p2psync.protocol.invite import Invite
 from p2psync.protocol.mirror.line import PATCHES_PER_SNAPSHOT
-from tests.mirror.servers import serving, web_server
-from tests.mirror.support import TWO_BLOCKS, mirror_of, mirrored, reaches, swarm_folder
+from tests.node.mirror.servers import serving, web_server
+from tests.node.mirror.support import TWO_BLOCKS, mirror_of, mirrored, reaches, swarm_folder
 from tests.support.processes import PATIENCE, eventually, free_port, read_until
 from tests.support.weights import Run
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import packaging
 
-SCRIPT = Path(__file__).parents[1] / "scripts" / "installed_constraints.py"
+SCRIPT = Path(__file__).parents[2] / "scripts" / "installed_constraints.py"
 
 
 def test_torch_and_the_requirements_that_hold_are_kept(tmp_path):

@@ -11,7 +11,7 @@ from safetensors.torch import save_file
 
 from p2psync.cli.watch import watcher
 from p2psync.store.home.home import Home
-from tests.test_checkpoints import save
+from tests.checkpoint.test_checkpoints import save
 
 STATE = {"a": torch.ones(3), "b": torch.zeros(3)}
 

@@ -13,7 +13,7 @@ from p2psync.cli.handlers import engine_choice, join, publish, serve
 from p2psync.cli.main import app
 from p2psync.cli.settings import SETTINGS, read_config
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 A, B = "/ip4/127.0.0.1/tcp/1", "/ip4/127.0.0.1/tcp/2"
 
 

@@ -11,7 +11,7 @@ from p2psync.swarm.rpc import calls
 from tests.faults.world import Host, World
 from tests.support.lab import ROOT, ROOTS
 from tests.support.weights import Run
-from tests.test_terms import STRANGER, granted
+from tests.swarm.test_terms import STRANGER, granted
 
 ID = bytes(range(16))
 

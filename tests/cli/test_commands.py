@@ -179,7 +179,7 @@ def test_bad_input_gets_one_line(nodes, tmp_path):
 
 
 def test_the_example(nodes):
-    out, _ = nodes.run(program=[Path(__file__).parents[1] / "examples" / "two_processes.py"])
+    out, _ = nodes.run(program=[Path(__file__).parents[2] / "examples" / "two_processes.py"])
     assert "worker: serving version 5" in out
 
 

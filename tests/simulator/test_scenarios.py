@@ -11,7 +11,7 @@ from p2psync.errors import ScenarioError
 from p2psync.simulator.keys import DISTANCE_KEYS, GROUP_KEYS, RUN_KEYS
 from p2psync.simulator.loading import load_scenario, shipped
 
-MANUAL = (Path(__file__).parents[1] / "docs" / "simulation.md").read_text()
+MANUAL = (Path(__file__).parents[2] / "docs" / "simulation.md").read_text()
 SMALL = ("--nodes", 4, "--patch-mb", 2)
 
 
