@@ -72,7 +72,7 @@ def test_a_node_that_does_not_know_this_releases_requests_is_named(nodes, monkey
         """As unknown to this node as `GetOptions` is to one of 0.1.0."""
 
     owner = nodes.publisher()
-    monkeypatch.setattr(ipc, "GetOptions", GetLaterOptions)
+    monkeypatch.setattr("p2psync.ipc.connection.GetOptions", GetLaterOptions)
     with pytest.raises(p2psync.NodeError, match="another release of p2psync: stop it"):
         nodes.subscriber(owner.invite, "trainer", listen=None)
 

@@ -24,8 +24,16 @@ pytestmark = pytest.mark.slow
 
 PINS = CHECKOUT / "requirements-dev.txt"
 # Whatever meets a dependency most closely: kernels, formats, torch, libp2p and the command line.
-CORE_AREAS = ["vectors", "codec", "checkpoints", "channel_host", "commands", "settings", "profile", "monitoring"]
-CORE_TESTS = [f"tests/test_{name}.py" for name in CORE_AREAS]
+CORE_TESTS = [
+    "tests/protocol/test_vectors.py",
+    "tests/codec/test_codec.py",
+    "tests/checkpoint/test_checkpoints.py",
+    "tests/node/net/test_channel_host.py",
+    "tests/node/test_monitoring.py",
+    "tests/cli/test_commands.py",
+    "tests/cli/test_settings.py",
+    "tests/cli/test_profile.py",
+]
 CORE_TESTS += ["-k", "not demo and not example and not every_flag"]
 EXTRA_TESTS = [f"tests/integrations/test_{name}.py" for name in ("builtin_http", "builtin_engine")]
 # It expects a full reload, because later Transformers rename a tensor of GPT-NeoX. 5.0 takes that version in place.
