@@ -83,7 +83,8 @@ class Workers(transformers.TrainerCallback):
     """Only rank 0 has processes to look after, but every rank makes the same calls to the publisher."""
 
     def __init__(self, publisher: p2psync.Publisher, kill_at: int | None) -> None:
-        self.publisher, self.kill_at = publisher, kill_at
+        self.publisher = publisher
+        self.kill_at = kill_at
         self.processes: list[subprocess.Popen] = []
 
     def start(self, folder: Path) -> None:
@@ -148,7 +149,8 @@ def train(options: argparse.Namespace, folder: Path, cleanup: ExitStack) -> None
     )
     is_first = config.process_index == 0
     publisher = cleanup.enter_context(p2psync.Publisher(folder / "trainer", listen=LOOPBACK, linger=0))
-    workers, reward = Workers(publisher, options.kill_at), Reward()
+    workers = Workers(publisher, options.kill_at)
+    reward = Reward()
     cleanup.callback(workers.stop)
     if is_first:
         workers.start(folder)

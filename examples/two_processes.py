@@ -17,7 +17,8 @@ def build_model() -> torch.nn.Module:
 
 
 def work(invite: str, home: Path) -> None:
-    model, version = build_model().bfloat16(), 0
+    model = build_model().bfloat16()
+    version = 0
     with p2psync.Subscriber(invite, home, listen=LOOPBACK) as subscriber:
         while version < STEPS:
             subscriber.wait(version + 1, timeout=60)

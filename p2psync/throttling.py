@@ -6,7 +6,8 @@ from dataclasses import dataclass
 class RateLimiter:
     def __init__(self, bytes_per_second: float | None, lookahead: float) -> None:
         """`lookahead` is how many seconds' worth may go in one burst."""
-        self.rate, self._lookahead = bytes_per_second, lookahead
+        self.rate = bytes_per_second
+        self._lookahead = lookahead
         self._paid_at = 0.0
 
     def allows(self, now: float, promised: float = 0.0) -> bool:
@@ -29,7 +30,8 @@ class TokenBucket:
 
     def has_some(self, now: float) -> bool:
         used = self._used - (now - self._counted_at) * self.per_second
-        self._used, self._counted_at = used if used > 0 else 0.0, now
+        self._used = used if used > 0 else 0.0
+        self._counted_at = now
         return self._used < self.at_once
 
     def take(self, now: float, cost: float = 1.0) -> bool:

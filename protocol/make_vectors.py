@@ -22,7 +22,9 @@ from p2psync.protocol.invite import Invite
 from p2psync.protocol.parts import PartCutter
 from p2psync.protocol.records import NOTHING, Position
 
-ROOT_SEED, NODE_SEED, SECRET = bytes(range(32)), bytes(range(32, 64)), bytes(range(64, 96))
+ROOT_SEED = bytes(range(32))
+NODE_SEED = bytes(range(32, 64))
+SECRET = bytes(range(64, 96))
 
 
 def as_bytes(tensor: torch.Tensor) -> Array:
@@ -72,7 +74,8 @@ def swarm_vectors() -> dict[str, object]:
     for index, content in enumerate(contents):
         payload = dense.encode(content, table.segments[index].layout)
         body += Frame(index, Codec.DENSE, manifest.hashes[index], payload).encode()
-    attempt, first = bytes(range(16)), Position(0, 0, 1)
+    attempt = bytes(range(16))
+    first = Position(0, 0, 1)
     cutter = PartCutter(records.Header(invite.swarm, attempt, first, NOTHING, b"", table.size), root_key, 1 << 14)
     cutter.add(body)
     cutter.flush()
@@ -90,7 +93,8 @@ def swarm_vectors() -> dict[str, object]:
     report = records.sign(report, node_key)
     call = records.sign(Call(b"", invite.swarm, attempt, report.key, 0, 1, b"ask", 5, 0, 0, b""), root_key)
     answer = records.sign(Answer(b"", invite.swarm, attempt, report.key, 0, 1, b"tell"), node_key)
-    sender, receiver = records.peer_id_of(report.key), records.peer_id_of(invite.root_key)
+    sender = records.peer_id_of(report.key)
+    receiver = records.peer_id_of(invite.root_key)
     examples = [
         messages.Status(first, first, first, NOTHING, first, True, 1, True, NOTHING, 10**6, 12, seal.digest[:8]),
         messages.Peers(

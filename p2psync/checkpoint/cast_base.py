@@ -11,7 +11,8 @@ _NUMPY_TYPES = {"F16": np.float16, "F32": np.float32, "F64": np.float64}
 
 def read_cast_counterpart(source: Source, segment: Segment) -> Array | None:
     """Like `read_counterpart`, but a float tensor of another width is cast. Only a hash can say if that is right."""
-    wanted, own = segment.entry, source.table.tensor(segment.entry.name)
+    wanted = segment.entry
+    own = source.table.tensor(segment.entry.name)
     if (
         own is None
         or own.dtype == wanted.dtype

@@ -72,14 +72,17 @@ def file_entry(name: str, content: bytes) -> Entry:
 
 
 def open_safetensors(file: WeightFile) -> Shard:
-    path, start, size = file.path, file.start, file.raw.size
+    path = file.path
+    start = file.start
+    size = file.raw.size
     header_bytes = int.from_bytes(start[:8], "little")
     if len(start) > 8 and (start[8:9] != b"{" or header_bytes > _MAX_HEADER_BYTES):
         raise CheckpointError(f"{path} is not a safetensors file")
     if len(start) <= 8 or size < 8 + header_bytes:
         raise CheckpointError(f"{path} is truncated: it ends inside its header")
     header, ties = _parse_header(path, file.read(8, 0, header_bytes).data)
-    tensors, end = [], 0
+    tensors = []
+    end = 0
     for name, described in sorted(header.items(), key=lambda item: item[1].data_offsets):
         if described.dtype not in BITS:
             raise CheckpointError(f"{path} has a tensor {name!r} of the unknown dtype {described.dtype!r}")

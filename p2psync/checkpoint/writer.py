@@ -23,7 +23,8 @@ _VERSION_FOLDER = re.compile(r"\.?version-[0-9]+(\.[0-9a-f]{8}\.tmp)?")
 @contextmanager
 def writing_checkpoint(path: Path, table: Table) -> Iterator[Sink]:
     """`path` is a new .safetensors file, which leaves out side files, or else a new or empty folder."""
-    is_file, temporary = path.suffix == ".safetensors", temporary_beside(path.absolute())
+    is_file = path.suffix == ".safetensors"
+    temporary = temporary_beside(path.absolute())
     if path.suffix in TORCH_SUFFIXES:
         raise CheckpointError(f"{path} cannot be written: name a folder or a .safetensors file")
     try:
@@ -63,7 +64,8 @@ class OutFolder:
     """A folder whose link `current` always leads to one whole checkpoint."""
 
     def __init__(self, path: Path) -> None:
-        self._path, self.current = path, path / "current"
+        self._path = path
+        self.current = path / "current"
         mark = path / ".p2psync-out"
         try:
             path.mkdir(parents=True, exist_ok=True)
@@ -128,7 +130,8 @@ def _lay_out_tensors(path: Path, table: Table) -> _Places:
         raise CheckpointError("safetensors cannot hold a tensor named '__metadata__'")
     named = [(name, table.tensors[table.ties.get(name, name)]) for name in table.names()]
     header: dict[str, object] = {"__metadata__": {"format": "pt"}}
-    starts, end = [], 0
+    starts = []
+    end = 0
     for name, entry in sorted(named, key=lambda item: -BITS[item[1].dtype]):  # widest first keeps all aligned
         header[name] = {"dtype": entry.dtype, "shape": entry.shape, "data_offsets": [end, end + entry.size]}
         starts.append((entry, end))

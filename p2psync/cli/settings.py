@@ -125,7 +125,9 @@ def warn_of_misspelt_variables() -> None:
 
 def read_config(path: Path) -> dict[str, Any]:
     """Every key is checked, whichever command it is for, so that a mistake shows at once."""
-    path, values, keys = Path(os.path.expanduser(path)), dict[str, Any](), dict[str, str]()
+    path = Path(os.path.expanduser(path))
+    values = dict[str, Any]()
+    keys = dict[str, str]()
     for key, value in read_toml(path, UsageError, 'max_upload = "50 Mbit/s"').items():
         name = key.replace("-", "_")
         if name == "peers" and isinstance(value, list):  # as in Python; the flag of that name takes a file

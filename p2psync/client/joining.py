@@ -31,7 +31,8 @@ def join(
     timeout: float | None = None,
 ) -> Session:
     """`timeout` bounds the wait for the answer of a node that already runs in the home."""
-    decoded, place = read_invite(invite), Home(home)
+    decoded = read_invite(invite)
+    place = Home(home)
     with _as_safetensors(base, place) as base_path:
         settings = Settings(str(place), decoded.encode(), options, base_path, is_relay, has_engine=has_engine)
         session = Session(place, settings, may_attach, is_shared, deadline_for(timeout))

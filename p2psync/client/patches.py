@@ -67,7 +67,11 @@ class _Update:
     """Works out every write, and all that could go wrong, before the first."""
 
     def __init__(self, old: TensorSource, was: Table, table: Table, changes: dict[int, Change]) -> None:
-        self._live, self._old, self._was, self._table, self._changes = old.tensors, old, was, table, changes
+        self._live = old.tensors
+        self._old = old
+        self._was = was
+        self._table = table
+        self._changes = changes
         self.removed = [name for name in old.tensors if was.tensor(name) is not None and table.tensor(name) is None]
         self.added: dict[str, torch.Tensor] = {}
         self._scatters: list[tuple[torch.Tensor, Entry]] = []

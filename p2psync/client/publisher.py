@@ -141,7 +141,8 @@ class Publisher(Client):
                 raise UsageError(f"baseline must be 'host' or 'device', not {baseline!r}")
             if not linger >= 0:
                 raise UsageError(f"linger must be a number of seconds from 0 up, not {linger!r}")
-            self.dtype, self.keep_dtype = dtype, keep_dtype
+            self.dtype = dtype
+            self.keep_dtype = keep_dtype
             self._submitter.threads = available_threads() if threads is None else check_threads(threads)
 
         def start() -> str:
@@ -173,7 +174,8 @@ class Publisher(Client):
         self._invite = self._together("Publisher", start, str, {"settle": settle})
 
     def _start(self, settings: Settings, linger: float) -> None:
-        self._session, self._promised = Session(self._home, settings), Promised()
+        self._session = Session(self._home, settings)
+        self._promised = Promised()
         self._finish = weakref.finalize(self, finish, self._session, self._promised, linger)
         status = self._session.status()
         if status.role != "trainer":
@@ -183,7 +185,8 @@ class Publisher(Client):
             raise status.failure.as_error()
         if not self._session.started_node:
             logger.warning("a trainer's node already runs in %s; this publisher's versions join its own", self._home)
-        self._position, self._told = status.position, status
+        self._position = status.position
+        self._told = status
 
     @property
     def invite(self) -> str:
@@ -274,7 +277,8 @@ class Publisher(Client):
                 if self._position is not None and lease.position < self._position:
                     logger.warning("%s", self._session.status().problem or f"version {self.version} was never sealed")
                 position, findings[:] = submit(lease)
-                self._position = self._promised.position = position
+                self._position = position
+                self._promised.position = position
             return position.version
 
         version = self._together(name, publish, int, handlers)
@@ -333,7 +337,8 @@ class Publisher(Client):
         """
 
         def read() -> Order:
-            options, lag = read_sampling(sampling), check_count("max_lag", max_lag)
+            options = read_sampling(sampling)
+            lag = check_count("max_lag", max_lag)
             if batch_size is not None and not check_count("batch_size", batch_size):
                 raise UsageError("batch_size must be 1 or more")
             check_timeout(timeout)
@@ -347,7 +352,10 @@ class Publisher(Client):
         return shares[0 if self._ranks is None else self._ranks.rank]
 
     def _generate(self, order: Order, batch_size: int | None, timeout: float | None) -> list[Rollout]:
-        given, options, lag, last = order.prompts, order.sampling, order.max_lag, self._position
+        given = order.prompts
+        options = order.sampling
+        lag = order.max_lag
+        last = self._position
         if last is None:
             raise UsageError("there is no version to generate with: publish one first")
         version = max(last.version - lag, 1)
@@ -359,7 +367,8 @@ class Publisher(Client):
 
     def close(self) -> None:
         """Seal what is pending, linger until the neighbours hold it, and stop the node if this client started it."""
-        self._is_closed, self._copies = True, {}
+        self._is_closed = True
+        self._copies = {}
         if self._ranks is not None:
             self._ranks.close()
         if self._finish is not None:
@@ -378,7 +387,8 @@ class Publisher(Client):
             return _Outcome(result, self._position, self._told)
 
         outcome = self._ranks.call(name, lead, _Outcome, handlers)
-        self._position, self._told = outcome.position, outcome.status
+        self._position = outcome.position
+        self._told = outcome.status
         return conform(outcome.result, schema, "the first rank's result")
 
     def _on_each(self, handler: Callable[[], T], schema: type[T]) -> list[T]:

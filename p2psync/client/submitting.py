@@ -72,7 +72,8 @@ class Submitter:
     def submit(
         self, lease: Lease, weights: Any, files: Mapping[str, bytes], step: int | None, shards: Shards
     ) -> Submitted:
-        is_baseline_current, self._baseline_at = self._baseline_at == lease.position, None
+        is_baseline_current = self._baseline_at == lease.position
+        self._baseline_at = None
         if is_checkpoint := isinstance(weights, str | os.PathLike):
             batches = self._checkpoint_batches(weights, files)
         else:

@@ -70,11 +70,14 @@ def write_rows(segments: Array, steps: Sequence[Array], threads: int, with_check
 @kernel
 def _write(segments: Array, changes: Array, first: int, stop: int, sums: Array, keys: Array) -> bool:
     for row in range(first, stop):
-        address, size = segments[row, ADDRESS], segments[row, SIZE]
+        address = segments[row, ADDRESS]
+        size = segments[row, SIZE]
         content = array_at(address, size, np.uint8)
         for step in range(len(changes)):
             change = changes[step, row]
-            count, width, source = change[COUNT], change[WIDTH], change[VALUES]
+            count = change[COUNT]
+            width = change[WIDTH]
+            source = change[VALUES]
             positions = array_at(change[POSITIONS], count, np.uint32)
             if width == 2:
                 fits = scatter_lanes(

@@ -65,12 +65,14 @@ def find_lanes(old: Array, new: Array, found: Array, values: Array) -> int:
     whole = len(old) - len(old) % WORD
     for at in range(0, whole, WORD):
         flags = differing_lanes(old, new, at)
-        slot, count = count, count + count_ones(flags)
+        slot = count
+        count = count + count_ones(flags)
         # Four at a time, needed or not: a branch for each change would mispredict about once a word.
         while True:
             for _ in range(4):
                 found[unsigned(slot)] = at + trailing_zeros(flags)
-                slot, flags = slot + 1, flags & (flags - 1)
+                slot = slot + 1
+                flags = flags & (flags - 1)
             if flags == 0:
                 break
     for at in range(whole, len(old)):

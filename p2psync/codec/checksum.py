@@ -37,10 +37,13 @@ _block_key = helper(block_key)
 
 @kernel
 def sum_bytes(data: Array, start: int, keys: Array) -> int:
-    whole_words, first_block, total = len(data) // 4, start // (4 * BLOCK_WORDS), 0
+    whole_words = len(data) // 4
+    first_block = start // (4 * BLOCK_WORDS)
+    total = 0
     words = data[: 4 * whole_words].view(np.uint32)
     for at in range(0, whole_words, BLOCK_WORDS):
-        block, partial = words[at : at + BLOCK_WORDS], unsigned(0)
+        block = words[at : at + BLOCK_WORDS]
+        partial = unsigned(0)
         for index in range(len(block)):
             partial += unsigned(block[index]) * unsigned(keys[index])
         total += wide(partial) * _block_key(first_block + at // BLOCK_WORDS)

@@ -35,7 +35,8 @@ def decode(payload: bytes | memoryview, size: int) -> Array:
     width = payload[0] if payload else 0
     if width not in LANE_TYPES or size % width:
         raise FormatError("a dense frame is damaged: its lane width is impossible")
-    planes, rest = [], memoryview(payload)[1:]
+    planes = []
+    rest = memoryview(payload)[1:]
     for _ in range(width):
         stop = _LENGTH.size + int.from_bytes(rest[: _LENGTH.size], "little")
         if stop > len(rest):
@@ -68,7 +69,11 @@ def _is_repetitive(lanes: Array) -> bool:
     # Or rows repeat: the first few lanes come again, within the reach of the compressor's short memory.
     if len(lanes) < 5:
         return False
-    first, second, third, fourth, recurrences = lanes[0], lanes[1], lanes[2], lanes[3], np.uint16(0)
+    first = lanes[0]
+    second = lanes[1]
+    third = lanes[2]
+    fourth = lanes[3]
+    recurrences = np.uint16(0)
     for at in range(min(len(lanes), _REPEAT_REACH) - 4):
         starts_alike = (lanes[unsigned(at + 1)] == first) & (lanes[unsigned(at + 2)] == second)
         ends_alike = (lanes[unsigned(at + 3)] == third) & (lanes[unsigned(at + 4)] == fourth)
@@ -88,7 +93,10 @@ def _split(lanes: Array, planes: Array) -> None:
 @kernel
 def _join(planes: tuple[Array, ...], lanes: Array) -> None:
     top_bit = 8 * len(planes) - 1
-    first, second, third, fourth = planes[0], planes[1], planes[-2], planes[-1]
+    first = planes[0]
+    second = planes[1]
+    third = planes[-2]
+    fourth = planes[-1]
     for index in range(len(lanes)):
         rotated = wide(first[index]) | wide(second[index]) << 8
         if len(planes) == 4:

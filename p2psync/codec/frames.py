@@ -34,7 +34,8 @@ class Frame(NamedTuple):
 
 def make_frame(index: int, segment: Segment, new: Array, sparse_payload: bytes | None) -> Frame:
     """The smaller of a sparse and a dense frame."""
-    digest, layout = hash_segment(new), segment.layout
+    digest = hash_segment(new)
+    layout = segment.layout
     if sparse_payload is None:
         return Frame(index, Codec.DENSE, digest, dense.encode(new, layout))
     frame = Frame(index, Codec.SPARSE, digest, sparse_payload)

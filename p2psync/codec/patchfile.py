@@ -26,9 +26,11 @@ Progress = Callable[[int], object]  # told the bytes of weights that each step c
 
 def compare_segment(old: Source, new: Source, index: int, is_fast: bool) -> tuple[bytes, bytes, int]:
     """The new segment's hash, its frame or nothing, and how many of its lanes differ."""
-    segment, after = new.table.segments[index], new.read(index)
+    segment = new.table.segments[index]
+    after = new.read(index)
     before = read_counterpart(old, segment)
-    payload, changed = None, segment.size // segment.layout.width
+    payload = None
+    changed = segment.size // segment.layout.width
     if before is not None:
         payload, changed = sparse.encode_difference(before, after, segment.layout, is_fast)
         if not changed:
@@ -40,7 +42,9 @@ def compare_segment(old: Source, new: Source, index: int, is_fast: bool) -> tupl
 def write_patch(
     old: Source, new: Source, out: BinaryIO, threads: int, codec: CodecName = "small", progress: Progress | None = None
 ) -> None:
-    table, hashes, checksum = new.table, [], blake3()
+    table = new.table
+    hashes = []
+    checksum = blake3()
 
     def write(data: bytes) -> None:
         checksum.update(data)
@@ -78,8 +82,10 @@ class PatchReader:
         table = read_table(file, self._frames_end)
         if table is None:
             raise FormatError("the patch is damaged: it has no tensor table")
-        self.table, self.old_table = table, read_table(file, self._frames_end) or table
-        self._frames_start, file_hash_bytes = file.tell(), DIGEST_BYTES * (len(table.segments) - table.tensor_segments)
+        self.table = table
+        self.old_table = read_table(file, self._frames_end) or table
+        self._frames_start = file.tell()
+        file_hash_bytes = DIGEST_BYTES * (len(table.segments) - table.tensor_segments)
         self._frames_end -= file_hash_bytes
         unbased = sum(len(span) for entry, span in table.spans.items() if self.old_table.counterpart(entry) is None)
         if self._frames_end - self._frames_start < unbased * HEADER.size:  # each of those needs a frame
@@ -119,7 +125,8 @@ class PatchReader:
 
         def step(item: tuple[int, Frame | None]) -> tuple[Change | None, bytes]:
             index, frame = item
-            segment, change = self.table.segments[index], None
+            segment = self.table.segments[index]
+            change = None
             content = self._old_segment(old, segment)
             try:
                 if frame is not None:
@@ -135,7 +142,8 @@ class PatchReader:
                 sink(index, content)
             return change, hash_segment(content) if frame is None else frame.digest
 
-        hashes, count = [], len(self.table_made_from(old).segments)
+        hashes = []
+        count = len(self.table_made_from(old).segments)
         for index, (change, digest) in enumerate(ordered_map(step, self._frame_of_each_segment(count), threads)):
             hashes.append(digest)
             yield index, change

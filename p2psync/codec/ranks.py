@@ -32,9 +32,11 @@ def choose_base(old: Array, shift: int, mask: int) -> int:
         exponent = wide(old[at]) >> shift & mask
         seen[exponent] += 1
         samples += exponent != 0
-    above, top = 0, 255
+    above = 0
+    top = 255
     while top > 0 and (above + seen[top]) * 10 <= samples:
-        above, top = above + seen[top], top - 1
+        above = above + seen[top]
+        top = top - 1
     return max(top + 1 - (LEVELS - 1), 0)
 
 
@@ -68,16 +70,21 @@ def _tile_scratch() -> tuple[Array, Array]:
 
 @helper
 def _describe_step(old: Array, position: int, value: int, scale: Scale, rows: Array, slot: int) -> None:
-    was, now, top_bit = wide(old[position]), wide(value), 8 * old.itemsize - 1
+    was = wide(old[position])
+    now = wide(value)
+    top_bit = 8 * old.itemsize - 1
     # A float that crosses zero keeps about its size, so the sign bit is coded apart from the step.
     flip = (was ^ now) >> top_bit & wide(scale[1] != 0)
     step = ((now ^ flip << top_bit) - was) << (63 - top_bit) >> (63 - top_bit)
-    rows[SIZE, slot], rows[FLIP, slot], rows[DOWN, slot] = abs(step) - 1 + flip, flip, step < 0
+    rows[SIZE, slot] = abs(step) - 1 + flip
+    rows[FLIP, slot] = flip
+    rows[DOWN, slot] = step < 0
 
 
 @helper
 def _take_step(old: Array, position: int, rows: Array, slot: int) -> int:
-    flip, down = wide(rows[FLIP, slot]) & 1, -wide(rows[DOWN, slot])
+    flip = wide(rows[FLIP, slot]) & 1
+    down = -wide(rows[DOWN, slot])
     step = ((wide(rows[SIZE, slot]) + 1 - flip) ^ down) - down
     return (wide(old[unsigned(position)]) + step) ^ flip << (8 * old.itemsize - 1)
 
@@ -96,7 +103,8 @@ def to_ranks(old: Array, positions: Array, values: Array, scale: Scale, starts: 
         starts[_level_of(old[positions[index]], scale) + 1] += 1
     for level in range(LEVELS):
         starts[level + 1] += starts[level]
-    slots, next_ranks = starts[:LEVELS].copy(), np.zeros(LEVELS, np.int64)
+    slots = starts[:LEVELS].copy()
+    next_ranks = np.zeros(LEVELS, np.int64)
     levels, tallies = _tile_scratch()
     index = 0
     for start in range(0, len(old), _TILE):
@@ -106,14 +114,16 @@ def to_ranks(old: Array, positions: Array, values: Array, scale: Scale, starts: 
         while index < len(positions) and positions[unsigned(index)] < start + _TILE:
             position = positions[unsigned(index)]
             offset = wide(position) - start
-            word, level = offset >> 6, wide(levels[unsigned(offset)])
+            word = offset >> 6
+            level = wide(levels[unsigned(offset)])
             before = lanes_at_level(levels, word, level) & ((1 << (offset & 63)) - 1)
             rank = tallies[unsigned(word * LEVELS + level)] + count_ones(before)
             group = unsigned(level)
             slot = unsigned(slots[group])
             rows[GAP, slot] = rank - next_ranks[group]
             _describe_step(old, position, values[unsigned(index)], scale, rows, slot)
-            slots[group], next_ranks[group] = wide(slot) + 1, rank + 1
+            slots[group] = wide(slot) + 1
+            next_ranks[group] = rank + 1
             index += 1
 
 
@@ -126,14 +136,16 @@ def _locate(levels: Array, tallies: Array, cells: Array, ranks: Array, offsets: 
     for halving in range(0, 8, 2):
         stride = (_TILE_WORDS * LEVELS // 4) >> halving
         for index in range(len(ranks)):
-            cell, rank = wide(cells[index]), ranks[index]
+            cell = wide(cells[index])
+            rank = ranks[index]
             passed = 0
             for quarter in (1, 2, 3):
                 passed += tallies[unsigned(cell + quarter * stride)] <= rank
             cells[index] = cell + passed * stride
     for index in range(len(ranks)):
         cell = wide(cells[index])
-        word, within = cell >> 4, ranks[index] - tallies[unsigned(cell)]
+        word = cell >> 4
+        within = ranks[index] - tallies[unsigned(cell)]
         offsets[index] = word * WORD + nth_one(lanes_at_level(levels, word, cell & 15), within)
 
 
@@ -152,10 +164,13 @@ def from_ranks(
             positions[index], values[index] = position, _take_step(old, position, rows, index)
             new[unsigned(position)] = values[index]
         return wide(starts[1]) == len(positions)
-    slots, next_ranks = starts[:LEVELS].copy(), np.zeros(LEVELS, np.int64)
+    slots = starts[:LEVELS].copy()
+    next_ranks = np.zeros(LEVELS, np.int64)
     levels, tallies = _tile_scratch()
     most = min(len(positions), _TILE)
-    cells, ranks, sources = np.empty(most, np.uint32), np.empty(most, np.int32), np.empty(most, np.uint32)
+    cells = np.empty(most, np.uint32)
+    ranks = np.empty(most, np.int32)
+    sources = np.empty(most, np.uint32)
     found = 0
     for start in range(0, len(old), _TILE):
         if found == len(positions):
@@ -165,16 +180,24 @@ def from_ranks(
         copy_lanes(new, old, start, min(len(old) - start, _TILE))
         count = 0
         for level in range(LEVELS):
-            slot, stop, next_rank = slots[level], starts[level + 1], next_ranks[level]
+            slot = slots[level]
+            stop = starts[level + 1]
+            next_rank = next_ranks[level]
             ranks_so_far = tallies[_TILE_WORDS * LEVELS + level]
             while slot < stop:
                 rank = next_rank + rows[GAP, unsigned(slot)]
                 if rank >= ranks_so_far:
                     break
-                cells[unsigned(count)], ranks[unsigned(count)], sources[unsigned(count)] = level, rank, slot
-                slot, next_rank, count = slot + 1, rank + 1, count + 1
-            slots[level], next_ranks[level] = slot, next_rank
-        tile_positions, tile_values = positions[found : found + count], values[found : found + count]
+                cells[unsigned(count)] = level
+                ranks[unsigned(count)] = rank
+                sources[unsigned(count)] = slot
+                slot = slot + 1
+                next_rank = rank + 1
+                count = count + 1
+            slots[level] = slot
+            next_ranks[level] = next_rank
+        tile_positions = positions[found : found + count]
+        tile_values = values[found : found + count]
         _locate(levels, tallies, cells, ranks[:count], tile_positions)
         for index in range(count):
             position = start + wide(tile_positions[index])

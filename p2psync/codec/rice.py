@@ -79,7 +79,8 @@ def _best_shift(numbers: Array) -> int:
         lower = _cost(numbers, shift - 1)
         if lower > cost:
             break
-        shift, cost = shift - 1, lower
+        shift = shift - 1
+        cost = lower
     return shift
 
 
@@ -89,19 +90,25 @@ def _put_rice(stream: Array, place: int, numbers: Array) -> int:
     place = put_bits(stream, place, shift, 5)
     low = (1 << shift) - 1
     # The unfinished byte stays in a register: reading it back from memory would stall each number.
-    at, filled, pending = place >> 3, place & 7, wide(stream[place >> 3])
+    at = place >> 3
+    filled = place & 7
+    pending = wide(stream[place >> 3])
     for index in range(len(numbers)):
         number = wide(numbers[index])
         quotient = number >> shift
         if quotient < ESCAPE:
-            code, width = ((number & low) << 1 | 1) << quotient, quotient + 1 + shift
+            code = ((number & low) << 1 | 1) << quotient
+            width = quotient + 1 + shift
         else:
             length = bit_length(number) - 1
-            code, width = ((number - (1 << length)) << 5 | length) << ESCAPE, ESCAPE + 5 + length
+            code = ((number - (1 << length)) << 5 | length) << ESCAPE
+            width = ESCAPE + 5 + length
         pending |= wide(code) << filled
         filled += wide(width)
         store_word(stream, at, pending)
-        at, pending, filled = at + (filled >> 3), pending >> (filled & 56), filled & 7
+        at = at + (filled >> 3)
+        pending = pending >> (filled & 56)
+        filled = filled & 7
     store_word(stream, at, pending)
     return at * 8 + filled
 
@@ -136,12 +143,15 @@ def put_list(stream: Array, place: int, numbers: Array, spare: Array) -> int:
     # A Rice code spends at least a bit on each number, too much where most are zero.
     if 3 * nonzero + 16 > len(numbers):
         return _put_rice(stream, put_bits(stream, place, 0b01, 2), numbers)
-    runs, rest = spare[0], spare[1]
-    found = run = 0
+    runs = spare[0]
+    rest = spare[1]
+    found = 0
+    run = 0
     for index in range(len(numbers)):
         is_set = wide(numbers[index] != 0)
         runs[unsigned(found)], rest[unsigned(found)] = run, numbers[index] - 1
-        found, run = found + is_set, (run + 1) & (is_set - 1)
+        found = found + is_set
+        run = (run + 1) & (is_set - 1)
     place = put_count(stream, put_bits(stream, place, 0b11, 2), nonzero - 1)
     return _put_rice(stream, _put_rice(stream, place, runs[:nonzero]), rest[:nonzero])
 
@@ -156,7 +166,8 @@ def get_list(stream: Array, place: int, end: int, numbers: Array, spare: Array) 
     if not in_runs:
         return _get_rice(stream, place, end, numbers)
     more, place = get_count(stream, place, end, len(numbers) - 1)
-    runs, rest = spare[0][: more + 1], spare[1][: more + 1]
+    runs = spare[0][: more + 1]
+    rest = spare[1][: more + 1]
     place = _get_rice(stream, _get_rice(stream, place, end, runs), end, rest)
     if place > end:
         return BAD
@@ -173,7 +184,8 @@ def get_list(stream: Array, place: int, end: int, numbers: Array, spare: Array) 
 @kernel
 def put_flags(stream: Array, place: int, flags: Array) -> int:
     for start in range(0, len(flags), 32):
-        width, word = min(32, len(flags) - start), 0
+        width = min(32, len(flags) - start)
+        word = 0
         for bit in range(width):
             word |= wide(flags[unsigned(start + bit)]) << bit
         place = put_bits(stream, place, word, width)

@@ -14,7 +14,9 @@ from p2psync.codec.jit import helper, intrinsic
 WORD = 64  # lanes whose flags fit one machine word
 LEVELS = 16
 
-_I8, _I32, _I64 = ir.IntType(8), ir.IntType(32), ir.IntType(64)
+_I8 = ir.IntType(8)
+_I32 = ir.IntType(32)
+_I64 = ir.IntType(64)
 
 _CACHE_LINE = 64
 _READ_AHEAD = 4096
@@ -25,7 +27,10 @@ class _Call:
     """The arguments of one intrinsic call, and vector operations on them."""
 
     def __init__(self, context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        self.context, self.builder, self.types, self.arguments = context, builder, signature.args, arguments
+        self.context = context
+        self.builder = builder
+        self.types = signature.args
+        self.arguments = arguments
 
     def lane_type(self, argument: int) -> Any:
         return ir.IntType(self.types[argument].dtype.bitwidth)
@@ -111,10 +116,8 @@ def nth_one(_: Any, word: Any, n: Any) -> Any:
         for width in (32, 16, 8, 4, 2, 1):
             ones = builder.ctpop(builder.and_(builder.lshr(word, place), _I64((1 << width) - 1)))
             is_past = builder.sext(builder.icmp_signed("<=", ones, n), _I64)
-            place, n = (
-                builder.add(place, builder.and_(is_past, _I64(width))),
-                builder.sub(n, builder.and_(is_past, ones)),
-            )
+            place = builder.add(place, builder.and_(is_past, _I64(width)))
+            n = builder.sub(n, builder.and_(is_past, ones))
         return place
 
     return types.int64(types.int64, types.int64), emit
@@ -208,7 +211,8 @@ def tally_levels(_: Any, lanes: Any, at: Any, scale: Any, levels: Any, tallies: 
         shift, mask, base = (builder.extract_value(scale, field) for field in range(3))
         small = ir.VectorType(_I8, WORD)
         shifts = call.splat(shift, call.lane_type(0), WORD)
-        masks, bases = call.splat(mask, _I8, WORD), call.splat(base, _I8, WORD)
+        masks = call.splat(mask, _I8, WORD)
+        bases = call.splat(base, _I8, WORD)
         running = cgutils.alloca_once_value(builder, call.load(4, builder.mul(first, _I64(LEVELS)), LEVELS))
         with cgutils.for_range(builder, words) as loop:
             word = builder.add(first, loop.index)
@@ -227,7 +231,8 @@ def tally_levels(_: Any, lanes: Any, at: Any, scale: Any, levels: Any, tallies: 
 
 def _histogram(call: _Call, levels: Any) -> Any:
     """Count all 16 levels at once: each bit of a level gives a word of flags, and a level is an AND of four words."""
-    builder, wide = call.builder, ir.VectorType(_I64, LEVELS)
+    builder = call.builder
+    wide = ir.VectorType(_I64, LEVELS)
     members = wide([-1] * LEVELS)
     for bit in range(4):
         plane = call.flags("!=", builder.and_(levels, levels.type([1 << bit] * WORD)), levels.type(None))

@@ -52,7 +52,8 @@ def is_hopeless(old: Array, new: Array, layout: Layout) -> bool:
 
 def decode(old: Array, payload: bytes | memoryview, layout: Layout) -> tuple[Change, Array]:
     """The change, and the new segment, which is good until this thread's next call."""
-    new, lanes = scratch("applied", len(old)), layout.read(old)
+    new = scratch("applied", len(old))
+    lanes = layout.read(old)
     positions, values = room_for_change(lanes)
     is_readable, fits, count = _decode(_padded(payload), lanes, *layout[1:], positions, values, layout.lanes(new))
     if not is_readable:
@@ -111,7 +112,8 @@ def _encode_difference(
 def _encode(old: Array, positions: Array, values: Array, shift: int, mask: int, is_fast: bool, stream: Array) -> int:
     """Returns the stream's length."""
     base = FLAT_BASE if is_fast or not mask else choose_base(old, shift, mask)
-    starts, rows = np.empty(LEVELS + 1, np.int64), np.empty((ROWS, len(positions)), np.uint32)
+    starts = np.empty(LEVELS + 1, np.int64)
+    rows = np.empty((ROWS, len(positions)), np.uint32)
     to_ranks(old, positions, values, (shift, mask, base), starts, rows)
     return _write(base, starts, rows, stream)
 
@@ -124,7 +126,8 @@ def _write(base: int, starts: Array, rows: Array, stream: Array) -> int:
     for level in range(LEVELS):
         place = put_count(stream, place, starts[level + 1] - starts[level])
     for level in range(LEVELS):
-        first, stop = starts[level], starts[level + 1]
+        first = starts[level]
+        stop = starts[level + 1]
         if stop > first:
             for row in range(DOWN):
                 place = put_list(stream, place, rows[row][first:stop], spare)
@@ -142,9 +145,11 @@ def _read(stream: Array, lanes: int) -> tuple[int, Array, Array]:
     for level in range(LEVELS):
         count, place = get_count(stream, place, end, most - starts[level])
         starts[level + 1] = starts[level] + count
-    rows, spare = np.empty((ROWS, starts[LEVELS]), np.uint32), np.empty((2, starts[LEVELS]), np.uint32)
+    rows = np.empty((ROWS, starts[LEVELS]), np.uint32)
+    spare = np.empty((2, starts[LEVELS]), np.uint32)
     for level in range(LEVELS):
-        first, stop = starts[level], starts[level + 1]
+        first = starts[level]
+        stop = starts[level + 1]
         if stop > first:
             for row in range(DOWN):
                 place = get_list(stream, place, end, rows[row][first:stop], spare)

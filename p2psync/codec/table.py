@@ -140,7 +140,8 @@ class Table:
         self.segments = Segments()
         self.spans: dict[Entry, range] = {}
         self.offsets: dict[Entry, int] = {}
-        self.size = self.padded_size = 0
+        self.size = 0
+        self.padded_size = 0
         for entry in self.entries:
             self._lay_out(entry)
 
@@ -176,7 +177,8 @@ class Table:
 
     def _lay_out(self, entry: Entry) -> None:
         size = entry.size
-        self.spans[entry], self.offsets[entry] = self.segments.add(entry, size, self.padded_size), self.padded_size
+        self.spans[entry] = self.segments.add(entry, size, self.padded_size)
+        self.offsets[entry] = self.padded_size
         self.size += size
         self.padded_size += size + -size % _ALIGNMENT
 
@@ -208,7 +210,9 @@ class Table:
     def from_compressed(cls, data: bytes | memoryview) -> "Table":
         what = "the tensor table"
         unread = unpack(decompress(data, 1, MAX_TABLE_BYTES, what), _Unread, what)
-        entries, ties, dimensions = list[Entry](), dict[str, str](), 0
+        entries = list[Entry]()
+        ties = dict[str, str]()
+        dimensions = 0
         for row in unread.entries:
             entry = unpack(row, Entry, what)
             if entries and (entry.is_file, entry.name) <= (entries[-1].is_file, entries[-1].name):
@@ -283,7 +287,8 @@ def describe_misfit(expected: Table, found: Table, any_dtype: Container[str] = (
     if faults:
         return ", and ".join(faults)
     for name in found.names():
-        wanted, actual = expected.tensor(name), found.tensor(name)
+        wanted = expected.tensor(name)
+        actual = found.tensor(name)
         if wanted is None or actual is None:
             continue
         if wanted.shape != actual.shape or (wanted.dtype != actual.dtype and name not in any_dtype):
@@ -310,5 +315,6 @@ def read_counterpart(source: Source | None, segment: Segment) -> Array | None:
 
 
 def read_side_files(source: Source) -> dict[str, bytes]:
-    spans, files = source.table.spans, source.table.files
+    spans = source.table.spans
+    files = source.table.files
     return {name: b"".join(source.read(index).tobytes() for index in spans[entry]) for name, entry in files.items()}

@@ -26,7 +26,8 @@ def tied_head(model: Any) -> str | None:
     """The name of the output layer's weight, if the config says to load it from the embeddings, and that is right."""
     if not getattr(getattr(model, "config", None), _TIES, False):
         return None
-    head, embeddings = model.get_output_embeddings(), model.get_input_embeddings()
+    head = model.get_output_embeddings()
+    embeddings = model.get_input_embeddings()
     # A layer that PEFT has wrapped has no weight of its own, and no longer computes with just the shared one.
     weights = [None if layer is None else layer._parameters.get("weight") for layer in (head, embeddings)]
     if weights[0] is None or weights[0] is not weights[1]:

@@ -58,7 +58,9 @@ class SwarmCheckpointEngine(CheckpointEngine):  # type: ignore[misc]
         if not home:
             raise UsageError("set checkpoint_engine.engine_kwargs.p2psync.home to a folder that no other job uses")
         check_timeout(timeout)
-        self._is_master, self._home, self._timeout = is_master, Path(home).expanduser().absolute(), timeout
+        self._is_master = is_master
+        self._home = Path(home).expanduser().absolute()
+        self._timeout = timeout
         self._publisher_options = _checked("publisher", publisher, Publisher, {"home", "distributed", "takeover"})
         self._subscriber_options = _checked("subscriber", subscriber, Subscriber, {"home", "invite"})
         self._publisher: Publisher | None = None
@@ -145,7 +147,8 @@ class _Follower(Subscriber):
     def stream(self, version: int, step: int | None) -> Generator[_Pair, None, None]:
         with self._lease_for_tensors("read", b"") as lease:
             assert lease.weights is not None
-            patch, held = self._session.status().patch, lease.position.version
+            patch = self._session.status().patch
+            held = lease.position.version
             if held != version or patch is None or (patch.version, patch.step) != (version, step):
                 raise MismatchError(
                     f"step {step} should be version {version}, but the swarm is at version {held}, of step "

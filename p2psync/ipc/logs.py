@@ -84,7 +84,8 @@ class Throttle(logging.Filter):
 class NodeLog(logging.handlers.RotatingFileHandler):
     def __init__(self, path: Path, log_format: LogFormat, starter: int) -> None:
         super().__init__(path, "a", _FILE_BYTES, 1, "utf-8", errors="backslashreplace")
-        self._log_format, self._starter = log_format, starter
+        self._log_format = log_format
+        self._starter = starter
         os.set_blocking(starter, False)  # a starter that does not read loses lines, and holds nothing up
         self.addFilter(Throttle())
 

@@ -9,7 +9,9 @@ from p2psync.protocol.conditions import Condition, Reason, Vitals
 from p2psync.protocol.untrusted import printable
 
 # What is said of a node by another that hears its reports.
-SILENT, UNREPORTED, UNKNOWN = "silent", "unreported", "unknown"
+SILENT = "silent"
+UNREPORTED = "unreported"
+UNKNOWN = "unknown"
 
 LAG_RANGES = {"0": 0, "1": 1, "2-9": 2, "10+": 10}  # and where each starts
 

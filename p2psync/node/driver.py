@@ -42,8 +42,11 @@ _NEWS_SECONDS = 0.1
 
 class Driver:
     def __init__(self, settings: Settings, premises: NodeResources, store: Store, nursery: trio.Nursery) -> None:
-        self.premises, self._nursery = premises, nursery
-        home, invite, identity = premises.home, premises.invite, premises.home.identity()
+        self.premises = premises
+        self._nursery = nursery
+        home = premises.home
+        invite = premises.invite
+        identity = premises.home.identity()
         member = SwarmConfig(
             invite.root_key,
             identity,
@@ -65,9 +68,11 @@ class Driver:
         self._uploads = Uploads(store, invite.root_key, self.faults)
         self.network = Network(self.host, invite, self.report, self._uploads.serve, self.faults)
         self.gossip = Gossip(self.host, invite, lambda peer: peer in self.swarm.context.neighbours)
-        self.worker, self.author = StoreExecutor(store, self.report), None
+        self.worker = StoreExecutor(store, self.report)
+        self.author = None
         if premises.credentials is not None and isinstance(store, Replica):
-            trainer, reserved = settings.trainer, home.position("reserved")
+            trainer = settings.trainer
+            reserved = home.position("reserved")
             is_guest = trainer.invite is not None or not home.made_its_swarm()
             tenure = self.swarm.appoint(premises.credentials, reserved, trainer.takeover, is_guest)
             self.author = VersionWriter(self.worker, store, self.swarm, tenure, self.report)
@@ -77,7 +82,8 @@ class Driver:
             self.mirror = Mirror(vault, self.swarm, self.worker, self.author, self.report, self._news, nursery)
         self.switchboard = RpcRouter(self.report)
         self.observer = Observer(self, settings)
-        self.serial, self.changed = 0, trio.Event()
+        self.serial = 0
+        self.changed = trio.Event()
         self._has_joined = premises.credentials is not None or home.invite() == invite
         self._events: deque[events.Event] = deque()
         self._alarm = trio.CancelScope()
@@ -135,7 +141,8 @@ class Driver:
         self.observer.note(event)
         if is_notable:
             self.changed.set()
-            self.serial, self.changed = self.serial + 1, trio.Event()
+            self.serial = self.serial + 1
+            self.changed = trio.Event()
 
     def _is_notable(self, event: events.Event) -> bool:
         if not isinstance(event, events.Received):
@@ -186,7 +193,8 @@ class Driver:
         save_evidence(self.premises.home, seals)
 
     def _keep(self, action: actions.KeepChunk) -> None:
-        store, part = self.worker.store, action.part
+        store = self.worker.store
+        part = action.part
         try:
             if part.header.parent == NOTHING and store.tip is None and not store.log.is_arriving(part.attempt):
                 store.require_room(part.header.model_bytes)  # refuse now, not after the download

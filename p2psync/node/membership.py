@@ -11,7 +11,8 @@ from p2psync.store.home.keys import TRAINER_KEY, key_in, read_credentials
 
 
 def accept_invite(home: Home, text: str) -> Invite:
-    invite, own = Invite.decode(text), home.invite()
+    invite = Invite.decode(text)
+    own = home.invite()
     home.check_swarm(invite)
     if own is not None and own.secret_generation > invite.secret_generation:
         raise InviteError(f"this invite is out of date: its secret was rotated, and {home / 'invite'} is the new one")
@@ -28,7 +29,8 @@ def trainers_swarm(home: Home, settings: TrainerSettings) -> tuple[Invite, Crede
         return invite, Credentials(root)
     if path is None:
         raise home.cannot_publish()
-    credentials, newest = read_credentials(path, invite.root_key), home.position("granted").generation
+    credentials = read_credentials(path, invite.root_key)
+    newest = home.position("granted").generation
     if credentials.generation < newest:  # or a start command that still names the old key would keep it valid
         raise ReplacedError(f"{path} has been replaced: use the key of generation {newest}, which was made in {home}")
     return invite, credentials

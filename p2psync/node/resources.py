@@ -39,14 +39,17 @@ def take_premises(settings: Settings) -> NodeResources:
     home = Home(settings.home)
     home.lock()
     invite = None if settings.invite is None else accept_invite(home, settings.invite)
-    listeners, credentials = _open_ports(settings, home), None
+    listeners = _open_ports(settings, home)
+    credentials = None
     announced = list(map(parse_dialable, settings.options.announce))
     role: Role = "trainer" if invite is None else "relay" if settings.is_relay else "follower"
     if invite is None:
         invite, credentials = trainers_swarm(home, settings.trainer)
-        chosen, given = home.addresses(), () if settings.trainer.invite is None else invite.addresses
+        chosen = home.addresses()
+        given = () if settings.trainer.invite is None else invite.addresses
         own = _addresses_for_invite(chosen, announced, list(map(address_of, listeners)))
-        invite, peers = invite.with_addresses([*own, *given]), [*chosen, *given]
+        invite = invite.with_addresses([*own, *given])
+        peers = [*chosen, *given]
         home.save_invite(invite)
     else:
         peers = list(invite.addresses)
@@ -63,7 +66,8 @@ def _addresses_for_invite(chosen: list[Address], announced: list[Address], liste
 
 
 def _open_ports(settings: Settings, home: Home) -> list[socket.socket]:
-    listen, announce = settings.options.listen, settings.options.announce
+    listen = settings.options.listen
+    announce = settings.options.announce
     # Most routers forward a port to the same one inside.
     preferred = parse_dialable(announce[0]).port if announce else home.port()
     if listen is None:
@@ -74,7 +78,8 @@ def _open_ports(settings: Settings, home: Home) -> list[socket.socket]:
 
 def _open_control(home: Home) -> socket.socket:
     """Opened before the weights are restored: a client that comes early waits in the backlog."""
-    path, control = socket_path(home), socket.socket(socket.AF_UNIX)
+    path = socket_path(home)
+    control = socket.socket(socket.AF_UNIX)
     path.unlink(missing_ok=True)
     control.bind(str(path))
     path.chmod(0o600)

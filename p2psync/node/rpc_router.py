@@ -14,7 +14,9 @@ class _Attendant:
     """What a client's `Attendant` has said that it serves."""
 
     def __init__(self, is_engine: bool, slots: int) -> None:
-        self.is_engine, self.slots, self.serving = is_engine, slots, NOTHING
+        self.is_engine = is_engine
+        self.slots = slots
+        self.serving = NOTHING
         self.failure = ""
 
 

@@ -75,7 +75,8 @@ async def _serve(
 ) -> None:
     async with trio.open_nursery() as nursery:
         driver = Driver(settings, premises, store, nursery)
-        swarm, url = driver.swarm, None if monitor is None else monitor.url
+        swarm = driver.swarm
+        url = None if monitor is None else monitor.url
         identity_keeper = IdentityKeeper(driver)
         control = ControlServer(driver, settings, partial(next_status, driver, url))
         with trio.open_signal_receiver(signal.SIGTERM, signal.SIGINT) as signals:

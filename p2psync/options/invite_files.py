@@ -57,7 +57,8 @@ def read_peer_list(path: Path) -> list[str]:
 def parse_peer_list(text: str) -> list[str]:
     lines = _without_comments(_INVISIBLE.sub("", text)).split("\n")
     words = [(number, word) for number, line in enumerate(lines, 1) for word in _WORD.findall(line) if word != "-"]
-    peers, at = dict[str, None](), 0
+    peers = dict[str, None]()
+    at = 0
     while at < len(words):
         number, word = words[at]
         try:
@@ -66,7 +67,8 @@ def parse_peer_list(text: str) -> list[str]:
             is_at_a_break = any(line != number for line, _ in words[max(at - 1, 0) : at + 2])
             hint = ". If the line was wrapped, join it up again" if is_at_a_break else ""
             raise NetworkError(f"line {number}: {error}{hint}") from error
-        peers[str(address)], at = None, at + used
+        peers[str(address)] = None
+        at = at + used
         if len(peers) > _MAX_PEERS:
             raise NetworkError(f"line {number}: a peer list may have {_MAX_PEERS:,} addresses, and a few are enough")
     return list(peers)

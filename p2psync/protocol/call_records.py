@@ -67,7 +67,9 @@ class Assembler:
         self._pieces[piece.index] = piece.data
         if not all(index in self._pieces for index in range(piece.count)):
             return None
-        pieces, self._pieces, self._is_done = self._pieces, {}, True
+        pieces = self._pieces
+        self._pieces = {}
+        self._is_done = True
         return b"".join(pieces[index] for index in range(piece.count))
 
 

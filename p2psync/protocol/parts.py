@@ -23,9 +23,11 @@ class PartCutter:
     def __init__(self, header: Header, key: Ed25519PrivateKey, chunk_bytes: int) -> None:
         self.parts: list[Part] = []
         self.chunk_bytes = chunk_bytes  # of the next part; it may change as the patch's size becomes clearer
-        self._header, self._key = header, key
+        self._header = header
+        self._key = key
         self._pending = bytearray()
-        self._offset = self._next_chunk = 0
+        self._offset = 0
+        self._next_chunk = 0
 
     def add(self, whole_frames: bytes) -> tuple[Part, bytes] | None:
         """A part and its bytes, once there is enough for one."""
@@ -35,12 +37,14 @@ class PartCutter:
     def flush(self) -> tuple[Part, bytes] | None:
         if not self._pending:
             return None
-        data, size = bytes(self._pending), self.chunk_bytes
+        data = bytes(self._pending)
+        size = self.chunk_bytes
         digests = b"".join(hash_chunk(memoryview(data)[at : at + size]) for at in range(0, len(data), size))
         part = Part(b"", self._header, len(self.parts), self._offset, len(data), self._next_chunk, size, digests)
         self.parts.append(sign(part, self._key))
         self._pending.clear()
-        self._offset, self._next_chunk = self._offset + len(data), part.chunks.stop
+        self._offset = self._offset + len(data)
+        self._next_chunk = part.chunks.stop
         return self.parts[-1], data
 
     def seal(self, root: bytes, parent: Seal | None, changed: int, step: int | None) -> Seal:

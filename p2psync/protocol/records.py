@@ -184,7 +184,8 @@ def hash_chunk(data: bytes | memoryview) -> bytes:
 
 
 def sign(record: R, key: Ed25519PrivateKey) -> R:
-    kind, body = record.KIND, pack(msgspec.structs.astuple(record)[1:])
+    kind = record.KIND
+    body = pack(msgspec.structs.astuple(record)[1:])
     signature = key.sign(_signed_bytes(FORMAT, kind, body))
     return msgspec.structs.replace(record, raw=pack(_Envelope(FORMAT, kind, body, signature)))
 
@@ -252,7 +253,8 @@ def _open_envelope(raw: bytes) -> _Envelope:
 
 
 def _fields(raw: bytes, envelope: _Envelope, schema: type[R]) -> R:
-    kind, fields = schema.KIND, unpack_untyped(envelope.body, "a record")
+    kind = schema.KIND
+    fields = unpack_untyped(envelope.body, "a record")
     if envelope.kind != kind or not isinstance(fields, list):
         raise FormatError(f"a record is not the {kind} that it should be")
     return conform([raw, *fields], schema, f"a {kind}")

@@ -21,7 +21,9 @@ _FLOOD_ROUNDS = 4
 
 class Mischief:
     def __init__(self, behaviour: Behaviour, swarm: Swarm, versions: Versions) -> None:
-        self._behaviour, self._swarm, self._versions = behaviour, swarm, versions
+        self._behaviour = behaviour
+        self._swarm = swarm
+        self._versions = versions
         self._made_up = count()
         self.serves_pieces = behaviour not in ("lying", "silent", "boasting")
         self.is_restless = behaviour in ("boasting", "greedy", "flooding")

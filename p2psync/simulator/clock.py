@@ -16,7 +16,8 @@ class Clock:
         heapq.heappush(self._agenda, (moment, next(self._order), work, arguments))
 
     def run_until(self, end: float) -> None:
-        agenda, pop = self._agenda, heapq.heappop
+        agenda = self._agenda
+        pop = heapq.heappop
         while agenda and agenda[0][0] <= end:
             self.now, _, work, arguments = pop(agenda)
             work(*arguments)

@@ -65,15 +65,20 @@ def compare(scenario: Scenario, result: Result) -> list[Scheme]:
 
 def _one_server(scenario: Scenario, receivers: list[Group], size: int) -> list[float]:
     """The uplink is shared evenly, and what a slow downlink cannot take goes to the others."""
-    source, waiting = scenario.source, sorted(receivers, key=lambda group: group.download)
-    left, now, seconds = [size * _WIRE_BYTES_PER_BYTE] * len(waiting), 0.0, []
+    source = scenario.source
+    waiting = sorted(receivers, key=lambda group: group.download)
+    left = [size * _WIRE_BYTES_PER_BYTE] * len(waiting)
+    now = 0.0
+    seconds = []
     while waiting:
-        rates, spare = [], source.upload
+        rates = []
+        spare = source.upload
         for number, group in enumerate(waiting):
             rates.append(min(group.download, spare / (len(waiting) - number)))
             spare -= rates[-1]
         passed = left[-1] / rates[-1]
-        left, now = [bytes_left - rate * passed for bytes_left, rate in zip(left, rates, strict=True)], now + passed
+        left = [bytes_left - rate * passed for bytes_left, rate in zip(left, rates, strict=True)]
+        now = now + passed
         while left and left[-1] < 1:
             left.pop()
             seconds.append(now + scenario.rtt_between(source, waiting.pop()) / 2)
@@ -82,9 +87,12 @@ def _one_server(scenario: Scenario, receivers: list[Group], size: int) -> list[f
 
 def _tree(scenario: Scenario, receivers: list[Group], fan_out: int) -> list[float]:
     """The fastest nodes that can be dialled are nearest the root, and each passes a chunk on as soon as it has it."""
-    size, chunk = scenario.patch * _WIRE_BYTES_PER_BYTE, min(chunk_size_for(scenario.patch), scenario.patch)
+    size = scenario.patch * _WIRE_BYTES_PER_BYTE
+    chunk = min(chunk_size_for(scenario.patch), scenario.patch)
     order = sorted(receivers, key=lambda group: (group.nat, -group.upload))
-    parents, seconds, placed = [(0, scenario.source, math.inf, 0.0)], [], 0
+    parents = [(0, scenario.source, math.inf, 0.0)]
+    seconds = []
+    placed = 0
     while placed < len(order):
         _, parent, parent_rate, parent_start = heapq.heappop(parents)
         children = order[placed : placed + fan_out]

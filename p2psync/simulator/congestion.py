@@ -6,7 +6,8 @@ MSS = 1448
 
 _FIRST_WINDOW = 10 * MSS
 _MAX_WINDOW = 4 << 20  # Linux's default limit on a socket's send buffer
-_BETA, _C = 0.7, 0.4
+_BETA = 0.7
+_C = 0.4
 _RENO_GAIN = 3 * (1 - _BETA) / (1 + _BETA)
 
 
@@ -16,7 +17,8 @@ class Cubic:
     def __init__(self) -> None:
         self.window = float(_FIRST_WINDOW)
         self._threshold = math.inf
-        self._peak = self._reno = 0.0
+        self._peak = 0.0
+        self._reno = 0.0
         self._cut_at = -math.inf
 
     def grow(self, acked: int, now: float) -> None:
@@ -31,7 +33,8 @@ class Cubic:
     def cut(self, sent_at: float, now: float, is_timeout: bool) -> None:
         """Once for all the losses of one window."""
         if sent_at > self._cut_at:
-            self._peak, self._cut_at = self.window, now
+            self._peak = self.window
+            self._cut_at = now
             self._reno = self.window = self._threshold = max(self.window * _BETA, 2 * MSS)
         if is_timeout:
             self.window = MSS

@@ -32,7 +32,8 @@ def _two_regions(value: object) -> frozenset[str]:
 
 
 _rate = _within(parse_rate, "100 kbit/s", "1 Tbit/s")
-_delay, _moment = _within(parse_seconds, "0 s", "2 s"), _within(parse_seconds, "0 s", "24 h")
+_delay = _within(parse_seconds, "0 s", "2 s")
+_moment = _within(parse_seconds, "0 s", "24 h")
 _period = _within(parse_seconds, "10 ms", "1000 h")
 
 LINK_KEYS: dict[str, Parser] = {

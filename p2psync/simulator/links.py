@@ -78,16 +78,24 @@ class Pipe:
         route: Route,
         deliver: Callable[[Any], None],
     ) -> None:
-        self._clock, self._random, self._sender, self._receiver = clock, random, sender, receiver
-        self._route, self._deliver = route, deliver
-        self._one_way, self._timeout = route.rtt / 2, route.rtt + _MIN_TIMEOUT
+        self._clock = clock
+        self._random = random
+        self._sender = sender
+        self._receiver = receiver
+        self._route = route
+        self._deliver = deliver
+        self._one_way = route.rtt / 2
+        self._timeout = route.rtt + _MIN_TIMEOUT
         self._burst = max(int(min(sender.up.rate, receiver.down.rate) * route.rtt / 5), _MIN_BURST)
         self._cubic = Cubic()
         self._bulk: deque[_Bulk] = deque()
         self._urgent: list[tuple[int, Any]] = []
         self._acks: deque[tuple[float, int, float, int]] = deque()  # when, bytes, when sent, and how it fared
-        self._in_flight = self._most_in_flight = 0
-        self._arrives_at = self._delivers_at = self._sent_at = 0.0
+        self._in_flight = 0
+        self._most_in_flight = 0
+        self._arrives_at = 0.0
+        self._delivers_at = 0.0
+        self._sent_at = 0.0
         self._is_waking = False
 
     def send_urgent(self, size: int, payload: Any) -> None:
@@ -117,7 +125,8 @@ class Pipe:
         self._take_acks()
         window = int(self._cubic.window)
         while self._bulk:
-            item, room = self._bulk[0], window - self._in_flight
+            item = self._bulk[0]
+            room = window - self._in_flight
             if room > 0:
                 self._flush_urgent()
             size = min(item.unsent, self._burst)
@@ -137,7 +146,8 @@ class Pipe:
 
     def _flush_urgent(self) -> None:
         if self._urgent:
-            urgent, self._urgent = self._urgent, []
+            urgent = self._urgent
+            self._urgent = []
             for size, payload in urgent:
                 self._transmit(size, size, payload, is_bulk=False)
 
@@ -152,7 +162,8 @@ class Pipe:
             self._pump()
 
     def _take_acks(self) -> None:
-        acks, cubic = self._acks, self._cubic
+        acks = self._acks
+        cubic = self._cubic
         while acks and acks[0][0] <= self._clock.now:
             at, size, sent_at, losses = acks.popleft()
             if losses:
@@ -162,7 +173,9 @@ class Pipe:
             self._in_flight -= size
 
     def _transmit(self, size: int, whole_size: int, payload: Any, is_bulk: bool) -> None:
-        now, route, up = self._clock.now, self._route, self._sender.up
+        now = self._clock.now
+        route = self._route
+        up = self._sender.up
         packets = (size + _FRAME_OVERHEAD + MSS - 1) // MSS
         wire = size + _FRAME_OVERHEAD + packets * PACKET_OVERHEAD
         # 1 stands for a loss that the next packets reveal, and each step above that for a timeout.
@@ -182,7 +195,8 @@ class Pipe:
     def _count_lost(self, packets: int) -> int:
         if self._route.loss >= 1:
             return packets
-        lost, per_packet = 0, math.log1p(-self._route.loss)
+        lost = 0
+        per_packet = math.log1p(-self._route.loss)
         while (packets := packets - 1 - int(math.log1p(-self._random.random()) / per_packet)) >= 0:
             lost += 1
         return lost
@@ -198,7 +212,9 @@ class Pipe:
     def _arrive(
         self, wire: int, first_bit: float, acked: int, sent_at: float, losses: int, whole_size: int, payload: Any
     ) -> None:
-        now, receiver, sender = self._clock.now, self._receiver, self._sender
+        now = self._clock.now
+        receiver = self._receiver
+        sender = self._sender
         if receiver.is_gone or self._delivers_at == math.inf:
             return
         down = receiver.down

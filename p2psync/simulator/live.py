@@ -50,7 +50,8 @@ def run_live(scenario: Scenario, on_progress: Callable[[float], None] = lambda s
         with ThreadPoolExecutor(os.cpu_count()) as pool:
             sessions = list(pool.map(start, range(len(groups))))
         _settle(sessions)
-        before, spreads = list[NodeStatus](), []
+        before = list[NodeStatus]()
+        spreads = []
         bound = bound_seconds(scenario.patch, scenario.source, groups)
         for version in range(1, scenario.patches + 2):  # the first fills the homes
             write_noise(folder / "weights.safetensors", scenario.patch, scenario.seed + version)
@@ -100,12 +101,14 @@ def _settle(sessions: list[Session]) -> None:
 
 def _time_of(session: Session, version: int) -> float | None:
     """None if the node stops getting anywhere."""
-    useful, progress_at = 0, time.monotonic()
+    useful = 0
+    progress_at = time.monotonic()
     for status in session.watch(None):
         if status.version >= version:
             return time.monotonic()
         if status.counters["useful_bytes"] > useful:
-            useful, progress_at = status.counters["useful_bytes"], time.monotonic()
+            useful = status.counters["useful_bytes"]
+            progress_at = time.monotonic()
         if status.failure is not None or time.monotonic() > progress_at + _STALL_SECONDS:
             break
     return None

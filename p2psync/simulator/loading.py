@@ -81,7 +81,8 @@ def _build(name: str, document: dict[str, Any], overrides: Mapping[str, Any]) ->
 def _parse(table: object, keys: dict[str, Parser], where: str, also_allowed: Iterable[str] = ()) -> dict[str, Any]:
     if not isinstance(table, dict):
         raise ScenarioError(f"{where} must be a table, written as that heading with its keys below it")
-    parsed, place = {}, f" in {where}" if where else ""
+    parsed = {}
+    place = f" in {where}" if where else ""
     for key, value in table.items():
         if key not in keys:
             allowed = [*keys, *also_allowed]
@@ -105,7 +106,8 @@ def _groups(common: Group, tables: list[dict[str, Any]], nodes: int | None, scal
     """Nodes that no group claims get the top-level links."""
     for table in tables:
         _check_group(table)
-    counted, has_shares = sum(table.get("count", 0) for table in tables), any("share" in table for table in tables)
+    counted = sum(table.get("count", 0) for table in tables)
+    has_shares = any("share" in table for table in tables)
     if nodes is None:
         nodes = counted if tables and not has_shares else max(_DEFAULT_NODES, counted)
     if not 0 < nodes <= MAX_NODES:
@@ -113,7 +115,9 @@ def _groups(common: Group, tables: list[dict[str, Any]], nodes: int | None, scal
     shares = [table.pop("share") if "share" in table else table.pop("count") / nodes for table in tables]
     if sum(shares) > 1 + 1e-9:
         raise ScenarioError(f"each group's 'count' and 'share' must add up to at most 'nodes', which is {nodes}")
-    groups, claimed, nodes = [], 0.0, scale_to or nodes
+    groups = []
+    claimed = 0.0
+    nodes = scale_to or nodes
     for table, share in zip(tables, shares, strict=True):
         before, claimed = claimed, claimed + share * nodes  # rounding the sums keeps the total right
         groups.append(replace(common, count=int(claimed + _HALF) - int(before + _HALF), **table))

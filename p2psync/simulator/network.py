@@ -26,7 +26,9 @@ class End:
     pipe: Pipe
 
     def __init__(self, node: "Node", peer: str) -> None:
-        self.node, self.peer, self.is_open = node, peer, True
+        self.node = node
+        self.peer = peer
+        self.is_open = True
         self.sending: set[tuple[bytes, int]] = set()  # pieces that have not left
 
     def receive(self, payload: Any) -> None:
@@ -41,11 +43,14 @@ class End:
 
 class Network:
     def __init__(self, scenario: Scenario, clock: Clock, random: Random) -> None:
-        self.scenario, self.clock, self.random = scenario, clock, random
+        self.scenario = scenario
+        self.clock = clock
+        self.random = random
         self.by_host: dict[str, Node] = {}
 
     def dial(self, dialler: "Node", address: Address) -> None:
-        listener, now = self.by_host.get(address.host), self.clock.now
+        listener = self.by_host.get(address.host)
+        now = self.clock.now
         if listener is None:
             self.clock.at(now + _DIAL_TIMEOUT, dialler.handle, DialFailed(address, DialFault.UNREACHABLE, "no answer"))
             return
@@ -64,13 +69,15 @@ class Network:
 
     def _route(self, one: "Node", other: "Node") -> Route:
         """The worse end decides."""
-        first, second = one.group, other.group
+        first = one.group
+        second = other.group
         rtt = self.scenario.rtt_between(first, second)
         worst = max(first.jitter, second.jitter), max(first.loss, second.loss)
         return Route(rtt, *worst, self.scenario.slow_start_after_idle)
 
     def _connect(self, dialler: "Node", listener: "Node", address: Address, route: Route) -> None:
-        near, far = End(dialler, listener.id), End(listener, dialler.id)
+        near = End(dialler, listener.id)
+        far = End(listener, dialler.id)
         near.pipe = Pipe(self.clock, self.random, dialler.access, listener.access, route, far.receive)
         far.pipe = Pipe(self.clock, self.random, listener.access, dialler.access, route, near.receive)
         dialler.attach(near, Connected(listener.id, listener.host, address))

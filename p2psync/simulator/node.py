@@ -58,12 +58,18 @@ class Node:
         on_version: Callable[["Node"], None],
         is_source: bool = False,
     ) -> None:
-        self._network, self._clock, self._versions, self._on_version = network, network.clock, versions, on_version
-        self._random, self._is_source = network.random, is_source
-        self.group, self.host = group, f"node-{len(network.by_host)}"
+        self._network = network
+        self._clock = network.clock
+        self._versions = versions
+        self._on_version = on_version
+        self._random = network.random
+        self._is_source = is_source
+        self.group = group
+        self.host = f"node-{len(network.by_host)}"
         self.address = Address("dns", self.host, 4001)
         self.access = Access(Line(group.uplink), Line(group.downlink), group.buffer)
-        self.store, self.traffic = ModelStore(versions, start), Traffic()
+        self.store = ModelStore(versions, start)
+        self.traffic = Traffic()
         self.version = 0 if start is None else start.position.version
         self._ends: dict[str, list[End]] = {}
         self._tick_at = math.inf
@@ -100,7 +106,8 @@ class Node:
         """What one batch of events makes it say to a peer goes in one write."""
         if self.access.is_gone:
             return
-        swarm, now = self.swarm, self._clock.now
+        swarm = self.swarm
+        now = self._clock.now
         to_send: dict[str, list[messages.Message]] = {}
         later: list[actions.Action] = []
         for event in happened:
@@ -152,7 +159,8 @@ class Node:
             self.handle(events.Received(peer, message))
 
     def _detach(self, end: End) -> None:
-        ends, unsent = self._ends[end.peer], sorted(end.sending)
+        ends = self._ends[end.peer]
+        unsent = sorted(end.sending)
         ends.remove(end)
         end.close()
         if not ends:
@@ -215,7 +223,10 @@ class Node:
             self._on_version(self)
 
     def _serve_piece(self, request: actions.ServePiece) -> None:
-        peer, key, index, corrupt = request.peer, request.key, request.index, self._network.scenario.corrupt
+        peer = request.peer
+        key = request.key
+        index = request.index
+        corrupt = self._network.scenario.corrupt
         is_damaged = self.group.behaviour == "corrupt" or (corrupt > 0 and self._random.random() < corrupt)
         if self.access.is_gone:
             return

@@ -14,7 +14,8 @@ DTYPE = "BF16"
 
 def write_noise(path: Path, size: int, seed: int) -> Path:
     """Each seed gives other bits throughout, so a patch between two is as large as either."""
-    table, random = Table([Entry("noise", DTYPE, (-(-size // 2),))], {}), np.random.default_rng(seed)
+    table = Table([Entry("noise", DTYPE, (-(-size // 2),))], {})
+    random = np.random.default_rng(seed)
     path.unlink(missing_ok=True)  # the last version's
     with writing_checkpoint(path, table) as sink:
         for index, segment in enumerate(table.segments):

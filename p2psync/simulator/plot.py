@@ -10,12 +10,14 @@ from p2psync.simulator.compare import Scheme
 
 def plot(path: Path, title: str, schemes: list[Scheme]) -> None:
     figure = Figure(figsize=(8, 3.8), layout="constrained")
-    axes, bound = figure.subplots(), schemes[0].spread.bound
+    axes = figure.subplots()
+    bound = schemes[0].spread.bound
     end = max([bound, *(seconds for scheme in schemes for seconds in scheme.spread.seconds[-1:])])
     is_wide = end > 20 * bound
     start, end = (bound / 2, 2 * end) if is_wide else (0, 1.1 * end)
     for number, scheme in enumerate(schemes):
-        spread, last = scheme.spread, scheme.spread.to_share(1)
+        spread = scheme.spread
+        last = scheme.spread.to_share(1)
         shares = [count / max(spread.nodes, 1) for count in range(len(spread.seconds) + 1)]
         label = scheme.name + (
             ": did not reach every node" if last is None else f": {last:,.{1 if last >= 1 else 3}f} s"

@@ -47,7 +47,9 @@ def simulate(scenario: Scenario, on_progress: Callable[[float], None] = lambda s
 
 class Run:
     def __init__(self, scenario: Scenario) -> None:
-        self._scenario, self.clock, self._random = scenario, Clock(), Random(scenario.seed)
+        self._scenario = scenario
+        self.clock = Clock()
+        self._random = Random(scenario.seed)
         self._network = Network(scenario, self.clock, self._random)
         self._versions = versions = Versions(scenario.model)
         self.source = Node(self._network, versions, scenario.source, versions.first, lambda _: None, is_source=True)
@@ -71,12 +73,15 @@ class Run:
     def run(self, on_progress: Callable[[float], None]) -> Result:
         slowest = min(min(it.upload, it.download) for it in (self._scenario.source, *self._scenario.groups))
         patience = max(_STALL_SECONDS, min(16 * chunk_size_for(self._scenario.patch) / slowest, 20 * _STALL_SECONDS))
-        progress, progress_at, work = 0, 0.0, self._useful_work()
+        progress = 0
+        progress_at = 0.0
+        work = self._useful_work()
         while self.clock.now < self._published_at[-1] or self._unfinished():
             self.clock.run_until(self.clock.now + _STEP_SECONDS)
             useful = sum(node.swarm.context.counters.useful_bytes for node in self._started())
             if useful > progress:
-                progress, progress_at = useful, self.clock.now
+                progress = useful
+                progress_at = self.clock.now
             if self.clock.now > max(progress_at, self._last_planned) + patience:
                 break
             on_progress(min(useful / work, 1.0))
@@ -92,7 +97,8 @@ class Run:
                 replaced_at = max(joins_at, _FORMING_SECONDS) + group.lifetime * (number + 0.5) / group.count
                 while replaced_at < min(self._published_at[-1], life.leaves_at):
                     self._plan_exit(life, replaced_at)
-                    life, replaced_at = self._add(group, replaced_at, is_newcomer=True), replaced_at + group.lifetime
+                    life = self._add(group, replaced_at, is_newcomer=True)
+                    replaced_at = replaced_at + group.lifetime
 
     def _add(self, group: Group, joins_at: float, is_newcomer: bool) -> _Life:
         start = None if is_newcomer else self._versions.first
@@ -108,7 +114,8 @@ class Run:
         self.clock.at(moment, setattr, life.node.access, "is_gone", True)
 
     def _cut(self, node: Node) -> None:
-        start, end = node.group.cut_from, node.group.cut_until
+        start = node.group.cut_from
+        end = node.group.cut_until
         if start is not None:
             node.access.cut = (self._moment(start), math.inf if end is None else self._moment(end))
 
@@ -136,10 +143,13 @@ class Run:
 
     def _start_counting(self) -> None:
         for node in (self.source, *self.lives):
-            node.traffic, node.access.delivered_from, node.access.delivered_to = Traffic(), 0, 0
+            node.traffic = Traffic()
+            node.access.delivered_from = 0
+            node.access.delivered_to = 0
 
     def _result(self) -> Result:
-        scenario, nodes = self._scenario, self._started()
+        scenario = self._scenario
+        nodes = self._started()
         counters = [node.swarm.context.counters for node in nodes]
         control = sum(node.traffic.control_bytes_received for node in (self.source, *nodes))
         # The swarm forms with version 1, so the first patch makes version 2.
@@ -158,7 +168,8 @@ class Run:
 
     def _spread(self, version: int, published_at: float) -> Spread:
         """For the honest nodes that held a version when it was published, less those that left without it."""
-        counted, helpers = [], []
+        counted = []
+        helpers = []
         for life in self.lives.values():
             was_ready = not life.is_newcomer or bool(life.reached and life.reached[0][1] <= published_at)
             has_stayed = life.leaves_at == math.inf or (life.node.group.lifetime and life.time_of(version))

@@ -15,7 +15,8 @@ DAMAGED = b"damaged"  # in place of a segment's empty payload, or of a chunk's d
 class ModelStore:
     def __init__(self, versions: Versions, start: Seal | None) -> None:
         self._versions = versions
-        self.held = self._tip = start
+        self.held = start
+        self._tip = start
         self._missing: set[int] = set()
         self._oldest_usable = NOTHING
         self._log: tuple[Seal, ...] = ()
@@ -61,7 +62,9 @@ class ModelStore:
                 return [FetchEstimated(peer, seal, self._versions.snapshot_bytes)]
             case actions.Assemble(seal):
                 if self._tip is None or self._tip.position < seal.position:
-                    self._tip, self._oldest_usable, self._log = seal, seal.position, ()
+                    self._tip = seal
+                    self._oldest_usable = seal.position
+                    self._log = ()
                     self._missing = set(range(self._versions.segments))
                 return [self.holding(), Settled(seal.attempt, Outcome.DONE)]
             case actions.CheckSegment(peer, segment):
@@ -70,7 +73,8 @@ class ModelStore:
                 assert_never(job)
 
     def _check(self, peer: str, segment: SegmentData) -> list[Event]:
-        outcome, was_whole = Outcome.DONE, not self._missing
+        outcome = Outcome.DONE
+        was_whole = not self._missing
         if was_whole or segment.position < self._oldest_usable:
             outcome = Outcome.RETRY
         elif segment.payload == DAMAGED:

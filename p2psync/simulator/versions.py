@@ -30,7 +30,9 @@ class Versions:
         self.first = self.newest = self._seal(self._header(None), 0, int(model_bytes * SNAPSHOT_SHARE), None)
 
     def add(self, size: int) -> Patch:
-        header, chunk_bytes, parts = self._header(self.newest), chunk_size_for(size), list[Part]()
+        header = self._header(self.newest)
+        chunk_bytes = chunk_size_for(size)
+        parts = list[Part]()
         for offset in range(0, size, CHUNKS_PER_PART * chunk_bytes):
             length = min(size - offset, CHUNKS_PER_PART * chunk_bytes)
             digests = DIGEST * -(-length // chunk_bytes)
@@ -46,7 +48,8 @@ class Versions:
     def _header(self, parent: Seal | None) -> Header:
         version = 1 if parent is None else parent.position.version + 1
         ancestry = (NOTHING, b"") if parent is None else (parent.position, parent.root)
-        attempt, position = version.to_bytes(16), Position(0, 0, version)
+        attempt = version.to_bytes(16)
+        position = Position(0, 0, version)
         return Header(swarm_id(self.root_key), attempt, position, *ancestry, self._model_bytes)
 
     def _seal(self, header: Header, parts: int, size: int, parent: Seal | None) -> Seal:

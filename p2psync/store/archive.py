@@ -60,11 +60,13 @@ class Archive(Store):
 
     def assemble(self, sealed: SealedManifest, ready_at: Position = NOTHING) -> None:
         """The version before ends with its log, so the archive holds none until this one is whole."""
-        manifest, sources = sealed.manifest, self._local_sources()
+        manifest = sealed.manifest
+        sources = self._local_sources()
         self.require_disk(manifest.table.size)
 
         def rescue(index: int) -> None:
-            segment, digest = manifest.table.segments[index], manifest.hashes[index]
+            segment = manifest.table.segments[index]
+            digest = manifest.hashes[index]
             if not self._snapshot.has(digest) and (content := find_segment(sources, segment, digest)) is not None:
                 self._snapshot.add(index, digest, dense.encode(content, segment.layout))
 
@@ -127,7 +129,8 @@ class Archive(Store):
 
         replace = partial(self._replace_snapshot, whole_from=seal.position)
         self._compaction = Compaction(weights, seal, read, self._snapshot, self.threads, replace, _ROLL_COST)
-        self._has_seen_damage, self._at_risk = False, set()
+        self._has_seen_damage = False
+        self._at_risk = set()
         if self._assembly is not None:
             self._assembly.oldest_usable = seal.position  # the frames before it are about to go
 

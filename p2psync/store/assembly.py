@@ -49,17 +49,20 @@ def cost_of_assembling(manifest: Manifest, sources: Sequence[Source], snapshot: 
     others = [source for source in sources if not isinstance(source, Contents)]
 
     def is_lacking(index: int) -> bool:
-        segment, digest = segments[index], manifest.hashes[index]
+        segment = segments[index]
+        digest = manifest.hashes[index]
         if snapshot.has(digest) or any(_claims(weights, segment, digest) for weights in own):
             return False
         return find_segment(others, segment, digest) is None
 
     flags = ordered_map(is_lacking, range(len(segments)), threads)
     lacking = [segment for segment, flag in zip(segments, flags, strict=True) if flag]
-    plain = packed = 1
+    plain = 1
+    packed = 1
     for segment in lacking[:: len(lacking) // _COST_SAMPLES + 1]:
         if sources and (similar := _read_if_possible(sources[-1], segment)) is not None:
-            plain, packed = plain + len(similar), packed + len(dense.encode(similar, segment.layout))
+            plain = plain + len(similar)
+            packed = packed + len(dense.encode(similar, segment.layout))
     return sum(segment.size for segment in lacking) * packed // plain + len(lacking)
 
 
@@ -67,7 +70,8 @@ def gather(weights: Weights, manifest: Manifest, sources: Sequence[Source], snap
     """Aim the weights at `manifest`. They may be one of the sources themselves."""
 
     def take(index: int) -> None:
-        segment, digest = weights.table.segments[index], manifest.hashes[index]
+        segment = weights.table.segments[index]
+        digest = manifest.hashes[index]
         content = find_segment(sources, segment, digest)
         weights.hashes[index] = digest
         weights.missing.add(index)
@@ -93,7 +97,10 @@ class Assembly:
 
     def __init__(self, weights: Contents, trail: DeltaChain, oldest_usable: Position, snapshot: Snapshot) -> None:
         """The trail must have the missing segments' frames from `oldest_usable` on."""
-        self.weights, self.trail, self.oldest_usable, self._snapshot = weights, trail, oldest_usable, snapshot
+        self.weights = weights
+        self.trail = trail
+        self.oldest_usable = oldest_usable
+        self._snapshot = snapshot
 
     def offer(self, index: int, position: Position, payload: bytes) -> Outcome:
         """Take a segment as it was at `position`, which is not past the weights' own."""
@@ -101,7 +108,8 @@ class Assembly:
             return Outcome.DONE
         if position < self.oldest_usable:
             return Outcome.RETRY
-        segment, digest = self.weights.table.segments[index], self.weights.hashes[index]
+        segment = self.weights.table.segments[index]
+        digest = self.weights.hashes[index]
         try:
             received = dense.decode(payload, segment.size)
         except FormatError:

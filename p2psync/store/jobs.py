@@ -24,7 +24,8 @@ class Jobs:
     """For one thread at a time. `without_readers` waits until no client holds a lease, and keeps them out."""
 
     def __init__(self, store: Store, without_readers: Callable[[], AbstractContextManager[None]]) -> None:
-        self.store, self._without_readers = store, without_readers
+        self.store = store
+        self._without_readers = without_readers
         self.trouble: Error | OSError | None = None  # what last went wrong, until the tip moves
         self.is_tidy = False
         self.is_mending = False  # damage was found, and the node is not yet ready again
@@ -52,7 +53,8 @@ class Jobs:
                 self.tidy_fault = error
             else:
                 if self.is_tidy and self.tidy_fault is not None:
-                    self.trouble, self.tidy_fault = None if self.trouble is self.tidy_fault else self.trouble, None
+                    self.trouble = None if self.trouble is self.tidy_fault else self.trouble
+                    self.tidy_fault = None
             if self.store.is_suspect:
                 self._repair()
 
@@ -66,7 +68,10 @@ class Jobs:
     def _reporting(self, work: Callable[[], Event | None]) -> list[Event]:
         """Puts a `Holding` before the answer, if the work changed what the store has."""
         store = self.store
-        tip, current, log, oldest_usable = store.tip, store.current, store.log.seals, store.oldest_usable
+        tip = store.tip
+        current = store.current
+        log = store.log.seals
+        oldest_usable = store.oldest_usable
         answer = work()
         self.is_mending &= store.current is None
         has_moved = store.tip is not tip or store.current is not current
@@ -140,7 +145,8 @@ class Jobs:
 
     def _assemble(self, seal: Seal, ready_at: Position, mirrored: bytes | None) -> Outcome:
         manifest = self._appraised[seal.root] if mirrored is None else Manifest.decode(mirrored, seal.root)
-        store, sealed = self.store, SealedManifest(seal, manifest)
+        store = self.store
+        sealed = SealedManifest(seal, manifest)
         self._appraised = {}
         store.forget_decoded()
         if ready_at < store.floor:

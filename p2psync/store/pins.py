@@ -33,7 +33,10 @@ _TRIES = 3
 
 class _Pin:
     def __init__(self, home: Home, root_key: bytes, seal: Seal, manifest: ManifestData, now: float) -> None:
-        self.home, self.seal, self.manifest, self.made_at = home, seal, manifest, now
+        self.home = home
+        self.seal = seal
+        self.manifest = manifest
+        self.made_at = now
         self._root_key = root_key
         self._weights: ArchivedWeights | None = None
         self._is_indexed = False
@@ -69,7 +72,8 @@ class Pins:
     """A peer that can be given no pin is served as any other, and learns it from the positions of its segments."""
 
     def __init__(self, store: Store, root_key: bytes, user: PinUser = "peers") -> None:
-        self._store, self._root_key = store, root_key
+        self._store = store
+        self._root_key = root_key
         self._pins: list[_Pin] = []
         self._holds: dict[str, _Hold] = {}
         self._lock = threading.Lock()
@@ -114,7 +118,8 @@ class Pins:
 
     def _drop_all(self) -> bool:
         with self._lock:
-            had_any, self._holds = bool(self._pins), {}
+            had_any = bool(self._pins)
+            self._holds = {}
             self._free_unheld()
         return had_any
 
@@ -137,11 +142,13 @@ class Pins:
     def _pin_held(self, now: float) -> _Pin | None:
         """The store is not stopped for this. It moves its base before it drops a file, so a race shows in that."""
         for _ in range(_TRIES):
-            bases, manifest = self._bases(), self._store.serve_manifest(origin=False)
+            bases = self._bases()
+            manifest = self._store.serve_manifest(origin=False)
             if manifest is None:
                 return None
             seal = open_seal(manifest.seal, self._root_key)
-            home, is_whole = Home(tempfile.mkdtemp(prefix="pin-", dir=self._store.home.scratch)), False
+            home = Home(tempfile.mkdtemp(prefix="pin-", dir=self._store.home.scratch))
+            is_whole = False
             try:
                 is_whole = self._link(home, bases, seal) and self._bases() == bases
             finally:
@@ -156,7 +163,8 @@ class Pins:
 
     def _link(self, home: Home, bases: list[Position], seal: Seal) -> bool:
         """False if the files have moved past this version, as when the store is skipping ahead."""
-        store, base = self._store, max(bases, default=NOTHING)
+        store = self._store
+        base = max(bases, default=NOTHING)
         run = [logged for logged in store.log.run_ending_at(seal) if logged.position > base]
         if (run[0].header.parent if run else seal.position) not in (base, NOTHING):
             return False

@@ -48,7 +48,8 @@ class Replica(Store):
     def current_and_changes_since(self, root: bytes) -> tuple[Version[Weights] | None, list[ChangeSet] | None]:
         """The changes lead from `root` to that version, and are None if they are no longer kept."""
         with self._switching:
-            current, recent = self.current, list(self._recent)
+            current = self.current
+            recent = list(self._recent)
         if current is not None and root == current.seal.root:
             return current, []
         starts = [at for at, (start, _) in enumerate(recent) if start == root]
@@ -86,13 +87,15 @@ class Replica(Store):
         self._decoder = None
 
     def verify(self, seal: Seal, patch: StoredPatch) -> Verified:
-        decoder, self._decoder = self._decoder_for(patch), None
+        decoder = self._decoder_for(patch)
+        self._decoder = None
         draft, sealed = decoder.finish(seal)
         return Verified(sealed, partial(self.commit, draft, sealed, decoder.skipped_frames(sealed)))
 
     def commit(self, draft: Draft, sealed: SealedManifest, skipped: FrameIndex | None = None) -> None:
         """Move the tip. If that is the current version, no client may be reading it."""
-        seal, before = sealed.seal, self.tip
+        seal = sealed.seal
+        before = self.tip
         with self._switching:
             self.tip = Version(seal, draft.commit(sealed.manifest, self.threads))
             if before is not None and before is self.current and draft.is_in_place:
@@ -113,11 +116,15 @@ class Replica(Store):
 
     def assemble(self, sealed: SealedManifest, ready_at: Position = NOTHING) -> None:
         """Skip ahead. Clients keep the current version meanwhile, and none gets one before `ready_at`."""
-        seal, table = sealed.seal, sealed.manifest.table
-        weights, has_room = self._assembly_weights_for(table), self.has_room_to_assemble(table)
+        seal = sealed.seal
+        table = sealed.manifest.table
+        weights = self._assembly_weights_for(table)
+        has_room = self.has_room_to_assemble(table)
         sources = self._local_sources() if has_room else []
         with self._switching:  # what stands if the rest fails; and weights that are used again must not be served
-            self.tip, self._assembly, self._compaction = self.current, None, None
+            self.tip = self.current
+            self._assembly = None
+            self._compaction = None
         version = Version(seal, weights or Weights(table))
         gather(version.weights, sealed.manifest, sources, self._snapshot, self.threads)
         self._rebase(sealed)
@@ -139,7 +146,8 @@ class Replica(Store):
     def withdraw(self, damaged: Iterable[int]) -> None:
         assert self.tip is not None
         with self._switching:
-            self.current = self._compaction = None
+            self.current = None
+            self._compaction = None
             self.tip = Version(*self.tip)
             self.tip.weights.missing.update(damaged)
         self._assembly = self._new_assembly(self.tip)
@@ -154,7 +162,8 @@ class Replica(Store):
         weights = self.current.weights
         compaction, self._compaction = self._compaction, None  # one that fails is not taken up again
         if compaction is None or compaction.weights is not weights:
-            is_due, read = self._is_compaction_due(self.current), partial(_read_checked, weights)
+            is_due = self._is_compaction_due(self.current)
+            read = partial(_read_checked, weights)
             compaction = self._new_compaction(self.current, read) if is_due else None
         try:
             if compaction is not None and not compaction.step():
@@ -207,7 +216,8 @@ class Replica(Store):
         with self._switching:
             if (version := self._version_with(table, index)) is None:
                 return None
-            content, digest = version.weights.read(index).copy(), version.weights.hashes[index]
+            content = version.weights.read(index).copy()
+            digest = version.weights.hashes[index]
         if hash_segment(content) != digest:
             self.is_suspect = True
             return None
@@ -227,7 +237,8 @@ class Replica(Store):
 
     def _promote(self) -> None:
         super()._promote()
-        self._recent, self._base_model = deque(), None
+        self._recent = deque()
+        self._base_model = None
 
     def _remember(self, root: bytes, changes: ChangeSet | None) -> None:
         # Changes on disk would keep the room that a compaction needs.

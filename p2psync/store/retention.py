@@ -68,7 +68,8 @@ def patches_to_keep(
     log: tuple[Seal, ...], base: Position, model_bytes: int, keep: int | None = None
 ) -> tuple[Seal, ...]:
     """All that a restart needs, and before those as many as cost a newcomer less than a snapshot would."""
-    total, most = 0, min(LOG_LIMIT, keep or LOG_LIMIT)
+    total = 0
+    most = min(LOG_LIMIT, keep or LOG_LIMIT)
     for count, seal in enumerate(reversed(log)):
         total += seal.patch_bytes
         is_useful = seal.header.parent != NOTHING and total <= _SNAPSHOT_SHARE * model_bytes and count < most

@@ -52,9 +52,13 @@ class Store(ABC):
 
     def __init__(self, home: Home, root_key: bytes, threads: int, limits: Limits) -> None:
         home.clear_litter()
-        self.home, self.threads, self.limits = home, threads, limits
-        self.quota, self._shelves = Quota(home, limits.max_disk), RetainedVersions(home, root_key)
-        self.log, self._snapshot = PatchLog(home, root_key, self.quota), Snapshot(home, root_key, self.quota)
+        self.home = home
+        self.threads = threads
+        self.limits = limits
+        self.quota = Quota(home, limits.max_disk)
+        self._shelves = RetainedVersions(home, root_key)
+        self.log = PatchLog(home, root_key, self.quota)
+        self._snapshot = Snapshot(home, root_key, self.quota)
         # Each says whether there were any. The mirror's goes last, or a slow bucket would never get a snapshot.
         self.drop_pins: dict[PinUser, Callable[[], bool]] = {"peers": lambda: False, "mirror": lambda: False}
         self.quota.spares = [
@@ -104,7 +108,8 @@ class Store(ABC):
         if self.tip is None:
             return StoreState()
         seal, weights = self.tip
-        log, origin = self.log.run_ending_at(seal), self._snapshot.origin
+        log = self.log.run_ending_at(seal)
+        origin = self._snapshot.origin
         return StoreState(
             held=NOTHING if self.current is None else self.current.seal.position,
             tip=seal,
@@ -139,7 +144,8 @@ class Store(ABC):
         self._snapshot.sync()  # now, so that the commit needs no disk and cannot stop halfway
         self.log.append(sealed.seal, patch)
         self._copy_floor(sealed.seal.position)
-        self._has_slack, self._awaited_bytes = True, 0
+        self._has_slack = True
+        self._awaited_bytes = 0
 
     def require_disk(self, model_bytes: int) -> None:
         """Raises `NoRoomError` if `max_disk` is too small for a model of this size."""
@@ -229,7 +235,8 @@ class Store(ABC):
             self.home.save_position("floor", self.floor)
         self._shelve(sealed.seal)
         self._snapshot.set_base(sealed)
-        self._whole, self._has_slack = (), True
+        self._whole = ()
+        self._has_slack = True
         self._copy_floor(sealed.seal.position)
 
     def _replace_snapshot(self, pack: Replacement, base: SealedManifest, whole_from: Position) -> None:
@@ -246,7 +253,8 @@ class Store(ABC):
         if any(staying_from is None or position < staying_from for position in wanted):
             run = self.log.run_ending_at(self._whole[-1])
             patches = [self.log.path_of(seal.position) for seal in run if seal.position > self._snapshot.base_position]
-            seals, files = list(self._whole), [*self._snapshot.files(), *patches]
+            seals = list(self._whole)
+            files = [*self._snapshot.files(), *patches]
             self.quota.grow(sum(len(seal.raw) + 8 for seal in seals), lambda: self._shelves.add(seals, files))
 
     def _prune_shelves(self, tip: Seal) -> set[Position]:
@@ -267,7 +275,9 @@ class Store(ABC):
 
     def _needs(self, model_bytes: int) -> Needs:
         """From any thread."""
-        tip, base, to_come = self.tip, self._snapshot.base_position, 0
+        tip = self.tip
+        base = self._snapshot.base_position
+        to_come = 0
         if tip is not None:
             model_bytes = max(model_bytes, tip.weights.table.size)
             to_come = min(len(tip.weights.missing) * SEGMENT_BYTES, tip.weights.table.size)
@@ -298,7 +308,9 @@ class Store(ABC):
             self.home.copy_position("floor", on_disk)
 
     def _is_compaction_due(self, tip: Version[Contents]) -> bool:
-        log, snapshot, size = self.log.run_ending_at(tip.seal), self._snapshot, tip.weights.table.size
+        log = self.log.run_ending_at(tip.seal)
+        snapshot = self._snapshot
+        size = tip.weights.table.size
         is_long = needs_compaction(log, snapshot.base_position, snapshot.size, size, self.retention.number)
         return is_long or self._is_cramped(tip)
 
@@ -308,7 +320,8 @@ class Store(ABC):
         return self._has_slack and not self._fits(tip, max(self._awaited_bytes, ahead))
 
     def _trim_log(self, tip: Version[Contents]) -> None:
-        log, base = self.log.run_ending_at(tip.seal), self._snapshot.base_position
+        log = self.log.run_ending_at(tip.seal)
+        base = self._snapshot.base_position
         self.log.keep_only(patches_to_keep(log, base, tip.weights.table.size, self.retention.number))
         self._prune_shelves(tip.seal)
 
@@ -364,4 +377,5 @@ class Store(ABC):
 
     def _promote(self) -> None:
         """With `_switching` held."""
-        self.current, self._assembly = self.tip, None
+        self.current = self.tip
+        self._assembly = None

@@ -75,11 +75,14 @@ class Swarm:
         self.intake = MirrorIntake(context, self.exchange, self._planner)
         self._seeder = SuperSeeder(context)
         self._uploader = Uploader(context, self._seeder)
-        self._prober, self._widener = Prober(context), ConnectionScaler(context)
+        self._prober = Prober(context)
+        self._widener = ConnectionScaler(context)
         self._announcer = Announcer(context, self.exchange, self.segments)
         self._status = Status()
         self._reroutes = TokenBucket(_REROUTES_PER_SECOND, _REROUTES_AT_ONCE)
-        self._tick_at = self._review_at = self._status_at = now
+        self._tick_at = now
+        self._review_at = now
+        self._status_at = now
 
     @property
     def deadline(self) -> float:
@@ -115,7 +118,8 @@ class Swarm:
             self.reporter.pass_on()
         if context.has_news:
             self._announcer.after_event()
-        actions, context.actions = context.actions, []
+        actions = context.actions
+        context.actions = []
         return actions
 
     def _dispatch(self, event: events.Event) -> None:
@@ -165,7 +169,8 @@ class Swarm:
                 self._planner.handle_appraised(event)
                 self._planner.plan()
             case events.Serving():
-                self.reporter.serving, self.reporter.slots = event.position, event.slots
+                self.reporter.serving = event.position
+                self.reporter.slots = event.slots
                 self.reporter.tick()
             case events.Renamed():
                 self._handle_renamed(event)
@@ -185,7 +190,8 @@ class Swarm:
                 assert_never(event)
 
     def _handle_message(self, neighbour: Neighbour, message: messages.Message) -> None:
-        context, peer = self.context, neighbour.peer
+        context = self.context
+        peer = neighbour.peer
         match message:
             case messages.Have():
                 if is_table(message.key):
@@ -273,7 +279,8 @@ class Swarm:
     def _heard_from(self, peer: str) -> Neighbour | None:
         neighbour = self.context.neighbours.get(peer)
         if neighbour is not None:
-            neighbour.heard_at, neighbour.is_silent = self.context.now, False
+            neighbour.heard_at = self.context.now
+            neighbour.is_silent = False
             self._charge(neighbour, 1)
         return neighbour
 
@@ -334,7 +341,8 @@ class Swarm:
             self._uploader.handle_sent(neighbour, event)
 
     def _handle_status(self, neighbour: Neighbour, status: Status) -> None:
-        earlier, neighbour.status = neighbour.status, status
+        earlier = neighbour.status
+        neighbour.status = status
         self._seals.tell(neighbour)
         if status != earlier and replace(status, uplink=earlier.uplink, neighbours=earlier.neighbours) != earlier:
             self._planner.plan()
@@ -389,7 +397,8 @@ class Swarm:
 
     def _current_status(self) -> Status:
         """The uplink and the number of neighbours are those last shared: they wait for the timer."""
-        context, holding = self.context, self.context.holding
+        context = self.context
+        holding = self.context.holding
         after, through = (holding.log[0].header.parent, holding.log[-1].position) if holding.log else (NOTHING, NOTHING)
         return Status(
             *(self.history.head_position, holding.held, context.tip, after, through, holding.has_origin),
@@ -400,7 +409,8 @@ class Swarm:
 
     def _share_status(self) -> None:
         """On a timer as well as on a change: this exchange, not gossip, is what makes every node hear of the head."""
-        context, status = self.context, self._current_status()
+        context = self.context
+        status = self._current_status()
         if context.now >= self._status_at:
             self._status_at = context.now + STATUS_SECONDS
             self._prober.ping_the_overdue()

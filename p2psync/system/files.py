@@ -113,10 +113,12 @@ class RawFile:
         written = os.pwrite(self.descriptor, data if isinstance(data, bytes) else data.data, offset)
         if written == (len(data) if isinstance(data, bytes) else data.nbytes):
             return
-        view, offset = memoryview(bytes(data))[written:], offset + written
+        view = memoryview(bytes(data))[written:]
+        offset = offset + written
         while view:
             written = os.pwrite(self.descriptor, view, offset)
-            view, offset = view[written:], offset + written
+            view = view[written:]
+            offset = offset + written
 
     def try_lock(self) -> bool:
         """Held until the file closes, or its process ends."""

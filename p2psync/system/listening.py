@@ -51,7 +51,8 @@ def address_of(listener: socket.socket) -> Address:
 
 def dialable(listening: Iterable[Address]) -> list[Address]:
     """Each wildcard becomes the addresses of this machine's interfaces. Loopback stands in if there are none at all."""
-    found, loopbacks = [], []
+    found = []
+    loopbacks = []
     for address in listening:
         hosts = _interface_hosts(address.kind) if address.is_wildcard else [address.host]
         found += [address_at(host, address.port) for host in hosts]
@@ -60,7 +61,8 @@ def dialable(listening: Iterable[Address]) -> list[Address]:
 
 
 def _interface_hosts(kind: str) -> list[str]:
-    family, states = socket.AF_INET6 if kind == "ip6" else socket.AF_INET, psutil.net_if_stats()
+    family = socket.AF_INET6 if kind == "ip6" else socket.AF_INET
+    states = psutil.net_if_stats()
     return [
         entry.address
         for name, entries in psutil.net_if_addrs().items()

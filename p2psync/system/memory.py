@@ -37,7 +37,8 @@ def shared_memory(size: int) -> RawFile:
     file = growable_memory_file()
     if file is None:
         # multiprocessing.shared_memory wraps these two calls, but it starts a tracker process and hides the descriptor.
-        posix, name = importlib.import_module("_posixshmem"), f"/p2psync-{secrets.token_hex(8)}"
+        posix = importlib.import_module("_posixshmem")
+        name = f"/p2psync-{secrets.token_hex(8)}"
         file = RawFile(posix.shm_open(name, os.O_RDWR | os.O_CREAT | os.O_EXCL, mode=0o600))
         posix.shm_unlink(name)
     os.ftruncate(file.descriptor, max(size, 1))

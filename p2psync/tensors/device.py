@@ -55,7 +55,8 @@ class Baseline:
 
     def begin(self, is_current: bool) -> None:
         """`is_current`: the node holds exactly what the last capture saw."""
-        self._usable, self._kept = self._kept if is_current else {}, {}
+        self._usable = self._kept if is_current else {}
+        self._kept = {}
 
     def end(self) -> None:
         self._usable = {}
@@ -64,7 +65,8 @@ class Baseline:
         """`tensor` is cast to `dtype`, which gives `entry`. `old` is the node's copy."""
         if not entry.size:
             return
-        flat, width = _flat(tensor.detach()), max(BITS[entry.dtype] // 8, 1)
+        flat = _flat(tensor.detach())
+        width = max(BITS[entry.dtype] // 8, 1)
         kept = self._usable.pop(entry, None)
         is_known = kept is not None and kept.device == tensor.device
         if self._is_kept and not is_known:
@@ -104,7 +106,8 @@ def _whole_segments(entry: Entry, start: int, new: torch.Tensor) -> Iterator[Com
 
 def _changes(entry: Entry, start: int, old: torch.Tensor, new: torch.Tensor) -> Iterator[Compared]:
     width = layout_of(entry.dtype).width
-    lanes, per_segment = new.view(views.INTEGERS[width]), SEGMENT_BYTES // width
+    lanes = new.view(views.INTEGERS[width])
+    per_segment = SEGMENT_BYTES // width
     differs = lanes != old.view(lanes.dtype)
     by_segment = torch.nn.functional.pad(differs, (0, -len(lanes) % per_segment)).view(-1, per_segment)
     counts = to_host(by_segment.sum(1, dtype=torch.int32)).view(np.int32).tolist()
@@ -114,13 +117,15 @@ def _changes(entry: Entry, start: int, old: torch.Tensor, new: torch.Tensor) -> 
         by_segment[[number for number, whole in enumerate(is_whole) if whole]] = False
     found = by_segment.view(-1).nonzero().view(-1)
     positions = to_host((found % per_segment).int()).view(np.uint32)
-    values, taken = to_host(lanes[found]).view(LANE_TYPES[width]), 0
+    values = to_host(lanes[found]).view(LANE_TYPES[width])
+    taken = 0
     for number, (count, whole) in enumerate(zip(counts, is_whole, strict=True)):
         at = number * SEGMENT_BYTES
         if whole:
             change = Change(None, to_host(new[at : at + SEGMENT_BYTES]))
         else:
-            change, taken = Change(positions[taken : taken + count], values[taken : taken + count]), taken + count
+            change = Change(positions[taken : taken + count], values[taken : taken + count])
+            taken = taken + count
         yield Compared(entry, start + at, change, count)
 
 
@@ -139,7 +144,8 @@ class DeviceTensor:
 
     def scatter(self, changes: list[tuple[int, Array, Array]]) -> None:
         """Each is a segment's start in bytes, and its positions and values. No lane may be named twice."""
-        width, device = changes[0][2].itemsize, self._bytes.device
+        width = changes[0][2].itemsize
+        device = self._bytes.device
         lanes = self._bytes.view(views.INTEGERS[width])
         starts = np.array([(start // width, len(values)) for start, _, values in changes], np.int64)
         positions = to_device(np.concatenate([positions for _, positions, _ in changes]).view(np.int32), device)
@@ -148,7 +154,8 @@ class DeviceTensor:
         lanes[firsts.repeat_interleave(counts, output_size=len(positions)) + positions] = values.view(lanes.dtype)
 
     def checksum(self) -> int:
-        total, block_bytes = torch.zeros((), dtype=torch.int64, device=self._bytes.device), 4 * checksum.BLOCK_WORDS
+        total = torch.zeros((), dtype=torch.int64, device=self._bytes.device)
+        block_bytes = 4 * checksum.BLOCK_WORDS
         for start in range(0, len(self._bytes), SLAB_BYTES):
             slab = self._bytes[start : start + SLAB_BYTES]
             if len(slab) % block_bytes or slab.storage_offset() % 4:

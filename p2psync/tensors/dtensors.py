@@ -36,7 +36,9 @@ def is_dtensor(tensor: object) -> bool:
 
 def shard_of(name: str, tensor: Any, dtype: torch.dtype | None = None) -> Shard:
     """`dtype` is what it will be cast to."""
-    local, shape, mesh = tensor._local_tensor.detach(), tuple(tensor.shape), tensor.device_mesh
+    local = tensor._local_tensor.detach()
+    shape = tuple(tensor.shape)
+    mesh = tensor.device_mesh
     own = views.entry_for(name, local, dtype)
     entry = Entry(name, own.dtype, views.stored_shape(own.dtype, shape))
     itemsize = (dtype or local.dtype).itemsize

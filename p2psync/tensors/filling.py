@@ -44,12 +44,16 @@ def fill_shard(local: torch.Tensor, region: Region, entry: Entry, lease: Lease, 
     itself checked whenever bytes are taken from it.
     """
     assert lease.weights is not None
-    runs, table, whole = runs_of(region), lease.weights.table, lease.weights.read_whole(entry)
+    runs = runs_of(region)
+    table = lease.weights.table
+    whole = lease.weights.read_whole(entry)
     live = writer_for(local)
     wanted = runs.take(whole)
-    is_touched = has_copied = False
+    is_touched = False
+    has_copied = False
     for changes in lease.changes or []:
-        scattered, replaced = [], []
+        scattered = []
+        replaced = []
         for index in filter(changes.slots.__contains__, table.spans[entry]):
             segment = table.segments[index]
             held = runs.within(segment.start, segment.start + segment.size)
@@ -75,7 +79,8 @@ def fill_shard(local: torch.Tensor, region: Region, entry: Entry, lease: Lease, 
     expected = checksum(wanted, 0)
     is_exact = lease.changes is not None and live.checksum() == expected
     if not is_exact:
-        is_touched = has_copied = True
+        is_touched = True
+        has_copied = True
         on_write()
         live.write(0, wanted)
         is_exact = live.checksum() == expected

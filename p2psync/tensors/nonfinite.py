@@ -44,7 +44,9 @@ def _any_of_few_match(values: Array, test: Array) -> bool:
 
 @helper
 def _scan(values: Array, test: Array) -> bool:
-    mask, pattern, found = test[0], test[1], False
+    mask = test[0]
+    pattern = test[1]
+    found = False
     for index in range(len(values)):
         found |= (values[index] & mask) == pattern  # no early exit, which would keep the loop from being vectorised
     return found

@@ -37,7 +37,9 @@ class Runs:
     """A region that is not empty, as runs of bytes. They come in the same order in the shard and in the tensor."""
 
     def __init__(self, region: Region) -> None:
-        shape, ranges, unit = list(region.shape), list(region.ranges), region.itemsize
+        shape = list(region.shape)
+        ranges = list(region.ranges)
+        unit = region.itemsize
         while ranges and ranges[-1] == ((0, shape[-1]),):
             unit *= shape.pop()
             ranges.pop()
@@ -46,8 +48,10 @@ class Runs:
         for axis in reversed(ranges):
             unit *= shape.pop()
             indices = np.concatenate([np.arange(start, stop, dtype=np.int64) for start, stop in axis])
-            starts, sizes = (indices[:, None] * unit + starts).ravel(), np.tile(sizes, len(indices))
-        self._starts, self._sizes = frozen(np.ascontiguousarray(starts)), frozen(sizes)
+            starts = (indices[:, None] * unit + starts).ravel()
+            sizes = np.tile(sizes, len(indices))
+        self._starts = frozen(np.ascontiguousarray(starts))
+        self._sizes = frozen(sizes)
         self._firsts = np.cumsum(sizes) - sizes  # in the shard
 
     def within(self, start: int, stop: int) -> slice:
@@ -105,18 +109,24 @@ def _copy_runs(target: Array, target_starts: Array, source: Array, source_starts
 
 @kernel
 def _sum_runs(shard: Array, starts: Array, sizes: Array, keys: Array) -> int:
-    total, first = 0, 0
+    total = 0
+    first = 0
     for run in range(len(starts)):
-        at, stop = starts[run], starts[run] + sizes[run]
+        at = starts[run]
+        stop = starts[run] + sizes[run]
         while at < stop:
-            block, word = at // 4 // len(keys), at // 4 % len(keys)
+            block = at // 4 // len(keys)
+            word = at // 4 % len(keys)
             count = 0 if at % 4 else min((stop - at) // 4, len(keys) - word)
             if count:
-                words, own_keys, partial = shard[first : first + 4 * count].view(np.uint32), keys[word:], unsigned(0)
+                words = shard[first : first + 4 * count].view(np.uint32)
+                own_keys = keys[word:]
+                partial = unsigned(0)
                 for index in range(count):
                     partial += unsigned(words[index]) * unsigned(own_keys[index])
                 total += wide(partial) * _block_key(block)
             else:  # a word that two shards share: each counts its own bytes
                 total += (wide(shard[first]) << 8 * (at % 4)) * wide(keys[word]) * _block_key(block)
-            at, first = at + max(4 * count, 1), first + max(4 * count, 1)
+            at = at + max(4 * count, 1)
+            first = first + max(4 * count, 1)
     return total

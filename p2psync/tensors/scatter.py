@@ -57,7 +57,8 @@ class Binding:
         self, live: Live, table: Table, version: int, config: bytes | None = None, shards: Mapping[str, Shard] = {}
     ) -> None:
         """`shards` says which of the tensors are only this rank's part."""
-        self.table, table = table, with_implied_head(table, config)
+        self.table = table
+        table = with_implied_head(table, config)
         known = {name: (replace(shard.entry, name=name), shard.identity) for name, shard in shards.items()}
         own = views.table_of(live, known=known)
         narrower = rounded.held_rounded(table, own, config)
@@ -126,7 +127,8 @@ class Binding:
 
         def write(chosen: Array, steps: list[Array]) -> Array:
             """Returns which of the chosen segments belong to a tensor that then fails its checksum."""
-            steps, owners = [rows[self._indices[chosen]] for rows in steps], self._owners[chosen]
+            steps = [rows[self._indices[chosen]] for rows in steps]
+            owners = self._owners[chosen]
             written = {owner for rows in steps for owner in owners[rows[:, bulk.COUNT] > 0].tolist()}
             views.mark_changed(*(each for owner in written for each in self._tied(live, self._on_host[owner][0])))
             sums = np.zeros_like(expected)
@@ -151,7 +153,8 @@ def copy_of(lease: Lease, threads: int) -> Live:
 
 def _scatter_on_device(tied: list[torch.Tensor], entry: Entry, lease: Lease) -> None:
     assert lease.weights is not None
-    live, table = device.DeviceTensor(tied[0]), lease.weights.table
+    live = device.DeviceTensor(tied[0])
+    table = lease.weights.table
     is_touched = any(index in changes.slots for changes in lease.changes or [] for index in table.spans[entry])
     if is_touched:
         views.mark_changed(*tied)  # first, in case the writing is cut short

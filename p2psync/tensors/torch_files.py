@@ -101,7 +101,8 @@ def _read_storage(file: WeightFile, offset: int, size: int) -> torch.UntypedStor
 
 def _load_torch(file: WeightFile) -> tuple[object, int | None]:
     """What the file holds, and the address at which it is mapped. That is None if it was read into memory instead."""
-    path, is_zip = file.path, file.start.startswith(b"PK")
+    path = file.path
+    is_zip = file.start.startswith(b"PK")
     if len(file.start) < 2 or (is_zip and not zipfile.is_zipfile(path)):
         raise CheckpointError(f"{path} is truncated: its end is missing")
     try:

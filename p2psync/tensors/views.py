@@ -65,7 +65,8 @@ def entry_for(name: object, tensor: object, dtype: torch.dtype | None = None) ->
         raise UsageError(f"{name!r} is sparse, nested, sharded or otherwise wrapped: pass plain tensors")
     if _bytes_reached(tensor) > tensor.untyped_storage().nbytes():
         raise UsageError(f"{name!r} has had its storage freed, as by offloading or FSDP: load or gather it first")
-    code, shape = _CODES.get(dtype or tensor.dtype), tuple(tensor.shape)
+    code = _CODES.get(dtype or tensor.dtype)
+    shape = tuple(tensor.shape)
     if code is None or (code == "F4" and not shape):
         raise UsageError(f"{name!r} has the dtype {tensor.dtype}, which safetensors cannot hold")
     return Entry(name, code, stored_shape(code, shape))
@@ -114,7 +115,9 @@ def table_of(
     tensors: dict[str, Any], likely: Table | None = None, known: Mapping[str, tuple[Entry, Hashable]] | None = None
 ) -> Table:
     """`known` has the entry and the identity of those that are only a shard."""
-    entries, ties, first_names = [], {}, dict[Hashable, str]()
+    entries = []
+    ties = {}
+    first_names = dict[Hashable, str]()
     for name, tensor in tensors.items():
         entry, identity = (known or {}).get(name) or (entry_for(name, tensor), identity_of(tensor))
         if (first := first_names.setdefault(identity, name)) == name:

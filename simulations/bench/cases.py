@@ -29,7 +29,9 @@ def cases() -> Iterator[Step]:
 
 
 def measure(step: Step) -> list[str]:
-    patch, target, changed = p2psync.diff(step.old, step.new), clone(step.old), step.count_changed()
+    patch = p2psync.diff(step.old, step.new)
+    target = clone(step.old)
+    changed = step.count_changed()
     diff_seconds = fastest(lambda: p2psync.diff(step.old, step.new), budget=1)
     apply_seconds = fastest(lambda: p2psync.apply(target, patch), lambda: copy_into(target, step.old), budget=1)
     if not is_identical(target, step.new):

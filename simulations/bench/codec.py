@@ -45,7 +45,8 @@ class Result(NamedTuple):
 
 
 def measure(formats: list[Format], step: Step) -> Iterator[Result]:
-    target, works = clone(step.old), dict[str, Callable[[], object]]()
+    target = clone(step.old)
+    works = dict[str, Callable[[], object]]()
     patches = [format_.encode(step.old, step.new) for format_ in formats]
     for format_, patch in zip(formats, patches, strict=True):
         works[f"{format_.name} encode"] = partial(format_.encode, step.old, step.new)
@@ -90,7 +91,8 @@ def print_formats(step: Step, results: list[Result]) -> None:
 
 
 def print_ratios(step: Step, pulse: Format) -> None:
-    target, patch = clone(step.old), p2psync.diff(step.old, step.new)
+    target = clone(step.old)
+    patch = p2psync.diff(step.old, step.new)
     ready = list(changes_between(step.old, step.new))
     works: dict[str, Callable[[], object]] = {
         "pulse": lambda: pulse.encode(step.old, step.new),
@@ -143,9 +145,11 @@ def _diff_on_request(pipe: Connection) -> None:
 def plot(step: Step, results: list[Result], path: Path) -> None:
     figure = Figure((10, 4), layout="constrained")
     sizes, times = figure.subplots(1, 2, width_ratios=[2, 3])
-    changed, rates = step.count_changed(), np.geomspace(min(LINKS.values()), max(LINKS.values()))
+    changed = step.count_changed()
+    rates = np.geomspace(min(LINKS.values()), max(LINKS.values()))
     for number, result in enumerate(results):
-        name, colour = result.format.name, f"C{number}"
+        name = result.format.name
+        colour = f"C{number}"
         totals = [result.total_seconds(rate) for rate in rates]
         times.loglog(rates, totals, label=name, color=colour, linewidth=2.5 if name.startswith("p2psync") else 1)
         if name != "dense":

@@ -30,7 +30,9 @@ def pauses(model: str, share: float, rounds: int, flags: list[str]) -> tuple[lis
     with socket.create_server(("127.0.0.1", 0)) as listener:
         port = listener.getsockname()[1]
     command = [sys.executable, "-m", "vllm.entrypoints.openai.api_server", "--model", "{model}", f"--port={port}"]
-    updates, reloads, answers = [], [], list[list[Rollout]]()
+    updates = []
+    reloads = []
+    answers = list[list[Rollout]]()
     with (
         TemporaryDirectory() as folder,
         Publisher(Path(folder, "trainer"), _LOOPBACK, linger=0) as publisher,

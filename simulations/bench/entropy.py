@@ -11,7 +11,8 @@ def entropy_floor(step: Step) -> float:
     """In bytes: the empirical entropy of each weight's difference in ulps, zero included. Tables are taken as free."""
     bits = 0.0
     for old, new in zip(lanes_of(step.old), lanes_of(step.new), strict=True):
-        exponents, changed = (old >> 7 & 255).astype(np.int64), np.flatnonzero(old != new)
+        exponents = (old >> 7 & 255).astype(np.int64)
+        changed = np.flatnonzero(old != new)
         totals = np.bincount(exponents, minlength=256)
         unchanged = totals - np.bincount(exponents[changed], minlength=256)
         _, pairs = np.unique(exponents[changed] << 16 | new[changed] - old[changed], return_counts=True)

@@ -104,7 +104,8 @@ def _sparrow_encode(old: Array, new: Array) -> tuple[Array, Array]:
 def _sparrow_apply(lanes: Array, patch: tuple[Array, Array]) -> None:
     coded, values = patch
     ends = np.flatnonzero(coded < 128)
-    lengths, gaps = np.diff(ends, prepend=-1), coded[ends].astype(np.int64)
+    lengths = np.diff(ends, prepend=-1)
+    gaps = coded[ends].astype(np.int64)
     for back in range(1, lengths.max(initial=0)):
         longer = np.flatnonzero(lengths > back)
         gaps[longer] = gaps[longer] << 7 | coded[ends[longer] - back] & 127
@@ -121,13 +122,15 @@ def _row_length(state: State) -> list[int]:
 
 def _pulse_encode(old: State, new: State) -> tuple[bytes, bytes, list[list[tuple[Any, int]]]]:
     """Row steps, column steps that restart with each row, and new values, in one zstd frame."""
-    arrays, digest = [], hashlib.sha256()
+    arrays = []
+    digest = hashlib.sha256()
     for (positions, values), lanes, width in zip(
         changes_between(old, new), lanes_of(new), _row_length(new), strict=True
     ):
         digest.update(lanes.data)
         rows = positions // width
-        columns, row_steps = positions - rows * width, np.diff(rows, prepend=0)
+        columns = positions - rows * width
+        row_steps = np.diff(rows, prepend=0)
         column_steps = np.where(row_steps, columns, np.diff(columns, prepend=0))
         arrays.append([_narrowed(row_steps, np.uint8), _narrowed(column_steps, np.uint16), values])
     frame = zstandard.compress(b"".join(array.data for triple in arrays for array in triple), 1)
@@ -136,7 +139,9 @@ def _pulse_encode(old: State, new: State) -> tuple[bytes, bytes, list[list[tuple
 
 def _pulse_apply(state: State, patch: tuple[bytes, bytes, list[list[tuple[Any, int]]]]) -> None:
     frame, digest, layouts = patch
-    data, at, changes = zstandard.decompress(frame), 0, []
+    data = zstandard.decompress(frame)
+    at = 0
+    changes = []
     for layout, width in zip(layouts, _row_length(state), strict=True):
         arrays = []
         for dtype, count in layout:
@@ -162,7 +167,8 @@ def _slime_apply(lanes: Array, patch: bytes) -> None:
 def _nemo_encode(old: Array, new: Array) -> tuple[bytes, bytes, Any]:
     """Gaps less one, and the XOR at those places, each through zstd."""
     positions = np.flatnonzero(old != new)
-    gaps, flipped = _narrowed(np.diff(positions, prepend=-1) - 1, np.uint16), old[positions] ^ new[positions]
+    gaps = _narrowed(np.diff(positions, prepend=-1) - 1, np.uint16)
+    flipped = old[positions] ^ new[positions]
     return zstandard.compress(gaps.tobytes(), 1), zstandard.compress(flipped.tobytes(), 1), gaps.dtype
 
 

@@ -51,7 +51,9 @@ class Timings(NamedTuple):
 def time_steps(old: State, new: State, steps: int, masters: torch.dtype = torch.bfloat16) -> Timings:
     """Goes back and forth between two states. The clients use one thread each; the nodes use their pools."""
     sources = [{name: tensor.to(masters) for name, tensor in state.items()} for state in (old, new)]
-    model, spare, rows = clone(old), clone(old), []
+    model = clone(old)
+    spare = clone(old)
+    rows = []
     BUILD.mkdir(parents=True, exist_ok=True)
     with (
         TemporaryDirectory(dir=BUILD) as homes,
@@ -72,9 +74,11 @@ def time_steps(old: State, new: State, steps: int, masters: torch.dtype = torch.
 
 def host_memory(make_state: Callable[[int], State], steps: int) -> dict[str, int]:
     """For each role, the highest memory of its node and its client, less the client's before p2psync."""
-    context, peaks = multiprocessing.get_context("spawn"), {}
+    context = multiprocessing.get_context("spawn")
+    peaks = {}
     with TemporaryDirectory(dir=BUILD) as homes:
-        pipes, processes = {}, {}
+        pipes = {}
+        processes = {}
         for role in ("trainer", "worker"):
             pipes[role], theirs = context.Pipe()
             processes[role] = context.Process(
@@ -102,7 +106,9 @@ def host_memory(make_state: Callable[[int], State], steps: int) -> dict[str, int
 
 def _memory(pid: int | None) -> int:
     """Proportional set size, but with all of each shared memory file: that size leaves out pages that nobody maps."""
-    process, private, shared = psutil.Process(pid), 0, {}
+    process = psutil.Process(pid)
+    private = 0
+    shared = {}
     for each in (process, *process.children()):
         with suppress(OSError):  # a process or a file may end meanwhile
             sizes = dict(line.split()[:2] for line in Path(f"/proc/{each.pid}/smaps_rollup").read_text().splitlines())
@@ -141,7 +147,8 @@ def cold_start(old: State, new: State) -> str:
         mock.patch.dict(os.environ, NUMBA_CACHE_DIR=str(Path(homes, "kernels").absolute())),
         p2psync.Subscriber(publisher.invite, Path(homes, "worker"), LOOPBACK) as subscriber,
     ):
-        start, slowest = time.perf_counter(), 0.0
+        start = time.perf_counter()
+        slowest = 0.0
         publisher.wait(nodes=1, timeout=PATIENCE)
         for state in (old, new):
             publisher.publish(state)
@@ -178,7 +185,8 @@ def main() -> None:
     step = load_step(checkpoints)
     torch.set_num_threads(1)
     print(describe_machine())
-    plain, cast = time_steps(step.old, step.new, 15), time_steps(step.old, step.new, 9, torch.float32)
+    plain = time_steps(step.old, step.new, 15)
+    cast = time_steps(step.old, step.new, 9, torch.float32)
     holds = [
         ("`publish`, bf16 weights", plain.publish),
         ("`publish`, casting fp32 masters", cast.publish),

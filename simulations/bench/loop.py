@@ -44,7 +44,8 @@ class Arm:
             publisher = p2psync.Publisher(folder / "trainer", self.hosts[0].endpoint(4001), dtype="bf16", files=model)
         self.publisher = stack.enter_context(publisher)
         for host in self.hosts[1:]:
-            home, flags = folder / host.dns_name, ["--rollouts", "--http", "none", "--base", str(model)]
+            home = folder / host.dns_name
+            flags = ["--rollouts", "--http", "none", "--base", str(model)]
             serve = ["-m", "p2psync", "serve", str(folder / "trainer" / "invite"), "--home", str(home), *flags]
             host.start([sys.executable, *serve], folder / f"{host.dns_name}.log")
         self.syncs: list[float] = []
@@ -72,7 +73,8 @@ def send_plainly(sender: Host, receiver: Host, size: int) -> None:
 def measure(model: Path, steps: int) -> None:
     policy = TransformersPolicy(model, torch.float32, with_weights=True)
     with ExitStack() as stack:
-        folder, lab = Path(stack.enter_context(TemporaryDirectory())), stack.enter_context(open_lab())
+        folder = Path(stack.enter_context(TemporaryDirectory()))
+        lab = stack.enter_context(open_lab())
         shaped, free = (Arm(stack, lab, link, folder / name, model) for name, link in [("a", SHAPED), ("b", Link())])
         patches: list[int] = []
 

@@ -70,7 +70,8 @@ def _chunk_rate(publisher: Publisher, subscriber: Subscriber, checkpoint: Path, 
     wait_for(has_arrived, f"version {version}")
     if len(first_seen) < 2:
         raise SystemExit("the chunks came too quickly to be timed: use a larger patch")
-    first, last = min(first_seen), max(first_seen)
+    first = min(first_seen)
+    last = max(first_seen)
     return (last - first) / 1e6 / (first_seen[last] - first_seen[first])
 
 

@@ -27,7 +27,8 @@ class LeanAdam:
     """
 
     def __init__(self, model: torch.nn.Module, learning_rate: float) -> None:
-        self._learning_rate, self.steps = learning_rate, 0
+        self._learning_rate = learning_rate
+        self.steps = 0
         self._moments: dict[torch.Tensor, torch.Tensor] = {
             weight: torch.zeros(2, weight.numel(), dtype=torch.bfloat16) for weight in model.parameters()
         }
@@ -39,7 +40,8 @@ class LeanAdam:
         assert weight.grad is not None
         rows = weight.view(-1), weight.grad.reshape(-1), *self._moments[weight]
         for values, gradient, first, second in zip(*(torch.split(row, _SLICE) for row in rows), strict=True):
-            mean, square = first.float().lerp_(gradient, 0.1), second.float().lerp_(gradient.square(), 0.001)
+            mean = first.float().lerp_(gradient, 0.1)
+            square = second.float().lerp_(gradient.square(), 0.001)
             first.copy_(mean)
             second.copy_(square)
             scale = square.div_(1 - 0.999**self.steps).sqrt_().add_(1e-8)
@@ -48,14 +50,16 @@ class LeanAdam:
 
 
 def train(policy: Policy, publisher: p2psync.Publisher, steps: int) -> Iterator[list[object]]:
-    optimizer, trainer = LeanAdam(policy.model, policy.learning_rate), Trainer(policy, digits=4)
+    optimizer = LeanAdam(policy.model, policy.learning_rate)
+    trainer = Trainer(policy, digits=4)
     weights = sum(weight.numel() for weight in policy.model.parameters())
     for step in range(steps + 1):
         optimizer.steps = step
         reward = f"{trainer.learn(1):.2f}" if step else "-"
         publisher.wait(publisher.publish(policy.model), nodes=0, timeout=PATIENCE)
         patch = publisher.status()["patch"]
-        changed, patch_bytes = patch["changed"], patch["patch_bytes"]
+        changed = patch["changed"]
+        patch_bytes = patch["patch_bytes"]
         ratio = f"{patch['dense_bytes'] / patch_bytes:,.{0 if step else 1}f}"
         yield [
             step,

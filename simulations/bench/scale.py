@@ -69,7 +69,8 @@ def _write(model: LargeModel, version: int, path: Path) -> None:
 
 def _run(*arguments: object) -> tuple[str, str]:
     """The time of a command, and its highest resident memory."""
-    start, peak = time.perf_counter(), 0
+    start = time.perf_counter()
+    peak = 0
     with psutil.Popen([sys.executable, "-m", "p2psync", *map(str, arguments)], stdout=subprocess.DEVNULL) as process:
         while process.poll() is None:
             with suppress(psutil.NoSuchProcess):

@@ -56,14 +56,16 @@ def _wait_until_settled(clients: Sequence[Publisher | Subscriber]) -> None:
     def is_settled() -> bool:
         nonlocal counts, changed_at
         if (latest := [len(client.status()["peers"]) for client in clients]) != counts:
-            counts, changed_at = latest, time.monotonic()
+            counts = latest
+            changed_at = time.monotonic()
         return all(counts) and time.monotonic() - changed_at > _SETTLED_SECONDS
 
     wait_for(is_settled, "the mesh to settle", poll_seconds=0.5)
 
 
 def _deliver(testbed: Testbed, publisher: Publisher, subscribers: list[Subscriber], checkpoint: Path) -> Delivery:
-    before, start = _traffic(publisher, subscribers), time.monotonic()
+    before = _traffic(publisher, subscribers)
+    start = time.monotonic()
     version = publish_noise(publisher, checkpoint)
     # One node at a time and on a timer: `wait` would have a node build its status again at each chunk.
     for subscriber in subscribers:

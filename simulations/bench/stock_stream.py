@@ -63,7 +63,9 @@ async def _receive(size: int, report: Connection) -> None:
 
 
 async def _send(size: int, address: str) -> None:
-    host, receiver, block = _new_host(), info_from_p2p_addr(Multiaddr(address)), bytes(_BLOCK_BYTES)
+    host = _new_host()
+    receiver = info_from_p2p_addr(Multiaddr(address))
+    block = bytes(_BLOCK_BYTES)
     async with host.run([]):
         await host.connect(receiver)
         stream = await host.new_stream(receiver.peer_id, [_PROTOCOL])

@@ -19,7 +19,9 @@ def noise_for(share: float) -> float:
     generator = torch.Generator().manual_seed(0)
     masters, drift = (torch.randn(1 << 22, generator=generator) for _ in range(2))
     masters *= SPREAD
-    before, low, high = masters.bfloat16(), -12.0, 1.0
+    before = masters.bfloat16()
+    low = -12.0
+    high = 1.0
     for _ in range(20):
         middle = (low + high) / 2
         found = ((masters + 10**middle * drift).bfloat16() != before).float().mean()
@@ -35,7 +37,8 @@ def master_pair(shape: tuple[int, ...], noise: float, seed: int) -> tuple[torch.
 
 def float_step(label: str, shapes: list[tuple[int, ...]], noise: float, dtype: torch.dtype, every: int = 1) -> Step:
     """Only every so many tensors are trained."""
-    old, new = {}, {}
+    old = {}
+    new = {}
     for number, shape in enumerate(shapes):
         name = f"model.layers.{number // 500}.experts.{number % 500}.weight"
         before, after = master_pair(shape, noise if number % every == 0 else 0.0, number)

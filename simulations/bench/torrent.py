@@ -31,7 +31,8 @@ from simulations.netlab.host import Host
 _PIECE_BYTES = 64 << 10
 _BLOCK_BYTES = 16 << 10  # of one request
 _PORT = 6881
-_UNWANTED, _WANTED = 0, 4
+_UNWANTED = 0
+_WANTED = 4
 _ANNOUNCE_SECONDS = 0.5
 _STRAGGLER_SECONDS = 1.5  # also lets libtorrent's counters catch up, which they do once a second
 
@@ -129,7 +130,8 @@ def _deliver(testbed: Testbed, source: _Peer, receivers: list[_Peer], pieces: li
         source.handle.add_piece(index, pieces[index], 0)
     wait_for(lambda: source.status().num_pieces >= span.stop, "the source to check its pieces")
     time.sleep(_ANNOUNCE_SECONDS + testbed.network.rtt_ms / 1e3)
-    before, start = _traffic(source, receivers), time.monotonic()
+    before = _traffic(source, receivers)
+    start = time.monotonic()
     for peer in receivers:
         peer.prioritize(span, _WANTED)
     wait_for(lambda: all(peer.status().num_pieces >= span.stop for peer in receivers), "libtorrent to deliver")

@@ -43,7 +43,8 @@ class Core:
     """Hosts are known by their numbers."""
 
     def __init__(self, namespace: Namespace, cleanup: ExitStack) -> None:
-        self._namespace, self._cleanup = namespace, cleanup
+        self._namespace = namespace
+        self._cleanup = cleanup
         namespace.sysctl(ROUTER_SETTINGS)
         namespace.ip(*(f"route add blackhole {target}" for target in (PRIVATE_RANGE, *PUBLIC_RANGES.values())))
         namespace.nft(_RULES)
@@ -70,7 +71,8 @@ class Core:
         return Lost(counter["packets"], counter["bytes"])
 
     def partition(self, numbers: Iterable[int]) -> None:
-        numbers, rules = list(numbers), []
+        numbers = list(numbers)
+        rules = []
         for version, header in zip(PUBLIC_RANGES, ("ip", "ip6"), strict=True):
             group = "{" + ", ".join(public_address(number, version) for number in numbers) + "}"
             for inside, outside in (("saddr", "daddr"), ("daddr", "saddr")):
@@ -84,7 +86,8 @@ class Core:
 
     def _delay(self, number: int, link: Link) -> None:
         """Routes all that comes from a host through a delay line."""
-        device, table = f"delay{number}", str(_FIRST_ROUTING_TABLE + number)
+        device = f"delay{number}"
+        table = str(_FIRST_ROUTING_TABLE + number)
         with self._namespace.entered():
             tun = delay_line.attach(device)
             arguments = map(str, (tun, link.delay_ms / 1e3, link.jitter_ms / 1e3))

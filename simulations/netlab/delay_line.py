@@ -14,7 +14,9 @@ import time
 from collections import deque
 from contextlib import suppress
 
-_TUNSETIFF, _IFF_TUN, _IFF_NO_PI = 0x400454CA, 0x0001, 0x1000
+_TUNSETIFF = 0x400454CA
+_IFF_TUN = 0x0001
+_IFF_NO_PI = 0x1000
 _MAX_PACKET_BYTES = 2048
 _TICK_SECONDS = 0.0005  # waking for each packet would cost several times the CPU
 

@@ -27,7 +27,8 @@ def open_lab() -> Iterator["Lab"]:
 class Lab:
     def __init__(self, cleanup: ExitStack) -> None:
         self.name = f"p2psync-{os.getpid()}-{secrets.token_hex(3)}"  # the start of its namespaces' names
-        self._cleanup, self._count = cleanup, 0
+        self._cleanup = cleanup
+        self._count = 0
         self._names_folder = Path(cleanup.enter_context(TemporaryDirectory(prefix=self.name)))
         (self._names_folder / "hosts").write_text("127.0.0.1 localhost\n::1 localhost\n")
         (self._names_folder / "resolv.conf").write_text("nameserver 127.0.0.1\n")  # so that other names fail at once
@@ -48,7 +49,8 @@ class Lab:
         number = self._count = self._count + 1
         public = {version: public_address(number, version) for version in ip if nat is None or version == 4}
         own = public if nat is None else dict.fromkeys(public, private_address(number))
-        modem, namespace = self._add_namespace(f"modem{number}"), self._add_namespace(f"host{number}")
+        modem = self._add_namespace(f"modem{number}")
+        namespace = self._add_namespace(f"host{number}")
         dns_name = dns_name or f"host{number}.test"
         host = Host(number, dns_name, public, own, link, namespace, self._names_folder, self._cleanup)
         self._core.plug_in(number, modem, link)

@@ -33,7 +33,8 @@ def send_datagrams(sender: Host, receiver: Host, count: int, per_second: float, 
         inbox.setsockopt(socket.SOL_SOCKET, _SO_RCVBUFFORCE, 64 << 20)  # or the probe itself would lose some
         inbox.bind(("", 0))
         target = receiver.addresses[version], inbox.getsockname()[1]
-        numbers, delays = [], []
+        numbers = []
+        delays = []
 
         def receive_for(seconds: float) -> bool:
             if has_come := bool(select.select([inbox], [], [], max(seconds, 0))[0]):
@@ -82,7 +83,9 @@ def tcp_mbit(sending: socket.socket, receiving: socket.socket, seconds: float, w
                 sending.sendall(block)
 
     def drain(duration: float) -> float:
-        start, received, block = time.monotonic(), 0, bytearray(_BLOCK_BYTES)
+        start = time.monotonic()
+        received = 0
+        block = bytearray(_BLOCK_BYTES)
         while time.monotonic() - start < duration:
             received += receiving.recv_into(block)
         return received * 8e-6 / (time.monotonic() - start)

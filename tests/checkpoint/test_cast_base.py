@@ -15,6 +15,7 @@ from p2psync.tensors.views import TensorSource
 def test_each_segment_is_what_torch_would_cast_it_to(held, wanted):
     values = torch.randn(600_001, dtype=torch.float64, generator=torch.Generator().manual_seed(0))
     values[:6] = torch.tensor([-0.0, 1e-7, 1e6, float("-inf"), 1 + 2**-8, 1 + 3 * 2**-8])
-    base, swarm = TensorSource({"w": values.to(held)}), TensorSource({"w": values.to(held).to(wanted)})
+    base = TensorSource({"w": values.to(held)})
+    swarm = TensorSource({"w": values.to(held).to(wanted)})
     for index, segment in enumerate(swarm.table.segments):
         assert read_cast_counterpart(base, segment).tobytes() == swarm.read(index).tobytes()

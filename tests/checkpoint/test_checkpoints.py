@@ -28,7 +28,8 @@ from tests.support.weights import Run, TiedModel, assert_same, clone
 
 pytestmark = pytest.mark.usefixtures("no_fsync")
 
-EMBED, HEAD = "model.embed_tokens.weight", "lm_head.weight"
+EMBED = "model.embed_tokens.weight"
+HEAD = "lm_head.weight"
 SHAPES = {EMBED: (300, 64), "model.layers.0.module.weight": (64, 64), "model.norm.weight": (64,)}
 STATE = Run(shapes=SHAPES).state()
 STATE |= {HEAD: STATE[EMBED]}
@@ -122,7 +123,8 @@ FORMS = {
 @pytest.mark.filterwarnings("error", "ignore:.*tokenizer_secrets.json is left out")
 @pytest.mark.parametrize("form", FORMS)
 def test_every_form_has_the_same_root(tmp_path, form):
-    clean, other = save(tmp_path / "clean", STATE), tmp_path / "mon modèle [1]"
+    clean = save(tmp_path / "clean", STATE)
+    other = tmp_path / "mon modèle [1]"
     FORMS[form](other)
     assert root_of(other) == root_of(clean)
     assert not list(PatchReader(io.BytesIO(patch_between(clean, other))).frames())
@@ -148,7 +150,8 @@ def test_module_goes_only_where_all_names_have_it(saved, plain):
 @pytest.mark.parametrize(("old_copies", "new_copies"), [(1, 1), (1, 2), (2, 1), (2, 2)])
 def test_tied_weights_cost_the_same_saved_once_or_twice(tmp_path, old_copies, new_copies):
     run = Run(shapes=SHAPES)
-    old, new = run.state(), run.step(1e-5)
+    old = run.state()
+    new = run.step(1e-5)
     expected = list(PatchReader(io.BytesIO(p2psync.diff(old, new))).frames())
     for name, state, copies in [("old", old, old_copies), ("new", new, new_copies)]:
         save(tmp_path / name, state | ({HEAD: state[EMBED]} if copies == 2 else {}))
@@ -158,7 +161,8 @@ def test_tied_weights_cost_the_same_saved_once_or_twice(tmp_path, old_copies, ne
 @pytest.mark.parametrize("tied", [True, False])
 @pytest.mark.parametrize("write", [save_model, lambda model, path: save_file(clone(model.state_dict()), path)])
 def test_tied_weights_reach_a_tied_or_untied_model(tmp_path, write, tied):
-    trainer, worker = TiedModel(width=4), TiedModel(tied, width=4)
+    trainer = TiedModel(width=4)
+    worker = TiedModel(tied, width=4)
     worker.load_state_dict(trainer.state_dict())
     write(trainer, str(old := tmp_path / "old.safetensors"))
     trainer.embed.weight.data[::9] += 1
@@ -276,7 +280,8 @@ def dangling(path):
     path.symlink_to("../blobs/0")
 
 
-SHARD, INDEX = "model-00002-of-00002.safetensors", "model.safetensors.index.json"
+SHARD = "model-00002-of-00002.safetensors"
+INDEX = "model.safetensors.index.json"
 INVITE = Invite(bytes(32), bytes(32)).encode()
 
 

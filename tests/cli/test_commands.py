@@ -46,7 +46,8 @@ def test_version(nodes):
 
 def test_diff_inspect_apply(nodes, tmp_path):
     run = Run()
-    old, new = save(tmp_path / "old é", run.state(), sharded=True), save(tmp_path / "new", run.step())
+    old = save(tmp_path / "old é", run.state(), sharded=True)
+    new = save(tmp_path / "new", run.step())
     nodes.run("diff", "old é", "new", "-o", "step.patch")
     facts = json.loads(nodes.run("inspect", "step.patch", "--json")[0])
     assert facts["changed"] == sum(int((old[name] != new[name]).sum()) for name in old)
@@ -96,7 +97,8 @@ def test_a_damaged_checkpoint_is_named(tmp_path, damage, message):
 
 
 def test_a_worker_starts_before_the_trainer_and_both_stop_cleanly(nodes, tmp_path):
-    run, address = Run(), f"127.0.0.1:{free_port()}"
+    run = Run()
+    address = f"127.0.0.1:{free_port()}"
     states = [save(tmp_path / f"step-{step}", run.step(), sharded=step == 1) for step in range(3)]
     nodes.run("init", "--home", "trainer", "--address", address)
     assert "already belongs to a swarm" in nodes.fails("init", "--home", "trainer", "--address", address)
@@ -139,7 +141,8 @@ def test_a_worker_starts_before_the_trainer_and_both_stop_cleanly(nodes, tmp_pat
 
 
 def test_watch_publishes_in_order_and_each_checkpoint_once(nodes, tmp_path):
-    run, folder = Run(), tmp_path / "run"
+    run = Run()
+    folder = tmp_path / "run"
 
     def expect(trainer, version, state):
         read_until(trainer, f"Published version {version}")

@@ -28,7 +28,8 @@ def problems(found):
 
 
 def swarm_at_version_two(nodes, **options):
-    run, publisher = Run(), nodes.publisher(**options)
+    run = Run()
+    publisher = nodes.publisher(**options)
     subscriber = nodes.subscriber(publisher.invite)
     for _ in range(2):
         subscriber.wait(publisher.publish(run.step()), PATIENCE)
@@ -58,7 +59,8 @@ def test_a_healthy_home_then_a_damaged_one(nodes, tmp_path):
 
 
 def test_each_address_gets_its_own_cause(nodes):
-    publisher, stranger = nodes.publisher(), nodes.publisher("stranger")
+    publisher = nodes.publisher()
+    stranger = nodes.publisher("stranger")
     with socket.create_server(("127.0.0.1", 0)) as mute:
         places = [f"127.0.0.1:{free_port()}", stranger.addresses[0], f"127.0.0.1:{mute.getsockname()[1]}"]
         flags = [word for place in places for word in ("--peer", place)]

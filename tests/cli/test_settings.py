@@ -14,7 +14,8 @@ from p2psync.cli.main import app
 from p2psync.cli.settings import SETTINGS, read_config
 
 ROOT = Path(__file__).parents[2]
-A, B = "/ip4/127.0.0.1/tcp/1", "/ip4/127.0.0.1/tcp/2"
+A = "/ip4/127.0.0.1/tcp/1"
+B = "/ip4/127.0.0.1/tcp/2"
 
 
 @pytest.fixture

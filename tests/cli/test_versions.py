@@ -35,9 +35,13 @@ def reach(home, version):
 
 
 def test_export_and_rollback_give_the_model_of_an_earlier_step(nodes, tmp_path):
-    model, tokens, logits, roots = tiny_model(tie_word_embeddings=True), torch.arange(20)[None], {}, {}
+    model = tiny_model(tie_word_embeddings=True)
+    tokens = torch.arange(20)[None]
+    logits = {}
+    roots = {}
     publisher = nodes.publisher(files=save_tiny(tmp_path / "files", model), keep_versions=20)
-    relay, worker = start_relay(nodes), nodes.subscriber(publisher.invite)
+    relay = start_relay(nodes)
+    worker = nodes.subscriber(publisher.invite)
     for version in range(1, 5):
         publisher.publish(nudge(model, version), step=10 * version)
         worker.wait(version, PATIENCE)
@@ -62,7 +66,8 @@ def test_export_and_rollback_give_the_model_of_an_earlier_step(nodes, tmp_path):
     worker.wait(publisher.publish(model), PATIENCE)
     assert (worker.version, worker.status()["root"]) == (6, roots[4])
 
-    publisher.dtype, publisher.files = "bfloat16", {}
+    publisher.dtype = "bfloat16"
+    publisher.files = {}
     publisher.publish(model)
     worker.wait(publisher.rollback(3), PATIENCE)
     assert (worker.version, worker.status()["root"]) == (8, roots[3])
@@ -71,7 +76,8 @@ def test_export_and_rollback_give_the_model_of_an_earlier_step(nodes, tmp_path):
 
 
 def test_a_stopped_home_exports_and_rolls_back_without_losing_versions(nodes, tmp_path):
-    run, states = Run(), {}
+    run = Run()
+    states = {}
     with nodes.publisher(keep_versions=12) as publisher:
         for version in range(1, 13):
             publisher.publish(states.setdefault(version, run.step(0.02)))  # dense, so compactions come often
@@ -94,8 +100,11 @@ def test_a_stopped_home_exports_and_rolls_back_without_losing_versions(nodes, tm
 def test_homes_stay_under_their_limit_and_can_be_read_while_versions_keep_coming(nodes, tmp_path):
     run, states, limit = Run(), {}, 4_700_000  # 2.7 times the model
     publisher = nodes.publisher(max_disk=limit, keep_versions=40)
-    relay, worker = start_relay(nodes, "--max-disk", "4.7MB"), nodes.subscriber(publisher.invite, max_disk=limit)
-    homes, is_over, bases = [Home(tmp_path / name) for name in ("trainer", "worker", "relay")], threading.Event(), set()
+    relay = start_relay(nodes, "--max-disk", "4.7MB")
+    worker = nodes.subscriber(publisher.invite, max_disk=limit)
+    homes = [Home(tmp_path / name) for name in ("trainer", "worker", "relay")]
+    is_over = threading.Event()
+    bases = set()
     publisher.publish(states.setdefault(1, run.state()))
     worker.wait(1, PATIENCE)
     reach(relay, 1)
@@ -117,7 +126,8 @@ def test_homes_stay_under_their_limit_and_can_be_read_while_versions_keep_coming
         return count
 
     with ThreadPoolExecutor(2) as pool:
-        peak, audits = pool.submit(measure), pool.submit(read)
+        peak = pool.submit(measure)
+        audits = pool.submit(read)
         try:
             for version in range(2, 42):
                 publisher.publish(states.setdefault(version, clone(run.step(0.02 if version % 10 == 0 else 1e-5))))
@@ -149,7 +159,8 @@ def test_a_limit_too_small_for_the_model_is_refused_with_the_size_that_it_needs(
 
 
 def test_rollback_past_a_dense_update_keeps_what_only_the_log_had(nodes, tmp_path):
-    run, states = Run(), {}
+    run = Run()
+    states = {}
     with nodes.publisher(keep_versions=20) as publisher:
         for version in range(1, 8):
             publisher.publish(states.setdefault(version, run.step(0.05 if version > 4 else 1e-5)))

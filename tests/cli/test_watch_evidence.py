@@ -233,7 +233,8 @@ def test_frozen_layers_are_no_paused_save(run):
     def trained(step):
         return state(0) | {"layers.0.weight": state(step)["layers.0.weight"]}
 
-    first, _ = run.save("step-1", trained(1)), run.save("step-2", trained(2))
+    first = run.save("step-1", trained(1))
+    _ = run.save("step-2", trained(2))
     assert run.published() == ["step-1", "step-2"]
     write_in_place(run, first / "model.safetensors", safetensors.torch.save(trained(3)))
     assert run.published() == ["step-1"]
@@ -418,7 +419,8 @@ def test_a_run_is_known_while_it_is_still_being_copied(run):
 
 
 def test_a_moved_run_is_known_without_its_last_checkpoint(run):
-    _, last = run.save("step-1", state(1)), run.save("step-2", state(2))
+    _ = run.save("step-1", state(1))
+    last = run.save("step-2", state(2))
     assert run.published() == ["step-1", "step-2"]
     shutil.rmtree(last)
     run.path = MOVES["renamed"](run.path)

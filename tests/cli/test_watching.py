@@ -18,7 +18,10 @@ STATE = {"a": torch.ones(3), "b": torch.zeros(3)}
 
 class Folder:
     def __init__(self, path):
-        self.path, self.now, self._home, self._times = path / "run é", 0, Home(path / "home"), itertools.count(1)
+        self.path = path / "run é"
+        self.now = 0
+        self._home = Home(path / "home")
+        self._times = itertools.count(1)
         self.path.mkdir()
         self._home.create()
         self.restart()
@@ -64,7 +67,8 @@ def test_checkpoints_come_in_order_and_once(run):
 
 
 def test_a_folder_that_is_being_written_waits_and_holds_up_later_ones(run):
-    first, _ = run.save("checkpoint-9"), run.save("checkpoint-10")
+    first = run.save("checkpoint-9")
+    _ = run.save("checkpoint-10")
     (first / "broken link").symlink_to("nowhere")
     assert run.published(5, lambda: run.touch(first / "model.safetensors")) == []
     assert run.published() == ["checkpoint-9", "checkpoint-10"]
@@ -99,7 +103,8 @@ def test_side_files_that_come_after_the_weights_are_waited_for(run):
 
 
 def test_a_deleted_folder_is_skipped_with_one_line(run, capsys):
-    first, _ = run.save("checkpoint-1"), run.save("checkpoint-2")
+    first = run.save("checkpoint-1")
+    _ = run.save("checkpoint-2")
     assert run.published(1) == []
     shutil.rmtree(first)
     assert run.published() == ["checkpoint-2"]
@@ -151,7 +156,8 @@ def test_what_is_ignored_gets_one_line(run, capsys):
 
 @pytest.mark.parametrize(("name", "is_finished_late"), [("tmp-checkpoint-9", True), ("staged", False)])
 def test_a_late_rename_does_not_take_workers_back(run, name, is_finished_late):
-    early, _ = run.save(name, at_step(9)), run.save("checkpoint-10", at_step(10))
+    early = run.save(name, at_step(9))
+    _ = run.save("checkpoint-10", at_step(10))
     assert run.published() == ["checkpoint-10"]
     if is_finished_late:
         run.save(name, at_step(9))
@@ -174,7 +180,8 @@ DISTURBANCES = {
 @pytest.mark.parametrize("shards", [1, 2])
 @pytest.mark.parametrize("disturbance", DISTURBANCES)
 def test_old_weights_come_again_only_from_a_trainer(run, disturbance, shards):
-    old, _ = run.save("checkpoint-9", at_step(9), shards=shards), run.save("checkpoint-10", at_step(10))
+    old = run.save("checkpoint-9", at_step(9), shards=shards)
+    _ = run.save("checkpoint-10", at_step(10))
     assert run.published() == ["checkpoint-9", "checkpoint-10"]
     DISTURBANCES[disturbance](run, old)
     run.restart()

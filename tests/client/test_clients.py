@@ -27,7 +27,8 @@ from tests.support.weights import ALL_DTYPES, Run, TiedModel, assert_same, bits,
 
 class Pair:
     def __init__(self, nodes):
-        self.nodes, self.publisher = nodes, nodes.publisher()
+        self.nodes = nodes
+        self.publisher = nodes.publisher()
         self.subscriber = nodes.subscriber(self.publisher.invite)
 
     def send(self, weights, **options):
@@ -44,7 +45,8 @@ def pair(tmp_path_factory):
 
 
 def test_tied_and_untied_live_models_follow_a_trainer(pair):
-    trainer, models = TiedModel(), [TiedModel().to_serving(), TiedModel(tied=False).to_serving()]
+    trainer = TiedModel()
+    models = [TiedModel().to_serving(), TiedModel(tied=False).to_serving()]
     for _ in range(3):
         trainer.train_step()
         version = pair.send(trainer, dtype="bfloat16")
@@ -60,14 +62,17 @@ def test_tied_and_untied_live_models_follow_a_trainer(pair):
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
 def test_wrappers_add_no_prefix(pair):
-    trainer, model = TiedModel(), TiedModel()
+    trainer = TiedModel()
+    model = TiedModel()
     pair.send(torch.nn.DataParallel(trainer))
     pair.subscriber.apply(torch.compile(model, backend="eager"))
     assert_same(model.state_dict(), trainer.state_dict())
 
 
 def test_apply_writes_only_changes_even_across_versions_and_mends_other_writes(pair, monkeypatch):
-    run, copied, real = Run(), [], bulk.write_rows
+    run = Run()
+    copied = []
+    real = bulk.write_rows
 
     def watched(segments, steps, *others, **options):
         copied.extend(size for rows in steps for _, _, size, width in rows.tolist() if size and not width)
@@ -179,7 +184,8 @@ def test_a_model_that_does_not_fit_is_left_alone(pair, model, message):
 
 
 def test_damage_in_the_nodes_memory_never_reaches_a_model_unnoticed(pair):
-    version, model = pair.send({"w": torch.arange(9.0)}), {"w": torch.zeros(9)}
+    version = pair.send({"w": torch.arange(9.0)})
+    model = {"w": torch.zeros(9)}
     with pair.subscriber._session.lease() as lease:
         mmap.mmap(lease.weights.file.descriptor, 36)[5] ^= 1
     with pytest.raises(p2psync.NodeError, match="fails its checksum"):
@@ -205,7 +211,8 @@ def test_a_tensor_whose_storage_was_freed_is_refused(pair, bytes_left):
 
 def test_a_model_that_moves_during_apply_keeps_its_old_memory_alive(pair, monkeypatch):
     pair.send(torch.nn.Linear(40, 40))
-    model, real = torch.nn.Linear(40, 40), bulk.write_rows
+    model = torch.nn.Linear(40, 40)
+    real = bulk.write_rows
     storage = StorageWeakRef(model.weight.untyped_storage())
 
     def move_first(*arguments, **options):
@@ -228,7 +235,8 @@ def test_state_dict_is_a_copy(pair):
 
 
 def test_readers_never_see_a_mixture(pair):
-    names, stop = [f"w{number}" for number in range(8)], threading.Event()
+    names = [f"w{number}" for number in range(8)]
+    stop = threading.Event()
     first = pair.send({name: torch.zeros(100_000, dtype=torch.int32) for name in names})
 
     def keep_publishing():
@@ -237,7 +245,8 @@ def test_readers_never_see_a_mixture(pair):
         stop.set()
 
     (thread := threading.Thread(target=keep_publishing)).start()
-    model, versions = pair.subscriber.state_dict(), set()
+    model = pair.subscriber.state_dict()
+    versions = set()
     while not stop.is_set():
         versions.add(version := pair.subscriber.apply(model))
         assert all(bool((tensor == version - first).all()) for tensor in model.values())
@@ -268,7 +277,8 @@ def test_the_cast_to_bf16_is_torchs_for_every_kind_of_value(pair, threads):
 
 
 def test_uncast_fp32_masters_get_a_warning(pair):
-    run, publisher = Run(), pair.nodes.publisher()
+    run = Run()
+    publisher = pair.nodes.publisher()
     publisher.publish(clone(run.masters))
     run.step()
     with pytest.warns(UserWarning, match="dtype='bfloat16'"):

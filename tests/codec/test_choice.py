@@ -25,7 +25,10 @@ def test_the_least_total_time_wins(rate, threads, best):
 @pytest.mark.usefixtures("no_fsync")
 @pytest.mark.parametrize(("rate", "best"), [(1e6, "small"), (1e9, "fast")])
 def test_the_encoder_measures_both_codecs_on_the_patch_at_hand(tmp_path, monkeypatch, rate, best):
-    run, replica, measured, measure = Run(), open_replica(tmp_path), {}, encoder.measure_codecs
+    run = Run()
+    replica = open_replica(tmp_path)
+    measured = {}
+    measure = encoder.measure_codecs
     monkeypatch.setattr(encoder, "measure_codecs", lambda *sample: measured.update(measure(*sample)) or COSTS)
     author(replica, run.state(), os.urandom(16))
     capture = Capture(replica.current.weights, tmp_path, 1)
@@ -41,7 +44,8 @@ def test_the_encoder_measures_both_codecs_on_the_patch_at_hand(tmp_path, monkeyp
 @pytest.mark.parametrize("rate", [1e5, 1e6])
 def test_the_trainer_learns_the_swarms_throughput(tmp_path, rate):
     lab = Lab(tmp_path, rate=rate)
-    trainer, _ = lab.add("trainer"), lab.add("a", ["trainer"])
+    trainer = lab.add("trainer")
+    _ = lab.add("a", ["trainer"])
     lab.run(2)
     assert trainer.swarm.reporter.swarm_throughput() is None
     trainer.publish(Run().state())
@@ -57,7 +61,8 @@ def test_a_trainers_node_takes_the_fast_codec_once_it_knows_of_a_fast_link(nodes
         "choice.measure_codecs = lambda *_: {'small': choice.Cost(1, 1000.0), 'fast': choice.Cost(2, 0.0)}\n"
     )
     monkeypatch.setenv("PYTHONPATH", str(tmp_path))
-    run, publisher = Run(), nodes.publisher()
+    run = Run()
+    publisher = nodes.publisher()
     for _ in range(2):
         publisher.wait(publisher.publish(run.step()), nodes=0)
     assert publisher.status()["codec"] == "small"
@@ -71,7 +76,9 @@ def test_a_trainers_node_takes_the_fast_codec_once_it_knows_of_a_fast_link(nodes
 
 def test_users_can_fix_the_choice(nodes):
     run = Run()
-    old, new, sizes = run.state(), run.step(), {}
+    old = run.state()
+    new = run.step()
+    sizes = {}
     subscriber = nodes.subscriber(nodes.publisher().invite)
     for codec in ("small", "fast", "auto"):
         publisher = nodes.publisher(codec=codec)

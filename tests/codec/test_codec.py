@@ -26,7 +26,8 @@ SEEDS = st.integers(0, 2**32)
 
 
 def round_trip(old, new, threads=1):
-    state, patch = clone(old), p2psync.diff(old, new, threads)
+    state = clone(old)
+    patch = p2psync.diff(old, new, threads)
     p2psync.apply(state, patch, threads)
     assert_same(state, new)
     return patch
@@ -37,7 +38,8 @@ def round_trip(old, new, threads=1):
 @given(shape=SHAPES, share=SHARES, seed=SEEDS, by_steps=st.booleans(), threads=st.sampled_from([1, 3]))
 def test_any_bits_round_trip(dtype, shape, share, seed, by_steps, threads):
     generator = torch.Generator().manual_seed(seed)
-    old, other = random_bits(shape, dtype, generator), bits(random_bits(shape, dtype, generator))
+    old = random_bits(shape, dtype, generator)
+    other = bits(random_bits(shape, dtype, generator))
     if by_steps and dtype is not torch.bool:
         other = bits(old) + other % 7 - 3
     new = torch.where(torch.rand(shape, generator=generator) < share, other, bits(old)).view(dtype)
@@ -48,7 +50,8 @@ def test_any_bits_round_trip(dtype, shape, share, seed, by_steps, threads):
 @settings(max_examples=25)
 @given(lanes=st.integers(1, 40_000), share=SHARES, seed=SEEDS, values=st.sampled_from([2, 256]))
 def test_both_codecs_round_trip_whichever_is_smaller(dtype, lanes, share, seed, values):
-    layout, random = layout_of(dtype), np.random.default_rng(seed)
+    layout = layout_of(dtype)
+    random = np.random.default_rng(seed)
     old = (random.integers(values, size=lanes * layout.width) * (255 // (values - 1))).astype(np.uint8)
     new = np.where(random.random(len(old)) < share, random.integers(256, size=len(old)), old).astype(np.uint8)
     for is_fast in (False, True):
@@ -73,7 +76,8 @@ def test_changes_that_floats_cannot_see_travel(dtype):
 
 def test_a_training_step_costs_under_a_byte_for_each_change():
     run = Run(shapes={"w": (2000, 2000)})
-    old, new = run.state(), run.step()
+    old = run.state()
+    new = run.step()
     changed = int((bits(old["w"]) != bits(new["w"])).sum())
     assert 0.005 < changed / old["w"].numel() < 0.02
     assert len(round_trip(old, new)) < changed
@@ -87,7 +91,8 @@ def test_a_snapshot_is_under_seven_tenths_of_the_weights():
 @pytest.mark.parametrize("share", [0.001, 0.03, 0.5, 1.0])
 @pytest.mark.parametrize("kind", ["trained", "noise", "zeros", "pruned", "few values", "repeated row", "counter"])
 def test_no_patch_is_larger_than_the_snapshot(kind, share):
-    generator, shape = torch.Generator().manual_seed(0), (600, 1000)
+    generator = torch.Generator().manual_seed(0)
+    shape = (600, 1000)
     trained = torch.randn(shape, generator=generator).bfloat16()
     new = {
         "trained": trained,
@@ -105,7 +110,8 @@ def test_no_patch_is_larger_than_the_snapshot(kind, share):
 
 def test_the_result_does_not_depend_on_threads_or_on_the_order_of_names():
     run = Run()
-    old, new = run.state(), run.step()
+    old = run.state()
+    new = run.step()
     assert p2psync.diff(old, new) == p2psync.diff(old, dict(reversed(new.items())), threads=4)
 
 
@@ -118,7 +124,8 @@ def test_tensors_may_be_added_removed_resized_and_retyped():
 
 def test_apply_writes_in_place_even_to_strided_tensors_and_tells_torch():
     run = Run(shapes={"plain": (300, 301), "strided": (300, 301)})
-    old, new = run.state(), run.step()
+    old = run.state()
+    new = run.step()
     state = {"plain": old["plain"].clone(), "strided": old["strided"].T.contiguous().T}
     before = {name: (tensor.data_ptr(), tensor._version) for name, tensor in state.items()}
     p2psync.apply(state, p2psync.diff(state, new))
@@ -129,11 +136,14 @@ def test_apply_writes_in_place_even_to_strided_tensors_and_tells_torch():
 @pytest.mark.parametrize("target", ["tied", "untied", "stored name only", "other name only"])
 def test_tied_weights_travel_once(target):
     model = TiedModel()
-    old, receiver = clone(model.state_dict()), TiedModel(tied=target == "tied")
+    old = clone(model.state_dict())
+    receiver = TiedModel(tied=target == "tied")
     receiver.load_state_dict(old)
     tied_old = old | {"head.weight": old["embed.weight"]}
     model.train_step()
-    patch, state, expected = p2psync.diff(tied_old, model), receiver.state_dict(), model.state_dict()
+    patch = p2psync.diff(tied_old, model)
+    state = receiver.state_dict()
+    expected = model.state_dict()
     reader = PatchReader(io.BytesIO(patch))
     framed = {reader.table.segments[frame.segment].entry.name for frame in reader.frames()}
     assert framed & {"embed.weight", "head.weight"} == {"embed.weight"}
@@ -163,7 +173,8 @@ def test_a_patch_that_parts_tied_tensors_is_refused():
     ],
 )
 def test_a_patch_for_other_weights_changes_nothing(spoil, message):
-    run, frozen = Run(), {"frozen": torch.zeros(5)}
+    run = Run()
+    frozen = {"frozen": torch.zeros(5)}
     state = run.state() | frozen
     patch = p2psync.diff(state, run.step() | frozen)
     spoil(state)
@@ -177,7 +188,8 @@ def test_a_patch_for_other_weights_changes_nothing(spoil, message):
 @given(place=st.floats(0, 0.999), flip=st.integers(0, 255), mend_checksum=st.booleans())
 def test_a_damaged_patch_is_refused_or_still_exact(place, flip, mend_checksum):
     run = Run(shapes={"w": (100, 100), "v": (50,)})
-    old, new = run.state(), run.step(1e-5) | {"added": torch.ones(99)}
+    old = run.state()
+    new = run.step(1e-5) | {"added": torch.ones(99)}
     patch = bytearray(p2psync.diff(old, new))
     at = int(place * len(patch))
     patch[at:] = bytes([patch[at] ^ flip]) + patch[at + 1 :] if flip else b""

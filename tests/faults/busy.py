@@ -33,7 +33,9 @@ class Busy:
     """Nothing here opens a socket: a `Dial` is only noted."""
 
     def __init__(self, state="following"):
-        self.now, self.done, self.leaving = 100.0, [], deque()
+        self.now = 100.0
+        self.done = []
+        self.leaving = deque()
         role = "trainer" if state == "seeding" else "follower"
         self.swarm = Swarm(SwarmConfig(VERSIONS.root_key, IDENTITY, 0, role), Random(0), self.now)
         self.neighbours = self.swarm.context.neighbours
@@ -87,6 +89,7 @@ class Busy:
 
     def take(self, kind, peer=None):
         """The actions, or the messages, of one kind since the last call."""
-        done, self.done = [it for it in self.done if peer is None or getattr(it, "peer", None) == peer], []
+        done = [it for it in self.done if peer is None or getattr(it, "peer", None) == peer]
+        self.done = []
         done = [it.message if isinstance(it, actions.Send) else it for it in done]
         return [it for it in done if isinstance(it, kind)]

@@ -24,7 +24,10 @@ from tests.support.lab import ROOT, Lab, author, holds, open_replica
 from tests.support.weights import Run
 
 SHAPES = {f"layer.{number}": (24, 50) for number in range(3)}
-NEW_TABLE_AT, AWAY_AFTER, BACK_AT, LAST = 4, 6, 8, 12
+NEW_TABLE_AT = 4
+AWAY_AFTER = 6
+BACK_AT = 8
+LAST = 12
 ROLES = ("trainer", "follower", "relay")
 LIMITS = retention.NO_LIMITS
 
@@ -64,14 +67,20 @@ class Story:
     """Every version of a short run, as peers would send it, and the home of a peer that holds the last."""
 
     def __init__(self, folder):
-        self.folder, run, source = folder, Run(shapes=SHAPES), open_replica(folder / "peer")
-        self.states, self.patches, self.manifests, self.segments = {}, {}, {}, {}
+        self.folder = folder
+        run = Run(shapes=SHAPES)
+        source = open_replica(folder / "peer")
+        self.states = {}
+        self.patches = {}
+        self.manifests = {}
+        self.segments = {}
         for version in range(1, LAST + 1):
             if version == NEW_TABLE_AT:
                 run.masters["added"] = torch.ones(9)
             self.states[version] = run.step(1e-5)
             seal = author(source, self.states[version], bytes([version]) * 16)
-            patch, holding = source.log.find(seal.attempt), source.holding()
+            patch = source.log.find(seal.attempt)
+            holding = source.holding()
             self.patches[version] = seal, [(part, patch.read_part(part)) for part in patch.parts]
             self.manifests[version] = source.serve_manifest(origin=False).manifest
             self.segments[version] = [source.serve_segment(holding.table, at) for at in range(holding.segments)]
@@ -94,7 +103,8 @@ class Story:
     def converge(self, name, reported):
         """Runs the home of this name beside the peer, until it has the last version on disk."""
         lab = Lab(self.folder)
-        lab.published, lab.highest[name] = self.states, reported
+        lab.published = self.states
+        lab.highest[name] = reported
         lab.add("peer")
         if name == "relay":
             with pytest.MonkeyPatch.context() as patched:  # it reports a version before it has read its files
@@ -115,8 +125,12 @@ class Life:
     """`reported` and `handed_out` are what the rest of the world has been told so far."""
 
     def __init__(self, story, folder):
-        self.story, self.folder, self.store = story, folder, None
-        self.states, self.reported, self.handed_out = dict(story.states), 0, 0
+        self.story = story
+        self.folder = folder
+        self.store = None
+        self.states = dict(story.states)
+        self.reported = 0
+        self.handed_out = 0
         self.is_skipping = False  # the old version has left the disk, and the new one is not whole
 
     def steps(self):
@@ -163,7 +177,8 @@ class Life:
         self.store.log.discard(seal.attempt)
 
     def skip_ahead(self):
-        seal, self.is_skipping = self.story.patches[BACK_AT][0], True
+        seal = self.story.patches[BACK_AT][0]
+        self.is_skipping = True
         self.jobs.do(EstimateFetch("peer", seal, self.story.manifests[BACK_AT]))
         self._do(Assemble(seal, seal.position))
 

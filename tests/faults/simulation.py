@@ -34,12 +34,16 @@ class Story:
 
     def __init__(self, folder, seed):
         self.world = world = World(folder, seed)
-        self.random, self.told = world.random, []
-        world.loss, world.rate = self.random.choice([0, 0, 0.02]), self.random.choice([1e7, 2e4])
+        self.random = world.random
+        self.told = []
+        world.loss = self.random.choice([0, 0, 0.02])
+        world.rate = self.random.choice([1e7, 2e4])
         world.duplication, world.jitter = self.random.choice([(0, 0), (0.05, 0.03)])
         self._generator = torch.Generator().manual_seed(seed)
         self.state = {name: self._tensor(size) for name, size in {"w": 6000, "x": 900, "y": 40}.items()}
-        self.past, self.names, self.credentials = [], 0, ROOTS
+        self.past = []
+        self.names = 0
+        self.credentials = ROOTS
         self.has_relay = self.random.random() < 0.3
         self.trainer = self._start_trainer(self._new_name())
         for name in WORKERS:
@@ -79,7 +83,8 @@ class Story:
         self.publish()
 
     def change_the_table(self):
-        state, name = dict(self.state), self.random.choice(["x", "y", "z"])
+        state = dict(self.state)
+        name = self.random.choice(["x", "y", "z"])
         dtype = self.random.choice([torch.bfloat16, torch.float32, None])
         if dtype is None:
             state.pop(name, None)
@@ -148,8 +153,10 @@ class Story:
         self.world.split([])
 
     def turn_a_worker_faulty(self):
-        name, random = self.random.choice(WORKERS), self.random
-        far, fault = Position(9, 9, 9), random.choice(["bad data", "false head", "withholds"])
+        name = self.random.choice(WORKERS)
+        random = self.random
+        far = Position(9, 9, 9)
+        fault = random.choice(["bad data", "false head", "withholds"])
 
         def tamper(sender, receiver, message):
             if sender.name != name:
@@ -168,7 +175,9 @@ class Story:
 
     def lose_the_trainers_home(self):
         self._settle()
-        old, before, is_alive = self.trainer, self.trainer.held, self.random.random() < 0.5
+        old = self.trainer
+        before = self.trainer.held
+        is_alive = self.random.random() < 0.5
         if not is_alive:
             old.stop()
         self._take_over(self._new_name())
@@ -179,7 +188,8 @@ class Story:
             self._assert_stays_out(old, ReplacedError)
 
     def take_over_from_a_busy_trainer(self):
-        world, old = self.world, self.trainer
+        world = self.world
+        old = self.trainer
         world.run(until=lambda: any(world.nodes[name].held.term == old.held.term for name in WORKERS))
         self.trainer = self._start_trainer(self._new_name(), takeover=True)
         for _ in range(self.random.randint(1, 8)):
@@ -190,7 +200,8 @@ class Story:
         old.stop()
 
     def restore_an_old_backup(self):
-        world, backup = self.world, self._new_name()
+        world = self.world
+        backup = self._new_name()
         shutil.copytree(world.folder / self.trainer.name, world.folder / backup)
         last = self.publish().position
         self._settle()
@@ -204,10 +215,13 @@ class Story:
 
     def publish_from_two_copies(self):
         self._settle()
-        world, name, copy = self.world, self.trainer.name, self._new_name()
+        world = self.world
+        name = self.trainer.name
+        copy = self._new_name()
         shutil.copytree(world.folder / name, world.folder / copy)
         world.split([copy, self.random.choice(WORKERS)])
-        world.may_fork, rival = True, self._start_trainer(copy)
+        world.may_fork = True
+        rival = self._start_trainer(copy)
         world.run(until=lambda: rival.is_in_office)
         for trainer in (self.trainer, rival):
             for _ in range(self.random.randint(1, 3)):
@@ -228,7 +242,9 @@ class Story:
 
     def leak_the_key(self):
         self._settle()
-        world, name, last = self.world, self.trainer.name, self.trainer.held
+        world = self.world
+        name = self.trainer.name
+        last = self.trainer.held
         thief = world.start(self._new_name(), WORKERS, self.credentials, takeover=True)
         for _ in range(self.random.randint(1, 3)):
             assert isinstance(thief.publish({"w": self._tensor(500)}), Seal)
@@ -266,7 +282,8 @@ class Story:
     def _settle(self, but=None):
         world = self.world
         world.run(until=lambda: self.trainer.is_in_office and self.trainer.held != NOTHING)
-        hosts, goal = [host for host in world.nodes.values() if host is not but], self.trainer.replica.held
+        hosts = [host for host in world.nodes.values() if host is not but]
+        goal = self.trainer.replica.held
         world.run(until=lambda: all(host.held == goal.position for host in hosts))
         assert all(host.replica.held == goal and not host.swarm.history.is_superseded(host.held) for host in hosts)
 
@@ -325,7 +342,8 @@ def main(first, count=1):
         print(dict(run_seed(first)))
         return 0
     logging.disable()
-    seen, failed = Counter(), 0
+    seen = Counter()
+    failed = 0
     for seed in range(first, first + count):
         try:
             seen += run_seed(seed)

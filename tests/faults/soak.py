@@ -29,12 +29,16 @@ SLACK = {"memory": 8 << 20, "disk": 1 << 20, "descriptors": 12}
 
 class Soak:
     def __init__(self, nodes, seed):
-        self.nodes, self.random, self.run = nodes, Random(seed), Run(seed)
-        self.kills, self.samples = Counter(), defaultdict(list)
+        self.nodes = nodes
+        self.random = Random(seed)
+        self.run = Run(seed)
+        self.kills = Counter()
+        self.samples = defaultdict(list)
         self.address = f"127.0.0.1:{free_port()}"
         self.publisher = nodes.publisher(listen=self.address)
         self.invite = nodes.folder / "trainer" / "invite"
-        self.steady, self.model = nodes.subscriber(self.invite, "steady"), clone(self.run.state())
+        self.steady = nodes.subscriber(self.invite, "steady")
+        self.model = clone(self.run.state())
         self.commands = {name: self._start(name) for name in ("relay", *VICTIMS)}
 
     def go(self, versions):

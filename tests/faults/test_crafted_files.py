@@ -53,8 +53,10 @@ def dense_frame(plane):
 
 
 def test_bombs_are_refused_in_little_memory(tmp_path):
-    huge, gigabyte = table(["w", "U8", [MAX_SEGMENTS << 20]]), zeros(1 << 30)
-    row, nested = packb(["w", "U8", [1] * 50]), (b"\xdd" + (1 << 20).to_bytes(4)) * 500 + bytes(1 << 20)
+    huge = table(["w", "U8", [MAX_SEGMENTS << 20]])
+    gigabyte = zeros(1 << 30)
+    row = packb(["w", "U8", [1] * 50])
+    nested = (b"\xdd" + (1 << 20).to_bytes(4)) * 500 + bytes(1 << 20)
     tables = {
         "zeros": (gigabyte, "impossible size"),
         "unstated": (zeros(1 << 28, is_stated=False), "impossible size"),
@@ -109,7 +111,8 @@ def test_apply_writes_nothing_for_a_crafted_patch(nodes, tmp_path):
 
 @pytest.mark.parametrize("settings", [{}, {"FORCE_COLOR": "1", "TERM": "xterm"}, {"PYTHONIOENCODING": "ascii"}])
 def test_names_from_a_patch_stay_text(nodes, tmp_path, settings):
-    name, shown = "\x1b]0;x\x07[/b]\n\x9b\u202e:smile:", r"\x1b]0;x\x07[/b]\n\x9b\u202e:smile:"
+    name = "\x1b]0;x\x07[/b]\n\x9b\u202e:smile:"
+    shown = r"\x1b]0;x\x07[/b]\n\x9b\u202e:smile:"
     save_file({"w": torch.zeros(1)}, tmp_path / "old.safetensors")
     (tmp_path / "patch").write_bytes(p2psync.diff({name: torch.zeros(1)}, {name: torch.ones(1), "é": torch.ones(1)}))
     env = os.environ | {"COLUMNS": "200"} | settings

@@ -37,7 +37,8 @@ def record(story, role, ignores_sync=lambda label: False):
     def note(*_):
         told.append((life.reported, life.handed_out, life.is_skipping))
 
-    disk.before, disk.ignores_sync = note, ignores_sync
+    disk.before = note
+    disk.ignores_sync = ignores_sync
     with disk.recording():
         for step in life.steps():
             step()

@@ -60,7 +60,8 @@ def flipped(content, offset, bit):
 
 def damages(content, flips):
     """By name; None is deletion. Half of the flips are near the ends, where the headers and trailers are."""
-    random, size = Random(len(content)), len(content)
+    random = Random(len(content))
+    size = len(content)
     ends = [*range(min(50, size)), *range(max(size - 30, 0), size)]
     for offset in random.choices(ends, k=flips // 2) + random.choices(range(size), k=flips // 2):
         yield f"bit {(bit := random.randrange(8))} of byte {offset}", flipped(content, offset, bit)
@@ -70,7 +71,8 @@ def damages(content, flips):
 
 @pytest.mark.parametrize("role", ROLES)
 def test_damage_to_any_file_gives_the_version_or_not_ready_and_is_repaired(story, role, record_property):
-    whole, count = read_image(lived(story, role).folder), 0
+    whole = read_image(lived(story, role).folder)
+    count = 0
     for name in [name for name, content in whole.items() if content and name != "format"]:
         for how, content in damages(whole[name], flips=24):
             image = {key: value for key, value in (whole | {name: content}).items() if key != name or value is not None}
@@ -112,7 +114,8 @@ def test_stray_files_do_no_harm(story, role):
 def test_a_node_that_waits_for_a_version_that_nobody_has_says_how_to_go_on(story):
     folder = lived(story, "follower").folder
     (folder / "log" / "0-0-500.patch").write_bytes(b"it may have been a patch")
-    jobs, seal = Jobs(open_store(folder), nullcontext), story.patches[BACK_AT][0]
+    jobs = Jobs(open_store(folder), nullcontext)
+    seal = story.patches[BACK_AT][0]
     jobs.do(EstimateFetch("peer", seal, story.manifests[BACK_AT]))
     jobs.do(Assemble(seal, seal.position))
     assert jobs.store.held is None
@@ -147,7 +150,8 @@ def test_a_file_that_peers_cannot_repair_is_read_right_or_named(tmp_path, name):
 
     Home(tmp_path).create()
     Home(tmp_path).own_swarm()
-    expected, content = secrets(), (tmp_path / name).read_bytes()
+    expected = secrets()
+    content = (tmp_path / name).read_bytes()
     cases = [flipped(content, offset, bit) for offset in range(len(content)) for bit in range(8)]
     reasons = []
     for damaged in cases + [content[:length] for length in range(len(content))]:
@@ -173,7 +177,8 @@ def test_a_home_that_lost_its_format_file_says_how_to_mend_it(story):
 @pytest.mark.parametrize("role", ROLES[1:])
 def test_scrubbing_finds_damage_that_nobody_asks_for(story, role):
     life = lived(story, role)
-    store, segments = life.store, life.store.tip_segments
+    store = life.store
+    segments = life.store.tip_segments
     for _ in range(segments):
         store.scrub()
     assert not store.is_suspect

@@ -16,7 +16,8 @@ from p2psync.swarm.rpc import reports
 from tests.faults.busy import GOOD, LOGGED, NEXT, Busy, report_of
 from tests.fuzz.wire import wire, wire_seeds
 
-ATTEMPT, OLD = NEXT.seal.attempt, LOGGED[0].seal.attempt
+ATTEMPT = NEXT.seal.attempt
+OLD = LOGGED[0].seal.attempt
 
 
 def test_a_flood_of_messages_gets_a_ban_and_a_steady_stream_does_not():
@@ -71,7 +72,8 @@ def test_a_neighbour_that_keeps_changing_its_route_floods_nobody_else():
 
 
 def test_promises_that_keep_lapsing_are_no_longer_believed():
-    busy, everything = Busy(), messages.Pushing(ATTEMPT, list(range(NEXT.parts[-1].chunks.stop)))
+    busy = Busy()
+    everything = messages.Pushing(ATTEMPT, list(range(NEXT.parts[-1].chunks.stop)))
     faulty = busy.neighbours["faulty"]
     busy.hear("faulty", replace(faulty.status, hops=0))
     busy.hear("faulty", everything)
@@ -109,7 +111,8 @@ def test_a_pong_that_answers_no_ping_is_not_a_measurement():
 
 @pytest.mark.parametrize(("distinct", "least"), [(4, 0.5), (MAX_CHUNKS, 0.01)], ids=["the same", "ever new ones"])
 def test_a_neighbour_that_claims_the_greatest_need_starves_nobody(distinct, least):
-    busy, served = Busy(), []
+    busy = Busy()
+    served = []
     busy.swarm.context.upload_limit.rate = 2 << 20
     for _ in range(15):
         busy.handle(events.Connected("faulty", "faulty", None))
@@ -167,7 +170,8 @@ def test_made_up_nodes_do_not_keep_a_real_one_out_of_the_reports(monkeypatch):
 
 @pytest.mark.parametrize("kind", ["reports", "records"])
 def test_signatures_past_the_allowance_are_not_checked(kind):
-    busy, message = Busy(), {"reports": messages.Reports, "records": messages.Records}[kind]([b"junk"])
+    busy = Busy()
+    message = {"reports": messages.Reports, "records": messages.Records}[kind]([b"junk"])
     getattr(busy.neighbours["faulty"].budget, kind).take(busy.now, 20_000)
     for peer in ("faulty", "other"):
         busy.hear(peer, message)
@@ -175,7 +179,8 @@ def test_signatures_past_the_allowance_are_not_checked(kind):
 
 
 def test_a_host_that_keeps_coming_back_under_new_names_is_barred_for_a_while():
-    busy, foreign = Busy(), messages.Reports([report_of(1, swarm=bytes(32))])
+    busy = Busy()
+    foreign = messages.Reports([report_of(1, swarm=bytes(32))])
     for number in range(20):
         busy.handle(events.Connected(f"name-{number}", "one-host", None))
         busy.hear(f"name-{number}", foreign)

@@ -28,7 +28,8 @@ class Pair:
     """Both clients use the trainer's node, as an engine on the trainer's host does."""
 
     def __init__(self, nodes):
-        self.nodes, self.publisher = nodes, nodes.publisher()
+        self.nodes = nodes
+        self.publisher = nodes.publisher()
         self.subscriber = nodes.subscriber(self.publisher.invite, "trainer")
 
     def send(self, weights, publisher=None):
@@ -127,10 +128,13 @@ def test_a_follower_takes_each_new_table_and_a_model_that_no_longer_fits_is_left
 
 @pytest.mark.parametrize("error", [MemoryError, KeyboardInterrupt])
 def test_an_apply_that_is_cut_short_holds_no_lease_and_the_next_mends_it(pair, place, error, monkeypatch):
-    run, write_rows, scatter = Run(), bulk.write_rows, device.DeviceTensor.scatter
+    run = Run()
+    write_rows = bulk.write_rows
+    scatter = device.DeviceTensor.scatter
     pair.send(run.state())
     pair.subscriber.apply(model := run.state())
-    before, seen = run.state(), model["embed"]._version
+    before = run.state()
+    seen = model["embed"]._version
     pair.send(run.step())
 
     def first_segment_on_host(segments, steps, *others, **options):
@@ -156,8 +160,10 @@ def test_an_apply_that_is_cut_short_holds_no_lease_and_the_next_mends_it(pair, p
 
 
 def test_a_patch_that_is_interrupted_leaves_no_mixture(monkeypatch):
-    run, write_changes = Run(), patches.write_changes
-    state, new = run.state(), run.step() | {"new": torch.ones(2)}
+    run = Run()
+    write_changes = patches.write_changes
+    state = run.state()
+    new = run.step() | {"new": torch.ones(2)}
 
     def interrupted(work, threads):
         monkeypatch.undo()
@@ -268,7 +274,9 @@ FORMS = {
 @pytest.mark.parametrize("form", FORMS)
 @pytest.mark.parametrize("wrapping", WRAPPINGS)
 def test_wrapped_models_publish_plain_names_and_are_filled(pair, ddp, wrapping, form):
-    trainer, served, patched = network(), network(), network()
+    trainer = network()
+    served = network()
+    patched = network()
     patch = p2psync.diff(patched, trainer)
     given = [FORMS[form](WRAPPINGS[wrapping](model, ddp)) for model in (trainer, served, patched)]
     pair.send(given[0])
@@ -280,7 +288,8 @@ def test_wrapped_models_publish_plain_names_and_are_filled(pair, ddp, wrapping, 
 
 
 def test_parallel_wrappers_inside_a_model_are_told_from_its_own_attribute(pair):
-    trainer, parallel = network(), nn.DataParallel
+    trainer = network()
+    parallel = nn.DataParallel
     pair.send(with_wrapped_blocks(trainer, parallel, lambda block: compiled(parallel(parallel(block))), parallel))
     assert_same(pair.subscriber.state_dict(), trainer.state_dict())
 
@@ -298,7 +307,8 @@ def test_a_model_that_is_all_under_its_own_module_attribute_stays_right(pair):
 
 
 def test_a_stream_from_a_wrapped_model_fills_a_plain_one(pair, ddp):
-    trainer, model = network(), network()
+    trainer = network()
+    model = network()
     pair.send(WRAPPINGS["compiled blocks"](trainer, ddp).named_parameters())
     pair.subscriber.apply(model)
     assert_same(model.state_dict(), trainer.state_dict())

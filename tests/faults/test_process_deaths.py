@@ -43,7 +43,8 @@ class Stall:
     """Stops the next version that a trainer's node encodes, with its parts sent and no seal."""
 
     def __init__(self, monkeypatch, folder):
-        self._order, self._done = folder / "stall", folder / "stalled"
+        self._order = folder / "stall"
+        self._done = folder / "stalled"
         customise_python(monkeypatch, folder, STALL_BEFORE_SEALING.format(order=str(self._order), done=str(self._done)))
 
     def order(self):
@@ -74,8 +75,10 @@ def assert_follows(subscriber, version, state):
 
 
 def test_a_trainer_that_dies_encoding_and_resumes_from_an_older_checkpoint_makes_no_fork(nodes, stall):
-    run, publisher = Run(), nodes.publisher()
-    subscriber, oldest = nodes.subscriber(publisher.invite), run.state()
+    run = Run()
+    publisher = nodes.publisher()
+    subscriber = nodes.subscriber(publisher.invite)
+    oldest = run.state()
     publisher.publish(oldest)
     subscriber.wait(publisher.publish(held := run.step()), PATIENCE)
     subscriber.apply(model := run.state())
@@ -108,7 +111,8 @@ def test_a_trainer_that_dies_encoding_and_resumes_from_an_older_checkpoint_makes
 
 
 def test_closing_says_so_if_the_node_died_with_the_last_version(nodes, stall):
-    run, publisher = Run(), nodes.publisher()
+    run = Run()
+    publisher = nodes.publisher()
     publisher.publish(run.state())
     publisher.wait(nodes=0, timeout=PATIENCE)
     node = publisher.status()["pid"]
@@ -145,10 +149,14 @@ def test_a_script_that_just_ends_delivers_its_last_version(nodes):
 
 
 def test_a_node_that_dies_under_a_call_gives_an_error_or_exact_weights(nodes, monkeypatch):
-    run, publisher, write_rows = Run(), nodes.publisher(), bulk.write_rows
-    subscriber, model = nodes.subscriber(publisher.invite), Run(1).state()
+    run = Run()
+    publisher = nodes.publisher()
+    write_rows = bulk.write_rows
+    subscriber = nodes.subscriber(publisher.invite)
+    model = Run(1).state()
     subscriber.wait(publisher.publish(held := run.state()), PATIENCE)
-    follower, trainer = subscriber.status()["pid"], publisher.status()["pid"]
+    follower = subscriber.status()["pid"]
+    trainer = publisher.status()["pid"]
 
     def dying_first(*arguments, **options):
         monkeypatch.undo()
@@ -188,7 +196,8 @@ def test_a_node_that_dies_as_it_starts_is_named(nodes, monkeypatch):
 
 
 def test_a_killed_client_holds_no_lease_though_its_forked_child_lives_on(nodes):
-    run, publisher = Run(), nodes.publisher()
+    run = Run()
+    publisher = nodes.publisher()
     subscriber = nodes.subscriber(publisher.invite)
     subscriber.wait(publisher.publish(run.state()), PATIENCE)
     for client, purpose in [("Subscriber('trainer/invite', 'worker')", "read"), ("Publisher('trainer')", "publish")]:
@@ -215,7 +224,8 @@ def test_a_trainer_that_restarts_at_once_does_not_attach_to_its_dying_node(nodes
         "print('node', publisher.status()['pid'], flush=True)\n"
         "sys.stdin.read()\n",
     )
-    node, state = int(read_until(trainer, "node").split()[1]), Run().state()
+    node = int(read_until(trainer, "node").split()[1])
+    state = Run().state()
     assert p2psync.Publisher  # imported by now
     trainer.kill()
     trainer.wait()
@@ -226,7 +236,8 @@ def test_a_trainer_that_restarts_at_once_does_not_attach_to_its_dying_node(nodes
 
 def test_a_base_of_another_revision_costs_only_the_segments_that_differ(nodes):
     shapes = {f"layer{number}": (2048, 512) for number in range(4)}  # two segments each
-    state, publisher = Run(0, shapes).state(), nodes.publisher()
+    state = Run(0, shapes).state()
+    publisher = nodes.publisher()
     publisher.publish(state)
     base = Run(0, shapes).state() | {"layer1": torch.ones(2048, 512, dtype=torch.int8), "extra": torch.ones(9)}
     base["layer0"][0, 0] += 1
@@ -250,7 +261,8 @@ def test_ctrl_c_while_a_command_loads_prints_no_traceback(nodes, monkeypatch, tm
 
 
 def test_an_fp32_base_matches_a_trainer_that_casts(nodes):
-    run, publisher = Run(), nodes.publisher(dtype="bfloat16")
+    run = Run()
+    publisher = nodes.publisher(dtype="bfloat16")
     publisher.publish(run.masters)
     subscriber = nodes.subscriber(publisher.invite, base=run.masters)
     assert_follows(subscriber, 1, run.state())

@@ -37,7 +37,8 @@ def fill(folder):
 
 
 def test_a_trainer_on_a_full_disk_says_so_and_goes_on(small_disk, nodes):
-    run, publisher = Run(), nodes.publisher("small/trainer")
+    run = Run()
+    publisher = nodes.publisher("small/trainer")
     subscriber = nodes.subscriber(publisher.invite)
     subscriber.wait(publisher.publish(first := run.state()), PATIENCE)
     filler = fill(small_disk)
@@ -52,12 +53,14 @@ def test_a_trainer_on_a_full_disk_says_so_and_goes_on(small_disk, nodes):
 
 
 def test_a_watching_trainer_outlasts_a_full_disk(small_disk, nodes, tmp_path):
-    run, folder = Run(), tmp_path / "checkpoints"
+    run = Run()
+    folder = tmp_path / "checkpoints"
     folder.mkdir()
     save_file(run.state(), folder / "step-1.safetensors")
     command = nodes.start("publish", "--home", "small/trainer", "--listen", LOOPBACK, "--watch", folder)
     read_until(command, "Published version 1")
-    subscriber, filler = nodes.subscriber(small_disk / "trainer/invite"), fill(small_disk)
+    subscriber = nodes.subscriber(small_disk / "trainer/invite")
+    filler = fill(small_disk)
     save_file(state := run.step(), folder / "step-2.safetensors")
     assert NO_SPACE in next(line for line in command.stderr if "trying again" in line)
     filler.unlink()
@@ -71,7 +74,8 @@ def test_a_follower_on_a_full_disk_says_so_restarts_and_goes_on(small_disk, node
             subscriber.wait(2, timeout=0.2)
         return NO_SPACE in str(caught.value)
 
-    run, publisher = Run(), nodes.publisher()
+    run = Run()
+    publisher = nodes.publisher()
     subscriber = nodes.subscriber(publisher.invite, "small/worker")
     subscriber.wait(publisher.publish(first := run.state()), PATIENCE)
     filler = fill(small_disk)
@@ -98,7 +102,8 @@ def open_to_others(paths):
 
 
 def test_a_home_is_its_owners_alone_and_its_log_holds_no_secret(no_umask, nodes):
-    run, publisher = Run(), nodes.publisher()
+    run = Run()
+    publisher = nodes.publisher()
     subscriber = nodes.subscriber(publisher.invite)
     for rate in [0.02] * 7 + [3e-7]:  # enough for a compaction
         subscriber.wait(publisher.publish(run.step(rate)), PATIENCE)

@@ -11,7 +11,8 @@ from tests.support import lab
 
 pytestmark = pytest.mark.faults
 
-SEEDS, AT_ONCE = 200, 20
+SEEDS = 200
+AT_ONCE = 20
 
 
 @pytest.mark.parametrize("first", range(0, SEEDS, AT_ONCE))

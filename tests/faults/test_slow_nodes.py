@@ -32,7 +32,8 @@ class PinningNode(LabNode):
     def __init__(self, lab, name, peers, listens):
         self.asked_pins = 0
         super().__init__(lab, name, peers, listens, None)
-        self.pins, self.planner = Pins(self.replica, ROOT), self.swarm.planner
+        self.pins = Pins(self.replica, ROOT)
+        self.planner = self.swarm.planner
 
     def _carry_out(self, action):
         now = self.lab.now
@@ -53,7 +54,8 @@ class PinningNode(LabNode):
 class Training(Lab):
     def __init__(self, folder, servers=(), seed=0):
         super().__init__(folder, seed)
-        self.weights, self.trainer = Run(shapes=SHAPES), self.join("trainer", [])
+        self.weights = Run(shapes=SHAPES)
+        self.trainer = self.join("trainer", [])
         for name in servers:
             self.join(name, ["trainer"])
         self.run(2)
@@ -113,10 +115,13 @@ def pin_folders(store):
 @pytest.mark.parametrize(("server", "name"), [("follower", "slow"), ("relay", "slow"), ("follower", "relay-slow")])
 def test_a_slow_node_gets_one_whole_version_after_another(tmp_path, small_world, server, name):
     lab = Training(tmp_path, [server])
-    slow, source = lab.join(name, [server], SLOW), lab.nodes[server].replica
+    slow = lab.join(name, [server], SLOW)
+    source = lab.nodes[server].replica
     lab.train_until(lambda: name in lab.highest)
     for turn in range(3):
-        before, base, chunks = lab.highest[name], source._snapshot.base_position, slow.counters.chunks_received
+        before = lab.highest[name]
+        base = source._snapshot.base_position
+        chunks = slow.counters.chunks_received
         lab.train_until_pinned(slow)
         pinned = slow.swarm.context.tip.version
         assert slow.version == (before if name == "slow" else 0)  # clients keep the old one
@@ -150,7 +155,8 @@ def test_a_slow_node_s_snapshot_stays_bounded(tmp_path, small_world):
 def test_neither_a_burst_nor_a_first_download_passes_for_slowness(tmp_path, small_world, monkeypatch):
     monkeypatch.setattr(retention, "REPLAY_LIMIT", 64)
     lab = Training(tmp_path)
-    node, said = lab.join("node", ["trainer"], FAST), []
+    node = lab.join("node", ["trainer"], FAST)
+    said = []
     for step in range(30):
         if step == 12:
             for _ in range(9):
@@ -166,7 +172,8 @@ def test_neither_a_burst_nor_a_first_download_passes_for_slowness(tmp_path, smal
 def test_a_pin_that_fails_is_taken_again_elsewhere(tmp_path, small_world, fault):
     lab = Training(tmp_path, "ab")
     slow = lab.join("slow", "ab", SLOW)
-    keeper, since = lab.train_until_pinned(slow), lab.now
+    keeper = lab.train_until_pinned(slow)
+    since = lab.now
     passed = [since]
 
     def hold_back(sender, _, message):
@@ -221,7 +228,8 @@ def test_a_node_that_was_away_says_what_it_skipped(tmp_path, small_world):
 def test_neighbours_that_only_claim_to_be_ahead_cost_one_turn_each(tmp_path, small_world, lie):
     liars = [f"liar-{number}" for number in range(5)]
     lab = Training(tmp_path, ["away", "honest", *liars])
-    stale, asked = lab.trainer.replica.serve_manifest(False), []
+    stale = lab.trainer.replica.serve_manifest(False)
+    asked = []
     lab.nodes["away"].stop()
     lab.train(12)
 
@@ -255,7 +263,9 @@ class Keeper:
     """A trainer's store, with no network."""
 
     def __init__(self, folder):
-        self.store, self.run, self.states = open_replica(folder), Run(shapes=SHAPES), {}
+        self.store = open_replica(folder)
+        self.run = Run(shapes=SHAPES)
+        self.states = {}
         self.pins = Pins(self.store, ROOT)
         self.publish(2)
 
@@ -323,7 +333,8 @@ def test_a_pin_rolls_segments_through_a_table_change(tmp_path, small_world):
 
 
 def test_a_compaction_while_the_files_are_linked_does_not_spoil_the_pin(tmp_path, small_world, monkeypatch):
-    keeper, link = Keeper(tmp_path), os.link
+    keeper = Keeper(tmp_path)
+    link = os.link
 
     def link_too_late(source, target):
         monkeypatch.setattr(os, "link", link)
@@ -350,8 +361,12 @@ def test_a_pin_that_cannot_be_made_or_read_leaves_the_peer_served_as_usual(tmp_p
 
 
 def test_a_real_slow_node_skips_from_one_exact_version_to_the_next_and_says_so(nodes):
-    run, publisher, states, seen = Run(shapes=SHAPES), nodes.publisher(), {}, {}
-    slow, problem = nodes.subscriber(publisher.invite, max_download=50_000), None
+    run = Run(shapes=SHAPES)
+    publisher = nodes.publisher()
+    states = {}
+    seen = {}
+    slow = nodes.subscriber(publisher.invite, max_download=50_000)
+    problem = None
     give_up_at = time.monotonic() + 2 * PATIENCE
     while len(seen) < 3:
         assert time.monotonic() < give_up_at

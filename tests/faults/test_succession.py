@@ -60,12 +60,14 @@ def test_a_takeover_syncs_goes_on_in_a_new_epoch_and_stops_the_old_trainer(nodes
 
 
 def test_two_copies_of_a_home_make_a_fork_that_is_reported_until_a_takeover(nodes):
-    run, other = Run(), Run(seed=1)
+    run = Run()
+    other = Run(seed=1)
     with nodes.publisher("one") as first:
         first.publish(run.state())
         invite = without_addresses(first.invite)
     shutil.copytree(nodes.folder / "one", nodes.folder / "two", ignore=shutil.ignore_patterns("run"))
-    trainers, states = [nodes.publisher(name) for name in ("one", "two")], [run.step(), other.step()]
+    trainers = [nodes.publisher(name) for name in ("one", "two")]
+    states = [run.step(), other.step()]
     workers = [nodes.subscriber(invite, name, peers=it.addresses) for name, it in zip("ab", trainers, strict=True)]
     for trainer, worker, state in zip(trainers, workers, states, strict=True):
         trainer.publish(state)
@@ -93,7 +95,9 @@ def test_two_copies_of_a_home_make_a_fork_that_is_reported_until_a_takeover(node
 
 
 def test_a_replaced_key_is_shut_out_and_the_root_key_stays_offline(nodes):
-    run, address, folder = Run(), f"127.0.0.1:{free_port()}", nodes.folder
+    run = Run()
+    address = f"127.0.0.1:{free_port()}"
+    folder = nodes.folder
     nodes.run("init", "--home", "trainer", "--address", address)
     assert "move it off this host" in nodes.run("key", "delegate", "--home", "trainer")[0]
     (folder / "trainer" / "root.key").rename(folder / "offline.key")
@@ -136,7 +140,8 @@ def test_a_replaced_key_is_shut_out_and_the_root_key_stays_offline(nodes):
 
 
 def test_after_a_rotation_members_keep_their_homes_and_refuse_the_old_invite(nodes):
-    run, address = Run(), f"127.0.0.1:{free_port()}"
+    run = Run()
+    address = f"127.0.0.1:{free_port()}"
     with nodes.publisher(listen=address) as trainer:
         old = trainer.invite
         staying, leaving = nodes.subscribers(old, 2)

@@ -46,8 +46,11 @@ class Watched:
     """A node's log and peak memory from now on."""
 
     def __init__(self, node, home):
-        self._node, self._log, self._pid = node, home / "node.log", node.status()["pid"]
-        self._start, self._rss = len(self._log.read_text()), psutil.Process(self._pid).memory_info().rss
+        self._node = node
+        self._log = home / "node.log"
+        self._pid = node.status()["pid"]
+        self._start = len(self._log.read_text())
+        self._rss = psutil.Process(self._pid).memory_info().rss
         self._peak = self._peak_rss()
 
     def _peak_rss(self):
@@ -159,7 +162,8 @@ def test_text_from_a_peer_forges_no_line_of_the_log(target, watched):
 
 
 def test_a_record_of_another_swarm_gets_a_ban(target, watched):
-    key, seal = Ed25519PrivateKey.generate(), target.log.seals[-1]
+    key = Ed25519PrivateKey.generate()
+    seal = target.log.seals[-1]
     header = replace(
         seal.header, swarm=records.swarm_id(records.public_key_of(key)), position=records.Position(0, 0, 9)
     )
@@ -181,7 +185,8 @@ def test_a_proof_that_was_overheard_admits_nobody_else(target, watched):
 
 
 def test_a_peer_that_asks_and_never_reads_costs_little(target, watched):
-    patch, table = target.log.seals[0], bytes(32)
+    patch = target.log.seals[0]
+    table = bytes(32)
     questions = [
         messages.GetSeals(NOTHING),
         messages.GetParts(patch.attempt, 0),
@@ -206,12 +211,14 @@ def test_a_peer_that_asks_and_never_reads_costs_little(target, watched):
 
 def test_old_seals_are_not_gossiped_again_and_a_flood_of_gossip_is_not_read(target, watched):
     topic = f"p2psync/heads/{target.invite.subkey('gossip').hex()[:32]}"
-    heard, written = target.node.status()["counters"]["gossip_heard"], 0
+    heard = target.node.status()["counters"]["gossip_heard"]
+    written = 0
 
     async def visit():
         nonlocal written
         async with joined(target.node, target.invite) as visitor:
-            stream, key = await visitor.host.new_stream(visitor.node, [gossip.PROTOCOL]), visitor.host.get_private_key()
+            stream = await visitor.host.new_stream(visitor.node, [gossip.PROTOCOL])
+            key = visitor.host.get_private_key()
             for number in range(20):
                 message = rpc_pb2.Message(
                     data=target.log.seals[0].raw,
@@ -236,7 +243,9 @@ def test_old_seals_are_not_gossiped_again_and_a_flood_of_gossip_is_not_read(targ
 @pytest.mark.parametrize("bomb", ["table", "lists", "segment"])
 def test_a_bomb_for_a_newcomer_gets_a_ban(target, nodes, bomb):
     node = nodes.subscriber(without_addresses(target.invite.encode()))
-    watched, seal, zeros = Watched(node, nodes.folder / "worker"), target.log.seals[-1], zeros_packed(1 << 30)
+    watched = Watched(node, nodes.folder / "worker")
+    seal = target.log.seals[-1]
+    zeros = zeros_packed(1 << 30)
 
     async def visit():
         async with joined(target.node, target.invite) as asker:
@@ -267,7 +276,8 @@ def test_a_bomb_for_a_newcomer_gets_a_ban(target, nodes, bomb):
 async def misbehave(visitor, how):
     """Poses as the trainer, with every version. What it is asked for comes damaged, slowly or never."""
     far = records.Position(0, 0, 1 << 40)
-    boast, promised = messages.Status(far, far, far, NOTHING, far, hops=0, takes_pushes=True, uplink=1 << 50), set()
+    boast = messages.Status(far, far, far, NOTHING, far, hops=0, takes_pushes=True, uplink=1 << 50)
+    promised = set()
 
     async def keep_boasting():
         while True:
@@ -292,9 +302,11 @@ async def misbehave(visitor, how):
 
 
 def test_honest_nodes_converge_with_a_third_of_the_peers_faulty(nodes):
-    run, publisher = Run(shapes={"weight": (2000, 1000)}), nodes.publisher()
+    run = Run(shapes={"weight": (2000, 1000)})
+    publisher = nodes.publisher()
     publisher.publish(run.step())
-    invite, workers = Invite.decode(publisher.invite), nodes.subscribers(publisher.invite, 3)
+    invite = Invite.decode(publisher.invite)
+    workers = nodes.subscribers(publisher.invite, 3)
     honest = [publisher, *workers]
 
     async def visit(node, how, task_status):

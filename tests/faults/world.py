@@ -39,8 +39,12 @@ class World(Lab):
 
 class Host(LabNode):
     def __init__(self, world, name, peers, base, credentials, takeover, is_relay):
-        self.credentials, self.is_relay, self._takeover = credentials, is_relay, takeover
-        self.held, self.is_in_office, self.is_disk_full = NOTHING, False, False
+        self.credentials = credentials
+        self.is_relay = is_relay
+        self._takeover = takeover
+        self.held = NOTHING
+        self.is_in_office = False
+        self.is_disk_full = False
         super().__init__(world, name, peers, True, base)
 
     @property
@@ -74,7 +78,10 @@ class Host(LabNode):
         return (self.name in self.lab.cut_off) == (other.name in self.lab.cut_off)
 
     def check(self, held):
-        world, before, self.held, self.version = self.lab, self.held, held, held.version
+        world = self.lab
+        before = self.held
+        self.held = held
+        self.version = held.version
         if held in (before, NOTHING):
             return
         seal = self.replica.held

@@ -44,7 +44,8 @@ def publish(replica, version):
     changes = ChangeSet(writer.file, slots)
     ancestry = (NOTHING, b"") if parent is None else (parent.position, parent.root)
     header = Header(swarm_id(ROOT), bytes([version]) * 16, Position(0, 0, version), *ancestry, TABLE.size)
-    draft, patch = Draft(base, TABLE, replica.home.scratch, changes), replica.log.arriving(header.attempt)
+    draft = Draft(base, TABLE, replica.home.scratch, changes)
+    patch = replica.log.arriving(header.attempt)
     sealed = PatchEncoder(draft, changes, patch, 1).encode(header, parent, None, KEY, lambda part: None)
     replica.record(sealed, patch)
     replica.commit(draft, sealed)
@@ -76,7 +77,8 @@ def home(data):
         return
     with mock.patch.object(os, "fsync"), mock.patch.object(logging.Logger, "handle"):
         folder, files = whole_home()
-        path, place = list(files)[data[0] % len(files)], Home(folder.name)
+        path = list(files)[data[0] % len(files)]
+        place = Home(folder.name)
         for open_store in (Replica, Archive):
             for each, content in (files | {path: data[1:]}).items():
                 Path(each).write_bytes(content)

@@ -61,7 +61,8 @@ def frame_seeds():
 
 class Arrays:
     def __init__(self, contents, ties=None):
-        self.table, self._contents = Table(contents, ties), contents
+        self.table = Table(contents, ties)
+        self._contents = contents
 
     def read(self, index):
         return self._contents[self.table.segments[index].entry]

@@ -25,7 +25,9 @@ def wire(data):
         return
     busy = Busy(STATES[data[0] % len(STATES)])
     for step in filter(None, data[1:].split(BETWEEN)):
-        peer, raw, message = PEERS[step[0] % len(PEERS)], step[1:], None
+        peer = PEERS[step[0] % len(PEERS)]
+        raw = step[1:]
+        message = None
         with suppress(Error):
             handshake.check_hello(raw, INVITE, "sender", "receiver")
         with suppress(Error):
@@ -46,11 +48,15 @@ def wire(data):
 
 
 def wire_seeds():
-    attempt, held, head = NEXT.seal.attempt, LOGGED[-1].seal.position, NEXT.seal.position
+    attempt = NEXT.seal.attempt
+    held = LOGGED[-1].seal.position
+    head = NEXT.seal.position
     lead = messages.PeerRecord("somebody", ["/dns/somebody/tcp/1", "/ip4/127.0.0.1/tcp/1"], 3, 1000)
-    swarm, key = records.swarm_id(VERSIONS.root_key), Ed25519PrivateKey.from_private_bytes((1).to_bytes(32))
+    swarm = records.swarm_id(VERSIONS.root_key)
+    key = Ed25519PrivateKey.from_private_bytes((1).to_bytes(32))
     piece = swarm, attempt, records.public_key_of(key), 0, 1, b"x"  # the node of `report_of(1)`
-    call, answer = records.sign(Call(b"", *piece, 1, 0, 0, b""), ROOT_KEY), records.sign(Answer(b"", *piece), key)
+    call = records.sign(Call(b"", *piece, 1, 0, 0, b""), ROOT_KEY)
+    answer = records.sign(Answer(b"", *piece), key)
     talks = [
         [messages.Reports([report_of(1)]), messages.CallData(call.raw), messages.AnswerData(answer.raw)],
         [messages.Status(head, head, head, held, head, True, 0, True, head, 1000, 3), messages.Pushing(attempt, [0])],

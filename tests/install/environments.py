@@ -59,7 +59,8 @@ def find_python(version):
 class Environment:
     def __init__(self, name, python):
         self.folder = KEPT_IN / name
-        self.python, self.p2psync = self.folder / "bin" / "python", self.folder / "bin" / "p2psync"
+        self.python = self.folder / "bin" / "python"
+        self.p2psync = self.folder / "bin" / "p2psync"
         if not self.python.exists():
             uv("venv", "--seed", "--python", find_python(python), self.folder)
 

@@ -73,7 +73,8 @@ def assert_passes(environment, suite, *arguments):
 
 
 def assert_at_lower_bounds(environment, requirements):
-    bounds, installed = lower_bounds(requirements), environment.versions()
+    bounds = lower_bounds(requirements)
+    installed = environment.versions()
     assert {name: installed[name] for name in bounds} == bounds
 
 

@@ -37,8 +37,10 @@ ADMIN_PATHS = {
 class TinyModel(torch.nn.Module):
     def __init__(self):
         super().__init__()
-        self.embed_tokens, self.lm_head = torch.nn.Embedding(50, 32), torch.nn.Linear(32, 50, bias=False)
-        self.mlp, self.norm = torch.nn.ModuleDict({"up_proj": torch.nn.Linear(32, 32)}), torch.nn.RMSNorm(32)
+        self.embed_tokens = torch.nn.Embedding(50, 32)
+        self.lm_head = torch.nn.Linear(32, 50, bias=False)
+        self.mlp = torch.nn.ModuleDict({"up_proj": torch.nn.Linear(32, 32)})
+        self.norm = torch.nn.RMSNorm(32)
         self.lm_head.weight = self.embed_tokens.weight
         self.bfloat16()
 
@@ -97,15 +99,19 @@ def note(name, line):
 
 class Server:
     def __init__(self, given):
-        self.given, self.label = given, given.weight_version
+        self.given = given
+        self.label = given.weight_version
         self.model = MODELS.get(read("flaw"), TinyModel)()
         self.model.load_weights(load_file(Path(given.model_path, "model.safetensors")).items())
         self.model.after_first_load()
-        self.cache, self.is_update_open, self.running = {}, False, asyncio.Event()
+        self.cache = {}
+        self.is_update_open = False
+        self.running = asyncio.Event()
         self.running.set()
 
     async def answer(self, request):
-        path, body = request.url.path, json.loads(await request.body() or "{}")
+        path = request.url.path
+        body = json.loads(await request.body() or "{}")
         if path in ADMIN_PATHS:
             note("calls", path)
             return JSONResponse({}, 200 if self.obey(path, body) else 400)
@@ -131,7 +137,8 @@ class Server:
             case "/flush_cache":
                 return self.flush()
             case "/begin_weight_update" | "/end_weight_update":
-                was_open, self.is_update_open = self.is_update_open, "begin" in path
+                was_open = self.is_update_open
+                self.is_update_open = "begin" in path
                 return was_open != self.is_update_open
             case "/update_weights_from_tensor":
                 return self.is_update_open and self.load(body)

@@ -36,10 +36,12 @@ def swarm(module_nodes):
 @pytest.fixture
 def rig(swarm):
     publisher, subscriber = swarm
-    engine, said = BuiltInEngine("127.0.0.1:0", None, "cpu"), []
+    engine = BuiltInEngine("127.0.0.1:0", None, "cpu")
+    said = []
 
     def publish(weights, dtype=None, files=None):
-        publisher.dtype, publisher.files = dtype, files or {}
+        publisher.dtype = dtype
+        publisher.files = files or {}
         subscriber.wait(publisher.publish(weights), PATIENCE)
 
     def start(base=None):
@@ -71,7 +73,8 @@ def assert_same(rig, fresh):
     ],
 )
 def test_each_version_equals_a_fresh_load(rig, tmp_path, settings, is_folder, is_in_place):
-    trained, served = tiny_model(**settings), []
+    trained = tiny_model(**settings)
+    served = []
     for step in range(3):
         nudge(trained, step).save_pretrained(tmp_path / f"step-{step}")
         rig.publish(tmp_path / f"step-{step}" if is_folder else trained, "bfloat16")
@@ -115,7 +118,8 @@ def test_an_adapter_loads_onto_its_base_and_updates_in_place(rig, tmp_path, sett
     base = save_tiny(tmp_path / "base", tiny_model(dtype=torch.bfloat16))
     load = transformers.AutoModelForCausalLM.from_pretrained
     config = peft.LoraConfig(**{"task_type": "CAUSAL_LM", "target_modules": "all-linear"} | settings)
-    trained, served = peft.get_peft_model(load(base), config), []
+    trained = peft.get_peft_model(load(base), config)
+    served = []
     if not is_named:
         base = base.rename(tmp_path / "moved")
     for step in range(3):
@@ -136,7 +140,8 @@ def test_an_adapter_loads_onto_its_base_and_updates_in_place(rig, tmp_path, sett
 
 
 def test_versions_that_it_cannot_run_are_clear_errors(rig, tmp_path):
-    state, config = tiny_model().state_dict(), json.loads(tiny_model().config.to_json_string())
+    state = tiny_model().state_dict()
+    config = json.loads(tiny_model().config.to_json_string())
 
     def files(**changes):
         return {"config.json": json.dumps(config | changes).encode()}

@@ -27,7 +27,8 @@ CHAT = [{"role": "user", "content": "Hello"}]
 
 @pytest.fixture(scope="module")
 def server(module_nodes):
-    nodes, model = module_nodes, tiny_model()
+    nodes = module_nodes
+    model = tiny_model()
     publisher = nodes.publisher(files=save_tiny(nodes.folder / "model", model))
     publisher.publish(model)
     (nodes.folder / "invite").write_text(publisher.invite)
@@ -70,7 +71,8 @@ def test_the_snippet_of_the_page(server, monkeypatch, capsys):
 
 
 def test_completions_of_several_prompts(server):
-    prompts, version = [[5, 6, 7], [8]], server.publisher.version
+    prompts = [[5, 6, 7], [8]]
+    version = server.publisher.version
     raw = server.client.completions.with_raw_response.create(model="m", prompt=prompts, n=2, seed=1, logprobs=3)
     reply = raw.parse()
     assert (reply.weight_version, raw.headers["x-weight-version"]) == (version, str(version))
@@ -162,7 +164,9 @@ def test_only_health_needs_no_key(server):
 
 
 def test_updates_get_through_a_flood_and_no_reply_mixes_versions(server):
-    publisher, is_over, replies = server.publisher, threading.Event(), []
+    publisher = server.publisher
+    is_over = threading.Event()
+    replies = []
     models = {publisher.version: tiny_model()}
     models[publisher.version].load_state_dict(server.model.state_dict())
 

@@ -139,7 +139,9 @@ def test_nobody_is_answered_during_the_proof(rig, monkeypatch):
 
 
 def test_side_files_that_change_no_answer_do_not_rebuild_the_model(rig):
-    trained, tokenizer, models = tiny_model(), tiny_tokenizer(), []
+    trained = tiny_model()
+    tokenizer = tiny_tokenizer()
+    models = []
     for step in range(2):
         tokenizer(["a", "bc"], padding=True, truncation=True, max_length=8 + step)
         trained.config.use_cache = not step

@@ -53,7 +53,8 @@ def test_logprobs_in_a_padded_shrinking_batch_are_those_of_a_plain_pass(kind, se
 
 
 def test_each_token_is_read_once():
-    model, widths = tiny_model(), []
+    model = tiny_model()
+    widths = []
     model.get_input_embeddings().register_forward_pre_hook(lambda _, inputs: widths.append(tuple(inputs[0].shape)))
     Sampler(model).rollouts(Request(PROMPTS, Sampling(n=2, max_tokens=3)))
     assert widths == [(3, 5), (6, 1), (6, 1)]
@@ -94,7 +95,8 @@ def test_text_waits_for_whole_characters_and_for_what_may_be_a_stop():
 
 
 def test_an_urgent_turn_passes_those_that_wait():
-    turns, order = Turns(), []
+    turns = Turns()
+    order = []
 
     def take(name):
         with turns.take(is_urgent=name == "update"):

@@ -63,7 +63,8 @@ def test_an_end_in_a_check_of_the_command_is_a_fault_in_it():
 
 
 def test_damage_in_the_nodes_memory_is_not_written_for_an_engine(nodes):
-    publisher, weight = nodes.publisher(), torch.arange(600_001, dtype=torch.float32)
+    publisher = nodes.publisher()
+    weight = torch.arange(600_001, dtype=torch.float32)
     publisher.wait(publisher.publish({"w": weight, "empty": torch.ones(0)}), nodes=0)
     home = publisher._session.home
     with publisher._session.lease() as lease:

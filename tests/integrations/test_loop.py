@@ -60,10 +60,12 @@ class Watched(trl.GRPOTrainer):
 class FromCheckpoints(p2psync.Publisher):
     """The run to compare with. It has no node: each version is a full checkpoint, which the generator loads."""
 
-    version, dtype = 0, "bfloat16"
+    version = 0
+    dtype = "bfloat16"
 
     def __init__(self, folder):
-        self.folder, self.files = folder, {}
+        self.folder = folder
+        self.files = {}
 
     def publish(self, model, step):
         model.save_pretrained(self.folder, state_dict=copy_of(model, torch.bfloat16))
@@ -83,7 +85,9 @@ class FromCheckpoints(p2psync.Publisher):
 
 def test_ten_steps_end_with_the_same_bits_as_with_full_checkpoints(publisher, tmp_path):
     def run(source):
-        parts, states, nodes = grpo_parts(tmp_path, max_steps=10), [], set()
+        parts = grpo_parts(tmp_path, max_steps=10)
+        states = []
+        nodes = set()
 
         def reward(p2psync_node, **arguments):
             nodes.update(p2psync_node)
@@ -112,7 +116,8 @@ def test_the_workers_logprobs_are_those_that_trl_computes(publisher, tmp_path, i
     texts = set()
     for batch in trainer.batches:
         mask = batch["completion_mask"].bool()
-        sampled, own = batch["sampling_per_token_logps"][mask], batch["own_logprobs"][mask]
+        sampled = batch["sampling_per_token_logps"][mask]
+        own = batch["own_logprobs"][mask]
         torch.testing.assert_close(sampled, own, atol=1e-4, rtol=0)
         assert len(batch["completion_ids"].unique(dim=0)) == 8
         texts |= {text.replace("<pad>", "") for text in tiny_tokenizer().batch_decode(batch["prompt_ids"])}

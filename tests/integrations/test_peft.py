@@ -29,7 +29,8 @@ class Swarm:
     """A publisher, and `join --out`."""
 
     def __init__(self, nodes):
-        self.publisher, self.out = nodes.publisher(), nodes.folder / "weights"
+        self.publisher = nodes.publisher()
+        self.out = nodes.folder / "weights"
         self.base = save_tiny(nodes.folder / "base")
         nodes.start("join", "trainer/invite", "--home", "joined", "--listen", LOOPBACK, "--out", self.out)
 
@@ -74,7 +75,8 @@ def trained(base, config=None, **options):
 )
 def test_merged_weights_are_pefts_own_and_the_trainer_keeps_its_bits(swarm, config):
     model = trained(tiny_model(dtype=torch.bfloat16), config)
-    before, logits = copy_of(model), model(TOKENS).logits
+    before = copy_of(model)
+    logits = model(TOKENS).logits
     publish(swarm.publisher, model)
     assert not differing(copy_of(model), before) and torch.equal(model(TOKENS).logits, logits)
     arrived = load_file(swarm.folder() / "model.safetensors")
@@ -92,7 +94,8 @@ def test_tied_embeddings_travel_once_unless_the_adapter_parts_them(swarm, option
 
 
 def test_parameters_are_cast_and_buffers_are_not(swarm):
-    base, swarm.publisher.dtype = tiny_model(), "bfloat16"
+    base = tiny_model()
+    swarm.publisher.dtype = "bfloat16"
     base.register_buffer("router_bias", torch.rand(5))
     publish(swarm.publisher, trained(base))
     arrived = load_file(swarm.folder() / "model.safetensors")
@@ -101,7 +104,9 @@ def test_parameters_are_cast_and_buffers_are_not(swarm):
 
 
 def test_only_a_few_merged_tensors_exist_at_once(swarm, monkeypatch):
-    copies, counts, whole_copy = [], [], integration._whole_copy
+    copies = []
+    counts = []
+    whole_copy = integration._whole_copy
 
     def counting(tensor):
         copies.append(weakref.ref(made := whole_copy(tensor)))
@@ -169,7 +174,8 @@ def with_a_learnt_prompt(base):
     [(with_packed_weights, "quantised"), (with_a_quantised_config, "quantised"), (with_a_learnt_prompt, "PROMPT")],
 )
 def test_what_cannot_be_merged_goes_as_an_adapter(swarm, build, why):
-    model, version = build(swarm.loaded_base()), swarm.publisher.version
+    model = build(swarm.loaded_base())
+    version = swarm.publisher.version
     with pytest.raises(p2psync.Error, match=f"{why}.*merge=False"):
         publish(swarm.publisher, model, merge=True)
     assert publish(swarm.publisher, model) == version + 1

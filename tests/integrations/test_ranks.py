@@ -63,8 +63,10 @@ class Team:
     """One rank's view of a group and its publisher."""
 
     def __init__(self, size):
-        self.size, self.mesh = size, MESHES[size]
-        self.group, self.rank = self.mesh.get_group(), MEMBERS[size].index(dist.get_rank())
+        self.size = size
+        self.mesh = MESHES[size]
+        self.group = self.mesh.get_group()
+        self.rank = MEMBERS[size].index(dist.get_rank())
         self.home = f"trainer-{size}"
         self.start()
 
@@ -77,7 +79,8 @@ class Team:
 
     def publish(self, weights):
         """Returns the sizes of the messages that this rank sent."""
-        sent, send = [], gloo.Links._send
+        sent = []
+        send = gloo.Links._send
 
         def counted(links, rank, data, seconds):
             sent.append(len(data))
@@ -120,10 +123,13 @@ class Net(nn.Module):
     def __init__(self, seed=0):
         super().__init__()
         torch.manual_seed(seed)
-        self.embed, self.head = nn.Embedding(1001, 65), nn.Linear(65, 1001, bias=False)
+        self.embed = nn.Embedding(1001, 65)
+        self.head = nn.Linear(65, 1001, bias=False)
         self.block = nn.Sequential(nn.Linear(65, 128), nn.Tanh(), nn.Linear(128, 65))
-        self.gate, self.same_gate = nn.Linear(65, 1), nn.Linear(65, 1)
-        self.head.weight, self.same_gate.weight = self.embed.weight, self.gate.weight
+        self.gate = nn.Linear(65, 1)
+        self.same_gate = nn.Linear(65, 1)
+        self.head.weight = self.embed.weight
+        self.same_gate.weight = self.gate.weight
         self.register_buffer("scale", torch.rand(65))
 
     def forward(self, tokens):
@@ -168,7 +174,8 @@ def nudged(whole, seed):
 
 
 def each_trains_with_ddp():
-    team, model = team_of(2), Net()
+    team = team_of(2)
+    model = Net()
     wrapped = nn.parallel.DistributedDataParallel(model, process_group=team.group)
     for _ in range(2):
         train_step(wrapped)
@@ -188,7 +195,8 @@ def test_ddp_publishes_the_first_ranks_replica_through_one_node(run):
 
 
 def each_trains_with_fsdp(size, kind):
-    team, policy = team_of(size), MixedPrecisionPolicy(param_dtype=torch.bfloat16)
+    team = team_of(size)
+    policy = MixedPrecisionPolicy(param_dtype=torch.bfloat16)
     model = on_a_grid(Net(), kind) if kind else sharded(Net(), team.mesh, mp_policy=policy)
     totals = []
     for _ in range(3):
@@ -223,7 +231,9 @@ def odd_tensors():
 
 
 def each_publishes_odd_shards():
-    team, given, sent = team_of(3), odd_tensors(), []
+    team = team_of(3)
+    given = odd_tensors()
+    sent = []
     whole = {name: tensor for name, (tensor, _) in given.items()}
     for step, form in enumerate([dict, lambda state: iter(state.items()), dict]):
         whole = {name: nudged(tensor, step) for name, tensor in whole.items()}
@@ -289,7 +299,8 @@ def each_fails(fault, culprit):
             raise KeyError("no such layer")
         yield "b", good["b"]
 
-    publish, before = team.publisher.publish, team.publisher.version
+    publish = team.publisher.publish
+    before = team.publisher.version
     wrong = {
         "iterator": lambda: publish(pairs(True)),
         "short iterator": lambda: publish(iter([("a", good["a"])])),
@@ -384,7 +395,8 @@ def subscriber_of(team, home):
 
 
 def each_generates():
-    team, asked = team_of(2), []
+    team = team_of(2)
+    asked = []
     team.publish({"a": torch.ones(3)})
 
     def echo(request):
@@ -434,11 +446,14 @@ def counting_copies():
 
 
 def each_fills_a_sharded_model(kind, is_on_device):
-    team, subscriber = team_of(4), shared_subscriber()
-    trained, served = sharded(Net(), team.mesh), Net(seed=1)
+    team = team_of(4)
+    subscriber = shared_subscriber()
+    trained = sharded(Net(), team.mesh)
+    served = Net(seed=1)
     for parameter in served.parameters():
         parameter.data = parameter.data.bfloat16()
-    served, tokens = on_a_grid(served, kind), torch.arange(6)[None]
+    served = on_a_grid(served, kind)
+    tokens = torch.arange(6)[None]
     copied = []
     for step in range(4):
         train_step(trained)
@@ -467,7 +482,9 @@ def test_apply_fills_another_sharding_sparsely_and_mends_it(run, kind, is_on_dev
 
 
 def each_fills_odd_shards():
-    team, subscriber, given = team_of(4), shared_subscriber(), odd_tensors()
+    team = team_of(4)
+    subscriber = shared_subscriber()
+    given = odd_tensors()
     whole = {name: each.bfloat16() if each.is_floating_point() else each for name, (each, _) in given.items()}
     live = {name: team.cut(torch.zeros_like(each), Shard(each.dim() - 1)) for name, each in whole.items()}
     for step in range(3):
@@ -518,7 +535,8 @@ def each_catches_up():
             fill = subscriber._fill
 
             def fill_then_let_go(*arguments):
-                subscriber._fill, position = fill, fill(*arguments)
+                subscriber._fill = fill
+                position = fill(*arguments)
                 stale.stop()
                 lease.__exit__(None, None, None)
                 return position
@@ -535,8 +553,10 @@ def test_ranks_on_two_hosts_end_on_one_version_and_report_none_that_a_rank_lacks
 
 def each_outlives_the_starter():
     team = team_of(3)
-    live, subscriber = {"a": torch.zeros(9, dtype=torch.bfloat16)}, subscriber_of(team, "left")
-    has_left, pids = False, []
+    live = {"a": torch.zeros(9, dtype=torch.bfloat16)}
+    subscriber = subscriber_of(team, "left")
+    has_left = False
+    pids = []
     for value in (1.0, 2.0):
         version = team.publisher.publish({"a": torch.full([9], value)})
         if not has_left:
@@ -560,7 +580,8 @@ def test_the_node_of_a_host_outlives_the_rank_that_started_it(run):
 
 
 def each_runs_the_page(trainer, receiver):
-    trained, served = Net(), Net(seed=1)
+    trained = Net()
+    served = Net(seed=1)
     for parameter in served.parameters():
         parameter.data = parameter.data.bfloat16()
     names = {"model": trained, "train_step": train_step}

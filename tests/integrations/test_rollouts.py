@@ -26,8 +26,11 @@ class Echo:
 
     def __init__(self, nodes, invite, name, **options):
         self.subscriber = nodes.subscriber(invite, name, **options)
-        self.home, self.id = Home(nodes.folder / name), self.subscriber.status()["id"]
-        self.before, self.position, self.attendant = lambda request: None, None, None
+        self.home = Home(nodes.folder / name)
+        self.id = self.subscriber.status()["id"]
+        self.before = lambda request: None
+        self.position = None
+        self.attendant = None
 
     def serve(self, version):
         self.subscriber.wait(version, PATIENCE)
@@ -47,7 +50,9 @@ class Swarm:
     """The trainer and both workers only dial out, so every request passes through the relay."""
 
     def __init__(self, nodes):
-        self.nodes, self.run, address = nodes, Run(shapes={"w": (500,)}), f"127.0.0.1:{free_port()}"
+        self.nodes = nodes
+        self.run = Run(shapes={"w": (500,)})
+        address = f"127.0.0.1:{free_port()}"
         nodes.run("init", "--home", "trainer", "--address", address)
         self.invite = nodes.folder / "trainer" / "invite"
         nodes.start("relay", self.invite, "--home", "relay", "--listen", address)
@@ -108,7 +113,8 @@ def test_a_faster_node_gets_more(swarm):
 
 def test_only_nodes_within_max_lag_are_asked(swarm):
     behind, current = swarm.workers
-    publisher, version = swarm.publisher, swarm.step([current])
+    publisher = swarm.publisher
+    version = swarm.step([current])
     assert publisher.lag(serving=True) == {behind.id: 1, current.id: 0}
     eventually(lambda: publisher.lag() == {behind.id: 0, current.id: 0})
     assert {it.node for it in publisher.generate(["x"] * 6, batch_size=1)} == {current.id}
@@ -144,14 +150,16 @@ def test_one_broken_engine_does_not_use_up_a_requests_tries(swarm, error):
         asked.append(request.prompts[0].seed)
         raise error
 
-    broken.before, busy.before = fail, lambda request: time.sleep(1)
+    broken.before = fail
+    busy.before = lambda request: time.sleep(1)
     assert {it.node for it in swarm.publisher.generate(["x"] * 3, batch_size=1, seed=0)} == {busy.id}
     assert asked and len(asked) == len(set(asked))
 
 
 def test_a_lone_request_gets_past_a_hung_engine_which_is_told_to_stop(swarm):
     swarm.publisher.generate(["x"] * 2)
-    first, stopped = threading.Lock(), threading.Event()
+    first = threading.Lock()
+    stopped = threading.Event()
 
     def hang_once(request):
         if first.acquire(blocking=False):
@@ -203,15 +211,18 @@ def test_a_request_that_dies_with_its_worker_goes_to_another(nodes):
     swarm = Swarm(nodes)
     swarm.step()
     doomed, other = swarm.workers
-    pid, release = doomed.subscriber.status()["pid"], threading.Event()
+    pid = doomed.subscriber.status()["pid"]
+    release = threading.Event()
     doomed.before = lambda request: (os.kill(pid, signal.SIGKILL), release.set())
     other.before = lambda request: release.wait(PATIENCE)
     assert [it.node for it in swarm.publisher.generate(["x"] * 2, batch_size=1)] == [other.id] * 2
 
 
 def test_a_subscriber_serves_what_it_applied_and_takes_no_requests(nodes):
-    publisher, run = nodes.publisher(), Run(shapes={"w": (500,)})
-    subscriber, model = nodes.subscriber(publisher.invite), clone(run.state())
+    publisher = nodes.publisher()
+    run = Run(shapes={"w": (500,)})
+    subscriber = nodes.subscriber(publisher.invite)
+    model = clone(run.state())
     subscriber.wait(publisher.publish(run.state()), PATIENCE)
     subscriber.apply(model)
     assert publisher.wait(nodes=1, timeout=PATIENCE, serving=True) == 1

@@ -183,8 +183,10 @@ class TestOnANode:
         assert subscriber.wait(version + 1, PATIENCE) == version + 1
 
     def test_the_loader_takes_nothing_from_a_request(self, lend, folder):
-        sent, model = TinyModel(), TinyModel()
-        foreign, before = list(TinyModel().state_dict().items()), clone(model.state_dict())
+        sent = TinyModel()
+        model = TinyModel()
+        foreign = list(TinyModel().state_dict().items())
+        before = clone(model.state_dict())
         with lend(sent) as lease:
             load(model, foreign)
             assert_same(model.state_dict(), before)
@@ -235,7 +237,8 @@ class TestOnANode:
     def test_serve_outlives_an_engine_that_exits(self, nodes, publisher):
         publisher.files = CONFIG
         publisher.publish(TinyModel())
-        program, listing = nodes.folder / "sglang", nodes.folder / "listing"
+        program = nodes.folder / "sglang"
+        listing = nodes.folder / "listing"
         program.write_text('#!/bin/sh\nls "$3" >> listing\nexit 3\n')
         program.chmod(0o700)
         command = [program, *START[1:], "--port", free_port()]
@@ -246,7 +249,9 @@ class TestOnANode:
         assert not (nodes.folder / "h/engine").exists()
 
     def test_serve_resumes_only_after_a_load_that_ended_well(self, nodes):
-        publisher, calls, failures = nodes.publisher(files=CONFIG), nodes.folder / "calls", nodes.folder / "failures"
+        publisher = nodes.publisher(files=CONFIG)
+        calls = nodes.folder / "calls"
+        failures = nodes.folder / "failures"
         pause, begin, end, resume = (call[0] for call in (routes.PAUSE, routes.BEGIN, routes.END, routes.RESUME))
         write = routes.load_call(1, "")[0]
         update = [pause, routes.FLUSH, begin, write, end, resume]

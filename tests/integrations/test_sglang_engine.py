@@ -29,8 +29,11 @@ class Rig:
     """Makes a new engine for each start, as the supervisor does."""
 
     def __init__(self, publisher, subscriber):
-        self.publisher, self.subscriber = publisher, subscriber
-        self.port, self.said, self.engine = free_port(), [], None
+        self.publisher = publisher
+        self.subscriber = subscriber
+        self.port = free_port()
+        self.said = []
+        self.engine = None
         self.site = Site(subscriber._session, subscriber, None, True, self.said.append)
 
     def publish(self, weights=None, files=CONFIG):

@@ -22,7 +22,8 @@ pytestmark = [
     pytest.mark.skipif(not SOURCE, reason="needs SGLang installed, or SGLANG_SOURCE set to its package folder"),
 ]
 
-SERVER, REQUESTS = "srt/entrypoints/http_server.py", "srt/managers/io_struct.py"
+SERVER = "srt/entrypoints/http_server.py"
+REQUESTS = "srt/managers/io_struct.py"
 GENERATE = routes.generate_call([([1, 2], 0), ([3], 2**63)], Sampling(stop_token_ids=(7,)))
 CALLS = [
     *(routes.PAUSE, routes.BEGIN, routes.load_call(2, "0-0-1"), routes.END, routes.RESUME, GENERATE),

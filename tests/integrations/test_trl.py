@@ -26,7 +26,9 @@ class Swarm:
     """A publisher that notes the step of each version, and one node that follows it."""
 
     def __init__(self, nodes):
-        self.nodes, self.publisher, self.steps = nodes, nodes.publisher(), []
+        self.nodes = nodes
+        self.publisher = nodes.publisher()
+        self.steps = []
         self.subscriber = nodes.subscriber(self.publisher.invite)
         publish = self.publisher.publish
 
@@ -54,7 +56,8 @@ def shared(module_nodes):
 
 @pytest.fixture
 def swarm(shared):
-    shared.publisher.dtype, shared.publisher.files = None, {}
+    shared.publisher.dtype = None
+    shared.publisher.files = {}
     shared.steps.clear()
     return shared
 
@@ -92,7 +95,8 @@ def test_auto_adds_steps_up_while_the_swarm_is_behind(swarm, tmp_path, monkeypat
 
 
 def test_grpo_publishes_each_step_in_bf16(swarm, tmp_path):
-    parts, seen = grpo_parts(tmp_path, max_steps=3), []
+    parts = grpo_parts(tmp_path, max_steps=3)
+    seen = []
     look = AfterEachStep(lambda step: seen.append((swarm.state(), copy_of(parts["model"], torch.bfloat16))))
     trl.GRPOTrainer(**parts, callbacks=[PublishCallback(swarm.publisher), look]).train()
     assert swarm.steps == [0, 1, 2, 3]
@@ -101,7 +105,8 @@ def test_grpo_publishes_each_step_in_bf16(swarm, tmp_path):
 
 
 def test_metrics_reach_the_history_and_the_reporters(swarm, tmp_path, monkeypatch):
-    reported, patches = [], []
+    reported = []
+    patches = []
 
     class Reporter(transformers.TrainerCallback):
         def on_log(self, args, state, control, logs, **_):
@@ -126,7 +131,9 @@ def test_every_few_steps_and_the_last_and_then_a_resume(swarm, tmp_path):
     plain_trainer(tmp_path, [PublishCallback(swarm.publisher, every=2)], **settings).train()
     assert swarm.steps == [0, 2, 4, 5]
 
-    checkpoint, last, seen = tmp_path / "output" / "checkpoint-3", swarm.state(), []
+    checkpoint = tmp_path / "output" / "checkpoint-3"
+    last = swarm.state()
+    seen = []
     callbacks = [PublishCallback(swarm.publisher, every=2), AfterEachStep(lambda step: seen.append(swarm.state()))]
     plain_trainer(tmp_path, callbacks, tiny_model(seed=1), **settings).train(resume_from_checkpoint=str(checkpoint))
     assert swarm.steps[4:] == [3, 4, 5]
@@ -243,7 +250,8 @@ def test_the_transfer_resumes_only_once_an_engine_serves(swarm):
 
 
 def test_a_transfer_that_fails_still_drains_the_iterator(swarm):
-    transfer, pairs = WeightTransfer(swarm.publisher), [("a", None), ("b", torch.ones(1))]
+    transfer = WeightTransfer(swarm.publisher)
+    pairs = [("a", None), ("b", torch.ones(1))]
     with pytest.raises(p2psync.Error, match=r"call attach\(trainer\)"):
         transfer.init_weight_transfer()
     transfer.attach(async_trainer(tiny_model(), weight_transfer=transfer))
@@ -271,5 +279,6 @@ def test_a_follower_gets_a_whole_checkpoint(swarm, tmp_path):
     assert not differing(loaded.state_dict(), copy_of(trainer.model, torch.bfloat16))
     assert json.loads((folder / "config.json").read_text())["architectures"] == ["LlamaForCausalLM"]
     assert loaded.generation_config.top_k == 3 and swarm.publisher.files == own
-    chat, tokenizer = [{"role": "user", "content": "é"}], transformers.AutoTokenizer.from_pretrained(folder)
+    chat = [{"role": "user", "content": "é"}]
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
     assert tokenizer.apply_chat_template(chat) == tiny_tokenizer().apply_chat_template(chat)

@@ -103,7 +103,8 @@ def step(job, number):
 
 
 def test_each_step_arrives_as_a_patch_through_nodes_that_last(job):
-    first, before = step(job, 0), node_statuses(job)
+    first = step(job, 0)
+    before = node_statuses(job)
     later = [step(job, number) for number in (1, 2, 2, None)]  # verl may repeat a step's number, or give none
     after = node_statuses(job)
     assert [each["p2psync/version"] - first["p2psync/version"] for each in later] == [1, 2, 3, 4]
@@ -155,7 +156,8 @@ def engine(ray, tmp_path):
 
 
 def test_a_worker_takes_no_version_but_that_of_its_step(engine):
-    sender, receiver = engine(is_master=True), engine(timeout=PATIENCE)
+    sender = engine(is_master=True)
+    receiver = engine(timeout=PATIENCE)
 
     def begin():
         _, arguments = sender.build_topology(1, 1, [sender.prepare(), receiver.prepare()])

@@ -163,7 +163,9 @@ def test_another_architecture_needs_a_restart(later, message):
 
 def test_vllm_is_given_the_names_that_it_started_with():
     form = ("BF16", (4, 4))
-    tied, alone, apart = version({"w": form}, {"head": "w"}), version(), version({"w": form, "head": form})
+    tied = version({"w": form}, {"head": "w"})
+    alone = version()
+    apart = version({"w": form, "head": form})
     assert tied.names_in(alone) == {"w": "w", "head": "w"}
     assert tied.names_in(apart) == {"w": "w", "head": "head"}
     assert alone.names_in(tied) == {"w": "w"}
@@ -281,7 +283,8 @@ def test_the_weights_are_lent_only_for_the_secret(tmp_path, monkeypatch):
             return offer
 
     monkeypatch.chdir(tmp_path)
-    lender, offer = Lender(Path("lender"), "right"), messages.Offer(b"table", {}, None, "dense")
+    lender = Lender(Path("lender"), "right")
+    offer = messages.Offer(b"table", {}, None, "dense")
     with lender.lending(offer, []) as outcomes:
         with pytest.raises(EOFError):
             ask("wrong")
@@ -329,7 +332,8 @@ def test_a_model_with_a_start_up_hook_is_refused_untouched(transfer, tmp_path, m
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv(plugins.LENDER_SOCKET, "lender")
     monkeypatch.setenv(plugins.SECRET, "secret")
-    table, config = Table([Entry("w", "F32", (4,))]), SimpleNamespace(quantization=None, dtype=torch.float32)
+    table = Table([Entry("w", "F32", (4,))])
+    config = SimpleNamespace(quantization=None, dtype=torch.float32)
     Path("memory").write_bytes(torch.ones(4).numpy().tobytes().ljust(table.padded_size))
     worker = transfer.Transfer(model=kind(), model_config=config, device=torch.device("cpu"))
     offer = messages.Offer(table.compressed, {"w": "w"}, None, "dense")

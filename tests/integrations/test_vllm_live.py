@@ -88,7 +88,8 @@ def step(model, part, share):
 
 @pytest.fixture(scope="module")
 def checkpoints(tmp_path_factory):
-    model, folder = tiny_llama(), tmp_path_factory.mktemp("checkpoints")
+    model = tiny_llama()
+    folder = tmp_path_factory.mktemp("checkpoints")
     model.generation_config.update(do_sample=True, top_k=1, temperature=0.1)
     paths = []
     for number, (part, share) in enumerate(STEPS):
@@ -120,8 +121,11 @@ def name_the_build_vllm(folder):
 
 class Served:
     def __init__(self, nodes, first, command, *flags, is_plain=False, files=(), broken="", key=None):
-        self.nodes, self.port, self.publisher = nodes, free_port(), nodes.publisher()
-        self.faults, self.log = nodes.folder / "faults", nodes.folder / "log"
+        self.nodes = nodes
+        self.port = free_port()
+        self.publisher = nodes.publisher()
+        self.faults = nodes.folder / "faults"
+        self.log = nodes.folder / "log"
         self.faults.mkdir()
         self.publisher.files.update(files)
         self.publisher.publish(first)
@@ -176,7 +180,8 @@ class Served:
     def restarting(self, text):
         """The block must end with a version served, by new processes."""
         keeper = next(each for each in psutil.Process(self.process.pid).children() if "keeper" in str(each.cmdline()))
-        processes, earlier = keeper.children(recursive=True), len(self.said())
+        processes = keeper.children(recursive=True)
+        earlier = len(self.said())
         yield
         assert text in " ".join(self.said()[earlier:].split())
         assert all(is_gone(process.pid) for process in processes)
@@ -214,8 +219,10 @@ def recover_from_a_failed_update(served, checkpoints, fresh):
 def check_rollouts(served, checkpoint):
     from transformers import AutoModelForCausalLM
 
-    model, publisher = AutoModelForCausalLM.from_pretrained(checkpoint, dtype=torch.float32), served.publisher
-    prompts, options = [[7, 8, 9], "w10 w11", [{"role": "user", "content": "w12"}]], {"max_tokens": 6, "seed": 1}
+    model = AutoModelForCausalLM.from_pretrained(checkpoint, dtype=torch.float32)
+    publisher = served.publisher
+    prompts = [[7, 8, 9], "w10 w11", [{"role": "user", "content": "w12"}]]
+    options = {"max_tokens": 6, "seed": 1}
     rollouts = publisher.generate(prompts, n=2, temperature=0.7, **options)
     assert [rollout.prompt_ids for rollout in rollouts[::2]] == [[7, 8, 9], [10, 11], [5, 12, 6]]
     assert {rollout.version for rollout in rollouts} == {publisher.version}

@@ -30,7 +30,9 @@ def tiny_mixture(expert_width):
 @pytest.fixture(scope="module")
 def mixtures(tmp_path_factory):
     """Four versions, and what a fresh vLLM answers with each. Packing pads experts of this width."""
-    model, folder, paths = tiny_mixture(80), tmp_path_factory.mktemp("mixtures"), []
+    model = tiny_mixture(80)
+    folder = tmp_path_factory.mktemp("mixtures")
+    paths = []
     for number, (part, share) in enumerate([("", 0.0), ("experts", 0.1), ("", 0.02), ("", 1.0)]):
         step(model, part, share)
         paths.append(save(model, folder / str(number)))

@@ -30,7 +30,8 @@ class Trainer(ActorRolloutRefWorker):
         torch.manual_seed(0)
         self.model = fully_shard(tiny_model(), mesh=init_device_mesh("cpu", (self.world_size,)))
         self.optimizer = torch.optim.AdamW(self.model.parameters(), lr=1e-6)
-        self.actor, self.first = SimpleNamespace(engine=self), []
+        self.actor = SimpleNamespace(engine=self)
+        self.first = []
         options = config.engine_kwargs[config.backend]
         self.checkpoint_engine = CheckpointEngineRegistry.new(
             config.backend, is_master=self.rank == 0, bucket_size=1 << 20, **options
@@ -61,12 +62,15 @@ class Server:
     """Stands where verl has its adapter to vLLM or SGLang."""
 
     def __init__(self):
-        self.model, self.unfinished, self.stops_early = tiny_model().bfloat16(), None, False
+        self.model = tiny_model().bfloat16()
+        self.unfinished = None
+        self.stops_early = False
 
     async def update_weights(self, weights, global_steps, wire_format):
         assert wire_format == "named_tensors"
         if self.stops_early:
-            self.unfinished, self.stops_early = weights, False
+            self.unfinished = weights
+            self.stops_early = False
             await anext(weights)
             raise RuntimeError("the server gave up")
         self.model.load_state_dict({name: tensor async for name, tensor in weights}, assign=True)
@@ -91,12 +95,16 @@ class Rollout(CheckpointEngineWorker):
 
 class Replica:
     def __init__(self, group):
-        self.group, self.workers = group, group.workers
+        self.group = group
+        self.workers = group.workers
 
     async def _nothing(self, **options):
         pass
 
-    abort_all_requests = release_kv_cache = resume_kv_cache = resume_generation = _nothing
+    abort_all_requests = _nothing
+    release_kv_cache = _nothing
+    resume_kv_cache = _nothing
+    resume_generation = _nothing
 
 
 def start_group(kind, size, config, meeting_file):

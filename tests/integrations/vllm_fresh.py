@@ -20,7 +20,8 @@ def answer(out, prompt, options, adapters):
         adapter = path and LoRARequest(str(number), number, path)
         sampling = SamplingParams(max_tokens=8, temperature=0, logprobs=0, ignore_eos=True)
         (done,) = engine.generate({"prompt_token_ids": prompt}, sampling, lora_request=adapter, use_tqdm=False)
-        tokens, logprobs = list(done.outputs[0].token_ids), done.outputs[0].logprobs
+        tokens = list(done.outputs[0].token_ids)
+        logprobs = done.outputs[0].logprobs
         answers.append([tokens, [each[token].logprob for token, each in zip(tokens, logprobs, strict=True)]])
     Path(out).write_text(json.dumps(answers))
     os._exit(0)

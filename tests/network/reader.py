@@ -32,7 +32,10 @@ class Reader:
     """Every host starts with `start/`, and with `checkpoints/` of the steps after it."""
 
     def __init__(self, lab, folder):
-        self._lab, self._folder, self._hosts, self._running = lab, folder, {}, {}
+        self._lab = lab
+        self._folder = folder
+        self._hosts = {}
+        self._running = {}
         (folder / "bin").mkdir()
         (folder / "bin/scp").write_text(_SCP)
         (folder / "bin/scp").chmod(0o755)
@@ -41,7 +44,8 @@ class Reader:
         save_tiny(folder / "start", model)
         for step in range(1, VERSIONS + 1):
             save_tiny(folder / f"checkpoints/checkpoint-{step}", nudge(model, step))
-        self.host, self.outputs = "trainer.example", {}
+        self.host = "trainer.example"
+        self.outputs = {}
 
     def follow(self, page, keep=lambda line: True, placeholders=None):
         for line in shell_lines(page):
@@ -55,7 +59,8 @@ class Reader:
 
     def type(self, line, status=0):
         """A command that runs a node is left running once that has settled, as in a terminal of its own."""
-        log, words = self._folder / f"output-{len(list(self._folder.glob('output-*')))}", p2psync_words(line) or [""]
+        log = self._folder / f"output-{len(list(self._folder.glob('output-*')))}"
+        words = p2psync_words(line) or [""]
         home = Home(self.place() / words[words.index("--home") + 1]) if "--home" in words else None
         is_node = words[0] in ("publish", "join", "relay", "serve", "rollback") and "--until" not in words
         stays = is_node and status_if_running(home) is None

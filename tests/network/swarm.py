@@ -19,7 +19,9 @@ EVERYWHERE = f"0.0.0.0:{PORT}"
 
 class Node:
     def __init__(self, host, folder, *arguments):
-        self.host, self.folder, self.home = host, folder, folder / "home"
+        self.host = host
+        self.folder = folder
+        self.home = folder / "home"
         folder.mkdir(exist_ok=True)
         command = [sys.executable, "-m", "p2psync", *arguments, "--home", self.home]
         self.process = host.start(command, folder / "output")
@@ -57,9 +59,12 @@ class Node:
 
 class Swarm:
     def __init__(self, folder):
-        self.folder, self.invite = folder, folder / "trainer" / "home" / "invite"
+        self.folder = folder
+        self.invite = folder / "trainer" / "home" / "invite"
         self.model_bytes = 2_000_000
-        self._nodes, self._publisher, self._versions = [], None, []
+        self._nodes = []
+        self._publisher = None
+        self._versions = []
         self._random = np.random.default_rng(0)
 
     def init(self, host, address):

@@ -45,7 +45,8 @@ def test_nodes_that_were_cut_off_catch_up(lab, swarm):
 
 def test_a_far_and_lossy_neighbour_gets_several_connections(lab, swarm):
     link = Link(uplink_mbit=100, loss=0.01, delay_ms=50)
-    trainer, worker = swarm.trainer(lab.add_host(link)), swarm.worker(lab.add_host(link))
+    trainer = swarm.trainer(lab.add_host(link))
+    worker = swarm.worker(lab.add_host(link))
     swarm.converge(worker)
     most = 0
     for _ in range(2):

@@ -23,7 +23,8 @@ def reaches(sender, receiver, version=4):
 
 @pytest.mark.parametrize(("loss", "version"), [(0.01, 4), (0.05, 6), (0.2, 4)])
 def test_loss_takes_its_share_of_what_a_host_sends(lab, loss, version):
-    lossy, clean = lab.add_host(Link(loss=loss)), lab.add_host()
+    lossy = lab.add_host(Link(loss=loss))
+    clean = lab.add_host()
     count = 10_000
     six_sigma = 6 * (loss * (1 - loss) / count) ** 0.5
     assert send_datagrams(lossy, clean, count, 20_000, version).loss == pytest.approx(loss, abs=six_sigma)
@@ -31,7 +32,8 @@ def test_loss_takes_its_share_of_what_a_host_sends(lab, loss, version):
 
 
 def test_tcp_loses_one_segment_at_a_time(lab):
-    lossy, clean = lab.add_host(Link(uplink_mbit=50, loss=0.05)), lab.add_host()
+    lossy = lab.add_host(Link(uplink_mbit=50, loss=0.05))
+    clean = lab.add_host()
     with tcp_connection(lossy, clean) as ends:
         tcp_mbit(*ends, seconds=1)
     lost = lab.lost(lossy)
@@ -39,14 +41,16 @@ def test_tcp_loses_one_segment_at_a_time(lab):
 
 
 def test_a_delay_line_carries_100_mbit_without_loss(lab):
-    far, near = lab.add_host(Link(delay_ms=50)), lab.add_host()
+    far = lab.add_host(Link(delay_ms=50))
+    near = lab.add_host()
     probe = send_datagrams(far, near, 8000, 8300)
     assert probe.loss == 0
     assert 50 <= min(probe.delays_ms) < 75
 
 
 def test_jitter_varies_the_delay_and_keeps_the_order(lab):
-    far, near = lab.add_host(Link(delay_ms=30, jitter_ms=10)), lab.add_host()
+    far = lab.add_host(Link(delay_ms=30, jitter_ms=10))
+    near = lab.add_host()
     delays = send_datagrams(far, near, 60, 50, version=6).delays_ms
     assert 20 <= min(delays) < 28
     assert statistics.stdev(delays) > 3
@@ -71,7 +75,8 @@ def test_hosts_use_the_congestion_control_asked_for(lab):
 
 
 def test_nat_hides_a_host_and_admits_only_what_is_forwarded(lab):
-    hidden, public = lab.add_host(nat=Nat(forwards=((8080, 80),))), lab.add_host()
+    hidden = lab.add_host(nat=Nat(forwards=((8080, 80),)))
+    public = lab.add_host()
     with tcp_connection(hidden, public) as (near, far):
         assert far.getpeername()[0] == hidden.address != near.getsockname()[0]
     with hidden.entered(), socket.create_server(("", 80)), public.entered():
@@ -92,7 +97,8 @@ def test_a_partition_cuts_both_ways_until_it_heals(lab, version):
 
 
 def test_a_host_has_routes_only_into_the_lab(lab):
-    host, only_ipv6 = lab.add_host(), lab.add_host(ip=[6])
+    host = lab.add_host()
+    only_ipv6 = lab.add_host(ip=[6])
     routes = host.namespace.run("ip", "-4", "route") + host.namespace.run("ip", "-6", "route")
     targets = {line.split()[0] for line in routes.splitlines()}
     assert targets == {"192.0.2.0/24", "198.51.100.0/24", "2001:db8::/32", host.addresses[6], "fe80::/64"}

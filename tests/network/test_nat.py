@@ -14,7 +14,8 @@ FORWARDING = Nat(forwards=((PUBLIC_PORT, PORT),))
 
 def trainer_behind_nat(lab, swarm):
     """The trainer, and the relay that is the invite's only address."""
-    hidden, public = lab.add_host(nat=Nat()), lab.add_host()
+    hidden = lab.add_host(nat=Nat())
+    public = lab.add_host()
     swarm.init(hidden, public.endpoint(PORT))
     trainer = swarm.trainer(hidden)
     assert swarm.invite_addresses() == [(public.address, PORT)]
@@ -33,7 +34,8 @@ def test_a_swarm_behind_nat_converges_through_one_relay(lab, swarm):
 
 def test_nodes_behind_nat_dial_a_worker_that_they_learn_of_at_the_relay(lab, swarm):
     trainer, relay = trainer_behind_nat(lab, swarm)
-    reachable, hidden = swarm.worker(lab.add_host()), swarm.worker(lab.add_host(nat=Nat()))
+    reachable = swarm.worker(lab.add_host())
+    hidden = swarm.worker(lab.add_host(nat=Nat()))
     swarm.follow(reachable, hidden, versions=1)
     eventually(lambda: hidden.neighbour(reachable) and trainer.neighbour(reachable))
     relay.stop()

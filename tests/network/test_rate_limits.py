@@ -11,7 +11,8 @@ from tests.network.swarm import EVERYWHERE, PORT
 
 pytestmark = pytest.mark.network
 
-RATE, BYTES_PER_SECOND = "8Mbit", 1_000_000
+RATE = "8Mbit"
+BYTES_PER_SECOND = 1_000_000
 BURST_BYTES = 500_000  # what a limiter may let through at once
 
 
@@ -38,7 +39,8 @@ def seconds_for_new_weights(swarm, *workers):
     [("worker", "--max-upload"), ("worker", "--max-download"), ("relay", "--max-upload"), ("relay", "--max-download")],
 )
 def test_a_node_in_the_middle_keeps_to_its_limit(lab, swarm, middle, flag):
-    hidden, public = lab.add_host(nat=Nat()), lab.add_host()
+    hidden = lab.add_host(nat=Nat())
+    public = lab.add_host()
     swarm.init(hidden, public.endpoint(PORT))
     getattr(swarm, middle)(public, "--listen", EVERYWHERE, flag, RATE)
     last = swarm.worker(lab.add_host(nat=Nat()))
@@ -60,7 +62,8 @@ def test_a_newcomer_shares_its_limit_among_its_neighbours(lab, swarm):
     swarm.follow(swarm.worker(lab.add_host()), versions=1)
     newcomer = swarm.worker(lab.add_host(), "--max-download", RATE)
     newcomer.status()  # starting takes seconds, which must not count
-    start, missing = time.monotonic(), swarm.model_bytes - newcomer.status()["bytes_received"]
+    start = time.monotonic()
+    missing = swarm.model_bytes - newcomer.status()["bytes_received"]
     swarm.converge(newcomer)
     assert time.monotonic() - start > least_seconds(missing - SEGMENT_BYTES)
     swarm.follow(newcomer, versions=1)

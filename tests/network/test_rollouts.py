@@ -13,7 +13,9 @@ pytestmark = pytest.mark.network
 
 
 def test_rollouts_reach_workers_behind_nat_from_a_trainer_behind_nat(lab, swarm):
-    hidden, public, model = lab.add_host(nat=Nat()), lab.add_host(), tiny_model()
+    hidden = lab.add_host(nat=Nat())
+    public = lab.add_host()
+    model = tiny_model()
     swarm.init(hidden, public.endpoint(PORT))
     relay = swarm.relay(public, "--listen", EVERYWHERE)
     workers = [swarm.server(lab.add_host(nat=Nat()), "--rollouts", "--http", "none") for _ in range(2)]

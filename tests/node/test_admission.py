@@ -32,12 +32,15 @@ class Target:
     """A follower at version 3 whose trainer has gone."""
 
     def __init__(self, nodes):
-        run, publisher = Run(), nodes.publisher()
-        self.invite, self.node = Invite.decode(publisher.invite), nodes.subscriber(publisher.invite)
+        run = Run()
+        publisher = nodes.publisher()
+        self.invite = Invite.decode(publisher.invite)
+        self.node = nodes.subscriber(publisher.invite)
         for _ in range(3):
             self.node.wait(publisher.publish(run.step()), PATIENCE)
         publisher.close()
-        self.state, self.log = run.state(), PatchLog(Home(nodes.folder / "trainer"), self.invite.root_key)
+        self.state = run.state()
+        self.log = PatchLog(Home(nodes.folder / "trainer"), self.invite.root_key)
 
     def assert_unmoved(self):
         status = self.node.status()
@@ -54,7 +57,8 @@ def target(tmp_path_factory):
 
 class Visitor:
     def __init__(self, host, node):
-        self.host, self.node = host, node
+        self.host = host
+        self.node = node
 
     async def greet(self, invite, claimed_id=None):
         sender = claimed_id or str(self.host.get_id())
@@ -95,7 +99,8 @@ class Visitor:
 @asynccontextmanager
 async def visiting(target, seconds=25):
     """By default for less than the time after which a node drops any silent peer."""
-    host, info = new_host(), info_from_p2p_addr(Multiaddr(target.node.addresses[0]))
+    host = new_host()
+    info = info_from_p2p_addr(Multiaddr(target.node.addresses[0]))
     with trio.fail_after(seconds):
         async with host.run([]):
             await host.connect(info)
@@ -105,7 +110,8 @@ async def visiting(target, seconds=25):
 def test_a_stranger_gets_ping_and_identify_only(target):
     async def visit():
         async with visiting(target) as visitor:
-            host, gossiped = visitor.host, trio.Event()
+            host = visitor.host
+            gossiped = trio.Event()
 
             async def on_gossip(stream):
                 gossiped.set()

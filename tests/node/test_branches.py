@@ -46,7 +46,8 @@ def tell(host, seal, serial, is_marked=True, reason=Reason.NONE):
 @pytest.fixture
 def split(tmp_path):
     """Two trainers share version 1, and each has given its own worker a version 2. Neither knows of the other."""
-    world, run = World(tmp_path, 0), Run(shapes={"w": (500,)})
+    world = World(tmp_path, 0)
+    run = Run(shapes={"w": (500,)})
     world.may_fork = True
     trainer = world.start("trainer1", credentials=ROOTS)
     world.first = trainer.publish(run.step(1e-3))
@@ -54,7 +55,8 @@ def split(tmp_path):
     world.split(["rival", "theirs"])
     rival = world.start("rival", credentials=ROOTS)
     workers = world.start("ours", ["trainer1"]), world.start("theirs", ["rival", "trainer1"])
-    world.own, world.other = trainer.publish(run.step(1e-3)), rival.publish(run.step(1e-3))
+    world.own = trainer.publish(run.step(1e-3))
+    world.other = rival.publish(run.step(1e-3))
     world.run(until=lambda: all(worker.version == 2 for worker in workers))
     for worker in workers:
         worker.handle(events.Serving(worker.held, 1))
@@ -82,7 +84,8 @@ def test_the_other_branch_does_not_count_before_the_fork_is_known(split):
 
 
 def test_the_other_branch_does_not_count_in_a_fork_nor_after_the_takeover(split):
-    trainer, theirs = split.nodes["trainer1"], split.nodes["theirs"]
+    trainer = split.nodes["trainer1"]
+    theirs = split.nodes["theirs"]
     split.split([])
     split.run(until=lambda: "theirs" in rows_at(trainer) and trainer.swarm.history.fork)
     assert rows_at(trainer) == {"ours": (2, 2), "theirs": (0, 0)}
@@ -111,7 +114,8 @@ def test_a_replaced_trainer_does_not_count_its_successors_versions(split):
 
 
 def test_wait_and_lag_after_a_trainers_home_is_restored_from_a_backup(nodes):
-    run, address = Run(shapes={"w": (500,)}), f"127.0.0.1:{free_port()}"
+    run = Run(shapes={"w": (500,)})
+    address = f"127.0.0.1:{free_port()}"
     with nodes.publisher(listen=address) as trainer:
         trainer.wait(trainer.publish(run.step(1e-3)), nodes=0)
         shutil.copytree(nodes.folder / "trainer", nodes.folder / "backup", ignore=shutil.ignore_patterns("*.sock"))
@@ -129,13 +133,15 @@ def test_wait_and_lag_after_a_trainers_home_is_restored_from_a_backup(nodes):
 
 @pytest.mark.faults
 def test_generate_takes_no_rollout_of_an_earlier_trainer_that_the_row_does_not_vouch_for(nodes):
-    run, address = Run(shapes={"w": (500,)}), f"127.0.0.1:{free_port()}"
+    run = Run(shapes={"w": (500,)})
+    address = f"127.0.0.1:{free_port()}"
     with nodes.publisher(listen=address) as trainer:
         worker = nodes.subscriber(trainer.invite, listen=[])
         worker.wait(trainer.publish(run.state()), PATIENCE)
     heir = nodes.publisher(listen=address, takeover=True)
     heir.wait(heir.publish(run.step(1e-3)), nodes=1, timeout=PATIENCE)
-    ancestor, rivals = Position(0, 0, 1), Position(0, 0, 2)
+    ancestor = Position(0, 0, 1)
+    rivals = Position(0, 0, 2)
     positions = iter([rivals, ancestor])
 
     def generate(request):

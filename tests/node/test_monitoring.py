@@ -43,12 +43,11 @@ TABLE = Table([Entry("w", "BF16", (200_000_000,))])
 
 class Trainer:
     def __init__(self):
-        self.busy, self.patches = Busy("seeding"), RecentPatches()
+        self.busy = Busy("seeding")
+        self.patches = RecentPatches()
         swarm = self.busy.swarm
-        self.swarm, self.roster = (
-            swarm.swarm_id,
-            roster.Roster(swarm.reporter, swarm.history, self.patches.note_silence),
-        )
+        self.swarm = swarm.swarm_id
+        self.roster = roster.Roster(swarm.reporter, swarm.history, self.patches.note_silence)
         swarm.reporter.on_report = self._note
 
     def _note(self, report):
@@ -67,7 +66,8 @@ class Trainer:
         """Fields that these tests do not look at are empty."""
         empty = {int: 0, str: "", bool: False, list: []}
         kinds = {it.name: getattr(it.type, "__origin__", it.type) for it in msgspec.structs.fields(NodeStatus)}
-        patches, rows = self.patches.infos(), self.rows()
+        patches = self.patches.infos()
+        rows = self.rows()
         facts = {"role": "trainer", "name": "trainer-0", "id": self.busy.swarm.peer_id, "ready": True, "head": HEAD}
         facts |= {"version": HEAD, "patches": patches, "patch": patches[-1], "counters": vars(Counters())}
         facts |= {"nodes": rows.heard, "silent_nodes": rows.silent}
@@ -139,7 +139,8 @@ def test_a_silent_node_is_listed_apart_until_it_reports_again_or_an_hour_passes(
 
 
 def test_the_time_to_spread_counts_the_nodes_that_were_there_and_stay():
-    trainer, seal = Trainer(), LOGGED[-1].seal
+    trainer = Trainer()
+    seal = LOGGED[-1].seal
     for number in range(5):
         trainer.hear(number, HEAD - 1)
     trainer.patches.begin(seal.position, {report.key for _, report in trainer.busy.swarm.reporter.recent()}, 100.0)
@@ -175,7 +176,8 @@ def test_a_name_stays_text():
 
 
 def test_the_largest_report_fits_its_limit_and_new_vitals_cause_none():
-    busy, most = Busy(), 2**63 - 1
+    busy = Busy()
+    most = 2**63 - 1
     vitals = Vitals("n" * MAX_NAME_BYTES, most, most, Condition(most, most, most), "c" * MAX_CAUSE_BYTES)
     far = Position(most, most, most)
     report = records.Report(b"", bytes(32), bytes(32), most, far, most, False, far, most, vitals)

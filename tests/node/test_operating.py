@@ -67,7 +67,8 @@ def row_of(publisher, name):
 @pytest.fixture(scope="module")
 def swarm(tmp_path_factory):
     """A trainer, and a `join` that logs JSON. Both serve metrics."""
-    nodes, run = Nodes(tmp_path_factory.mktemp("operating")), Run(shapes=SHAPES)
+    nodes = Nodes(tmp_path_factory.mktemp("operating"))
+    run = Run(shapes=SHAPES)
     try:
         publisher = nodes.publisher(metrics="0")
         flags = ["--listen", "none", "--metrics", "0", "--name", "gpu-é", "--log-format", "json", "--out", "out"]
@@ -151,7 +152,8 @@ def test_a_taken_port_ends_the_command_with_one_line_of_json(swarm):
 
 
 def test_idle_and_junk_clients_keep_nobody_out_and_hold_few_descriptors(swarm):
-    address, pid = ("127.0.0.1", int(swarm.url.rpartition(":")[2])), worker_pid(swarm)
+    address = ("127.0.0.1", int(swarm.url.rpartition(":")[2]))
+    pid = worker_pid(swarm)
     before = psutil.Process(pid).num_fds()
     with ExitStack() as stack:
         for number in range(4 * MAX_CLIENTS):
@@ -195,7 +197,8 @@ def test_promtool_accepts_the_metrics_and_the_manuals_rules(swarm, tmp_path):
 
 
 def test_prometheus_scrapes_both_nodes_and_evaluates_the_rules(swarm, tmp_path):
-    version, address = swarm.step(), f"127.0.0.1:{free_port()}"
+    version = swarm.step()
+    address = f"127.0.0.1:{free_port()}"
     targets = [url.removeprefix("http://") for url in (swarm.url, swarm.publisher.status()["metrics"])]
     (tmp_path / "rules.yml").write_text(blocks("docs/monitoring.md", "yaml")[0])
     settings = {
@@ -224,7 +227,8 @@ def test_prometheus_scrapes_both_nodes_and_evaluates_the_rules(swarm, tmp_path):
 
 
 def test_a_real_trainer_lists_a_thousand_nodes(nodes):
-    publisher, run = nodes.publisher(), Run(shapes=SHAPES)
+    publisher = nodes.publisher()
+    run = Run(shapes=SHAPES)
     for _ in range(4):
         publisher.wait(publisher.publish(run.step()), nodes=0)
     invite = Invite.decode(publisher.invite)
@@ -302,7 +306,8 @@ COMMANDS = {
 )
 def test_sigterm_is_success_at_any_moment_and_leaves_nothing_running(swarm, command, moment):
     """But not before the version that `--until` waits for, which a script would then use."""
-    nodes, home = swarm.nodes, swarm.nodes.folder / f"{command}-{moment}"
+    nodes = swarm.nodes
+    home = swarm.nodes.folder / f"{command}-{moment}"
     save_file(Run(shapes=SHAPES).state(), nodes.folder / "model.safetensors")
     process = nodes.start(*COMMANDS[command], "--home", home)
     moments = {

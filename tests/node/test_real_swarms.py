@@ -16,7 +16,8 @@ def counter(client, name):
 
 
 def test_five_nodes_follow_twenty_versions_identically(nodes):
-    run, publisher = Run(), nodes.publisher(codec="small")
+    run = Run()
+    publisher = nodes.publisher(codec="small")
     subscribers = nodes.subscribers(publisher.invite, 5)
     models = [{name: torch.zeros_like(tensor) for name, tensor in run.state().items()} for _ in subscribers]
     for version in range(1, 21):
@@ -34,7 +35,8 @@ def test_five_nodes_follow_twenty_versions_identically(nodes):
 
 
 def test_a_node_with_no_link_to_the_trainer_converges(nodes):
-    port, run = free_port(), Run()
+    port = free_port()
+    run = Run()
     publisher = nodes.publisher(listen=[], peers=[f"127.0.0.1:{port}"])
     middle = nodes.subscriber(publisher.invite, "middle", listen=f"127.0.0.1:{port}")
     far = nodes.subscriber(publisher.invite, "far", listen=[], peers=middle.addresses)
@@ -45,7 +47,8 @@ def test_a_node_with_no_link_to_the_trainer_converges(nodes):
 
 
 def test_dropped_and_corrupted_chunks_are_fetched_again(nodes):
-    run, publisher = Run(), nodes.publisher(chunk_loss=0.15)
+    run = Run()
+    publisher = nodes.publisher(chunk_loss=0.15)
     subscribers = nodes.subscribers(publisher.invite, 2, chunk_loss=0.15)
     publisher.wait(0, nodes=2, timeout=PATIENCE)
     for _ in range(4):
@@ -58,14 +61,16 @@ def test_dropped_and_corrupted_chunks_are_fetched_again(nodes):
 
 
 def test_newcomers_join_while_versions_keep_coming_and_after_the_trainer_has_gone(nodes):
-    run, publisher = Run(), nodes.publisher(linger=PATIENCE)
+    run = Run()
+    publisher = nodes.publisher(linger=PATIENCE)
     publisher.publish(run.step())
     publisher.wait(publisher.publish(run.step()), nodes=0)
     first = nodes.subscriber(publisher.invite, "first")
     while not first.version:
         publisher.publish(run.step())
     assert counter(first, "segments_received") > 0
-    version, invite = publisher.publish(state := run.step()), publisher.invite
+    version = publisher.publish(state := run.step())
+    invite = publisher.invite
     publisher.close()  # straight after the last publish
 
     second = nodes.subscriber(without_addresses(invite), "second", peers=first.addresses)
@@ -74,8 +79,10 @@ def test_newcomers_join_while_versions_keep_coming_and_after_the_trainer_has_gon
 
 
 def test_restarted_nodes_go_on_from_their_homes(nodes):
-    run, publisher = Run(), nodes.publisher()
-    invite, subscriber = publisher.invite, nodes.subscriber(publisher.invite)
+    run = Run()
+    publisher = nodes.publisher()
+    invite = publisher.invite
+    subscriber = nodes.subscriber(publisher.invite)
     for _ in range(2):
         subscriber.wait(publisher.publish(held := run.step()), PATIENCE)
     for client in (subscriber, publisher):
@@ -109,7 +116,8 @@ def test_a_short_script_delivers_to_a_peer_that_it_is_still_dialling(nodes):
 
 
 def test_a_base_model_is_not_downloaded_again(nodes):
-    run, publisher = Run(), nodes.publisher()
+    run = Run()
+    publisher = nodes.publisher()
     base = clone(run.state())
     for state in (base, run.step(), run.step()):
         publisher.publish(state)
@@ -126,8 +134,10 @@ def test_without_linux_only_calls(nodes, monkeypatch, tmp_path):
     monkeypatch.setenv("PYTHONPATH", str(tmp_path))
     monkeypatch.delattr(os, "memfd_create", raising=False)
     monkeypatch.delattr(os, "sched_getaffinity", raising=False)
-    run, publisher = Run(), nodes.publisher("é " + "long" * 30)
-    subscriber, model = nodes.subscriber(publisher.invite), run.state()
+    run = Run()
+    publisher = nodes.publisher("é " + "long" * 30)
+    subscriber = nodes.subscriber(publisher.invite)
+    model = run.state()
     for _ in range(3):
         subscriber.wait(publisher.publish(state := run.step()), PATIENCE)
         subscriber.apply(model)
@@ -141,11 +151,13 @@ def test_without_linux_only_calls(nodes, monkeypatch, tmp_path):
 
 
 def test_a_relay_joins_nodes_that_only_dial_out_and_serves_newcomers_from_disk(nodes):
-    address, run = f"127.0.0.1:{free_port()}", Run()
+    address = f"127.0.0.1:{free_port()}"
+    run = Run()
     nodes.run("init", "--home", "trainer", "--address", address)
     publisher = nodes.publisher(listen=[])
     relay = nodes.start("relay", "trainer/invite", "--home", "relay", "--listen", address)
-    invite, early = publisher.invite, nodes.subscriber(publisher.invite, "early", listen=[])
+    invite = publisher.invite
+    early = nodes.subscriber(publisher.invite, "early", listen=[])
     for _ in range(3):
         version = publisher.publish(state := run.step())
         assert publisher.wait(version, timeout=PATIENCE) == 1

@@ -39,7 +39,8 @@ def test_a_run_outranks_the_last_whatever_the_clock_says(monkeypatch):
     serial = 0
     for clock in (now + HOUR, now, 0, 2**63, now):
         monkeypatch.setattr(time, "time_ns", lambda clock=clock: clock)
-        last, serial = serial, first_serial(serial)
+        last = serial
+        serial = first_serial(serial)
         assert last + 10**9 < serial < 2**63 - 2**56
 
 
@@ -87,7 +88,8 @@ def test_twins_that_cannot_part_are_named_and_a_restart_is_not(both_run):
 
 
 def test_workers_on_copies_of_one_home_all_count_and_keep_their_new_ids(nodes):
-    run, trainer = Run(shapes={"w": (500,)}), nodes.publisher()
+    run = Run(shapes={"w": (500,)})
+    trainer = nodes.publisher()
     trainer.publish(run.state())
     with nodes.subscriber(trainer.invite, "a") as worker:
         trainer.wait(1, nodes=1, timeout=PATIENCE)

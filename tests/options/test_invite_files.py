@@ -46,7 +46,8 @@ def test_files_as_editors_save_them(tmp_path, encoding):
     assert read_peer_list(tmp_path / "peers") == ["/dns/a.example/tcp/1", "/dns/b.example/tcp/2"]
 
 
-A, B = "/dns/a.example/tcp/1", "/ip6/2001:db8::1/tcp/2"
+A = "/dns/a.example/tcp/1"
+B = "/ip6/2001:db8::1/tcp/2"
 
 
 @pytest.mark.parametrize(
@@ -134,10 +135,8 @@ def test_an_invite_in_doubt_is_refused(tmp_path):
 
 
 def test_a_scenario_as_people_paste_it(tmp_path):
-    clean, path = (
-        '[source]\nregion = "asia"\n[[group]]\ncount = 3\nrtt = "30 ms"\nregion = "asia"\n',
-        tmp_path / "s.toml",
-    )
+    clean = '[source]\nregion = "asia"\n[[group]]\ncount = 3\nrtt = "30 ms"\nregion = "asia"\n'
+    path = tmp_path / "s.toml"
     path.write_text(clean)
     expected = load_scenario(str(path))
     for text in (clean.replace("\n", "\r"), clean.replace(" ", "\u00a0"), f"```toml\n{clean}```\n"):

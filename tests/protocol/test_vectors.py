@@ -34,7 +34,9 @@ ROOT = ROOT_KEY.public_key().public_bytes_raw()
 
 @pytest.mark.parametrize("vector", VECTORS["segments"], ids=lambda vector: vector["dtype"])
 def test_segments(vector):
-    old, new, dtype = unhex(vector["old"]), unhex(vector["new"]), vector["dtype"]
+    old = unhex(vector["old"])
+    new = unhex(vector["new"])
+    dtype = vector["dtype"]
     assert spec_reader.read_sparse(spec_reader.Bits(unhex(vector["sparse"])), old, dtype) == new
     assert spec_reader.read_dense(unhex(vector["dense"])) == new
     array = np.frombuffer(old, np.uint8)
@@ -57,7 +59,8 @@ def test_patch_file():
     old, new = ({name: unhex(text) for name, text in vector[side].items()} for side in ("old", "new"))
     stream = io.BytesIO(patch := unhex(vector["patch"]))
     assert (stream.read(15), patch[-32:]) == (b"P2PSYNC-PATCH\n\x01", digest(patch[:-32]))
-    table, _ = spec_reader.read_table_block(stream), spec_reader.read_table_block(stream)
+    table = spec_reader.read_table_block(stream)
+    _ = spec_reader.read_table_block(stream)
     assert spec_reader.read_frames(stream, len(patch) - 64, table, old) == (new, patch[-64:-32])
 
     state = {name: torch.tensor(list(data), dtype=torch.uint8) for name, data in old.items()}
@@ -67,7 +70,9 @@ def test_patch_file():
 
 
 def test_invite_and_hello():
-    swarm, secret, hello = digest(b"p2psync swarm\0" + ROOT), unhex(SWARM["secret"]), SWARM["hello"]
+    swarm = digest(b"p2psync swarm\0" + ROOT)
+    secret = unhex(SWARM["secret"])
+    hello = SWARM["hello"]
     fields = msgpack.packb([ROOT, secret, 0, ["/ip4/192.0.2.1/tcp/4001"]])
     text = "p2psync1_" + base64.b32encode(fields + digest(fields)[:4]).decode().lower().rstrip("=")
     subkey = hmac.digest(hmac.digest(swarm, secret, "sha256"), b"p2psync handshake\x01", "sha256")  # RFC 5869
@@ -83,7 +88,8 @@ def test_invite_and_hello():
 
 
 def test_a_signed_version():
-    body, swarm = unhex(SWARM["body"]), unhex(SWARM["swarm_id"])
+    body = unhex(SWARM["body"])
+    swarm = unhex(SWARM["swarm_id"])
     table = spec_reader.read_table_block(stream := io.BytesIO(body))
     contents, root = spec_reader.read_frames(stream, len(body), table, {})
     assert (table.hex(), root.hex()) == (SWARM["table"], SWARM["root"])
@@ -103,7 +109,8 @@ def test_a_signed_version():
         ("call", ROOT_KEY, [swarm, bytes(range(16)), node, 0, 1, b"ask", 5, 0, 0, b""]),
         ("answer", NODE_KEY, [swarm, bytes(range(16)), node, 0, 1, b"tell"]),
     ]:
-        kind, packed = name.replace("handover", "seal"), msgpack.packb(fields)
+        kind = name.replace("handover", "seal")
+        packed = msgpack.packb(fields)
         raw = msgpack.packb([1, kind, packed, key.sign(f"p2psync {kind} 1\0".encode() + packed)])
         assert raw.hex() == SWARM[name]
         open_ = {"grant": records.open_grant, "call": open_call, "answer": open_answer}.get(kind, records.open_record)
@@ -128,7 +135,8 @@ def test_every_message_has_a_vector_and_a_row_in_the_specification():
     assert list(rows.values()) == list(SWARM["messages"]) == [kind.__name__ for kind in get_args(messages.Message)]
     for tag, name in rows.items():
         data = unhex(SWARM["messages"][name])
-        fields, message = msgpack.unpackb(data), messages.decode_message(data)
+        fields = msgpack.unpackb(data)
+        message = messages.decode_message(data)
         assert (fields[0], type(message).__name__, messages.encode_message(message)) == (int(tag), name, data)
         assert messages.decode_message(msgpack.packb([*fields, "a later field"])) == message
     assert messages.decode_message(msgpack.packb([99, "a later kind"])) is None

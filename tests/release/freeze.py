@@ -70,7 +70,8 @@ def _watch(folder):
 
 
 def _make(folder):
-    run, files = Run(shapes={"embed": (40, 64), "layer.weight": (33, 17)}), {"config.json": CONFIG}
+    run = Run(shapes={"embed": (40, 64), "layer.weight": (33, 17)})
+    files = {"config.json": CONFIG}
     trainer = partial(
         p2psync.Publisher, folder / "trainer", LOOPBACK, files=files, mirror=folder / "mirror", keep_versions=KEPT
     )

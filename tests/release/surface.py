@@ -123,7 +123,8 @@ def _machine_readable():
             printed = subprocess.run(command, cwd=folder, capture_output=True).stdout
             yield from _json_fields(f"{words[0]} --json: ", json.loads(printed))
     # Other tests hold these pages to what the nodes really serve and log.
-    monitoring, server = prose("docs/monitoring.md"), prose("docs/integrations/server.md")
+    monitoring = prose("docs/monitoring.md")
+    server = prose("docs/integrations/server.md")
     yield from (f"metric {name}" for name in re.findall(r"`(p2psync_[\w{},]+)`", monitoring))
     yield from (f"route {route}" for route in re.findall(r"`(/[a-z0-9/]+)`", monitoring + server))
     yield from (f"reason {reason}" for reason in NODE_REASONS)

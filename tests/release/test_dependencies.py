@@ -29,7 +29,8 @@ def imported():
 
 
 def test_the_dependencies_are_what_is_imported():
-    required, used = modules_of(PROJECT["dependencies"]), imported()
+    required = modules_of(PROJECT["dependencies"])
+    used = imported()
     optional = modules_of(line for extra in PROJECT["optional-dependencies"].values() for line in extra)
     assert used - required - optional == set()
     assert required - used == {"protobuf"}  # only there to correct libp2p's bound

@@ -109,7 +109,10 @@ def test_the_mirror_is_as_its_specification_says(stored):
 
     def read(name):
         data = (folder / name).read_bytes()
-        label, check, salt, sealed = data[:28], data[28:32], data[32:64], data[64:]
+        label = data[:28]
+        check = data[28:32]
+        salt = data[32:64]
+        sealed = data[64:]
         assert label == b"P2PSYNCM" + struct.pack("<IQ", 1, 0) + invite.subkey("mirror fingerprint")[:8]
         assert check == blake3(label).digest(4)
         cipher = AESGCM(blake3(salt, key=invite.subkey("mirror")).digest())

@@ -38,7 +38,8 @@ def test_links_lead_somewhere(page):
 
 
 def test_every_page_can_be_reached_from_the_readme():
-    reached, ahead = set(), [ROOT / "README.md"]
+    reached = set()
+    ahead = [ROOT / "README.md"]
     while ahead:
         if (path := ahead.pop().resolve()) not in reached and path.is_file():
             reached.add(path)
@@ -64,7 +65,8 @@ def test_python_blocks_compile():
 
 
 def test_the_reference_has_every_command_flag_and_name():
-    reference, settings = prose("docs/commands.md"), prose("docs/settings.md")
+    reference = prose("docs/commands.md")
+    settings = prose("docs/settings.md")
     missing = [name for name, _ in commands() if f"`{name}" not in reference]
     for name, command in commands():
         text = reference + settings + (prose("docs/simulation.md") if name == "simulate" else "")

@@ -30,7 +30,8 @@ def finished(scenario):
 
 
 def one_connection_mbit(size, uplink=100, downlink=1000, rtt=0.1, loss=0.0):
-    clock, done = Clock(), []
+    clock = Clock()
+    done = []
     ends = [links.Access(links.Line(uplink * MBIT), links.Line(downlink * MBIT), 0.1) for _ in range(2)]
     pipe = links.Pipe(clock, Random(0), *ends, links.Route(rtt, 0, loss, True), lambda _: done.append(clock.now))
     pipe.send_bulk(size, "data")
@@ -79,7 +80,8 @@ def test_latecomers_and_early_nodes_end_with_as_many_neighbours():
 
 
 def test_a_fast_node_takes_more_neighbours():
-    slow, fast = Group(count=24, uplink=5 * MBIT, rtt=0.02), Group(count=1, uplink=200 * MBIT, rtt=0.02)
+    slow = Group(count=24, uplink=5 * MBIT, rtt=0.02)
+    fast = Group(count=1, uplink=200 * MBIT, rtt=0.02)
     run, _ = finished(swarm(slow, fast, patch_mb=5))
     assert len(list(run.lives)[-1].swarm.context.neighbours) > 1.5 * mesh.USUAL_NEIGHBOURS
 
@@ -144,7 +146,8 @@ def test_honest_nodes_converge_among_faulty_ones(behaviour):
 
 @pytest.mark.parametrize("seed", range(4))
 def test_dropped_messages_damage_and_resets_only_delay_a_swarm(seed):
-    old, new = Group(count=4, loss=0.02, jitter=0.05), Group(count=2, joins=1)
+    old = Group(count=4, loss=0.02, jitter=0.05)
+    new = Group(count=2, joins=1)
     faults = {"drop": 0.05, "corrupt": 0.03, "reset_every": 10}
     run, result = finished(swarm(old, new, patch_mb=1, model=20_000_000, patches=3, step=3, seed=seed, **faults))
     assert result.retransmissions > 0
@@ -160,7 +163,8 @@ def test_a_crowd_of_newcomers_feeds_itself():
 
 
 def test_a_snapshot_comes_from_several_peers_and_yields_to_patches():
-    settled, newcomer = Group(count=4, rtt=0.02), Group(count=1, joins=0, rtt=0.02)
+    settled = Group(count=4, rtt=0.02)
+    newcomer = Group(count=1, joins=0, rtt=0.02)
     quiet = swarm(settled, patch_mb=10, model=1_000_000_000, patches=2, step=10)
     _, alone = finished(quiet)
     _, beside = finished(replace(quiet, groups=(settled, newcomer)))

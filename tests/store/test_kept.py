@@ -92,7 +92,8 @@ def test_versions_outlast_a_skip_and_a_trainer_that_starts_from_nothing(trainer,
 
 
 def test_a_number_that_two_terms_used_means_the_later(trainer, tmp_path):
-    node, heir = Keeper(tmp_path / "node", keep_versions=9), Trainer(tmp_path / "heir")
+    node = Keeper(tmp_path / "node", keep_versions=9)
+    heir = Trainer(tmp_path / "heir")
     advance(trainer, 3, node)
     heir.run.step(1e-3)
     heir.publish(position=Position(0, 1, 2))
@@ -116,7 +117,8 @@ def test_by_default_small_patches_keep_twelve_versions_and_dense_ones_no_old_sna
 
 def test_a_version_can_be_read_after_its_files_are_gone(trainer, short_log):
     advance(trainer, 7)
-    kept, expected = open_kept(trainer.home, 6), open_kept(trainer.home, 6).read(0).copy()
+    kept = open_kept(trainer.home, 6)
+    expected = open_kept(trainer.home, 6).read(0).copy()
     advance(trainer, 25)
     assert 6 not in trainer.kept()
     assert (kept.read(0) == expected).all()
@@ -136,9 +138,13 @@ def test_a_disk_without_hard_links_only_keeps_fewer(trainer, short_log, monkeypa
 @pytest.mark.parametrize(("rate", "share"), [(3e-6, 2.25), (3e-5, 3.0), (0.02, 2.7)])
 def test_a_home_stays_under_its_limit_after_every_write(tmp_path, monkeypatch, kind, rate, share):
     monkeypatch.setattr(compaction, "_STEP_BYTES", 1)
-    limit, trainer = int(share * LARGE_BYTES), Trainer(tmp_path / "trainer", LARGE)
+    limit = int(share * LARGE_BYTES)
+    trainer = Trainer(tmp_path / "trainer", LARGE)
     node = Keeper(tmp_path / "node", kind, max_disk=limit, keep_versions=50)
-    pins, sizes, bases, pwrite = Pins(node.store, ROOT), [], set(), os.pwrite
+    pins = Pins(node.store, ROOT)
+    sizes = []
+    bases = set()
+    pwrite = os.pwrite
     monkeypatch.setattr(os, "pwrite", lambda *given: (pwrite(*given), sizes.append(bytes_in(node.home.path)))[0])
     for version in range(1, 61):
         seal = trainer.publish(rate)
@@ -159,7 +165,8 @@ def test_a_home_stays_under_its_limit_after_every_write(tmp_path, monkeypatch, k
 
 def test_old_patches_give_way_first_then_pins_then_kept_versions(tmp_path, short_log):
     trainer = Trainer(tmp_path, keep_versions=50, max_disk=10**9)
-    pins, quota = Pins(trainer.store, ROOT), trainer.store.quota
+    pins = Pins(trainer.store, ROOT)
+    quota = trainer.store.quota
     advance(trainer, 12)
     pins.serve_manifest("peer", False, NOTHING, 0.0)
     (for_peer,) = tmp_path.glob("scratch/pin-*")
@@ -183,7 +190,8 @@ def test_old_patches_give_way_first_then_pins_then_kept_versions(tmp_path, short
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_limit_that_is_too_small_names_one_that_will_do(tmp_path, kind):
-    trainer, node = Trainer(tmp_path / "trainer", LARGE), Keeper(tmp_path / "node", kind, max_disk=3_000_000)
+    trainer = Trainer(tmp_path / "trainer", LARGE)
+    node = Keeper(tmp_path / "node", kind, max_disk=3_000_000)
     seal = trainer.publish()
     with pytest.raises(NoRoomError, match=r"max_disk is 3,000,000 bytes, but weights of 2\.00 MB need") as refusal:
         node.follow(trainer, seal)
@@ -202,7 +210,8 @@ def test_a_limit_that_is_too_small_names_one_that_will_do(tmp_path, kind):
 
 def test_an_audit_of_a_sound_home_finds_nothing_and_changes_nothing(trainer, short_log):
     advance(trainer, 8)
-    before, progress = read_image(trainer.home.path), []
+    before = read_image(trainer.home.path)
+    progress = []
     result = audit(trainer.home, 2, lambda *told: progress.append(told))
     assert (result.findings, result.small_files_parse, result.root) == ([], True, trainer.store.held.root)
     assert result.position == result.floor == Position(0, 0, 8)

@@ -63,7 +63,9 @@ def flip(path, offset):
 
 class Trainer:
     def __init__(self, folder):
-        self.replica, self.run, self.states = open_replica(folder), Run(shapes=SHAPES), {}
+        self.replica = open_replica(folder)
+        self.run = Run(shapes=SHAPES)
+        self.states = {}
 
     def publish(self, rate=SMALL_STEP):
         self.state = self.states[len(self.states) + 1] = self.run.step(rate)
@@ -77,7 +79,9 @@ class Follower:
     """A store that is given the protocol's jobs directly."""
 
     def __init__(self, trainer, folder, open_store=open_archive):
-        self.trainer, self.folder, self.store = trainer, folder, open_store(folder)
+        self.trainer = trainer
+        self.folder = folder
+        self.store = open_store(folder)
         self.jobs = Jobs(self.store, nullcontext)
 
     @property
@@ -88,7 +92,8 @@ class Follower:
         return Follower(self.trainer, self.folder, open_store)
 
     def receive(self, seal):
-        theirs, patch = self.trainer.replica.log.find(seal.attempt), self.store.log.arriving(seal.attempt)
+        theirs = self.trainer.replica.log.find(seal.attempt)
+        patch = self.store.log.arriving(seal.attempt)
         for part in theirs.parts:
             patch.write(part, part.offset, theirs.read_part(part))
 
@@ -110,7 +115,8 @@ class Follower:
             self.jobs.tidy()
 
     def skip_ahead(self):
-        seal, manifest = self.trainer.replica.held, self.trainer.replica.serve_manifest(origin=False).manifest
+        seal = self.trainer.replica.held
+        manifest = self.trainer.replica.serve_manifest(origin=False).manifest
         self.jobs.do(EstimateFetch("peer", seal, manifest))
         assert self.jobs.do(Assemble(seal, seal.position))[-1].outcome is Outcome.DONE
 
@@ -163,7 +169,8 @@ def test_a_relay_takes_no_shared_memory_and_a_restart_decodes_nothing(trainer, r
         relay.commit(seal)
         relay.tidy()
     assert serves(relay.store, trainer.state)
-    read, longest = RawFile.read, []
+    read = RawFile.read
+    longest = []
     monkeypatch.setattr(RawFile, "read", lambda file, at, length: (longest.append(length), read(file, at, length))[1])
     monkeypatch.setattr(dense, "decode", lambda *_: pytest.fail("it decoded a segment"))
     assert relay.restarted().store.holding() == relay.store.holding()
@@ -381,7 +388,9 @@ def test_running_out_of_descriptors_is_not_taken_for_damage(trainer, relay, monk
 @pytest.mark.parametrize("open_store", [open_archive, open_replica])
 def test_segments_served_beside_the_worker_are_of_the_version_that_they_name(trainer, tmp_path, short_log, open_store):
     trainer.publish()
-    node, table, done = Follower(trainer, tmp_path / "home", open_store), trainer.segment(0).table, threading.Event()
+    node = Follower(trainer, tmp_path / "home", open_store)
+    table = trainer.segment(0).table
+    done = threading.Event()
 
     def serve():
         served = {}
@@ -408,8 +417,10 @@ def test_segments_served_beside_the_worker_are_of_the_version_that_they_name(tra
 
 
 def test_a_swarm_behind_nat_runs_through_a_relay(tmp_path, lab_with_relays, short_log):
-    lab, run = lab_with_relays(tmp_path), Run(shapes=SHAPES)
-    relay, trainer = lab.add("relay"), lab.add("trainer", ["relay"], listens=False)
+    lab = lab_with_relays(tmp_path)
+    run = Run(shapes=SHAPES)
+    relay = lab.add("relay")
+    trainer = lab.add("trainer", ["relay"], listens=False)
     early = lab.add("early", ["relay"], listens=False)
     lab.run(2)
     for _ in range(8):
@@ -422,8 +433,10 @@ def test_a_swarm_behind_nat_runs_through_a_relay(tmp_path, lab_with_relays, shor
 
 
 def test_a_relay_that_was_away_too_long_skips_ahead_while_versions_keep_coming(tmp_path, lab_with_relays, short_log):
-    lab, run = lab_with_relays(tmp_path, rate=5e4), Run(shapes=SHAPES)
-    trainer, relay = lab.add("trainer"), lab.add("relay", ["trainer"])
+    lab = lab_with_relays(tmp_path, rate=5e4)
+    run = Run(shapes=SHAPES)
+    trainer = lab.add("trainer")
+    relay = lab.add("relay", ["trainer"])
     trainer.publish(run.step())
     lab.converge()
     relay.stop()
@@ -441,7 +454,9 @@ def test_a_relay_that_was_away_too_long_skips_ahead_while_versions_keep_coming(t
 @pytest.mark.parametrize("seed", range(6))
 def test_relays_converge_under_loss_churn_and_new_tables(tmp_path, lab_with_relays, short_log, seed):
     lab = lab_with_relays(tmp_path, seed, loss=seed % 3 / 12, jitter=0.2, corruption=0.02, rate=5e5)
-    run, random, trainer = Run(seed, SHAPES), lab.random, lab.add("trainer")
+    run = Run(seed, SHAPES)
+    random = lab.random
+    trainer = lab.add("trainer")
     for step in range(16):
         name = random.choice(["relay-a", "relay-b", "relay-c", "follower"])
         if name not in lab.nodes:

@@ -45,7 +45,8 @@ def copy_segment(source, index):
 def test_a_restart_at_any_point_of_a_compaction_finds_the_last_version(tmp_path, monkeypatch):
     monkeypatch.setattr(retention, "REPLAY_LIMIT", 3)
     monkeypatch.setattr(compaction, "_STEP_BYTES", 1)
-    run, replica = Run(), open_replica(home := tmp_path / "home")
+    run = Run()
+    replica = open_replica(home := tmp_path / "home")
     for version in range(1, 20):
         publish(replica, state := run.step(), tidy=False)
         replica.tidy()  # one segment, so each snapshot mixes several versions
@@ -57,7 +58,8 @@ def test_a_restart_at_any_point_of_a_compaction_finds_the_last_version(tmp_path,
 
 
 def test_disk_use_stays_bounded_when_everything_changes(tmp_path):
-    run, replica = Run(), open_replica(tmp_path)
+    run = Run()
+    replica = open_replica(tmp_path)
     for _ in range(30):
         publish(replica, run.step(0.02))
     used = sum(path.stat().st_size for path in tmp_path.rglob("*") if path.is_file())
@@ -67,7 +69,8 @@ def test_disk_use_stays_bounded_when_everything_changes(tmp_path):
 @pytest.mark.parametrize("version", [1, 2, 3])
 @pytest.mark.parametrize("place", [100, -5])
 def test_a_damaged_log_gives_not_ready_and_never_an_older_version(tmp_path, version, place):
-    run, replica = Run(), open_replica(tmp_path)
+    run = Run()
+    replica = open_replica(tmp_path)
     for _ in range(3):
         publish(replica, run.step())
     path = tmp_path / "log" / f"0-0-{version}.patch"
@@ -81,7 +84,8 @@ def test_a_damaged_log_gives_not_ready_and_never_an_older_version(tmp_path, vers
 
 def test_a_failed_compaction_leaves_nothing_behind(tmp_path, monkeypatch):
     monkeypatch.setattr(retention, "REPLAY_LIMIT", 1)
-    run, replica = Run(), open_replica(tmp_path)
+    run = Run()
+    replica = open_replica(tmp_path)
     publish(replica, run.step())
     publish(replica, state := run.step(), tidy=False)
     before = os.listdir(tmp_path / "snapshot")
@@ -93,7 +97,8 @@ def test_a_failed_compaction_leaves_nothing_behind(tmp_path, monkeypatch):
 
 
 def test_a_base_model_that_shrinks_on_disk_is_only_of_no_help(tmp_path):
-    source, path = open_replica(tmp_path / "source"), tmp_path / "base.safetensors"
+    source = open_replica(tmp_path / "source")
+    path = tmp_path / "base.safetensors"
     publish(source, Run().state())
     write_checkpoint(path, source.current.weights)
     (home := Home(tmp_path / "new")).create()
@@ -119,7 +124,8 @@ def test_one_shard_of_several_is_not_a_checkpoint(tmp_path):
 
 
 def test_a_download_resumes_after_a_restart(tmp_path):
-    source, state = open_replica(tmp_path / "source"), Run().state()
+    source = open_replica(tmp_path / "source")
+    state = Run().state()
     publish(source, state)
     replica = open_replica(tmp_path / "new")
     start_assembling(replica, source)
@@ -132,12 +138,15 @@ def test_a_download_resumes_after_a_restart(tmp_path):
 
 
 def test_a_segment_that_arrives_while_its_frame_is_passed_over_is_still_moved_on(tmp_path):
-    run, source, replica = Run(), open_replica(tmp_path / "source"), open_replica(tmp_path / "new")
+    run = Run()
+    source = open_replica(tmp_path / "source")
+    replica = open_replica(tmp_path / "new")
     publish(source, run.state())
     start_assembling(replica, source)
     old_segments = [copy_segment(source, index) for index in range(4)]
     seal = publish(source, state := run.step())
-    theirs, patch = source.log.find(seal.attempt), replica.log.arriving(seal.attempt)
+    theirs = source.log.find(seal.attempt)
+    patch = replica.log.arriving(seal.attempt)
     for part in theirs.parts:
         patch.write(part, part.offset, theirs.read_part(part))
     replica.decode_ahead(patch, seal.parts - 1)
@@ -151,7 +160,9 @@ def test_a_segment_that_arrives_while_its_frame_is_passed_over_is_still_moved_on
 
 
 def test_clients_keep_the_old_version_while_a_node_skips_ahead(tmp_path):
-    run, source, replica = Run(), open_replica(tmp_path / "source"), open_replica(tmp_path / "behind")
+    run = Run()
+    source = open_replica(tmp_path / "source")
+    replica = open_replica(tmp_path / "behind")
     for each in (source, replica):
         publish(each, first := run.state())
     publish(source, run.step())
@@ -162,20 +173,24 @@ def test_clients_keep_the_old_version_while_a_node_skips_ahead(tmp_path):
 
 
 def test_a_node_serves_what_it_has_assembled_and_the_rest_from_its_current_version(tmp_path):
-    run, source, replica = Run(), open_replica(tmp_path / "source"), open_replica(tmp_path / "behind")
+    run = Run()
+    source = open_replica(tmp_path / "source")
+    replica = open_replica(tmp_path / "behind")
     for each in (source, replica):
         publish(each, first := run.state())
     publish(source, second := run.step())
     start_assembling(replica, source)
     replica.offer_segment(copy_segment(source, 0))
     for index, version, state in [(0, 2, second), (1, 1, first)]:
-        served, expected = copy_segment(replica, index), TensorSource(state).read(index)
+        served = copy_segment(replica, index)
+        expected = TensorSource(state).read(index)
         assert served.position.version == version
         assert np.array_equal(dense.decode(served.payload, len(expected)), expected)
 
 
 def test_a_newcomer_never_serves_a_segment_that_is_missing_or_damaged(tmp_path):
-    source, replica = open_replica(tmp_path / "source"), open_replica(tmp_path / "new")
+    source = open_replica(tmp_path / "source")
+    replica = open_replica(tmp_path / "new")
     seal = publish(source, Run().state())
     start_assembling(replica, source)
     for index in (0, 1):

@@ -21,8 +21,10 @@ from libp2p.utils.varint import encode_delim
 from p2psync.node.net.channel.frames import DATA, SYN, WINDOW_UPDATE
 from p2psync.node.net.host import Host, lean_stream
 
-ECHO, HELD = "/test/echo/1", "/test/held/1"
-KIB, MIB = 1 << 10, 1 << 20
+ECHO = "/test/echo/1"
+HELD = "/test/held/1"
+KIB = 1 << 10
+MIB = 1 << 20
 PATIENCE = 60
 
 
@@ -76,7 +78,8 @@ class Node:
     """Echoes ECHO streams, and hands HELD streams to the test."""
 
     def __init__(self, host, port):
-        self.host, self.port = host, port
+        self.host = host
+        self.port = port
         self.address = f"/ip4/127.0.0.1/tcp/{port}/p2p/{host.peer_id}"
         self._offer_stream, self.streams = trio.open_memory_channel(1000)
         self._offer_connection, self.connections = trio.open_memory_channel(1000)
@@ -143,7 +146,10 @@ class RawPeer:
     """Stock Noise, and no yamux at all: it reads and answers only when the test does."""
 
     def __init__(self, node, tcp, session, far_end):
-        self.node, self.tcp, self.session, self.far_end = node, tcp, session, far_end
+        self.node = node
+        self.tcp = tcp
+        self.session = session
+        self.far_end = far_end
 
     async def send(self, data):
         with suppress(IOException):  # the node may hang up first

@@ -26,7 +26,8 @@ def key_of(number):
 
 def report_from(number, swarm, version, serial=1, condition=None, name=None, is_relay=False):
     vitals = Vitals(name or f"gpu-worker-{number:04}", 1_000_000, 6_000_000, condition or Condition())
-    held, key = Position(0, 0, version), key_of(number)
+    held = Position(0, 0, version)
+    key = key_of(number)
     return records.sign(Report(b"", swarm, records.public_key_of(key), serial, held, 0, is_relay, held, 0, vitals), key)
 
 

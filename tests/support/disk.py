@@ -41,10 +41,13 @@ class Operation(NamedTuple):
 class Disk:
     def __init__(self, folder):
         """The folder must be empty."""
-        self.folder, self.root, self.operations = folder, Inode(True), []
+        self.folder = folder
+        self.root = Inode(True)
+        self.operations = []
         self.before = lambda kind, label: None  # may raise, and the operation then does not happen
         self.ignores_sync = lambda label: False
-        self._inodes, self._labels = {_identity(os.stat(folder)): self.root}, {self.root: ""}
+        self._inodes = {_identity(os.stat(folder)): self.root}
+        self._labels = {self.root: ""}
 
     @contextmanager
     def recording(self):
@@ -95,7 +98,8 @@ class Disk:
 
     def crashes(self, count):
         """Ways in which the folder may be found after this many operations, by name."""
-        last, random = count - 1, Random(count)
+        last = count - 1
+        random = Random(count)
 
         def is_names(change):
             return isinstance(change, dict)
@@ -147,7 +151,8 @@ class Disk:
         result = self._do(kind, label, {folder: {name: inode}}, call)
         descriptor = self._real["open"](path, os.O_RDONLY, dir_fd=dir_fd)
         self._held.callback(os.close, descriptor)  # so that no other file gets its inode number
-        self._inodes[_identity(os.fstat(descriptor))], self._labels[inode] = inode, label
+        self._inodes[_identity(os.fstat(descriptor))] = inode
+        self._labels[inode] = label
         return result
 
     def _open(self, path, flags, mode=0o777, *, dir_fd=None):
@@ -165,7 +170,8 @@ class Disk:
     def _pwrite(self, descriptor, data, offset):
         if (inode := self._of(descriptor)) is None:
             return self._real["pwrite"](descriptor, data, offset)
-        data, label = bytes(data), self._labels[inode]
+        data = bytes(data)
+        label = self._labels[inode]
         try:
             self.before("write", label)
         except OSError:
@@ -194,7 +200,8 @@ class Disk:
         if folder is None:
             self._real["replace"](source, target)
             return
-        inode, changes = self._inodes[_identity(os.stat(source))], {old_folder: {old_name: None}}
+        inode = self._inodes[_identity(os.stat(source))]
+        changes = {old_folder: {old_name: None}}
         changes.setdefault(folder, {})[name] = inode
         self._do("rename", label, changes, lambda: self._real["replace"](source, target))
         self._labels[inode] = label

@@ -35,14 +35,17 @@ def bytes_in(folder):
 
 
 def rebuilds(home, version, state):
-    kept, source = open_kept(home, version), TensorSource(state)
+    kept = open_kept(home, version)
+    source = TensorSource(state)
     same = (np.array_equal(kept.read(index), source.read(index)) for index in range(len(source.table.segments)))
     return kept.table.digest == source.table.digest and all(same)
 
 
 class Keeper:
     def __init__(self, folder, kind=Replica, **limits):
-        self.home, self.kind, self.limits = Home(folder), kind, Limits(**limits)
+        self.home = Home(folder)
+        self.kind = kind
+        self.limits = Limits(**limits)
         self.home.create()
         self.home.save_invite(INVITE)
         self.restart()
@@ -70,7 +73,8 @@ class Keeper:
         self.store.log.discard(seal.attempt)
 
     def skip_to(self, trainer):
-        seal, holding = trainer.store.held, trainer.store.holding()
+        seal = trainer.store.held
+        holding = trainer.store.holding()
         self.jobs.do(EstimateFetch("peer", seal, trainer.store.serve_manifest(origin=False).manifest))
         assert self.jobs.do(Assemble(seal, seal.position))[-1].outcome is Outcome.DONE, self.jobs.trouble
         self.tidy()
@@ -91,7 +95,8 @@ class Keeper:
 class Trainer(Keeper):
     def __init__(self, folder, shapes=None, **limits):
         super().__init__(folder, **limits)
-        self.run, self.states = Run(shapes=shapes or {f"layer.{number}": (40, 100) for number in range(4)}), {}
+        self.run = Run(shapes=shapes or {f"layer.{number}": (40, 100) for number in range(4)})
+        self.states = {}
 
     def publish(self, rate=3e-7, **options):
         state = self.run.step(rate)

@@ -49,7 +49,8 @@ def author(replica, state, attempt, announce=lambda record: None, version=None, 
     header = Header(
         swarm_id(ROOT), attempt, position, last, parent.root if parent else b"", table.size, credentials.raw_grant
     )
-    draft, patch = Draft(base, table, replica.home.scratch, changes), replica.log.arriving(attempt)
+    draft = Draft(base, table, replica.home.scratch, changes)
+    patch = replica.log.arriving(attempt)
     sealed = PatchEncoder(draft, changes, patch, 1).encode(header, parent, None, credentials.key, announce)
     replica.record(sealed, patch)
     announce(sealed.seal)
@@ -58,19 +59,28 @@ def author(replica, state, attempt, announce=lambda record: None, version=None, 
 
 
 def holds(replica, state):
-    source, weights = TensorSource(state), replica.current.weights
+    source = TensorSource(state)
+    weights = replica.current.weights
     same = (np.array_equal(weights.read(index), source.read(index)) for index in range(len(source.table.segments)))
     return weights.table.digest == source.table.digest and all(same)
 
 
 class Lab:
     def __init__(self, folder, seed=0, loss=0.0, duplication=0.0, jitter=0.0, corruption=0.0, rate=1e7):
-        self.folder, self.random, self.now = folder, Random(seed), 0.0
-        self.loss, self.duplication, self.jitter, self.rate = loss, duplication, jitter, rate
+        self.folder = folder
+        self.random = Random(seed)
+        self.now = 0.0
+        self.loss = loss
+        self.duplication = duplication
+        self.jitter = jitter
+        self.rate = rate
         self.faults = Faults(FaultSettings(2 * corruption), self.random)
-        self.nodes, self.published, self.highest = {}, {}, {}
+        self.nodes = {}
+        self.published = {}
+        self.highest = {}
         self.tamper = lambda sender, receiver, message: message
-        self._queue, self._order = [], itertools.count()
+        self._queue = []
+        self._order = itertools.count()
 
     def add(self, name, peers=(), listens=True, base=None):
         """Starts a node, or starts it again from its home. The one named 'trainer' is the trainer."""
@@ -96,7 +106,9 @@ class Lab:
 
 class LabNode:
     def __init__(self, lab, name, peers, listens, base):
-        self.lab, self.name, self.listens = lab, name, listens
+        self.lab = lab
+        self.name = name
+        self.listens = listens
         self.replica = self.open_store(base)
         member = SwarmConfig(
             ROOT,
@@ -109,10 +121,16 @@ class LabNode:
             evidence=load_evidence(self.replica.home, ROOT),
         )
         self.swarm = Swarm(member, Random(lab.random.random()), lab.now)
-        self.id, self.counters = self.swarm.peer_id, self.swarm.context.counters
-        self.links, self.received, self.received_bytes, self.version = {}, [], 0, 0
-        self.jobs, self._queue = Jobs(self.replica, nullcontext), deque()
-        self._uplink_free_at, self._tick_at = 0.0, float("inf")
+        self.id = self.swarm.peer_id
+        self.counters = self.swarm.context.counters
+        self.links = {}
+        self.received = []
+        self.received_bytes = 0
+        self.version = 0
+        self.jobs = Jobs(self.replica, nullcontext)
+        self._queue = deque()
+        self._uplink_free_at = 0.0
+        self._tick_at = float("inf")
         self.start()
 
     @property
@@ -240,7 +258,8 @@ class LabNode:
         if other.id in self.links:  # the lab has one connection for each pair
             self.handle(events.DialFailed(address, events.DialFault.UNREACHABLE, "already connected"))
             return
-        self.links[other.id], other.links[self.id] = other, self
+        self.links[other.id] = other
+        other.links[self.id] = self
         self.handle(events.Connected(other.id, other.name, address))
         if other.id in self.links:
             other.handle(events.Connected(self.id, self.name, None))
@@ -251,10 +270,12 @@ class LabNode:
             other.handle(events.Disconnected(self.id))
 
     def _send(self, peer, message, is_bulk=False):
-        lab, other = self.lab, self.links.get(peer)
+        lab = self.lab
+        other = self.links.get(peer)
         if other is None or (message := lab.tamper(self, other, message)) is None:
             return
-        data, delay = messages.encode_message(message), 0.01
+        data = messages.encode_message(message)
+        delay = 0.01
         if is_bulk:
             self._uplink_free_at = max(self._uplink_free_at, lab.now) + len(data) / lab.rate
             delay += self._uplink_free_at - lab.now

@@ -44,7 +44,9 @@ class Nodes:
     """Starts clients and commands under one folder, and ends whatever a test leaves running."""
 
     def __init__(self, folder):
-        self.folder, self._clients, self._commands = folder, [], []
+        self.folder = folder
+        self._clients = []
+        self._commands = []
 
     def publisher(self, name="trainer", listen=LOOPBACK, **options):
         self._clients.append(client := p2psync.Publisher(self.folder / name, listen, **{"linger": 0} | options))

@@ -14,7 +14,8 @@ from tests.support.processes import PATIENCE
 class Job:
     def __init__(self, folder, size):
         context = multiprocessing.get_context("spawn")
-        self._pipes, self._processes = [], []
+        self._pipes = []
+        self._processes = []
         for rank in range(size):
             ours, theirs = context.Pipe()
             self._pipes.append(ours)
@@ -26,7 +27,8 @@ class Job:
     def run(self, function, *arguments, ranks=None):
         """Each rank's result. A rank that fails may leave the others waiting, so then the job is of no more use."""
         waiting = list(pipes := self._pipes if ranks is None else [self._pipes[rank] for rank in ranks])
-        self.is_in_step, results = False, {}
+        self.is_in_step = False
+        results = {}
         for pipe in pipes:
             pipe.send((function, arguments))
         while waiting:

@@ -26,7 +26,9 @@ def number(stream, size):
 
 class Bits:
     def __init__(self, data):
-        self.value, self.left, self.forms = int.from_bytes(data, "little"), 8 * len(data), set()
+        self.value = int.from_bytes(data, "little")
+        self.left = 8 * len(data)
+        self.forms = set()
 
     def bits(self, count):
         taken, self.value, self.left = self.value % 2**count, self.value >> count, self.left - count
@@ -40,7 +42,8 @@ class Bits:
         return 2**zeros + self.bits(zeros) - 1
 
     def rice(self, length):
-        k, numbers = self.bits(5), []
+        k = self.bits(5)
+        numbers = []
         for _ in range(length):
             if (q := self.zeros(12)) < 12:
                 numbers.append(q * 2**k + self.bits(k))
@@ -65,7 +68,9 @@ class Bits:
 def read_sparse(stream, old, dtype):
     width, shift, mask = LAYOUTS.get(dtype, (1, 0, 0))
     lanes = [int.from_bytes(old[at : at + width], "little") for at in range(0, len(old), width)]
-    base, counts, changes = stream.bits(8), [stream.count() for _ in range(16)], []
+    base = stream.bits(8)
+    counts = [stream.count() for _ in range(16)]
+    changes = []
     for level, count in enumerate(counts):
         members = [at for at, lane in enumerate(lanes) if min(max((lane >> shift & mask) - base, 0), 15) == level]
         rank = -1
@@ -96,11 +101,13 @@ def read_table_block(stream):
 
 def read_frames(stream, end, table, old):
     """For entries of one segment each. Returns their bytes by name, and the root."""
-    entries, new = msgpack.unpackb(table)[0], {}
+    entries = msgpack.unpackb(table)[0]
+    new = {}
     assert all(0 < math.prod(shape) <= 2**18 for _, _, shape in entries)
     while stream.tell() < end:
         (name, dtype, _), codec, length = entries[number(stream, 4)], number(stream, 1), number(stream, 4)
-        expected, payload = stream.read(32), stream.read(length)
+        expected = stream.read(32)
+        payload = stream.read(length)
         new[name] = read_sparse(Bits(payload), old[name], dtype) if codec == 1 else read_dense(payload)
         assert digest(new[name]) == expected
     new = {name: new[name] if name in new else old[name] for name, _, _ in entries}

@@ -53,7 +53,8 @@ class Run:
 class TiedModel(nn.Module):
     def __init__(self, tied=True, width=96):
         super().__init__()
-        self.embed, self.norm = nn.Embedding(6000, width), nn.BatchNorm1d(width)
+        self.embed = nn.Embedding(6000, width)
+        self.norm = nn.BatchNorm1d(width)
         self.head = nn.Linear(width, 6000, bias=False)
         if tied:
             self.head.weight = self.embed.weight

@@ -32,7 +32,8 @@ def world(tmp_path, no_fsync, monkeypatch):
     monkeypatch.setattr(Host, "_carry_out", note_calls)
     monkeypatch.setattr(Host, "can_reach", lambda self, other: "middle" in (self.name, other.name))
     world = World(tmp_path, 0)
-    world.done, world.state = [], Run(shapes={"w": (50,)}).state()
+    world.done = []
+    world.state = Run(shapes={"w": (50,)}).state()
     world.middle = world.start("middle")
     world.trainer, world.worker = world.start("trainer1", ["middle"], ROOTS), world.start("worker", ["middle"])
     world.trainer.publish(world.state)

@@ -28,7 +28,8 @@ def small_parts(monkeypatch, no_fsync):
 
 
 def started(folder, steps=1, followers=("a",), **network):
-    lab, run = Lab(folder, **network), Run(shapes=SHAPES)
+    lab = Lab(folder, **network)
+    run = Run(shapes=SHAPES)
     trainer = lab.add("trainer")
     for name in followers:
         lab.add(name, ["trainer"])
@@ -46,7 +47,9 @@ def count(node, kind):
 @pytest.mark.parametrize("seed", range(30))
 def test_converges_under_loss_duplication_reordering_and_churn(tmp_path, seed):
     lab = Lab(tmp_path, seed, loss=seed % 4 / 12, duplication=0.1, jitter=seed % 3 / 5, corruption=0.02, rate=2e6)
-    run, random, trainer = Run(seed, SHAPES), lab.random, lab.add("trainer")
+    run = Run(seed, SHAPES)
+    random = lab.random
+    trainer = lab.add("trainer")
     start = run.state()
     for step in range(14):
         name = random.choice("abcde")
@@ -69,7 +72,9 @@ def test_converges_under_loss_duplication_reordering_and_churn(tmp_path, seed):
 
 def test_chunks_are_forwarded_before_the_patch_is_whole(tmp_path):
     lab = Lab(tmp_path, rate=1e5)
-    trainer, middle, last = lab.add("trainer", ["middle"], False), lab.add("middle"), lab.add("last", ["middle"], False)
+    trainer = lab.add("trainer", ["middle"], False)
+    middle = lab.add("middle")
+    last = lab.add("last", ["middle"], False)
     lab.run(2)
     trainer.publish(Run(shapes=SHAPES).state())
     lab.run(until=lambda: last.counters.chunks_received > 0)
@@ -93,7 +98,8 @@ def test_a_late_chunk_is_asked_from_another_neighbour(tmp_path):
 
 def test_a_neighbour_that_only_sends_bad_chunks_is_banned(tmp_path):
     lab, run, trainer = started(tmp_path, followers="ab", rate=1e5)
-    a, b = lab.nodes["a"], lab.nodes["b"]
+    a = lab.nodes["a"]
+    b = lab.nodes["b"]
 
     def spoil(sender, _, message):
         is_spoilt = sender is b and isinstance(message, messages.Chunk)
@@ -114,7 +120,8 @@ def test_peers_are_found_through_peers(tmp_path):
 
 
 def test_redialling_backs_off_to_ten_seconds_and_says_why(tmp_path):
-    lab, dials = Lab(tmp_path), []
+    lab = Lab(tmp_path)
+    dials = []
     node = lab.add("a", ["trainer"])
     carry_out = node._carry_out
     node._carry_out = lambda action: (isinstance(action, Dial) and dials.append(lab.now), carry_out(action))
@@ -220,7 +227,8 @@ def test_a_damaged_segment_is_repaired_and_never_patched(tmp_path):
 
 def test_damage_that_no_patch_touches_is_repaired_when_it_is_noticed(tmp_path):
     lab = Lab(tmp_path)
-    trainer, a = lab.add("trainer", ["a"], listens=False), lab.add("a")
+    trainer = lab.add("trainer", ["a"], listens=False)
+    a = lab.add("a")
     for seed in range(2):
         trainer.publish(Run(seed, SHAPES).state())
         lab.converge()
@@ -292,7 +300,8 @@ def test_a_full_disk_only_delays_a_node(tmp_path, monkeypatch):
 
 def test_forged_and_foreign_records_get_a_ban(tmp_path):
     lab, _, trainer = started(tmp_path, followers="ab")
-    a, seal = lab.nodes["a"], trainer.replica.current.seal
+    a = lab.nodes["a"]
+    seal = trainer.replica.current.seal
     header = msgspec.structs.replace(seal.header, position=records.Position(0, 0, 9))
     forged = records.sign(msgspec.structs.replace(seal, header=header), Ed25519PrivateKey.generate())
     foreign = records.sign(
@@ -306,7 +315,8 @@ def test_forged_and_foreign_records_get_a_ban(tmp_path):
 
 def test_a_replayed_version_moves_nothing(tmp_path):
     lab, _, trainer = started(tmp_path, steps=3)
-    a, old = lab.nodes["a"], trainer.replica.log.seals[0]
+    a = lab.nodes["a"]
+    old = trainer.replica.log.seals[0]
     replay = [part.raw for part in trainer.replica.log.find(old.attempt).parts] + [old.raw]
     assert a.swarm.handle(events.Received(trainer.id, messages.Records(replay)), lab.now) == []
     lab.run(5)
@@ -348,7 +358,8 @@ def test_a_trainer_that_dies_halfway_leaves_litter_and_no_fork(tmp_path):
 
 def test_a_tiny_last_part_does_not_make_a_patch_pass_for_small(tmp_path):
     lab = Lab(tmp_path, rate=2e6)
-    trainer, workers = lab.add("trainer"), [lab.add(name, ["trainer"]) for name in "abcd"]
+    trainer = lab.add("trainer")
+    workers = [lab.add(name, ["trainer"]) for name in "abcd"]
     lab.run(3)
     seal = trainer.publish({"big": torch.randn(1 << 20), "small": torch.ones(16)})
     lab.converge()
@@ -377,8 +388,10 @@ def test_a_snapshot_resumes_after_a_restart_and_comes_from_several_peers(tmp_pat
 
 
 def test_a_pushed_chunk_that_overtakes_its_part_is_kept(tmp_path):
-    lab, run = Lab(tmp_path), Run(shapes={"w": (5000,)})
-    trainer, worker = lab.add("trainer"), lab.add("worker", ["trainer"])
+    lab = Lab(tmp_path)
+    run = Run(shapes={"w": (5000,)})
+    trainer = lab.add("trainer")
+    worker = lab.add("worker", ["trainer"])
     trainer.publish(run.state())
     lab.converge()
     lab.run(2)
@@ -389,7 +402,8 @@ def test_a_pushed_chunk_that_overtakes_its_part_is_kept(tmp_path):
         lab.after(0.05, lambda: worker.deliver(trainer.id, message))
         return None
 
-    lab.tamper, worker.swarm.context.throughput = hold_back_the_control_stream, Throughput()
+    lab.tamper = hold_back_the_control_stream
+    worker.swarm.context.throughput = Throughput()
     trainer.publish(run.step())
     lab.converge()
     assert (worker.counters.retransmissions, worker.counters.duplicates) == (0, 0)

@@ -61,7 +61,8 @@ def test_a_member_cannot_make_a_fork_out_of_one_seal():
 
 def test_only_the_ancestors_of_a_new_term_stay_valid():
     one, two, three, four = line(4)
-    stolen_two, handover = seal_at((0, 0, 2), one, weights=1), seal_at((1, 0, 3), three, granted(1))
+    stolen_two = seal_at((0, 0, 2), one, weights=1)
+    handover = seal_at((1, 0, 3), three, granted(1))
     stolen_three = seal_at((0, 0, 3), stolen_two)  # with the true root, and a false past
     history = History()
     history.add([four, handover])
@@ -95,7 +96,8 @@ def test_what_is_a_fork():
 
 @pytest.mark.usefixtures("no_fsync")
 def test_a_node_that_knows_of_a_new_key_takes_no_weights_signed_with_the_old_one(tmp_path):
-    world, run = World(tmp_path, 0), Run(shapes={"w": (500,)})
+    world = World(tmp_path, 0)
+    run = Run(shapes={"w": (500,)})
     thief = world.start("thief", credentials=ROOTS)
     thief.publish(run.state())
     newcomer = world.start("newcomer", ["thief"])
@@ -116,9 +118,12 @@ def test_a_node_that_knows_of_a_new_key_takes_no_weights_signed_with_the_old_one
 
 
 def test_a_restart_does_not_forget_that_the_weights_came_from_a_replaced_key(tmp_path, no_fsync):
-    world, run = World(tmp_path, 0), Run(shapes={"w": (500,)})
-    thief, worker = world.start("thief", credentials=ROOTS), world.start("worker", ["thief"])
-    honest, stolen = thief.publish(run.step()), thief.publish(run.step())
+    world = World(tmp_path, 0)
+    run = Run(shapes={"w": (500,)})
+    thief = world.start("thief", credentials=ROOTS)
+    worker = world.start("worker", ["thief"])
+    honest = thief.publish(run.step())
+    stolen = thief.publish(run.step())
     world.run(until=lambda: worker.version == 2)
     thief.stop()
     handover = seal_at((1, 0, 1), honest, granted(1))
@@ -137,8 +142,10 @@ def test_a_restart_does_not_forget_that_the_weights_came_from_a_replaced_key(tmp
 @pytest.fixture
 def orphaned(tmp_path, no_fsync):
     """A worker at version 3, whose trainer is gone."""
-    world, run = World(tmp_path, 0), Run(shapes={"w": (500,)})
-    trainer, worker = world.start("trainer1", credentials=ROOTS), world.start("worker", ["trainer1", "heir"])
+    world = World(tmp_path, 0)
+    run = Run(shapes={"w": (500,)})
+    trainer = world.start("trainer1", credentials=ROOTS)
+    worker = world.start("worker", ["trainer1", "heir"])
     for _ in range(3):
         trainer.publish(run.step())
     world.run(until=lambda: worker.version == 3)

@@ -27,7 +27,8 @@ class Bus:
     """Counts the bytes that cross between host and device."""
 
     def __init__(self, monkeypatch, name):
-        self.name, self.crossed = name, 0
+        self.name = name
+        self.crossed = 0
         for function in ("to_host", "_from_numpy"):
             monkeypatch.setattr(device, function, self._counting(getattr(device, function)))
 
@@ -64,7 +65,8 @@ def send(swarm, publisher, weights):
 
 @pytest.mark.parametrize("baseline", ["host", "device"])
 def test_only_changes_cross_the_bus(swarm, bus, baseline):
-    run, publisher = Run(shapes=SHAPES), swarm.publisher(dtype="bfloat16", baseline=baseline)
+    run = Run(shapes=SHAPES)
+    publisher = swarm.publisher(dtype="bfloat16", baseline=baseline)
     model = bus.put({name: torch.zeros_like(tensor) for name, tensor in run.state().items()})
     size = sum(tensor.nbytes for tensor in model.values())
     for step in range(4):
@@ -78,7 +80,8 @@ def test_only_changes_cross_the_bus(swarm, bus, baseline):
 
 
 def test_a_baseline_on_the_device_is_dropped_when_it_is_out_of_date(swarm, bus):
-    run, publisher = Run(shapes=SHAPES), swarm.publisher(baseline="device")
+    run = Run(shapes=SHAPES)
+    publisher = swarm.publisher(baseline="device")
 
     def failing():
         yield from bus.put(run.step()).items()
@@ -96,7 +99,8 @@ def test_a_baseline_on_the_device_is_dropped_when_it_is_out_of_date(swarm, bus):
 
 
 def test_damage_in_the_trainers_node_is_never_signed(swarm, bus):
-    run, publisher = Run(shapes=SHAPES), swarm.publisher(baseline="device")
+    run = Run(shapes=SHAPES)
+    publisher = swarm.publisher(baseline="device")
     send(swarm, publisher, bus.put(run.state()))
     with publisher._session.lease("publish") as lease:
         mmap.mmap(lease.weights.file.descriptor, 100)[5] ^= 1
@@ -109,7 +113,8 @@ def test_damage_in_the_trainers_node_is_never_signed(swarm, bus):
 @pytest.mark.filterwarnings("ignore:Most fp32")
 @pytest.mark.parametrize("baseline", ["host", "device"])
 def test_every_dtype_layout_and_share_of_change(swarm, bus, baseline):
-    generator, publisher = torch.Generator().manual_seed(0), swarm.publisher(baseline=baseline)
+    generator = torch.Generator().manual_seed(0)
+    publisher = swarm.publisher(baseline=baseline)
     state = {str(dtype): random_bits((33, 10), dtype, generator) for dtype in ALL_DTYPES}
     state |= {"scalar": torch.tensor(1.0), "empty": torch.ones(0), "large": torch.randn(900, 900)}
     model = bus.put(state)
@@ -126,7 +131,8 @@ def test_every_dtype_layout_and_share_of_change(swarm, bus, baseline):
 
 
 def test_a_live_model_is_mended_and_torch_is_told(swarm, bus):
-    trainer, model = TiedModel(), TiedModel().to_serving().to(bus.name)
+    trainer = TiedModel()
+    model = TiedModel().to_serving().to(bus.name)
     publisher = swarm.publisher(dtype="bfloat16")
     for steps in (1, 3, 1):
         for _ in range(steps):

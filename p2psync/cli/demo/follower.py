@@ -90,7 +90,8 @@ class Follower:
 
 class _Engine:
     def __init__(self, orders: Orders, subscriber: p2psync.Subscriber) -> None:
-        self._orders, self._subscriber = orders, subscriber
+        self._orders = orders
+        self._subscriber = subscriber
         self._policy: Policy | None = None
         self._lock = threading.Lock()  # a request that another node has answered first may still be running
         self._attendant = EngineSession(Home(orders.home), True, self._generate)

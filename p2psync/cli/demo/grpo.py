@@ -29,7 +29,8 @@ class Trainer:
     def __init__(self, policy: Policy, digits: int = 2, generate: Generate | None = None) -> None:
         """Without `generate`, the policy makes its own rollouts."""
         self._generate = generate or self._generate_here
-        self._policy, self._questions = policy, random.Random(0)
+        self._policy = policy
+        self._questions = random.Random(0)
         self._numbers = range(10 ** (digits - 1), 10**digits)
         self._optimizer = torch.optim.AdamW(
             policy.model.parameters(), policy.learning_rate, weight_decay=0.0, fused=True

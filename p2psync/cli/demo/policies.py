@@ -71,12 +71,14 @@ class TransformersPolicy(Policy):
 class _ToyModel(nn.Module):
     def __init__(self, symbols: int, width: int = 256, layers: int = 4) -> None:
         super().__init__()
-        self.embed, self.place = nn.Embedding(symbols, width), nn.Embedding(32, width)
+        self.embed = nn.Embedding(symbols, width)
+        self.place = nn.Embedding(32, width)
         self.blocks = nn.ModuleList(
             nn.TransformerEncoderLayer(width, 4, 4 * width, 0.0, batch_first=True, norm_first=True, bias=False)
             for _ in range(layers)
         )
-        self.norm, self.head = nn.LayerNorm(width), nn.Linear(width, symbols, bias=False)
+        self.norm = nn.LayerNorm(width)
+        self.head = nn.Linear(width, symbols, bias=False)
         self.head.weight = self.embed.weight
         for weight in self.parameters():
             if weight.dim() > 1:

@@ -27,7 +27,8 @@ _HEADINGS = ("step", "reward", "changed", "patch", "dense", "ratio", "last node"
 
 
 def run_demo(model: str | None, loss_text: str, steps: int) -> None:
-    started, loss = time.monotonic(), parse_named(parse_share, loss_text, "--loss")
+    started = time.monotonic()
+    loss = parse_named(parse_share, loss_text, "--loss")
     if loss > 0.5:
         raise p2psync.UsageError("--loss can be at most 50%")
     if model is not None:
@@ -59,7 +60,10 @@ def run_demo(model: str | None, loss_text: str, steps: int) -> None:
 
 class _Demo:
     def __init__(self, policy: Policy, publisher: p2psync.Publisher, homes: Path, loss: float) -> None:
-        self._policy, self._publisher, self._homes, self._loss = policy, publisher, homes, loss
+        self._policy = policy
+        self._publisher = publisher
+        self._homes = homes
+        self._loss = loss
         self._weights = sum(parameter.numel() for parameter in policy.model.parameters())
         self._joined: list[Follower] = []
         self._results: list[Applied] = []
@@ -68,7 +72,8 @@ class _Demo:
 
     def run(self, followers: list[Follower], steps: int) -> None:
         *early, late = followers
-        late_step, trainer = (steps + 1) // 2, Trainer(self._policy, generate=self._generate)
+        late_step = (steps + 1) // 2
+        trainer = Trainer(self._policy, generate=self._generate)
         output.say("Nodes A, B and C each hold a live bf16 model, hashed against the trainer's, and make its rollouts.")
         output.say(f"C joins at step {late_step}, and is given only the address of A.")
         with output.bar("Starting the nodes") as progress:
@@ -115,10 +120,13 @@ class _Demo:
         return addresses
 
     def _share(self, step: int, reward: float | None) -> None:
-        publisher, resent_before, started = self._publisher, self._resent(), time.monotonic()
+        publisher = self._publisher
+        resent_before = self._resent()
+        started = time.monotonic()
         version = publisher.publish(self._policy.model, step=step)
         publisher.wait(version, nodes=len(self._joined), timeout=PATIENCE_SECONDS)
-        seconds, patch = time.monotonic() - started, publisher.status()["patch"]
+        seconds = time.monotonic() - started
+        patch = publisher.status()["patch"]
         for follower in self._joined:
             follower.send(version)
         expected = model_digest(self._policy.model)

@@ -28,7 +28,8 @@ def run_doctor(
     given_invite: str | None, path: Path, peers: list[str], mirror: str | None, as_json: bool, threads: int | None
 ) -> bool:
     """Whether all is well."""
-    home, given_peers = Home(path), list(map(parse_dialable, split_addresses(peers)))
+    home = Home(path)
+    given_peers = list(map(parse_dialable, split_addresses(peers)))
     given = None if given_invite is None else read_invite(given_invite)
     if os.path.isdir(home.path) and os.listdir(home.path):
         with output.bar("Checking the weights", is_hidden=as_json) as progress:
@@ -38,8 +39,11 @@ def run_doctor(
     elif given is None:
         raise HomeError(f"{home} is not a p2psync home: name one with --home, or give an invite to try")
     else:
-        found, status, checks = Audit(), None, [Check("note", "home", f"there is none at {home} yet")]
-    invite, dials = given or _own_invite(home), []
+        found = Audit()
+        status = None
+        checks = [Check("note", "home", f"there is none at {home} yet")]
+    invite = given or _own_invite(home)
+    dials = []
     if invite is None:
         advice = "A home keeps its invite once a peer has accepted it. Give it: p2psync doctor INVITE"
         message = "the home has none, so no peer can be dialled"

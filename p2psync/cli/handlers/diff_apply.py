@@ -12,7 +12,8 @@ from p2psync.system.files import replacing
 
 
 def run_diff(old: str, new: str, output: Path, threads: int | None) -> None:
-    before, after = open_checkpoint(old), open_checkpoint(new)
+    before = open_checkpoint(old)
+    after = open_checkpoint(new)
     if output.exists() and not _is_patch_or_empty(output):
         raise CheckpointError(f"{output} exists and is not a patch: remove it, or write somewhere else")
     try:

@@ -70,7 +70,8 @@ def _list(home: Home, as_json: bool) -> None:
 
 
 def _row(seal: Seal) -> list[object]:
-    step, position = "" if seal.step is None else seal.step, seal.position
+    step = "" if seal.step is None else seal.step
+    position = seal.position
     return [position.version, position_name(position), step, size(seal.header.model_bytes), size(seal.patch_bytes)]
 
 

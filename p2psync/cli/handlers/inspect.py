@@ -36,7 +36,8 @@ def run_inspect(path: Path, as_json: bool) -> None:
                 tally.patch_bytes += HEADER.size + len(frame.payload)
         except FormatError as error:
             raise FormatError(f"{path}: {error}") from error
-    table, changed = reader.table, sum(tally.changed for tally in touched.values())
+    table = reader.table
+    changed = sum(tally.changed for tally in touched.values())
     largest = sorted(touched.values(), key=lambda tally: -tally.patch_bytes)
     if as_json:
         facts = {"format": reader.format, "root": reader.root.hex(), "patch_bytes": reader.size}

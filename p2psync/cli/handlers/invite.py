@@ -11,7 +11,8 @@ from p2psync.system.listening import DEFAULT_PORT, address_of, dialable, open_ev
 
 
 def make_swarm(path: Path, addresses: list[str]) -> None:
-    home, chosen = Home(path), list(map(parse_dialable, addresses))
+    home = Home(path)
+    chosen = list(map(parse_dialable, addresses))
     home.lock()
     if home.invite() is not None:
         raise HomeError(f"{home} already belongs to a swarm: 'p2psync invite' prints its invite")
@@ -31,7 +32,8 @@ def make_swarm(path: Path, addresses: list[str]) -> None:
 
 
 def print_invite(path: Path, addresses: list[str]) -> None:
-    home, chosen = Home(path), list(map(parse_dialable, addresses))
+    home = Home(path)
+    chosen = list(map(parse_dialable, addresses))
     invite = invite_in(home)
     say((invite.with_addresses(chosen) if chosen else invite).encode())
 

@@ -17,7 +17,8 @@ from p2psync.store.home.keys import ROOT_KEY, TRAINER_KEY, read_credentials, rea
 
 def make_trainer_key(path: Path, root_file: Path | None, out: Path | None, wanted: int | None, replaces: bool) -> None:
     home = Home(path)
-    invite, root_file = invite_in(home), root_file or home / ROOT_KEY
+    invite = invite_in(home)
+    root_file = root_file or home / ROOT_KEY
     if not root_file.exists():
         raise HomeError(f"there is no root key at {root_file}: name the swarm's with --root-key")
     root, _ = read_key_file(root_file)
@@ -32,7 +33,8 @@ def make_trainer_key(path: Path, root_file: Path | None, out: Path | None, wante
         raise UsageError(f"the swarm has a trainer key, of generation {newest}: 'p2psync key replace' shuts it out")
     if wanted is not None and wanted <= newest:
         raise UsageError(f"--generation must be above {newest}, which the swarm has had")
-    generation, target = wanted or newest + 1, out or home / TRAINER_KEY
+    generation = wanted or newest + 1
+    target = out or home / TRAINER_KEY
     write_trainer_key(target, root, generation)
     home.save_position("granted", Position(generation, 0, 0))
     say(f"Wrote a trainer key of generation {generation} to {target}")

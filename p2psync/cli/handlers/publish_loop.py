@@ -24,7 +24,9 @@ def publish_one(publisher: Publisher, checkpoint: Path) -> None:
 
 
 def keep_serving(publisher: Publisher, home: Home, watcher: Watcher | None, narrator: Narrator) -> None:
-    serial, retry_at, pause = -1, 0.0, _FIRST_RETRY_SECONDS
+    serial = -1
+    retry_at = 0.0
+    pause = _FIRST_RETRY_SECONDS
     while True:
         status = ask_status(home, serial)
         if status.failure is not None and status.failure.bars_the_trainer:

@@ -19,7 +19,8 @@ from p2psync.store.home.keys import key_in
 
 
 def run_rollback(version: str, path: Path, key: Path | None, options: NodeOptions, typed: Collection[str]) -> None:
-    home, wanted = Home(path), read_version(version)
+    home = Home(path)
+    wanted = read_version(version)
     root_key_of(home)  # or a folder that is no home would be called a follower's
     running = status_if_running(home)
     if (running.role != "trainer") if running else not (key or key_in(home)):

@@ -113,12 +113,14 @@ def _show(scenario: Scenario, result: Result, schemes: list[Scheme]) -> None:
         say("No patch was timed, since no node held a version when one came.")
     if len(schemes) < (2 if scenario.step is None else 1):
         return
-    headings, step = ["scheme", "each node gets", "all nodes"], scenario.step
+    headings = ["scheme", "each node gets", "all nodes"]
+    step = scenario.step
     rows = [[scheme.name, size(scheme.size), _seconds(scheme.spread.to_share(1))] for scheme in schemes]
     if step is not None:
         headings += ["staleness", "time waiting"]
         for row, scheme in zip(rows, schemes, strict=True):
-            staleness, waiting = scheme.staleness(step), scheme.waiting_share(step)
+            staleness = scheme.staleness(step)
+            waiting = scheme.waiting_share(step)
             row += ["-", "-"] if staleness is None else [f"{staleness:,.2f} steps", f"{waiting:.1%}"]
     say("")
     output.show(output.table_of(headings, rows))

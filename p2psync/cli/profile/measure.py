@@ -49,7 +49,8 @@ def measure_step(old: Source, new: Source, threads: int, progress: Callable[[int
         segment, (_, frame, changed) = table.segments[index], compare_segment(old, new, index, is_fast=False)
         return Tally(segment.size // segment.layout.width, changed, segment.size, len(frame))
 
-    table, step = new.table, Step()
+    table = new.table
+    step = Step()
     step.whole.patch_bytes = len(encode_table(None if table.digest == old.table.digest else table))
     step.unmatched = sum(old.table.counterpart(entry) is None for entry in table.tensors.values())
     for segment, tally in zip(table.segments, ordered_map(measure, range(len(table.segments)), threads), strict=True):

@@ -95,7 +95,8 @@ def _is_numbered_checkpoint(path: Path) -> bool:
 
 
 def _show(report: Report) -> None:
-    count, total = len(report.steps), report.total
+    count = len(report.steps)
+    total = report.total
     layers = list(report.layers.items())
     if len(layers) > _MAX_LAYER_ROWS:
         layers = sorted(layers, key=lambda layer: -layer[1].patch_bytes)[:_MAX_LAYER_ROWS]
@@ -116,7 +117,8 @@ def _show(report: Report) -> None:
         f"{rate(report.bits_per_second(largest.patch_bytes))} for the largest patch, "
         f"and would need {rate(report.bits_per_second(largest.dense_bytes))} for dense weights."
     )
-    patch_mb, model_gb = max(largest.patch_bytes, 1) / 1e6, max(largest.dense_bytes, largest.patch_bytes) / 1e9
+    patch_mb = max(largest.patch_bytes, 1) / 1e6
+    model_gb = max(largest.dense_bytes, largest.patch_bytes) / 1e9
     flags = f"--patch-mb {patch_mb:.3g} --model-gb {model_gb:.3g} --step-s {report.step_seconds:g}"
     output.say(f"For a swarm on your links, add their rates to: p2psync simulate {flags}")
 

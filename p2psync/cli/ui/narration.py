@@ -16,7 +16,9 @@ def announce(status: NodeStatus) -> None:
 
 class Narrator:
     def __init__(self, version: int = 0) -> None:
-        self._version, self._received, self._has_connected = version, 0, False
+        self._version = version
+        self._received = 0
+        self._has_connected = False
 
     def tell(self, status: NodeStatus, out: Path | None = None) -> None:
         """`out` is where the status's version has been written."""
@@ -35,9 +37,11 @@ class Narrator:
             if status.skipped is not None and status.skipped[1] > self._version:
                 line += f", skipping from version {status.skipped[0]} to {status.skipped[1]}"
             if out is not None:
-                line, facts["path"] = f"{line}; {out} is version {patch.version}", str(out)
+                line = f"{line}; {out} is version {patch.version}"
+                facts["path"] = str(out)
             say(line, "verified", **facts, received_bytes=received)
-        self._version, self._received = status.version, total
+        self._version = status.version
+        self._received = total
 
     def tell_connection(self, status: NodeStatus) -> None:
         """Once: peers come and go all day, and the node warns when it has none."""

@@ -28,7 +28,8 @@ class _Lines(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         if record.levelno < self.level:
             return
-        entry, is_trouble = logs.entry_of(record), record.levelno >= logging.WARNING
+        entry = logs.entry_of(record)
+        is_trouble = record.levelno >= logging.WARNING
         stream = sys.stderr if is_trouble else sys.stdout
         if self.log_format == "json":
             _write(logs.json_line(entry), stream)
@@ -106,7 +107,8 @@ class Bar:
     """Shows nothing unless stdout is a terminal, and leaves nothing behind."""
 
     def __init__(self, display: progress.Progress, label: str, total: float | None) -> None:
-        self._display, self._task = display, display.add_task(printable(label), total=total)
+        self._display = display
+        self._task = display.add_task(printable(label), total=total)
 
     def advance(self, amount: float) -> None:
         self._display.advance(self._task, amount)

@@ -12,10 +12,13 @@ from p2psync.ipc.reasons import LAG_RANGES, PASSING_REASONS, SILENT, count_by_la
 from p2psync.ipc.status import MirrorInfo, NodeInfo, NodeStatus, PatchInfo, SpreadInfo
 
 _LABEL_CELLS = 9
-_WIDE_CELLS, _WHOLE_ID_CELLS = 110, 170
-_NARROW_NAME_CELLS, _WIDE_NAME_CELLS = 14, 32
+_WIDE_CELLS = 110
+_WHOLE_ID_CELLS = 170
+_NARROW_NAME_CELLS = 14
+_WIDE_NAME_CELLS = 32
 _ID_TAIL = 5
-_FEWEST_PATCHES, _FEWEST_NODES = 3, 3
+_FEWEST_PATCHES = 3
+_FEWEST_NODES = 3
 
 
 def page_of(status: NodeStatus, width: int | None, height: int | None) -> list[str]:

@@ -19,7 +19,8 @@ def fill_alike(
     They compare notes only between leases. On a shared node, a rank that kept its lease would hold up the next commit,
     and with it the lease of the rank that it waits for.
     """
-    held, started = NOTHING, time.monotonic()
+    held = NOTHING
+    started = time.monotonic()
 
     def seconds_left() -> float | None:
         return None if timeout is None else max(started + timeout - time.monotonic(), 0)

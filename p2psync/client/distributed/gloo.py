@@ -29,7 +29,8 @@ class Links:
     """
 
     def __init__(self, members: list[int], seconds: float) -> None:
-        self._members, self.rank = members, members.index(dist.get_rank())
+        self._members = members
+        self.rank = members.index(dist.get_rank())
         self._why_closed = "this client is closed"
         try:
             name = f"p2psync/{blake3(repr(members).encode()).hexdigest(8)}"

@@ -26,7 +26,9 @@ _Owners = dict[Region, int]  # the rank that sends each shard of a tensor
 
 class Merger:
     def __init__(self, ranks: Ranks, own: Shards, lease: Lease) -> None:
-        self._ranks, self._own, self._lease = ranks, own, lease
+        self._ranks = ranks
+        self._own = own
+        self._lease = lease
         self._arrived: list[deque[Part]] = []
 
     def batches(self, config: bytes | None, are_copies_current: bool) -> Iterator[Iterable[AnyPiece]]:
@@ -52,7 +54,8 @@ class Merger:
         for rank, other in zip(self._ranks.members[1:], others, strict=True):
             if other != first:
                 name = next(name for name in first | other if first.get(name) != other.get(name))
-                here, there = first.get(name, "missing"), other.get(name, "missing")
+                here = first.get(name, "missing")
+                there = other.get(name, "missing")
                 raise UsageError(
                     f"the ranks disagree: {name!r} is {here} on rank {self._ranks.members[0]}, and {there} on rank"
                     f" {rank}. To publish from one rank alone, make the Publisher there with distributed=False"
@@ -88,11 +91,13 @@ class Merger:
         return self._arrived[rank].popleft()
 
     def _merge(self, entry: Entry, owners: _Owners, old: Array | None) -> Iterator[Compared]:
-        layout, shards = layout_of(entry.dtype), [(runs_of(region), rank) for region, rank in owners.items()]
+        layout = layout_of(entry.dtype)
+        shards = [(runs_of(region), rank) for region, rank in owners.items()]
         for start in range(0, entry.size, SLAB_BYTES):
             stop = min(start + SLAB_BYTES, entry.size)
             whole: list[tuple[Runs, Array]] = []
-            lanes, values = [np.empty(0, np.int64)], [layout.lanes(as_bytes(b""))]
+            lanes = [np.empty(0, np.int64)]
+            values = [layout.lanes(as_bytes(b""))]
             for runs, rank in shards:
                 held = runs.within(start, stop)
                 if held.start == held.stop:
@@ -134,8 +139,10 @@ def _owners(entry: Entry, listings: list[dict[str, Listed]]) -> _Owners:
 
 
 def _sparse(entry: Entry, start: int, old: Array, lanes: Array, values: Array) -> Iterator[Compared]:
-    order, per_segment = np.argsort(lanes, kind="stable"), SEGMENT_BYTES // values.itemsize
-    lanes, values = lanes[order], values[order]
+    order = np.argsort(lanes, kind="stable")
+    per_segment = SEGMENT_BYTES // values.itemsize
+    lanes = lanes[order]
+    values = values[order]
     for number, at in enumerate(range(0, len(old), SEGMENT_BYTES)):
         first, last = np.searchsorted(lanes, [number * per_segment, (number + 1) * per_segment]).tolist()
         change = Change((lanes[first:last] - number * per_segment).astype(np.uint32), values[first:last])

@@ -22,7 +22,8 @@ Handlers = Mapping[str, Callable[..., object]]
 
 _ARRIVAL_SECONDS = 1800.0  # for a rank to reach a call, or to answer: torch's own default
 _OUTCOME_SECONDS = 365 * 86400.0  # `wait` and `generate` have timeouts of their own, or none
-_OUTCOME, _ARRIVAL = "outcome", "arrival"
+_OUTCOME = "outcome"
+_ARRIVAL = "arrival"
 
 
 class _Message(Packed, frozen=True):

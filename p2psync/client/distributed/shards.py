@@ -50,7 +50,8 @@ class Shards:
 
     def __init__(self, copies: Copies, threads: int) -> None:
         """`copies` outlive this publication, and are kept up to date."""
-        self._copies, self._threads = copies, threads
+        self._copies = copies
+        self._threads = threads
         self.batches: Batches = lambda config: iter(())
         self._remaining: Iterator[Batch] = iter(())
         self.batch: dict[str, AnyPiece | ShardPiece] = {}
@@ -94,17 +95,20 @@ class Shards:
         return self.next_parts()
 
     def next_parts(self) -> list[Part]:
-        parts, size = [], 0
+        parts = []
+        size = 0
         while size < _MESSAGE_BYTES and (part := next(self._parts, None)) is not None:
             parts.append(part)
             size += len(part.positions or b"") + len(part.values)
         return parts
 
     def _compare(self, name: str) -> int | None:
-        shard, copy = self.batch[name], self._copies.pop(name, None)
+        shard = self.batch[name]
+        copy = self._copies.pop(name, None)
         assert isinstance(shard, ShardPiece)
         if copy is None or (copy.entry, copy.region) != (shard.entry, shard.region):
-            copy, before = _Copy(shard.entry, shard.region, np.empty(shard.region.size, np.uint8)), None
+            copy = _Copy(shard.entry, shard.region, np.empty(shard.region.size, np.uint8))
+            before = None
             shard.load().read_into(copy.content)
             self._changed[name] = None
         else:
@@ -131,7 +135,8 @@ def _update(content: Array, new: Piece, threads: int) -> Array | None:
         assert change.positions is not None
         return change.positions.astype(np.int64) + start // layout.width
 
-    found, count = [], 0
+    found = []
+    count = 0
     for lanes in ordered_map(update_segment, range(0, len(content), SEGMENT_BYTES), threads):
         count += len(lanes)
         if is_sparse := count * (POSITION_BYTES + layout.width) < len(content):
@@ -141,7 +146,8 @@ def _update(content: Array, new: Piece, threads: int) -> Array | None:
 
 def _parts(copy: _Copy, changed: Array | None) -> Iterator[Part]:
     """One for each slab that the shard reaches into."""
-    runs, layout = runs_of(copy.region), layout_of(copy.entry.dtype)
+    runs = runs_of(copy.region)
+    layout = layout_of(copy.entry.dtype)
     for start in range(0, copy.entry.size, SLAB_BYTES):
         held = runs.within(start, start + SLAB_BYTES)
         if held.start == held.stop:
@@ -149,6 +155,7 @@ def _parts(copy: _Copy, changed: Array | None) -> Iterator[Part]:
         if changed is None:
             yield Part(None, copy.content[held].tobytes())
         else:
-            first, last = held.start // layout.width, held.stop // layout.width
+            first = held.start // layout.width
+            last = held.stop // layout.width
             lanes = changed[np.searchsorted(changed, first) : np.searchsorted(changed, last)]
             yield Part((lanes - first).astype(np.uint32).tobytes(), layout.lanes(copy.content)[lanes].tobytes())

@@ -11,7 +11,8 @@ from p2psync.ipc.requests import Flush
 from p2psync.ipc.status import NodeStatus
 from p2psync.protocol.records import NOTHING, Position
 
-logger, mirror_logger = logging.getLogger("p2psync"), logging.getLogger("p2psync.mirror")
+logger = logging.getLogger("p2psync")
+mirror_logger = logging.getLogger("p2psync.mirror")
 
 _SILENCE_SECONDS = 15.0  # after which a node is taken to hang
 

@@ -64,7 +64,9 @@ class Session:
 
         `deadline` is for the answer of a node that already runs.
         """
-        self.home, self.is_shared, self._settings = home, is_shared, settings
+        self.home = home
+        self.is_shared = is_shared
+        self._settings = settings
         self.node_pid = 0  # as of the last status
         self._restarting = threading.Lock()
         self.seen = NOTHING  # the latest version that the node is known to have held
@@ -134,7 +136,8 @@ class Session:
     def close(self) -> None:
         if self.is_open and self._process is not None:
             self._process.stop()
-        self._is_closed, self._mapped = True, None
+        self._is_closed = True
+        self._mapped = None
 
     def status(self, unless_serial: int = -1, deadline: float | None = None) -> NodeStatus:
         self.check_open()
@@ -187,7 +190,8 @@ class Session:
         self, is_done: Callable[[NodeStatus], bool], timeout: float | None, explain: Callable[[NodeStatus], str]
     ) -> NodeStatus:
         """A wait that is held up says why, in a warning as it happens and in the error when it runs out."""
-        started, warned = time.monotonic(), set()
+        started = time.monotonic()
+        warned = set()
         for status in self.watch(timeout):
             if is_done(status):
                 return status

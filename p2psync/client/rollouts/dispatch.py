@@ -62,8 +62,11 @@ class Experience:
 
 class Dispatch:
     def __init__(self, session: Session, oldest: Position, timeout: float | None, experience: Experience) -> None:
-        self._session, self._oldest, self._timeout = session, oldest, timeout
-        self._rested, self._durations = experience.failed_at, experience.durations
+        self._session = session
+        self._oldest = oldest
+        self._timeout = timeout
+        self._rested = experience.failed_at
+        self._durations = experience.durations
         self._capable: set[str] = set()  # the nodes that are recent enough, resting or not
         self._waiting: deque[_Batch] = deque()
         self._tries: list[_Try] = []
@@ -115,7 +118,8 @@ class Dispatch:
     def _check(self, status: NodeStatus) -> None:
         if status.failure is not None:
             raise status.failure.as_error()
-        waited, offering = time.monotonic() - self._progress_at, [node for node in status.nodes if node.slots]
+        waited = time.monotonic() - self._progress_at
+        offering = [node for node in status.nodes if node.slots]
         if self._timeout is None or waited <= (self._timeout if offering else min(self._timeout, NOBODY_SECONDS)):
             return
         if self._tries:
@@ -182,7 +186,8 @@ class Dispatch:
         self._tries.remove(attempt)
         if isinstance(answer, Error):
             raise answer
-        batch, now = attempt.batch, time.monotonic()
+        batch = attempt.batch
+        now = time.monotonic()
         rivals = [other for other in self._tries if other.batch is batch]
         try:
             self._accept(attempt, answer)
@@ -215,7 +220,8 @@ class Dispatch:
     def _accept(self, attempt: _Try, answer: bytes | None) -> None:
         if answer is None:
             raise EngineError("the request was lost")
-        request, reply = attempt.batch.request, payloads.decode(answer, Reply)
+        request = attempt.batch.request
+        reply = payloads.decode(answer, Reply)
         if reply.error is not None:
             raise (UsageError if reply.is_request_at_fault else EngineError)(reply.error)
         if len(reply.rollouts) != len(request.prompts) * request.sampling.n:

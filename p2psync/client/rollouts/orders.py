@@ -16,7 +16,8 @@ class Order(Packed, frozen=True):
 
 def serve_together(orders: list[Order], serve: Callable[[Order], list[Rollout]]) -> list[list[Rollout]]:
     """The rollouts of each order. Those with the same prompts and the same seeds share the work."""
-    sampling, max_lag = orders[0].sampling, orders[0].max_lag
+    sampling = orders[0].sampling
+    max_lag = orders[0].max_lag
     if any((order.sampling, order.max_lag) != (sampling, max_lag) for order in orders):
         raise UsageError("every rank must give generate the same max_lag and sampling options")
     distinct = [order for number, order in enumerate(orders) if order not in orders[:number]]

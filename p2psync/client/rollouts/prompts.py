@@ -23,7 +23,8 @@ def read_sampling(options: Mapping[str, Any]) -> Sampling:
 def read_prompts(prompts: Iterable[Any], seed: int | Iterable[int] | None, n: int) -> list[Prompt]:
     if isinstance(prompts, str | bytes | Mapping) or not isinstance(prompts, Iterable):
         raise UsageError("prompts must be a list, of which each is text, token ids or chat messages")
-    given, seeds = list(prompts), _plain(seed)
+    given = list(prompts)
+    seeds = _plain(seed)
     if not isinstance(seeds, list):
         first = secrets.randbits(62) if seed is None else check_count("seed", seed)
         seeds = [first + number * n for number in range(len(given))]

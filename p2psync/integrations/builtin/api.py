@@ -87,7 +87,8 @@ class Api:
 
 async def _reply(order: Order, job: Job, departure: asyncio.Future[Any]) -> Response:
     start = await job.start()
-    replies, headers = Replies(order, start), {VERSION_HEADER: str(start.version)}
+    replies = Replies(order, start)
+    headers = {VERSION_HEADER: str(start.version)}
     if order.options.stream:
         return StreamingResponse(_events(order, job, replies), headers=headers, media_type="text/event-stream")
     steps = []
@@ -129,7 +130,8 @@ async def _read_body(request: Request) -> bytes:
 async def _refusal(_: Request, error: Exception) -> Response:
     if isinstance(error, HTTPException):
         return JSONResponse(error_body(error.status_code, error.detail), error.status_code, error.headers)
-    status, parameter = _status_of(error), error.parameter if isinstance(error, ParameterError) else None
+    status = _status_of(error)
+    parameter = error.parameter if isinstance(error, ParameterError) else None
     return JSONResponse(error_body(status, str(error), parameter), status)
 
 

@@ -39,8 +39,10 @@ class Job:
     """Runs on a thread of its own and never waits for its client, so a slow reader holds up no update."""
 
     def __init__(self, served: Served, order: Order) -> None:
-        self._served, self._order = served, order
-        self._loop, self._events = asyncio.get_running_loop(), asyncio.Queue[Start | Step | Error | None]()
+        self._served = served
+        self._order = order
+        self._loop = asyncio.get_running_loop()
+        self._events = asyncio.Queue[Start | Step | Error | None]()
         self._is_cancelled = False
         threading.Thread(target=self._run, daemon=True).start()
 
@@ -75,7 +77,8 @@ class Job:
             self._loop.call_soon_threadsafe(self._events.put_nowait, event)
 
     def _generate(self, sampler: Sampler, version: int) -> None:
-        order, options = self._order, self._order.options
+        order = self._order
+        options = self._order.options
         if order.stops and sampler.tokenizer is None:
             raise UsageError("the version has no tokenizer, so use stop_token_ids in place of stop")
         prompts = [Prompt(prompt.seed, sampler.encode(prompt)) for prompt in order.prompts]
@@ -94,7 +97,8 @@ class Job:
             self._send(self._step_of(sample, texts[sample.index], sampler))
 
     def _step_of(self, sample: Sample, stream: TextStream, sampler: Sampler) -> Step:
-        token, offset = sample.tokens[-1], stream.length
+        token = sample.tokens[-1]
+        offset = stream.length
         text = stream.add(token, sample.finish_reason is not None)
         if stream.has_stopped:
             sample.finish_reason = "stop"

@@ -42,7 +42,8 @@ def load_whole(folder: Path, state: Tensors) -> tuple[Any, list[str]]:
         raise EngineError(
             "the version has no config.json: publish a model of Transformers or its folder, or pass files="
         )
-    config, sizes = _read_config(folder), Counter[torch.dtype]()
+    config = _read_config(folder)
+    sizes = Counter[torch.dtype]()
     for name, tensor in state.items():
         if tensor.is_floating_point() and tensor.dtype not in _PLAIN_FLOATS:
             raise EngineError(f"the version is quantised ({name!r} is {tensor.dtype}), and Transformers would alter it")
@@ -75,7 +76,8 @@ def load_adapted(folder: Path, state: Tensors, base: str | None) -> tuple[Any, P
     model = _load(base_folder, _read_config(base_folder), dtype="auto", **_LOCAL)
     _read_generation_config(model, folder)
     with explained(f"the adapter does not fit the base {name}"):
-        config.inference_mode, config.base_model_name_or_path = True, None
+        config.inference_mode = True
+        config.base_model_name_or_path = None
         model = peft.get_peft_model(model, config).eval()
     live = adapter_tensors(model, set(state))
     for key in sorted(live.keys() | state.keys()):

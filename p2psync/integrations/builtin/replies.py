@@ -14,9 +14,12 @@ class Replies:
     """A request's whole reply, or the chunks of its stream."""
 
     def __init__(self, order: Order, start: Start) -> None:
-        self._order, self._start = order, start
+        self._order = order
+        self._start = start
         self._id = f"{'chatcmpl' if order.is_chat else 'cmpl'}-{secrets.token_hex(12)}"
-        self._created, self._begun, self._tokens = int(time.time()), set[int](), 0
+        self._created = int(time.time())
+        self._begun = set[int]()
+        self._tokens = 0
 
     def whole(self, steps: list[Step]) -> Json:
         by_choice: list[list[Step]] = [[] for _ in range(self._start.choices)]
@@ -43,11 +46,13 @@ class Replies:
         }
 
     def _usage(self) -> Json:
-        read, written = self._start.prompt_tokens, self._tokens
+        read = self._start.prompt_tokens
+        written = self._tokens
         return {"usage": {"prompt_tokens": read, "completion_tokens": written, "total_tokens": read + written}}
 
     def _choice(self, steps: list[Step], key: str) -> Json:
-        index, text = steps[0].choice, "".join(step.text for step in steps)
+        index = steps[0].choice
+        text = "".join(step.text for step in steps)
         role = {} if index in self._begun else {"role": "assistant"}
         self._begun.add(index)
         self._tokens += len(steps)

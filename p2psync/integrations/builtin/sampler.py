@@ -44,7 +44,8 @@ class Sampler:
     """`model` is in eval mode. With no tokenizer, prompts must be token ids, and rollouts have no text."""
 
     def __init__(self, model: Any, tokenizer: Any = None) -> None:
-        self.model, self.tokenizer = model, tokenizer
+        self.model = model
+        self.tokenizer = tokenizer
         config = model.config.get_text_config()
         self.context: int = getattr(config, "max_position_embeddings", None) or _UNSTATED_CONTEXT
         self.vocabulary: int = model.get_input_embeddings().weight.shape[0]
@@ -73,7 +74,8 @@ class Sampler:
 
     def samples(self, request: Request) -> list[Sample]:
         encoded = {id(prompt): self.encode(prompt) for prompt in request.prompts}
-        longest, wanted = max(map(len, encoded.values()), default=0), request.sampling.max_tokens
+        longest = max(map(len, encoded.values()), default=0)
+        wanted = request.sampling.max_tokens
         if longest + wanted > self.context:
             raise UsageError(
                 f"a prompt of {longest:,} tokens and {wanted:,} new ones exceed the model's context of {self.context:,}"
@@ -131,11 +133,13 @@ class Sampler:
             if not (active := [sample for sample in active if sample.finish_reason is None]):
                 return
             if rows != list(range(len(tokens))):
-                tokens, mask = tokens[rows], mask[rows]
+                tokens = tokens[rows]
+                mask = mask[rows]
                 if cache is not None:
                     cache.reorder_cache(torch.tensor(rows, device=device))
             drawn = torch.tensor([sample.tokens[-1:] for sample in active], device=device)
-            tokens, mask = torch.cat([tokens, drawn], 1), torch.cat([mask, torch.ones_like(drawn)], 1)
+            tokens = torch.cat([tokens, drawn], 1)
+            mask = torch.cat([mask, torch.ones_like(drawn)], 1)
             (logits, cache), rows = self._forward(tokens, mask, cache), list(range(len(active)))
 
     def _forward(self, tokens: torch.Tensor, mask: torch.Tensor, cache: Any) -> tuple[torch.Tensor, Any]:
@@ -161,7 +165,8 @@ def extend(samples: list[Sample], logits: torch.Tensor, sampling: Sampling, ends
     if not logits.amax(-1).isfinite().all():
         raise EngineError("the model's logits are NaN or infinite")
     if sampling.temperature < _GREEDY_BELOW:
-        logprobs, chosen = logits.log_softmax(-1), logits.argmax(-1, keepdim=True)
+        logprobs = logits.log_softmax(-1)
+        chosen = logits.argmax(-1, keepdim=True)
     else:
         logprobs = _truncated(logits / sampling.temperature, sampling).log_softmax(-1)
         totals = logprobs.exp().cumsum(-1, dtype=torch.float64)

@@ -10,8 +10,10 @@ class TextStream:
     """Holds back half a character, and whatever could turn out to be the start of a stop string."""
 
     def __init__(self, decode: Callable[[Sequence[int]], str], prompt: list[int], stops: list[str]) -> None:
-        self._decode, self._stops = decode, stops
-        self._read, self._unread = prompt[-_LEAD_TOKENS:], list[int]()
+        self._decode = decode
+        self._stops = stops
+        self._read = prompt[-_LEAD_TOKENS:]
+        self._unread = list[int]()
         self._held = ""
         self.length = 0  # of all that has been decoded
         self.has_stopped = False
@@ -21,7 +23,8 @@ class TextStream:
         self._unread.append(token)
         new = self._decode(self._read + self._unread)[len(self._decode(self._read)) :]
         if new and (is_last or not new.endswith(_UNFINISHED)):
-            self._read, self._unread = self._unread, []
+            self._read = self._unread
+            self._unread = []
             self._held += new
             self.length += len(new)
         if found := [self._held.index(stop) for stop in self._stops if stop in self._held]:
@@ -29,5 +32,6 @@ class TextStream:
             return self._held[: min(found)]
         starts = (at for at in range(len(self._held)) if any(each.startswith(self._held[at:]) for each in self._stops))
         safe = len(self._held) if is_last else next(starts, len(self._held))
-        text, self._held = self._held[:safe], self._held[safe:]
+        text = self._held[:safe]
+        self._held = self._held[safe:]
         return text

@@ -13,7 +13,8 @@ class Turns:
     """
 
     def __init__(self) -> None:
-        self._changed, self._line = threading.Condition(), deque[object]()
+        self._changed = threading.Condition()
+        self._line = deque[object]()
 
     @contextmanager
     def take(self, is_urgent: bool = False) -> Iterator[None]:

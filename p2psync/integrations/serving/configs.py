@@ -9,7 +9,8 @@ from p2psync.checkpoint.folder import SIDE_FILES
 from p2psync.errors import EngineError
 from p2psync.ipc.lease import Lease
 
-MODEL_CONFIG, ADAPTER_CONFIG = "config.json", "adapter_config.json"
+MODEL_CONFIG = "config.json"
+ADAPTER_CONFIG = "adapter_config.json"
 GENERATION_CONFIG = "generation_config.json"
 
 _CONFIGS = {MODEL_CONFIG, ADAPTER_CONFIG, GENERATION_CONFIG}
@@ -28,7 +29,8 @@ _IDLE_KEYS = {
 
 def read_config(lease: Lease, name: str) -> dict[str, Any]:
     assert lease.weights is not None
-    files, what = lease.weights.table.files, f"version {lease.position.version}"
+    files = lease.weights.table.files
+    what = f"version {lease.position.version}"
     if name not in files:
         raise EngineError(f"{what} has no {name}: publish a Transformers model, or give the publisher files=")
     try:

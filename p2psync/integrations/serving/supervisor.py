@@ -203,12 +203,15 @@ def _find_stop(error: BaseException | None) -> BaseException | None:
 
 def _wait_for_the_head(site: Site, observe: Callable[[NodeStatus], None]) -> None:
     """A home that was away holds an old version at first, and must hear from its peers before that is served."""
-    goal, progress, progress_at = 0, 0, time.monotonic()
+    goal = 0
+    progress = 0
+    progress_at = time.monotonic()
     for status in site.session.watch(None):
         observe(status)
         status.raise_if_useless()
         if status.counters["useful_bytes"] != progress:
-            progress, progress_at = status.counters["useful_bytes"], time.monotonic()
+            progress = status.counters["useful_bytes"]
+            progress_at = time.monotonic()
         has_heard = any(peer.version for peer in status.peers) or not status.dialling
         goal = goal or (status.head if has_heard else 0)  # fixed, or a slow node would never start
         is_stuck = time.monotonic() > progress_at + _CATCH_UP_SECONDS

@@ -34,7 +34,8 @@ class Receipt(msgspec.Struct, frozen=True):
 @contextmanager
 def offering(folder: Path, lease: Lease, roundable: Mapping[str, str] = {}) -> Iterator[None]:
     assert lease.weights is not None
-    table, memory = lease.weights.table, f"/proc/{os.getpid()}/fd/{lease.weights.file.descriptor}"
+    table = lease.weights.table
+    memory = f"/proc/{os.getpid()}/fd/{lease.weights.file.descriptor}"
     offer = Offer(memory, table.compressed, [lease.checksums[entry] for entry in table.entries], dict(roundable))
     folder.mkdir(mode=0o700)
     try:

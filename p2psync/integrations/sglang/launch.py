@@ -11,7 +11,8 @@ from p2psync.integrations.serving.exposure import check_exposure
 from p2psync.integrations.sglang.access import UserKeys
 from p2psync.integrations.sglang.handover import LOADER
 
-_OLDEST, _TOO_NEW = (0, 5, 23), (0, 6)
+_OLDEST = (0, 5, 23)
+_TOO_NEW = (0, 6)
 _DTYPE_ALIASES = {"half": "float16", "float": "float32"}
 # Those that read the weights in {model} as they are. The others make them up, alter them or fetch them from elsewhere.
 LOAD_FORMATS = ("auto", "safetensors", "fastsafetensors", "instanttensor", "runai_streamer", "layered", "mistral")

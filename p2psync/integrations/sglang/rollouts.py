@@ -37,13 +37,15 @@ def _tokens(routes: Routes, prompt: Prompt, vocabulary: int | None) -> list[int]
 
 def as_rollout(prompt: list[int], completion: Completion, serving: Position) -> Rollout:
     meta = completion.meta_info
-    reason, drawn = meta.finish_reason.type, meta.output_token_logprobs
+    reason = meta.finish_reason.type
+    drawn = meta.output_token_logprobs
     if reason not in ("stop", "length") or not drawn:
         raise EngineError(f"SGLang gave up a rollout: {meta.finish_reason.message or reason!r}")
     try:
         positions = [parse_position(span.version) for span in meta.weight_versions if span.end > span.start]
     except ValueError:
         raise EngineError("SGLang names a weight version that is not p2psync's: something else updates it") from None
-    tokens, logprobs = [token for _, token, _ in drawn], [logprob for logprob, _, _ in drawn]
+    tokens = [token for _, token, _ in drawn]
+    logprobs = [logprob for logprob, _, _ in drawn]
     oldest = min(positions, default=serving)
     return Rollout(prompt, tokens, logprobs, completion.text, "stop" if reason == "stop" else "length", oldest)

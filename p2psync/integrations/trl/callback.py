@@ -51,7 +51,9 @@ class PublishCallback(TrainerCallback):  # type: ignore[misc]
         if every != "auto" and (type(every) is not int or every < 1):
             raise UsageError(f"every must be a number of steps from 1 up, or 'auto', not {every!r}")
         set_dtype(publisher, dtype)
-        self.publisher, self._every, self._merge = publisher, every, merge
+        self.publisher = publisher
+        self._every = every
+        self._merge = merge
         self._step: int | None = None  # of the last version
         self._tokenizer_files = TokenizerFiles()
         self._logger = _Logger()
@@ -120,7 +122,8 @@ class PublishCallback(TrainerCallback):  # type: ignore[misc]
 
 
 def _metrics(status: dict[str, Any], version: int) -> dict[str, float]:
-    patch, nodes = status["patch"], [node for node in status["nodes"] if not node["relay"]]
+    patch = status["patch"]
+    nodes = [node for node in status["nodes"] if not node["relay"]]
     metrics: dict[str, float] = {"nodes": len(nodes)}
     if patch is not None:
         metrics |= {"version": patch["version"], "patch_bytes": patch["patch_bytes"], "changed": patch["changed"]}
@@ -155,7 +158,8 @@ class _Logger(TrainerCallback):  # type: ignore[misc]
             frame = frame.f_back
 
     def on_log(self, args: Any, state: Any, control: Any, logs: dict[str, float], **_: Any) -> None:
-        metrics, self.metrics = self.metrics, {}
+        metrics = self.metrics
+        self.metrics = {}
         logs.update(metrics)
         if state.log_history:  # the trainer has put a copy of `logs` there already
             state.log_history[-1].update(metrics)

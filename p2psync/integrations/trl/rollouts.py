@@ -35,7 +35,9 @@ class SwarmRollouts:
     """What `GRPOTrainer` calls, on every rank, for rollouts of exactly the weights that it holds at that moment."""
 
     def __init__(self, publisher: Publisher, batch_size: int | None, timeout: float | None) -> None:
-        self._publisher, self._batch_size, self._timeout = publisher, batch_size, timeout
+        self._publisher = publisher
+        self._batch_size = batch_size
+        self._timeout = timeout
         self._calls: dict[bool, tuple[int, int]] = {}  # in training and not: the last call's step, and number in it
 
     def __call__(self, prompts: list[Any], trainer: Any) -> dict[str, list[Any]]:
@@ -86,7 +88,8 @@ class SwarmRollouts:
 
     def _next_seed(self, trainer: Any) -> int:
         """The same after a resume, and whether or not the run evaluates between its steps."""
-        step, is_training = trainer.state.global_step, trainer.model.training
+        step = trainer.state.global_step
+        is_training = trainer.model.training
         last_step, last_number = self._calls.get(is_training, (None, 0))
         self._calls[is_training] = call = step, last_number + 1 if step == last_step else 0
         return int.from_bytes(blake3(repr((trainer.args.seed, is_training, *call)).encode()).digest(7))
@@ -100,7 +103,8 @@ def _sampling_of(trainer: Any) -> dict[str, Any]:
     if trainer._is_vlm:
         raise UsageError("the swarm takes text only: for a text task, pass the tokenizer as processing_class")
     given = {name: value for name, value in trainer.generation_kwargs.items() if value is not None}
-    stop, is_sampled = given.pop("eos_token_id", []), given.pop("do_sample", True)
+    stop = given.pop("eos_token_id", [])
+    is_sampled = given.pop("do_sample", True)
     for name, value in given.items():
         if name not in _SENT and name not in _NO_PART_IN_SAMPLING and value != _NEUTRAL.get(name):
             raise UsageError(f"{name}={value!r} cannot be sent to the swarm, which takes only {', '.join(_SENT)}")

@@ -33,7 +33,9 @@ class WeightTransfer:
     def __init__(
         self, publisher: Publisher | None, nodes: int = 1, timeout: float | None = 600.0, *, dtype: DType = "auto"
     ) -> None:
-        self._given, self._nodes, self._timeout = publisher, check_count("nodes", nodes), timeout
+        self._given = publisher
+        self._nodes = check_count("nodes", nodes)
+        self._timeout = timeout
         self._trainer: Any = None
         self._model: Any = None  # without its wrappers, PEFT's among them
         self._is_peft = False

@@ -47,7 +47,8 @@ class Borrowed:
             return None
         steps = []
         for changes in self._changes:
-            indices, new = [], []
+            indices = []
+            new = []
             for index in filter(changes.slots.__contains__, self.table.spans[entry]):
                 positions, values = changes.read(index)
                 if positions is None or 8 * values.itemsize != BITS[entry.dtype]:

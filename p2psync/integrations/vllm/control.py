@@ -37,7 +37,8 @@ class Control:
             app.add_middleware(Guard, keys=self._keys)
         self._position = NOTHING
         self._adapter: Any = None
-        self._is_current, self._has_started = asyncio.Event(), asyncio.Event()
+        self._is_current = asyncio.Event()
+        self._has_started = asyncio.Event()
         their_lifespan = app.router.lifespan_context
 
         @asynccontextmanager
@@ -50,7 +51,8 @@ class Control:
 
     async def run_until_current(self, client: Any, args: Any) -> None:
         """vLLM does not listen on its port before this returns. Orders are taken from then on too."""
-        self._client, self._args = client, args
+        self._client = client
+        self._args = args
         self._server = await asyncio.start_unix_server(self._answer, os.environ[plugins.CONTROL_SOCKET])
         await self._is_current.wait()
 
@@ -98,7 +100,9 @@ class Control:
 
     def _describe(self) -> messages.Description:
         config = self._client.vllm_config
-        parallel, model, adapters = config.parallel_config, config.model_config, config.lora_config
+        parallel = config.parallel_config
+        model = config.model_config
+        adapters = config.lora_config
         is_on = {
             "--cpu-offload-gb": config.offload_config.uva.cpu_offload_gb,
             "--offload-group-size": config.offload_config.prefetch.offload_group_size,

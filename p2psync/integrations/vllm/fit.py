@@ -71,7 +71,8 @@ class Model:
 
     def __init__(self, lease: Lease) -> None:
         assert lease.weights is not None
-        self.table, self.version = lease.weights.table, lease.position.version
+        self.table = lease.weights.table
+        self.version = lease.position.version
         self.is_adapter = ADAPTER_CONFIG in self.table.files
         self.config = read_config(lease, ADAPTER_CONFIG if self.is_adapter else MODEL_CONFIG)
         if self.is_adapter:

@@ -86,7 +86,8 @@ async def _sample(
         completion = output.outputs[0]
     if position is None or completion.finish_reason not in ("stop", "length"):
         raise EngineError("vLLM gave up a rollout before its end")
-    tokens, tokenizer = list(completion.token_ids), client.renderer.tokenizer
+    tokens = list(completion.token_ids)
+    tokenizer = client.renderer.tokenizer
     logprobs = [choices[token].logprob for token, choices in zip(tokens, completion.logprobs, strict=True)]
     text = "" if tokenizer is None else tokenizer.decode(tokens, skip_special_tokens=True)
     return Rollout(prompt, tokens, logprobs, text, completion.finish_reason, position)

@@ -34,27 +34,33 @@ class Piece(NamedTuple):
 
     def scatter(self, indices: torch.Tensor, values: torch.Tensor, whole_length: int) -> None:
         """`indices` count through the whole tensor."""
-        shape, own_strides = self.held.shape, self.held.stride()
+        shape = self.held.shape
+        own_strides = self.held.stride()
         reach = 1 + sum((size - 1) * stride for size, stride in zip(shape, own_strides, strict=True))
         if not (self.held.numel() == whole_length and self.strides == own_strides):
-            rest, indices = indices - self.offset, torch.zeros_like(indices)
+            rest = indices - self.offset
+            indices = torch.zeros_like(indices)
             is_inside = rest >= 0
             for stride, size, own_stride in _outermost_first(self):
                 steps = rest // stride
                 is_inside &= steps < size
-                rest, indices = rest - steps * stride, indices + steps * own_stride
+                rest = rest - steps * stride
+                indices = indices + steps * own_stride
             is_inside &= rest == 0
-            indices, values = indices[is_inside], values[is_inside]
+            indices = indices[is_inside]
+            values = values[is_inside]
         self.held.as_strided([reach], [1]).index_copy_(0, indices, values)
 
 
 class Placement:
     def __init__(self, model: torch.nn.Module, load: Loader, loaded: Mapping[str, torch.Tensor]) -> None:
         """The model must hold `loaded`, whose tensors are contiguous and each have a storage of their own."""
-        self._model, self._addresses = model, _addresses(model)
+        self._model = model
+        self._addresses = _addresses(model)
         with torch.no_grad(), _Tracer(model, loaded) as tracer:
             load(loaded.items())
-        self._pieces, self._lengths = tracer.pieces, {name: tensor.numel() for name, tensor in loaded.items()}
+        self._pieces = tracer.pieces
+        self._lengths = {name: tensor.numel() for name, tensor in loaded.items()}
         reached = {_storage(piece.held) for pieces in self._pieces.values() for piece in pieces}
         if missed := [
             name for name, each in model.named_parameters() if each.numel() and _storage(each) not in reached
@@ -107,7 +113,8 @@ class _Tracer(TorchDispatchMode):
         if (target.shape, target.dtype) != (source.shape, source.dtype) or source.dtype != self._loaded[name].dtype:
             raise NotPlainError(f"{name!r} is cast or repeated as it is loaded")
         offset = int(source.storage_offset() - self._loaded[name].storage_offset())
-        piece, reach = Piece(as_integers(target), offset, source.stride()), 0
+        piece = Piece(as_integers(target), offset, source.stride())
+        reach = 0
         for stride, size, _ in reversed(_outermost_first(piece)):
             if stride <= reach:
                 raise NotPlainError(f"{name!r} is read in overlapping parts as it is loaded")

@@ -25,14 +25,19 @@ BLOCKS_AT_ONCE = 8
 _THREADS = 2 * BLOCKS_AT_ONCE + 2  # a snapshot, a patch beside it, and looks at the head
 _SLICE_SECONDS = 0.04  # of a rate limit; less than a peer's piece may take at once, so peers go first
 _HUNG_SECONDS = 15.0
-_FIRST_PAUSE_SECONDS, _MAX_PAUSE_SECONDS = 0.5, 8.0
+_FIRST_PAUSE_SECONDS = 0.5
+_MAX_PAUSE_SECONDS = 8.0
 
 
 class Access:
     def __init__(self, vault: Vault, context: SwarmState, report: Callable[[Event], None]) -> None:
-        self.vault, self.invite, self._context, self._report = vault, vault.invite, context, report
+        self.vault = vault
+        self.invite = vault.invite
+        self._context = context
+        self._report = report
         self.head: Head | None = None  # as last read or written
-        self.bytes_sent = self.bytes_received = 0
+        self.bytes_sent = 0
+        self.bytes_received = 0
         self._threads = trio.CapacityLimiter(_THREADS)  # of its own, so that calls that hang starve nothing else
         self._asked_at: list[float] = []  # for the head
 
@@ -81,7 +86,8 @@ class Trouble:
 
     def __init__(self, vault: Vault) -> None:
         self.cause: str | None = None
-        self._location, self._pause = vault.location, _FIRST_PAUSE_SECONDS
+        self._location = vault.location
+        self._pause = _FIRST_PAUSE_SECONDS
 
     def note(self, cause: object, level: int = logging.INFO) -> None:
         """By default quietly, since whatever holds the node up gets a warning as its problem."""
@@ -105,12 +111,14 @@ class Trouble:
         self._pause = min(2 * self._pause, _MAX_PAUSE_SECONDS)
 
     def clear(self) -> None:
-        self.cause, self._pause = None, _FIRST_PAUSE_SECONDS
+        self.cause = None
+        self._pause = _FIRST_PAUSE_SECONDS
 
 
 async def for_each(work: Callable[[T], Awaitable[None]], items: Iterable[T]) -> None:
     """A few at a time, which bounds the memory. After an error none is begun, and the first one is raised."""
-    remaining, errors = iter(items), list[Error | OSError]()
+    remaining = iter(items)
+    errors = list[Error | OSError]()
 
     async def take_turns() -> None:
         try:

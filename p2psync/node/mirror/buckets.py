@@ -15,7 +15,9 @@ from p2psync.options.mirror_location import Location
 from p2psync.protocol.mirror.names import HEAD
 from p2psync.system.files import replacing
 
-_HEAD_SECONDS, _OBJECT_SECONDS, _SILENCE_SECONDS = 20.0, 300.0, 20.0
+_HEAD_SECONDS = 20.0
+_OBJECT_SECONDS = 300.0
+_SILENCE_SECONDS = 20.0
 
 
 class Bucket(ABC):
@@ -24,7 +26,8 @@ class Bucket(ABC):
     poll_seconds = 2.0  # between looks at the head, for a node that depends on the mirror
 
     def __init__(self, location: Location, folder: str) -> None:
-        self.location, self._folder = location, folder
+        self.location = location
+        self._folder = folder
 
     @abstractmethod
     def read(self, name: str, most: int) -> bytes:

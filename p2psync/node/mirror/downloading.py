@@ -22,7 +22,10 @@ class Downloads:
     """Each stops early once `may_go_on` says so, and what has come stays. Bad data is a `FormatError`."""
 
     def __init__(self, access: Access, swarm: Swarm, worker: StoreExecutor, report: Callable[[Event], None]) -> None:
-        self._access, self._swarm, self._worker, self._report = access, swarm, worker, report
+        self._access = access
+        self._swarm = swarm
+        self._worker = worker
+        self._report = report
         self._manifests: dict[bytes, Manifest] = {}  # the last two, by root
 
     async def take_patch(self, seal: Seal, may_go_on: Callable[[], bool]) -> None:
@@ -31,7 +34,8 @@ class Downloads:
         except Error as error:
             self._worker.give_up_on(seal.header, error)
             return
-        access, transfer = self._access, self._swarm.intake.wanted(seal.attempt)
+        access = self._access
+        transfer = self._swarm.intake.wanted(seal.attempt)
         if transfer is None:
             return
         if transfer.lacks_parts:
@@ -41,7 +45,8 @@ class Downloads:
         blocks = [] if transfer.lacks_parts else objects.patch_blocks(transfer.parts)
 
         async def take(number: int) -> None:
-            places, is_wanted = blocks[number], self._swarm.intake.wanted(seal.attempt) is transfer
+            places = blocks[number]
+            is_wanted = self._swarm.intake.wanted(seal.attempt) is transfer
             if is_wanted and not all(transfer.have >> index & 1 for _, index in places) and may_go_on():
                 name = name_of(access.invite, seal, "patch", number)
                 chunks = await access.read(
@@ -60,13 +65,16 @@ class Downloads:
         self._report(MirroredSnapshot(seal, (await self._manifest_of(seal)).encode(), ready_at))
 
     async def take_segments(self, seal: Seal, may_go_on: Callable[[], bool]) -> None:
-        access, store, table = self._access, self._worker.store, (await self._manifest_of(seal)).table
+        access = self._access
+        store = self._worker.store
+        table = (await self._manifest_of(seal)).table
         blocks = await access.in_thread(partial(objects.snapshot_blocks, (it.size for it in table.segments)))
         is_refused = False
 
         async def take(number: int) -> None:
             nonlocal is_refused
-            tip, indexes = store.tip, blocks[number]
+            tip = store.tip
+            indexes = blocks[number]
             if tip is None or is_refused or all(map(tip.weights.has, indexes)) or not may_go_on():
                 return
             open_block = partial(objects.open_snapshot_block, segments=len(indexes))
@@ -86,7 +94,8 @@ class Downloads:
             raise OSError(f"what it holds cannot be kept: {trouble}")
 
     async def _check(self, segments: list[SegmentData]) -> set[Outcome]:
-        worker, outcomes = self._worker, set()
+        worker = self._worker
+        outcomes = set()
         async with worker.turn:
             for segment in segments:
                 tip = worker.store.tip
@@ -103,7 +112,8 @@ class Downloads:
 
     async def _manifest_of(self, seal: Seal) -> Manifest:
         if seal.root not in self._manifests:
-            name, decode = name_of(self._access.invite, seal, "snapshot"), partial(Manifest.decode, root=seal.root)
+            name = name_of(self._access.invite, seal, "snapshot")
+            decode = partial(Manifest.decode, root=seal.root)
             manifest = await self._access.read(name, objects.MAX_SNAPSHOT_BYTES, decode)
             self._manifests = dict([*self._manifests.items(), (seal.root, manifest)][-2:])
         return self._manifests[seal.root]

@@ -28,7 +28,9 @@ class Mirror:
         nursery: trio.Nursery,
     ) -> None:
         """`news` returns when the node's state has changed, or after a moment."""
-        self._access, self._swarm, self._nursery = Access(vault, swarm.context, report), swarm, nursery
+        self._access = Access(vault, swarm.context, report)
+        self._swarm = swarm
+        self._nursery = nursery
         self._reader = Reader(self._access, swarm, worker, report, news)
         self._writer = None if author is None else Writer(self._access, worker.store, author, news, nursery)
 
@@ -41,13 +43,15 @@ class Mirror:
         return self._access.bytes_sent, self._access.bytes_received
 
     def info(self) -> MirrorInfo:
-        access, position = self._access, self._position
+        access = self._access
+        position = self._position
         version = 0 if self._swarm.history.is_superseded(position) else position.version
         return MirrorInfo(str(access.vault.location), version, access.bytes_sent, access.bytes_received, self._problem)
 
     def node_problem(self, with_peers: str | None) -> str | None:
         """A node that the mirror serves can do without peers, and a follower that peers serve, without the mirror."""
-        context, problem = self._swarm.context, self._problem
+        context = self._swarm.context
+        problem = self._problem
         has_swarm = context.neighbours and not self._swarm.mesh.is_cut_off
         is_needed = self._writer is not None or not has_swarm or context.holding.held < self._position
         return ", and ".join(filter(None, [with_peers, problem])) if problem and is_needed else None

@@ -35,14 +35,20 @@ class Reader:
         report: Callable[[Event], None],
         news: Callable[[], Awaitable[None]],
     ) -> None:
-        self._access, self._swarm, self._store, self._report, self._news = access, swarm, worker.store, report, news
+        self._access = access
+        self._swarm = swarm
+        self._store = worker.store
+        self._report = report
+        self._news = news
         self._downloads = Downloads(access, swarm, worker, report)
-        self._head_trouble, self._trouble = Trouble(access.vault), Trouble(access.vault)
+        self._head_trouble = Trouble(access.vault)
+        self._trouble = Trouble(access.vault)
         self._poll_seconds = access.vault.poll_seconds
         self._index: tuple[Head, Index] | None = None
         self._costs: dict[bytes, int] = {}
         self._broken: dict[route.Item, FormatError] = {}
-        self._forgive_at, self._doublings = 0.0, 0
+        self._forgive_at = 0.0
+        self._doublings = 0
         self.outage: str | None = None  # why the last look at the head got no answer
 
     @property
@@ -82,7 +88,9 @@ class Reader:
         return is_of_use and (context.tip < head.seal.position or has_gaps)
 
     def _is_due(self, head: Head) -> bool:
-        swarm, tip, model_bytes = self._swarm, self._swarm.context.holding.tip, head.seal.header.model_bytes
+        swarm = self._swarm
+        tip = self._swarm.context.holding.tip
+        model_bytes = head.seal.header.model_bytes
         lacking = model_bytes if tip is None or swarm.segments.remaining else head.seal.total_bytes - tip.total_bytes
         return swarm.intake.is_due(min(max(lacking, 0), model_bytes), is_dialling=swarm.mesh.untried() > 0)
 
@@ -95,11 +103,14 @@ class Reader:
 
     async def _step(self) -> bool:
         """Whether there is more to do at once."""
-        head, planner = self._access.head, self._swarm.planner
+        head = self._access.head
+        planner = self._swarm.planner
         if head is None or not self._is_behind(head):
             self._swarm.intake.rest()
             self._trouble.clear()
-            self._costs, self._broken, self._doublings = {}, {}, 0
+            self._costs = {}
+            self._broken = {}
+            self._doublings = 0
             return False
         if not self._is_due(head):
             return False
@@ -133,7 +144,8 @@ class Reader:
         return False
 
     async def _choose(self, head: Head) -> route.Step | None:
-        tip, holding = self._store.tip, self._swarm.context.holding
+        tip = self._store.tip
+        holding = self._swarm.context.holding
         lacking = 0.0 if tip is None else len(tip.weights.missing) / max(len(tip.weights.hashes), 1)
         broken = {*self._broken, *(("patch", it.digest) for it in self._swarm.planner.unusable_patches)}
         is_next = holding.tip is not None and head.seal.parent_digest == holding.tip.digest

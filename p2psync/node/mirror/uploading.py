@@ -49,13 +49,16 @@ class SnapshotUpload:
 
     def __init__(self, access: Access, store: Store) -> None:
         """It blocks, on the home's disk only."""
-        self._access, root_key = access, access.invite.root_key
+        self._access = access
+        root_key = access.invite.root_key
         self._pins = Pins(store, root_key, _HOLDER)
         if (pinned := self._pins.serve_manifest(_HOLDER, False, NOTHING, 0.0)) is None:
             raise NotReadyError("the node holds no version to write")
-        self.seal, self._manifest = open_seal(pinned.seal, root_key), pinned.manifest
+        self.seal = open_seal(pinned.seal, root_key)
+        self._manifest = pinned.manifest
         table = Manifest.decode(pinned.manifest, self.seal.root).table
-        self._table, self._blocks = table.digest, snapshot_blocks(it.size for it in table.segments)
+        self._table = table.digest
+        self._blocks = snapshot_blocks(it.size for it in table.segments)
         self.name = name_of(access.invite, self.seal, "snapshot")  # which its blocks' names start with
         self.trouble = Trouble(access.vault)
         self.stored: Stored | None = None

@@ -15,7 +15,9 @@ from p2psync.protocol.mirror.objects import MAX_HEAD_BYTES, MAX_INDEX_BYTES, Hea
 
 class Vault:
     def __init__(self, location: Location, invite: Invite) -> None:
-        self.location, self.invite, self._cipher = location, invite, Cipher(invite)
+        self.location = location
+        self.invite = invite
+        self._cipher = Cipher(invite)
         self._bucket = bucket_at(location, folder_of(invite))
         self.poll_seconds = self._bucket.poll_seconds
 

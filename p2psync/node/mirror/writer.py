@@ -37,8 +37,13 @@ class Writer:
         news: Callable[[], Awaitable[None]],
         nursery: trio.Nursery,
     ) -> None:
-        self._access, self._store, self._author, self._news, self._nursery = access, store, author, news, nursery
-        self._trouble, self._sweep_trouble = Trouble(access.vault), Trouble(access.vault)
+        self._access = access
+        self._store = store
+        self._author = author
+        self._news = news
+        self._nursery = nursery
+        self._trouble = Trouble(access.vault)
+        self._sweep_trouble = Trouble(access.vault)
         self._why_lost: str | None = None  # of the last snapshot, until one is whole
         self._has_resumed = False
         self._line: Line | None = None
@@ -46,7 +51,8 @@ class Writer:
         self._snapshot: SnapshotUpload | None = None
         self._indexed: tuple[Head, Index] | None = None  # the index that was last written, and the head that names it
         self._shown: list[Head] = []  # the last two; a reader may just have read the older
-        self._look_at = self._sweep_at = 0.0
+        self._look_at = 0.0
+        self._sweep_at = 0.0
 
     @property
     def trouble(self) -> str | None:
@@ -74,7 +80,8 @@ class Writer:
 
     def _own_version(self) -> Seal | None:
         """What the store holds, if this home published it. Raises once the home may publish no more."""
-        held, tenure = self._store.held, self._author.tenure
+        held = self._store.held
+        tenure = self._author.tenure
         if tenure.obstacle() is not None:
             self._drop_snapshot()
             raise ReplacedError("this trainer does not write to it, since it may not publish")
@@ -104,10 +111,14 @@ class Writer:
         access = self._access
         if (head := await self._look()) is not None:
             with suppress(FormatError):
-                index, listed = await access.read_index(head), await access.in_thread(access.vault.sizes)
+                index = await access.read_index(head)
+                listed = await access.in_thread(access.vault.sizes)
                 line = Line.taken_over(index, held, self._store.log.run_ending_at(held))
                 if line is not None and line.is_whole_in(access.invite, listed):
-                    self._line, self._is_cut_off, self._indexed, self._shown = line, False, (head, index), [head]
+                    self._line = line
+                    self._is_cut_off = False
+                    self._indexed = (head, index)
+                    self._shown = [head]
         self._has_resumed = True
 
     async def _look(self) -> Head | None:
@@ -133,16 +144,19 @@ class Writer:
                 return
 
     def _collect_snapshot(self) -> None:
-        snapshot, line = self._snapshot, self._line
+        snapshot = self._snapshot
+        line = self._line
         if snapshot is None or line is None:
             return
         if snapshot.is_lost or snapshot.stored is not None:
             self._why_lost = snapshot.trouble.cause
         if self._is_cut_off and snapshot.seal.position > line.last.position:
-            self._line, self._is_cut_off = Line(snapshot.seal, Index()), False
+            self._line = Line(snapshot.seal, Index())
+            self._is_cut_off = False
         elif snapshot.stored is not None and snapshot.seal.position <= line.last.position:
             line.add_snapshot(snapshot.stored)
-            self._snapshot, self._sweep_at = None, 0.0
+            self._snapshot = None
+            self._sweep_at = 0.0
         # One that is getting somewhere is finished, however old: a slow bucket would otherwise never get any.
         elif snapshot.is_lost or (self._is_cut_off and snapshot.trouble.cause is not None):
             self._drop_snapshot()
@@ -154,7 +168,8 @@ class Writer:
             self._snapshot = await in_thread(partial(SnapshotUpload, self._access, self._store))
             self._nursery.start_soon(self._snapshot.run)
             if self._is_cut_off:
-                self._line, self._is_cut_off = Line(self._snapshot.seal, Index()), False
+                self._line = Line(self._snapshot.seal, Index())
+                self._is_cut_off = False
 
     def _drop_snapshot(self) -> None:
         if self._snapshot is not None:
@@ -163,30 +178,35 @@ class Writer:
 
     async def _show(self) -> None:
         """The head goes last. No back end can replace it only if it is unchanged, so it is looked at just before."""
-        access, line = self._access, self._line
+        access = self._access
+        line = self._line
         if line is None or not line.index.snapshots:
             return
         if self._indexed is None or self._indexed[1] != line.index:
             head = Head(line.last, secrets.randbits(48))
             await access.write(access.vault.index_name(head), encode_index(line.index))
-            self._indexed, self._look_at = (head, line.index), 0.0
+            self._indexed = (head, line.index)
+            self._look_at = 0.0
         if trio.current_time() < self._look_at:
             return
-        head, found = self._indexed[0], await self._look()
+        head = self._indexed[0]
+        found = await self._look()
         if self._own_version() is None:
             return
         if found not in self._shown[-1:]:
             self._sweep_at = 0.0  # whatever happened to the head may have happened to the rest
         if found != head and (found is None or found.seal.position <= head.seal.position):
             await access.write(HEAD, encode_head(head))
-            access.head = found = head
+            access.head = head
+            found = head
         if found == head and head not in self._shown:
             self._shown = [*self._shown[-1:], head]
         self._look_at = trio.current_time() + _POLLS_PER_LOOK * access.vault.poll_seconds
 
     async def _sweep(self) -> None:
         """Prune, and see that nothing is missing. A bucket that refuses this still gets each version."""
-        access, line = self._access, self._line
+        access = self._access
+        line = self._line
         if line is None or self._indexed is None or self._indexed != (access.head, line.index):
             return
         self._sweep_at = trio.current_time() + _POLLS_PER_SWEEP * access.vault.poll_seconds
@@ -194,7 +214,8 @@ class Writer:
             listed = await access.in_thread(access.vault.sizes)
             if not line.is_whole_in(access.invite, listed):
                 logger.warning("objects have gone from the mirror, so it gets a new snapshot")
-                self._is_cut_off, self._indexed = True, None
+                self._is_cut_off = True
+                self._indexed = None
             elif access.vault.index_name(self._indexed[0]) not in listed:
                 self._indexed = None
             elif await self._look() == self._indexed[0] and self._own_version() is not None:

@@ -21,7 +21,8 @@ _BY_ERRNO = {errno.ENOSPC: Reason.DISK_FULL, errno.EDQUOT: Reason.DISK_LIMIT, er
 
 def trouble_of(driver: "Driver") -> tuple[str | None, Failure | None]:
     """What holds the node up, and the same as an error if waiting will not help."""
-    trouble, failure = driver.worker.jobs.trouble, driver.author and driver.author.failure
+    trouble = driver.worker.jobs.trouble
+    failure = driver.author and driver.author.failure
     if failure:
         return failure.message, failure
     if (fork := driver.swarm.history.fork) is not None:
@@ -35,7 +36,8 @@ def trouble_of(driver: "Driver") -> tuple[str | None, Failure | None]:
         return "the next version waits for a client on this host that is still reading the weights", None
     problem, is_final = driver.swarm.mesh.problem() or (None, False)
     if driver.mirror is not None:
-        problem, is_final = driver.mirror.node_problem(problem), False
+        problem = driver.mirror.node_problem(problem)
+        is_final = False
     if problem is None and (shortfall := driver.swarm.planner.shortfall) is not None:
         return f"{shortfall}, so it skips versions", None
     problem = problem or _why_cut_off(driver)
@@ -56,8 +58,10 @@ def _why_cut_off(driver: "Driver") -> str | None:
 
 
 def _fault(driver: "Driver") -> Condition | None:
-    swarm, author = driver.swarm, driver.author
-    failure, trouble = author and author.failure, driver.worker.jobs.trouble or (author and author.fault)
+    swarm = driver.swarm
+    author = driver.author
+    failure = author and author.failure
+    trouble = driver.worker.jobs.trouble or (author and author.fault)
     if (fork := swarm.history.fork) is not None:
         return Condition(Reason.FORK, fork[0].position.version)
     if failure and failure.kind == ForkError.__name__:
@@ -82,7 +86,8 @@ def _fault(driver: "Driver") -> Condition | None:
 
 
 def _progress(driver: "Driver") -> Condition | None:
-    swarm, holding = driver.swarm, driver.swarm.context.holding
+    swarm = driver.swarm
+    holding = driver.swarm.context.holding
     if missing := min(swarm.segments.remaining, holding.segments):
         if driver.worker.jobs.is_mending:
             return Condition(Reason.DAMAGED, missing, holding.segments)
@@ -99,7 +104,8 @@ def _progress(driver: "Driver") -> Condition | None:
 
 
 def _engine(driver: "Driver", has_engine: bool) -> Condition | None:
-    serving, held = driver.swarm.reporter.serving, driver.swarm.context.holding.held
+    serving = driver.swarm.reporter.serving
+    held = driver.swarm.context.holding.held
     if driver.switchboard.engine_failure:
         return Condition(Reason.ENGINE_FAILED)
     if serving == NOTHING:

@@ -27,7 +27,9 @@ MAX_REQUEST_BYTES = 16 << 10
 _CLIENT_SECONDS = 10.0
 _LOOP_SECONDS = 5.0
 # This thread shares the GIL with the node's, and these pauses bound its share.
-_BETWEEN_CLIENTS_SECONDS, _BETWEEN_READS_SECONDS, _BETWEEN_SCRAPES_SECONDS = 0.005, 0.1, 0.05
+_BETWEEN_CLIENTS_SECONDS = 0.005
+_BETWEEN_READS_SECONDS = 0.1
+_BETWEEN_SCRAPES_SECONDS = 0.05
 _ROUTES = ("/metrics", "/healthz", "/readyz")
 
 
@@ -51,7 +53,8 @@ class Monitor:
         self.url = f"http://[{bound.host}]:{bound.port}" if bound.kind == "ip6" else f"http://{bound.host}:{bound.port}"
         self._ask_node: Callable[[], NodeStatus] | None = None
         self._clients: dict[trio.CancelScope, None] = {}  # the oldest first
-        self._asking, self._scraping = trio.CapacityLimiter(1), trio.Lock()
+        self._asking = trio.CapacityLimiter(1)
+        self._scraping = trio.Lock()
         threading.Thread(target=trio.run, args=[self._accept], daemon=True).start()
 
     def attach(self, status: Callable[[], NodeStatus]) -> None:
@@ -80,7 +83,8 @@ class Monitor:
                 self._clients.pop(scope, None)
 
     async def _exchange(self, stream: trio.SocketStream) -> None:
-        http, is_head = h11.Connection(h11.SERVER, MAX_REQUEST_BYTES), False
+        http = h11.Connection(h11.SERVER, MAX_REQUEST_BYTES)
+        is_head = False
         try:
             http.receive_data(await stream.receive_some(MAX_REQUEST_BYTES))
             while (request := http.next_event()) is h11.NEED_DATA:

@@ -26,7 +26,9 @@ class LagLog:
 
     def note_skip(self, skip: Skip | None) -> None:
         if skip is not None and skip is not self._skip:
-            self._skip, before, after = skip, skip.before.version, skip.after.version
+            self._skip = skip
+            before = skip.before.version
+            after = skip.after.version
             fields = event("skipped", version=after, previous=before)
             logger.info("skipped from version %d to %d", before, after, extra=fields)
 
@@ -34,7 +36,8 @@ class LagLog:
         if problem is None:
             if self._told:
                 logger.info("this node is no longer held up", extra=event(RECOVERED))
-            self._told, self._troubled_since = set(), None
+            self._told = set()
+            self._troubled_since = None
         elif self._troubled_since is None:
             self._troubled_since = now
         elif (gist := _NUMBERS.sub("", problem)) not in self._told and now - self._troubled_since >= _GRACE_SECONDS:

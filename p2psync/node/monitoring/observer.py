@@ -26,14 +26,18 @@ _RATE_SECONDS = 10.0
 
 class Observer:
     def __init__(self, driver: "Driver", settings: Settings) -> None:
-        self._driver, self._swarm, self.has_engine = driver, driver.swarm, settings.has_engine
+        self._driver = driver
+        self._swarm = driver.swarm
+        self.has_engine = settings.has_engine
         name = settings.options.name or socket.gethostname().partition(".")[0]
         self._name = shortened(name, MAX_NAME_BYTES)
-        self.patches, self._lag_log = RecentPatches(), LagLog()
+        self.patches = RecentPatches()
+        self._lag_log = LagLog()
         on_silence = None if driver.author is None else self.patches.note_silence
         self.roster = Roster(self._swarm.reporter, self._swarm.history, on_silence)
         self._traffic = deque([(trio.current_time(), 0, 0)], maxlen=round(_RATE_SECONDS / _LOOK_SECONDS))
-        self._swarm.reporter.vitals, self._swarm.reporter.on_report = self.vitals, self._note_report
+        self._swarm.reporter.vitals = self.vitals
+        self._swarm.reporter.on_report = self._note_report
 
     async def run(self) -> None:
         while True:
@@ -67,7 +71,8 @@ class Observer:
 
     def _totals(self) -> tuple[int, int]:
         """Bytes sent and received, with the mirror's."""
-        traffic, mirror = self._driver.network.traffic, self._driver.mirror
+        traffic = self._driver.network.traffic
+        mirror = self._driver.mirror
         sent, received = (0, 0) if mirror is None else mirror.traffic
         return traffic.sent + sent, traffic.received + received
 

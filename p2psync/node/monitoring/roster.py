@@ -33,7 +33,9 @@ class Roster:
 
     def __init__(self, reporter: Reporter, history: History, on_silence: Callable[[bytes], None] | None) -> None:
         """Only a trainer has `on_silence`. Elsewhere a node's reports also stop when they take another route."""
-        self._reporter, self._history, self._on_silence = reporter, history, on_silence
+        self._reporter = reporter
+        self._history = history
+        self._on_silence = on_silence
         self._live: dict[bytes, tuple[float, Report]] = {}  # both with the longest unheard first
         self._silent: dict[bytes, tuple[float, Report]] = {}
         self._rows = Rows(0, [], [])
@@ -78,9 +80,11 @@ class Roster:
         vetted = self._reporter.vetted(report)
         version = vetted.held.version
         lag = max(self._history.head_position.version - version, 0)
-        reason, explanation = name_of(vitals.condition), words_for(vitals)
+        reason = name_of(vitals.condition)
+        explanation = words_for(vitals)
         if is_silent:
-            reason, explanation = SILENT, "silent" + (f", last: {explanation}" if explanation else "")
+            reason = SILENT
+            explanation = "silent" + (f", last: {explanation}" if explanation else "")
         elif self._reporter.twins.has_twin(report.key):
             reason = name_of(Condition(Reason.ERROR))
             explanation = TWIN_WORDS
@@ -88,7 +92,8 @@ class Roster:
             reason = name_of(Condition(Reason.FORK))
             explanation = f"holds another trainer's version {report.held.version}"
         elif lag and vitals.condition.reason in (Reason.NONE, Reason.NO_VERSION):
-            reason, explanation = UNREPORTED, "has yet to report"
+            reason = UNREPORTED
+            explanation = "has yet to report"
         return NodeInfo(
             id=_peer_id_of(report.key),
             name=vitals.name,

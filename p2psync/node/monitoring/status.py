@@ -26,12 +26,18 @@ async def next_status(driver: Driver, metrics: str | None, unless_serial: int) -
 
 
 def status_of(driver: Driver, metrics: str | None) -> NodeStatus:
-    swarm, author, faults, observer = driver.swarm, driver.author, driver.faults, driver.observer
-    context, current, history = swarm.context, driver.worker.store.current, swarm.history
+    swarm = driver.swarm
+    author = driver.author
+    faults = driver.faults
+    observer = driver.observer
+    context = swarm.context
+    current = driver.worker.store.current
+    history = swarm.history
     observer.note_held(current)  # a commit ends in another thread, a moment before its event
     seal = None if current is None else current.seal
     (problem, failure), vitals, patches = trouble_of(driver), observer.vitals(), observer.patches.infos()
-    rows, version_of = observer.roster.rows(trio.current_time(), driver.serial), observer.roster.version_of
+    rows = observer.roster.rows(trio.current_time(), driver.serial)
+    version_of = observer.roster.version_of
     held = NOTHING if seal is None else seal.position
     is_revoked = seal is not None and history.is_revoked(seal)
     return NodeStatus(
@@ -87,5 +93,6 @@ def status_of(driver: Driver, metrics: str | None) -> NodeStatus:
 
 
 def _peer_info(neighbour: Neighbour, version: int) -> PeerInfo:
-    address, rtt_ms = str(neighbour.addresses[0]) if neighbour.addresses else None, round(1e3 * neighbour.path.rtt, 1)
+    address = str(neighbour.addresses[0]) if neighbour.addresses else None
+    rtt_ms = round(1e3 * neighbour.path.rtt, 1)
     return PeerInfo(neighbour.peer, address, version, neighbour.connections, rtt_ms)

@@ -10,9 +10,11 @@ from p2psync.protocol.messages import Chunk, Message, SegmentData
 
 class Faults:
     def __init__(self, settings: FaultSettings, random: Random) -> None:
-        self._settings, self._random = settings, random
+        self._settings = settings
+        self._random = random
         self._uplink_free_at = 0.0
-        self.dropped = self.corrupted = 0
+        self.dropped = 0
+        self.corrupted = 0
 
     @property
     def holds_back(self) -> bool:

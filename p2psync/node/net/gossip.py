@@ -26,7 +26,8 @@ _MAX_RPC_BYTES = 1 << 16
 class Gossip:
     def __init__(self, host: Host, invite: Invite, is_member: Callable[[str], bool]) -> None:
         self.heard = 0
-        self._root_key, self._topic = invite.root_key, f"p2psync/heads/{invite.subkey('gossip').hex()[:32]}"
+        self._root_key = invite.root_key
+        self._topic = f"p2psync/heads/{invite.subkey('gossip').hex()[:32]}"
         self._router = OwnTopics([PROTOCOL], degree=6, degree_low=4, degree_high=12, heartbeat_interval=1)
         self._newest = NOTHING
         self._pubsub = MembersOnly(host.libp2p, self._router, is_member=is_member, max_inbound_rpc_size=_MAX_RPC_BYTES)
@@ -69,5 +70,6 @@ class Gossip:
             position = open_seal(message.data, self._root_key).position
         except FormatError:
             return False
-        is_news, self._newest = position > self._newest, max(position, self._newest)
+        is_news = position > self._newest
+        self._newest = max(position, self._newest)
         return is_news

@@ -77,7 +77,8 @@ class Host:
 
     def __init__(self, identity: Ed25519PrivateKey, addresses: list[Address]) -> None:
         keys = ed25519.create_new_key_pair(identity.private_bytes_raw())
-        own_id, peerstore = ID.from_pubkey(keys.public_key), PeerStore()
+        own_id = ID.from_pubkey(keys.public_key)
+        peerstore = PeerStore()
         peerstore.add_key_pair(own_id, keys)
         limits = ConnectionConfig(
             max_connections=MAX_CONNECTIONS,
@@ -121,7 +122,8 @@ class Host:
 
     async def connect(self, stream: trio.SocketStream) -> SwarmConn:
         """libp2p's own dial needs the peer id in advance. Here the proof of the secret vouches for the peer."""
-        upgrader, raw = self._network.upgrader, HandshakeConnection(stream, True)
+        upgrader = self._network.upgrader
+        raw = HandshakeConnection(stream, True)
         secured = await upgrader.security_multistream.secure_outbound(raw, cast(ID, None))
         muxed = await upgrader.upgrade_connection(secured, secured.get_remote_peer())
         return await self._network.add_conn(muxed, direction="outbound")

@@ -67,12 +67,16 @@ async def _read_body(stream: Stream, length: int, limit: int) -> bytes:
 
 class Link:
     def __init__(self, peer: str, boot: bytes, control: Stream, bulk: Stream, traffic: Traffic, faults: Faults) -> None:
-        self.peer, self.boot = peer, boot
+        self.peer = peer
+        self.boot = boot
         self.heard_at = trio.current_time()  # on the control stream
         self.uploads: deque[Upload] = deque()  # the first is under way
         self.manifests = Manifests()
         self._unknown = TokenBucket(_UNKNOWN_PER_SECOND, _UNKNOWN_AT_ONCE)
-        self._control, self._bulk, self._traffic, self._faults = control, bulk, traffic, faults
+        self._control = control
+        self._bulk = bulk
+        self._traffic = traffic
+        self._faults = faults
         self._has_uploads = trio.lowlevel.ParkingLot()
         self._hold, self._held = trio.open_memory_channel[tuple[float, Stream, bytes]](math.inf)
         self._life = trio.CancelScope()
@@ -128,7 +132,8 @@ class Link:
 
     def _take(self, data: bytes, deliver: Callable[[Message], None]) -> None:
         self._traffic.received += _LENGTH_BYTES + len(data)
-        message, is_large = decode_message(data), len(data) > MAX_BULK_BYTES
+        message = decode_message(data)
+        is_large = len(data) > MAX_BULK_BYTES
         if isinstance(message, ManifestData):
             self.manifests.due = max(self.manifests.due - (not is_large), 0)
         elif is_large:

@@ -58,8 +58,12 @@ class Network:
         serve: Callable[[Upload], Awaitable[Answer]],
         faults: Faults,
     ) -> None:
-        self.traffic, self._faults = Traffic(), faults
-        self._host, self._invite, self._report, self._serve = host, invite, report, serve
+        self.traffic = Traffic()
+        self._faults = faults
+        self._host = host
+        self._invite = invite
+        self._report = report
+        self._serve = serve
         self._boot = secrets.token_bytes(16)
         self.has_met_twin = False  # a dial has led to another node with this one's identity
         self._dials: set[trio.CancelScope] = set()  # those that are still in their handshake
@@ -105,7 +109,9 @@ class Network:
 
     async def dial(self, address: Address) -> None:
         """Runs for as long as the connection lasts."""
-        fault, tcp, connection = DialFault.UNREACHABLE, None, None
+        fault = DialFault.UNREACHABLE
+        tcp = None
+        connection = None
         try:
             with trio.fail_after(_CONNECT_SECONDS):
                 tcp = await open_tcp(address)
@@ -121,7 +127,8 @@ class Network:
                     raise _OwnAddress
                 bulk = lean_stream(await self._host.open_stream(connection, BULK_PROTOCOL))
         except _OwnAddress:
-            fault, reason = DialFault.OWN_ADDRESS, "it is this node's own address"
+            fault = DialFault.OWN_ADDRESS
+            reason = "it is this node's own address"
         except Error as error:
             fault, reason = DialFault.REFUSED if isinstance(error, InviteError) else fault, as_line(error)
         except trio.TooSlowError:
@@ -174,7 +181,8 @@ class Network:
                 await close_connection(connection)
 
     async def _accept_control(self, stream: INetStream) -> None:
-        connection, control = stream.muxed_conn, lean_stream(stream)
+        connection = stream.muxed_conn
+        control = lean_stream(stream)
         peer, (offer_bulk, offered_bulk) = str(connection.peer_id), trio.open_memory_channel[INetStream](1)
         if connection in self._proven or connection not in self._inbound:
             await stream.reset()

@@ -37,7 +37,8 @@ async def _dial(invite: Invite, address: str) -> Dialled:
             case events.DialFailed(_, fault, reason):
                 found = Dialled(address, fault=reason, is_refusal=fault is events.DialFault.REFUSED)
             case events.Connected(peer):
-                found, visit.deadline = Dialled(address, peer), trio.current_time() + _STATUS_SECONDS
+                found = Dialled(address, peer)
+                visit.deadline = trio.current_time() + _STATUS_SECONDS
             case events.Received(peer, messages.Status(head, held, hops=hops)):
                 found = Dialled(address, peer, held.version, head.version, hops < messages.NO_ROUTE)
                 visit.cancel()
@@ -51,7 +52,8 @@ async def _dial(invite: Invite, address: str) -> Dialled:
 
 
 async def _dial_all(order: Order) -> list[Dialled]:
-    invite, found = Invite.decode(order.invite), dict[str, Dialled]()
+    invite = Invite.decode(order.invite)
+    found = dict[str, Dialled]()
 
     async def dial(address: str) -> None:
         found[address] = await _dial(invite, address)

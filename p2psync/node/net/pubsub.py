@@ -27,7 +27,8 @@ class _Metered:
     """A stream that is read no faster than its peer's allowance. The rest waits at the peer."""
 
     def __init__(self, stream: INetStream, allowance: TokenBucket) -> None:
-        self._stream, self._allowance = stream, allowance
+        self._stream = stream
+        self._allowance = allowance
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._stream, name)
@@ -97,7 +98,8 @@ class MembersOnly(_OverManyConnections):
     """Stock Pubsub greets, and listens to, every peer that connects."""
 
     def __init__(self, *arguments: Any, is_member: Callable[[str], bool], **options: Any) -> None:
-        self._is_member, self._allowances = is_member, dict[ID, TokenBucket]()
+        self._is_member = is_member
+        self._allowances = dict[ID, TokenBucket]()
         super().__init__(*arguments, **options)
 
     async def _handle_new_peer(self, peer_id: ID) -> None:

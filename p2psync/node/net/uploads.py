@@ -23,7 +23,9 @@ class Answer(NamedTuple):
 
 class Uploads:
     def __init__(self, store: Store, root_key: bytes, faults: Faults) -> None:
-        self._store, self._pins, self._faults = store, Pins(store, root_key), faults
+        self._store = store
+        self._pins = Pins(store, root_key)
+        self._faults = faults
         self._threads = trio.CapacityLimiter(store.threads)
 
     async def expire_pins(self) -> None:

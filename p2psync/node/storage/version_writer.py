@@ -37,7 +37,10 @@ class VersionWriter:
         tenure: PublisherTerm,
         report: Callable[[Event], None],
     ) -> None:
-        self._worker, self._replica, self._swarm, self._report = worker, replica, swarm, report
+        self._worker = worker
+        self._replica = replica
+        self._swarm = swarm
+        self._report = report
         self.tenure = tenure
         self.codec: CodecName | None = None  # of the last version
         self.is_in_office = False
@@ -55,7 +58,8 @@ class VersionWriter:
         while not self.tenure.is_ready(self._swarm.mesh.untried()):
             await trio.sleep(_POLL_SECONDS)
         async with self._worker.turn:
-            current, position = self._replica.current, self.tenure.handover()
+            current = self._replica.current
+            position = self.tenure.handover()
             if current is not None and position is not None and self._obstacle() is None:
                 logger.info("going on from version %d, in generation %d and epoch %d", position.version, *position.term)
                 try:
@@ -143,13 +147,17 @@ class VersionWriter:
         with self._noting_faults():
             await in_thread(lambda: self._replica.home.save_position("reserved", position))
         self.tenure.reserve(position)
-        self._failure = self.fault = None
+        self._failure = None
+        self.fault = None
 
     async def _seal(
         self, draft: Draft, changes: ChangeSet, position: Position, step: int | None, codec: CodecSetting
     ) -> None:
-        replica, key, log = self._replica, self.tenure.credentials.key, self._replica.log.seals
-        parent, token = replica.held, trio.lowlevel.current_trio_token()
+        replica = self._replica
+        key = self.tenure.credentials.key
+        log = self._replica.log.seals
+        parent = replica.held
+        token = trio.lowlevel.current_trio_token()
         header = self.tenure.header(self._swarm.swarm_id, secrets.token_bytes(16), position, parent, draft.table.size)
 
         def announce(part: Part) -> None:

@@ -28,7 +28,8 @@ class SupersededError(FormatError):
 
 class Cipher:
     def __init__(self, invite: Invite) -> None:
-        self._key, self._generation = invite.subkey("mirror"), invite.secret_generation
+        self._key = invite.subkey("mirror")
+        self._generation = invite.secret_generation
         self._fingerprint = invite.subkey("mirror fingerprint")[:8]
         label = _LABEL.pack(_MARK, FORMAT, self._generation, self._fingerprint)
         self._label = label + blake3(label).digest(_CHECK_BYTES)
@@ -39,7 +40,8 @@ class Cipher:
 
     def decrypt(self, name: str, data: bytes) -> bytes:
         self._check_label(name, data[:_LABEL_BYTES])
-        salt, rest = data[_LABEL_BYTES : _LABEL_BYTES + SALT_BYTES], memoryview(data)[_LABEL_BYTES + SALT_BYTES :]
+        salt = data[_LABEL_BYTES : _LABEL_BYTES + SALT_BYTES]
+        rest = memoryview(data)[_LABEL_BYTES + SALT_BYTES :]
         try:
             return self._keyed(salt).decrypt(_NONCE, rest, self._label + name.encode())
         except InvalidTag:
@@ -50,7 +52,8 @@ class Cipher:
 
     def _check_label(self, name: str, label: bytes) -> None:
         """The check keeps a flipped bit from passing for a newer format or secret, which would stop the writer."""
-        fields, check = label[: _LABEL.size], label[_LABEL.size :]
+        fields = label[: _LABEL.size]
+        check = label[_LABEL.size :]
         if not fields.startswith(_MARK) or blake3(fields).digest(_CHECK_BYTES) != check:
             raise FormatError(f"its object {name} is damaged")
         _, format_, generation, fingerprint = _LABEL.unpack(fields)

@@ -15,7 +15,8 @@ class Line:
     """An unbroken run of versions. It can be shown to readers once it has a snapshot."""
 
     def __init__(self, last: Seal, index: Index) -> None:
-        self.last, self.index = last, index
+        self.last = last
+        self.index = index
 
     @classmethod
     def taken_over(cls, index: Index, held: Seal, log: Sequence[Seal]) -> "Line | None":
@@ -29,7 +30,8 @@ class Line:
 
     def way_to(self, held: Seal, log: Sequence[Seal]) -> Sequence[Seal] | None:
         """The patches to write next. None if the log has moved on, or the line is as long as one may be."""
-        digest, room = self.last.digest, MAX_PATCHES - len(self.index.patches)
+        digest = self.last.digest
+        room = MAX_PATCHES - len(self.index.patches)
         if digest == held.digest:
             return ()
         starts = [at for at, seal in enumerate(log) if seal.parent_digest == digest]
@@ -66,6 +68,7 @@ class Line:
 
     def surplus(self, invite: Invite, listed: Iterable[str], in_use: Sequence[str]) -> list[str]:
         """Never what is not a writer's, nor a successor's, nor what starts with one of `in_use`."""
-        needed, newest = set(self.names(invite)), Age(invite.secret_generation, self.last.position)
+        needed = set(self.names(invite))
+        newest = Age(invite.secret_generation, self.last.position)
         unneeded = (name for name in listed if name not in needed and not finished_name(name).startswith(tuple(in_use)))
         return [name for name in unneeded if (age := age_of(name)) is not None and age <= newest]

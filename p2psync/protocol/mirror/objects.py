@@ -98,7 +98,8 @@ def open_index(body: bytes, head: Seal, root_key: bytes) -> Index:
 
     fields = unpack(body, _Index, "its index")
     index = Index(opened(fields.snapshots), opened(fields.patches))
-    digests, positions = [seal.digest for seal in index.seals], [it.seal.position for it in index.snapshots]
+    digests = [seal.digest for seal in index.seals]
+    positions = [it.seal.position for it in index.snapshots]
     is_line = digests == [*(patch.seal.parent_digest for patch in index.patches), head.digest]
     if not is_line or positions != sorted(positions) or any(it.seal.digest not in digests for it in index.snapshots):
         raise FormatError("its index does not lead to its head")
@@ -132,7 +133,8 @@ def patch_blocks(parts: Sequence[Part]) -> list[list[ChunkPlace]]:
 
 
 def open_patch_block(body: bytes, places: Sequence[ChunkPlace]) -> list[bytes]:
-    chunks, at = [], 0
+    chunks = []
+    at = 0
     for part, index in places:
         chunks.append(body[at : (at := at + part.extent_of(index)[1])])
         if hash_chunk(chunks[-1]) != part.digest_of(index):

@@ -16,13 +16,17 @@ class ArchivedWeights(Contents):
 
     def __init__(self, manifest: Manifest, trail: DeltaChain, snapshot: Packs, missing: set[int] | None = None) -> None:
         """`missing` are the segments that the trail does not lead to, by default all. The snapshot may have some."""
-        self.table, self.hashes, self.trail, self._snapshot = manifest.table, list(manifest.hashes), trail, snapshot
+        self.table = manifest.table
+        self.hashes = list(manifest.hashes)
+        self.trail = trail
+        self._snapshot = snapshot
         candidates = range(len(self.hashes)) if missing is None else missing
         self.missing = {index for index in candidates if not snapshot.has(self.hashes[index])}
 
     def read(self, index: int) -> Array:
         """Raises `MismatchError` unless the files lead to the segment's hash."""
-        segment, digest = self.table.segments[index], self.hashes[index]
+        segment = self.table.segments[index]
+        digest = self.hashes[index]
         content = self._snapshot.read(digest, segment)
         if content is None:
             try:
@@ -38,7 +42,9 @@ class ArchivedWeights(Contents):
         self.missing.discard(index)
 
     def _dense_form_and_frames(self, index: int) -> tuple[Array | None, deque[Frame]]:
-        segment, trail, frames = self.table.segments[index], self.trail, deque[Frame]()
+        segment = self.table.segments[index]
+        trail = self.trail
+        frames = deque[Frame]()
         for frame in trail.frames_backward(index):
             if (content := self._snapshot.read(frame.digest, segment)) is not None:
                 return content, frames

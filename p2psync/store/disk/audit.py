@@ -48,12 +48,16 @@ def audit(home: Home, threads: int = 1, on_progress: Progress = lambda done, tot
 
 class _Auditor:
     def __init__(self, home: Home, threads: int, on_progress: Progress) -> None:
-        self._home, self._threads, self._on_progress = home, threads, on_progress
-        self._result, self._kept = Audit(), set[Position]()
+        self._home = home
+        self._threads = threads
+        self._on_progress = on_progress
+        self._result = Audit()
+        self._kept = set[Position]()
         self._broken: set[Segment] = set()  # in a later version, and so the first to try in an earlier one
 
     def run(self) -> Audit:
-        home, result = self._home, self._result
+        home = self._home
+        result = self._result
         if not self._is_known_format():
             return result
         result.disk_bytes = measure(home)
@@ -74,7 +78,8 @@ class _Auditor:
 
     def _check_small_files(self) -> bytes | None:
         """Returns the swarm's root key."""
-        home, restore = self._home, "Put back a copy of it"
+        home = self._home
+        restore = "Put back a copy of it"
         if (home / "identity.key").exists():  # or reading it would make one
             self._small("identity.key", "Remove it, and the node gets a new peer id", home.identity)
         self._small("addresses", "Correct it, or remove it", home.addresses)
@@ -97,7 +102,8 @@ class _Auditor:
         return invite.root_key
 
     def _check_newest(self, root_key: bytes) -> None:
-        result, series = self._result, HomeReader(self._home / "snapshot", self._home / "log", root_key)
+        result = self._result
+        series = HomeReader(self._home / "snapshot", self._home / "log", root_key)
         versions = list(series.versions())
         self._rebuild_newest(series, versions)
         self._report_files(series, _FETCH)
@@ -131,7 +137,8 @@ class _Auditor:
         is_damaged = False
         while whole and self._result.position is None:
             if self._rebuilds(whole[-1]):
-                self._result.position, self._result.root = whole[-1].seal.position, whole[-1].seal.root
+                self._result.position = whole[-1].seal.position
+                self._result.root = whole[-1].seal.root
             else:
                 is_damaged = bool(whole.pop())
         if is_damaged:

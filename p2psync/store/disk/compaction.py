@@ -26,16 +26,24 @@ class Compaction:
         cost: int = 1,
     ) -> None:
         """`read` checks a segment's hash, and gives None to leave it out. A higher `cost` makes the steps smaller."""
-        self.weights, self.start = weights, SealedManifest(seal, weights.manifest())
-        self._read, self._replace, self._threads, self._cost = read, replace, threads, cost
+        self.weights = weights
+        self.start = SealedManifest(seal, weights.manifest())
+        self._read = read
+        self._replace = replace
+        self._threads = threads
+        self._cost = cost
         self._next = 0
-        self._pack, self._adding = snapshot.start_replacement(), threading.Lock()
+        self._pack = snapshot.start_replacement()
+        self._adding = threading.Lock()
 
     def step(self) -> bool:
         """Whether that was the last. Until then the old snapshot and the log stay as they are."""
-        segments, first, size = self.weights.table.segments, self._next, 0
+        segments = self.weights.table.segments
+        first = self._next
+        size = 0
         while self._next < len(segments) and size * self._cost < _STEP_BYTES:
-            size, self._next = size + segments[self._next].size, self._next + 1
+            size = size + segments[self._next].size
+            self._next = self._next + 1
         try:
             for_each(self._write, range(first, self._next), self._threads)
             self._pack.sync()  # or the last step would wait for the whole model
@@ -48,7 +56,8 @@ class Compaction:
         return True
 
     def _write(self, index: int) -> None:
-        content, digest = self._read(index), self.weights.hashes[index]
+        content = self._read(index)
+        digest = self.weights.hashes[index]
         if content is not None and digest not in self._pack.places:
             payload = dense.encode(content, self.weights.table.segments[index].layout)
             with self._adding:

@@ -32,7 +32,9 @@ class HomeReader:
 
     def __init__(self, snapshot: Path, log: Path, root_key: bytes) -> None:
         """The two folders may be the same."""
-        self.snapshot, self.log, self._root_key = snapshot, log, root_key
+        self.snapshot = snapshot
+        self.log = log
+        self._root_key = root_key
         for _ in range(_TRIES):
             with suppress(FileNotFoundError):
                 # A node changes the base before it drops a pack or a patch, so a race shows in these names.
@@ -81,7 +83,8 @@ class HomeReader:
 
     def _open(self, bases: list[Position], packs: list[int]) -> None:
         self.damaged: dict[Path, str] = {}  # with the reason
-        self.packs, self._patches = Packs(), dict[Position, RawFile]()
+        self.packs = Packs()
+        self._patches = dict[Position, RawFile]()
         self._base: SealedManifest | None = None
         for number in packs:
             self._unless_damaged(self.snapshot / f"{number}.pack", self._open_pack)

@@ -26,9 +26,13 @@ def read_outline(file: RawFile, seal: Seal, base: Contents | None) -> Outline:
     """Checked against the signed root. Whether a frame leads to its hash only shows when it is decoded."""
     with open(file.descriptor, "rb", buffering=0, closefd=False) as body:  # all others read by offset
         body.seek(0)
-        table, first_frame = read_table(body, seal.patch_bytes), body.tell()
+        table = read_table(body, seal.patch_bytes)
+        first_frame = body.tell()
     if base is not None and (table is None or table.digest == base.table.digest):
-        table, parents, hashes, missing = base.table, None, list(base.hashes), set(base.missing)
+        table = base.table
+        parents = None
+        hashes = list(base.hashes)
+        missing = set(base.missing)
     elif table is None:
         raise MismatchError("a patch names no tensors, and there is no version before it")
     else:
@@ -36,7 +40,8 @@ def read_outline(file: RawFile, seal: Seal, base: Contents | None) -> Outline:
         parents = np.array(in_base, np.int32)
     offsets = {}
     for offset, index, is_dense, digest in _headers(file, first_frame, seal.patch_bytes, len(hashes)):
-        offsets[index], hashes[index] = offset, digest
+        offsets[index] = offset
+        hashes[index] = digest
         if is_dense:
             missing.discard(index)
     manifest = Manifest(table, hashes)
@@ -48,7 +53,9 @@ def read_outline(file: RawFile, seal: Seal, base: Contents | None) -> Outline:
 def _carry_over(base: Contents | None, table: Table) -> tuple[list[int], list[bytes], set[int]]:
     """By the indices of a new table: each segment's index in the base, its hash there, and which ones it lacks."""
     count = len(table.segments)
-    parents, hashes, missing = [NO_PARENT] * count, [b""] * count, set(range(count))
+    parents = [NO_PARENT] * count
+    hashes = [b""] * count
+    missing = set(range(count))
     for index, segment in enumerate(table.segments):
         if base is not None and (at := base.table.index_of(segment)) is not None:
             parents[index], hashes[index] = at, base.hashes[at]
@@ -58,7 +65,9 @@ def _carry_over(base: Contents | None, table: Table) -> tuple[list[int], list[by
 
 
 def _headers(file: RawFile, offset: int, end: int, segments: int) -> Iterator[tuple[int, int, bool, bytes]]:
-    last, dense, codecs = -1, int(Codec.DENSE), len(Codec)
+    last = -1
+    dense = int(Codec.DENSE)
+    codecs = len(Codec)
     while offset < end:
         header = file.read(offset, HEADER.size)
         if len(header) < HEADER.size:
@@ -68,4 +77,5 @@ def _headers(file: RawFile, offset: int, end: int, segments: int) -> Iterator[tu
         if not last < index < segments or codec >= codecs or length > MAX_PAYLOAD_BYTES or stop > end:
             raise FormatError("a frame's header is damaged, or needs a newer p2psync")
         yield offset, index, codec == dense, digest
-        last, offset = index, stop
+        last = index
+        offset = stop

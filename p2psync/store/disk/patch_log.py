@@ -73,7 +73,9 @@ def to_replay(seals: list[Seal]) -> list[Seal]:
 
 class StoredPatch:
     def __init__(self, file: RawFile, parts: list[Part], log: "PatchLog") -> None:
-        self.file, self.parts, self._log = file, parts, log
+        self.file = file
+        self.parts = parts
+        self._log = log
 
     def write(self, part: Part, offset: int, data: bytes) -> None:
         self._log.admit(part.header, max(offset + len(data), self.file.size))
@@ -100,7 +102,9 @@ class PatchLog:
         self.quota = quota or Quota(home)
         self.admit: Callable[[Header, int], None] = lambda header, size: None  # raises if a patch may not be so long
         self._changing = threading.Lock()
-        self._folder, self._scratch, self._root_key = home / "log", home.scratch, root_key
+        self._folder = home / "log"
+        self._scratch = home.scratch
+        self._root_key = root_key
         make_folder(self._folder)
         sync_folder(self._folder)  # the last run may have been killed before it did
         self._arriving: dict[bytes, StoredPatch] = {}
@@ -154,7 +158,8 @@ class PatchLog:
         patch.file.sync()
         if seal.attempt in self._positions:
             return
-        arrived, logged = self._scratch / seal.attempt.hex(), self.path_of(seal.position)
+        arrived = self._scratch / seal.attempt.hex()
+        logged = self.path_of(seal.position)
         if arrived.exists() or not logged.exists():  # or else this is a second try, after the sync below failed
             arrived.replace(logged)
         sync_folder(self._folder)
@@ -180,7 +185,8 @@ class PatchLog:
         return bool(dropped)
 
     def run_ending_at(self, tip: Seal | None) -> tuple[Seal, ...]:
-        by_position, run = {seal.position: seal for seal in self.seals}, []
+        by_position = {seal.position: seal for seal in self.seals}
+        run = []
         position = NOTHING if tip is None else tip.position
         while position in by_position:
             run.append(by_position[position])
@@ -199,7 +205,8 @@ class PatchLog:
             self._open.cache_clear()
 
     def _set(self, seals: tuple[Seal, ...]) -> None:
-        self.seals, self._positions = seals, {seal.attempt: seal.position for seal in seals}
+        self.seals = seals
+        self._positions = {seal.attempt: seal.position for seal in seals}
 
     def _load(self) -> None:
         seals = []

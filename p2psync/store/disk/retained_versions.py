@@ -84,7 +84,8 @@ class RetainedVersions:
 
     def keep_only(self, wanted: Collection[Position]) -> None:
         """A shelf stays if it is the newest one to have one of these."""
-        lacking, spare = set(wanted), []
+        lacking = set(wanted)
+        spare = []
         with self._changing:
             for shelf, seals in reversed(list(self._lists.items())):
                 positions = {seal.position for seal in seals}

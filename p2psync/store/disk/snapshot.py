@@ -71,7 +71,9 @@ class Packs:
         self._changing = threading.Lock()  # any thread may add a segment, or forget a damaged one
 
     def index(self, file: RawFile, path: Path) -> None:
-        offset, size, self._paths[file] = 0, file.size, path
+        offset = 0
+        size = file.size
+        self._paths[file] = path
         while offset + HEADER.size <= size:
             _, _, length, digest = HEADER.unpack(file.read(offset, HEADER.size))
             if not 0 < length <= min(MAX_PAYLOAD_BYTES, size - offset - HEADER.size):
@@ -103,9 +105,12 @@ class Pack:
     """One that is being written, by one thread at a time."""
 
     def __init__(self, path: Path, quota: Quota) -> None:
-        self.path, self.file, self._quota = path, RawFile.create(path), quota
+        self.path = path
+        self.file = RawFile.create(path)
+        self._quota = quota
         self.places: dict[bytes, _Place] = {}
-        self._size = self._synced_size = 0
+        self._size = 0
+        self._synced_size = 0
 
     def add(self, index: int, digest: bytes, dense_payload: bytes) -> None:
         data = Frame(index, Codec.DENSE, digest, dense_payload).encode()
@@ -132,7 +137,9 @@ class Snapshot(Packs):
     def __init__(self, home: Home, root_key: bytes, quota: Quota) -> None:
         super().__init__()
         self._quota = quota
-        self._folder, self._scratch, self._root_key = home / "snapshot", home.scratch, root_key
+        self._folder = home / "snapshot"
+        self._scratch = home.scratch
+        self._root_key = root_key
         make_folder(self._folder)
         remove_temporaries(self._folder)
         self._packs: dict[int, RawFile] = {}
@@ -146,7 +153,8 @@ class Snapshot(Packs):
             if sealed is None:
                 self.newest_named = position
             elif sealed.seal.position == position:
-                self.newest_named = self.base_position = position
+                self.newest_named = position
+                self.base_position = position
         self.origin = self._load(self._folder / "origin")
 
     @property

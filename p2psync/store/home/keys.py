@@ -15,7 +15,8 @@ from p2psync.store.home.home import Home
 from p2psync.store.home.pem import encode_key, parse_key
 from p2psync.system.files import write_whole
 
-ROOT_KEY, TRAINER_KEY = "root.key", "trainer.key"
+ROOT_KEY = "root.key"
+TRAINER_KEY = "trainer.key"
 
 _MAX_BYTES = 1 << 14
 _GRANT = re.compile(rb"-----BEGIN P2PSYNC GRANT-----(.*?)-----END P2PSYNC GRANT-----", re.DOTALL)

@@ -41,7 +41,8 @@ class Quota:
     """
 
     def __init__(self, home: Home, limit: int | None = None) -> None:
-        self._home, self.limit = home, limit
+        self._home = home
+        self.limit = limit
         # In the order in which they give way. Each removes about so many bytes, and says whether it had any.
         self.spares: list[Callable[[int], bool]] = []
         self._at_most: int | None = None  # the last count, and all that was written since
@@ -52,7 +53,8 @@ class Quota:
     @property
     def used(self) -> int:
         """Up to a second old, so that it can be polled."""
-        recent, now = self._recent, time.monotonic()
+        recent = self._recent
+        now = time.monotonic()
         if recent is None or now > recent[0] + _FRESH_SECONDS:
             recent = self._recent = now, self._measure()
         return recent[1]

@@ -40,7 +40,8 @@ def memory_budget(model_bytes: int) -> int:
 
 class ChangeSet:
     def __init__(self, file: RawFile, slots: dict[int, Slot]) -> None:
-        self.file, self.slots = file, slots
+        self.file = file
+        self.slots = slots
 
     @property
     def size(self) -> int:
@@ -111,7 +112,8 @@ class ChangeWriter:
         self._reserve_up_to(on_disk, end)
         for offset in range(0, self._size, _COPY_BYTES):
             on_disk.write(offset, self.file.read(offset, min(_COPY_BYTES, self._size - offset)))
-        self.file, self._budget = on_disk, None
+        self.file = on_disk
+        self._budget = None
 
     def _file_on_disk(self) -> RawFile:
         with tempfile.TemporaryFile(dir=self._spill_folder) as file:

@@ -20,11 +20,15 @@ class PatchDecoder:
     def __init__(
         self, patch: StoredPatch, base: Weights | None, spill_folder: Path, reserve: ReserveSpill, threads: int
     ) -> None:
-        self.patch, self._base, self._spill_folder, self._threads = patch, base, spill_folder, threads
+        self.patch = patch
+        self._base = base
+        self._spill_folder = spill_folder
+        self._threads = threads
         self._reserve = reserve
         self._skipped: dict[int, tuple[int, int]] = {}  # where the frames of segments that the base lacks are
         self._draft: Draft | None = None
-        self._parts_done, self._last_segment = 0, -1
+        self._parts_done = 0
+        self._last_segment = -1
 
     def decode_through(self, last_part: int) -> None:
         for part in self.patch.parts[self._parts_done : last_part + 1]:
@@ -56,11 +60,13 @@ class PatchDecoder:
             if table is None:
                 raise MismatchError("a patch names no tensors, and there is no version before it")
             self._draft = Draft(self._base, table, self._spill_folder, reserve=self._reserve)
-        draft, offset = self._draft, part.offset + body.tell()
+        draft = self._draft
+        offset = part.offset + body.tell()
         frames = list(read_frames(body, part.length, len(draft.table.segments), self._last_segment))
         for frame, step in zip(frames, ordered_map(draft.decode, frames, self._threads), strict=True):
             draft.add(step)
             length = HEADER.size + len(frame.payload)
             if step.change is None:
                 self._skipped[frame.segment] = (offset, length)
-            offset, self._last_segment = offset + length, frame.segment
+            offset = offset + length
+            self._last_segment = frame.segment

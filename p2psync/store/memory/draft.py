@@ -44,10 +44,12 @@ class Draft:
 
         `reserve` makes room for changes that spill to disk. It takes their file, its size to be, and the model's.
         """
-        self.base, self.table = base, table
+        self.base = base
+        self.table = table
         self.is_in_place = base is not None and base.table.digest == table.digest
         self._target = base if base is not None and self.is_in_place else Weights(table)
-        self._given, self.owns_changes = given, given is None
+        self._given = given
+        self.owns_changes = given is None
         needs_writer = self.is_in_place and given is None
         on_spill = None if reserve is None else lambda file, size: reserve(file, size, table.size)
         self._writer = ChangeWriter(spill_folder, memory_budget(table.size), None, on_spill) if needs_writer else None
@@ -67,7 +69,8 @@ class Draft:
 
     def decode(self, frame: Frame) -> Step:
         """From any thread."""
-        index, old = frame.segment, self.old(frame.segment)
+        index = frame.segment
+        old = self.old(frame.segment)
         if old is None and frame.codec is not Codec.DENSE and self._index_in_base(index) is not None:
             return Step(index, frame.digest, None, 0)
         change, new = open_frame(frame, self.table.segments[index], old)
@@ -108,7 +111,8 @@ class Draft:
 
     def commit(self, manifest: Manifest, threads: int) -> Weights:
         """In place, this writes to the base: nobody may be reading it."""
-        target, changes = self._target, self.changes()
+        target = self._target
+        changes = self.changes()
         if changes is not None:
             write_rows(target.rows, [changes.rows(len(target.rows))], threads, with_checksums=False)
             for index, value in self._checksums.items():

@@ -23,12 +23,16 @@ from p2psync.store.memory.draft import Draft, Step
 
 class PatchEncoder:
     def __init__(self, draft: Draft, changes: ChangeSet, patch: StoredPatch, threads: int) -> None:
-        self._draft, self._changes, self._patch, self._threads = draft, changes, patch, threads
+        self._draft = draft
+        self._changes = changes
+        self._patch = patch
+        self._threads = threads
         self.codec: CodecName = "small"
 
     def follow_link(self, bytes_per_second: float) -> None:
         """Take the codec that gets this patch to a node with such a link soonest."""
-        draft, slots = self._draft, self._changes.slots
+        draft = self._draft
+        slots = self._changes.slots
         comparable = sorted((index for index in slots if draft.old(index) is not None), key=self._density)
         if not comparable:
             return
@@ -52,7 +56,8 @@ class PatchEncoder:
         announce: Callable[[Part], object],
     ) -> SealedManifest:
         """Fill the draft and the stored patch. Each part is announced as soon as its chunks can be read back."""
-        draft, slots = self._draft, self._changes.slots
+        draft = self._draft
+        slots = self._changes.slots
         all_changes = sum(slot.length for slot in slots.values())
         cutter = PartCutter(header, key, chunk_size_for(all_changes))
 
@@ -63,10 +68,13 @@ class PatchEncoder:
                 announce(part)
 
         store(cutter.add(encode_table(None if draft.is_in_place else draft.table)))
-        changed = changes_done = encoded = 0
+        changed = 0
+        changes_done = 0
+        encoded = 0
         for made, frame, lanes in ordered_map(self._encode_segment, sorted(slots), self._threads):
             draft.add(made)
-            changes_done, encoded = changes_done + slots[made.segment].length, encoded + len(frame)
+            changes_done = changes_done + slots[made.segment].length
+            encoded = encoded + len(frame)
             cutter.chunk_bytes = chunk_size_for(all_changes * encoded // max(changes_done, 1))
             store(cutter.add(frame))
             changed += lanes
@@ -78,16 +86,18 @@ class PatchEncoder:
         return self._changes.slots[index].length / self._draft.table.segments[index].size
 
     def _encode_segment(self, index: int) -> tuple[Step, bytes, int]:
-        segment, old, given = self._draft.table.segments[index], self._draft.old(index), self._changes.read(index)
+        segment = self._draft.table.segments[index]
+        old = self._draft.old(index)
+        given = self._changes.read(index)
         if old is not None and not self._draft.is_intact(index):  # or the damage would be hashed and signed
             raise MismatchError(f"{segment.entry.name!r} was damaged in the node's memory; publish again")
         new = given.applied_to(old)
-        payload, lanes, is_fast = None, len(new) // segment.layout.width, self.codec == "fast"
+        payload = None
+        lanes = len(new) // segment.layout.width
+        is_fast = self.codec == "fast"
         if old is not None and given.positions is not None:
-            payload, lanes = (
-                sparse.encode(old, given.positions, given.values, segment.layout, is_fast),
-                len(given.values),
-            )
+            payload = sparse.encode(old, given.positions, given.values, segment.layout, is_fast)
+            lanes = len(given.values)
         elif old is not None and sparse.is_hopeless(old, new, segment.layout):
             lanes = int(np.count_nonzero(segment.layout.lanes(old) != segment.layout.lanes(new)))
         elif old is not None:

@@ -18,7 +18,8 @@ class MappedWeights:
     """A table's entries, end to end. Clients map them read-only."""
 
     def __init__(self, table: Table, file: RawFile, writable: bool) -> None:
-        self.table, self.file = table, file
+        self.table = table
+        self.file = file
         self._bytes = map_memory(file, table.padded_size, writable)
 
     def read(self, index: int) -> Array:

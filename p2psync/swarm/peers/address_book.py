@@ -11,10 +11,12 @@ from p2psync.swarm.state.swarm_state import Neighbour, SwarmState
 MAX_CONTACTS = 1024
 MAX_LEADS = 128  # addresses for which there is only one neighbour's word
 
-_FIRST_BACKOFF, _MAX_BACKOFF = 0.25, 10.0
+_FIRST_BACKOFF = 0.25
+_MAX_BACKOFF = 10.0
 _FAILURES_TO_SHELVE = 4
 _SHELVED_SECONDS = 300.0  # kept, or each exchange would bring back the addresses of nodes behind NAT
-_FIRST_PARTING_SECONDS, _MAX_PARTING_SECONDS = 20.0, 600.0
+_FIRST_PARTING_SECONDS = 20.0
+_MAX_PARTING_SECONDS = 600.0
 
 
 @dataclass(slots=True)
@@ -43,7 +45,8 @@ class AddressBook:
         self.given = [contact for contact in self.by_address.values() if contact.given]
 
     def learn(self, source: Neighbour, peer: str, address: Address, reachable_at: float, uplink: int) -> None:
-        context, contact = self._context, self.by_address.get(address)
+        context = self._context
+        contact = self.by_address.get(address)
         if contact is None:
             if len(self.by_address) >= MAX_CONTACTS and not self._make_room():
                 return
@@ -61,16 +64,21 @@ class AddressBook:
 
     def handle_connected(self, address: Address, peer: str) -> None:
         if contact := self.by_address.get(address):
-            contact.peer, contact.dialled_at, contact.failure = peer, None, None
-            contact.reachable_at, contact.only_from = self._context.now, None
+            contact.peer = peer
+            contact.dialled_at = None
+            contact.failure = None
+            contact.reachable_at = self._context.now
+            contact.only_from = None
             self._back_off(contact)  # in case the peer hangs up at once; it is cleared when the peer stays
 
     def handle_dial_failed(self, event: DialFailed) -> None:
         if contact := self.by_address.get(event.address):
-            contact.dialled_at, contact.failure = None, event
+            contact.dialled_at = None
+            contact.failure = event
             self._back_off(contact)
             if event.fault is DialFault.OWN_ADDRESS:
-                contact.peer, contact.failure = self.own_id, None
+                contact.peer = self.own_id
+                contact.failure = None
             elif not contact.given and contact.failures >= _FAILURES_TO_SHELVE:
                 contact.retry_at = self._context.now + _SHELVED_SECONDS
 
@@ -80,7 +88,8 @@ class AddressBook:
             if contact.peer == peer:
                 rest = min(_FIRST_PARTING_SECONDS * 2 ** min(contact.partings, 8), _MAX_PARTING_SECONDS)
                 rest = _MAX_PARTING_SECONDS * self._context.random.uniform(0.5, 1) if contact.given else rest
-                contact.partings, contact.unwelcome_until = contact.partings + 1, self._context.now + rest
+                contact.partings = contact.partings + 1
+                contact.unwelcome_until = self._context.now + rest
 
     def forgive(self, peers: Iterable[str]) -> None:
         connected = set(peers)

@@ -11,7 +11,8 @@ from p2psync.swarm.actions import Dial
 from p2psync.swarm.peers.pings import has_clear_connection
 from p2psync.swarm.state.swarm_state import Neighbour, SwarmState
 
-_TRIAL_SECONDS, _TRIAL_ROUND_TRIPS = 1.0, 16
+_TRIAL_SECONDS = 1.0
+_TRIAL_ROUND_TRIPS = 16
 _BUSY_SHARE = 0.7
 _WORTHWHILE_GAIN = 1.25
 _REST_SECONDS = 120.0
@@ -43,8 +44,10 @@ class ConnectionScaler:
 
     def handle_sent(self, neighbour: Neighbour, size: int, seconds: float) -> None:
         """`seconds` is how long the piece kept its connection busy."""
-        context, width = self._context, self._width_of(neighbour)
-        trial, started_at = width.trial, context.now - seconds
+        context = self._context
+        width = self._width_of(neighbour)
+        trial = width.trial
+        started_at = context.now - seconds
         if trial.lanes != neighbour.lanes or not trial.sent_pieces:
             trial = width.trial = _Trial(started_at, neighbour.lanes)
         trial.busy_seconds += context.now - max(started_at, trial.since)
@@ -57,7 +60,8 @@ class ConnectionScaler:
                 self._judge(neighbour, width, trial.lanes * trial.sent_bytes / trial.busy_seconds, trial.since)
 
     def handle_widen(self, neighbour: Neighbour, message: Widen) -> None:
-        context, width = self._context, self._width_of(neighbour)
+        context = self._context
+        width = self._width_of(neighbour)
         if neighbour.dialled is not None and context.now >= width.dial_at:
             width.dial_at = context.now + _DIAL_GAP_SECONDS + 10 * neighbour.path.rtt
             more = min(message.connections, MAX_CONNECTIONS_PER_PEER) - neighbour.connections

@@ -41,7 +41,8 @@ _DIALS_PER_SECOND, _DIALS_AT_ONCE = 8, 128  # to addresses that peers have named
 
 class Mesh:
     def __init__(self, context: SwarmState, own_id: str, member: SwarmConfig) -> None:
-        self._context, self._own_id = context, own_id
+        self._context = context
+        self._own_id = own_id
         self.contacts = AddressBook(context, own_id, member.given_peers, member.known_peers)
         for contact in self.contacts.given:
             if member.role == "follower" and contact.peer == own_id:
@@ -51,15 +52,18 @@ class Mesh:
         self._banned_until: dict[str, float] = {}
         self._bans_by_host: dict[str, TokenBucket] = {}
         self._dials = TokenBucket(_DIALS_PER_SECOND, _DIALS_AT_ONCE)
-        self._exchange_at = self._trimmed_at = 0.0
+        self._exchange_at = 0.0
+        self._trimmed_at = 0.0
         self._forgive_at = context.now + _FORGIVE_SECONDS
         self._routed_at = context.now  # or was alone, which is another problem
         self._head, self._is_fed = NOTHING, False  # versions come though there is no route, as from a peer's mirror
         self._turn = 0
-        self._ever_admitted = self._has_route = False
+        self._ever_admitted = False
+        self._has_route = False
 
     def take_id(self, own_id: str) -> None:
-        self._own_id = self.contacts.own_id = own_id
+        self._own_id = own_id
+        self.contacts.own_id = own_id
 
     def admit(self, event: Connected) -> str | None:
         """Make the peer a neighbour, or count another connection to one, or say why not."""
@@ -81,7 +85,8 @@ class Mesh:
         self._exchange.send(neighbour, is_parting=is_full)
         if is_full:
             return "this node has all the neighbours that it can serve"
-        context.neighbours[event.peer], self._ever_admitted = neighbour, True
+        context.neighbours[event.peer] = neighbour
+        self._ever_admitted = True
         return None
 
     def crowding_out(self, event: Connected) -> Neighbour | None:
@@ -113,7 +118,8 @@ class Mesh:
 
     def tick(self, hops: int, is_lagging: bool) -> list[Neighbour]:
         """Returns the neighbours to part from. `hops` is this node's distance from the trainer."""
-        context, cut_off = self._context, hops == NO_ROUTE
+        context = self._context
+        cut_off = hops == NO_ROUTE
         self._has_route = not cut_off
         self._review_route()
         awake = [neighbour for neighbour in context.neighbours.values() if not neighbour.is_silent]
@@ -156,7 +162,8 @@ class Mesh:
 
     def untried(self) -> int:
         """Addresses that have neither answered nor failed yet."""
-        contacts, neighbours = self.contacts.by_address.values(), self._context.neighbours
+        contacts = self.contacts.by_address.values()
+        neighbours = self._context.neighbours
         return sum(not contact.failures and contact.peer not in neighbours for contact in contacts)
 
     def addresses_to_remember(self) -> list[Address]:
@@ -166,7 +173,8 @@ class Mesh:
         context = self._context
         head = max((neighbour.status.head for neighbour in context.neighbours.values()), default=NOTHING)
         if self._has_route or not context.neighbours:
-            self._routed_at, self._is_fed = context.now, False
+            self._routed_at = context.now
+            self._is_fed = False
         elif head > self._head and self.is_cut_off:
             self._is_fed = True
         self._head = max(head, self._head)
@@ -183,7 +191,8 @@ class Mesh:
         return len(self._context.neighbours) >= MAX_NEIGHBOURS + (0 if self._has_route else _ROOM_FOR_A_ROUTE)
 
     def _refusal_of(self, event: Connected) -> str | None:
-        context, bans = self._context, self._bans_by_host.get(event.host)
+        context = self._context
+        bans = self._bans_by_host.get(event.host)
         if self._banned_until.get(event.peer, 0.0) > context.now:
             return "it is banned"
         is_unknown = event.dialled is None and event.peer not in context.neighbours
@@ -219,7 +228,8 @@ class Mesh:
 
     def _dial(self, wanted: int, cut_off: bool, fastest_first: bool) -> None:
         """A given address is always dialled again, however many neighbours there are. That is what heals a split."""
-        context, now = self._context, self._context.now
+        context = self._context
+        now = self._context.now
         self._dialling = [contact for contact in self._dialling if contact.dialled_at is not None]
         hopeful = [it for it in self._dialling if it.dialled_at is not None and now < it.dialled_at + _HOPEFUL_SECONDS]
         if cut_off and len(context.neighbours) < int(_SURPLUS * USUAL_NEIGHBOURS):
@@ -240,7 +250,8 @@ class Mesh:
             if number >= len(needed) and wanted <= 0:
                 return
             if is_ready(contact) and (contact.given or self._dials.take(now)):
-                contact.dialled_at, wanted = now, wanted - 1
+                contact.dialled_at = now
+                wanted = wanted - 1
                 self._dialling.append(contact)
                 taken.add(contact.peer or self._own_id)
                 context.actions.append(Dial(contact.address))

@@ -20,12 +20,14 @@ class PeerExchange:
     ) -> None:
         self._context = context
         self._contacts = contacts
-        self._own, self._local = list(map(str, own[:MAX_ADDRESSES])), list(map(str, local[:MAX_ADDRESSES]))
+        self._own = list(map(str, own[:MAX_ADDRESSES]))
+        self._local = list(map(str, local[:MAX_ADDRESSES]))
         self.is_reachable = False
 
     def send(self, receiver: Neighbour, is_parting: bool = False) -> None:
         """Neighbours, and nodes further off. With neighbours alone the mesh would close into cliques."""
-        context, random = self._context, self._context.random
+        context = self._context
+        random = self._context.random
         others = [it for it in context.neighbours.values() if it is not receiver and it.addresses and not it.is_silent]
         random.shuffle(others)
         untried = [it for it in others if not it.is_reachable]
@@ -44,7 +46,8 @@ class PeerExchange:
         context.send(receiver.peer, Peers(self._own, leads + far, self.is_reachable, is_parting, self._local))
 
     def handle_peers(self, neighbour: Neighbour, message: Peers) -> None:
-        now, is_local = self._context.now, is_loopback(neighbour.host)
+        now = self._context.now
+        is_local = is_loopback(neighbour.host)
         if not neighbour.budget.peer_lists.take(now):
             return
         own = _usable(message.own, is_local, wildcard_host=neighbour.host)

@@ -4,7 +4,8 @@ from p2psync.protocol.messages import Ping, Pong
 from p2psync.swarm.state.swarm_state import Neighbour, SwarmState
 
 _IDLE_SECONDS = 5.0
-_MIN_GAP_SECONDS, _MOST_GAP_SECONDS = 0.04, 0.25
+_MIN_GAP_SECONDS = 0.04
+_MOST_GAP_SECONDS = 0.25
 _MAX_ROUND_TRIP = 60.0
 
 
@@ -23,7 +24,8 @@ class Prober:
 
     def handle_pong(self, neighbour: Neighbour, pong: Pong) -> None:
         """Each ping counts once, or a neighbour could make up all the samples that set the uplink's window."""
-        context, sent_at = self._context, pong.echo / 1e6
+        context = self._context
+        sent_at = pong.echo / 1e6
         if pong.echo not in neighbour.pings:
             return
         neighbour.pings.remove(pong.echo)
@@ -39,7 +41,8 @@ class Prober:
 
     def probe_if_due(self) -> None:
         """Best on a connection with no piece on it, or the ping would measure that connection and not the uplink."""
-        context, uplink = self._context, self._context.uplink
+        context = self._context
+        uplink = self._context.uplink
         if context.now < self._probe_at or not uplink.pieces_in_flight:
             return
         self._probe_at = context.now + max(

@@ -77,9 +77,12 @@ class _Taken:
 
 class Calls:
     def __init__(self, context: SwarmState, history: History, reporter: Reporter, member: SwarmConfig) -> None:
-        self._context, self._history, self._reporter = context, history, reporter
+        self._context = context
+        self._history = history
+        self._reporter = reporter
         self.take_identity(member.identity)
-        self._root_key, self._swarm = member.root_key, swarm_id(member.root_key)
+        self._root_key = member.root_key
+        self._swarm = swarm_id(member.root_key)
         self.tenure: PublisherTerm | None = None
         self._made: dict[bytes, _Made] = {}
         self._forwarded: dict[bytes, _Forwarded] = {}
@@ -99,7 +102,8 @@ class Calls:
                 self._hang_up(event.id)
             case events.Performed():
                 if taken := self._taken.get(event.id):
-                    taken.give_up_at, pieces = self._context.now + _LINGER_SECONDS, cut(event.payload)
+                    taken.give_up_at = self._context.now + _LINGER_SECONDS
+                    pieces = cut(event.payload)
                     for index, data in enumerate(pieces):
                         self._answer(event.id, taken, index, len(pieces), data)
             case _:
@@ -173,7 +177,8 @@ class Calls:
         return call.term == head.position.term and call.grant == head.header.grant and self._history.fork is None
 
     def _make(self, event: events.Calling) -> None:
-        route, tenure = self._reporter.route_to(event.node), self.tenure
+        route = self._reporter.route_to(event.node)
+        tenure = self.tenure
         if route is None or tenure is None or len(self._made) >= MAX_CALLS:
             self._context.actions.append(Return(event.id, None))
             return

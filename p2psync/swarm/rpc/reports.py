@@ -35,7 +35,8 @@ class Reporter:
         self._swarm = swarm
         self._lineage = lineage
         self.take_identity(member.identity)
-        self._is_trainer, self._is_relay = member.role == "trainer", member.role == "relay"
+        self._is_trainer = member.role == "trainer"
+        self._is_relay = member.role == "relay"
         self.serial = member.first_serial  # of its latest report
         self.twins = TwinWatch()  # among the nodes whose reports pass through here
         self._warned_at: dict[bytes, int] = {}  # by key, the serial of the last report whose sender was told it lost
@@ -43,7 +44,8 @@ class Reporter:
         self._came_by: dict[bytes, str] = {}  # the neighbour that first brought each of those
         self._routes: dict[bytes, str] = {}  # and the one that brought the latest
         self._serials: deque[tuple[float, int]] = deque()  # of its own latest reports
-        self.serving, self.slots = NOTHING, 0
+        self.serving = NOTHING
+        self.slots = 0
         self.vitals: Callable[[], Vitals] = Vitals  # asked for each report; a change in them causes none
         self.on_report: Callable[[Report], None] = lambda report: None  # of each new one from another node, vetted
         self._to_pass_on: dict[bytes, Report] = {}
@@ -95,7 +97,8 @@ class Reporter:
         return rates[len(rates) // 10] if rates else None
 
     def handle_reports(self, neighbour: Neighbour, message: Reports) -> None:
-        now, budget = self._context.now, neighbour.budget
+        now = self._context.now
+        budget = neighbour.budget
         for raw in message.reports:
             if not budget.reports.take(now):
                 return
@@ -144,7 +147,8 @@ class Reporter:
             self.tick()
 
     def tick(self) -> None:
-        context, upstream = self._context, self._upstream()
+        context = self._context
+        upstream = self._upstream()
         is_due = context.now >= self._refresh_at
         if is_due:
             self._refresh_at = context.now + _REFRESH_SECONDS

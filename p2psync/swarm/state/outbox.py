@@ -5,7 +5,8 @@ from typing import NamedTuple
 
 from p2psync.protocol.messages import Piece
 
-_LATE_TO_STALL, _MOST_LATE = 4, 16
+_LATE_TO_STALL = 4
+_MOST_LATE = 16
 _GIVEN_REMEMBERED = 4096
 
 
@@ -50,7 +51,9 @@ class Outbox:
 
     def note_given(self, piece: Piece) -> bool:
         """Whether it had been given before."""
-        is_repeat, self.given[piece], self.passed_over = piece in self.given, None, 0
+        is_repeat = piece in self.given
+        self.given[piece] = None
+        self.passed_over = 0
         if len(self.given) > _GIVEN_REMEMBERED:
             del self.given[next(iter(self.given))]
         return is_repeat

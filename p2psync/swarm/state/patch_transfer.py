@@ -20,7 +20,9 @@ class PatchTransfer(Pieces):
         self.is_own = False  # this node is encoding it
         self.bytes_here = 0
         self.parts_decoded = 0
-        self.progress_at = self.ask_at = self.missing_since = now
+        self.progress_at = now
+        self.ask_at = now
+        self.missing_since = now
 
     def add_part(self, part: Part) -> bool:
         """Whether it is new."""

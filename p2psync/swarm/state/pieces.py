@@ -43,7 +43,8 @@ class Pieces:
         self.holders[peer] |= carry
         levels = self.held_by_more_than
         for level, held in enumerate(levels):
-            levels[level], carry = held | carry, held & carry
+            levels[level] = held | carry
+            carry = held & carry
             if not carry:
                 return
 
@@ -55,7 +56,9 @@ class Pieces:
         self.denied.pop(peer, None)
         self.avoided.pop(peer, None)
         if self.holders.pop(peer, 0):
-            holders, self.holders, self.held_by_more_than = self.holders, defaultdict(int), [0] * _RARITY_LEVELS
+            holders = self.holders
+            self.holders = defaultdict(int)
+            self.held_by_more_than = [0] * _RARITY_LEVELS
             for other, pieces in holders.items():
                 self.add_holder(other, pieces)
 

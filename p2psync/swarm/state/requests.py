@@ -4,7 +4,8 @@ import math
 
 from p2psync.protocol.messages import Piece
 
-_FIRST_WINDOW, _MAX_WINDOW = 2.0, 128.0
+_FIRST_WINDOW = 2.0
+_MAX_WINDOW = 128.0
 _PER_CONNECTION = 3.0  # one piece on its way, one waiting at the neighbour, and one request on its way there
 _PROMPT_ROUND_TRIPS = 3
 _MAX_TIMEOUT = 60.0
@@ -20,7 +21,8 @@ class Requests:
         self.delay = 0.0  # smoothed as in TCP (RFC 6298); 0 until the first answer, so that a new neighbour is tried
         self.window = _FIRST_WINDOW
         self._least_timeout = least_timeout
-        self._spread, self._backoff = 0.0, 1
+        self._spread = 0.0
+        self._backoff = 1
         self._overdue: dict[Piece, float] = {}
         self._answered_at = -math.inf
 
@@ -34,9 +36,11 @@ class Requests:
         sent_at = self.pending.pop(piece) if piece in self.pending else self._overdue.pop(piece, None)
         if sent_at is None:
             return False
-        delay, least = now - sent_at, _PER_CONNECTION * lanes
+        delay = now - sent_at
+        least = _PER_CONNECTION * lanes
         self._learn(delay)
-        self._answered_at, self._backoff = now, 1
+        self._answered_at = now
+        self._backoff = 1
         if self.window < least or (was_full and delay < _PROMPT_ROUND_TRIPS * rtt + _JITTER):
             self.window = min(self.window + 1, _MAX_WINDOW)
         elif delay >= _PROMPT_ROUND_TRIPS * rtt + _JITTER:
@@ -61,7 +65,8 @@ class Requests:
         cutoff = now if is_silent else now - (timeout if is_quiet else 2 * timeout)
         late = [piece for piece, sent_at in self.pending.items() if sent_at <= cutoff]
         if late and not is_silent:
-            self.delay, self.window = max(self.delay, self._least_timeout / 2), 1.0
+            self.delay = max(self.delay, self._least_timeout / 2)
+            self.window = 1.0
             self._backoff = min(self._backoff * (1 + is_quiet), 8)
         for piece in late:
             self.give_up(piece)
@@ -74,6 +79,7 @@ class Requests:
 
     def _learn(self, delay: float) -> None:
         if not self.delay:
-            self.delay, self._spread = delay, delay / 2
+            self.delay = delay
+            self._spread = delay / 2
         self._spread += (abs(delay - self.delay) - self._spread) / 4
         self.delay += (delay - self.delay) / 4

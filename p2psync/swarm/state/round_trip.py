@@ -13,7 +13,9 @@ class _RecentMinimum:
 
     def add(self, value: float, now: float) -> float:
         if now >= self._turn_at:
-            self._older, self._newer, self._turn_at = self._newer, math.inf, now + _MEMORY_SECONDS
+            self._older = self._newer
+            self._newer = math.inf
+            self._turn_at = now + _MEMORY_SECONDS
         self._newer = min(self._newer, value)
         return min(self._older, self._newer)
 
@@ -23,10 +25,12 @@ class RoundTrip:
         self.rtt = _GUESSED_RTT  # with no queue on the way
         self.is_measured = False
         self.pinged_at = -math.inf
-        self._round_trips, self._one_ways = _RecentMinimum(), _RecentMinimum()
+        self._round_trips = _RecentMinimum()
+        self._one_ways = _RecentMinimum()
 
     def measure(self, sent_at: float, their_clock: float, now: float) -> float:
         """The seconds that a ping spent in queues on its way there. The offset between the clocks cancels out."""
-        self.rtt, self.is_measured = self._round_trips.add(now - sent_at, now), True
+        self.rtt = self._round_trips.add(now - sent_at, now)
+        self.is_measured = True
         one_way = their_clock - sent_at
         return one_way - self._one_ways.add(one_way, now)

@@ -5,7 +5,9 @@ class Throughput:
     """Counts only the time in which a known chunk was missing: waiting for the encoder says nothing about the link."""
 
     def __init__(self) -> None:
-        self._bytes = self._seconds = self._counted_until = 0.0
+        self._bytes = 0.0
+        self._seconds = 0.0
+        self._counted_until = 0.0
 
     @property
     def bytes_per_second(self) -> int:

@@ -8,14 +8,16 @@ import math
 from collections import deque
 
 # Tuned in the simulator, on the cases of `make bench-swarm`.
-_FIRST_WINDOW, _MAX_WINDOW = 1 << 20, 256 << 20
+_FIRST_WINDOW = 1 << 20
+_MAX_WINDOW = 256 << 20
 _ALWAYS_ALLOWED = 2  # pieces: one being sent and one behind it, whatever other traffic does to the queue
 _LEAST_TARGET, _MOST_TARGET = 0.01, 0.05  # seconds of queue: more than scheduling noise, less than a modem's buffer
 _SEARCH_GAIN, _RISE_GAIN, _FALL_GAIN = 0.5, 0.2, 0.15  # for each round trip
 _LEAST_PIPES, _MOST_PIPES = 1.5, 3  # TCP may take several round trips over a piece, so one pipe is too little
 _CLEAR_SECONDS = 0.5  # with no queue for this long, the uplink is taken to be faster than was thought
 _SAMPLES = 2  # pings to different neighbours; the lesser delay is the queue that they share, this node's own
-_RATE_SECONDS, _RATE_PIECES = 0.25, 6
+_RATE_SECONDS = 0.25
+_RATE_PIECES = 6
 
 
 class Uplink:
@@ -25,12 +27,15 @@ class Uplink:
         self.queued_at = -math.inf  # when the queue was last seen to be long
         self.rtt = 0.1  # to the neighbours that the bytes go to
         self.piece_bytes = 1 << 18
-        self.pieces_in_flight = self.bytes_in_flight = 0
+        self.pieces_in_flight = 0
+        self.bytes_in_flight = 0
         self.is_wanted = False  # something has had to wait for the window since the last sample
         self._window = float(_FIRST_WINDOW)
         self._samples: deque[float] = deque(maxlen=_SAMPLES)
-        self._sampled_at = self._counting_since = 0.0
-        self._counted_bytes = self._counted_pieces = 0
+        self._sampled_at = 0.0
+        self._counting_since = 0.0
+        self._counted_bytes = 0
+        self._counted_pieces = 0
         self._was_queued = True
 
     @property
@@ -56,7 +61,8 @@ class Uplink:
     def add(self, size: int, now: float) -> None:
         if not self.pieces_in_flight and now > self._sampled_at + 4 * self.rtt + _RATE_SECONDS:
             self._samples.clear()
-            self.queue_seconds, self._sampled_at = 0.0, now
+            self.queue_seconds = 0.0
+            self._sampled_at = now
             self._start_counting(now)
         self.pieces_in_flight += 1
         self.bytes_in_flight += size
@@ -84,7 +90,8 @@ class Uplink:
         self._was_queued &= self.is_queued
         if self.is_queued:
             self.queued_at = now
-        target, window = self._target, self._window
+        target = self._target
+        window = self._window
         pipe = self.bytes_per_second * (self.rtt + target)
         share = min((now - self._sampled_at) / (self.rtt + max(queue, target)), 1.0)  # of a round trip
         if queue > target:
@@ -96,7 +103,11 @@ class Uplink:
         elif self.is_wanted:
             window += _RISE_GAIN * share * (target - queue) * self.bytes_per_second
         self._window = min(max(window, _LEAST_PIPES * pipe, self.piece_bytes), _MAX_WINDOW)
-        self._sampled_at, self.is_wanted = now, False
+        self._sampled_at = now
+        self.is_wanted = False
 
     def _start_counting(self, now: float) -> None:
-        self._counting_since, self._counted_bytes, self._counted_pieces, self._was_queued = now, 0, 0, True
+        self._counting_since = now
+        self._counted_bytes = 0
+        self._counted_pieces = 0
+        self._was_queued = True

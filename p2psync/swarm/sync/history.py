@@ -96,7 +96,8 @@ class History:
         """The tip has been added."""
         for position in [position for position in self.seals if position <= tip.position]:
             self._remove(position)
-        self._tip, self._behind = tip.position, {seal.position: seal for seal in (*log, tip)}
+        self._tip = tip.position
+        self._behind = {seal.position: seal for seal in (*log, tip)}
         self._order = sorted({*self._behind, *self.seals})
         for seal in reversed(self._behind.values()):
             if seal.header.parent.term < self.term and self.counts(seal):
@@ -129,7 +130,8 @@ class History:
         elif position > self.head_position:
             self.head = seal
         self._vouch_for_ancestors(seal)
-        known, at = self.at(position), bisect_left(self._order, position)
+        known = self.at(position)
+        at = bisect_left(self._order, position)
         if known is not None:
             self._check(known, seal)
             return False
@@ -145,7 +147,9 @@ class History:
         return True
 
     def _begin_term(self, seal: Seal) -> None:
-        self.head, self.fork, self._ancestors = seal, None, {}
+        self.head = seal
+        self.fork = None
+        self._ancestors = {}
         self._vouch_for_ancestors(seal)
         for position in [position for position, other in self.seals.items() if not self.counts(other)]:
             self._remove(position)

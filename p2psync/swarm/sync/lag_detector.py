@@ -35,21 +35,29 @@ class LagDetector:
         self._start: _Mark | None = None  # of the span being measured
         self._head: Seal | None = None
         self._span_seconds = _SPAN_SECONDS
-        self._deficit = self._losing = self._gaining = 0
+        self._deficit = 0
+        self._losing = 0
+        self._gaining = 0
 
     def reset(self) -> None:
         """The node has caught up, or is not trying to."""
-        self.shortfall = self._start = None
-        self._deficit = self._losing = self._gaining = 0
+        self.shortfall = None
+        self._start = None
+        self._deficit = 0
+        self._losing = 0
+        self._gaining = 0
 
     def observe(self, now: float, head: Seal, received: int) -> None:
         """`received` counts all useful bytes so far. A span ends at a publication, unless those have stopped."""
-        start, mark = self._start, _Mark(now, head, received)
-        has_moved, self._head = head is not self._head, head
+        start = self._start
+        mark = _Mark(now, head, received)
+        has_moved = head is not self._head
+        self._head = head
         if start is None or head.total_bytes < start.head.total_bytes:
             self._start = mark
             return
-        seconds, versions = now - start.at, head.position.version - start.head.position.version
+        seconds = now - start.at
+        versions = head.position.version - start.head.position.version
         if has_moved and seconds >= _SPAN_SECONDS and versions >= _SPAN_VERSIONS:
             self._span_seconds = seconds
         elif self.shortfall is None or seconds < 2 * self._span_seconds:
@@ -61,7 +69,8 @@ class LagDetector:
         self._deficit = max(self._deficit + published - received, 0)
         self._losing, self._gaining = (self._losing + 1, 0) if published > received else (0, self._gaining + 1)
         if self._gaining >= _SPANS_TO_DECIDE:
-            self.shortfall, self._deficit = None, 0
+            self.shortfall = None
+            self._deficit = 0
         elif self._losing >= _SPANS_TO_DECIDE and self._deficit * versions >= _PATCHES_BEHIND * published:
             rates = Shortfall(published / seconds, received / seconds)
             pairs = zip(rates, self.shortfall or rates, strict=True)

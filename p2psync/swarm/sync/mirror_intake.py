@@ -14,7 +14,9 @@ _GOOD_SHARE = 1 / 20  # of what is lacking, in one wait
 
 class MirrorIntake:
     def __init__(self, context: SwarmState, exchange: ChunkExchange, planner: Planner) -> None:
-        self._context, self._exchange, self._planner = context, exchange, planner
+        self._context = context
+        self._exchange = exchange
+        self._planner = planner
         self._bytes = 0  # of the useful bytes, those that came from the mirror
         self._wait: tuple[float, float, int] | None = None  # its start, its length, and the peers' bytes before it
 
@@ -54,7 +56,9 @@ class MirrorIntake:
         context = self._context
         for part, index, data in event.chunks:
             if (transfer := self.wanted(part.attempt)) and (transfer.known & ~transfer.have) >> index & 1:
-                transfer.have, transfer.progress_at, context.has_news = transfer.have | 1 << index, context.now, True
+                transfer.have = transfer.have | 1 << index
+                transfer.progress_at = context.now
+                context.has_news = True
                 transfer.bytes_here += len(data)
                 context.counters.useful_bytes += len(data)
                 self._bytes += len(data)

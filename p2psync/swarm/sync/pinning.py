@@ -6,7 +6,8 @@ from p2psync.swarm.state.strikes import Strikes
 from p2psync.swarm.state.swarm_state import Neighbour, Pin, SwarmState
 
 _MISSES_TO_GIVE_UP = 3  # fewer may be answers to requests from before the pin
-_LEAST_PERIOD_SECONDS, _MAX_PERIOD_SECONDS = 20.0, 600.0
+_LEAST_PERIOD_SECONDS = 20.0
+_MAX_PERIOD_SECONDS = 600.0
 _SEGMENTS_PER_PERIOD = 4
 _LEAST_SHARE = 1 / 8  # of the rate that the node had before the pin
 _MAX_DOUBLINGS = 6
@@ -16,9 +17,13 @@ class Pinning:
     """Each pin in a row that fails doubles the pause before the next, and the time that the next has to deliver."""
 
     def __init__(self, context: SwarmState) -> None:
-        self._context, self._strikes = context, Strikes()
+        self._context = context
+        self._strikes = Strikes()
         self._doublings = 0
-        self._ask_at = self._period = self._due_at = self._due_bytes = 0.0
+        self._ask_at = 0.0
+        self._period = 0.0
+        self._due_at = 0.0
+        self._due_bytes = 0.0
         self._received = 0
 
     @property
@@ -38,11 +43,13 @@ class Pinning:
         self._start_period()
 
     def review(self) -> None:
-        context, pin = self._context, self._context.pin
+        context = self._context
+        pin = self._context.pin
         if pin is None:
             return
         if context.holding.held >= pin.seal.position or context.tip > pin.seal.position:
-            context.pin, self._doublings = None, 0
+            context.pin = None
+            self._doublings = 0
             self._strikes.clear(pin.peer)
         elif context.tip < pin.seal.position:  # the store is still gathering what it has at hand
             self._start_period()

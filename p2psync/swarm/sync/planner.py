@@ -23,7 +23,8 @@ from p2psync.swarm.transfer.chunks import ChunkExchange
 
 _PATCHES_AT_ONCE = 4
 _ASK_SEALS_SECONDS = 1.0
-_FIRST_MANIFEST_SECONDS, _MAX_MANIFEST_SECONDS = 3.0, 60.0
+_FIRST_MANIFEST_SECONDS = 3.0
+_MAX_MANIFEST_SECONDS = 60.0
 _MORE_MANIFEST_SECONDS = 1.0  # after each silence; a late answer still counts, so a slow link needs no more
 _BETWEEN_SURVEYS_SECONDS = 1.0
 _GRACE_SECONDS = 0.5  # or a neighbour that has failed need only be the first to claim each version
@@ -60,19 +61,26 @@ class Planner:
         has_base: bool,
         is_halted: Callable[[], bool],
     ) -> None:
-        self._context, self._history, self._exchange, self._has_base = context, history, exchange, has_base
+        self._context = context
+        self._history = history
+        self._exchange = exchange
+        self._has_base = has_base
         self._is_halted = is_halted
         self._is_busy = False  # a Commit or an Assemble has not settled
         self._survey: _Survey | None = None
         self._manifest_seconds = _FIRST_MANIFEST_SECONDS
         self._last_fresh_cost = 0
         self._bad_attempt: bytes | None = None
-        self._paused_until = self._ask_seals_at = self._survey_at = 0.0
+        self._paused_until = 0.0
+        self._ask_seals_at = 0.0
+        self._survey_at = 0.0
         self._reachable_at = self._unneeded_at = context.now
         self._overdue: dict[str, _Survey] = {}
         self._strikes = Strikes()  # for surveys that came to nothing
-        self._pace, self._pinning = LagDetector(), Pinning(context)
-        self._last_held = self._skipping_to = NOTHING
+        self._pace = LagDetector()
+        self._pinning = Pinning(context)
+        self._last_held = NOTHING
+        self._skipping_to = NOTHING
         self.last_skip: Skip | None = None
 
     @property
@@ -127,7 +135,8 @@ class Planner:
 
     def advance(self) -> None:
         """Hand the store whatever it can now do with the next patch."""
-        context, wanted = self._context, self._exchange.wanted
+        context = self._context
+        wanted = self._exchange.wanted
         if self._is_busy or not wanted or not follows(wanted[0].header, context.holding.tip):
             return
         transfer = wanted[0]
@@ -171,12 +180,17 @@ class Planner:
         if survey.peer != neighbour.peer:
             survey = self._overdue.get(neighbour.peer) if survey.rival is None else None
         if survey is not None:
-            self._survey, self._overdue = survey, {}
-            survey.deadline, self._manifest_seconds = math.inf, _FIRST_MANIFEST_SECONDS
+            self._survey = survey
+            self._overdue = {}
+            survey.deadline = math.inf
+            self._manifest_seconds = _FIRST_MANIFEST_SECONDS
             self._context.actions.append(EstimateFetch(neighbour.peer, seal, manifest))
 
     def handle_appraised(self, event: FetchEstimated) -> None:
-        context, survey, seal, cost = self._context, self._survey, event.seal, event.cost
+        context = self._context
+        survey = self._survey
+        seal = event.seal
+        cost = event.cost
         assert survey is not None  # an appraisal under way has no deadline
         if seal.position < survey.least:
             self._strikes.add(survey.peer)
@@ -233,7 +247,8 @@ class Planner:
         return self._may_ask_pin and self._context.holding.held < self._context.tip
 
     def _review_pace(self) -> None:
-        context, head = self._context, self._history.head
+        context = self._context
+        head = self._history.head
         if head is None or context.holding.held >= head.position or self._is_halted():
             self._pace.reset()
         else:
@@ -286,7 +301,8 @@ class Planner:
 
     def _can_get_next_patch(self, line: list[Seal]) -> bool:
         context = self._context
-        neighbours, transfer = context.neighbours.values(), line and self._exchange.transfers.get(line[0].attempt)
+        neighbours = context.neighbours.values()
+        transfer = line and self._exchange.transfers.get(line[0].attempt)
         is_logged = any(neighbour.status.can_continue(context.tip) for neighbour in neighbours)
         if not line:
             tip = context.holding.tip
@@ -318,7 +334,8 @@ class Planner:
         return self._strikes.of(neighbour.peer) + (self._pinning.distrust(neighbour) if self._may_ask_pin else 0)
 
     def _ask_manifest(self, candidates: list[Neighbour], rival: tuple[Seal, int] | None) -> None:
-        context, asks_pin = self._context, rival is None and self._may_ask_pin
+        context = self._context
+        asks_pin = rival is None and self._may_ask_pin
         lowest = min(map(self._distrust, candidates))
         neighbour = context.random.choice([it for it in candidates if self._distrust(it) == lowest])
         after_tip = context.tip._replace(version=context.tip.version + 1)  # a pin may be an older one that is shared
@@ -331,7 +348,8 @@ class Planner:
         self._manifest_seconds = min(self._manifest_seconds + _MORE_MANIFEST_SECONDS, _MAX_MANIFEST_SECONDS)
         self._end_survey()
         if survey.rival is None:
-            self._overdue[survey.peer], self._survey_at = survey, self._context.now
+            self._overdue[survey.peer] = survey
+            self._survey_at = self._context.now
 
     def _end_survey(self) -> None:
         survey, self._survey, self._survey_at = self._survey, None, self._context.now + _BETWEEN_SURVEYS_SECONDS
@@ -339,6 +357,8 @@ class Planner:
             self._assemble(survey.rival[0], survey.rival[0].position)
 
     def _assemble(self, seal: Seal, ready_at: Position, manifest: bytes | None = None) -> None:
-        self._survey, self._is_busy, self._last_fresh_cost = None, True, 0
+        self._survey = None
+        self._is_busy = True
+        self._last_fresh_cost = 0
         self._skipping_to, self._unneeded_at = seal.position, self._context.now
         self._context.actions.append(Assemble(seal, ready_at, manifest))

@@ -27,8 +27,11 @@ class PublisherTerm:
         is_guest: bool,
     ) -> None:
         """A guest's home did not make the swarm, so having no past does not show that the swarm has none."""
-        self._context, self._history, self.credentials = context, history, credentials
-        self.reserved, self._is_taking_over = reserved, takeover
+        self._context = context
+        self._history = history
+        self.credentials = credentials
+        self.reserved = reserved
+        self._is_taking_over = takeover
         # A home with a past of its own and a new key goes on from that past: what came after may be a thief's.
         self._is_syncing = takeover or (reserved == NOTHING and credentials.generation > 0)
         self._needs_news = takeover or (is_guest and reserved == NOTHING)
@@ -69,7 +72,8 @@ class PublisherTerm:
         return self._is_ready
 
     def obstacle(self) -> Error | None:
-        head, generation = self._history.head, self.credentials.generation
+        head = self._history.head
+        generation = self.credentials.generation
         position = self._history.head_position
         newest = max(position.generation, self.reserved.generation)
         is_same_generation = head is not None and position.generation == generation
@@ -99,7 +103,8 @@ class PublisherTerm:
 
     def handover(self) -> Position | None:
         """Where to seal the held weights again, unchanged, so that the swarm hears at once of a new term."""
-        held, term = self._context.holding.held, self._next_term()
+        held = self._context.holding.held
+        term = self._next_term()
         head = self._history.head_position
         if held.generation < self.credentials.generation:
             is_fitting = held.term == self._last_own.term and held <= self._last_own  # else it may be a thief's
@@ -116,7 +121,9 @@ class PublisherTerm:
     def reserve(self, position: Position) -> None:
         """It is on disk."""
         self._inherited = self.inherited
-        self.reserved, self._is_taking_over, self._is_syncing = position, False, False
+        self.reserved = position
+        self._is_taking_over = False
+        self._is_syncing = False
 
     def header(self, swarm: bytes, attempt: bytes, position: Position, parent: Seal | None, size: int) -> Header:
         ancestry = (NOTHING, b"") if parent is None else (parent.position, parent.root)
@@ -128,7 +135,9 @@ class PublisherTerm:
         return self._is_taking_over and self.reserved == NOTHING and self._history.head is None
 
     def _next_term(self) -> Term:
-        generation, head, held = self.credentials.generation, self._history.head_position, self._context.holding.held
+        generation = self.credentials.generation
+        head = self._history.head_position
+        held = self._context.holding.held
         epoch = max((it.epoch for it in (head, self.reserved) if it.generation == generation), default=None)
         if epoch is None:
             return generation, 0
@@ -137,9 +146,11 @@ class PublisherTerm:
         return generation, epoch + (self._is_taking_over or has_lost_own_seal)
 
     def _has_synced(self) -> bool:
-        context, held = self._context, self._context.holding.held
+        context = self._context
+        held = self._context.holding.held
         if (progress := (held, context.counters.useful_bytes, self._is_stranded)) != self._progress:
-            self._progress, self._progress_at = progress, context.now
+            self._progress = progress
+            self._progress_at = context.now
         if self._is_stranded:
             return False
         offered = max([context.mirrored, *(it.status.held for it in context.neighbours.values())])

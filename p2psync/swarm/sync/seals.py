@@ -12,15 +12,19 @@ from p2psync.swarm.transfer.chunks import ChunkExchange
 
 class SealExchange:
     def __init__(self, context: SwarmState, history: History, chunks: ChunkExchange) -> None:
-        self._context, self._history, self._chunks = context, history, chunks
+        self._context = context
+        self._history = history
+        self._chunks = chunks
 
     @property
     def head_mark(self) -> bytes:
         return b"" if self._history.head is None else self._history.head.mark
 
     def add(self, seals: Sequence[Seal], sender: Neighbour | None) -> None:
-        context, history = self._context, self._history
-        head, fork = history.head_position, history.fork
+        context = self._context
+        history = self._history
+        head = history.head_position
+        fork = history.fork
         for seal in history.add(seals):
             self._settle_transfers(seal)
         if history.term != head.term:
@@ -38,7 +42,8 @@ class SealExchange:
 
     def tell(self, neighbour: Neighbour) -> None:
         """Whatever its status shows that it has not heard."""
-        history, status = self._history, neighbour.status
+        history = self._history
+        status = neighbour.status
         news = [history.head] if history.head is not None and status.head < history.head.position else []
         if (own := history.at(status.head)) is not None and own.mark != status.head_mark:
             news.append(own)
@@ -48,7 +53,8 @@ class SealExchange:
             self._context.send(neighbour.peer, Records([seal.raw for seal in news]))
 
     def handle_get_seals(self, neighbour: Neighbour, message: GetSeals) -> None:
-        context, allowance = self._context, neighbour.budget.answer_bytes
+        context = self._context
+        allowance = neighbour.budget.answer_bytes
         if allowance.has_some(context.now):
             seals = [seal.raw for seal in context.holding.log if seal.position > message.after][:MAX_ITEMS]
             allowance.take(context.now, sum(map(len, seals)) + len(context.holding.log))

@@ -18,7 +18,9 @@ _LEAST_GAP_SECONDS = 0.01
 
 class Announcer:
     def __init__(self, context: SwarmState, chunks: ChunkExchange, segments: SegmentFetcher) -> None:
-        self._context, self._chunks, self._segments = context, chunks, segments
+        self._context = context
+        self._chunks = chunks
+        self._segments = segments
         self.deadline = math.inf  # other events mostly come sooner, and save the node a wake-up
         self._due_at = self._counted_at = -math.inf
         self._turns = 0.0
@@ -37,12 +39,15 @@ class Announcer:
             self.deadline = self._due_at
 
     def _take_turns(self) -> None:
-        context, neighbours = self._context, list(self._context.neighbours.values())
-        count, uplink = len(neighbours) or 1, context.uplink
+        context = self._context
+        neighbours = list(self._context.neighbours.values())
+        count = len(neighbours) or 1
+        uplink = context.uplink
         seconds = count * uplink.piece_seconds
         seconds = min(seconds, _MOST_ROUND_SECONDS if uplink.bytes_per_second else _UNMEASURED_ROUND_SECONDS)
         gap = max(seconds, _LEAST_ROUND_SECONDS) / count
-        self._turns, self._counted_at = min(self._turns + (context.now - self._counted_at) / gap, count), context.now
+        self._turns = min(self._turns + (context.now - self._counted_at) / gap, count)
+        self._counted_at = context.now
         self._due_at = context.now + max(gap, _LEAST_GAP_SECONDS)
         self.deadline = self._due_at + gap
         for _ in neighbours:
@@ -50,7 +55,8 @@ class Announcer:
                 return
             self._next = (self._next + 1) % count
             self._turns -= self._tell(neighbours[self._next])
-        context.has_news, self.deadline = False, math.inf
+        context.has_news = False
+        self.deadline = math.inf
 
     def _tell(self, neighbour: Neighbour) -> bool:
         return self._chunks.tell_news(neighbour) | self._segments.tell_news(neighbour)

@@ -85,7 +85,8 @@ class ChunkExchange(Fetcher[PatchTransfer]):
             transfer.missing_since = context.now
         if not transfer.add_part(part):
             return
-        transfer.progress_at, transfer.ask_at = context.now, context.now + _ASK_SECONDS
+        transfer.progress_at = context.now
+        transfer.ask_at = context.now + _ASK_SECONDS
         for neighbour in context.neighbours.values():
             status = neighbour.status
             is_downstream = status.hops > hops or status.hops == NO_ROUTE or sender is None
@@ -99,7 +100,8 @@ class ChunkExchange(Fetcher[PatchTransfer]):
             self.request_from_all()
 
     def handle_get_parts(self, neighbour: Neighbour, message: GetParts) -> None:
-        context, transfer = self._context, self.transfers.get(message.attempt)
+        context = self._context
+        transfer = self.transfers.get(message.attempt)
         allowance = neighbour.budget.answer_bytes
         if not allowance.take(context.now, _PART_BYTES):
             return
@@ -115,7 +117,8 @@ class ChunkExchange(Fetcher[PatchTransfer]):
             self._tell(neighbour.peer, transfer, transfer.have)
 
     def handle_have(self, neighbour: Neighbour, message: Have) -> None:
-        context, transfer = self._context, self.transfers.get(message.key)
+        context = self._context
+        transfer = self.transfers.get(message.key)
         is_unknown = transfer is None or message.goes_beyond(transfer.known)
         if transfer is not None:
             transfer.add_holder(neighbour.peer, claimed := message.among(transfer.known))
@@ -149,11 +152,13 @@ class ChunkExchange(Fetcher[PatchTransfer]):
                     neighbour.chunks.sent((message.attempt, index), self._context.now)
 
     def handle_chunk(self, neighbour: Neighbour, event: ChunkArrived) -> None:
-        chunk, transfer = event.chunk, self.transfers.get(event.chunk.attempt)
+        chunk = event.chunk
+        transfer = self.transfers.get(event.chunk.attempt)
         part = None if transfer is None else part_holding(transfer.parts, chunk.index)
         was_asked = self._receive(neighbour, chunk.attempt, chunk.index, part.extent_of(chunk.index)[1] if part else 0)
         if transfer is not None and part is not None:
-            is_new, is_good = not transfer.have >> chunk.index & 1, self._check(neighbour, transfer, part, event)
+            is_new = not transfer.have >> chunk.index & 1
+            is_good = self._check(neighbour, transfer, part, event)
             if is_new or was_asked or not is_good:  # or repeats of one good chunk would make up for any bad ones
                 neighbour.judge_hash(is_good)
             self.tell_news(neighbour)
@@ -174,7 +179,9 @@ class ChunkExchange(Fetcher[PatchTransfer]):
 
     def tell_news(self, neighbour: Neighbour) -> bool:
         """The trainer hears of every chunk: that is how it learns whether its first copies are being passed on."""
-        peer, status, has_told = neighbour.peer, neighbour.status, False
+        peer = neighbour.peer
+        status = neighbour.status
+        has_told = False
         for transfer in self.transfers.values():
             if news := transfer.have & ~transfer.told[peer]:
                 position = transfer.header.position
@@ -202,7 +209,9 @@ class ChunkExchange(Fetcher[PatchTransfer]):
         return (transfer.known if is_logged else transfer.holders[neighbour.peer]) & ~transfer.denied[neighbour.peer]
 
     def _check(self, neighbour: Neighbour, transfer: PatchTransfer, part: Part, event: ChunkArrived) -> bool:
-        context, chunk, bit = self._context, event.chunk, 1 << event.chunk.index
+        context = self._context
+        chunk = event.chunk
+        bit = 1 << event.chunk.index
         if event.digest != part.digest_of(chunk.index):
             context.counters.bad_hashes += 1
             self._ask_elsewhere(neighbour, transfer, chunk.index)
@@ -213,13 +222,15 @@ class ChunkExchange(Fetcher[PatchTransfer]):
         _, size = part.extent_of(chunk.index)
         context.counters.chunks_received += 1
         context.counters.useful_bytes += size
-        transfer.have, context.has_news = transfer.have | bit, True
+        transfer.have = transfer.have | bit
+        context.has_news = True
         transfer.add_holder(neighbour.peer, bit)
         if not transfer.bytes_here:
             context.throughput.fade()
         transfer.bytes_here += size
         context.throughput.add(size, transfer.missing_since, context.now)
-        transfer.progress_at, transfer.ask_at = context.now, context.now + _ASK_SECONDS
+        transfer.progress_at = context.now
+        transfer.ask_at = context.now + _ASK_SECONDS
         context.actions.append(KeepChunk(part, chunk.index, chunk.data))
         return True
 

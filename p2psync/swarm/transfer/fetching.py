@@ -37,7 +37,8 @@ class Fetcher(ABC, Generic[P]):
         return 1 << 30
 
     def request_from(self, neighbour: Neighbour) -> None:
-        context, requests = self._context, self.requests_to(neighbour)
+        context = self._context
+        requests = self.requests_to(neighbour)
         room = int(requests.window) - len(requests.pending)
         if room <= 0 or neighbour.is_silent:
             return
@@ -50,7 +51,8 @@ class Fetcher(ABC, Generic[P]):
             room = min(room, self.room())
             while choices and len(picked) < room and self._is_within_limit(pieces):
                 index = pieces.pick_rare(choices, context.random, self.reach)
-                choices, pieces.requested = choices & ~(1 << index), pieces.requested | 1 << index
+                choices = choices & ~(1 << index)
+                pieces.requested = pieces.requested | 1 << index
                 requests.sent((pieces.key, index), context.now)
                 picked.append(index)
             if picked:
@@ -63,8 +65,10 @@ class Fetcher(ABC, Generic[P]):
                 self.request_from(neighbour)
 
     def handle_refusal(self, neighbour: Neighbour, refusal: Refusal) -> None:
-        requests, pieces = self.requests_to(neighbour), self.find(refusal.key)
-        piece, was_lost = (refusal.key, refusal.index), refusal.reason == "lost"
+        requests = self.requests_to(neighbour)
+        pieces = self.find(refusal.key)
+        piece = (refusal.key, refusal.index)
+        was_lost = refusal.reason == "lost"
         if pieces is None or not requests.refused(piece, self._context.now, was_lost):
             return
         pieces.requested &= ~(1 << refusal.index)
@@ -83,7 +87,9 @@ class Fetcher(ABC, Generic[P]):
 
     def _receive(self, neighbour: Neighbour, key: bytes, index: int, size: int) -> bool:
         """Whether the piece had been asked for, or promised."""
-        context, requests, pieces = self._context, self.requests_to(neighbour), self.find(key)
+        context = self._context
+        requests = self.requests_to(neighbour)
+        pieces = self.find(key)
         context.send(neighbour.peer, Got(key, index))
         if pieces is not None and (key, index) in requests.pending:
             pieces.requested &= ~(1 << index)
@@ -106,13 +112,15 @@ class Fetcher(ABC, Generic[P]):
         """Once all has been asked for, one stalled connection holds up the whole version. A duplicate costs less."""
         if not self.wanted or (pieces := self.wanted[0]).unasked:
             return
-        now, awake = self._context.now, [it for it in self._context.neighbours.values() if not it.is_silent]
+        now = self._context.now
+        awake = [it for it in self._context.neighbours.values() if not it.is_silent]
         idle = [it for it in awake if self.requests_to(it).delay and not self.requests_to(it).pending]
         if not idle:
             return
         usual = statistics.median(self.requests_to(neighbour).delay for neighbour in idle)
         for neighbour in awake:
-            requests, cutoff = self.requests_to(neighbour), now - max(2 * usual, 5 * neighbour.path.rtt, 0.25)
+            requests = self.requests_to(neighbour)
+            cutoff = now - max(2 * usual, 5 * neighbour.path.rtt, 0.25)
             for key, index in [piece for piece, asked_at in requests.pending.items() if asked_at < cutoff]:
                 offers = (self.offered_by(other, pieces) & ~pieces.avoided[other.peer] for other in idle)
                 if key == pieces.key and any(offer >> index & 1 for offer in offers):
@@ -126,7 +134,8 @@ class Fetcher(ABC, Generic[P]):
             self._avoid(neighbour, pieces, index)
 
     def _avoid(self, neighbour: Neighbour, pieces: P, index: int) -> None:
-        bit, neighbours = 1 << index, self._context.neighbours.values()
+        bit = 1 << index
+        neighbours = self._context.neighbours.values()
         pieces.avoided[neighbour.peer] |= bit
         awake = (other for other in neighbours if not other.is_silent)
         if not any(self.offered_by(other, pieces) & ~pieces.avoided[other.peer] & bit for other in awake):
@@ -140,7 +149,8 @@ class Fetcher(ABC, Generic[P]):
                 del pending[piece]
 
     def _tell(self, peer: str, pieces: P, news: int) -> None:
-        key, pieces.told[peer] = pieces.key, pieces.have
+        key = pieces.key
+        pieces.told[peer] = pieces.have
         while news:
             end = lowest_of(news) + _HAVE_SPAN
             self._context.send(peer, Have.of(key, news if news.bit_length() <= end else news & (1 << end) - 1))
@@ -148,8 +158,10 @@ class Fetcher(ABC, Generic[P]):
 
     def _sooner_elsewhere(self, neighbour: Neighbour, pieces: P) -> int:
         """Near the end, a piece that a slow neighbour sits on would be the one that everything waits for."""
-        delay, unasked = self.requests_to(neighbour).delay, pieces.unasked
-        elsewhere, deliverable = 0, 0.0
+        delay = self.requests_to(neighbour).delay
+        unasked = pieces.unasked
+        elsewhere = 0
+        deliverable = 0.0
         for other in self._context.neighbours.values():
             requests = self.requests_to(other)
             if 0 < 2 * requests.delay < delay and not other.is_silent:

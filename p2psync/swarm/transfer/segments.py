@@ -39,7 +39,8 @@ class SegmentFetcher(Fetcher[Pieces]):
         return neighbour.segments
 
     def offered_by(self, neighbour: Neighbour, pieces: Pieces) -> int:
-        context, status = self._context, neighbour.status
+        context = self._context
+        status = neighbour.status
         if status.tip < context.holding.oldest_usable or self._resting_until.get(neighbour.peer, 0.0) > context.now:
             return 0
         if context.is_halted:
@@ -59,16 +60,20 @@ class SegmentFetcher(Fetcher[Pieces]):
         holding = self._context.holding
         if holding.table != self._pieces.key or not holding.missing:
             self._forget_requests(self._pieces.key)
-            self._pieces, self._checking, self._early = Pieces(holding.table), {}, {}
+            self._pieces = Pieces(holding.table)
+            self._checking = {}
+            self._early = {}
             self._ask_at = 0.0
         if (pin := self._context.pin) is not None:
             self._resting_until.pop(pin.peer, None)  # it was rested for being too far ahead
-        pieces, present = self._pieces, bytearray(b"1" * holding.segments)
+        pieces = self._pieces
+        present = bytearray(b"1" * holding.segments)
         self.wanted = [pieces] if holding.missing else []
         if holding.missing:
             for index in holding.missing:
                 present[-1 - index] = ord("0")
-            pieces.known, pieces.have = (1 << holding.segments) - 1, int(present, 2)
+            pieces.known = (1 << holding.segments) - 1
+            pieces.have = int(present, 2)
             self.tick()
 
     def handle_connected(self, neighbour: Neighbour) -> None:
@@ -85,7 +90,10 @@ class SegmentFetcher(Fetcher[Pieces]):
             self.request_from(neighbour)
 
     def handle_segment(self, neighbour: Neighbour, event: SegmentArrived) -> None:
-        context, pieces, segment, index = self._context, self._pieces, event.segment, event.segment.index
+        context = self._context
+        pieces = self._pieces
+        segment = event.segment
+        index = event.segment.index
         if event.size > MAX_PAYLOAD_BYTES:
             raise PeerFault("it sent a segment that is longer than any can be")
         if not self._receive(neighbour, segment.table, index, event.size) or segment.table != pieces.key:
@@ -105,7 +113,9 @@ class SegmentFetcher(Fetcher[Pieces]):
         self.request_from(neighbour)
 
     def handle_checked(self, event: SegmentChecked) -> None:
-        context, pieces, bit = self._context, self._pieces, 1 << event.index
+        context = self._context
+        pieces = self._pieces
+        bit = 1 << event.index
         size = self._checking.pop(event.index, event.mirrored_bytes) if event.table == pieces.key else 0
         if event.outcome is Outcome.DONE:
             context.counters.segments_received += 1
@@ -117,7 +127,9 @@ class SegmentFetcher(Fetcher[Pieces]):
         if size:
             pieces.requested &= ~bit
             if event.outcome is Outcome.DONE:
-                pieces.have, pieces.piece_bytes, context.has_news = pieces.have | bit, size, True
+                pieces.have = pieces.have | bit
+                pieces.piece_bytes = size
+                context.has_news = True
         if neighbour := context.neighbours.get(event.peer):
             if event.outcome is not Outcome.RETRY:
                 neighbour.judge_hash(event.outcome is Outcome.DONE)
@@ -129,7 +141,8 @@ class SegmentFetcher(Fetcher[Pieces]):
         self._resting_until.pop(neighbour.peer, None)
 
     def tell_news(self, neighbour: Neighbour) -> bool:
-        pieces, peer = self._pieces, neighbour.peer
+        pieces = self._pieces
+        peer = neighbour.peer
         if not self.wanted or neighbour.status.held >= neighbour.status.tip:
             return False
         if news := pieces.have & ~(pieces.told[peer] | pieces.holders[peer]):
@@ -153,7 +166,8 @@ class SegmentFetcher(Fetcher[Pieces]):
 
     def _check_what_is_due(self) -> None:
         """A segment counts as requested until its check has ended."""
-        context, pieces = self._context, self._pieces
+        context = self._context
+        pieces = self._pieces
         for index, (since, event) in list(self._early.items()):
             pieces.requested |= 1 << index
             if event.segment.position <= context.tip:

@@ -19,7 +19,8 @@ class _Seed(Pieces):
     def __init__(self, part: Part) -> None:
         super().__init__(part.attempt)
         self.position = part.position
-        self.unsent = self.piece_bytes = 0
+        self.unsent = 0
+        self.piece_bytes = 0
         self.pushed: defaultdict[str, int] = defaultdict(int)
 
     def unshared_by(self, peer: str) -> int:
@@ -67,12 +68,14 @@ class SuperSeeder:
 
     def push_to_all_if_small(self) -> None:
         """Where every copy fits in the window, asking and forwarding would only add round trips."""
-        context, takers = self._context, self._takers()
+        context = self._context
+        takers = self._takers()
         for seed in self._seeds.values():
             size = seed.unsent.bit_count() * seed.piece_bytes
             if seed.unsent and (size > _SMALL_BYTES or size * len(takers) > context.uplink.room + seed.piece_bytes):
                 return
-            indexes, seed.unsent = list(indexes_of(seed.unsent)), 0
+            indexes = list(indexes_of(seed.unsent))
+            seed.unsent = 0
             for taker in takers if indexes else []:
                 context.send(taker.peer, Pushing(seed.key, indexes))
                 taker.outbox.chunks |= {(seed.key, index): Request(context.now, 1) for index in indexes}

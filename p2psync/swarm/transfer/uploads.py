@@ -20,7 +20,8 @@ _SEGMENTS_SHARE = 1 / 10  # of the uplink, while a patch is on its way
 _MOST_RESERVED_SECONDS = 1.0
 _KEYS_COUNTED = 8
 _MIN_RECEIPT_SECONDS = 0.5
-_LONGEST_GUESS_SECONDS, _MOST_BACKOFF = 8.0, 1e4
+_LONGEST_GUESS_SECONDS = 8.0
+_MOST_BACKOFF = 1e4
 _LACKING_FLOOR = 10  # pieces; against this, how much more a neighbour lacks than the one that lacks least
 _CONSIDERED = 8  # of each neighbour's requests, the oldest
 _MOST_PASSED_OVER = 64  # what neighbours say of their needs decides the order, but never starves one
@@ -37,10 +38,12 @@ class _Served:
 
 class Uploader:
     def __init__(self, context: SwarmState, seeder: SuperSeeder) -> None:
-        self._context, self._seeder = context, seeder
+        self._context = context
+        self._seeder = seeder
         self._served: dict[bytes, _Served] = {}  # of the latest keys
         self._turn = 0
-        self._patch_until = self._segment_due_at = 0.0
+        self._patch_until = 0.0
+        self._segment_due_at = 0.0
 
     @property
     def is_active(self) -> bool:
@@ -49,8 +52,11 @@ class Uploader:
 
     def handle_get(self, neighbour: Neighbour, message: Get, servable: int) -> None:
         """`servable` has a bit for each piece that this node may have."""
-        context, outbox, key = self._context, neighbour.outbox, message.key
-        queue, outbox.lacking = outbox.segments if is_table(key) else outbox.chunks, message.lacking
+        context = self._context
+        outbox = neighbour.outbox
+        key = message.key
+        queue = outbox.segments if is_table(key) else outbox.chunks
+        outbox.lacking = message.lacking
         if not is_table(key):
             self._keep_segments_out(key, message.lacking - len(message.indexes))
         for index in dict.fromkeys(message.indexes):
@@ -61,14 +67,17 @@ class Uploader:
         self.pump()
 
     def handle_sent(self, neighbour: Neighbour, event: Sent) -> None:
-        context, outbox, piece = self._context, neighbour.outbox, (event.key, event.index)
+        context = self._context
+        outbox = neighbour.outbox
+        piece = (event.key, event.index)
         outbox.unsent = max(outbox.unsent - 1, 0)
         flight = outbox.flights.get(piece)
         if flight is not None and flight.left_at is None:
             context.upload_limit.spend(event.size - flight.size, context.now)
             if flight.is_counted:
                 context.uplink.bytes_in_flight += event.size - flight.size
-            flight.size, flight.left_at = event.size, context.now
+            flight.size = event.size
+            flight.left_at = context.now
             neighbour.budget.earn(event.size)
             if not event.size:
                 self._end(neighbour, piece)
@@ -80,7 +89,9 @@ class Uploader:
         self.pump()
 
     def handle_got(self, neighbour: Neighbour, message: Got) -> None:
-        context, outbox, piece = self._context, neighbour.outbox, (message.key, message.index)
+        context = self._context
+        outbox = neighbour.outbox
+        piece = (message.key, message.index)
         if piece in outbox.flights:
             flight = self._end(neighbour, piece)
             if flight.is_counted:
@@ -95,7 +106,8 @@ class Uploader:
             self._end(neighbour, piece)
 
     def tick(self) -> None:
-        neighbours, usual_timeout = self._context.neighbours.values(), 0.0
+        neighbours = self._context.neighbours.values()
+        usual_timeout = 0.0
         for neighbour in neighbours:
             outbox = neighbour.outbox
             if outbox.flights:
@@ -107,7 +119,8 @@ class Uploader:
         self.pump()
 
     def pump(self) -> None:
-        context, uplink = self._context, self._context.uplink
+        context = self._context
+        uplink = self._context.uplink
         while context.upload_limit.allows(context.now):
             if not uplink.has_room:
                 uplink.is_wanted = uplink.is_wanted or self._has_waiting()
@@ -118,7 +131,8 @@ class Uploader:
 
     def _keep_segments_out(self, key: bytes, chunks_to_come: int) -> None:
         """A segment that filled a short gap between a patch's chunks would hold up the next several."""
-        now, uplink = self._context.now, self._context.uplink
+        now = self._context.now
+        uplink = self._context.uplink
         if uplink.bytes_per_second:
             size = self._served[key].piece_bytes if key in self._served else MIN_CHUNK_BYTES
             seconds = chunks_to_come * size / uplink.bytes_per_second
@@ -140,7 +154,9 @@ class Uploader:
 
     def _best_request(self, of_segments: bool) -> tuple[Neighbour, Piece] | None:
         """A piece that few others have and this node has seldom sent, for a neighbour that lacks much and is fast."""
-        best, best_score, own_rate = None, -1.0, self._context.uplink.bytes_per_second
+        best = None
+        best_score = -1.0
+        own_rate = self._context.uplink.bytes_per_second
         waiting = [
             (neighbour, queue)
             for neighbour in self._context.neighbours.values()
@@ -161,7 +177,8 @@ class Uploader:
             for piece, request in islice(queue.items(), _CONSIDERED):
                 score = need / (request.holders**2 * (1 + self._copies_of(piece)) ** 0.5)
                 if score > best_score:
-                    best, best_score = (neighbour, piece), score
+                    best = (neighbour, piece)
+                    best_score = score
         return best
 
     def _copies_of(self, piece: Piece) -> int:
@@ -183,7 +200,8 @@ class Uploader:
                 del self._served[next(iter(self._served))]
         self._served[key].copies[index] += 1
         self._turn, size = self._turn + 1, self._served[key].piece_bytes
-        outbox.flights[piece], outbox.unsent = Flight(size, context.now), outbox.unsent + 1
+        outbox.flights[piece] = Flight(size, context.now)
+        outbox.unsent = outbox.unsent + 1
         if is_table(key):
             rate = context.uplink.bytes_per_second
             self._segment_due_at = context.now + (min(size / rate / _SEGMENTS_SHARE, 2.0) if rate else 1.0)
@@ -199,7 +217,9 @@ class Uploader:
 
     def _write_off_lost(self, neighbour: Neighbour, usual_timeout: float) -> None:
         """A neighbour can stretch its own timeout, so that of the others bounds how long it takes up the window."""
-        context, outbox, timeout = self._context, neighbour.outbox, _receipt_timeout(neighbour)
+        context = self._context
+        outbox = neighbour.outbox
+        timeout = _receipt_timeout(neighbour)
         patience = 4 * min(timeout, usual_timeout)
         lost = [piece for piece, it in outbox.flights.items() if it.left_at and context.now > it.left_at + timeout]
         for piece in lost:

@@ -171,7 +171,8 @@ def overtake_starts(monkeypatch, publishers):
     def start_slowly(engine, site):
         if not waiting:
             return start(engine, site)
-        engine._site, engine._shape = site, "older"
+        engine._site = site
+        engine._shape = "older"
         loaded = site.subscriber.position
         site.subscriber.wait(publish(waiting.pop(0)), PATIENCE)
         raise Overtaken(RestartNeeded("another has come"), loaded, lambda: setattr(engine, "serving", loaded))

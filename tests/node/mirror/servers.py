@@ -14,13 +14,15 @@ import pytest
 
 from tests.support.processes import eventually, free_port
 
-KEY, SECRET = "dummy", "dummy-secret"
+KEY = "dummy"
+SECRET = "dummy-secret"
 
 
 @contextmanager
 def serving(handler):
     with ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
-        server.url, server.handle_error = f"http://127.0.0.1:{server.server_port}", lambda *_: None
+        server.url = f"http://127.0.0.1:{server.server_port}"
+        server.handle_error = lambda *_: None
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
         try:
             yield server
@@ -77,10 +79,15 @@ def proxy_to(port):
             self.end_headers()
             self.wfile.write(data)
 
-        do_GET = do_PUT = do_POST = do_HEAD = do_DELETE = forward
+        do_GET = forward
+        do_PUT = forward
+        do_POST = forward
+        do_HEAD = forward
+        do_DELETE = forward
 
     with serving(Handler) as server:
-        server.harm, server.served = lambda method, path: None, []
+        server.harm = lambda method, path: None
+        server.served = []
         yield server
 
 

@@ -73,7 +73,8 @@ def test_a_new_trainer_keeps_the_line_up_to_its_own_ancestor():
 
 def test_only_a_writers_own_or_earlier_objects_are_pruned():
     line = Line(V[14], Index(INDEX.snapshots[1:], patches(V[13:])))
-    old, under_way = name_of(INVITE, V[12], "patch", 0), name_of(INVITE, V[14], "snapshot")
+    old = name_of(INVITE, V[12], "patch", 0)
+    under_way = name_of(INVITE, V[14], "snapshot")
     doomed = [old, f".{old}.0123abcd.tmp", name_of(Invite(ROOT, bytes(32), 0), sealed(V[14], epoch=5), "patch")]
     kept = [
         *("head", "notes", f"{old}.bak", f"x{old}", f"{under_way}.3", f".{under_way}.3.0123abcd.tmp"),

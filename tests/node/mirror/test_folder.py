@@ -29,7 +29,8 @@ def alone(tmp_path):
 
 
 def test_a_reader_follows_from_the_mirror_alone_through_restarts_and_pruning(nodes, alone):
-    run, publisher = Run(), nodes.publisher(**alone)
+    run = Run()
+    publisher = nodes.publisher(**alone)
     folder = alone["mirror"] / swarm_folder(publisher)
     folder.mkdir(parents=True)
     foreign = [folder / "notes.txt", folder / "9-0-0-1-0123456789abcdef.patch", alone["mirror"] / "head"]
@@ -64,7 +65,8 @@ def test_a_reader_follows_from_the_mirror_alone_through_restarts_and_pruning(nod
 
 
 def test_a_newcomer_with_a_base_takes_patches_and_a_relay_passes_on_what_it_reads(nodes, alone):
-    run, publisher = Run(shapes=TWO_BLOCKS), nodes.publisher(**alone)
+    run = Run(shapes=TWO_BLOCKS)
+    publisher = nodes.publisher(**alone)
     publisher.publish(base := run.state())
     for _ in range(2):
         publisher.publish(state := run.step())
@@ -85,7 +87,8 @@ def test_a_newcomer_with_a_base_takes_patches_and_a_relay_passes_on_what_it_read
 
 
 def test_peers_come_first_and_a_mirror_can_be_added_to_a_run(nodes, alone):
-    run, publisher = Run(), nodes.publisher()
+    run = Run()
+    publisher = nodes.publisher()
     for _ in range(3):
         publisher.publish(state := run.step())
     publisher.close()
@@ -109,12 +112,14 @@ def test_peers_come_first_and_a_mirror_can_be_added_to_a_run(nodes, alone):
 
 
 def test_a_takeover_from_the_mirror_stops_the_old_trainer(nodes, alone):
-    run, old = Run(), nodes.publisher(**alone)
+    run = Run()
+    old = nodes.publisher(**alone)
     for _ in range(2):
         state = mirrored(old, run.step())
     folder = alone["mirror"] / swarm_folder(old)
     reaches(reader := nodes.subscriber(old.invite, **alone), 2, state)
-    received, old_head = mirror_of(reader)["bytes_received"], (folder / "head").read_bytes()
+    received = mirror_of(reader)["bytes_received"]
+    old_head = (folder / "head").read_bytes()
     new = nodes.publisher("new", invite=old.invite, key=nodes.folder / "trainer/root.key", takeover=True, **alone)
     reaches(reader, 3, state := mirrored(new, run.step()))
     assert reader.position == (0, 1, 3) and mirror_of(reader)["bytes_received"] - received < 200_000
@@ -125,14 +130,16 @@ def test_a_takeover_from_the_mirror_stops_the_old_trainer(nodes, alone):
     eventually(lambda: list(folder.glob("0-0-1-*.snapshot")))
     new.close()
     (folder / "head").write_bytes(old_head)  # even this must not set it writing again
-    before, polled = sorted(folder.iterdir()), mirror_of(old)
+    before = sorted(folder.iterdir())
+    polled = mirror_of(old)
     eventually(lambda: mirror_of(reader)["version"] == 2 and mirror_of(old)["version"] != 3)
     assert sorted(folder.iterdir()) == before and mirror_of(old)["bytes_sent"] == polled["bytes_sent"]
     assert reader.position == (0, 1, 3)
 
 
 def test_a_rotated_secret_shuts_the_old_invite_out(nodes, alone):
-    run, publisher = Run(), nodes.publisher(**alone)
+    run = Run()
+    publisher = nodes.publisher(**alone)
     reaches(reader := nodes.subscriber(publisher.invite, **alone), 1, mirrored(publisher, run.step()))
     publisher.close()
     nodes.run("key", "rotate-secret", "--home", "trainer")
@@ -146,7 +153,8 @@ def test_a_rotated_secret_shuts_the_old_invite_out(nodes, alone):
 
 
 def test_what_a_mirror_or_a_home_loses_is_mended(nodes, alone):
-    run, publisher = Run(), nodes.publisher(**alone)
+    run = Run()
+    publisher = nodes.publisher(**alone)
     mirrored(publisher, run.step())
     shutil.rmtree(alone["mirror"])
     eventually(lambda: list(alone["mirror"].glob("*/*.snapshot")))
@@ -171,7 +179,8 @@ def test_what_a_mirror_or_a_home_loses_is_mended(nodes, alone):
 
 
 def test_commands_use_http_past_a_cache_and_show_no_secret(nodes, alone):
-    run, paths = Run(), []
+    run = Run()
+    paths = []
     publisher = nodes.publisher(**alone, linger=PATIENCE)
     with web_server(alone["mirror"], paths) as server:
         url = server.url.replace("//", "//user:hunter2@") + "/?token=s3cr3t"
@@ -194,7 +203,9 @@ def test_commands_use_http_past_a_cache_and_show_no_secret(nodes, alone):
 
 def test_a_mirror_that_fails_or_hangs_holds_nothing_up(nodes, caplog):
     (blocked := nodes.folder / "file").touch()
-    run, publisher, released = Run(), nodes.publisher(mirror=blocked / "mirror", linger=0.2), threading.Event()
+    run = Run()
+    publisher = nodes.publisher(mirror=blocked / "mirror", linger=0.2)
+    released = threading.Event()
 
     class Hanging(BaseHTTPRequestHandler):
         def do_GET(self):
@@ -241,7 +252,8 @@ def test_a_patch_that_cannot_fit_is_not_downloaded(nodes, alone):
 
 
 def test_workers_behind_a_node_that_reads_the_mirror_stop_missing_the_trainer(nodes, alone):
-    run, publisher = Run(), nodes.publisher(**alone)
+    run = Run()
+    publisher = nodes.publisher(**alone)
     reader = nodes.subscriber(publisher.invite, "reader", mirror=alone["mirror"])
     worker = nodes.subscriber(publisher.invite, peers=reader.addresses)
     eventually(lambda: worker.status()["reason"] == "no_trainer")

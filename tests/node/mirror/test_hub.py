@@ -34,7 +34,8 @@ class Hub(BaseHTTPRequestHandler):
         self.end_headers()
         self.wfile.write(data)
 
-    do_GET = do_POST = answer
+    do_GET = answer
+    do_POST = answer
 
     def read_body(self):
         if self.headers.get("Transfer-Encoding") != "chunked":
@@ -68,7 +69,8 @@ def hub(monkeypatch, tmp_path):
     buckets._configure_hub_client.cache_clear()
     with serving(Hub) as server:
         server.requests = []
-        server.refused = server.ignored = "nothing at all"
+        server.refused = "nothing at all"
+        server.ignored = "nothing at all"
         server.is_over = threading.Event()
         monkeypatch.setitem(fsspec.config.conf, "hf", {"token": False, "endpoint": server.url})
         server.bucket = buckets.bucket_at(Location.parse("hf://buckets/me/runs/seven"), "swarm")

@@ -29,7 +29,8 @@ SALT = bytes(range(32))
 @pytest.fixture(scope="module")
 def versions(tmp_path_factory):
     """Three seals, and the patch of each."""
-    run, replica = Run(shapes={"w": (200, 100)}), open_replica(tmp_path_factory.mktemp("home"))
+    run = Run(shapes={"w": (200, 100)})
+    replica = open_replica(tmp_path_factory.mktemp("home"))
     seals = [author(replica, run.step(1e-2), bytes([number]) * 16) for number in range(3)]
     return seals, [replica.log.find(seal.attempt) for seal in seals]
 
@@ -96,7 +97,8 @@ def test_other_secrets_and_formats_are_told_apart(monkeypatch):
 
 
 def test_one_name_never_gets_one_key_twice_and_others_may_read_the_folder(vault, tmp_path):
-    path, written = tmp_path / folder_of(INVITE) / "name", set()
+    path = tmp_path / folder_of(INVITE) / "name"
+    written = set()
     for _ in range(2):
         vault.write("name", bytes(64))
         written.add(path.read_bytes()[-80:])
@@ -136,7 +138,8 @@ def test_the_version_is_read_from_a_folder_over_http_and_from_a_stand_in_hub(vau
         for location in locations:
             with pytest.raises(FormatError, match="holds no version of this swarm"):
                 mirrored_version(location, INVITE)
-        head, stored = Head(seals[1], 5), [Stored(seal, 1, 1) for seal in seals]
+        head = Head(seals[1], 5)
+        stored = [Stored(seal, 1, 1) for seal in seals]
         vault.write(vault.index_name(head), objects.encode_index(Index(stored[:1], stored[1:2])))
         vault.write(HEAD, objects.encode_head(head))
         assert [mirrored_version(location, INVITE) for location in locations] == [2, 2, 2]

@@ -39,7 +39,8 @@ def s3(server, no_real_account, monkeypatch, tmp_path):
     """Nodes go through the proxy, and the test's own `files` do not."""
     with proxy_to(server.port) as proxy:
         monkeypatch.setenv("AWS_ENDPOINT_URL", proxy.url)
-        proxy.files, proxy.prefix = server.files, f"runs/{tmp_path.name}"
+        proxy.files = server.files
+        proxy.prefix = f"runs/{tmp_path.name}"
         proxy.alone = {"listen": [], "mirror": f"s3://{proxy.prefix}"}
         yield proxy
 
@@ -55,9 +56,11 @@ def damage(s3, path):
 
 
 def test_an_outage_holds_up_neither_the_trainer_nor_its_peers(nodes, s3):
-    run, publisher = Run(), nodes.publisher(mirror=s3.alone["mirror"])
+    run = Run()
+    publisher = nodes.publisher(mirror=s3.alone["mirror"])
     invite = without_addresses(publisher.invite)
-    peer, reader = nodes.subscriber(publisher.invite, "peer"), nodes.subscriber(invite, **s3.alone)
+    peer = nodes.subscriber(publisher.invite, "peer")
+    reader = nodes.subscriber(invite, **s3.alone)
     reaches(reader, 1, first := mirrored(publisher, run.step()))
     s3.harm = lambda method, path: "refuse"
     for version in range(2, 12):  # so much change that the log moves on
@@ -80,13 +83,15 @@ def test_an_interrupted_upload_is_never_shown_and_resumes(nodes, s3):
         return None
 
     s3.harm = cut_the_second_block
-    run, publisher = Run(shapes=TWO_BLOCKS), nodes.publisher(**s3.alone)
+    run = Run(shapes=TWO_BLOCKS)
+    publisher = nodes.publisher(**s3.alone)
     publisher.publish(state := run.state())
     eventually(lambda: cuts and objects(s3, "*.snapshot.0"))
     os.kill(publisher.status()["pid"], signal.SIGKILL)
     publisher.close()
     assert not objects(s3, "head") and not objects(s3, "*.snapshot.1")
-    s3.harm, s3.served[:] = lambda method, path: None, []
+    s3.harm = lambda method, path: None
+    s3.served[:] = []
     publisher = nodes.publisher(**s3.alone)
     reaches(nodes.subscriber(publisher.invite, **s3.alone), 1, state)
     written = [path.rpartition("/")[2].partition(".")[2] for method, path, _ in s3.served if method == "PUT"]
@@ -94,8 +99,10 @@ def test_an_interrupted_upload_is_never_shown_and_resumes(nodes, s3):
 
 
 def test_a_stale_head_takes_no_node_back_and_is_mended(nodes, s3):
-    run, publisher = Run(), nodes.publisher(**s3.alone)
-    reader, head = nodes.subscriber(publisher.invite, **s3.alone), f"{s3.prefix}/{swarm_folder(publisher)}/head"
+    run = Run()
+    publisher = nodes.publisher(**s3.alone)
+    reader = nodes.subscriber(publisher.invite, **s3.alone)
+    head = f"{s3.prefix}/{swarm_folder(publisher)}/head"
     mirrored(publisher, run.step())
     stale = s3.files.cat_file(head)
     mirrored(publisher, run.step())
@@ -114,7 +121,8 @@ def test_a_stale_head_takes_no_node_back_and_is_mended(nodes, s3):
 
 
 def test_a_damaged_object_is_refused_and_gone_round(nodes, s3):
-    run, publisher = Run(), nodes.publisher(**s3.alone)
+    run = Run()
+    publisher = nodes.publisher(**s3.alone)
     first = mirrored(publisher, run.step())
     mirrored(publisher, run.step())
     damage(s3, patch := objects(s3, "0-0-0-2-*.patch.0")[0])
@@ -134,9 +142,11 @@ def test_a_damaged_object_is_refused_and_gone_round(nodes, s3):
 
 
 def test_a_snapshot_that_is_pruned_during_a_read_gives_way_to_a_newer_one(nodes, s3):
-    run, publisher = Run(shapes=TWO_BLOCKS), nodes.publisher(**s3.alone)
+    run = Run(shapes=TWO_BLOCKS)
+    publisher = nodes.publisher(**s3.alone)
     mirrored(publisher, run.state())
-    asked, pruned = threading.Event(), threading.Event()
+    asked = threading.Event()
+    pruned = threading.Event()
 
     def hold_the_second_block(method, path):
         if method == "GET" and "/0-0-0-1-" in path and path.endswith(".snapshot.1"):

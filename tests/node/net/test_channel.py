@@ -152,7 +152,8 @@ async def test_urgent_messages_of_one_turn_share_a_noise_message():
 @in_trio
 async def test_urgent_overtakes_bulk_on_a_slow_connection():
     async with raw_peer() as peer, trio.open_nursery() as nursery:
-        control, bulk = lean_stream(await peer.open_held(1)), lean_stream(await peer.open_held(3, 16 * MIB))
+        control = lean_stream(await peer.open_held(1))
+        bulk = lean_stream(await peer.open_held(3, 16 * MIB))
         nursery.start_soon(bulk.send_bulk, bytes(8 * MIB))
         for _ in range(4):
             await wait_all_tasks_blocked(0.05)
@@ -245,7 +246,8 @@ async def test_the_window_widens_only_on_a_lean_stream_that_is_being_read():
         return granted
 
     async with raw_peer() as peer:
-        plain, lean = await peer.open_held(1), lean_stream(await peer.open_held(3))
+        plain = await peer.open_held(1)
+        lean = lean_stream(await peer.open_held(3))
         assert 0 < await granted_after_reading(plain, 1, 200 * KIB) < 201 * KIB
         assert await granted_after_reading(lean, 3, 8 * KIB) == 0
         assert await granted_after_reading(lean, 3, 64 * KIB) > 1e9 / 8 * 0.1

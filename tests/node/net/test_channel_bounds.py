@@ -81,7 +81,8 @@ async def test_finished_and_refused_streams_free_their_places():
 @in_trio
 async def test_handlers_that_outlast_their_streams_are_bounded():
     async with running_node() as dialler, running_node() as listener:
-        connection, far_end = await dialler.dial(listener.port), await listener.connections.receive()
+        connection = await dialler.dial(listener.port)
+        far_end = await listener.connections.receive()
         with pytest.raises(Exception, match="handshake"):  # noqa: PT012
             for _ in range(5 * MAX_STREAMS):
                 await (await dialler.host.open_stream(connection, HELD)).reset()

@@ -24,11 +24,13 @@ class Cipher:
     """One direction of a connection."""
 
     def __init__(self, key: bytes, counter: int) -> None:
-        self._aead, self._counter = ChaCha20Poly1305(key), counter
+        self._aead = ChaCha20Poly1305(key)
+        self._counter = counter
 
     def encrypt(self, plaintext: bytes) -> list[bytes]:
         """The buffers to write, in order."""
-        buffers, view = [], memoryview(plaintext)
+        buffers = []
+        view = memoryview(plaintext)
         for start in range(0, len(view), MAX_PLAINTEXT_BYTES):
             body = self._aead.encrypt(_nonce(self._counter), view[start : start + MAX_PLAINTEXT_BYTES], None)
             self._counter += 1
@@ -37,7 +39,9 @@ class Cipher:
 
     def decrypt(self, received: memoryview) -> tuple[list[bytes], bytes]:
         """The plaintext of each whole message, and the start of the next message."""
-        plaintexts, at, size = [], 0, len(received)
+        plaintexts = []
+        at = 0
+        size = len(received)
         while (body := at + _LENGTH_BYTES) <= size and (end := body + (received[at] << 8 | received[at + 1])) <= size:
             try:
                 plaintexts.append(self._aead.decrypt(_nonce(self._counter), received[body:end], None))

@@ -29,7 +29,8 @@ _NARROW_READ_BYTES = 32 << 10  # keeps each turn short when a stranger sends a f
 
 class Connection(IMuxedConn):
     def __init__(self, conn: ISecureConn, peer_id: ID) -> None:
-        self.peer_id, self.secured_conn = peer_id, conn
+        self.peer_id = peer_id
+        self.secured_conn = conn
         self.event_started = trio.Event()
         self.end_reason: str | None = None
         self._remote_address = conn.get_remote_address()
@@ -41,7 +42,8 @@ class Connection(IMuxedConn):
         self._acceptor = trio.lowlevel.ParkingLot()
         self._frame_stream: Stream | None = None
         self._frame_flags = 0
-        self._life, self._ended = trio.CancelScope(), trio.Event()
+        self._life = trio.CancelScope()
+        self._ended = trio.Event()
 
     @property
     def is_initiator(self) -> bool:
@@ -124,7 +126,8 @@ class Connection(IMuxedConn):
             del self._streams[stream.stream_id]
 
     def begin_frame(self, kind: int, flags: int, stream_id: int, length: int) -> None:
-        self._frame_stream, self._frame_flags = None, flags
+        self._frame_stream = None
+        self._frame_flags = flags
         if self.is_closed:
             return
         if kind == frames.GO_AWAY:
@@ -168,7 +171,8 @@ class Connection(IMuxedConn):
             self.abort(repr(error))
 
     async def _receive(self) -> None:
-        parser, limit = frames.FrameParser(self), _NARROW_READ_BYTES
+        parser = frames.FrameParser(self)
+        limit = _NARROW_READ_BYTES
         parser.feed(self._early_plaintext)
         while True:
             for plaintext in await self._wire.receive(limit):

@@ -6,7 +6,10 @@ from typing import Protocol
 from p2psync.node.net.channel.errors import Violation
 
 DATA, WINDOW_UPDATE, PING, GO_AWAY = range(4)
-SYN, ACK, FIN, RST = 1, 2, 4, 8
+SYN = 1
+ACK = 2
+FIN = 4
+RST = 8
 INITIAL_WINDOW_BYTES = 256 << 10
 
 _VERSION = 0
@@ -36,8 +39,11 @@ class FrameParser:
 
     def feed(self, data: bytes) -> None:
         if self._partial_header:
-            data, self._partial_header = self._partial_header + data, b""
-        handler, at, end = self._handler, 0, len(data)
+            data = self._partial_header + data
+            self._partial_header = b""
+        handler = self._handler
+        at = 0
+        end = len(data)
         while at < end:
             if self._payload_left:
                 piece = memoryview(data)[at : at + self._payload_left]

@@ -14,7 +14,8 @@ async def wait_for_silence(wire: Wire, ping: Callable[[], None]) -> None:
     """Any byte is a sign of life, even part of a message. Rounds are counted, so a pause of this node cuts nobody."""
     silent_rounds = 0
     while silent_rounds < round(SILENCE_SECONDS / PING_SECONDS):
-        read, written = wire.count_arrived(), wire.bytes_written
+        read = wire.count_arrived()
+        written = wire.bytes_written
         await trio.sleep(PING_SECONDS)
         silent_rounds = silent_rounds + 1 if wire.count_arrived() == read else 0
         # An end that only receives speaks up too: the sender's own ping may be stuck behind its data.

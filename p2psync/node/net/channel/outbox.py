@@ -15,10 +15,12 @@ class Outbox:
         self.added = self.written = 0  # since the stream began
         self.progress = trio.lowlevel.ParkingLot()
         self.is_finished = False
-        self._stream_id, self._on_finished = stream_id, on_finished
+        self._stream_id = stream_id
+        self._on_finished = on_finished
         self._framed = 0
         self._pieces: deque[bytearray | memoryview] = deque()  # urgent bytes are copied, bulk is borrowed
-        self._owes_fin = self._fin_framed = False
+        self._owes_fin = False
+        self._fin_framed = False
 
     @property
     def sendable_bytes(self) -> int:
@@ -52,7 +54,8 @@ class Outbox:
     def take_frame(self, limit: int) -> bytes:
         """Needs `has_frame`. `limit` is on the payload."""
         if not self._pieces:
-            self._owes_fin, self._fin_framed = False, True
+            self._owes_fin = False
+            self._fin_framed = True
             return frames.header(frames.WINDOW_UPDATE, frames.FIN, self._stream_id, 0)
         left = min(limit, self.sendable_bytes)
         self.window -= left
@@ -66,7 +69,8 @@ class Outbox:
                 part = piece[:left]
                 del piece[:left]
             else:
-                part, self._pieces[0] = piece[:left], piece[left:]
+                part = piece[:left]
+                self._pieces[0] = piece[left:]
             if isinstance(part, bytearray):
                 self.urgent_bytes -= len(part)
             parts.append(part)
@@ -84,5 +88,6 @@ class Outbox:
 
     def discard(self) -> None:
         self._pieces.clear()
-        self._owes_fin, self.urgent_bytes = False, 0
+        self._owes_fin = False
+        self.urgent_bytes = 0
         self.progress.unpark_all()

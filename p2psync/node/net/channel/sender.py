@@ -18,7 +18,8 @@ _TURN_BYTES = 512 << 10  # then other tasks run
 
 class Sender:
     def __init__(self, wire: Wire) -> None:
-        self._wire, self._pace = wire, SendBufferSizer()
+        self._wire = wire
+        self._pace = SendBufferSizer()
         self._control = bytearray()
         self._waiting: dict[Outbox, None] = {}  # a set that keeps the order of turns
         self._in_batch: set[Outbox] = set()
@@ -71,7 +72,8 @@ class Sender:
         return queued
 
     def _queue_urgent(self) -> bool:
-        batch, self._control = self._control, bytearray()
+        batch = self._control
+        self._control = bytearray()
         for outbox in list(self._waiting):
             while outbox.urgent_bytes and outbox.has_frame and len(batch) < MAX_BATCH_BYTES:
                 batch += outbox.take_frame(_MAX_PAYLOAD_BYTES)

@@ -29,15 +29,20 @@ class Stream(IMuxedStream):
     muxed_conn: "Connection"
 
     def __init__(self, connection: "Connection", sender: Sender, stream_id: int) -> None:
-        self.muxed_conn, self.stream_id = connection, stream_id
+        self.muxed_conn = connection
+        self.stream_id = stream_id
         self.is_wide = False
-        self._sender, self._inbox, self._outbox = sender, Inbox(), Outbox(stream_id, self._release_if_finished)
+        self._sender = sender
+        self._inbox = Inbox()
+        self._outbox = Outbox(stream_id, self._release_if_finished)
         self._may_widen = False
         self._window = frames.INITIAL_WINDOW_BYTES  # what the peer may still send
-        self._bytes_read = self._bytes_wanted = 0
+        self._bytes_read = 0
+        self._bytes_wanted = 0
         self._turn_left = _BYTES_PER_TURN
         self._reader = trio.lowlevel.ParkingLot()
-        self._closed_here = self._closed_there = False
+        self._closed_here = False
+        self._closed_there = False
         self._failure: str | None = None
 
     @property
@@ -149,7 +154,8 @@ class Stream(IMuxedStream):
             raise trio.BusyResourceError("another task is reading this stream")
         if self._inbox.size >= count:
             await trio.lowlevel.checkpoint()
-        self._turn_left, self._bytes_wanted = _BYTES_PER_TURN, count
+        self._turn_left = _BYTES_PER_TURN
+        self._bytes_wanted = count
         try:
             while self._inbox.size < count:
                 if self._closed_there:

@@ -21,11 +21,15 @@ _read_buffer = trio.lowlevel.RunVar[memoryview | None]("read buffer", default=No
 
 class Wire:
     def __init__(self, tcp: trio.SocketStream, outgoing: Cipher, incoming: Cipher) -> None:
-        self._bytes_read = self.bytes_written = 0
-        self._socket, self._outgoing, self._incoming = tcp.socket, outgoing, incoming
+        self._bytes_read = 0
+        self.bytes_written = 0
+        self._socket = tcp.socket
+        self._outgoing = outgoing
+        self._incoming = incoming
         self._partial_message = b""
         self._unwritten: deque[bytes | memoryview] = deque()
-        self._unsent_limit, self._wake_bytes = 0, 1
+        self._unsent_limit = 0
+        self._wake_bytes = 1
         self._writability = select.poll()
         self._writability.register(self._socket, select.POLLOUT)
         self._set_option(socket.TCP_NODELAY, 1)
