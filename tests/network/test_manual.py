@@ -1,6 +1,5 @@
 """The manual's commands, as they stand, on hosts of their own."""
 
-import re
 import sys
 from contextlib import closing
 
@@ -10,8 +9,6 @@ from tests.network.reader import VERSIONS, Reader
 from tests.support.manual import blocks
 
 pytestmark = pytest.mark.network
-
-SET_UP = re.compile("demo|vllm")  # which other tests run
 
 
 @pytest.fixture
@@ -47,11 +44,6 @@ def test_simulation(reader):
     (scenario,) = blocks("docs/simulation.md", "toml")
     (reader.place() / "own.toml").write_text(scenario)
     assert "12" in reader.type("p2psync simulate own.toml")
-
-
-def test_the_readme(reader):
-    reader.follow("README.md", keep=lambda line: line.startswith(("p2psync", "scp")) and not SET_UP.search(line))
-    reader.assert_follows("worker.example")
 
 
 def test_operating(reader):

@@ -1,4 +1,4 @@
-"""How much work one neighbour may cause. docs/guarantees.md lists these limits, which are far above honest use."""
+"""How much work one neighbour may cause. docs/limits.md lists these limits, which are far above honest use."""
 
 from dataclasses import dataclass, field
 from functools import partial
