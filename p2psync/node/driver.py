@@ -41,28 +41,28 @@ _NEWS_SECONDS = 0.1
 
 
 class Driver:
-    def __init__(self, settings: Settings, premises: NodeResources, store: Store, nursery: trio.Nursery) -> None:
-        self.premises = premises
+    def __init__(self, settings: Settings, resources: NodeResources, store: Store, nursery: trio.Nursery) -> None:
+        self.resources = resources
         self._nursery = nursery
-        home = premises.home
-        invite = premises.invite
-        identity = premises.home.identity()
+        home = resources.home
+        invite = resources.invite
+        identity = resources.home.identity()
         member = SwarmConfig(
             invite.root_key,
             identity,
             first_serial=0,  # `IdentityKeeper` sets it before the first report
-            role=premises.role,
+            role=resources.role,
             has_base=settings.base is not None,
-            listening=premises.announced or premises.listening,
-            local=[] if premises.announced else dialable(premises.listening),
-            given_peers=premises.peers,
+            listening=resources.announced or resources.listening,
+            local=[] if resources.announced else dialable(resources.listening),
+            given_peers=resources.peers,
             known_peers=home.peers(),
             max_upload=settings.options.max_upload,
             max_download=settings.options.max_download,
             evidence=load_evidence(home, invite.root_key),
         )
         self.swarm = Swarm(member, Random(), trio.current_time())
-        self.addresses = premises.announced or dialable(premises.listening)
+        self.addresses = resources.announced or dialable(resources.listening)
         self.faults = Faults(settings.options.faults, Random())
         self.host = Host(identity, self.addresses)
         self._uploads = Uploads(store, invite.root_key, self.faults)
@@ -70,21 +70,21 @@ class Driver:
         self.gossip = Gossip(self.host, invite, lambda peer: peer in self.swarm.context.neighbours)
         self.worker = StoreExecutor(store, self.report)
         self.author = None
-        if premises.credentials is not None and isinstance(store, Replica):
+        if resources.credentials is not None and isinstance(store, Replica):
             trainer = settings.trainer
             reserved = home.position("reserved")
             is_guest = trainer.invite is not None or not home.made_its_swarm()
-            tenure = self.swarm.appoint(premises.credentials, reserved, trainer.takeover, is_guest)
+            tenure = self.swarm.appoint(resources.credentials, reserved, trainer.takeover, is_guest)
             self.author = VersionWriter(self.worker, store, self.swarm, tenure, self.report)
         self.mirror = None
-        if premises.mirror is not None:
-            vault = Vault(premises.mirror, invite)
+        if resources.mirror is not None:
+            vault = Vault(resources.mirror, invite)
             self.mirror = Mirror(vault, self.swarm, self.worker, self.author, self.report, self._news, nursery)
         self.switchboard = RpcRouter(self.report)
         self.observer = Observer(self, settings)
         self.serial = 0
         self.changed = trio.Event()
-        self._has_joined = premises.credentials is not None or home.invite() == invite
+        self._has_joined = resources.credentials is not None or home.invite() == invite
         self._events: deque[events.Event] = deque()
         self._alarm = trio.CancelScope()
         self._fault: Exception | None = None
@@ -99,7 +99,7 @@ class Driver:
             self._nursery.start_soon(self.author.take_office)
         if self.mirror is not None:
             self.mirror.start()
-        for listener in self.premises.listeners:
+        for listener in self.resources.listeners:
             self._nursery.start_soon(self.network.listen, listener)
         while self._fault is None:
             self.report(events.Tick())
@@ -131,7 +131,7 @@ class Driver:
         if isinstance(event, events.Connected | events.Mirrored) and not self._has_joined:
             # Only now is the home tied to this swarm, so a wrong invite leaves it free for the right one.
             try:
-                self.premises.home.save_invite(self.premises.invite)
+                self.resources.home.save_invite(self.resources.invite)
                 self._has_joined = True
             except OSError as error:
                 self.worker.jobs.note(error)
@@ -190,7 +190,7 @@ class Driver:
             logger.error("%s", describe_fork(history.fork), extra=log_event("fork"))
         else:
             logger.info("the swarm's trainer is now that of key generation %d and epoch %d", *history.term)
-        save_evidence(self.premises.home, seals)
+        save_evidence(self.resources.home, seals)
 
     def _keep(self, action: actions.KeepChunk) -> None:
         store = self.worker.store

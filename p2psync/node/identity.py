@@ -41,7 +41,7 @@ class IdentityKeeper:
 
     def __init__(self, driver: "Driver") -> None:
         self._driver = driver
-        self._home = driver.premises.home
+        self._home = driver.resources.home
         self._reporter = driver.swarm.reporter
         self._warned_of: set[str] = set()  # peer ids
         self._reporter.serial = first_serial(self._home.serial())
@@ -54,7 +54,7 @@ class IdentityKeeper:
             await trio.sleep(_LOOK_SECONDS)
             shared = set(map(peer_id_of, self._reporter.twins.shared_keys()))
             if self._reporter.has_twin or driver.network.has_met_twin:
-                if driver.premises.role == "follower":
+                if driver.resources.role == "follower":
                     await self._take_new_identity()
                 else:
                     shared.add(driver.swarm.peer_id)

@@ -16,7 +16,7 @@ from p2psync.ipc.framing import framed
 from p2psync.ipc.logs import event, log_only_to, start_node_log
 from p2psync.ipc.requests import NodeReply
 from p2psync.ipc.status import Failure
-from p2psync.node.resources import NodeResources, take_premises
+from p2psync.node.resources import NodeResources, acquire_resources
 from p2psync.node.starter import end_with_starter
 from p2psync.options.node_settings import Settings
 from p2psync.store.home.home import Home
@@ -26,7 +26,7 @@ logger = logging.getLogger("p2psync.node")
 
 class _Process:
     def __init__(self) -> None:
-        self._premises: NodeResources | None = None
+        self._resources: NodeResources | None = None
         self._reply_to: int | None = os.dup(sys.stdout.fileno())
         os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
 
@@ -34,7 +34,7 @@ class _Process:
         try:
             options, home = settings.options, Home(settings.home)
             log = start_node_log(home / "node.log", options.log_format, options.log_level, log_pipe)
-            self._premises = take_premises(settings)
+            self._resources = acquire_resources(settings)
             monitor = None
             if options.metrics is not None:
                 from p2psync.node.monitoring.http_routes import Monitor
@@ -43,7 +43,7 @@ class _Process:
             from p2psync.node.service import run_node  # slow to import, so mistakes in the settings are told first
 
             log_only_to(log)
-            run_node(settings, self._premises, monitor, lambda: self._reply(None), on_stop=lambda: self._exit(0))
+            run_node(settings, self._resources, monitor, lambda: self._reply(None), on_stop=lambda: self._exit(0))
         except Exception as error:
             if self._reply_to is None or not isinstance(error, Error | OSError):
                 logger.exception("the node failed", extra=event("crashed"))
@@ -58,9 +58,9 @@ class _Process:
 
     def _exit(self, status: int) -> NoReturn:
         """At once: a thread may be deep in a kernel, and the home is written to survive any sudden end."""
-        if self._premises is not None:
+        if self._resources is not None:
             with suppress(OSError):
-                os.unlink(self._premises.control.getsockname())
+                os.unlink(self._resources.control.getsockname())
         os._exit(status)
 
 

@@ -32,7 +32,7 @@ class NodeResources:
         return [address_of(listener) for listener in self.listeners]
 
 
-def take_premises(settings: Settings) -> NodeResources:
+def acquire_resources(settings: Settings) -> NodeResources:
     mirror = None if settings.options.mirror is None else Location.parse(settings.options.mirror)
     if mirror is not None and settings.invite is None:
         mirror.require_writable()

@@ -40,7 +40,7 @@ _REMEMBER_SECONDS = 2.0
 
 def run_node(
     settings: Settings,
-    premises: NodeResources,
+    resources: NodeResources,
     monitor: "Monitor | None",
     on_ready: Callable[[], None],
     on_stop: Callable[[], None],
@@ -50,11 +50,11 @@ def run_node(
     sys.setswitchinterval(0.0005)
     _allow_more_files()
     base = None if settings.base is None else Checkpoint(Path(settings.base))
-    place = premises.home, premises.invite.root_key, available_threads()
+    place = resources.home, resources.invite.root_key, available_threads()
     limits = Limits(settings.options.keep_versions, settings.options.max_disk)
     store = Archive(*place, limits) if settings.is_relay else Replica(*place, base, limits)
     threading.Thread(target=warm_up, daemon=True).start()
-    trio.run(_serve, settings, premises, store, monitor, on_ready, on_stop)
+    trio.run(_serve, settings, resources, store, monitor, on_ready, on_stop)
 
 
 def _allow_more_files() -> None:
@@ -67,14 +67,14 @@ def _allow_more_files() -> None:
 
 async def _serve(
     settings: Settings,
-    premises: NodeResources,
+    resources: NodeResources,
     store: Store,
     monitor: "Monitor | None",
     on_ready: Callable[[], None],
     on_stop: Callable[[], None],
 ) -> None:
     async with trio.open_nursery() as nursery:
-        driver = Driver(settings, premises, store, nursery)
+        driver = Driver(settings, resources, store, nursery)
         swarm = driver.swarm
         url = None if monitor is None else monitor.url
         identity_keeper = IdentityKeeper(driver)
@@ -82,7 +82,7 @@ async def _serve(
         with trio.open_signal_receiver(signal.SIGTERM, signal.SIGINT) as signals:
             async with driver.host.running():
                 nursery.start_soon(driver.run)
-                nursery.start_soon(control.run, premises.control)
+                nursery.start_soon(control.run, resources.control)
                 nursery.start_soon(identity_keeper.run)
                 nursery.start_soon(_remember_peers, driver)
                 if monitor is not None:
@@ -105,6 +105,6 @@ async def _remember_peers(driver: Driver) -> None:
         if not saved.issuperset(addresses):
             saved = set(addresses)
             try:
-                await in_thread(partial(driver.premises.home.save_addresses, "peers", addresses))
+                await in_thread(partial(driver.resources.home.save_addresses, "peers", addresses))
             except OSError as error:
                 logger.warning("the list of peers cannot be saved: %s", error.strerror)
