@@ -12,10 +12,10 @@ from p2psync.ipc.logs import event as log_event
 from p2psync.node.mirror.mirror import Mirror
 from p2psync.node.mirror.vault import Vault
 from p2psync.node.monitoring.observer import Observer
-from p2psync.node.net.faults import Faults
+from p2psync.node.net.connection_manager import ConnectionManager
+from p2psync.node.net.fault_injection import FaultInjector
 from p2psync.node.net.gossip import Gossip
 from p2psync.node.net.host import Host
-from p2psync.node.net.network import Network
 from p2psync.node.net.uploads import Uploads
 from p2psync.node.resources import NodeResources
 from p2psync.node.rpc_router import RpcRouter
@@ -63,10 +63,10 @@ class Driver:
         )
         self.swarm = Swarm(member, Random(), trio.current_time())
         self.addresses = resources.announced or dialable(resources.listening)
-        self.faults = Faults(settings.options.faults, Random())
+        self.faults = FaultInjector(settings.options.faults, Random())
         self.host = Host(identity, self.addresses)
         self._uploads = Uploads(store, invite.root_key, self.faults)
-        self.network = Network(self.host, invite, self.report, self._uploads.serve, self.faults)
+        self.network = ConnectionManager(self.host, invite, self.report, self._uploads.serve, self.faults)
         self.gossip = Gossip(self.host, invite, lambda peer: peer in self.swarm.context.neighbours)
         self.worker = StoreExecutor(store, self.report)
         self.author = None

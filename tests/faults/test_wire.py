@@ -17,8 +17,8 @@ from msgspec.structs import replace
 
 from p2psync.codec.packing import pack
 from p2psync.node.net import gossip
+from p2psync.node.net.connection_manager import BULK_PROTOCOL
 from p2psync.node.net.link import framed
-from p2psync.node.net.network import BULK_PROTOCOL
 from p2psync.protocol import handshake, messages, records
 from p2psync.protocol.invite import Invite
 from p2psync.protocol.messages import encode_message

@@ -16,8 +16,8 @@ from multiaddr import Multiaddr
 
 import p2psync
 from p2psync.node.net import gossip
+from p2psync.node.net.connection_manager import BULK_PROTOCOL, CONTROL_PROTOCOL
 from p2psync.node.net.link import framed
-from p2psync.node.net.network import BULK_PROTOCOL, CONTROL_PROTOCOL
 from p2psync.protocol import handshake, messages, records
 from p2psync.protocol.invite import Invite
 from p2psync.store.disk.patch_log import PatchLog

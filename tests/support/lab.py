@@ -9,7 +9,7 @@ from random import Random
 import numpy as np
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
-from p2psync.node.net.faults import Faults
+from p2psync.node.net.fault_injection import FaultInjector
 from p2psync.options.node_settings import FaultSettings
 from p2psync.protocol import messages
 from p2psync.protocol.addresses import address_at
@@ -74,7 +74,7 @@ class Lab:
         self.duplication = duplication
         self.jitter = jitter
         self.rate = rate
-        self.faults = Faults(FaultSettings(2 * corruption), self.random)
+        self.faults = FaultInjector(FaultSettings(2 * corruption), self.random)
         self.nodes = {}
         self.published = {}
         self.highest = {}

@@ -9,7 +9,7 @@ import trio
 
 from p2psync.errors import FormatError
 from p2psync.node.net.channel.stream import Stream
-from p2psync.node.net.faults import Faults
+from p2psync.node.net.fault_injection import FaultInjector
 from p2psync.node.net.uploads import Answer
 from p2psync.protocol.messages import (
     MAX_BULK_BYTES,
@@ -66,7 +66,9 @@ async def _read_body(stream: Stream, length: int, limit: int) -> bytes:
 
 
 class Link:
-    def __init__(self, peer: str, boot: bytes, control: Stream, bulk: Stream, traffic: Traffic, faults: Faults) -> None:
+    def __init__(
+        self, peer: str, boot: bytes, control: Stream, bulk: Stream, traffic: Traffic, faults: FaultInjector
+    ) -> None:
         self.peer = peer
         self.boot = boot
         self.heard_at = trio.current_time()  # on the control stream

@@ -9,9 +9,9 @@ import trio
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
 from p2psync.ipc.probe_records import Dialled, Order
-from p2psync.node.net.faults import Faults
+from p2psync.node.net.connection_manager import ConnectionManager
+from p2psync.node.net.fault_injection import FaultInjector
 from p2psync.node.net.host import Host
-from p2psync.node.net.network import Network
 from p2psync.node.net.uploads import Answer
 from p2psync.options.node_settings import FaultSettings
 from p2psync.protocol import messages
@@ -44,7 +44,7 @@ async def _dial(invite: Invite, address: str) -> Dialled:
                 visit.cancel()
 
     host = Host(Ed25519PrivateKey.generate(), [])
-    network = Network(host, invite, note, _serve_nothing, Faults(FaultSettings(), Random()))
+    network = ConnectionManager(host, invite, note, _serve_nothing, FaultInjector(FaultSettings(), Random()))
     async with host.running():
         with trio.CancelScope() as visit:
             await network.dial(parse_dialable(address))

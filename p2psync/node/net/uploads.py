@@ -5,7 +5,7 @@ from typing import NamedTuple, TypeVar, assert_never
 
 import trio
 
-from p2psync.node.net.faults import Faults
+from p2psync.node.net.fault_injection import FaultInjector
 from p2psync.protocol.messages import Chunk, Message, Refusal, in_messages, is_table
 from p2psync.store.pins import Pins
 from p2psync.store.store import Store
@@ -22,7 +22,7 @@ class Answer(NamedTuple):
 
 
 class Uploads:
-    def __init__(self, store: Store, root_key: bytes, faults: Faults) -> None:
+    def __init__(self, store: Store, root_key: bytes, faults: FaultInjector) -> None:
         self._store = store
         self._pins = Pins(store, root_key)
         self._faults = faults

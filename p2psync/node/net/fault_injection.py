@@ -8,7 +8,7 @@ from p2psync.options.node_settings import FaultSettings
 from p2psync.protocol.messages import Chunk, Message, SegmentData
 
 
-class Faults:
+class FaultInjector:
     def __init__(self, settings: FaultSettings, random: Random) -> None:
         self._settings = settings
         self._random = random

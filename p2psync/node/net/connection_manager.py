@@ -17,7 +17,7 @@ from p2psync.errors import Error, FormatError, InviteError, NetworkError
 from p2psync.ipc.logs import event as log_event
 from p2psync.node.net.channel.connection import Connection
 from p2psync.node.net.channel.stream import Stream
-from p2psync.node.net.faults import Faults
+from p2psync.node.net.fault_injection import FaultInjector
 from p2psync.node.net.host import Host, close_connection, lean_stream, open_tcp
 from p2psync.node.net.link import Link, Traffic, framed, read_frame
 from p2psync.node.net.uploads import Answer
@@ -49,14 +49,14 @@ class _OwnAddress(Exception):
     pass
 
 
-class Network:
+class ConnectionManager:
     def __init__(
         self,
         host: Host,
         invite: Invite,
         report: Callable[[Event], None],
         serve: Callable[[Upload], Awaitable[Answer]],
-        faults: Faults,
+        faults: FaultInjector,
     ) -> None:
         self.traffic = Traffic()
         self._faults = faults
