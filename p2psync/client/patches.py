@@ -14,7 +14,7 @@ from p2psync.codec.dtypes import Array
 from p2psync.codec.patchfile import PatchReader, write_patch
 from p2psync.codec.table import Entry, Table
 from p2psync.errors import MismatchError, UsageError
-from p2psync.system.memory import require_room
+from p2psync.system.memory import require_memory
 from p2psync.tensors import views
 from p2psync.tensors.views import Model, TensorSource, named_tensors
 from p2psync.tensors.wrappers import named_as_in
@@ -38,7 +38,7 @@ def apply(state: Model, patch: bytes, threads: int = 1) -> None:
     old = TensorSource(named_as_in(reader.old_table, given), likely_table=reader.old_table)
     views.check_disjoint(old.tensors, old.table.tensors)
     table = reader.table_made_from(old)
-    require_room(table.size - old.table.size)  # a small patch can describe any amount of zeros
+    require_memory(table.size - old.table.size)  # a small patch can describe any amount of zeros
     changes = {index: change for index, change in reader.replay(old, threads) if change is not None}
     update = _Update(old, reader.old_table, table, changes)
     if update.added or update.removed:

@@ -128,7 +128,7 @@ class ControlServer:
                 self._worker.store.is_suspect = True
                 await client.reply(None)
             elif isinstance(request, Flush):
-                async with self._worker.turn:
+                async with self._worker.write_lock:
                     await client.reply(None)
             elif isinstance(request, Attend):
                 await self._attend(client, request)
@@ -187,7 +187,7 @@ class ControlServer:
         if author is None:
             raise self._replica.home.cannot_publish()
         await author.wait_for_office()
-        async with self._worker.turn:  # so nothing commits between the capture and its own commit
+        async with self._worker.write_lock:  # so nothing commits between the capture and its own commit
             await client.reply(*self._loan(request))
             with author.room_for_a_version() as make_room:
                 while True:

@@ -90,7 +90,7 @@ class Driver:
         self._fault: Exception | None = None
 
     async def run(self) -> None:
-        self.report(self.worker.store.holding())
+        self.report(self.worker.store.state())
         self._nursery.start_soon(self.worker.run)
         self._nursery.start_soon(self.observer.run)
         self._nursery.start_soon(self._uploads.expire_pins)
@@ -197,7 +197,7 @@ class Driver:
         part = action.part
         try:
             if part.header.parent == NOTHING and store.tip is None and not store.log.is_arriving(part.attempt):
-                store.require_room(part.header.model_bytes)  # refuse now, not after the download
+                store.require_memory(part.header.model_bytes)  # refuse now, not after the download
             if (seal := self.swarm.history.at(part.position)) and seal.attempt == part.attempt:
                 store.log.admit(part.header, seal.patch_bytes)  # likewise
             store.log.arriving(part.attempt).write(part, part.extent_of(action.index)[0], action.data)

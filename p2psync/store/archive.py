@@ -41,10 +41,10 @@ class Archive(Store):
         self._at_risk: set[Segment] = set()  # those that the end of the compaction may leave with no dense form
         super().__init__(home, root_key, threads, limits)
 
-    def require_room(self, model_bytes: int) -> None:
+    def require_memory(self, model_bytes: int) -> None:
         """A model of any size fits its memory."""
 
-    def has_room_to_assemble(self, table: Table) -> bool:
+    def has_memory_to_assemble(self, table: Table) -> bool:
         return True
 
     def decode_ahead(self, patch: StoredPatch, last_part: int) -> None:
@@ -98,7 +98,7 @@ class Archive(Store):
         self._has_seen_damage |= self._compaction is None
         self._move_tip(Version(*self.tip), self.tip.seal.position)
 
-    def tidy(self) -> bool:
+    def maintain(self) -> bool:
         """It also compacts while segments are missing, or a slow download would let the log grow without end."""
         if self.tip is None:
             return False

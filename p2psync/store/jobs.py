@@ -10,7 +10,7 @@ from p2psync.errors import Error, FormatError, MismatchError, NoRoomError, NotRe
 from p2psync.protocol.records import Header, Position, Seal, follows
 from p2psync.store.disk.patch_log import StoredPatch
 from p2psync.store.disk.snapshot import SealedManifest
-from p2psync.store.home.disk_budget import CrampedError
+from p2psync.store.home.disk_budget import CompactionNeededError
 from p2psync.store.memory.draft import Draft
 from p2psync.store.replica import Replica
 from p2psync.store.store import Store
@@ -26,10 +26,10 @@ class Jobs:
     def __init__(self, store: Store, without_readers: Callable[[], AbstractContextManager[None]]) -> None:
         self.store = store
         self._without_readers = without_readers
-        self.trouble: Error | OSError | None = None  # what last went wrong, until the tip moves
-        self.is_tidy = False
-        self.is_mending = False  # damage was found, and the node is not yet ready again
-        self.tidy_fault: OSError | None = None
+        self.last_error: Error | OSError | None = None  # what last went wrong, until the tip moves
+        self.is_maintained = False
+        self.is_repairing = False  # damage was found, and the node is not yet ready again
+        self.maintenance_error: OSError | None = None
         self._appraised: dict[bytes, Manifest] = {}  # by root: the newest version, and perhaps the origin
 
     def do(self, job: Job) -> list[Event]:
@@ -41,29 +41,29 @@ class Jobs:
         assert isinstance(store, Replica)
         return self._reporting(lambda: self._commit(lambda: store.commit(draft, sealed)))
 
-    def tidy(self) -> list[Event]:
-        """A short piece of housekeeping. Call it again until `is_tidy`, which a fault also sets."""
+    def maintain(self) -> list[Event]:
+        """A short piece of housekeeping. Call it again until `is_maintained`, which a fault also sets."""
 
         def step() -> None:
-            self.is_tidy = True
+            self.is_maintained = True
             try:
-                self.is_tidy = not self.store.tidy()
+                self.is_maintained = not self.store.maintain()
             except OSError as error:
                 self.note(error)
-                self.tidy_fault = error
+                self.maintenance_error = error
             else:
-                if self.is_tidy and self.tidy_fault is not None:
-                    self.trouble = None if self.trouble is self.tidy_fault else self.trouble
-                    self.tidy_fault = None
+                if self.is_maintained and self.maintenance_error is not None:
+                    self.last_error = None if self.last_error is self.maintenance_error else self.last_error
+                    self.maintenance_error = None
             if self.store.is_suspect:
                 self._repair()
 
         return self._reporting(step)
 
     def note(self, error: Error | OSError) -> None:
-        if str(error) != str(self.trouble):
-            logger.log(logging.INFO if isinstance(error, CrampedError) else logging.ERROR, "%s", error)
-        self.trouble = error.with_traceback(None)  # its frames may hold a whole model
+        if str(error) != str(self.last_error):
+            logger.log(logging.INFO if isinstance(error, CompactionNeededError) else logging.ERROR, "%s", error)
+        self.last_error = error.with_traceback(None)  # its frames may hold a whole model
 
     def _reporting(self, work: Callable[[], Event | None]) -> list[Event]:
         """Puts a `Holding` before the answer, if the work changed what the store has."""
@@ -73,13 +73,13 @@ class Jobs:
         log = store.log.seals
         oldest_usable = store.oldest_usable
         answer = work()
-        self.is_mending &= store.current is None
+        self.is_repairing &= store.current is None
         has_moved = store.tip is not tip or store.current is not current
         if has_moved:
             store.forget_decoded()
-            self.is_tidy = False
+            self.is_maintained = False
         has_changed = has_moved or store.log.seals is not log or store.oldest_usable != oldest_usable
-        holding: list[Event] = [store.holding()] if has_changed else []
+        holding: list[Event] = [store.state()] if has_changed else []
         return holding if answer is None else [*holding, answer]
 
     def _do(self, job: Job) -> Event | None:
@@ -97,7 +97,7 @@ class Jobs:
             case CheckSegment(peer, segment):
                 outcome = self._attempt(lambda: self.store.offer_segment(segment))
                 if outcome is Outcome.DONE:
-                    self.trouble = None
+                    self.last_error = None
                 return SegmentChecked(peer, segment.table, segment.index, outcome)
             case _:
                 assert_never(job)
@@ -133,7 +133,7 @@ class Jobs:
     def _commit(self, move_tip: Callable[[], None]) -> None:
         with self._without_readers():
             move_tip()
-        self.trouble = None
+        self.last_error = None
 
     def _appraise(self, job: EstimateFetch) -> int | None:
         try:
@@ -141,7 +141,7 @@ class Jobs:
         except FormatError:
             return None
         self._appraised = dict([*self._appraised.items(), (job.seal.root, manifest)][-2:])
-        return self.store.appraise(manifest)
+        return self.store.estimate_fetch(manifest)
 
     def _assemble(self, seal: Seal, ready_at: Position, mirrored: bytes | None) -> Outcome:
         manifest = self._appraised[seal.root] if mirrored is None else Manifest.decode(mirrored, seal.root)
@@ -158,14 +158,14 @@ class Jobs:
         may_go_back = mirrored is not None and store.tip is not None and bool(store.tip.weights.missing)
         if store.tip is None or store.tip.seal.position < seal.position or may_go_back:
             logger.info("fetching the segments of version %d", seal.position.version)
-            if store.current is not None and not store.has_room_to_assemble(sealed.manifest.table):
+            if store.current is not None and not store.has_memory_to_assemble(sealed.manifest.table):
                 logger.warning(
                     "there is no memory for two versions, so this node is not ready until it has the new one"
                 )
                 with self._without_readers():
                     store.withdraw(())
             store.assemble(sealed, ready_at)
-            self.trouble = None
+            self.last_error = None
         return Outcome.DONE
 
     def _repair(self) -> bool:
@@ -179,5 +179,5 @@ class Jobs:
             )
             with self._without_readers():
                 self.store.withdraw(damaged)
-            self.is_mending = True
+            self.is_repairing = True
         return bool(damaged)

@@ -55,14 +55,14 @@ class Replica(Store):
         starts = [at for at, (start, _) in enumerate(recent) if start == root]
         return current, [changes for _, changes in recent[starts[-1] :]] if starts else None
 
-    def require_room(self, model_bytes: int) -> None:
-        memory.require_room(model_bytes)
+    def require_memory(self, model_bytes: int) -> None:
+        memory.require_memory(model_bytes)
 
-    def require_room_to_publish(self, model_bytes: int) -> None:
+    def require_capacity_to_publish(self, model_bytes: int) -> None:
         """For a version of at least this size, before the rest of it is read."""
         self.require_disk(model_bytes)
         if self.current is None or model_bytes > self.current.weights.table.size:  # so it needs memory of its own
-            self.require_room(model_bytes)
+            self.require_memory(model_bytes)
 
     def reserve_spill(self, file: RawFile, size: int, model_bytes: int) -> None:
         """For changes that do not fit in memory. They take the room that `max_disk` leaves free for a compaction."""
@@ -74,7 +74,7 @@ class Replica(Store):
     def reserve_own_spill(self, file: RawFile, size: int, model_bytes: int) -> None:
         """At a trainer. A compaction that its patch would need comes now, while the file is still small enough."""
         if self.limits.max_disk is not None:
-            self.make_room_for(min(size, model_bytes))
+            self.compact_to_fit(min(size, model_bytes))
         self.reserve_spill(file, size, model_bytes)
 
     def decode_ahead(self, patch: StoredPatch, last_part: int) -> None:
@@ -110,7 +110,7 @@ class Replica(Store):
         load_from_snapshot(self.tip.weights, self._snapshot, self.threads)
         self._promote_if_whole()
 
-    def has_room_to_assemble(self, table: Table) -> bool:
+    def has_memory_to_assemble(self, table: Table) -> bool:
         self.require_disk(table.size)  # now, before the current version is withdrawn for it
         return self._assembly_weights_for(table) is not None or table.padded_size <= memory.available_memory()
 
@@ -119,7 +119,7 @@ class Replica(Store):
         seal = sealed.seal
         table = sealed.manifest.table
         weights = self._assembly_weights_for(table)
-        has_room = self.has_room_to_assemble(table)
+        has_room = self.has_memory_to_assemble(table)
         sources = self._local_sources() if has_room else []
         with self._switching:  # what stands if the rest fails; and weights that are used again must not be served
             self.tip = self.current
@@ -152,7 +152,7 @@ class Replica(Store):
             self.tip.weights.missing.update(damaged)
         self._assembly = self._new_assembly(self.tip)
 
-    def tidy(self) -> bool:
+    def maintain(self) -> bool:
         if self._is_spill_in_the_way():
             return False
         if self.current is None or self.tip is not self.current:

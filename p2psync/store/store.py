@@ -23,7 +23,14 @@ from p2psync.store.disk.contents import Contents
 from p2psync.store.disk.patch_log import PatchLog, StoredPatch, to_replay
 from p2psync.store.disk.retained_versions import RetainedVersions
 from p2psync.store.disk.snapshot import Replacement, SealedManifest, Snapshot
-from p2psync.store.home.disk_budget import CrampedError, DiskLimitError, Needs, describe_refusal, headroom, require_disk
+from p2psync.store.home.disk_budget import (
+    CompactionNeededError,
+    DiskLimitError,
+    Needs,
+    describe_refusal,
+    headroom,
+    require_disk,
+)
 from p2psync.store.home.home import Home
 from p2psync.store.home.quota import Quota
 from p2psync.store.retention import Limits, Retention, needs_compaction, patches_to_keep, versions_to_keep
@@ -83,7 +90,7 @@ class Store(ABC):
         if self.tip is not None:
             self.require_disk(self.tip.weights.table.size)  # before anything gives way to a limit that is a mistake
         self.retention = self._settle_retention()
-        self.quota.make_room()
+        self.quota.free_up()
 
     @property
     def held(self) -> Seal | None:
@@ -104,7 +111,7 @@ class Store(ABC):
             return self._assembly.oldest_usable
         return NOTHING if self.tip is None else self.tip.seal.position
 
-    def holding(self) -> StoreState:
+    def state(self) -> StoreState:
         if self.tip is None:
             return StoreState()
         seal, weights = self.tip
@@ -151,10 +158,10 @@ class Store(ABC):
         """Raises `NoRoomError` if `max_disk` is too small for a model of this size."""
         require_disk(self.limits.max_disk, model_bytes)
 
-    def make_room_for(self, patch_bytes: int) -> None:
+    def compact_to_fit(self, patch_bytes: int) -> None:
         """Compact now, if a patch of this size would otherwise have to wait. A trainer's own cannot."""
         self._awaited_bytes = patch_bytes
-        while self.tip is not None and not self._fits(self.tip, patch_bytes) and self.tidy():
+        while self.tip is not None and not self._fits(self.tip, patch_bytes) and self.maintain():
             pass
 
     def scrub(self) -> None:
@@ -163,7 +170,7 @@ class Store(ABC):
             self._read_to_serve(tip.weights.table.digest, self._scrubbed % len(tip.weights.hashes))
             self._scrubbed += 1
 
-    def appraise(self, manifest: Manifest) -> int:
+    def estimate_fetch(self, manifest: Manifest) -> int:
         return cost_of_assembling(manifest, self._local_sources(), self._snapshot, self.threads)
 
     def offer_segment(self, segment: SegmentData) -> Outcome:
@@ -174,7 +181,7 @@ class Store(ABC):
         return outcome
 
     @abstractmethod
-    def require_room(self, model_bytes: int) -> None:
+    def require_memory(self, model_bytes: int) -> None:
         """Raises `NoRoomError` if a first version of this size would be refused after its download."""
 
     @abstractmethod
@@ -190,7 +197,7 @@ class Store(ABC):
         """For a whole patch that follows the tip."""
 
     @abstractmethod
-    def has_room_to_assemble(self, table: Table) -> bool:
+    def has_memory_to_assemble(self, table: Table) -> bool:
         """Without withdrawing the current version first."""
 
     @abstractmethod
@@ -206,7 +213,7 @@ class Store(ABC):
         """Be not ready, and treat the tip as an assembly that lacks these segments. No client may be reading."""
 
     @abstractmethod
-    def tidy(self) -> bool:
+    def maintain(self) -> bool:
         """Do a short piece of housekeeping on disk. Whether there is more."""
 
     @abstractmethod
@@ -299,7 +306,9 @@ class Store(ABC):
             return
         self._awaited_bytes, version, tip = size + others, header.position.version, self.tip
         if needs.with_patches(size) <= limit or (tip is not None and (self._has_slack or tip.weights.missing)):
-            raise CrampedError(f"max_disk leaves no room for the patch of version {version} until a compaction")
+            raise CompactionNeededError(
+                f"max_disk leaves no room for the patch of version {version} until a compaction"
+            )
         raise DiskLimitError(describe_refusal(limit, version, needs.model_bytes))
 
     def _copy_floor(self, on_disk: Position) -> None:

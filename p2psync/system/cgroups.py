@@ -23,7 +23,7 @@ _VERSIONS = [
 ]
 
 
-def room_under_limits() -> Iterator[int]:
+def free_under_limits() -> Iterator[int]:
     """The bytes left under each limit. Slurm and systemd set theirs on the process's cgroup, or on one above it."""
     for version in _VERSIONS:
         for folder in _own_cgroup_and_above(version):

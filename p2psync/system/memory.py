@@ -10,17 +10,17 @@ import psutil
 
 from p2psync.codec.dtypes import Array
 from p2psync.errors import NoRoomError
-from p2psync.system.cgroups import room_under_limits
+from p2psync.system.cgroups import free_under_limits
 from p2psync.system.files import RawFile
 
 
 def available_memory() -> int:
     """The bytes that this process can still take, by the host's memory and by every cgroup's limit."""
     on_host: int = psutil.virtual_memory().available
-    return max(min([on_host, *room_under_limits()]), 0)
+    return max(min([on_host, *free_under_limits()]), 0)
 
 
-def require_room(size: int) -> None:
+def require_memory(size: int) -> None:
     """Pages are only claimed when written, so without this check the kernel would kill the node halfway."""
     if size > 0 and size > (available := available_memory()):
         raise NoRoomError(f"the weights need {size / 1e9:.2f} GB of memory, and {available / 1e9:.2f} GB is available")
@@ -33,7 +33,7 @@ def growable_memory_file() -> RawFile | None:
 
 
 def shared_memory(size: int) -> RawFile:
-    require_room(size)
+    require_memory(size)
     file = growable_memory_file()
     if file is None:
         # multiprocessing.shared_memory wraps these two calls, but it starts a tracker process and hides the descriptor.

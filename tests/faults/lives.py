@@ -80,11 +80,11 @@ class Story:
             self.states[version] = run.step(1e-5)
             seal = author(source, self.states[version], bytes([version]) * 16)
             patch = source.log.find(seal.attempt)
-            holding = source.holding()
+            holding = source.state()
             self.patches[version] = seal, [(part, patch.read_part(part)) for part in patch.parts]
             self.manifests[version] = source.serve_manifest(origin=False).manifest
             self.segments[version] = [source.serve_segment(holding.table, at) for at in range(holding.segments)]
-            while source.tidy():
+            while source.maintain():
                 pass
 
     def check(self, folder, reported, states=None, may_be_unready=True):
@@ -93,7 +93,7 @@ class Story:
         assert store.floor.version >= reported, "the floor went back"
         if store.held is not None and not is_exact(store, (states or self.states)[store.held.position.version]):
             assert isinstance(store, Archive), "it holds other weights"
-            Jobs(store, nullcontext).tidy()  # a relay learns of damage by reading
+            Jobs(store, nullcontext).maintain()  # a relay learns of damage by reading
             assert store.held is None, "it stays ready with a damaged segment"
         if store.held is not None:
             assert store.held.position.version >= reported, "the version went back"
@@ -145,7 +145,7 @@ class Life:
                 yield lambda version=version: self.follow(version)
                 if version == BACK_AT + 1:  # these are a version behind by now
                     yield from (lambda index=index: self.fetch(index) for index in (1, 2, 3))
-            yield from [self.tidy] * 3  # so that a compaction lasts across versions
+            yield from [self.maintain] * 3  # so that a compaction lasts across versions
 
     def start(self):
         self.store = open_store(self.folder)
@@ -185,20 +185,20 @@ class Life:
     def fetch(self, index):
         self._do(CheckSegment("peer", self.story.segments[BACK_AT][index]))
 
-    def tidy(self):
-        self.jobs.trouble = None
-        self.jobs.tidy()
-        if self.jobs.trouble:
-            raise self.jobs.trouble
+    def maintain(self):
+        self.jobs.last_error = None
+        self.jobs.maintain()
+        if self.jobs.last_error:
+            raise self.jobs.last_error
 
     def _do(self, job):
         outcome = self.jobs.do(job)[-1].outcome
         self._report()
         if outcome is not Outcome.DONE:
-            raise self.jobs.trouble or AssertionError(f"{outcome}, and the node does not say why")
+            raise self.jobs.last_error or AssertionError(f"{outcome}, and the node does not say why")
 
     def _report(self):
-        held = self.store.holding().held
+        held = self.store.state().held
         if held != NOTHING:
             assert held.version >= self.reported, "the version went back"
             self.reported = held.version

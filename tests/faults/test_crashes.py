@@ -175,7 +175,7 @@ def test_crashes_during_one_compaction_after_another_leave_no_pile(story, role):
         for allowed in [count for count in range(1, 30) for _ in range(2)]:
             disk.kill_at(len(disk.operations) + allowed)
             with suppress(Killed):
-                while life.store.tidy():
+                while life.store.maintain():
                     pass
             disk.recover()
             life.start()
@@ -197,7 +197,7 @@ def test_no_crash_loses_a_version_that_is_to_be_kept(story, role, monkeypatch):
         home.save_invite(INVITE)
         # One that was on disk, and not yet reported, counts too.
         newest = max([reported, *(position.version for position in store.kept)])
-        while store.tidy():
+        while store.maintain():
             pass
         for version in sorted({*passed, *(it.version for it in store.kept)} & {*range(newest + 1)})[-4:]:
             # A relay goes by headers, so it takes a torn last segment of its download for whole until it reads it.

@@ -119,7 +119,7 @@ def test_a_node_that_waits_for_a_version_that_nobody_has_says_how_to_go_on(story
     jobs.do(EstimateFetch("peer", seal, story.manifests[BACK_AT]))
     jobs.do(Assemble(seal, seal.position))
     assert jobs.store.held is None
-    assert "must reach 500" in str(jobs.trouble) and "remove 'floor' and 'floor.copy'" in str(jobs.trouble)
+    assert "must reach 500" in str(jobs.last_error) and "remove 'floor' and 'floor.copy'" in str(jobs.last_error)
     for name in ("floor", "floor.copy"):
         (folder / name).unlink()
     story.check(folder, LAST, may_be_unready=False)
@@ -190,8 +190,8 @@ def test_scrubbing_finds_damage_that_nobody_asks_for(story, role):
     for _ in range(segments):
         store.scrub()
     assert store.is_suspect
-    life.jobs.tidy()
-    missing = store.holding().missing
+    life.jobs.maintain()
+    missing = store.state().missing
     assert (store.held, len(missing)) == (None, 1)
     store.offer_segment(story.segments[LAST][min(missing)])
     assert is_exact(store, story.states[LAST])

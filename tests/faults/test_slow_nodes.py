@@ -145,7 +145,8 @@ def test_a_slow_node_gets_one_whole_version_after_another(tmp_path, small_world,
 def test_a_slow_node_s_snapshot_stays_bounded(tmp_path, small_world):
     lab = Training(tmp_path)
     slow = lab.join("slow", ["trainer"], SLOW)
-    slow.jobs.tidy = lambda: setattr(slow.jobs, "is_tidy", True) or []  # a large model leaves no time between skips
+    # A large model leaves no time between skips.
+    slow.jobs.maintain = lambda: setattr(slow.jobs, "is_maintained", True) or []
     lab.train_until(lambda: slow.version)
     for _ in range(5):
         lab.train_until_skip(slow)
@@ -275,7 +276,7 @@ class Keeper:
             weights = self.store.current.weights
             contents = [weights.read(index).tobytes() for index in range(len(weights.hashes))]
             self.states[self.store.held.position.version] = weights.table.digest, contents
-            while self.store.tidy():
+            while self.store.maintain():
                 pass
 
     def pin(self, peer, after=0, now=0.0):

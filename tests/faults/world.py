@@ -142,6 +142,6 @@ class Host(LabNode):
         except Killed:
             self.stop()
             return None
-        self.jobs.is_tidy = False
-        self._report([self.replica.holding()])
+        self.jobs.is_maintained = False
+        self._report([self.replica.state()])
         return seal

@@ -60,7 +60,7 @@ def whole_home():
     for version in range(1, LAST + 1):
         publish(replica, version)
         with mock.patch.object(retention, "REPLAY_LIMIT", 2 if version == 2 else 99):
-            replica.tidy()
+            replica.maintain()
     made.own_swarm()
     made.identity()
     made.save_port(4001)

@@ -29,7 +29,7 @@ from p2psync.options.checks import check_metrics, check_name
 from p2psync.protocol import messages, records
 from p2psync.protocol.conditions import MAX_CAUSE_BYTES, MAX_NAME_BYTES, Condition, Reason, Vitals
 from p2psync.protocol.records import Position
-from p2psync.store.home.disk_budget import CrampedError, DiskLimitError
+from p2psync.store.home.disk_budget import CompactionNeededError, DiskLimitError
 from p2psync.swarm import actions, events
 from p2psync.swarm.state.swarm_state import Counters
 from tests.faults.busy import LOGGED, Busy
@@ -203,8 +203,8 @@ def test_a_thousand_peers_that_come_and_go_are_routine():
 def test_a_node_reports_the_gravest_reason_that_applies(monkeypatch):
     monkeypatch.setattr("trio.current_time", lambda: 100.0)
 
-    def condition(busy, trouble=None, blocked_since=math.inf, is_mending=False, mirror=None):
-        jobs = SimpleNamespace(trouble=trouble, is_mending=is_mending)
+    def condition(busy, trouble=None, blocked_since=math.inf, is_repairing=False, mirror=None):
+        jobs = SimpleNamespace(trouble=trouble, is_repairing=is_repairing)
         worker = SimpleNamespace(jobs=jobs, leases=SimpleNamespace(blocking_since=blocked_since))
         driver = SimpleNamespace(swarm=busy.swarm, worker=worker, author=None, mirror=mirror)
         return condition_of(driver, has_engine=False)
@@ -217,7 +217,7 @@ def test_a_node_reports_the_gravest_reason_that_applies(monkeypatch):
         (OSError(errno.ENOSPC, ""), Reason.DISK_FULL),
         (OSError(errno.EDQUOT, ""), Reason.DISK_LIMIT),
         (DiskLimitError(), Reason.DISK_LIMIT),
-        (CrampedError(), Reason.DISK_LIMIT),
+        (CompactionNeededError(), Reason.DISK_LIMIT),
         (p2psync.NoRoomError(), Reason.NO_MEMORY),
         (p2psync.FormatError(), Reason.ERROR),
     ]:
@@ -228,7 +228,7 @@ def test_a_node_reports_the_gravest_reason_that_applies(monkeypatch):
     busy = Busy("assembling")
     segments = busy.swarm.context.holding.segments
     assert condition(busy) == (Reason.FETCHING_WEIGHTS, 0, segments)
-    assert condition(busy, is_mending=True) == (Reason.DAMAGED, segments, segments)
+    assert condition(busy, is_repairing=True) == (Reason.DAMAGED, segments, segments)
 
 
 def samples_of(text):

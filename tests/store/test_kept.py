@@ -43,8 +43,8 @@ def advance(trainer, count, *others, **options):
         seal = trainer.publish(**options)
         for other in others:
             other.follow(trainer, seal)
-            other.tidy()
-        trainer.tidy()
+            other.maintain()
+        trainer.maintain()
 
 
 def flip(path, offset):
@@ -61,9 +61,9 @@ def test_the_newest_versions_outlast_compactions_and_restarts(trainer, tmp_path,
         if version == 9:
             trainer.run.masters["added"] = torch.ones(5)
         node.follow(trainer, trainer.publish())
-        node.jobs.tidy()  # one segment, so that a snapshot mixes versions
+        node.jobs.maintain()  # one segment, so that a snapshot mixes versions
         if version % 3 == 0:
-            node.tidy()
+            node.maintain()
         if version % 7 == 0:
             node.restart()
         kept = node.kept()
@@ -154,8 +154,8 @@ def test_a_home_stays_under_its_limit_after_every_write(tmp_path, monkeypatch, k
             node.follow(trainer, seal)
         if version % 9 == 0:
             pins.serve_manifest(f"peer-{version}", False, NOTHING, 0.0)
-        node.tidy() if version % 2 else node.jobs.tidy()
-        trainer.tidy()
+        node.maintain() if version % 2 else node.jobs.maintain()
+        trainer.maintain()
         bases.update(node.home.path.glob("snapshot/*.base"))
     assert 0.85 * limit < max(sizes) <= limit
     assert len(bases) > 3
@@ -180,7 +180,7 @@ def test_old_patches_give_way_first_then_pins_then_kept_versions(tmp_path, short
 
     seen = [spares()]
     for most in range(bytes_in(tmp_path), 0, -500):
-        quota.make_room(10**9 - (128 << 10) - most)
+        quota.free_up(10**9 - (128 << 10) - most)
         if spares() != seen[-1]:
             seen.append(spares())
     assert seen[0] == [True] * 5 and [False, False, False, True, True] in seen and seen[-1] == [False] * 5

@@ -72,7 +72,7 @@ class Trainer:
         return author(self.replica, self.state, os.urandom(16))
 
     def segment(self, index):
-        return self.replica.serve_segment(self.replica.holding().table, index)
+        return self.replica.serve_segment(self.replica.state().table, index)
 
 
 class Follower:
@@ -86,7 +86,7 @@ class Follower:
 
     @property
     def version(self):
-        return self.store.holding().held.version
+        return self.store.state().held.version
 
     def restarted(self, open_store=open_archive):
         return Follower(self.trainer, self.folder, open_store)
@@ -102,17 +102,17 @@ class Follower:
         self.store.log.discard(seal.attempt)
         return outcome
 
-    def follow(self, versions=1, rate=SMALL_STEP, tidy=True):
+    def follow(self, versions=1, rate=SMALL_STEP, maintain=True):
         for _ in range(versions):
             self.receive(seal := self.trainer.publish(rate))
             assert self.commit(seal) is Outcome.DONE
-            if tidy:
-                self.tidy()
+            if maintain:
+                self.maintain()
         return self
 
-    def tidy(self):
-        while self.store.is_suspect or not self.jobs.is_tidy:
-            self.jobs.tidy()
+    def maintain(self):
+        while self.store.is_suspect or not self.jobs.is_maintained:
+            self.jobs.maintain()
 
     def skip_ahead(self):
         seal = self.trainer.replica.held
@@ -124,7 +124,7 @@ class Follower:
         return self.jobs.do(CheckSegment("peer", segment))[-1].outcome
 
     def fetch_missing(self):
-        missing = sorted(self.store.holding().missing)
+        missing = sorted(self.store.state().missing)
         assert [self.offer(self.trainer.segment(index)) for index in missing] == [Outcome.DONE] * len(missing)
         return missing
 
@@ -167,13 +167,13 @@ def test_a_relay_takes_no_shared_memory_and_a_restart_decodes_nothing(trainer, r
     for seal in seals:
         relay.receive(seal)
         relay.commit(seal)
-        relay.tidy()
+        relay.maintain()
     assert serves(relay.store, trainer.state)
     read = RawFile.read
     longest = []
     monkeypatch.setattr(RawFile, "read", lambda file, at, length: (longest.append(length), read(file, at, length))[1])
     monkeypatch.setattr(dense, "decode", lambda *_: pytest.fail("it decoded a segment"))
-    assert relay.restarted().store.holding() == relay.store.holding()
+    assert relay.restarted().store.state() == relay.store.state()
     assert max(longest) < 2000  # a trailer, and no dense frame
 
 
@@ -185,7 +185,7 @@ def test_disk_use_and_open_files_stay_bounded(trainer, relay):
     for seal in seals:
         relay.receive(seal)
         relay.commit(seal)
-        relay.tidy()
+        relay.maintain()
         if seal.position.version in (60, 80):
             assert serves(relay.store, trainer.states[seal.position.version])
             assert psutil.Process().num_fds() <= before + 20  # the trainer's log keeps 16 open
@@ -197,7 +197,7 @@ def test_a_compaction_ends_although_the_table_changes_with_every_version(trainer
     for step in range(24):
         trainer.run.masters.pop(f"added.{step - 2}", None)
         trainer.run.masters[f"added.{step}"] = torch.ones(step + 1)
-        relay.follow(tidy=False).jobs.tidy()
+        relay.follow(maintain=False).jobs.maintain()
         assert serves(relay.store, trainer.state)
     assert not (relay.folder / "log" / "0-0-8.patch").exists()
     assert serves(relay.restarted().store, trainer.state)
@@ -207,7 +207,7 @@ def test_a_compaction_ends_although_the_table_changes_with_every_version(trainer
 def test_one_home_serves_a_relay_and_a_follower_at_any_point_of_a_compaction(trainer, tmp_path, short_log, stores):
     node = Follower(trainer, tmp_path / "home", stores[0])
     for version in range(1, 13):
-        node.follow(tidy=False).jobs.tidy()
+        node.follow(maintain=False).jobs.maintain()
         for open_store in stores:
             copy = shutil.copytree(node.folder, tmp_path / f"{open_store.__name__}-{version}")
             restarted = Follower(trainer, copy, open_store)
@@ -237,7 +237,7 @@ def test_a_crash_at_any_write_leaves_a_version_that_is_not_older_or_none(trainer
         for seal in seals[:6]:
             relay.receive(seal)
             relay.commit(seal)
-            relay.tidy()
+            relay.maintain()
         relay.skip_ahead()
         for segment in segments:
             relay.offer(segment)
@@ -261,7 +261,7 @@ def test_a_download_goes_on_across_versions_and_restarts_and_is_served_meanwhile
     assert node.offer(old[0]) is Outcome.DONE
     assert node.follow(2).offer(old[1]) is Outcome.DONE
     node = node.follow().restarted(open_store)
-    assert (node.version, node.store.holding().missing) == (0, {2, 3, 4, 5})
+    assert (node.version, node.store.state().missing) == (0, {2, 3, 4, 5})
     served = [node.store.serve_segment(old[0].table, index) for index in (0, 1, 2)]
     assert [segment.position.version for segment in served] == [4, 4, 0]
     assert all(is_segment_of(segment, trainer.state) for segment in served[:2])
@@ -289,12 +289,12 @@ def test_the_log_stays_short_during_a_slow_download(trainer, relay, short_log):
     stale = trainer.segment(5)
     for index in range(5):
         for _ in range(5):
-            relay.follow(tidy=False).jobs.tidy()
+            relay.follow(maintain=False).jobs.maintain()
         assert relay.offer(trainer.segment(index)) is Outcome.DONE
     assert len(relay.store.log.seals) < 15
     assert relay.offer(stale) is Outcome.RETRY
-    relay.tidy()
-    assert relay.restarted().store.holding().missing == {5}
+    relay.maintain()
+    assert relay.restarted().store.state().missing == {5}
     assert relay.fetch_missing() == [5]
     assert serves(relay.store, trainer.state)
 
@@ -322,10 +322,10 @@ def test_damage_that_shows_in_serving_is_fetched_again_and_then_leaves_the_home(
     trainer, relay, short_log, damage, lost
 ):
     damage(relay.follow(5).folder)
-    assert relay.store.serve_segment(relay.store.holding().table, 0).position == NOTHING
-    relay.tidy()
+    assert relay.store.serve_segment(relay.store.state().table, 0).position == NOTHING
+    relay.maintain()
     assert (relay.version, relay.fetch_missing()) == (0, [0])
-    relay.tidy()
+    relay.maintain()
     assert [0, *relay.fetch_missing()] == lost
     relay.follow()
     assert serves(relay.store, trainer.state)
@@ -336,7 +336,7 @@ def test_damage_that_shows_in_compacting_costs_only_that_segment(trainer, relay,
     flip(next(relay.follow(5).folder.glob("snapshot/*.pack")), 5000)
     relay.follow()
     assert [path.name for path in relay.folder.glob("snapshot/*.base")] == ["0-0-6.base"]
-    assert relay.restarted().store.holding().missing == {0}
+    assert relay.restarted().store.state().missing == {0}
     assert (relay.version, relay.fetch_missing()) == (0, [0])
     assert serves(relay.restarted().store, trainer.state)
 
@@ -362,13 +362,13 @@ def test_a_compaction_on_a_full_disk_gives_its_space_back_and_keeps_what_arrived
     relay.skip_ahead()
     for index in range(5):
         relay.offer(trainer.segment(index))
-    relay.follow(3, tidy=False).jobs.tidy()
+    relay.follow(3, maintain=False).jobs.maintain()
     assert (relay.fetch_missing(), relay.version) == ([5], 4)
     packs = set(relay.folder.rglob("*.pack")) - {next(relay.folder.glob("scratch/*.pack"))}
     with monkeypatch.context() as full:
         full.setattr(os, "pwrite", no_space)
-        relay.tidy()
-    assert (relay.jobs.trouble.errno, set(relay.folder.rglob("*.pack"))) == (errno.ENOSPC, packs)
+        relay.maintain()
+    assert (relay.jobs.last_error.errno, set(relay.folder.rglob("*.pack"))) == (errno.ENOSPC, packs)
     assert (relay.version, relay.fetch_missing()) == (4, [])
     assert serves(relay.follow().store, trainer.state)
 
@@ -381,7 +381,7 @@ def test_running_out_of_descriptors_is_not_taken_for_damage(trainer, relay, monk
     with monkeypatch.context() as exhausted:
         exhausted.setattr(os, "open", too_many)
         assert not serves(relay.store, trainer.state)
-        relay.tidy()
+        relay.maintain()
     assert (relay.version, serves(relay.store, trainer.state)) == (2, True)
 
 

@@ -99,7 +99,7 @@ def test_a_follower_stays_under_the_threshold_for_any_patch(tmp_path, monkeypatc
     for rate in (0, 1e-7, 1, 1e-7, 1e-7, 1, 1, 1e-7, 1, 1):
         seal = trainer.publish(rate)
         node.follow(trainer, seal)
-        node.tidy()
+        node.maintain()
     assert max(spilled for _, spilled in samples) > MODEL_BYTES // 2
     assert max(map(sum, samples)) <= limit
     assert rebuilds(node.home, 10, trainer.states[10])
@@ -111,18 +111,18 @@ def test_a_compaction_and_a_spill_take_turns_at_the_same_room(tmp_path, no_fsync
     node = Keeper(tmp_path / "node", max_disk=int(3.5 * MODEL_BYTES))
     node.follow(trainer, trainer.publish())
     node.store._awaited_bytes = 2 * MODEL_BYTES  # which calls for a compaction
-    assert node.store.tidy()
+    assert node.store.maintain()
     assert list(node.home.scratch.glob("*.pack"))
 
     seal = trainer.publish(1)
     node._receive(trainer, seal)
     node.store.decode_ahead(node.store.log.find(seal.attempt), seal.parts - 1)
-    node.tidy()
+    node.maintain()
     assert nameless_bytes(node.home.path) > MODEL_BYTES // 2
     assert not list(node.home.scratch.glob("*.pack"))
 
     node.store.log.discard(seal.attempt)  # as when its trainer dies
-    node.tidy()
+    node.maintain()
     assert nameless_bytes(node.home.path) == 0
     assert list(node.home.path.glob("snapshot/0-0-1.base"))
 

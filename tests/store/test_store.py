@@ -27,9 +27,9 @@ from tests.support.weights import Run
 pytestmark = pytest.mark.usefixtures("no_fsync")
 
 
-def publish(replica, state, tidy=True):
+def publish(replica, state, maintain=True):
     seal = author(replica, state, os.urandom(16))
-    while tidy and replica.tidy():
+    while maintain and replica.maintain():
         pass
     return seal
 
@@ -48,13 +48,13 @@ def test_a_restart_at_any_point_of_a_compaction_finds_the_last_version(tmp_path,
     run = Run()
     replica = open_replica(home := tmp_path / "home")
     for version in range(1, 20):
-        publish(replica, state := run.step(), tidy=False)
-        replica.tidy()  # one segment, so each snapshot mixes several versions
+        publish(replica, state := run.step(), maintain=False)
+        replica.maintain()  # one segment, so each snapshot mixes several versions
         restarted = open_replica(shutil.copytree(home, tmp_path / f"restart-{version}"))
         assert restarted.current.seal.position.version == version
         assert holds(restarted, state)
     assert not (home / "log" / "0-0-1.patch").exists()
-    assert restarted.holding().has_origin
+    assert restarted.state().has_origin
 
 
 def test_disk_use_stays_bounded_when_everything_changes(tmp_path):
@@ -87,10 +87,10 @@ def test_a_failed_compaction_leaves_nothing_behind(tmp_path, monkeypatch):
     run = Run()
     replica = open_replica(tmp_path)
     publish(replica, run.step())
-    publish(replica, state := run.step(), tidy=False)
+    publish(replica, state := run.step(), maintain=False)
     before = os.listdir(tmp_path / "snapshot")
     replica.current.weights.read(3)[0] ^= 1
-    assert (replica.tidy(), replica.is_suspect, replica.find_damage()) == (False, True, [3])
+    assert (replica.maintain(), replica.is_suspect, replica.find_damage()) == (False, True, [3])
     assert os.listdir(tmp_path / "snapshot") == before
     assert not list(tmp_path.glob("scratch/*.pack"))
     assert holds(open_replica(tmp_path), state)
@@ -104,9 +104,9 @@ def test_a_base_model_that_shrinks_on_disk_is_only_of_no_help(tmp_path):
     (home := Home(tmp_path / "new")).create()
     replica = Replica(home, ROOT, 1, Checkpoint(path))
     os.truncate(path, 1000)
-    assert replica.appraise(source.current.weights.manifest()) > 10**6
+    assert replica.estimate_fetch(source.current.weights.manifest()) > 10**6
     start_assembling(replica, source)
-    assert len(replica.holding().missing) == 4
+    assert len(replica.state().missing) == 4
 
 
 def test_an_out_folder_leaves_the_users_own_versions_alone(tmp_path):
@@ -131,7 +131,7 @@ def test_a_download_resumes_after_a_restart(tmp_path):
     start_assembling(replica, source)
     assert replica.offer_segment(copy_segment(source, 0)) is Outcome.DONE
     replica = open_replica(tmp_path / "new")
-    assert (replica.current, replica.holding().missing) == (None, {1, 2, 3})
+    assert (replica.current, replica.state().missing) == (None, {1, 2, 3})
     for index in (1, 2, 3):
         replica.offer_segment(copy_segment(source, index))
     assert holds(open_replica(tmp_path / "new"), state)
@@ -154,7 +154,7 @@ def test_a_segment_that_arrives_while_its_frame_is_passed_over_is_still_moved_on
     verified = replica.verify(seal, patch)
     replica.record(verified.sealed, patch)
     verified.commit()
-    assert replica.holding().missing == {1, 2, 3}
+    assert replica.state().missing == {1, 2, 3}
     assert [replica.offer_segment(segment) for segment in old_segments[1:]] == [Outcome.DONE] * 3
     assert holds(replica, state)
 
@@ -168,7 +168,7 @@ def test_clients_keep_the_old_version_while_a_node_skips_ahead(tmp_path):
     publish(source, run.step())
     start_assembling(replica, source)
     replica.offer_segment(copy_segment(source, 0))
-    assert replica.holding().held.version == 1
+    assert replica.state().held.version == 1
     assert holds(replica, first)
 
 
@@ -196,7 +196,7 @@ def test_a_newcomer_never_serves_a_segment_that_is_missing_or_damaged(tmp_path):
     for index in (0, 1):
         replica.offer_segment(copy_segment(source, index))
     replica.tip.weights.read(1)[5] ^= 1
-    positions = [replica.serve_segment(replica.holding().table, index).position for index in (0, 1, 2, 99)]
+    positions = [replica.serve_segment(replica.state().table, index).position for index in (0, 1, 2, 99)]
     assert positions == [seal.position, NOTHING, NOTHING, NOTHING]
     assert (replica.is_suspect, replica.find_damage()) == (True, [1])
 

@@ -14,13 +14,13 @@ DENSE = 1.0
 def restart(node, **limits):
     node.limits = Limits(**limits)
     node.restart()
-    node.tidy()
+    node.maintain()
 
 
 def feed(node, trainer, count, rate=DENSE):
     for _ in range(count):
         node.follow(trainer, trainer.publish(rate))
-        node.tidy()
+        node.maintain()
 
 
 @pytest.fixture

@@ -8,7 +8,7 @@ import numpy as np
 from p2psync.protocol.invite import Invite
 from p2psync.store.archive import Archive
 from p2psync.store.disk.kept_versions import kept_seals, open_kept
-from p2psync.store.home.disk_budget import CrampedError
+from p2psync.store.home.disk_budget import CompactionNeededError
 from p2psync.store.home.home import Home
 from p2psync.store.jobs import Jobs
 from p2psync.store.replica import Replica
@@ -57,28 +57,28 @@ class Keeper:
     def kept(self):
         return [seal.position.version for seal in kept_seals(self.home)]
 
-    def tidy(self):
-        self.jobs.tidy()
-        while not self.jobs.is_tidy:
-            self.jobs.tidy()
+    def maintain(self):
+        self.jobs.maintain()
+        while not self.jobs.is_maintained:
+            self.jobs.maintain()
 
     def follow(self, trainer, seal):
         """As a node does, it takes the patch again once a compaction has made room."""
         try:
             self._receive(trainer, seal)
-        except CrampedError:
-            self.tidy()
+        except CompactionNeededError:
+            self.maintain()
             self._receive(trainer, seal)
-        assert self.jobs.do(Commit(seal, ()))[-1].outcome is Outcome.DONE, self.jobs.trouble
+        assert self.jobs.do(Commit(seal, ()))[-1].outcome is Outcome.DONE, self.jobs.last_error
         self.store.log.discard(seal.attempt)
 
     def skip_to(self, trainer):
         seal = trainer.store.held
-        holding = trainer.store.holding()
+        holding = trainer.store.state()
         self.jobs.do(EstimateFetch("peer", seal, trainer.store.serve_manifest(origin=False).manifest))
-        assert self.jobs.do(Assemble(seal, seal.position))[-1].outcome is Outcome.DONE, self.jobs.trouble
-        self.tidy()
-        for index in sorted(self.store.holding().missing):
+        assert self.jobs.do(Assemble(seal, seal.position))[-1].outcome is Outcome.DONE, self.jobs.last_error
+        self.maintain()
+        for index in sorted(self.store.state().missing):
             self.jobs.do(CheckSegment("peer", trainer.store.serve_segment(holding.table, index)))
         assert self.store.held == seal
 

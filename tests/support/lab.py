@@ -141,7 +141,7 @@ class LabNode:
         return open_replica(self.lab.folder / self.name, base)
 
     def start(self):
-        self._report([self.replica.holding()])
+        self._report([self.replica.state()])
 
     def check(self, held):
         """The first two promises: weights are what the trainer signed, and a position never goes back."""
@@ -168,8 +168,8 @@ class LabNode:
     def publish(self, state):
         self.lab.published[self.version + 1] = state
         seal = author(self.replica, state, self.lab.random.randbytes(16), lambda it: self.handle(events.Produced(it)))
-        self.jobs.is_tidy = False
-        self._report([self.replica.holding()])
+        self.jobs.is_maintained = False
+        self._report([self.replica.state()])
         return seal
 
     def handle(self, event):
@@ -201,8 +201,8 @@ class LabNode:
             if isinstance(event, events.StoreState):
                 self.check(event.held)
             self.handle(event)
-        if self.replica.is_suspect or not self.jobs.is_tidy:
-            self._report(self.jobs.tidy())
+        if self.replica.is_suspect or not self.jobs.is_maintained:
+            self._report(self.jobs.maintain())
 
     def _carry_out(self, action):
         log = self.replica.log

@@ -276,7 +276,7 @@ def test_a_node_that_gave_up_its_version_never_takes_an_older_one(tmp_path, monk
     trainer.publish(run.step() | {"added": torch.ones(1)})
     with monkeypatch.context() as short_of_memory:
         short_of_memory.setattr(memory, "available_memory", lambda: 0)
-        lab.run(until=lambda: a.jobs.trouble)
+        lab.run(until=lambda: a.jobs.last_error)
     assert (a.version, a.replica.tip) == (0, None)
     trainer.stop()
     lab.add("b", ["a"])
@@ -292,10 +292,10 @@ def test_a_full_disk_only_delays_a_node(tmp_path, monkeypatch):
     with monkeypatch.context() as full:
         full.setattr(a.replica.log, "append", lambda *_: os.write(-1, b""))
         trainer.publish(run.step())
-        lab.run(until=lambda: a.jobs.trouble)
+        lab.run(until=lambda: a.jobs.last_error)
     assert a.version == 1
     lab.converge()
-    assert (a.jobs.trouble, a.counters.segments_received) == (None, 0)
+    assert (a.jobs.last_error, a.counters.segments_received) == (None, 0)
 
 
 def test_forged_and_foreign_records_get_a_ban(tmp_path):

@@ -58,8 +58,8 @@ class Downloads:
 
     async def appraise(self, seal: Seal) -> int:
         manifest = await self._manifest_of(seal)
-        async with self._worker.turn:
-            return await in_thread(partial(self._worker.store.appraise, manifest))
+        async with self._worker.write_lock:
+            return await in_thread(partial(self._worker.store.estimate_fetch, manifest))
 
     async def start_from(self, seal: Seal, ready_at: Position) -> None:
         self._report(MirroredSnapshot(seal, (await self._manifest_of(seal)).encode(), ready_at))
@@ -90,13 +90,13 @@ class Downloads:
 
         # Nodes that fetch side by side then have the most to give each other.
         await for_each(take, self._swarm.context.random.sample(range(len(blocks)), len(blocks)))
-        if is_refused and (trouble := self._worker.jobs.trouble) is not None:
+        if is_refused and (trouble := self._worker.jobs.last_error) is not None:
             raise OSError(f"what it holds cannot be kept: {trouble}")
 
     async def _check(self, segments: list[SegmentData]) -> set[Outcome]:
         worker = self._worker
         outcomes = set()
-        async with worker.turn:
+        async with worker.write_lock:
             for segment in segments:
                 tip = worker.store.tip
                 if self._swarm.context.is_halted or tip is None or tip.seal.position < segment.position:

@@ -9,7 +9,7 @@ from p2psync.errors import ForkError, NoRoomError, ReplacedError
 from p2psync.ipc.status import Failure
 from p2psync.protocol.conditions import Condition, Reason
 from p2psync.protocol.records import NOTHING
-from p2psync.store.home.disk_budget import CrampedError, DiskLimitError
+from p2psync.store.home.disk_budget import CompactionNeededError, DiskLimitError
 from p2psync.swarm.sync.publisher_term import describe_fork
 
 if TYPE_CHECKING:
@@ -21,7 +21,7 @@ _BY_ERRNO = {errno.ENOSPC: Reason.DISK_FULL, errno.EDQUOT: Reason.DISK_LIMIT, er
 
 def trouble_of(driver: "Driver") -> tuple[str | None, Failure | None]:
     """What holds the node up, and the same as an error if waiting will not help."""
-    trouble = driver.worker.jobs.trouble
+    trouble = driver.worker.jobs.last_error
     failure = driver.author and driver.author.failure
     if failure:
         return failure.message, failure
@@ -61,7 +61,7 @@ def _fault(driver: "Driver") -> Condition | None:
     swarm = driver.swarm
     author = driver.author
     failure = author and author.failure
-    trouble = driver.worker.jobs.trouble or (author and author.fault)
+    trouble = driver.worker.jobs.last_error or (author and author.fault)
     if (fork := swarm.history.fork) is not None:
         return Condition(Reason.FORK, fork[0].position.version)
     if failure and failure.kind == ForkError.__name__:
@@ -70,7 +70,7 @@ def _fault(driver: "Driver") -> Condition | None:
         return Condition(Reason.REPLACED)
     if isinstance(trouble, OSError):
         return Condition(_BY_ERRNO.get(trouble.errno or 0, Reason.ERROR))
-    if isinstance(trouble, DiskLimitError | CrampedError):
+    if isinstance(trouble, DiskLimitError | CompactionNeededError):
         return Condition(Reason.DISK_LIMIT)
     if trouble or failure:
         return Condition(Reason.NO_MEMORY if isinstance(trouble, NoRoomError) else Reason.ERROR)
@@ -89,7 +89,7 @@ def _progress(driver: "Driver") -> Condition | None:
     swarm = driver.swarm
     holding = driver.swarm.context.holding
     if missing := min(swarm.segments.remaining, holding.segments):
-        if driver.worker.jobs.is_mending:
+        if driver.worker.jobs.is_repairing:
             return Condition(Reason.DAMAGED, missing, holding.segments)
         return Condition(Reason.FETCHING_WEIGHTS, holding.segments - missing, holding.segments)
     if driver.author is not None and driver.author.is_in_office:  # its own next version is nothing to fetch

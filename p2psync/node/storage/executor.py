@@ -31,7 +31,7 @@ async def in_thread(work: Callable[[], T]) -> T:
 class StoreExecutor:
     def __init__(self, store: Store, report: Callable[[Event], None]) -> None:
         self.store = store
-        self.turn = trio.StrictFIFOLock()  # held by whoever is changing the store
+        self.write_lock = trio.StrictFIFOLock()  # held by whoever is changing the store
         self.leases = Leases()
         self.jobs = Jobs(store, self.leases.exclusive)
         self._report = report
@@ -45,7 +45,7 @@ class StoreExecutor:
             nursery.start_soon(self._keep_tidy)
             nursery.start_soon(self._scrub)
             async for job in self._queue:
-                async with self.turn:
+                async with self.write_lock:
                     await self.perform(partial(self.jobs.do, job))
 
     async def perform(self, work: Callable[[], list[Event]]) -> None:
@@ -56,7 +56,7 @@ class StoreExecutor:
     def give_up_on(self, header: Header, error: Error | OSError) -> None:
         """For a patch that cannot be stored now. It is asked for again after a pause."""
         self.jobs.note(error)
-        self.jobs.is_tidy = False  # a compaction may make room, and so may dropping the later patches
+        self.jobs.is_maintained = False  # a compaction may make room, and so may dropping the later patches
         for attempt in [*self.store.log.in_transit_after(header.position), header.attempt]:
             self._report(Lost(attempt))
 
@@ -70,9 +70,9 @@ class StoreExecutor:
         retry_at = 0.0
         while True:
             await trio.sleep(_TIDY_CHECK_SECONDS)
-            if self.jobs.tidy_fault is not None and trio.current_time() > retry_at:
-                self.jobs.is_tidy = False
-            while self.store.is_suspect or not self.jobs.is_tidy:
-                async with self.turn:
-                    await self.perform(self.jobs.tidy)
+            if self.jobs.maintenance_error is not None and trio.current_time() > retry_at:
+                self.jobs.is_maintained = False
+            while self.store.is_suspect or not self.jobs.is_maintained:
+                async with self.write_lock:
+                    await self.perform(self.jobs.maintain)
                 retry_at = trio.current_time() + _TIDY_RETRY_SECONDS

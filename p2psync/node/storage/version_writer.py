@@ -57,7 +57,7 @@ class VersionWriter:
         """Listen to the swarm, sync if this is a takeover, and tell everyone if a new term begins."""
         while not self.tenure.is_ready(self._swarm.mesh.untried()):
             await trio.sleep(_POLL_SECONDS)
-        async with self._worker.turn:
+        async with self._worker.write_lock:
             current = self._replica.current
             position = self.tenure.handover()
             if current is not None and position is not None and self._obstacle() is None:
@@ -88,7 +88,7 @@ class VersionWriter:
             self._spill = self._spill or file
             with self._noting_faults():
                 if model_bytes > checked_bytes:
-                    self._replica.require_room_to_publish(model_bytes)
+                    self._replica.require_capacity_to_publish(model_bytes)
                     checked_bytes = model_bytes
                 if (spill := self._spill) is not None:
                     await in_thread(lambda: self._replica.reserve_own_spill(spill, spill_bytes, model_bytes))
@@ -125,7 +125,7 @@ class VersionWriter:
         await accepted(position)
         if replica.limits.max_disk is not None:
             with suppress(OSError):  # the patch then meets the same fault
-                await in_thread(lambda: replica.make_room_for(min(changes.size, table.size)))
+                await in_thread(lambda: replica.compact_to_fit(min(changes.size, table.size)))
         await self._seal(draft, changes, position, step, codec)
 
     def _obstacle(self) -> Error | None:
@@ -182,7 +182,7 @@ class VersionWriter:
             replica.log.keep_only(log)  # a seal left on disk beside the next would look like a fork after a restart
             if isinstance(error, MismatchError):
                 replica.is_suspect = True
-                await self._worker.perform(self._worker.jobs.tidy)  # before the next publish can meet the same damage
+                await self._worker.perform(self._worker.jobs.maintain)  # before the next publish meets the same damage
             return
         self._report(Produced(sealed.seal))
         await self._worker.perform(lambda: self._worker.jobs.commit(draft, sealed))

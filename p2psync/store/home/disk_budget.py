@@ -13,7 +13,7 @@ class DiskLimitError(NoRoomError):
     """`max_disk` is too small, whatever gives way."""
 
 
-class CrampedError(NodeError):
+class CompactionNeededError(NodeError):
     """A patch must wait until a compaction, or the end of other patches in transit, has made room."""
 
 

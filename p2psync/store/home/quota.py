@@ -81,10 +81,10 @@ class Quota:
             write()
             return
         with self._growing:  # or a count could miss bytes that were granted and not yet written
-            self.make_room(max(size, 0))
+            self.free_up(max(size, 0))
             write()
 
-    def make_room(self, size: int = 0) -> None:
+    def free_up(self, size: int = 0) -> None:
         if self.limit is None:
             return
         most = self.limit - SMALL_FILE_BYTES - size
