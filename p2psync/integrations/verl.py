@@ -21,8 +21,8 @@ from p2psync.client.local.session import check_timeout
 from p2psync.client.publisher import Publisher
 from p2psync.client.subscriber import Subscriber
 from p2psync.errors import MismatchError, NodeError, UsageError
-from p2psync.integrations.copies import checked_copies
 from p2psync.integrations.extras import require
+from p2psync.integrations.tensor_stream import checked_copies
 from p2psync.protocol.invite import Invite
 
 require("verl", "verl")

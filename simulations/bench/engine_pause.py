@@ -13,7 +13,7 @@ import torch
 
 from p2psync import Publisher, Subscriber
 from p2psync.client.joining import join
-from p2psync.integrations.serving.engine import Site
+from p2psync.integrations.serving.engine import ServeContext
 from p2psync.integrations.vllm.engine import VllmEngine
 from p2psync.options.node_settings import NodeOptions
 from p2psync.protocol.rollouts import Prompt, Request, Rollout, Sampling
@@ -43,7 +43,7 @@ def pauses(model: str, share: float, rounds: int, flags: list[str]) -> tuple[lis
         subscriber.wait(publisher.publish(model), timeout=600)
         state = subscriber.state_dict()
         publisher.files.update(subscriber.files())
-        engine.start(Site(session, subscriber, None, True, print))
+        engine.start(ServeContext(session, subscriber, None, True, print))
         for _ in range(rounds):
             _step(state, share)
             subscriber.wait(publisher.publish(state), timeout=600)

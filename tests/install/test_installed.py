@@ -35,7 +35,7 @@ CORE_TESTS = [
     "tests/cli/test_profile.py",
 ]
 CORE_TESTS += ["-k", "not demo and not example and not every_flag"]
-EXTRA_TESTS = [f"tests/integrations/test_{name}.py" for name in ("builtin_http", "builtin_engine")]
+EXTRA_TESTS = ["tests/integrations/builtin/test_http.py", "tests/integrations/builtin/test_engine.py"]
 # It expects a full reload, because later Transformers rename a tensor of GPT-NeoX. 5.0 takes that version in place.
 EXTRA_TESTS += ["--deselect", EXTRA_TESTS[1] + "::test_each_version_equals_a_fresh_load[settings5-True-False]"]
 

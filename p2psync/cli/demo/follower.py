@@ -23,7 +23,7 @@ from p2psync.cli.demo.policies import Policy, ToyPolicy, TransformersPolicy
 from p2psync.cli.stopping import stop_on_signals
 from p2psync.client.local.process import python_running
 from p2psync.client.rollouts.engine_session import EngineSession
-from p2psync.integrations.pretrained import write_side_files
+from p2psync.integrations.transformers_checkpoint import write_side_files
 from p2psync.ipc.status import Failure
 from p2psync.protocol.records import NOTHING
 from p2psync.protocol.rollouts import Prompt, Request, Rollout, Sampling

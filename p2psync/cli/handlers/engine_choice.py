@@ -3,8 +3,8 @@
 from pathlib import Path
 
 from p2psync.errors import UsageError
-from p2psync.integrations.serving.child import MODEL
 from p2psync.integrations.serving.engine import Engine
+from p2psync.integrations.serving.engine_process import MODEL
 
 
 def choose_engine(

@@ -11,7 +11,7 @@ from p2psync.cli.ui.output import say
 from p2psync.client.joining import join
 from p2psync.client.subscriber import Subscriber
 from p2psync.errors import UsageError
-from p2psync.integrations.serving.engine import Engine, Site
+from p2psync.integrations.serving.engine import Engine, ServeContext
 from p2psync.integrations.serving.supervisor import Supervisor
 from p2psync.options.node_settings import NodeOptions
 
@@ -29,7 +29,7 @@ def run_serve(
     with until_stopped(), ExitStack() as clients, closing(supervisor):
         text = invite_for(invite, home).encode()
         session = clients.enter_context(closing(join(text, home, options, base, may_attach=False, has_engine=True)))
-        site = Site(session, clients.enter_context(Subscriber(text, home)), base, rollouts, say)
+        site = ServeContext(session, clients.enter_context(Subscriber(text, home)), base, rollouts, say)
         announce(session.status())
         supervisor.run(site, Narrator().tell_connection)
 

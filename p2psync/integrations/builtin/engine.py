@@ -7,12 +7,13 @@ import torch
 from p2psync.client.rollouts.engine_session import stop_if_abandoned
 from p2psync.errors import UsageError
 from p2psync.integrations.extras import require
-from p2psync.integrations.serving.engine import Engine, Site, check_api_key
+from p2psync.integrations.serving.api_keys import check_api_key
+from p2psync.integrations.serving.engine import Engine, ServeContext
 from p2psync.protocol.records import Position
 from p2psync.protocol.rollouts import Request, Rollout
 
 if TYPE_CHECKING:
-    from p2psync.integrations.builtin.listener import Listener
+    from p2psync.integrations.builtin.http.server import HttpServer
 
 
 class BuiltInEngine(Engine):
@@ -32,19 +33,19 @@ class BuiltInEngine(Engine):
         check_api_key(api_key)
         import transformers
 
-        from p2psync.integrations.builtin.served import Served
+        from p2psync.integrations.builtin.shared_model import SharedModel
 
         transformers.logging.set_verbosity_error()
         transformers.logging.disable_progress_bar()
-        self.served = Served(_read_device(device))
-        self.listener: Listener | None = None
+        self.served = SharedModel(_read_device(device))
+        self.listener: HttpServer | None = None
         if http != "none":
-            from p2psync.integrations.builtin import api, listener
+            from p2psync.integrations.builtin.http import routes, server
 
-            app = api.Api(self.served, api_key)
-            self.listener = listener.Listener(http, app, api_key is not None, is_open_allowed)
+            app = routes.OpenAiApp(self.served, api_key)
+            self.listener = server.HttpServer(http, app, api_key is not None, is_open_allowed)
 
-    def start(self, site: Site) -> Position:
+    def start(self, site: ServeContext) -> Position:
         self._site = site
         if self.listener is not None:
             site.say(self.listener.description)

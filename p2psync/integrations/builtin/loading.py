@@ -12,7 +12,7 @@ import transformers
 from p2psync.client.checkpoints import locate
 from p2psync.errors import EngineError, Error
 from p2psync.integrations.extras import require
-from p2psync.integrations.serving.adapters import check_start, name_of_base
+from p2psync.integrations.serving.adapter_base import check_start, name_of_base
 
 Tensors = dict[str, torch.Tensor]
 

@@ -6,14 +6,14 @@ from dataclasses import dataclass, field
 
 from p2psync.client.local.session import Session
 from p2psync.client.subscriber import Subscriber
-from p2psync.errors import EngineError, UsageError
+from p2psync.errors import EngineError
 from p2psync.integrations.serving.failed_proof import FailedProof
 from p2psync.protocol.records import Position
 from p2psync.protocol.rollouts import Request, Rollout
 
 
 @dataclass(frozen=True)
-class Site:
+class ServeContext:
     """Where each engine of one `serve` runs in turn. Both clients are of the same node."""
 
     session: Session
@@ -40,19 +40,13 @@ class Overtaken(RestartNeeded):
         self.serve_loaded = serve_loaded
 
 
-def check_api_key(key: str | None) -> None:
-    """An empty one comes from a shell variable that is not set, and must not leave the engine open."""
-    if key is not None and not key.strip():
-        raise UsageError("the API key is empty")
-
-
 class Engine(ABC):
     """One thread calls all but `generate`. A fault is an `EngineError` that names its cause."""
 
     slots = 1  # how many requests for rollouts it takes at once
 
     @abstractmethod
-    def start(self, site: Site) -> Position:
+    def start(self, site: ServeContext) -> Position:
         """Returns once it serves. It answers nobody before its proof, nor with weights that the node has disowned."""
 
     @abstractmethod

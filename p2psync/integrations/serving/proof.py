@@ -21,7 +21,7 @@ from p2psync.codec.checksum import checksum
 from p2psync.codec.dtypes import Array
 from p2psync.codec.table import Entry
 from p2psync.errors import EngineError
-from p2psync.integrations.serving.other_weights import altered, part_of
+from p2psync.integrations.serving.proof_weights import altered, part_of
 from p2psync.ipc.lease import Lease
 from p2psync.store.memory.changeset import ChangeSet, ChangeWriter
 from p2psync.store.memory.weights import MappedWeights

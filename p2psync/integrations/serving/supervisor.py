@@ -7,7 +7,7 @@ from contextlib import closing
 
 from p2psync.client.rollouts.engine_session import EngineSession
 from p2psync.errors import EngineError, Error, MissingExtraError, NotReadyError, UsageError
-from p2psync.integrations.serving.engine import Engine, Overtaken, RestartNeeded, Site
+from p2psync.integrations.serving.engine import Engine, Overtaken, RestartNeeded, ServeContext
 from p2psync.ipc.connection import NodeGoneError
 from p2psync.ipc.logs import event
 from p2psync.ipc.status import NodeStatus
@@ -45,7 +45,7 @@ class Supervisor:
         self._was_overtaken = False  # in the latest start
         self._kept_until = 0.0  # before which the engine is not given a later version
 
-    def run(self, site: Site, observe: Callable[[NodeStatus], None]) -> None:
+    def run(self, site: ServeContext, observe: Callable[[NodeStatus], None]) -> None:
         """Until it is interrupted, the node has gone, or the engine's command proves to be at fault."""
         self._site = site
         self._observe = observe
@@ -201,7 +201,7 @@ def _find_stop(error: BaseException | None) -> BaseException | None:
     return error if isinstance(error, SystemExit | KeyboardInterrupt) else None
 
 
-def _wait_for_the_head(site: Site, observe: Callable[[NodeStatus], None]) -> None:
+def _wait_for_the_head(site: ServeContext, observe: Callable[[NodeStatus], None]) -> None:
     """A home that was away holds an old version at first, and must hear from its peers before that is served."""
     goal = 0
     progress = 0

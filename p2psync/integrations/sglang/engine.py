@@ -10,14 +10,14 @@ from pathlib import Path
 from typing import Any
 
 from p2psync.errors import EngineError, UsageError
-from p2psync.integrations.serving import child
-from p2psync.integrations.serving.engine import Engine, Overtaken, RestartNeeded, Site
+from p2psync.integrations.serving import engine_process
+from p2psync.integrations.serving.engine import Engine, Overtaken, RestartNeeded, ServeContext
 from p2psync.integrations.serving.proof import Proof, ProofError, probe_tokens
 from p2psync.integrations.sglang import handover, rollouts, routes
-from p2psync.integrations.sglang.access import Access, GateOrder
-from p2psync.integrations.sglang.launch import Command, check_release, find_refused
-from p2psync.integrations.sglang.model import Model
-from p2psync.integrations.sglang.updater import Updater
+from p2psync.integrations.sglang.command import SglangCommand, check_release, find_refused
+from p2psync.integrations.sglang.gate_setup import GateOrder, GateSetup
+from p2psync.integrations.sglang.updater import SglangUpdater
+from p2psync.integrations.sglang.version_checks import SglangVersion
 from p2psync.protocol.records import NOTHING, Position
 from p2psync.protocol.rollouts import Request, Rollout
 from p2psync.store.home.home import position_name
@@ -34,36 +34,36 @@ COMMAND_CHECKS = ("prepare_server_args",)
 class SglangEngine(Engine):
     """Owns one SGLang process and its folder. Its gate is open only while it holds a whole version.
 
-    SGLang loads the first version by itself. Later ones come through `Updater` if that has passed the proof, and
+    SGLang loads the first version by itself. Later ones come through `SglangUpdater` if that has passed the proof, and
     otherwise each needs a restart.
     """
 
     slots = 4
 
     def __init__(self, command: list[str], api_key: str | None = None, is_open_allowed: bool = False) -> None:
-        self._command = Command(command, api_key, is_open_allowed)
-        child.check_program(command)
+        self._command = SglangCommand(command, api_key, is_open_allowed)
+        engine_process.check_program(command)
         given = self._command.given
         _check_port(given.host, given.port)
-        self._access = Access(self._command.user_keys)
-        self._routes = routes.Routes(given.host, given.port, self._access.secret, self._access.admin_secret)
-        self._site: Site | None = None
-        self._child: child.Child | None = None
-        self._model: Model | None = None
-        self._updater: Updater | None = None
+        self._access = GateSetup(self._command.user_keys)
+        self._routes = routes.SglangClient(given.host, given.port, self._access.secret, self._access.admin_secret)
+        self._site: ServeContext | None = None
+        self._child: engine_process.EngineProcess | None = None
+        self._model: SglangVersion | None = None
+        self._updater: SglangUpdater | None = None
         self._why_unproved: str | None = None
         self._serving = NOTHING
 
-    def start(self, site: Site) -> Position:
+    def start(self, site: ServeContext) -> Position:
         self._site = site
         self._command.check(site.takes_rollouts)
-        folder = child.engine_folder(site.session.home)
-        child.remove_models(site.session.home)
+        folder = engine_process.engine_folder(site.session.home)
+        engine_process.remove_models(site.session.home)
         with ExitStack() as proving:
             proof = None
             with site.session.lease() as lease:
-                path = child.write_model(site.session.home, lease)  # first, since it checks the node's copy
-                self._model = Model(lease)
+                path = engine_process.write_model(site.session.home, lease)  # first, since it checks the node's copy
+                self._model = SglangVersion(lease)
                 words = self._command.words(self._model.dtype, position_name(lease.position))
                 self._why_unproved = site.failed_proof.count_start(self._model.architecture)
                 if self._why_unproved is None:
@@ -108,18 +108,22 @@ class SglangEngine(Engine):
         if self._child is not None:
             self._child.stop()
         if self._site is not None:
-            child.remove_models(self._site.session.home)
+            engine_process.remove_models(self._site.session.home)
 
     def _launch(self, words: list[str], model: Path, folder: Path) -> dict[str, Any]:
         """Returns SGLang's settings, once it has loaded `model` and warmed up."""
         assert self._site is not None
         flags, environment = self._access.prepare(folder / "access")
         environment |= ENVIRONMENT | {handover.FOLDER_VARIABLE: str(folder / "handover")}
-        self._child = child.Child("SGLang", [*child.with_model(words, model), *flags], environment, COMMAND_CHECKS)
+        self._child = engine_process.EngineProcess(
+            "SGLang", [*engine_process.with_model(words, model), *flags], environment, COMMAND_CHECKS
+        )
         settings: dict[str, Any] = json.loads(self._wait_for(routes.INFO))
         check_release(str(settings.get("version")))
         if settings.get("model_path") != str(model):
-            raise UsageError(f"SGLang serves {settings.get('model_path')!r}: give it --model-path {child.MODEL}")
+            raise UsageError(
+                f"SGLang serves {settings.get('model_path')!r}: give it --model-path {engine_process.MODEL}"
+            )
         if not self._routes.has_gate():
             raise UsageError("SGLang has not loaded p2psync's plugin: install p2psync into SGLang's environment")
         # The command has been checked, so SGLang has derived any such setting from the version.
@@ -130,9 +134,9 @@ class SglangEngine(Engine):
         self._wait_for(routes.READY)
         return settings
 
-    def _prove(self, proof: Proof, settings: dict[str, Any], folder: Path) -> Updater:
+    def _prove(self, proof: Proof, settings: dict[str, Any], folder: Path) -> SglangUpdater:
         assert self._site is not None and self._model is not None
-        updater = Updater(self._routes, folder / "handover", settings["tp_size"], self._model.roundable)
+        updater = SglangUpdater(self._routes, folder / "handover", settings["tp_size"], self._model.roundable)
         probe = probe_tokens(self._model.vocabulary or _UNSTATED_VOCABULARY, settings.get("max_req_input_len"))
         try:
             with self._closing_on_failure():

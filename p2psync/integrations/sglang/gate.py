@@ -13,8 +13,8 @@ import msgspec
 from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from p2psync.integrations.serving.exposure import bears_key
-from p2psync.integrations.sglang.access import GATE_PATH, KEYS_VARIABLE, GateOrder, UserKeys
+from p2psync.integrations.serving.api_keys import bears_key
+from p2psync.integrations.sglang.gate_setup import GATE_PATH, KEYS_VARIABLE, GateOrder, UserKeys
 
 _PREFLIGHT_HEADERS = {b"origin", b"access-control-request-method"}
 

@@ -12,8 +12,8 @@ import torch
 
 from p2psync.codec.table import Entry, Table
 from p2psync.errors import EngineError, Error
-from p2psync.integrations.copies import checked_copies
 from p2psync.integrations.sglang.handover import FOLDER_VARIABLE, Offer, Receipt, leave_receipt, read_offer
+from p2psync.integrations.tensor_stream import checked_copies
 from p2psync.store.memory.weights import MappedWeights
 from p2psync.system.files import RawFile
 from p2psync.tensors.casting import scales

@@ -4,13 +4,13 @@ from collections.abc import Mapping
 from typing import Any
 
 from p2psync.errors import EngineError, UsageError
-from p2psync.integrations.sglang.routes import Completion, Routes, Tokens, generate_call, tokenize_call
+from p2psync.integrations.sglang.routes import Completion, SglangClient, Tokens, generate_call, tokenize_call
 from p2psync.protocol.records import Position
 from p2psync.protocol.rollouts import Prompt, Request, Rollout
 from p2psync.store.home.home import parse_position
 
 
-def generate(routes: Routes, request: Request, config: Mapping[str, Any], serving: Position) -> list[Rollout]:
+def generate(routes: SglangClient, request: Request, config: Mapping[str, Any], serving: Position) -> list[Rollout]:
     """`serving` is the version that SGLang had before this call."""
     sampling = request.sampling
     if sampling.temperature and (sampling.top_k or sampling.top_p < 1):
@@ -26,7 +26,7 @@ def generate(routes: Routes, request: Request, config: Mapping[str, Any], servin
     return [as_rollout(tokens, each, serving) for (tokens, _), each in zip(samples, completions, strict=True)]
 
 
-def _tokens(routes: Routes, prompt: Prompt, vocabulary: int | None) -> list[int]:
+def _tokens(routes: SglangClient, prompt: Prompt, vocabulary: int | None) -> list[int]:
     tokens = routes.ask(tokenize_call(prompt), Tokens).tokens if prompt.tokens is None else prompt.tokens
     if not tokens:
         raise UsageError("a prompt has no tokens")

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import msgspec
 
 from p2psync.errors import EngineError, UsageError
-from p2psync.integrations.sglang.access import GATE_PATH, GateOrder
+from p2psync.integrations.sglang.gate_setup import GATE_PATH, GateOrder
 from p2psync.integrations.sglang.handover import LOADER
 from p2psync.protocol.rollouts import Prompt, Sampling
 
@@ -91,7 +91,7 @@ class Scored(msgspec.Struct):
     meta_info: Scores
 
 
-class Routes:
+class SglangClient:
     """`serve`'s client of one SGLang, with SGLang's own keys. Any thread may call it."""
 
     def __init__(self, host: str, port: int, api_key: str, admin_key: str) -> None:

@@ -10,7 +10,7 @@ from p2psync.client.local.session import Session
 from p2psync.errors import EngineError, UsageError
 from p2psync.integrations.serving.proof import NoProofError, Proof, ProofError
 from p2psync.integrations.sglang import handover, routes
-from p2psync.integrations.sglang.access import GateOrder
+from p2psync.integrations.sglang.gate_setup import GateOrder
 from p2psync.ipc.lease import Lease
 from p2psync.store.home.home import position_name
 
@@ -19,10 +19,10 @@ _FIRST_RUN_SECONDS = 0.05
 _LONGEST_RUN_SECONDS = 2.0
 
 
-class Updater:
+class SglangUpdater:
     """Writes whole versions to all of one SGLang's workers. `SglangEngine` calls it, and opens the gate afterwards."""
 
-    def __init__(self, client: routes.Routes, folder: Path, workers: int, roundable: Mapping[str, str]) -> None:
+    def __init__(self, client: routes.SglangClient, folder: Path, workers: int, roundable: Mapping[str, str]) -> None:
         """`folder` is for the handover. `roundable` names the tensors that SGLang may hold in a narrower dtype."""
         self._routes = client
         self._folder = folder

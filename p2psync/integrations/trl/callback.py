@@ -12,8 +12,8 @@ from transformers.trainer_callback import CallbackHandler
 
 from p2psync.client.publisher import Publisher
 from p2psync.errors import UsageError, WaitTimeoutError
-from p2psync.integrations.pretrained import sending
-from p2psync.integrations.trl.tokenizer import TokenizerFiles
+from p2psync.integrations.transformers_checkpoint import sending
+from p2psync.integrations.trl.tokenizer_files import TokenizerFiles
 from p2psync.tensors.refusals import is_adapted
 from p2psync.tensors.wrappers import unwrapped
 

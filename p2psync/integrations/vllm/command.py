@@ -9,7 +9,8 @@ from pathlib import Path
 import yaml  # type: ignore[import-untyped]
 
 from p2psync.errors import UsageError
-from p2psync.integrations.serving.engine import check_api_key
+from p2psync.integrations.serving.api_keys import check_api_key, check_exposure
+from p2psync.integrations.vllm.messages import VllmSettings
 from p2psync.integrations.vllm.plugins import NAME
 
 KEY_VARIABLE = "VLLM_API_KEY"
@@ -33,7 +34,7 @@ REFUSED_LOAD_FORMATS = {
 }
 
 
-class Command:
+class VllmCommand:
     """A command's words, and the settings in them and in the file that `--config` names. `VllmEngine` makes one."""
 
     def __init__(self, words: list[str]) -> None:
@@ -133,3 +134,23 @@ def _is_zero(values: list[str]) -> bool:
         return float(values[0]) == 0
     except (IndexError, ValueError):
         return False
+
+
+def check_settings(setup: VllmSettings, model: str, takes_rollouts: bool, is_open_allowed: bool) -> None:
+    """The faults that no version would mend, in the settings as vLLM has resolved them. Its port is not open yet."""
+    if setup.host is not None:
+        check_exposure(setup.host, setup.has_key, is_open_allowed)
+    for flag in setup.refused_flags:
+        raise refusal(flag, REFUSED_FLAGS[flag])
+    check_load_format(setup.load_format)
+    if os.path.realpath(setup.model) != os.path.realpath(model):
+        raise UsageError(f"vLLM has loaded {setup.model!r}: give it {{model}} as its model")
+    if max(setup.replicas, setup.hosts, setup.api_servers) > 1:
+        raise UsageError(
+            "vLLM must run one replica and one API server, on this host. For data parallelism, "
+            "run a 'p2psync serve' for each replica"
+        )
+    if setup.has_outside_cache:  # some connectors ignore a reset, and vLLM takes that for success
+        raise UsageError("a connector or an offloaded cache could answer for old weights: run vLLM without it")
+    if takes_rollouts and setup.logprobs_mode != "processed_logprobs":
+        raise UsageError(f"--rollouts needs vLLM's --logprobs-mode processed_logprobs, not {setup.logprobs_mode}")

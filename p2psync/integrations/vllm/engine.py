@@ -12,17 +12,18 @@ from p2psync.client.rollouts import payloads
 from p2psync.codec.dtypes import BITS
 from p2psync.codec.table import Entry
 from p2psync.errors import EngineError, Error
-from p2psync.integrations.serving.adapters import name_of_base
-from p2psync.integrations.serving.child import check_program, engine_folder, remove_models, with_model, write_model
-from p2psync.integrations.serving.configs import GENERATION_CONFIG
-from p2psync.integrations.serving.engine import Engine, Overtaken, RestartNeeded, Site, check_api_key
-from p2psync.integrations.serving.exposure import check_exposure
+from p2psync.integrations.serving.adapter_base import name_of_base
+from p2psync.integrations.serving.api_keys import check_api_key, check_exposure
+from p2psync.integrations.serving.engine import Engine, Overtaken, RestartNeeded, ServeContext
+from p2psync.integrations.serving.engine_folder import engine_folder, remove_models, write_model
+from p2psync.integrations.serving.engine_process import check_program, with_model
 from p2psync.integrations.serving.proof import NoProofError, Proof
-from p2psync.integrations.vllm import launch, messages, paths
-from p2psync.integrations.vllm.command import KEY_VARIABLE, Command
-from p2psync.integrations.vllm.fit import Model, check_settings
-from p2psync.integrations.vllm.paths import UpdatePath
-from p2psync.integrations.vllm.server import Server
+from p2psync.integrations.serving.startup_files import GENERATION_CONFIG
+from p2psync.integrations.vllm import launch, messages, update_paths
+from p2psync.integrations.vllm.command import KEY_VARIABLE, VllmCommand, check_settings
+from p2psync.integrations.vllm.process import VllmProcess
+from p2psync.integrations.vllm.update_paths import UpdatePath
+from p2psync.integrations.vllm.version_checks import VllmVersion
 from p2psync.ipc.lease import Lease
 from p2psync.protocol.records import Position
 from p2psync.protocol.rollouts import Request, Rollout
@@ -32,13 +33,13 @@ from p2psync.tensors.casting.narrowing import describe_rounding
 class VllmEngine(Engine):
     """Starts vLLM on the node's version, proves a path for updates, and keeps it current by that path.
 
-    It owns a `Server`, and the files in the home's engine folder. The supervisor makes one for each start.
+    It owns a `VllmProcess`, and the files in the home's engine folder. The supervisor makes one for each start.
     """
 
     slots = 16  # vLLM batches all that it is given
 
     def __init__(self, command: list[str], api_key: str | None = None, is_open_allowed: bool = False) -> None:
-        self._command = Command(command)
+        self._command = VllmCommand(command)
         check_api_key(api_key)
         if self._command.host is not None:
             check_exposure(self._command.host, api_key is not None or self._command.has_own_key, is_open_allowed)
@@ -49,7 +50,7 @@ class VllmEngine(Engine):
         if api_key is not None:
             self._environment[KEY_VARIABLE] = api_key
         self._cleanup = ExitStack()
-        self._server: Server | None = None
+        self._server: VllmProcess | None = None
         self._path = UpdatePath.RESTART
         self._root = b""  # of what all workers hold
 
@@ -58,7 +59,7 @@ class VllmEngine(Engine):
         """In seconds, for which the last update or reload held requests up."""
         return 0.0 if self._server is None else self._server.last_pause
 
-    def start(self, site: Site) -> Position:
+    def start(self, site: ServeContext) -> Position:
         self._site = site
         loaded = self._load()
         try:
@@ -94,7 +95,7 @@ class VllmEngine(Engine):
             proof = None
             with session.lease("apply") as lease:
                 checkpoint = write_model(session.home, lease)
-                self._first = Model(lease)
+                self._first = VllmVersion(lease)
                 self._root = lease.root
                 if self._site.failed_proof.count_start(self._first.architecture) is None:
                     proof = proving.enter_context(closing(Proof(lease, engine_folder(session.home))))
@@ -107,18 +108,18 @@ class VllmEngine(Engine):
                 self._prove(server, setup, proof)
         return lease.position
 
-    def _prove(self, server: Server, setup: messages.Description, proof: Proof) -> None:
+    def _prove(self, server: VllmProcess, setup: messages.VllmSettings, proof: Proof) -> None:
         first = self._first
         names = None if first.is_adapter else first.names_in(first)
         try:
-            self._path = paths.prove_a_path(server, setup, proof, names, self._site.say)
+            self._path = update_paths.prove_a_path(server, setup, proof, names, self._site.say)
         except EngineError as error:
             self._site.say(f"vLLM is restarted for each version, because updates have not passed their proof: {error}")
             if not isinstance(error, NoProofError):
                 self._site.failed_proof.note(first.architecture, str(error))
                 raise RestartNeeded("the proof may have left other weights in vLLM") from error
 
-    def _launch(self, checkpoint: Path) -> tuple[Server, messages.Description]:
+    def _launch(self, checkpoint: Path) -> tuple[VllmProcess, messages.VllmSettings]:
         first = self._first
         model = self._find_base() if first.is_adapter else checkpoint
         flags = launch.flags_for(self._site.takes_rollouts, first.adapter_rank if first.is_adapter else None)
@@ -132,7 +133,7 @@ class VllmEngine(Engine):
             self._cleanup.callback(Path(socket).unlink, missing_ok=True)  # vLLM leaves it, and then cannot start
         self._site.say(f"Starting vLLM {self._installation.vllm} on version {first.version}")
         words = with_model(launch.with_flags(self._command, flags), model)
-        self._server = self._cleanup.enter_context(closing(Server(self._site.session, words, self._environment)))
+        self._server = self._cleanup.enter_context(closing(VllmProcess(self._site.session, words, self._environment)))
         setup = self._server.wait_until_loaded()
         check_settings(setup, str(model), self._site.takes_rollouts, self._is_open_allowed)
         first.check_setup(setup)
@@ -147,11 +148,11 @@ class VllmEngine(Engine):
             raise EngineError(f"the adapter cannot be loaded onto its base: {error}. Give one with --base") from error
         return path
 
-    def _check_dtypes(self, server: Server) -> None:
+    def _check_dtypes(self, server: VllmProcess) -> None:
         """Only the workers know each parameter's dtype. Any version with the first's tensors will do for the check."""
         with self._site.session.lease() as lease:
             self._check_copy(lease, [])
-            self._first.check_tensors(model := Model(lease))
+            self._first.check_tensors(model := VllmVersion(lease))
             outcomes = server.lend(lease, self._first.names_in(model), "check")
         if rounded := {name: dtype for outcome in outcomes for name, dtype in outcome.rounded.items()}:
             self._site.say(describe_rounding("vLLM", rounded, rounded[min(rounded)]))
@@ -174,12 +175,12 @@ class VllmEngine(Engine):
         self._server.resume(lease.position)
         return lease.position
 
-    def _write(self, server: Server, lease: Lease) -> None:
+    def _write(self, server: VllmProcess, lease: Lease) -> None:
         if self._path is UpdatePath.RESTART:
             raise RestartNeeded(f"vLLM must load version {lease.position.version} by itself, as updates are not proved")
         self._check_copy(lease, _read_whole(lease, self._path))
-        self._first.check_successor(model := Model(lease), lease)
-        paths.write(server, self._path, self._first.names_in(model), lease)
+        self._first.check_successor(model := VllmVersion(lease), lease)
+        update_paths.write(server, self._path, self._first.names_in(model), lease)
 
     def _check_copy(self, lease: Lease, tensors: list[Entry]) -> None:
         """Those tensors, and the side files."""

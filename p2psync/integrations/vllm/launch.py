@@ -11,7 +11,7 @@ import msgspec
 
 import p2psync
 from p2psync.errors import EngineError, UsageError
-from p2psync.integrations.vllm.command import LOOPBACK, Command
+from p2psync.integrations.vllm.command import LOOPBACK, VllmCommand
 from p2psync.integrations.vllm.plugins import NAME
 
 SUPPORTED = ("0.32", "0.33")
@@ -86,7 +86,7 @@ def flags_for(takes_rollouts: bool, adapter_rank: int | None) -> dict[str, list[
     return flags
 
 
-def with_flags(command: Command, flags: dict[str, list[str]]) -> list[str]:
+def with_flags(command: VllmCommand, flags: dict[str, list[str]]) -> list[str]:
     """The user's own flags stand. Whether they suit is seen once vLLM has read them."""
     added = [[flag, *values] for flag, values in flags.items() if command.values(flag) is None]
     return command.words + [word for words in added for word in words]

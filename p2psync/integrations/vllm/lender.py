@@ -7,7 +7,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from p2psync.errors import Error
-from p2psync.integrations.vllm.messages import Envelope, Offer, Outcome, receive, send
+from p2psync.integrations.vllm.messages import ControlEnvelope, Offer, Outcome, receive, send
 from p2psync.system.files import RawFile
 
 
@@ -41,7 +41,7 @@ class Lender:
 
     def _lend(self, worker: socket.socket) -> None:
         with worker, suppress(OSError, EOFError, Error):  # the missing outcome fails the update
-            receive(worker, Envelope)[0].check(self._secret)
+            receive(worker, ControlEnvelope)[0].check(self._secret)
             if (loan := self._loan) is not None:
                 offer, files, outcomes = loan
                 send(worker, offer, files)

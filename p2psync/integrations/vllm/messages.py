@@ -50,19 +50,19 @@ class Probe(msgspec.Struct, frozen=True, tag=True):
     tokens: list[int]
 
 
-Order: TypeAlias = Describe | Pause | WriteWeights | LoadAdapter | Resume | Generate | Probe
+ControlRequest: TypeAlias = Describe | Pause | WriteWeights | LoadAdapter | Resume | Generate | Probe
 
 
-class Envelope(msgspec.Struct, frozen=True):
+class ControlEnvelope(msgspec.Struct, frozen=True):
     secret: str
-    order: Order
+    order: ControlRequest
 
     def check(self, secret: str) -> None:
         if not hmac.compare_digest(self.secret.encode(), secret.encode()):
             raise EngineError("the secret is not that of this run of 'p2psync serve'")
 
 
-class Description(msgspec.Struct, frozen=True):
+class VllmSettings(msgspec.Struct, frozen=True):
     """How vLLM has set itself up, from flags, a config file and its defaults."""
 
     workers: int

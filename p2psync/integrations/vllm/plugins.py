@@ -18,7 +18,9 @@ def register_transfer() -> None:
     if is_under_serve():
         from vllm.distributed.weight_transfer.factory import WeightTransferEngineFactory
 
-        WeightTransferEngineFactory.register_engine(NAME, "p2psync.integrations.vllm.transfer", "Transfer")
+        WeightTransferEngineFactory.register_engine(
+            NAME, "p2psync.integrations.vllm.worker.weight_transfer", "Transfer"
+        )
 
 
 class Endpoint:
@@ -29,9 +31,9 @@ class Endpoint:
 
     def attach_router(self, app: Any) -> None:
         if is_under_serve():
-            from p2psync.integrations.vllm.control import Control
+            from p2psync.integrations.vllm.api_server.control import ControlHandler
 
-            self._control = Control(app)
+            self._control = ControlHandler(app)
 
     async def init_state(self, engine_client: Any, state: Any, args: Any) -> None:
         if is_under_serve():

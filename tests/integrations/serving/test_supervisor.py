@@ -10,7 +10,7 @@ import torch
 
 import p2psync
 from p2psync.integrations.serving import supervisor
-from p2psync.integrations.serving.engine import Engine, Overtaken, RestartNeeded, Site
+from p2psync.integrations.serving.engine import Engine, Overtaken, RestartNeeded, ServeContext
 from p2psync.integrations.serving.failed_proof import FailedProof
 from p2psync.integrations.serving.supervisor import Supervisor
 from tests.support.processes import PATIENCE, eventually, without_addresses
@@ -69,7 +69,7 @@ class Serve:
         self.seen = None  # the version in the latest status
         self._is_over = threading.Event()
         self._pool = ThreadPoolExecutor(1)
-        site = Site(subscriber._session, subscriber, None, False, print)
+        site = ServeContext(subscriber._session, subscriber, None, False, print)
         self.run = self._pool.submit(Supervisor(self._make_engine).run, site, self._observe)
 
     def _make_engine(self):

@@ -1,0 +1,142 @@
+"""A live model at one of the node's versions."""
+
+from collections.abc import Hashable
+from dataclasses import dataclass, replace
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import torch
+
+from p2psync.client.local.session import Session
+from p2psync.codec.pool import available_threads
+from p2psync.codec.table import Table, read_side_files
+from p2psync.errors import EngineError, MismatchError
+from p2psync.integrations.builtin import loading
+from p2psync.integrations.builtin.sampler import Sampler
+from p2psync.integrations.serving.proof import Proof, ProofError, probe_tokens
+from p2psync.integrations.serving.startup_files import ADAPTER_CONFIG, MODEL_CONFIG, StartupFiles
+from p2psync.integrations.transformers_checkpoint import write_side_files
+from p2psync.ipc.lease import Lease
+from p2psync.protocol.records import Position
+from p2psync.tensors.casting.narrowing import describe_rounding, roundable
+from p2psync.tensors.scatter import Binding, copy_of
+from p2psync.tensors.views import held
+
+
+@dataclass(frozen=True)
+class VersionCopy:
+    """A checked copy of one version, which outlasts its lease. A `LiveModel` takes over its tensors' memory."""
+
+    position: Position
+    root: bytes
+    table: Table
+    state: loading.Tensors
+    files: dict[str, bytes]
+    start_files: StartupFiles
+    shape: Hashable
+
+    @classmethod
+    def of(cls, session: Session, lease: Lease) -> "VersionCopy":
+        assert lease.weights is not None
+        table = lease.weights.table
+        state = copy_of(lease, available_threads())  # which checks each tensor
+        of_files = {entry: lease.checksums[entry] for entry in table.files.values()}
+        session.check_copy(replace(lease, checksums=of_files))
+        files = read_side_files(lease.weights)
+        return cls(lease.position, lease.root, table, state, files, StartupFiles(lease), _shape_of(lease))
+
+
+class LiveModel:
+    """A model of Transformers and its sampler. `Builder` makes it, and `Served` lends it to one thread at a time.
+
+    Later versions are written into it only after `bind`. Until then, `advance` turns them down.
+    """
+
+    def __init__(self, copy: VersionCopy, base: str | None, device: torch.device) -> None:
+        self.position = copy.position
+        self._root = copy.root
+        self._shape = copy.shape
+        self._start_files = copy.start_files
+        self._table = copy.table
+        self._config = copy.files.get(MODEL_CONFIG)
+        self._binding: Binding | None = None
+        self.rounding: str | None = None  # a line for the user, if it holds tensors less precisely than the version
+        with TemporaryDirectory(prefix="p2psync-serve-") as temporary:
+            write_side_files(Path(temporary), copy.files)
+            self._build(Path(temporary), copy.state, base, device)
+
+    def bind(self, proof: Proof | None) -> bool:
+        """Lets later versions be written in place, after running `proof` on that path if one is given.
+
+        False if the model's tensors are not the version's. After a `ProofError` it takes no versions either.
+        """
+        try:
+            binding = Binding(self._live, self._table, self.position.version, self._config)
+        except MismatchError:
+            return False
+        if proof is not None:
+            try:
+                proof.run(lambda lease: binding.scatter(self._live, lease, available_threads()), self._probe)
+            except MismatchError as error:
+                raise ProofError(str(error)) from error
+        self._binding = binding
+        return True
+
+    def advance(self, session: Session) -> bool:
+        """Write the changes up to the node's version. If that cannot be done, says so with the model untouched."""
+        if self._binding is None:
+            return False
+        with session.lease("apply", self._root) as lease:
+            assert lease.weights is not None
+            if _shape_of(lease) != self._shape or self._start_files.find_change(lease):
+                return False
+            try:
+                if self._binding.table is not lease.weights.table:
+                    self._binding = Binding(self._live, lease.weights.table, lease.position.version, self._config)
+                self._binding.scatter(self._live, lease, available_threads())
+            except MismatchError:  # tensors that were equal, and so were tied on loading, have come apart
+                return False
+        self.position = lease.position
+        self._root = lease.root
+        return True
+
+    def _probe(self) -> list[float]:
+        return self.sampler.logprobs_of(probe_tokens(self.sampler.vocabulary, self.sampler.context))
+
+    def _note_rounding(self, names: list[str]) -> None:
+        if not names:
+            return
+        allowed = roundable(self._table, self._config)
+        if refused := set(names) - allowed.keys():
+            raise EngineError(
+                f"Transformers would round {min(refused)!r}, which it renames on loading: "
+                "publish the live model, or publish in one dtype"
+            )
+        self.rounding = describe_rounding("The built-in server", names, allowed[names[0]])
+
+    def _build(self, folder: Path, state: loading.Tensors, base: str | None, device: torch.device) -> None:
+        if is_adapter := (folder / ADAPTER_CONFIG).exists():
+            model, base_folder = loading.load_adapted(folder, state, base)
+            tokenizer = loading.load_tokenizer(folder, base_folder)
+        else:
+            model, rounded = loading.load_whole(folder, state)
+            self._note_rounding(rounded)
+            tokenizer = loading.load_tokenizer(folder)
+        with loading.explained(f"the model does not run on {device}"), torch.no_grad():
+            model.to(device)  # not frozen: torch would pick other kernels, and give other bits than a plain load
+            trial = torch.zeros(1, 2, dtype=torch.long, device=device)
+            try:
+                model(input_ids=trial)
+            except RuntimeError:
+                loading.cast_between_layers(model)
+                model(input_ids=trial)
+            self.sampler = Sampler(model, tokenizer)
+        self._live = held(loading.adapter_tensors(model, set(state)) if is_adapter else model.state_dict())
+
+
+def _shape_of(lease: Lease) -> Hashable:
+    """What a replica is built from, but for the values of its tensors and the contents of its `StartupFiles`."""
+    assert lease.weights is not None
+    table = lease.weights.table
+    adapter_config = lease.checksums[table.files[ADAPTER_CONFIG]] if ADAPTER_CONFIG in table.files else None
+    return tuple(table.tensors.values()), tuple(table.ties.items()), frozenset(table.files), adapter_config

@@ -1,0 +1,136 @@
+"""AsyncGRPOTrainer's weight sync, over the swarm. Experimental: it has not been run in training, which needs CUDA."""
+
+from collections import deque
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from p2psync.client.base import check_count
+from p2psync.client.publisher import Publisher
+from p2psync.errors import UsageError
+from p2psync.integrations.transformers_checkpoint import keeping_dtype, sending, tied_head
+from p2psync.integrations.trl.callback import DType, set_dtype
+from p2psync.integrations.trl.tokenizer_files import TokenizerFiles
+from p2psync.tensors.configs import config_files
+from p2psync.tensors.dtensors import is_dtensor
+from p2psync.tensors.partitioned import check_whole_model
+from p2psync.tensors.wrappers import state_of, unwrapped, without_markers
+
+Pairs = Iterator[tuple[str, torch.Tensor]]
+
+
+class WeightTransfer:
+    """For `AsyncGRPOTrainer(weight_transfer=...)`. Call `attach(trainer)` before `train`.
+
+    Args:
+        publisher: TRL calls this object on rank 0 only: make it there with `distributed=False`. Others pass None.
+        nodes: How many engines must serve a version before TRL counts their rollouts as that version's.
+        timeout: The longest wait for them.
+        dtype: By default the publisher's, or bf16 if it has none. None sends the weights as they are.
+    """
+
+    def __init__(
+        self, publisher: Publisher | None, nodes: int = 1, timeout: float | None = 600.0, *, dtype: DType = "auto"
+    ) -> None:
+        self._given = publisher
+        self._nodes = check_count("nodes", nodes)
+        self._timeout = timeout
+        self._trainer: Any = None
+        self._model: Any = None  # without its wrappers, PEFT's among them
+        self._is_peft = False
+        self._is_tied = False
+        self._names: set[str] = set()  # of the tensors that a version may need
+        self._kept: dict[str, torch.Tensor] = {}
+        self._tokenizer_files = TokenizerFiles()
+        if publisher is not None:
+            if publisher.distributed:
+                raise UsageError("TRL sends from rank 0 alone: make the Publisher only there, with distributed=False")
+            set_dtype(publisher, dtype)
+
+    def attach(self, trainer: Any) -> None:
+        """For every rank to call. Keeps the frozen parameters, which TRL never sends: later they may be sharded."""
+        _check_sharding(trainer)
+        if self._given is None:
+            return
+        model: Any = unwrapped(trainer.model)
+        self._is_peft = bool(getattr(model, "peft_config", None))
+        if self._is_peft:
+            from p2psync.integrations.peft import base_of, obstacle_to_merging
+
+            if obstacle := obstacle_to_merging(model):
+                raise UsageError(f"TRL merges an adapter to send it, and this one cannot be merged, as {obstacle}")
+            model = base_of(model)
+        self._model = model
+        head = tied_head(model)
+        self._is_tied = head is not None
+        self._names = {name for name in state_of(model) if name != head}
+        unsent = self._unsent()
+        if any(map(is_dtensor, unsent.values())):
+            raise UsageError("the model is sharded already: call attach before train")
+        self._kept = {name: tensor.detach().cpu() for name, tensor in unsent.items()}
+        self._trainer = trainer
+
+    def init_weight_transfer(self) -> None:
+        self._publisher()
+
+    def pause(self) -> None:
+        """Each engine pauses by itself, and only while it writes."""
+
+    def send_weights(self, iterator: Pairs) -> None:
+        try:
+            publisher = self._publisher()
+            check_whole_model(self._trainer.model)
+            files = config_files(self._model) | self._tokenizer_files.of(self._trainer.processing_class)
+            buffers = [name for name, _ in self._model.named_buffers()]
+            with sending(publisher, files, has_own_head=not self._is_tied), keeping_dtype(publisher, buffers):
+                publisher.publish(self._completed(iterator), self._trainer.state.global_step)
+        finally:
+            deque(iterator, maxlen=0)  # each item is a collective, in which the other ranks would wait for ever
+
+    def resume(self) -> None:
+        if self._nodes:
+            self._publisher().wait(nodes=self._nodes, timeout=self._timeout, serving=True)
+
+    def destroy(self) -> None:
+        """The publisher stays open, for whoever made it to close."""
+
+    def _publisher(self) -> Publisher:
+        if self._given is None:
+            raise UsageError("rank 0's WeightTransfer needs a publisher")
+        if self._trainer is None:
+            raise UsageError("call attach(trainer) on the WeightTransfer before train")
+        return self._given
+
+    def _unsent(self) -> dict[str, torch.Tensor]:
+        """The buffers and frozen parameters. Of a PEFT model, TRL sends every parameter."""
+        # Not from `state_dict`, at which FSDP2 would reshard on this rank alone.
+        parameters = [] if self._is_peft else self._model.named_parameters(remove_duplicate=False)
+        frozen = [(name, parameter) for name, parameter in parameters if not parameter.requires_grad]
+        buffers = self._model.named_buffers(remove_duplicate=False)
+        named = {without_markers(name): tensor for name, tensor in [*frozen, *buffers]}
+        return {name: tensor for name, tensor in named.items() if name in self._names}
+
+    def _completed(self, sent: Pairs) -> Pairs:
+        """What TRL leaves out is read as it is now, unless it is sharded: this rank cannot gather it alone."""
+        rest = self._unsent()
+        for name, tensor in sent:
+            rest.pop(name, None)
+            yield name, tensor
+        for name, tensor in rest.items():
+            if not is_dtensor(tensor):
+                yield name, tensor
+            elif name in self._kept:
+                yield name, self._kept[name]
+            else:
+                raise UsageError(f"{name!r} is sharded, and TRL does not send it: freeze it before calling attach")
+
+
+def _check_sharding(trainer: Any) -> None:
+    """The model is only cut up in `train`, and by then an error here would reach rank 0 alone."""
+    check_whole_model(trainer.model)
+    state = trainer.accelerator.state
+    if getattr(getattr(state, "deepspeed_plugin", None), "zero_stage", None) == 3:
+        raise UsageError("DeepSpeed ZeRO-3 leaves a model's parameters empty between steps: use ZeRO-2 or FSDP2")
+    if getattr(getattr(state, "fsdp_plugin", None), "fsdp_version", None) == 1:
+        raise UsageError("FSDP1 keeps a model's parameters as flat shards: use FSDP2, with fsdp_version=2")

@@ -1,0 +1,142 @@
+"""In vLLM's API server: carrying out the orders of `serve`."""
+
+import asyncio
+import logging
+import os
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, closing, suppress
+from typing import Any
+
+from vllm import envs
+from vllm.distributed.weight_transfer.base import WeightTransferUpdateRequest
+from vllm.lora.request import LoRARequest
+
+from p2psync.client.rollouts import payloads
+from p2psync.codec.packing import unpack
+from p2psync.errors import EngineError, Error
+from p2psync.integrations.vllm import messages, plugins
+from p2psync.integrations.vllm.api_server.generation import generate, probe
+from p2psync.integrations.vllm.api_server.key_check import ApiKeyMiddleware, keys_of
+from p2psync.ipc.framing import LENGTH_PREFIX, framed
+from p2psync.ipc.requests import NodeReply
+from p2psync.ipc.status import Failure
+from p2psync.protocol.records import NOTHING
+from p2psync.protocol.rollouts import Request
+
+logger = logging.getLogger("vllm.p2psync")  # so that it goes where vLLM's own log does
+
+_ADAPTER_ID = 2**30  # vLLM counts the user's own adapters from 1
+
+
+class ControlHandler:
+    """Takes orders over a private socket, and keeps vLLM's port shut until the first `Resume`. `Endpoint` makes it."""
+
+    def __init__(self, app: Any) -> None:
+        self._keys = keys_of(app.state.args)
+        if self._keys:
+            app.add_middleware(ApiKeyMiddleware, keys=self._keys)
+        self._position = NOTHING
+        self._adapter: Any = None
+        self._is_current = asyncio.Event()
+        self._has_started = asyncio.Event()
+        their_lifespan = app.router.lifespan_context
+
+        @asynccontextmanager
+        async def lifespan(app: Any) -> AsyncIterator[Any]:
+            async with their_lifespan(app) as state:
+                self._has_started.set()
+                yield state
+
+        app.router.lifespan_context = lifespan
+
+    async def run_until_current(self, client: Any, args: Any) -> None:
+        """vLLM does not listen on its port before this returns. Orders are taken from then on too."""
+        self._client = client
+        self._args = args
+        self._server = await asyncio.start_unix_server(self._answer, os.environ[plugins.CONTROL_SOCKET])
+        await self._is_current.wait()
+
+    async def _answer(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        with closing(writer), suppress(OSError, EOFError):
+            body = await reader.readexactly(LENGTH_PREFIX.unpack(await reader.readexactly(LENGTH_PREFIX.size))[0])
+            try:
+                envelope = unpack(body, messages.ControlEnvelope, "an order for vLLM")
+                envelope.check(os.environ[plugins.SECRET])
+                reply = NodeReply(None, await self._perform(envelope.order))
+            except Error as error:
+                reply = NodeReply(Failure.of(error))
+            except Exception as error:  # vLLM's have no common base
+                logger.exception("An order from p2psync failed")
+                reply = NodeReply(Failure.of(EngineError(f"vLLM failed: {error.__cause__ or error!r}")))
+            writer.write(framed(reply))
+            await writer.drain()
+
+    async def _perform(self, order: messages.ControlRequest) -> object:
+        client = self._client
+        match order:
+            case messages.Describe():
+                return self._describe()
+            case messages.Generate(request):
+                return await generate(client, payloads.decode(request, Request), lambda: self._position)
+            case messages.Probe(tokens):
+                await client.resume_generation()
+                return await probe(client, tokens)
+            case messages.Pause():
+                # Requests keep their tokens and lose their cache, which the new weights then compute again.
+                await client.pause_generation(mode="keep", clear_cache=True)
+            case messages.WriteWeights():
+                await client.start_weight_update()
+                await client.update_weights(WeightTransferUpdateRequest())
+                await client.finish_weight_update()
+            case messages.LoadAdapter(path):
+                await self._load_adapter(path)
+            case messages.Resume(position):
+                await client.update_weight_version(str(position.version))
+                self._position = position
+                await client.resume_generation()
+                self._is_current.set()
+                await self._has_started.wait()
+        return None
+
+    def _describe(self) -> messages.VllmSettings:
+        config = self._client.vllm_config
+        parallel = config.parallel_config
+        model = config.model_config
+        adapters = config.lora_config
+        is_on = {
+            "--cpu-offload-gb": config.offload_config.uva.cpu_offload_gb,
+            "--offload-group-size": config.offload_config.prefetch.offload_group_size,
+            "--enable-eplb": parallel.enable_eplb,
+        }
+        return messages.VllmSettings(
+            workers=parallel.world_size,
+            replicas=parallel.data_parallel_size,
+            hosts=parallel.nnodes,
+            api_servers=getattr(self._args, "api_server_count", None) or 1,
+            dtype=str(model.dtype).removeprefix("torch."),
+            adapter_dtype=None if adapters is None else str(adapters.lora_dtype).removeprefix("torch."),
+            quantization=model.quantization,
+            logprobs_mode=model.logprobs_mode,
+            has_outside_cache=config.kv_transfer_config is not None or config.ec_transfer_config is not None,
+            model=model.model_weights or model.model,
+            load_format=str(config.load_config.load_format),
+            refused_flags=tuple(flag for flag, value in is_on.items() if value),
+            requantises_fp8=envs.VLLM_USE_DEEP_GEMM_E8M0,
+            host=None if self._args.uds else self._args.host or "",
+            has_key=bool(self._keys),
+            vocabulary=model.get_vocab_size(),
+            context=model.max_model_len,
+        )
+
+    async def _load_adapter(self, path: str) -> None:
+        if not await self._client.add_lora(LoRARequest(plugins.NAME, _ADAPTER_ID, path, load_inplace=True)):
+            raise EngineError("vLLM has not taken the adapter")
+        if self._adapter is None:
+            self._adapter = LoRARequest(plugins.NAME, _ADAPTER_ID, path)
+            add_request = self._client.add_request
+
+            # Every route ends here, so none answers with the bare base, whichever model its request names.
+            def add_request_with_adapter(*args: Any, lora_request: Any = None, **options: Any) -> Any:
+                return add_request(*args, lora_request=lora_request or self._adapter, **options)
+
+            self._client.add_request = add_request_with_adapter

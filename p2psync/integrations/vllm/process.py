@@ -1,0 +1,140 @@
+"""One vLLM process, and the orders that `serve` gives it."""
+
+import secrets
+import select
+import shutil
+import socket
+import time
+from contextlib import ExitStack, closing
+from pathlib import Path
+from types import NoneType
+from typing import TypeVar
+
+from p2psync.client.local.session import Session
+from p2psync.codec.packing import conform
+from p2psync.errors import EngineError
+from p2psync.integrations.serving.engine_folder import write_model
+from p2psync.integrations.serving.engine_process import EngineProcess
+from p2psync.integrations.vllm import messages, plugins
+from p2psync.integrations.vllm.lender import Lender
+from p2psync.ipc.framing import socket_path
+from p2psync.ipc.lease import Lease
+from p2psync.ipc.requests import NodeReply
+from p2psync.protocol.records import Position
+
+T = TypeVar("T")
+
+_PATIENCE_SECONDS = 3600.0  # for a vLLM that lives and says nothing; a large model takes many minutes to load
+_CHECK_SECONDS = 0.2
+_EXIT_SECONDS = 5.0  # its sockets close a moment before it has an exit status
+_COMMAND_CHECKS = ("parse_args", "validate_parsed_serve_args", "setup_server", "from_cli_args")
+
+
+class VllmProcess:
+    """Owns a vLLM's processes, and the two sockets over which it takes orders and weights. `VllmEngine` calls it.
+
+    vLLM does not listen on its port before the first `resume`.
+    """
+
+    def __init__(self, session: Session, command: list[str], environment: dict[str, str]) -> None:
+        self._session = session
+        self._secret = secrets.token_hex(32)
+        self._paused_at = 0.0
+        self.last_pause = 0.0  # in seconds, for which requests were last held up
+        # No longer than the node's socket's name, which is known to fit.
+        self._control = socket_path(session.home).with_suffix(".vllm").absolute()
+        lender = self._control.with_suffix(".lend")
+        ours = {plugins.SECRET: self._secret, plugins.CONTROL_SOCKET: str(self._control)}
+        ours[plugins.LENDER_SOCKET] = str(lender)
+        with ExitStack() as cleanup:
+            for each in (self._control, lender):
+                each.unlink(missing_ok=True)
+                cleanup.callback(each.unlink, missing_ok=True)
+            self._lender = cleanup.enter_context(closing(Lender(lender, self._secret)))
+            self._child = EngineProcess("vLLM", command, environment | ours, _COMMAND_CHECKS)
+            cleanup.callback(self._child.stop)
+            self._cleanup = cleanup.pop_all()
+
+    def wait_until_loaded(self) -> messages.VllmSettings:
+        give_up_at = time.monotonic() + _PATIENCE_SECONDS
+        while not self._control.exists():
+            self._child.check(_CHECK_SECONDS)
+            self._session.status()  # raises if the node has gone
+            if time.monotonic() > give_up_at:
+                raise EngineError(f"vLLM has not started p2psync's plug-in within {_PATIENCE_SECONDS:g} s")
+        self._child.check(_CHECK_SECONDS)  # the socket has its name just before it listens
+        self._setup = self.call(messages.Describe(), messages.VllmSettings)
+        return self._setup
+
+    def lend(self, lease: Lease, names: dict[str, str], action: messages.Action) -> list[messages.Outcome]:
+        """Pauses vLLM, and has every worker do that with the lease's weights."""
+        assert lease.weights is not None
+        slots = None if lease.changes is None else [list(changes.slots.items()) for changes in lease.changes]
+        offer = messages.Offer(lease.weights.table.compressed, names, slots, action)
+        files = [lease.weights.file, *(changes.file for changes in lease.changes or [])]
+        self.pause()
+        with self._lender.lending(offer, files) as outcomes:
+            self.call(messages.WriteWeights(), NoneType)
+        version = lease.position.version
+        if errors := [outcome.error for outcome in outcomes if outcome.error]:
+            raise EngineError(f"vLLM cannot take version {version}: {errors[0]}")
+        if len(outcomes) != self._setup.workers:
+            raise EngineError(f"{len(outcomes)} of vLLM's {self._setup.workers} workers took version {version}")
+        return outcomes
+
+    def load_adapter(self, lease: Lease) -> None:
+        """Pauses vLLM, once the adapter is written."""
+        self._put_adapter(write_model(self._session.home, lease, "next"))
+
+    def load_first_adapter(self, checkpoint: Path) -> None:
+        """From a copy, since vLLM may still read its tokenizer in `checkpoint`."""
+        self._put_adapter(Path(shutil.copytree(checkpoint, checkpoint.with_name("next"))))
+
+    def _put_adapter(self, written: Path) -> None:
+        """Requests that are under way name the adapter by its path, so that is the same for every version."""
+        path = written.with_name("adapter")
+        self.pause()
+        _swap(written, path)
+        self.call(messages.LoadAdapter(str(path)), NoneType)
+
+    def pause(self) -> None:
+        self._paused_at = time.monotonic()
+        self.call(messages.Pause(), NoneType)
+
+    def resume(self, position: Position) -> None:
+        self.call(messages.Resume(position), NoneType)
+        self.last_pause = time.monotonic() - self._paused_at
+
+    def check(self) -> None:
+        self._child.check()
+
+    def close(self) -> None:
+        self._cleanup.close()
+
+    def call(self, order: messages.ControlRequest, schema: type[T]) -> T:
+        give_up_at = time.monotonic() + _PATIENCE_SECONDS
+        try:
+            with socket.socket(socket.AF_UNIX) as line:
+                line.connect(str(self._control))
+                messages.send(line, messages.ControlEnvelope(self._secret, order))
+                while not select.select([line], [], [], _CHECK_SECONDS)[0]:
+                    self._child.check()
+                    if time.monotonic() > give_up_at:
+                        raise EngineError(f"vLLM has not answered for {_PATIENCE_SECONDS:g} s")
+                reply = messages.receive(line, NodeReply)[0]
+        except (OSError, EOFError) as error:
+            self._child.check(_EXIT_SECONDS)
+            raise EngineError("vLLM no longer answers: its own output, above, may say why") from error
+        if reply.failure is not None:
+            raise reply.failure.as_error()
+        return conform(reply.value, schema, "vLLM's reply")
+
+
+def _swap(written: Path, path: Path) -> None:
+    """What was at `path` ends up at `written`, for the next `write_model` to remove, outside the pause."""
+    if path.exists():
+        path.rename(before := written.with_name("before"))
+        written.rename(path)
+        before.rename(written)
+    else:
+        written.rename(path)

@@ -1,0 +1,177 @@
+"""In each of vLLM's workers: the weight-transfer engine, which reads the node's memory."""
+
+import logging
+import os
+import socket
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from vllm.distributed.weight_transfer.base import WeightTransferEngine, WeightTransferInitInfo, WeightTransferUpdateInfo
+from vllm.model_executor.model_loader.reload import finalize_layerwise_reload, initialize_layerwise_reload
+
+from p2psync.codec.dtypes import CASTABLE
+from p2psync.codec.table import Table
+from p2psync.errors import EngineError, Error
+from p2psync.integrations.serving.startup_files import MODEL_CONFIG
+from p2psync.integrations.vllm import messages, plugins
+from p2psync.integrations.vllm.borrowed import Borrowed
+from p2psync.integrations.vllm.messages import Offer, Outcome
+from p2psync.integrations.vllm.placement import Placement
+from p2psync.integrations.vllm.version_checks import find_rounded
+from p2psync.integrations.vllm.worker.expert_packing import packing_experts
+from p2psync.system.files import RawFile
+from p2psync.tensors.casting.narrowing import roundable
+
+logger = logging.getLogger("vllm.p2psync")
+
+# These compute from their parameters as they are, and keep nothing that is derived from them.
+_PLAIN_METHODS = ("NoneType", "UnquantizedLinearMethod", "UnquantizedEmbeddingMethod")
+_PLAIN_ATTENTION = ("Attention", "MMEncoderAttention")
+
+
+@dataclass
+class _InitInfo(WeightTransferInitInfo):  # type: ignore[misc]
+    pass
+
+
+@dataclass
+class _UpdateInfo(WeightTransferUpdateInfo):  # type: ignore[misc]
+    """Empty, so whoever can make vLLM update cannot choose what it loads."""
+
+
+class SwarmTransferEngine(WeightTransferEngine):  # type: ignore[misc]
+    """Does what an offer from `serve` says to this worker's share of the model. vLLM makes one in each worker."""
+
+    init_info_cls = _InitInfo
+    update_info_cls = _UpdateInfo
+    supports_draft_weight_update = False
+
+    def __init__(self, *args: Any, **options: Any) -> None:
+        super().__init__(*args, **options)
+        self._table: tuple[bytes, Table] | None = None
+        self._placement: Placement | None = None
+        self._is_half_open = False
+
+    def update_weights(self, update_info: dict[str, Any]) -> None:
+        """vLLM's own also waits for an accelerator, which a CPU build lacks."""
+        self.receive_weights(self.parse_update_info(update_info))
+
+    def receive_weights(self, update_info: _UpdateInfo) -> None:
+        """A failure goes to `serve`, not to vLLM, which stops reading its workers' replies at the first bad one."""
+        with socket.socket(socket.AF_UNIX) as line:
+            line.connect(os.environ[plugins.LENDER_SOCKET])
+            messages.send(line, messages.ControlEnvelope(os.environ[plugins.SECRET], messages.WriteWeights()))
+            offer, files = messages.receive(line, Offer)
+            try:
+                outcome = self._perform(offer, files)
+            except Exception as error:
+                if not isinstance(error, Error):
+                    logger.exception("An update from p2psync failed")
+                outcome = Outcome(error=str(error) if isinstance(error, Error) else repr(error))
+            messages.send(line, outcome)
+            line.recv(1)  # it is closed once the outcome counts
+
+    def init_transfer_engine(self, init_info: _InitInfo) -> None:
+        pass
+
+    def start_weight_update(self) -> None:
+        pass
+
+    def finish_weight_update(self) -> None:
+        pass
+
+    def shutdown(self) -> None:
+        pass
+
+    def _perform(self, offer: Offer, files: list[RawFile]) -> Outcome:
+        if self._table is None or self._table[0] != offer.table:
+            self._table = offer.table, Table.from_compressed(offer.table)
+        version = Borrowed(offer, self._table[1], files)
+        outcome = Outcome()
+        with torch.no_grad():
+            match offer.action:
+                case "check":
+                    outcome = Outcome(rounded=self._check_dtypes(version))
+                case "place":
+                    outcome = Outcome(why_dense=self._find_placement(version))
+                case "sparse":
+                    if self._placement is None or not self._placement.is_valid():
+                        raise EngineError("the model's parameters have moved")
+                    _write_in_place(self._placement, version)
+                case "dense":
+                    self._load_densely(version)
+        if self.device.type != "cpu":
+            torch.accelerator.synchronize()  # the node's memory may change once the lease ends
+        return outcome
+
+    def _check_dtypes(self, version: Borrowed) -> dict[str, str]:
+        """Returns the tensors that vLLM holds rounded, if it may: those that the swarm's own cast has spared."""
+        if self.model_config.quantization:
+            return {}
+        dtype = str(self.model_config.dtype).removeprefix("torch.")
+        own = [*self.model.named_parameters(), *self.model.named_buffers()]
+        held = {name: str(each.dtype).removeprefix("torch.") for name, each in own}
+        rounded = find_rounded(version.entries, held, dtype)
+        allowed = roundable(version.table, version.file(MODEL_CONFIG)) if rounded else {}
+        for name, held_as in rounded.items():
+            if name not in allowed or CASTABLE[allowed[name]] != held_as:
+                raise EngineError(f"it would round {name!r} from {CASTABLE[version.entries[name].dtype]} to {held_as}")
+        return {name: allowed[name] for name in rounded}
+
+    def _load_densely(self, version: Borrowed) -> None:
+        """All tensors, changed or not: a fused layer that is given only some of its parts loses the others."""
+        if hasattr(self.model, "process_weights_after_loading"):  # which vLLM's reload does not run again
+            raise EngineError(f"{type(self.model).__name__} derives tensors from its weights only as it starts")
+        if self._is_half_open:
+            raise EngineError("an earlier update left the model's layers half loaded")
+        self._is_half_open = True
+        with packing_experts(self.model):
+            initialize_layerwise_reload(self.model)
+            try:
+                self.model.load_weights(version.tensors())
+            finally:  # or the next load would go on from where this one failed
+                finalize_layerwise_reload(self.model, self.model_config)
+                self._is_half_open = False
+        for layer in self.model.modules():
+            # A tied head is loaded with its embedding, so the reload passes over the copy that a CPU has packed of it.
+            if hasattr(layer, "cpu_linear") and _method(layer) == "UnquantizedEmbeddingMethod":
+                layer.quant_method.process_weights_after_loading(layer)
+
+    def _find_placement(self, version: Borrowed) -> str | None:
+        """The model must hold the version. Returns why there is none, and then the model may have been altered."""
+        if reason := _what_is_derived(self.model):
+            return reason
+        try:
+            self._placement = Placement(self.model, self.model.load_weights, dict(version.tensors()))
+        except Exception as error:  # a loader may do anything
+            return str(error) or repr(error)
+        return None
+
+
+def _write_in_place(placement: Placement, version: Borrowed) -> None:
+    for name, entry in version.entries.items():
+        if name not in placement:
+            continue  # another worker's, or tied
+        if (steps := version.changes_to(entry)) is None:
+            placement.copy(name, version.tensor(entry))
+        for indices, values in steps or []:
+            placement.scatter(name, indices, values)
+
+
+def _what_is_derived(model: torch.nn.Module) -> str | None:
+    """A write in place would miss a repacked copy of a weight, and nothing but the model's output would show it."""
+    for name, layer in model.named_modules():
+        if (method := _method(layer)) not in _PLAIN_METHODS:
+            return f"{name!r} uses {method}"
+        if getattr(layer, "cpu_linear", torch.nn.functional.linear) is not torch.nn.functional.linear:
+            return "vLLM may repack weights on a CPU"
+        has_sinks = getattr(getattr(layer, "impl", None), "sinks", None) is not None  # some kernels keep a cast copy
+        is_plain_attention = type(layer).__name__ in _PLAIN_ATTENTION and not has_sinks
+        if hasattr(layer, "process_weights_after_loading") and not is_plain_attention:
+            return f"{type(layer).__name__} derives tensors from its weights"
+    return None
+
+
+def _method(layer: torch.nn.Module) -> str:
+    return type(getattr(layer, "quant_method", None)).__name__

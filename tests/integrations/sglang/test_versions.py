@@ -1,0 +1,114 @@
+"""Which versions SGLang may be given, and what the loader does beyond writing them."""
+
+import json
+import sys
+from types import SimpleNamespace
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from p2psync.errors import EngineError
+from p2psync.integrations.serving.engine import RestartNeeded
+from p2psync.integrations.sglang import handover, loader
+from p2psync.integrations.sglang.version_checks import SglangVersion
+from tests.integrations.sglang.stand_in import TinyModel
+from tests.integrations.sglang.test_without_sglang import (
+    CONFIG,
+    folder,  # noqa: F401
+    lend,  # noqa: F401
+    publisher,  # noqa: F401
+)
+from tests.support.models import tiny_model
+
+# ruff: noqa: F811
+pytestmark = pytest.mark.integrations
+
+FILES = CONFIG | {"tokenizer.json": b"{}", "generation_config.json": b'{"eos_token_id": 2}'}
+
+
+@pytest.mark.parametrize(
+    ("tensor", "files", "cause"),
+    [
+        (torch.ones(2, 3).bfloat16(), {}, "tensor 'w'"),
+        (torch.ones(2, 2).half(), {}, "tensor 'w'"),
+        (None, {"config.json": b'{"vocab_size": 51}'}, "'vocab_size'"),
+        (None, {"generation_config.json": b'{"eos_token_id": [2, 3]}'}, "'eos_token_id'"),
+        (None, {"tokenizer.json": b'{"added_tokens": []}'}, "tokenizer.json"),
+        (None, {"chat_template.jinja": b"{{ messages }}"}, "chat_template.jinja"),
+    ],
+)
+def test_what_sglang_reads_only_as_it_starts_needs_a_restart(lend, tensor, files, cause):
+    first = torch.zeros(2, 2).bfloat16()
+    with lend({"w": first}, FILES) as lease:
+        model = SglangVersion(lease)
+    with lend({"w": first + 1}, FILES | {"config.json": b'{"vocab_size": 50, "use_cache": false}'}) as lease:
+        model.check_takes(lease)
+    later = {"w": first if tensor is None else tensor}
+    with lend(later, FILES | files) as lease, pytest.raises(RestartNeeded, match=cause):
+        model.check_takes(lease)
+
+
+@pytest.mark.parametrize("is_tied", [False, True])
+def test_a_version_that_lacks_any_tensor_is_refused(lend, tmp_path, is_tied):
+    settings = {"num_experts": 3, "num_experts_per_tok": 1, "moe_intermediate_size": 8, "tie_word_embeddings": is_tied}
+    live = tiny_model(kind="qwen3_moe", dtype=torch.bfloat16, **settings)
+    live.save_pretrained(tmp_path)
+    files = {"config.json": (tmp_path / "config.json").read_bytes()}
+    for state in (load_file(tmp_path / "model.safetensors"), live.state_dict()):
+        with lend(state, files) as lease:
+            assert SglangVersion(lease).dtype == "bfloat16"
+        for lost in ("0.self_attn.k_proj", "model.norm", "1.mlp.experts."):
+            rest = {name: each for name, each in state.items() if lost not in name}
+            with lend(rest, files) as lease, pytest.raises(EngineError, match=r"lacks [\d,]+ of the weights"):
+                SglangVersion(lease)
+
+
+def test_only_what_transformers_keeps_in_fp32_may_be_rounded(lend, folder):
+    config = tiny_model(kind="deepseek_v3", first_k_dense_replace=0, n_routed_experts=8, moe_intermediate_size=8)
+    files = {"config.json": json.dumps(config.config.to_dict() | {"architectures": ["DeepseekV3ForCausalLM"]}).encode()}
+    bias = "model.layers.0.mlp.gate.e_score_correction_bias"
+    state = {name: each.bfloat16() for name, each in config.state_dict().items()} | {bias: torch.rand(8)}
+    held = {name: torch.zeros_like(each, dtype=torch.bfloat16) for name, each in state.items()}
+    engine = SimpleNamespace(
+        named_parameters=held.items, load_weights=lambda pairs: [held[name].copy_(each) for name, each in pairs]
+    )
+
+    def load(state):
+        with lend(state, files) as lease, handover.offering(folder, lease, SglangVersion(lease).roundable):
+            loader.load(engine, [])
+            return handover.check_receipts(folder, 1)
+
+    assert load(state) == [bias]
+    assert torch.equal(held[bias], state[bias].bfloat16())
+    with pytest.raises(EngineError, match=r"'model\.norm\.weight' is F32"):
+        load(state | {"model.norm.weight": torch.rand(32)})
+
+
+def test_an_fp32_matrix_elsewhere_excuses_no_rounding(lend, folder):
+    model = TinyModel()
+    model.router = torch.nn.Linear(32, 4, bias=False)
+    state = model.state_dict() | {"mlp.gate_proj.weight": torch.rand(32, 32)}
+    with lend(state) as lease, handover.offering(folder, lease):
+        loader.load(model, [])
+        with pytest.raises(EngineError, match=r"gate_proj\.weight' is F32"):
+            handover.check_receipts(folder, 1)
+
+
+def test_no_mark_lands_in_a_scale(lend, folder):
+    model = TinyModel()
+    model.packed = torch.nn.ParameterDict({"weight": torch.nn.Parameter(torch.ones(2, 2, dtype=torch.int8), False)})
+    made_by_the_engine = [torch.nn.Parameter(torch.ones(2, 2)) for _ in range(2)]
+    model.mlp.up_proj.weight_scale_inv, model.packed["scale"] = made_by_the_engine
+    with lend(TinyModel()) as lease, handover.offering(folder, lease):
+        loader.load(model, [])
+        handover.check_receipts(folder, 1)
+    assert all(torch.equal(scale, torch.ones(2, 2)) for scale in made_by_the_engine)
+
+
+def test_a_load_drops_what_the_old_weights_made_of_images(lend, folder, monkeypatch):
+    cache = {"image": torch.ones(1)}
+    monkeypatch.setitem(sys.modules, loader.MEDIA_MODULE, SimpleNamespace(embedding_cache=cache))
+    with lend(TinyModel()) as lease, handover.offering(folder, lease):
+        loader.load(TinyModel(), [])
+    assert not cache

@@ -1,0 +1,39 @@
+"""Loaded into vLLM's workers. An update fails halfway for as many times as there are files in $FAULTS.
+
+$BROKEN names a fault that is silent, and that only the proof can find.
+"""
+
+import os
+from contextlib import nullcontext, suppress
+from pathlib import Path
+
+from p2psync.integrations.vllm.borrowed import Borrowed
+from p2psync.integrations.vllm.placement import Placement
+from p2psync.integrations.vllm.worker import expert_packing
+
+if os.environ.get("PLAIN_GEMM"):
+    import simulations.bench.plain_gemm  # noqa: F401
+if os.environ.get("BROKEN") == "packing":  # as vLLM's reload is by itself
+    expert_packing._packing_after = lambda method: nullcontext()
+if os.environ.get("BROKEN") == "scatter":
+    scatter = Placement.scatter
+    Placement.scatter = lambda self, name, *rest: "mlp" in name or scatter(self, name, *rest)
+
+
+def or_fail(read):
+    def read_or_fail(version, entry):
+        if entry.name == "model.layers.1.self_attn.q_proj.weight":  # after k_proj, with which it is fused
+            for fault in Path(os.environ["FAULTS"]).iterdir():
+                with suppress(FileNotFoundError):  # another worker took it
+                    fault.unlink()
+                    raise RuntimeError("a staged fault")
+        return read(version, entry)
+
+    return read_or_fail
+
+
+Borrowed.tensor, Borrowed.changes_to = or_fail(Borrowed.tensor), or_fail(Borrowed.changes_to)
+
+
+class Faults:
+    pass
