@@ -1,4 +1,4 @@
-"""TODO"""
+"""The folder in a home where `serve` writes the checkpoints that an engine loads."""
 
 import shutil
 from contextlib import suppress

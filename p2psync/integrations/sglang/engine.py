@@ -10,8 +10,9 @@ from pathlib import Path
 from typing import Any
 
 from p2psync.errors import EngineError, UsageError
-from p2psync.integrations.serving import engine_process
 from p2psync.integrations.serving.engine import Engine, Overtaken, RestartNeeded, ServeContext
+from p2psync.integrations.serving.engine_folder import engine_folder, remove_models, write_model
+from p2psync.integrations.serving.engine_process import MODEL, EngineProcess, check_program, with_model
 from p2psync.integrations.serving.proof import Proof, ProofError, probe_tokens
 from p2psync.integrations.sglang import handover, rollouts, routes
 from p2psync.integrations.sglang.command import SglangCommand, check_release, find_refused
@@ -42,13 +43,13 @@ class SglangEngine(Engine):
 
     def __init__(self, command: list[str], api_key: str | None = None, is_open_allowed: bool = False) -> None:
         self._command = SglangCommand(command, api_key, is_open_allowed)
-        engine_process.check_program(command)
+        check_program(command)
         given = self._command.given
         _check_port(given.host, given.port)
         self._access = GateSetup(self._command.user_keys)
         self._routes = routes.SglangClient(given.host, given.port, self._access.secret, self._access.admin_secret)
         self._site: ServeContext | None = None
-        self._child: engine_process.EngineProcess | None = None
+        self._child: EngineProcess | None = None
         self._model: SglangVersion | None = None
         self._updater: SglangUpdater | None = None
         self._why_unproved: str | None = None
@@ -57,12 +58,12 @@ class SglangEngine(Engine):
     def start(self, site: ServeContext) -> Position:
         self._site = site
         self._command.check(site.takes_rollouts)
-        folder = engine_process.engine_folder(site.session.home)
-        engine_process.remove_models(site.session.home)
+        folder = engine_folder(site.session.home)
+        remove_models(site.session.home)
         with ExitStack() as proving:
             proof = None
             with site.session.lease() as lease:
-                path = engine_process.write_model(site.session.home, lease)  # first, since it checks the node's copy
+                path = write_model(site.session.home, lease)  # first, since it checks the node's copy
                 self._model = SglangVersion(lease)
                 words = self._command.words(self._model.dtype, position_name(lease.position))
                 self._why_unproved = site.failed_proof.count_start(self._model.architecture)
@@ -108,22 +109,18 @@ class SglangEngine(Engine):
         if self._child is not None:
             self._child.stop()
         if self._site is not None:
-            engine_process.remove_models(self._site.session.home)
+            remove_models(self._site.session.home)
 
     def _launch(self, words: list[str], model: Path, folder: Path) -> dict[str, Any]:
         """Returns SGLang's settings, once it has loaded `model` and warmed up."""
         assert self._site is not None
         flags, environment = self._access.prepare(folder / "access")
         environment |= ENVIRONMENT | {handover.FOLDER_VARIABLE: str(folder / "handover")}
-        self._child = engine_process.EngineProcess(
-            "SGLang", [*engine_process.with_model(words, model), *flags], environment, COMMAND_CHECKS
-        )
+        self._child = EngineProcess("SGLang", [*with_model(words, model), *flags], environment, COMMAND_CHECKS)
         settings: dict[str, Any] = json.loads(self._wait_for(routes.INFO))
         check_release(str(settings.get("version")))
         if settings.get("model_path") != str(model):
-            raise UsageError(
-                f"SGLang serves {settings.get('model_path')!r}: give it --model-path {engine_process.MODEL}"
-            )
+            raise UsageError(f"SGLang serves {settings.get('model_path')!r}: give it --model-path {MODEL}")
         if not self._routes.has_gate():
             raise UsageError("SGLang has not loaded p2psync's plugin: install p2psync into SGLang's environment")
         # The command has been checked, so SGLang has derived any such setting from the version.
