@@ -26,21 +26,26 @@ def each_arrives_in_its_own_time():
         subscriber.wait(publisher.publish({"a": torch.ones(8)}), PATIENCE)
         lease = subscriber._session.lease
 
-        def lease_with_time_left(purpose, root, deadline):
-            assert deadline > time.monotonic()  # or only luck would get an answer
+        deadlines = []
+
+        def lease_and_note_deadline(purpose, root, deadline):
+            deadlines.append(deadline)
             return lease(purpose, root, deadline)
 
         dist.barrier()
         if dist.get_rank() == 0:
             time.sleep(connection._GRACE_SECONDS + 2)  # as when it saves a checkpoint
-        with mock.patch.object(subscriber._session, "lease", lease_with_time_left):
+        arrived_at = time.monotonic()  # one clock for all processes of a host
+        with mock.patch.object(subscriber._session, "lease", lease_and_note_deadline):
             subscriber.apply(live, timeout=0.5)
-        return live["a"].full_tensor().tolist()
+        return live["a"].full_tensor().tolist(), arrived_at, min(deadlines)
 
 
 def test_the_wait_for_a_late_rank_is_not_held_against_the_node(tmp_path):
     job = Job(tmp_path, 2)
     try:
-        assert job.run(each_arrives_in_its_own_time) == [[1] * 8] * 2
+        weights, arrivals, deadlines = zip(*job.run(each_arrives_in_its_own_time), strict=True)
     finally:
         job.close()
+    assert weights == ([1] * 8, [1] * 8)
+    assert min(deadlines) > max(arrivals)  # or only luck would get an answer
