@@ -6,7 +6,7 @@ READY := $(VENV)/.ready
 
 .PHONY: setup demo test test-faults test-integrations test-mirror test-network test-operations test-verl test-vllm
 .PHONY: test-slow test-install fuzz fault-seeds soak lint format
-.PHONY: bench-codec bench-live bench-cases bench-scale bench-run bench-swarm bench-loop
+.PHONY: bench-codec bench-live bench-cases bench-scale bench-run bench-swarm bench-loop bench-lab
 
 setup: $(READY)
 
@@ -27,9 +27,11 @@ test: $(READY)
 test-faults: $(READY)
 	$(BIN)/pytest -m faults --numprocesses 2 --dist worksteal --timeout 400 $(ARGS)
 
-# TRL, PEFT, FSDP2 and the built-in server, on small models.
+# TRL, PEFT, FSDP2 and the built-in server, on small models, and SGLang's source.
+SGLANG_SOURCE ?= $(CURDIR)/build/sglang-source/sglang
 test-integrations: $(READY)
-	$(BIN)/pytest -m integrations --numprocesses 2 --dist worksteal --timeout 600 $(ARGS)
+	sh scripts/sglang-source.sh $(BIN)/python build/sglang-source
+	SGLANG_SOURCE="$(SGLANG_SOURCE)" $(BIN)/pytest -m integrations --numprocesses 2 --dist worksteal --timeout 600 $(ARGS)
 
 # Nodes with a mirror. The S3 server is SeaweedFS, from conda-forge; without it those tests skip, and say why.
 test-mirror: $(READY)
@@ -83,7 +85,7 @@ fuzz: $(READY)
 bench-codec bench-live bench-cases bench-scale bench-run: bench-%: $(READY)
 	$(BIN)/python -m simulations.bench.$* $(ARGS)
 
-bench-swarm bench-loop: bench-%: $(READY)
+bench-swarm bench-loop bench-lab: bench-%: $(READY)
 	sh scripts/network-prerequisites.sh
 	$(BIN)/python -m simulations.bench.$* $(ARGS)
 

@@ -7,6 +7,8 @@ from hypothesis import HealthCheck, settings
 from p2psync.codec.warmup import warm_up
 from tests.support.processes import Nodes
 
+pytest_plugins = ["tests.support.no_skips"]
+
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )

@@ -27,8 +27,6 @@ from tests.release.freeze import CONFIG, FROZEN, VERSIONS
 from tests.support.processes import LOOPBACK, PATIENCE, eventually, without_addresses
 from tests.support.weights import assert_same
 
-pytestmark = pytest.mark.operations
-
 
 @pytest.fixture(params=sorted(path.name for path in FROZEN.iterdir() if path.is_dir()))
 def stored(request, tmp_path):

@@ -2,8 +2,6 @@
 
 import pytest
 
-pytestmark = pytest.mark.operations
-
 
 @pytest.fixture(scope="module")
 def facts():

@@ -19,8 +19,10 @@ INSTALLED = importlib.util.find_spec("sglang")
 SOURCE = os.environ.get("SGLANG_SOURCE") or (INSTALLED and INSTALLED.submodule_search_locations[0])
 
 pytestmark = [
-    pytest.mark.engines,
-    pytest.mark.skipif(not SOURCE, reason="needs SGLang installed, or SGLANG_SOURCE set to its package folder"),
+    pytest.mark.integrations,
+    pytest.mark.skipif(
+        not SOURCE or not Path(SOURCE).is_dir(), reason="needs SGLang's source: run make test-integrations"
+    ),
 ]
 
 SERVER = "srt/entrypoints/http_server.py"
