@@ -11,6 +11,7 @@ from p2psync.client.publisher import Publisher
 from p2psync.errors import CheckpointError, NodeError, NoRoomError
 from p2psync.ipc.connection import NodeGoneError, ask_status
 from p2psync.store.home.home import Home
+from p2psync.throttling import Backoff
 
 _FIRST_RETRY_SECONDS = 5.0
 _LAST_RETRY_SECONDS = 300.0
@@ -26,7 +27,7 @@ def publish_one(publisher: Publisher, checkpoint: Path) -> None:
 def keep_serving(publisher: Publisher, home: Home, watcher: Watcher | None, narrator: Narrator) -> None:
     serial = -1
     retry_at = 0.0
-    pause = _FIRST_RETRY_SECONDS
+    backoff = Backoff(_FIRST_RETRY_SECONDS, _LAST_RETRY_SECONDS)
     while True:
         status = ask_status(home, serial)
         if status.failure is not None and status.failure.bars_the_trainer:
@@ -36,14 +37,15 @@ def keep_serving(publisher: Publisher, home: Home, watcher: Watcher | None, narr
         if watcher is not None and time.monotonic() >= retry_at:
             try:
                 _publish_next(publisher, watcher, status.version)
-                pause = _FIRST_RETRY_SECONDS
+                backoff.reset()
             except NodeGoneError:
                 raise
             except (NodeError, OSError) as error:  # such as a full disk, while the workers still need what is there
                 if isinstance(error, NoRoomError) and not status.version:
                     raise
+                pause = backoff.fail()
                 complain(f"{error}; trying again in {pause:g} s")
-                retry_at, pause = time.monotonic() + pause, min(2 * pause, _LAST_RETRY_SECONDS)
+                retry_at = time.monotonic() + pause
 
 
 def _publish_next(publisher: Publisher, watcher: Watcher, version: int) -> None:

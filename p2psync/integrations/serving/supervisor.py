@@ -13,6 +13,7 @@ from p2psync.ipc.logs import event
 from p2psync.ipc.status import NodeStatus
 from p2psync.protocol.records import Position
 from p2psync.protocol.rollouts import Request, Rollout
+from p2psync.throttling import Backoff
 
 logger = logging.getLogger("p2psync")
 
@@ -41,7 +42,7 @@ class Supervisor:
         self._started_at: float | None = None  # when the latest engine began to serve
         self._has_served = False
         self._tried: Position | None = None  # the version that a failure is blamed on
-        self._pause = _FIRST_PAUSE_SECONDS
+        self._backoff = Backoff(_FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS)
         self._was_overtaken = False  # in the latest start
         self._kept_until = 0.0  # before which the engine is not given a later version
 
@@ -154,9 +155,8 @@ class Supervisor:
 
     def _note_failure(self, error: Exception) -> float:
         if self._started_at is not None and time.monotonic() > self._started_at + _HEALTHY_SECONDS:
-            self._pause = _FIRST_PAUSE_SECONDS
-        pause = self._pause
-        self._pause = min(2 * pause, _LONGEST_PAUSE_SECONDS)
+            self._backoff.reset()
+        pause = self._backoff.fail()
         is_expected = isinstance(error, Error)
         cause = str(error) if is_expected else repr(error)
         self._report(None, cause)

@@ -13,6 +13,7 @@ from p2psync.integrations.sglang import handover, routes
 from p2psync.integrations.sglang.gate_setup import GateOrder
 from p2psync.ipc.lease import Lease
 from p2psync.store.home.home import position_name
+from p2psync.throttling import Backoff
 
 _FLUSH_SECONDS = 120.0
 _FIRST_RUN_SECONDS = 0.05
@@ -77,7 +78,7 @@ class SglangUpdater:
         runs on with its old weights for a moment, while new requests wait at the gate.
         """
         give_up_at = time.monotonic() + _FLUSH_SECONDS
-        seconds = _FIRST_RUN_SECONDS
+        backoff = Backoff(_FIRST_RUN_SECONDS, _LONGEST_RUN_SECONDS)
         is_holding = False
         self._routes.control(routes.PAUSE)
         while not self._routes.flush():
@@ -86,8 +87,7 @@ class SglangUpdater:
             self._routes.tell_gate(GateOrder.HOLD)
             is_holding = True
             self._routes.control(routes.RESUME)
-            time.sleep(seconds)
-            seconds = min(2 * seconds, _LONGEST_RUN_SECONDS)
+            time.sleep(backoff.fail())
             self._routes.control(routes.PAUSE)
         if is_holding:
             self._routes.tell_gate(GateOrder.RELEASE)  # the pause holds them from here on

@@ -14,7 +14,7 @@ from p2psync.protocol.mirror.names import HEAD
 from p2psync.protocol.mirror.objects import MAX_HEAD_BYTES, MAX_INDEX_BYTES, Head, Index, open_head, open_index
 from p2psync.swarm.events import Event, Mirrored
 from p2psync.swarm.state.swarm_state import SwarmState
-from p2psync.throttling import RateLimiter
+from p2psync.throttling import Backoff, RateLimiter
 
 logger = logging.getLogger(__name__)
 
@@ -87,7 +87,7 @@ class Trouble:
     def __init__(self, vault: Vault) -> None:
         self.cause: str | None = None
         self._location = vault.location
-        self._pause = _FIRST_PAUSE_SECONDS
+        self._backoff = Backoff(_FIRST_PAUSE_SECONDS, _MAX_PAUSE_SECONDS)
 
     def note(self, cause: object, level: int = logging.INFO) -> None:
         """By default quietly, since whatever holds the node up gets a warning as its problem."""
@@ -107,12 +107,11 @@ class Trouble:
                 await (trio.lowlevel.checkpoint() if has_more else news())
 
     async def pause(self) -> None:
-        await trio.sleep(self._pause)
-        self._pause = min(2 * self._pause, _MAX_PAUSE_SECONDS)
+        await trio.sleep(self._backoff.fail())
 
     def clear(self) -> None:
         self.cause = None
-        self._pause = _FIRST_PAUSE_SECONDS
+        self._backoff.reset()
 
 
 async def for_each(work: Callable[[T], Awaitable[None]], items: Iterable[T]) -> None:

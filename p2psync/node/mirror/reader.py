@@ -18,12 +18,13 @@ from p2psync.protocol.mirror.objects import Head, Index, Stored
 from p2psync.protocol.records import follows
 from p2psync.swarm.events import Event, Mirrored
 from p2psync.swarm.swarm import Swarm
+from p2psync.throttling import Backoff
 
 logger = logging.getLogger(__name__)
 
 _POLLS_APART_AT_EASE = 15  # for a node at the head, with a route to the trainer
 _POLLS_TO_RETRY = 8  # an object that was damaged or missing; doubled each time, since each try is a download
-_MAX_DOUBLINGS = 6
+_MOST_POLLS_TO_RETRY = 512
 
 
 class Reader:
@@ -48,7 +49,7 @@ class Reader:
         self._costs: dict[bytes, int] = {}
         self._broken: dict[route.Item, FormatError] = {}
         self._forgive_at = 0.0
-        self._doublings = 0
+        self._retry_polls = Backoff(_POLLS_TO_RETRY, _MOST_POLLS_TO_RETRY)
         self.outage: str | None = None  # why the last look at the head got no answer
 
     @property
@@ -110,12 +111,13 @@ class Reader:
             self._trouble.clear()
             self._costs = {}
             self._broken = {}
-            self._doublings = 0
+            self._retry_polls.reset()
             return False
         if not self._is_due(head):
             return False
         if self._broken and trio.current_time() > self._forgive_at:
-            self._broken, self._doublings = {}, min(self._doublings + 1, _MAX_DOUBLINGS)
+            self._broken = {}
+            self._retry_polls.fail()
         step = await self._choose(head)
         if planner.is_working and not isinstance(step, route.TakePatches):
             return False  # the tip is about to move, and the way with it
@@ -178,4 +180,4 @@ class Reader:
         except FormatError as error:
             logger.info("the mirror's %s cannot be used: %s", item[0], error)
             self._broken[item] = error.with_traceback(None)
-            self._forgive_at = trio.current_time() + _POLLS_TO_RETRY * self._poll_seconds * 2**self._doublings
+            self._forgive_at = trio.current_time() + self._retry_polls.delay * self._poll_seconds

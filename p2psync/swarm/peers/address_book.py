@@ -2,11 +2,12 @@
 
 import math
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from p2psync.protocol.addresses import Address
 from p2psync.swarm.events import DialFailed, DialFault
 from p2psync.swarm.state.swarm_state import Neighbour, SwarmState
+from p2psync.throttling import Backoff
 
 MAX_CONTACTS = 1024
 MAX_LEADS = 128  # addresses for which there is only one neighbour's word
@@ -25,13 +26,13 @@ class Contact:
     given: bool  # by the user or the invite, so never given up
     peer: str | None = None
     dialled_at: float | None = None  # while a dial is under way
-    failures: int = 0
+    dial_backoff: Backoff = field(default_factory=lambda: Backoff(_FIRST_BACKOFF, _MAX_BACKOFF))
     retry_at: float = 0.0
     failure: DialFailed | None = None
     learnt_at: float = 0.0
     reachable_at: float = -math.inf  # when it was last known to accept connections
     uplink: int = 0
-    partings: int = 0  # how often it has sent this node away for having too many neighbours
+    parting_backoff: Backoff = field(default_factory=lambda: Backoff(_FIRST_PARTING_SECONDS, _MAX_PARTING_SECONDS))
     unwelcome_until: float = 0.0
     only_from: str | None = None  # the one neighbour that has named it, until a dial succeeds
 
@@ -79,23 +80,22 @@ class AddressBook:
             if event.fault is DialFault.OWN_ADDRESS:
                 contact.peer = self.own_id
                 contact.failure = None
-            elif not contact.given and contact.failures >= _FAILURES_TO_SHELVE:
+            elif not contact.given and contact.dial_backoff.failures >= _FAILURES_TO_SHELVE:
                 contact.retry_at = self._context.now + _SHELVED_SECONDS
 
     def handle_parting(self, peer: str) -> None:
         """Every node has the invite's addresses, so those rest longest."""
         for contact in self.by_address.values():
             if contact.peer == peer:
-                rest = min(_FIRST_PARTING_SECONDS * 2 ** min(contact.partings, 8), _MAX_PARTING_SECONDS)
+                rest = contact.parting_backoff.fail()
                 rest = _MAX_PARTING_SECONDS * self._context.random.uniform(0.5, 1) if contact.given else rest
-                contact.partings = contact.partings + 1
                 contact.unwelcome_until = self._context.now + rest
 
     def forgive(self, peers: Iterable[str]) -> None:
         connected = set(peers)
         for contact in self.by_address.values():
-            if contact.failures and contact.peer in connected and contact.failure is None:
-                contact.failures = 0
+            if contact.peer in connected and contact.failure is None:
+                contact.dial_backoff.reset()
 
     def _note_lead(self, source: Neighbour, contact: Contact) -> None:
         """A flood of addresses only pushes out the earlier ones of the same flood."""
@@ -107,8 +107,7 @@ class AddressBook:
                 del self.by_address[oldest.address]
 
     def _back_off(self, contact: Contact) -> None:
-        delay = min(_FIRST_BACKOFF * 2 ** min(contact.failures, 8), _MAX_BACKOFF)
-        contact.failures += 1
+        delay = contact.dial_backoff.fail()
         contact.retry_at = self._context.now + delay * self._context.random.uniform(0.7, 1.0)
 
     def _make_room(self) -> bool:

@@ -164,7 +164,7 @@ class Mesh:
         """Addresses that have neither answered nor failed yet."""
         contacts = self.contacts.by_address.values()
         neighbours = self._context.neighbours
-        return sum(not contact.failures and contact.peer not in neighbours for contact in contacts)
+        return sum(not contact.dial_backoff.failures and contact.peer not in neighbours for contact in contacts)
 
     def addresses_to_remember(self) -> list[Address]:
         return [address for neighbour in self._context.neighbours.values() for address in neighbour.addresses[:1]]
@@ -245,7 +245,7 @@ class Mesh:
         needed = list(filter(is_ready, self.contacts.given))
         others = list(filter(is_ready, self.contacts.by_address.values())) if wanted > len(needed) else []
         context.random.shuffle(others)
-        others.sort(key=lambda contact: (contact.failures, -contact.uplink * fastest_first))
+        others.sort(key=lambda contact: (contact.dial_backoff.failures, -contact.uplink * fastest_first))
         for number, contact in enumerate([*needed, *others]):
             if number >= len(needed) and wanted <= 0:
                 return

@@ -4,9 +4,11 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from p2psync.protocol.messages import Piece
+from p2psync.throttling import Backoff
 
 _LATE_TO_STALL = 4
 _MOST_LATE = 16
+_MOST_BACKOFF = 1e4
 _GIVEN_REMEMBERED = 4096
 
 
@@ -31,7 +33,7 @@ class Outbox:
     unsent: int = 0  # flights that have not left, each of which keeps a connection busy
     lacking: int = 0  # what its last request said
     receipt_seconds: float = 0.25  # from a piece's leaving to its `Got`
-    backoff: float = 1.0  # on that, since the last receipt
+    backoff: Backoff = field(default_factory=lambda: Backoff(1.0, _MOST_BACKOFF, factor=1.5))  # a factor on that
     late: int = 0  # pieces whose receipt came late or never, less those whose receipt came in time
     passed_over: int = 0  # pieces that went to others since its last, while it waited
     given: dict[Piece, None] = field(default_factory=dict)  # the latest

@@ -3,6 +3,7 @@
 import math
 
 from p2psync.protocol.messages import Piece
+from p2psync.throttling import Backoff
 
 _FIRST_WINDOW = 2.0
 _MAX_WINDOW = 128.0
@@ -10,6 +11,7 @@ _PER_CONNECTION = 3.0  # one piece on its way, one waiting at the neighbour, and
 _PROMPT_ROUND_TRIPS = 3
 _MAX_TIMEOUT = 60.0
 _JITTER = 0.02  # seconds of scheduling noise that say nothing about queues
+_MAX_BACKOFF = 8.0
 _MAX_OVERDUE = 512
 
 
@@ -22,7 +24,7 @@ class Requests:
         self.window = _FIRST_WINDOW
         self._least_timeout = least_timeout
         self._spread = 0.0
-        self._backoff = 1
+        self._backoff = Backoff(1.0, _MAX_BACKOFF)  # a factor on the timeout
         self._overdue: dict[Piece, float] = {}
         self._answered_at = -math.inf
 
@@ -40,7 +42,7 @@ class Requests:
         least = _PER_CONNECTION * lanes
         self._learn(delay)
         self._answered_at = now
-        self._backoff = 1
+        self._backoff.reset()
         if self.window < least or (was_full and delay < _PROMPT_ROUND_TRIPS * rtt + _JITTER):
             self.window = min(self.window + 1, _MAX_WINDOW)
         elif delay >= _PROMPT_ROUND_TRIPS * rtt + _JITTER:
@@ -50,7 +52,7 @@ class Requests:
     def refused(self, piece: Piece, now: float, was_lost: bool) -> bool:
         """Whether it was still awaited. A loss does not show that the link is slow, so it lengthens no timeout."""
         if was_lost and (piece in self.pending or piece in self._overdue):
-            self._backoff = 1
+            self._backoff.reset()
         if (sent_at := self.pending.pop(piece, None)) is None:
             return False
         if not was_lost:
@@ -60,14 +62,15 @@ class Requests:
 
     def expire(self, now: float, is_silent: bool) -> list[Piece]:
         """An honest neighbour refuses what it will not send soon, so this is only for those that fail."""
-        timeout = min(max(2 * self.delay + 4 * self._spread, self._least_timeout) * self._backoff, _MAX_TIMEOUT)
+        timeout = min(max(2 * self.delay + 4 * self._spread, self._least_timeout) * self._backoff.delay, _MAX_TIMEOUT)
         is_quiet = now > self._answered_at + timeout
         cutoff = now if is_silent else now - (timeout if is_quiet else 2 * timeout)
         late = [piece for piece, sent_at in self.pending.items() if sent_at <= cutoff]
         if late and not is_silent:
             self.delay = max(self.delay, self._least_timeout / 2)
             self.window = 1.0
-            self._backoff = min(self._backoff * (1 + is_quiet), 8)
+            if is_quiet:
+                self._backoff.fail()
         for piece in late:
             self.give_up(piece)
         return late

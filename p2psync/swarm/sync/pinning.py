@@ -4,13 +4,14 @@ from p2psync.codec.limits import SEGMENT_BYTES
 from p2psync.protocol.records import Seal
 from p2psync.swarm.state.strikes import Strikes
 from p2psync.swarm.state.swarm_state import Neighbour, Pin, SwarmState
+from p2psync.throttling import Backoff
 
 _MISSES_TO_GIVE_UP = 3  # fewer may be answers to requests from before the pin
 _LEAST_PERIOD_SECONDS = 20.0
 _MAX_PERIOD_SECONDS = 600.0
 _SEGMENTS_PER_PERIOD = 4
 _LEAST_SHARE = 1 / 8  # of the rate that the node had before the pin
-_MAX_DOUBLINGS = 6
+_MAX_BACKOFF = 64.0
 
 
 class Pinning:
@@ -19,7 +20,7 @@ class Pinning:
     def __init__(self, context: SwarmState) -> None:
         self._context = context
         self._strikes = Strikes()
-        self._doublings = 0
+        self._backoff = Backoff(1.0, _MAX_BACKOFF)  # the seconds of the pause, and the factor on the period
         self._ask_at = 0.0
         self._period = 0.0
         self._due_at = 0.0
@@ -38,8 +39,8 @@ class Pinning:
         self._context.pin = Pin(peer, seal)
         expected = _SEGMENTS_PER_PERIOD * min(SEGMENT_BYTES, seal.header.model_bytes // 16)
         period = max(expected / bytes_per_second if bytes_per_second else 0.0, _LEAST_PERIOD_SECONDS)
-        self._period = min(period * 2**self._doublings, _MAX_PERIOD_SECONDS)
-        self._due_bytes = _LEAST_SHARE * bytes_per_second * self._period / 2**self._doublings
+        self._period = min(period * self._backoff.delay, _MAX_PERIOD_SECONDS)
+        self._due_bytes = _LEAST_SHARE * bytes_per_second * self._period / self._backoff.delay
         self._start_period()
 
     def review(self) -> None:
@@ -49,7 +50,7 @@ class Pinning:
             return
         if context.holding.held >= pin.seal.position or context.tip > pin.seal.position:
             context.pin = None
-            self._doublings = 0
+            self._backoff.reset()
             self._strikes.clear(pin.peer)
         elif context.tip < pin.seal.position:  # the store is still gathering what it has at hand
             self._start_period()
@@ -65,8 +66,8 @@ class Pinning:
         context = self._context
         if context.pin is not None:
             self._strikes.add(context.pin.peer)
-            context.pin, self._ask_at = None, context.now + 2**self._doublings
-            self._doublings = min(self._doublings + 1, _MAX_DOUBLINGS)
+            context.pin = None
+            self._ask_at = context.now + self._backoff.fail()
 
     def _start_period(self) -> None:
         self._due_at, self._received = self._context.now + self._period, self._context.counters.useful_bytes

@@ -21,7 +21,6 @@ _MOST_RESERVED_SECONDS = 1.0
 _KEYS_COUNTED = 8
 _MIN_RECEIPT_SECONDS = 0.5
 _LONGEST_GUESS_SECONDS = 8.0
-_MOST_BACKOFF = 1e4
 _LACKING_FLOOR = 10  # pieces; against this, how much more a neighbour lacks than the one that lacks least
 _CONSIDERED = 8  # of each neighbour's requests, the oldest
 _MOST_PASSED_OVER = 64  # what neighbours say of their needs decides the order, but never starves one
@@ -97,7 +96,7 @@ class Uploader:
             if flight.is_counted:
                 outbox.note_receipt(is_late=False)
             outbox.receipt_seconds += (context.now - (flight.left_at or context.now) - outbox.receipt_seconds) / 4
-            outbox.backoff = 1.0
+            outbox.backoff.reset()
             context.uplink.delivered(flight.size, neighbour.path.rtt, context.now)
             self.pump()
 
@@ -227,7 +226,7 @@ class Uploader:
                 outbox.note_receipt(is_late=True)
             context.send(neighbour.peer, Refusal(*piece, "lost"))
         if lost:
-            outbox.backoff = min(1.5 * outbox.backoff, _MOST_BACKOFF)  # in case they were only slow
+            outbox.backoff.fail()  # in case they were only slow
         for flight in outbox.flights.values():
             if flight.is_counted and (neighbour.is_silent or context.now > flight.started_at + patience):
                 outbox.note_receipt(is_late=True)
@@ -246,5 +245,5 @@ class Uploader:
 
 def _receipt_timeout(neighbour: Neighbour) -> float:
     measured = neighbour.outbox.receipt_seconds
-    receipt = max(measured, min(measured * neighbour.outbox.backoff, _LONGEST_GUESS_SECONDS))
+    receipt = max(measured, min(measured * neighbour.outbox.backoff.delay, _LONGEST_GUESS_SECONDS))
     return max(4 * receipt, 4 * neighbour.path.rtt, _MIN_RECEIPT_SECONDS)
