@@ -7,6 +7,7 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from p2psync.bounded import BoundedDict
 from p2psync.checkpoint.writer import write_checkpoint
 from p2psync.client.base import Client, check_count
 from p2psync.client.checkpoints import PathLike
@@ -77,7 +78,8 @@ class Subscriber(Client):
         chunk_loss: float = 0.0,
     ) -> None:
         self._threads = available_threads() if threads is None else check_threads(threads)
-        self._models: dict[Hashable, tuple[Binding, bytes]] = {}  # the root is a hint: the checksums decide
+        # Each binding has the root that it last wrote. That is a hint: the checksums decide.
+        self._models: BoundedDict[Hashable, tuple[Binding, bytes]] = BoundedDict(_MODELS_REMEMBERED)
         self._last_position: Position | None = None
         options = node_options(
             listen,
@@ -171,8 +173,6 @@ class Subscriber(Client):
             with dtensors.passing_on_changes(given):
                 binding.scatter(named, lease, self._threads)
         self._models[key] = binding, lease.root
-        for forgotten in list(self._models)[:-_MODELS_REMEMBERED]:
-            self._models.pop(forgotten, None)
         return lease.position
 
     def state_dict(self) -> dict[str, "torch.Tensor"]:

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import assert_never
 
+from p2psync.bounded import BoundedDict
 from p2psync.codec.manifest import Manifest
 from p2psync.errors import Error, FormatError, MismatchError, NoRoomError, NotReadyError
 from p2psync.protocol.records import Header, Position, Seal, follows
@@ -30,7 +31,7 @@ class Jobs:
         self.is_maintained = False
         self.is_repairing = False  # damage was found, and the node is not yet ready again
         self.maintenance_error: OSError | None = None
-        self._appraised: dict[bytes, Manifest] = {}  # by root: the newest version, and perhaps the origin
+        self._appraised = BoundedDict[bytes, Manifest](2)  # by root: the newest version, and perhaps the origin
 
     def do(self, job: Job) -> list[Event]:
         return self._reporting(lambda: self._do(job))
@@ -140,14 +141,14 @@ class Jobs:
             manifest = Manifest.decode(job.manifest, job.seal.root)
         except FormatError:
             return None
-        self._appraised = dict([*self._appraised.items(), (job.seal.root, manifest)][-2:])
+        self._appraised[job.seal.root] = manifest
         return self.store.estimate_fetch(manifest)
 
     def _assemble(self, seal: Seal, ready_at: Position, mirrored: bytes | None) -> Outcome:
         manifest = self._appraised[seal.root] if mirrored is None else Manifest.decode(mirrored, seal.root)
         store = self.store
         sealed = SealedManifest(seal, manifest)
-        self._appraised = {}
+        self._appraised.clear()
         store.forget_decoded()
         if ready_at < store.floor:
             raise NotReadyError(

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from functools import partial
 
+from p2psync.bounded import BoundedDict
 from p2psync.codec.manifest import Manifest
 from p2psync.errors import Error, FormatError
 from p2psync.node.mirror.access import Access, for_each
@@ -26,7 +27,7 @@ class Downloads:
         self._swarm = swarm
         self._worker = worker
         self._report = report
-        self._manifests: dict[bytes, Manifest] = {}  # the last two, by root
+        self._manifests = BoundedDict[bytes, Manifest](2)  # by root
 
     async def take_patch(self, seal: Seal, may_go_on: Callable[[], bool]) -> None:
         try:
@@ -114,6 +115,5 @@ class Downloads:
         if seal.root not in self._manifests:
             name = name_of(self._access.invite, seal, "snapshot")
             decode = partial(Manifest.decode, root=seal.root)
-            manifest = await self._access.read(name, objects.MAX_SNAPSHOT_BYTES, decode)
-            self._manifests = dict([*self._manifests.items(), (seal.root, manifest)][-2:])
+            self._manifests[seal.root] = await self._access.read(name, objects.MAX_SNAPSHOT_BYTES, decode)
         return self._manifests[seal.root]

@@ -14,6 +14,7 @@ from typing import NamedTuple
 import h11
 import trio
 
+from p2psync.bounded import BoundedDict
 from p2psync.errors import NetworkError
 from p2psync.ipc.reasons import why_not_ready
 from p2psync.ipc.status import NodeStatus
@@ -52,7 +53,7 @@ class Monitor:
         bound = address_of(self._listener)
         self.url = f"http://[{bound.host}]:{bound.port}" if bound.kind == "ip6" else f"http://{bound.host}:{bound.port}"
         self._ask_node: Callable[[], NodeStatus] | None = None
-        self._clients: dict[trio.CancelScope, None] = {}  # the oldest first
+        self._clients = BoundedDict[trio.CancelScope, None](MAX_CLIENTS, on_evict=lambda scope, _: scope.cancel())
         self._asking = trio.CapacityLimiter(1)
         self._scraping = trio.Lock()
         threading.Thread(target=trio.run, args=[self._accept], daemon=True).start()
@@ -71,9 +72,6 @@ class Monitor:
 
     async def _serve(self, stream: trio.SocketStream) -> None:
         """One request. When there are too many clients the oldest goes, so idle ones cannot keep a probe out."""
-        if len(self._clients) >= MAX_CLIENTS:
-            del self._clients[oldest := next(iter(self._clients))]
-            oldest.cancel()
         with stream.socket, trio.move_on_after(_CLIENT_SECONDS) as scope:
             self._clients[scope] = None
             try:

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from functools import lru_cache
 from typing import NamedTuple
 
+from p2psync.bounded import BoundedDict
 from p2psync.ipc.reasons import SILENT, UNREPORTED, name_of, words_for
 from p2psync.ipc.status import NodeInfo
 from p2psync.protocol.conditions import Condition, Reason
@@ -36,8 +37,9 @@ class Roster:
         self._reporter = reporter
         self._history = history
         self._on_silence = on_silence
-        self._live: dict[bytes, tuple[float, Report]] = {}  # both with the longest unheard first
-        self._silent: dict[bytes, tuple[float, Report]] = {}
+        # Both have the longest unheard first.
+        self._live = BoundedDict[bytes, tuple[float, Report]](MAX_REPORTS, on_evict=self._silence)
+        self._silent = BoundedDict[bytes, tuple[float, Report]](MAX_SILENT)
         self._rows = Rows(0, [], [])
         self.rests_until = -math.inf
 
@@ -46,12 +48,10 @@ class Roster:
             self._silent.pop(report.key, None)
             self._live.pop(report.key, None)
             self._live[report.key] = now, report
-            if len(self._live) > MAX_REPORTS:
-                self._silence(next(iter(self._live)))
 
     def expire(self, now: float) -> None:
         while self._live and now - self._live[key := next(iter(self._live))][0] > HEARD_SECONDS:
-            self._silence(key)
+            self._silence(key, self._live.pop(key))
         while self._silent and now - self._silent[key := next(iter(self._silent))][0] > SILENT_SECONDS:
             del self._silent[key]
 
@@ -68,11 +68,9 @@ class Roster:
         """For a position that comes with no mark, like the node's own."""
         return 0 if self._history.is_superseded(held) else held.version
 
-    def _silence(self, key: bytes) -> None:
+    def _silence(self, key: bytes, last_heard: tuple[float, Report]) -> None:
         assert self._on_silence is not None
-        self._silent[key] = self._live.pop(key)
-        if len(self._silent) > MAX_SILENT:
-            del self._silent[next(iter(self._silent))]
+        self._silent[key] = last_heard
         self._on_silence(key)
 
     def _row(self, report: Report, age: float, is_silent: bool = False) -> NodeInfo:

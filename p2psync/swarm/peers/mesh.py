@@ -7,6 +7,7 @@ neighbours, and sends some away while it has far too many.
 
 from collections import Counter
 
+from p2psync.bounded import BoundedDict
 from p2psync.protocol.addresses import Address, is_loopback
 from p2psync.protocol.limits import USUAL_NEIGHBOURS
 from p2psync.protocol.messages import NO_ROUTE, Peers
@@ -49,8 +50,8 @@ class Mesh:
                 contact.peer = None  # it may be the node whose home this one is a copy of, which only a dial can show
         self._exchange = PeerExchange(context, self.contacts, member.listening, member.local)
         self._dialling: list[Contact] = []
-        self._banned_until: dict[str, float] = {}
-        self._bans_by_host: dict[str, TokenBucket] = {}
+        self._banned_until = BoundedDict[str, float](_MAX_BANS)
+        self._bans_by_host = BoundedDict[str, TokenBucket](_MAX_BANS)
         self._dials = TokenBucket(_DIALS_PER_SECOND, _DIALS_AT_ONCE)
         self._exchange_at = 0.0
         self._trimmed_at = 0.0
@@ -107,9 +108,6 @@ class Mesh:
         if (neighbour := context.neighbours.get(peer)) and not is_loopback(neighbour.host):
             fresh = TokenBucket(1 / BAN_SECONDS, _BANS_TO_BAR_A_HOST)
             self._bans_by_host.setdefault(neighbour.host, fresh).charge(context.now)
-        for bans in (self._banned_until, self._bans_by_host):
-            if len(bans) > _MAX_BANS:
-                del bans[next(iter(bans))]
 
     def handle_peers(self, neighbour: Neighbour, message: Peers) -> None:
         self._exchange.handle_peers(neighbour, message)

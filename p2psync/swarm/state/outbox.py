@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from p2psync.bounded import BoundedDict
 from p2psync.protocol.messages import Piece
 from p2psync.throttling import Backoff
 
@@ -36,7 +37,7 @@ class Outbox:
     backoff: Backoff = field(default_factory=lambda: Backoff(1.0, _MOST_BACKOFF, factor=1.5))  # a factor on that
     late: int = 0  # pieces whose receipt came late or never, less those whose receipt came in time
     passed_over: int = 0  # pieces that went to others since its last, while it waited
-    given: dict[Piece, None] = field(default_factory=dict)  # the latest
+    given: BoundedDict[Piece, None] = field(default_factory=lambda: BoundedDict(_GIVEN_REMEMBERED))
 
     @property
     def is_stalling(self) -> bool:
@@ -56,6 +57,4 @@ class Outbox:
         is_repeat = piece in self.given
         self.given[piece] = None
         self.passed_over = 0
-        if len(self.given) > _GIVEN_REMEMBERED:
-            del self.given[next(iter(self.given))]
         return is_repeat

@@ -2,6 +2,7 @@
 
 import math
 
+from p2psync.bounded import BoundedDict
 from p2psync.protocol.messages import Piece
 from p2psync.throttling import Backoff
 
@@ -25,7 +26,7 @@ class Requests:
         self._least_timeout = least_timeout
         self._spread = 0.0
         self._backoff = Backoff(1.0, _MAX_BACKOFF)  # a factor on the timeout
-        self._overdue: dict[Piece, float] = {}
+        self._overdue = BoundedDict[Piece, float](_MAX_OVERDUE)
         self._answered_at = -math.inf
 
     def sent(self, piece: Piece, now: float) -> None:
@@ -77,8 +78,6 @@ class Requests:
 
     def give_up(self, piece: Piece) -> None:
         self._overdue[piece] = self.pending.pop(piece)
-        if len(self._overdue) > _MAX_OVERDUE:
-            del self._overdue[next(iter(self._overdue))]
 
     def _learn(self, delay: float) -> None:
         if not self.delay:

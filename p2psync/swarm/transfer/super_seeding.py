@@ -4,6 +4,7 @@ while a first one waits.
 
 from collections import defaultdict
 
+from p2psync.bounded import BoundedDict
 from p2psync.protocol.messages import Have, Piece, Pushing
 from p2psync.protocol.records import NOTHING, Part, Position
 from p2psync.swarm.state.outbox import Request
@@ -31,7 +32,7 @@ class _Seed(Pieces):
 class SuperSeeder:
     def __init__(self, context: SwarmState) -> None:
         self._context = context
-        self._seeds: dict[bytes, _Seed] = {}  # oldest first
+        self._seeds = BoundedDict[bytes, _Seed](_MAX_SEEDS)  # oldest first
 
     @property
     def position(self) -> Position:
@@ -43,7 +44,7 @@ class SuperSeeder:
 
     def add(self, part: Part) -> None:
         if part.attempt not in self._seeds:
-            self._seeds = dict([*self._seeds.items(), (part.attempt, _Seed(part))][-_MAX_SEEDS:])
+            self._seeds[part.attempt] = _Seed(part)
         seed = self._seeds[part.attempt]
         seed.known |= bits_of(part.chunks)
         seed.unsent |= bits_of(part.chunks)

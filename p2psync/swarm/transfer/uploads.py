@@ -5,6 +5,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 from itertools import islice
 
+from p2psync.bounded import BoundedDict
 from p2psync.protocol.messages import Get, Got, Piece, Refusal, is_table
 from p2psync.protocol.records import MAX_CHUNK_BYTES, MIN_CHUNK_BYTES, NOTHING
 from p2psync.swarm.actions import ServePiece
@@ -39,7 +40,7 @@ class Uploader:
     def __init__(self, context: SwarmState, seeder: SuperSeeder) -> None:
         self._context = context
         self._seeder = seeder
-        self._served: dict[bytes, _Served] = {}  # of the latest keys
+        self._served = BoundedDict[bytes, _Served](_KEYS_COUNTED)
         self._turn = 0
         self._patch_until = 0.0
         self._segment_due_at = 0.0
@@ -195,8 +196,6 @@ class Uploader:
             # Too low a guess would let a burst past a limit. The first piece to leave corrects it.
             is_cautious = is_table(key) or context.upload_limit.rate is not None
             self._served[key] = _Served(MAX_CHUNK_BYTES if is_cautious else context.uplink.piece_bytes, is_cautious)
-            if len(self._served) > _KEYS_COUNTED:
-                del self._served[next(iter(self._served))]
         self._served[key].copies[index] += 1
         self._turn, size = self._turn + 1, self._served[key].piece_bytes
         outbox.flights[piece] = Flight(size, context.now)
