@@ -1,19 +1,23 @@
 """TOML files as people type them. Each parser of a value raises a ValueError that says what it allows."""
 
 import difflib
+import re
 import tomllib
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, TypeAlias
 
 from p2psync.errors import Error
-from p2psync.options.invite_files import read_text
+from p2psync.system.text_files import read_text
 
 Parser: TypeAlias = Callable[[object], Any]
 
+# Text that is copied from a web page has no-break spaces, which TOML refuses. Within quotes they may be meant.
+_QUOTED_OR_NO_BREAK_SPACE = re.compile(r"""("(?:[^"\\\n]|\\.)*"|'[^'\n]*')|\xa0""")
+
 
 def read_toml(path: Path, error_kind: type[Error], example: str) -> dict[str, Any]:
-    content = read_text(path, error_kind)
+    content = _QUOTED_OR_NO_BREAK_SPACE.sub(lambda match: match[1] or " ", read_text(path, error_kind))
     if not content.strip():
         raise error_kind(f"{path} is empty")
     try:

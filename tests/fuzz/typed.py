@@ -58,7 +58,7 @@ def invite_seeds():
     for address in ADDRESSES:
         yield b"\2" + address.encode()
     yield b"\3# racks\r\n" + ", ".join(f'"{address}"' for address in ADDRESSES).encode()
-    yield f"\3{ADDRESSES[-1][:50]}\n{ADDRESSES[-1][50:]}\n- {ADDRESSES[0]}".encode()
+    yield f"\3{ADDRESSES[-1]}\n- {ADDRESSES[0]}".encode()
 
 
 TARGETS = {"invite": (invite, invite_seeds)}

@@ -59,7 +59,6 @@ B = "/ip6/2001:db8::1/tcp/2"
         "- a.example:1\n- '[2001:db8::1]:2'",
         "\u201ca.example:1\u201d\u00a0`[2001:db8::1]:2`\u200b",
         "a.example:1\n\ufeffA.Example:01\n/dns/a.example/tcp/1/\n[2001:DB8:0::1]:2",
-        "```text\na.example:1\n/ip6/2001:db8::1/tcp/2\n```\n",
     ],
 )
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
@@ -68,19 +67,20 @@ def test_peer_lists_as_people_type_them(tmp_path, text, encoding):
     assert read_peer_list(tmp_path / "peers") == [A, B]
 
 
-def test_a_multiaddr_may_be_wrapped_anywhere():
+def test_a_wrapped_multiaddr_is_refused_at_its_line():
     whole = f"/ip4/192.0.2.1/tcp/4001/p2p/{PEER}"
     for cut in range(1, len(whole)):
-        assert parse_peer_list(f"{B}\n{whole[:cut]}\r\n  {whole[cut:]}\na.example:1") == [B, whole, A], cut
-    assert parse_peer_list("\n".join(whole[at : at + 20] for at in range(0, len(whole), 20))) == [whole]
+        with pytest.raises(NetworkError, match=r"^line [23]: "):
+            parse_peer_list(f"{B}\n{whole[:cut]}\r\n  {whole[cut:]}\na.example:1")
 
 
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("a.exa\nmple:1", "line 1: 'a.exa'.*wrapped"),
-        ("a.example:40\n01", "line 2: '01'.*wrapped"),
-        ("/ip4/192.0.2.1/tcp/40\n01", "line 2: '01'.*wrapped"),
+        ("a.exa\nmple:1", "line 1: 'a.exa'"),
+        ("a.example:40\n01", "line 2: '01'"),
+        ("/ip4/192.0.2.1/tcp/40\n01", "line 2: '01'"),
+        ("```text\na.example:1\n```", "line 1: 'text'"),
         (f"{A}/p2p/{PEER[:-1]}", "peer id is cut off"),
         (f"{A}/p2p/{PEER}\nworker", "line 2: 'worker'"),
         ("a" * 30 + "-" * 400 + ":1", "more than 400 characters"),
@@ -139,9 +139,12 @@ def test_a_scenario_as_people_paste_it(tmp_path):
     path = tmp_path / "s.toml"
     path.write_text(clean)
     expected = load_scenario(str(path))
-    for text in (clean.replace("\n", "\r"), clean.replace(" ", "\u00a0"), f"```toml\n{clean}```\n"):
+    for text in (clean.replace("\n", "\r"), clean.replace(" ", "\u00a0")):
         path.write_text(text, "utf-8")
         assert load_scenario(str(path)) == expected
+    path.write_text(f"```toml\n{clean}```\n")
+    with pytest.raises(ScenarioError, match="line 1"):
+        load_scenario(str(path))
     path.write_text(clean.replace("asia", "Asia.", 1))
     with pytest.raises(ScenarioError, match=r"'Asia\.' and 'asia' look like one"):
         load_scenario(str(path))

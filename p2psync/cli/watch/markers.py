@@ -5,6 +5,8 @@ from contextlib import suppress
 from pathlib import Path
 
 from p2psync.cli.watch.listing import Stamp, numbered_in, saved_at, weights_in
+from p2psync.errors import CheckpointError
+from p2psync.system.text_files import read_text
 
 MARKER = "STABLE"  # prime-rl writes it last, into broadcasts/step_N
 
@@ -28,8 +30,8 @@ def signs_of_a_marker_to_come(path: Path, did_the_last_have_one: bool) -> int:
 
 def why_not_tracked(path: Path) -> str | None:
     if step := _TRACKED.fullmatch(path.name):
-        with suppress(OSError, ValueError):
-            latest = int((path.parent / _TRACKER).read_text())
+        with suppress(CheckpointError, ValueError):
+            latest = int(read_text(path.parent / _TRACKER, CheckpointError))
             if latest < int(step[1]):
                 return f"the trainer's {_TRACKER} still says {latest}"
     return None

@@ -21,6 +21,7 @@ from p2psync.protocol.records import NOTHING, Position, public_key_of
 from p2psync.store.home.pem import encode_checked_key, parse_key
 from p2psync.store.retention import Retention
 from p2psync.system.files import RawFile, make_folder, remove_temporaries, sync_folder, write_whole
+from p2psync.system.text_files import decode_text
 
 logger = logging.getLogger(__name__)
 
@@ -274,7 +275,7 @@ class Home:
 
     def _read(self, name: str, parse: Callable[[str], T]) -> T | None:
         try:
-            return parse((self / name).read_text("utf-8").strip())
+            return parse(decode_text((self / name).read_bytes()).strip())
         except (FileNotFoundError, NotADirectoryError):
             return None
         except OSError as error:

@@ -14,12 +14,13 @@ from p2psync.protocol.records import Grant, open_grant, public_key_of, sign, swa
 from p2psync.store.home.home import Home
 from p2psync.store.home.pem import encode_key, parse_key
 from p2psync.system.files import write_whole
+from p2psync.system.text_files import decode_text
 
 ROOT_KEY = "root.key"
 TRAINER_KEY = "trainer.key"
 
 _MAX_BYTES = 1 << 14
-_GRANT = re.compile(rb"-----BEGIN P2PSYNC GRANT-----(.*?)-----END P2PSYNC GRANT-----", re.DOTALL)
+_GRANT = re.compile(r"-----BEGIN P2PSYNC GRANT-----(.*?)-----END P2PSYNC GRANT-----", re.DOTALL)
 
 
 def key_in(home: Home) -> Path | None:
@@ -46,9 +47,15 @@ def read_key_file(path: Path) -> tuple[Ed25519PrivateKey, bytes | None]:
             data = file.read(_MAX_BYTES)
     except OSError as error:
         raise HomeError(f"the key {path} cannot be read: {error.strerror}") from error
+    refusal = f"{path} is damaged, or is not a p2psync key like a home's {ROOT_KEY}"
+    try:
+        text = decode_text(data)
+    except ValueError as error:
+        raise HomeError(f"{refusal}: {error}") from None
+    grant = _GRANT.search(text)
     with suppress(ValueError):
-        return parse_key(data.decode()), base64.b64decode(found[1]) if (found := _GRANT.search(data)) else None
-    raise HomeError(f"{path} is damaged, or is not a p2psync key like a home's {ROOT_KEY}")
+        return parse_key(text), None if grant is None else base64.b64decode(grant[1])
+    raise HomeError(refusal)
 
 
 def write_trainer_key(path: Path, root: Ed25519PrivateKey, generation: int) -> None:
