@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Awaitable, Callable
 
 import trio
-from libp2p.abc import IMuxedConn, ISecureConn
+from libp2p.abc import ISecureConn
 from libp2p.connection_types import ConnectionType
 from libp2p.peer.id import ID
 from libp2p.stream_muxer.exceptions import MuxedConnUnavailable
@@ -14,7 +14,7 @@ from multiaddr import Multiaddr
 from p2psync.node.net.channel import frames, keepalive
 from p2psync.node.net.channel.errors import Violation
 from p2psync.node.net.channel.sender import Sender
-from p2psync.node.net.channel.stream import WIDE_WINDOW_BYTES, Stream
+from p2psync.node.net.channel.stream import WIDE_WINDOW_BYTES, Stream, StreamOwner
 from p2psync.node.net.channel.upgrade import take_over
 from p2psync.node.net.channel.wire import MAX_READ_BYTES
 
@@ -27,7 +27,7 @@ MAX_CONTROL_BYTES = 64 << 10  # of yamux's own frames, waiting to be written
 _NARROW_READ_BYTES = 32 << 10  # keeps each turn short when a stranger sends a flood of tiny frames
 
 
-class Connection(IMuxedConn):
+class Connection(StreamOwner):
     def __init__(self, conn: ISecureConn, peer_id: ID) -> None:
         self.peer_id = peer_id
         self.secured_conn = conn

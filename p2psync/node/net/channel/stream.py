@@ -1,18 +1,16 @@
 """One yamux stream: libp2p's interface, and a leaner one for the node's own protocols."""
 
-from typing import TYPE_CHECKING, Self
+from abc import abstractmethod
+from typing import Self
 
 import trio
-from libp2p.abc import IMuxedStream
+from libp2p.abc import IMuxedConn, IMuxedStream
 
 from p2psync.node.net.channel import frames
 from p2psync.node.net.channel.errors import StreamClosed, StreamEnded, StreamReset, Violation
 from p2psync.node.net.channel.inbox import Inbox
 from p2psync.node.net.channel.outbox import Outbox
 from p2psync.node.net.channel.sender import Sender
-
-if TYPE_CHECKING:
-    from p2psync.node.net.channel.connection import Connection
 
 WIDE_WINDOW_BYTES = 32 << 20  # 1 Gbit/s at 100 ms is 12.5 MB
 WIDEN_AFTER_BYTES = 64 << 10  # more than the node reads from a peer before it has proved the secret
@@ -23,12 +21,31 @@ _READS_PER_TURN = 128
 _BYTES_PER_TURN = 2 << 20
 
 
+class StreamOwner(IMuxedConn):
+    """What a stream needs from the connection that carries it. `Connection` is the only implementation."""
+
+    @abstractmethod
+    def send_control(self, kind: int, flags: int, stream_id: int, length: int) -> None:
+        """Queues a frame with no payload, ahead of all data."""
+
+    @abstractmethod
+    def release(self, stream: "Stream") -> None:
+        """Forgets a stream that has ended in both directions, or was reset."""
+
+    @abstractmethod
+    def abort(self, reason: str) -> None:
+        """Ends the connection and all its streams at once, and sends nothing more."""
+
+    @abstractmethod
+    def get_remote_address(self) -> tuple[str, int] | None: ...
+
+
 class Stream(IMuxedStream):
     """Has one reader at a time. Bytes leave in the order of the calls that sent them, whichever the method."""
 
-    muxed_conn: "Connection"
+    muxed_conn: StreamOwner
 
-    def __init__(self, connection: "Connection", sender: Sender, stream_id: int) -> None:
+    def __init__(self, connection: StreamOwner, sender: Sender, stream_id: int) -> None:
         self.muxed_conn = connection
         self.stream_id = stream_id
         self.is_wide = False
