@@ -87,11 +87,11 @@ class Node:
         host.libp2p.set_stream_handler(HELD, self._hold)
 
     async def dial(self, port):
-        return await self.host.connect(await trio.open_tcp_stream("127.0.0.1", port))
+        return await self.host.upgrade_outbound(await trio.open_tcp_stream("127.0.0.1", port))
 
     async def accept(self, tcp):
         with suppress(Exception):
-            connection = await self.host.accept(tcp)
+            connection = await self.host.upgrade_inbound(tcp)
             self._offer_connection.send_nowait(connection)
             await connection.wait_closed()
 

@@ -1,4 +1,4 @@
-"""Turning connections into neighbours: dialling, accepting, and the proof of the swarm secret."""
+"""Dials and accepts connections, has each peer prove the swarm's secret, and keeps the links to each neighbour."""
 
 import logging
 import math
@@ -12,14 +12,16 @@ import trio
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 from libp2p.abc import IMuxedConn, INetStream
 from libp2p.custom_types import TProtocol
+from libp2p.network.connection.swarm_connection import SwarmConn
 
 from p2psync.errors import Error, FormatError, InviteError, NetworkError
 from p2psync.ipc.logs import event as log_event
 from p2psync.node.net.channel.connection import Connection
 from p2psync.node.net.channel.stream import Stream
 from p2psync.node.net.fault_injection import FaultInjector
-from p2psync.node.net.host import Host, close_connection, lean_stream, open_tcp
-from p2psync.node.net.link import Link, Traffic, framed, read_frame
+from p2psync.node.net.host import Host, close_connection, lean_stream
+from p2psync.node.net.link import Link, TrafficCounter, framed, read_frame
+from p2psync.node.net.tcp import open_tcp
 from p2psync.node.net.uploads import Answer
 from p2psync.protocol import handshake
 from p2psync.protocol.addresses import Address
@@ -46,10 +48,21 @@ _MAX_LINKS_PER_PEER = MAX_CONNECTIONS_PER_PEER + 2  # both ends may dial at once
 
 
 class _OwnAddress(Exception):
-    pass
+    """A dial reached a node with this node's peer id: the node itself, or a twin."""
 
 
 class ConnectionManager:
+    """Turns sockets into links to neighbours, and picks the link for each outgoing message.
+
+    It owns every connection. `Driver` calls it to carry out the core's actions, and hears of connections, failed dials
+    and messages through `report`. `serve` reads the data for an upload.
+
+    `dial` and `listen` only obtain sockets; `run_outbound` and `run_inbound` take any connected socket from there.
+    The outbound end opens a control stream, both ends send a hello that proves the secret, and the outbound end opens
+    a bulk stream. An inbound connection is a *stranger* until its hello is checked, then *proven*, and a `Link` once
+    its bulk stream has come. Strangers are limited in number and in time.
+    """
+
     def __init__(
         self,
         host: Host,
@@ -58,16 +71,16 @@ class ConnectionManager:
         serve: Callable[[Upload], Awaitable[Answer]],
         faults: FaultInjector,
     ) -> None:
-        self.traffic = Traffic()
+        self.traffic = TrafficCounter()
         self._faults = faults
         self._host = host
         self._invite = invite
         self._report = report
         self._serve = serve
-        self._boot = secrets.token_bytes(16)
+        self._boot = secrets.token_bytes(16)  # tells this run from an earlier one, or a twin, with the same peer id
         self.has_met_twin = False  # a dial has led to another node with this one's identity
         self._dials: set[trio.CancelScope] = set()  # those that are still in their handshake
-        self._links: dict[str, list[Link]] = {}
+        self._links: dict[str, list[Link]] = {}  # by peer id; the first carries the control messages
         self._proven: dict[IMuxedConn, trio.MemorySendChannel[INetStream]] = {}  # inbound; takes the bulk stream
         self._inbound: dict[IMuxedConn, trio.SocketStream] = {}
         self._strangers: dict[trio.SocketStream, trio.CancelScope] = {}  # oldest first; the scope ends the connection
@@ -75,17 +88,20 @@ class ConnectionManager:
         host.libp2p.set_stream_handler(TProtocol(BULK_PROTOCOL), self._accept_bulk)
 
     def send(self, peer: str, message: Message) -> None:
-        """On the oldest connection, unless the peer only speaks on another: it may have lost that one unseen."""
-        if links := self._links.get(peer):
-            if (
-                len(links) > 1
-                and (latest := max(links, key=lambda it: it.heard_at)).heard_at > links[0].heard_at + _STALE_SECONDS
-            ):
+        """Sends a control message on the peer's first link, or drops it if the peer is not connected."""
+        links = self._links.get(peer)
+        if not links:
+            return
+        if len(links) > 1:
+            # A peer that speaks only on another link may have lost the first one, unseen by this node.
+            latest = max(links, key=lambda link: link.heard_at)
+            if latest.heard_at > links[0].heard_at + _STALE_SECONDS:
                 links.remove(latest)
                 links.insert(0, latest)
-            links[0].send(message)
+        links[0].send(message)
 
     def upload(self, request: Upload) -> None:
+        """Queues an upload on the peer's link with the shortest queue, which among equals is the last."""
         if links := self._links.get(request.peer):
             min(reversed(links), key=lambda link: len(link.uploads)).upload(request)
 
@@ -105,71 +121,56 @@ class ConnectionManager:
             self.disconnect(peer)
 
     async def listen(self, listener: socket.socket) -> None:
-        await trio.serve_listeners(self._accept, [trio.SocketListener(trio.socket.from_stdlib_socket(listener))])
+        """Accepts connections on a listening socket until it is cancelled."""
+        await trio.serve_listeners(self.run_inbound, [trio.SocketListener(trio.socket.from_stdlib_socket(listener))])
 
     async def dial(self, address: Address) -> None:
-        """Runs for as long as the connection lasts."""
-        fault = DialFault.UNREACHABLE
-        tcp = None
-        connection = None
+        """Opens a socket to the address and runs the connection to its end, or reports `DialFailed`."""
         try:
             with trio.fail_after(_CONNECT_SECONDS):
                 tcp = await open_tcp(address)
+        except trio.TooSlowError:
+            self._report(DialFailed(address, DialFault.UNREACHABLE, "no answer"))
+        except Exception as error:
+            self._report(_dial_failure(address, error))
+        else:
+            await self.run_outbound(tcp, address)
+
+    async def run_outbound(self, tcp: trio.SocketStream, address: Address) -> None:
+        """Leads the handshakes on a connected socket, runs the link to its end, and closes the socket.
+
+        Reports `DialFailed` if a handshake fails.
+        """
+        connection = None
+        try:
             remote_host = tcp.socket.getpeername()[0]
             with self._dialling_handshake():
-                connection = await self._host.connect(tcp)
-                peer = self._check_peer_id(address, str(connection.muxed_conn.peer_id))
-                control = lean_stream(await self._host.open_stream(connection, CONTROL_PROTOCOL))
-                await control.write(framed(self._hello_to(peer)))
-                boot = await self._read_hello(control, peer)
-                if peer == self._host.peer_id:
-                    self.has_met_twin |= boot != self._boot
-                    raise _OwnAddress
-                bulk = lean_stream(await self._host.open_stream(connection, BULK_PROTOCOL))
-        except _OwnAddress:
-            fault = DialFault.OWN_ADDRESS
-            reason = "it is this node's own address"
-        except Error as error:
-            fault, reason = DialFault.REFUSED if isinstance(error, InviteError) else fault, as_line(error)
-        except trio.TooSlowError:
-            reason = "no answer" if tcp is None else "it accepts connections, but does not answer as a p2psync node"
-        except Exception:  # libp2p has no common base for what a broken or foreign connection raises
-            reason = "it hung up, or is not a p2psync node"
+                connection = await self._host.upgrade_outbound(tcp)
+                link = await self._open_link(connection, address)
+        except Exception as error:  # libp2p has no common base for what a broken or foreign connection raises
+            failure = _dial_failure(address, error)
         else:
-            await self._run(Link(peer, boot, control, bulk, self.traffic, self._faults), remote_host, address)
+            await self._run_link(link, remote_host, address)
             return
         finally:
             if connection is not None:
                 await close_connection(connection.muxed_conn)
-            if tcp is not None:
-                await trio.aclose_forcefully(tcp)
-        self._report(DialFailed(address, fault, reason))
+            await trio.aclose_forcefully(tcp)
+        self._report(failure)
 
-    @contextmanager
-    def _dialling_handshake(self) -> Iterator[None]:
-        """Raises TooSlowError when the time is up, or when this node's identity changes."""
-        with trio.move_on_after(_HANDSHAKE_SECONDS) as scope:
-            self._dials.add(scope)
-            try:
-                yield
-            finally:
-                self._dials.remove(scope)
-        if scope.cancel_called:
-            raise trio.TooSlowError
+    async def run_inbound(self, tcp: trio.SocketStream) -> None:
+        """Answers the handshakes on a connected socket, and returns when the connection ends.
 
-    def _check_peer_id(self, address: Address, peer: str) -> str:
-        if address.peer not in (None, peer) and peer != self._host.peer_id:
-            raise NetworkError(f"the node there is {peer}, not {address.peer}")
-        return peer
-
-    async def _accept(self, tcp: trio.SocketStream) -> None:
-        """trio closes the socket when this returns."""
+        libp2p calls `_accept_control` and `_accept_bulk` for the peer's streams. The caller closes the socket.
+        """
         if len(self._strangers) >= _MAX_STRANGERS:
-            self._strangers.pop(next(iter(self._strangers))).cancel()  # or idle connections could keep members out
+            oldest = next(iter(self._strangers))
+            self._strangers.pop(oldest).cancel()  # or idle connections could keep members out
         connection = None
         try:
-            with trio.move_on_after(_STRANGER_SECONDS) as self._strangers[tcp]:
-                connection = cast(Connection, await self._host.accept(tcp))
+            with trio.move_on_after(_STRANGER_SECONDS) as scope:
+                self._strangers[tcp] = scope
+                connection = cast(Connection, await self._host.upgrade_inbound(tcp))
                 self._inbound[connection] = tcp
                 await connection.wait_closed()
         except Exception:  # a port scan, or anything else that is not libp2p
@@ -180,10 +181,38 @@ class ConnectionManager:
                 del self._inbound[connection]
                 await close_connection(connection)
 
+    @contextmanager
+    def _dialling_handshake(self) -> Iterator[None]:
+        """Limits an outbound handshake: raises `TooSlowError` when time is up, or when this node's identity changes."""
+        with trio.move_on_after(_HANDSHAKE_SECONDS) as scope:
+            self._dials.add(scope)
+            try:
+                yield
+            finally:
+                self._dials.remove(scope)
+        if scope.cancel_called:
+            raise trio.TooSlowError
+
+    async def _open_link(self, connection: SwarmConn, address: Address) -> Link:
+        """Exchanges hellos on a new control stream, and then opens the bulk stream."""
+        peer = str(connection.muxed_conn.peer_id)
+        if address.peer not in (None, peer) and peer != self._host.peer_id:
+            raise NetworkError(f"the node there is {peer}, not {address.peer}")
+        control = lean_stream(await self._host.open_stream(connection, CONTROL_PROTOCOL))
+        await control.write(framed(self._hello_to(peer)))
+        boot = await self._read_hello(control, peer)
+        if peer == self._host.peer_id:
+            self.has_met_twin |= boot != self._boot
+            raise _OwnAddress
+        bulk = lean_stream(await self._host.open_stream(connection, BULK_PROTOCOL))
+        return Link(peer, boot, control, bulk, self.traffic, self._faults)
+
     async def _accept_control(self, stream: INetStream) -> None:
+        """Checks an inbound peer's hello, answers it, waits for the bulk stream, and runs the link to its end."""
         connection = stream.muxed_conn
         control = lean_stream(stream)
-        peer, (offer_bulk, offered_bulk) = str(connection.peer_id), trio.open_memory_channel[INetStream](1)
+        peer = str(connection.peer_id)
+        offer_bulk, offered_bulk = trio.open_memory_channel[INetStream](1)
         if connection in self._proven or connection not in self._inbound:
             await stream.reset()
             return
@@ -197,16 +226,18 @@ class ConnectionManager:
                     await trio.sleep(1)  # closing at once could discard the refusal
                     return
                 self._proven[connection] = offer_bulk
-                self._strangers.pop(self._inbound[connection]).deadline = math.inf
+                stranger_scope = self._strangers.pop(self._inbound[connection])
+                stranger_scope.deadline = math.inf
                 await stream.write(framed(self._hello_to(peer)))
                 bulk = lean_stream(await offered_bulk.receive())
             remote_host = self._inbound[connection].socket.getpeername()[0]
-            await self._run(Link(peer, boot, control, bulk, self.traffic, self._faults), remote_host, None)
+            await self._run_link(Link(peer, boot, control, bulk, self.traffic, self._faults), remote_host, None)
         finally:
             self._proven.pop(connection, None)
             await close_connection(connection)
 
     async def _accept_bulk(self, stream: INetStream) -> None:
+        """Passes a proven peer's bulk stream to `_accept_control`, which is waiting for it."""
         connection = stream.muxed_conn
         if connection not in self._proven or connection not in self._inbound:
             await stream.reset()
@@ -218,10 +249,12 @@ class ConnectionManager:
         return handshake.make_hello(self._invite, self._host.peer_id, peer, self._boot)
 
     async def _read_hello(self, control: Stream, peer: str) -> bytes:
+        """Checks the peer's proof of the secret, and returns its boot id."""
         data = await read_frame(control, handshake.MAX_HELLO_BYTES)
         return handshake.check_hello(data, self._invite, peer, self._host.peer_id).boot
 
-    async def _run(self, link: Link, remote_host: str, dialled: Address | None) -> None:
+    async def _run_link(self, link: Link, remote_host: str, dialled: Address | None) -> None:
+        """Adds a link to its peer's and runs it. It replaces links from the peer's earlier runs, and any over the limit."""
         peer = link.peer
         for older in self._links.get(peer, [])[::-1]:
             if older.boot != link.boot or len(self._links.get(peer, [])) >= _MAX_LINKS_PER_PEER:
@@ -246,6 +279,7 @@ class ConnectionManager:
             self._forget(link)
 
     def _forget(self, link: Link) -> None:
+        """Removes a link, and tells the core of that and of each piece that the link will now never send."""
         links = self._links.get(link.peer, [])
         if link in links:
             links.remove(link)
@@ -257,7 +291,23 @@ class ConnectionManager:
                     self._report(events.Sent(link.peer, request.key, request.index, 0))
 
 
+def _dial_failure(address: Address, error: Exception) -> DialFailed:
+    match error:
+        case _OwnAddress():
+            return DialFailed(address, DialFault.OWN_ADDRESS, "it is this node's own address")
+        case InviteError():
+            return DialFailed(address, DialFault.REFUSED, as_line(error))
+        case Error():
+            reason = as_line(error)
+        case trio.TooSlowError():
+            reason = "it accepts connections, but does not answer as a p2psync node"
+        case _:
+            reason = "it hung up, or is not a p2psync node"
+    return DialFailed(address, DialFault.UNREACHABLE, reason)
+
+
 def _arrival_of(message: Message, peer: str) -> Event:
+    """The core's event for a message that has arrived."""
     if isinstance(message, Chunk):
         return events.ChunkArrived(peer, message, hash_chunk(message.data))
     if isinstance(message, SegmentData):

@@ -11,7 +11,7 @@ from libp2p.peer.id import ID
 
 from p2psync.errors import FormatError
 from p2psync.node.net.host import Host, running_service
-from p2psync.node.net.pubsub import MembersOnly, OwnTopics
+from p2psync.node.net.pubsub import MembersOnlyPubsub, OwnTopicsRouter
 from p2psync.protocol.invite import Invite
 from p2psync.protocol.messages import MAX_SEAL_BYTES
 from p2psync.protocol.records import NOTHING, Seal, open_seal
@@ -24,13 +24,20 @@ _MAX_RPC_BYTES = 1 << 16
 
 
 class Gossip:
+    """Publishes and hears seals on the swarm's one GossipSub topic.
+
+    It owns libp2p's pubsub service and router. `Driver` runs it, and gives it the seals that the core announces.
+    """
+
     def __init__(self, host: Host, invite: Invite, is_member: Callable[[str], bool]) -> None:
         self.heard = 0
         self._root_key = invite.root_key
         self._topic = f"p2psync/heads/{invite.subkey('gossip').hex()[:32]}"
-        self._router = OwnTopics([PROTOCOL], degree=6, degree_low=4, degree_high=12, heartbeat_interval=1)
+        self._router = OwnTopicsRouter([PROTOCOL], degree=6, degree_low=4, degree_high=12, heartbeat_interval=1)
         self._newest = NOTHING
-        self._pubsub = MembersOnly(host.libp2p, self._router, is_member=is_member, max_inbound_rpc_size=_MAX_RPC_BYTES)
+        self._pubsub = MembersOnlyPubsub(
+            host.libp2p, self._router, is_member=is_member, max_inbound_rpc_size=_MAX_RPC_BYTES
+        )
         self._pubsub.counter = time.time_ns()  # numbers from an earlier run would be taken for duplicates
         self._pubsub.set_topic_validator(self._topic, self._is_news, False)
         self._to_announce, self._announcements = trio.open_memory_channel[Seal](8)
@@ -42,6 +49,7 @@ class Gossip:
             logger.debug("gossip is behind; neighbours hear of the seal directly")
 
     async def run(self, hear: Callable[[Seal], None]) -> None:
+        """Subscribes, and calls `hear` with each new seal. A failure ends gossip alone, and is logged."""
         try:
             async with (
                 running_service(self._pubsub),
@@ -63,7 +71,7 @@ class Gossip:
             await self._pubsub.publish(self._topic, seal.raw)
 
     def _is_news(self, _: ID, message: Any) -> bool:
-        """A member could send an old seal round the swarm again and again, each time under a new number."""
+        """Accepts only a valid seal past all earlier ones. A member could otherwise send an old one round for ever."""
         if len(message.data) > MAX_SEAL_BYTES:
             return False
         try:

@@ -1,4 +1,4 @@
-"""One connection to a neighbour: a stream for control messages, and one for bulk data."""
+"""Sends and receives the swarm's messages on one connection to a neighbour. Each message follows its length."""
 
 import math
 from collections import deque
@@ -30,18 +30,25 @@ _MAX_QUEUED_ANSWERS = 16  # parts and manifests; the protocol itself bounds the 
 _MAX_QUEUED_FORWARDS = 1024  # of 64 KiB
 _GOODBYE_SECONDS = 0.5
 _MAX_MANIFESTS_DUE = 16
-_UNKNOWN_PER_SECOND, _UNKNOWN_AT_ONCE = 500, 5000  # messages of a later release, which the protocol never sees
+# Messages of a later release. The core never sees them, so its limits do not count them.
+_UNKNOWN_PER_SECOND = 500
+_UNKNOWN_AT_ONCE = 5000
 
 
 @dataclass
-class Traffic:
+class TrafficCounter:
+    """Bytes of messages over all of a node's links, before encryption."""
+
     sent: int = 0
     received: int = 0
 
 
 @dataclass
-class Manifests:
-    """What all links to one peer share: an answer may come on any of them."""
+class ExpectedManifests:
+    """Counts the manifests asked of a peer, since only those may exceed the bulk stream's size limit.
+
+    All links to the peer share one, because the answer may come on any of them.
+    """
 
     due: int = 0
     reading: trio.Lock = field(default_factory=trio.Lock)  # one large message at a time
@@ -66,24 +73,31 @@ async def _read_body(stream: Stream, length: int, limit: int) -> bytes:
 
 
 class Link:
+    """One proven connection to a neighbour: a control stream, and a bulk stream for the data that was asked for.
+
+    It owns the queue of uploads on this connection. `ConnectionManager` makes it and calls `run`.
+    """
+
     def __init__(
-        self, peer: str, boot: bytes, control: Stream, bulk: Stream, traffic: Traffic, faults: FaultInjector
+        self, peer: str, boot: bytes, control: Stream, bulk: Stream, traffic: TrafficCounter, faults: FaultInjector
     ) -> None:
         self.peer = peer
         self.boot = boot
         self.heard_at = trio.current_time()  # on the control stream
         self.uploads: deque[Upload] = deque()  # the first is under way
-        self.manifests = Manifests()
-        self._unknown = TokenBucket(_UNKNOWN_PER_SECOND, _UNKNOWN_AT_ONCE)
+        self.manifests = ExpectedManifests()
+        self._unknown_limit = TokenBucket(_UNKNOWN_PER_SECOND, _UNKNOWN_AT_ONCE)
         self._control = control
         self._bulk = bulk
         self._traffic = traffic
         self._faults = faults
         self._has_uploads = trio.lowlevel.ParkingLot()
+        # Messages that the fault injector delays: when each is due, its stream and its bytes.
         self._hold, self._held = trio.open_memory_channel[tuple[float, Stream, bytes]](math.inf)
-        self._life = trio.CancelScope()
+        self._scope = trio.CancelScope()
 
     def send(self, message: Message) -> None:
+        """Queues a message on the control stream, ahead of all bulk data."""
         if isinstance(message, GetManifest):
             self.manifests.due = min(self.manifests.due + 1, _MAX_MANIFESTS_DUE)
         data = framed(encode_message(message))
@@ -94,18 +108,21 @@ class Link:
             self._control.send_urgent(data)
 
     def upload(self, request: Upload) -> None:
-        """Data is only read when the stream can take it. A request past the limit is dropped, and will be repeated."""
+        """Queues an upload, whose data is only read when the stream can take it.
+
+        A request past the queue's limit is dropped, and the peer will repeat it.
+        """
         most = _MAX_QUEUED_FORWARDS if isinstance(request, Forward) else _MAX_QUEUED_ANSWERS
         if isinstance(request, ServePiece) or len(self.uploads) < most:
             self.uploads.append(request)
             self._has_uploads.unpark_all()
 
     def close(self) -> None:
-        """End once the queued control messages have had time to leave."""
-        self._life.deadline = min(self._life.deadline, trio.current_time() + _GOODBYE_SECONDS)
+        """Ends the link once the queued control messages have had time to leave."""
+        self._scope.deadline = min(self._scope.deadline, trio.current_time() + _GOODBYE_SECONDS)
 
     def abort(self) -> None:
-        self._life.cancel()
+        self._scope.cancel()
 
     async def run(
         self,
@@ -113,7 +130,11 @@ class Link:
         serve: Callable[[Upload], Awaitable[Answer]],
         report: Callable[[Sent], None],
     ) -> None:
-        with self._life:
+        """Reads both streams and sends the uploads until the link is closed. Raises if it breaks.
+
+        `deliver` gets each message, `serve` reads an upload's data, and `report` hears of each piece that has left.
+        """
+        with self._scope:
             async with trio.open_nursery() as nursery:
                 nursery.start_soon(self._read, self._control, MAX_CONTROL_BYTES, deliver)
                 nursery.start_soon(self._read, self._bulk, MAX_BULK_BYTES, deliver)
@@ -126,23 +147,24 @@ class Link:
             if length > limit and stream is self._bulk and self.manifests.due:
                 self.manifests.due -= 1
                 async with self.manifests.reading:
-                    self._take(await _read_body(stream, length, MAX_MANIFEST_BYTES), deliver)
+                    self._receive(await _read_body(stream, length, MAX_MANIFEST_BYTES), deliver)
             else:
-                self._take(await _read_body(stream, length, limit), deliver)
+                self._receive(await _read_body(stream, length, limit), deliver)
             if stream is self._control:
                 self.heard_at = trio.current_time()
 
-    def _take(self, data: bytes, deliver: Callable[[Message], None]) -> None:
+    def _receive(self, data: bytes, deliver: Callable[[Message], None]) -> None:
         self._traffic.received += _LENGTH_BYTES + len(data)
         message = decode_message(data)
         is_large = len(data) > MAX_BULK_BYTES
         if isinstance(message, ManifestData):
-            self.manifests.due = max(self.manifests.due - (not is_large), 0)
+            if not is_large:  # `_read` has already counted a large one
+                self.manifests.due = max(self.manifests.due - 1, 0)
         elif is_large:
             raise FormatError(f"a message of {len(data):,} bytes is not a manifest")
         if message is not None:
             deliver(message)
-        elif not self._unknown.take(trio.current_time()):
+        elif not self._unknown_limit.take(trio.current_time()):
             raise FormatError("it sends a flood of messages of unknown kinds")
 
     async def _upload(self, serve: Callable[[Upload], Awaitable[Answer]], report: Callable[[Sent], None]) -> None:
@@ -152,7 +174,8 @@ class Link:
             answer = await serve(self.uploads[0])
             for message in answer.messages:
                 await self._send_bulk(encode_message(message))
-            if isinstance(request := self.uploads.popleft(), ServePiece):
+            request = self.uploads.popleft()
+            if isinstance(request, ServePiece):
                 report(Sent(self.peer, request.key, request.index, answer.piece_bytes))
 
     async def _send_bulk(self, data: bytes) -> None:

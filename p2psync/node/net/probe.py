@@ -1,4 +1,7 @@
-"""A process that dials addresses as a member would, under an identity of its own, and says what it found."""
+"""The process that `doctor` runs to try addresses. It dials each as a member would, under an identity of its own.
+
+It reads its request as JSON on stdin, and writes what it found at each address as JSON on stdout.
+"""
 
 import logging
 import sys
@@ -28,7 +31,7 @@ async def _serve_nothing(_: Upload) -> Answer:
 
 
 async def _dial(invite: Invite, address: str) -> Dialled:
-    """Each address has a host of its own, so that two addresses of one node are two peers to it."""
+    """Dials one address and waits for its status. A new host each time keeps two addresses of one node apart."""
     found = Dialled(address, fault="it hung up")
 
     def note(event: events.Event) -> None:

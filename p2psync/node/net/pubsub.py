@@ -19,16 +19,17 @@ from p2psync.node.net.channel.connection import Connection
 from p2psync.throttling import TokenBucket
 
 _ADMISSION_SECONDS = 5.0  # the two ends of a handshake do not finish at the same moment
-_BYTES_PER_SECOND, _BYTES_AT_ONCE = 32 << 10, 256 << 10  # from one peer; a seal takes under 1 KiB
+_BYTES_PER_SECOND = 32 << 10  # from one peer; a seal takes under 1 KiB
+_BYTES_AT_ONCE = 256 << 10
 _BYTES_PER_READ = 32  # so that empty messages are not free
 
 
-class _Metered:
-    """A stream that is read no faster than its peer's allowance. The rest waits at the peer."""
+class _RateLimitedStream:
+    """A stream that is read no faster than its peer's token bucket allows. The rest waits at the peer."""
 
-    def __init__(self, stream: INetStream, allowance: TokenBucket) -> None:
+    def __init__(self, stream: INetStream, bucket: TokenBucket) -> None:
         self._stream = stream
-        self._allowance = allowance
+        self._bucket = bucket
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._stream, name)
@@ -36,15 +37,15 @@ class _Metered:
     async def read(self, n: int | None = None) -> bytes:
         data = await self._stream.read(n)
         connection = cast(Connection, self._stream.muxed_conn)
-        while not self._allowance.take(trio.current_time(), len(data) + _BYTES_PER_READ):
+        while not self._bucket.take(trio.current_time(), len(data) + _BYTES_PER_READ):
             if connection.is_closed:
                 raise StreamReset
             await trio.sleep(0.1)
         return data
 
 
-class OwnTopics(GossipSub):
-    """The stock router keeps a record of each topic that a peer names, and of each address that it passes on."""
+class OwnTopicsRouter(GossipSub):
+    """Ignores other topics, and addresses from peers. The stock router would keep a record of each, with no bound."""
 
     async def handle_graft(self, graft_msg: rpc_pb2.ControlGraft, sender_peer_id: ID) -> None:
         if graft_msg.topicID in self.mesh:
@@ -56,7 +57,7 @@ class OwnTopics(GossipSub):
             await super().handle_prune(prune_msg, sender_peer_id)
 
 
-class _OverManyConnections(Pubsub):
+class _MultiConnectionPubsub(Pubsub):
     """Keeps one stream to a peer, and moves it when its connection closes while others remain."""
 
     def __init__(self, *arguments: Any, **options: Any) -> None:
@@ -82,7 +83,7 @@ class _OverManyConnections(Pubsub):
             nursery.cancel_scope.cancel()
 
     def _handle_dead_peer(self, peer_id: ID) -> None:
-        """While a connection remains, the peer keeps its topics and its place in the mesh."""
+        """Opens a new stream if a connection remains, and the peer then keeps its topics and its place in the mesh."""
         if self._peer_is_connected(peer_id):
             self.peers.pop(peer_id, None)
             if (queue := self.peer_queues.pop(peer_id, None)) is not None:
@@ -94,12 +95,12 @@ class _OverManyConnections(Pubsub):
                 self.router.remove_peer(peer_id)
 
 
-class MembersOnly(_OverManyConnections):
-    """Stock Pubsub greets, and listens to, every peer that connects."""
+class MembersOnlyPubsub(_MultiConnectionPubsub):
+    """Talks only to peers that have proved the secret. Stock Pubsub greets, and listens to, any that connects."""
 
     def __init__(self, *arguments: Any, is_member: Callable[[str], bool], **options: Any) -> None:
         self._is_member = is_member
-        self._allowances = dict[ID, TokenBucket]()
+        self._buckets = dict[ID, TokenBucket]()
         super().__init__(*arguments, **options)
 
     async def _handle_new_peer(self, peer_id: ID) -> None:
@@ -107,15 +108,16 @@ class MembersOnly(_OverManyConnections):
             await super()._handle_new_peer(peer_id)
 
     async def stream_handler(self, stream: INetStream) -> None:
-        if await self._becomes_member(peer_id := stream.muxed_conn.peer_id):
-            self._allowances = {peer: it for peer, it in self._allowances.items() if self._is_member(str(peer))}
-            allowance = self._allowances.setdefault(peer_id, TokenBucket(_BYTES_PER_SECOND, _BYTES_AT_ONCE))
-            await super().stream_handler(cast(INetStream, _Metered(stream, allowance)))
+        peer_id = stream.muxed_conn.peer_id
+        if await self._becomes_member(peer_id):
+            self._buckets = {peer: it for peer, it in self._buckets.items() if self._is_member(str(peer))}
+            bucket = self._buckets.setdefault(peer_id, TokenBucket(_BYTES_PER_SECOND, _BYTES_AT_ONCE))
+            await super().stream_handler(cast(INetStream, _RateLimitedStream(stream, bucket)))
         else:
             await stream.reset()
 
     def handle_subscription(self, origin_id: ID, sub_message: rpc_pb2.RPC.SubOpts) -> None:
-        """Until this node has subscribed, it cannot tell its own topic from made-up ones."""
+        """Records only subscriptions to this node's topic. Until it has subscribed itself, it must record all."""
         if not self.topic_ids or sub_message.topicid in self.topic_ids:
             super().handle_subscription(origin_id, sub_message)
 

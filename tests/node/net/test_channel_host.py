@@ -8,7 +8,8 @@ import trio
 
 from p2psync.errors import NetworkError
 from p2psync.node.net.gossip import Gossip
-from p2psync.node.net.host import close_connection, open_tcp
+from p2psync.node.net.host import close_connection
+from p2psync.node.net.tcp import open_tcp
 from p2psync.protocol.addresses import Address
 from p2psync.protocol.invite import Invite
 from tests.support.channel import ECHO, echoed, in_trio, running_node, until

@@ -1,4 +1,4 @@
-"""A yamux session: its streams, the frames that arrive for them, and the bounds on a peer."""
+"""A yamux connection: its streams, the frames that arrive for them, and the limits on a peer."""
 
 import logging
 from collections import deque
@@ -12,11 +12,11 @@ from libp2p.stream_muxer.exceptions import MuxedConnUnavailable
 from multiaddr import Multiaddr
 
 from p2psync.node.net.channel import frames, keepalive
-from p2psync.node.net.channel.errors import Violation
-from p2psync.node.net.channel.sender import Sender
+from p2psync.node.net.channel.encrypted_socket import MAX_READ_BYTES
+from p2psync.node.net.channel.errors import ProtocolViolation
+from p2psync.node.net.channel.sender import FrameSender
 from p2psync.node.net.channel.stream import WIDE_WINDOW_BYTES, Stream, StreamOwner
-from p2psync.node.net.channel.upgrade import take_over
-from p2psync.node.net.channel.wire import MAX_READ_BYTES
+from p2psync.node.net.channel.upgrade import take_socket
 
 logger = logging.getLogger(__name__)
 
@@ -28,21 +28,28 @@ _NARROW_READ_BYTES = 32 << 10  # keeps each turn short when a stranger sends a f
 
 
 class Connection(StreamOwner):
+    """One yamux session with a peer, behind libp2p's interface for a multiplexed connection.
+
+    It owns the socket, the sender and the streams. `LeanMuxer` makes it after the Noise handshake, and libp2p calls
+    `start`. It is open until `abort` sets `end_reason`, which is final: every close and every failure ends there.
+    It is also the `FrameHandler` for the frames that it reads.
+    """
+
     def __init__(self, conn: ISecureConn, peer_id: ID) -> None:
         self.peer_id = peer_id
         self.secured_conn = conn
         self.event_started = trio.Event()
         self.end_reason: str | None = None
         self._remote_address = conn.get_remote_address()
-        self._wire, self._early_plaintext = take_over(conn)
-        self._sender = Sender(self._wire)
+        self._socket, self._early_plaintext = take_socket(conn)
+        self._sender = FrameSender(self._socket)
         self._streams: dict[int, Stream] = {}
-        self._next_id = 1 if conn.is_initiator else 2
+        self._next_id = 1 if conn.is_initiator else 2  # the initiator's streams are odd, and the responder's even
         self._unaccepted: deque[Stream] = deque()
         self._acceptor = trio.lowlevel.ParkingLot()
-        self._frame_stream: Stream | None = None
+        self._frame_stream: Stream | None = None  # the stream of the frame that is being read
         self._frame_flags = 0
-        self._life = trio.CancelScope()
+        self._scope = trio.CancelScope()
         self._ended = trio.Event()
 
     @property
@@ -58,10 +65,10 @@ class Connection(StreamOwner):
         return self.end_reason is not None
 
     async def start(self) -> None:
-        """Runs for as long as the connection lasts."""
+        """Reads, writes and pings for as long as the connection lasts."""
         self.event_started.set()
         try:
-            with self._life:
+            with self._scope:
                 async with trio.open_nursery() as nursery:
                     for job in (self._receive, self._sender.run, self._keep_alive):
                         nursery.start_soon(self._contain, job)
@@ -69,7 +76,7 @@ class Connection(StreamOwner):
             await self.close()
 
     async def close(self) -> None:
-        """Never waits. Urgent data still leaves if the kernel takes it at once; queued bulk does not."""
+        """Closes without waiting. Urgent data still leaves if the kernel takes it at once; queued bulk does not."""
         if not self.is_closed:
             self._sender.say_goodbye()
             self.abort("this node closed the connection")
@@ -79,8 +86,8 @@ class Connection(StreamOwner):
             return
         logger.debug("the connection to %s ended: %s", self.peer_id, reason)
         self.end_reason = reason
-        self._life.cancel()
-        self._wire.close()
+        self._scope.cancel()
+        self._socket.close()
         for stream in self._streams.values():
             stream.on_lost(reason)
         self._streams.clear()
@@ -138,10 +145,11 @@ class Connection(StreamOwner):
         else:
             if flags & frames.SYN:
                 self._admit_stream(stream_id)
-            self._frame_stream = stream = self._streams.get(stream_id)
+            stream = self._streams.get(stream_id)
+            self._frame_stream = stream
             if stream is None:  # frames can still be under way to a stream that was reset
                 if kind == frames.DATA and length > WIDE_WINDOW_BYTES:
-                    raise Violation("a window overrun")
+                    raise ProtocolViolation("a window overrun")
             elif kind == frames.DATA:
                 stream.on_data_header(length)
             else:
@@ -159,10 +167,10 @@ class Connection(StreamOwner):
                 self._frame_stream.on_fin()
 
     async def _contain(self, job: Callable[[], Awaitable[None]]) -> None:
-        """An exception that reached libp2p would end the whole host."""
+        """Runs a task, and makes its failure end only this connection. In libp2p it would end the whole host."""
         try:
             await job()
-        except Violation as error:
+        except ProtocolViolation as error:
             self.abort(f"the peer sent {error}")
         except (OSError, trio.ClosedResourceError) as error:
             self.abort(str(error))
@@ -175,20 +183,22 @@ class Connection(StreamOwner):
         limit = _NARROW_READ_BYTES
         parser.feed(self._early_plaintext)
         while True:
-            for plaintext in await self._wire.receive(limit):
+            for plaintext in await self._socket.receive(limit):
                 parser.feed(plaintext)
             narrow = [stream.unread_bytes for stream in self._streams.values() if not stream.is_wide]
             if sum(narrow) > MAX_NARROW_UNREAD_BYTES:
-                raise Violation("too much data that nothing reads")
-            limit = MAX_READ_BYTES if len(narrow) < len(self._streams) else _NARROW_READ_BYTES
+                raise ProtocolViolation("too much data that nothing reads")
+            has_wide_stream = len(narrow) < len(self._streams)
+            limit = MAX_READ_BYTES if has_wide_stream else _NARROW_READ_BYTES
 
     async def _keep_alive(self) -> None:
-        await keepalive.wait_for_silence(self._wire, lambda: self.send_control(frames.PING, frames.SYN, 0, 0))
+        await keepalive.wait_for_silence(self._socket, lambda: self.send_control(frames.PING, frames.SYN, 0, 0))
         self.abort("the peer went silent")
 
     def _admit_stream(self, stream_id: int) -> None:
+        """Queues a stream that the peer has opened for `accept_stream`, or resets it if there are too many."""
         if stream_id % 2 == self._next_id % 2 or stream_id in self._streams:
-            raise Violation("a stream id that it may not use")
+            raise ProtocolViolation("a stream id that it may not use")
         if max(len(self._unaccepted), self._count_streams_like(stream_id)) >= MAX_STREAMS:
             self.send_control(frames.WINDOW_UPDATE, frames.RST, stream_id, 0)
         else:
@@ -196,10 +206,11 @@ class Connection(StreamOwner):
             self._acceptor.unpark_all()
 
     def _add_stream(self, stream_id: int, flag: int) -> Stream:
-        stream = self._streams[stream_id] = Stream(self, self._sender, stream_id)
+        stream = Stream(self, self._sender, stream_id)
+        self._streams[stream_id] = stream
         self.send_control(frames.WINDOW_UPDATE, flag, stream_id, 0)
         return stream
 
     def _count_streams_like(self, stream_id: int) -> int:
-        """The streams that the same end opened."""
+        """Counts the streams from the end that opens `stream_id`."""
         return sum(other % 2 == stream_id % 2 for other in self._streams)

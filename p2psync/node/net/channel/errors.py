@@ -1,6 +1,7 @@
-"""How a stream or a connection ends.
+"""The errors with which a stream or a connection ends.
 
-libp2p has one family of errors below NetStream and another above it. A stream is used from both sides.
+libp2p has one family of errors below its NetStream and another above it. A stream is used from both sides, so each of
+its errors belongs to both.
 """
 
 from libp2p.network.stream import exceptions as net
@@ -19,5 +20,5 @@ class StreamReset(muxed.MuxedStreamReset, net.StreamReset):
     """One end gave the stream up, or the connection was lost."""
 
 
-class Violation(Exception):
+class ProtocolViolation(Exception):
     """The peer broke the wire format or a bound, which ends its connection."""

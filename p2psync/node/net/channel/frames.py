@@ -1,15 +1,22 @@
-"""The yamux frame format."""
+"""The yamux frame format, and its parser. These frames are unrelated to the frames of a patch."""
 
 import struct
 from typing import Protocol
 
-from p2psync.node.net.channel.errors import Violation
+from p2psync.node.net.channel.errors import ProtocolViolation
 
-DATA, WINDOW_UPDATE, PING, GO_AWAY = range(4)
+# Kinds of frame
+DATA = 0
+WINDOW_UPDATE = 1
+PING = 2
+GO_AWAY = 3
+
+# Flags
 SYN = 1
 ACK = 2
 FIN = 4
 RST = 8
+
 INITIAL_WINDOW_BYTES = 256 << 10
 
 _VERSION = 0
@@ -22,6 +29,8 @@ def header(kind: int, flags: int, stream_id: int, length: int) -> bytes:
 
 
 class FrameHandler(Protocol):
+    """Gets each frame from a `FrameParser`: its header, then its payload in any number of pieces, then its end."""
+
     def begin_frame(self, kind: int, flags: int, stream_id: int, length: int) -> None: ...
 
     def take_payload(self, piece: memoryview) -> None: ...
@@ -30,7 +39,7 @@ class FrameHandler(Protocol):
 
 
 class FrameParser:
-    """Hands a payload on piece by piece, so that a long frame needs no buffer of its own."""
+    """Splits a connection's plaintext into frames. It passes a payload on as it comes, and so buffers only a header."""
 
     def __init__(self, handler: FrameHandler) -> None:
         self._handler = handler
@@ -55,8 +64,9 @@ class FrameParser:
                 return
             else:
                 version, kind, flags, stream_id, length = _HEADER.unpack_from(data, at)
-                if version != _VERSION or kind > GO_AWAY or (stream_id == 0) != (kind in (PING, GO_AWAY)):
-                    raise Violation("a malformed frame")
+                is_for_connection = kind in (PING, GO_AWAY)  # these have the stream id 0, and no other kind has
+                if version != _VERSION or kind > GO_AWAY or (stream_id == 0) != is_for_connection:
+                    raise ProtocolViolation("a malformed frame")
                 at += HEADER_BYTES
                 self._payload_left = length if kind == DATA else 0
                 handler.begin_frame(kind, flags, stream_id, length)

@@ -6,7 +6,9 @@ from collections import deque
 _MIN_VIEW_BYTES = 32 << 10
 
 
-class Inbox:
+class StreamInbox:
+    """One stream's queue of received bytes. It keeps large pieces as views, and merges small ones."""
+
     def __init__(self) -> None:
         self.size = 0
         self._pieces: deque[memoryview | bytearray] = deque()
@@ -16,18 +18,21 @@ class Inbox:
         self.size += len(piece)
         if len(piece) >= _MIN_VIEW_BYTES:
             self._pieces.append(piece)
-        elif self._pieces and isinstance(last := self._pieces[-1], bytearray) and len(last) < _MIN_VIEW_BYTES:
+            return
+        last = self._pieces[-1] if self._pieces else None
+        if isinstance(last, bytearray) and len(last) < _MIN_VIEW_BYTES:
             last += piece
         else:
             self._pieces.append(bytearray(piece))
 
     def take(self, count: int) -> bytes:
-        """`count` is at most `size`."""
+        """Removes and returns the first `count` bytes, where `count` is at most `size`."""
         self.size -= count
         parts = []
         while count:
             first = self._pieces[0]
-            parts.append(part := first[self._offset : self._offset + count])
+            part = first[self._offset : self._offset + count]
+            parts.append(part)
             count -= len(part)
             self._offset += len(part)
             if self._offset == len(first):

@@ -1,4 +1,4 @@
-"""multistream-select, adjusted: yamux means the lean channel, and a protocol's name has a bound."""
+"""libp2p's multistream-select, adjusted: yamux means this package's `Connection`, and protocol names are short."""
 
 from typing import cast
 
@@ -20,7 +20,7 @@ MAX_NAME_BYTES = 1024
 
 
 class LeanMuxer(MuxerMultistream):
-    """The stock class builds its own Yamux for this protocol id, whichever class it was given."""
+    """Makes a `Connection` once yamux is agreed. The stock class builds its own Yamux, whichever class it is given."""
 
     def __init__(self, timeout: int) -> None:
         super().__init__({YAMUX: Connection}, timeout)
@@ -31,7 +31,7 @@ class LeanMuxer(MuxerMultistream):
 
 
 class BoundedCommunicator(MultiselectCommunicator):
-    """The stock class would gather tens of megabytes for one name, on each stream of a stranger."""
+    """Reads a protocol name of limited length. The stock class would gather tens of megabytes on a stranger's stream."""
 
     async def read(self) -> str:
         try:
@@ -44,6 +44,8 @@ class BoundedCommunicator(MultiselectCommunicator):
 
 
 class BoundedMultiselect(Multiselect):
+    """Negotiates the protocol of each inbound stream through a `BoundedCommunicator`."""
+
     async def negotiate(
         self, communicator: IMultiselectCommunicator, negotiate_timeout: int = DEFAULT_NEGOTIATE_TIMEOUT
     ) -> tuple[TProtocol | None, StreamHandlerFn | None]:

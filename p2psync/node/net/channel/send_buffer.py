@@ -1,4 +1,4 @@
-"""How much bulk data may wait where an urgent message can no longer overtake it."""
+"""Sizes the kernel's backlog of bulk data, which an urgent message can no longer overtake."""
 
 import math
 
@@ -11,7 +11,10 @@ _MEMORY_SECONDS = 0.25  # long enough that a burst into empty buffers does not p
 
 
 class SendBufferSizer:
-    """Goes by what the connection has lately taken, so a new or idle one counts as slow."""
+    """Picks the backlog from one connection's recent speed, so a new or idle connection counts as slow.
+
+    `FrameSender` records the bulk bytes that it sends, and sets the socket's limit from `backlog_bytes`.
+    """
 
     def __init__(self) -> None:
         self._recent_bytes = 0.0
@@ -21,7 +24,7 @@ class SendBufferSizer:
         self._recent_bytes += count
 
     def backlog_bytes(self, now: float) -> int:
-        """A power of two, so that the socket option seldom changes."""
+        """The bytes that may wait in the kernel now. It is a power of two, so that the socket option seldom changes."""
         self._recent_bytes *= math.exp((self._updated_at - now) / _MEMORY_SECONDS)
         self._updated_at = now
         excess_speed = max(0.0, self._recent_bytes / _MEMORY_SECONDS - _SLOW_BYTES_PER_SECOND)

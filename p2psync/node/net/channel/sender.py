@@ -1,4 +1,4 @@
-"""The one writer of a connection: yamux's own frames, then urgent data, then bulk from each stream in turn."""
+"""Decides the order in which a connection's frames leave."""
 
 from contextlib import suppress
 
@@ -6,9 +6,9 @@ import trio
 
 from p2psync.node.net.channel import frames
 from p2psync.node.net.channel.cipher import MAX_PLAINTEXT_BYTES
-from p2psync.node.net.channel.outbox import Outbox
+from p2psync.node.net.channel.encrypted_socket import EncryptedSocket
+from p2psync.node.net.channel.outbox import StreamOutbox
 from p2psync.node.net.channel.send_buffer import MAX_BACKLOG_BYTES, SendBufferSizer
-from p2psync.node.net.channel.wire import Wire
 
 MAX_BATCH_BYTES = 512 << 10
 
@@ -16,13 +16,18 @@ _MAX_PAYLOAD_BYTES = MAX_PLAINTEXT_BYTES - frames.HEADER_BYTES  # one frame fill
 _TURN_BYTES = 512 << 10  # then other tasks run
 
 
-class Sender:
-    def __init__(self, wire: Wire) -> None:
-        self._wire = wire
-        self._pace = SendBufferSizer()
+class FrameSender:
+    """The one writer of a connection: yamux's own frames, then urgent data, then bulk from each stream in turn.
+
+    `Connection` owns it and calls `run`. A stream calls `schedule` when its outbox may have a frame.
+    """
+
+    def __init__(self, socket: EncryptedSocket) -> None:
+        self._socket = socket
+        self._buffer_sizer = SendBufferSizer()
         self._control = bytearray()
-        self._waiting: dict[Outbox, None] = {}  # a set that keeps the order of turns
-        self._in_batch: set[Outbox] = set()
+        self._waiting: dict[StreamOutbox, None] = {}  # a set that keeps the order of turns
+        self._in_batch: set[StreamOutbox] = set()
         self._work = trio.lowlevel.ParkingLot()
 
     @property
@@ -33,7 +38,8 @@ class Sender:
         self._control += frames.header(kind, flags, stream_id, length)
         self._work.unpark_all()
 
-    def attend(self, outbox: Outbox) -> None:
+    def schedule(self, outbox: StreamOutbox) -> None:
+        """Gives the outbox a turn, if it has a frame to send."""
         if outbox not in self._waiting and outbox.has_frame:
             self._waiting[outbox] = None
             self._work.unpark_all()
@@ -42,32 +48,33 @@ class Sender:
         while True:
             if not (self._control or self._waiting):
                 await self._work.park()
-            elif self._wire.has_room():
+            elif self._socket.is_writable():
                 await trio.lowlevel.checkpoint()
             else:
-                await self._wire.wait_for_room()
-            turn_ends_at = self._wire.bytes_written + _TURN_BYTES
-            while self._wire.bytes_written < turn_ends_at and self._queue_batch():
-                while not self._wire.flush():
-                    await self._wire.wait_for_room()
+                await self._socket.wait_writable()
+            turn_ends_at = self._socket.bytes_written + _TURN_BYTES
+            while self._socket.bytes_written < turn_ends_at and self._queue_batch():
+                while not self._socket.flush():
+                    await self._socket.wait_writable()
                 while self._in_batch:
                     self._in_batch.pop().mark_written()
 
     def say_goodbye(self) -> None:
         """Hands the kernel what is urgent and a last frame, as far as it takes them at once."""
         self._queue_urgent()
-        self._wire.queue(frames.header(frames.GO_AWAY, 0, 0, 0))
-        self._wire.limit_unsent(4 * MAX_BACKLOG_BYTES)
+        self._socket.queue(frames.header(frames.GO_AWAY, 0, 0, 0))
+        self._socket.limit_unsent(4 * MAX_BACKLOG_BYTES)
         with suppress(OSError):
-            self._wire.flush()
+            self._socket.flush()
 
     def _queue_batch(self) -> bool:
+        """Encrypts the next frames into the socket's queue, and returns whether there were any."""
         queued = self._queue_urgent()
         if self._waiting:
-            backlog = self._pace.backlog_bytes(trio.current_time())
-            self._wire.limit_unsent(backlog)
+            backlog = self._buffer_sizer.backlog_bytes(trio.current_time())
+            self._socket.limit_unsent(backlog)
             # Bulk stays unencrypted, where it can be overtaken, until the kernel is about to run out.
-            if self._wire.has_room():
+            if self._socket.is_writable():
                 queued |= self._queue_bulk(min(backlog, MAX_BATCH_BYTES))
         return queued
 
@@ -81,7 +88,7 @@ class Sender:
             if not outbox.has_frame:
                 del self._waiting[outbox]
         if batch:
-            self._wire.queue(bytes(batch))
+            self._socket.queue(bytes(batch))
         return bool(batch)
 
     def _queue_bulk(self, budget: int) -> bool:
@@ -92,10 +99,10 @@ class Sender:
             # A chunk is a power of two and a short header, whose last bytes are not worth a write of their own.
             fits = outbox.sendable_bytes <= left + budget // 8
             frame = outbox.take_frame(_MAX_PAYLOAD_BYTES if fits else min(left, _MAX_PAYLOAD_BYTES))
-            self._wire.queue(frame)
+            self._socket.queue(frame)
             self._in_batch.add(outbox)
             left -= len(frame)
             if outbox.has_frame:
                 self._waiting[outbox] = None
-        self._pace.record(budget - left)
+        self._buffer_sizer.record(budget - left)
         return left < budget

@@ -1,4 +1,4 @@
-"""One yamux stream: libp2p's interface, and a leaner one for the node's own protocols."""
+"""One yamux stream, with its flow control."""
 
 from abc import abstractmethod
 from typing import Self
@@ -7,16 +7,17 @@ import trio
 from libp2p.abc import IMuxedConn, IMuxedStream
 
 from p2psync.node.net.channel import frames
-from p2psync.node.net.channel.errors import StreamClosed, StreamEnded, StreamReset, Violation
-from p2psync.node.net.channel.inbox import Inbox
-from p2psync.node.net.channel.outbox import Outbox
-from p2psync.node.net.channel.sender import Sender
+from p2psync.node.net.channel.errors import ProtocolViolation, StreamClosed, StreamEnded, StreamReset
+from p2psync.node.net.channel.inbox import StreamInbox
+from p2psync.node.net.channel.outbox import StreamOutbox
+from p2psync.node.net.channel.sender import FrameSender
 
 WIDE_WINDOW_BYTES = 32 << 20  # 1 Gbit/s at 100 ms is 12.5 MB
 WIDEN_AFTER_BYTES = 64 << 10  # more than the node reads from a peer before it has proved the secret
 MAX_URGENT_BYTES = 16 << 20
 
 _GRANTS_PER_WINDOW = 8
+# A reader whose data is already there lets other tasks run after this many reads, or bytes.
 _READS_PER_TURN = 128
 _BYTES_PER_TURN = 2 << 20
 
@@ -41,21 +42,32 @@ class StreamOwner(IMuxedConn):
 
 
 class Stream(IMuxedStream):
-    """Has one reader at a time. Bytes leave in the order of the calls that sent them, whichever the method."""
+    """An ordered stream of bytes in each direction, which owns the buffers of both.
+
+    libp2p calls `read` and `write`. The node's own protocols call `receive_exactly`, `send_urgent` and `send_bulk`,
+    which copy and wait less. The connection calls the `on_` methods as frames arrive. There is one reader at a time,
+    and bytes leave in the order of the calls that sent them, whichever the method.
+
+    Each direction ends with a FIN: `_closed_here` for sending, and `_closed_there` for receiving. A reset, or the loss
+    of the connection, sets `_failure` and ends both.
+
+    The receive window starts *narrow*, at yamux's initial size, so that a stranger can make the node buffer little.
+    It becomes *wide* after `allow_wide_window`, once `WIDEN_AFTER_BYTES` have been read.
+    """
 
     muxed_conn: StreamOwner
 
-    def __init__(self, connection: StreamOwner, sender: Sender, stream_id: int) -> None:
+    def __init__(self, connection: StreamOwner, sender: FrameSender, stream_id: int) -> None:
         self.muxed_conn = connection
         self.stream_id = stream_id
         self.is_wide = False
         self._sender = sender
-        self._inbox = Inbox()
-        self._outbox = Outbox(stream_id, self._release_if_finished)
+        self._inbox = StreamInbox()
+        self._outbox = StreamOutbox(stream_id, self._release_if_finished)
         self._may_widen = False
         self._window = frames.INITIAL_WINDOW_BYTES  # what the peer may still send
         self._bytes_read = 0
-        self._bytes_wanted = 0
+        self._bytes_wanted = 0  # by the reader that is waiting
         self._turn_left = _BYTES_PER_TURN
         self._reader = trio.lowlevel.ParkingLot()
         self._closed_here = False
@@ -70,31 +82,34 @@ class Stream(IMuxedStream):
         self._may_widen = True
 
     async def receive_exactly(self, count: int) -> bytes:
-        """If cancelled it has taken nothing. What came before the connection was lost can still be read."""
+        """Reads `count` bytes, or none if cancelled. What came before the connection was lost can still be read."""
         if self._inbox.size < count or self._turn_left <= 0:
             await self._wait_for(count)
         return self._take(count)
 
     def send_urgent(self, data: bytes) -> None:
-        """Goes ahead of the bulk of other streams. On a stream that has ended it does nothing: the reader is told."""
+        """Queues a copy of `data` ahead of other streams' bulk. If the stream has ended, only its reader is told."""
         if self._failure is None and not self._closed_here:
             self._outbox.add_urgent(data)
-            self._sender.attend(self._outbox)
+            self._sender.schedule(self._outbox)
             if self._outbox.urgent_bytes > MAX_URGENT_BYTES:
                 self.muxed_conn.abort("the peer does not read its messages")
 
     async def send_bulk(self, *pieces: bytes | memoryview) -> None:
-        """Returns once the kernel has the last byte. If cancelled, it sends either nothing or, in time, everything."""
+        """Sends the pieces with no copy, and returns once the kernel has the last byte.
+
+        If cancelled, it sends either nothing or, in time, everything.
+        """
         await trio.lowlevel.checkpoint_if_cancelled()
         self._raise_if_failed()
         if self._closed_here:
             raise StreamClosed("the stream is closed for sending")
         outbox = self._outbox
         outbox.add_bulk(pieces)
-        self._sender.attend(outbox)
-        end = outbox.added
+        self._sender.schedule(outbox)
+        end = outbox.bytes_added
         try:
-            while outbox.written < end:
+            while outbox.bytes_written < end:
                 self._raise_if_failed()
                 await outbox.progress.park()
         except trio.Cancelled:
@@ -114,7 +129,7 @@ class Stream(IMuxedStream):
         if self._failure is None and not self._closed_here:
             self._closed_here = True
             self._outbox.add_fin()
-            self._sender.attend(self._outbox)
+            self._sender.schedule(self._outbox)
 
     async def reset(self) -> None:
         if self._failure is None:
@@ -132,9 +147,9 @@ class Stream(IMuxedStream):
 
     def on_data_header(self, length: int) -> None:
         if length > self._window:
-            raise Violation("a window overrun")
+            raise ProtocolViolation("a window overrun")
         if length and self._closed_there:
-            raise Violation("data after the end of a stream")
+            raise ProtocolViolation("data after the end of a stream")
 
     def on_data(self, piece: memoryview) -> None:
         if self._failure is not None:
@@ -148,7 +163,7 @@ class Stream(IMuxedStream):
 
     def on_window_update(self, count: int) -> None:
         self._outbox.window += count
-        self._sender.attend(self._outbox)
+        self._sender.schedule(self._outbox)
 
     def on_fin(self) -> None:
         self._closed_there = self._failure is None
@@ -156,7 +171,7 @@ class Stream(IMuxedStream):
         self._release_if_finished()
 
     def on_reset(self, reason: str) -> None:
-        self._inbox = Inbox()
+        self._inbox = StreamInbox()
         self._closed_there = False  # unread bytes are gone, so the reader must not see a clean end
         self.on_lost(reason)
         self.muxed_conn.release(self)
@@ -192,7 +207,10 @@ class Stream(IMuxedStream):
         return data
 
     def _grant_window(self) -> None:
-        """Bytes that a waiting reader has asked for count as read, so it can ask for more than a window."""
+        """Lets the peer send more, once that is worth a frame.
+
+        Bytes that a waiting reader has asked for count as read, so it can ask for more than a window.
+        """
         claimed = min(self._inbox.size, self._bytes_wanted)
         if self._may_widen and self._bytes_read + claimed >= WIDEN_AFTER_BYTES:
             self.is_wide = True

@@ -11,7 +11,7 @@ from contextlib import suppress
 
 import trio
 
-from p2psync.node.net.channel.cipher import MAX_MESSAGE_BYTES, Cipher, missing_bytes
+from p2psync.node.net.channel.cipher import MAX_MESSAGE_BYTES, NoiseCipher, missing_bytes
 
 MAX_READ_BYTES = 512 << 10
 
@@ -19,8 +19,13 @@ MAX_READ_BYTES = 512 << 10
 _read_buffer = trio.lowlevel.RunVar[memoryview | None]("read buffer", default=None)
 
 
-class Wire:
-    def __init__(self, tcp: trio.SocketStream, outgoing: Cipher, incoming: Cipher) -> None:
+class EncryptedSocket:
+    """A TCP socket and its two Noise ciphers. It owns the bytes that are encrypted and not yet written.
+
+    `Connection` receives from it, and `FrameSender` writes to it with `queue` and `flush`.
+    """
+
+    def __init__(self, tcp: trio.SocketStream, outgoing: NoiseCipher, incoming: NoiseCipher) -> None:
         self._bytes_read = 0
         self.bytes_written = 0
         self._socket = tcp.socket
@@ -35,10 +40,12 @@ class Wire:
         self._set_option(socket.TCP_NODELAY, 1)
 
     async def receive(self, limit: int) -> list[bytes]:
-        """The plaintexts that up to `limit` more bytes complete, which may be none."""
+        """Reads up to `limit` bytes, and returns the plaintext of each message that they complete, perhaps none."""
         await trio.lowlevel.wait_readable(self._descriptor())
-        if (buffer := _read_buffer.get()) is None:
-            _read_buffer.set(buffer := memoryview(bytearray(MAX_MESSAGE_BYTES + MAX_READ_BYTES)))
+        buffer = _read_buffer.get()
+        if buffer is None:
+            buffer = memoryview(bytearray(MAX_MESSAGE_BYTES + MAX_READ_BYTES))
+            _read_buffer.set(buffer)
         kept = len(self._partial_message)
         try:
             count = os.readv(self._descriptor(), [buffer[kept : kept + limit]])
@@ -53,16 +60,16 @@ class Wire:
         return plaintexts
 
     def count_arrived(self) -> int:
-        """All bytes so far, with those that the kernel keeps back until their message is whole."""
+        """Counts all bytes received so far, with those that the kernel keeps back until their message is whole."""
         waiting = fcntl.ioctl(self._descriptor(), termios.FIONREAD, bytes(4))
         return self._bytes_read + int.from_bytes(waiting, sys.byteorder)
 
     def queue(self, plaintext: bytes) -> None:
-        """Encrypting fixes the order: nothing can overtake these bytes any more."""
+        """Encrypts the bytes for `flush` to write. That fixes the order: nothing can overtake them any more."""
         self._unwritten += self._outgoing.encrypt(plaintext)
 
     def flush(self) -> bool:
-        """Whether the kernel has taken everything queued. Makes at most one system call."""
+        """Writes with at most one system call, and returns whether the kernel has taken everything queued."""
         unwritten = self._unwritten
         if not unwritten:
             return True
@@ -78,15 +85,15 @@ class Wire:
         return not unwritten
 
     def limit_unsent(self, count: int) -> None:
-        """The socket has room only while it holds fewer bytes than this that TCP has yet to send."""
+        """Makes the socket writable only while it holds fewer than `count` bytes that TCP has yet to send."""
         if count != self._unsent_limit and hasattr(socket, "TCP_NOTSENT_LOWAT"):
             self._unsent_limit = count
             self._set_option(socket.TCP_NOTSENT_LOWAT, count)
 
-    def has_room(self) -> bool:
+    def is_writable(self) -> bool:
         return bool(self._writability.poll(0))
 
-    async def wait_for_room(self) -> None:
+    async def wait_writable(self) -> None:
         await trio.lowlevel.wait_writable(self._descriptor())
 
     def close(self) -> None:
@@ -94,14 +101,15 @@ class Wire:
         self._socket.close()
 
     def _wake_after(self, count: int) -> None:
-        """Nothing can be done with part of a message, and on a slow link each packet would be a wake-up."""
+        """Makes the socket readable only at `count` bytes. On a slow link, each packet would otherwise be a wake-up."""
         if count != self._wake_bytes:
             self._wake_bytes = count
             with suppress(OSError):
                 self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVLOWAT, count)
 
     def _descriptor(self) -> int:
-        if (descriptor := self._socket.fileno()) < 0:
+        descriptor = self._socket.fileno()
+        if descriptor < 0:
             raise ConnectionError("the socket is closed")
         return descriptor
 
