@@ -1,6 +1,7 @@
-"""Starts a node: settings come as a line on stdin, and one reply on stdout says that it is up, or why not.
+"""The entry point of the node process.
 
-Its second argument is the descriptor of a pipe, on which the starter reads its warnings.
+The client that starts it writes the settings as one line on stdin. One reply on stdout says that the node is up, or why
+it is not. `sys.argv[2]` is the descriptor of a pipe, on which that client reads warnings.
 """
 
 import logging
@@ -24,7 +25,12 @@ from p2psync.store.home.home import Home
 logger = logging.getLogger("p2psync.node")
 
 
-class _Process:
+class _NodeMain:
+    """Starts the node, replies once to the client that started it, and ends the process.
+
+    It keeps the real stdout for that reply, and sends anything that libraries print to stderr.
+    """
+
     def __init__(self) -> None:
         self._resources: NodeResources | None = None
         self._reply_to: int | None = os.dup(sys.stdout.fileno())
@@ -32,7 +38,8 @@ class _Process:
 
     def run(self, settings: Settings, log_pipe: int) -> None:
         try:
-            options, home = settings.options, Home(settings.home)
+            options = settings.options
+            home = Home(settings.home)
             log = start_node_log(home / "node.log", options.log_format, options.log_level, log_pipe)
             self._resources = acquire_resources(settings)
             monitor = None
@@ -57,7 +64,7 @@ class _Process:
             self._reply_to = None
 
     def _exit(self, status: int) -> NoReturn:
-        """At once: a thread may be deep in a kernel, and the home is written to survive any sudden end."""
+        """Ends the process at once: a thread may be deep in a kernel, and the home survives any sudden end."""
         if self._resources is not None:
             with suppress(OSError):
                 os.unlink(self._resources.control.getsockname())
@@ -66,7 +73,8 @@ class _Process:
 
 def main() -> None:
     os.umask(0o077)  # for files that libraries open, like the log after its rotation
-    if not (line := sys.stdin.buffer.readline()):
-        return  # the starter was stopped while it started this process
+    line = sys.stdin.buffer.readline()
+    if not line:
+        return  # the client was stopped while it started this process
     end_with_starter()
-    _Process().run(msgspec.json.decode(line, type=Settings), log_pipe=int(sys.argv[2]))
+    _NodeMain().run(msgspec.json.decode(line, type=Settings), log_pipe=int(sys.argv[2]))

@@ -1,4 +1,4 @@
-"""Which swarm a node belongs to, by its home and by what its user gave it, and with which key it may publish."""
+"""Finds the swarm that a node belongs to, from its home and its settings, and the key with which a trainer signs."""
 
 from pathlib import Path
 
@@ -11,6 +11,7 @@ from p2psync.store.home.keys import TRAINER_KEY, key_in, read_credentials
 
 
 def accept_invite(home: Home, text: str) -> Invite:
+    """Decodes an invite. Raises if the home belongs to another swarm, or already has a newer secret."""
     invite = Invite.decode(text)
     own = home.invite()
     home.check_swarm(invite)
@@ -20,6 +21,7 @@ def accept_invite(home: Home, text: str) -> Invite:
 
 
 def trainers_swarm(home: Home, settings: TrainerSettings) -> tuple[Invite, Credentials]:
+    """Returns the trainer's invite and signing key. In a new home, with no invite given, it creates a swarm."""
     invite = home.invite() if settings.invite is None else accept_invite(home, settings.invite)
     path = key_in(home) if settings.key is None else Path(settings.key)
     if invite is None:

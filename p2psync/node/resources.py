@@ -1,4 +1,4 @@
-"""What a node must secure before it can run: its home, its ports and its place in a swarm."""
+"""Acquires what a node needs before it can run: the lock on its home, its ports, its invite and its keys."""
 
 import socket
 from dataclasses import dataclass
@@ -17,14 +17,16 @@ from p2psync.system.listening import DEFAULT_PORT, address_of, dialable, open_ev
 
 @dataclass(frozen=True)
 class NodeResources:
-    home: Home
+    """What a node holds for its whole life. `main` acquires it before the slow imports, so mistakes are told early."""
+
+    home: Home  # locked
     invite: Invite
     credentials: Credentials | None  # only a trainer has them
     role: Role
-    peers: list[Address]
-    announced: list[Address]
-    listeners: list[socket.socket]
-    control: socket.socket
+    peers: list[Address]  # to dial: from the user and from the invite
+    announced: list[Address]  # at which the user says that others can reach this node
+    listeners: list[socket.socket]  # TCP, for other nodes
+    control: socket.socket  # Unix, for clients
     mirror: Location | None
 
     @property
@@ -33,6 +35,7 @@ class NodeResources:
 
 
 def acquire_resources(settings: Settings) -> NodeResources:
+    """Locks the home and opens the sockets. With no invite to join, the node is a trainer, and saves its own."""
     mirror = None if settings.options.mirror is None else Location.parse(settings.options.mirror)
     if mirror is not None and settings.invite is None:
         mirror.require_writable()
@@ -42,8 +45,9 @@ def acquire_resources(settings: Settings) -> NodeResources:
     listeners = _open_ports(settings, home)
     credentials = None
     announced = list(map(parse_dialable, settings.options.announce))
-    role: Role = "trainer" if invite is None else "relay" if settings.is_relay else "follower"
+    role: Role
     if invite is None:
+        role = "trainer"
         invite, credentials = trainers_swarm(home, settings.trainer)
         chosen = home.addresses()
         given = () if settings.trainer.invite is None else invite.addresses
@@ -52,6 +56,7 @@ def acquire_resources(settings: Settings) -> NodeResources:
         peers = [*chosen, *given]
         home.save_invite(invite)
     else:
+        role = "relay" if settings.is_relay else "follower"
         peers = list(invite.addresses)
     if listeners:
         home.save_port(address_of(listeners[0]).port)
@@ -60,9 +65,11 @@ def acquire_resources(settings: Settings) -> NodeResources:
 
 
 def _addresses_for_invite(chosen: list[Address], announced: list[Address], listening: list[Address]) -> list[Address]:
-    """Interface addresses are a guess, made only when the user has named none."""
+    """The addresses that the user has named or, if there are none, a guess from this host's interfaces."""
+    if not chosen and not announced:
+        return dialable(listening)
     specific = [address for address in listening if not address.is_wildcard]
-    return [*chosen, *(announced or specific)] if chosen or announced else dialable(listening)
+    return [*chosen, *(announced or specific)]
 
 
 def _open_ports(settings: Settings, home: Home) -> list[socket.socket]:
@@ -72,12 +79,13 @@ def _open_ports(settings: Settings, home: Home) -> list[socket.socket]:
     preferred = parse_dialable(announce[0]).port if announce else home.port()
     if listen is None:
         is_dialled_first = settings.invite is None or settings.is_relay
-        return open_everywhere(preferred or (DEFAULT_PORT if is_dialled_first else None))
+        default = DEFAULT_PORT if is_dialled_first else None
+        return open_everywhere(preferred or default)
     return [open_port(parse_address(text), preferred) for text in listen]
 
 
 def _open_control(home: Home) -> socket.socket:
-    """Opened before the weights are restored: a client that comes early waits in the backlog."""
+    """Opens the clients' socket. A client that comes before the weights are restored waits in the backlog."""
     path = socket_path(home)
     control = socket.socket(socket.AF_UNIX)
     path.unlink(missing_ok=True)

@@ -1,4 +1,4 @@
-"""The client that started this process, and with which it ends."""
+"""Ends the node when its starter, the client process that started it, is gone."""
 
 import os
 import select
@@ -12,14 +12,24 @@ _parent: int | None = None
 
 
 def end_with_starter() -> None:
+    """Starts a thread that sends this process SIGTERM once the starter is gone."""
     global _parent
     _parent = os.getppid()
     threading.Thread(target=_watch, daemon=True).start()
 
 
 def is_starter_gone(within: float = 0.0) -> bool:
-    """stdin closes when the starter ends, unless a child that it forked outside Python still holds the pipe."""
-    return _parent is not None and (os.getppid() != _parent or bool(select.select([sys.stdin], [], [], within)[0]))
+    """Waits up to `within` seconds for the starter to end, and returns whether it has.
+
+    stdin closes when the starter ends, unless a child that it forked outside Python still holds the pipe. So this
+    also checks for a new parent.
+    """
+    if _parent is None:
+        return False
+    if os.getppid() != _parent:
+        return True
+    readable, _, _ = select.select([sys.stdin], [], [], within)
+    return bool(readable)
 
 
 def _watch() -> None:

@@ -254,7 +254,7 @@ class ConnectionManager:
         return handshake.check_hello(data, self._invite, peer, self._host.peer_id).boot
 
     async def _run_link(self, link: Link, remote_host: str, dialled: Address | None) -> None:
-        """Adds a link to its peer's and runs it. It replaces links from the peer's earlier runs, and any over the limit."""
+        """Registers a link and runs it. It replaces links from the peer's earlier runs, and any over the limit."""
         peer = link.peer
         for older in self._links.get(peer, [])[::-1]:
             if older.boot != link.boot or len(self._links.get(peer, [])) >= _MAX_LINKS_PER_PEER:

@@ -31,7 +31,7 @@ class LeanMuxer(MuxerMultistream):
 
 
 class BoundedCommunicator(MultiselectCommunicator):
-    """Reads a protocol name of limited length. The stock class would gather tens of megabytes on a stranger's stream."""
+    """Reads a protocol name of limited length. The stock class would gather tens of megabytes from a stranger."""
 
     async def read(self) -> str:
         try:
