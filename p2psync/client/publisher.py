@@ -10,18 +10,19 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, TypeVar, get_args
 
 from p2psync.checkpoint.reader import file_entry, side_files
-from p2psync.client.base import Client, check_count
+from p2psync.client.arguments import check_count, check_timeout
 from p2psync.client.checkpoints import PathLike
+from p2psync.client.common_api import Client
 from p2psync.client.distributed.ranks import Handlers, ranks_of
-from p2psync.client.distributed.shards import Copies, Shards
-from p2psync.client.holders import wait_for_holders, workers
-from p2psync.client.local.ending import Promised, finish
-from p2psync.client.local.session import Session, check_timeout
-from p2psync.client.node_casting import casting_as_the_node, casting_of, share_casting
+from p2psync.client.distributed.shard_changes import Copies, Shards
+from p2psync.client.local.session import Session
+from p2psync.client.publishing.flush_and_linger import Promised, finish
+from p2psync.client.publishing.node_casting import casting_as_the_node, casting_of, share_casting
+from p2psync.client.publishing.version_builder import Submitted, VersionBuilder
+from p2psync.client.publishing.wait_for_workers import wait_for_holders, workers
 from p2psync.client.rollouts.dispatch import Dispatch, Experience
-from p2psync.client.rollouts.orders import Order, serve_together
 from p2psync.client.rollouts.prompts import read_prompts, read_sampling
-from p2psync.client.submitting import Submitted, Submitter
+from p2psync.client.rollouts.rank_prompts import Order, serve_together
 from p2psync.codec.choice import CodecSetting, check_codec
 from p2psync.codec.packing import Packed, conform
 from p2psync.codec.pool import available_threads, check_threads
@@ -132,7 +133,7 @@ class Publisher(Client):
         self.files = dict(files) if isinstance(files, Mapping) else {}
         self._ranks = ranks_of(group, distributed)
         self._has_node = self._ranks is None or self._ranks.is_first
-        self._submitter = Submitter(self._home.scratch, self._ranks, codec, baseline)
+        self._submitter = VersionBuilder(self._home.scratch, self._ranks, codec, baseline)
 
         def settle() -> None:
             """On every rank, so that a mistake on one raises on all."""

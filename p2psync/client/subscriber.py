@@ -9,12 +9,12 @@ from typing import TYPE_CHECKING, Any
 
 from p2psync.bounded import BoundedDict
 from p2psync.checkpoint.writer import write_checkpoint
-from p2psync.client.base import Client, check_count
+from p2psync.client.arguments import check_count, check_timeout
 from p2psync.client.checkpoints import PathLike
-from p2psync.client.distributed.agreement import fill_alike
+from p2psync.client.common_api import Client
+from p2psync.client.distributed.apply_together import fill_alike
 from p2psync.client.distributed.ranks import Ranks, is_one_of_several
-from p2psync.client.joining import join
-from p2psync.client.local.session import check_timeout
+from p2psync.client.local.start_worker import join
 from p2psync.client.rollouts.engine_session import EngineSession
 from p2psync.codec.pool import available_threads, check_threads
 from p2psync.codec.table import read_side_files

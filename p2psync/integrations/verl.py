@@ -17,7 +17,7 @@ from typing import Any
 
 import torch
 
-from p2psync.client.local.session import check_timeout
+from p2psync.client.arguments import check_timeout
 from p2psync.client.publisher import Publisher
 from p2psync.client.subscriber import Subscriber
 from p2psync.errors import MismatchError, NodeError, UsageError

@@ -9,8 +9,8 @@ from contextlib import ExitStack, closing
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from p2psync.client.joining import join
 from p2psync.client.local.session import Session
+from p2psync.client.local.start_worker import join
 from p2psync.client.publisher import Publisher
 from p2psync.codec.warmup import warm_up
 from p2psync.errors import ScenarioError

@@ -12,7 +12,7 @@ from tempfile import TemporaryDirectory
 import torch
 
 from p2psync import Publisher, Subscriber
-from p2psync.client.joining import join
+from p2psync.client.local.start_worker import join
 from p2psync.integrations.serving.engine import ServeContext
 from p2psync.integrations.vllm.engine import VllmEngine
 from p2psync.options.node_settings import NodeOptions

@@ -21,7 +21,7 @@ from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distrib
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 import p2psync
-from p2psync.client.distributed import gloo, shards
+from p2psync.client.distributed import gloo, shard_changes
 from p2psync.client.rollouts.engine_session import EngineSession
 from p2psync.store.home.home import Home
 from p2psync.tensors import device, filling
@@ -246,7 +246,7 @@ def each_publishes_odd_shards():
 
 def test_any_axis_and_dtype_streams_in_bounded_pieces(run):
     for first, second, _ in run(3, each_publishes_odd_shards)[1:]:
-        assert max(first) < shards.SLAB_BYTES + (1 << 20) < sum(first)
+        assert max(first) < shard_changes.SLAB_BYTES + (1 << 20) < sum(first)
         assert sum(second) < sum(first) / 25
 
 

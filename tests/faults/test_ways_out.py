@@ -13,7 +13,7 @@ import p2psync
 from p2psync.checkpoint.writer import OutFolder
 from p2psync.cli.handlers import join
 from p2psync.cli.ui.output import bar
-from p2psync.client.local import ending
+from p2psync.client.publishing import flush_and_linger
 from p2psync.ipc import connection
 from p2psync.ipc.connection import ask_status
 from p2psync.store.home.home import Home
@@ -53,7 +53,7 @@ def suspended(pid):
 @pytest.fixture
 def impatient(monkeypatch):
     monkeypatch.setattr(connection, "_GRACE_SECONDS", 1.0)
-    monkeypatch.setattr(ending, "_SILENCE_SECONDS", 1.0)
+    monkeypatch.setattr(flush_and_linger, "_SILENCE_SECONDS", 1.0)
 
 
 @pytest.mark.skipif(not Path("/proc/self/fd").exists(), reason="reaches the node's memory through /proc")

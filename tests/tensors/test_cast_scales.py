@@ -10,7 +10,7 @@ from safetensors.torch import save_file
 
 import p2psync
 from p2psync.client.cast_checkpoint import CastCheckpoint
-from p2psync.client.delivery import Delivery
+from p2psync.client.publishing.submit_changes import ChangeSubmitter
 from p2psync.tensors.casting.cast_config import stating_dtype
 from p2psync.tensors.casting.converting import TORCH_FLOATS
 from p2psync.tensors.views import TensorSource
@@ -139,7 +139,7 @@ def test_a_checkpoints_size_is_known_before_any_tensor_is_read(swarm, tmp_path, 
         file.write_bytes(b"")
         listed[0].read(0, 2**20)
 
-    monkeypatch.setattr(Delivery, "deliver", deliver)
+    monkeypatch.setattr(ChangeSubmitter, "deliver", deliver)
     with pytest.raises(p2psync.CheckpointError, match="changed while it was being read"):
         swarm.publisher(dtype="bfloat16").publish(file)
     assert [piece.entry.size for piece in listed] == [1_200_000]

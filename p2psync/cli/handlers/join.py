@@ -9,8 +9,8 @@ from p2psync.checkpoint.writer import OutFolder
 from p2psync.cli.stopping import exit_on_signals, until_stopped
 from p2psync.cli.ui.narration import Narrator, announce
 from p2psync.cli.ui.output import Bar, bar, complain
-from p2psync.client.joining import join
 from p2psync.client.local.session import Session
+from p2psync.client.local.start_worker import join
 from p2psync.codec.pool import available_threads
 from p2psync.errors import HomeError, NotReadyError, UsageError, WaitTimeoutError
 from p2psync.ipc.connection import deadline_for

@@ -8,7 +8,7 @@ from p2psync.cli.handlers.join import invite_for
 from p2psync.cli.stopping import until_stopped
 from p2psync.cli.ui.narration import Narrator, announce
 from p2psync.cli.ui.output import say
-from p2psync.client.joining import join
+from p2psync.client.local.start_worker import join
 from p2psync.client.subscriber import Subscriber
 from p2psync.errors import UsageError
 from p2psync.integrations.serving.engine import Engine, ServeContext

@@ -12,8 +12,8 @@ import msgspec
 
 from p2psync.client.local.node_log import PassedLog
 from p2psync.ipc.connection import NodeGoneError, open_reply
+from p2psync.ipc.fork_safety import kept_from_children
 from p2psync.ipc.framing import LENGTH_PREFIX
-from p2psync.ipc.unforked import kept_from_children
 from p2psync.options.node_settings import Settings
 from p2psync.store.home.home import Home
 

@@ -11,8 +11,9 @@ from typing import TypeVar
 
 from msgspec.structs import replace
 
-from p2psync.client.local import sharing
-from p2psync.client.local.checked import CheckedWeights, damage_in
+from p2psync.client.arguments import check_timeout
+from p2psync.client.local import shared_home
+from p2psync.client.local.checked_weights import CheckedWeights, damage_in
 from p2psync.client.local.process import NodeProcess
 from p2psync.codec.checksum import checksum
 from p2psync.codec.table import Table
@@ -92,7 +93,7 @@ class Session:
 
     def _find_or_start(self, settings: Settings, deadline: float | None = None) -> NodeStatus | None:
         """The status of the node that ran already, if one did."""
-        with sharing.turn_to_start(self.home):
+        with shared_home.turn_to_start(self.home):
             give_up_at = time.monotonic() + _RACE_SECONDS
             while (running := status_if_running(self.home, deadline)) is None:
                 try:
@@ -101,13 +102,13 @@ class Session:
                     if time.monotonic() > give_up_at:
                         raise
                 else:
-                    sharing.mark(self.home, self.is_shared)
+                    shared_home.mark(self.home, self.is_shared)
                     break
         return running
 
     @property
     def _is_heir(self) -> bool:
-        return self.is_shared and self.is_open and not self.started_node and sharing.is_marked(self.home)
+        return self.is_shared and self.is_open and not self.started_node and shared_home.is_marked(self.home)
 
     def _with_node(self, request: Callable[[], T]) -> T:
         """A rank whose node has left with another rank starts it again, unless a third has done so."""
@@ -242,11 +243,6 @@ class Session:
     def check_open(self) -> None:
         if self._is_closed:
             raise UsageError("this client is closed")
-
-
-def check_timeout(timeout: float | None) -> None:
-    if timeout is not None and not timeout >= 0:
-        raise UsageError(f"a timeout must be None or a number of seconds from 0 up, not {timeout!r}")
 
 
 def _check_membership(running: NodeStatus, settings: Settings, home: Home) -> None:

@@ -6,7 +6,7 @@ from typing import Any
 
 import msgspec
 
-from p2psync.client.base import check_count
+from p2psync.client.arguments import check_count
 from p2psync.errors import UsageError
 from p2psync.protocol.rollouts import MAX_SEED, Prompt, Sampling
 

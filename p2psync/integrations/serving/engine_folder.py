@@ -6,7 +6,7 @@ from pathlib import Path
 from types import NoneType
 
 from p2psync.checkpoint.writer import write_checkpoint
-from p2psync.client.local.checked import CheckedWeights
+from p2psync.client.local.checked_weights import CheckedWeights
 from p2psync.codec.pool import available_threads
 from p2psync.ipc.connection import NodeSilentError, ask, deadline_for
 from p2psync.ipc.lease import Lease

@@ -5,7 +5,7 @@ from typing import Any, TypeVar
 import torch.distributed as dist
 from blake3 import blake3
 
-from p2psync.client.base import check_count
+from p2psync.client.arguments import check_count
 from p2psync.client.publisher import Publisher
 from p2psync.errors import MismatchError, UsageError
 from p2psync.integrations.trl.callback import PublishCallback

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from p2psync.client.base import check_count
+from p2psync.client.arguments import check_count
 from p2psync.client.publisher import Publisher
 from p2psync.errors import UsageError
 from p2psync.integrations.transformers_checkpoint import keeping_dtype, sending, tied_head

@@ -9,7 +9,7 @@ from typing import Any, cast
 import numpy as np
 
 from p2psync.client.distributed.ranks import Ranks
-from p2psync.client.distributed.shards import SLAB_BYTES, Listed, Part, Shards
+from p2psync.client.distributed.shard_changes import SLAB_BYTES, Listed, Part, Shards
 from p2psync.codec.changes import Change
 from p2psync.codec.checksum import MODULUS
 from p2psync.codec.dtypes import Array, as_bytes, layout_of

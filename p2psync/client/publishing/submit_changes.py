@@ -13,7 +13,7 @@ from p2psync.system.files import RawFile
 from p2psync.tensors.capture import AnyPiece, Capture
 
 
-class Delivery:
+class ChangeSubmitter:
     """Owns the memory that changes travel in, from one version to the next. Only `Submitter` calls it."""
 
     def __init__(self, scratch: Path, codec: CodecSetting) -> None:

@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from p2psync.client.cast_checkpoint import CastCheckpoint
 from p2psync.client.checkpoints import open_checkpoint
-from p2psync.client.delivery import Delivery
-from p2psync.client.distributed.merging import Merger
 from p2psync.client.distributed.ranks import Ranks
-from p2psync.client.distributed.shards import Shards
+from p2psync.client.distributed.shard_changes import Shards
+from p2psync.client.distributed.shard_merging import Merger
+from p2psync.client.publishing.submit_changes import ChangeSubmitter
 from p2psync.codec.choice import CodecSetting
 from p2psync.codec.dtypes import float_dtype
 from p2psync.errors import UsageError
@@ -40,13 +40,13 @@ class Submitted(NamedTuple):
     findings: list[Warning]
 
 
-class Submitter:
+class VersionBuilder:
     """Each rank has one. Only that of the rank with the node submits."""
 
     def __init__(
         self, scratch: Path, ranks: Ranks | None, codec: CodecSetting, baseline: Literal["host", "device"]
     ) -> None:
-        self._delivery = Delivery(scratch, codec)
+        self._delivery = ChangeSubmitter(scratch, codec)
         self._ranks = ranks
         self._baseline_place = baseline
         self.threads = 1

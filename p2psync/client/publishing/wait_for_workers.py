@@ -2,7 +2,7 @@
 
 import math
 
-from p2psync.client.base import check_count
+from p2psync.client.arguments import check_count
 from p2psync.client.local.session import Session
 from p2psync.errors import UsageError
 from p2psync.ipc.reasons import engine_failures

@@ -7,7 +7,6 @@ from typing import Any, Self
 import msgspec
 
 from p2psync.client.local.session import Session
-from p2psync.errors import UsageError
 from p2psync.ipc.status import NodeStatus
 
 
@@ -36,15 +35,3 @@ class Client(ABC):
     @abstractmethod
     def close(self) -> None:
         """Stop the node, if this client started it."""
-
-
-def check_count(name: str, value: object) -> int:
-    """Takes numpy's and torch's integers too."""
-    index = getattr(value, "__index__", None)
-    try:
-        number = -1 if index is None or isinstance(value, bool) else int(index())
-    except TypeError:
-        number = -1
-    if not 0 <= number < 1 << 63:
-        raise UsageError(f"{name} must be a whole number from 0 up, not {value!r}")
-    return number

@@ -5,17 +5,17 @@ from contextlib import contextmanager, suppress
 from types import NoneType
 
 from p2psync.client.local.session import Session
-from p2psync.client.submitting import Submitter
+from p2psync.client.publishing.version_builder import VersionBuilder
 from p2psync.errors import NodeError
 from p2psync.ipc.connection import ANSWER_SECONDS, NodeSilentError, deadline_for
 from p2psync.ipc.requests import Casting, GetCasting, SetCasting
 
 
-def casting_of(submitter: Submitter) -> Casting:
+def casting_of(submitter: VersionBuilder) -> Casting:
     return Casting(None if submitter.dtype is None else str(submitter.dtype), tuple(submitter.keep_dtype))
 
 
-def share_casting(session: Session, submitter: Submitter) -> None:
+def share_casting(session: Session, submitter: VersionBuilder) -> None:
     """After a change, with the node that this client started. The next call says so if the node is gone."""
     if session.started_node and session.is_open:
         with suppress(NodeError, NodeSilentError):
@@ -23,7 +23,7 @@ def share_casting(session: Session, submitter: Submitter) -> None:
 
 
 @contextmanager
-def casting_as_the_node(session: Session, submitter: Submitter) -> Iterator[None]:
+def casting_as_the_node(session: Session, submitter: VersionBuilder) -> Iterator[None]:
     """In another client's node, what this client leaves unsaid is as that one has it."""
     if session.started_node:
         yield
