@@ -11,7 +11,7 @@ import yaml  # type: ignore[import-untyped]
 from p2psync.errors import UsageError
 from p2psync.integrations.serving.api_keys import check_api_key, check_exposure
 from p2psync.integrations.vllm.messages import VllmSettings
-from p2psync.integrations.vllm.plugins import NAME
+from p2psync.integrations.vllm.plugin_env import PLUGIN_NAME
 
 KEY_VARIABLE = "VLLM_API_KEY"
 LOOPBACK = "127.0.0.1"
@@ -44,8 +44,8 @@ class VllmCommand:
             if (values := self.values(flag)) is not None and not _is_zero(values):
                 raise refusal(flag, reason)
         check_load_format(self.value("--load-format") or "auto")
-        if (plugins := self._assigned("VLLM_PLUGINS")) is not None and NAME not in plugins.split(","):
-            raise UsageError(f"add {NAME} to VLLM_PLUGINS in vLLM's command, or set the variable outside it")
+        if (plugins := self._assigned("VLLM_PLUGINS")) is not None and PLUGIN_NAME not in plugins.split(","):
+            raise UsageError(f"add {PLUGIN_NAME} to VLLM_PLUGINS in vLLM's command, or set the variable outside it")
         for key in self.values("--api-key") or []:
             check_api_key(key)
 

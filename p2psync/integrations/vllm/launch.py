@@ -12,7 +12,7 @@ import msgspec
 import p2psync
 from p2psync.errors import EngineError, UsageError
 from p2psync.integrations.vllm.command import LOOPBACK, VllmCommand
-from p2psync.integrations.vllm.plugins import NAME
+from p2psync.integrations.vllm.plugin_env import PLUGIN_NAME
 
 SUPPORTED = ("0.32", "0.33")
 
@@ -67,18 +67,18 @@ def environment(installation: Installation) -> dict[str, str]:
     chosen = os.environ["VLLM_PLUGINS"].split(",") if "VLLM_PLUGINS" in os.environ else installation.plugins
     return {
         # Only a list turns an endpoint plug-in on, and it turns off every plug-in that it leaves out.
-        "VLLM_PLUGINS": ",".join(sorted({*chosen, NAME} - {""})),
+        "VLLM_PLUGINS": ",".join(sorted({*chosen, PLUGIN_NAME} - {""})),
         "VLLM_USE_RUST_FRONTEND": "0",
         "VLLM_USE_DEEP_GEMM_E8M0": "0",  # or it quantises block fp8 again, to scales that are powers of two
     }
 
 
 def flags_for(takes_rollouts: bool, adapter_rank: int | None) -> dict[str, list[str]]:
-    flags = {"--served-model-name": [NAME], "--host": [LOOPBACK]}
+    flags = {"--served-model-name": [PLUGIN_NAME], "--host": [LOOPBACK]}
     if takes_rollouts:
         flags["--logprobs-mode"] = ["processed_logprobs"]
     if adapter_rank is None:
-        flags["--weight-transfer-config"] = [msgspec.json.encode({"backend": NAME}).decode()]
+        flags["--weight-transfer-config"] = [msgspec.json.encode({"backend": PLUGIN_NAME}).decode()]
     elif ranks := [rank for rank in _ADAPTER_RANKS if rank >= adapter_rank]:
         flags |= {"--enable-lora": [], "--max-lora-rank": [str(ranks[0])]}
     else:

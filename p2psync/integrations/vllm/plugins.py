@@ -1,17 +1,8 @@
 """The entry points. Every vLLM that has p2psync installed loads them, so they import nothing until they are wanted."""
 
-import os
 from typing import Any
 
-NAME = "p2psync"
-
-SECRET = "P2PSYNC_VLLM_SECRET"
-CONTROL_SOCKET = "P2PSYNC_VLLM_CONTROL"
-LENDER_SOCKET = "P2PSYNC_VLLM_LENDER"
-
-
-def is_under_serve() -> bool:
-    return bool(os.environ.get(SECRET))
+from p2psync.integrations.vllm.plugin_env import PLUGIN_NAME, is_under_serve
 
 
 def register_transfer() -> None:
@@ -19,14 +10,14 @@ def register_transfer() -> None:
         from vllm.distributed.weight_transfer.factory import WeightTransferEngineFactory
 
         WeightTransferEngineFactory.register_engine(
-            NAME, "p2psync.integrations.vllm.worker.weight_transfer", "Transfer"
+            PLUGIN_NAME, "p2psync.integrations.vllm.worker.weight_transfer", "SwarmTransferEngine"
         )
 
 
 class Endpoint:
     """It adds no route: vLLM's port may be open to anybody, so orders come over a private socket."""
 
-    name = NAME
+    name = PLUGIN_NAME
     required_tasks = None
 
     def attach_router(self, app: Any) -> None:

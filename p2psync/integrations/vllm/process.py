@@ -15,7 +15,7 @@ from p2psync.codec.packing import conform
 from p2psync.errors import EngineError
 from p2psync.integrations.serving.engine_folder import write_model
 from p2psync.integrations.serving.engine_process import EngineProcess
-from p2psync.integrations.vllm import messages, plugins
+from p2psync.integrations.vllm import messages, plugin_env
 from p2psync.integrations.vllm.lender import Lender
 from p2psync.ipc.framing import socket_path
 from p2psync.ipc.lease import Lease
@@ -44,8 +44,8 @@ class VllmProcess:
         # No longer than the node's socket's name, which is known to fit.
         self._control = socket_path(session.home).with_suffix(".vllm").absolute()
         lender = self._control.with_suffix(".lend")
-        ours = {plugins.SECRET: self._secret, plugins.CONTROL_SOCKET: str(self._control)}
-        ours[plugins.LENDER_SOCKET] = str(lender)
+        ours = {plugin_env.SECRET_VARIABLE: self._secret, plugin_env.CONTROL_SOCKET_VARIABLE: str(self._control)}
+        ours[plugin_env.LENDER_SOCKET] = str(lender)
         with ExitStack() as cleanup:
             for each in (self._control, lender):
                 each.unlink(missing_ok=True)

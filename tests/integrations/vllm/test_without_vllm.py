@@ -20,7 +20,7 @@ from p2psync.cli.handlers.engine_choice import choose_engine
 from p2psync.codec.table import FILE, Entry, Table
 from p2psync.errors import EngineError, UsageError
 from p2psync.integrations.serving.engine import RestartNeeded, ServeContext
-from p2psync.integrations.vllm import launch, messages, plugins
+from p2psync.integrations.vllm import launch, messages, plugin_env
 from p2psync.integrations.vllm.command import VllmCommand
 from p2psync.integrations.vllm.engine import VllmEngine
 from p2psync.integrations.vllm.lender import Lender
@@ -268,7 +268,7 @@ def test_the_plugins_import_and_touch_nothing_outside_serve():
         "register_transfer(); Endpoint().attach_router(None); asyncio.run(Endpoint().init_state(None, None, None));"
         "assert not {'vllm', 'torch', 'numba'} & set(sys.modules)"
     )
-    environment = {name: value for name, value in os.environ.items() if name != plugins.SECRET}
+    environment = {name: value for name, value in os.environ.items() if name != plugin_env.SECRET_VARIABLE}
     subprocess.run([sys.executable, "-c", program], env=environment, check=True)
 
 
@@ -330,8 +330,8 @@ class Hooked(Plain):
 )
 def test_a_model_with_a_start_up_hook_is_refused_untouched(transfer, tmp_path, monkeypatch, kind, error, held):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv(plugins.LENDER_SOCKET, "lender")
-    monkeypatch.setenv(plugins.SECRET, "secret")
+    monkeypatch.setenv(plugin_env.LENDER_SOCKET, "lender")
+    monkeypatch.setenv(plugin_env.SECRET_VARIABLE, "secret")
     table = Table([Entry("w", "F32", (4,))])
     config = SimpleNamespace(quantization=None, dtype=torch.float32)
     Path("memory").write_bytes(torch.ones(4).numpy().tobytes().ljust(table.padded_size))

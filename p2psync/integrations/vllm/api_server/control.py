@@ -14,7 +14,7 @@ from vllm.lora.request import LoRARequest
 from p2psync.client.rollouts import payloads
 from p2psync.codec.packing import unpack
 from p2psync.errors import EngineError, Error
-from p2psync.integrations.vllm import messages, plugins
+from p2psync.integrations.vllm import messages, plugin_env
 from p2psync.integrations.vllm.api_server.generation import generate, probe
 from p2psync.integrations.vllm.api_server.key_check import ApiKeyMiddleware, keys_of
 from p2psync.ipc.framing import LENGTH_PREFIX, framed
@@ -53,7 +53,7 @@ class ControlHandler:
         """vLLM does not listen on its port before this returns. Orders are taken from then on too."""
         self._client = client
         self._args = args
-        self._server = await asyncio.start_unix_server(self._answer, os.environ[plugins.CONTROL_SOCKET])
+        self._server = await asyncio.start_unix_server(self._answer, os.environ[plugin_env.CONTROL_SOCKET_VARIABLE])
         await self._is_current.wait()
 
     async def _answer(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
@@ -61,7 +61,7 @@ class ControlHandler:
             body = await reader.readexactly(LENGTH_PREFIX.unpack(await reader.readexactly(LENGTH_PREFIX.size))[0])
             try:
                 envelope = unpack(body, messages.ControlEnvelope, "an order for vLLM")
-                envelope.check(os.environ[plugins.SECRET])
+                envelope.check(os.environ[plugin_env.SECRET_VARIABLE])
                 reply = NodeReply(None, await self._perform(envelope.order))
             except Error as error:
                 reply = NodeReply(Failure.of(error))
@@ -129,10 +129,10 @@ class ControlHandler:
         )
 
     async def _load_adapter(self, path: str) -> None:
-        if not await self._client.add_lora(LoRARequest(plugins.NAME, _ADAPTER_ID, path, load_inplace=True)):
+        if not await self._client.add_lora(LoRARequest(plugin_env.PLUGIN_NAME, _ADAPTER_ID, path, load_inplace=True)):
             raise EngineError("vLLM has not taken the adapter")
         if self._adapter is None:
-            self._adapter = LoRARequest(plugins.NAME, _ADAPTER_ID, path)
+            self._adapter = LoRARequest(plugin_env.PLUGIN_NAME, _ADAPTER_ID, path)
             add_request = self._client.add_request
 
             # Every route ends here, so none answers with the bare base, whichever model its request names.

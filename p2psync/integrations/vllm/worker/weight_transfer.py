@@ -14,7 +14,7 @@ from p2psync.codec.dtypes import CASTABLE
 from p2psync.codec.table import Table
 from p2psync.errors import EngineError, Error
 from p2psync.integrations.serving.startup_files import MODEL_CONFIG
-from p2psync.integrations.vllm import messages, plugins
+from p2psync.integrations.vllm import messages, plugin_env
 from p2psync.integrations.vllm.borrowed import Borrowed
 from p2psync.integrations.vllm.messages import Offer, Outcome
 from p2psync.integrations.vllm.placement import Placement
@@ -60,8 +60,10 @@ class SwarmTransferEngine(WeightTransferEngine):  # type: ignore[misc]
     def receive_weights(self, update_info: _UpdateInfo) -> None:
         """A failure goes to `serve`, not to vLLM, which stops reading its workers' replies at the first bad one."""
         with socket.socket(socket.AF_UNIX) as line:
-            line.connect(os.environ[plugins.LENDER_SOCKET])
-            messages.send(line, messages.ControlEnvelope(os.environ[plugins.SECRET], messages.WriteWeights()))
+            line.connect(os.environ[plugin_env.LENDER_SOCKET])
+            messages.send(
+                line, messages.ControlEnvelope(os.environ[plugin_env.SECRET_VARIABLE], messages.WriteWeights())
+            )
             offer, files = messages.receive(line, Offer)
             try:
                 outcome = self._perform(offer, files)

@@ -1,0 +1,13 @@
+"""The plug-ins' name, and the environment variables through which `serve` turns them on in vLLM's processes."""
+
+import os
+
+PLUGIN_NAME = "p2psync"
+
+SECRET_VARIABLE = "P2PSYNC_VLLM_SECRET"
+CONTROL_SOCKET_VARIABLE = "P2PSYNC_VLLM_CONTROL"
+LENDER_SOCKET = "P2PSYNC_VLLM_LENDER"
+
+
+def is_under_serve() -> bool:
+    return bool(os.environ.get(SECRET_VARIABLE))
