@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 from p2psync.errors import EngineError, UsageError
 from p2psync.integrations.serving.api_keys import check_api_key, check_exposure
 from p2psync.integrations.sglang.gate_setup import UserKeys
-from p2psync.integrations.sglang.handover import LOADER
+from p2psync.integrations.sglang.routes import LOADER
 
 _OLDEST = (0, 5, 23)
 _TOO_NEW = (0, 6)

@@ -14,7 +14,8 @@ from p2psync.integrations.serving.engine import Engine, Overtaken, RestartNeeded
 from p2psync.integrations.serving.engine_folder import engine_folder, remove_models, write_model
 from p2psync.integrations.serving.engine_process import MODEL, EngineProcess, check_program, with_model
 from p2psync.integrations.serving.proof import Proof, ProofError, probe_tokens
-from p2psync.integrations.sglang import handover, rollouts, routes
+from p2psync.integrations.serving.shared_lease import SharedLease
+from p2psync.integrations.sglang import rollouts, routes
 from p2psync.integrations.sglang.command import SglangCommand, check_release, find_refused
 from p2psync.integrations.sglang.gate_setup import GateOrder, GateSetup
 from p2psync.integrations.sglang.updater import SglangUpdater
@@ -50,6 +51,7 @@ class SglangEngine(Engine):
         self._routes = routes.SglangClient(given.host, given.port, self._access.secret, self._access.admin_secret)
         self._site: ServeContext | None = None
         self._child: EngineProcess | None = None
+        self._shared_lease: SharedLease | None = None
         self._model: SglangVersion | None = None
         self._updater: SglangUpdater | None = None
         self._why_unproved: str | None = None
@@ -71,7 +73,7 @@ class SglangEngine(Engine):
                     proof = proving.enter_context(closing(Proof(lease, folder)))
             settings = self._launch(words, path, folder)
             if proof is not None:
-                self._updater = self._prove(proof, settings, folder)
+                self._updater = self._prove(proof, settings)
         with site.session.lease() as latest:  # which is refused if the weights' key has been replaced meanwhile
             is_behind = latest.position != lease.position
         if not is_behind:
@@ -108,6 +110,8 @@ class SglangEngine(Engine):
     def close(self) -> None:
         if self._child is not None:
             self._child.stop()
+        if self._shared_lease is not None:
+            self._shared_lease.close()
         if self._site is not None:
             remove_models(self._site.session.home)
 
@@ -115,7 +119,8 @@ class SglangEngine(Engine):
         """Returns SGLang's settings, once it has loaded `model` and warmed up."""
         assert self._site is not None
         flags, environment = self._access.prepare(folder / "access")
-        environment |= ENVIRONMENT | {handover.FOLDER_VARIABLE: str(folder / "handover")}
+        self._shared_lease = SharedLease(self._site.session.home, "SGLang")
+        environment |= ENVIRONMENT | self._shared_lease.environment
         self._child = EngineProcess("SGLang", [*with_model(words, model), *flags], environment, COMMAND_CHECKS)
         settings: dict[str, Any] = json.loads(self._wait_for(routes.INFO))
         check_release(str(settings.get("version")))
@@ -131,9 +136,9 @@ class SglangEngine(Engine):
         self._wait_for(routes.READY)
         return settings
 
-    def _prove(self, proof: Proof, settings: dict[str, Any], folder: Path) -> SglangUpdater:
-        assert self._site is not None and self._model is not None
-        updater = SglangUpdater(self._routes, folder / "handover", settings["tp_size"], self._model.roundable)
+    def _prove(self, proof: Proof, settings: dict[str, Any]) -> SglangUpdater:
+        assert self._site is not None and self._model is not None and self._shared_lease is not None
+        updater = SglangUpdater(self._routes, self._shared_lease, settings["tp_size"], self._model.roundable)
         probe = probe_tokens(self._model.vocabulary or _UNSTATED_VOCABULARY, settings.get("max_req_input_len"))
         try:
             with self._closing_on_failure():

@@ -1,21 +1,18 @@
 """SGLang's custom weight loader, which runs in each of its workers."""
 
 import logging
-import os
 import sys
 from collections import defaultdict
 from collections.abc import Mapping
-from pathlib import Path
+from functools import partial
 from typing import Any
 
 import torch
 
 from p2psync.codec.table import Entry, Table
-from p2psync.errors import EngineError, Error
-from p2psync.integrations.sglang.handover import FOLDER_VARIABLE, Offer, Receipt, leave_receipt, read_offer
+from p2psync.errors import EngineError
+from p2psync.integrations.serving.shared_lease import LentVersion, NoOfferError, run_offered_task
 from p2psync.integrations.tensor_stream import checked_copies
-from p2psync.store.memory.weights import MappedWeights
-from p2psync.system.files import RawFile
 from p2psync.tensors.casting import scales
 from p2psync.tensors.views import entry_for
 
@@ -28,33 +25,31 @@ _UNWRITTEN = -47_104.0  # exact in each of those, and far from any trained weigh
 
 
 def load(model: Any, named_tensors: object) -> None:
-    """Loads what `p2psync serve` has on offer. `named_tensors` comes from the request, and is never read."""
-    folder = os.environ.get(FOLDER_VARIABLE)
-    if not folder or (offer := read_offer(Path(folder))) is None:
-        logger.warning("p2psync's loader was called while it had no version on offer, and has changed nothing")
-        return
+    """Loads the version that `p2psync serve` has on offer.
+
+    `named_tensors` comes from the request, and is never read: whoever has SGLang's admin key can have this called.
+    """
     try:
-        receipt = Receipt(rounded=_load(model, offer))
-    except Exception as error:  # a model's own `load_weights` may raise anything
-        receipt = Receipt(fault=str(error) if isinstance(error, Error) else repr(error))
-        logger.error("p2psync could not load the weights: %s", receipt.fault, exc_info=not isinstance(error, Error))
-    leave_receipt(Path(folder), receipt)
+        run_offered_task(partial(_load, model), dict[str, str], logger)
+    except NoOfferError:
+        logger.warning("p2psync's loader was called while it had no version on offer, and has changed nothing")
 
 
-def _load(model: Any, offer: Offer) -> list[str]:
-    """Returns the names of the tensors that the model holds rounded."""
-    table = Table.from_compressed(offer.table)
-    weights = MappedWeights(table, RawFile.open(Path(offer.memory)), writable=False)
+def _load(model: Any, version: LentVersion, roundable: Mapping[str, str]) -> list[str]:
+    """Writes all weights, and returns the names of those that the model holds rounded.
+
+    `roundable` gives the tensors that may be held in a narrower dtype, each with that dtype.
+    """
     parameters = {name: value.data for name, value in model.named_parameters()}
     entries = [entry_for(name, value) for name, value in parameters.items()]
-    rounded = _check_dtypes(table, entries, offer.roundable)
+    rounded = _check_dtypes(version.weights.table, entries, roundable)
     # SGLang's models skip the names that they do not know, so a mark in each matrix shows whether it was written.
     marked = _matrices_to_mark(entries)
     with torch.inference_mode():
         for name in marked:
             _corner_of(parameters[name]).fill_(_UNWRITTEN)
     with torch.no_grad():
-        model.load_weights(checked_copies(weights, dict(zip(table.entries, offer.checksums, strict=True))))
+        model.load_weights(checked_copies(version.weights, version.checksums))
     for name, value in model.named_parameters():
         if name in marked and _corner_of(value) == _UNWRITTEN:
             raise EngineError(f"the version has no tensor for the model's {name!r}: is it of another architecture?")

@@ -10,11 +10,12 @@ import msgspec
 
 from p2psync.errors import EngineError, UsageError
 from p2psync.integrations.sglang.gate_setup import GATE_PATH, GateOrder
-from p2psync.integrations.sglang.handover import LOADER
 from p2psync.protocol.rollouts import Prompt, Sampling
 
 T = TypeVar("T")
 Call = tuple[str, dict[str, Any]]
+
+LOADER = "p2psync.integrations.sglang.loader.load"
 
 _PATIENCE_SECONDS = 1800.0
 _NO_TENSORS = base64.b64encode(pickle.dumps([], protocol=4)).decode()  # each worker must be sent a list

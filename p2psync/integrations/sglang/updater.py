@@ -4,12 +4,12 @@ import math
 import time
 from collections.abc import Mapping
 from functools import partial
-from pathlib import Path
 
 from p2psync.client.local.session import Session
 from p2psync.errors import EngineError, UsageError
 from p2psync.integrations.serving.proof import NoProofError, Proof, ProofError
-from p2psync.integrations.sglang import handover, routes
+from p2psync.integrations.serving.shared_lease import SharedLease
+from p2psync.integrations.sglang import routes
 from p2psync.integrations.sglang.gate_setup import GateOrder
 from p2psync.ipc.lease import Lease
 from p2psync.store.home.home import position_name
@@ -23,10 +23,12 @@ _LONGEST_RUN_SECONDS = 2.0
 class SglangUpdater:
     """Writes whole versions to all of one SGLang's workers. `SglangEngine` calls it, and opens the gate afterwards."""
 
-    def __init__(self, client: routes.SglangClient, folder: Path, workers: int, roundable: Mapping[str, str]) -> None:
-        """`folder` is for the handover. `roundable` names the tensors that SGLang may hold in a narrower dtype."""
+    def __init__(
+        self, client: routes.SglangClient, shared_lease: SharedLease, workers: int, roundable: Mapping[str, str]
+    ) -> None:
+        """`roundable` names the tensors that SGLang may hold in a narrower dtype."""
         self._routes = client
-        self._folder = folder
+        self._shared_lease = shared_lease
         self._workers = workers
         self._roundable = roundable
         self._is_update_open = False
@@ -42,9 +44,9 @@ class SglangUpdater:
         if not self._is_update_open:  # it stays open after a failure, and SGLang refuses a second
             self._routes.control(routes.BEGIN)
             self._is_update_open = True
-        with handover.offering(self._folder, lease, self._roundable):
+        with self._shared_lease.offering(lease, dict(self._roundable)) as loan:
             self._routes.control(routes.load_call(self._workers, position_name(lease.position)))
-            self.rounded = handover.check_receipts(self._folder, self._workers)
+        self.rounded = sorted({name for names in loan.results(self._workers, list[str]) for name in names})
         self._routes.control(routes.END)
         self._is_update_open = False
         self._is_whole = True

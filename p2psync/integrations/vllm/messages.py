@@ -1,20 +1,12 @@
 """What `serve` and vLLM's processes tell each other, over sockets in a folder that only their user can enter."""
 
 import hmac
-import socket
-from collections.abc import Sequence
-from typing import Literal, TypeAlias, TypeVar
+from typing import Literal, TypeAlias
 
 import msgspec
 
-from p2psync.codec.packing import unpack
 from p2psync.errors import EngineError
-from p2psync.ipc.framing import MessageReader, attachment, framed
 from p2psync.protocol.records import Position
-from p2psync.store.memory.changeset import Slot
-from p2psync.system.files import RawFile
-
-T = TypeVar("T")
 
 # What a worker does with an offer: compare its dtypes with its own, find where it lies in its parameters, or write it.
 Action: TypeAlias = Literal["check", "place", "sparse", "dense"]
@@ -29,7 +21,7 @@ class Pause(msgspec.Struct, frozen=True, tag=True):
 
 
 class WriteWeights(msgspec.Struct, frozen=True, tag=True):
-    """Each worker asks the lender for an `Offer`, and answers with an `Outcome`."""
+    """Has each worker do the `WorkerTask` that is on offer with the shared lease."""
 
 
 class LoadAdapter(msgspec.Struct, frozen=True, tag=True):
@@ -84,29 +76,15 @@ class VllmSettings(msgspec.Struct, frozen=True):
     context: int = 0
 
 
-class Offer(msgspec.Struct, frozen=True):
-    """It comes with the node's memory, then a file for each of `changes`."""
+class WorkerTask(msgspec.Struct, frozen=True):
+    """What each worker is to do with the shared lease."""
 
-    table: bytes
-    names: dict[str, str]  # from those in the checkpoint that vLLM started with, to those of the table's tensors
-    changes: list[list[tuple[int, Slot]]] | None  # since the last offer; None if they are not known
     action: Action
+    names: dict[str, str]  # from those in the checkpoint that vLLM started with, to those of the table's tensors
 
 
-class Outcome(msgspec.Struct, frozen=True):
+class WorkerResult(msgspec.Struct, frozen=True):
+    """What one worker has found in a `WorkerTask`."""
+
     why_dense: str | None = None  # after "place", if it found no places
-    error: str | None = None
-    rounded: dict[str, str] = {}  # after "check": what it holds rounded and may, with the dtype
-
-
-def send(line: socket.socket, message: object, files: Sequence[RawFile] = ()) -> None:
-    data = memoryview(framed(message))
-    if rest := data[line.sendmsg([data], attachment(files)) :]:
-        line.sendall(rest)
-
-
-def receive(line: socket.socket, schema: type[T]) -> tuple[T, list[RawFile]]:
-    inbox = MessageReader()
-    while inbox.needs:
-        inbox.add(*line.recvmsg(inbox.needs, MessageReader.ANCILLARY_BYTES)[:2])
-    return unpack(inbox.body, schema, "a message between p2psync and vLLM"), inbox.files
+    rounded: dict[str, str] = {}  # after "check": the tensors that it holds rounded, and may, with their dtypes

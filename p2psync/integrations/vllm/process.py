@@ -15,8 +15,9 @@ from p2psync.codec.packing import conform
 from p2psync.errors import EngineError
 from p2psync.integrations.serving.engine_folder import write_model
 from p2psync.integrations.serving.engine_process import EngineProcess
+from p2psync.integrations.serving.messaging import receive, send
+from p2psync.integrations.serving.shared_lease import SharedLease
 from p2psync.integrations.vllm import messages, plugin_env
-from p2psync.integrations.vllm.lender import Lender
 from p2psync.ipc.framing import socket_path
 from p2psync.ipc.lease import Lease
 from p2psync.ipc.requests import NodeReply
@@ -43,14 +44,12 @@ class VllmProcess:
         self.last_pause = 0.0  # in seconds, for which requests were last held up
         # No longer than the node's socket's name, which is known to fit.
         self._control = socket_path(session.home).with_suffix(".vllm").absolute()
-        lender = self._control.with_suffix(".lend")
         ours = {plugin_env.SECRET_VARIABLE: self._secret, plugin_env.CONTROL_SOCKET_VARIABLE: str(self._control)}
-        ours[plugin_env.LENDER_SOCKET] = str(lender)
         with ExitStack() as cleanup:
-            for each in (self._control, lender):
-                each.unlink(missing_ok=True)
-                cleanup.callback(each.unlink, missing_ok=True)
-            self._lender = cleanup.enter_context(closing(Lender(lender, self._secret)))
+            self._control.unlink(missing_ok=True)
+            cleanup.callback(self._control.unlink, missing_ok=True)
+            self._shared_lease = cleanup.enter_context(closing(SharedLease(session.home, "vLLM")))
+            ours |= self._shared_lease.environment
             self._child = EngineProcess("vLLM", command, environment | ours, _COMMAND_CHECKS)
             cleanup.callback(self._child.stop)
             self._cleanup = cleanup.pop_all()
@@ -66,21 +65,12 @@ class VllmProcess:
         self._setup = self.call(messages.Describe(), messages.VllmSettings)
         return self._setup
 
-    def lend(self, lease: Lease, names: dict[str, str], action: messages.Action) -> list[messages.Outcome]:
+    def lend(self, lease: Lease, names: dict[str, str], action: messages.Action) -> list[messages.WorkerResult]:
         """Pauses vLLM, and has every worker do that with the lease's weights."""
-        assert lease.weights is not None
-        slots = None if lease.changes is None else [list(changes.slots.items()) for changes in lease.changes]
-        offer = messages.Offer(lease.weights.table.compressed, names, slots, action)
-        files = [lease.weights.file, *(changes.file for changes in lease.changes or [])]
         self.pause()
-        with self._lender.lending(offer, files) as outcomes:
+        with self._shared_lease.offering(lease, messages.WorkerTask(action, names)) as loan:
             self.call(messages.WriteWeights(), NoneType)
-        version = lease.position.version
-        if errors := [outcome.error for outcome in outcomes if outcome.error]:
-            raise EngineError(f"vLLM cannot take version {version}: {errors[0]}")
-        if len(outcomes) != self._setup.workers:
-            raise EngineError(f"{len(outcomes)} of vLLM's {self._setup.workers} workers took version {version}")
-        return outcomes
+        return loan.results(self._setup.workers, messages.WorkerResult)
 
     def load_adapter(self, lease: Lease) -> None:
         """Pauses vLLM, once the adapter is written."""
@@ -116,12 +106,12 @@ class VllmProcess:
         try:
             with socket.socket(socket.AF_UNIX) as line:
                 line.connect(str(self._control))
-                messages.send(line, messages.ControlEnvelope(self._secret, order))
+                send(line, messages.ControlEnvelope(self._secret, order))
                 while not select.select([line], [], [], _CHECK_SECONDS)[0]:
                     self._child.check()
                     if time.monotonic() > give_up_at:
                         raise EngineError(f"vLLM has not answered for {_PATIENCE_SECONDS:g} s")
-                reply = messages.receive(line, NodeReply)[0]
+                reply = receive(line, NodeReply)[0]
         except (OSError, EOFError) as error:
             self._child.check(_EXIT_SECONDS)
             raise EngineError("vLLM no longer answers: its own output, above, may say why") from error

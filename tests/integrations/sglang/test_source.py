@@ -138,7 +138,7 @@ def test_the_loader_is_called_with_the_model():
     assert "custom_loader(self.get_model(), named_tensors)" in runner
     scheduler = code("srt/managers/scheduler_components/weight_updater.py", "update_weights_from_tensor")
     steps = ["runner.weight_updater.update_weights_from_tensor(", ".barrier("]
-    assert sorted(steps, key=scheduler.index) == steps  # by the barrier, every receipt is written
+    assert sorted(steps, key=scheduler.index) == steps  # by the barrier, every outcome is counted
     assert "[get_parallel().tp_rank]" in code("srt/managers/tp_worker.py", "deserialize_own_rank")
     assert "Base64Bytes" in ast.unparse(fields(REQUESTS, "UpdateWeightsFromTensorReqInput")["serialized_named_tensors"])
 

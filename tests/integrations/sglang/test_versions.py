@@ -10,14 +10,14 @@ from safetensors.torch import load_file
 
 from p2psync.errors import EngineError
 from p2psync.integrations.serving.engine import RestartNeeded
-from p2psync.integrations.sglang import handover, loader
+from p2psync.integrations.sglang import loader
 from p2psync.integrations.sglang.version_checks import SglangVersion
 from tests.integrations.sglang.stand_in import TinyModel
 from tests.integrations.sglang.test_without_sglang import (
     CONFIG,
-    folder,  # noqa: F401
     lend,  # noqa: F401
     publisher,  # noqa: F401
+    shared,  # noqa: F401
 )
 from tests.support.models import tiny_model
 
@@ -64,7 +64,7 @@ def test_a_version_that_lacks_any_tensor_is_refused(lend, tmp_path, is_tied):
                 SglangVersion(lease)
 
 
-def test_only_what_transformers_keeps_in_fp32_may_be_rounded(lend, folder):
+def test_only_what_transformers_keeps_in_fp32_may_be_rounded(lend, shared):
     config = tiny_model(kind="deepseek_v3", first_k_dense_replace=0, n_routed_experts=8, moe_intermediate_size=8)
     files = {"config.json": json.dumps(config.config.to_dict() | {"architectures": ["DeepseekV3ForCausalLM"]}).encode()}
     bias = "model.layers.0.mlp.gate.e_score_correction_bias"
@@ -75,9 +75,9 @@ def test_only_what_transformers_keeps_in_fp32_may_be_rounded(lend, folder):
     )
 
     def load(state):
-        with lend(state, files) as lease, handover.offering(folder, lease, SglangVersion(lease).roundable):
+        with lend(state, files) as lease, shared.offering(lease, SglangVersion(lease).roundable) as loan:
             loader.load(engine, [])
-            return handover.check_receipts(folder, 1)
+            return loan.results(1, list[str])[0]
 
     assert load(state) == [bias]
     assert torch.equal(held[bias], state[bias].bfloat16())
@@ -85,30 +85,30 @@ def test_only_what_transformers_keeps_in_fp32_may_be_rounded(lend, folder):
         load(state | {"model.norm.weight": torch.rand(32)})
 
 
-def test_an_fp32_matrix_elsewhere_excuses_no_rounding(lend, folder):
+def test_an_fp32_matrix_elsewhere_excuses_no_rounding(lend, shared):
     model = TinyModel()
     model.router = torch.nn.Linear(32, 4, bias=False)
     state = model.state_dict() | {"mlp.gate_proj.weight": torch.rand(32, 32)}
-    with lend(state) as lease, handover.offering(folder, lease):
+    with lend(state) as lease, shared.offering(lease, {}) as loan:
         loader.load(model, [])
         with pytest.raises(EngineError, match=r"gate_proj\.weight' is F32"):
-            handover.check_receipts(folder, 1)
+            loan.results(1, list[str])
 
 
-def test_no_mark_lands_in_a_scale(lend, folder):
+def test_no_mark_lands_in_a_scale(lend, shared):
     model = TinyModel()
     model.packed = torch.nn.ParameterDict({"weight": torch.nn.Parameter(torch.ones(2, 2, dtype=torch.int8), False)})
     made_by_the_engine = [torch.nn.Parameter(torch.ones(2, 2)) for _ in range(2)]
     model.mlp.up_proj.weight_scale_inv, model.packed["scale"] = made_by_the_engine
-    with lend(TinyModel()) as lease, handover.offering(folder, lease):
+    with lend(TinyModel()) as lease, shared.offering(lease, {}) as loan:
         loader.load(model, [])
-        handover.check_receipts(folder, 1)
+        loan.results(1, list[str])
     assert all(torch.equal(scale, torch.ones(2, 2)) for scale in made_by_the_engine)
 
 
-def test_a_load_drops_what_the_old_weights_made_of_images(lend, folder, monkeypatch):
+def test_a_load_drops_what_the_old_weights_made_of_images(lend, shared, monkeypatch):
     cache = {"image": torch.ones(1)}
     monkeypatch.setitem(sys.modules, loader.MEDIA_MODULE, SimpleNamespace(embedding_cache=cache))
-    with lend(TinyModel()) as lease, handover.offering(folder, lease):
+    with lend(TinyModel()) as lease, shared.offering(lease, {}):
         loader.load(TinyModel(), [])
     assert not cache

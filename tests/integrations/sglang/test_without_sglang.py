@@ -16,12 +16,14 @@ import torch
 from p2psync.cli.handlers.engine_choice import choose_engine
 from p2psync.cli.handlers.serve import split_words
 from p2psync.errors import EngineError, UsageError
+from p2psync.integrations.serving.shared_lease import SOCKET_VARIABLE
 from p2psync.integrations.sglang import command as sglang_command
-from p2psync.integrations.sglang import handover, rollouts, routes
+from p2psync.integrations.sglang import rollouts, routes
 from p2psync.integrations.sglang.engine import SglangEngine
 from p2psync.integrations.sglang.version_checks import SglangVersion
 from p2psync.protocol.records import Position
 from p2psync.protocol.rollouts import Prompt, Request, Sampling
+from tests.integrations.serving.test_shared_lease import sharing
 from tests.integrations.sglang import stand_in
 from tests.integrations.sglang.stand_in import TinyModel
 from tests.support.processes import LOOPBACK, PATIENCE, eventually, free_port
@@ -29,7 +31,7 @@ from tests.support.weights import assert_same, clone
 
 START = ["sglang", "serve", "--model-path", "{model}"]
 CONFIG = {"config.json": b'{"vocab_size": 50}'}
-load = resolve_name(handover.LOADER)
+load = resolve_name(routes.LOADER)
 
 
 def test_the_command_on_the_page_is_taken():
@@ -76,7 +78,7 @@ def test_flags_that_cannot_work_are_refused(flags, message):
 
 def test_the_command_keeps_the_users_loaders_and_states_the_dtype():
     given = [*START, "--custom-weight-loader", "a.b", "--dtype", "half", "--host", "0.0.0.0"]
-    added = ["--dtype", "float16", "--weight-version", "0-0-3", "--custom-weight-loader", "a.b", handover.LOADER]
+    added = ["--dtype", "float16", "--weight-version", "0-0-3", "--custom-weight-loader", "a.b", routes.LOADER]
     for command in ([*given, "--api-key", "k"],), (given, "k"), (given, None, True):
         assert sglang_command.SglangCommand(*command).words("float16", "0-0-3") == given + added
     with pytest.raises(EngineError, match="are bfloat16, and --dtype half would alter"):
@@ -158,32 +160,32 @@ def lend(publisher):
 
 
 @pytest.fixture
-def folder(tmp_path, monkeypatch):
-    monkeypatch.setenv(handover.FOLDER_VARIABLE, str(tmp_path / "handover"))
-    return tmp_path / "handover"
+def shared(tmp_path, monkeypatch):
+    with sharing(tmp_path, monkeypatch, "SGLang") as shared:
+        yield shared
 
 
 @pytest.mark.integrations
 class TestOnANode:
-    def test_every_worker_gets_the_lent_version_though_a_newer_one_waits(self, nodes, publisher, folder):
+    def test_every_worker_gets_the_lent_version_though_a_newer_one_waits(self, nodes, publisher, shared):
         sent = TinyModel()
         subscriber = nodes.subscriber(publisher.invite)
         subscriber.wait(version := publisher.publish(sent), PATIENCE)
         spawn = multiprocessing.get_context("spawn")
-        with subscriber._session.lease() as lease, handover.offering(folder, lease):
-            assert folder.stat().st_mode & 0o077 == 0
+        with subscriber._session.lease() as lease, shared.offering(lease, {}) as loan:
+            assert Path(shared.environment[SOCKET_VARIABLE]).parent.stat().st_mode & 0o077 == 0
             load(here := TinyModel(), [])
             with pytest.raises(EngineError, match="1 of SGLang's 2 workers"):
-                handover.check_receipts(folder, 2)
+                loan.results(2, list[str])
             publisher.wait(publisher.publish(TinyModel()), nodes=0, timeout=PATIENCE)
             with ProcessPoolExecutor(1, spawn) as other:
                 there = other.submit(load_as_a_worker).result()
-            handover.check_receipts(folder, 2)
+            loan.results(2, list[str])
         assert_same(here.state_dict(), sent.state_dict())
         assert_same({name: torch.tensor(values).bfloat16() for name, values in there.items()}, sent.state_dict())
         assert subscriber.wait(version + 1, PATIENCE) == version + 1
 
-    def test_the_loader_takes_nothing_from_a_request(self, lend, folder):
+    def test_the_loader_takes_nothing_from_a_request(self, lend, shared):
         sent = TinyModel()
         model = TinyModel()
         foreign = list(TinyModel().state_dict().items())
@@ -191,10 +193,11 @@ class TestOnANode:
         with lend(sent) as lease:
             load(model, foreign)
             assert_same(model.state_dict(), before)
-            with handover.offering(folder, lease):
+            with shared.offering(lease, {}):
                 load(model, foreign)
         assert_same(model.state_dict(), sent.state_dict())
-        assert not folder.exists()
+        load(later := TinyModel(), foreign)
+        assert not torch.equal(later.lm_head.weight, sent.lm_head.weight)
 
     @pytest.mark.parametrize(
         ("change", "message"),
@@ -206,19 +209,19 @@ class TestOnANode:
             (lambda state: state | {"norm.weight": torch.ones(3).bfloat16()}, "size mismatch"),
         ],
     )
-    def test_a_version_that_the_model_does_not_take_whole_is_reported(self, lend, folder, change, message):
-        with lend(change(TinyModel().state_dict())) as lease, handover.offering(folder, lease):
+    def test_a_version_that_the_model_does_not_take_whole_is_reported(self, lend, shared, change, message):
+        with lend(change(TinyModel().state_dict())) as lease, shared.offering(lease, {}) as loan:
             load(TinyModel(), [])
             with pytest.raises(EngineError, match=message):
-                handover.check_receipts(folder, 1)
+                loan.results(1, list[str])
 
-    def test_a_tensor_that_fails_its_checksum_is_reported(self, lend, folder):
+    def test_a_tensor_that_fails_its_checksum_is_reported(self, lend, shared):
         with lend(TinyModel()) as lease:
             lease.checksums[lease.weights.table.tensors["norm.weight"]] ^= 1
-            with handover.offering(folder, lease):
+            with shared.offering(lease, {}) as loan:
                 load(TinyModel(), [])
                 with pytest.raises(EngineError, match=r"'norm\.weight' fails its checksum"):
-                    handover.check_receipts(folder, 1)
+                    loan.results(1, list[str])
 
     @pytest.mark.parametrize(
         ("tensor", "files", "message"),

@@ -7,9 +7,9 @@ import os
 from contextlib import nullcontext, suppress
 from pathlib import Path
 
-from p2psync.integrations.vllm.borrowed import Borrowed
 from p2psync.integrations.vllm.placement import Placement
 from p2psync.integrations.vllm.worker import expert_packing
+from p2psync.integrations.vllm.worker.version_tensors import VersionTensors
 
 if os.environ.get("PLAIN_GEMM"):
     import simulations.bench.plain_gemm  # noqa: F401
@@ -32,7 +32,7 @@ def or_fail(read):
     return read_or_fail
 
 
-Borrowed.tensor, Borrowed.changes_to = or_fail(Borrowed.tensor), or_fail(Borrowed.changes_to)
+VersionTensors.tensor, VersionTensors.changes_to = or_fail(VersionTensors.tensor), or_fail(VersionTensors.changes_to)
 
 
 class Faults:

@@ -21,6 +21,7 @@ import torch
 
 import p2psync
 from p2psync.checkpoint.folder import side_files
+from p2psync.integrations.serving import messaging
 from p2psync.integrations.vllm import messages
 from p2psync.ipc.framing import socket_path
 from p2psync.ipc.requests import NodeReply
@@ -253,8 +254,8 @@ def check_rollouts(served, checkpoint):
 def check_the_secret(served):
     with socket.socket(socket.AF_UNIX) as line:
         line.connect(str(socket_path(Home(served.nodes.folder / "worker")).with_suffix(".vllm")))
-        messages.send(line, messages.ControlEnvelope("wrong", messages.Pause()))
-        assert "secret" in messages.receive(line, NodeReply)[0].failure.message
+        messaging.send(line, messages.ControlEnvelope("wrong", messages.Pause()))
+        assert "secret" in messaging.receive(line, NodeReply)[0].failure.message
     assert served.answer()
 
 

@@ -3,13 +3,13 @@
 import importlib.util
 import json
 import os
-import socket
 import subprocess
 import sys
 import venv
 from contextlib import closing
 from pathlib import Path
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
@@ -23,12 +23,12 @@ from p2psync.integrations.serving.engine import RestartNeeded, ServeContext
 from p2psync.integrations.vllm import launch, messages, plugin_env
 from p2psync.integrations.vllm.command import VllmCommand
 from p2psync.integrations.vllm.engine import VllmEngine
-from p2psync.integrations.vllm.lender import Lender
 from p2psync.integrations.vllm.placement import NotPlainError, Placement
+from p2psync.integrations.vllm.plugins import register_transfer
 from p2psync.integrations.vllm.version_checks import VllmVersion, find_rounded
 from p2psync.protocol.records import Position
-from p2psync.system.files import RawFile
 from p2psync.tensors.views import as_integers
+from tests.integrations.serving.test_shared_lease import lease_of_ones, sharing
 
 SETUP = messages.VllmSettings(1, 1, 1, 1, "bfloat16", None, None, "processed_logprobs")
 OURS = "[vllm.general_plugins]\np2psync = a:b\n[vllm.endpoint_plugins]\np2psync = a:c\n"
@@ -272,28 +272,6 @@ def test_the_plugins_import_and_touch_nothing_outside_serve():
     subprocess.run([sys.executable, "-c", program], env=environment, check=True)
 
 
-def test_the_weights_are_lent_only_for_the_secret(tmp_path, monkeypatch):
-    def ask(secret):
-        with socket.socket(socket.AF_UNIX) as line:
-            line.connect("lender")
-            messages.send(line, messages.ControlEnvelope(secret, messages.WriteWeights()))
-            offer = messages.receive(line, messages.Offer)[0]
-            messages.send(line, messages.Outcome())
-            line.recv(1)
-            return offer
-
-    monkeypatch.chdir(tmp_path)
-    lender = Lender(Path("lender"), "right")
-    offer = messages.Offer(b"table", {}, None, "dense")
-    with lender.lending(offer, []) as outcomes:
-        with pytest.raises(EOFError):
-            ask("wrong")
-        assert (ask("right"), outcomes) == (offer, [messages.Outcome()])
-    with pytest.raises(EOFError):
-        ask("right")
-    lender.close()
-
-
 @pytest.fixture
 def transfer(monkeypatch):
     """The module, on bare stand-ins for what it imports from vLLM. It is left out of `sys.modules`."""
@@ -308,6 +286,15 @@ def transfer(monkeypatch):
     spec = importlib.util.find_spec("p2psync.integrations.vllm.worker.weight_transfer")
     spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
     return module
+
+
+def test_the_class_that_is_registered_with_vllm_exists(transfer, monkeypatch):
+    factory = mock.Mock()
+    monkeypatch.setitem(sys.modules, "vllm.distributed.weight_transfer.factory", factory)
+    monkeypatch.setenv(plugin_env.SECRET_VARIABLE, "secret")
+    register_transfer()
+    _, module, name = factory.WeightTransferEngineFactory.register_engine.call_args.args
+    assert module == transfer.__name__ and hasattr(transfer, name)
 
 
 class Plain(torch.nn.Module):
@@ -329,20 +316,12 @@ class Hooked(Plain):
     [(Plain, None, 1), (Hooked, "Hooked derives tensors from its weights only as it starts", 0)],
 )
 def test_a_model_with_a_start_up_hook_is_refused_untouched(transfer, tmp_path, monkeypatch, kind, error, held):
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv(plugin_env.LENDER_SOCKET, "lender")
-    monkeypatch.setenv(plugin_env.SECRET_VARIABLE, "secret")
-    table = Table([Entry("w", "F32", (4,))])
     config = SimpleNamespace(quantization=None, dtype=torch.float32)
-    Path("memory").write_bytes(torch.ones(4).numpy().tobytes().ljust(table.padded_size))
     worker = transfer.SwarmTransferEngine(model=kind(), model_config=config, device=torch.device("cpu"))
-    offer = messages.Offer(table.compressed, {"w": "w"}, None, "dense")
-    with (
-        closing(Lender(Path("lender"), "secret")) as lender,
-        lender.lending(offer, [RawFile.open(Path("memory"))]) as outcomes,
-    ):
+    task = messages.WorkerTask("dense", {"w": "w"})
+    with sharing(tmp_path, monkeypatch, "vLLM") as shared, shared.offering(lease_of_ones(tmp_path), task) as loan:
         worker.receive_weights(None)
-    assert outcomes == [messages.Outcome(error=error)]
+    assert [outcome.error for outcome in loan.outcomes] == [error]
     assert worker.model.w.tolist() == [held] * 4
 
 

@@ -1,8 +1,6 @@
 """In each of vLLM's workers: the weight-transfer engine, which reads the node's memory."""
 
 import logging
-import os
-import socket
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,16 +9,14 @@ from vllm.distributed.weight_transfer.base import WeightTransferEngine, WeightTr
 from vllm.model_executor.model_loader.reload import finalize_layerwise_reload, initialize_layerwise_reload
 
 from p2psync.codec.dtypes import CASTABLE
-from p2psync.codec.table import Table
-from p2psync.errors import EngineError, Error
+from p2psync.errors import EngineError
+from p2psync.integrations.serving.shared_lease import LentVersion, run_offered_task
 from p2psync.integrations.serving.startup_files import MODEL_CONFIG
-from p2psync.integrations.vllm import messages, plugin_env
-from p2psync.integrations.vllm.borrowed import Borrowed
-from p2psync.integrations.vllm.messages import Offer, Outcome
+from p2psync.integrations.vllm.messages import WorkerResult, WorkerTask
 from p2psync.integrations.vllm.placement import Placement
 from p2psync.integrations.vllm.version_checks import find_rounded
 from p2psync.integrations.vllm.worker.expert_packing import packing_experts
-from p2psync.system.files import RawFile
+from p2psync.integrations.vllm.worker.version_tensors import VersionTensors
 from p2psync.tensors.casting.narrowing import roundable
 
 logger = logging.getLogger("vllm.p2psync")
@@ -49,7 +45,6 @@ class SwarmTransferEngine(WeightTransferEngine):  # type: ignore[misc]
 
     def __init__(self, *args: Any, **options: Any) -> None:
         super().__init__(*args, **options)
-        self._table: tuple[bytes, Table] | None = None
         self._placement: Placement | None = None
         self._is_half_open = False
 
@@ -58,21 +53,7 @@ class SwarmTransferEngine(WeightTransferEngine):  # type: ignore[misc]
         self.receive_weights(self.parse_update_info(update_info))
 
     def receive_weights(self, update_info: _UpdateInfo) -> None:
-        """A failure goes to `serve`, not to vLLM, which stops reading its workers' replies at the first bad one."""
-        with socket.socket(socket.AF_UNIX) as line:
-            line.connect(os.environ[plugin_env.LENDER_SOCKET])
-            messages.send(
-                line, messages.ControlEnvelope(os.environ[plugin_env.SECRET_VARIABLE], messages.WriteWeights())
-            )
-            offer, files = messages.receive(line, Offer)
-            try:
-                outcome = self._perform(offer, files)
-            except Exception as error:
-                if not isinstance(error, Error):
-                    logger.exception("An update from p2psync failed")
-                outcome = Outcome(error=str(error) if isinstance(error, Error) else repr(error))
-            messages.send(line, outcome)
-            line.recv(1)  # it is closed once the outcome counts
+        run_offered_task(self._perform, WorkerTask, logger)
 
     def init_transfer_engine(self, init_info: _InitInfo) -> None:
         pass
@@ -86,17 +67,15 @@ class SwarmTransferEngine(WeightTransferEngine):  # type: ignore[misc]
     def shutdown(self) -> None:
         pass
 
-    def _perform(self, offer: Offer, files: list[RawFile]) -> Outcome:
-        if self._table is None or self._table[0] != offer.table:
-            self._table = offer.table, Table.from_compressed(offer.table)
-        version = Borrowed(offer, self._table[1], files)
-        outcome = Outcome()
+    def _perform(self, lent: LentVersion, task: WorkerTask) -> WorkerResult:
+        version = VersionTensors(lent, task.names)
+        result = WorkerResult()
         with torch.no_grad():
-            match offer.action:
+            match task.action:
                 case "check":
-                    outcome = Outcome(rounded=self._check_dtypes(version))
+                    result = WorkerResult(rounded=self._check_dtypes(version))
                 case "place":
-                    outcome = Outcome(why_dense=self._find_placement(version))
+                    result = WorkerResult(why_dense=self._find_placement(version))
                 case "sparse":
                     if self._placement is None or not self._placement.is_valid():
                         raise EngineError("the model's parameters have moved")
@@ -105,9 +84,9 @@ class SwarmTransferEngine(WeightTransferEngine):  # type: ignore[misc]
                     self._load_densely(version)
         if self.device.type != "cpu":
             torch.accelerator.synchronize()  # the node's memory may change once the lease ends
-        return outcome
+        return result
 
-    def _check_dtypes(self, version: Borrowed) -> dict[str, str]:
+    def _check_dtypes(self, version: VersionTensors) -> dict[str, str]:
         """Returns the tensors that vLLM holds rounded, if it may: those that the swarm's own cast has spared."""
         if self.model_config.quantization:
             return {}
@@ -121,7 +100,7 @@ class SwarmTransferEngine(WeightTransferEngine):  # type: ignore[misc]
                 raise EngineError(f"it would round {name!r} from {CASTABLE[version.entries[name].dtype]} to {held_as}")
         return {name: allowed[name] for name in rounded}
 
-    def _load_densely(self, version: Borrowed) -> None:
+    def _load_densely(self, version: VersionTensors) -> None:
         """All tensors, changed or not: a fused layer that is given only some of its parts loses the others."""
         if hasattr(self.model, "process_weights_after_loading"):  # which vLLM's reload does not run again
             raise EngineError(f"{type(self.model).__name__} derives tensors from its weights only as it starts")
@@ -140,7 +119,7 @@ class SwarmTransferEngine(WeightTransferEngine):  # type: ignore[misc]
             if hasattr(layer, "cpu_linear") and _method(layer) == "UnquantizedEmbeddingMethod":
                 layer.quant_method.process_weights_after_loading(layer)
 
-    def _find_placement(self, version: Borrowed) -> str | None:
+    def _find_placement(self, version: VersionTensors) -> str | None:
         """The model must hold the version. Returns why there is none, and then the model may have been altered."""
         if reason := _what_is_derived(self.model):
             return reason
@@ -151,7 +130,7 @@ class SwarmTransferEngine(WeightTransferEngine):  # type: ignore[misc]
         return None
 
 
-def _write_in_place(placement: Placement, version: Borrowed) -> None:
+def _write_in_place(placement: Placement, version: VersionTensors) -> None:
     for name, entry in version.entries.items():
         if name not in placement:
             continue  # another worker's, or tied

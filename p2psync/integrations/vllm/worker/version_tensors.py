@@ -1,4 +1,4 @@
-"""A version as a worker of vLLM sees it, for as long as `serve` holds its lease."""
+"""A lent version's weights and changes as torch tensors, for one of vLLM's workers."""
 
 import mmap
 from collections.abc import Iterator
@@ -7,23 +7,23 @@ import numpy as np
 import torch
 
 from p2psync.codec.dtypes import BITS
-from p2psync.codec.table import Entry, Table
-from p2psync.integrations.vllm.messages import Offer
-from p2psync.store.memory.changeset import ChangeSet
-from p2psync.system.files import RawFile
+from p2psync.codec.table import Entry
+from p2psync.integrations.serving.shared_lease import LentVersion
 from p2psync.tensors.views import empty_for
 
 
-class Borrowed:
-    """An offer's tensors and changes, under the names that vLLM started with. `Transfer` makes one for each offer."""
+class VersionTensors:
+    """A version's tensors and changes, under the names that vLLM started with. It is valid for one task.
 
-    def __init__(self, offer: Offer, table: Table, files: list[RawFile]) -> None:
-        self.table = table
-        self.entries = {name: table.tensors[stored] for name, stored in sorted(offer.names.items())}
+    It owns a private mapping of the node's memory. `SwarmTransferEngine` makes one for each task.
+    """
+
+    def __init__(self, version: LentVersion, names: dict[str, str]) -> None:
+        self.table = version.weights.table
+        self.entries = {name: self.table.tensors[stored] for name, stored in sorted(names.items())}
         # Copy on write: some of vLLM's loaders write to the tensors that they are given.
-        self._memory = mmap.mmap(files[0].descriptor, table.padded_size, access=mmap.ACCESS_COPY)
-        slots = zip(files[1:], offer.changes or [], strict=True)
-        self._changes = None if offer.changes is None else [ChangeSet(file, dict(each)) for file, each in slots]
+        self._memory = mmap.mmap(version.weights.file.descriptor, self.table.padded_size, access=mmap.ACCESS_COPY)
+        self._changes = version.changes
 
     def tensor(self, entry: Entry) -> torch.Tensor:
         """In the node's memory."""
