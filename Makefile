@@ -55,7 +55,7 @@ test-verl:
 
 test-vllm:
 	sh scripts/vllm-test-env.sh $(PYTHON)
-	build/vllm-env/bin/pytest -m engines tests/integrations/test_vllm_live*.py $(ARGS)
+	build/vllm-env/bin/pytest -m engines tests/integrations/vllm/test_live*.py $(ARGS)
 
 # Downloads a model.
 test-slow: $(READY)

@@ -1,4 +1,5 @@
 import os
+from contextlib import closing
 
 import pytest
 import torch
@@ -26,6 +27,13 @@ def nodes(tmp_path):
     started = Nodes(tmp_path)
     yield started
     started.close()
+
+
+@pytest.fixture(scope="module")
+def module_nodes(tmp_path_factory):
+    """Like `nodes`, for all the tests of a file."""
+    with closing(Nodes(tmp_path_factory.mktemp("module"))) as started:
+        yield started
 
 
 @pytest.fixture

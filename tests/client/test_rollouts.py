@@ -15,7 +15,6 @@ import torch
 import p2psync
 from p2psync.client.rollouts.engine_session import EngineSession, stop_if_abandoned
 from p2psync.store.home.home import Home
-from tests.integrations.conftest import module_nodes  # noqa: F401
 from tests.support.processes import PATIENCE, eventually, free_port
 from tests.support.weights import Run, clone
 
@@ -69,7 +68,7 @@ class Swarm:
 
 
 @pytest.fixture(scope="module")
-def shared(module_nodes):  # noqa: F811
+def shared(module_nodes):
     return Swarm(module_nodes)
 
 

@@ -25,7 +25,6 @@ from p2psync.store.assembly import find_segment
 from p2psync.tensors import device
 from p2psync.tensors.casting import architecture, skeleton
 from p2psync.tensors.views import TensorSource
-from tests.integrations.conftest import module_nodes  # noqa: F401
 from tests.support.architectures import ROUTER, ROUTER_BIAS, SETTINGS, tiny
 from tests.support.processes import LOOPBACK, PATIENCE, eventually
 from tests.support.ranks import Job
@@ -35,7 +34,7 @@ pytestmark = pytest.mark.integrations
 
 
 @pytest.fixture(scope="module")
-def swarm(module_nodes):  # noqa: F811
+def swarm(module_nodes):
     module_nodes.follower = module_nodes.subscriber(module_nodes.publisher().invite)
     return module_nodes
 
