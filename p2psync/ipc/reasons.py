@@ -4,6 +4,7 @@ from bisect import bisect_right
 from collections import Counter
 from collections.abc import Iterable
 
+from p2psync.ipc.node_label import node_label
 from p2psync.ipc.status import NodeInfo, NodeStatus
 from p2psync.protocol.conditions import Condition, Reason, Vitals
 from p2psync.protocol.untrusted import printable
@@ -79,7 +80,7 @@ def engine_failures(status: NodeStatus) -> str:
     if not failed:
         return ""
     others = f" and {len(failed) - 1} more" if len(failed) > 1 else ""
-    return f"; at {printable(failed[0].name)}{others}, the {failed[0].explanation}"
+    return f"; at {node_label(failed[0].name, failed[0].id)}{others}, the {failed[0].explanation}"
 
 
 def why_not_ready(status: NodeStatus) -> str:

@@ -9,6 +9,7 @@ from p2psync.cli.doctor.check import Check
 from p2psync.cli.ui.output import size
 from p2psync.errors import Error
 from p2psync.ipc.connection import status_unless_hung
+from p2psync.ipc.node_label import node_label
 from p2psync.ipc.reasons import PASSING_REASONS, why_behind
 from p2psync.ipc.status import NodeStatus
 from p2psync.store.disk.audit import Audit
@@ -64,6 +65,6 @@ def _check_status(status: NodeStatus) -> Iterator[Check]:
         yield Check("ok", "node", f"{running}, at version {status.version}, with {peers}")
     held_up = [node for node in (*status.nodes, *status.silent_nodes) if node.reason not in {None, *PASSING_REASONS}]
     if status.role == "trainer" and held_up:
-        first = f"{held_up[0].name} ({held_up[0].explanation})"
-        more = f" and {len(held_up) - 1} more" * (len(held_up) > 1)
+        first = f"{node_label(held_up[0].name, held_up[0].id)}: {held_up[0].explanation}"
+        more = f"; and {len(held_up) - 1} more" * (len(held_up) > 1)
         yield Check("note", "node", f"held up in the swarm: {first}{more}", "'p2psync status' lists them")

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from rich.cells import cell_len, set_cell_size
 
 from p2psync.cli.ui.output import printable, size
+from p2psync.ipc.node_label import ID_TAIL, node_label
 from p2psync.ipc.reasons import LAG_RANGES, PASSING_REASONS, SILENT, count_by_lag, mbit
 from p2psync.ipc.status import MirrorInfo, NodeInfo, NodeStatus, PatchInfo, SpreadInfo
 
@@ -16,7 +17,6 @@ _WIDE_CELLS = 110
 _WHOLE_ID_CELLS = 170
 _NARROW_NAME_CELLS = 14
 _WIDE_NAME_CELLS = 32
-_ID_TAIL = 5
 _FEWEST_PATCHES = 3
 _FEWEST_NODES = 3
 
@@ -42,7 +42,7 @@ def _facts(status: NodeStatus) -> list[tuple[str, str | None]]:
     rates = f"{mbit(status.up_bytes_per_s)} Mbit/s up, {mbit(status.down_bytes_per_s)} down"
     totals = f"{size(status.bytes_sent)} sent, {size(status.bytes_received)} received"
     facts = [
-        (status.role, f"{status.name} ({status.id[-_ID_TAIL:]}), {'ready' if status.ready else 'not ready'}"),
+        (status.role, f"{node_label(status.name, status.id)}, {'ready' if status.ready else 'not ready'}"),
         ("version", f"{status.version or 'none'} (head {status.head or 'none'}){serving}"),
         ("why", status.problem or status.explanation),
         ("address", " ".join(address.partition("/p2p/")[0] for address in status.addresses) or "dials out only"),
@@ -144,7 +144,7 @@ def _wrapped(label: str, text: str, width: int | None) -> list[str]:
 
 
 def _id(peer_id: str, width: int | None) -> str:
-    return peer_id if width is None or width >= _WHOLE_ID_CELLS else peer_id[-_ID_TAIL:]
+    return peer_id if width is None or width >= _WHOLE_ID_CELLS else peer_id[-ID_TAIL:]
 
 
 def _shortened(name: str, cells: int | None) -> str:

@@ -5,6 +5,7 @@ import math
 from p2psync.client.arguments import check_count
 from p2psync.client.local.session import Session
 from p2psync.errors import UsageError
+from p2psync.ipc.node_label import node_label
 from p2psync.ipc.reasons import engine_failures
 from p2psync.ipc.status import NodeInfo, NodeStatus
 from p2psync.node.monitoring.roster import TWIN_WORDS
@@ -50,4 +51,6 @@ def wait_for_holders(
 def _twins(status: NodeStatus) -> str:
     """To end a message with. Empty if every node has an identity of its own."""
     twin = next((node for node in status.nodes if node.explanation == TWIN_WORDS), None)
-    return "" if twin is None else f"; {twin.id} is {TWIN_WORDS}: delete identity.key in one of the homes"
+    if twin is None:
+        return ""
+    return f"; {node_label(twin.name, twin.id)} is {TWIN_WORDS}: delete identity.key in one of the homes"

@@ -17,6 +17,7 @@ from p2psync.client.local.session import Session
 from p2psync.client.rollouts import payloads
 from p2psync.errors import EngineError, Error, UsageError, WaitTimeoutError
 from p2psync.ipc.connection import NodeConnection, deadline_for
+from p2psync.ipc.node_label import node_label
 from p2psync.ipc.reasons import engine_failures
 from p2psync.ipc.requests import MakeCall
 from p2psync.ipc.status import NodeInfo, NodeStatus
@@ -47,6 +48,7 @@ class _Batch:
 class _Try:
     batch: _Batch
     node: str
+    label: str  # of the node, for errors
     serving: int  # the version that the node's row showed
     connection: NodeConnection
     started_at: float = field(default_factory=time.monotonic)
@@ -142,7 +144,8 @@ class Dispatch:
                 engines = [other for other in engines if other is not node]
                 continue
             payload = payloads.encode(batch.request)
-            attempt = _Try(batch, node.id, node.serving, NodeConnection(self._session.home, self._deadline()))
+            connection = NodeConnection(self._session.home, self._deadline())
+            attempt = _Try(batch, node.id, node_label(node.name, node.id), node.serving, connection)
             self._tries.append(attempt)
             busy[node.id] += 1
             threading.Thread(target=self._call, args=[attempt, payload], daemon=True).start()
@@ -212,9 +215,9 @@ class Dispatch:
         if not isinstance(fault, UsageError):
             self._rested[attempt.node] = time.monotonic()
         elif batch.tried >= self._capable or batch.failures >= MAX_TRIES:
-            raise UsageError(f"{attempt.node} refused a request for rollouts: {as_line(fault)}") from None
+            raise UsageError(f"{attempt.label} refused a request for rollouts: {as_line(fault)}") from None
         if batch.failures >= MAX_TRIES:
-            last = f"{attempt.node}: {as_line(fault)}"
+            last = f"{attempt.label}: {as_line(fault)}"
             raise EngineError(f"a request for rollouts failed {MAX_TRIES} times, last at {last}") from None
 
     def _accept(self, attempt: _Try, answer: bytes | None) -> None:
