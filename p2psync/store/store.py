@@ -15,12 +15,13 @@ from p2psync.codec.dtypes import Array
 from p2psync.codec.limits import SEGMENT_BYTES
 from p2psync.codec.manifest import Manifest
 from p2psync.codec.table import Source, Table
-from p2psync.errors import FormatError, MismatchError
+from p2psync.errors import Error, FormatError
 from p2psync.protocol.messages import ManifestData, SegmentData
-from p2psync.protocol.records import NOTHING, Header, Position, Seal, follows
+from p2psync.protocol.records import NOTHING, Header, Position, Seal
 from p2psync.store.assembly import Assembly, cost_of_assembling
 from p2psync.store.disk.contents import Contents
-from p2psync.store.disk.patch_log import PatchLog, StoredPatch, to_replay
+from p2psync.store.disk.patch_log import PatchLog, StoredPatch
+from p2psync.store.disk.replay import replay
 from p2psync.store.disk.retained_versions import RetainedVersions
 from p2psync.store.disk.snapshot import Replacement, SealedManifest, Snapshot
 from p2psync.store.home.disk_budget import (
@@ -348,18 +349,18 @@ class Store(ABC):
         return retention
 
     def _restore(self) -> None:
-        seals = to_replay([seal for seal in self.log.seals if seal.position > self._snapshot.base_position])
-        if all(seal.header.parent != NOTHING for seal in seals) and (base := self._snapshot.base()) is not None:
-            self._start_from(base)
-        for seal in seals:
+        def apply(_: None, seal: Seal) -> None:
             patch = self.log.find(seal.attempt)
-            if patch is None or not follows(seal.header, None if self.tip is None else self.tip.seal):
-                break
-            try:
-                self.verify(seal, patch).commit()
-            except (FormatError, MismatchError) as error:
-                logger.warning("the patch of version %d is damaged on disk: %s", seal.position.version, error)
-                break
+            if patch is None:
+                raise FormatError("it cannot be opened")
+            self.verify(seal, patch).commit()
+
+        def warn(seal: Seal, error: Error) -> None:
+            logger.warning("the patch of version %d is damaged on disk: %s", seal.position.version, error)
+
+        logged = [seal for seal in self.log.seals if seal.position > self._snapshot.base_position]
+        for _ in replay(self._snapshot.base(), logged, self._start_from, apply, warn):
+            pass  # each step moves the tip
         if self.current is None and self.floor != NOTHING:
             logger.warning("the home does not hold all of version %d; peers will be asked", self.floor.version)
             try:

@@ -6,12 +6,13 @@ from pathlib import Path
 from typing import NamedTuple, TypeVar
 
 from p2psync.codec.frames import Frame
-from p2psync.errors import FormatError, HomeError, MismatchError
-from p2psync.protocol.records import NOTHING, Position, Seal, follows
+from p2psync.errors import Error, FormatError, HomeError
+from p2psync.protocol.records import NOTHING, Position, Seal
 from p2psync.store.disk.archived import ArchivedWeights
 from p2psync.store.disk.delta_chain import DeltaChain
 from p2psync.store.disk.outline import read_outline
-from p2psync.store.disk.patch_log import frame_in, is_as_signed, read_trailer, to_replay
+from p2psync.store.disk.patch_log import frame_in, is_as_signed, read_trailer
+from p2psync.store.disk.replay import replay
 from p2psync.store.disk.snapshot import Packs, SealedManifest, pack_numbers, read_sealed
 from p2psync.store.home.home import named_positions, position_name
 from p2psync.system.files import RawFile, is_shortage
@@ -46,22 +47,7 @@ class HomeReader:
 
     def versions(self) -> Iterator[Stored]:
         """Oldest first, as a restart would pass through them. Some may have segments `missing`."""
-        tip: Stored | None = None
-        if (base := self._base) is not None and all(seal.header.parent != NOTHING for seal in self._seals):
-            tip = Stored(base.seal, ArchivedWeights(base.manifest, DeltaChain(self, base.manifest.hashes), self.packs))
-            yield tip
-        for seal in self._seals:
-            if not follows(seal.header, None if tip is None else tip.seal):
-                return
-            before = None if tip is None else tip.weights
-            try:
-                outline = read_outline(self._patches[seal.position], seal, before)
-            except (FormatError, MismatchError) as error:
-                self.damaged[self.patch_path(seal.position)] = str(error)
-                return
-            trail = (DeltaChain(self, ()) if before is None else before.trail).then(outline.frames)
-            tip = Stored(seal, ArchivedWeights(outline.manifest, trail, self.packs, outline.missing))
-            yield tip
+        return replay(self._base, self._seals, self._start_from, self._apply, self._note_damage)
 
     def whole_versions(self) -> Iterator[Stored]:
         return (version for version in self.versions() if not version.weights.missing)
@@ -77,6 +63,18 @@ class HomeReader:
 
     def patch_path(self, position: Position) -> Path:
         return self.log / f"{position_name(position)}.patch"
+
+    def _start_from(self, base: SealedManifest) -> Stored:
+        return Stored(base.seal, ArchivedWeights(base.manifest, DeltaChain(self, base.manifest.hashes), self.packs))
+
+    def _apply(self, parent: Stored | None, seal: Seal) -> Stored:
+        before = None if parent is None else parent.weights
+        outline = read_outline(self._patches[seal.position], seal, before)
+        trail = (DeltaChain(self, ()) if before is None else before.trail).then(outline.frames)
+        return Stored(seal, ArchivedWeights(outline.manifest, trail, self.packs, outline.missing))
+
+    def _note_damage(self, seal: Seal, error: Error) -> None:
+        self.damaged[self.patch_path(seal.position)] = str(error)
 
     def _names(self) -> tuple[list[Position], list[int]]:
         return named_positions(self.snapshot, "base"), pack_numbers(self.snapshot)
@@ -94,7 +92,7 @@ class HomeReader:
         start = NOTHING if self._base is None else self._base.seal.position
         later = [position for position in named_positions(self.log, "patch") if position > start]
         seals = [self._unless_damaged(self.patch_path(position), self._open_patch) for position in later]
-        self._seals = to_replay([seal for seal in seals if seal is not None])
+        self._seals = [seal for seal in seals if seal is not None]
         # As for a node, a file that cannot be read shows how far it had come, and one under a wrong name does not.
         self.newest_named = max([start, *self._patches, *self._unreadable(bases, later)])
 

@@ -59,18 +59,6 @@ def frame_in(file: RawFile, offset: int) -> Frame:
     return read_frame(io.BytesIO(data), len(data))
 
 
-def to_replay(seals: list[Seal]) -> list[Seal]:
-    """Of the patches after a base, those from the last one that has no parent.
-
-    It leaves out a patch if a later one builds on an earlier version, as after a `record` that failed at its end.
-    """
-    kept: list[Seal] = []
-    for seal in reversed(seals):
-        if not kept or seal.position <= kept[-1].header.parent:
-            kept.append(seal)
-    return kept[::-1]
-
-
 class StoredPatch:
     def __init__(self, file: RawFile, parts: list[Part], log: "PatchLog") -> None:
         self.file = file
