@@ -5,11 +5,10 @@ store drops those files. Any thread may call these methods, beside the one that 
 """
 
 import logging
-import os
 import shutil
 import tempfile
 import threading
-from contextlib import suppress
+from pathlib import Path
 from typing import NamedTuple
 
 from p2psync.codec import dense
@@ -17,8 +16,9 @@ from p2psync.errors import Error, MismatchError
 from p2psync.protocol.messages import ManifestData, SegmentData
 from p2psync.protocol.records import NOTHING, Position, Seal, open_seal
 from p2psync.store.disk.archived import ArchivedWeights
+from p2psync.store.disk.hard_links import link_version
 from p2psync.store.disk.home_reader import HomeReader
-from p2psync.store.home.home import Home, named_positions, position_name
+from p2psync.store.home.home import named_positions
 from p2psync.store.store import PinUser, Store
 
 logger = logging.getLogger(__name__)
@@ -32,8 +32,8 @@ _TRIES = 3
 
 
 class _Pin:
-    def __init__(self, home: Home, root_key: bytes, seal: Seal, manifest: ManifestData, now: float) -> None:
-        self.home = home
+    def __init__(self, folder: Path, root_key: bytes, seal: Seal, manifest: ManifestData, now: float) -> None:
+        self.folder = folder
         self.seal = seal
         self.manifest = manifest
         self.made_at = now
@@ -55,7 +55,7 @@ class _Pin:
         )
 
     def _index(self) -> ArchivedWeights:
-        series = HomeReader(self.home / "snapshot", self.home / "log", self._root_key)
+        series = HomeReader(self.folder, self.folder, self._root_key)
         for seal, weights in series.versions():
             if seal.raw == self.seal.raw:
                 return weights
@@ -127,7 +127,7 @@ class Pins:
         held = {hold.pin for hold in self._holds.values()}
         for pin in [pin for pin in self._pins if pin not in held]:
             self._pins.remove(pin)
-            shutil.rmtree(pin.home.path, ignore_errors=True)
+            shutil.rmtree(pin.folder, ignore_errors=True)
 
     def _pin_after(self, position: Position, now: float) -> _Pin | None:
         held = self._store.held
@@ -147,32 +147,26 @@ class Pins:
             if manifest is None:
                 return None
             seal = open_seal(manifest.seal, self._root_key)
-            home = Home(tempfile.mkdtemp(prefix="pin-", dir=self._store.home.scratch))
+            folder = Path(tempfile.mkdtemp(prefix="pin-", dir=self._store.home.scratch))
             is_whole = False
             try:
-                is_whole = self._link(home, bases, seal) and self._bases() == bases
+                is_whole = self._link(folder, bases, seal) and self._bases() == bases
             finally:
                 if not is_whole:
-                    shutil.rmtree(home.path, ignore_errors=True)
+                    shutil.rmtree(folder, ignore_errors=True)
             if is_whole:
-                return _Pin(home, self._root_key, seal, manifest, now)
+                return _Pin(folder, self._root_key, seal, manifest, now)
         return None
 
     def _bases(self) -> list[Position]:
         return named_positions(self._store.home / "snapshot", "base")
 
-    def _link(self, home: Home, bases: list[Position], seal: Seal) -> bool:
+    def _link(self, folder: Path, bases: list[Position], seal: Seal) -> bool:
         """False if the files have moved past this version, as when the store is skipping ahead."""
         store = self._store
         base = max(bases, default=NOTHING)
         run = [logged for logged in store.log.run_ending_at(seal) if logged.position > base]
         if (run[0].header.parent if run else seal.position) not in (base, NOTHING):
             return False
-        patches = [store.log.path_of(logged.position) for logged in run]
-        for folder in ("snapshot", "log"):
-            (home / folder).mkdir(0o700)
-        snapshot = store.home / "snapshot"
-        for path in [snapshot / f"{position_name(base)}.base", *snapshot.glob("*.pack"), *patches]:
-            with suppress(FileNotFoundError):  # left over from before the base, or the base has moved
-                os.link(path, home / path.parent.name / path.name)
+        link_version(store.home, base, run, folder)
         return True

@@ -259,11 +259,11 @@ class Store(ABC):
         """Before the snapshot and the log lose their versions, or those before `staying_from`."""
         wanted = self._prune_shelves(tip) - {seal.position for seal in self._shelves.seals}
         if any(staying_from is None or position < staying_from for position in wanted):
-            run = self.log.run_ending_at(self._whole[-1])
-            patches = [self.log.path_of(seal.position) for seal in run if seal.position > self._snapshot.base_position]
             seals = list(self._whole)
-            files = [*self._snapshot.files(), *patches]
-            self.quota.grow(sum(len(seal.raw) + 8 for seal in seals), lambda: self._shelves.add(seals, files))
+            base = self._snapshot.base_position
+            patches = [seal for seal in self.log.run_ending_at(seals[-1]) if seal.position > base]
+            self._snapshot.sync()
+            self.quota.grow(sum(len(seal.raw) + 8 for seal in seals), lambda: self._shelves.add(seals, base, patches))
 
     def _prune_shelves(self, tip: Seal) -> set[Position]:
         """Returns the versions to keep that the snapshot and the log have."""

@@ -356,7 +356,7 @@ def test_a_pin_that_cannot_be_made_or_read_leaves_the_peer_served_as_usual(tmp_p
     keeper.pin("a")
     keeper.publish(12)
     assert len(pin_folders(keeper.store)) == (fault == "damage")
-    for path in keeper.store.home.scratch.glob("pin-*/*/*"):
+    for path in keeper.store.home.scratch.glob("pin-*/*"):
         path.write_bytes(path.read_bytes()[:100])
     assert keeper.version_for("a") == 14
 

@@ -11,9 +11,9 @@ from p2psync.protocol.records import NOTHING, Position, Seal
 from p2psync.store.disk.archived import ArchivedWeights
 from p2psync.store.disk.delta_chain import DeltaChain
 from p2psync.store.disk.outline import read_outline
-from p2psync.store.disk.patch_log import frame_in, is_as_signed, read_trailer
+from p2psync.store.disk.patch_log import frame_in, is_as_signed, patch_path, read_trailer
 from p2psync.store.disk.replay import replay
-from p2psync.store.disk.snapshot import Packs, SealedManifest, pack_numbers, read_sealed
+from p2psync.store.disk.snapshot import Packs, SealedManifest, base_path, pack_numbers, pack_path, read_sealed
 from p2psync.store.home.home import named_positions, position_name
 from p2psync.system.files import RawFile, is_shortage
 
@@ -56,13 +56,10 @@ class HomeReader:
         """Reads all of them against their signed hashes, and adds to `damaged`."""
         for position, file in self._patches.items():
             if not is_as_signed(file, self._root_key):
-                self.damaged.setdefault(self.patch_path(position), "it does not match its signed hashes")
+                self.damaged.setdefault(patch_path(self.log, position), "it does not match its signed hashes")
 
     def read_frame(self, position: Position, offset: int) -> Frame:
         return frame_in(self._patches[position], offset)
-
-    def patch_path(self, position: Position) -> Path:
-        return self.log / f"{position_name(position)}.patch"
 
     def _start_from(self, base: SealedManifest) -> Stored:
         return Stored(base.seal, ArchivedWeights(base.manifest, DeltaChain(self, base.manifest.hashes), self.packs))
@@ -74,7 +71,7 @@ class HomeReader:
         return Stored(seal, ArchivedWeights(outline.manifest, trail, self.packs, outline.missing))
 
     def _note_damage(self, seal: Seal, error: Error) -> None:
-        self.damaged[self.patch_path(seal.position)] = str(error)
+        self.damaged[patch_path(self.log, seal.position)] = str(error)
 
     def _names(self) -> tuple[list[Position], list[int]]:
         return named_positions(self.snapshot, "base"), pack_numbers(self.snapshot)
@@ -85,13 +82,13 @@ class HomeReader:
         self._patches = dict[Position, RawFile]()
         self._base: SealedManifest | None = None
         for number in packs:
-            self._unless_damaged(self.snapshot / f"{number}.pack", self._open_pack)
+            self._unless_damaged(pack_path(self.snapshot, number), self._open_pack)
         for position in bases:
-            base = self._unless_damaged(self.snapshot / f"{position_name(position)}.base", self._read_base)
+            base = self._unless_damaged(base_path(self.snapshot, position), self._read_base)
             self._base = base or self._base
         start = NOTHING if self._base is None else self._base.seal.position
         later = [position for position in named_positions(self.log, "patch") if position > start]
-        seals = [self._unless_damaged(self.patch_path(position), self._open_patch) for position in later]
+        seals = [self._unless_damaged(patch_path(self.log, position), self._open_patch) for position in later]
         self._seals = [seal for seal in seals if seal is not None]
         # As for a node, a file that cannot be read shows how far it had come, and one under a wrong name does not.
         self.newest_named = max([start, *self._patches, *self._unreadable(bases, later)])

@@ -30,6 +30,10 @@ class _Trailer(Packed, frozen=True):
     parts: list[bytes]
 
 
+def patch_path(folder: Path, position: Position) -> Path:
+    return folder / f"{position_name(position)}.patch"
+
+
 def read_trailer(file: RawFile, root_key: bytes) -> tuple[Seal, list[bytes]]:
     """A logged patch's seal, and its parts, which are not yet checked."""
     end = file.size - _TAIL.size
@@ -182,7 +186,7 @@ class PatchLog:
         return tuple(reversed(run))
 
     def path_of(self, position: Position) -> Path:
-        return self._folder / f"{position_name(position)}.patch"
+        return patch_path(self._folder, position)
 
     def _drop(self, positions: set[Position]) -> None:
         if positions:

@@ -6,7 +6,6 @@ copy, and a restart reads nothing of it but the list of its versions. Any thread
 
 import errno
 import logging
-import os
 import re
 import shutil
 import threading
@@ -17,6 +16,7 @@ from pathlib import Path
 from p2psync.codec.packing import pack, unpack
 from p2psync.errors import FormatError
 from p2psync.protocol.records import Position, Seal, open_seal
+from p2psync.store.disk.hard_links import link_version
 from p2psync.store.home.home import Home
 from p2psync.system.files import is_shortage, make_folder, sync_folder, write_whole
 
@@ -42,6 +42,7 @@ def read_list(shelf: Path, root_key: bytes) -> list[Seal]:
 
 class RetainedVersions:
     def __init__(self, home: Home, root_key: bytes) -> None:
+        self._home = home
         self._folder = home / "kept"
         self._lists: dict[Path, list[Seal]] = {}  # oldest first
         self._changing = threading.Lock()
@@ -64,14 +65,14 @@ class RetainedVersions:
         with self._changing:
             return [seal for seals in self._lists.values() for seal in seals]
 
-    def add(self, seals: list[Seal], files: Iterable[Path]) -> None:
+    def add(self, seals: list[Seal], base: Position, patches: Iterable[Seal]) -> None:
         """Once this returns, the files may go."""
         self._last_number += 1
         shelf = self._folder / str(self._last_number)
         try:
             make_folder(self._folder)
             make_folder(shelf)
-            if not _link_all(files, shelf):
+            if not self._link(base, patches, shelf):
                 _remove(shelf)
                 return
             sync_folder(shelf)
@@ -105,19 +106,16 @@ class RetainedVersions:
         _remove(shelf)
         return seals
 
-
-def _link_all(files: Iterable[Path], shelf: Path) -> bool:
-    """File systems refuse links with all kinds of errors, and none of those may stop compactions for good."""
-    for path in files:
+    def _link(self, base: Position, patches: Iterable[Seal], shelf: Path) -> bool:
+        """File systems refuse links with all kinds of errors, and none of those may stop compactions for good."""
         try:
-            with suppress(FileNotFoundError):  # that is damage, which the store finds by other means
-                os.link(path, shelf / path.name)
+            link_version(self._home, base, patches, shelf)
         except OSError as error:
             if error.errno in (errno.ENOSPC, errno.EDQUOT) or is_shortage(error):
                 raise
-            logger.warning("older versions cannot be kept: %s takes no hard links (%s)", shelf.parent, error.strerror)
+            logger.warning("older versions cannot be kept: %s takes no hard links (%s)", self._folder, error.strerror)
             return False
-    return True
+        return True
 
 
 def _remove(shelf: Path) -> None:

@@ -57,6 +57,14 @@ def read_sealed(path: Path, root_key: bytes) -> SealedManifest:
     return SealedManifest(seal, Manifest.decode(saved.manifest, seal.root))
 
 
+def base_path(folder: Path, position: Position) -> Path:
+    return folder / f"{position_name(position)}.base"
+
+
+def pack_path(folder: Path, number: int) -> Path:
+    return folder / f"{number}.pack"
+
+
 def pack_numbers(folder: Path) -> list[int]:
     return sorted(int(it.stem) for it in folder.glob("*.pack") if _PACK_NAME.fullmatch(it.name) and it.is_file())
 
@@ -149,7 +157,7 @@ class Snapshot(Packs):
         self.base_position = NOTHING
         self.newest_named = NOTHING  # even a base that cannot be read shows how far this node had come
         for position in named_positions(self._folder, "base"):
-            sealed = self._load(self._base_path(position))
+            sealed = self._load(base_path(self._folder, position))
             if sealed is None:
                 self.newest_named = position
             elif sealed.seal.position == position:
@@ -161,25 +169,19 @@ class Snapshot(Packs):
     def size(self) -> int:
         return sum(file.size for file in self._packs.copy().values())
 
-    def files(self) -> list[Path]:
-        """The packs and the base, all on disk."""
-        self.sync()
-        bases = [] if self.base_position == NOTHING else [self._base_path(self.base_position)]
-        return [*map(self._pack_path, self._packs), *bases]
-
     def base(self) -> SealedManifest | None:
-        return None if self.base_position == NOTHING else self._load(self._base_path(self.base_position))
+        return None if self.base_position == NOTHING else self._load(base_path(self._folder, self.base_position))
 
     def set_base(self, sealed: SealedManifest) -> None:
         self.sync()
-        self._save(self._base_path(sealed.seal.position), sealed)
+        self._save(base_path(self._folder, sealed.seal.position), sealed)
         self.base_position = sealed.seal.position
         self.drop_other_bases()
 
     def drop_other_bases(self) -> None:
         for position in named_positions(self._folder, "base"):
             if position != self.base_position:
-                self._base_path(position).unlink(missing_ok=True)
+                base_path(self._folder, position).unlink(missing_ok=True)
 
     def set_origin(self, sealed: SealedManifest) -> None:
         """The first version's manifest lets a newcomer find out whether its base model is where the swarm began."""
@@ -200,7 +202,7 @@ class Snapshot(Packs):
 
     def replace(self, replacement: Replacement, base: SealedManifest) -> None:
         """Each step is on disk before the next: the new pack, the base that needs it, and the end of the older ones."""
-        path = self._pack_path(replacement.number)
+        path = pack_path(self._folder, replacement.number)
         replacement.sync()
         replacement.path.replace(path)
         self._packs[replacement.number] = replacement.file
@@ -208,7 +210,7 @@ class Snapshot(Packs):
             sync_folder(self._folder)
             self.set_base(base)
         except OSError:
-            if not self._base_path(base.seal.position).exists():
+            if not base_path(self._folder, base.seal.position).exists():
                 self._drop_packs([replacement.number])
             raise
         older = [number for number in self._packs if number < replacement.number]
@@ -224,9 +226,9 @@ class Snapshot(Packs):
 
     def _open_packs(self) -> None:
         for number in pack_numbers(self._folder):
-            file = self._packs[number] = RawFile.open(self._pack_path(number))
+            file = self._packs[number] = RawFile.open(pack_path(self._folder, number))
             file.sync()  # the last run may have been killed before it did, and this one will rely on it
-            self.index(file, self._pack_path(number))
+            self.index(file, pack_path(self._folder, number))
             self._last_number = number
         sync_folder(self._folder)
         in_use = {place.pack for place in self._places.values()}
@@ -234,7 +236,7 @@ class Snapshot(Packs):
 
     def _start_pack(self) -> Pack:
         number = self._next_number()
-        started = Pack(self._pack_path(number), self._quota)
+        started = Pack(pack_path(self._folder, number), self._quota)
         self._packs[number] = started.file
         try:
             sync_folder(self._folder)
@@ -246,20 +248,14 @@ class Snapshot(Packs):
 
     def _next_number(self) -> int:
         self._last_number += 1
-        while os.path.lexists(self._pack_path(self._last_number)):  # something that is not a pack
+        while os.path.lexists(pack_path(self._folder, self._last_number)):  # something that is not a pack
             self._last_number += 1
         return self._last_number
 
     def _drop_packs(self, numbers: list[int]) -> None:
         for number in numbers:
             del self._packs[number]
-            self._pack_path(number).unlink(missing_ok=True)
-
-    def _pack_path(self, number: int) -> Path:
-        return self._folder / f"{number}.pack"
-
-    def _base_path(self, position: Position) -> Path:
-        return self._folder / f"{position_name(position)}.base"
+            pack_path(self._folder, number).unlink(missing_ok=True)
 
     def _report_damage(self, file: RawFile, segment: Segment, error: Exception) -> None:
         logger.warning("a segment of %r is damaged on disk: %s", segment.entry.name, error)
