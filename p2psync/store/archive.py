@@ -11,12 +11,12 @@ from p2psync.codec.table import Segment, Table
 from p2psync.errors import MismatchError
 from p2psync.protocol.records import NOTHING, Position, Seal
 from p2psync.store.assembly import Assembly, find_segment
-from p2psync.store.disk.archived import ArchivedWeights
 from p2psync.store.disk.compaction import Compaction
 from p2psync.store.disk.contents import Contents
 from p2psync.store.disk.delta_chain import DeltaChain
-from p2psync.store.disk.outline import Outline, read_outline
+from p2psync.store.disk.disk_weights import DiskWeights
 from p2psync.store.disk.patch_log import StoredPatch
+from p2psync.store.disk.patch_outline import PatchOutline, read_outline
 from p2psync.store.disk.snapshot import SealedManifest
 from p2psync.store.home.home import Home
 from p2psync.store.retention import NO_LIMITS, Limits
@@ -30,8 +30,8 @@ class Archive(Store):
     """It holds a version once its files should lead to every segment. Each is hashed whenever it is read."""
 
     medium = "on disk"
-    current: Version[ArchivedWeights] | None
-    tip: Version[ArchivedWeights] | None
+    current: Version[DiskWeights] | None
+    tip: Version[DiskWeights] | None
 
     def __init__(self, home: Home, root_key: bytes, threads: int, limits: Limits = NO_LIMITS) -> None:
         self._compaction: Compaction | None = None
@@ -117,7 +117,7 @@ class Archive(Store):
         self._trim_log(self.tip)
         return False
 
-    def _start_compaction(self, tip: Version[ArchivedWeights]) -> None:
+    def _start_compaction(self, tip: Version[DiskWeights]) -> None:
         """It keeps to this version, so that neither new patches nor a new table make it start again."""
         seal, weights = tip
 
@@ -134,29 +134,29 @@ class Archive(Store):
         if self._assembly is not None:
             self._assembly.oldest_usable = seal.position  # the frames before it are about to go
 
-    def _end_compaction(self, start: SealedManifest, tip: Version[ArchivedWeights]) -> None:
+    def _end_compaction(self, start: SealedManifest, tip: Version[DiskWeights]) -> None:
         """If it was finished, the older packs are gone."""
         self._compaction = None
         if self._snapshot.base_position == start.seal.position:
-            tip.weights.trail = tip.weights.trail.since(start.seal.position, start.manifest.hashes)
+            tip.weights.chain = tip.weights.chain.since(start.seal.position, start.manifest.hashes)
             if self._assembly is not None:
-                self._assembly.trail = tip.weights.trail
+                self._assembly.chain = tip.weights.chain
         self._suspect(self._at_risk)
 
-    def _commit(self, seal: Seal, outline: Outline, base: ArchivedWeights | None) -> None:
+    def _commit(self, seal: Seal, outline: PatchOutline, base: DiskWeights | None) -> None:
         if base is None:
             self._compaction = None  # nothing before this patch is needed any more
-        trail = (DeltaChain(self.log, ()) if base is None else base.trail).then(outline.frames)
-        weights = ArchivedWeights(outline.manifest, trail, self._snapshot, outline.missing)
+        chain = (DeltaChain(self.log, ()) if base is None else base.chain).then(outline.frames)
+        weights = DiskWeights(outline.manifest, chain, self._snapshot, outline.missing)
         keeps_table = outline.frames.parents is None
         self._move_tip(Version(seal, weights), self.oldest_usable if keeps_table else seal.position)
 
     def _start_from(self, base: SealedManifest) -> None:
-        weights = ArchivedWeights(base.manifest, DeltaChain(self.log, base.manifest.hashes), self._snapshot)
+        weights = DiskWeights(base.manifest, DeltaChain(self.log, base.manifest.hashes), self._snapshot)
         self._move_tip(Version(base.seal, weights), base.seal.position)
 
-    def _move_tip(self, tip: Version[ArchivedWeights], oldest_usable: Position) -> None:
-        self._assembly = Assembly(tip.weights, tip.weights.trail, oldest_usable, self._snapshot)
+    def _move_tip(self, tip: Version[DiskWeights], oldest_usable: Position) -> None:
+        self._assembly = Assembly(tip.weights, tip.weights.chain, oldest_usable, self._snapshot)
         with self._switching:
             self.tip = tip
             if tip.weights.missing or tip.seal.position < self.floor:

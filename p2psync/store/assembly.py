@@ -95,10 +95,10 @@ def load_from_snapshot(weights: Weights, snapshot: Snapshot, threads: int) -> No
 class Assembly:
     """Every segment that it takes in also goes to the snapshot, so a restart resumes where this stopped."""
 
-    def __init__(self, weights: Contents, trail: DeltaChain, oldest_usable: Position, snapshot: Snapshot) -> None:
-        """The trail must have the missing segments' frames from `oldest_usable` on."""
+    def __init__(self, weights: Contents, chain: DeltaChain, oldest_usable: Position, snapshot: Snapshot) -> None:
+        """The chain must have the missing segments' frames from `oldest_usable` on."""
         self.weights = weights
-        self.trail = trail
+        self.chain = chain
         self.oldest_usable = oldest_usable
         self._snapshot = snapshot
 
@@ -117,12 +117,12 @@ class Assembly:
         received_digest = hash_segment(received)
         try:
             content = received if received_digest == digest else self._roll(index, position, received)
-            if content is None and received_digest != self.trail.hash_at(index, position):
+            if content is None and received_digest != self.chain.hash_at(index, position):
                 return Outcome.BAD
         except FormatError:
             content = None
         if content is None:  # the log is damaged, which is not the peer's fault; a later segment needs none of it
-            self.oldest_usable = max([self.oldest_usable, *(patch.position for patch in self.trail.patches)])
+            self.oldest_usable = max([self.oldest_usable, *(patch.position for patch in self.chain.patches)])
             return Outcome.RETRY
         self._snapshot.add(index, received_digest, payload)
         self.weights.fill(index, content)
@@ -131,5 +131,5 @@ class Assembly:
     def _roll(self, index: int, position: Position, content: Array) -> Array | None:
         weights = self.weights
         return roll(
-            content, self.trail.frames_after(index, position), weights.table.segments[index], weights.hashes[index]
+            content, self.chain.frames_after(index, position), weights.table.segments[index], weights.hashes[index]
         )

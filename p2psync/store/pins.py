@@ -15,7 +15,7 @@ from p2psync.codec import dense
 from p2psync.errors import Error, MismatchError
 from p2psync.protocol.messages import ManifestData, SegmentData
 from p2psync.protocol.records import NOTHING, Position, Seal, open_seal
-from p2psync.store.disk.archived import ArchivedWeights
+from p2psync.store.disk.disk_weights import DiskWeights
 from p2psync.store.disk.hard_links import link_version
 from p2psync.store.disk.home_reader import HomeReader
 from p2psync.store.home.home import named_positions
@@ -31,21 +31,24 @@ _REPEAT_SECONDS = 10.0  # a request this soon after the last may have crossed it
 _TRIES = 3
 
 
-class _Pin:
+class _PinnedVersion:
+    """One pinned version: its folder of hard links, and an index of them that is built on first use."""
+
     def __init__(self, folder: Path, root_key: bytes, seal: Seal, manifest: ManifestData, now: float) -> None:
         self.folder = folder
         self.seal = seal
         self.manifest = manifest
         self.made_at = now
         self._root_key = root_key
-        self._weights: ArchivedWeights | None = None
+        self._weights: DiskWeights | None = None
         self._is_indexed = False
         self._indexing = threading.Lock()
 
     def serve(self, table: bytes, index: int) -> SegmentData | None:
         with self._indexing:  # only now, since a peer may find from the manifest that patches are cheaper
             if not self._is_indexed:
-                self._is_indexed, self._weights = True, self._index()
+                self._weights = self._index()
+                self._is_indexed = True
         weights = self._weights
         if weights is None or weights.table.digest != table or not weights.has(index):
             return None
@@ -54,33 +57,39 @@ class _Pin:
             table, index, self.seal.position, dense.encode(content, weights.table.segments[index].layout)
         )
 
-    def _index(self) -> ArchivedWeights:
-        series = HomeReader(self.folder, self.folder, self._root_key)
-        for seal, weights in series.versions():
+    def _index(self) -> DiskWeights:
+        reader = HomeReader(self.folder, self.folder, self._root_key)
+        for seal, weights in reader.versions():
             if seal.raw == self.seal.raw:
                 return weights
         raise MismatchError("the snapshot and the log do not lead to it")
 
 
-class _Hold(NamedTuple):
-    pin: _Pin
+class _PinHold(NamedTuple):
+    """One peer's use of a pin."""
+
+    pin: _PinnedVersion
     asked_at: float
     used_at: float
 
 
 class Pins:
-    """A peer that can be given no pin is served as any other, and learns it from the positions of its segments."""
+    """Serves manifests and segments from the version that is pinned for a peer, or else from the store.
+
+    It owns the pins' folders in `scratch/`. `Uploads` has one for the node's peers, and a mirror's upload has its own.
+    A peer that can be given no pin is served like any other, and learns that from the positions of its segments.
+    """
 
     def __init__(self, store: Store, root_key: bytes, user: PinUser = "peers") -> None:
         self._store = store
         self._root_key = root_key
-        self._pins: list[_Pin] = []
-        self._holds: dict[str, _Hold] = {}
+        self._pins: list[_PinnedVersion] = []
+        self._holds: dict[str, _PinHold] = {}
         self._lock = threading.Lock()
         store.drop_pins[user] = self._drop_all
 
     def serve_manifest(self, peer: str, origin: bool, pin_after: Position | None, now: float) -> ManifestData | None:
-        """It ends the peer's earlier pin."""
+        """End the peer's earlier pin and return a manifest. With `pin_after`, try to pin a version after that."""
         with self._lock:
             hold = self._holds.pop(peer, None)
             is_repeat = hold is not None and now < hold.asked_at + _REPEAT_SECONDS
@@ -89,7 +98,7 @@ class Pins:
                 return hold.pin.manifest
             self._free_unheld()
             if pin_after is not None and not origin and (pin := self._pin_after(pin_after, now)):
-                self._holds[peer] = _Hold(pin, now, now)
+                self._holds[peer] = _PinHold(pin, now, now)
                 return pin.manifest
         return self._store.serve_manifest(origin)
 
@@ -108,6 +117,7 @@ class Pins:
         return self._store.serve_segment(table, index)
 
     def expire(self, now: float) -> None:
+        """End the holds that are idle or too old, and remove the pins that nobody holds."""
         with self._lock:
             self._holds = {
                 peer: hold
@@ -129,18 +139,25 @@ class Pins:
             self._pins.remove(pin)
             shutil.rmtree(pin.folder, ignore_errors=True)
 
-    def _pin_after(self, position: Position, now: float) -> _Pin | None:
+    def _pin_after(self, position: Position, now: float) -> _PinnedVersion | None:
+        """Return the newest pin if it is after `position`. The held version is pinned first, if it is newer."""
         held = self._store.held
-        is_new = held is not None and held.position > max([position, *(pin.seal.position for pin in self._pins)])
-        if is_new and len(self._pins) < MAX_PINS:
+        newest = max([position, *(pin.seal.position for pin in self._pins)])
+        if held is not None and held.position > newest and len(self._pins) < MAX_PINS:
             try:
-                self._pins.extend(filter(None, [self._pin_held(now)]))
+                if pin := self._pin_held(now):
+                    self._pins.append(pin)
             except OSError as error:
                 logger.warning("no version can be pinned for a slow peer: %s", error)
-        return self._pins[-1] if self._pins and self._pins[-1].seal.position > position else None
+        if self._pins and self._pins[-1].seal.position > position:
+            return self._pins[-1]
+        return None
 
-    def _pin_held(self, now: float) -> _Pin | None:
-        """The store is not stopped for this. It moves its base before it drops a file, so a race shows in that."""
+    def _pin_held(self, now: float) -> _PinnedVersion | None:
+        """Pin the held version while the store goes on.
+
+        The store moves its base before it drops a file, so a race shows as a change of base.
+        """
         for _ in range(_TRIES):
             bases = self._bases()
             manifest = self._store.serve_manifest(origin=False)
@@ -155,18 +172,19 @@ class Pins:
                 if not is_whole:
                     shutil.rmtree(folder, ignore_errors=True)
             if is_whole:
-                return _Pin(folder, self._root_key, seal, manifest, now)
+                return _PinnedVersion(folder, self._root_key, seal, manifest, now)
         return None
 
     def _bases(self) -> list[Position]:
         return named_positions(self._store.home / "snapshot", "base")
 
     def _link(self, folder: Path, bases: list[Position], seal: Seal) -> bool:
-        """False if the files have moved past this version, as when the store is skipping ahead."""
+        """Link a version's files. Returns False if they have moved past it, as when the store is skipping ahead."""
         store = self._store
         base = max(bases, default=NOTHING)
         run = [logged for logged in store.log.run_ending_at(seal) if logged.position > base]
-        if (run[0].header.parent if run else seal.position) not in (base, NOTHING):
+        starts_from = run[0].header.parent if run else seal.position
+        if starts_from not in (base, NOTHING):
             return False
         link_version(store.home, base, run, folder)
         return True

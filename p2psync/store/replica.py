@@ -16,7 +16,7 @@ from p2psync.store.disk.compaction import Compaction
 from p2psync.store.disk.contents import Contents
 from p2psync.store.disk.delta_chain import DeltaChain, FrameIndex
 from p2psync.store.disk.patch_log import StoredPatch
-from p2psync.store.disk.snapshot import Replacement, SealedManifest
+from p2psync.store.disk.snapshot import ReplacementPack, SealedManifest
 from p2psync.store.home.home import Home
 from p2psync.store.memory.changeset import ChangeSet
 from p2psync.store.memory.decoder import PatchDecoder
@@ -106,7 +106,7 @@ class Replica(Store):
         if self._assembly is None or not draft.is_in_place:
             self._assembly = self._new_assembly(self.tip)
         elif skipped is not None:
-            self._assembly.trail = self._assembly.trail.then(skipped)
+            self._assembly.chain = self._assembly.chain.then(skipped)
         load_from_snapshot(self.tip.weights, self._snapshot, self.threads)
         self._promote_if_whole()
 
@@ -189,7 +189,7 @@ class Replica(Store):
         return not self._can_compact_beside_a_spill(self.tip.weights.table.size)
 
     def _new_compaction(self, version: Version[Weights], read: Callable[[int], Array | None]) -> Compaction:
-        def replace(pack: Replacement, base: SealedManifest) -> None:
+        def replace(pack: ReplacementPack, base: SealedManifest) -> None:
             assert self.tip is not None
             self._replace_snapshot(pack, base, self.tip.seal.position)  # the last segments were read from the tip
 

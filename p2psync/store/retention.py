@@ -20,7 +20,7 @@ KeepVersions: TypeAlias = int | Literal["default"]
 
 
 class Limits(NamedTuple):
-    """As a node is started with them."""
+    """The limits on a home's disk that a node is started with."""
 
     keep_versions: KeepVersions | None = None  # None for what the home has stored
     max_disk: int | None = None  # bytes
@@ -45,7 +45,7 @@ class Retention(NamedTuple):
 
     @classmethod
     def of_all(cls, whole: Collection[Seal]) -> "Retention":
-        """One that goes on keeping as many versions as these, and one more, so that a rollback costs none of them."""
+        """Return a retention that keeps as many versions as these, and one more, so a rollback costs none of them."""
         positions = {seal.position for seal in whole}
         newest = max(whole, key=lambda seal: seal.position, default=None)
         is_default_enough = newest is None or versions_to_keep(whole, newest, cls()) == positions
@@ -58,6 +58,7 @@ NO_LIMITS = Limits()
 def needs_compaction(
     log: tuple[Seal, ...], base: Position, snapshot_bytes: int, model_bytes: int, keep: int | None = None
 ) -> bool:
+    """Whether the patches after the base would make a restart too slow, or take too much disk."""
     replayed = [seal for seal in log if seal.position > base]
     needed_bytes = snapshot_bytes + sum(seal.patch_bytes for seal in replayed)
     most = REPLAY_LIMIT if keep is None else min(REPLAY_LIMIT, max(4 * keep, _LEAST_REPLAY))
@@ -67,7 +68,7 @@ def needs_compaction(
 def patches_to_keep(
     log: tuple[Seal, ...], base: Position, model_bytes: int, keep: int | None = None
 ) -> tuple[Seal, ...]:
-    """All that a restart needs, and before those as many as cost a newcomer less than a snapshot would."""
+    """Choose the patches that a restart needs, and before those as many as cost a newcomer less than a snapshot."""
     total = 0
     most = min(LOG_LIMIT, keep or LOG_LIMIT)
     for count, seal in enumerate(reversed(log)):
@@ -79,7 +80,7 @@ def patches_to_keep(
 
 
 def versions_to_keep(whole: Iterable[Seal], tip: Seal, retention: Retention) -> set[Position]:
-    """Of the versions that the disk can rebuild. By default, only those that a few small patches part from the tip."""
+    """Choose among the versions that the disk can rebuild. By default, those within a few small patches of the tip."""
     seals = sorted({seal.position: seal for seal in whole}.values(), key=lambda seal: seal.position)
     if retention.number is not None:
         return {seal.position for seal in seals[-retention.number :]}

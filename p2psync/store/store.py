@@ -23,13 +23,13 @@ from p2psync.store.disk.contents import Contents
 from p2psync.store.disk.patch_log import PatchLog, StoredPatch
 from p2psync.store.disk.replay import replay
 from p2psync.store.disk.retained_versions import RetainedVersions
-from p2psync.store.disk.snapshot import Replacement, SealedManifest, Snapshot
+from p2psync.store.disk.snapshot import ReplacementPack, SealedManifest, Snapshot
 from p2psync.store.home.disk_budget import (
     CompactionNeededError,
     DiskLimitError,
-    Needs,
+    DiskNeeds,
+    bytes_for_next_patches,
     describe_refusal,
-    headroom,
     require_disk,
 )
 from p2psync.store.home.home import Home
@@ -69,7 +69,7 @@ class Store(ABC):
         self._snapshot = Snapshot(home, root_key, self.quota)
         # Each says whether there were any. The mirror's goes last, or a slow bucket would never get a snapshot.
         self.drop_pins: dict[PinUser, Callable[[], bool]] = {"peers": lambda: False, "mirror": lambda: False}
-        self.quota.spares = [
+        self.quota.evictors = [
             self._drop_old_patches,
             lambda _: self.drop_pins["peers"](),
             self._drop_shelf,
@@ -247,7 +247,7 @@ class Store(ABC):
         self._has_slack = True
         self._copy_floor(sealed.seal.position)
 
-    def _replace_snapshot(self, pack: Replacement, base: SealedManifest, whole_from: Position) -> None:
+    def _replace_snapshot(self, pack: ReplacementPack, base: SealedManifest, whole_from: Position) -> None:
         """The end of a compaction. The new pack leads to no version before `whole_from`."""
         assert self.tip is not None
         self._shelve(self.tip.seal, whole_from)
@@ -281,7 +281,7 @@ class Store(ABC):
             logger.log(level, "max_disk leaves no room to keep versions before %d", seals[-1].position.version)
         return bool(seals)
 
-    def _needs(self, model_bytes: int) -> Needs:
+    def _needs(self, model_bytes: int) -> DiskNeeds:
         """From any thread."""
         tip = self.tip
         base = self._snapshot.base_position
@@ -290,7 +290,7 @@ class Store(ABC):
             model_bytes = max(model_bytes, tip.weights.table.size)
             to_come = min(len(tip.weights.missing) * SEGMENT_BYTES, tip.weights.table.size)
         replayed = sum(seal.patch_bytes for seal in self.log.seals if seal.position > base)
-        return Needs(model_bytes, self._snapshot.size + replayed + to_come)
+        return DiskNeeds(model_bytes, self._snapshot.size + replayed + to_come)
 
     def _fits(self, tip: Version[Contents], patch_bytes: int) -> bool:
         limit = self.limits.max_disk
@@ -326,7 +326,7 @@ class Store(ABC):
 
     def _is_cramped(self, tip: Version[Contents]) -> bool:
         """Whether `max_disk` calls for a compaction."""
-        ahead = headroom(self.log.seals, tip.weights.table.size)
+        ahead = bytes_for_next_patches(self.log.seals, tip.weights.table.size)
         return self._has_slack and not self._fits(tip, max(self._awaited_bytes, ahead))
 
     def _trim_log(self, tip: Version[Contents]) -> None:

@@ -189,7 +189,7 @@ def test_disk_use_and_open_files_stay_bounded(trainer, relay):
         if seal.position.version in (60, 80):
             assert serves(relay.store, trainer.states[seal.position.version])
             assert psutil.Process().num_fds() <= before + 20  # the trainer's log keeps 16 open
-    assert len(relay.store.tip.weights.trail.patches) < 5
+    assert len(relay.store.tip.weights.chain.patches) < 5
     assert sum(path.stat().st_size for path in relay.folder.rglob("*") if path.is_file()) < 5 * 144_000
 
 

@@ -22,7 +22,7 @@ from p2psync.node.net.fault_injection import FaultInjector
 from p2psync.node.net.host import Host, close_connection, lean_stream
 from p2psync.node.net.link import Link, TrafficCounter, framed, read_frame
 from p2psync.node.net.tcp import open_tcp
-from p2psync.node.net.uploads import Answer
+from p2psync.node.net.uploads import UploadAnswer
 from p2psync.protocol import handshake
 from p2psync.protocol.addresses import Address
 from p2psync.protocol.invite import Invite
@@ -68,7 +68,7 @@ class ConnectionManager:
         host: Host,
         invite: Invite,
         report: Callable[[Event], None],
-        serve: Callable[[Upload], Awaitable[Answer]],
+        serve: Callable[[Upload], Awaitable[UploadAnswer]],
         faults: FaultInjector,
     ) -> None:
         self.traffic = TrafficCounter()

@@ -10,7 +10,7 @@ import trio
 from p2psync.errors import FormatError
 from p2psync.node.net.channel.stream import Stream
 from p2psync.node.net.fault_injection import FaultInjector
-from p2psync.node.net.uploads import Answer
+from p2psync.node.net.uploads import UploadAnswer
 from p2psync.protocol.messages import (
     MAX_BULK_BYTES,
     MAX_CONTROL_BYTES,
@@ -127,7 +127,7 @@ class Link:
     async def run(
         self,
         deliver: Callable[[Message], None],
-        serve: Callable[[Upload], Awaitable[Answer]],
+        serve: Callable[[Upload], Awaitable[UploadAnswer]],
         report: Callable[[Sent], None],
     ) -> None:
         """Reads both streams and sends the uploads until the link is closed. Raises if it breaks.
@@ -167,7 +167,7 @@ class Link:
         elif not self._unknown_limit.take(trio.current_time()):
             raise FormatError("it sends a flood of messages of unknown kinds")
 
-    async def _upload(self, serve: Callable[[Upload], Awaitable[Answer]], report: Callable[[Sent], None]) -> None:
+    async def _upload(self, serve: Callable[[Upload], Awaitable[UploadAnswer]], report: Callable[[Sent], None]) -> None:
         while True:
             if not self.uploads:
                 await self._has_uploads.park()

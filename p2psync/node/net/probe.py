@@ -15,7 +15,7 @@ from p2psync.ipc.probe_records import Dialled, Order
 from p2psync.node.net.connection_manager import ConnectionManager
 from p2psync.node.net.fault_injection import FaultInjector
 from p2psync.node.net.host import Host
-from p2psync.node.net.uploads import Answer
+from p2psync.node.net.uploads import UploadAnswer
 from p2psync.options.node_settings import FaultSettings
 from p2psync.protocol import messages
 from p2psync.protocol.addresses import parse_dialable
@@ -26,8 +26,8 @@ from p2psync.swarm.actions import Upload
 _STATUS_SECONDS = 5.0  # a node sends its status on connecting, and then each second
 
 
-async def _serve_nothing(_: Upload) -> Answer:
-    return Answer([])
+async def _serve_nothing(_: Upload) -> UploadAnswer:
+    return UploadAnswer([])
 
 
 async def _dial(invite: Invite, address: str) -> Dialled:

@@ -16,12 +16,19 @@ T = TypeVar("T")
 _EXPIRY_CHECK_SECONDS = 10.0
 
 
-class Answer(NamedTuple):
+class UploadAnswer(NamedTuple):
+    """The messages that answer one request."""
+
     messages: list[Message]
     piece_bytes: int = 0  # of a chunk or segment that counts as sent, even if a fault has dropped it
 
 
 class Uploads:
+    """Turns the swarm's upload actions into messages, by reading chunks, segments and manifests from the store.
+
+    It owns the pins for slow peers, and a limit on the threads that read. The swarm decides what is sent, and when.
+    """
+
     def __init__(self, store: Store, root_key: bytes, faults: FaultInjector) -> None:
         self._store = store
         self._pins = Pins(store, root_key)
@@ -33,26 +40,26 @@ class Uploads:
             await trio.sleep(_EXPIRY_CHECK_SECONDS)
             await trio.to_thread.run_sync(self._pins.expire, trio.current_time())
 
-    async def serve(self, request: Upload) -> Answer:
+    async def serve(self, request: Upload) -> UploadAnswer:
         now = trio.current_time()
         match request:
             case ServePiece(peer, table, index) if is_table(table):
                 segment = await self._in_thread(lambda: self._pins.serve_segment(peer, table, index, now))
-                return Answer(self._faults.pass_through(segment), len(segment.payload))
+                return UploadAnswer(self._faults.pass_through(segment), len(segment.payload))
             case ServePiece(_, attempt, index):
                 patch = self._store.log.find(attempt)
                 data = None if patch is None else patch.read_chunk(index)
                 if data is None:
-                    return Answer([Refusal(attempt, index)])
-                return Answer(self._faults.pass_through(Chunk(attempt, index, data)), len(data))
+                    return UploadAnswer([Refusal(attempt, index)])
+                return UploadAnswer(self._faults.pass_through(Chunk(attempt, index, data)), len(data))
             case ServeParts(_, attempt, first):
                 patch = self._store.log.find(attempt)
-                return Answer([] if patch is None else [*in_messages(patch.parts[first:])])
+                return UploadAnswer([] if patch is None else [*in_messages(patch.parts[first:])])
             case ServeManifest(peer, origin, pin_after):
                 manifest = await self._in_thread(lambda: self._pins.serve_manifest(peer, origin, pin_after, now))
-                return Answer([] if manifest is None else [manifest])
+                return UploadAnswer([] if manifest is None else [manifest])
             case Forward(_, message):
-                return Answer([message])
+                return UploadAnswer([message])
             case _:
                 assert_never(request)
 

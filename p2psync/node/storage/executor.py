@@ -18,17 +18,23 @@ from p2psync.swarm.events import Event, Lost
 
 T = TypeVar("T")
 
-_TIDY_CHECK_SECONDS = 0.25
-_TIDY_RETRY_SECONDS = 30.0  # seldom, since each try on a full disk takes what room there is
+_MAINTENANCE_CHECK_SECONDS = 0.25
+_MAINTENANCE_RETRY_SECONDS = 30.0  # seldom, since each try on a full disk takes all free space
 _SCRUB_SECONDS = 1.0
 
 
 async def in_thread(work: Callable[[], T]) -> T:
-    """Only the node's end cancels this, and the process then exits without waiting for the thread."""
+    """Run blocking work in a thread. Only the node's end cancels it, and the process then exits without waiting."""
     return await trio.to_thread.run_sync(work, abandon_on_cancel=True)  # type: ignore[call-arg]  # stale trio-stubs
 
 
 class StoreExecutor:
+    """Runs the swarm's store jobs in order, in a thread, and reports the events that answer them.
+
+    It owns the queue, the leases, and `write_lock`, which anyone who changes the store must hold. Between jobs it
+    compacts and repairs the store, and checks one segment a second for damage. The driver submits the jobs.
+    """
+
     def __init__(self, store: Store, report: Callable[[Event], None]) -> None:
         self.store = store
         self.write_lock = trio.StrictFIFOLock()  # held by whoever is changing the store
@@ -42,21 +48,21 @@ class StoreExecutor:
 
     async def run(self) -> None:
         async with trio.open_nursery() as nursery:
-            nursery.start_soon(self._keep_tidy)
+            nursery.start_soon(self._maintain)
             nursery.start_soon(self._scrub)
             async for job in self._queue:
                 async with self.write_lock:
                     await self.perform(partial(self.jobs.do, job))
 
     async def perform(self, work: Callable[[], list[Event]]) -> None:
-        """With the turn held."""
+        """Run `work` in a thread, and report the events that it returns. The caller must hold `write_lock`."""
         for event in await in_thread(work):
             self._report(event)
 
     def give_up_on(self, header: Header, error: Error | OSError) -> None:
-        """For a patch that cannot be stored now. It is asked for again after a pause."""
+        """Report a patch that cannot be stored now as lost, with all later ones. The swarm asks again after a pause."""
         self.jobs.note(error)
-        self.jobs.is_maintained = False  # a compaction may make room, and so may dropping the later patches
+        self.jobs.is_maintained = False  # a compaction may free space, and so may dropping the later patches
         for attempt in [*self.store.log.in_transit_after(header.position), header.attempt]:
             self._report(Lost(attempt))
 
@@ -66,13 +72,13 @@ class StoreExecutor:
             with suppress(OSError):  # a shortage of descriptors or memory says nothing about the weights
                 await in_thread(self.store.scrub)
 
-    async def _keep_tidy(self) -> None:
+    async def _maintain(self) -> None:
         retry_at = 0.0
         while True:
-            await trio.sleep(_TIDY_CHECK_SECONDS)
+            await trio.sleep(_MAINTENANCE_CHECK_SECONDS)
             if self.jobs.maintenance_error is not None and trio.current_time() > retry_at:
                 self.jobs.is_maintained = False
             while self.store.is_suspect or not self.jobs.is_maintained:
                 async with self.write_lock:
                     await self.perform(self.jobs.maintain)
-                retry_at = trio.current_time() + _TIDY_RETRY_SECONDS
+                retry_at = trio.current_time() + _MAINTENANCE_RETRY_SECONDS

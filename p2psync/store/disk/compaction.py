@@ -9,12 +9,18 @@ from p2psync.codec.pool import for_each
 from p2psync.errors import MismatchError
 from p2psync.protocol.records import Seal
 from p2psync.store.disk.contents import Contents
-from p2psync.store.disk.snapshot import Replacement, SealedManifest, Snapshot
+from p2psync.store.disk.snapshot import ReplacementPack, SealedManifest, Snapshot
 
 _STEP_BYTES = 16 << 20  # a publish or a commit waits for one step at most
 
 
 class Compaction:
+    """One new snapshot in the making. It owns the new pack, which is removed if it fails or is dropped.
+
+    The thread that changes the store calls `step` until that returns True. Until then the old snapshot and the log stay
+    as they are.
+    """
+
     def __init__(
         self,
         weights: Contents,
@@ -22,10 +28,14 @@ class Compaction:
         read: Callable[[int], Array | None],
         snapshot: Snapshot,
         threads: int,
-        replace: Callable[[Replacement, SealedManifest], None],
+        replace: Callable[[ReplacementPack, SealedManifest], None],
         cost: int = 1,
     ) -> None:
-        """`read` checks a segment's hash, and gives None to leave it out. A higher `cost` makes the steps smaller."""
+        """Begin at the version that `weights` and `seal` describe.
+
+        `read` returns a segment that it has checked, or None to leave it out. `replace` puts the finished pack in
+        place. A higher `cost` makes the steps smaller.
+        """
         self.weights = weights
         self.start = SealedManifest(seal, weights.manifest())
         self._read = read
@@ -37,13 +47,13 @@ class Compaction:
         self._adding = threading.Lock()
 
     def step(self) -> bool:
-        """Whether that was the last. Until then the old snapshot and the log stay as they are."""
+        """Write the next few segments, and return whether that finished the snapshot."""
         segments = self.weights.table.segments
         first = self._next
         size = 0
         while self._next < len(segments) and size * self._cost < _STEP_BYTES:
-            size = size + segments[self._next].size
-            self._next = self._next + 1
+            size += segments[self._next].size
+            self._next += 1
         try:
             for_each(self._write, range(first, self._next), self._threads)
             self._pack.sync()  # or the last step would wait for the whole model

@@ -8,7 +8,11 @@ from p2psync.codec.table import Table
 
 
 class Contents(ABC):
-    """Every segment that is not `missing` matches its hash, unless it was damaged since."""
+    """One version's table, the hash of each segment, and the segments that have not arrived.
+
+    `Weights` has the bytes in shared memory, and `DiskWeights` reads them from a home's files. Every segment that is
+    not `missing` matches its hash, unless it was damaged since.
+    """
 
     table: Table
     hashes: list[bytes]
@@ -21,7 +25,8 @@ class Contents(ABC):
         return 0 <= index < len(self.hashes) and index not in self.missing
 
     @abstractmethod
-    def read(self, index: int) -> Array: ...
+    def read(self, index: int) -> Array:
+        """Return a segment's bytes, as a flat uint8 array. The caller must not write to it."""
 
     @abstractmethod
     def fill(self, index: int, verified: Array) -> None:

@@ -8,10 +8,10 @@ from typing import NamedTuple, TypeVar
 from p2psync.codec.frames import Frame
 from p2psync.errors import Error, FormatError, HomeError
 from p2psync.protocol.records import NOTHING, Position, Seal
-from p2psync.store.disk.archived import ArchivedWeights
 from p2psync.store.disk.delta_chain import DeltaChain
-from p2psync.store.disk.outline import read_outline
+from p2psync.store.disk.disk_weights import DiskWeights
 from p2psync.store.disk.patch_log import frame_in, is_as_signed, patch_path, read_trailer
+from p2psync.store.disk.patch_outline import read_outline
 from p2psync.store.disk.replay import replay
 from p2psync.store.disk.snapshot import Packs, SealedManifest, base_path, pack_numbers, pack_path, read_sealed
 from p2psync.store.home.home import named_positions, position_name
@@ -23,16 +23,22 @@ _TRIES = 20
 _MISNAMED = "it holds another version than its name says"
 
 
-class Stored(NamedTuple):
+class DiskVersion(NamedTuple):
+    """A version that a `HomeReader` found."""
+
     seal: Seal
-    weights: ArchivedWeights
+    weights: DiskWeights
 
 
 class HomeReader:
-    """It holds its files open, so it can be read after a compaction has removed them."""
+    """A read-only view of one snapshot and its log, for export, rollback, pins and the audit.
+
+    It holds its files open, so it can still be read after a compaction has removed them. Damaged files are listed in
+    `damaged` and left as they are.
+    """
 
     def __init__(self, snapshot: Path, log: Path, root_key: bytes) -> None:
-        """The two folders may be the same."""
+        """Open the files in these two folders, which may be the same."""
         self.snapshot = snapshot
         self.log = log
         self._root_key = root_key
@@ -45,15 +51,15 @@ class HomeReader:
                     return
         raise HomeError(f"the files in {snapshot} keep changing faster than they can be opened: try again")
 
-    def versions(self) -> Iterator[Stored]:
-        """Oldest first, as a restart would pass through them. Some may have segments `missing`."""
+    def versions(self) -> Iterator[DiskVersion]:
+        """Yield the versions oldest first, as a restart would pass through them. Some may lack segments."""
         return replay(self._base, self._seals, self._start_from, self._apply, self._note_damage)
 
-    def whole_versions(self) -> Iterator[Stored]:
+    def whole_versions(self) -> Iterator[DiskVersion]:
         return (version for version in self.versions() if not version.weights.missing)
 
     def check_patches(self) -> None:
-        """Reads all of them against their signed hashes, and adds to `damaged`."""
+        """Read every patch against its signed hashes, and add those that fail to `damaged`."""
         for position, file in self._patches.items():
             if not is_as_signed(file, self._root_key):
                 self.damaged.setdefault(patch_path(self.log, position), "it does not match its signed hashes")
@@ -61,14 +67,14 @@ class HomeReader:
     def read_frame(self, position: Position, offset: int) -> Frame:
         return frame_in(self._patches[position], offset)
 
-    def _start_from(self, base: SealedManifest) -> Stored:
-        return Stored(base.seal, ArchivedWeights(base.manifest, DeltaChain(self, base.manifest.hashes), self.packs))
+    def _start_from(self, base: SealedManifest) -> DiskVersion:
+        return DiskVersion(base.seal, DiskWeights(base.manifest, DeltaChain(self, base.manifest.hashes), self.packs))
 
-    def _apply(self, parent: Stored | None, seal: Seal) -> Stored:
+    def _apply(self, parent: DiskVersion | None, seal: Seal) -> DiskVersion:
         before = None if parent is None else parent.weights
         outline = read_outline(self._patches[seal.position], seal, before)
-        trail = (DeltaChain(self, ()) if before is None else before.trail).then(outline.frames)
-        return Stored(seal, ArchivedWeights(outline.manifest, trail, self.packs, outline.missing))
+        chain = DeltaChain(self, ()) if before is None else before.chain
+        return DiskVersion(seal, DiskWeights(outline.manifest, chain.then(outline.frames), self.packs, outline.missing))
 
     def _note_damage(self, seal: Seal, error: Error) -> None:
         self.damaged[patch_path(self.log, seal.position)] = str(error)

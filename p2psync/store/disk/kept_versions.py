@@ -1,26 +1,25 @@
-"""The versions that a home's disk alone can rebuild. Nothing here changes the home."""
+"""Listing and opening the versions that a home's disk can rebuild, for export and rollback. It changes no file."""
 
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import groupby
 
 from p2psync.codec.dtypes import Array
 from p2psync.codec.table import Table
 from p2psync.errors import HomeError, MismatchError, NotKeptError
 from p2psync.protocol.records import Position, Seal
-from p2psync.store.disk.home_reader import HomeReader, Stored
-from p2psync.store.disk.retained_versions import shelves_in
+from p2psync.store.disk.home_reader import DiskVersion, HomeReader
+from p2psync.store.disk.retained_versions import kept_folders
 from p2psync.store.home.home import Home, position_name
 
 
 @dataclass(frozen=True)
 class KeptVersion:
-    """A `Source`. Each segment is checked against its hash, and the hashes were checked against the signed root."""
+    """A kept version as a `Source`. Each segment is checked against a hash that the signed root covers."""
 
     home: Home
-    stored: Stored
+    stored: DiskVersion
 
     @property
     def seal(self) -> Seal:
@@ -41,10 +40,10 @@ class KeptVersion:
             raise HomeError(f"version {version} cannot be rebuilt from {self.home}: {error}") from error
 
     @cached_property
-    def _copies(self) -> list[Stored]:
-        """The version at which a compaction ended is in both the old snapshot and the new."""
-        found = (it for series in all_series(self.home, root_key_of(self.home)) for it in series.versions())
-        return [it for it in found if it.seal == self.seal]
+    def _copies(self) -> list[DiskVersion]:
+        """Every copy of this version. The one at which a compaction ended is in both the old snapshot and the new."""
+        readers = all_readers(self.home, root_key_of(self.home))
+        return [version for reader in readers for version in reader.versions() if version.seal == self.seal]
 
 
 def root_key_of(home: Home) -> bytes:
@@ -55,26 +54,33 @@ def root_key_of(home: Home) -> bytes:
     return invite.root_key
 
 
-def all_series(home: Home, root_key: bytes) -> Iterator[HomeReader]:
-    """Newest first. A node shelves a version before it leaves the snapshot and log, so this order misses none."""
+def all_readers(home: Home, root_key: bytes) -> Iterator[HomeReader]:
+    """Open the snapshot and log, and then each kept folder, newest first.
+
+    A running node links a version into `kept/` before it drops its files, so this order misses none.
+    """
     yield HomeReader(home / "snapshot", home / "log", root_key)
-    for shelf in reversed(shelves_in(home)):
-        yield HomeReader(shelf, shelf, root_key)
+    for folder in reversed(kept_folders(home)):
+        yield HomeReader(folder, folder, root_key)
 
 
 def kept_seals(home: Home) -> list[Seal]:
-    """Oldest first."""
-    found = (it.seal for series in all_series(home, root_key_of(home)) for it in series.whole_versions())
-    return sorted({seal.position: seal for seal in found}.values(), key=lambda seal: seal.position)
+    """List the versions that can be rebuilt, oldest first."""
+    seals: dict[Position, Seal] = {}
+    for reader in all_readers(home, root_key_of(home)):
+        for version in reader.whole_versions():
+            seals[version.seal.position] = version.seal
+    return [seals[position] for position in sorted(seals)]
 
 
 def open_kept(home: Home, wanted: int | Position | None = None) -> KeptVersion:
-    """By default the newest. A number that two terms have used means the later term's."""
+    """Open a kept version, by default the newest. A number that two terms have used means the later term's."""
     seen: set[Position] = set()
-    for series in all_series(home, root_key_of(home)):
+    for reader in all_readers(home, root_key_of(home)):
         found = None
-        for version in series.whole_versions():
-            seen.add(position := version.seal.position)
+        for version in reader.whole_versions():
+            position = version.seal.position
+            seen.add(position)
             if wanted in (None, position, position.version):
                 found = version
         if found is not None:
@@ -86,7 +92,12 @@ def open_kept(home: Home, wanted: int | Position | None = None) -> KeptVersion:
 
 
 def describe_positions(positions: set[Position]) -> str:
-    """Like '3, 5 to 9'."""
+    """List version numbers in runs, like '3, 5 to 9'."""
     numbers = sorted({position.version for position in positions})
-    runs = [[number for _, number in run] for _, run in groupby(enumerate(numbers), lambda it: it[1] - it[0])]
+    runs: list[list[int]] = []
+    for number in numbers:
+        if runs and runs[-1][-1] == number - 1:
+            runs[-1].append(number)
+        else:
+            runs.append([number])
     return ", ".join(f"{run[0]} to {run[-1]}" if len(run) > 1 else str(run[0]) for run in runs)

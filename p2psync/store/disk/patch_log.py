@@ -26,6 +26,8 @@ _MARK = b"P2PSYNC1"
 
 
 class _Trailer(Packed, frozen=True):
+    """What follows the body of a logged patch: its signed records."""
+
     seal: bytes
     parts: list[bytes]
 
@@ -35,9 +37,12 @@ def patch_path(folder: Path, position: Position) -> Path:
 
 
 def read_trailer(file: RawFile, root_key: bytes) -> tuple[Seal, list[bytes]]:
-    """A logged patch's seal, and its parts, which are not yet checked."""
+    """Return a logged patch's checked seal, and the records of its parts, which are not checked yet."""
     end = file.size - _TAIL.size
-    length, mark = _TAIL.unpack(file.read(end, _TAIL.size)) if end >= 0 else (0, b"")
+    length = 0
+    mark = b""
+    if end >= 0:
+        length, mark = _TAIL.unpack(file.read(end, _TAIL.size))
     if mark != _MARK or length > end:
         raise FormatError("it does not end as a logged patch does")
     trailer = unpack(file.read(end - length, length), _Trailer, "its trailer")
@@ -45,18 +50,25 @@ def read_trailer(file: RawFile, root_key: bytes) -> tuple[Seal, list[bytes]]:
 
 
 def is_as_signed(file: RawFile, root_key: bytes) -> bool:
+    """Whether every chunk of a logged patch matches its signed hash."""
     try:
         parts = _open_parts(read_trailer(file, root_key)[1], root_key)
     except FormatError:
         return False
-    return all(hash_chunk(file.read(*it.extent_of(at))) == it.digest_of(at) for it in parts for at in it.chunks)
+    for part in parts:
+        for index in part.chunks:
+            if hash_chunk(file.read(*part.extent_of(index))) != part.digest_of(index):
+                return False
+    return True
 
 
 def _open_parts(raws: list[bytes], root_key: bytes) -> list[Part]:
-    return [record for raw in raws if isinstance(record := open_record(raw, root_key), Part)]
+    records = [open_record(raw, root_key) for raw in raws]
+    return [record for record in records if isinstance(record, Part)]
 
 
 def frame_in(file: RawFile, offset: int) -> Frame:
+    """Read the frame that starts at `offset`, taking its length from its header."""
     header = file.read(offset, HEADER.size)
     length = HEADER.unpack(header)[2] if len(header) == HEADER.size else 0
     data = header + file.read(offset + HEADER.size, min(length, MAX_PAYLOAD_BYTES))
@@ -64,19 +76,22 @@ def frame_in(file: RawFile, offset: int) -> Frame:
 
 
 class StoredPatch:
+    """One patch's file, with the signed parts of it that are known. `PatchLog` makes these."""
+
     def __init__(self, file: RawFile, parts: list[Part], log: "PatchLog") -> None:
         self.file = file
         self.parts = parts
         self._log = log
 
     def write(self, part: Part, offset: int, data: bytes) -> None:
+        """Write bytes of `part` at an offset in the patch. Raises if `max_disk` does not allow them."""
         self._log.admit(part.header, max(offset + len(data), self.file.size))
         self._log.quota.write(self.file, offset, data)
         if part_holding(self.parts, part.first_chunk) is None:
             self.parts = sorted([*self.parts, part], key=lambda part: part.index)
 
     def read_chunk(self, index: int) -> bytes | None:
-        """None unless the disk gives back what was signed: a damaged chunk would get this node banned."""
+        """Return a chunk, or None if it does not match its signed hash: serving that would earn a ban."""
         part = part_holding(self.parts, index)
         if part is None:
             return None
@@ -88,26 +103,34 @@ class StoredPatch:
 
 
 class PatchLog:
-    """The worker changes the log. The network thread writes arriving chunks, reads, and may drop spare patches."""
+    """The patches in a home: those in transit, in `scratch/`, and the applied ones, in `log/`.
+
+    A patch is in transit from `arriving` until `append` makes it durable or `discard` removes it. The store owns the
+    log, and only the thread that changes the store calls `append` and `keep_only`. Other threads write arriving chunks,
+    read, and may call `drop_oldest` through the quota. `seals` is replaced on each change, so they can read it without
+    a lock.
+    """
 
     def __init__(self, home: Home, root_key: bytes, quota: Quota | None = None) -> None:
         self.quota = quota or Quota(home)
-        self.admit: Callable[[Header, int], None] = lambda header, size: None  # raises if a patch may not be so long
+        # Raises if the disk budget does not let a patch grow to this size. The store replaces it.
+        self.admit: Callable[[Header, int], None] = lambda header, size: None
         self._changing = threading.Lock()
         self._folder = home / "log"
         self._scratch = home.scratch
         self._root_key = root_key
         make_folder(self._folder)
         sync_folder(self._folder)  # the last run may have been killed before it did
-        self._arriving: dict[bytes, StoredPatch] = {}
+        self._arriving: dict[bytes, StoredPatch] = {}  # by attempt
         self._open = lru_cache(maxsize=16)(self._read)
-        self._positions: dict[bytes, Position] = {}
-        self.seals: tuple[Seal, ...] = ()
+        self._positions: dict[bytes, Position] = {}  # of the logged patches, by attempt
+        self.seals: tuple[Seal, ...] = ()  # of the logged patches, oldest first
         self.newest_named = NOTHING  # even a file that cannot be read shows how far this node had come
         self._unreadable: list[Position] = []
         self._load()
 
     def arriving(self, attempt: bytes) -> StoredPatch:
+        """Return the patch of this attempt, and create its file if it is new."""
         if attempt not in self._arriving:
             self._arriving[attempt] = StoredPatch(RawFile.create(self._scratch / attempt.hex()), [], self)
         return self._arriving[attempt]
@@ -116,17 +139,21 @@ class PatchLog:
         return attempt in self._arriving
 
     def in_transit(self) -> dict[bytes, StoredPatch]:
-        """By attempt, those that are not logged yet."""
+        """Return the patches that are not logged yet, by attempt."""
         return {attempt: patch for attempt, patch in self._arriving.copy().items() if attempt not in self._positions}
 
     def in_transit_after(self, position: Position) -> list[bytes]:
-        return [it for it, patch in self.in_transit().items() if patch.parts and patch.parts[0].position > position]
+        """Return the attempts of the patches in transit that lead past this position."""
+        patches = self.in_transit()
+        return [attempt for attempt, patch in patches.items() if patch.parts and patch.parts[0].position > position]
 
     def discard(self, attempt: bytes) -> None:
+        """Forget an arriving patch. If it was logged, it stays in the log."""
         if self._arriving.pop(attempt, None) is not None:
             (self._scratch / attempt.hex()).unlink(missing_ok=True)
 
     def find(self, attempt: bytes) -> StoredPatch | None:
+        """Return an arriving or logged patch, or None if there is none that can be opened."""
         if (patch := self._arriving.get(attempt)) is not None:
             return patch
         if (position := self._positions.get(attempt)) is not None:
@@ -135,7 +162,10 @@ class PatchLog:
         return None
 
     def read_frame(self, position: Position, offset: int) -> Frame:
-        """From any thread. It opens the file anew: a roll visits more patches than may stay open."""
+        """Read one frame of a logged patch, from any thread.
+
+        The file is opened anew, since one segment's frames are spread over more patches than may stay open.
+        """
         try:
             return frame_in(RawFile.open(self.path_of(position)), offset)
         except OSError as error:
@@ -144,7 +174,7 @@ class PatchLog:
             raise FormatError(f"the patch of version {position.version} cannot be read: {error.strerror}") from error
 
     def append(self, seal: Seal, patch: StoredPatch) -> None:
-        """Make a patch that has arrived whole durable."""
+        """Move a patch that has arrived whole into the log, and make it durable."""
         trailer = pack(_Trailer(seal.raw, [part.raw for part in patch.parts]))
         self.quota.write(patch.file, seal.patch_bytes, trailer + _TAIL.pack(len(trailer), _MARK))
         patch.file.sync()
@@ -159,7 +189,7 @@ class PatchLog:
             self._set((*self.seals, seal))
 
     def drop_unreadable(self) -> None:
-        """Once the floor no longer rests on their names."""
+        """Remove the damaged files. Their names show how far the node had come, so save the floor first."""
         while self._unreadable:
             self.path_of(self._unreadable.pop()).unlink(missing_ok=True)
 
@@ -167,7 +197,7 @@ class PatchLog:
         self._drop({seal.position for seal in self.seals} - {seal.position for seal in seals})
 
     def drop_oldest(self, size: int, last: Position) -> bool:
-        """Patches of this many bytes, if there are any up to that position. From any thread."""
+        """Remove about `size` bytes of the oldest patches, none after `last`. Returns whether there were any."""
         dropped = set()
         for seal in self.seals:
             if size > 0 and seal.position <= last:
@@ -177,6 +207,7 @@ class PatchLog:
         return bool(dropped)
 
     def run_ending_at(self, tip: Seal | None) -> tuple[Seal, ...]:
+        """Return the unbroken run of logged patches that leads to `tip`, oldest first."""
         by_position = {seal.position: seal for seal in self.seals}
         run = []
         position = NOTHING if tip is None else tip.position

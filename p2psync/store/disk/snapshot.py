@@ -32,16 +32,22 @@ _PACK_NAME = re.compile(r"[1-9][0-9]{0,17}\.pack")
 
 
 class SealedManifest(NamedTuple):
+    """A version's seal, and the manifest that matches its root."""
+
     seal: Seal
     manifest: Manifest
 
 
-class _Saved(Packed, frozen=True):
+class _SavedManifest(Packed, frozen=True):
+    """A `SealedManifest` as it is stored."""
+
     seal: bytes
     manifest: bytes
 
 
-class _Place(NamedTuple):
+class _FramePlace(NamedTuple):
+    """Where a segment's dense frame is."""
+
     pack: RawFile
     offset: int
     length: int
@@ -52,7 +58,8 @@ def read_frame_at(file: RawFile, offset: int, length: int) -> Frame:
 
 
 def read_sealed(path: Path, root_key: bytes) -> SealedManifest:
-    saved = unpack(path.read_bytes(), _Saved, "it")
+    """Read a base or the origin, and check it against the root key."""
+    saved = unpack(path.read_bytes(), _SavedManifest, "it")
     seal = open_seal(saved.seal, root_key)
     return SealedManifest(seal, Manifest.decode(saved.manifest, seal.root))
 
@@ -66,19 +73,21 @@ def pack_path(folder: Path, number: int) -> Path:
 
 
 def pack_numbers(folder: Path) -> list[int]:
-    return sorted(int(it.stem) for it in folder.glob("*.pack") if _PACK_NAME.fullmatch(it.name) and it.is_file())
+    paths = [path for path in folder.glob("*.pack") if _PACK_NAME.fullmatch(path.name) and path.is_file()]
+    return sorted(int(path.stem) for path in paths)
 
 
 class Packs:
-    """Reading segments by their hash."""
+    """An index of open packs, which reads segments by their hash and changes no file. Any thread may read."""
 
     def __init__(self) -> None:
         self.damaged: set[Path] = set()  # as far as reading has shown
-        self._places: dict[bytes, _Place] = {}
+        self._places: dict[bytes, _FramePlace] = {}
         self._paths = weakref.WeakKeyDictionary[RawFile, Path]()
         self._changing = threading.Lock()  # any thread may add a segment, or forget a damaged one
 
     def index(self, file: RawFile, path: Path) -> None:
+        """Add a pack's frames to the index, up to the first header that is torn or damaged."""
         offset = 0
         size = file.size
         self._paths[file] = path
@@ -86,13 +95,14 @@ class Packs:
             _, _, length, digest = HEADER.unpack(file.read(offset, HEADER.size))
             if not 0 < length <= min(MAX_PAYLOAD_BYTES, size - offset - HEADER.size):
                 return
-            self._places[digest] = _Place(file, offset, HEADER.size + length)
+            self._places[digest] = _FramePlace(file, offset, HEADER.size + length)
             offset += HEADER.size + length
 
     def has(self, digest: bytes) -> bool:
         return digest in self._places
 
     def read(self, digest: bytes, segment: Segment) -> Array | None:
+        """Return the segment with this hash, or None. One that is damaged is dropped from the index."""
         place = self._places.get(digest)
         if place is None:
             return None
@@ -109,21 +119,21 @@ class Packs:
         self.damaged.add(self._paths[file])
 
 
-class Pack:
-    """One that is being written, by one thread at a time."""
+class PackWriter:
+    """A pack that is being written, by one thread at a time."""
 
     def __init__(self, path: Path, quota: Quota) -> None:
         self.path = path
         self.file = RawFile.create(path)
         self._quota = quota
-        self.places: dict[bytes, _Place] = {}
+        self.places: dict[bytes, _FramePlace] = {}
         self._size = 0
         self._synced_size = 0
 
     def add(self, index: int, digest: bytes, dense_payload: bytes) -> None:
         data = Frame(index, Codec.DENSE, digest, dense_payload).encode()
         self._quota.write(self.file, self._size, data)
-        self.places[digest] = _Place(self.file, self._size, len(data))
+        self.places[digest] = _FramePlace(self.file, self._size, len(data))
         self._size += len(data)
 
     def sync(self) -> None:
@@ -132,8 +142,8 @@ class Pack:
             self._synced_size = size
 
 
-class Replacement(Pack):
-    """A compaction's pack. It stays in scratch until it is whole, so neither a crash nor giving up leaves any of it."""
+class ReplacementPack(PackWriter):
+    """A compaction's pack. It stays in scratch until it is whole, so a crash or a failure leaves none of it."""
 
     def __init__(self, scratch: Path, number: int, quota: Quota) -> None:
         super().__init__(scratch / f"{secrets.token_hex(8)}.pack", quota)
@@ -142,6 +152,12 @@ class Replacement(Pack):
 
 
 class Snapshot(Packs):
+    """A home's `snapshot/` folder: its packs, its base, and the origin's manifest.
+
+    The store owns it. Any thread may read or `add` a segment, and only the thread that changes the store calls the
+    rest.
+    """
+
     def __init__(self, home: Home, root_key: bytes, quota: Quota) -> None:
         super().__init__()
         self._quota = quota
@@ -151,7 +167,7 @@ class Snapshot(Packs):
         make_folder(self._folder)
         remove_temporaries(self._folder)
         self._packs: dict[int, RawFile] = {}
-        self._newest: Pack | None = None  # never one from an earlier run, whose end may be torn
+        self._newest: PackWriter | None = None  # never one from an earlier run, whose end may be torn
         self._last_number = 0
         self._open_packs()
         self.base_position = NOTHING
@@ -173,6 +189,7 @@ class Snapshot(Packs):
         return None if self.base_position == NOTHING else self._load(base_path(self._folder, self.base_position))
 
     def set_base(self, sealed: SealedManifest) -> None:
+        """Make a restart begin at this version. The packs are synced first."""
         self.sync()
         self._save(base_path(self._folder, sealed.seal.position), sealed)
         self.base_position = sealed.seal.position
@@ -184,7 +201,7 @@ class Snapshot(Packs):
                 base_path(self._folder, position).unlink(missing_ok=True)
 
     def set_origin(self, sealed: SealedManifest) -> None:
-        """The first version's manifest lets a newcomer find out whether its base model is where the swarm began."""
+        """Save the first version's manifest, from which a newcomer learns if the swarm began at its base model."""
         self._save(self._folder / "origin", sealed)
         self.origin = sealed
 
@@ -194,14 +211,17 @@ class Snapshot(Packs):
             newest.add(index, digest, dense_payload)
             self._places[digest] = newest.places.pop(digest)
 
-    def start_replacement(self) -> Replacement:
-        """Of all packs so far. Segments that are added from now on go to a later one."""
+    def start_replacement(self) -> ReplacementPack:
+        """Begin a pack that will replace all packs so far. Segments that are added later go to a new one."""
         self.sync()
         self._newest = None
-        return Replacement(self._scratch, self._next_number(), self._quota)
+        return ReplacementPack(self._scratch, self._next_number(), self._quota)
 
-    def replace(self, replacement: Replacement, base: SealedManifest) -> None:
-        """Each step is on disk before the next: the new pack, the base that needs it, and the end of the older ones."""
+    def replace(self, replacement: ReplacementPack, base: SealedManifest) -> None:
+        """End a compaction.
+
+        Each step is on disk before the next: the new pack, the base that needs it, and the removal of the older packs.
+        """
         path = pack_path(self._folder, replacement.number)
         replacement.sync()
         replacement.path.replace(path)
@@ -226,17 +246,19 @@ class Snapshot(Packs):
 
     def _open_packs(self) -> None:
         for number in pack_numbers(self._folder):
-            file = self._packs[number] = RawFile.open(pack_path(self._folder, number))
+            path = pack_path(self._folder, number)
+            file = RawFile.open(path)
+            self._packs[number] = file
             file.sync()  # the last run may have been killed before it did, and this one will rely on it
-            self.index(file, pack_path(self._folder, number))
+            self.index(file, path)
             self._last_number = number
         sync_folder(self._folder)
         in_use = {place.pack for place in self._places.values()}
         self._drop_packs([number for number, file in self._packs.items() if file not in in_use])
 
-    def _start_pack(self) -> Pack:
+    def _start_pack(self) -> PackWriter:
         number = self._next_number()
-        started = Pack(pack_path(self._folder, number), self._quota)
+        started = PackWriter(pack_path(self._folder, number), self._quota)
         self._packs[number] = started.file
         try:
             sync_folder(self._folder)
@@ -261,7 +283,7 @@ class Snapshot(Packs):
         logger.warning("a segment of %r is damaged on disk: %s", segment.entry.name, error)
 
     def _save(self, path: Path, sealed: SealedManifest) -> None:
-        data = pack(_Saved(sealed.seal.raw, sealed.manifest.encode()))
+        data = pack(_SavedManifest(sealed.seal.raw, sealed.manifest.encode()))
         self._quota.grow(len(data), lambda: write_whole(path, data))
 
     def _load(self, path: Path) -> SealedManifest | None:

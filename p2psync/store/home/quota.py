@@ -19,8 +19,11 @@ _FRESH_SECONDS = 1.0
 
 
 def measure(home: Home) -> int:
-    """The bytes in the folders that hold weights. A file with several names counts once."""
-    return sum(dict(found for name in _FOLDERS for found in _sizes_by_inode(str(home / name))).values())
+    """Count the bytes in the folders that hold weights. A file with several names counts once."""
+    sizes: dict[int, int] = {}
+    for name in _FOLDERS:
+        sizes.update(_sizes_by_inode(str(home / name)))
+    return sum(sizes.values())
 
 
 def _sizes_by_inode(folder: str) -> Iterator[tuple[int, int]]:
@@ -35,40 +38,42 @@ def _sizes_by_inode(folder: str) -> Iterator[tuple[int, int]]:
 
 
 class Quota:
-    """Before the home grows past the limit, spare files give way. The store sees to it that the others fit.
+    """Keeps a home under `max_disk`, by evicting the files that it can do without before each write.
 
-    Any thread may call these methods.
+    It refuses no write: the store sees to it, with `disk_budget`, that the files which cannot be evicted fit. The store
+    owns it, and any thread may call it.
     """
 
     def __init__(self, home: Home, limit: int | None = None) -> None:
         self._home = home
         self.limit = limit
-        # In the order in which they give way. Each removes about so many bytes, and says whether it had any.
-        self.spares: list[Callable[[int], bool]] = []
+        # Tried in order. Each removes about the given number of bytes, and returns whether it had any to remove.
+        self.evictors: list[Callable[[int], bool]] = []
         self._at_most: int | None = None  # the last count, and all that was written since
         self._growing = threading.RLock()
         self._nameless = WeakKeyDictionary[RawFile, int]()  # the size that each may grow to
-        self._recent: tuple[float, int] | None = None
+        self._last_measured: tuple[float, int] | None = None  # when, and how many bytes
 
     @property
     def used(self) -> int:
-        """Up to a second old, so that it can be polled."""
-        recent = self._recent
+        """The bytes in use, measured up to a second ago, so that it can be polled."""
+        measured = self._last_measured
         now = time.monotonic()
-        if recent is None or now > recent[0] + _FRESH_SECONDS:
-            recent = self._recent = now, self._measure()
-        return recent[1]
+        if measured is None or now > measured[0] + _FRESH_SECONDS:
+            measured = (now, self._measure())
+            self._last_measured = measured
+        return measured[1]
 
     @property
     def nameless_bytes(self) -> int:
         return sum(self._nameless.copy().values())
 
     def reserve(self, nameless: RawFile, size: int) -> None:
-        """No listing shows such a file, so it counts at this size until it is released or closed."""
+        """Count a file that no folder lists at this size, until it is released or closed."""
         self.grow(size - self._nameless.get(nameless, 0), lambda: self._nameless.update({nameless: size}))
 
     def release(self, nameless: RawFile) -> None:
-        """Gives its blocks back at once, whoever else has it open."""
+        """Give a reserved file's blocks back at once, whoever else has it open."""
         with suppress(OSError):
             os.ftruncate(nameless.descriptor, 0)
         self._nameless.pop(nameless, None)
@@ -77,6 +82,7 @@ class Quota:
         self.grow(offset + len(data) - file.size, lambda: file.write(offset, data))
 
     def grow(self, size: int, write: Callable[[], object]) -> None:
+        """Free up `size` bytes, and then call `write`, which may use them."""
         if self.limit is None:
             write()
             return
@@ -85,14 +91,15 @@ class Quota:
             write()
 
     def free_up(self, size: int = 0) -> None:
+        """Evict files until `size` more bytes fit or nothing is left to evict, and count those bytes as used."""
         if self.limit is None:
             return
         most = self.limit - SMALL_FILE_BYTES - size
         with self._growing:
             if self._at_most is None or self._at_most > most:
                 self._at_most = self._measure()
-                for give_way in self.spares:
-                    while self._at_most > most and give_way(self._at_most - most):
+                for evict in self.evictors:
+                    while self._at_most > most and evict(self._at_most - most):
                         self._at_most = self._measure()
             self._at_most += size
 

@@ -1,4 +1,4 @@
-"""Reading where a patch leads from its frames' headers alone, which takes no weights."""
+"""Working out a patch's version from the headers of its frames alone, without decoding any weights."""
 
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -16,14 +16,19 @@ from p2psync.store.disk.delta_chain import NO_PARENT, FrameIndex
 from p2psync.system.files import RawFile
 
 
-class Outline(NamedTuple):
+class PatchOutline(NamedTuple):
+    """The version that a patch leads to, and where the patch's frames are."""
+
     manifest: Manifest
     frames: FrameIndex
     missing: set[int]  # the segments that the base lacks, and that the patch does not bring whole
 
 
-def read_outline(file: RawFile, seal: Seal, base: Contents | None) -> Outline:
-    """Checked against the signed root. Whether a frame leads to its hash only shows when it is decoded."""
+def read_outline(file: RawFile, seal: Seal, base: Contents | None) -> PatchOutline:
+    """Read a patch's headers, and check the hashes that they give against the signed root.
+
+    Whether a frame really leads to its hash only shows when it is decoded.
+    """
     with open(file.descriptor, "rb", buffering=0, closefd=False) as body:  # all others read by offset
         body.seek(0)
         table = read_table(body, seal.patch_bytes)
@@ -47,24 +52,29 @@ def read_outline(file: RawFile, seal: Seal, base: Contents | None) -> Outline:
     manifest = Manifest(table, hashes)
     if not all(hashes) or manifest.root != seal.root:
         raise MismatchError(f"the patch of version {seal.position.version} does not lead to its signed root")
-    return Outline(manifest, FrameIndex.of(seal.position, len(hashes), offsets, parents), missing)
+    return PatchOutline(manifest, FrameIndex.of(seal.position, len(hashes), offsets, parents), missing)
 
 
 def _carry_over(base: Contents | None, table: Table) -> tuple[list[int], list[bytes], set[int]]:
-    """By the indices of a new table: each segment's index in the base, its hash there, and which ones it lacks."""
+    """Map the base onto a new table. Returns each segment's index and hash in the base, and those that it lacks."""
     count = len(table.segments)
     parents = [NO_PARENT] * count
     hashes = [b""] * count
     missing = set(range(count))
+    if base is None:
+        return parents, hashes, missing
     for index, segment in enumerate(table.segments):
-        if base is not None and (at := base.table.index_of(segment)) is not None:
-            parents[index], hashes[index] = at, base.hashes[at]
-            if base.has(at):
+        in_base = base.table.index_of(segment)
+        if in_base is not None:
+            parents[index] = in_base
+            hashes[index] = base.hashes[in_base]
+            if base.has(in_base):
                 missing.discard(index)
     return parents, hashes, missing
 
 
 def _headers(file: RawFile, offset: int, end: int, segments: int) -> Iterator[tuple[int, int, bool, bytes]]:
+    """Yield each frame's offset, its segment, whether it is dense, and the hash that it leads to."""
     last = -1
     dense = int(Codec.DENSE)
     codecs = len(Codec)

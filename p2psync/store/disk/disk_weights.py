@@ -11,20 +11,24 @@ from p2psync.store.disk.delta_chain import DeltaChain, roll
 from p2psync.store.disk.snapshot import Packs
 
 
-class ArchivedWeights(Contents):
-    """A later version gets an object of its own, so this one can be read for as long as its files are kept."""
+class DiskWeights(Contents):
+    """A version that is rebuilt from the snapshot and the log one segment at a time, whenever it is read.
 
-    def __init__(self, manifest: Manifest, trail: DeltaChain, snapshot: Packs, missing: set[int] | None = None) -> None:
-        """`missing` are the segments that the trail does not lead to, by default all. The snapshot may have some."""
+    A relay's store and a `HomeReader` make these, and any thread may read them. A later version gets an object of its
+    own, so this one can be read for as long as its files are kept.
+    """
+
+    def __init__(self, manifest: Manifest, chain: DeltaChain, snapshot: Packs, missing: set[int] | None = None) -> None:
+        """`missing` are the segments that the chain does not lead to, by default all. The snapshot may have some."""
         self.table = manifest.table
         self.hashes = list(manifest.hashes)
-        self.trail = trail
+        self.chain = chain
         self._snapshot = snapshot
         candidates = range(len(self.hashes)) if missing is None else missing
         self.missing = {index for index in candidates if not snapshot.has(self.hashes[index])}
 
     def read(self, index: int) -> Array:
-        """Raises `MismatchError` unless the files lead to the segment's hash."""
+        """Rebuild a segment. Raises `MismatchError` unless the files lead to its hash."""
         segment = self.table.segments[index]
         digest = self.hashes[index]
         content = self._snapshot.read(digest, segment)
@@ -38,18 +42,21 @@ class ArchivedWeights(Contents):
         return content
 
     def fill(self, index: int, verified: Array) -> None:
-        """The snapshot has already been given a form of it that the trail leads on from."""
+        """Count a segment as present. The snapshot already has a form of it from which the chain leads on."""
         self.missing.discard(index)
 
     def _dense_form_and_frames(self, index: int) -> tuple[Array | None, deque[Frame]]:
+        """Go back to the newest whole form of a segment. Returns it, unless it is a frame, and the frames to apply."""
         segment = self.table.segments[index]
-        trail = self.trail
+        chain = self.chain
         frames = deque[Frame]()
-        for frame in trail.frames_backward(index):
+        for frame in chain.frames_backward(index):
             if (content := self._snapshot.read(frame.digest, segment)) is not None:
                 return content, frames
             frames.appendleft(frame)
             if frame.codec is Codec.DENSE:
                 return None, frames
-        first_hash = trail.first_hash(index)
-        return None if first_hash is None else self._snapshot.read(first_hash, segment), frames
+        first_hash = chain.first_hash(index)
+        if first_hash is None:
+            return None, frames
+        return self._snapshot.read(first_hash, segment), frames
