@@ -16,6 +16,8 @@ _MAX_LENGTH = 400
 
 
 class Address(NamedTuple):
+    """A host and a TCP port, with the peer id that is expected there, if it is known. It prints as a multiaddr."""
+
     kind: str  # the multiaddr protocol of the host
     host: str
     port: int
@@ -43,30 +45,32 @@ def is_loopback(host: str) -> bool:
 
 
 def address_at(host: str, port: int) -> Address:
+    """The address of an IP address or a host name, in its canonical spelling."""
     ip = _as_ip(host)
-    return (
-        Address("dns", host.lower() if host.isascii() else host, port)
-        if ip is None
-        else Address(f"ip{ip.version}", str(ip), port)
-    )
+    if ip is not None:
+        return Address(f"ip{ip.version}", str(ip), port)
+    return Address("dns", host.lower() if host.isascii() else host, port)
 
 
 def parse_address(text: str) -> Address:
+    """Parse a multiaddr or HOST:PORT, or raise `NetworkError`. Text that looks like an invite is never quoted."""
     text = str(text).strip()
     if _SECRET.search(text):
         raise NetworkError("an invite is not an address: write HOST:PORT, or a multiaddr like /ip4/192.0.2.1/tcp/4001")
     if len(text) > _MAX_LENGTH:
         raise NetworkError(f"{text[:40]!r}... is not an address: it has more than {_MAX_LENGTH} characters")
     if match := _MULTIADDR.fullmatch(text):
-        address = address_at(match[2], int(match[3]))
-        if not match[1].startswith(address.kind):
-            raise NetworkError(f"{text!r} is not an address: {match[2]!r} does not fit /{match[1]}")
+        kind, host, port, peer = match.groups()
+        address = address_at(host, int(port))
+        if not kind.startswith(address.kind):
+            raise NetworkError(f"{text!r} is not an address: {host!r} does not fit /{kind}")
         for start, length in _PEER_ID_LENGTHS.items():
-            if match[4] and match[4].startswith(start) and len(match[4]) != length:
+            if peer and peer.startswith(start) and len(peer) != length:
                 raise NetworkError(f"{text!r} is not an address: its peer id is cut off or mistyped")
-        address = address._replace(kind=match[1], peer=match[4])
+        address = address._replace(kind=kind, peer=peer)
     elif match := _HOST_AND_PORT.fullmatch(text):
-        address = address_at(match[1] or match[2], int(match[3]))
+        bracketed_host, host, port = match.groups()
+        address = address_at(bracketed_host or host, int(port))
     else:
         raise NetworkError(f"{text!r} is not an address: write HOST:PORT, or a multiaddr like /ip4/192.0.2.1/tcp/4001")
     if address.port > 65535:
@@ -77,6 +81,7 @@ def parse_address(text: str) -> Address:
 
 
 def parse_dialable(text: str) -> Address:
+    """Parse an address, and refuse one that can only be listened on."""
     address = parse_address(text)
     if address.is_wildcard or address.port == 0:
         raise NetworkError(f"{str(text)!r} cannot be dialled: give the host's own address and a port other than 0")

@@ -15,6 +15,8 @@ URGENT_BYTES = 1024  # a piece this small travels with the control messages
 
 
 class CallPiece(Record, frozen=True):
+    """The fields that calls and answers share. A payload travels as `count` records, each signed by itself."""
+
     swarm: Digest
     id: Attempt
     node: Digest  # the public key of the node that is called
@@ -28,7 +30,7 @@ class CallPiece(Record, frozen=True):
 
 
 class Call(CallPiece, frozen=True):
-    """With a count of 0, the trainer is done with this call."""
+    """A piece of the trainer's request to one node. With a count of 0, the trainer is done with the call."""
 
     KIND: ClassVar[str] = "call"
 
@@ -43,25 +45,33 @@ class Call(CallPiece, frozen=True):
 
 
 class Answer(CallPiece, frozen=True):
-    """With a count of 0, a sign that the node is still at work. The index then counts those signs."""
+    """A piece of a node's answer to a call.
+
+    With a count of 0, it is a sign that the node is still at work, and the index counts those signs.
+    """
 
     KIND: ClassVar[str] = "answer"
 
 
 def cut(payload: bytes) -> list[bytes]:
-    """A large one starts with an empty piece, which overtakes the bulk data, so that signs of life begin at once."""
+    """Cut a payload into the data of its pieces.
+
+    A large one starts with an empty piece, which overtakes the bulk data, so that signs of life begin at once.
+    """
     if len(payload) <= URGENT_BYTES:
         return [payload]
     return [b"", *(payload[at : at + PIECE_BYTES] for at in range(0, len(payload), PIECE_BYTES))]
 
 
 class Assembler:
+    """Joins the pieces of one call or answer, which may arrive in any order and more than once."""
+
     def __init__(self) -> None:
         self._pieces: dict[int, bytes] = {}
         self._is_done = False
 
     def add(self, piece: CallPiece) -> bytes | None:
-        """The payload, once."""
+        """Take a piece. Return the payload if this piece completes it, and None otherwise."""
         if self._is_done or not piece.count:
             return None
         self._pieces[piece.index] = piece.data
@@ -74,12 +84,14 @@ class Assembler:
 
 
 def open_call(raw: bytes, root_key: bytes) -> Call:
+    """Decode a call, and verify that a trainer of this swarm signed it. Raises `FormatError`."""
     call = _of_swarm(open_fields(raw, Call), root_key)
     verify_trainers(call, call.generation, call.grant, root_key)
     return call
 
 
 def open_answer(raw: bytes, root_key: bytes) -> Answer:
+    """Decode an answer, and verify that the node which it names signed it. Raises `FormatError`."""
     answer = _of_swarm(open_fields(raw, Answer), root_key)
     verify(answer, answer.node)
     return answer

@@ -8,11 +8,11 @@ import msgspec
 from p2psync.codec.packing import Count, Packed
 
 MAX_NAME_BYTES = 63
-MAX_CAUSE_BYTES = 120  # what a report has room for
+MAX_CAUSE_BYTES = 120  # what fits in a report
 
 
 class Reason(IntEnum):
-    """The numbers travel, and the names, in lower case, are public. protocol/swarm.md says what comes with each."""
+    """Why a node is not ready or not advancing. The numbers travel, and the names, in lower case, are public."""
 
     NONE = 0
     NO_VERSION = 1
@@ -37,6 +37,8 @@ class Reason(IntEnum):
 
 
 class Condition(NamedTuple):
+    """A reason, with two figures whose meaning for each reason is in protocol/swarm.md."""
+
     reason: Count = 0  # not a `Reason`, since a later release may know more of them
     first: Count = 0
     second: Count = 0
@@ -53,4 +55,5 @@ class Vitals(Packed, frozen=True):
 
 
 def shortened(text: str, most_bytes: int) -> str:
+    """Cut text to `most_bytes` of UTF-8, between two characters."""
     return text.encode(errors="replace")[:most_bytes].decode(errors="ignore")

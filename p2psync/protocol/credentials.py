@@ -9,6 +9,8 @@ from p2psync.protocol.records import Grant
 
 @dataclass(frozen=True)
 class Credentials:
+    """A private key, and the root key's grant for it. The grant goes into every header and call that the key signs."""
+
     key: Ed25519PrivateKey
     grant: Grant | None = None  # None for the root key itself
 

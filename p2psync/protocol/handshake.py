@@ -15,6 +15,8 @@ MAX_HELLO_BYTES = 4096
 
 
 class Hello(Packed, frozen=True):
+    """The first message that each side sends on a connection."""
+
     formats: tuple[int, ...]
     features: tuple[str, ...]
     proof: bytes  # empty in a refusal
@@ -29,6 +31,7 @@ def make_hello(invite: Invite, sender: str, receiver: str, boot: bytes) -> bytes
 
 
 def check_hello(data: bytes, invite: Invite, sender: str, receiver: str) -> Hello:
+    """Decode a peer's hello. Raises `InviteError` if it shares no format with this node, or its proof is wrong."""
     hello = unpack(data, Hello, "the handshake")
     if not set(hello.formats) & set(FORMATS):
         older = "this node" if max(hello.formats, default=0) > max(FORMATS) else "that node"
@@ -39,5 +42,8 @@ def check_hello(data: bytes, invite: Invite, sender: str, receiver: str) -> Hell
 
 
 def _proof(invite: Invite, sender: str, receiver: str) -> bytes:
-    """Noise has proved both peer ids, so a proof that names them is useless to anyone who overhears or is sent it."""
+    """An HMAC of both peer ids under the swarm's secret.
+
+    Noise has proved those ids, so the proof is useless to anyone who overhears or is sent it.
+    """
     return hmac.digest(invite.subkey("handshake"), f"{sender} {receiver}".encode(), "sha256")

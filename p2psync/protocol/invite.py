@@ -23,7 +23,9 @@ _LABEL = re.compile(rf"{PREFIX}([0-9]{{1,5}})_")
 _CUT_OFF = "the invite is cut off or mistyped: copy the whole line again"
 
 
-class _Encoded(Packed, frozen=True):
+class _InviteFields(Packed, frozen=True):
+    """The msgpack array inside an invite's text."""
+
     root_key: Digest
     secret: Digest
     secret_generation: Count
@@ -32,9 +34,11 @@ class _Encoded(Packed, frozen=True):
 
 @dataclass(frozen=True)
 class Invite:
+    """A swarm's public root key, its secret and some addresses to dial. Whoever has it can read the weights."""
+
     root_key: bytes
     secret: bytes = field(repr=False)
-    secret_generation: int = 0
+    secret_generation: int = 0  # how often the secret has been rotated
     addresses: tuple[Address, ...] = ()
 
     @property
@@ -42,20 +46,24 @@ class Invite:
         return swarm_id(self.root_key)
 
     def subkey(self, purpose: str) -> bytes:
+        """Derive a 32-byte key for one purpose from the secret."""
         return HKDF(hashes.SHA256(), 32, salt=self.swarm, info=f"p2psync {purpose}".encode()).derive(self.secret)
 
     def with_addresses(self, addresses: Iterable[Address]) -> "Invite":
         return replace(self, addresses=tuple(dict.fromkeys(addresses)))
 
     def encode(self) -> str:
-        body = pack(_Encoded(self.root_key, self.secret, self.secret_generation, list(map(str, self.addresses))))
+        body = pack(_InviteFields(self.root_key, self.secret, self.secret_generation, list(map(str, self.addresses))))
         # Base32 is all letters and digits, so a double click selects the whole invite and no shell alters it.
         text = base64.b32encode(body + blake3(body).digest(_CHECK_BYTES)).decode().rstrip("=").lower()
         return f"{PREFIX}{FORMAT}_{text}"
 
     @classmethod
     def decode(cls, text: str) -> "Invite":
-        """Errors never quote the text: even a damaged invite holds most of the secret."""
+        """Find the invite in `text` and decode it, or raise `InviteError`.
+
+        Errors never quote the text: even a damaged invite holds most of the secret.
+        """
         # Quotes, line breaks and a mail's marks can all go: the checksum vouches for what is left.
         before, *parts = _LABEL.split(re.sub("[^a-z0-9_]", "", text.lower()))
         if not parts:
@@ -74,7 +82,7 @@ class Invite:
         if blake3(body).digest(_CHECK_BYTES) != data[-_CHECK_BYTES:]:
             raise InviteError(_CUT_OFF)
         try:
-            fields = unpack(body, _Encoded, "it")
+            fields = unpack(body, _InviteFields, "it")
             addresses = tuple(map(parse_dialable, fields.addresses))
         except Error as error:
             raise InviteError(f"the invite cannot be used: {error}") from error

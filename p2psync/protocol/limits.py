@@ -1,8 +1,7 @@
-"""Limits that the core and the code around it must agree on."""
+"""Limits that the swarm's core and the code around it must agree on."""
 
 MAX_CONNECTIONS_PER_PEER = 16
+USUAL_NEIGHBOURS = 12  # what a node with an ordinary uplink seeks
 
-HEARD_SECONDS = 30.0
-MAX_REPORTS = 20_000
-
-USUAL_NEIGHBOURS = 12
+HEARD_SECONDS = 30.0  # a node whose last report is older counts as silent
+MAX_REPORTS = 20_000  # nodes whose latest report is kept

@@ -20,6 +20,8 @@ MAX_ADDRESSES = 8  # in one list
 MAX_CALL_RECORD_BYTES = 68 << 10
 NO_ROUTE = 32  # hops to the trainer that stand for none
 
+_PARTS_PER_MESSAGE = 256
+
 T = TypeVar("T")
 Items: TypeAlias = Annotated[list[T], msgspec.Meta(max_length=MAX_ITEMS)]
 Addresses: TypeAlias = Annotated[
@@ -32,10 +34,13 @@ Piece: TypeAlias = tuple[bytes, int]  # a key and an index: a chunk of that atte
 
 
 def is_table(key: bytes) -> bool:
+    """Whether a key names the segments of a table, and not the chunks of an attempt."""
     return len(key) == 32
 
 
 class Status(Packed, frozen=True, tag=0):
+    """The sender's state. It is sent on connecting, on a change, and each second."""
+
     head: Position = NOTHING  # the newest seal that the sender has seen
     held: Position = NOTHING  # its verified weights
     tip: Position = NOTHING  # the same, or later weights of which it has only some segments
@@ -51,16 +56,21 @@ class Status(Packed, frozen=True, tag=0):
     is_forked: bool = False
 
     def is_seeding(self, position: Position) -> bool:
+        """Whether the sender is still pushing the first copies of the version at this position."""
         return NOTHING < self.seeding <= position
 
     def has_patch(self, position: Position) -> bool:
+        """Whether the sender can serve the whole patch that leads to this position."""
         return self.log_after < position <= self.log_through
 
     def can_continue(self, position: Position) -> bool:
+        """Whether the sender can serve the patch that leads on from this position."""
         return self.log_after <= position < self.log_through
 
 
 class PeerRecord(Packed, frozen=True):
+    """Another node that the receiver could dial. The specification calls it a lead."""
+
     peer: Annotated[str, msgspec.Meta(max_length=64)]
     addresses: Addresses
     age: Count | None  # seconds since it was known to accept connections; None if nobody has dialled it yet
@@ -68,6 +78,8 @@ class PeerRecord(Packed, frozen=True):
 
 
 class Peers(Packed, frozen=True, tag=1):
+    """The sender's own addresses, and those of some other nodes."""
+
     own: Addresses
     others: Items[PeerRecord]
     is_reachable: bool = False  # somebody has dialled the sender
@@ -76,43 +88,55 @@ class Peers(Packed, frozen=True, tag=1):
 
 
 class Records(Packed, frozen=True, tag=2):
+    """Signed parts and seals, in their raw form."""
+
     records: Items[bytes]
 
 
 class GetSeals(Packed, frozen=True, tag=3):
+    """Asks for the logged seals after a position."""
+
     after: Position
 
 
 class GetParts(Packed, frozen=True, tag=4):
+    """Asks for an attempt's parts from an index on, and for a `Have` if its patch is still in transit."""
+
     attempt: Attempt
     first: ChunkIndex
 
 
 class Have(Packed, frozen=True, tag=5):
+    """Announces pieces: the sender can serve piece `first + i` if bit `i` of the bitmap is set."""
+
     key: Key
     first: ChunkIndex
     bitmap: Annotated[bytes, msgspec.Meta(max_length=MAX_BITMAP_BYTES)]
 
     @classmethod
     def of(cls, key: bytes, pieces: int) -> "Have":
-        """`pieces` has a bit for each, and is not zero."""
+        """The announcement of a set of pieces, which has a bit for each and is not empty."""
         first = (pieces & -pieces).bit_length() - 1
-        return cls(key, first, (pieces >> first).to_bytes((pieces.bit_length() - first + 7) // 8, "little"))
+        length = (pieces.bit_length() - first + 7) // 8
+        return cls(key, first, (pieces >> first).to_bytes(length, "little"))
 
     @property
     def pieces(self) -> int:
-        """Only once `first` is known to be in range."""
+        """The set of pieces that it claims. Use it only once `first` is known to be in range."""
         return int.from_bytes(self.bitmap, "little") << self.first
 
     def among(self, known: int) -> int:
-        """The pieces that it claims, of these. `first` is the sender's word, so no number is made that large."""
+        """The pieces of `known` that it claims. However large `first` is, this makes no number larger than `known`."""
         return (int.from_bytes(self.bitmap, "little") & known >> self.first) << self.first
 
     def goes_beyond(self, known: int) -> bool:
+        """Whether it claims a piece that is not in `known`."""
         return bool(int.from_bytes(self.bitmap, "little") & ~(known >> self.first))
 
 
 class Get(Packed, frozen=True, tag=6):
+    """Asks for pieces. With no index, it asks a node that is fetching that table's segments for a `Have`."""
+
     key: Key
     indexes: Items[ChunkIndex]
     lacking: ChunkIndex  # how many of this key's pieces the sender has yet to get
@@ -120,33 +144,45 @@ class Get(Packed, frozen=True, tag=6):
 
 
 class Chunk(Packed, frozen=True, tag=7):
+    """One chunk of a patch."""
+
     attempt: Attempt
     index: ChunkIndex
     data: bytes
 
 
 class Refusal(Packed, frozen=True, tag=8):
+    """Says that a requested piece will not come."""
+
     key: Key
     index: ChunkIndex
     reason: Literal["missing", "busy", "lost"] = "missing"  # lost: it was sent, and no `Got` came
 
 
 class GetManifest(Packed, frozen=True, tag=9):
+    """Asks for the manifest of the receiver's held version, or of the origin."""
+
     origin: bool
     pin_after: Position | None = None  # the sender is too slow for a moving head, and wants a version past this
 
 
 class ManifestData(Packed, frozen=True, tag=10):
+    """Answers a `GetManifest`."""
+
     seal: Annotated[bytes, msgspec.Meta(max_length=MAX_SEAL_BYTES)]
     manifest: bytes
 
 
 class Got(Packed, frozen=True, tag=11):
+    """The receipt for a `Chunk` or a `SegmentData`, whether the data was good or not."""
+
     key: Key
     index: ChunkIndex
 
 
 class SegmentData(Packed, frozen=True, tag=12):
+    """One segment as it is at `position`, as a dense payload."""
+
     table: Digest
     index: ChunkIndex
     position: Position  # NOTHING, with no payload, if the sender cannot serve it
@@ -154,32 +190,46 @@ class SegmentData(Packed, frozen=True, tag=12):
 
 
 class Reports(Packed, frozen=True, tag=13):
+    """Signed reports, on their way toward the trainer."""
+
     reports: Items[Annotated[bytes, msgspec.Meta(max_length=MAX_REPORT_BYTES)]]
 
 
 class Pushing(Packed, frozen=True, tag=14):
+    """The trainer's promise to send these chunks without being asked."""
+
     attempt: Attempt
     indexes: Items[ChunkIndex]
 
 
 class Ping(Packed, frozen=True, tag=15):
+    """Asks for a `Pong` at once."""
+
     clock: Count  # microseconds from any start
 
 
 class Pong(Packed, frozen=True, tag=16):
+    """Answers a `Ping`, with that ping's clock and the sender's own."""
+
     echo: Count
     clock: Count
 
 
 class Widen(Packed, frozen=True, tag=17):
+    """Asks the node that dialled to dial again, until the two nodes have this many connections."""
+
     connections: Count
 
 
 class CallData(Packed, frozen=True, tag=18):
+    """A signed `Call`, on its way to the node that it names."""
+
     record: Annotated[bytes, msgspec.Meta(max_length=MAX_CALL_RECORD_BYTES)]
 
 
 class AnswerData(Packed, frozen=True, tag=19):
+    """A signed `Answer`, on its way back to the trainer."""
+
     record: Annotated[bytes, msgspec.Meta(max_length=MAX_CALL_RECORD_BYTES)]
 
 
@@ -221,17 +271,17 @@ def encode_message(message: Message) -> bytes:
 
 
 def decode_message(data: bytes) -> Message | None:
-    """None for a kind of message that a later release added."""
+    """Decode a peer's message, or raise `FormatError`. Returns None for a kind that a later release added."""
     fields = unpack_small(data, "a message")
     if not isinstance(fields, list) or not fields or not isinstance(fields[0], int):
         raise FormatError("a message does not start with its kind")
     kind = _BY_TAG.get(fields[0])
-    return None if kind is None else cast(Message, conform(fields, kind, f"a {kind.__name__} message"))
-
-
-_PARTS_PER_MESSAGE = 256
+    if kind is None:
+        return None
+    return cast(Message, conform(fields, kind, f"a {kind.__name__} message"))
 
 
 def in_messages(parts: list[Part]) -> list[Records]:
+    """Put parts into as many messages as they need."""
     starts = range(0, len(parts), _PARTS_PER_MESSAGE)
     return [Records([part.raw for part in parts[at : at + _PARTS_PER_MESSAGE]]) for at in starts]

@@ -11,15 +11,20 @@ CHUNKS_PER_PART = 16  # a signature and a header then add about 0.1% to the smal
 
 
 def chunk_size_for(expected_bytes: int) -> int:
-    """Each hop delays a patch by one chunk, and each chunk costs messages: the sum is least near a square root.
+    """Choose the chunk size for a patch: 64 KiB for 10 MB, and 176 KiB for 140 MB.
 
-    That is 64 KiB for 10 MB, and 176 KiB for 140 MB.
+    Each hop delays a patch by one chunk, and each chunk costs messages: the sum is least near a square root.
     """
     steps = round((expected_bytes / _ONE_STEP_BYTES) ** 0.4)
     return min(max(steps, 1) * MIN_CHUNK_BYTES, MAX_CHUNK_BYTES)
 
 
 class PartCutter:
+    """Collects the frames of one patch, signs them as parts, and at the end signs the seal.
+
+    The trainer's encoder calls `add` as frames come, then `flush` and `seal`.
+    """
+
     def __init__(self, header: Header, key: Ed25519PrivateKey, chunk_bytes: int) -> None:
         self.parts: list[Part] = []
         self.chunk_bytes = chunk_bytes  # of the next part; it may change as the patch's size becomes clearer
@@ -30,11 +35,14 @@ class PartCutter:
         self._next_chunk = 0
 
     def add(self, whole_frames: bytes) -> tuple[Part, bytes] | None:
-        """A part and its bytes, once there is enough for one."""
+        """Take more frames. Once there are enough for a part, return it and its bytes."""
         self._pending += whole_frames
-        return self.flush() if len(self._pending) >= CHUNKS_PER_PART * self.chunk_bytes else None
+        if len(self._pending) < CHUNKS_PER_PART * self.chunk_bytes:
+            return None
+        return self.flush()
 
     def flush(self) -> tuple[Part, bytes] | None:
+        """Make a part of the frames that are left, if there are any, and return it and its bytes."""
         if not self._pending:
             return None
         data = bytes(self._pending)
@@ -43,19 +51,30 @@ class PartCutter:
         part = Part(b"", self._header, len(self.parts), self._offset, len(data), self._next_chunk, size, digests)
         self.parts.append(sign(part, self._key))
         self._pending.clear()
-        self._offset = self._offset + len(data)
+        self._offset += len(data)
         self._next_chunk = part.chunks.stop
         return self.parts[-1], data
 
     def seal(self, root: bytes, parent: Seal | None, changed: int, step: int | None) -> Seal:
+        """Sign the seal of the parts so far. `changed` counts the lanes that differ from the parent's."""
         assert not self._pending
-        size, (before, digest) = self._offset, (0, b"") if parent is None else (parent.total_bytes, parent.digest)
-        return sign(
-            Seal(b"", self._header, root, len(self.parts), size, before + size, changed, step, digest), self._key
+        seal = Seal(
+            raw=b"",
+            header=self._header,
+            root=root,
+            parts=len(self.parts),
+            patch_bytes=self._offset,
+            total_bytes=self._offset + (0 if parent is None else parent.total_bytes),
+            changed=changed,
+            step=step,
+            parent_digest=b"" if parent is None else parent.digest,
         )
+        return sign(seal, self._key)
 
 
 def part_holding(parts: list[Part], chunk: int) -> Part | None:
-    """`parts` are in order, perhaps with gaps."""
+    """The part that contains a chunk, if it is among `parts`, which are in order but may have gaps."""
     found = bisect_right(parts, chunk, key=lambda part: part.first_chunk)
-    return parts[found - 1] if found and chunk in parts[found - 1].chunks else None
+    if found and chunk in parts[found - 1].chunks:
+        return parts[found - 1]
+    return None

@@ -1,4 +1,7 @@
-"""Signed records: the parts and the seal of a version, a trainer key's grant, and a node's report."""
+"""Signed records: the parts and the seal of a version, a trainer key's grant, and a node's report.
+
+Also here are the positions that order versions, and the functions that sign records and verify them.
+"""
 
 from functools import lru_cache
 from typing import Annotated, ClassVar, NamedTuple, TypeAlias, TypeVar
@@ -55,12 +58,16 @@ class Header(Packed, frozen=True):
 
 
 class Record(Packed, frozen=True):
+    """Something signed. Make one with an empty `raw` and pass it to `sign`; read one with an `open_` function."""
+
     KIND: ClassVar[str]  # signed with the fields, so it never changes
 
     raw: bytes  # the signed form, which is what travels; it is not itself one of the signed fields
 
 
 class VersionRecord(Record, frozen=True):
+    """A part or a seal."""
+
     header: Header
 
     @property
@@ -78,14 +85,15 @@ class Part(VersionRecord, frozen=True):
     KIND: ClassVar[str] = "part"
 
     index: ChunkIndex
-    offset: Count
+    offset: Count  # in the patch body
     length: Count
     first_chunk: ChunkIndex
     chunk_bytes: Annotated[int, msgspec.Meta(ge=MIN_CHUNK_BYTES, le=MAX_CHUNK_BYTES)]
-    digests: bytes
+    digests: bytes  # the hash of each chunk, joined
 
     def __post_init__(self) -> None:
-        if not self.length or len(self.digests) != 32 * -(-self.length // self.chunk_bytes):
+        chunks = (self.length + self.chunk_bytes - 1) // self.chunk_bytes
+        if not chunks or len(self.digests) != 32 * chunks:
             raise ValueError("a part needs one hash for each chunk")
 
     @property
@@ -103,6 +111,8 @@ class Part(VersionRecord, frozen=True):
 
 
 class Seal(VersionRecord, frozen=True):
+    """The record that completes a version. No node switches to a version until its weights hash to this root."""
+
     KIND: ClassVar[str] = "seal"
 
     root: Digest
@@ -124,7 +134,7 @@ class Seal(VersionRecord, frozen=True):
 
 
 class Grant(Record, frozen=True):
-    """The root key's word that another key signs the versions of one generation."""
+    """The root key's statement that another key signs the versions of one generation."""
 
     KIND: ClassVar[str] = "grant"
 
@@ -140,7 +150,7 @@ class Report(Record, frozen=True):
 
     swarm: Digest
     key: Digest
-    serial: Count
+    serial: Count  # of one node's reports, the one with the highest wins
     held: Position
     bytes_per_second: Count  # at which patches reach it; 0 if it does not know
     is_relay: bool = False
@@ -156,6 +166,8 @@ R = TypeVar("R", bound=Record)
 
 
 class _Envelope(Packed, frozen=True):
+    """A record as it travels: its packed fields in `body`, with their signature."""
+
     format: int
     kind: str
     body: bytes
@@ -176,6 +188,7 @@ def peer_id_of(public_key: bytes) -> str:
 
 
 def public_key_in(peer_id: str) -> bytes:
+    """The inverse of `peer_id_of`."""
     return base58.b58decode(peer_id)[-32:]
 
 
@@ -184,6 +197,7 @@ def hash_chunk(data: bytes | memoryview) -> bytes:
 
 
 def sign(record: R, key: Ed25519PrivateKey) -> R:
+    """Return a copy of the record whose `raw` is its signed form."""
     kind = record.KIND
     body = pack(msgspec.structs.astuple(record)[1:])
     signature = key.sign(_signed_bytes(FORMAT, kind, body))
@@ -192,8 +206,10 @@ def sign(record: R, key: Ed25519PrivateKey) -> R:
 
 @lru_cache(maxsize=1024)  # each neighbour may pass on the same record
 def open_record(raw: bytes, root_key: bytes) -> Part | Seal:
+    """Decode a part or a seal, and verify that a trainer of this swarm signed it. Raises `FormatError`."""
     envelope = _open_envelope(raw)
-    record: Part | Seal = _fields(raw, envelope, Part) if envelope.kind == Part.KIND else _fields(raw, envelope, Seal)
+    is_part = envelope.kind == Part.KIND
+    record: Part | Seal = _decode_body(raw, envelope, Part) if is_part else _decode_body(raw, envelope, Seal)
     verify_trainers(record, record.position.generation, record.header.grant, root_key)
     if record.header.swarm != swarm_id(root_key):
         raise FormatError("a record belongs to another swarm")
@@ -213,15 +229,16 @@ def open_seal(raw: bytes, root_key: bytes) -> Seal:
 def open_grant(raw: bytes, root_key: bytes) -> Grant:
     envelope = _open_envelope(raw)
     _verify(envelope, root_key)
-    grant = _fields(raw, envelope, Grant)
+    grant = _decode_body(raw, envelope, Grant)
     if grant.swarm != swarm_id(root_key):
         raise FormatError("a grant belongs to another swarm")
     return grant
 
 
 def open_report(raw: bytes, swarm: bytes) -> Report:
+    """Decode a report, and verify that the node which it names signed it. Raises `FormatError`."""
     envelope = _open_envelope(raw)
-    report = _fields(raw, envelope, Report)
+    report = _decode_body(raw, envelope, Report)
     _verify(envelope, report.key)
     if report.swarm != swarm:
         raise FormatError("a report belongs to another swarm")
@@ -229,15 +246,17 @@ def open_report(raw: bytes, swarm: bytes) -> Report:
 
 
 def open_fields(raw: bytes, schema: type[R]) -> R:
-    """The caller must then verify it."""
-    return _fields(raw, _open_envelope(raw), schema)
+    """Decode a record without checking its signature. The caller must then verify it."""
+    return _decode_body(raw, _open_envelope(raw), schema)
 
 
 def verify(record: Record, key: bytes) -> None:
+    """Raise `FormatError` unless this public key signed the record."""
     _verify(_open_envelope(record.raw), key)
 
 
 def verify_trainers(record: Record, generation: int, raw_grant: bytes, root_key: bytes) -> None:
+    """Raise `FormatError` unless the key of this generation signed the record: the grant's, or else the root key."""
     grant = open_grant(raw_grant, root_key) if raw_grant else None
     verify(record, root_key if grant is None else grant.key)
     if generation != (0 if grant is None else grant.generation):
@@ -252,7 +271,7 @@ def _open_envelope(raw: bytes) -> _Envelope:
     return envelope
 
 
-def _fields(raw: bytes, envelope: _Envelope, schema: type[R]) -> R:
+def _decode_body(raw: bytes, envelope: _Envelope, schema: type[R]) -> R:
     kind = schema.KIND
     fields = unpack_untyped(envelope.body, "a record")
     if envelope.kind != kind or not isinstance(fields, list):

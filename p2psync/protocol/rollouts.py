@@ -15,7 +15,7 @@ Message: TypeAlias = dict[str, Any]
 
 
 class Sampling(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
-    """A model's own generation config plays no part, except for its end-of-sequence tokens."""
+    """How to sample. A model's own generation config plays no part, except for its end-of-sequence tokens."""
 
     n: Annotated[int, msgspec.Meta(ge=1, le=MAX_SAMPLES)] = 1
     max_tokens: Annotated[int, msgspec.Meta(ge=1, le=1 << 24)] = 256
@@ -26,7 +26,10 @@ class Sampling(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omit_def
 
 
 class Prompt(msgspec.Struct, frozen=True, omit_defaults=True):
-    """One of the three is given. Text gets the tokenizer's special tokens, and messages its chat template."""
+    """One prompt, given as exactly one of `tokens`, `text` and `messages`.
+
+    Text gets the tokenizer's special tokens, and messages get its chat template.
+    """
 
     seed: Annotated[int, msgspec.Meta(ge=0, le=MAX_SEED)]  # of its first sample; the next ones count up from it
     tokens: list[Token] | None = None
@@ -35,15 +38,19 @@ class Prompt(msgspec.Struct, frozen=True, omit_defaults=True):
 
 
 class Request(msgspec.Struct, frozen=True):
+    """The payload of a call: `sampling.n` rollouts are wanted for each prompt."""
+
     prompts: list[Prompt]
     sampling: Sampling
 
     def samples(self) -> Iterator[tuple[Prompt, int]]:
-        """Each with its seed, in the order of the rollouts."""
+        """The prompt and the seed of each rollout, in order."""
         return ((prompt, prompt.seed + number) for prompt in self.prompts for number in range(self.sampling.n))
 
 
 class Rollout(msgspec.Struct, frozen=True):
+    """One completion, with its token ids, its logprobs and the version that made it."""
+
     prompt_ids: list[Token]
     completion_ids: list[Token]  # with the token that stopped it
     logprobs: list[float]  # of each, after temperature, top_k and top_p; the model's own if it was greedy
@@ -58,6 +65,8 @@ class Rollout(msgspec.Struct, frozen=True):
 
 
 class Reply(msgspec.Struct, frozen=True, omit_defaults=True):
+    """The payload of an answer: the rollouts, or why there are none."""
+
     rollouts: list[Rollout] = []
     error: str | None = None
     is_request_at_fault: bool = False  # so this node would refuse it again

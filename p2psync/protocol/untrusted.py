@@ -1,4 +1,4 @@
-"""Bytes and text from a peer, before anything relies on them."""
+"""Guards for what a peer sends: bounded unpacking of its bytes, and escaping of its text."""
 
 from collections.abc import Sized
 from typing import Any, TypeVar
@@ -16,7 +16,11 @@ S = TypeVar("S", bound=Sized)
 
 
 def unpack_small(data: bytes, what: str) -> Any:
-    """One byte of msgpack can stand for a list of sixty, and five for one of any length, so both are counted."""
+    """Unpack msgpack with a bound on the memory that it takes, or raise `FormatError` about `what`.
+
+    One byte can stand for a list that takes sixty, and five for a list of any length, so values are counted as well as
+    each list's length.
+    """
     values = 0
 
     def count(container: S) -> S:
@@ -34,11 +38,13 @@ def unpack_small(data: bytes, what: str) -> Any:
 
 
 def as_line(quoting_a_peer: object) -> str:
-    """Short, and with nothing that could steer a terminal or pass for another line of a log."""
+    """Shorten and escape text, so that it can neither steer a terminal nor pass for another line of a log."""
     text = str(quoting_a_peer)
-    return printable(text if len(text) <= _MAX_TEXT else text[:_MAX_TEXT] + "...")
+    if len(text) > _MAX_TEXT:
+        text = text[:_MAX_TEXT] + "..."
+    return printable(text)
 
 
 def printable(text: str) -> str:
-    """Names come from files and peers, and must not be able to steer the terminal."""
+    """Escape what is not printable. Names come from files and peers, and must not be able to steer the terminal."""
     return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in text)

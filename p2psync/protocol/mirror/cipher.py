@@ -27,6 +27,11 @@ class SupersededError(FormatError):
 
 
 class Cipher:
+    """Encrypts and decrypts a mirror's objects, with keys derived from the invite's secret.
+
+    Each object is bound to its name, and starts with a plain label that says which format and secret wrote it.
+    """
+
     def __init__(self, invite: Invite) -> None:
         self._key = invite.subkey("mirror")
         self._generation = invite.secret_generation
@@ -35,10 +40,11 @@ class Cipher:
         self._label = label + blake3(label).digest(_CHECK_BYTES)
 
     def encrypt(self, name: str, body: bytes, salt: bytes) -> bytes:
-        """The salt must be fresh random bytes: one name may be written again with other content."""
+        """Encrypt a body. The salt must be fresh random bytes: one name may be written again with other content."""
         return self._label + salt + self._keyed(salt).encrypt(_NONCE, body, self._label + name.encode())
 
     def decrypt(self, name: str, data: bytes) -> bytes:
+        """Return an object's body. Raises `FormatError`, which is a `SupersededError` if a newer writer made it."""
         self._check_label(name, data[:_LABEL_BYTES])
         salt = data[_LABEL_BYTES : _LABEL_BYTES + SALT_BYTES]
         rest = memoryview(data)[_LABEL_BYTES + SALT_BYTES :]
@@ -51,7 +57,10 @@ class Cipher:
         return AESGCM(blake3(salt, key=self._key).digest())
 
     def _check_label(self, name: str, label: bytes) -> None:
-        """The check keeps a flipped bit from passing for a newer format or secret, which would stop the writer."""
+        """Raise unless the label is of this format and this secret.
+
+        Its checksum keeps a flipped bit from passing for a newer format or secret, which would stop the writer.
+        """
         fields = label[: _LABEL.size]
         check = label[_LABEL.size :]
         if not fields.startswith(_MARK) or blake3(fields).digest(_CHECK_BYTES) != check:

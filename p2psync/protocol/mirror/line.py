@@ -1,9 +1,9 @@
-"""The writer's side: which versions are in the mirror, which must follow, and which objects may go."""
+"""What the mirror's writer does next: which patches to write, when to write a snapshot, and what to remove."""
 
 from collections.abc import Iterable, Iterator, Sequence
 
 from p2psync.protocol.invite import Invite
-from p2psync.protocol.mirror.names import Age, Kind, age_of, finished_name, name_of
+from p2psync.protocol.mirror.names import Kind, Stamp, finished_name, name_of, stamp_of
 from p2psync.protocol.mirror.objects import MAX_PATCHES, Index, Stored
 from p2psync.protocol.records import Seal
 
@@ -12,7 +12,11 @@ PATCHES_PER_SNAPSHOT = 64  # each costs a newcomer about one hash of the model
 
 
 class Line:
-    """An unbroken run of versions. It can be shown to readers once it has a snapshot."""
+    """The unbroken chain of versions that the writer has put in the mirror, up to the seal `last`.
+
+    The trainer's mirror writer keeps one, and adds to it as uploads finish. It can be shown to readers once it has a
+    snapshot.
+    """
 
     def __init__(self, last: Seal, index: Index) -> None:
         self.last = last
@@ -20,26 +24,32 @@ class Line:
 
     @classmethod
     def taken_over(cls, index: Index, held: Seal, log: Sequence[Seal]) -> "Line | None":
-        """As much of an earlier run's or trainer's line as this node's log goes on from."""
+        """Resume the chain of an earlier run or trainer, as far as this node's own history shares it."""
         ancestors = {held.digest, *(seal.parent_digest for seal in log)}
         last = next((seal for seal in reversed(index.seals) if seal.digest in ancestors), None)
         if last is None:
             return None
-        snapshots, patches = (tuple(it for it in stored if it.seal.position <= last.position) for stored in index)
+        snapshots = tuple(it for it in index.snapshots if it.seal.position <= last.position)
+        patches = tuple(it for it in index.patches if it.seal.position <= last.position)
         return cls(last, Index(snapshots, patches))
 
     def way_to(self, held: Seal, log: Sequence[Seal]) -> Sequence[Seal] | None:
-        """The patches to write next. None if the log has moved on, or the line is as long as one may be."""
+        """The patches to write next, toward `held`. None if the log has moved on, or the index is full."""
         digest = self.last.digest
-        room = MAX_PATCHES - len(self.index.patches)
+        places = MAX_PATCHES - len(self.index.patches)
         if digest == held.digest:
             return ()
         starts = [at for at, seal in enumerate(log) if seal.parent_digest == digest]
-        return log[starts[0] : starts[0] + room] if starts and room else None
+        if not starts or not places:
+            return None
+        return log[starts[0] : starts[0] + places]
 
     @property
     def is_snapshot_due(self) -> bool:
-        """A new trainer makes its own at once: the old one may not know that it must stop pruning."""
+        """Whether there is no snapshot, the patches since the last cost too much, or a new term has begun.
+
+        A new trainer makes its own at once, since the old one may not know that it must stop pruning.
+        """
         if not self.index.snapshots:
             return True
         newest = self.index.snapshots[-1]
@@ -48,18 +58,21 @@ class Line:
         return is_long or newest.seal.position.term != self.last.position.term
 
     def add_patch(self, patch: Stored) -> None:
-        self.last, self.index = patch.seal, self.index._replace(patches=(*self.index.patches, patch))
+        self.last = patch.seal
+        self.index = self.index._replace(patches=(*self.index.patches, patch))
 
     def add_snapshot(self, snapshot: Stored) -> None:
-        """Of a version on the line."""
+        """Add a snapshot of a version in the chain, and drop what comes before the oldest that is kept."""
         snapshots = (*self.index.snapshots, snapshot)[-SNAPSHOTS_KEPT:]
         self.index = Index(snapshots, self.index.patches_after(snapshots[0].seal))
 
     def is_whole_in(self, invite: Invite, listed: Iterable[str]) -> bool:
+        """Whether a listing of the mirror has every object of the chain."""
         present = set(listed)
         return all(name in present for name in self.names(invite))
 
     def names(self, invite: Invite) -> Iterator[str]:
+        """The names of all the chain's snapshots and patches, and of their blocks."""
         kinds: tuple[Kind, Kind] = "snapshot", "patch"
         for kind, listed in zip(kinds, self.index, strict=True):
             for stored in listed:
@@ -67,8 +80,18 @@ class Line:
                 yield from (name_of(invite, stored.seal, kind, number) for number in range(stored.blocks))
 
     def surplus(self, invite: Invite, listed: Iterable[str], in_use: Sequence[str]) -> list[str]:
-        """Never what is not a writer's, nor a successor's, nor what starts with one of `in_use`."""
+        """The objects in a listing that may be removed.
+
+        They never include a file that no writer made, a later writer's object, or a name that starts with one of
+        `in_use`.
+        """
         needed = set(self.names(invite))
-        newest = Age(invite.secret_generation, self.last.position)
-        unneeded = (name for name in listed if name not in needed and not finished_name(name).startswith(tuple(in_use)))
-        return [name for name in unneeded if (age := age_of(name)) is not None and age <= newest]
+        newest = Stamp(invite.secret_generation, self.last.position)
+        surplus = []
+        for name in listed:
+            if name in needed or finished_name(name).startswith(tuple(in_use)):
+                continue
+            stamp = stamp_of(name)
+            if stamp is not None and stamp <= newest:
+                surplus.append(name)
+        return surplus

@@ -1,4 +1,4 @@
-"""What a mirror's objects are called."""
+"""Making and parsing the names of a mirror's objects."""
 
 import re
 from typing import Literal, NamedTuple, TypeAlias
@@ -17,28 +17,37 @@ _NAME = re.compile(rf"{'-'.join([_NUMBER] * 4)}-[0-9a-f]{{16}}\.(?:index|patch|s
 _UNFINISHED = re.compile(r"\.(.+)\.[0-9a-f]{8}\.tmp")
 
 
-class Age(NamedTuple):
+class Stamp(NamedTuple):
+    """The secret and the version that an object's name gives. A later writer's stamps compare as greater."""
+
     secret_generation: int
     position: Position
 
 
 def folder_of(invite: Invite) -> str:
-    """Swarms can share a location, and none need look at what is outside its own folder."""
+    """The swarm's folder in a mirror's location. Swarms can share a location, and none looks outside its own."""
     return "p2psync-" + blake3(b"p2psync mirror\0" + invite.swarm).hexdigest(8)
 
 
 def name_of(invite: Invite, seal: Seal, kind: Kind, number: int | None = None) -> str:
-    """With the seal's digest in it, two trainers never write to one name."""
+    """The name of an object or of its block. With the seal's digest in it, two trainers never write to one name."""
     stem = "-".join(map(str, [invite.secret_generation, *seal.position, seal.digest[:8].hex()]))
     return f"{stem}.{kind}" if number is None else f"{stem}.{kind}.{number}"
 
 
 def finished_name(name: str) -> str:
-    """In a folder, an object has another name while it is written, and keeps that if its writer dies."""
-    return match[1] if (match := _UNFINISHED.fullmatch(name)) else name
+    """The name that an object has once it is whole.
+
+    In a folder, an object has a temporary name while it is written, and keeps that if its writer dies.
+    """
+    match = _UNFINISHED.fullmatch(name)
+    return name if match is None else match[1]
 
 
-def age_of(name: str) -> Age | None:
-    """None for the head, and for whatever no writer would have put there."""
+def stamp_of(name: str) -> Stamp | None:
+    """The stamp in a name. None for the head, and for whatever no writer would have put there."""
     match = _NAME.fullmatch(finished_name(name))
-    return None if match is None else Age(int(match[1]), Position(int(match[2]), int(match[3]), int(match[4])))
+    if match is None:
+        return None
+    secret_generation, generation, epoch, version = map(int, match.groups()[:4])
+    return Stamp(secret_generation, Position(generation, epoch, version))

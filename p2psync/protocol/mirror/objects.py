@@ -1,4 +1,7 @@
-"""What is in a mirror's objects. Any member can encrypt one, so all that is opened is checked against a signature."""
+"""Encoding and verifying the bodies of a mirror's objects: the head, indexes, patches and snapshots.
+
+Any member can encrypt an object, so all that is opened is checked against the trainer's signature.
+"""
 
 from collections.abc import Iterable, Sequence
 from typing import Annotated, NamedTuple, TypeAlias
@@ -25,16 +28,18 @@ _MAX_PART_OVERHEAD = 2048
 _SEGMENT_OVERHEAD = 256  # or a block could hold a million tiny tensors
 
 _RawSeal: TypeAlias = Annotated[bytes, msgspec.Meta(max_length=MAX_SEAL_BYTES)]
-ChunkPlace: TypeAlias = tuple[Part, int]
+ChunkPlace: TypeAlias = tuple[Part, int]  # a chunk's part, and its index in the patch
 
 
 class Head(NamedTuple):
+    """The object that a reader starts from. It names the newest version, and so its index."""
+
     seal: Seal
     number: int  # in its index's name
 
 
 class Stored(NamedTuple):
-    """A patch or a snapshot that is whole in the mirror."""
+    """An item of an index: a patch or a snapshot that is whole in the mirror."""
 
     seal: Seal
     blocks: int
@@ -42,81 +47,100 @@ class Stored(NamedTuple):
 
 
 class Index(NamedTuple):
-    """Oldest first. The patches lead, one after another, from the first snapshot to the head."""
+    """The snapshots and the patches in a mirror, each oldest first.
+
+    The patches form one chain from the first snapshot to the head.
+    """
 
     snapshots: tuple[Stored, ...] = ()
     patches: tuple[Stored, ...] = ()
 
     @property
     def seals(self) -> tuple[Seal, ...]:
+        """Those of the whole chain, oldest first."""
         return tuple(stored.seal for stored in (*self.snapshots[:1], *self.patches))
 
     def patches_after(self, seal: Seal) -> tuple[Stored, ...]:
-        """None at all for a seal that is not on this line."""
+        """The patches that lead on from a seal. There are none for a seal that is not in the chain."""
         digest = seal.digest
         starts = (at for at, patch in enumerate(self.patches) if patch.seal.parent_digest == digest)
         return self.patches[next(starts, len(self.patches)) :]
 
 
-class _Head(Packed, frozen=True):
+class _PackedHead(Packed, frozen=True):
+    """A `Head` as it is stored."""
+
     seal: _RawSeal
     number: Count
 
 
-class _Stored(Packed, frozen=True):
+class _PackedItem(Packed, frozen=True):
+    """An item of an index as it is stored."""
+
     seal: _RawSeal
     blocks: Annotated[int, msgspec.Meta(ge=0, le=MAX_CHUNKS)]
     size: Count
 
 
-class _Index(Packed, frozen=True):
-    snapshots: Annotated[list[_Stored], msgspec.Meta(min_length=1, max_length=MAX_SNAPSHOTS)]
-    patches: Annotated[list[_Stored], msgspec.Meta(max_length=MAX_PATCHES)]
+class _PackedIndex(Packed, frozen=True):
+    """An `Index` as it is stored."""
+
+    snapshots: Annotated[list[_PackedItem], msgspec.Meta(min_length=1, max_length=MAX_SNAPSHOTS)]
+    patches: Annotated[list[_PackedItem], msgspec.Meta(max_length=MAX_PATCHES)]
 
 
-class _Items(Packed, frozen=True):
+class _PackedList(Packed, frozen=True):
+    """The body that `encode_items` makes."""
+
     items: list[bytes]
 
 
 def encode_head(head: Head) -> bytes:
-    return pack(_Head(head.seal.raw, head.number))
+    return pack(_PackedHead(head.seal.raw, head.number))
 
 
 def open_head(body: bytes, root_key: bytes) -> Head:
-    head = unpack(body, _Head, "its head")
+    head = unpack(body, _PackedHead, "its head")
     return Head(open_seal(head.seal, root_key), head.number)
 
 
 def encode_index(index: Index) -> bytes:
-    snapshots, patches = ([_Stored(it.seal.raw, it.blocks, it.size) for it in stored] for stored in index)
-    return pack(_Index(snapshots, patches))
+    def packed(items: tuple[Stored, ...]) -> list[_PackedItem]:
+        return [_PackedItem(it.seal.raw, it.blocks, it.size) for it in items]
+
+    return pack(_PackedIndex(packed(index.snapshots), packed(index.patches)))
 
 
 def open_index(body: bytes, head: Seal, root_key: bytes) -> Index:
-    def opened(listed: list[_Stored]) -> tuple[Stored, ...]:
+    """Decode an index, and verify its seals and that they form a chain to `head`. Raises `FormatError`."""
+
+    def opened(listed: list[_PackedItem]) -> tuple[Stored, ...]:
         return tuple(Stored(open_seal(it.seal, root_key), it.blocks, it.size) for it in listed)
 
-    fields = unpack(body, _Index, "its index")
+    fields = unpack(body, _PackedIndex, "its index")
     index = Index(opened(fields.snapshots), opened(fields.patches))
     digests = [seal.digest for seal in index.seals]
     positions = [it.seal.position for it in index.snapshots]
-    is_line = digests == [*(patch.seal.parent_digest for patch in index.patches), head.digest]
-    if not is_line or positions != sorted(positions) or any(it.seal.digest not in digests for it in index.snapshots):
+    is_chain = digests == [*(patch.seal.parent_digest for patch in index.patches), head.digest]
+    has_stray_snapshot = any(it.seal.digest not in digests for it in index.snapshots)
+    if not is_chain or positions != sorted(positions) or has_stray_snapshot:
         raise FormatError("its index does not lead to its head")
     return index
 
 
 def encode_items(items: Iterable[bytes]) -> bytes:
-    """The parts of a patch, or the segments in a block of a snapshot."""
-    return pack(_Items(list(items)))
+    """Encode the parts of a patch, or the segments in a block of a snapshot."""
+    return pack(_PackedList(list(items)))
 
 
 def max_parts_bytes(seal: Seal) -> int:
+    """The most that a reader takes of this patch's list of parts."""
     return (seal.parts + 1) * _MAX_PART_OVERHEAD + seal.patch_bytes // 512  # a hash for each 16 KiB at most
 
 
 def open_parts(body: bytes, seal: Seal, root_key: bytes) -> tuple[Part, ...]:
-    raws = unpack(body, _Items, "a patch's list of parts").items
+    """Decode a patch's parts, and verify that they are all those of its seal. Raises `FormatError`."""
+    raws = unpack(body, _PackedList, "a patch's list of parts").items
     records = [open_record(raw, root_key) for raw in raws] if len(raws) == seal.parts else []
     parts = tuple(it for it in records if isinstance(it, Part) and it.header == seal.header)
     if [part.index for part in parts] != list(range(seal.parts)):
@@ -125,25 +149,31 @@ def open_parts(body: bytes, seal: Seal, root_key: bytes) -> tuple[Part, ...]:
 
 
 def patch_blocks(parts: Sequence[Part]) -> list[list[ChunkPlace]]:
+    """Divide a patch into blocks, and return the chunks in each."""
     blocks: dict[int, list[ChunkPlace]] = {}
     for part in parts:
         for chunk in part.chunks:
-            blocks.setdefault(part.extent_of(chunk)[0] // BLOCK_BYTES, []).append((part, chunk))
+            offset, _ = part.extent_of(chunk)
+            blocks.setdefault(offset // BLOCK_BYTES, []).append((part, chunk))
     return list(blocks.values())
 
 
 def open_patch_block(body: bytes, places: Sequence[ChunkPlace]) -> list[bytes]:
+    """Cut a block into its chunks, and check each against its signed hash. Raises `FormatError`."""
     chunks = []
     at = 0
     for part, index in places:
-        chunks.append(body[at : (at := at + part.extent_of(index)[1])])
-        if hash_chunk(chunks[-1]) != part.digest_of(index):
+        _, length = part.extent_of(index)
+        chunk = body[at : at + length]
+        if hash_chunk(chunk) != part.digest_of(index):
             raise FormatError(f"the patch of version {part.position.version} is not what the trainer signed")
+        chunks.append(chunk)
+        at += length
     return chunks
 
 
 def snapshot_blocks(segment_sizes: Iterable[int]) -> list[list[int]]:
-    """The segments in each."""
+    """Divide a snapshot into blocks, and return the indexes of the segments in each."""
     blocks: dict[int, list[int]] = {}
     offset = 0
     for index, size in enumerate(segment_sizes):
@@ -153,8 +183,8 @@ def snapshot_blocks(segment_sizes: Iterable[int]) -> list[list[int]]:
 
 
 def open_snapshot_block(body: bytes, segments: int) -> list[bytes]:
-    """Dense payloads, which the store checks against their hashes."""
-    payloads = unpack(body, _Items, "a block of a snapshot").items
+    """Decode a block into dense payloads, which the store then checks against their hashes."""
+    payloads = unpack(body, _PackedList, "a block of a snapshot").items
     if len(payloads) != segments or any(len(payload) > MAX_PAYLOAD_BYTES for payload in payloads):
         raise FormatError("a block of a snapshot does not hold the segments that it should")
     return payloads

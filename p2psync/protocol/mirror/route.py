@@ -1,4 +1,4 @@
-"""The reader's side: the next step toward a mirror's head, by the way that gets furthest for the fewest bytes."""
+"""What a mirror's reader does next: take patches, fill in missing segments, or skip to a snapshot."""
 
 from collections.abc import Container, Mapping
 from itertools import takewhile
@@ -8,33 +8,41 @@ from p2psync.protocol.mirror.names import Kind
 from p2psync.protocol.mirror.objects import Index, Stored
 from p2psync.protocol.records import NOTHING, Position, Seal
 
-_WORTH_APPRAISING = 1 / 8  # of a snapshot's size; patches that come to less are taken without a look at it
+_WORTH_ESTIMATING = 1 / 8  # of a snapshot's size; patches that come to less are taken without a look at it
 
-Item: TypeAlias = tuple[Kind, bytes]  # with its seal's digest
+Item: TypeAlias = tuple[Kind, bytes]  # a patch or a snapshot, by its seal's digest
 
 
 class Standing(NamedTuple):
     """What the node's store has."""
 
     tip: Seal | None = None
-    lacking: float = 0.0  # the share of the tip's segments
-    oldest_usable: Position = NOTHING
+    lacking: float = 0.0  # the share of the tip's segments that are missing
+    oldest_usable: Position = NOTHING  # segments of an earlier version cannot be rolled forward to the tip
     floor: Position = NOTHING  # no earlier version may become the node's
 
 
 class TakePatches(NamedTuple):
+    """Download these patches, in order."""
+
     patches: tuple[Stored, ...]
 
 
 class TakeSegments(NamedTuple):
+    """Download from this snapshot the segments that the tip lacks."""
+
     snapshot: Stored
 
 
 class AppraiseSnapshot(NamedTuple):
+    """Read this snapshot's manifest, and work out how many of its bytes the node lacks."""
+
     snapshot: Stored
 
 
 class StartFrom(NamedTuple):
+    """Skip to this snapshot's version. The node is ready once patches have taken it on to `ready_at`."""
+
     snapshot: Stored
     ready_at: Position
 
@@ -42,53 +50,63 @@ class StartFrom(NamedTuple):
 Step: TypeAlias = TakePatches | TakeSegments | AppraiseSnapshot | StartFrom
 
 
-class _Way(NamedTuple):
+class _Option(NamedTuple):
+    """One way forward: the version that it reaches, its cost in bytes, and its first step."""
+
     reach: Position
     cost: float
     step: Step
 
 
 def next_step(index: Index, standing: Standing, costs: Mapping[bytes, int], broken: Container[Item]) -> Step | None:
-    """`costs` has the bytes that this node lacks of each appraised snapshot. None means that no way leads on."""
+    """The first step of the option that gets furthest for the fewest bytes, or None if nothing leads on.
+
+    `costs` has, by seal digest, the bytes that this node lacks of each snapshot that has been estimated. `broken` has
+    the items that were found damaged or missing.
+    """
     tip = NOTHING if standing.tip is None else standing.tip.position
     snapshots = [it for it in index.snapshots if ("snapshot", it.seal.digest) not in broken]
-    onward = None if standing.tip is None else _way_on(index, standing.tip, standing, snapshots, broken)
-    ways = [] if onward is None else [onward]
+    onward = None if standing.tip is None else _option_from_tip(index, standing.tip, standing, snapshots, broken)
+    options = [] if onward is None else [onward]
     # Segments roll only forward, so a tip whose gaps no snapshot can fill is made anew from an older version.
     may_go_back = onward is None and standing.lacking > 0
     for snapshot in snapshots:
-        patches = _sound_patches(index, snapshot.seal, broken)
+        patches = _unbroken_patches(index, snapshot.seal, broken)
         reach = (patches[-1] if patches else snapshot).seal.position
         if reach < standing.floor or not (snapshot.seal.position > tip or may_go_back):
             continue
         rest = _size(patches)
-        if onward is not None and onward.reach >= reach and onward.cost - rest < _WORTH_APPRAISING * snapshot.size:
+        if onward is not None and onward.reach >= reach and onward.cost - rest < _WORTH_ESTIMATING * snapshot.size:
             continue
-        if (cost := costs.get(snapshot.seal.digest)) is None:
+        cost = costs.get(snapshot.seal.digest)
+        if cost is None:
             return AppraiseSnapshot(snapshot)
-        ways.append(_Way(reach, min(cost, snapshot.size) + rest, StartFrom(snapshot, reach)))
-    return max(ways, key=lambda way: (way.reach, -way.cost)).step if ways else None
+        options.append(_Option(reach, min(cost, snapshot.size) + rest, StartFrom(snapshot, reach)))
+    if not options:
+        return None
+    return max(options, key=lambda option: (option.reach, -option.cost)).step
 
 
-def _way_on(
+def _option_from_tip(
     index: Index, tip: Seal, standing: Standing, snapshots: list[Stored], broken: Container[Item]
-) -> _Way | None:
-    patches = _sound_patches(index, tip, broken)
+) -> _Option | None:
+    """The option that keeps the node's tip: patches, and a snapshot only for the segments that the tip lacks."""
+    patches = _unbroken_patches(index, tip, broken)
     reach = patches[-1].seal.position if patches else tip.position
     if not standing.lacking:
-        return _Way(reach, _size(patches), TakePatches(patches)) if patches else None
-    is_on_line = tip.position > index.seals[-1].position or any(seal.digest == tip.digest for seal in index.seals)
+        return _Option(reach, _size(patches), TakePatches(patches)) if patches else None
+    is_in_chain = tip.position > index.seals[-1].position or any(seal.digest == tip.digest for seal in index.seals)
     usable = [it for it in snapshots if standing.oldest_usable <= it.seal.position <= reach]
-    if not (is_on_line and usable):
+    if not (is_in_chain and usable):
         return None
     # The newest snapshot is the last to be pruned. The patches up to it roll forward what is already here.
     source = usable[-1]
     before = tuple(patch for patch in patches if patch.seal.position <= source.seal.position)
     step = TakePatches(before) if before else TakeSegments(source)
-    return _Way(reach, _size(patches) + standing.lacking * source.size, step)
+    return _Option(reach, _size(patches) + standing.lacking * source.size, step)
 
 
-def _sound_patches(index: Index, after: Seal, broken: Container[Item]) -> tuple[Stored, ...]:
+def _unbroken_patches(index: Index, after: Seal, broken: Container[Item]) -> tuple[Stored, ...]:
     return tuple(takewhile(lambda patch: ("patch", patch.seal.digest) not in broken, index.patches_after(after)))
 
 
