@@ -5,19 +5,26 @@ are described by rows of addresses. Whoever makes a row must keep the memory tha
 """
 
 from collections.abc import Sequence
+from typing import TypeAlias
 
 import numpy as np
 
 from p2psync.codec.changes import Change, scatter_lanes
 from p2psync.codec.checksum import WORD_KEYS, sum_bytes
-from p2psync.codec.dtypes import Array
+from p2psync.codec.dtypes import Array, ByteArray
 from p2psync.codec.jit import kernel
 from p2psync.codec.pool import for_each
 from p2psync.codec.simd import array_at, copy_lanes
 from p2psync.errors import FormatError
 
-ADDRESS, SIZE, START = range(3)  # a segment's row, in bytes; START is its offset in its tensor
-POSITIONS, VALUES, COUNT, WIDTH = range(4)  # a change's row; with a width of 0, VALUES has COUNT bytes: all, or none
+# int64, of shape (segments, 3): the address of a segment's bytes, their number, and their offset in their tensor.
+SegmentRows: TypeAlias = Array
+ADDRESS, SIZE, START = range(3)
+
+# int64, of shape (segments, 4): the addresses of a change's positions and values, their number, and a lane's bytes.
+# With a WIDTH of 0 there are no positions, and VALUES has COUNT bytes: either the whole segment, or none for no change.
+ChangeRows: TypeAlias = Array
+POSITIONS, VALUES, COUNT, WIDTH = range(4)
 
 _TASKS_PER_THREAD = 16
 _BATCH = 32
@@ -28,20 +35,22 @@ def address_of(array: Array) -> int:
     return address
 
 
-def copies_of(segments: Array) -> Array:
+def copies_of(segments: SegmentRows) -> ChangeRows:
     """Changes that replace other segments with these."""
     rows = np.zeros((len(segments), 4), np.int64)
-    rows[:, VALUES], rows[:, COUNT] = segments[:, ADDRESS], segments[:, SIZE]
+    rows[:, VALUES] = segments[:, ADDRESS]
+    rows[:, COUNT] = segments[:, SIZE]
     return rows
 
 
-def write_changes(work: Sequence[tuple[Array, Change]], threads: int) -> None:
-    """Each change to its segment, which is writable bytes."""
+def write_changes(work: Sequence[tuple[ByteArray, Change]], threads: int) -> None:
+    """Writes each change into the segment that it is paired with, in place."""
 
     def write(first: int) -> None:
         batch = work[first : first + _BATCH]
-        places = [(address_of(segment), len(segment), 0) for segment, _ in batch]
-        write_rows(np.array(places, np.int64), [np.array([_row_of(change) for _, change in batch], np.int64)], 1, False)
+        segments = np.array([(address_of(segment), len(segment), 0) for segment, _ in batch], np.int64)
+        changes = np.array([_row_of(change) for _, change in batch], np.int64)
+        write_rows(segments, [changes], threads=1, with_checksums=False)
 
     for_each(write, range(0, len(work), _BATCH), threads)
 
@@ -53,11 +62,15 @@ def _row_of(change: Change) -> tuple[int, int, int, int]:
     return address_of(positions), address_of(values), min(len(positions), len(values)), values.itemsize
 
 
-def write_rows(segments: Array, steps: Sequence[Array], threads: int, with_checksums: bool) -> Array:
-    """Each step has a change's row for each segment's row. Returns the segments' checksums after the last."""
+def write_rows(segments: SegmentRows, steps: Sequence[ChangeRows], threads: int, with_checksums: bool) -> Array:
+    """Applies the steps in order. Each has one change for each of the segments.
+
+    Returns each segment's checksum after the last step, as uint64, or an empty array without `with_checksums`.
+    """
     changes = np.array(steps, np.int64).reshape(len(steps), len(segments), 4)
     sums = np.zeros(len(segments) if with_checksums else 0, np.int64)
-    share = len(segments) // (1 if threads == 1 else threads * _TASKS_PER_THREAD) + 1
+    tasks = 1 if threads == 1 else threads * _TASKS_PER_THREAD
+    share = len(segments) // tasks + 1
 
     def write(first: int) -> None:
         if not _write(segments, changes, first, min(first + share, len(segments)), sums, WORD_KEYS):
@@ -68,7 +81,11 @@ def write_rows(segments: Array, steps: Sequence[Array], threads: int, with_check
 
 
 @kernel
-def _write(segments: Array, changes: Array, first: int, stop: int, sums: Array, keys: Array) -> bool:
+def _write(segments: SegmentRows, changes: Array, first: int, stop: int, sums: Array, keys: Array) -> bool:
+    """Writes the segments from `first` to `stop`, and returns False if a change does not fit.
+
+    `changes` is the steps' `ChangeRows`, stacked. `sums` is int64, and `keys` is `WORD_KEYS`.
+    """
     for row in range(first, stop):
         address = segments[row, ADDRESS]
         size = segments[row, SIZE]

@@ -1,10 +1,10 @@
-"""What changed in one segment: finding it, and writing it."""
+"""What changed in one segment, uncoded: finding it by comparing lanes, and writing it back."""
 
 from typing import NamedTuple
 
 import numpy as np
 
-from p2psync.codec.dtypes import Array, Layout, frozen
+from p2psync.codec.dtypes import ByteArray, LaneArray, Layout, PositionArray, frozen
 from p2psync.codec.jit import kernel, unsigned
 from p2psync.codec.limits import SEGMENT_BYTES
 from p2psync.codec.scratch import keep, scratch
@@ -15,23 +15,23 @@ POSITION_BYTES = 4
 
 
 class Change(NamedTuple):
-    """Positions (uint32) and their new lanes, or with no positions, all the segment's new bytes."""
+    """The new content of one segment: some lanes and their positions or, with no positions, all its bytes."""
 
-    positions: Array | None
-    values: Array
+    positions: PositionArray | None
+    values: LaneArray | ByteArray
 
     @property
     def nbytes(self) -> int:
         return self.values.nbytes + (0 if self.positions is None else self.positions.nbytes)
 
-    def write_to(self, segment: Array) -> None:
+    def write_to(self, segment: ByteArray) -> None:
         if self.positions is None:
             segment[:] = self.values
         elif not scatter_lanes(segment.view(self.values.dtype), frozen(self.positions), frozen(self.values)):
             raise FormatError("a change lies outside its segment")
 
-    def applied_to(self, old: Array | None) -> Array:
-        """The new segment, leaving `old` as it is. It is good until this thread's next call."""
+    def applied_to(self, old: ByteArray | None) -> ByteArray:
+        """Returns the new segment, and leaves `old` as it is. The result is valid until this thread's next call."""
         if self.positions is None:
             return self.values
         assert old is not None
@@ -41,23 +41,23 @@ class Change(NamedTuple):
         return new
 
 
-def find_change(old: Array, new: Array, layout: Layout) -> Change:
-    """The lanes that differ, in ascending order."""
+def find_change(old: ByteArray, new: ByteArray, layout: Layout) -> Change:
+    """Returns the lanes that differ, in ascending order, in memory of their own."""
     old_lanes = layout.read(old)
-    positions, values = room_for_change(old_lanes)
+    positions, values = scratch_for_change(old_lanes)
     count = find_lanes(old_lanes, layout.read(new), positions, values)
     return Change(keep(positions[:count]), keep(values[:count]))
 
 
-def room_for_change(lanes: Array) -> tuple[Array, Array]:
-    """Space for the positions and values of any change to these lanes, good until this thread's next call."""
+def scratch_for_change(lanes: LaneArray) -> tuple[PositionArray, LaneArray]:
+    """Buffers for the positions and values of any change to these lanes, valid until this thread's next call."""
     positions = scratch("positions", SEGMENT_BYTES + WORD, np.uint32)
     values = scratch("values", SEGMENT_BYTES).view(lanes.dtype)
     return positions, values
 
 
 @kernel
-def find_lanes(old: Array, new: Array, found: Array, values: Array) -> int:
+def find_lanes(old: LaneArray, new: LaneArray, found: PositionArray, values: LaneArray) -> int:
     """Writes the positions that differ to `found` and their new lanes to `values`, and returns how many."""
     if len(old) != len(new) or len(old) > min(len(found) - WORD, len(values)):
         raise ValueError("only two segments of one length can be compared")
@@ -84,7 +84,8 @@ def find_lanes(old: Array, new: Array, found: Array, values: Array) -> int:
 
 
 @kernel
-def scatter_lanes(lanes: Array, positions: Array, values: Array) -> bool:
+def scatter_lanes(lanes: LaneArray, positions: PositionArray, values: LaneArray) -> bool:
+    """Writes each value at its position. Returns False, perhaps after some writes, if the change does not fit."""
     if len(positions) != len(values):
         return False
     for index in range(len(positions)):

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from blake3 import blake3
 
-from p2psync.codec.dtypes import Array, frozen
+from p2psync.codec.dtypes import Array, ByteArray, frozen
 from p2psync.codec.jit import helper, kernel, unsigned, wide
 
 BLOCK_WORDS = 1024
@@ -20,13 +20,13 @@ MODULUS = 1 << 64
 WORD_KEYS = frozen(np.frombuffer(blake3(b"p2psync checksum").digest(4 * BLOCK_WORDS), "<u4") | np.uint32(1))
 
 
-def checksum(data: Array, start: int) -> int:
-    """The sum for bytes that lie at `start` in their tensor, a multiple of 4 KiB."""
+def checksum(data: ByteArray, start: int) -> int:
+    """Returns the sum for bytes that begin at offset `start` of their tensor. `start` must be a multiple of 4 KiB."""
     return int(sum_bytes(frozen(data), start, WORD_KEYS)) % MODULUS
 
 
 def block_key(block: Any) -> Any:
-    """For 64-bit integers that wrap: numba's, or a torch tensor's."""
+    """The key of a block of words. `block` must be a 64-bit integer that wraps: numba's, or a torch tensor of them."""
     mixed = (block + 1) * 0x2545F4914F6CDD1D
     mixed = (mixed ^ mixed >> 29) * 0x5851F42D4C957F2D
     return (mixed ^ mixed >> 32) | 1
@@ -36,7 +36,8 @@ _block_key = helper(block_key)
 
 
 @kernel
-def sum_bytes(data: Array, start: int, keys: Array) -> int:
+def sum_bytes(data: ByteArray, start: int, keys: Array) -> int:
+    """The kernel beneath `checksum`, which returns the sum as a signed integer. `keys` is `WORD_KEYS`."""
     whole_words = len(data) // 4
     first_block = start // (4 * BLOCK_WORDS)
     total = 0

@@ -4,7 +4,7 @@ import time
 from typing import Literal, NamedTuple, TypeAlias
 
 from p2psync.codec import sparse
-from p2psync.codec.dtypes import Array, Layout
+from p2psync.codec.dtypes import ByteArray, LaneArray, Layout, PositionArray
 from p2psync.errors import UsageError
 
 CodecName: TypeAlias = Literal["small", "fast"]
@@ -12,9 +12,9 @@ CodecSetting: TypeAlias = Literal["auto", "small", "fast"]
 
 
 class Cost(NamedTuple):
-    """Of one segment's frame."""
+    """What one codec costs for one segment's frame."""
 
-    size: int
+    size: int  # of the payload, in bytes
     seconds: float  # to encode and decode it on one thread
 
     def total_seconds(self, bytes_per_second: float, threads: int) -> float:
@@ -26,8 +26,10 @@ def check_codec(name: object, allowed: tuple[str, ...]) -> None:
         raise UsageError(f"codec must be one of {', '.join(allowed)}, not {name!r}")
 
 
-def measure_codecs(old: Array, positions: Array, values: Array, layout: Layout) -> dict[CodecName, Cost]:
-    """On a real segment of the patch at hand, so this CPU and these weights decide. It takes about a millisecond."""
+def measure_codecs(
+    old: ByteArray, positions: PositionArray, values: LaneArray, layout: Layout
+) -> dict[CodecName, Cost]:
+    """Times both codecs on a real segment's change, so this CPU and these weights decide. It takes about 1 ms."""
 
     def cost(is_fast: bool) -> Cost:
         start = time.thread_time()  # not wall time, which counts whatever else the machine is doing

@@ -7,7 +7,9 @@ import zstandard
 from p2psync.errors import FormatError
 
 
-class _Contexts(threading.local):
+class _ZstdContexts(threading.local):
+    """One thread's compressor and decompressor, which threads cannot share."""
+
     def __init__(self) -> None:
         # Exponents are close to independent. Chance matches cost more than they save, so look for few and long ones.
         few_matches = zstandard.ZstdCompressionParameters.from_level(1, hash_log=6, min_match=7)
@@ -15,7 +17,7 @@ class _Contexts(threading.local):
         self.decompressor = zstandard.ZstdDecompressor()
 
 
-_contexts = _Contexts()
+_contexts = _ZstdContexts()
 
 
 def compress_plane(plane: memoryview) -> bytes:
@@ -23,7 +25,7 @@ def compress_plane(plane: memoryview) -> bytes:
 
 
 def decompress(packed: bytes | memoryview, least: int, most: int, what: str) -> bytes:
-    """One zstandard frame. Its stated size is checked before any memory is set aside for it."""
+    """Decompresses one zstandard frame. Its stated size must be from `least` to `most`, and is checked first."""
     try:
         if not least <= zstandard.frame_content_size(packed) <= most:
             raise FormatError(f"{what} is damaged: it states an impossible size")

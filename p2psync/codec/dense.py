@@ -9,7 +9,7 @@ import struct
 import numpy as np
 
 from p2psync.codec.compression import compress_plane, decompress
-from p2psync.codec.dtypes import LANE_TYPES, Array, Layout, as_bytes
+from p2psync.codec.dtypes import LANE_TYPES, Array, ByteArray, LaneArray, Layout, as_bytes
 from p2psync.codec.jit import brief_kernel, kernel, unsigned, wide
 from p2psync.codec.scratch import scratch
 from p2psync.errors import FormatError
@@ -18,7 +18,8 @@ _LENGTH = struct.Struct("<I")
 _REPEAT_REACH = 1 << 14
 
 
-def encode(segment: Array, layout: Layout) -> bytes:
+def encode(segment: ByteArray, layout: Layout) -> bytes:
+    """Returns the payload for a whole segment."""
     planes = segment.reshape(1, -1)
     if layout.width > 1:
         planes = scratch("planes", len(segment)).reshape(layout.width, -1)
@@ -30,8 +31,8 @@ def encode(segment: Array, layout: Layout) -> bytes:
     return b"".join(pieces)
 
 
-def decode(payload: bytes | memoryview, size: int) -> Array:
-    """The `size` bytes of a segment."""
+def decode(payload: bytes | memoryview, size: int) -> ByteArray:
+    """Returns the segment's `size` bytes, in memory of their own."""
     width = payload[0] if payload else 0
     if width not in LANE_TYPES or size % width:
         raise FormatError("a dense frame is damaged: its lane width is impossible")
@@ -52,13 +53,13 @@ def decode(payload: bytes | memoryview, size: int) -> Array:
     return lanes.view(np.uint8)
 
 
-def is_repetitive(segment: Array, layout: Layout) -> bool:
+def is_repetitive(segment: ByteArray, layout: Layout) -> bool:
     """Whether a sample suggests that the segment would shrink far more than trained weights do."""
     return _is_repetitive(layout.read(segment))
 
 
 @brief_kernel
-def _is_repetitive(lanes: Array) -> bool:
+def _is_repetitive(lanes: LaneArray) -> bool:
     sample = lanes[:: len(lanes) // 32 | 1].copy()
     equal_pairs = 0
     for first in range(len(sample)):
@@ -82,7 +83,8 @@ def _is_repetitive(lanes: Array) -> bool:
 
 
 @kernel
-def _split(lanes: Array, planes: Array) -> None:
+def _split(lanes: LaneArray, planes: Array) -> None:
+    """Rotates each lane, and writes its byte k to `planes[k]`. `planes` is uint8, of shape (lane width, lanes)."""
     top_bit = 8 * lanes.itemsize - 1
     for byte in range(lanes.itemsize):
         plane = planes[byte]
@@ -91,7 +93,8 @@ def _split(lanes: Array, planes: Array) -> None:
 
 
 @kernel
-def _join(planes: tuple[Array, ...], lanes: Array) -> None:
+def _join(planes: tuple[ByteArray, ...], lanes: LaneArray) -> None:
+    """Undoes `_split`, from two or four planes."""
     top_bit = 8 * len(planes) - 1
     first = planes[0]
     second = planes[1]

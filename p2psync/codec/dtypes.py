@@ -1,4 +1,4 @@
-"""The safetensors dtypes, and how the codec reads the bytes of each."""
+"""The safetensors dtypes, how the codec reads the bytes of each, and the names of its kinds of array."""
 
 from typing import Any, NamedTuple, TypeAlias
 
@@ -9,19 +9,28 @@ from p2psync.errors import UsageError
 
 Array: TypeAlias = npt.NDArray[Any]
 
+# These say what a one-dimensional array holds. They are for the reader: to a type checker, all are the same.
+ByteArray: TypeAlias = Array  # uint8: raw bytes, usually one segment's
+LaneArray: TypeAlias = Array  # uint8, uint16 or uint32, by the `Layout`: a segment's lanes, or some new values for them
+PositionArray: TypeAlias = Array  # uint32: indices of lanes within one segment
+
 
 class Layout(NamedTuple):
-    """Bytes are read as little-endian unsigned integers, called lanes. A float's lane holds an exponent."""
+    """How a dtype's bytes are read as lanes, which are little-endian unsigned integers of `width` bytes.
+
+    A float's exponent is `lane >> exponent_shift & exponent_mask`. Other dtypes have a mask of 0.
+    """
 
     width: int
     exponent_shift: int = 0
     exponent_mask: int = 0
 
-    def lanes(self, data: Array) -> Array:
+    def lanes(self, data: ByteArray) -> LaneArray:
+        """A view of the bytes as lanes, writable if they are."""
         return data.view(LANE_TYPES[self.width])
 
-    def read(self, data: Array) -> Array:
-        """The lanes, `frozen`."""
+    def read(self, data: ByteArray) -> LaneArray:
+        """A read-only view of the bytes as lanes, as a kernel's inputs must be: see `frozen`."""
         lanes = data.view(LANE_TYPES[self.width])
         lanes.setflags(write=False)
         return lanes
@@ -67,7 +76,7 @@ def layout_of(dtype: str) -> Layout:
     return _FLOAT_LAYOUTS.get(dtype, BYTES)
 
 
-def as_bytes(buffer: bytes | bytearray | memoryview) -> Array:
+def as_bytes(buffer: bytes | bytearray | memoryview) -> ByteArray:
     return np.frombuffer(buffer, np.uint8)
 
 

@@ -1,4 +1,8 @@
-"""A frame moves one segment to the next version. A patch body is a table, if it changed, and then frames."""
+"""Frames: making one from a segment, opening it again, and reading a patch's body.
+
+A frame carries one segment to the next version. It is a header, with the hash of the new segment, and a payload from
+`sparse` or from `dense`. A patch's body is the table, if that changed, and then a frame for each segment that changed.
+"""
 
 import struct
 from collections.abc import Iterator
@@ -7,7 +11,7 @@ from typing import BinaryIO, NamedTuple
 
 from p2psync.codec import dense, sparse
 from p2psync.codec.changes import Change
-from p2psync.codec.dtypes import Array
+from p2psync.codec.dtypes import ByteArray
 from p2psync.codec.limits import MAX_PAYLOAD_BYTES, MAX_TABLE_BYTES
 from p2psync.codec.manifest import hash_segment
 from p2psync.codec.table import Segment, Table
@@ -18,11 +22,15 @@ _TABLE_LENGTH = struct.Struct("<I")
 
 
 class Codec(IntEnum):
+    """The byte in a frame's header that says how its payload is coded. The small and fast codecs are both `SPARSE`."""
+
     DENSE = 0
     SPARSE = 1
 
 
 class Frame(NamedTuple):
+    """One segment's coded content. `segment` is its index in the table, and `digest` is the hash of its new bytes."""
+
     segment: int
     codec: Codec
     digest: bytes
@@ -32,8 +40,8 @@ class Frame(NamedTuple):
         return HEADER.pack(self.segment, self.codec, len(self.payload), self.digest) + self.payload
 
 
-def make_frame(index: int, segment: Segment, new: Array, sparse_payload: bytes | None) -> Frame:
-    """The smaller of a sparse and a dense frame."""
+def make_frame(index: int, segment: Segment, new: ByteArray, sparse_payload: bytes | None) -> Frame:
+    """Makes the frame for a segment's new bytes. It is dense if there is no sparse payload, or if that is smaller."""
     digest = hash_segment(new)
     layout = segment.layout
     if sparse_payload is None:
@@ -47,8 +55,11 @@ def make_frame(index: int, segment: Segment, new: Array, sparse_payload: bytes |
     return frame
 
 
-def open_frame(frame: Frame, segment: Segment, old: Array | None) -> tuple[Change, Array]:
-    """The frame's change and the new segment, which matches the frame's hash. The next call may overwrite it."""
+def open_frame(frame: Frame, segment: Segment, old: ByteArray | None) -> tuple[Change, ByteArray]:
+    """Decodes a frame and checks its hash. Returns the change and the new segment.
+
+    The new segment may be a scratch buffer, which this thread's next call overwrites.
+    """
     if frame.codec is Codec.DENSE:
         new = dense.decode(frame.payload, segment.size)
         change = Change(None, new)
@@ -62,13 +73,13 @@ def open_frame(frame: Frame, segment: Segment, old: Array | None) -> tuple[Chang
 
 
 def count_changes(frame: Frame, segment: Segment) -> int:
-    """The lanes that a frame writes."""
+    """Counts the lanes that a frame writes."""
     lanes = segment.size // segment.layout.width
     return lanes if frame.codec is Codec.DENSE else sparse.count_changes(frame.payload, lanes)
 
 
 def encode_table(table: Table | None) -> bytes:
-    """What a patch body starts with. None stands for the table of the version before."""
+    """Returns the block with which a patch's body starts. None stands for the table of the version before."""
     block = b"" if table is None else table.compressed
     return _TABLE_LENGTH.pack(len(block)) + block
 
@@ -81,7 +92,7 @@ def read_table(body: BinaryIO, end: int) -> Table | None:
 
 
 def read_frames(body: BinaryIO, end: int, segments: int, after: int = -1) -> Iterator[Frame]:
-    """The frames from here to offset `end`. They name ascending segments, above `after` and below `segments`."""
+    """Reads frames up to offset `end`. They must name ascending segments, above `after` and below `segments`."""
     while body.tell() < end:
         frame = read_frame(body, end)
         if not after < frame.segment < segments:

@@ -1,7 +1,7 @@
-"""How kernels are compiled.
+"""The decorators that compile kernels with numba.
 
 Python raises KeyboardInterrupt in whatever Python code the main thread runs next, and numba loses or garbles one that
-is raised in its own. So the main thread runs none of that:
+is raised in its own Python code. So the main thread runs none of that code:
 
 - It never compiles, or loads from the cache.
 - A kernel that Python calls returns only numbers, and writes arrays into its arguments. To hand an array back, numba
@@ -47,7 +47,7 @@ def _compile_off_the_main_thread(compile_for: Callable[[object], object], signat
 
 
 def brief_kernel(function: F) -> F:
-    """For a microsecond of work, which is less than it can take to get the GIL back."""
+    """A kernel that keeps the GIL, for a microsecond of work. Winning the GIL back can take longer than that."""
     return kernel(function, nogil=False)
 
 

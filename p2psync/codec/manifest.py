@@ -6,7 +6,7 @@ from functools import cached_property
 
 from blake3 import blake3
 
-from p2psync.codec.dtypes import Array
+from p2psync.codec.dtypes import ByteArray
 from p2psync.codec.packing import Packed, pack, unpack
 from p2psync.codec.table import Table
 from p2psync.errors import FormatError
@@ -14,7 +14,7 @@ from p2psync.errors import FormatError
 DIGEST_BYTES = 32
 
 
-def hash_segment(segment: Array) -> bytes:
+def hash_segment(segment: ByteArray) -> bytes:
     return blake3(segment.data).digest()
 
 
@@ -22,13 +22,17 @@ def split_digests(joined: bytes) -> list[bytes]:
     return [joined[at : at + DIGEST_BYTES] for at in range(0, len(joined), DIGEST_BYTES)]
 
 
-class _Encoded(Packed, frozen=True):
+class _EncodedManifest(Packed, frozen=True):
+    """A manifest as it travels: the compressed table, and all the hashes joined."""
+
     table: bytes
     hashes: bytes
 
 
 @dataclass(frozen=True)
 class Manifest:
+    """A version's table, and the BLAKE3 hash of each of its segments in order."""
+
     table: Table
     hashes: Sequence[bytes]
 
@@ -37,11 +41,12 @@ class Manifest:
         return blake3(b"".join([b"p2psync root\0", self.table.digest, *self.hashes])).digest()
 
     def encode(self) -> bytes:
-        return pack(_Encoded(self.table.compressed, b"".join(self.hashes)))
+        return pack(_EncodedManifest(self.table.compressed, b"".join(self.hashes)))
 
     @classmethod
     def decode(cls, data: bytes, root: bytes) -> "Manifest":
-        encoded = unpack(data, _Encoded, "a manifest")
+        """Decodes a manifest from a peer or a disk, and raises unless it has this root."""
+        encoded = unpack(data, _EncodedManifest, "a manifest")
         table = Table.from_compressed(encoded.table)
         is_whole = len(encoded.hashes) == DIGEST_BYTES * len(table.segments)
         manifest = cls(table, split_digests(encoded.hashes) if is_whole else [])

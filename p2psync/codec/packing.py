@@ -16,7 +16,7 @@ _SKIPPER = msgspec.msgpack.Decoder(msgspec.Raw)
 
 
 class Packed(msgspec.Struct, array_like=True, frozen=True):
-    """Travels as an array of its fields. Readers ignore extra fields at the end, so later formats may add some."""
+    """A record that travels as an array of its fields. Readers ignore extra ones at the end, so only ever append."""
 
 
 def pack(value: object) -> bytes:
@@ -25,7 +25,10 @@ def pack(value: object) -> bytes:
 
 
 def unpack(data: bytes | memoryview | msgspec.Raw, schema: type[T], what: str) -> T:
-    """Builds only what the schema has a place for, so junk is refused before it takes any memory."""
+    """Decodes a value of the schema, or raises a `FormatError` that calls the data `what`.
+
+    It builds only what the schema has a place for, so junk is refused before it takes any memory.
+    """
     _check_whole(data, what)
     try:
         return msgspec.msgpack.decode(data, type=schema)
@@ -44,7 +47,10 @@ def unpack_untyped(data: bytes | memoryview, what: str) -> Any:
 
 
 def _check_whole(data: bytes | memoryview | msgspec.Raw, what: str) -> None:
-    """Decoders set memory aside for an array's stated length. Nested, a megabyte of such claims comes to gigabytes."""
+    """Checks that the data is complete, without building any of it.
+
+    Decoders set memory aside for an array's stated length. Nested, a megabyte of such claims comes to gigabytes.
+    """
     try:
         _SKIPPER.decode(data)
     except (RecursionError, msgspec.DecodeError) as error:
@@ -52,6 +58,7 @@ def _check_whole(data: bytes | memoryview | msgspec.Raw, what: str) -> None:
 
 
 def conform(value: object, schema: type[T], what: str) -> T:
+    """Checks an already decoded value against a schema, and converts it."""
     try:
         return msgspec.convert(value, schema, builtin_types=(bytes,))
     except msgspec.ValidationError as error:

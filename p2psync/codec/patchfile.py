@@ -1,4 +1,4 @@
-"""A patch that stands alone, unsigned: what `diff` makes and `apply` reads. Both stream."""
+"""Patch files, the unsigned patches that `diff` writes and `apply` reads. Both stream, a window at a time."""
 
 import io
 from collections.abc import Callable, Iterator
@@ -10,7 +10,7 @@ from blake3 import blake3
 from p2psync.codec import sparse
 from p2psync.codec.changes import Change
 from p2psync.codec.choice import CodecName
-from p2psync.codec.dtypes import Array
+from p2psync.codec.dtypes import ByteArray
 from p2psync.codec.frames import HEADER, Frame, encode_table, make_frame, open_frame, read_frames, read_table
 from p2psync.codec.manifest import DIGEST_BYTES, Manifest, hash_segment, split_digests
 from p2psync.codec.packing import check_format
@@ -25,7 +25,7 @@ Progress = Callable[[int], object]  # told the bytes of weights that each step c
 
 
 def compare_segment(old: Source, new: Source, index: int, is_fast: bool) -> tuple[bytes, bytes, int]:
-    """The new segment's hash, its frame or nothing, and how many of its lanes differ."""
+    """Returns the new segment's hash, its encoded frame, and how many lanes differ. With none, the frame is empty."""
     segment = new.table.segments[index]
     after = new.read(index)
     before = read_counterpart(old, segment)
@@ -63,7 +63,10 @@ def write_patch(
 
 
 class PatchReader:
-    """Checks the patch's own checksum first, so a later mismatch is the fault of the weights."""
+    """Reads a patch file, and replays it against the old weights. The caller owns the open file.
+
+    It checks the file's own checksum when it is made, so a later mismatch is the fault of the weights.
+    """
 
     def __init__(self, file: BinaryIO) -> None:
         self._file = file
@@ -108,17 +111,18 @@ class PatchReader:
         return read_frames(self._file, self._frames_end, len(self.table.segments))
 
     def table_made_from(self, old: Source) -> Table:
-        """Weights with no side files, like a live model, take the patch without its side files."""
+        """The table that the patch makes of `old`. Weights with no side files, like a live model, get none."""
         if self.old_table.files and not old.table.files:
             return Table(self.table.tensors.values(), self.table.ties)
         return self.table
 
     def replay(
-        self, old: Source, threads: int, sink: Callable[[int, Array], object] | None = None
+        self, old: Source, threads: int, sink: Callable[[int, ByteArray], object] | None = None
     ) -> Iterator[tuple[int, Change | None]]:
-        """Each segment's change, or None, leaving `old` as it is. Only a replay that ends has been verified.
+        """Yields each segment's index and its change, or None if it has none, and leaves `old` as it is.
 
-        `sink` gets each new segment, from any thread.
+        The root is checked last, so only a replay that ends has been verified. `sink` gets each new segment, from any
+        thread.
         """
         if misfit := describe_misfit(self.old_table, old.table):
             raise MismatchError(f"the patch is for other weights: {misfit}")
@@ -140,18 +144,20 @@ class PatchReader:
                 ) from error
             if sink:
                 sink(index, content)
-            return change, hash_segment(content) if frame is None else frame.digest
+            digest = hash_segment(content) if frame is None else frame.digest
+            return change, digest
 
         hashes = []
         count = len(self.table_made_from(old).segments)
         for index, (change, digest) in enumerate(ordered_map(step, self._frame_of_each_segment(count), threads)):
             hashes.append(digest)
             yield index, change
-        if Manifest(self.table, hashes + self._file_hashes[count - self.table.tensor_segments :]).root != self.root:
+        skipped_file_hashes = self._file_hashes[count - self.table.tensor_segments :]
+        if Manifest(self.table, hashes + skipped_file_hashes).root != self.root:
             raise MismatchError("the patch is for other weights: they differ in something that it leaves unchanged")
 
-    def _old_segment(self, old: Source, segment: Segment) -> Array | None:
-        """`old` may know a tied tensor by another of its names."""
+    def _old_segment(self, old: Source, segment: Segment) -> ByteArray | None:
+        """Reads a segment's old bytes. `old` may know a tied tensor by another of its names."""
         entry = segment.entry
         if not entry.is_file and old.table.tensor(entry.name) is None:
             name = next(filter(old.table.tensor, self.old_table.names_of(entry.name)), entry.name)

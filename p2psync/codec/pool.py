@@ -14,7 +14,9 @@ from p2psync.errors import UsageError
 T = TypeVar("T")
 R = TypeVar("R")
 
-_ITEMS_PER_THREAD, _MAX_ITEMS = 32, 128  # in a window; a result may be as large as a segment
+# The size of a window, whose results are all in memory at once. Each may be as large as a segment.
+_ITEMS_PER_THREAD = 32
+_MAX_ITEMS = 128
 
 
 def available_threads() -> int:
@@ -35,7 +37,8 @@ def ordered_map(work: Callable[[T], R], items: Iterable[T], threads: int) -> Ite
         yield from map(work, items)
         return
     source = iter(items)
-    while window := list(islice(source, min(_ITEMS_PER_THREAD * threads, _MAX_ITEMS))):
+    window_size = min(_ITEMS_PER_THREAD * threads, _MAX_ITEMS)
+    while window := list(islice(source, window_size)):
         yield from _map_window(work, window, threads)
 
 
@@ -44,7 +47,7 @@ def for_each(work: Callable[[T], object], items: Iterable[T], threads: int) -> N
 
 
 def _map_window(work: Callable[[T], R], window: list[T], threads: int) -> list[R]:
-    """The caller works too. Were it only to collect results, each would cost the workers a fight over the GIL."""
+    """Maps one window. The caller works too: if it only collected results, each would cost a fight over the GIL."""
     waiting = deque(enumerate(window))
     results: dict[int, R] = {}
     faults: list[BaseException] = []
@@ -91,7 +94,10 @@ def _dismiss(waiting: deque[T], at_work: list[threading.Lock]) -> None:
 
 @cache
 def _helpers(count: int) -> SimpleQueue[Callable[[], None]]:
-    """The queue of that many threads. In a ThreadPoolExecutor, Ctrl-C can leave a lock held, and later calls hang."""
+    """Starts `count` threads, once, and returns the queue of their tasks.
+
+    A ThreadPoolExecutor will not do: there, Ctrl-C can leave a lock held, and later calls hang.
+    """
     tasks: SimpleQueue[Callable[[], None]] = SimpleQueue()
 
     def run_tasks() -> None:

@@ -1,18 +1,33 @@
-"""Between positions in a segment and ranks within a level.
+"""Turns a segment's changes into small numbers for `rice` to code, and back.
 
-A lane's level is its old exponent, less a base, clamped to 0..15. Its rank counts the lanes of that level before it.
+A lane's *level* is its old exponent, less a base, clamped to 0..15. Its *rank* counts the earlier lanes of that level.
 Lanes of one level are about equally likely to change, so gaps in rank are close to geometric and cheap to code.
 
-Changes are described by four rows of numbers, grouped by level: `starts[level]` is where a level's group begins.
+Each change is one column of four rows, and the columns are grouped by level:
+
+- GAP: the unchanged lanes of its level since the change before.
+- SIZE: how far the lane moves, as an integer, less one unless FLIP is set.
+- FLIP: 1 if the float's sign bit flips.
+- DOWN: 1 if the lane moves down.
+
+To count ranks, the kernels go through the segment one *tile* of 256 *words* at a time, where a word is 64 lanes. For
+the current tile, `levels` has each lane's level, and `tallies` has the count of each level before each word.
 """
+
+from typing import TypeAlias
 
 import numpy as np
 
-from p2psync.codec.dtypes import Array
+from p2psync.codec.dtypes import Array, LaneArray, PositionArray
 from p2psync.codec.jit import helper, kernel, unsigned, wide
 from p2psync.codec.simd import LEVELS, WORD, copy_lanes, count_ones, lanes_at_level, nth_one, tally_levels
 
 Scale = tuple[int, int, int]  # exponent shift, exponent mask, base
+
+RankRows: TypeAlias = Array  # uint32, of shape (ROWS, changes)
+LevelStarts: TypeAlias = Array  # int64, of LEVELS + 1: the first column of each level, and then the number of changes
+_Levels: TypeAlias = Array  # uint8, one for each lane of a tile
+_Tallies: TypeAlias = Array  # int32, flat: a row of LEVELS counts for each word of a tile, and one for the tile's end
 
 GAP, SIZE, FLIP, DOWN = range(4)  # the rows
 ROWS = 4
@@ -24,7 +39,7 @@ _TILE = _TILE_WORDS * WORD
 
 
 @kernel
-def choose_base(old: Array, shift: int, mask: int) -> int:
+def choose_base(old: LaneArray, shift: int, mask: int) -> int:
     """Put the top level just above nine tenths of the weights: the levels below it then tell the rest apart."""
     seen = np.zeros(256, np.int32)
     samples = 0
@@ -47,8 +62,8 @@ def _level_of(lane: int, scale: Scale) -> int:
 
 
 @kernel
-def _survey(old: Array, start: int, scale: Scale, levels: Array, tallies: Array) -> None:
-    """Describe the tile at `start`. Row w of `tallies` counts each level in the segment before the tile's word w."""
+def _survey(old: LaneArray, start: int, scale: Scale, levels: _Levels, tallies: _Tallies) -> None:
+    """Fill `levels` and `tallies` for the tile at `start`. Tiles go in order, since each adds to the last's tallies."""
     for level in range(LEVELS):
         tallies[level] = tallies[_TILE_WORDS * LEVELS + level]
     words = min(len(old) - start, _TILE) // WORD
@@ -64,12 +79,13 @@ def _survey(old: Array, start: int, scale: Scale, levels: Array, tallies: Array)
 
 
 @helper
-def _tile_scratch() -> tuple[Array, Array]:
+def _tile_scratch() -> tuple[_Levels, _Tallies]:
     return np.empty(_TILE, np.uint8), np.zeros((_TILE_WORDS + 1) * LEVELS, np.int32)
 
 
 @helper
-def _describe_step(old: Array, position: int, value: int, scale: Scale, rows: Array, slot: int) -> None:
+def _describe_step(old: LaneArray, position: int, value: int, scale: Scale, rows: RankRows, slot: int) -> None:
+    """Fill SIZE, FLIP and DOWN of column `slot`, for the step from the old lane at `position` to `value`."""
     was = wide(old[position])
     now = wide(value)
     top_bit = 8 * old.itemsize - 1
@@ -82,7 +98,8 @@ def _describe_step(old: Array, position: int, value: int, scale: Scale, rows: Ar
 
 
 @helper
-def _take_step(old: Array, position: int, rows: Array, slot: int) -> int:
+def _take_step(old: LaneArray, position: int, rows: RankRows, slot: int) -> int:
+    """Undo `_describe_step`: return the new lane."""
     flip = wide(rows[FLIP, slot]) & 1
     down = -wide(rows[DOWN, slot])
     step = ((wide(rows[SIZE, slot]) + 1 - flip) ^ down) - down
@@ -90,12 +107,18 @@ def _take_step(old: Array, position: int, rows: Array, slot: int) -> int:
 
 
 @kernel
-def to_ranks(old: Array, positions: Array, values: Array, scale: Scale, starts: Array, rows: Array) -> None:
+def to_ranks(
+    old: LaneArray, positions: PositionArray, values: LaneArray, scale: Scale, starts: LevelStarts, rows: RankRows
+) -> None:
     """Describe changes, given in ascending order, in `starts` and `rows`."""
     if scale[2] == FLAT_BASE:
-        starts[0], starts[1:], next_position = 0, len(positions), 0
+        starts[0] = 0
+        starts[1:] = len(positions)
+        next_position = 0
         for index in range(len(positions)):
-            rows[GAP, index], next_position = positions[index] - next_position, wide(positions[index]) + 1
+            gap = positions[index] - next_position
+            next_position = wide(positions[index]) + 1
+            rows[GAP, index] = gap
             _describe_step(old, positions[index], values[index], scale, rows, index)
         return
     starts[:] = 0
@@ -128,10 +151,11 @@ def to_ranks(old: Array, positions: Array, values: Array, scale: Scale, starts: 
 
 
 @kernel
-def _locate(levels: Array, tallies: Array, cells: Array, ranks: Array, offsets: Array) -> None:
-    """Find the lanes of a tile that have these ranks. Each cell starts as a level, and ends as its place in `tallies`.
+def _locate(levels: _Levels, tallies: _Tallies, cells: Array, ranks: Array, offsets: PositionArray) -> None:
+    """Write to `offsets` where in the tile the lanes of these ranks are.
 
-    All the binary searches take each step together. One search at a time would leave the CPU waiting on its loads.
+    Each of `cells` (uint32) starts as the level of one of `ranks` (int32), and ends as its index in `tallies`. All the
+    searches take each step together, since one search at a time would leave the CPU waiting on its loads.
     """
     for halving in range(0, 8, 2):
         stride = (_TILE_WORDS * LEVELS // 4) >> halving
@@ -151,9 +175,18 @@ def _locate(levels: Array, tallies: Array, cells: Array, ranks: Array, offsets: 
 
 @kernel
 def from_ranks(
-    old: Array, scale: Scale, starts: Array, rows: Array, positions: Array, values: Array, new: Array
+    old: LaneArray,
+    scale: Scale,
+    starts: LevelStarts,
+    rows: RankRows,
+    positions: PositionArray,
+    values: LaneArray,
+    new: LaneArray,
 ) -> bool:
-    """Undo `to_ranks`, in tile order, and fill `new` with the result. False if a rank names no lane of `old`."""
+    """Undo `to_ranks`: fill `positions` and `values`, and write the whole new segment to `new`.
+
+    The positions ascend from tile to tile, but not within one. Returns False if a rank names no lane of `old`.
+    """
     if scale[2] == FLAT_BASE:
         copy_lanes(new, old, 0, len(old))
         position = -1
@@ -161,7 +194,9 @@ def from_ranks(
             position += wide(rows[GAP, index]) + 1
             if position >= len(old):
                 return False
-            positions[index], values[index] = position, _take_step(old, position, rows, index)
+            value = _take_step(old, position, rows, index)
+            positions[index] = position
+            values[index] = value
             new[unsigned(position)] = values[index]
         return wide(starts[1]) == len(positions)
     slots = starts[:LEVELS].copy()
@@ -203,7 +238,9 @@ def from_ranks(
             position = start + wide(tile_positions[index])
             if position >= len(old):
                 return False
-            tile_positions[index], tile_values[index] = position, _take_step(old, position, rows, sources[index])
+            value = _take_step(old, position, rows, sources[index])
+            tile_positions[index] = position
+            tile_values[index] = value
             new[unsigned(position)] = tile_values[index]
         found += count
     return found == len(positions)

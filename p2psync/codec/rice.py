@@ -1,14 +1,22 @@
-"""A bit stream of number lists, each in the Rice code that suits it. protocol/codec.md gives the format.
+"""Writes and reads lists of numbers in a stream of bits, each list in the Rice code that suits it.
 
-A place in the stream is a count of bits. Readers return a place past `end` once the stream is bad, and every
-reader refuses such a place, so a caller may check once after several reads.
+This is the last step of the sparse codec, and protocol/codec.md gives the format. A *place* in the stream is a count of
+bits. Each `put_` and `get_` function takes a place, and returns the place after what it wrote or read.
+
+Readers return a place past `end` once the stream is bad, and every reader refuses such a place, so a caller may check
+once after several reads.
 """
+
+from typing import TypeAlias
 
 import numpy as np
 
 from p2psync.codec.dtypes import Array
 from p2psync.codec.jit import helper, kernel, unsigned, wide
 from p2psync.codec.simd import bit_length, load_word, store_word, trailing_zeros
+
+BitStream: TypeAlias = Array  # uint8, lowest bit first, with PADDING bytes after the stream's end
+Numbers: TypeAlias = Array  # uint32: one list
 
 ESCAPE = 12  # a quotient this large is replaced by the number's length and bits
 PADDING = 16  # bytes that a buffer needs after its stream: reads and writes are whole words
@@ -19,35 +27,35 @@ _TYPICAL_ESCAPE_COST = ESCAPE + 12
 
 
 @helper
-def put_bits(stream: Array, place: int, value: int, width: int) -> int:
+def put_bits(stream: BitStream, place: int, value: int, width: int) -> int:
     """Append up to 56 bits. The bits after them are left as zeros."""
     store_word(stream, place >> 3, wide(stream[unsigned(place >> 3)]) | value << (place & 7))
     return place + width
 
 
 @helper
-def peek(stream: Array, place: int) -> int:
+def peek(stream: BitStream, place: int) -> int:
     """At least 56 bits from `place` on."""
     window: int = load_word(stream, place >> 3) >> (place & 7)
     return window
 
 
 @helper
-def get_bits(stream: Array, place: int, end: int, width: int) -> tuple[int, int]:
+def get_bits(stream: BitStream, place: int, end: int, width: int) -> tuple[int, int]:
     if place > end:
         return 0, BAD
     return peek(stream, place) & ((1 << width) - 1), place + width
 
 
 @helper
-def put_count(stream: Array, place: int, count: int) -> int:
-    """Exp-Golomb: short for small counts, with no parameter."""
+def put_count(stream: BitStream, place: int, count: int) -> int:
+    """Append a count in Exp-Golomb code, which is short for small counts and has no parameter."""
     zeros = bit_length(count + 1) - 1
     return put_bits(stream, place, ((count + 1 - (1 << zeros)) << 1 | 1) << zeros, 2 * zeros + 1)
 
 
 @helper
-def get_count(stream: Array, place: int, end: int, most: int) -> tuple[int, int]:
+def get_count(stream: BitStream, place: int, end: int, most: int) -> tuple[int, int]:
     if place > end:
         return 0, BAD
     window = peek(stream, place)
@@ -59,7 +67,8 @@ def get_count(stream: Array, place: int, end: int, most: int) -> tuple[int, int]
 
 
 @helper
-def _cost(numbers: Array, shift: int) -> int:
+def _cost(numbers: Numbers, shift: int) -> int:
+    """Estimate the bits that the list takes with this Rice parameter."""
     bits = np.uint32(0)
     for index in range(len(numbers)):
         quotient = np.uint32(numbers[index] >> np.uint32(shift))
@@ -68,8 +77,8 @@ def _cost(numbers: Array, shift: int) -> int:
 
 
 @kernel
-def _best_shift(numbers: Array) -> int:
-    """Walk down from the mean's length: a few huge numbers must not set the code for the rest."""
+def _best_shift(numbers: Numbers) -> int:
+    """Find the Rice parameter. It walks down from the mean's length, so that a few huge numbers do not decide."""
     total = 0
     for index in range(len(numbers)):
         total += numbers[index]
@@ -85,7 +94,7 @@ def _best_shift(numbers: Array) -> int:
 
 
 @kernel
-def _put_rice(stream: Array, place: int, numbers: Array) -> int:
+def _put_rice(stream: BitStream, place: int, numbers: Numbers) -> int:
     shift = _best_shift(numbers)
     place = put_bits(stream, place, shift, 5)
     low = (1 << shift) - 1
@@ -114,7 +123,7 @@ def _put_rice(stream: Array, place: int, numbers: Array) -> int:
 
 
 @kernel
-def _get_rice(stream: Array, place: int, end: int, numbers: Array) -> int:
+def _get_rice(stream: BitStream, place: int, end: int, numbers: Numbers) -> int:
     shift, place = get_bits(stream, place, end, 5)
     low = (1 << shift) - 1
     for index in range(len(numbers)):
@@ -133,8 +142,11 @@ def _get_rice(stream: Array, place: int, end: int, numbers: Array) -> int:
 
 
 @kernel
-def put_list(stream: Array, place: int, numbers: Array, spare: Array) -> int:
-    """Append a list whose length the reader knows. `spare` is two rows of scratch, each as long as the list."""
+def put_list(stream: BitStream, place: int, numbers: Numbers, spare: Array) -> int:
+    """Append a list whose length the reader knows: as all zeros, as plain Rice codes, or as runs of zeros.
+
+    `spare` is uint32 scratch of two rows, each at least as long as the list.
+    """
     nonzero = 0
     for index in range(len(numbers)):
         nonzero += numbers[index] != 0
@@ -149,7 +161,9 @@ def put_list(stream: Array, place: int, numbers: Array, spare: Array) -> int:
     run = 0
     for index in range(len(numbers)):
         is_set = wide(numbers[index] != 0)
-        runs[unsigned(found)], rest[unsigned(found)] = run, numbers[index] - 1
+        # With no branch: a zero is written too, and the next number overwrites it.
+        rest[unsigned(found)] = numbers[index] - 1
+        runs[unsigned(found)] = run
         found = found + is_set
         run = (run + 1) & (is_set - 1)
     place = put_count(stream, put_bits(stream, place, 0b11, 2), nonzero - 1)
@@ -157,7 +171,8 @@ def put_list(stream: Array, place: int, numbers: Array, spare: Array) -> int:
 
 
 @kernel
-def get_list(stream: Array, place: int, end: int, numbers: Array, spare: Array) -> int:
+def get_list(stream: BitStream, place: int, end: int, numbers: Numbers, spare: Array) -> int:
+    """Read a list from `put_list` into `numbers`, which has the list's length. `spare` is as for `put_list`."""
     any_nonzero, place = get_bits(stream, place, end, 1)
     if not any_nonzero:
         numbers[:] = 0
@@ -182,7 +197,8 @@ def get_list(stream: Array, place: int, end: int, numbers: Array, spare: Array) 
 
 
 @kernel
-def put_flags(stream: Array, place: int, flags: Array) -> int:
+def put_flags(stream: BitStream, place: int, flags: Numbers) -> int:
+    """Append one bit for each of the flags, which are 0 or 1."""
     for start in range(0, len(flags), 32):
         width = min(32, len(flags) - start)
         word = 0
@@ -193,7 +209,7 @@ def put_flags(stream: Array, place: int, flags: Array) -> int:
 
 
 @kernel
-def get_flags(stream: Array, place: int, end: int, flags: Array) -> int:
+def get_flags(stream: BitStream, place: int, end: int, flags: Numbers) -> int:
     for start in range(0, len(flags), 32):
         width = min(32, len(flags) - start)
         word, place = get_bits(stream, place, end, width)

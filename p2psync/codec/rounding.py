@@ -1,23 +1,27 @@
-"""fp32 to bf16, the cast that nearly every trainer needs, without the fresh memory that torch takes for each result."""
+"""Casts fp32 to bf16, as nearly every trainer must, without the fresh memory that torch takes for each result."""
 
 import numpy as np
 
-from p2psync.codec.dtypes import Array, frozen
+from p2psync.codec.dtypes import ByteArray, LaneArray, frozen
 from p2psync.codec.jit import kernel
 from p2psync.codec.scratch import scratch
 
 _INFINITY = 0x7F800000
 
 
-def round_to_bf16(masters: Array) -> Array | None:
-    """From bytes to bytes that last until this thread calls again. None if there is a NaN: torch casts those."""
+def round_to_bf16(masters: ByteArray) -> ByteArray | None:
+    """Returns the bf16 bytes for fp32 bytes, valid until this thread's next call.
+
+    Returns None if there is a NaN, and the caller then leaves the cast to torch.
+    """
     rounded = scratch("rounded", len(masters) // 2)
-    return rounded if _round(frozen(masters.view(np.uint32)), rounded.view(np.uint16)) <= _INFINITY else None
+    largest = _round(frozen(masters.view(np.uint32)), rounded.view(np.uint16))
+    return rounded if largest <= _INFINITY else None
 
 
 @kernel
-def _round(masters: Array, rounded: Array) -> int:
-    """To nearest, ties to even. Returns the largest magnitude's bits."""
+def _round(masters: LaneArray, rounded: LaneArray) -> int:
+    """Rounds uint32 lanes into uint16 lanes, to nearest with ties to even. Returns the largest magnitude's bits."""
     largest = np.uint32(0)
     for index in range(len(masters)):
         bits = masters[index]

@@ -13,7 +13,10 @@ _BRIEF_COPY_BYTES = 1 << 17  # a few microseconds
 
 
 def scratch(purpose: str, size: int, dtype: DTypeLike = np.uint8) -> Array:
-    """`size` items, good until this thread asks for the same purpose again."""
+    """Returns `size` uninitialised items, valid until this thread asks for the same purpose again.
+
+    A purpose must always be asked for with the same dtype.
+    """
     buffer: Array | None = getattr(_local, purpose, None)
     if buffer is None or len(buffer) < size:
         buffer = np.empty(size, dtype)
@@ -22,7 +25,7 @@ def scratch(purpose: str, size: int, dtype: DTypeLike = np.uint8) -> Array:
 
 
 def keep(part: Array) -> Array:
-    """A copy of a part of a buffer. numpy's own lets go of the GIL, which takes longer to win back than a small one."""
+    """Copies part of a scratch buffer. NumPy's copy releases the GIL, and winning it back outlasts a small copy."""
     if part.nbytes > _BRIEF_COPY_BYTES:
         return part.copy()
     return np.frombuffer(bytearray(part.data), part.dtype)

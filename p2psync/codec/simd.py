@@ -1,6 +1,7 @@
-"""Steps that numba cannot express, as portable LLVM code. LLVM turns the vectors into AVX2, AVX-512 or NEON.
+"""Steps of kernels that numba cannot express, as portable LLVM code. LLVM turns the vectors into AVX2, AVX-512 or NEON.
 
-With NUMBA_BOUNDSCHECK=1 every access here is checked, like numba's own.
+An intrinsic's parameters are numba types, and its `emit` gets the values, in the same order without the first. With
+NUMBA_BOUNDSCHECK=1 every access here is checked, like numba's own.
 """
 
 from typing import Any
@@ -23,7 +24,7 @@ _READ_AHEAD = 4096
 _READ_DATA_AND_KEEP = _I32(0), _I32(3), _I32(1)
 
 
-class _Call:
+class _IntrinsicCall:
     """The arguments of one intrinsic call, and vector operations on them."""
 
     def __init__(self, context: Any, builder: Any, signature: Any, arguments: Any) -> None:
@@ -125,10 +126,10 @@ def nth_one(_: Any, word: Any, n: Any) -> Any:
 
 @intrinsic
 def load_word(_: Any, data: Any, at: Any) -> Any:
-    """Eight bytes from any offset."""
+    """Eight bytes of a uint8 array, from any offset, as one integer."""
 
     def emit(*site: Any) -> Any:
-        call = _Call(*site)
+        call = _IntrinsicCall(*site)
         return call.builder.bitcast(call.load(0, call.arguments[1], 8), _I64)
 
     return types.int64(data, types.int64), emit
@@ -137,7 +138,7 @@ def load_word(_: Any, data: Any, at: Any) -> Any:
 @intrinsic
 def store_word(_: Any, data: Any, at: Any, word: Any) -> Any:
     def emit(*site: Any) -> Any:
-        call = _Call(*site)
+        call = _IntrinsicCall(*site)
         call.store(0, call.arguments[1], call.builder.bitcast(call.arguments[2], ir.VectorType(_I8, 8)))
 
     return types.void(data, types.int64, types.int64), emit
@@ -148,8 +149,9 @@ def copy_lanes(_: Any, target: Any, source: Any, at: Any, count: Any) -> Any:
     """memmove between the same places of two arrays. numba's slice assignment is a scalar loop."""
 
     def emit(*site: Any) -> Any:
-        call = _Call(*site)
-        builder, (_, _, at, count) = call.builder, call.arguments
+        call = _IntrinsicCall(*site)
+        builder = call.builder
+        _, _, at, count = call.arguments
         with builder.if_then(builder.icmp_signed(">", count, _I64(0))):
             for argument in (0, 1):
                 call.pointer(argument, builder.sub(builder.add(at, count), _I64(1)), 1)  # for its bounds check
@@ -169,6 +171,7 @@ def _pointer_to(_: Any, address: Any) -> Any:
 
 @helper
 def array_at(address: int, count: int, dtype: Any) -> Any:
+    """A view of `count` items at a raw address. It does not keep that memory alive."""
     return carray(_pointer_to(address), count, dtype)
 
 
@@ -177,7 +180,7 @@ def differing_lanes(_: Any, old: Any, new: Any, at: Any) -> Any:
     """A flag for each of the WORD lanes from `at` that differs."""
 
     def emit(*site: Any) -> Any:
-        call = _Call(*site)
+        call = _IntrinsicCall(*site)
         at = call.arguments[2]
         return call.flags("!=", call.load(0, at, WORD), call.load(1, at, WORD))
 
@@ -189,7 +192,7 @@ def lanes_at_level(_: Any, levels: Any, word: Any, level: Any) -> Any:
     """A flag for each lane of a word that has this level."""
 
     def emit(*site: Any) -> Any:
-        call = _Call(*site)
+        call = _IntrinsicCall(*site)
         found = call.load(0, call.builder.mul(call.arguments[1], _I64(WORD)), WORD)
         return call.flags("==", found, call.splat(call.arguments[2], _I8, WORD))
 
@@ -205,7 +208,7 @@ def tally_levels(_: Any, lanes: Any, at: Any, scale: Any, levels: Any, tallies: 
     """
 
     def emit(*site: Any) -> Any:
-        call = _Call(*site)
+        call = _IntrinsicCall(*site)
         builder = call.builder
         _, at, scale, _, _, first, words = call.arguments
         shift, mask, base = (builder.extract_value(scale, field) for field in range(3))
@@ -229,7 +232,7 @@ def tally_levels(_: Any, lanes: Any, at: Any, scale: Any, levels: Any, tallies: 
     return types.void(lanes, types.int64, scale_type, levels, tallies, types.int64, types.int64), emit
 
 
-def _histogram(call: _Call, levels: Any) -> Any:
+def _histogram(call: _IntrinsicCall, levels: Any) -> Any:
     """Count all 16 levels at once: each bit of a level gives a word of flags, and a level is an AND of four words."""
     builder = call.builder
     wide = ir.VectorType(_I64, LEVELS)

@@ -1,13 +1,34 @@
-"""The sparse codec: a segment's changes, coded with the old exponents as context."""
+"""The sparse codec, which codes only the lanes that changed, with the old exponents as context.
+
+Encoding has three steps, and decoding undoes the last two:
+
+1. `changes.find_lanes` gives the positions and new values of the lanes that differ.
+2. `ranks.to_ranks` groups them by the old lane's level, and describes each by a gap and a step.
+3. `_write` puts the base, each level's count, each level's lists and a sign bit for each change into a `rice` stream.
+
+The small codec picks a base that spreads the lanes over 16 levels. The fast codec puts them all at one level.
+
+The plain functions take a segment's bytes. The kernels beneath them take its lanes, and write into scratch buffers.
+"""
 
 import numpy as np
 
 from p2psync.codec import rice
-from p2psync.codec.changes import Change, find_lanes, room_for_change
-from p2psync.codec.dtypes import Array, Layout, as_bytes
+from p2psync.codec.changes import Change, find_lanes, scratch_for_change
+from p2psync.codec.dtypes import ByteArray, LaneArray, Layout, PositionArray, as_bytes
 from p2psync.codec.jit import kernel
-from p2psync.codec.ranks import DOWN, FLAT_BASE, ROWS, choose_base, from_ranks, to_ranks
-from p2psync.codec.rice import get_bits, get_count, get_flags, get_list, put_bits, put_count, put_flags, put_list
+from p2psync.codec.ranks import DOWN, FLAT_BASE, ROWS, LevelStarts, RankRows, choose_base, from_ranks, to_ranks
+from p2psync.codec.rice import (
+    BitStream,
+    get_bits,
+    get_count,
+    get_flags,
+    get_list,
+    put_bits,
+    put_count,
+    put_flags,
+    put_list,
+)
 from p2psync.codec.scratch import keep, scratch
 from p2psync.codec.simd import LEVELS
 from p2psync.errors import FormatError, MismatchError
@@ -18,10 +39,13 @@ _SIGN_SAMPLE = 512
 _DAMAGED = "a sparse frame is damaged"
 
 
-def encode(old: Array, positions: Array, values: Array, layout: Layout, is_fast: bool = False) -> bytes:
-    """`positions` ascend, and each value differs from the lane that it replaces. `is_fast` uses no context."""
+def encode(old: ByteArray, positions: PositionArray, values: LaneArray, layout: Layout, is_fast: bool = False) -> bytes:
+    """Returns the payload for a known change. `is_fast` selects the fast codec.
+
+    `positions` must ascend, and each value must differ from the lane that it replaces.
+    """
     lanes = layout.read(old)
-    stream = _room_for_stream(len(positions))
+    stream = _scratch_for_stream(len(positions))
     length = _encode(
         lanes,
         np.require(positions, requirements="W"),
@@ -34,27 +58,30 @@ def encode(old: Array, positions: Array, values: Array, layout: Layout, is_fast:
     return stream[:length].tobytes()
 
 
-def encode_difference(old: Array, new: Array, layout: Layout, is_fast: bool = False) -> tuple[bytes, int]:
-    """The payload, and how many lanes differ. One call, because each return from a kernel must win back the GIL."""
+def encode_difference(old: ByteArray, new: ByteArray, layout: Layout, is_fast: bool = False) -> tuple[bytes, int]:
+    """Compares two segments, and returns the payload and how many lanes differ.
+
+    It does both in one kernel call, because each return from a kernel must win back the GIL.
+    """
     lanes = layout.read(old)
-    positions, values = room_for_change(lanes)
-    stream = _room_for_stream(len(lanes))
+    positions, values = scratch_for_change(lanes)
+    stream = _scratch_for_stream(len(lanes))
     length, count = _encode_difference(lanes, layout.read(new), positions, values, *layout[1:], is_fast, stream)
     return stream[:length].tobytes(), count
 
 
-def is_hopeless(old: Array, new: Array, layout: Layout) -> bool:
+def is_hopeless(old: ByteArray, new: ByteArray, layout: Layout) -> bool:
     """Whether a sample shows unrelated weights: training flips few signs. Coding those sparsely is slow, and larger."""
     step = len(old) // layout.width // _SIGN_SAMPLE | 1
     flips = (layout.lanes(old)[::step] ^ layout.lanes(new)[::step]) >> (8 * layout.width - 1)
     return len(flips) >= _SIGN_SAMPLE // 2 and 3 * int(np.count_nonzero(flips)) > len(flips)
 
 
-def decode(old: Array, payload: bytes | memoryview, layout: Layout) -> tuple[Change, Array]:
-    """The change, and the new segment, which is good until this thread's next call."""
+def decode(old: ByteArray, payload: bytes | memoryview, layout: Layout) -> tuple[Change, ByteArray]:
+    """Returns the change and the new segment. The segment is a scratch buffer, valid until this thread's next call."""
     new = scratch("applied", len(old))
     lanes = layout.read(old)
-    positions, values = room_for_change(lanes)
+    positions, values = scratch_for_change(lanes)
     is_readable, fits, count = _decode(_padded(payload), lanes, *layout[1:], positions, values, layout.lanes(new))
     if not is_readable:
         raise FormatError(_DAMAGED)
@@ -70,18 +97,24 @@ def count_changes(payload: bytes | memoryview, lanes: int) -> int:
     return count
 
 
-def _room_for_stream(changes: int) -> Array:
-    """For the worst case. Only the pages that get written take memory."""
+def _scratch_for_stream(changes: int) -> BitStream:
+    """A buffer for the longest possible stream. Only the pages that get written take memory."""
     return scratch("stream", _MAX_HEADER_BYTES + _MAX_BYTES_PER_CHANGE * changes)
 
 
-def _padded(payload: bytes | memoryview) -> Array:
+def _padded(payload: bytes | memoryview) -> BitStream:
     return as_bytes(b"".join((payload, bytes(rice.PADDING))))
 
 
 @kernel
 def _decode(
-    stream: Array, old: Array, shift: int, mask: int, positions: Array, values: Array, new: Array
+    stream: BitStream,
+    old: LaneArray,
+    shift: int,
+    mask: int,
+    positions: PositionArray,
+    values: LaneArray,
+    new: LaneArray,
 ) -> tuple[bool, bool, int]:
     """Returns whether the stream is readable, whether it fits `old`, and how many positions and values it wrote."""
     if len(old) > min(len(positions), len(values)):
@@ -93,15 +126,22 @@ def _decode(
 
 
 @kernel
-def _count(stream: Array, lanes: int) -> int:
-    """The changes in a stream, or -1 for a bad one."""
+def _count(stream: BitStream, lanes: int) -> int:
+    """Returns the number of changes in a stream, or -1 for a bad stream."""
     base, starts, _ = _read(stream, lanes)
     return starts[LEVELS] if base >= 0 else -1
 
 
 @kernel
 def _encode_difference(
-    old: Array, new: Array, positions: Array, values: Array, shift: int, mask: int, is_fast: bool, stream: Array
+    old: LaneArray,
+    new: LaneArray,
+    positions: PositionArray,
+    values: LaneArray,
+    shift: int,
+    mask: int,
+    is_fast: bool,
+    stream: BitStream,
 ) -> tuple[int, int]:
     """Returns the stream's length, and how many lanes differ."""
     count = find_lanes(old, new, positions, values)
@@ -109,7 +149,9 @@ def _encode_difference(
 
 
 @kernel
-def _encode(old: Array, positions: Array, values: Array, shift: int, mask: int, is_fast: bool, stream: Array) -> int:
+def _encode(
+    old: LaneArray, positions: PositionArray, values: LaneArray, shift: int, mask: int, is_fast: bool, stream: BitStream
+) -> int:
     """Returns the stream's length."""
     base = FLAT_BASE if is_fast or not mask else choose_base(old, shift, mask)
     starts = np.empty(LEVELS + 1, np.int64)
@@ -119,7 +161,8 @@ def _encode(old: Array, positions: Array, values: Array, shift: int, mask: int, 
 
 
 @kernel
-def _write(base: int, starts: Array, rows: Array, stream: Array) -> int:
+def _write(base: int, starts: LevelStarts, rows: RankRows, stream: BitStream) -> int:
+    """Writes the payload into `stream`, and returns its length in bytes."""
     spare = np.empty((2, rows.shape[1]), np.uint32)
     stream[0] = 0
     place = put_bits(stream, 0, base, 8)
@@ -136,7 +179,7 @@ def _write(base: int, starts: Array, rows: Array, stream: Array) -> int:
 
 
 @kernel
-def _read(stream: Array, lanes: int) -> tuple[int, Array, Array]:
+def _read(stream: BitStream, lanes: int) -> tuple[int, LevelStarts, RankRows]:
     """Returns the base, or -1 for a bad stream, and the starts and rows. Only kernels may call it."""
     starts = np.zeros(LEVELS + 1, np.int64)
     end = 8 * (len(stream) - rice.PADDING)
@@ -154,4 +197,5 @@ def _read(stream: Array, lanes: int) -> tuple[int, Array, Array]:
             for row in range(DOWN):
                 place = get_list(stream, place, end, rows[row][first:stop], spare)
     place = get_flags(stream, place, end, rows[DOWN])
-    return (base if end - 8 < place <= end else -1), starts, rows
+    ends_in_last_byte = end - 8 < place <= end
+    return (base if ends_in_last_byte else -1), starts, rows

@@ -13,7 +13,7 @@ import zstandard
 from blake3 import blake3
 
 from p2psync.codec.compression import decompress
-from p2psync.codec.dtypes import BITS, Array, Layout, layout_of
+from p2psync.codec.dtypes import BITS, ByteArray, Layout, layout_of
 from p2psync.codec.limits import (
     MAX_DIMENSIONS,
     MAX_NAME_LENGTH,
@@ -59,6 +59,8 @@ class Entry(Packed, frozen=True, gc=False):
 
 
 class Segment(NamedTuple):
+    """Where one segment lies, and how its bytes are read. It does not hold them."""
+
     entry: Entry
     start: int  # in bytes, within the entry
     size: int
@@ -67,14 +69,15 @@ class Segment(NamedTuple):
 
 
 class Segments(Sequence[Segment]):
-    """Worked out on demand: a table of a few bytes can claim millions."""
+    """A table's segments, by index. Each is worked out on demand, since a table of a few bytes can claim millions."""
 
     def __init__(self) -> None:
-        self._firsts: list[int] = []
+        self._firsts: list[int] = []  # the index of each entry's first segment
         self._wholes: list[Segment] = []  # each entry, as if it were one segment
         self._count = 0
 
     def add(self, entry: Entry, size: int, offset: int) -> range:
+        """Appends an entry's segments, and returns their indices."""
         first = self._count
         self._count += -(-size // SEGMENT_BYTES)
         if self._count > MAX_SEGMENTS:
@@ -111,25 +114,36 @@ def _cut(whole: Segment, start: int) -> Segment:
     return Segment(entry, start, min(SEGMENT_BYTES, size - start), offset + start, layout)
 
 
-class _Encoded(Packed, frozen=True):
+class _EncodedTable(Packed, frozen=True):
+    """A table as it is written and hashed."""
+
     entries: list[Entry]
     ties: list[tuple[str, str]]
 
 
-class _Unread(Packed, frozen=True):
-    """Rows are read one at a time, so that a million copies of one, which compress to nothing, stop at the second."""
+class _RawTable(Packed, frozen=True):
+    """A table with its rows still undecoded.
+
+    They are read one at a time, so that a million copies of one row, which compress to nothing, stop at the second.
+    """
 
     entries: Annotated[list[msgspec.Raw], msgspec.Meta(max_length=MAX_NAMES)]
     ties: Annotated[list[msgspec.Raw], msgspec.Meta(max_length=MAX_NAMES)]
 
 
-class _Tie(Packed, frozen=True):
+class _EncodedTie(Packed, frozen=True):
+    """One row of a table's ties."""
+
     alias: _Name
     name: _Name
 
 
 class Table:
-    """Tensors by name, then side files by name. A tie gives a second name to a tensor, which is stored once."""
+    """What a version holds: its tensors in order of name, then its side files likewise, cut into segments.
+
+    A tie gives a second name to a tensor, which is stored once. A table is checked against the format's limits when it
+    is made, and never changes.
+    """
 
     def __init__(self, entries: Iterable[Entry], ties: Mapping[str, str] | None = None) -> None:
         self.entries = sorted(entries, key=lambda entry: (entry.is_file, entry.name))
@@ -138,10 +152,10 @@ class Table:
         self.files = {entry.name: entry for entry in self.entries if entry.is_file}
         self._check()
         self.segments = Segments()
-        self.spans: dict[Entry, range] = {}
-        self.offsets: dict[Entry, int] = {}
-        self.size = 0
-        self.padded_size = 0
+        self.spans: dict[Entry, range] = {}  # the indices of each entry's segments
+        self.offsets: dict[Entry, int] = {}  # in bytes, with all entries laid end to end and aligned
+        self.size = 0  # in bytes
+        self.padded_size = 0  # with the gaps that align the entries
         for entry in self.entries:
             self._lay_out(entry)
 
@@ -149,7 +163,8 @@ class Table:
         if len(self.tensors) + len(self.files) != len(self.entries):
             raise FormatError("two tensors or two side files have the same name")
         _check_counts(len(self.entries) + len(self.ties), sum(len(entry.shape) for entry in self.entries))
-        if len(longest := max(self.names(), key=len, default="")) > MAX_NAME_LENGTH:
+        longest = max(self.names(), key=len, default="")
+        if len(longest) > MAX_NAME_LENGTH:
             raise FormatError(f"the name {longest[:60]!r}... has more than {MAX_NAME_LENGTH:,} characters")
         for name, entry in self.tensors.items():
             if entry.dtype not in BITS:
@@ -170,7 +185,8 @@ class Table:
         for name, entry in self.files.items():
             if not _FILE_NAME.fullmatch(name) or name.lower().endswith(_WEIGHT_ENDINGS) or name.lower() == TEMPLATES:
                 raise FormatError(f"{name!r} cannot be a side file: it must be a plain file name, and not weights")
-            if (other := folded.setdefault(name.lower(), name)) != name:
+            other = folded.setdefault(name.lower(), name)
+            if other != name:
                 raise FormatError(f"the side files {other!r} and {name!r} are one file on a disk that ignores case")
             if len(entry.shape) != 1:
                 raise FormatError(f"the side file {name!r} has an impossible shape")
@@ -185,7 +201,7 @@ class Table:
     @cached_property
     def encoded(self) -> bytes:
         try:
-            encoded = pack(_Encoded(self.entries, list(self.ties.items())))
+            encoded = pack(_EncodedTable(self.entries, list(self.ties.items())))
         except UnicodeEncodeError as error:
             raise FormatError(f"the tensor name {error.object!r} is not valid Unicode") from error
         if len(encoded) > MAX_TABLE_BYTES:
@@ -202,14 +218,17 @@ class Table:
 
     @classmethod
     def reusing(cls, known: "Table | None", entries: list[Entry], ties: dict[str, str]) -> "Table":
-        """`known` itself if it is the table of these entries, which saves laying them out and encoding them again."""
-        is_same = known is not None and len(entries) == len(known.spans) and known.spans.keys() == set(entries)
-        return known if known is not None and is_same and known.ties == ties else cls(entries, ties)
+        """Makes the table of these entries, or returns `known` if it is that table, to save laying it out again."""
+        if known is not None:
+            has_same_entries = len(entries) == len(known.spans) and known.spans.keys() == set(entries)
+            if has_same_entries and known.ties == ties:
+                return known
+        return cls(entries, ties)
 
     @classmethod
     def from_compressed(cls, data: bytes | memoryview) -> "Table":
         what = "the tensor table"
-        unread = unpack(decompress(data, 1, MAX_TABLE_BYTES, what), _Unread, what)
+        unread = unpack(decompress(data, 1, MAX_TABLE_BYTES, what), _RawTable, what)
         entries = list[Entry]()
         ties = dict[str, str]()
         dimensions = 0
@@ -221,7 +240,7 @@ class Table:
             dimensions += len(entry.shape)
             _check_counts(len(unread.entries) + len(unread.ties), dimensions)
         for row in unread.ties:
-            tie = unpack(row, _Tie, what)
+            tie = unpack(row, _EncodedTie, what)
             if tie.alias in ties:
                 raise FormatError(f"{what} is damaged: {tie.alias!r} is repeated")
             ties[tie.alias] = tie.name
@@ -229,7 +248,7 @@ class Table:
 
     @property
     def tensor_segments(self) -> int:
-        """The segments of side files come after this many."""
+        """The number of segments that belong to tensors. Those of side files come after them."""
         return next((self.spans[entry].start for entry in self.files.values()), len(self.segments))
 
     def tensor(self, name: str) -> Entry | None:
@@ -254,10 +273,12 @@ class Table:
     def counterpart(self, entry: Entry) -> Entry | None:
         """What this table stores under the name of another table's entry, if dtype and shape agree."""
         own = self.files.get(entry.name) if entry.is_file else self.tensor(entry.name)
-        return own if own is not None and (own.dtype, own.shape) == (entry.dtype, entry.shape) else None
+        if own is None or (own.dtype, own.shape) != (entry.dtype, entry.shape):
+            return None
+        return own
 
     def index_of(self, segment: Segment) -> int | None:
-        """This table's segment at the place of another table's."""
+        """The index in this table of the segment at the same place as another table's, if there is one."""
         span = self.spans.get(segment.entry)
         if span is None:
             own = self.counterpart(segment.entry)
@@ -306,12 +327,16 @@ class Source(Protocol):
     @property
     def table(self) -> Table: ...
 
-    def read(self, index: int) -> Array: ...
+    def read(self, index: int) -> ByteArray:
+        """The bytes of the table's segment at this index."""
 
 
-def read_counterpart(source: Source | None, segment: Segment) -> Array | None:
-    index = None if source is None else source.table.index_of(segment)
-    return None if source is None or index is None else source.read(index)
+def read_counterpart(source: Source | None, segment: Segment) -> ByteArray | None:
+    """Reads the old segment for another table's segment, or returns None if `source` has none."""
+    if source is None:
+        return None
+    index = source.table.index_of(segment)
+    return None if index is None else source.read(index)
 
 
 def read_side_files(source: Source) -> dict[str, bytes]:

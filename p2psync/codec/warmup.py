@@ -1,4 +1,4 @@
-"""Compiling the kernels, or loading them from the cache, before they are needed."""
+"""Compiles the kernels, or loads them from the cache, before they are needed."""
 
 from collections.abc import Iterable
 
@@ -13,7 +13,7 @@ from p2psync.codec.table import Entry, Table
 
 
 def warm_up(dtypes: Iterable[str] = ("BF16", "U8")) -> None:
-    """Kernels are compiled for each lane width. By default: bf16 weights, and the bytes of side files."""
+    """Runs the kernels for each dtype, since each lane width compiles apart. The default is bf16 and side files."""
     for dtype in dtypes:
         (segment,) = Table([Entry("", dtype, (1024,))]).segments
         old = np.random.default_rng(0).integers(0, 256, segment.size, np.uint8)
@@ -23,4 +23,5 @@ def warm_up(dtypes: Iterable[str] = ("BF16", "U8")) -> None:
         checksum(new, 0)
         write_changes([(new.copy(), Change(None, old))], threads=1)
         find_change(old, new, segment.layout).applied_to(old)
-        open_frame(make_frame(0, segment, new, sparse.encode_difference(old, new, segment.layout)[0]), segment, old)
+        payload, _ = sparse.encode_difference(old, new, segment.layout)
+        open_frame(make_frame(0, segment, new, payload), segment, old)
