@@ -1,4 +1,25 @@
-"""Lossless sparse weight sync for RL post-training, over a libp2p swarm."""
+"""Lossless sparse weight sync for RL post-training, over a libp2p swarm.
+
+This module has the public names: `Publisher`, `Subscriber`, `diff`, `apply`, two records and the errors. Each package
+below may import only those that come after it. docs/glossary.md defines the words, and docs/design.md has the reasons.
+
+- `cli`: the `p2psync` command.
+- `integrations`: trainers and inference engines, each optional.
+- `simulator`: the swarm's core on modelled links, in virtual time.
+- `client`: `Publisher`, `Subscriber`, `diff` and `apply`.
+- `tensors`: reading changes out of torch tensors, and writing changes into them.
+- `node`: the background process that stores the weights and talks to other nodes.
+- `ipc`: what a node and its clients say to each other.
+- `options`: a node's settings.
+- `store`: a node's home on disk, and its weights in shared memory.
+- `checkpoint`: safetensors files and model folders.
+- `system`: files, memory and ports, as the operating system provides them.
+- `swarm`: the core, which decides what to fetch and send, and does no I/O.
+- `protocol`: the formats of signed records, messages and invites.
+- `codec`: segments, frames and the kernels that code them.
+
+Any package may import the single modules beside this one: `bounded`, `throttling`, `units`, `platforms` and `errors`.
+"""
 
 import importlib
 from typing import TYPE_CHECKING

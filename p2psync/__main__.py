@@ -1,4 +1,4 @@
-"""Where the command line starts."""
+"""The entry point of the `p2psync` command. It holds back signals before it begins the slow imports."""
 
 import sys
 

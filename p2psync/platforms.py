@@ -1,4 +1,4 @@
-"""A node needs Unix sockets that pass descriptors, and POSIX locks. Windows has neither."""
+"""Refuses to run on Windows, which lacks the POSIX locks and the passing of descriptors that a node needs."""
 
 import sys
 

@@ -1,4 +1,4 @@
-"""Quantities as people write them. Each parser raises a ValueError that says what it allows."""
+"""Parses shares, times, sizes and rates as people write them. Each parser's ValueError says what it allows."""
 
 import math
 import re
@@ -12,11 +12,11 @@ T = TypeVar("T")
 _PREFIXES = {"": 1.0, "k": 1e3, "m": 1e6, "g": 1e9, "t": 1e12, "ki": 2.0**10, "mi": 2.0**20, "gi": 2.0**30}
 _SECONDS = {"us": 1e-6, "µs": 1e-6, "ms": 1e-3, "s": 1.0, "sec": 1.0, "min": 60.0, "h": 3600.0}
 _QUANTITY = re.compile(r"([-+]?(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][-+]?[0-9]+)?)\s*(\S*)")
-_DATA_UNIT = re.compile(r"((?i:[kmg]i|[kmgt]|))(B|b|(?i:bits?|bytes?))(/s|ps|)")
+_DATA_UNIT = re.compile(r"((?i:[kmg]i|[kmgt]|))(B|b|(?i:bits?|bytes?))(/s|ps|)")  # prefix, bits or bytes, per second
 
 
 def parse_share(value: object) -> float:
-    """5% and 0.05 are the same."""
+    """Returns a share from 0 to 1. `5%` and `0.05` are the same."""
     number, unit = _split(value)
     share = {"": number, "%": number / 100}.get(unit, math.nan)
     if not 0 <= share <= 1:
@@ -26,14 +26,16 @@ def parse_share(value: object) -> float:
 
 def parse_seconds(value: object) -> float:
     number, unit = _split(value)
-    seconds = 0.0 if (number, unit) == (0, "") else number * _SECONDS.get(unit.lower(), math.nan)
+    if number == 0 and not unit:
+        return 0.0
+    seconds = number * _SECONDS.get(unit.lower(), math.nan)
     if not seconds >= 0:
         raise ValueError("a time from 0 up, in ms, s, min or h, like 80 ms")
     return seconds
 
 
 def parse_bytes(value: object) -> float:
-    """`Mb` is refused: it should mean megabits, and is often meant as megabytes."""
+    """Returns a size in bytes. `Mb` is refused: it should mean megabits, and is often meant as megabytes."""
     number, unit = _split(value)
     match = _DATA_UNIT.fullmatch(unit)
     if not match or match[3] or not _is_bytes(match[2]) or not number > 0:
@@ -42,7 +44,7 @@ def parse_bytes(value: object) -> float:
 
 
 def parse_rate(value: object) -> float:
-    """In bytes a second."""
+    """Returns a rate in bytes a second."""
     number, unit = _split(value)
     match = _DATA_UNIT.fullmatch(unit)
     if not match or not number > 0 or (not match[3] and not match[2].lower().startswith("bit")):
@@ -51,6 +53,7 @@ def parse_rate(value: object) -> float:
 
 
 def parse_named(parse: Callable[[object], T], value: object, name: str) -> T:
+    """Calls one of the parsers, and turns its ValueError into a `UsageError` that names the option."""
     try:
         return parse(value)
     except ValueError as allowed:
@@ -62,6 +65,8 @@ def _is_bytes(unit: str) -> bool:
 
 
 def _split(value: object) -> tuple[float, str]:
-    """NaN for anything that is not a finite number with perhaps a unit."""
+    """Returns the number and its unit, which may be empty. The number is NaN for anything but a finite quantity."""
     match = _QUANTITY.fullmatch(str(value).strip())
-    return (float(match[1]), match[2]) if match and math.isfinite(float(match[1])) else (math.nan, "")
+    if not match or not math.isfinite(float(match[1])):
+        return math.nan, ""
+    return float(match[1]), match[2]
