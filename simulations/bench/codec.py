@@ -34,6 +34,8 @@ LINKS = {"10 Mbit/s": 1e7, "100 Mbit/s": 1e8, "1 Gbit/s": 1e9, "10 Gbit/s": 1e10
 
 
 class Result(NamedTuple):
+    """What one format costs for one step: the patch's bytes, the time at each end, and memory."""
+
     format: Format
     size: int
     encode_seconds: float

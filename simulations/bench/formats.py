@@ -20,6 +20,8 @@ from simulations.bench.steps import State, copy_into
 
 
 class Format(NamedTuple):
+    """A way to encode a step and to apply the result, which the benchmarks compare with the others."""
+
     name: str
     encode: Callable[[State, State], Any]  # to bytes, arrays or tensors, in lists or tuples
     apply: Callable[[State, Any], object]

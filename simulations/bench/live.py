@@ -170,8 +170,8 @@ def _recorded_state(checkpoints: list[Path], version: int) -> State:
 
 
 def memory_row(label: str, model_bytes: int, peaks: dict[str, int]) -> list[str]:
-    allowance = 1.15 * model_bytes + 300e6
-    return [label, size(model_bytes), *(f"{size(peak)} ({peak / allowance:.2f})" for peak in peaks.values())]
+    budget = 1.15 * model_bytes + 300e6
+    return [label, size(model_bytes), *(f"{size(peak)} ({peak / budget:.2f})" for peak in peaks.values())]
 
 
 MEMORY_TITLE = "Memory of a node and its client; in brackets, as a share of 1.15 models + 300 MB"

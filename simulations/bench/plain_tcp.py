@@ -13,6 +13,8 @@ _WARM_UP_SECONDS = 5.0  # slow start overshoots what the connection can keep up
 
 @dataclass(frozen=True)
 class TcpThroughput:
+    """The payload that one TCP connection carried, in Mbit/s."""
+
     congestion: str  # as the sending socket reports it
     mbit: float
 

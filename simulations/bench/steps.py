@@ -21,6 +21,8 @@ _RECORDED_STEPS = 16
 
 
 class Step(NamedTuple):
+    """A model's weights before and after one training step."""
+
     label: str
     old: State
     new: State

@@ -49,7 +49,8 @@ def _new_host() -> IHost:
 
 async def _receive(size: int, report: Connection) -> None:
     async def drain(stream: INetStream) -> None:
-        received = first = len(await stream.read(_BLOCK_BYTES))
+        first = len(await stream.read(_BLOCK_BYTES))
+        received = first
         start = time.perf_counter()
         while received < size:
             received += len(await stream.read(_BLOCK_BYTES))

@@ -42,7 +42,8 @@ def float_step(label: str, shapes: list[tuple[int, ...]], noise: float, dtype: t
     for number, shape in enumerate(shapes):
         name = f"model.layers.{number // 500}.experts.{number % 500}.weight"
         before, after = master_pair(shape, noise if number % every == 0 else 0.0, number)
-        old[name], new[name] = before.to(dtype), after.to(dtype)
+        old[name] = before.to(dtype)
+        new[name] = after.to(dtype)
     return Step(label, old, new)
 
 

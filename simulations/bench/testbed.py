@@ -21,6 +21,8 @@ _PATIENCE_SECONDS = 600
 
 @dataclass(frozen=True)
 class Network:
+    """The links of a source and its receivers, as a benchmark asks for them."""
+
     source_mbit: float
     receivers_mbit: tuple[float, ...]  # the uplink of each
     downlink_mbit: float | None = None
@@ -38,6 +40,8 @@ class Network:
 
 @dataclass(frozen=True)
 class Testbed:
+    """The hosts that were built for a `Network`."""
+
     network: Network
     source: Host
     receivers: list[Host]
@@ -70,6 +74,8 @@ class Delivery:
 
 @dataclass(frozen=True)
 class Traffic:
+    """Bytes so far: those that the source has sent, and those that all receivers together have received."""
+
     source_sent: int
     receivers_received: int
 

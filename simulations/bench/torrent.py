@@ -57,6 +57,8 @@ _SETTINGS: dict[str, Any] = {
 
 
 class _Peer:
+    """A libtorrent session on one test host, with one torrent."""
+
     def __init__(self, host: Host, torrent: bytes, folder: Path, settings: dict[str, Any]) -> None:
         self.endpoint = host.address, _PORT
         with host.entered():  # its threads start here, and so open their sockets on the host

@@ -35,12 +35,14 @@ table inet lab {
 
 
 class Lost(NamedTuple):
+    """What a link's loss has dropped so far."""
+
     packets: int
     bytes: int
 
 
 class Core:
-    """Hosts are known by their numbers."""
+    """The router that joins all modems. `Lab` owns it, and names each host to it by the host's number."""
 
     def __init__(self, namespace: Namespace, cleanup: ExitStack) -> None:
         self._namespace = namespace

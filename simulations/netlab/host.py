@@ -17,6 +17,8 @@ _WITH_LAB_NAMES = 'for file in hosts resolv.conf; do mount --bind "$0/$file" "/e
 
 @dataclass(frozen=True, eq=False)
 class Host:
+    """One host of a lab, made by `Lab.add_host`. Tests open sockets and start programs on it."""
+
     number: int
     dns_name: str
     addresses: dict[IpVersion, str]  # as others see it, so behind NAT the modem's

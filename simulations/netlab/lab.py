@@ -25,6 +25,8 @@ def open_lab() -> Iterator["Lab"]:
 
 
 class Lab:
+    """Adds hosts around one core router, and cuts them off. `open_lab` makes it, and removes all that it built."""
+
     def __init__(self, cleanup: ExitStack) -> None:
         self.name = f"p2psync-{os.getpid()}-{secrets.token_hex(3)}"  # the start of its namespaces' names
         self._cleanup = cleanup
@@ -46,7 +48,8 @@ class Lab:
         """Each host has new addresses. One behind NAT has only IPv4."""
         if self._count == MAX_HOSTS:
             raise LabError(f"a lab has addresses for {MAX_HOSTS} hosts")
-        number = self._count = self._count + 1
+        self._count += 1
+        number = self._count
         public = {version: public_address(number, version) for version in ip if nat is None or version == 4}
         own = public if nat is None else dict.fromkeys(public, private_address(number))
         modem = self._add_namespace(f"modem{number}")

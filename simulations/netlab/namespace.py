@@ -12,7 +12,7 @@ _CLONE_NEWNET = 0x40000000
 
 
 class LabError(Exception):
-    pass
+    """A command that builds the lab has failed, or the lab is full."""
 
 
 def run(*command: str, script: str = "") -> str:
@@ -23,6 +23,8 @@ def run(*command: str, script: str = "") -> str:
 
 
 class Namespace:
+    """A named network namespace, in which commands run. `Lab` creates and deletes it."""
+
     def __init__(self, name: str) -> None:
         self.name = name
         self._path = Path("/run/netns", name)

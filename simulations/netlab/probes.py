@@ -23,6 +23,8 @@ _BLOCK_BYTES = 1 << 18
 
 @dataclass(frozen=True)
 class Datagrams:
+    """What became of a series of UDP datagrams: the share lost, how many came out of order, and each one's delay."""
+
     loss: float
     reordered: int
     delays_ms: list[float]  # one way
