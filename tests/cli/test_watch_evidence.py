@@ -12,7 +12,7 @@ import torch
 
 from p2psync import CheckpointError
 from p2psync.cli.watch import watcher as watching
-from p2psync.cli.watch.needs import what_the_config_misses
+from p2psync.cli.watch.missing_weights import what_the_config_misses
 from p2psync.client.checkpoints import open_checkpoint
 from p2psync.codec.table import Table
 from p2psync.store.home.home import Home

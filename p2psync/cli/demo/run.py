@@ -11,9 +11,9 @@ import torch
 
 import p2psync
 from p2psync.cli.demo.digest import model_digest
-from p2psync.cli.demo.follower import LOOPBACK, PATIENCE_SECONDS, QUESTION, Applied, Follower, Orders
 from p2psync.cli.demo.grpo import ANSWER_TOKENS, Trainer
 from p2psync.cli.demo.policies import Policy, ToyPolicy, TransformersPolicy, require_transformers
+from p2psync.cli.demo.worker import LOOPBACK, PATIENCE_SECONDS, QUESTION, Applied, DemoWorker, WorkerSetup
 from p2psync.cli.ui import output
 from p2psync.client.checkpoints import locate, open_checkpoint
 from p2psync.codec.warmup import warm_up
@@ -38,7 +38,7 @@ def run_demo(model: str | None, loss_text: str, steps: int) -> None:
         open_checkpoint(folder)  # its errors are clearer than those of Transformers
     with ExitStack() as stack:
         homes = Path(stack.enter_context(TemporaryDirectory(prefix="p2psync-demo-")))
-        followers = [stack.enter_context(closing(Follower(name))) for name in "ABC"]
+        followers = [stack.enter_context(closing(DemoWorker(name))) for name in "ABC"]
         with output.bar("Loading the model and compiling the kernels"):
             warm_up()
             torch.manual_seed(0)
@@ -65,12 +65,12 @@ class _Demo:
         self._homes = homes
         self._loss = loss
         self._weights = sum(parameter.numel() for parameter in policy.model.parameters())
-        self._joined: list[Follower] = []
+        self._joined: list[DemoWorker] = []
         self._results: list[Applied] = []
         self._names: dict[str, str] = {}  # by peer id
         self._rollouts = Counter[str]()
 
-    def run(self, followers: list[Follower], steps: int) -> None:
+    def run(self, followers: list[DemoWorker], steps: int) -> None:
         *early, late = followers
         late_step = (steps + 1) // 2
         trainer = Trainer(self._policy, generate=self._generate)
@@ -107,11 +107,11 @@ class _Demo:
         self._rollouts.update(self._names[rollout.node] for rollout in rollouts)
         return rollouts
 
-    def _join(self, followers: list[Follower], invite: str, peers: list[str]) -> list[list[str]]:
+    def _join(self, followers: list[DemoWorker], invite: str, peers: list[str]) -> list[list[str]]:
         """Returns their addresses, once they hold what has been published so far."""
         is_toy = isinstance(self._policy, ToyPolicy)
         for follower in followers:
-            follower.send(Orders(invite, str(self._homes / follower.name), peers, is_toy, self._loss))
+            follower.send(WorkerSetup(invite, str(self._homes / follower.name), peers, is_toy, self._loss))
         addresses = [follower.receive(list[str]) for follower in followers]
         self._joined += followers
         for follower, (address, *_) in zip(followers, addresses, strict=True):

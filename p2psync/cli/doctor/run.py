@@ -10,8 +10,8 @@ from pathlib import Path
 import msgspec
 
 from p2psync.cli.doctor.check import Check
-from p2psync.cli.doctor.local import ask_node, check_home
-from p2psync.cli.doctor.reach import MAX_DIALS, check_dials, check_mirror, dial
+from p2psync.cli.doctor.home_checks import ask_node, check_home
+from p2psync.cli.doctor.network_checks import MAX_DIALS, check_dials, check_mirror, dial
 from p2psync.cli.ui import output
 from p2psync.codec.pool import available_threads
 from p2psync.errors import Error, HomeError

@@ -15,7 +15,7 @@ _MAX_ROWS = 10
 
 
 @dataclass
-class _Touched:
+class _TouchedTensor:
     name: str
     dtype: str
     shape: tuple[int, ...]
@@ -24,14 +24,14 @@ class _Touched:
 
 
 def run_inspect(path: Path, as_json: bool) -> None:
-    touched: dict[Entry, _Touched] = {}
+    touched: dict[Entry, _TouchedTensor] = {}
     with path.open("rb") as file:
         try:
             reader = PatchReader(file)
             for frame in reader.frames():
                 segment = reader.table.segments[frame.segment]
                 entry = segment.entry
-                tally = touched.setdefault(entry, _Touched(entry.name, entry.dtype, entry.shape))
+                tally = touched.setdefault(entry, _TouchedTensor(entry.name, entry.dtype, entry.shape))
                 tally.changed += count_changes(frame, segment)
                 tally.patch_bytes += HEADER.size + len(frame.payload)
         except FormatError as error:

@@ -31,7 +31,7 @@ class Tally:
 
 
 @dataclass
-class Step:
+class StepSizes:
     whole: Tally = field(default_factory=Tally)  # with the side files' bytes, and a table that changed
     layers: dict[str, Tally] = field(default_factory=dict)
     wide: Tally = field(default_factory=Tally)  # of the tensors in fp32 or fp64
@@ -44,13 +44,13 @@ def layer_of(name: str) -> str:
     return numbered[1] if numbered else name.rpartition(".")[0] or name
 
 
-def measure_step(old: Source, new: Source, threads: int, progress: Callable[[int], object]) -> Step:
+def measure_step(old: Source, new: Source, threads: int, progress: Callable[[int], object]) -> StepSizes:
     def measure(index: int) -> Tally:
         segment, (_, frame, changed) = table.segments[index], compare_segment(old, new, index, is_fast=False)
         return Tally(segment.size // segment.layout.width, changed, segment.size, len(frame))
 
     table = new.table
-    step = Step()
+    step = StepSizes()
     step.whole.patch_bytes = len(encode_table(None if table.digest == old.table.digest else table))
     step.unmatched = sum(old.table.counterpart(entry) is None for entry in table.tensors.values())
     for segment, tally in zip(table.segments, ordered_map(measure, range(len(table.segments)), threads), strict=True):

@@ -8,14 +8,14 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, NullFormatter
 
-from p2psync.cli.profile.report import Report, rate
+from p2psync.cli.profile.report import ProfileReport, rate
 from p2psync.cli.ui.output import printable, size
 
 _MAX_LABELS = 16
 _MAX_LABEL_LENGTH = 32
 
 
-def plot(path: Path, report: Report) -> None:
+def plot(path: Path, report: ProfileReport) -> None:
     figure = Figure(figsize=(11, 4.4), layout="constrained")
     by_step, by_layer = figure.subplots(1, 2)
     _draw_sizes(by_step, report)
@@ -32,7 +32,7 @@ def plot(path: Path, report: Report) -> None:
     figure.savefig(path, dpi=110)
 
 
-def _draw_sizes(axes: Axes, report: Report) -> None:
+def _draw_sizes(axes: Axes, report: ProfileReport) -> None:
     axes.plot([max(step.whole.dense_bytes, 1) for step in report.steps], "s--", color="grey", label="dense weights")
     axes.plot([step.whole.patch_bytes for step in report.steps], "o-", label="patch")
     axes.set(yscale="log", xlim=(-0.5, len(report.steps) - 0.5))

@@ -4,15 +4,15 @@ from dataclasses import asdict, dataclass
 from functools import cached_property
 from typing import Any
 
-from p2psync.cli.profile.measure import Step, Tally
+from p2psync.cli.profile.measure import StepSizes, Tally
 from p2psync.cli.ui.ordering import natural_order
 from p2psync.cli.ui.output import size
 
 
 @dataclass(frozen=True)
-class Report:
+class ProfileReport:
     names: list[str]  # one more than the steps
-    steps: list[Step]
+    steps: list[StepSizes]
     step_seconds: float
 
     @cached_property

@@ -9,8 +9,8 @@ from itertools import pairwise
 from pathlib import Path
 
 from p2psync.checkpoint.folder import is_shard, may_hold_weights, weight_files
-from p2psync.cli.profile.measure import Step, Tally, measure_step
-from p2psync.cli.profile.report import Report, rate
+from p2psync.cli.profile.measure import StepSizes, Tally, measure_step
+from p2psync.cli.profile.report import ProfileReport, rate
 from p2psync.cli.ui import output
 from p2psync.cli.ui.ordering import natural_order
 from p2psync.cli.ui.plots import check_plot_path
@@ -56,7 +56,7 @@ def run_profile(
     with output.bar("Comparing", sum(sizes[1:]), is_hidden=as_json) as progress:
         pairs = pairwise(map(opened, paths))
         steps = [measure_step(old, new, threads or available_threads(), progress.advance) for old, new in pairs]
-    report = Report(names, steps, step_seconds)
+    report = ProfileReport(names, steps, step_seconds)
     if as_json:
         print(json.dumps(report.as_json()))
     else:
@@ -94,7 +94,7 @@ def _is_numbered_checkpoint(path: Path) -> bool:
         return False
 
 
-def _show(report: Report) -> None:
+def _show(report: ProfileReport) -> None:
     count = len(report.steps)
     total = report.total
     layers = list(report.layers.items())
@@ -133,7 +133,7 @@ def _times(tally: Tally) -> str:
     return f"{times:,.0f}x" if times >= 10 else f"{times:.1f}x"
 
 
-def _advice(names: list[str], steps: list[Step]) -> list[str]:
+def _advice(names: list[str], steps: list[StepSizes]) -> list[str]:
     advice = []
     if any(step.wide.share_changed > 0.5 and 2 * step.wide.patch_bytes > step.whole.patch_bytes for step in steps):
         advice.append("most fp32 weights change. If the workers run in bf16, add --dtype bfloat16")

@@ -13,7 +13,7 @@ class Doubt(NamedTuple):
     line: str
 
 
-class Patience:
+class DoubtTimer:
     """Times each doubt across checkpoints, since a trainer may delete each one sooner. `Watcher` has one."""
 
     def __init__(self) -> None:

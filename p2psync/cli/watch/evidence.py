@@ -6,9 +6,9 @@ from p2psync.cli.ui.ordering import natural_order
 from p2psync.cli.watch.doubts import Doubt
 from p2psync.cli.watch.listing import Stamp, index_saved_at, saved_at, side_files_in, weights_in
 from p2psync.cli.watch.markers import MARKER, has_marker, signs_of_a_marker_to_come, why_not_tracked
-from p2psync.cli.watch.record import Record
+from p2psync.cli.watch.record import WatchRecord
 from p2psync.cli.watch.resaving import Resave
-from p2psync.cli.watch.survey import Counts, Opened
+from p2psync.cli.watch.survey import OpenedCheckpoint, TensorCounts
 
 _INDEX_GAP = 5 * 10**9  # nanoseconds. A quick copy also writes files in any order
 
@@ -16,7 +16,7 @@ _INDEX_GAP = 5 * 10**9  # nanoseconds. A quick copy also writes files in any ord
 class Evidence:
     """One checkpoint that has opened, beside the record of those before it. `Watcher` makes one at each look."""
 
-    def __init__(self, path: Path, stamp: Stamp, opened: Opened, record: Record) -> None:
+    def __init__(self, path: Path, stamp: Stamp, opened: OpenedCheckpoint, record: WatchRecord) -> None:
         self._path = path
         self._stamp = stamp
         self._weights = weights_in(stamp)
@@ -81,7 +81,7 @@ class Evidence:
             return "it is older than a later checkpoint that was published"
         return None
 
-    def doubts(self, last_counts: Counts | None, was_seen_arriving: bool) -> list[Doubt]:
+    def doubts(self, last_counts: TensorCounts | None, was_seen_arriving: bool) -> list[Doubt]:
         doubts = self._doubts_of_bytes()
         is_split = not was_seen_arriving and self._is_split_by_its_index()
         if is_split or (self._resave is not None and self._resave.lacks_a_new_index()):

@@ -6,7 +6,7 @@ from p2psync.cli.ui.output import complain
 from p2psync.cli.watch.listing import Stamp, stamp_of, weights_in, why_ignored
 
 
-class Ignored:
+class IgnoredPaths:
     """Gives one line for each that has stopped changing, since its name may be meant to stay. `Watcher` has one."""
 
     def __init__(self, still_seconds: float) -> None:

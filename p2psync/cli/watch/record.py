@@ -7,20 +7,20 @@ from pathlib import Path
 from urllib.parse import unquote
 
 from p2psync.cli.watch.listing import Stamp
-from p2psync.cli.watch.survey import Content, Survey
+from p2psync.cli.watch.survey import CheckpointSurvey, ContentId
 from p2psync.codec.packing import Packed, pack, unpack
 from p2psync.store.home.home import Home
 from p2psync.system.files import write_whole
 
 
-class Done(Packed, frozen=True):
+class RecordEntry(Packed, frozen=True):
     """A checkpoint as it was when it was published or skipped. Release 0.1.0 wrote the first four fields."""
 
     weights: Stamp
     is_overtaken: bool  # it was incomplete when a later one was published
-    content: Content | None = None  # as of when it last opened
+    content: ContentId | None = None  # as of when it last opened
     turn: int = 0  # counts publications, and is 0 if it was skipped
-    survey: Survey | None = None
+    survey: CheckpointSurvey | None = None
     side_files: Stamp | None = None
     version: int = 0  # that it became, if that is known
     doubts: tuple[str, ...] = ()  # the keys of those that it was published in spite of
@@ -29,8 +29,8 @@ class Done(Packed, frozen=True):
     is_copied: bool = False  # it has moved with its folder since, so new times and inodes mean nothing
 
 
-class Record:
-    """Owns the file, which has a `Done` by URI for every folder that the home has watched. `Watcher` has one.
+class WatchRecord:
+    """Owns the file, which has a `RecordEntry` by URI for every folder that the home has watched. `Watcher` has one.
 
     A `place` is a folder's URI, and a `name` a checkpoint's name as a URI spells it.
     """
@@ -39,26 +39,26 @@ class Record:
         self._file = home / "watched"
         self.folder = folder
         self.here = folder.as_uri().removesuffix("/")
-        self.places: dict[str, dict[str, Done]] = {self.here: {}}
+        self.places: dict[str, dict[str, RecordEntry]] = {self.here: {}}
         if self._file.is_file():
-            for key, done in unpack(self._file.read_bytes(), dict[str, Done], str(self._file)).items():
+            for key, done in unpack(self._file.read_bytes(), dict[str, RecordEntry], str(self._file)).items():
                 place, _, name = key.rpartition("/")
                 self.places.setdefault(place, {})[name] = done
         self._is_saved = True
 
-    def get(self, path: Path, place: str | None = None) -> Done | None:
+    def get(self, path: Path, place: str | None = None) -> RecordEntry | None:
         """That of the checkpoint with this name, by default in the watched folder."""
         return self.places[place or self.here].get(_name_of(path))
 
-    def put(self, path: Path, done: Done) -> None:
+    def put(self, path: Path, done: RecordEntry) -> None:
         self.places[self.here][_name_of(path)] = done
         self._is_saved = False
 
-    def checkpoints(self, place: str | None = None) -> dict[Path, Done]:
+    def checkpoints(self, place: str | None = None) -> dict[Path, RecordEntry]:
         """By the paths that they would have in the watched folder."""
         return {self._path_of(name): done for name, done in self.places[place or self.here].items()}
 
-    def last(self, place: str | None = None) -> tuple[Path, Done] | None:
+    def last(self, place: str | None = None) -> tuple[Path, RecordEntry] | None:
         """The one that was published last."""
         named = self.places[place or self.here]
         name = max(named, key=lambda name: named[name].turn, default=None)

@@ -1,8 +1,8 @@
 """A checkpoint whose files have changed since it was done: was it completed, or is a trainer saving over it?"""
 
 from p2psync.cli.watch.listing import Stamp, index_saved_at, saved_at
-from p2psync.cli.watch.record import Done, Record
-from p2psync.cli.watch.survey import Sketch, Survey
+from p2psync.cli.watch.record import RecordEntry, WatchRecord
+from p2psync.cli.watch.survey import CheckpointSurvey, FileSketch
 
 
 class Resave:
@@ -14,7 +14,7 @@ class Resave:
 
     OLD_END = "old end"  # the key of a doubt
 
-    def __init__(self, done: Done, weights: Stamp, survey: Survey) -> None:
+    def __init__(self, done: RecordEntry, weights: Stamp, survey: CheckpointSurvey) -> None:
         self._done = done
         self._weights = weights
         self._survey = survey
@@ -34,7 +34,7 @@ class Resave:
         is_in_doubt = bool(self._kept) and not self._is_filled() and self._ends_an_earlier_save()
         return is_in_doubt and index_saved_at(self._weights) != saved_at(self._weights)
 
-    def file_with_its_old_end(self, record: Record) -> str | None:
+    def file_with_its_old_end(self, record: WatchRecord) -> str | None:
         """One that was written over in place, and may be so only in part. Frozen layers look the same."""
         for file in self.rewritten:
             old = self._before.get(file.name)
@@ -44,7 +44,7 @@ class Resave:
                 return file.file_name
         return None
 
-    def is_correction(self, last: Done | None) -> bool:
+    def is_correction(self, last: RecordEntry | None) -> bool:
         """Whether this is the same step with what it lacked, and not a save by a trainer that has resumed."""
         if self._is_filled() or (self._kept and self._ends_an_earlier_save()):
             return True
@@ -73,11 +73,11 @@ class Resave:
             file.samples != self._before[file.name].samples for file in self.rewritten
         )
 
-    def _has_only_a_new_end(self, file: Sketch) -> bool:
+    def _has_only_a_new_end(self, file: FileSketch) -> bool:
         old = self._before.get(file.name)
         return old is not None and old.inode == file.inode and not file.ends_like(old)
 
-    def _is_end_frozen(self, old: Sketch, record: Record) -> bool:
+    def _is_end_frozen(self, old: FileSketch, record: WatchRecord) -> bool:
         """Whether another step has ended in the same bytes."""
         surveys = (done.survey for done in record.checkpoints().values() if done.survey is not None)
         files = (file for survey in surveys for file in survey.files)

@@ -10,7 +10,7 @@ import numpy as np
 from blake3 import blake3
 
 from p2psync.checkpoint.folder import reading, weight_files
-from p2psync.cli.watch.needs import what_the_config_misses
+from p2psync.cli.watch.missing_weights import what_the_config_misses
 from p2psync.client.checkpoints import open_checkpoint
 from p2psync.codec.packing import Packed
 from p2psync.codec.table import Table, read_side_files
@@ -23,14 +23,14 @@ _BLOCK_BYTES = 4 << 20  # a multiple of the largest unit in which Linux caches a
 _SAMPLES = 16
 
 
-class Content(Packed, frozen=True):
+class ContentId(Packed, frozen=True):
     """What tells weights that were saved from old ones that were touched, renamed or copied."""
 
     digest: bytes
     inodes: list[int]
 
 
-class Sketch(Packed, frozen=True):
+class FileSketch(Packed, frozen=True):
     """Enough of one file of weights to tell, once it has changed, which part of it did."""
 
     name: bytes
@@ -44,48 +44,48 @@ class Sketch(Packed, frozen=True):
     def file_name(self) -> str:
         return os.fsdecode(self.name)
 
-    def fills(self, before: "Sketch") -> bool:
+    def fills(self, before: "FileSketch") -> bool:
         """Whether this is that file with some of its zeros written, and not another save."""
         changed = [old for old, new in zip(before.samples, self.samples, strict=True) if old != new]
         had_more_zeros = self.zero_pages < before.zero_pages or changed.count(0) > 1  # a small file has no whole page
         # The writer may have stopped inside one sample.
         return self.size == before.size and had_more_zeros and len(changed) - changed.count(0) <= 1
 
-    def ends_like(self, other: "Sketch") -> bool:
+    def ends_like(self, other: "FileSketch") -> bool:
         """Two samples, since the last alone is often a norm's weight, which seldom changes."""
         return self.size == other.size and self.samples[-2:] == other.samples[-2:]
 
 
-class Counts(Packed, frozen=True):
+class TensorCounts(Packed, frozen=True):
     """Of a version's tensors. Either number alone can fall by chance, with the way that ties are saved or found."""
 
     names: int
     stored: int
 
     @classmethod
-    def of(cls, table: Table) -> "Counts":
+    def of(cls, table: Table) -> "TensorCounts":
         return cls(len(table.names()), len(table.tensors))
 
-    def is_fewer_than(self, other: "Counts") -> bool:
+    def is_fewer_than(self, other: "TensorCounts") -> bool:
         return self.names < other.names and self.stored < other.stored
 
 
-class Survey(Packed, frozen=True):
-    files: list[Sketch]
-    counts: Counts
+class CheckpointSurvey(Packed, frozen=True):
+    files: list[FileSketch]
+    counts: TensorCounts
     side_files: dict[str, int]  # checksums, by name
 
-    def file(self, name: bytes) -> Sketch | None:
+    def file(self, name: bytes) -> FileSketch | None:
         return next((sketch for sketch in self.files if sketch.name == name), None)
 
 
-class Opened(NamedTuple):
-    content: Content
-    survey: Survey
+class OpenedCheckpoint(NamedTuple):
+    content: ContentId
+    survey: CheckpointSurvey
     missing: str | None  # what its config needs, and it lacks
 
 
-def open_and_survey(path: Path) -> Opened:
+def open_and_survey(path: Path) -> OpenedCheckpoint:
     with warnings.catch_warnings(action="ignore"):  # publishing gives them
         checkpoint = open_checkpoint(path)
         if not checkpoint.table.tensors:
@@ -94,19 +94,19 @@ def open_and_survey(path: Path) -> Opened:
         missing = what_the_config_misses(checkpoint.table, side_files)
     content, sketches = read_weights(path)
     checksums = {name: zlib.crc32(text) for name, text in side_files.items()}
-    return Opened(content, Survey(sketches, Counts.of(checkpoint.table), checksums), missing)
+    return OpenedCheckpoint(content, CheckpointSurvey(sketches, TensorCounts.of(checkpoint.table), checksums), missing)
 
 
-def read_weights(path: Path) -> tuple[Content, list[Sketch]]:
+def read_weights(path: Path) -> tuple[ContentId, list[FileSketch]]:
     digest = blake3()
     sketches = []
     for file in weight_files(path):
         with reading(file):
             sketches.append(_sketch(file, digest))
-    return Content(digest.digest(), [sketch.inode for sketch in sketches]), sketches
+    return ContentId(digest.digest(), [sketch.inode for sketch in sketches]), sketches
 
 
-def _sketch(path: Path, digest: blake3) -> Sketch:
+def _sketch(path: Path, digest: blake3) -> FileSketch:
     """Adds the file's bytes to `digest`."""
     file = RawFile.open(path, os.O_RDONLY | os.O_NONBLOCK)
     found = os.fstat(file.descriptor)
@@ -120,7 +120,7 @@ def _sketch(path: Path, digest: blake3) -> Sketch:
         zero_pages += zeros
         if zeros and are_zeros_unwritten(file, start, _BLOCK_BYTES):
             unwritten_pages += zeros
-    return Sketch(os.fsencode(path.name), found.st_size, found.st_ino % 2**63, zero_pages, unwritten_pages, samples)
+    return FileSketch(os.fsencode(path.name), found.st_size, found.st_ino % 2**63, zero_pages, unwritten_pages, samples)
 
 
 def _count_zero_pages(block: bytes) -> int:

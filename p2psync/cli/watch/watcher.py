@@ -13,14 +13,14 @@ from p2psync.checkpoint.folder import weight_files
 from p2psync.checkpoint.rival_weights import rivals_of
 from p2psync.cli.ui.ordering import natural_order
 from p2psync.cli.ui.output import complain
-from p2psync.cli.watch.doubts import DOUBT_SECONDS, Doubt, Patience
+from p2psync.cli.watch.doubts import DOUBT_SECONDS, Doubt, DoubtTimer
 from p2psync.cli.watch.evidence import Evidence
-from p2psync.cli.watch.ignored import Ignored
+from p2psync.cli.watch.ignored import IgnoredPaths
 from p2psync.cli.watch.listing import Stamp, inode_of, numbered_in, side_files_in, stamp_of, weights_in, why_ignored
 from p2psync.cli.watch.markers import has_marker
-from p2psync.cli.watch.moves import Moves
-from p2psync.cli.watch.record import Done, Record
-from p2psync.cli.watch.survey import Counts, Opened, open_and_survey, read_weights
+from p2psync.cli.watch.moved_runs import MoveDetector
+from p2psync.cli.watch.record import RecordEntry, WatchRecord
+from p2psync.cli.watch.survey import OpenedCheckpoint, TensorCounts, open_and_survey, read_weights
 from p2psync.errors import CheckpointError, Error
 from p2psync.store.disk.kept_versions import open_kept
 from p2psync.store.home.home import Home
@@ -38,7 +38,7 @@ class _Candidate:
     stamp: Stamp
     since: float
     was_seen_arriving: bool = False  # a file was missing, short or hollow. This outlasts changes
-    opened: Opened | None = None
+    opened: OpenedCheckpoint | None = None
     is_broken: bool = False  # it does not open, and will not until its files change
     obstacle: str | None = None  # why it is not published yet
     doubts: list[Doubt] = field(default_factory=list)
@@ -59,13 +59,13 @@ class Watcher:
             complain(f"{folder} does not exist yet; waiting for it")
         self._folder = folder.resolve()
         self._home = home
-        self._record = Record(home, self._folder)
-        self._moves = Moves(self._record)
+        self._record = WatchRecord(home, self._folder)
+        self._moves = MoveDetector(self._record)
         self._seen: dict[Path, _Candidate] = {}
-        self._patience = Patience()
-        self._counts_of_version: tuple[int, Counts | None] = 0, None
+        self._patience = DoubtTimer()
+        self._counts_of_version: tuple[int, TensorCounts | None] = 0, None
         self._told: dict[Path, str] = {}
-        self._ignored = Ignored(_STILL_SECONDS)
+        self._ignored = IgnoredPaths(_STILL_SECONDS)
 
     def next_ready(self, version: int = 0) -> Path | None:
         """The first that is complete. One that is not, and has stopped changing, holds up none after it.
@@ -104,7 +104,7 @@ class Watcher:
             finished = self._folder / UNFINISHED.sub("", unfinished.name)
             is_earlier = natural_order(finished.name) < natural_order(path.name)
             if is_earlier and not os.path.lexists(finished) and self._record.get(finished) is None:
-                self._record.put(finished, Done([], is_overtaken=True))
+                self._record.put(finished, RecordEntry([], is_overtaken=True))
         doubts = tuple(doubt.key for doubt in self._seen[path].doubts)
         self._remember(path, turn=self._record.next_turn(), version=version, doubts=doubts)
         self._patience.keep_only(doubt for seen in self._seen.values() for doubt in seen.doubts)
@@ -154,7 +154,7 @@ class Watcher:
             self.mark_failed(path, error)
             seen.was_seen_arriving |= seen.is_broken
 
-    def _is_worthy(self, path: Path, opened: Opened, version: int, now: float) -> bool:
+    def _is_worthy(self, path: Path, opened: OpenedCheckpoint, version: int, now: float) -> bool:
         """Whether it is whole and new. If not, it has now been skipped for good, or has an obstacle."""
         seen = self._seen[path]
         evidence = Evidence(path, seen.stamp, opened, self._record)
@@ -177,16 +177,16 @@ class Watcher:
         seen.obstacle = pending[0].line if pending else None
         return not pending
 
-    def _last_counts(self, version: int) -> Counts | None:
+    def _last_counts(self, version: int) -> TensorCounts | None:
         last = self._record.last()
         if last is not None and last[1].survey is not None and last[1].version >= version:
             return last[1].survey.counts
         if self._counts_of_version[0] != version:
             with suppress(Error, OSError):
-                self._counts_of_version = version, Counts.of(open_kept(self._home).table)
+                self._counts_of_version = version, TensorCounts.of(open_kept(self._home).table)
         return self._counts_of_version[1]
 
-    def _lacks_side_files(self, opened: Opened) -> bool:
+    def _lacks_side_files(self, opened: OpenedCheckpoint) -> bool:
         last = self._record.last()
         usual = {} if last is None or last[1].survey is None else last[1].survey.side_files
         return bool(usual.keys() - opened.survey.side_files.keys())
@@ -204,7 +204,7 @@ class Watcher:
     def _remember(self, path: Path, is_overtaken: bool = False, **publication: object) -> None:
         seen = self._seen[path]
         done = replace(
-            self._record.get(path) or Done([], False),
+            self._record.get(path) or RecordEntry([], False),
             weights=weights_in(seen.stamp),
             is_overtaken=is_overtaken,
             side_files=side_files_in(seen.stamp),

@@ -5,21 +5,21 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from p2psync.cli.watch.listing import Stamp, inode_of, stamp_of, weights_in
-from p2psync.cli.watch.record import Done, Record
-from p2psync.cli.watch.survey import Content, read_weights
+from p2psync.cli.watch.record import RecordEntry, WatchRecord
+from p2psync.cli.watch.survey import ContentId, read_weights
 from p2psync.errors import CheckpointError
 
 
-class Moves:
+class MoveDetector:
     """Brings the record of a run's earlier folder to the watched one. Only `Watcher` calls it.
 
     Equal bytes alone prove no move: a new run may start from the same weights, or repeat the old one bit for bit. It
     takes a checkpoint that has kept its times too, or the one that was published last.
     """
 
-    def __init__(self, record: Record) -> None:
+    def __init__(self, record: WatchRecord) -> None:
         self._record = record
-        self._contents: dict[Path, tuple[Stamp, Content | None]] = {}  # so that a mere namesake is read only once
+        self._contents: dict[Path, tuple[Stamp, ContentId | None]] = {}  # so that a mere namesake is read only once
         last = record.last()
         self._last_at_start = None if last is None else (last[1].turn, weights_in(stamp_of(last[0])))
 
@@ -38,7 +38,7 @@ class Moves:
                 return True
         return False
 
-    def may_be_a_copy(self, path: Path, content: Content) -> bool:
+    def may_be_a_copy(self, path: Path, content: ContentId) -> bool:
         """Whether a checkpoint of this name and content was published from another folder, or an earlier one here."""
         for place in self._record.places:
             done = self._record.get(path, place)
@@ -48,7 +48,7 @@ class Moves:
                 return True
         return False
 
-    def _is_restored(self, path: Path, last: Done) -> bool:
+    def _is_restored(self, path: Path, last: RecordEntry) -> bool:
         """Under the same path. While we watch one folder, the same bytes in new files are a resumed trainer's."""
         weights = weights_in(stamp_of(path))
         if last.is_copied or last.content is None or not _are_all_new(weights, last):
@@ -57,7 +57,7 @@ class Moves:
             return False
         return self._has_bytes_of(path, weights, last)
 
-    def _is_in_a_new_folder(self, done: Done) -> bool:
+    def _is_in_a_new_folder(self, done: RecordEntry) -> bool:
         return done.folder_inode not in (0, inode_of(self._record.folder))
 
     def _has_come_from(self, place: str) -> bool:
@@ -69,7 +69,7 @@ class Moves:
                 return True
         return False
 
-    def _has_bytes_of(self, path: Path, weights: Stamp, done: Done) -> bool:
+    def _has_bytes_of(self, path: Path, weights: Stamp, done: RecordEntry) -> bool:
         if done.content is None or [file[:2] for file in weights] != [file[:2] for file in done.weights]:
             return False
         if path not in self._contents or self._contents[path][0] != weights:
@@ -90,7 +90,7 @@ class Moves:
         record.save()
 
 
-def _are_all_new(weights: Stamp, done: Done) -> bool:
+def _are_all_new(weights: Stamp, done: RecordEntry) -> bool:
     """A copy keeps the times of all its files or of none. Some new ones are a trainer's, which is saving over it."""
     return set(weights).isdisjoint(done.weights)
 

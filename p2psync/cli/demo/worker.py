@@ -1,6 +1,6 @@
 """One of the demo's inference nodes: a process that keeps a live bf16 model current, and generates with it.
 
-The demo sends it lines of JSON: first its `Orders`, then each version to apply. It answers each with a line.
+The demo sends it lines of JSON: first its `WorkerSetup`, then each version to apply. It answers each with a line.
 Requests for rollouts reach it through the swarm.
 """
 
@@ -36,7 +36,7 @@ QUESTION = (27, 45)
 PATIENCE_SECONDS = 180.0
 
 
-class Orders(msgspec.Struct):
+class WorkerSetup(msgspec.Struct):
     invite: str
     home: str
     peers: list[str]
@@ -51,12 +51,12 @@ class Applied(msgspec.Struct):
     counters: dict[str, int]
 
 
-class _Reply(msgspec.Struct):
+class _WorkerReply(msgspec.Struct):
     failure: Failure | None
     value: object
 
 
-class Follower:
+class DemoWorker:
     """The demo's end."""
 
     def __init__(self, name: str) -> None:
@@ -65,7 +65,7 @@ class Follower:
             python_running(__name__), stdin=subprocess.PIPE, stdout=subprocess.PIPE, bufsize=0, start_new_session=True
         )
 
-    def send(self, message: Orders | int) -> None:
+    def send(self, message: WorkerSetup | int) -> None:
         assert self._process.stdin is not None
         try:
             self._process.stdin.write(msgspec.json.encode(message) + b"\n")
@@ -77,7 +77,7 @@ class Follower:
         line = self._process.stdout.readline()
         if not line:
             raise p2psync.NodeError(f"the demo's node {self.name} has stopped")
-        reply = msgspec.json.decode(line, type=_Reply)
+        reply = msgspec.json.decode(line, type=_WorkerReply)
         if reply.failure is not None:
             raise p2psync.NodeError(f"the demo's node {self.name} failed: {reply.failure.message}")
         return msgspec.convert(reply.value, schema)
@@ -88,8 +88,8 @@ class Follower:
             self._process.wait()
 
 
-class _Engine:
-    def __init__(self, orders: Orders, subscriber: p2psync.Subscriber) -> None:
+class _WorkerEngine:
+    def __init__(self, orders: WorkerSetup, subscriber: p2psync.Subscriber) -> None:
         self._orders = orders
         self._subscriber = subscriber
         self._policy: Policy | None = None
@@ -126,18 +126,18 @@ def main() -> None:
         os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # so that no library's print is taken for a reply
 
         def reply(value: object, failure: Failure | None = None) -> None:
-            replies.write(msgspec.json.encode(_Reply(failure, value)) + b"\n")
+            replies.write(msgspec.json.encode(_WorkerReply(failure, value)) + b"\n")
 
         line = sys.stdin.buffer.readline()
         if not line:
             return
-        orders = msgspec.json.decode(line, type=Orders)
+        orders = msgspec.json.decode(line, type=WorkerSetup)
         try:
             with (
                 p2psync.Subscriber(
                     orders.invite, orders.home, LOOPBACK, orders.peers, chunk_loss=orders.loss
                 ) as subscriber,
-                closing(_Engine(orders, subscriber)) as engine,
+                closing(_WorkerEngine(orders, subscriber)) as engine,
             ):
                 reply(subscriber.addresses)
                 for line in sys.stdin.buffer:
@@ -146,7 +146,7 @@ def main() -> None:
             reply(None, Failure.of(error))
 
 
-def _blank_policy(orders: Orders, files: dict[str, bytes]) -> Policy:
+def _blank_policy(orders: WorkerSetup, files: dict[str, bytes]) -> Policy:
     """Its weights are random: all that a follower knows of the model, even its config, came through the swarm."""
     if orders.is_toy:
         return ToyPolicy(torch.bfloat16)
