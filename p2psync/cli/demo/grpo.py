@@ -26,6 +26,8 @@ def reward(answer: str, truth: int) -> float:
 
 
 class Trainer:
+    """Trains a policy with GRPO, and owns its optimizer. The demo and the benchmarks call `step`."""
+
     def __init__(self, policy: Policy, digits: int = 2, generate: Generate | None = None) -> None:
         """Without `generate`, the policy makes its own rollouts."""
         self._generate = generate or self._generate_here
@@ -37,7 +39,7 @@ class Trainer:
         )
 
     def step(self) -> float:
-        """Returns the mean reward."""
+        """Takes one step of the optimizer, and returns the mean reward."""
         mean_reward = self.learn(_QUESTIONS_PER_STEP)
         torch.nn.utils.clip_grad_norm_(self._policy.model.parameters(), 1.0)
         self._optimizer.step()

@@ -16,6 +16,8 @@ from p2psync.protocol.rollouts import Request, Rollout
 
 
 class Policy(ABC):
+    """A model on the CPU that can be asked for a sum, trained and sampled."""
+
     model: nn.Module
     learning_rate: float
 
@@ -25,14 +27,16 @@ class Policy(ABC):
 
     @abstractmethod
     def logits(self, tokens: torch.Tensor, last: int) -> torch.Tensor:
-        """For the `last` positions of each row."""
+        """From int64 tokens of shape (rows, length), the logits at the end of each row: (rows, last, vocabulary)."""
 
     @abstractmethod
     def rollouts(self, request: Request, position: Position = NOTHING) -> list[Rollout]:
-        """`position` is that of the model's weights."""
+        """Samples completions. `position` is that of the model's weights."""
 
 
 class TransformersPolicy(Policy):
+    """A causal language model from a Hugging Face folder, with its tokenizer."""
+
     learning_rate = 3e-6
 
     def __init__(self, folder: Path, dtype: torch.dtype, with_weights: bool) -> None:
@@ -69,6 +73,8 @@ class TransformersPolicy(Policy):
 
 
 class _ToyModel(nn.Module):
+    """A small causal transformer with tied embeddings."""
+
     def __init__(self, symbols: int, width: int = 256, layers: int = 4) -> None:
         super().__init__()
         self.embed = nn.Embedding(symbols, width)

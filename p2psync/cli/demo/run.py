@@ -38,27 +38,29 @@ def run_demo(model: str | None, loss_text: str, steps: int) -> None:
         open_checkpoint(folder)  # its errors are clearer than those of Transformers
     with ExitStack() as stack:
         homes = Path(stack.enter_context(TemporaryDirectory(prefix="p2psync-demo-")))
-        followers = [stack.enter_context(closing(DemoWorker(name))) for name in "ABC"]
+        workers = [stack.enter_context(closing(DemoWorker(name))) for name in "ABC"]
         with output.bar("Loading the model and compiling the kernels"):
             warm_up()
             torch.manual_seed(0)
-            policy = (
-                ToyPolicy(torch.float32).pretrained()
-                if folder is None
-                else TransformersPolicy(folder, torch.float32, True)
-            )
+            policy: Policy
+            if folder is None:
+                policy = ToyPolicy(torch.float32).pretrained()
+            else:
+                policy = TransformersPolicy(folder, torch.float32, with_weights=True)
         publisher = p2psync.Publisher(
             homes / "trainer", LOOPBACK, dtype="bfloat16", codec="small", files=folder, linger=0, chunk_loss=loss
         )
         demo = _Demo(policy, stack.enter_context(publisher), homes, loss)
-        for follower in followers:  # again, to go before the trainer, which they would warn of
-            stack.callback(follower.close)
+        for worker in workers:  # again, to go before the trainer, which they would warn of
+            stack.callback(worker.close)
         output.say(f"GRPO on {model or 'a toy model'}, with fp32 masters; patches by numba {numba.__version__} kernels")
-        demo.run(followers, steps)
+        demo.run(workers, steps)
     output.say(f"Every node was identical to the trainer at every step. That took {time.monotonic() - started:.0f} s.")
 
 
 class _Demo:
+    """Trains, publishes each step, and prints a row that compares each worker's model with the trainer's."""
+
     def __init__(self, policy: Policy, publisher: p2psync.Publisher, homes: Path, loss: float) -> None:
         self._policy = policy
         self._publisher = publisher
@@ -70,8 +72,8 @@ class _Demo:
         self._names: dict[str, str] = {}  # by peer id
         self._rollouts = Counter[str]()
 
-    def run(self, followers: list[DemoWorker], steps: int) -> None:
-        *early, late = followers
+    def run(self, workers: list[DemoWorker], steps: int) -> None:
+        *early, late = workers
         late_step = (steps + 1) // 2
         trainer = Trainer(self._policy, generate=self._generate)
         output.say("Nodes A, B and C each hold a live bf16 model, hashed against the trainer's, and make its rollouts.")
@@ -79,18 +81,18 @@ class _Demo:
         with output.bar("Starting the nodes") as progress:
             addresses_of_first, _ = self._join(early, self._publisher.invite, [])
             output.say(_COLUMNS.format(*_HEADINGS).rstrip())
-            self._share(0, None)
+            self._publish_and_compare(0, None)
             for step in range(1, steps + 1):
                 progress.set(f"Training step {step}", step - 1, steps)
                 reward = trainer.step()
                 if step == late_step:
                     invite = Invite.decode(self._publisher.invite).with_addresses([]).encode()
                     self._join([late], invite, addresses_of_first)
-                self._share(step, reward)
-        shares = ", ".join(f"{node.name} {self._rollouts[node.name]}" for node in followers)
+                self._publish_and_compare(step, reward)
+        shares = ", ".join(f"{node.name} {self._rollouts[node.name]}" for node in workers)
         output.say(f"Rollouts made, each with the newest version: {shares}")
         answers = ", ".join(
-            f"{node.name} {result.answer!r}" for node, result in zip(followers, self._results, strict=True)
+            f"{node.name} {result.answer!r}" for node, result in zip(workers, self._results, strict=True)
         )
         output.say(f"Asked {QUESTION[0]} + {QUESTION[1]}, the nodes answer: {answers}")
         if self._loss:
@@ -107,19 +109,19 @@ class _Demo:
         self._rollouts.update(self._names[rollout.node] for rollout in rollouts)
         return rollouts
 
-    def _join(self, followers: list[DemoWorker], invite: str, peers: list[str]) -> list[list[str]]:
-        """Returns their addresses, once they hold what has been published so far."""
+    def _join(self, workers: list[DemoWorker], invite: str, peers: list[str]) -> list[list[str]]:
+        """Has workers join, and returns their addresses once they hold what has been published so far."""
         is_toy = isinstance(self._policy, ToyPolicy)
-        for follower in followers:
-            follower.send(WorkerSetup(invite, str(self._homes / follower.name), peers, is_toy, self._loss))
-        addresses = [follower.receive(list[str]) for follower in followers]
-        self._joined += followers
-        for follower, (address, *_) in zip(followers, addresses, strict=True):
-            self._names[address.rpartition("/")[2]] = follower.name
+        for worker in workers:
+            worker.send(WorkerSetup(invite, str(self._homes / worker.name), peers, is_toy, self._loss))
+        addresses = [worker.receive(list[str]) for worker in workers]
+        self._joined += workers
+        for worker, (address, *_) in zip(workers, addresses, strict=True):
+            self._names[address.rpartition("/")[2]] = worker.name
         self._publisher.wait(nodes=len(self._joined), timeout=PATIENCE_SECONDS)
         return addresses
 
-    def _share(self, step: int, reward: float | None) -> None:
+    def _publish_and_compare(self, step: int, reward: float | None) -> None:
         publisher = self._publisher
         resent_before = self._resent()
         started = time.monotonic()
@@ -127,10 +129,10 @@ class _Demo:
         publisher.wait(version, nodes=len(self._joined), timeout=PATIENCE_SECONDS)
         seconds = time.monotonic() - started
         patch = publisher.status()["patch"]
-        for follower in self._joined:
-            follower.send(version)
+        for worker in self._joined:
+            worker.send(version)
         expected = model_digest(self._policy.model)
-        self._results = [follower.receive(Applied) for follower in self._joined]
+        self._results = [worker.receive(Applied) for worker in self._joined]
         verdicts = [
             "same" if (result.version, result.digest) == (version, expected) else "DIFF" for result in self._results
         ]

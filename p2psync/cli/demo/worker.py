@@ -1,4 +1,4 @@
-"""One of the demo's inference nodes: a process that keeps a live bf16 model current, and generates with it.
+"""One of the demo's workers: a process that keeps a live bf16 model current, and generates with it.
 
 The demo sends it lines of JSON: first its `WorkerSetup`, then each version to apply. It answers each with a line.
 Requests for rollouts reach it through the swarm.
@@ -37,6 +37,8 @@ PATIENCE_SECONDS = 180.0
 
 
 class WorkerSetup(msgspec.Struct):
+    """How a worker joins the swarm, and which model it holds."""
+
     invite: str
     home: str
     peers: list[str]
@@ -45,6 +47,8 @@ class WorkerSetup(msgspec.Struct):
 
 
 class Applied(msgspec.Struct):
+    """What a worker's model holds and answers, once it has applied a version."""
+
     version: int
     digest: str
     answer: str
@@ -52,12 +56,14 @@ class Applied(msgspec.Struct):
 
 
 class _WorkerReply(msgspec.Struct):
+    """One line from a worker: a value, or why there is none."""
+
     failure: Failure | None
     value: object
 
 
 class DemoWorker:
-    """The demo's end."""
+    """Starts a worker's process and talks to it. The demo's trainer has one for each worker."""
 
     def __init__(self, name: str) -> None:
         self.name = name
@@ -89,26 +95,30 @@ class DemoWorker:
 
 
 class _WorkerEngine:
-    def __init__(self, orders: WorkerSetup, subscriber: p2psync.Subscriber) -> None:
-        self._orders = orders
+    """Owns the live model in a worker's process. `main` applies versions, and the session's thread generates."""
+
+    def __init__(self, setup: WorkerSetup, subscriber: p2psync.Subscriber) -> None:
+        self._setup = setup
         self._subscriber = subscriber
         self._policy: Policy | None = None
         self._lock = threading.Lock()  # a request that another node has answered first may still be running
-        self._attendant = EngineSession(Home(orders.home), True, self._generate)
+        self._session = EngineSession(Home(setup.home), True, self._generate)
 
     def apply(self, at_least: int) -> Applied:
         subscriber = self._subscriber
         subscriber.wait(at_least, PATIENCE_SECONDS)
         with self._lock:
-            policy = self._policy = self._policy or _blank_policy(self._orders, subscriber.files())
+            if self._policy is None:
+                self._policy = _blank_policy(self._setup, subscriber.files())
+            policy = self._policy
             version = subscriber.apply(policy.model)
-        self._attendant.serves(subscriber.applied)
+        self._session.serves(subscriber.applied)
         question = Request([Prompt(0, policy.prompt(*QUESTION))], Sampling(max_tokens=ANSWER_TOKENS, temperature=0))
         answer = self._generate(question)[0].text
         return Applied(version, model_digest(policy.model), answer, subscriber.status()["counters"])
 
     def close(self) -> None:
-        self._attendant.close()
+        self._session.close()
         with self._lock:  # Python aborts if it exits while a thread is inside torch
             self._policy = None
 
@@ -131,13 +141,13 @@ def main() -> None:
         line = sys.stdin.buffer.readline()
         if not line:
             return
-        orders = msgspec.json.decode(line, type=WorkerSetup)
+        setup = msgspec.json.decode(line, type=WorkerSetup)
         try:
             with (
                 p2psync.Subscriber(
-                    orders.invite, orders.home, LOOPBACK, orders.peers, chunk_loss=orders.loss
+                    setup.invite, setup.home, LOOPBACK, setup.peers, chunk_loss=setup.loss
                 ) as subscriber,
-                closing(_WorkerEngine(orders, subscriber)) as engine,
+                closing(_WorkerEngine(setup, subscriber)) as engine,
             ):
                 reply(subscriber.addresses)
                 for line in sys.stdin.buffer:
@@ -146,11 +156,11 @@ def main() -> None:
             reply(None, Failure.of(error))
 
 
-def _blank_policy(orders: WorkerSetup, files: dict[str, bytes]) -> Policy:
-    """Its weights are random: all that a follower knows of the model, even its config, came through the swarm."""
-    if orders.is_toy:
+def _blank_policy(setup: WorkerSetup, files: dict[str, bytes]) -> Policy:
+    """Makes a model with random weights: all that a worker knows of it, even its config, came through the swarm."""
+    if setup.is_toy:
         return ToyPolicy(torch.bfloat16)
-    folder = Path(f"{orders.home}-files")
+    folder = Path(f"{setup.home}-files")
     folder.mkdir()
     write_side_files(folder, files)
     return TransformersPolicy(folder, torch.bfloat16, with_weights=False)

@@ -6,6 +6,8 @@ from typing import Literal
 
 @dataclass(frozen=True)
 class Check:
+    """What one check found, and what the user can do about it. The fields are public, through `--json`."""
+
     state: Literal["ok", "note", "problem"]
     subject: Literal["home", "node", "invite", "peer", "mirror"]
     message: str

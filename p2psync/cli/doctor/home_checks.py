@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 
 from p2psync.cli.doctor.check import Check
-from p2psync.cli.ui.output import size
+from p2psync.cli.ui.output import counted, size
 from p2psync.errors import Error
 from p2psync.ipc.connection import status_unless_hung
 from p2psync.ipc.node_label import node_label
@@ -41,12 +41,12 @@ def ask_node(home: Home) -> tuple[NodeStatus | None, list[Check]]:
     except (Error, OSError) as error:
         return None, [Check("problem", "node", str(error), f"{home / 'node.log'} may say more")]
     if status is None:
-        return None, [Check("note", "node", "none is running", _last_words(home))]
+        return None, [Check("note", "node", "none is running", _last_warning(home))]
     return status, list(_check_status(status))
 
 
-def _last_words(home: Home) -> str | None:
-    """The last warning or error of its last run."""
+def _last_warning(home: Home) -> str | None:
+    """Quotes the last warning or error of the node's last run."""
     with suppress(OSError):
         last_run = (home / "node.log").read_text("utf-8", "replace").rpartition("started as ")[2]
         if troubles := list(filter(_TROUBLE.search, last_run.splitlines())):
@@ -61,10 +61,10 @@ def _check_status(status: NodeStatus) -> Iterator[Check]:
     elif status.role != "trainer" and not status.holds(max(status.head, 1)):
         yield Check("note", "node", f"{running}: {why_behind(status)}")
     else:
-        peers = f"{len(status.peers)} peer" + "s" * (len(status.peers) != 1)
+        peers = counted(len(status.peers), "peer")
         yield Check("ok", "node", f"{running}, at version {status.version}, with {peers}")
     held_up = [node for node in (*status.nodes, *status.silent_nodes) if node.reason not in {None, *PASSING_REASONS}]
     if status.role == "trainer" and held_up:
         first = f"{node_label(held_up[0].name, held_up[0].id)}: {held_up[0].explanation}"
-        more = f"; and {len(held_up) - 1} more" * (len(held_up) > 1)
+        more = f"; and {len(held_up) - 1} more" if len(held_up) > 1 else ""
         yield Check("note", "node", f"held up in the swarm: {first}{more}", "'p2psync status' lists them")

@@ -19,6 +19,7 @@ MAX_DIALS = 64
 
 
 def dial(invite: Invite, addresses: Sequence[Address]) -> list[Dialled]:
+    """Dials each address from a process of its own, since only a node's process may import libp2p."""
     if not addresses:
         return []
     order = msgspec.json.encode(Order(invite.encode(), list(map(str, addresses))))
@@ -32,8 +33,9 @@ def dial(invite: Invite, addresses: Sequence[Address]) -> list[Dialled]:
 def check_dials(
     dials: list[Dialled], named: Collection[Address], status: NodeStatus | None, has_other_source: bool
 ) -> Iterator[Check]:
-    """One peer is enough, so an address that fails is only a problem if nothing else leads to the swarm.
+    """Judges the result of each dial.
 
+    One peer is enough, so an address that fails is only a problem if nothing else leads to the swarm.
     A refusal at one that the invite or the user has `named` always is: the peers that still answer may be as outdated.
     """
     own_id = None if status is None else status.id

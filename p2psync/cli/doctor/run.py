@@ -27,7 +27,7 @@ from p2psync.store.home.keys import key_in
 def run_doctor(
     given_invite: str | None, path: Path, peers: list[str], mirror: str | None, as_json: bool, threads: int | None
 ) -> bool:
-    """Whether all is well."""
+    """Prints the checks, and returns whether all is well."""
     home = Home(path)
     given_peers = list(map(parse_dialable, split_addresses(peers)))
     given = None if given_invite is None else read_invite(given_invite)
@@ -49,7 +49,8 @@ def run_doctor(
         message = "the home has none, so no peer can be dialled"
         checks.append(Check("problem" if status is None else "note", "invite", message, advice))
     else:
-        checks += _check_fit(home, invite) if found.small_files_parse else []
+        if found.small_files_parse:
+            checks += _check_invite(home, invite)
         with output.bar("Dialling", is_hidden=as_json):
             dials = dial(invite, _addresses(home, invite, given_peers))
             of_mirror = [] if mirror is None else [check_mirror(mirror, invite)]
@@ -72,7 +73,7 @@ def _own_invite(home: Home) -> Invite | None:
     return None
 
 
-def _check_fit(home: Home, invite: Invite) -> Iterator[Check]:
+def _check_invite(home: Home, invite: Invite) -> Iterator[Check]:
     try:
         accept_invite(home, invite.encode())
     except Error as error:
@@ -83,7 +84,7 @@ def _check_fit(home: Home, invite: Invite) -> Iterator[Check]:
 
 
 def _addresses(home: Home, invite: Invite, given: list[Address]) -> list[Address]:
-    """Those that a node would dial. Of two that differ only in the peer id, the first."""
+    """The addresses that a node would dial. Of two that differ only in the peer id, the first is kept."""
     by_place: dict[Address, Address] = {}
     for address in (*given, *invite.addresses, *home.peers()):
         by_place.setdefault(address.without_peer(), address)

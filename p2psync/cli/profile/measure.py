@@ -14,6 +14,8 @@ _NUMBERED = re.compile(r"(.*?(?:^|\.)[0-9]+)\.")
 
 @dataclass
 class Tally:
+    """The values and bytes of some tensors, and how much of them a patch changes."""
+
     values: int = 0
     changed: int = 0
     dense_bytes: int = 0
@@ -32,6 +34,8 @@ class Tally:
 
 @dataclass
 class StepSizes:
+    """The tallies of the patch between two checkpoints."""
+
     whole: Tally = field(default_factory=Tally)  # with the side files' bytes, and a table that changed
     layers: dict[str, Tally] = field(default_factory=dict)
     wide: Tally = field(default_factory=Tally)  # of the tensors in fp32 or fp64
@@ -39,14 +43,15 @@ class StepSizes:
 
 
 def layer_of(name: str) -> str:
-    """Up to the first number, as in model.layers.7, or else the tensor's module."""
+    """The name up to its first number, as in model.layers.7, or else the tensor's module."""
     numbered = _NUMBERED.match(name)
     return numbered[1] if numbered else name.rpartition(".")[0] or name
 
 
 def measure_step(old: Source, new: Source, threads: int, progress: Callable[[int], object]) -> StepSizes:
     def measure(index: int) -> Tally:
-        segment, (_, frame, changed) = table.segments[index], compare_segment(old, new, index, is_fast=False)
+        segment = table.segments[index]
+        _, frame, changed = compare_segment(old, new, index, is_fast=False)
         return Tally(segment.size // segment.layout.width, changed, segment.size, len(frame))
 
     table = new.table

@@ -11,6 +11,8 @@ from p2psync.cli.ui.output import size
 
 @dataclass(frozen=True)
 class ProfileReport:
+    """The sizes of each step of a run, with their totals. The tables, the JSON and the plot are made from it."""
+
     names: list[str]  # one more than the steps
     steps: list[StepSizes]
     step_seconds: float
@@ -24,7 +26,7 @@ class ProfileReport:
 
     @cached_property
     def layers(self) -> dict[str, Tally]:
-        """Summed over the steps."""
+        """Each layer's tally, summed over the steps."""
         layers: dict[str, Tally] = {}
         for step in self.steps:
             for name, tally in step.layers.items():
@@ -32,7 +34,7 @@ class ProfileReport:
         return {name: layers[name] for name in sorted(layers, key=natural_order)}
 
     def bits_per_second(self, count: float) -> float:
-        """At which that many bytes arrive within one step."""
+        """The rate at which that many bytes arrive within one step."""
         return 8 * count / self.step_seconds
 
     def as_json(self) -> dict[str, Any]:

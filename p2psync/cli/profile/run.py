@@ -70,11 +70,12 @@ def run_profile(
 
 
 def _checkpoints(given: list[str]) -> tuple[list[str], list[Path]]:
-    """One argument is a training folder, which stands for the numbered checkpoints in it."""
+    """Returns the names and paths. A lone argument is a training folder, and stands for its numbered checkpoints."""
     paths = list(map(locate, given))
     if len(paths) > 1:
         names = [Path(os.path.abspath(text)).name for text in given]
-        return names if len(set(names)) == len(names) else given, paths
+        are_distinct = len(set(names)) == len(names)
+        return (names if are_distinct else given), paths
     inside = [path for path in paths[0].iterdir() if _is_numbered_checkpoint(path)] if paths[0].is_dir() else []
     if len(inside) < 2:
         raise UsageError("name two or more checkpoints in order, or a folder with several, like checkpoint-1 and -2")
@@ -83,9 +84,8 @@ def _checkpoints(given: list[str]) -> tuple[list[str], list[Path]]:
 
 
 def _is_numbered_checkpoint(path: Path) -> bool:
-    if not re.search("[0-9]", path.name) or not (
-        path.is_dir() or (may_hold_weights(path.name) and not is_shard(path.name))
-    ):
+    is_whole_file = may_hold_weights(path.name) and not is_shard(path.name)
+    if not (re.search("[0-9]", path.name) and (path.is_dir() or is_whole_file)):
         return False
     try:
         return bool(weight_files(path))
@@ -137,10 +137,12 @@ def _advice(names: list[str], steps: list[StepSizes]) -> list[str]:
     advice = []
     if any(step.wide.share_changed > 0.5 and 2 * step.wide.patch_bytes > step.whole.patch_bytes for step in steps):
         advice.append("most fp32 weights change. If the workers run in bf16, add --dtype bfloat16")
-    if unmatched := [(name, step.unmatched) for name, step in zip(names[1:], steps, strict=True) if step.unmatched]:
+    unmatched = [(name, step.unmatched) for name, step in zip(names[1:], steps, strict=True) if step.unmatched]
+    if unmatched:
         name, count = unmatched[0]
         advice.append(f"{count} tensors of {name} differ in name, dtype or shape from those before, and count in full")
     numbers = [int(found[1]) for name in names if (found := _STEP_NUMBER.search(name))]
-    if (gap := max((later - earlier for earlier, later in pairwise(numbers)), default=1)) > 1:
+    gap = max((later - earlier for earlier, later in pairwise(numbers)), default=1)
+    if gap > 1:
         advice.append(f"by their names, these are up to {gap} steps apart. The patch of one step is usually smaller")
     return advice

@@ -7,6 +7,7 @@ from p2psync.ipc.status import NodeStatus, PatchInfo
 
 
 def announce(status: NodeStatus) -> None:
+    """Prints where the node listens, and where its metrics are."""
     addresses = status.addresses
     where = f"Listening on {', '.join(addresses)}" if addresses else "Not listening: this node only dials out"
     say(where, "listening", addresses=addresses)
@@ -15,13 +16,15 @@ def announce(status: NodeStatus) -> None:
 
 
 class Narrator:
+    """Prints a line for each new version, from the statuses that a command's loop gives it."""
+
     def __init__(self, version: int = 0) -> None:
         self._version = version
         self._received = 0
         self._has_connected = False
 
     def tell(self, status: NodeStatus, out: Path | None = None) -> None:
-        """`out` is where the status's version has been written."""
+        """Prints what is new in the status. `out` is where its version has been written."""
         self.tell_connection(status)
         if status.patch is None or status.version == self._version:
             return
@@ -44,7 +47,7 @@ class Narrator:
         self._received = total
 
     def tell_connection(self, status: NodeStatus) -> None:
-        """Once: peers come and go all day, and the node warns when it has none."""
+        """Prints the first connection only: peers come and go all day, and the node warns when it has none."""
         if status.peers and not self._has_connected:
             self._has_connected = True
             say("Connected to a first peer", "connected")

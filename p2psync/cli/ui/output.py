@@ -21,7 +21,7 @@ _FAILED = "failed"
 
 
 class _Lines(logging.Handler):
-    """Warnings and errors go to stderr, and the rest to stdout."""
+    """Prints every line of a command. Warnings and errors go to stderr, and the rest to stdout."""
 
     log_format: LogFormat = "plain"
 
@@ -34,7 +34,12 @@ class _Lines(logging.Handler):
         if self.log_format == "json":
             _write(logs.json_line(entry), stream)
             return
-        label = "p2psync: error: " if entry["event"] == _FAILED else "p2psync: " if is_trouble else ""
+        if entry["event"] == _FAILED:
+            label = "p2psync: error: "
+        elif is_trouble:
+            label = "p2psync: "
+        else:
+            label = ""
         for line in [label + logs.words_of(entry), *entry.get("traceback", "").splitlines()]:
             _write(line, stream)
 
@@ -43,7 +48,7 @@ _lines = _Lines()
 
 
 def start_logging(log_format: LogFormat, level: LogLevel) -> None:
-    """For a command that runs a node. What this process or its node logs then looks like the command's own lines."""
+    """Prints what this process or its node logs like the command's own lines. For a command that runs a node."""
     _lines.log_format = log_format
     _lines.setLevel(logs.level_number(level))
     logging.root.handlers = [_lines]
@@ -62,7 +67,7 @@ def complain(line: str, event: str = logs.OTHER, /, **fields: object) -> None:
 
 
 def fail(line: str, /, **fields: object) -> None:
-    """The error with which a command ends."""
+    """Prints the error with which a command ends."""
     _log(logging.ERROR, line, _FAILED, fields)
 
 
@@ -72,7 +77,7 @@ def _log(level: int, line: str, event: str, fields: dict[str, object]) -> None:
 
 
 def _write(line: str, stream: TextIO) -> None:
-    """An accent in a path must not end a command whose locale is ASCII."""
+    """Escapes what the stream cannot encode: an accent in a path must not end a command whose locale is ASCII."""
     encoding = getattr(stream, "encoding", None) or "utf-8"
     print(printable(line).encode(encoding, "backslashreplace").decode(encoding), file=stream, flush=True)
 
@@ -82,6 +87,10 @@ def size(count: float) -> str:
         if count >= scale * 0.9995:
             return f"{count / scale:.3g} {unit}" if count < 999.5e9 else f"{count / scale:,.0f} {unit}"
     return f"{count:.0f} B"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}" + ("" if count == 1 else "s")
 
 
 def table_of(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> Table:
@@ -94,7 +103,7 @@ def table_of(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> Table
 
 
 def show(table: Table) -> None:
-    """In a file or a pipe, a row is never wrapped."""
+    """Prints a table. In a file or a pipe, a row is never wrapped."""
     if console.is_terminal:
         console.print(table)
         return
@@ -104,7 +113,7 @@ def show(table: Table) -> None:
 
 
 class Bar:
-    """Shows nothing unless stdout is a terminal, and leaves nothing behind."""
+    """A progress bar, from `bar`. It shows nothing unless stdout is a terminal, and leaves nothing behind."""
 
     def __init__(self, display: progress.Progress, label: str, total: float | None) -> None:
         self._display = display

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from rich.cells import cell_len, set_cell_size
 
-from p2psync.cli.ui.output import printable, size
+from p2psync.cli.ui.output import counted, printable, size
 from p2psync.ipc.node_label import ID_TAIL, node_label
 from p2psync.ipc.reasons import LAG_RANGES, PASSING_REASONS, SILENT, count_by_lag, mbit
 from p2psync.ipc.status import MirrorInfo, NodeInfo, NodeStatus, PatchInfo, SpreadInfo
@@ -22,18 +22,19 @@ _FEWEST_NODES = 3
 
 
 def page_of(status: NodeStatus, width: int | None, height: int | None) -> list[str]:
-    """None is no limit."""
+    """Lays a status out in at most `width` cells and about `height` lines. None is no limit."""
     lines = [line for label, text in _facts(status) if text for line in _wrapped(label, printable(text), width)]
     nodes = _nodes(status, width) if status.role == "trainer" else _peers(status, width)
     patches = _patches(status)
     if height is not None:
-        room = height - len(lines) - bool(patches) - bool(nodes)  # each table has an empty line above it
-        patches = patches[: max(room - len(nodes), 1 + _FEWEST_PATCHES)]
-        shown = max(room - len(patches), 2 + _FEWEST_NODES)
+        spare_lines = height - len(lines) - bool(patches) - bool(nodes)  # each table has an empty line above it
+        patches = patches[: max(spare_lines - len(nodes), 1 + _FEWEST_PATCHES)]
+        shown = max(spare_lines - len(patches), 2 + _FEWEST_NODES)
         if len(nodes) > shown:
             nodes = [*nodes[: shown - 1], f"and {len(nodes) - shown + 1:,} more: --all lists them"]
     for table in (patches, nodes):
-        lines += ["", *table] if table else []
+        if table:
+            lines += ["", *table]
     return lines if width is None else [_cut(line, width) for line in lines]
 
 
@@ -46,8 +47,8 @@ def _facts(status: NodeStatus) -> list[tuple[str, str | None]]:
         ("version", f"{status.version or 'none'} (head {status.head or 'none'}){serving}"),
         ("why", status.problem or status.explanation),
         ("address", " ".join(address.partition("/p2p/")[0] for address in status.addresses) or "dials out only"),
-        ("traffic", f"{_counted(len(status.peers), 'peer')}; {rates}; {totals}"),
-        ("disk", f"{size(status.disk_bytes)}; keeps {_counted(status.kept_versions, 'version')}"),
+        ("traffic", f"{counted(len(status.peers), 'peer')}; {rates}; {totals}"),
+        ("disk", f"{size(status.disk_bytes)}; keeps {counted(status.kept_versions, 'version')}"),
         ("mirror", None if status.mirror is None else _describe_mirror(status.mirror)),
         ("metrics", status.metrics and f"{status.metrics}/metrics"),
     ]
@@ -58,7 +59,7 @@ def _facts(status: NodeStatus) -> list[tuple[str, str | None]]:
     reasons = Counter(node.reason for node in (*status.nodes, *status.silent_nodes) if node.reason)
     return [
         *facts,
-        ("swarm", _counted(len(status.nodes), "node") + (lags and f": {lags}")),
+        ("swarm", counted(len(status.nodes), "node") + (lags and f": {lags}")),
         ("held up", ", ".join(f"{count:,} {reason}" for reason, count in reasons.most_common())),
     ]
 
@@ -75,7 +76,9 @@ def _patches(status: NodeStatus) -> list[str]:
         cells = [str(patch.version), step, size(patch.patch_bytes), ratio, f"{patch.share_changed:.2%}"]
         return [*cells, *_spread(patch.spread)][: len(headings)]
 
-    headings = ["patch", "step", "size", "smaller", "changed"] + ["to half", "to all"] * (status.role == "trainer")
+    headings = ["patch", "step", "size", "smaller", "changed"]
+    if status.role == "trainer":
+        headings += ["to half", "to all"]
     return _columns(headings, [row(patch) for patch in reversed(status.patches)], gap=2)
 
 
@@ -88,7 +91,9 @@ def _spread(spread: SpreadInfo | None) -> list[str]:
 
 def _nodes(status: NodeStatus, width: int | None) -> list[str]:
     is_narrow = width is not None and width < _WIDE_CELLS
-    name_cells = None if width is None else _NARROW_NAME_CELLS if is_narrow else _WIDE_NAME_CELLS
+    name_cells = None
+    if width is not None:
+        name_cells = _NARROW_NAME_CELLS if is_narrow else _WIDE_NAME_CELLS
     rows = [
         [
             _shortened(printable(node.name), name_cells) or "-",
@@ -112,7 +117,12 @@ def _worst_first(node: NodeInfo) -> tuple[int, float, int, str, str]:
     if node.reason == SILENT:
         return 1, node.heard_s, 0, node.name, node.id
     is_troubled = node.lag > 1 or (node.reason is not None and node.reason not in PASSING_REASONS)
-    rank = 0 if is_troubled else 3 if node.reason is None else 2
+    if is_troubled:
+        rank = 0
+    elif node.reason is not None:
+        rank = 2
+    else:
+        rank = 3
     # A newcomer lags most of all, and is the least of the troubles.
     return rank, node.reason == "fetching_weights", -node.lag, node.name, node.id
 
@@ -148,7 +158,7 @@ def _id(peer_id: str, width: int | None) -> str:
 
 
 def _shortened(name: str, cells: int | None) -> str:
-    """In the middle, since the hosts of a fleet differ at the end."""
+    """Cuts a name in the middle, since the hosts of a fleet differ at the end."""
     if cells is None or cell_len(name) <= cells:
         return name
     start = cells // 3
@@ -162,8 +172,6 @@ def _cut(line: str, width: int) -> str:
 def _duration(seconds: float, is_rough: bool = False) -> str:
     if seconds >= 120:
         return f"{seconds / 60:.0f} min"
-    return f"{seconds:.{0 if is_rough else 2 if seconds < 10 else 1}f} s"
-
-
-def _counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}" + "s" * (count != 1)
+    if is_rough:
+        return f"{seconds:.0f} s"
+    return f"{seconds:.2f} s" if seconds < 10 else f"{seconds:.1f} s"

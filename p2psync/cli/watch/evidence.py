@@ -8,13 +8,13 @@ from p2psync.cli.watch.listing import Stamp, index_saved_at, saved_at, side_file
 from p2psync.cli.watch.markers import MARKER, has_marker, signs_of_a_marker_to_come, why_not_tracked
 from p2psync.cli.watch.record import WatchRecord
 from p2psync.cli.watch.resaving import Resave
-from p2psync.cli.watch.survey import OpenedCheckpoint, TensorCounts
+from p2psync.cli.watch.survey import ContentId, OpenedCheckpoint, TensorCounts
 
 _INDEX_GAP = 5 * 10**9  # nanoseconds. A quick copy also writes files in any order
 
 
 class Evidence:
-    """One checkpoint that has opened, beside the record of those before it. `Watcher` makes one at each look."""
+    """Judges a checkpoint that has opened against the record of earlier ones. `Watcher` makes one at each look."""
 
     def __init__(self, path: Path, stamp: Stamp, opened: OpenedCheckpoint, record: WatchRecord) -> None:
         self._path = path
@@ -22,33 +22,34 @@ class Evidence:
         self._weights = weights_in(stamp)
         self._opened = opened
         self._record = record
-        self._done = record.get(path)
+        self._entry = record.get(path)
         last = record.last()
-        self._last_path = path if last is None else last[0]
-        self._last = None if last is None else last[1]
+        self._last_path = path if last is None else last.path
+        self._last = None if last is None else last.entry
         self._resave = None
-        if self._done is not None and not self._done.is_overtaken and not self._done.is_copied:
-            self._resave = Resave(self._done, self._weights, opened.survey)
+        if self._entry is not None and not self._entry.is_overtaken and not self._entry.is_copied:
+            self._resave = Resave(self._entry, self._weights, opened.survey)
 
     def is_unchanged(self) -> bool:
-        """Whether it was done before, and has only been copied, or gained files that do not matter."""
-        done = self._done
-        if done is None or done.is_overtaken:
+        """Whether it is in the record, and has only been copied, or gained files that do not matter."""
+        entry = self._entry
+        if entry is None or entry.is_overtaken:
             return False
-        if done.content is None:
+        if entry.content is None:
             return self._resave is not None and not self._resave.rewritten
         is_saved_again = self._resave is not None and bool(self._resave.rewritten)
-        if is_saved_again or done.content.digest != self._opened.content.digest:
+        if is_saved_again or entry.content.digest != self._opened.content.digest:
             return False
         if self._path != self._last_path:
             return True
-        if done.survey is None:
-            return done.is_copied or set(side_files_in(self._stamp)) <= set(done.side_files or ())
-        return self._opened.survey.side_files.items() <= done.survey.side_files.items()
+        if entry.survey is None:
+            return entry.is_copied or set(side_files_in(self._stamp)) <= set(entry.side_files or ())
+        return self._opened.survey.side_files.items() <= entry.survey.side_files.items()
 
     def why_unfinished(self) -> str | None:
-        """Evidence that is certain."""
-        if self._resave is not None and (stale := self._resave.stale_shard()):
+        """Why the checkpoint is certainly unfinished, or None."""
+        stale = None if self._resave is None else self._resave.stale_shard()
+        if stale:
             return f"it is being saved again, and {stale} is still the old one"
         if not (self._path / MARKER).exists() and self._signs_of_a_marker() > 1:
             return f"it has no {MARKER} file, which its trainer writes last"
@@ -56,10 +57,10 @@ class Evidence:
 
     def why_old(self, version: int) -> str | None:
         """Why publishing it would take the workers back, though no trainer has gone back. They are at `version`."""
-        done = self._done
+        entry = self._entry
         last = self._last
         content = self._opened.content
-        if done is not None and done.is_overtaken:
+        if entry is not None and entry.is_overtaken:
             return "it was finished only after a later checkpoint was published"
         if last is None or last.content is None:
             return None
@@ -69,19 +70,18 @@ class Evidence:
             return f"it was finished only after version {version} took its place" if is_replaced else None
         if is_correction:
             return "it was finished only after a later checkpoint was published"
-        if done is not None and done.content == content:
+        if entry is not None and entry.content == content:
             return "its weights were touched, and not saved again"
-        for path, each in self._record.checkpoints().items() if done is None else ():
-            is_renamed = (each.content, each.weights) == (content, self._weights)
-            is_old_copy = each.content is not None and each.content.digest == content.digest != last.content.digest
-            if is_renamed or is_old_copy:
-                return f"it has the weights of {path.name}"
+        original = self._original(last.content) if entry is None else None
+        if original is not None:
+            return f"it has the weights of {original.name}"
         is_earlier = natural_order(self._path.name) < natural_order(self._last_path.name)
         if is_earlier and saved_at(self._weights) <= saved_at(last.weights):
             return "it is older than a later checkpoint that was published"
         return None
 
     def doubts(self, last_counts: TensorCounts | None, was_seen_arriving: bool) -> list[Doubt]:
+        """The signs of an unfinished checkpoint that may be innocent, and so only delay it."""
         doubts = self._doubts_of_bytes()
         is_split = not was_seen_arriving and self._is_split_by_its_index()
         if is_split or (self._resave is not None and self._resave.lacks_a_new_index()):
@@ -98,18 +98,29 @@ class Evidence:
             doubts.append(Doubt(missing, missing))
         return doubts
 
+    def _original(self, latest: ContentId) -> Path | None:
+        """The recorded checkpoint that this one was renamed from, or an old one of which it is a copy."""
+        content = self._opened.content
+        for path, entry in self._record.checkpoints().items():
+            is_renamed = (entry.content, entry.weights) == (content, self._weights)
+            is_old_copy = entry.content is not None and entry.content.digest == content.digest != latest.digest
+            if is_renamed or is_old_copy:
+                return path
+        return None
+
     def _doubts_of_bytes(self) -> list[Doubt]:
         doubts = []
         files = self._opened.survey.files
         if pages := sum(file.unwritten_pages for file in files):
             hollow = next(file for file in files if file.unwritten_pages)
             doubts.append(Doubt(f"holes {pages}", f"{hollow.file_name} has holes, as if it were not all written yet"))
-        if self._resave is not None and (name := self._resave.file_with_its_old_end(self._record)):
+        name = None if self._resave is None else self._resave.file_with_its_old_end(self._record)
+        if name:
             doubts.append(Doubt(Resave.OLD_END, f"{name} is being written over, and its end is still the old one"))
         return doubts
 
     def _is_split_by_its_index(self) -> bool:
-        """A save starts with the first shard and ends with the index. So one that has paused has them the other way."""
+        """Whether the first shards are newer than the index, and the rest older: a save that has paused halfway."""
         index = index_saved_at(self._weights)
         if index is None or (self._resave is not None and self._resave.is_correction(self._last)):
             return False

@@ -7,7 +7,7 @@ from p2psync.cli.watch.listing import Stamp, stamp_of, weights_in, why_ignored
 
 
 class IgnoredPaths:
-    """Gives one line for each that has stopped changing, since its name may be meant to stay. `Watcher` has one."""
+    """Warns once of each ignored path that has stopped changing, since its name may stay. `Watcher` has one."""
 
     def __init__(self, still_seconds: float) -> None:
         self._still_seconds = still_seconds
@@ -20,7 +20,9 @@ class IgnoredPaths:
         self._told &= set(paths)
         for path in paths:
             stamp = stamp_of(path)
-            since = before[path][1] if path in before and before[path][0] == stamp else now
+            old_stamp, since = before.get(path, (None, now))
+            if stamp != old_stamp:
+                since = now
             self.paths[path] = stamp, since
             if now - since >= self._still_seconds and weights_in(stamp) and path not in self._told:
                 self._told.add(path)

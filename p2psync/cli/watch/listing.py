@@ -14,7 +14,7 @@ Stamp = list[tuple[bytes, int, int]]  # each file's name, size and time in nanos
 
 
 def numbered_in(folder: Path) -> list[Path]:
-    """Only names with a number, in order: beside its checkpoints, a trainer writes logs and folders like `runs`."""
+    """Lists the possible checkpoints in order. They need a number, as a trainer also writes folders like `runs`."""
     try:
         paths = [path for path in folder.iterdir() if os.path.isdir(path) or may_hold_weights(path.name)]
     except FileNotFoundError:
@@ -36,6 +36,7 @@ def why_ignored(path: Path) -> str | None:
 
 
 def stamp_of(path: Path) -> Stamp:
+    """Lists a checkpoint's files, so that any change to them shows."""
     files: dict[str, Path] = {}
     with suppress(OSError):
         files |= {file.name: file for file in (path.iterdir() if path.is_dir() else [path])}
@@ -50,12 +51,16 @@ def stamp_of(path: Path) -> Stamp:
 
 
 def weights_in(stamp: Stamp) -> Stamp:
-    """With their indexes."""
-    return [file for file in stamp if may_hold_weights(indexed_name(name := os.fsdecode(file[0])) or name)]
+    """The files of weights, and their indexes."""
+    return [file for file in stamp if _is_weights_or_index(os.fsdecode(file[0]))]
+
+
+def _is_weights_or_index(name: str) -> bool:
+    return may_hold_weights(indexed_name(name) or name)
 
 
 def side_files_in(stamp: Stamp) -> Stamp:
-    """With all code, since only the other files tell which of it travels."""
+    """The side files, and all code, since only the other files tell which of it travels."""
     return [file for file in stamp if is_side_file(os.fsdecode(file[0])) or file[0].endswith(b".py")]
 
 

@@ -1,4 +1,4 @@
-"""A trainer's own word that a checkpoint is whole."""
+"""The marker files with which trainers say that a checkpoint is whole."""
 
 import re
 from contextlib import suppress
@@ -15,7 +15,7 @@ _TRACKED = re.compile(r"(?:global_step|iter)_([0-9]+)")
 
 
 def has_marker(stamp: Stamp) -> bool:
-    """One that is older than the weights is left from an earlier save."""
+    """Whether the checkpoint has a marker. One that is older than the weights is left from an earlier save."""
     return any(name == MARKER.encode() and when >= saved_at(weights_in(stamp)) for name, _, when in stamp)
 
 
@@ -29,6 +29,7 @@ def signs_of_a_marker_to_come(path: Path, did_the_last_have_one: bool) -> int:
 
 
 def why_not_tracked(path: Path) -> str | None:
+    """Why the trainer's tracker file shows this step to be unfinished, or None."""
     if step := _TRACKED.fullmatch(path.name):
         with suppress(CheckpointError, ValueError):
             latest = int(read_text(path.parent / _TRACKER, CheckpointError))

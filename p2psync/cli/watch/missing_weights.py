@@ -12,7 +12,7 @@ _LAYER_NUMBER = re.compile(r"(?:^|\.)([0-9]{1,6})\.")
 
 
 def what_the_config_misses(table: Table, side_files: Mapping[str, bytes]) -> str | None:
-    """None if nothing is known to be missing."""
+    """Says what the checkpoint lacks, or returns None if nothing is known to be missing."""
     if "config.json" not in side_files or "adapter_config.json" in side_files:
         return None
     count = count_weights(table, side_files["config.json"])

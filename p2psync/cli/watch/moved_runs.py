@@ -21,10 +21,10 @@ class MoveDetector:
         self._record = record
         self._contents: dict[Path, tuple[Stamp, ContentId | None]] = {}  # so that a mere namesake is read only once
         last = record.last()
-        self._last_at_start = None if last is None else (last[1].turn, weights_in(stamp_of(last[0])))
+        self._last_at_start = None if last is None else (last.entry.turn, weights_in(stamp_of(last.path)))
 
     def follow(self) -> bool:
-        """Whether a move was found just now, and the record has changed."""
+        """Looks for a move, and updates the record. Returns whether one was found."""
         record = self._record
         last = record.last()
         if last is not None and self._is_restored(*last):
@@ -32,7 +32,7 @@ class MoveDetector:
             return True
         for place in record.places.keys() - {record.here}:
             there = record.last(place)
-            is_later = there is not None and (last is None or there[1].turn > last[1].turn)
+            is_later = there is not None and (last is None or there.entry.turn > last.entry.turn)
             if is_later and self._has_come_from(place):
                 self._adopt(place)
                 return True
@@ -41,15 +41,18 @@ class MoveDetector:
     def may_be_a_copy(self, path: Path, content: ContentId) -> bool:
         """Whether a checkpoint of this name and content was published from another folder, or an earlier one here."""
         for place in self._record.places:
-            done = self._record.get(path, place)
-            if done is None or done.content is None or done.content.digest != content.digest:
+            entry = self._record.get(path, place)
+            if entry is None or entry.content is None or entry.content.digest != content.digest:
                 continue
-            if place != self._record.here or self._is_in_a_new_folder(done):
+            if place != self._record.here or self._is_in_a_new_folder(entry):
                 return True
         return False
 
     def _is_restored(self, path: Path, last: RecordEntry) -> bool:
-        """Under the same path. While we watch one folder, the same bytes in new files are a resumed trainer's."""
+        """Whether the run was restored under the same path.
+
+        While one folder is being watched, the same bytes in new files are a resumed trainer's instead.
+        """
         weights = weights_in(stamp_of(path))
         if last.is_copied or last.content is None or not _are_all_new(weights, last):
             return False
@@ -57,20 +60,20 @@ class MoveDetector:
             return False
         return self._has_bytes_of(path, weights, last)
 
-    def _is_in_a_new_folder(self, done: RecordEntry) -> bool:
-        return done.folder_inode not in (0, inode_of(self._record.folder))
+    def _is_in_a_new_folder(self, entry: RecordEntry) -> bool:
+        return entry.folder_inode not in (0, inode_of(self._record.folder))
 
     def _has_come_from(self, place: str) -> bool:
         latest_first = sorted(self._record.checkpoints(place).items(), key=lambda each: -each[1].turn)
-        for number, (path, done) in enumerate(latest_first):
+        for number, (path, entry) in enumerate(latest_first):
             weights = weights_in(stamp_of(path))
-            is_proof = number == 0 or _to_the_second(weights) == _to_the_second(done.weights)
-            if is_proof and self._has_bytes_of(path, weights, done):
+            is_proof = number == 0 or _to_the_second(weights) == _to_the_second(entry.weights)
+            if is_proof and self._has_bytes_of(path, weights, entry):
                 return True
         return False
 
-    def _has_bytes_of(self, path: Path, weights: Stamp, done: RecordEntry) -> bool:
-        if done.content is None or [file[:2] for file in weights] != [file[:2] for file in done.weights]:
+    def _has_bytes_of(self, path: Path, weights: Stamp, entry: RecordEntry) -> bool:
+        if entry.content is None or [file[:2] for file in weights] != [file[:2] for file in entry.weights]:
             return False
         if path not in self._contents or self._contents[path][0] != weights:
             try:
@@ -78,21 +81,21 @@ class MoveDetector:
             except CheckpointError:
                 self._contents[path] = weights, None
         content = self._contents[path][1]
-        return content is not None and content.digest == done.content.digest
+        return content is not None and content.digest == entry.content.digest
 
     def _adopt(self, place: str) -> None:
         record = self._record
-        for path, done in record.checkpoints(place).items():
-            is_copied = _are_all_new(weights_in(stamp_of(path)), done)
-            record.put(path, replace(done, is_copied=is_copied, folder_inode=inode_of(record.folder)))
+        for path, entry in record.checkpoints(place).items():
+            is_copied = _are_all_new(weights_in(stamp_of(path)), entry)
+            record.put(path, replace(entry, is_copied=is_copied, folder_inode=inode_of(record.folder)))
         if place != record.here:
             del record.places[place]
         record.save()
 
 
-def _are_all_new(weights: Stamp, done: RecordEntry) -> bool:
+def _are_all_new(weights: Stamp, entry: RecordEntry) -> bool:
     """A copy keeps the times of all its files or of none. Some new ones are a trainer's, which is saving over it."""
-    return set(weights).isdisjoint(done.weights)
+    return set(weights).isdisjoint(entry.weights)
 
 
 def _to_the_second(stamp: Stamp) -> Stamp:

@@ -4,6 +4,7 @@ After a restart, publishing the old ones again would take the workers back in ti
 """
 
 from pathlib import Path
+from typing import NamedTuple
 from urllib.parse import unquote
 
 from p2psync.cli.watch.listing import Stamp
@@ -29,8 +30,15 @@ class RecordEntry(Packed, frozen=True):
     is_copied: bool = False  # it has moved with its folder since, so new times and inodes mean nothing
 
 
+class LastPublished(NamedTuple):
+    """The checkpoint that was published last from a folder."""
+
+    path: Path
+    entry: RecordEntry
+
+
 class WatchRecord:
-    """Owns the file, which has a `RecordEntry` by URI for every folder that the home has watched. `Watcher` has one.
+    """Owns the file, which has the entries of every folder that the home has watched. `Watcher` has one.
 
     A `place` is a folder's URI, and a `name` a checkpoint's name as a URI spells it.
     """
@@ -41,36 +49,37 @@ class WatchRecord:
         self.here = folder.as_uri().removesuffix("/")
         self.places: dict[str, dict[str, RecordEntry]] = {self.here: {}}
         if self._file.is_file():
-            for key, done in unpack(self._file.read_bytes(), dict[str, RecordEntry], str(self._file)).items():
+            for key, entry in unpack(self._file.read_bytes(), dict[str, RecordEntry], str(self._file)).items():
                 place, _, name = key.rpartition("/")
-                self.places.setdefault(place, {})[name] = done
+                self.places.setdefault(place, {})[name] = entry
         self._is_saved = True
 
     def get(self, path: Path, place: str | None = None) -> RecordEntry | None:
-        """That of the checkpoint with this name, by default in the watched folder."""
+        """The entry of the checkpoint with this name, by default in the watched folder."""
         return self.places[place or self.here].get(_name_of(path))
 
-    def put(self, path: Path, done: RecordEntry) -> None:
-        self.places[self.here][_name_of(path)] = done
+    def put(self, path: Path, entry: RecordEntry) -> None:
+        self.places[self.here][_name_of(path)] = entry
         self._is_saved = False
 
     def checkpoints(self, place: str | None = None) -> dict[Path, RecordEntry]:
-        """By the paths that they would have in the watched folder."""
-        return {self._path_of(name): done for name, done in self.places[place or self.here].items()}
+        """A folder's entries, by the paths that they would have in the watched folder."""
+        return {self._path_of(name): entry for name, entry in self.places[place or self.here].items()}
 
-    def last(self, place: str | None = None) -> tuple[Path, RecordEntry] | None:
-        """The one that was published last."""
+    def last(self, place: str | None = None) -> LastPublished | None:
         named = self.places[place or self.here]
         name = max(named, key=lambda name: named[name].turn, default=None)
-        return (self._path_of(name), named[name]) if name and named[name].turn else None
+        if not name or not named[name].turn:
+            return None
+        return LastPublished(self._path_of(name), named[name])
 
     def next_turn(self) -> int:
-        return 1 + max((done.turn for named in self.places.values() for done in named.values()), default=0)
+        return 1 + max((entry.turn for named in self.places.values() for entry in named.values()), default=0)
 
     def save(self) -> None:
-        """If anything has changed. After a full disk, the next call tries again."""
+        """Writes the file if anything has changed. After a full disk, the next call tries again."""
         if not self._is_saved:
-            flat = {f"{place}/{name}": done for place, named in self.places.items() for name, done in named.items()}
+            flat = {f"{place}/{name}": entry for place, named in self.places.items() for name, entry in named.items()}
             write_whole(self._file, pack(flat))
             self._is_saved = True
 

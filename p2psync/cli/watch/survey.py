@@ -52,12 +52,12 @@ class FileSketch(Packed, frozen=True):
         return self.size == before.size and had_more_zeros and len(changed) - changed.count(0) <= 1
 
     def ends_like(self, other: "FileSketch") -> bool:
-        """Two samples, since the last alone is often a norm's weight, which seldom changes."""
+        """Compares two samples, since the last alone is often a norm's weight, which seldom changes."""
         return self.size == other.size and self.samples[-2:] == other.samples[-2:]
 
 
 class TensorCounts(Packed, frozen=True):
-    """Of a version's tensors. Either number alone can fall by chance, with the way that ties are saved or found."""
+    """How many tensors a version has. Either number alone can fall by chance, with how ties are saved or found."""
 
     names: int
     stored: int
@@ -71,6 +71,8 @@ class TensorCounts(Packed, frozen=True):
 
 
 class CheckpointSurvey(Packed, frozen=True):
+    """What the record keeps of a checkpoint's files and tensors."""
+
     files: list[FileSketch]
     counts: TensorCounts
     side_files: dict[str, int]  # checksums, by name
@@ -80,6 +82,8 @@ class CheckpointSurvey(Packed, frozen=True):
 
 
 class OpenedCheckpoint(NamedTuple):
+    """What was learnt from a checkpoint that opens."""
+
     content: ContentId
     survey: CheckpointSurvey
     missing: str | None  # what its config needs, and it lacks
@@ -107,7 +111,7 @@ def read_weights(path: Path) -> tuple[ContentId, list[FileSketch]]:
 
 
 def _sketch(path: Path, digest: blake3) -> FileSketch:
-    """Adds the file's bytes to `digest`."""
+    """Reads a whole file, and adds its bytes to `digest`."""
     file = RawFile.open(path, os.O_RDONLY | os.O_NONBLOCK)
     found = os.fstat(file.descriptor)
     samples = _samples(file, found.st_size)

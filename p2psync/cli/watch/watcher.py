@@ -62,14 +62,15 @@ class Watcher:
         self._record = WatchRecord(home, self._folder)
         self._moves = MoveDetector(self._record)
         self._seen: dict[Path, _Candidate] = {}
-        self._patience = DoubtTimer()
+        self._doubt_timer = DoubtTimer()
         self._counts_of_version: tuple[int, TensorCounts | None] = 0, None
         self._told: dict[Path, str] = {}
         self._ignored = IgnoredPaths(_STILL_SECONDS)
 
     def next_ready(self, version: int = 0) -> Path | None:
-        """The first that is complete. One that is not, and has stopped changing, holds up none after it.
+        """Returns the first checkpoint that is complete and new, or None.
 
+        One that is incomplete, and has stopped changing, holds up none after it.
         `version` is the swarm's latest, which may have come from elsewhere than this folder.
         """
         self._record.save()
@@ -85,21 +86,19 @@ class Watcher:
                 if self._moves.follow():
                     return None
                 self._open(path)
-            if seen.opened is None or not self._is_worthy(path, seen.opened, version, now):
+            if seen.opened is None or not self._is_whole_and_new(path, seen.opened, version, now):
                 continue
             if self._lacks_side_files(seen.opened) and now - seen.since < _SIDE_FILE_SECONDS:
                 return None
             if stamp_of(path) != seen.stamp:  # it was read for a while
                 return None
-            for earlier in filter(self._seen.__contains__, candidates[:number]):
-                complain(f"skipped {earlier}: {self._seen[earlier].obstacle or 'it has no weights'}")
-                self._remember(earlier, is_overtaken=not self._is_only_touched(earlier))
+            self._skip_overtaken(candidates[:number])
             return path
         self._tell_obstacles()
         return None
 
     def mark_done(self, path: Path, version: int = 0) -> None:
-        """What `next_ready` returned has been published as `version`."""
+        """Records that what `next_ready` returned has been published as `version`."""
         for unfinished in self._ignored.paths:
             finished = self._folder / UNFINISHED.sub("", unfinished.name)
             is_earlier = natural_order(finished.name) < natural_order(path.name)
@@ -107,14 +106,21 @@ class Watcher:
                 self._record.put(finished, RecordEntry([], is_overtaken=True))
         doubts = tuple(doubt.key for doubt in self._seen[path].doubts)
         self._remember(path, turn=self._record.next_turn(), version=version, doubts=doubts)
-        self._patience.keep_only(doubt for seen in self._seen.values() for doubt in seen.doubts)
+        self._doubt_timer.keep_only(doubt for seen in self._seen.values() for doubt in seen.doubts)
 
     def mark_failed(self, path: Path, error: CheckpointError) -> None:
-        """It is tried again once its files change, or their writer closes them."""
+        """Sets a checkpoint aside. It is tried again once its files change, or their writer closes them."""
         seen = self._seen[path]
         seen.opened = None
         seen.obstacle = str(error)
         seen.is_broken = not isinstance(error, OpenWriterError)
+
+    def _skip_overtaken(self, earlier: list[Path]) -> None:
+        """Gives up on the checkpoints that still wait, since a later one is about to be published."""
+        for path in earlier:
+            if path in self._seen:
+                complain(f"skipped {path}: {self._seen[path].obstacle or 'it has no weights'}")
+                self._remember(path, is_overtaken=not self._is_only_touched(path))
 
     def _find_candidates(self, now: float) -> list[Path]:
         numbered = numbered_in(self._folder)
@@ -122,7 +128,8 @@ class Watcher:
         self._ignored.update(ignored, now)
         stamps = {path: stamp_of(path) for path in numbered if path not in ignored}
         last = self._record.last()
-        candidates = [path for path in stamps if self._is_new(path, stamps[path], last is not None and path == last[0])]
+        last_path = None if last is None else last.path
+        candidates = [path for path in stamps if self._is_new(path, stamps[path], is_last=path == last_path)]
         for path in self._seen.keys() - set(candidates):
             self._forget(path)
             if not os.path.exists(path):
@@ -135,15 +142,15 @@ class Watcher:
 
     def _is_new(self, path: Path, stamp: Stamp, is_last: bool) -> bool:
         """A trainer that resumes from an older checkpoint writes the same names again, with other weights."""
-        done = self._record.get(path)
-        if done is None:
+        entry = self._record.get(path)
+        if entry is None:
             return True
-        if is_last and done.side_files is None:  # release 0.1.0 did not note them, so they count from now
-            self._record.put(path, replace(done, side_files=side_files_in(stamp)))
-        elif is_last and weights_in(stamp) and set(side_files_in(stamp)) - set(done.side_files or ()):
+        if is_last and entry.side_files is None:  # release 0.1.0 did not note them, so they count from now
+            self._record.put(path, replace(entry, side_files=side_files_in(stamp)))
+        elif is_last and weights_in(stamp) and set(side_files_in(stamp)) - set(entry.side_files or ()):
             return True
-        written = {name for name, *_ in set(weights_in(stamp)) - set(done.weights)}
-        return bool(written) and (done.is_overtaken or _holds_the_model(path, written))
+        written = {name for name, *_ in set(weights_in(stamp)) - set(entry.weights)}
+        return bool(written) and (entry.is_overtaken or _holds_the_model(path, written))
 
     def _open(self, path: Path) -> None:
         seen = self._seen[path]
@@ -154,8 +161,8 @@ class Watcher:
             self.mark_failed(path, error)
             seen.was_seen_arriving |= seen.is_broken
 
-    def _is_worthy(self, path: Path, opened: OpenedCheckpoint, version: int, now: float) -> bool:
-        """Whether it is whole and new. If not, it has now been skipped for good, or has an obstacle."""
+    def _is_whole_and_new(self, path: Path, opened: OpenedCheckpoint, version: int, now: float) -> bool:
+        """Judges a checkpoint that has opened. One that fails is skipped for good, or is given an obstacle."""
         seen = self._seen[path]
         evidence = Evidence(path, seen.stamp, opened, self._record)
         if evidence.is_unchanged():
@@ -172,15 +179,16 @@ class Watcher:
         if self._moves.may_be_a_copy(path, opened.content):
             seen.doubts.append(Doubt("copy", "it was published before, as if its folder were still being copied"))
         last = self._record.last()
-        accepted = () if last is None else last[1].doubts
-        pending = [it for it in seen.doubts if it.key not in accepted and not self._patience.has_run_out(it, now)]
+        accepted = () if last is None else last.entry.doubts
+        pending = [it for it in seen.doubts if it.key not in accepted and not self._doubt_timer.has_run_out(it, now)]
         seen.obstacle = pending[0].line if pending else None
         return not pending
 
     def _last_counts(self, version: int) -> TensorCounts | None:
+        """Counts the tensors of the swarm's latest version, from the record or else from the home."""
         last = self._record.last()
-        if last is not None and last[1].survey is not None and last[1].version >= version:
-            return last[1].survey.counts
+        if last is not None and last.entry.survey is not None and last.entry.version >= version:
+            return last.entry.survey.counts
         if self._counts_of_version[0] != version:
             with suppress(Error, OSError):
                 self._counts_of_version = version, TensorCounts.of(open_kept(self._home).table)
@@ -188,22 +196,24 @@ class Watcher:
 
     def _lacks_side_files(self, opened: OpenedCheckpoint) -> bool:
         last = self._record.last()
-        usual = {} if last is None or last[1].survey is None else last[1].survey.side_files
-        return bool(usual.keys() - opened.survey.side_files.keys())
+        if last is None or last.entry.survey is None:
+            return False
+        return bool(last.entry.survey.side_files.keys() - opened.survey.side_files.keys())
 
     def _is_only_touched(self, path: Path) -> bool:
-        done = self._record.get(path)
-        if done is None or done.content is None:
+        entry = self._record.get(path)
+        if entry is None or entry.content is None:
             return False
         opened = self._seen[path].opened
         try:
-            return done.content == (read_weights(path)[0] if opened is None else opened.content)
+            return entry.content == (read_weights(path)[0] if opened is None else opened.content)
         except CheckpointError:
             return False
 
     def _remember(self, path: Path, is_overtaken: bool = False, **publication: object) -> None:
+        """Moves a candidate into the record. `publication` has the entry's fields if it was published."""
         seen = self._seen[path]
-        done = replace(
+        entry = replace(
             self._record.get(path) or RecordEntry([], False),
             weights=weights_in(seen.stamp),
             is_overtaken=is_overtaken,
@@ -214,8 +224,8 @@ class Watcher:
             **publication,
         )
         if seen.opened is not None:
-            done = replace(done, content=seen.opened.content, survey=seen.opened.survey)
-        self._record.put(path, done)
+            entry = replace(entry, content=seen.opened.content, survey=seen.opened.survey)
+        self._record.put(path, entry)
         self._forget(path)
         self._record.save()
 
