@@ -1,4 +1,24 @@
-"""Trainers and engines. Each is optional, and imports its framework only when it is used."""
+"""Trainers and inference engines. Each is optional, and imports its framework only when it is used.
+
+For trainers, and public:
+
+- `trl/`: a callback for Transformers' Trainer, and rollouts and weight transfer for TRL.
+- `peft/`: publishing a PEFT model.
+- `verl`: verl's checkpoint engine.
+
+For `p2psync serve`:
+
+- `serving/`: the supervisor, the proof, and all else that engines share.
+- `vllm/`, `sglang/` and `builtin/`: one engine each.
+
+Helpers:
+
+- `extras`: the error for an optional dependency that is missing.
+- `tensor_stream`: a version as a stream of checked tensors.
+- `transformers_checkpoint`: configs, tied heads and buffers, so that Transformers can load what is published.
+
+This package may import `client` and the packages beneath it, but not `node`. Only `cli` imports it.
+"""
 
 from p2psync.platforms import refuse_windows
 

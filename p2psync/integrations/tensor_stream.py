@@ -12,7 +12,10 @@ from p2psync.tensors.scatter import BadCopyError
 
 
 def checked_copies(weights: MappedWeights, checksums: Mapping[Entry, int]) -> Iterator[tuple[str, torch.Tensor]]:
-    """Tied names too. They are copies because an engine may keep one after the lease has ended, or write to it."""
+    """Yields each tensor, under tied names too, as a contiguous CPU copy that has passed its checksum.
+
+    They are copies because an engine may keep one after the lease has ended, or write to it.
+    """
     table = weights.table
     for name in table.names():
         entry = table.tensors[table.ties.get(name, name)]

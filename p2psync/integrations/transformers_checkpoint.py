@@ -1,4 +1,4 @@
-"""The files that make a Transformers model's weights a checkpoint that others can load."""
+"""What a Transformers model needs beside its weights, for others to load it: configs, its tied head and its buffers."""
 
 import glob
 import json
@@ -16,14 +16,14 @@ _TIES = "tie_word_embeddings"
 
 
 def write_side_files(folder: Path, files: Mapping[str, bytes]) -> None:
-    """For Transformers, which reads a config or a tokenizer only from disk."""
+    """Writes the files into a folder, since Transformers reads a config or a tokenizer only from disk."""
     for name, content in files.items():
         (folder / name).parent.mkdir(exist_ok=True)
         (folder / name).write_bytes(content)
 
 
 def tied_head(model: Any) -> str | None:
-    """The name of the output layer's weight, if the config says to load it from the embeddings, and that is right."""
+    """Returns the name of the output layer's weight, if both the config and the model tie it to the embeddings."""
     if not getattr(getattr(model, "config", None), _TIES, False):
         return None
     head = model.get_output_embeddings()
@@ -36,7 +36,7 @@ def tied_head(model: Any) -> str | None:
 
 
 @contextmanager
-def sending(publisher: Publisher, files: Mapping[str, bytes], *, has_own_head: bool = False) -> Iterator[None]:
+def with_side_files(publisher: Publisher, files: Mapping[str, bytes], *, has_own_head: bool = False) -> Iterator[None]:
     """Adds side files to what is published meanwhile. Those that the user gave the publisher win.
 
     With `has_own_head` the config is made to say so, even the user's: engines would otherwise ignore the head.
@@ -52,17 +52,27 @@ def sending(publisher: Publisher, files: Mapping[str, bytes], *, has_own_head: b
 
 
 def _untied(content: bytes) -> bytes:
-    """Unchanged if it ties nothing already. Engines build the text part of a multimodal model from `text_config`."""
+    """Returns the config with its ties turned off, or the same bytes if it has none.
+
+    Engines build the text part of a multimodal model from `text_config`, so that is untied too.
+    """
     config = parse_config(content)
     untied = config | {_TIES: False}
-    if isinstance(text := config.get("text_config"), dict) and text.get(_TIES):
+    text = config.get("text_config")
+    if isinstance(text, dict) and text.get(_TIES):
         untied["text_config"] = text | {_TIES: False}
-    return content if not config or untied == config else f"{json.dumps(untied, indent=2)}\n".encode()
+    if not config or untied == config:
+        return content
+    return f"{json.dumps(untied, indent=2)}\n".encode()
 
 
 @contextmanager
-def keeping_dtype(publisher: Publisher, names: Iterable[str]) -> Iterator[None]:
-    """For buffers. The publisher leaves a Module's uncast, but among pairs it cannot tell them from parameters."""
+def with_kept_dtypes(publisher: Publisher, names: Iterable[str]) -> Iterator[None]:
+    """Spares the named tensors from the cast during the block.
+
+    It is for buffers. The publisher leaves a module's uncast, but among named pairs it cannot tell them from
+    parameters.
+    """
     own = publisher.keep_dtype
     publisher.keep_dtype = [*own, *(glob.escape(without_markers(name)) for name in names)]
     try:

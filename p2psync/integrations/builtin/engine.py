@@ -45,17 +45,17 @@ class BuiltInEngine(Engine):
             app = routes.OpenAiApp(self.served, api_key)
             self.listener = server.HttpServer(http, app, api_key is not None, is_open_allowed)
 
-    def start(self, site: ServeContext) -> Position:
-        self._site = site
+    def start(self, context: ServeContext) -> Position:
+        self._context = context
         if self.listener is not None:
-            site.say(self.listener.description)
+            context.say(self.listener.description)
         return self.reload()
 
     def update(self) -> Position:
-        return self.served.update(self._site, in_full=False)
+        return self.served.update(self._context, in_full=False)
 
     def reload(self) -> Position:
-        return self.served.update(self._site, in_full=True)
+        return self.served.update(self._context, in_full=True)
 
     def check(self) -> None:
         if self.listener is not None:

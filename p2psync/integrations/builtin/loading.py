@@ -12,7 +12,7 @@ import transformers
 from p2psync.client.checkpoints import locate
 from p2psync.errors import EngineError, Error
 from p2psync.integrations.extras import require
-from p2psync.integrations.serving.adapter_base import check_start, name_of_base
+from p2psync.integrations.serving.adapter_base import check_initialisation, name_of_base
 
 Tensors = dict[str, torch.Tensor]
 
@@ -63,7 +63,7 @@ def load_adapted(folder: Path, state: Tensors, base: str | None) -> tuple[Any, P
 
     with explained("PEFT cannot read the adapter_config.json"):
         config = peft.PeftConfig.from_pretrained(str(folder))
-    check_start(config.to_dict())
+    check_initialisation(config.to_dict())
     if config.is_prompt_learning or getattr(config, "alora_invocation_tokens", None):
         raise EngineError("the adapter adds to the prompt or depends on it, which the built-in server cannot do")
     if getattr(config, "megatron_config", None):  # PEFT would import any module that the config names

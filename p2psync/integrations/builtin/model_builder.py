@@ -24,50 +24,52 @@ class ModelBuilder:
         self._is_in_place: dict[Hashable, bool] = {}
         self._said: set[str] = set()
 
-    def build(self, site: ServeContext) -> LiveModel:
-        while (replica := self._try(site)) is None or _has_lost_its_key(replica, site):
+    def build(self, context: ServeContext) -> LiveModel:
+        while (replica := self._try(context)) is None or _has_lost_its_key(replica, context):
             del replica
             gc.collect()  # two models may not fit
         if replica.rounding is not None:
-            self._say(site, replica.rounding)
+            self._say(context, replica.rounding)
         return replica
 
-    def _try(self, site: ServeContext) -> LiveModel | None:
+    def _try(self, context: ServeContext) -> LiveModel | None:
         """None if the proof failed, and so left unknown weights in the model. The next try then runs no proof."""
         with ExitStack() as proving:
             proof = None
-            with site.session.lease("apply") as lease:
-                copy = VersionCopy.of(site.session, lease)
+            with context.session.lease("apply") as lease:
+                copy = VersionCopy.of(context.session, lease)
                 architecture = _architecture_of(copy)
                 if architecture not in self._is_in_place:
-                    proof = proving.enter_context(closing(Proof(lease, engine_folder(site.session.home))))
-            replica = LiveModel(copy, site.base, self._device)
+                    proof = proving.enter_context(closing(Proof(lease, engine_folder(context.session.home))))
+            replica = LiveModel(copy, context.base, self._device)
             del copy  # on a GPU, the model no longer uses that memory
             if not self._is_in_place.get(architecture, True):
                 return replica
             try:
                 is_in_place = replica.bind(proof)
             except NoProofError as error:
-                self._say(site, f"Updates in place cannot be proved, so the next version is loaded in full: {error}")
+                self._say(context, f"Updates in place cannot be proved, so the next version is loaded in full: {error}")
                 return replica
             except ProofError as error:
-                self._say(site, f"Updates in place give wrong results, so each version is loaded in full: {error}")
+                self._say(context, f"Updates in place give wrong results, so each version is loaded in full: {error}")
                 self._is_in_place = {architecture: False}
                 return None
         if not is_in_place:
-            self._say(site, "Transformers converts this model's tensors on loading, so each version is loaded in full")
+            self._say(
+                context, "Transformers converts this model's tensors on loading, so each version is loaded in full"
+            )
         self._is_in_place = {architecture: is_in_place}
         return replica
 
-    def _say(self, site: ServeContext, line: str) -> None:
+    def _say(self, context: ServeContext, line: str) -> None:
         if line not in self._said:
-            site.say(line)
+            context.say(line)
         self._said.add(line)
 
 
-def _has_lost_its_key(replica: LiveModel, site: ServeContext) -> bool:
+def _has_lost_its_key(replica: LiveModel, context: ServeContext) -> bool:
     """It may have been a thief's. A load is long, and the requests that have waited for it are answered next."""
-    status = site.session.status()
+    status = context.session.status()
     return status.is_revoked or (status.position or replica.position).generation != replica.position.generation
 
 

@@ -48,20 +48,20 @@ class SharedModel:
         if self._is_closed:
             raise NotReadyError("the server is stopping")
 
-    def update(self, site: ServeContext, in_full: bool) -> Position:
+    def update(self, context: ServeContext, in_full: bool) -> Position:
         """Goes to the node's version. If this raises, it holds no model until an update has ended well."""
         with self._turns.take(is_urgent=True):
             replica = self._replica
             self._replica = None  # it is put back only once it is known to be whole
             try:
-                if replica is None or in_full or not replica.advance(site.session):
+                if replica is None or in_full or not replica.advance(context.session):
                     if replica is not None:
                         del replica  # two may not fit
                         gc.collect()
-                    replica = self._builder.build(site)
+                    replica = self._builder.build(context)
                 self._replica = replica
             except BadCopyError as error:
-                site.session.report_damage()
+                context.session.report_damage()
                 raise NotReadyError(str(error)) from error
             except (UsageError, MissingExtraError) as error:  # these would end `serve`, and another version may do
                 raise EngineError(str(error)) from error

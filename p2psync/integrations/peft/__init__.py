@@ -13,7 +13,7 @@ import torch
 from p2psync.client.publisher import Publisher
 from p2psync.errors import UsageError
 from p2psync.integrations.extras import require
-from p2psync.integrations.transformers_checkpoint import keeping_dtype, sending, tied_head
+from p2psync.integrations.transformers_checkpoint import tied_head, with_kept_dtypes, with_side_files
 from p2psync.tensors.casting.architecture import parse_config
 from p2psync.tensors.configs import config_files
 from p2psync.tensors.partitioned import check_whole_model
@@ -66,8 +66,8 @@ def publish(publisher: Publisher, model: torch.nn.Module, step: int | None = Non
     base = base_of(inner)
     head = tied_head(base)
     with (
-        sending(publisher, config_files(base), has_own_head=head is None),
-        keeping_dtype(publisher, _buffer_names(base)),
+        with_side_files(publisher, config_files(base), has_own_head=head is None),
+        with_kept_dtypes(publisher, _buffer_names(base)),
     ):
         # Pairs cannot be tied. Loaders take a tied head from the embeddings, so it need not travel twice.
         return publisher.publish((pair for pair in _merged_weights(base) if pair[0] != head), step)
@@ -91,7 +91,7 @@ def _publish_adapter(publisher: Publisher, model: Any, step: int | None) -> int:
     content = json.dumps(config, indent=2, sort_keys=True, default=sorted).encode()  # the default is for sets
     # Only some ranks may have the base's files, or the publisher's. An error from within `publish` reaches all.
     fault = _fault_of_base(model, config) or _fault_of_given_config(publisher.files.get(_ADAPTER_CONFIG), config)
-    with sending(publisher, {_ADAPTER_CONFIG: content}):
+    with with_side_files(publisher, {_ADAPTER_CONFIG: content}):
         version = publisher.publish(weights if fault is None else _refusal(fault), step)
     _has_the_stored_base.add(model)
     return version

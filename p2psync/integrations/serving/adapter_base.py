@@ -1,4 +1,4 @@
-"""What every engine requires of an adapter, which it loads onto a base from outside the swarm."""
+"""Finding and checking the base model of an adapter, which an engine loads from outside the swarm."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -8,8 +8,8 @@ from p2psync.errors import EngineError
 from p2psync.tensors.signable import UnsignableError, check_adapter_config
 
 
-def check_start(config: Mapping[str, Any]) -> None:
-    """A trainer of release 0.1.0 signs an adapter whose start altered its base."""
+def check_initialisation(config: Mapping[str, Any]) -> None:
+    """Refuses an adapter whose initialisation altered its base. A trainer of release 0.1.0 may have signed one."""
     try:
         check_adapter_config(config)
     except UnsignableError as error:  # a UsageError, which would be blamed on the command
@@ -17,7 +17,7 @@ def check_start(config: Mapping[str, Any]) -> None:
 
 
 def name_of_base(config: Mapping[str, Any], given: str | None) -> str:
-    """`given` is the user's --base, which wins over the base that the adapter's config names."""
+    """Returns the base's folder or hub name. `given` is the user's --base, which wins over the adapter's config."""
     name = given or config.get("base_model_name_or_path")
     if not name or not isinstance(name, str):
         raise EngineError("the adapter names no base model: give one with --base")

@@ -1,4 +1,4 @@
-"""Who may use an engine: the rules that all engines share."""
+"""API keys, for all engines: when one is required, and how a request is checked against it."""
 
 import hashlib
 import hmac
@@ -22,7 +22,7 @@ def check_exposure(host: str, has_key: bool, is_open_allowed: bool) -> None:
 
 
 def is_loopback(host: str) -> bool:
-    """Any name but `localhost` counts as reachable by others, since what it resolves to can change."""
+    """Whether only this host can reach the address. Of names, only `localhost` counts: others can resolve anywhere."""
     try:
         return ipaddress.ip_address(host).is_loopback
     except ValueError:
@@ -38,6 +38,6 @@ def bears_key(headers: Iterable[tuple[bytes, bytes]], key: str) -> bool:
 
 
 def check_api_key(key: str | None) -> None:
-    """An empty one comes from a shell variable that is not set, and must not leave the engine open."""
+    """Refuses an empty key. It comes from a shell variable that is not set, and must not leave the engine open."""
     if key is not None and not key.strip():
         raise UsageError("the API key is empty")

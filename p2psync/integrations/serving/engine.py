@@ -1,4 +1,4 @@
-"""What `p2psync serve` needs of an engine."""
+"""The interface between `p2psync serve` and an engine."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -14,7 +14,7 @@ from p2psync.protocol.rollouts import Request, Rollout
 
 @dataclass(frozen=True)
 class ServeContext:
-    """Where each engine of one `serve` runs in turn. Both clients are of the same node."""
+    """What one run of `serve` gives to each engine that it starts. It outlives them all."""
 
     session: Session
     subscriber: Subscriber
@@ -41,24 +41,31 @@ class Overtaken(RestartNeeded):
 
 
 class Engine(ABC):
-    """One thread calls all but `generate`. A fault is an `EngineError` that names its cause."""
+    """An inference server that the `Supervisor` keeps at the node's version. It makes a new one for each start.
+
+    One thread calls all methods but `generate`. A fault is an `EngineError` that names its cause. `start`, `update` and
+    `reload` return the position that the engine then serves.
+    """
 
     slots = 1  # how many requests for rollouts it takes at once
 
     @abstractmethod
-    def start(self, site: ServeContext) -> Position:
-        """Returns once it serves. It answers nobody before its proof, nor with weights that the node has disowned."""
+    def start(self, context: ServeContext) -> Position:
+        """Loads the node's version, and returns once the engine serves it.
+
+        The engine must answer nobody before its proof, and never with revoked weights.
+        """
 
     @abstractmethod
     def update(self) -> Position:
-        """Go to the node's version, on all workers, and drop every cache of the old one.
+        """Goes to the node's version, on all workers, and drops every cache of the old one.
 
-        If this raises, the engine must answer nobody until a `reload` has ended well.
+        If this raises, the engine must answer nobody until a `reload` has succeeded.
         """
 
     @abstractmethod
     def reload(self) -> Position:
-        """Load all of the node's version, trusting nothing that is there."""
+        """Loads all of the node's version, trusting nothing that the engine holds."""
 
     @abstractmethod
     def check(self) -> None:
@@ -66,8 +73,11 @@ class Engine(ABC):
 
     @abstractmethod
     def generate(self, request: Request) -> list[Rollout]:
-        """From any thread: one for each of `request.samples()`. One that it will never take is a `UsageError`."""
+        """Returns one rollout for each of `request.samples()`. Any thread may call it.
+
+        Raises `UsageError` for a request that the engine will never accept.
+        """
 
     @abstractmethod
     def close(self) -> None:
-        """At any time, even if `start` failed or never ran."""
+        """Stops the engine. It may be called at any time, even if `start` failed or never ran."""

@@ -15,14 +15,15 @@ from p2psync.store.home.home import Home
 
 
 def engine_folder(home: Home) -> Path:
-    """For what an engine reads from disk. All of it can be written again from the node."""
+    """Returns the folder for what an engine reads from disk. All of it can be written again from the node."""
     return home.path.absolute() / "engine"
 
 
 def write_model(home: Home, lease: Lease, name: str = "model") -> Path:
-    """The lease's version as a checkpoint, in place of the last one of that name, which nobody may be loading.
+    """Writes the lease's version as a checkpoint, and returns its folder.
 
-    If the bytes that it writes are not the version's, no checkpoint appears, and it raises `NotReadyError`.
+    It replaces the last checkpoint of that name, which nobody may be loading. If the node's memory is damaged, no
+    checkpoint appears, and it raises `NotReadyError`.
     """
 
     def report_damage() -> None:
@@ -37,5 +38,5 @@ def write_model(home: Home, lease: Lease, name: str = "model") -> Path:
 
 
 def remove_models(home: Home) -> None:
-    """Also call it before the first `write_model`, for what a killed run has left."""
+    """Removes the engine folder. Call it before the first `write_model` too, for what a killed run has left."""
     shutil.rmtree(engine_folder(home), ignore_errors=True)

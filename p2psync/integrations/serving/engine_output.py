@@ -1,4 +1,4 @@
-"""What an engine's processes print: it is passed on, and read for the reason why they ended."""
+"""Forwarding what an engine's processes print, and reading it for the reason why they ended."""
 
 import os
 import re
@@ -23,9 +23,9 @@ _BAD_ARGUMENT = re.compile(r"^\S.*?: error: (.*)$", re.M)  # as argparse words i
 
 
 class EngineOutput:
-    """Copies a child's stdout and stderr to this process's, with a thread each, and keeps the last lines.
+    """Copies an engine's stdout and stderr to this process's, with a thread each, and keeps the last lines.
 
-    `Child` owns it. The threads end when all of the child's processes have.
+    `EngineProcess` owns it. The threads end when all of the engine's processes have.
     """
 
     def __init__(self, stdout: IO[bytes], stderr: IO[bytes]) -> None:
@@ -34,11 +34,11 @@ class EngineOutput:
         for pipe, descriptor in ((stdout, 1), (stderr, 2)):
             lines = deque[tuple[float, bytes]](maxlen=_KEPT_LINES)
             self._lines.append(lines)
-            self._threads.append(threading.Thread(target=_pass_on, args=[pipe, descriptor, lines], daemon=True))
+            self._threads.append(threading.Thread(target=_forward, args=[pipe, descriptor, lines], daemon=True))
             self._threads[-1].start()
 
-    def last_words(self) -> str:
-        """Once the child has ended: the end of its stdout, where engines log, and then that of its stderr."""
+    def recent_text(self) -> str:
+        """Returns the end of stdout, where engines log, and then that of stderr. The engine must have ended."""
         for thread in self._threads:
             thread.join(_DRAIN_SECONDS)
         lines = [line for each in self._lines for line in each.copy()]
@@ -47,17 +47,18 @@ class EngineOutput:
 
 
 def find_bad_argument(text: str) -> str | None:
+    """Returns argparse's last complaint in the text, if it has one."""
     found: list[str] = _BAD_ARGUMENT.findall(text)
     return found[-1] if found else None
 
 
 def find_cause(text: str) -> str | None:
-    """The last exception that says more than that another process has failed."""
+    """Returns the last exception that says more than that another process has failed."""
     causes = [": ".join(filter(None, parts)) for parts in _EXCEPTION.findall(text)]
     return next((cause for cause in reversed(causes) if not _POINTS_ELSEWHERE.search(cause)), None)
 
 
-def _pass_on(pipe: IO[bytes], descriptor: int, lines: deque[tuple[float, bytes]]) -> None:
+def _forward(pipe: IO[bytes], descriptor: int, lines: deque[tuple[float, bytes]]) -> None:
     unfinished = b""
     with pipe:
         while data := os.read(pipe.fileno(), 1 << 16):

@@ -1,4 +1,4 @@
-"""An engine that runs as a command of the user's, and ends when this process does."""
+"""Running an engine from the user's command, so that it ends when this process does."""
 
 import errno
 import os
@@ -22,6 +22,7 @@ _CANNOT_BIND = tuple(f"OSError: [Errno {number}]" for number in (errno.EADDRINUS
 
 
 def with_model(command: list[str], model: Path | str) -> list[str]:
+    """Returns the command with `{model}` replaced by the checkpoint's path."""
     return [word.replace(MODEL, str(model)) for word in command]
 
 
@@ -31,7 +32,11 @@ def check_program(command: list[str]) -> None:
 
 
 class EngineProcess:
-    """An engine's command and all that it starts. What they print goes to this process's stdout and stderr."""
+    """An engine's command, and all the processes that it starts. `VllmProcess` and `SglangEngine` each own one.
+
+    It runs the command under a watchdog, and owns the socket to that. What the processes print goes to this process's
+    stdout and stderr.
+    """
 
     def __init__(
         self, name: str, command: list[str], environment: Mapping[str, str], command_checks: Collection[str] = ()
@@ -43,12 +48,12 @@ class EngineProcess:
         check_program(command)
         self._name = name
         self._command_checks = command_checks
-        self._ending: Error | None = None
+        self._error: Error | None = None
         inherited = {key: value for key, value in os.environ.items() if key != "P2PSYNC_INVITE"}
-        self._line, theirs = socket.socketpair()
+        self._connection, theirs = socket.socketpair()
         with theirs:
             # A session of its own keeps Ctrl-C away from the engine, and makes one group of all its workers.
-            self._keeper = subprocess.Popen(
+            self._watchdog = subprocess.Popen(
                 [*python_running("p2psync.integrations.serving.watchdog"), *command],
                 stdin=theirs.fileno(),
                 stdout=subprocess.PIPE,
@@ -56,33 +61,34 @@ class EngineProcess:
                 env=inherited | dict(environment),
                 start_new_session=True,
             )
-        assert self._keeper.stdout is not None and self._keeper.stderr is not None
-        self._output = EngineOutput(self._keeper.stdout, self._keeper.stderr)
+        assert self._watchdog.stdout is not None and self._watchdog.stderr is not None
+        self._output = EngineOutput(self._watchdog.stdout, self._watchdog.stderr)
 
     def check(self, within: float = 0.0) -> None:
-        """Raises if it has ended, or does so in that many seconds: a `UsageError` if its command is to blame."""
-        if self._ending is None and select.select([self._line], [], [], within)[0]:
-            self._ending = self._explain(self._line.recv(4096, socket.MSG_PEEK).decode() or "was killed")
-        if self._ending is not None:
-            raise type(self._ending)(*self._ending.args)
+        """Raises if the engine has ended, or does in that many seconds: a `UsageError` if its command is to blame."""
+        if self._error is None and select.select([self._connection], [], [], within)[0]:
+            self._error = self._explain(self._connection.recv(4096, socket.MSG_PEEK).decode() or "was killed")
+        if self._error is not None:
+            raise type(self._error)(*self._error.args)
 
     def stop(self) -> None:
-        if self._keeper.returncode is not None:
+        """Has the watchdog terminate the engine, and then kills whatever is left of its process group."""
+        if self._watchdog.returncode is not None:
             return
-        self._ending = self._ending or EngineError(f"{self._name} was stopped")
+        self._error = self._error or EngineError(f"{self._name} was stopped")
         try:
             with suppress(OSError):
-                self._line.shutdown(socket.SHUT_WR)
-                select.select([self._line], [], [], GRACE_SECONDS + 1)
+                self._connection.shutdown(socket.SHUT_WR)
+                select.select([self._connection], [], [], GRACE_SECONDS + 1)
         finally:
             with suppress(ProcessLookupError, PermissionError):
-                os.killpg(self._keeper.pid, signal.SIGKILL)  # not yet waited for, so the number is still its own
-            self._keeper.wait()
-            self._line.close()
+                os.killpg(self._watchdog.pid, signal.SIGKILL)  # not yet waited for, so the number is still its own
+            self._watchdog.wait()
+            self._connection.close()
 
     def _explain(self, ending: str) -> Error:
-        """The cause comes first, since only the start of a message reaches the trainer."""
-        text = self._output.last_words()
+        """Turns the watchdog's report into an error. The cause comes first, as the trainer gets only its start."""
+        text = self._output.recent_text()
         if ending == "has exited with status 2" and (fault := find_bad_argument(text)):
             return UsageError(f"{self._name} refuses its command: {fault}")
         if ending.startswith("cannot be started"):

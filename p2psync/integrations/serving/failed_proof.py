@@ -6,9 +6,10 @@ _STARTS_WITHOUT_PROOF = 10
 
 
 class FailedProof:
-    """The latest proof that left an engine with unknown weights. A `Site` owns it, since each start has a new engine.
+    """The latest proof that left an engine with unknown weights. `ServeContext` owns it, so it outlives each engine.
 
-    The next starts go without a proof, or none of them could serve. Then it is tried again, in case the cause passed.
+    The next starts go without a proof, or none of them could serve. Then it is tried again, in case the cause has
+    passed.
     """
 
     def __init__(self) -> None:
@@ -22,7 +23,7 @@ class FailedProof:
         self._starts_left = _STARTS_WITHOUT_PROOF
 
     def count_start(self, architecture: Hashable) -> str | None:
-        """The failure's cause, if this start is to go without a proof."""
+        """Counts a start of the engine. Returns the failure's cause if this start is to go without a proof."""
         if architecture != self._architecture or not self._starts_left:
             return None
         self._starts_left -= 1

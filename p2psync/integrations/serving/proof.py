@@ -1,8 +1,8 @@
 """The proof that an engine's update path works, which `serve` runs before the engine answers anyone.
 
-An engine has just loaded a version by itself, so its logprobs on a probe are the right ones. For each part of the
+An engine has just loaded a version by itself, so its logprobs on a probe are the reference. For each part of the
 model, other weights are written by the update path and must move the logprobs. Then the version is written back, and
-must give the first logprobs again.
+must give the reference logprobs again.
 """
 
 import os
@@ -31,7 +31,7 @@ Write = Callable[[Lease], object]  # by the path that is to be proved, and witho
 Measure = Callable[[], Sequence[float]]  # the logprobs of the probe's tokens, as the engine computes them now
 
 _PROBE_TOKENS = 128  # each goes to other experts
-_FIRST_MEASUREMENTS = 3
+_REFERENCE_MEASUREMENTS = 3
 _NOISE_FACTOR = 3.0
 _LEAST_TOLERANCE = 1e-5
 
@@ -45,7 +45,7 @@ class NoProofError(ProofError):
 
 
 def probe_tokens(vocabulary: int, context: int | None = None) -> list[int]:
-    """Always the same. It avoids the ends of the vocabulary, where tokens stand for images and the like."""
+    """Returns a fixed prompt. It avoids the ends of the vocabulary, where tokens stand for images and the like."""
     length = _PROBE_TOKENS if context is None else max(2, min(_PROBE_TOKENS, context - 2))
     ordinary = range(vocabulary // 8, vocabulary // 2 + 1)
     return random.Random(0).choices(ordinary, k=length)
@@ -63,7 +63,7 @@ class Proof:
         self._folder = folder
         self._version: Lease | None = None
         self._why_no_copy = "it is closed"
-        self._first: Array | None = None
+        self._reference: Array | None = None
         self._tolerance = _LEAST_TOLERANCE
         try:
             self._version = replace(lease, weights=_copy_to_disk(lease, folder), changes=None)
@@ -71,7 +71,7 @@ class Proof:
             self._why_no_copy = f"a copy of the version cannot be written to {folder}: {error.strerror}"
 
     def begin(self, measure: Measure) -> Lease:
-        """Takes the first logprobs, unless that is done, and gives a lease of the version.
+        """Measures the reference logprobs, unless that is done, and returns a lease of the version.
 
         `run` calls it. So must an engine that prepares a path in a way that could alter its weights, before that.
         """
@@ -79,23 +79,24 @@ class Proof:
             raise NoProofError(self._why_no_copy)
         if not _parts_of(self._version):
             raise NoProofError("the version has no weights that can be altered")
-        if self._first is None:
-            self._measure_first(measure)
+        if self._reference is None:
+            self._measure_reference(measure)
         return self._version
 
     def run(self, write: Write, measure: Measure) -> None:
-        """Returns with the engine at the version again, or raises `ProofError`. Other errors of the two pass through.
+        """Proves the path that `write` takes, and leaves the engine at the version again, or raises `ProofError`.
 
-        After a failure it may be run with another path, which must then write all weights and ignore the changes.
+        Errors from `write` and `measure` pass through. After a failure it may be run with another path, which must
+        then write all weights and ignore the changes.
         """
         version = self.begin(measure)
         for part, entries in _parts_of(version).items():
             with self._altering(version, entries) as (other, undoing):
                 write(other)
-                if self._distance_from_first(measure) <= self._tolerance:
+                if self._distance_from_reference(measure) <= self._tolerance:
                     raise ProofError(f"writing other weights to the model's {part} did not move its logprobs")
             write(replace(version, changes=[undoing]))
-            distance = self._distance_from_first(measure)
+            distance = self._distance_from_reference(measure)
             if distance > self._tolerance:
                 raise ProofError(
                     f"after the model's {part} were written back, its logprobs were {distance:.2g} off on average, "
@@ -103,21 +104,21 @@ class Proof:
                 )
 
     def close(self) -> None:
-        """The copy's room on disk is free once no lease of it is left."""
+        """Drops the copy, whose disk space is freed once no lease of it is left."""
         self._version = None
 
-    def _measure_first(self, measure: Measure) -> None:
-        """Some kernels add in another order each time. The tolerance is what the engine shows of that."""
-        measured = [np.array(measure(), np.float64) for _ in range(_FIRST_MEASUREMENTS)]
+    def _measure_reference(self, measure: Measure) -> None:
+        """Measures several times, and sets the tolerance from the spread: some kernels add in a varying order."""
+        measured = [np.array(measure(), np.float64) for _ in range(_REFERENCE_MEASUREMENTS)]
         noise = max(_distance(one, other) for one, other in combinations(measured, 2))
         if not np.isfinite(noise):
             raise NoProofError("the version's logprobs are not numbers")
-        self._first = measured[0]
+        self._reference = measured[0]
         self._tolerance = max(_LEAST_TOLERANCE, _NOISE_FACTOR * noise)
 
-    def _distance_from_first(self, measure: Measure) -> float:
-        assert self._first is not None
-        return _distance(self._first, np.array(measure(), np.float64))
+    def _distance_from_reference(self, measure: Measure) -> float:
+        assert self._reference is not None
+        return _distance(self._reference, np.array(measure(), np.float64))
 
     @contextmanager
     def _altering(self, version: Lease, entries: list[Entry]) -> Iterator[tuple[Lease, ChangeSet]]:
@@ -175,7 +176,7 @@ def _copy_to_disk(lease: Lease, folder: Path) -> MappedWeights:
 
 
 def _parts_of(version: Lease) -> dict[str, list[Entry]]:
-    """Each is proved alone: if all were altered at once, one that the path never reaches would go unseen."""
+    """Groups the tensors by part of the model. Each is proved alone, or one that the path misses would go unseen."""
     parts: dict[str, list[Entry]] = {}
     for entry in version.checksums:
         if (part := part_of(entry)) is not None:

@@ -1,4 +1,4 @@
-"""Weights that differ from a version's enough to show in its logprobs, and that every kernel can still compute with."""
+"""The altered weights that the proof writes. They move the logprobs, but every kernel can still compute with them."""
 
 import re
 
@@ -29,7 +29,10 @@ def part_of(entry: Entry) -> str | None:
 
 
 def altered(entry: Entry, content: Array) -> Array:
-    """A copy of some of a tensor's bytes, with one value in `_STRIDE` changed. The tensor must belong to a part."""
+    """Returns a copy of some of a tensor's bytes, as uint8, with one value in `_STRIDE` changed.
+
+    The tensor must belong to a part of the model.
+    """
     content = content.copy()
     layout = _float_layout(entry)
     if layout is None:

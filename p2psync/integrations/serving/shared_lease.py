@@ -76,7 +76,7 @@ class LentVersion:
 
 
 @dataclass(frozen=True)
-class Loan:
+class LeaseLoan:
     """One offer of a lease, and the outcomes that workers have reported for it. `SharedLease.offering` makes it."""
 
     engine_name: str
@@ -106,7 +106,7 @@ class SharedLease:
     def __init__(self, home: Home, engine_name: str) -> None:
         self._engine_name = engine_name
         self._secret = secrets.token_hex(32)
-        self._loan: Loan | None = None
+        self._loan: LeaseLoan | None = None
         # No longer than the path of the node's socket, which is known to fit.
         self._path = socket_path(home).with_suffix(".lend").absolute()
         self._path.unlink(missing_ok=True)
@@ -117,7 +117,7 @@ class SharedLease:
         threading.Thread(target=self._accept, daemon=True).start()
 
     @contextmanager
-    def offering(self, lease: Lease, task: object) -> Iterator[Loan]:
+    def offering(self, lease: Lease, task: object) -> Iterator[LeaseLoan]:
         """Gives the lease and the task to every worker that connects during the block.
 
         A worker's outcome is in the loan before that worker returns to its engine.
@@ -128,7 +128,7 @@ class SharedLease:
         slots = None if lease.changes is None else [list(changes.slots.items()) for changes in lease.changes]
         offer = _LeaseOffer(table.compressed, checksums, slots, task)
         files = [lease.weights.file, *(changes.file for changes in lease.changes or [])]
-        self._loan = Loan(self._engine_name, lease.position.version, offer, files)
+        self._loan = LeaseLoan(self._engine_name, lease.position.version, offer, files)
         try:
             yield self._loan
         finally:

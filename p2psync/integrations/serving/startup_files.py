@@ -1,4 +1,4 @@
-"""A version's config and tokenizer, for engines that read it only as they start."""
+"""The configs and tokenizer files that an engine reads only as it starts, and whether a change needs a restart."""
 
 import json
 import re
@@ -15,10 +15,10 @@ GENERATION_CONFIG = "generation_config.json"
 
 _CONFIGS = {MODEL_CONFIG, ADAPTER_CONFIG, GENERATION_CONFIG}
 # A trainer changes these as it goes, and nothing that an engine answers depends on them.
-_IDLE_IN_CONFIGS = re.compile(r"_.*|transformers_version|use_cache|(torch_)?dtype|(bos|pad)_token_id")
-_IDLE_KEYS = {
-    MODEL_CONFIG: _IDLE_IN_CONFIGS,
-    GENERATION_CONFIG: _IDLE_IN_CONFIGS,
+_IGNORED_IN_CONFIGS = re.compile(r"_.*|transformers_version|use_cache|(torch_)?dtype|(bos|pad)_token_id")
+_IGNORED_KEYS = {
+    MODEL_CONFIG: _IGNORED_IN_CONFIGS,
+    GENERATION_CONFIG: _IGNORED_IN_CONFIGS,
     "tokenizer.json": re.compile("padding|truncation"),  # those of the tokenizer's last call
     "tokenizer_config.json": re.compile(
         "padding_side|pad_to_multiple_of|pad_token_type_id|max_length|stride|truncation_strategy"
@@ -50,22 +50,27 @@ class StartupFiles:
     """
 
     def __init__(self, lease: Lease) -> None:
-        self._contents = _read_start_files(lease)
+        self._contents = _read_startup_files(lease)
 
     def find_change(self, lease: Lease) -> str | None:
-        """The first thing that a running engine would miss of a later version, in words."""
-        later = _read_start_files(lease)
-        # A version with no tokenizer at all, as from a bare model, says nothing about it.
-        names = self._contents.keys() & _CONFIGS if later.keys() <= _CONFIGS else self._contents.keys()
+        """Describes the first change in a later version that a running engine would miss. None if there is none."""
+        later = _read_startup_files(lease)
+        names = set(self._contents)
+        if later.keys() <= _CONFIGS:  # a version with no tokenizer at all, as from a bare model, says nothing about it
+            names &= _CONFIGS
         for name in sorted(names | later.keys()):
-            if name not in later or name not in self._contents:
-                return f"{name} is {'new' if name in later else 'gone'}"
-            if later[name] != self._contents[name] and (change := _compare(name, self._contents[name], later[name])):
+            if name not in later:
+                return f"{name} is gone"
+            if name not in self._contents:
+                return f"{name} is new"
+            if later[name] == self._contents[name]:
+                continue
+            if change := _compare(name, self._contents[name], later[name]):
                 return change
         return None
 
 
-def _read_start_files(lease: Lease) -> dict[str, bytes]:
+def _read_startup_files(lease: Lease) -> dict[str, bytes]:
     assert lease.weights is not None
     return {
         name: lease.weights.read_whole(entry).tobytes()
@@ -75,10 +80,10 @@ def _read_start_files(lease: Lease) -> dict[str, bytes]:
 
 
 def _compare(name: str, before: bytes, now: bytes) -> str | None:
-    if name not in _IDLE_KEYS:
+    if name not in _IGNORED_KEYS:
         return f"{name} has changed"
     try:
-        old, new = (_without_idle_keys(name, json.loads(content)) for content in (before, now))
+        old, new = (_without_ignored_keys(name, json.loads(content)) for content in (before, now))
     except (ValueError, RecursionError):
         return f"{name} is not valid JSON"
     if not (isinstance(old, dict) and isinstance(new, dict)):
@@ -91,9 +96,14 @@ def _compare(name: str, before: bytes, now: bytes) -> str | None:
     return f"{key!r} in {name} has changed"
 
 
-def _without_idle_keys(name: str, value: Any) -> Any:
-    """A model's config holds those of its parts. Inside a tokenizer's files, a key may be any token."""
+def _without_ignored_keys(name: str, value: Any) -> Any:
+    """Drops the ignored keys: at any depth in a model's config, but only at the top in a tokenizer's files.
+
+    A model's config holds those of its parts, while a key inside a tokenizer's file may be any token.
+    """
     if not isinstance(value, dict):
         return value
-    kept = {key: item for key, item in value.items() if not _IDLE_KEYS[name].fullmatch(key)}
-    return {key: _without_idle_keys(name, item) for key, item in kept.items()} if name == MODEL_CONFIG else kept
+    kept = {key: item for key, item in value.items() if not _IGNORED_KEYS[name].fullmatch(key)}
+    if name != MODEL_CONFIG:
+        return kept
+    return {key: _without_ignored_keys(name, item) for key, item in kept.items()}

@@ -46,13 +46,16 @@ class Supervisor:
         self._was_overtaken = False  # in the latest start
         self._kept_until = 0.0  # before which the engine is not given a later version
 
-    def run(self, site: ServeContext, observe: Callable[[NodeStatus], None]) -> None:
-        """Until it is interrupted, the node has gone, or the engine's command proves to be at fault."""
-        self._site = site
+    def run(self, context: ServeContext, observe: Callable[[NodeStatus], None]) -> None:
+        """Serves until it is interrupted, the node has gone, or the engine's command proves to be at fault.
+
+        `observe` is called with each status of the node.
+        """
+        self._context = context
         self._observe = observe
-        generate = self._generate if site.takes_rollouts else None
-        with closing(EngineSession(site.session.home, True, generate, self._engine.slots)) as self._attendant:
-            _wait_for_the_head(site, observe)
+        generate = self._generate if context.takes_rollouts else None
+        with closing(EngineSession(context.session.home, True, generate, self._engine.slots)) as self._engine_session:
+            _wait_for_the_head(context, observe)
             pause = 0.0
             while True:
                 self._wait_for_weights(pause)
@@ -69,7 +72,7 @@ class Supervisor:
         return self._engine.generate(request)
 
     def _serve_until_it_ends(self) -> float:
-        """Returns how long to wait before the same version is tried again."""
+        """Starts the engine, and updates it until it must be replaced. Returns the pause before the next start."""
         self._started_at = None
         try:
             self._start()
@@ -101,10 +104,10 @@ class Supervisor:
         self._was_overtaken = False
         self._kept_until = 0.0
         try:
-            return self._engine.start(self._site)
+            return self._engine.start(self._context)
         except Overtaken as overtaken:
             self._was_overtaken = True
-            if not (was_overtaken and _is_merely_behind(overtaken.loaded, self._site.session.status())):
+            if not (was_overtaken and _is_merely_behind(overtaken.loaded, self._context.session.status())):
                 raise
             seconds = _KEPT_STARTS * (time.monotonic() - began)
             logger.warning("Versions come faster than the engine starts, so it is kept for %.0f s", seconds)
@@ -113,7 +116,7 @@ class Supervisor:
             return overtaken.loaded
 
     def _follow(self) -> None:
-        for status in self._site.session.watch(None):
+        for status in self._context.session.watch(None):
             self._observe(status)
             self._engine.check()
             if status.is_revoked:
@@ -151,9 +154,10 @@ class Supervisor:
     def _report(self, serving: Position | None, failure: str = "") -> None:
         self._serving = serving
         self._tried = serving or self._tried
-        self._attendant.serves(serving, failure)
+        self._engine_session.serves(serving, failure)
 
     def _note_failure(self, error: Exception) -> float:
+        """Tells the trainer and the log why the engine failed. Returns the pause before the next start."""
         if self._started_at is not None and time.monotonic() > self._started_at + _HEALTHY_SECONDS:
             self._backoff.reset()
         pause = self._backoff.fail()
@@ -170,7 +174,7 @@ class Supervisor:
         return pause
 
     def _replace_engine(self) -> None:
-        """Made before the pause, so that a server's port says meanwhile that it is not ready."""
+        """Makes the next engine. It does so before the pause, so that the server's port can answer 'not ready'."""
         while True:
             try:
                 self._engine = self._make_engine()
@@ -179,9 +183,9 @@ class Supervisor:
                 self._wait_for_weights(self._note_failure(error))
 
     def _wait_for_weights(self, pause: float) -> None:
-        """Until the node holds a version that may be served. The one that was tried last counts after the pause."""
+        """Waits for a version that may be served. The one that was tried last counts only after the pause."""
         retry_at = time.monotonic() + pause
-        for status in self._site.session.watch(None):
+        for status in self._context.session.watch(None):
             self._observe(status)
             is_due = status.position != self._tried or time.monotonic() >= retry_at
             if status.position is not None and not status.is_revoked and is_due:
@@ -195,25 +199,33 @@ def _is_merely_behind(held: Position, status: NodeStatus) -> bool:
 
 
 def _find_stop(error: BaseException | None) -> BaseException | None:
-    """A signal unwinds the stack, and a library that it passes through may raise an error of its own instead."""
+    """Returns the `SystemExit` or `KeyboardInterrupt` behind an error, if there is one.
+
+    A signal unwinds the stack, and a library that it passes through may raise an error of its own instead.
+    """
     while isinstance(error, Exception):
         error = error.__context__
     return error if isinstance(error, SystemExit | KeyboardInterrupt) else None
 
 
-def _wait_for_the_head(site: ServeContext, observe: Callable[[NodeStatus], None]) -> None:
-    """A home that was away holds an old version at first, and must hear from its peers before that is served."""
+def _wait_for_the_head(context: ServeContext, observe: Callable[[NodeStatus], None]) -> None:
+    """Waits until the node has caught up with the head that it first hears of, or has stopped making progress.
+
+    A home that was away holds an old version at first, and must hear from its peers before that is served.
+    """
     goal = 0
     progress = 0
     progress_at = time.monotonic()
-    for status in site.session.watch(None):
+    for status in context.session.watch(None):
         observe(status)
         status.raise_if_useless()
         if status.counters["useful_bytes"] != progress:
             progress = status.counters["useful_bytes"]
             progress_at = time.monotonic()
         has_heard = any(peer.version for peer in status.peers) or not status.dialling
-        goal = goal or (status.head if has_heard else 0)  # fixed, or a slow node would never start
+        if has_heard and not goal:  # the goal then stays fixed, or a slow node would never start
+            goal = status.head
+        has_caught_up = goal > 0 and status.holds(min(goal, status.head))
         is_stuck = time.monotonic() > progress_at + _CATCH_UP_SECONDS
-        if status.version and ((goal and status.holds(min(goal, status.head))) or is_stuck):
+        if status.version and (has_caught_up or is_stuck):
             return

@@ -1,7 +1,7 @@
-"""The process between `serve` and an engine, which outlives a `kill -9` of `serve` for long enough to end the engine.
+"""The process between `serve` and an engine, which ends the engine even after a `kill -9` of `serve`.
 
-It leads the engine's process group. Its stdin is a socket: that closes when `serve` ends, and carries back how the
-engine ended.
+It leads the engine's process group. Its stdin is a socket, which closes when `serve` ends, and which carries back how
+the engine ended.
 """
 
 import os
@@ -25,6 +25,7 @@ def main() -> None:
 
 
 def _run(command: list[str]) -> str:
+    """Runs the engine until it or `serve` ends. Returns how it ended, as words to follow its name."""
     starter = os.getppid()
     try:
         engine = subprocess.Popen(command, stdin=subprocess.DEVNULL)

@@ -1,4 +1,4 @@
-"""The command that SGLang may be started with."""
+"""The user's command for SGLang, and the settings and releases that are refused."""
 
 import argparse
 import os
@@ -69,7 +69,9 @@ FIXED_FOR_ROLLOUTS: dict[str, tuple[object, str]] = {
 }
 
 
-class _Parser(argparse.ArgumentParser):
+class _RaisingParser(argparse.ArgumentParser):
+    """A parser that raises `UsageError` where argparse would exit."""
+
     def error(self, message: str) -> NoReturn:
         raise UsageError(f"in SGLang's command, {message}")
 
@@ -101,22 +103,22 @@ class SglangCommand:
             raise UsageError(refusal)
 
     def words(self, dtype: str, label: str) -> list[str]:
-        """The dtype is always stated, because SGLang's own choice for fp32 weights is fp16."""
+        """Returns the command to start. It always states the dtype, because SGLang would hold fp32 weights in fp16."""
         if _DTYPE_ALIASES.get(self.given.dtype, self.given.dtype) not in ("auto", dtype):
             raise EngineError(f"the swarm's weights are {dtype}, and --dtype {self.given.dtype} would alter them")
         loaders = [*self.given.custom_weight_loader, LOADER]
         return [*self._words, "--dtype", dtype, "--weight-version", label, "--custom-weight-loader", *loaders]
 
 
-def _key_parser() -> _Parser:
-    parser = _Parser(add_help=False)
+def _key_parser() -> _RaisingParser:
+    parser = _RaisingParser(add_help=False)
     parser.add_argument("--api-key")
     parser.add_argument("--admin-api-key")
     return parser
 
 
-def _settings_parser() -> _Parser:
-    parser = _Parser(add_help=False)
+def _settings_parser() -> _RaisingParser:
+    parser = _RaisingParser(add_help=False)
     parser.add_argument("--model-path", "--model")  # or the second would pass for the start of another flag
     parser.add_argument("--host", default="127.0.0.1")
     parser.add_argument("--port", type=int, default=30000)
@@ -136,10 +138,12 @@ def _settings_parser() -> _Parser:
 
 def find_refused(settings: Mapping[str, Any], takes_rollouts: bool) -> str | None:
     """Why SGLang must not run with these settings, if it must not."""
-    for name, (value, why) in (FIXED | FIXED_FOR_ROLLOUTS if takes_rollouts else FIXED).items():
+    fixed = (FIXED | FIXED_FOR_ROLLOUTS) if takes_rollouts else FIXED
+    for name, (value, why) in fixed.items():
         if settings.get(name, value) != value:
             return f"SGLang's {_flag(name)} cannot be used here: {why}"
-    if (load_format := settings.get("load_format", "auto")) not in LOAD_FORMATS:
+    load_format = settings.get("load_format", "auto")
+    if load_format not in LOAD_FORMATS:
         return f"SGLang's --load-format {load_format} cannot be used here: it must load the swarm's weights as they are"
     return None
 

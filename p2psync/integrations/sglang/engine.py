@@ -1,4 +1,4 @@
-"""SGLang as a child of `p2psync serve`."""
+"""SGLang as the engine of `p2psync serve`."""
 
 import json
 import socket
@@ -17,7 +17,7 @@ from p2psync.integrations.serving.proof import Proof, ProofError, probe_tokens
 from p2psync.integrations.serving.shared_lease import SharedLease
 from p2psync.integrations.sglang import rollouts, routes
 from p2psync.integrations.sglang.command import SglangCommand, check_release, find_refused
-from p2psync.integrations.sglang.gate_setup import GateOrder, GateSetup
+from p2psync.integrations.sglang.gate_setup import GateCommand, GateSetup
 from p2psync.integrations.sglang.updater import SglangUpdater
 from p2psync.integrations.sglang.version_checks import SglangVersion
 from p2psync.protocol.records import NOTHING, Position
@@ -47,34 +47,36 @@ class SglangEngine(Engine):
         check_program(command)
         given = self._command.given
         _check_port(given.host, given.port)
-        self._access = GateSetup(self._command.user_keys)
-        self._routes = routes.SglangClient(given.host, given.port, self._access.secret, self._access.admin_secret)
-        self._site: ServeContext | None = None
-        self._child: EngineProcess | None = None
+        self._gate_setup = GateSetup(self._command.user_keys)
+        self._client = routes.SglangClient(
+            given.host, given.port, self._gate_setup.secret, self._gate_setup.admin_secret
+        )
+        self._context: ServeContext | None = None
+        self._process: EngineProcess | None = None
         self._shared_lease: SharedLease | None = None
-        self._model: SglangVersion | None = None
+        self._started_with: SglangVersion | None = None
         self._updater: SglangUpdater | None = None
         self._why_unproved: str | None = None
         self._serving = NOTHING
 
-    def start(self, site: ServeContext) -> Position:
-        self._site = site
-        self._command.check(site.takes_rollouts)
-        folder = engine_folder(site.session.home)
-        remove_models(site.session.home)
+    def start(self, context: ServeContext) -> Position:
+        self._context = context
+        self._command.check(context.takes_rollouts)
+        folder = engine_folder(context.session.home)
+        remove_models(context.session.home)
         with ExitStack() as proving:
             proof = None
-            with site.session.lease() as lease:
-                path = write_model(site.session.home, lease)  # first, since it checks the node's copy
-                self._model = SglangVersion(lease)
-                words = self._command.words(self._model.dtype, position_name(lease.position))
-                self._why_unproved = site.failed_proof.count_start(self._model.architecture)
+            with context.session.lease() as lease:
+                path = write_model(context.session.home, lease)  # first, since it checks the node's copy
+                self._started_with = SglangVersion(lease)
+                words = self._command.words(self._started_with.dtype, position_name(lease.position))
+                self._why_unproved = context.failed_proof.count_start(self._started_with.architecture)
                 if self._why_unproved is None:
                     proof = proving.enter_context(closing(Proof(lease, folder)))
             settings = self._launch(words, path, folder)
             if proof is not None:
                 self._updater = self._prove(proof, settings)
-        with site.session.lease() as latest:  # which is refused if the weights' key has been replaced meanwhile
+        with context.session.lease() as latest:  # which is refused if the weights' key has been replaced meanwhile
             is_behind = latest.position != lease.position
         if not is_behind:
             return self._open(lease.position)
@@ -84,103 +86,105 @@ class SglangEngine(Engine):
             raise Overtaken(cause, lease.position, partial(self._open, lease.position)) from cause
 
     def update(self) -> Position:
-        """Every update writes all weights."""
-        assert self._site is not None and self._model is not None
-        with self._closing_on_failure(), self._site.session.lease() as lease:
-            self._model.check_takes(lease)
+        """Goes to the node's version by writing all of its weights."""
+        assert self._context is not None and self._started_with is not None
+        with self._closing_on_failure(), self._context.session.lease() as lease:
+            self._started_with.check_takes(lease)
             if self._updater is None:
                 raise RestartNeeded(f"updates have failed their proof: {self._why_unproved}")
             self._updater.write(lease)
             return self._open(lease.position)
 
     def reload(self) -> Position:
-        assert self._site is not None
-        self._site.session.report_damage()  # the fault may have been in the node's copy, which it then checks
+        assert self._context is not None
+        self._context.session.report_damage()  # the fault may have been in the node's copy, which it then checks
         return self.update()
 
     def check(self) -> None:
-        if self._child is not None:
-            self._child.check()
+        if self._process is not None:
+            self._process.check()
 
     def generate(self, request: Request) -> list[Rollout]:
-        if self._model is None or self._serving == NOTHING:
+        if self._started_with is None or self._serving == NOTHING:
             raise EngineError("SGLang holds no version just now")
-        return rollouts.generate(self._routes, request, self._model.config, self._serving)
+        return rollouts.generate(self._client, request, self._started_with.config, self._serving)
 
     def close(self) -> None:
-        if self._child is not None:
-            self._child.stop()
+        if self._process is not None:
+            self._process.stop()
         if self._shared_lease is not None:
             self._shared_lease.close()
-        if self._site is not None:
-            remove_models(self._site.session.home)
+        if self._context is not None:
+            remove_models(self._context.session.home)
 
     def _launch(self, words: list[str], model: Path, folder: Path) -> dict[str, Any]:
-        """Returns SGLang's settings, once it has loaded `model` and warmed up."""
-        assert self._site is not None
-        flags, environment = self._access.prepare(folder / "access")
-        self._shared_lease = SharedLease(self._site.session.home, "SGLang")
+        """Starts SGLang, and returns its settings once it has loaded `model` and warmed up."""
+        assert self._context is not None
+        flags, environment = self._gate_setup.prepare(folder / "access")
+        self._shared_lease = SharedLease(self._context.session.home, "SGLang")
         environment |= ENVIRONMENT | self._shared_lease.environment
-        self._child = EngineProcess("SGLang", [*with_model(words, model), *flags], environment, COMMAND_CHECKS)
+        self._process = EngineProcess("SGLang", [*with_model(words, model), *flags], environment, COMMAND_CHECKS)
         settings: dict[str, Any] = json.loads(self._wait_for(routes.INFO))
         check_release(str(settings.get("version")))
         if settings.get("model_path") != str(model):
             raise UsageError(f"SGLang serves {settings.get('model_path')!r}: give it --model-path {MODEL}")
-        if not self._routes.has_gate():
+        if not self._client.has_gate():
             raise UsageError("SGLang has not loaded p2psync's plugin: install p2psync into SGLang's environment")
         # The command has been checked, so SGLang has derived any such setting from the version.
-        if refusal := find_refused(settings, self._site.takes_rollouts):
+        if refusal := find_refused(settings, self._context.takes_rollouts):
             raise EngineError(refusal)
-        if self._site.takes_rollouts and not settings.get("enable_deterministic_inference"):
-            self._site.say("SGLang ignores the seeds of rollouts unless it has --enable-deterministic-inference")
+        if self._context.takes_rollouts and not settings.get("enable_deterministic_inference"):
+            self._context.say("SGLang ignores the seeds of rollouts unless it has --enable-deterministic-inference")
         self._wait_for(routes.READY)
         return settings
 
     def _prove(self, proof: Proof, settings: dict[str, Any]) -> SglangUpdater:
-        assert self._site is not None and self._model is not None and self._shared_lease is not None
-        updater = SglangUpdater(self._routes, self._shared_lease, settings["tp_size"], self._model.roundable)
-        probe = probe_tokens(self._model.vocabulary or _UNSTATED_VOCABULARY, settings.get("max_req_input_len"))
+        assert self._context is not None and self._started_with is not None and self._shared_lease is not None
+        updater = SglangUpdater(self._client, self._shared_lease, settings["tp_size"], self._started_with.roundable)
+        probe = probe_tokens(self._started_with.vocabulary or _UNSTATED_VOCABULARY, settings.get("max_req_input_len"))
         try:
             with self._closing_on_failure():
-                updater.prove(proof, probe, self._site.session)
+                updater.prove(proof, probe, self._context.session)
         except ProofError as error:
-            self._site.failed_proof.note(self._model.architecture, str(error))
-            self._site.say(f"SGLang is restarted for each version, because updates have failed their proof: {error}")
+            self._context.failed_proof.note(self._started_with.architecture, str(error))
+            self._context.say(f"SGLang is restarted for each version, because updates have failed their proof: {error}")
             raise RestartNeeded(f"updates have failed their proof: {error}") from error
         if updater.rounded:
-            self._site.say(describe_rounding("SGLang", updater.rounded, self._model.roundable[updater.rounded[0]]))
+            self._context.say(
+                describe_rounding("SGLang", updater.rounded, self._started_with.roundable[updater.rounded[0]])
+            )
         return updater
 
     def _open(self, position: Position) -> Position:
-        self._routes.tell_gate(GateOrder.OPEN)
+        self._client.tell_gate(GateCommand.OPEN)
         self._serving = position
         return position
 
     @contextmanager
     def _closing_on_failure(self) -> Iterator[None]:
-        assert self._child is not None
+        assert self._process is not None
         try:
             yield
         except Exception:
             self._serving = NOTHING
             try:
-                self._routes.tell_gate(GateOrder.CLOSE)
+                self._client.tell_gate(GateCommand.CLOSE)
             except EngineError:
-                self._child.check(within=1.0)  # its exit explains more than a broken connection does
+                self._process.check(within=1.0)  # its exit explains more than a broken connection does
             raise
 
     def _wait_for(self, path: str) -> bytes:
-        assert self._child is not None
+        assert self._process is not None
         give_up_at = time.monotonic() + _START_SECONDS
-        while (reply := self._routes.poll(path)) is None:
-            self._child.check(within=_POLL_SECONDS)
+        while (reply := self._client.poll(path)) is None:
+            self._process.check(within=_POLL_SECONDS)
             if time.monotonic() > give_up_at:
                 raise EngineError(f"SGLang has not answered {path} in {_START_SECONDS / 60:.0f} minutes")
         return reply
 
 
 def _check_port(host: str, port: int) -> None:
-    """Or the requests that are meant for this SGLang would go to whatever listens there."""
+    """Refuses a port that is in use, since the requests for this SGLang would go to whatever listens there."""
     try:
         socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET).close()
     except OSError as error:

@@ -14,7 +14,7 @@ from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from p2psync.integrations.serving.api_keys import bears_key
-from p2psync.integrations.sglang.gate_setup import GATE_PATH, KEYS_VARIABLE, GateOrder, UserKeys
+from p2psync.integrations.sglang.gate_setup import GATE_PATH, KEYS_VARIABLE, GateCommand, UserKeys
 
 _PREFLIGHT_HEADERS = {b"origin", b"access-control-request-method"}
 
@@ -38,7 +38,11 @@ def install() -> None:
 
 
 class Gate:
-    """ASGI middleware around all of SGLang's routes. It starts closed, and `serve` sends it orders."""
+    """ASGI middleware around all of SGLang's routes, which checks keys and obeys each `GateCommand` from `serve`.
+
+    It is closed until OPEN, and again after CLOSE: users then get 503. Apart from that, it is holding from HOLD until
+    any other command: new requests then wait, except for the admin calls of `serve`.
+    """
 
     def __init__(
         self, app: ASGIApp, users: UserKeys, secret: str, admin_secret: str, is_admin_route: Callable[[Scope], bool]
@@ -56,21 +60,21 @@ class Gate:
         if scope["type"] == "lifespan" or _is_preflight(scope):
             await self._app(scope, receive, send)
         elif bears_key(scope["headers"], self._admin_secret):  # `serve`, as it updates
-            await self._obey(scope)(scope, receive, send)
+            await self._handle_command(scope)(scope, receive, send)
         elif bears_key(scope["headers"], self._secret):  # its probe and rollouts, and SGLang's own warm-up
             await self._is_not_holding.wait()
             await self._app(scope, receive, send)
         else:
             await self._answer_user(scope, receive, send)
 
-    def _obey(self, scope: Scope) -> ASGIApp:
+    def _handle_command(self, scope: Scope) -> ASGIApp:
         _, found, word = scope["path"].partition(GATE_PATH)
         if not found:
             return self._app
-        order = GateOrder(word)
-        if order in (GateOrder.OPEN, GateOrder.CLOSE):
-            self._is_open = order is GateOrder.OPEN
-        if order is GateOrder.HOLD:
+        command = GateCommand(word)
+        if command in (GateCommand.OPEN, GateCommand.CLOSE):
+            self._is_open = command is GateCommand.OPEN
+        if command is GateCommand.HOLD:
             self._is_not_holding.clear()
         else:
             self._is_not_holding.set()
@@ -99,7 +103,10 @@ class Gate:
         await self._app({**scope, "headers": headers}, receive, send_without_secrets)
 
     def _secret_for(self, scope: Scope) -> str | None:
-        """None if the caller may not ask. SGLang itself turns the plain secret away from its admin routes."""
+        """Returns the secret to pass the request on with, or None if the caller's key is wrong.
+
+        SGLang itself turns the plain secret away from its admin routes.
+        """
         admin_key = self._users.admin_key
         if admin_key is not None and bears_key(scope["headers"], admin_key) and self._is_admin_route(scope):
             return self._admin_secret
@@ -110,7 +117,7 @@ class Gate:
 
 
 def _is_preflight(scope: Scope) -> bool:
-    """A browser sends it with no key. SGLang's CORS middleware answers it, so it reaches no route."""
+    """Whether it is a browser's CORS preflight, which has no key. SGLang's middleware answers it before any route."""
     return scope.get("method") == "OPTIONS" and dict(scope["headers"]).keys() >= _PREFLIGHT_HEADERS
 
 

@@ -1,4 +1,4 @@
-"""Who may use SGLang: what `serve` and the gate in SGLang's server agree on, and how the gate gets there."""
+"""The keys and commands that `serve` shares with the gate, and the files that make SGLang load the gate."""
 
 import os
 import secrets
@@ -14,7 +14,7 @@ PLUGIN_GROUP = "sglang.srt.plugins"
 _PLUGIN = "p2psync"
 
 
-class GateOrder(StrEnum):
+class GateCommand(StrEnum):
     """What `serve` can tell the gate. Each but HOLD also ends a hold."""
 
     OPEN = "open"
@@ -24,12 +24,17 @@ class GateOrder(StrEnum):
 
 
 class UserKeys(msgspec.Struct, frozen=True):
+    """The API keys that the user has set, which the gate checks."""
+
     keys: list[str]  # any one will do, and with none the ordinary routes are open
     admin_key: str | None  # with none, only `serve` can call the admin routes
 
 
 class GateSetup:
-    """The keys of one start of SGLang: the users', and the two secrets that SGLang takes for its own keys."""
+    """The keys of one start of SGLang: the users', and the two secrets that SGLang takes for its own keys.
+
+    `SglangEngine` makes one, and calls `prepare` before it starts SGLang.
+    """
 
     def __init__(self, users: UserKeys) -> None:
         self._users = users

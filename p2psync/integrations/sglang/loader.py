@@ -47,22 +47,25 @@ def _load(model: Any, version: LentVersion, roundable: Mapping[str, str]) -> lis
     marked = _matrices_to_mark(entries)
     with torch.inference_mode():
         for name in marked:
-            _corner_of(parameters[name]).fill_(_UNWRITTEN)
+            _first_element(parameters[name]).fill_(_UNWRITTEN)
     with torch.no_grad():
         model.load_weights(checked_copies(version.weights, version.checksums))
     for name, value in model.named_parameters():
-        if name in marked and _corner_of(value) == _UNWRITTEN:
+        if name in marked and _first_element(value) == _UNWRITTEN:
             raise EngineError(f"the version has no tensor for the model's {name!r}: is it of another architecture?")
-    _forget_media()
+    _clear_media_cache()
     return rounded
 
 
-def _corner_of(tensor: torch.Tensor) -> torch.Tensor:
+def _first_element(tensor: torch.Tensor) -> torch.Tensor:
     return tensor[(0,) * tensor.dim()]
 
 
 def _matrices_to_mark(entries: list[Entry]) -> set[str]:
-    """Never a quantisation scale. SGLang makes some by itself, and a mark left in one would multiply the weights."""
+    """Returns the float matrices, but for quantisation scales.
+
+    SGLang makes some scales by itself, and a mark left in one would multiply the weights.
+    """
     quantised = {scales.layer_of(entry.name) for entry in entries if scales.is_quantised(entry)}
 
     def is_scale(name: str) -> bool:
@@ -72,8 +75,8 @@ def _matrices_to_mark(entries: list[Entry]) -> set[str]:
     return {entry.name for entry in matrices if not is_scale(entry.name)}
 
 
-def _forget_media() -> None:
-    """A worker keeps what the old weights made of each image and sound, and a flush of its cache leaves that."""
+def _clear_media_cache() -> None:
+    """Clears the worker's embeddings of images and sounds, which old weights made and which a flush leaves."""
     cache = getattr(sys.modules.get(MEDIA_MODULE), "embedding_cache", None)
     if cache is not None:
         cache.clear()
@@ -104,6 +107,6 @@ def _check_dtypes(table: Table, parameters: list[Entry], roundable: Mapping[str,
 
 
 def _modules_around(name: str) -> list[str]:
-    """From the innermost to the model itself, whose name is empty."""
+    """Returns the names of the modules that hold a tensor, from the innermost to the model, whose name is empty."""
     parts = name.split(".")
     return [".".join(parts[:depth]) for depth in reversed(range(len(parts)))]

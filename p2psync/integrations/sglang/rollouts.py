@@ -4,30 +4,36 @@ from collections.abc import Mapping
 from typing import Any
 
 from p2psync.errors import EngineError, UsageError
-from p2psync.integrations.sglang.routes import Completion, SglangClient, Tokens, generate_call, tokenize_call
+from p2psync.integrations.sglang.routes import (
+    CompletionReply,
+    SglangClient,
+    TokenizeReply,
+    generate_call,
+    tokenize_call,
+)
 from p2psync.protocol.records import Position
 from p2psync.protocol.rollouts import Prompt, Request, Rollout
 from p2psync.store.home.home import parse_position
 
 
-def generate(routes: SglangClient, request: Request, config: Mapping[str, Any], serving: Position) -> list[Rollout]:
-    """`serving` is the version that SGLang had before this call."""
+def generate(client: SglangClient, request: Request, config: Mapping[str, Any], serving: Position) -> list[Rollout]:
+    """Samples a request's rollouts in one batch. `serving` is the version that SGLang had before this call."""
     sampling = request.sampling
     if sampling.temperature and (sampling.top_k or sampling.top_p < 1):
         raise UsageError("SGLang gives logprobs from before top_k and top_p: leave those out, or use another engine")
     vocabulary = (config.get("text_config") or config).get("vocab_size")
     samples = []
     for prompt in request.prompts:
-        tokens = _tokens(routes, prompt, vocabulary)
+        tokens = _tokens(client, prompt, vocabulary)
         samples += [(tokens, prompt.seed + number) for number in range(sampling.n)]
-    completions = routes.ask(generate_call(samples, sampling), list[Completion])
+    completions = client.ask(generate_call(samples, sampling), list[CompletionReply])
     if len(completions) != len(samples):
         raise EngineError(f"SGLang gave {len(completions)} completions for {len(samples)} samples")
     return [as_rollout(tokens, each, serving) for (tokens, _), each in zip(samples, completions, strict=True)]
 
 
-def _tokens(routes: SglangClient, prompt: Prompt, vocabulary: int | None) -> list[int]:
-    tokens = routes.ask(tokenize_call(prompt), Tokens).tokens if prompt.tokens is None else prompt.tokens
+def _tokens(client: SglangClient, prompt: Prompt, vocabulary: int | None) -> list[int]:
+    tokens = client.ask(tokenize_call(prompt), TokenizeReply).tokens if prompt.tokens is None else prompt.tokens
     if not tokens:
         raise UsageError("a prompt has no tokens")
     if vocabulary is not None and max(tokens) >= vocabulary:  # on a GPU that would end the engine
@@ -35,7 +41,7 @@ def _tokens(routes: SglangClient, prompt: Prompt, vocabulary: int | None) -> lis
     return tokens
 
 
-def as_rollout(prompt: list[int], completion: Completion, serving: Position) -> Rollout:
+def as_rollout(prompt: list[int], completion: CompletionReply, serving: Position) -> Rollout:
     meta = completion.meta_info
     reason = meta.finish_reason.type
     drawn = meta.output_token_logprobs

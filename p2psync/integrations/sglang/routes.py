@@ -9,11 +9,11 @@ from typing import Any, TypeVar
 import msgspec
 
 from p2psync.errors import EngineError, UsageError
-from p2psync.integrations.sglang.gate_setup import GATE_PATH, GateOrder
+from p2psync.integrations.sglang.gate_setup import GATE_PATH, GateCommand
 from p2psync.protocol.rollouts import Prompt, Sampling
 
 T = TypeVar("T")
-Call = tuple[str, dict[str, Any]]
+RouteCall = tuple[str, dict[str, Any]]
 
 LOADER = "p2psync.integrations.sglang.loader.load"
 
@@ -21,29 +21,29 @@ _PATIENCE_SECONDS = 1800.0
 _NO_TENSORS = base64.b64encode(pickle.dumps([], protocol=4)).decode()  # each worker must be sent a list
 
 # Requests under way go back to the queue, so that the cache can be flushed, and are then computed anew.
-PAUSE: Call = "/pause_generation", {"mode": "retract"}
-BEGIN: Call = "/begin_weight_update", {"selector": "all"}
-END: Call = "/end_weight_update", {}
-RESUME: Call = "/continue_generation", {"torch_empty_cache": False}
+PAUSE: RouteCall = "/pause_generation", {"mode": "retract"}
+BEGIN: RouteCall = "/begin_weight_update", {"selector": "all"}
+END: RouteCall = "/end_weight_update", {}
+RESUME: RouteCall = "/continue_generation", {"torch_empty_cache": False}
 FLUSH = "/flush_cache"
 INFO = "/server_info"
 READY = "/ready"
 
 
-def load_call(workers: int, label: str) -> Call:
-    """The cache has been flushed by then."""
+def load_call(workers: int, label: str) -> RouteCall:
+    """Returns the call that runs p2psync's loader in each worker. The cache must have been flushed already."""
     body = {"serialized_named_tensors": [_NO_TENSORS] * workers, "load_format": LOADER}
     return "/update_weights_from_tensor", body | {"flush_cache": False, "weight_version": label}
 
 
-def tokenize_call(prompt: Prompt) -> Call:
+def tokenize_call(prompt: Prompt) -> RouteCall:
     if prompt.messages is not None:
         return "/tokenize", {"messages": prompt.messages, "add_generation_prompt": True, "add_special_tokens": False}
     return "/tokenize", {"prompt": prompt.text, "add_special_tokens": True}
 
 
-def generate_call(samples: list[tuple[list[int], int]], sampling: Sampling) -> Call:
-    """Each sample is a prompt and its seed."""
+def generate_call(samples: list[tuple[list[int], int]], sampling: Sampling) -> RouteCall:
+    """Returns the call for a batch of rollouts. Each sample is a prompt and its seed."""
     shared = {"max_new_tokens": sampling.max_tokens, "temperature": sampling.temperature}
     stops = {"stop_token_ids": list(sampling.stop_token_ids)} if sampling.stop_token_ids else {}
     return "/generate", {
@@ -53,43 +53,57 @@ def generate_call(samples: list[tuple[list[int], int]], sampling: Sampling) -> C
     }
 
 
-def probe_call(tokens: list[int]) -> Call:
+def probe_call(tokens: list[int]) -> RouteCall:
     body = {"input_ids": tokens, "sampling_params": {"max_new_tokens": 1, "temperature": 0.0}}
     return "/generate", body | {"return_logprob": True, "logprob_start_len": 0}
 
 
-class Tokens(msgspec.Struct):
+class TokenizeReply(msgspec.Struct):
+    """The reply of /tokenize."""
+
     tokens: list[int]
 
 
-class Finish(msgspec.Struct):
+class FinishReason(msgspec.Struct):
+    """Why a completion ended."""
+
     type: str
     message: str | None = None
 
 
-class Span(msgspec.Struct):
+class VersionSpan(msgspec.Struct):
+    """The tokens of a completion, from `start` up to `end`, that one weight version made."""
+
     version: str
     start: int
     end: int
 
 
-class Meta(msgspec.Struct):
-    finish_reason: Finish
+class CompletionInfo(msgspec.Struct):
+    """What /generate says about a completion. Each logprob comes with its token's id and text."""
+
+    finish_reason: FinishReason
     output_token_logprobs: list[tuple[float, int, str | None]] = []
-    weight_versions: list[Span] = []
+    weight_versions: list[VersionSpan] = []
 
 
-class Completion(msgspec.Struct):
+class CompletionReply(msgspec.Struct):
+    """One sample in the reply of /generate."""
+
     text: str
-    meta_info: Meta
+    meta_info: CompletionInfo
 
 
-class Scores(msgspec.Struct):
+class ProbeInfo(msgspec.Struct):
+    """The logprobs of a prompt's own tokens."""
+
     input_token_logprobs: list[tuple[float | None, int, str | None]]  # the first token has none
 
 
-class Scored(msgspec.Struct):
-    meta_info: Scores
+class ProbeReply(msgspec.Struct):
+    """The reply of /generate to the proof's probe."""
+
+    meta_info: ProbeInfo
 
 
 class SglangClient:
@@ -102,7 +116,7 @@ class SglangClient:
         self._admin_key = admin_key
 
     def poll(self, path: str) -> bytes | None:
-        """None while SGLang starts."""
+        """Returns the body of a GET, or None while SGLang is starting."""
         try:
             status, reply = self._send(path, None, self._api_key)
         except EngineError:
@@ -111,26 +125,28 @@ class SglangClient:
             raise _refusal(path, status, reply)
         return reply if status == 200 else None
 
-    def control(self, call: Call) -> None:
+    def control(self, call: RouteCall) -> None:
+        """Makes a call with the admin key, and raises unless it succeeds."""
         status, reply = self._send(*call, self._admin_key)
         if status != 200:
             raise _refusal(call[0], status, reply)
 
     def flush(self) -> bool:
-        """False if SGLang is not idle enough."""
+        """Flushes the prefix cache. Returns False if SGLang is not idle enough."""
         status, reply = self._send(FLUSH, {}, self._admin_key)
         if status not in (200, 400):
             raise _refusal(FLUSH, status, reply)
         return status == 200
 
-    def tell_gate(self, order: GateOrder) -> None:
-        self.control((GATE_PATH + order, {}))
+    def tell_gate(self, command: GateCommand) -> None:
+        self.control((GATE_PATH + command, {}))
 
     def has_gate(self) -> bool:
-        """Closes it, if so."""
-        return self._send(GATE_PATH + GateOrder.CLOSE, {}, self._admin_key)[0] == 200
+        """Closes the gate, and returns whether SGLang has one."""
+        return self._send(GATE_PATH + GateCommand.CLOSE, {}, self._admin_key)[0] == 200
 
-    def ask(self, call: Call, schema: type[T]) -> T:
+    def ask(self, call: RouteCall, schema: type[T]) -> T:
+        """Makes a call with the ordinary key, and returns its reply. Status 400 is a `UsageError`."""
         status, reply = self._send(*call, self._api_key)
         if status != 200:
             error = _refusal(call[0], status, reply)
@@ -141,7 +157,7 @@ class SglangClient:
             raise EngineError(f"SGLang's reply to {call[0]} is not as expected: {error}") from error
 
     def _send(self, path: str, body: dict[str, Any] | None, key: str) -> tuple[int, bytes]:
-        """With http.client, which follows no redirect and no proxy setting, so the key goes nowhere else."""
+        """Returns the status and the body. http.client follows no redirect or proxy, so the key goes nowhere else."""
         headers = {"Content-Type": "application/json", "Authorization": f"Bearer {key}"}
         method, content = ("GET", None) if body is None else ("POST", msgspec.json.encode(body))
         try:

@@ -14,7 +14,10 @@ _DTYPES = {"BF16": "bfloat16", "F16": "float16", "F32": "float32"}
 
 
 class SglangVersion:
-    """What SGLang reads only as it starts. `SglangEngine` makes it from the version that it starts SGLang with."""
+    """The tensors and startup files of the version that SGLang starts with. `SglangEngine` keeps it.
+
+    Making one raises if SGLang cannot load the version exactly.
+    """
 
     def __init__(self, lease: Lease) -> None:
         assert lease.weights is not None
@@ -38,7 +41,7 @@ class SglangVersion:
         self.vocabulary: int | None = (self.config.get("text_config") or self.config).get("vocab_size")
 
     def check_takes(self, lease: Lease) -> None:
-        """Whether a fresh SGLang can load the later version is for its start to find."""
+        """Raises `RestartNeeded` if the running SGLang cannot take the lease's version. A new one may refuse it too."""
         assert lease.weights is not None
         if change := describe_misfit(self._table, lease.weights.table) or self._files.find_change(lease):
             raise RestartNeeded(f"version {lease.position.version} needs SGLang to be started again: {change}")

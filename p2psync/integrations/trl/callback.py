@@ -12,7 +12,7 @@ from transformers.trainer_callback import CallbackHandler
 
 from p2psync.client.publisher import Publisher
 from p2psync.errors import UsageError, WaitTimeoutError
-from p2psync.integrations.transformers_checkpoint import sending
+from p2psync.integrations.transformers_checkpoint import with_side_files
 from p2psync.integrations.trl.tokenizer_files import TokenizerFiles
 from p2psync.tensors.refusals import is_adapted
 from p2psync.tensors.wrappers import unwrapped
@@ -102,7 +102,7 @@ class PublishCallback(TrainerCallback):  # type: ignore[misc]
 
     def _publish(self, model: Any, tokenizer: Any, step: int) -> None:
         has_adapter = is_adapted(model) or getattr(unwrapped(model), "peft_config", None)
-        with sending(self.publisher, self._tokenizer_files.of(tokenizer)):
+        with with_side_files(self.publisher, self._tokenizer_files.of(tokenizer)):
             if has_adapter or self._merge is not None:
                 from p2psync.integrations import peft
 

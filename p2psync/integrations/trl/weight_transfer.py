@@ -9,7 +9,7 @@ import torch
 from p2psync.client.arguments import check_count
 from p2psync.client.publisher import Publisher
 from p2psync.errors import UsageError
-from p2psync.integrations.transformers_checkpoint import keeping_dtype, sending, tied_head
+from p2psync.integrations.transformers_checkpoint import tied_head, with_kept_dtypes, with_side_files
 from p2psync.integrations.trl.callback import DType, set_dtype
 from p2psync.integrations.trl.tokenizer_files import TokenizerFiles
 from p2psync.tensors.configs import config_files
@@ -83,7 +83,10 @@ class WeightTransfer:
             check_whole_model(self._trainer.model)
             files = config_files(self._model) | self._tokenizer_files.of(self._trainer.processing_class)
             buffers = [name for name, _ in self._model.named_buffers()]
-            with sending(publisher, files, has_own_head=not self._is_tied), keeping_dtype(publisher, buffers):
+            with (
+                with_side_files(publisher, files, has_own_head=not self._is_tied),
+                with_kept_dtypes(publisher, buffers),
+            ):
                 publisher.publish(self._completed(iterator), self._trainer.state.global_step)
         finally:
             deque(iterator, maxlen=0)  # each item is a collective, in which the other ranks would wait for ever

@@ -1,6 +1,6 @@
 """The user's command for vLLM, read as vLLM will read it, so that a bad one is refused before anything starts.
 
-vLLM is asked again once it has resolved its settings, in `fit.check_settings`.
+vLLM is asked again once it has resolved its settings, in `check_settings`.
 """
 
 import os
@@ -41,16 +41,18 @@ class VllmCommand:
         self.words = words
         self._settings = _read_config_file(words) + _read_flags(words)  # the last that names a flag counts
         for flag, reason in REFUSED_FLAGS.items():
-            if (values := self.values(flag)) is not None and not _is_zero(values):
+            values = self.values(flag)
+            if values is not None and not _is_zero(values):
                 raise refusal(flag, reason)
         check_load_format(self.value("--load-format") or "auto")
-        if (plugins := self._assigned("VLLM_PLUGINS")) is not None and PLUGIN_NAME not in plugins.split(","):
+        plugins = self._assigned("VLLM_PLUGINS")
+        if plugins is not None and PLUGIN_NAME not in plugins.split(","):
             raise UsageError(f"add {PLUGIN_NAME} to VLLM_PLUGINS in vLLM's command, or set the variable outside it")
         for key in self.values("--api-key") or []:
             check_api_key(key)
 
     def values(self, flag: str) -> list[str] | None:
-        """None if the flag is not given, or is turned off. vLLM takes any start of a flag's name for all of it."""
+        """Returns the words after a flag, or None if it is absent or turned off. Like vLLM, it takes abbreviations."""
         for name, values in reversed(self._settings):
             if flag.startswith(name):
                 return values
@@ -74,8 +76,13 @@ class VllmCommand:
         return bool(self.values("--api-key") or self._assigned(KEY_VARIABLE) or os.environ.get(KEY_VARIABLE))
 
     def _assigned(self, variable: str) -> str | None:
-        """As in `env NAME=VALUE vllm serve`."""
+        """Returns the value that the command gives a variable, as in `env NAME=VALUE vllm serve`."""
         return next((word.partition("=")[2] for word in reversed(self.words) if word.startswith(f"{variable}=")), None)
+
+
+def find_vllm(words: list[str]) -> int:
+    """Returns the index of vLLM's program or module in a command, or 0. What comes before it is a launcher."""
+    return next((at for at, word in enumerate(words) if Path(word).name.partition(".")[0] == "vllm"), 0)
 
 
 def refusal(flag: str, reason: str) -> UsageError:
@@ -88,10 +95,9 @@ def check_load_format(name: str) -> None:
 
 
 def _read_flags(words: list[str]) -> list[tuple[str, list[str]]]:
-    """Each long flag from vLLM's name on, with the words after it. What comes before is a launcher's, like `uv run`."""
-    start = next((at for at, word in enumerate(words) if Path(word).name.partition(".")[0] == "vllm"), 0)
+    """Returns each long flag from vLLM's name on, with the words after it."""
     settings: list[tuple[str, list[str]]] = []
-    for word in words[start:]:
+    for word in words[find_vllm(words) :]:
         if word.startswith("--") and len(word) > 2:
             name, has_value, value = word.partition("=")
             settings.append((_plain_name(name), [value] if has_value else []))
@@ -125,7 +131,7 @@ def _read_config_file(words: list[str]) -> list[tuple[str, list[str]]]:
 
 
 def _plain_name(flag: str) -> str:
-    """A dot leads to one field of a flag's JSON."""
+    """Returns the flag with dashes for underscores, and without the `.field` that leads into its JSON."""
     return flag.partition(".")[0].replace("_", "-")
 
 
@@ -136,21 +142,21 @@ def _is_zero(values: list[str]) -> bool:
         return False
 
 
-def check_settings(setup: VllmSettings, model: str, takes_rollouts: bool, is_open_allowed: bool) -> None:
-    """The faults that no version would mend, in the settings as vLLM has resolved them. Its port is not open yet."""
-    if setup.host is not None:
-        check_exposure(setup.host, setup.has_key, is_open_allowed)
-    for flag in setup.refused_flags:
+def check_settings(settings: VllmSettings, model: str, takes_rollouts: bool, is_open_allowed: bool) -> None:
+    """Refuses settings, as vLLM has resolved them, that no version could work with. Its port is not open yet."""
+    if settings.host is not None:
+        check_exposure(settings.host, settings.has_key, is_open_allowed)
+    for flag in settings.refused_flags:
         raise refusal(flag, REFUSED_FLAGS[flag])
-    check_load_format(setup.load_format)
-    if os.path.realpath(setup.model) != os.path.realpath(model):
-        raise UsageError(f"vLLM has loaded {setup.model!r}: give it {{model}} as its model")
-    if max(setup.replicas, setup.hosts, setup.api_servers) > 1:
+    check_load_format(settings.load_format)
+    if os.path.realpath(settings.model) != os.path.realpath(model):
+        raise UsageError(f"vLLM has loaded {settings.model!r}: give it {{model}} as its model")
+    if max(settings.replicas, settings.hosts, settings.api_servers) > 1:
         raise UsageError(
             "vLLM must run one replica and one API server, on this host. For data parallelism, "
             "run a 'p2psync serve' for each replica"
         )
-    if setup.has_outside_cache:  # some connectors ignore a reset, and vLLM takes that for success
+    if settings.has_outside_cache:  # some connectors ignore a reset, and vLLM takes that for success
         raise UsageError("a connector or an offloaded cache could answer for old weights: run vLLM without it")
-    if takes_rollouts and setup.logprobs_mode != "processed_logprobs":
-        raise UsageError(f"--rollouts needs vLLM's --logprobs-mode processed_logprobs, not {setup.logprobs_mode}")
+    if takes_rollouts and settings.logprobs_mode != "processed_logprobs":
+        raise UsageError(f"--rollouts needs vLLM's --logprobs-mode processed_logprobs, not {settings.logprobs_mode}")

@@ -50,23 +50,23 @@ class VllmEngine(Engine):
         if api_key is not None:
             self._environment[KEY_VARIABLE] = api_key
         self._cleanup = ExitStack()
-        self._server: VllmProcess | None = None
+        self._process: VllmProcess | None = None
         self._path = UpdatePath.RESTART
         self._root = b""  # of what all workers hold
 
     @property
     def last_pause(self) -> float:
         """In seconds, for which the last update or reload held requests up."""
-        return 0.0 if self._server is None else self._server.last_pause
+        return 0.0 if self._process is None else self._process.last_pause
 
-    def start(self, site: ServeContext) -> Position:
-        self._site = site
+    def start(self, context: ServeContext) -> Position:
+        self._context = context
         loaded = self._load()
         try:
             return self.update()  # the node may have moved on meanwhile. This also opens vLLM's port.
         except RestartNeeded as cause:
-            assert self._server is not None
-            raise Overtaken(cause, loaded, partial(self._server.resume, loaded)) from cause
+            assert self._process is not None
+            raise Overtaken(cause, loaded, partial(self._process.resume, loaded)) from cause
 
     def update(self) -> Position:
         return self._go_to_the_nodes_version(self._root)
@@ -75,118 +75,129 @@ class VllmEngine(Engine):
         return self._go_to_the_nodes_version(b"")
 
     def check(self) -> None:
-        if self._server is not None:
-            self._server.check()
+        if self._process is not None:
+            self._process.check()
 
     def generate(self, request: Request) -> list[Rollout]:
-        if self._server is None:
+        if self._process is None:
             raise EngineError("vLLM has not started yet")
-        return self._server.call(messages.Generate(payloads.encode(request)), list[Rollout])
+        return self._process.call(messages.Generate(payloads.encode(request)), list[Rollout])
 
     def close(self) -> None:
         self._cleanup.close()
 
     def _load(self) -> Position:
-        """Has a new vLLM load the node's version by itself, and proves a path unless that has failed of late."""
-        session = self._site.session
+        """Has a new vLLM load the node's version by itself, and proves an update path unless a recent proof failed."""
+        session = self._context.session
         remove_models(session.home)
         self._cleanup.callback(remove_models, session.home)
         with ExitStack() as proving:
             proof = None
             with session.lease("apply") as lease:
                 checkpoint = write_model(session.home, lease)
-                self._first = VllmVersion(lease)
+                self._started_with = VllmVersion(lease)
                 self._root = lease.root
-                if self._site.failed_proof.count_start(self._first.architecture) is None:
+                if self._context.failed_proof.count_start(self._started_with.architecture) is None:
                     proof = proving.enter_context(closing(Proof(lease, engine_folder(session.home))))
-            server, setup = self._launch(checkpoint)
-            if self._first.is_adapter:
-                server.load_first_adapter(checkpoint)
+            process, settings = self._launch(checkpoint)
+            if self._started_with.is_adapter:
+                process.load_first_adapter(checkpoint)
             else:
-                self._check_dtypes(server)
+                self._check_dtypes(process)
             if proof is not None:
-                self._prove(server, setup, proof)
+                self._prove(process, settings, proof)
         return lease.position
 
-    def _prove(self, server: VllmProcess, setup: messages.VllmSettings, proof: Proof) -> None:
-        first = self._first
-        names = None if first.is_adapter else first.names_in(first)
+    def _prove(self, process: VllmProcess, settings: messages.VllmSettings, proof: Proof) -> None:
+        version = self._started_with
+        names = None if version.is_adapter else version.names_in(version)
         try:
-            self._path = update_paths.prove_a_path(server, setup, proof, names, self._site.say)
+            self._path = update_paths.prove_a_path(process, settings, proof, names, self._context.say)
         except EngineError as error:
-            self._site.say(f"vLLM is restarted for each version, because updates have not passed their proof: {error}")
+            self._context.say(
+                f"vLLM is restarted for each version, because updates have not passed their proof: {error}"
+            )
             if not isinstance(error, NoProofError):
-                self._site.failed_proof.note(first.architecture, str(error))
+                self._context.failed_proof.note(version.architecture, str(error))
                 raise RestartNeeded("the proof may have left other weights in vLLM") from error
 
     def _launch(self, checkpoint: Path) -> tuple[VllmProcess, messages.VllmSettings]:
-        first = self._first
-        model = self._find_base() if first.is_adapter else checkpoint
-        flags = launch.flags_for(self._site.takes_rollouts, first.adapter_rank if first.is_adapter else None)
-        if first.is_adapter and "tokenizer_config.json" in first.table.files:
+        version = self._started_with
+        model = self._find_base() if version.is_adapter else checkpoint
+        flags = launch.flags_for(self._context.takes_rollouts, version.adapter_rank if version.is_adapter else None)
+        if version.is_adapter and "tokenizer_config.json" in version.table.files:
             flags["--tokenizer"] = [str(checkpoint)]
             with suppress(OSError):  # vLLM looks for one beside a tokenizer, and logs errors without it
                 shutil.copyfile(model / "config.json", checkpoint / "config.json")
-        if first.is_adapter and GENERATION_CONFIG in first.table.files:
+        if version.is_adapter and GENERATION_CONFIG in version.table.files:
             flags["--generation-config"] = [str(checkpoint)]
-        if (socket := self._command.value("--uds")) and not os.path.lexists(socket):
+        socket = self._command.value("--uds")
+        if socket and not os.path.lexists(socket):
             self._cleanup.callback(Path(socket).unlink, missing_ok=True)  # vLLM leaves it, and then cannot start
-        self._site.say(f"Starting vLLM {self._installation.vllm} on version {first.version}")
+        self._context.say(f"Starting vLLM {self._installation.vllm} on version {version.version}")
         words = with_model(launch.with_flags(self._command, flags), model)
-        self._server = self._cleanup.enter_context(closing(VllmProcess(self._site.session, words, self._environment)))
-        setup = self._server.wait_until_loaded()
-        check_settings(setup, str(model), self._site.takes_rollouts, self._is_open_allowed)
-        first.check_setup(setup)
-        return self._server, setup
+        self._process = self._cleanup.enter_context(
+            closing(VllmProcess(self._context.session, words, self._environment))
+        )
+        settings = self._process.wait_until_loaded()
+        check_settings(settings, str(model), self._context.takes_rollouts, self._is_open_allowed)
+        version.check_precision(settings)
+        return self._process, settings
 
     def _find_base(self) -> Path:
-        name = name_of_base(self._first.config, self._site.base)
+        name = name_of_base(self._started_with.config, self._context.base)
         try:
             path = locate(name).absolute()
-            self._first.check_base(open_checkpoint(path).table, name)
+            self._started_with.check_base(open_checkpoint(path).table, name)
         except Error as error:
             raise EngineError(f"the adapter cannot be loaded onto its base: {error}. Give one with --base") from error
         return path
 
-    def _check_dtypes(self, server: VllmProcess) -> None:
-        """Only the workers know each parameter's dtype. Any version with the first's tensors will do for the check."""
-        with self._site.session.lease() as lease:
+    def _check_dtypes(self, process: VllmProcess) -> None:
+        """Has the workers compare dtypes, which only they know. Any version with the same tensors will do for that."""
+        with self._context.session.lease() as lease:
             self._check_copy(lease, [])
-            self._first.check_tensors(model := VllmVersion(lease))
-            outcomes = server.lend(lease, self._first.names_in(model), "check")
-        if rounded := {name: dtype for outcome in outcomes for name, dtype in outcome.rounded.items()}:
-            self._site.say(describe_rounding("vLLM", rounded, rounded[min(rounded)]))
+            model = VllmVersion(lease)
+            self._started_with.check_tensors(model)
+            results = process.lend(lease, self._started_with.names_in(model), "check")
+        rounded = {name: dtype for result in results for name, dtype in result.rounded.items()}
+        if rounded:
+            self._context.say(describe_rounding("vLLM", rounded, rounded[min(rounded)]))
 
     def _go_to_the_nodes_version(self, held: bytes) -> Position:
-        """`held` is the root of what vLLM is trusted to hold. If this raises, vLLM stays paused."""
-        assert self._server is not None
+        """Writes the node's version and resumes vLLM. If this raises, vLLM stays paused.
+
+        `held` is the root of what vLLM is trusted to hold, and is empty to write all weights.
+        """
+        assert self._process is not None
         self._root = b""
         try:
-            with self._site.session.lease("apply", held) as lease:
+            with self._context.session.lease("apply", held) as lease:
                 if lease.root != held:
-                    self._write(self._server, lease)
+                    self._write(self._process, lease)
                 else:
-                    self._server.pause()
+                    self._process.pause()
         except Exception:
             with suppress(Error):
-                self._server.pause()
+                self._process.pause()
             raise
         self._root = lease.root
-        self._server.resume(lease.position)
+        self._process.resume(lease.position)
         return lease.position
 
-    def _write(self, server: VllmProcess, lease: Lease) -> None:
+    def _write(self, process: VllmProcess, lease: Lease) -> None:
         if self._path is UpdatePath.RESTART:
             raise RestartNeeded(f"vLLM must load version {lease.position.version} by itself, as updates are not proved")
         self._check_copy(lease, _read_whole(lease, self._path))
-        self._first.check_successor(model := VllmVersion(lease), lease)
-        update_paths.write(server, self._path, self._first.names_in(model), lease)
+        model = VllmVersion(lease)
+        self._started_with.check_successor(model, lease)
+        update_paths.write(process, self._path, self._started_with.names_in(model), lease)
 
     def _check_copy(self, lease: Lease, tensors: list[Entry]) -> None:
-        """Those tensors, and the side files."""
+        """Checks those tensors, and the side files, in the node's memory against their checksums."""
         assert lease.weights is not None
         entries = [*tensors, *lease.weights.table.files.values()]
-        self._site.session.check_copy(replace(lease, checksums={entry: lease.checksums[entry] for entry in entries}))
+        self._context.session.check_copy(replace(lease, checksums={entry: lease.checksums[entry] for entry in entries}))
 
 
 def _read_whole(lease: Lease, path: UpdatePath) -> list[Entry]:

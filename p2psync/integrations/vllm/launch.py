@@ -11,7 +11,7 @@ import msgspec
 
 import p2psync
 from p2psync.errors import EngineError, UsageError
-from p2psync.integrations.vllm.command import LOOPBACK, VllmCommand
+from p2psync.integrations.vllm.command import LOOPBACK, VllmCommand, find_vllm
 from p2psync.integrations.vllm.plugin_env import PLUGIN_NAME
 
 SUPPORTED = ("0.32", "0.33")
@@ -34,13 +34,15 @@ print(json.dumps({
 
 
 class Installation(msgspec.Struct, frozen=True):
+    """What is installed in vLLM's environment. A version is None if the package is missing."""
+
     vllm: str | None
     p2psync: str | None
     plugins: list[str]  # those that vLLM loads unless told otherwise
 
 
 def survey(command: list[str]) -> Installation:
-    """Of the environment that the command runs in, which need not be this one."""
+    """Examines the environment that the command runs in, which need not be this one. Raises if it cannot work."""
     python = _python_of(command)
     where = f"the environment of {shlex.join(python)}"
     try:
@@ -64,6 +66,7 @@ def survey(command: list[str]) -> Installation:
 
 
 def environment(installation: Installation) -> dict[str, str]:
+    """Returns the variables that turn p2psync's plug-ins on, and keep vLLM from altering weights."""
     chosen = os.environ["VLLM_PLUGINS"].split(",") if "VLLM_PLUGINS" in os.environ else installation.plugins
     return {
         # Only a list turns an endpoint plug-in on, and it turns off every plug-in that it leaves out.
@@ -74,6 +77,7 @@ def environment(installation: Installation) -> dict[str, str]:
 
 
 def flags_for(takes_rollouts: bool, adapter_rank: int | None) -> dict[str, list[str]]:
+    """Returns the flags that p2psync adds, each with its values. `adapter_rank` is None for a whole model."""
     flags = {"--served-model-name": [PLUGIN_NAME], "--host": [LOOPBACK]}
     if takes_rollouts:
         flags["--logprobs-mode"] = ["processed_logprobs"]
@@ -87,20 +91,27 @@ def flags_for(takes_rollouts: bool, adapter_rank: int | None) -> dict[str, list[
 
 
 def with_flags(command: VllmCommand, flags: dict[str, list[str]]) -> list[str]:
-    """The user's own flags stand. Whether they suit is seen once vLLM has read them."""
+    """Adds the flags that the user has not given. Whether the user's own suit is seen once vLLM has read them."""
     added = [[flag, *values] for flag, values in flags.items() if command.values(flag) is None]
     return command.words + [word for words in added for word in words]
 
 
 def _python_of(command: list[str]) -> list[str]:
-    """What comes before vLLM's name, like `uv run` or `numactl -N0`, may be what chooses the environment."""
-    at = next((at for at, word in enumerate(command) if Path(word).name.partition(".")[0] == "vllm"), 0)
-    if at and command[at - 1] == "-m":
-        return command[: at - 1]
-    if (at and os.sep not in command[at]) or (script := shutil.which(command[at])) is None:
-        return [*command[:at], "python3"]
+    """Returns a command that runs vLLM's Python.
+
+    It keeps what comes before vLLM's name, like `uv run` or `numactl -N0`, which may be what chooses the environment.
+    """
+    at = find_vllm(command)
+    launcher = command[:at]
+    if launcher and launcher[-1] == "-m":
+        return launcher[:-1]
+    is_found_by_launcher = bool(launcher) and os.sep not in command[at]
+    script = None if is_found_by_launcher else shutil.which(command[at])
+    if script is None:
+        return [*launcher, "python3"]
     with open(script, "rb") as file:
-        first = os.fsdecode(file.readline(4096))
+        first_line = os.fsdecode(file.readline(4096))
+    if first_line.startswith("#!") and "python" in first_line:
+        return launcher + first_line[2:].split()
     # Where its path is long or has spaces, pip names the interpreter in a line of shell instead.
-    is_named = first.startswith("#!") and "python" in first
-    return command[:at] + (first[2:].split() if is_named else [str(Path(script).resolve().with_name("python3"))])
+    return [*launcher, str(Path(script).resolve().with_name("python3"))]

@@ -8,16 +8,16 @@ import msgspec
 from p2psync.errors import EngineError
 from p2psync.protocol.records import Position
 
-# What a worker does with an offer: compare its dtypes with its own, find where it lies in its parameters, or write it.
+# What a worker does with a version: compare dtypes with its own, find where it lies in the parameters, or write it.
 Action: TypeAlias = Literal["check", "place", "sparse", "dense"]
 
 
 class Describe(msgspec.Struct, frozen=True, tag=True):
-    pass
+    """Asks for the `VllmSettings`."""
 
 
 class Pause(msgspec.Struct, frozen=True, tag=True):
-    pass
+    """Holds all requests, and drops their caches."""
 
 
 class WriteWeights(msgspec.Struct, frozen=True, tag=True):
@@ -25,19 +25,25 @@ class WriteWeights(msgspec.Struct, frozen=True, tag=True):
 
 
 class LoadAdapter(msgspec.Struct, frozen=True, tag=True):
+    """Loads the adapter in that folder, in place of the last."""
+
     path: str
 
 
 class Resume(msgspec.Struct, frozen=True, tag=True):
+    """Lets requests run again, as that version's. The first also opens vLLM's port."""
+
     position: Position
 
 
 class Generate(msgspec.Struct, frozen=True, tag=True):
+    """Asks for a list of rollouts."""
+
     request: bytes  # as it travels in the swarm
 
 
 class Probe(msgspec.Struct, frozen=True, tag=True):
-    """For the proof, before vLLM's port is open. The answer is a list of logprobs."""
+    """Asks for the logprobs of the tokens. It is for the proof, before vLLM's port is open."""
 
     tokens: list[int]
 
@@ -46,8 +52,10 @@ ControlRequest: TypeAlias = Describe | Pause | WriteWeights | LoadAdapter | Resu
 
 
 class ControlEnvelope(msgspec.Struct, frozen=True):
+    """A control request, with the secret which shows that it comes from `serve`."""
+
     secret: str
-    order: ControlRequest
+    request: ControlRequest
 
     def check(self, secret: str) -> None:
         if not hmac.compare_digest(self.secret.encode(), secret.encode()):

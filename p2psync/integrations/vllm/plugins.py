@@ -1,4 +1,4 @@
-"""The entry points. Every vLLM that has p2psync installed loads them, so they import nothing until they are wanted."""
+"""The entry points that vLLM loads. Any vLLM beside p2psync does so, so they import little outside `serve`."""
 
 from typing import Any
 
@@ -6,6 +6,7 @@ from p2psync.integrations.vllm.plugin_env import PLUGIN_NAME, is_under_serve
 
 
 def register_transfer() -> None:
+    """Registers `SwarmTransferEngine` as a weight-transfer backend. vLLM calls this in each of its processes."""
     if is_under_serve():
         from vllm.distributed.weight_transfer.factory import WeightTransferEngineFactory
 
@@ -15,7 +16,10 @@ def register_transfer() -> None:
 
 
 class Endpoint:
-    """It adds no route: vLLM's port may be open to anybody, so orders come over a private socket."""
+    """The plug-in for vLLM's API server, which starts a `ControlHandler`.
+
+    It adds no route: vLLM's port may be open to anybody, so control requests come over a private socket.
+    """
 
     name = PLUGIN_NAME
     required_tasks = None
@@ -28,4 +32,4 @@ class Endpoint:
 
     async def init_state(self, engine_client: Any, state: Any, args: Any) -> None:
         if is_under_serve():
-            await self._control.run_until_current(engine_client, args)
+            await self._control.run_until_resumed(engine_client, args)

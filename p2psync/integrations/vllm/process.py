@@ -1,4 +1,4 @@
-"""One vLLM process, and the orders that `serve` gives it."""
+"""One running vLLM, and the control requests that `serve` sends it."""
 
 import secrets
 import select
@@ -32,7 +32,7 @@ _COMMAND_CHECKS = ("parse_args", "validate_parsed_serve_args", "setup_server", "
 
 
 class VllmProcess:
-    """Owns a vLLM's processes, and the two sockets over which it takes orders and weights. `VllmEngine` calls it.
+    """Owns one vLLM's processes, the path of its control socket, and its `SharedLease`. `VllmEngine` calls it.
 
     vLLM does not listen on its port before the first `resume`.
     """
@@ -43,45 +43,46 @@ class VllmProcess:
         self._paused_at = 0.0
         self.last_pause = 0.0  # in seconds, for which requests were last held up
         # No longer than the node's socket's name, which is known to fit.
-        self._control = socket_path(session.home).with_suffix(".vllm").absolute()
-        ours = {plugin_env.SECRET_VARIABLE: self._secret, plugin_env.CONTROL_SOCKET_VARIABLE: str(self._control)}
+        self._control_path = socket_path(session.home).with_suffix(".vllm").absolute()
+        ours = {plugin_env.SECRET_VARIABLE: self._secret, plugin_env.CONTROL_SOCKET_VARIABLE: str(self._control_path)}
         with ExitStack() as cleanup:
-            self._control.unlink(missing_ok=True)
-            cleanup.callback(self._control.unlink, missing_ok=True)
+            self._control_path.unlink(missing_ok=True)
+            cleanup.callback(self._control_path.unlink, missing_ok=True)
             self._shared_lease = cleanup.enter_context(closing(SharedLease(session.home, "vLLM")))
             ours |= self._shared_lease.environment
-            self._child = EngineProcess("vLLM", command, environment | ours, _COMMAND_CHECKS)
-            cleanup.callback(self._child.stop)
+            self._process = EngineProcess("vLLM", command, environment | ours, _COMMAND_CHECKS)
+            cleanup.callback(self._process.stop)
             self._cleanup = cleanup.pop_all()
 
     def wait_until_loaded(self) -> messages.VllmSettings:
+        """Waits until vLLM has loaded its model and opened the control socket. Returns its settings."""
         give_up_at = time.monotonic() + _PATIENCE_SECONDS
-        while not self._control.exists():
-            self._child.check(_CHECK_SECONDS)
+        while not self._control_path.exists():
+            self._process.check(_CHECK_SECONDS)
             self._session.status()  # raises if the node has gone
             if time.monotonic() > give_up_at:
                 raise EngineError(f"vLLM has not started p2psync's plug-in within {_PATIENCE_SECONDS:g} s")
-        self._child.check(_CHECK_SECONDS)  # the socket has its name just before it listens
-        self._setup = self.call(messages.Describe(), messages.VllmSettings)
-        return self._setup
+        self._process.check(_CHECK_SECONDS)  # the socket has its name just before it listens
+        self._settings = self.call(messages.Describe(), messages.VllmSettings)
+        return self._settings
 
     def lend(self, lease: Lease, names: dict[str, str], action: messages.Action) -> list[messages.WorkerResult]:
-        """Pauses vLLM, and has every worker do that with the lease's weights."""
+        """Pauses vLLM, and has every worker do `action` with the lease's weights. Returns each one's result."""
         self.pause()
         with self._shared_lease.offering(lease, messages.WorkerTask(action, names)) as loan:
             self.call(messages.WriteWeights(), NoneType)
-        return loan.results(self._setup.workers, messages.WorkerResult)
+        return loan.results(self._settings.workers, messages.WorkerResult)
 
     def load_adapter(self, lease: Lease) -> None:
-        """Pauses vLLM, once the adapter is written."""
+        """Writes the lease's adapter to disk, then pauses vLLM and has it load that."""
         self._put_adapter(write_model(self._session.home, lease, "next"))
 
     def load_first_adapter(self, checkpoint: Path) -> None:
-        """From a copy, since vLLM may still read its tokenizer in `checkpoint`."""
+        """Has vLLM load the adapter from a copy of `checkpoint`, where it may still read its tokenizer."""
         self._put_adapter(Path(shutil.copytree(checkpoint, checkpoint.with_name("next"))))
 
     def _put_adapter(self, written: Path) -> None:
-        """Requests that are under way name the adapter by its path, so that is the same for every version."""
+        """Loads the adapter under the same path for every version, since requests in progress name it by its path."""
         path = written.with_name("adapter")
         self.pause()
         _swap(written, path)
@@ -96,24 +97,25 @@ class VllmProcess:
         self.last_pause = time.monotonic() - self._paused_at
 
     def check(self) -> None:
-        self._child.check()
+        self._process.check()
 
     def close(self) -> None:
         self._cleanup.close()
 
-    def call(self, order: messages.ControlRequest, schema: type[T]) -> T:
+    def call(self, request: messages.ControlRequest, schema: type[T]) -> T:
+        """Sends a request, and returns vLLM's reply. Any thread may call it."""
         give_up_at = time.monotonic() + _PATIENCE_SECONDS
         try:
-            with socket.socket(socket.AF_UNIX) as line:
-                line.connect(str(self._control))
-                send(line, messages.ControlEnvelope(self._secret, order))
-                while not select.select([line], [], [], _CHECK_SECONDS)[0]:
-                    self._child.check()
+            with socket.socket(socket.AF_UNIX) as connection:
+                connection.connect(str(self._control_path))
+                send(connection, messages.ControlEnvelope(self._secret, request))
+                while not select.select([connection], [], [], _CHECK_SECONDS)[0]:
+                    self._process.check()
                     if time.monotonic() > give_up_at:
                         raise EngineError(f"vLLM has not answered for {_PATIENCE_SECONDS:g} s")
-                reply = receive(line, NodeReply)[0]
+                reply = receive(connection, NodeReply)[0]
         except (OSError, EOFError) as error:
-            self._child.check(_EXIT_SECONDS)
+            self._process.check(_EXIT_SECONDS)
             raise EngineError("vLLM no longer answers: its own output, above, may say why") from error
         if reply.failure is not None:
             raise reply.failure.as_error()
@@ -121,9 +123,10 @@ class VllmProcess:
 
 
 def _swap(written: Path, path: Path) -> None:
-    """What was at `path` ends up at `written`, for the next `write_model` to remove, outside the pause."""
+    """Moves `written` to `path`. What was there goes to `written`, for `write_model` to remove outside the pause."""
     if path.exists():
-        path.rename(before := written.with_name("before"))
+        before = written.with_name("before")
+        path.rename(before)
         written.rename(path)
         before.rename(written)
     else:

@@ -1,4 +1,4 @@
-"""The ways in which a running vLLM is given another version, and finding the cheapest that passes the proof."""
+"""The ways in which a running vLLM is given another version, and choosing the cheapest that passes the proof."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -13,40 +13,45 @@ from p2psync.ipc.lease import Lease
 
 
 class UpdatePath(Enum):
+    """How a running vLLM gets each later version."""
+
     SPARSE = "sparse, in place"
     DENSE = "dense"
     ADAPTER = "whole adapters"
     RESTART = "restarts of vLLM"  # it serves only what it has loaded by itself
 
 
-def write(server: VllmProcess, path: UpdatePath, names: dict[str, str], lease: Lease) -> None:
-    """For the proof and for updates alike. vLLM is left paused."""
+def write(process: VllmProcess, path: UpdatePath, names: dict[str, str], lease: Lease) -> None:
+    """Writes the lease's version by that path, for the proof and for updates alike. vLLM is left paused."""
     if path is UpdatePath.ADAPTER:
-        server.load_adapter(lease)
+        process.load_adapter(lease)
     else:
-        server.lend(lease, names, "sparse" if path is UpdatePath.SPARSE else "dense")
+        process.lend(lease, names, "sparse" if path is UpdatePath.SPARSE else "dense")
 
 
 def prove_a_path(
-    server: VllmProcess,
-    setup: messages.VllmSettings,
+    process: VllmProcess,
+    settings: messages.VllmSettings,
     proof: Proof,
     names: dict[str, str] | None,
     say: Callable[[str], None],
 ) -> UpdatePath:
-    """vLLM must hold what it has loaded by itself. `names` is None for an adapter. Raises if no path passes."""
-    probe = messages.Probe(probe_tokens(setup.vocabulary, setup.context))
-    measure = partial(server.call, probe, list[float])
+    """Returns the cheapest path that passes the proof, or raises.
+
+    vLLM must hold what it has loaded by itself. `names` is None for an adapter.
+    """
+    probe = messages.Probe(probe_tokens(settings.vocabulary, settings.context))
+    measure = partial(process.call, probe, list[float])
     version = proof.begin(measure)
     if names is None:
-        proof.run(partial(write, server, UpdatePath.ADAPTER, {}), measure)
+        proof.run(partial(write, process, UpdatePath.ADAPTER, {}), measure)
         say("Updates are whole adapters")
         return UpdatePath.ADAPTER
     try:
-        outcomes = server.lend(version, names, "place")
-        why_dense = next((outcome.why_dense for outcome in outcomes if outcome.why_dense), None)
+        results = process.lend(version, names, "place")
+        why_dense = next((result.why_dense for result in results if result.why_dense), None)
         if why_dense is None:
-            write_in_place = partial(write, server, UpdatePath.SPARSE, names)
+            write_in_place = partial(write, process, UpdatePath.SPARSE, names)
             proof.run(write_in_place, measure)
             # A reload, and a version whose changes are not known, copy whole tensors to the same places.
             proof.run(lambda lease: write_in_place(replace(lease, changes=None)), measure)
@@ -54,6 +59,6 @@ def prove_a_path(
             return UpdatePath.SPARSE
     except EngineError as error:
         why_dense = f"sparse ones failed their proof: {error}"
-    proof.run(partial(write, server, UpdatePath.DENSE, names), measure)
+    proof.run(partial(write, process, UpdatePath.DENSE, names), measure)
     say(f"Updates are dense, because {why_dense}")
     return UpdatePath.DENSE

@@ -1,4 +1,4 @@
-"""Whether a running vLLM can hold a version exactly."""
+"""Whether vLLM can hold a version exactly, and whether it can take a later one without a restart."""
 
 import re
 from collections import Counter
@@ -8,7 +8,7 @@ from p2psync.checkpoint.ties import HEAD
 from p2psync.codec.dtypes import CASTABLE
 from p2psync.codec.table import Entry, Table, describe_misfit
 from p2psync.errors import EngineError
-from p2psync.integrations.serving.adapter_base import check_start
+from p2psync.integrations.serving.adapter_base import check_initialisation
 from p2psync.integrations.serving.engine import RestartNeeded
 from p2psync.integrations.serving.startup_files import ADAPTER_CONFIG, MODEL_CONFIG, StartupFiles, read_config
 from p2psync.integrations.vllm.messages import VllmSettings
@@ -19,6 +19,7 @@ _ADAPTER_TENSOR = re.compile(r"base_model\.model\.(.+)\.lora_([AB])\.weight")
 
 
 def is_exact(dtype: str, held_as: str) -> bool:
+    """Whether `held_as` can hold every value of `dtype`. Both are torch's names."""
     return dtype == held_as or (held_as == "float32" and dtype != "float64")
 
 
@@ -29,7 +30,8 @@ def find_rounded(entries: Mapping[str, Entry], parameters: Mapping[str, str], dt
     """
 
     def kind(name: str) -> tuple[str, ...]:
-        return tuple(name.split(".")[-2 if name.endswith((".weight", ".bias")) else -1 :])
+        length = 2 if name.endswith((".weight", ".bias")) else 1
+        return tuple(name.split(".")[-length:])
 
     kept: dict[tuple[str, ...], set[str]] = {}
     for name, own in parameters.items():
@@ -44,7 +46,10 @@ def find_rounded(entries: Mapping[str, Entry], parameters: Mapping[str, str], dt
 
 
 class VllmVersion:
-    """What a version is, apart from its values. `VllmEngine` keeps that of the version that vLLM started with."""
+    """A version's tensors and startup files, without its values.
+
+    `VllmEngine` keeps the one that vLLM started with, and compares each later version with it.
+    """
 
     def __init__(self, lease: Lease) -> None:
         assert lease.weights is not None
@@ -53,7 +58,7 @@ class VllmVersion:
         self.is_adapter = ADAPTER_CONFIG in self.table.files
         self.config = read_config(lease, ADAPTER_CONFIG if self.is_adapter else MODEL_CONFIG)
         if self.is_adapter:
-            check_start(self.config)
+            check_initialisation(self.config)
         self._files = StartupFiles(lease)
         self._check_head(lease)
 
@@ -66,21 +71,22 @@ class VllmVersion:
         matches = [(_ADAPTER_TENSOR.fullmatch(name), entry) for name, entry in self.table.tensors.items()]
         return max((min(entry.shape, default=1) for match, entry in matches if match), default=1)
 
-    def check_setup(self, setup: VllmSettings) -> None:
+    def check_precision(self, settings: VllmSettings) -> None:
+        """Raises if a vLLM with these settings would quantise or round the version."""
         is_quantized = "quantization_config" in self.config or any("quant" in name for name in self.table.files)
-        if setup.quantization and not (is_quantized or self.is_adapter):
+        if settings.quantization and not (is_quantized or self.is_adapter):
             raise EngineError(
-                f"vLLM would quantise version {self.version} to {setup.quantization}, and so not serve the trainer's "
-                "weights: take --quantization out, or publish quantised weights"
+                f"vLLM would quantise version {self.version} to {settings.quantization}, and so not serve the "
+                "trainer's weights: take --quantization out, or publish quantised weights"
             )
-        if setup.requantises_fp8 and any(entry.dtype == "F8_E4M3" for entry in self.table.tensors.values()):
+        if settings.requantises_fp8 and any(entry.dtype == "F8_E4M3" for entry in self.table.tensors.values()):
             raise EngineError("vLLM would quantise fp8 weights again: take VLLM_USE_DEEP_GEMM_E8M0 out of its command")
         sizes = Counter[str]()
         for entry in self.table.tensors.values():
             # Scales are kept as they are, so in a quantised version the embedding stands for the rest.
             if entry.dtype in CASTABLE and (not is_quantized or "embed" in entry.name):
                 sizes[CASTABLE[entry.dtype]] += entry.size
-        held_as = setup.adapter_dtype if self.is_adapter and setup.adapter_dtype else setup.dtype
+        held_as = settings.adapter_dtype if self.is_adapter and settings.adapter_dtype else settings.dtype
         # A model may keep a few tensors in another dtype, which only the workers can tell.
         for dtype, _ in sizes.most_common(None if self.is_adapter else 1):
             if not is_exact(dtype, held_as):
@@ -91,7 +97,7 @@ class VllmVersion:
                 )
 
     def check_base(self, base: Table, base_name: str) -> None:
-        """vLLM pads an adapter's tensors that are too small, and passes over those of layers that it lacks."""
+        """Raises if the adapter does not fit its base: vLLM would pad small tensors, and skip absent layers."""
         matches = [match for match in map(_ADAPTER_TENSOR.fullmatch, self.table.names()) if match]
         layers = [(match, base.tensor(f"{match[1]}.weight")) for match in matches if f"{match[1]}.weight" != HEAD]
         if not any(layer for _, layer in layers):
@@ -121,10 +127,14 @@ class VllmVersion:
         later._restart_for(describe_misfit(self.table, later.table))
 
     def names_in(self, later: "VllmVersion") -> dict[str, str]:
-        """vLLM is always given the names that it started with: it may have tied or untied layers because of them."""
+        """Maps each of this version's tensor names to the name under which `later` stores that tensor.
+
+        vLLM is always given the names that it started with: it may have tied or untied layers because of them.
+        """
         found = {}
         for name in self.table.names():
-            found[name] = next(filter(None, map(later.table.tensor, [name, *self.table.names_of(name)]))).name
+            candidates = (later.table.tensor(each) for each in [name, *self.table.names_of(name)])
+            found[name] = next(filter(None, candidates)).name
         return found
 
     def _restart_for(self, difference: str | None) -> None:
@@ -132,6 +142,7 @@ class VllmVersion:
             raise RestartNeeded(f"version {self.version} differs from what vLLM started with: {difference}")
 
     def _check_head(self, lease: Lease) -> None:
+        """Raises if the config ties the head to the embedding, but no other tensor has the head's contents."""
         head = self.table.tensor(HEAD)
         if self.config.get("tie_word_embeddings") is not True or head is None or self.table.names_of(HEAD) != [HEAD]:
             return

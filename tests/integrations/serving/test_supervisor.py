@@ -28,14 +28,14 @@ class Staged(Engine):
         self.is_closed = False
         self.is_dead = False
 
-    def start(self, site):
-        self._site = site
+    def start(self, context):
+        self._context = context
         self._shape = self._config().get("shape")
         return self.reload()
 
     def reload(self):
         self.serving = None
-        position = self._site.subscriber.position
+        position = self._context.subscriber.position
         config = self._config()
         if config.get("shape") != self._shape:
             raise RestartNeeded("its config has changed")
@@ -48,7 +48,7 @@ class Staged(Engine):
     update = reload
 
     def _config(self):
-        return json.loads(self._site.subscriber.files()["config.json"])
+        return json.loads(self._context.subscriber.files()["config.json"])
 
     def check(self):
         if self.is_dead:
@@ -69,8 +69,8 @@ class Serve:
         self.seen = None  # the version in the latest status
         self._is_over = threading.Event()
         self._pool = ThreadPoolExecutor(1)
-        site = ServeContext(subscriber._session, subscriber, None, False, print)
-        self.run = self._pool.submit(Supervisor(self._make_engine).run, site, self._observe)
+        context = ServeContext(subscriber._session, subscriber, None, False, print)
+        self.run = self._pool.submit(Supervisor(self._make_engine).run, context, self._observe)
 
     def _make_engine(self):
         self.engines.append(Staged())
@@ -168,13 +168,13 @@ def overtake_starts(monkeypatch, publishers):
     start = Staged.start
     waiting = list(publishers)
 
-    def start_slowly(engine, site):
+    def start_slowly(engine, context):
         if not waiting:
-            return start(engine, site)
-        engine._site = site
+            return start(engine, context)
+        engine._context = context
         engine._shape = "older"
-        loaded = site.subscriber.position
-        site.subscriber.wait(publish(waiting.pop(0)), PATIENCE)
+        loaded = context.subscriber.position
+        context.subscriber.wait(publish(waiting.pop(0)), PATIENCE)
         raise Overtaken(RestartNeeded("another has come"), loaded, lambda: setattr(engine, "serving", loaded))
 
     monkeypatch.setattr(Staged, "start", start_slowly)
@@ -216,7 +216,7 @@ def test_a_takeover_does_not_wait_for_an_overtaken_engine(nodes, serve, monkeypa
 
 
 def test_a_stop_that_a_library_turns_into_an_error_still_ends_serve(nodes, serve, monkeypatch):
-    def start(engine, site):
+    def start(engine, context):
         try:
             raise SystemExit(143)
         finally:

@@ -34,7 +34,7 @@ class Rig:
         self.port = free_port()
         self.said = []
         self.engine = None
-        self.site = ServeContext(subscriber._session, subscriber, None, True, self.said.append)
+        self.context = ServeContext(subscriber._session, subscriber, None, True, self.said.append)
 
     def publish(self, weights=None, files=CONFIG):
         weights = TinyModel() if weights is None else weights
@@ -46,7 +46,7 @@ class Rig:
         self.close()
         command = [sys.executable, stand_in.__file__, "serve", "--model", "{model}", "--port", str(self.port)]
         self.engine = SglangEngine([*command, *flags], api_key)
-        return self.engine.start(self.site)
+        return self.engine.start(self.context)
 
     def fetch(self, path, key=None, body=None, method="POST", **headers):
         headers |= {} if key is None else {"Authorization": f"Bearer {key}"}
@@ -137,7 +137,9 @@ def test_every_route_but_health_needs_a_key(rig):
     assert rig.status("/v1/realtime", method="GET", **upgrade) in (401, 403)
     shown = json.loads(rig.fetch("/server_info", "own")[1])
     assert set(shown["api_key"] + shown["admin_api_key"]) == {"*"}
-    assert not {"own", "serves", "--admin-api-key=admin", rig.engine._access.secret} & set(json.loads(read("starts")))
+    assert not {"own", "serves", "--admin-api-key=admin", rig.engine._gate_setup.secret} & set(
+        json.loads(read("starts"))
+    )
 
 
 def test_without_the_gate_nobody_gets_in(rig):

@@ -184,7 +184,14 @@ def test_generate_takes_the_sampling_and_gives_the_fields_that_are_read():
     assert GENERATE[1].keys() <= fields("api/v1/api_types.py", "GenerateRequest").keys()
     writers = ["srt/managers/tokenizer_manager.py", "srt/utils/weight_versions.py", "srt/managers/schedule_batch.py"]
     keys = {node.value for file in writers for node in nodes_of(file) if isinstance(node, ast.Constant)}
-    for schema in (routes.Completion, routes.Meta, routes.Finish, routes.Span, routes.Scored, routes.Scores):
+    for schema in (
+        routes.CompletionReply,
+        routes.CompletionInfo,
+        routes.FinishReason,
+        routes.VersionSpan,
+        routes.ProbeReply,
+        routes.ProbeInfo,
+    ):
         assert set(schema.__struct_fields__) <= keys
     assert "(logprob, token_id, None)" in code(writers[0], "detokenize_logprob_tokens")
     assert "tokens" in fields("srt/entrypoints/openai/protocol.py", "TokenizeResponse")

@@ -127,7 +127,7 @@ def test_a_rollout_names_the_oldest_version_that_made_a_token():
         versions = [dict(zip(("version", "start", "end"), span, strict=True)) for span in spans]
         drawn = [[-0.5, 4, None], [-1.5, 2, None]]
         meta = {"finish_reason": {"type": reason}, "output_token_logprobs": drawn, "weight_versions": versions}
-        completion = msgspec.convert({"text": "a", "meta_info": meta}, routes.Completion)
+        completion = msgspec.convert({"text": "a", "meta_info": meta}, routes.CompletionReply)
         return rollouts.as_rollout([1], completion, Position(0, 0, 7))
 
     rollout = read("stop", ("0-0-8", 0, 0), ("0-0-9", 0, 1), ("0-0-10", 1, 2))

@@ -130,7 +130,7 @@ def adapter(dtype="BF16", layer="one", width=8, **config):
 )
 def test_a_setup_that_would_not_serve_the_trainers_weights_is_refused(model, changes, message):
     with pytest.raises(EngineError, match=message):
-        model.check_setup(replace(SETUP, **changes))
+        model.check_precision(replace(SETUP, **changes))
 
 
 def test_one_fp32_parameter_does_not_excuse_the_rounding_of_another():
@@ -140,9 +140,9 @@ def test_one_fp32_parameter_does_not_excuse_the_rounding_of_another():
 
 
 def test_an_exact_setup_is_taken():
-    version().check_setup(replace(SETUP, dtype="float32", logprobs_mode="raw_logprobs"))
-    version(quantization_config={}).check_setup(replace(SETUP, quantization="fp8"))
-    adapter().check_setup(replace(SETUP, quantization="bitsandbytes"))
+    version().check_precision(replace(SETUP, dtype="float32", logprobs_mode="raw_logprobs"))
+    version(quantization_config={}).check_precision(replace(SETUP, quantization="fp8"))
+    adapter().check_precision(replace(SETUP, quantization="bitsandbytes"))
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""In vLLM's API server: carrying out the orders of `serve`."""
+"""Carrying out the control requests that `serve` sends to vLLM's API server."""
 
 import asyncio
 import logging
@@ -29,7 +29,10 @@ _ADAPTER_ID = 2**30  # vLLM counts the user's own adapters from 1
 
 
 class ControlHandler:
-    """Takes orders over a private socket, and keeps vLLM's port shut until the first `Resume`. `Endpoint` makes it."""
+    """Answers `serve` on a private socket, and keeps vLLM's port shut until the first `Resume`.
+
+    It owns that socket, and knows the position and the adapter that vLLM serves. `plugins.Endpoint` makes it.
+    """
 
     def __init__(self, app: Any) -> None:
         self._keys = keys_of(app.state.args)
@@ -37,7 +40,7 @@ class ControlHandler:
             app.add_middleware(ApiKeyMiddleware, keys=self._keys)
         self._position = NOTHING
         self._adapter: Any = None
-        self._is_current = asyncio.Event()
+        self._has_resumed = asyncio.Event()
         self._has_started = asyncio.Event()
         their_lifespan = app.router.lifespan_context
 
@@ -49,35 +52,36 @@ class ControlHandler:
 
         app.router.lifespan_context = lifespan
 
-    async def run_until_current(self, client: Any, args: Any) -> None:
-        """vLLM does not listen on its port before this returns. Orders are taken from then on too."""
+    async def run_until_resumed(self, client: Any, args: Any) -> None:
+        """Starts taking requests, and returns at the first `Resume`. vLLM does not listen on its port before that."""
         self._client = client
         self._args = args
         self._server = await asyncio.start_unix_server(self._answer, os.environ[plugin_env.CONTROL_SOCKET_VARIABLE])
-        await self._is_current.wait()
+        await self._has_resumed.wait()
 
     async def _answer(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         with closing(writer), suppress(OSError, EOFError):
-            body = await reader.readexactly(LENGTH_PREFIX.unpack(await reader.readexactly(LENGTH_PREFIX.size))[0])
+            (length,) = LENGTH_PREFIX.unpack(await reader.readexactly(LENGTH_PREFIX.size))
+            body = await reader.readexactly(length)
             try:
-                envelope = unpack(body, messages.ControlEnvelope, "an order for vLLM")
+                envelope = unpack(body, messages.ControlEnvelope, "a request for vLLM")
                 envelope.check(os.environ[plugin_env.SECRET_VARIABLE])
-                reply = NodeReply(None, await self._perform(envelope.order))
+                reply = NodeReply(None, await self._perform(envelope.request))
             except Error as error:
                 reply = NodeReply(Failure.of(error))
             except Exception as error:  # vLLM's have no common base
-                logger.exception("An order from p2psync failed")
+                logger.exception("A request from p2psync failed")
                 reply = NodeReply(Failure.of(EngineError(f"vLLM failed: {error.__cause__ or error!r}")))
             writer.write(framed(reply))
             await writer.drain()
 
-    async def _perform(self, order: messages.ControlRequest) -> object:
+    async def _perform(self, request: messages.ControlRequest) -> object:
         client = self._client
-        match order:
+        match request:
             case messages.Describe():
                 return self._describe()
-            case messages.Generate(request):
-                return await generate(client, payloads.decode(request, Request), lambda: self._position)
+            case messages.Generate(encoded):
+                return await generate(client, payloads.decode(encoded, Request), lambda: self._position)
             case messages.Probe(tokens):
                 await client.resume_generation()
                 return await probe(client, tokens)
@@ -94,7 +98,7 @@ class ControlHandler:
                 await client.update_weight_version(str(position.version))
                 self._position = position
                 await client.resume_generation()
-                self._is_current.set()
+                self._has_resumed.set()
                 await self._has_started.wait()
         return None
 

@@ -1,4 +1,4 @@
-"""In vLLM's API server: rollouts for the trainer, and the probe for the proof."""
+"""Generating in vLLM's API server: rollouts for the trainer, and the probe for the proof."""
 
 import asyncio
 import secrets
@@ -16,7 +16,7 @@ from p2psync.protocol.rollouts import Prompt, Request, Rollout, Sampling
 
 
 async def generate(client: Any, request: Request, serving: Callable[[], Position]) -> list[Rollout]:
-    """`serving` gives the position of the weights at any moment."""
+    """Samples all of a request's rollouts at once. `serving` gives the position of the weights at any moment."""
     tokens = {id(prompt): _tokens_of(client, prompt) for prompt in request.prompts}
     tasks = [
         asyncio.create_task(_sample(client, tokens[id(prompt)], request.sampling, seed, serving))

@@ -1,4 +1,4 @@
-"""In vLLM's API server: asking for the API key on every route. vLLM's own check covers only some, like `/v1`."""
+"""Requiring the API key on every route of vLLM's. Its own check covers only some, like `/v1`."""
 
 from typing import Any
 
@@ -12,12 +12,15 @@ _OPEN_PATH = "/health"
 
 
 def keys_of(args: Any) -> list[str]:
-    """Those that vLLM itself takes: its flag wins over its variable."""
+    """Returns the API keys that vLLM itself accepts. Its flag wins over its variable."""
     return [key for key in args.api_key or [envs.VLLM_API_KEY] if key]
 
 
 class ApiKeyMiddleware:
-    """ASGI middleware, which `Control` adds. It lies inside vLLM's own, which answers a browser's CORS preflight."""
+    """ASGI middleware that answers 401 to a request without a key, except on /health. `ControlHandler` adds it.
+
+    It lies inside vLLM's own middleware, which answers a browser's CORS preflight.
+    """
 
     def __init__(self, app: ASGIApp, keys: list[str]) -> None:
         self._app = app

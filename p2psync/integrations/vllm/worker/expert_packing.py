@@ -1,4 +1,4 @@
-"""In vLLM's workers: packing a mixture's experts during a reload, as vLLM does only when it starts.
+"""Packing a mixture's experts during a reload, as vLLM does only when it starts.
 
 Their kernel may read a layout of its own, as on a CPU. A reload brings the experts back in the checkpoint's layout,
 but skips the kernel's `process_weights_after_loading`, so the kernel would read them as if they were packed.
@@ -14,7 +14,7 @@ import torch
 
 @contextmanager
 def packing_experts(model: torch.nn.Module) -> Iterator[None]:
-    """Put it around a layerwise reload. Quantised experts need no help: their methods call the kernel's step."""
+    """Packs experts during a layerwise reload in the block. Quantised experts' methods do that by themselves."""
     with ExitStack() as patches:
         for method in [getattr(layer, "quant_method", None) for layer in model.modules()]:
             if type(method).__name__ == "UnquantizedFusedMoEMethod" and getattr(method, "moe_kernel", None):

@@ -26,7 +26,7 @@ class VersionTensors:
         self._changes = version.changes
 
     def tensor(self, entry: Entry) -> torch.Tensor:
-        """In the node's memory."""
+        """Returns a CPU tensor in the entry's dtype and shape. It is a view of the node's memory, and not a copy."""
         like = empty_for(entry)  # never touched, so it takes no memory
         if not entry.size:
             return like
@@ -38,11 +38,14 @@ class VersionTensors:
         return self._memory[self.table.offsets[entry] : self.table.offsets[entry] + entry.size]
 
     def tensors(self) -> Iterator[tuple[str, torch.Tensor]]:
-        """By name, which keeps the parts of a layer together."""
+        """Yields all tensors in the order of their names, which keeps the parts of a layer together."""
         return ((name, self.tensor(entry)) for name, entry in self.entries.items())
 
     def changes_to(self, entry: Entry) -> list[tuple[torch.Tensor, torch.Tensor]] | None:
-        """Flat indices and their values as integers, for each version in turn; or None, to copy it whole."""
+        """Returns a tensor's changes for each version in turn, or None if it must be copied whole.
+
+        Each is a pair of CPU tensors: flat int64 indices, and the new values as integers of the tensor's width.
+        """
         if self._changes is None:
             return None
         steps = []

@@ -1,4 +1,4 @@
-"""In each of vLLM's workers: the weight-transfer engine, which reads the node's memory."""
+"""vLLM's weight-transfer backend, which writes a version from the node's memory into one worker's model."""
 
 import logging
 from dataclasses import dataclass
@@ -28,7 +28,7 @@ _PLAIN_ATTENTION = ("Attention", "MMEncoderAttention")
 
 @dataclass
 class _InitInfo(WeightTransferInitInfo):  # type: ignore[misc]
-    pass
+    """Empty, since the backend needs no set-up."""
 
 
 @dataclass
@@ -37,7 +37,10 @@ class _UpdateInfo(WeightTransferUpdateInfo):  # type: ignore[misc]
 
 
 class SwarmTransferEngine(WeightTransferEngine):  # type: ignore[misc]
-    """Does what an offer from `serve` says to this worker's share of the model. vLLM makes one in each worker."""
+    """Does each `WorkerTask` from `serve` to this worker's share of the model. vLLM makes one in each worker.
+
+    It keeps the placement that a "place" task has found, for the sparse updates that follow.
+    """
 
     init_info_cls = _InitInfo
     update_info_cls = _UpdateInfo
@@ -46,10 +49,10 @@ class SwarmTransferEngine(WeightTransferEngine):  # type: ignore[misc]
     def __init__(self, *args: Any, **options: Any) -> None:
         super().__init__(*args, **options)
         self._placement: Placement | None = None
-        self._is_half_open = False
+        self._is_half_loaded = False
 
     def update_weights(self, update_info: dict[str, Any]) -> None:
-        """vLLM's own also waits for an accelerator, which a CPU build lacks."""
+        """Replaces vLLM's own method, which also waits for an accelerator that a CPU build lacks."""
         self.receive_weights(self.parse_update_info(update_info))
 
     def receive_weights(self, update_info: _UpdateInfo) -> None:
@@ -101,26 +104,29 @@ class SwarmTransferEngine(WeightTransferEngine):  # type: ignore[misc]
         return {name: allowed[name] for name in rounded}
 
     def _load_densely(self, version: VersionTensors) -> None:
-        """All tensors, changed or not: a fused layer that is given only some of its parts loses the others."""
+        """Reloads all tensors, changed or not: a fused layer that is given only some of its parts loses the others."""
         if hasattr(self.model, "process_weights_after_loading"):  # which vLLM's reload does not run again
             raise EngineError(f"{type(self.model).__name__} derives tensors from its weights only as it starts")
-        if self._is_half_open:
+        if self._is_half_loaded:
             raise EngineError("an earlier update left the model's layers half loaded")
-        self._is_half_open = True
+        self._is_half_loaded = True
         with packing_experts(self.model):
             initialize_layerwise_reload(self.model)
             try:
                 self.model.load_weights(version.tensors())
             finally:  # or the next load would go on from where this one failed
                 finalize_layerwise_reload(self.model, self.model_config)
-                self._is_half_open = False
+                self._is_half_loaded = False
         for layer in self.model.modules():
             # A tied head is loaded with its embedding, so the reload passes over the copy that a CPU has packed of it.
-            if hasattr(layer, "cpu_linear") and _method(layer) == "UnquantizedEmbeddingMethod":
+            if hasattr(layer, "cpu_linear") and _quant_method_name(layer) == "UnquantizedEmbeddingMethod":
                 layer.quant_method.process_weights_after_loading(layer)
 
     def _find_placement(self, version: VersionTensors) -> str | None:
-        """The model must hold the version. Returns why there is none, and then the model may have been altered."""
+        """Finds where the version, which the model must hold, lies in the parameters.
+
+        Returns None on success. Otherwise it returns why not, and the model may have been altered.
+        """
         if reason := _what_is_derived(self.model):
             return reason
         try:
@@ -141,9 +147,12 @@ def _write_in_place(placement: Placement, version: VersionTensors) -> None:
 
 
 def _what_is_derived(model: torch.nn.Module) -> str | None:
-    """A write in place would miss a repacked copy of a weight, and nothing but the model's output would show it."""
+    """Describes a layer that may keep a repacked copy of its weights, if any does.
+
+    A write in place would miss that copy, and nothing but the model's output would show it.
+    """
     for name, layer in model.named_modules():
-        if (method := _method(layer)) not in _PLAIN_METHODS:
+        if (method := _quant_method_name(layer)) not in _PLAIN_METHODS:
             return f"{name!r} uses {method}"
         if getattr(layer, "cpu_linear", torch.nn.functional.linear) is not torch.nn.functional.linear:
             return "vLLM may repack weights on a CPU"
@@ -154,5 +163,5 @@ def _what_is_derived(model: torch.nn.Module) -> str | None:
     return None
 
 
-def _method(layer: torch.nn.Module) -> str:
+def _quant_method_name(layer: torch.nn.Module) -> str:
     return type(getattr(layer, "quant_method", None)).__name__
