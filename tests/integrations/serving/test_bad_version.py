@@ -22,7 +22,7 @@ def test_the_trainer_hears_the_cause_and_a_rollback_brings_the_worker_back(nodes
     publisher.files = {"config.json": model.config.to_json_string().encode()}
     publisher.publish({name: tensor for name, tensor in model.state_dict().items() if ".layers.1." not in name})
     eventually(lambda: publisher.status()["nodes"][0]["reason"] == "engine_failed")
-    with pytest.raises(p2psync.WaitTimeoutError, match=r"at gpu-7, the engine failed: .*layers\.1\."):
+    with pytest.raises(p2psync.WaitTimeoutError, match=r"at gpu-7 \(\w{5}\), the engine failed: .*layers\.1\."):
         publisher.generate([[1, 5, 6]], max_lag=5, timeout=0.5)
 
     version = publisher.rollback(1)
