@@ -267,12 +267,15 @@ def each_loses_its_copies(cause):
         team.publisher.close()
         team.start()
     elif cause == "damage" and team.rank:
-        team.publisher._copies["b"].content[5] ^= 1
+        team.publisher._publisher._copies["b"].content[5] ^= 1
     elif cause == "another publisher":
         if team.rank == 0:
             with p2psync.Publisher(team.home, LOOPBACK, distributed=False) as other:
                 other.publish({name: (tensor + 1).bfloat16() for name, tensor in whole.items()})
-        team.publisher._position = team.publisher.position._replace(version=team.publisher.version + 1)
+        position = team.publisher.position._replace(version=team.publisher.version + 1)
+        team.publisher._publisher.position = position
+        if team.rank == 0:
+            team.publisher._publisher._local.position = position
     elif cause == "table":
         whole["c"] = whole["a"] + 1
     placement = Shard(1) if cause == "resharding" else Shard(0)

@@ -77,7 +77,7 @@ def swarm(shared):
     for worker in shared.workers:
         worker.before = lambda request: None
     shared.step()
-    shared.publisher._experience.failed_at.clear()  # of an earlier test's staged faults
+    shared.publisher._publisher._engine_history.failed_at.clear()  # of an earlier test's staged faults
     return shared
 
 

@@ -23,32 +23,32 @@ SLAB_BYTES = 8 * SEGMENT_BYTES  # of a tensor at a time, which bounds the messag
 _MESSAGE_BYTES = SEGMENT_BYTES  # small parts travel together, until they reach this
 
 
-class Listed(Packed, frozen=True):
+class ListedTensor(Packed, frozen=True):
     name: str
     description: str  # which all ranks must agree on
     region: Region | None = None
 
 
-class Part(Packed, frozen=True):
+class SlabChanges(Packed, frozen=True):
     """What a shard holds of one slab: changed lanes, counted from the first that it holds there, or all its bytes."""
 
     positions: bytes | None
     values: bytes
 
 
-class _Copy(NamedTuple):
+class ShardCopy(NamedTuple):
     entry: Entry
     region: Region
     content: Array
 
 
-Copies = dict[str, _Copy]
+ShardCopies = dict[str, ShardCopy]
 
 
-class Shards:
+class ShardSender:
     """Rank 0 calls `begin`, and for each batch `list_batch`, `compare`, `start_sending` and `next_parts` as needed."""
 
-    def __init__(self, copies: Copies, threads: int) -> None:
+    def __init__(self, copies: ShardCopies, threads: int) -> None:
         """`copies` outlive this publication, and are kept up to date."""
         self._copies = copies
         self._threads = threads
@@ -57,7 +57,7 @@ class Shards:
         self.batch: dict[str, AnyPiece | ShardPiece] = {}
         self._compared: set[str] = set()
         self._changed: dict[str, Array | None] = {}  # the lanes of each shard, or None to send all
-        self._parts: Iterator[Part] = iter(())
+        self._parts: Iterator[SlabChanges] = iter(())
 
     @property
     def handlers(self) -> Handlers:
@@ -70,7 +70,7 @@ class Shards:
         if not are_copies_current:
             self._copies.clear()
 
-    def list_batch(self) -> list[Listed] | None:
+    def list_batch(self) -> list[ListedTensor] | None:
         """None after the last."""
         self.batch = {}
         if (batch := next(self._remaining, None)) is None:
@@ -89,12 +89,12 @@ class Shards:
         self._compared.update(names)
         return [self._compare(name) for name in names]
 
-    def start_sending(self, in_full: list[str]) -> list[Part]:
+    def start_sending(self, in_full: list[str]) -> list[SlabChanges]:
         self._changed |= dict.fromkeys(in_full)
         self._parts = chain(*(_parts(self._copies[name], lanes) for name, lanes in self._changed.items()))
         return self.next_parts()
 
-    def next_parts(self) -> list[Part]:
+    def next_parts(self) -> list[SlabChanges]:
         parts = []
         size = 0
         while size < _MESSAGE_BYTES and (part := next(self._parts, None)) is not None:
@@ -107,7 +107,7 @@ class Shards:
         copy = self._copies.pop(name, None)
         assert isinstance(shard, ShardPiece)
         if copy is None or (copy.entry, copy.region) != (shard.entry, shard.region):
-            copy = _Copy(shard.entry, shard.region, np.empty(shard.region.size, np.uint8))
+            copy = ShardCopy(shard.entry, shard.region, np.empty(shard.region.size, np.uint8))
             before = None
             shard.load().read_into(copy.content)
             self._changed[name] = None
@@ -118,10 +118,12 @@ class Shards:
         return before
 
 
-def _listed(piece: AnyPiece | ShardPiece) -> Listed:
+def _listed(piece: AnyPiece | ShardPiece) -> ListedTensor:
     if isinstance(piece, Tie):
-        return Listed(piece.alias, f"tied to {piece.name!r}")
-    return Listed(piece.entry.name, piece.entry.describe(), piece.region if isinstance(piece, ShardPiece) else None)
+        return ListedTensor(piece.alias, f"tied to {piece.name!r}")
+    return ListedTensor(
+        piece.entry.name, piece.entry.describe(), piece.region if isinstance(piece, ShardPiece) else None
+    )
 
 
 def _update(content: Array, new: Piece, threads: int) -> Array | None:
@@ -144,7 +146,7 @@ def _update(content: Array, new: Piece, threads: int) -> Array | None:
     return np.concatenate(found) if is_sparse else None
 
 
-def _parts(copy: _Copy, changed: Array | None) -> Iterator[Part]:
+def _parts(copy: ShardCopy, changed: Array | None) -> Iterator[SlabChanges]:
     """One for each slab that the shard reaches into."""
     runs = runs_of(copy.region)
     layout = layout_of(copy.entry.dtype)
@@ -153,9 +155,9 @@ def _parts(copy: _Copy, changed: Array | None) -> Iterator[Part]:
         if held.start == held.stop:
             continue
         if changed is None:
-            yield Part(None, copy.content[held].tobytes())
+            yield SlabChanges(None, copy.content[held].tobytes())
         else:
             first = held.start // layout.width
             last = held.stop // layout.width
             lanes = changed[np.searchsorted(changed, first) : np.searchsorted(changed, last)]
-            yield Part((lanes - first).astype(np.uint32).tobytes(), layout.lanes(copy.content)[lanes].tobytes())
+            yield SlabChanges((lanes - first).astype(np.uint32).tobytes(), layout.lanes(copy.content)[lanes].tobytes())

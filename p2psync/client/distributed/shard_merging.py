@@ -9,7 +9,7 @@ from typing import Any, cast
 import numpy as np
 
 from p2psync.client.distributed.ranks import Ranks
-from p2psync.client.distributed.shard_changes import SLAB_BYTES, Listed, Part, Shards
+from p2psync.client.distributed.shard_changes import SLAB_BYTES, ListedTensor, ShardSender, SlabChanges
 from p2psync.codec.changes import Change
 from p2psync.codec.checksum import MODULUS
 from p2psync.codec.dtypes import Array, as_bytes, layout_of
@@ -24,12 +24,12 @@ from p2psync.tensors.shard_pieces import ShardPiece
 _Owners = dict[Region, int]  # the rank that sends each shard of a tensor
 
 
-class Merger:
-    def __init__(self, ranks: Ranks, own: Shards, lease: Lease) -> None:
+class ShardMerger:
+    def __init__(self, ranks: Ranks, own: ShardSender, lease: Lease) -> None:
         self._ranks = ranks
         self._own = own
         self._lease = lease
-        self._arrived: list[deque[Part]] = []
+        self._arrived: list[deque[SlabChanges]] = []
 
     def batches(self, config: bytes | None, are_copies_current: bool) -> Iterator[Iterable[AnyPiece]]:
         """Each must be captured whole before the next is asked for."""
@@ -47,8 +47,8 @@ class Merger:
                 for each in pieces
             ]
 
-    def _agreed_listings(self) -> list[dict[str, Listed]] | None:
-        answers = self._ranks.ask_all("list_batch", cast(Any, list[Listed] | None), self._own.list_batch)
+    def _agreed_listings(self) -> list[dict[str, ListedTensor]] | None:
+        answers = self._ranks.ask_all("list_batch", cast(Any, list[ListedTensor] | None), self._own.list_batch)
         listings = [{listed.name: listed for listed in answer or []} for answer in answers]
         first, *others = ({name: listed.description for name, listed in listing.items()} for listing in listings)
         for rank, other in zip(self._ranks.members[1:], others, strict=True):
@@ -74,7 +74,7 @@ class Merger:
                 sums[name].append(checksum)
         stale = {entry.name for entry in owners if not self._is_the_nodes(entry, sums[entry.name])}
         in_full = [[name for name in held if name in stale] for held in names]
-        self._arrived = list(map(deque, self._ask("start_sending", list[Part], in_full)))
+        self._arrived = list(map(deque, self._ask("start_sending", list[SlabChanges], in_full)))
 
     def _ask(self, topic: str, schema: Any, names: list[list[str]]) -> list[Any]:
         own = partial(self._own.handlers[topic], names[0])
@@ -85,9 +85,11 @@ class Merger:
         old = None if weights is None else weights.table.counterpart(entry)
         return old is not None and None not in sums and sum(filter(None, sums)) % MODULUS == self._lease.checksums[old]
 
-    def _next_part(self, rank: int) -> Part:
+    def _next_part(self, rank: int) -> SlabChanges:
         if not self._arrived[rank]:
-            self._arrived[rank] += self._ranks.ask(rank, "next_parts", list[Part]) if rank else self._own.next_parts()
+            self._arrived[rank] += (
+                self._ranks.ask(rank, "next_parts", list[SlabChanges]) if rank else self._own.next_parts()
+            )
         return self._arrived[rank].popleft()
 
     def _merge(self, entry: Entry, owners: _Owners, old: Array | None) -> Iterator[Compared]:
@@ -122,7 +124,7 @@ class Merger:
                 yield compare_segment(entry, start + at, None if before is None else before[segment], slab[segment])
 
 
-def _owners(entry: Entry, listings: list[dict[str, Listed]]) -> _Owners:
+def _owners(entry: Entry, listings: list[dict[str, ListedTensor]]) -> _Owners:
     """Of replicas, the first rank's travels."""
     owners: _Owners = {}
     for rank, listing in enumerate(listings):

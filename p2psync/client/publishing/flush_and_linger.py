@@ -18,13 +18,13 @@ _SILENCE_SECONDS = 15.0  # after which a node is taken to hang
 
 
 @dataclass
-class Promised:
+class LastPublished:
     """The last version that `publish` returned, where a finalizer can see it without keeping the publisher alive."""
 
     position: Position = NOTHING
 
 
-def finish(session: Session, promised: Promised, linger: float) -> None:
+def close_trainer(session: Session, promised: LastPublished, linger: float) -> None:
     """Also runs when a publisher is dropped or Python exits, so a script's last version is not lost."""
     if not session.is_open:
         return

@@ -14,7 +14,7 @@ from p2psync.tensors.capture import AnyPiece, Capture
 
 
 class ChangeSubmitter:
-    """Owns the memory that changes travel in, from one version to the next. Only `Submitter` calls it."""
+    """Owns the memory that changes travel in, from one version to the next. `VersionBuilder` calls it."""
 
     def __init__(self, scratch: Path, codec: CodecSetting) -> None:
         self._scratch = scratch

@@ -1,17 +1,14 @@
-"""Making one version: capturing weights against the node's, and handing over the changes."""
+"""Turning a live model, a checkpoint or a kept version into the pieces of the next version, cast as asked."""
 
 import logging
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from p2psync.client.cast_checkpoint import CastCheckpoint
 from p2psync.client.checkpoints import open_checkpoint
-from p2psync.client.distributed.ranks import Ranks
-from p2psync.client.distributed.shard_changes import Shards
-from p2psync.client.distributed.shard_merging import Merger
 from p2psync.client.publishing.submit_changes import ChangeSubmitter
 from p2psync.codec.choice import CodecSetting
 from p2psync.codec.dtypes import float_dtype
@@ -35,25 +32,34 @@ logger = logging.getLogger("p2psync.cast")  # its own, since the command line mu
 _NO_CONFIG = "these weights have no config to ask Transformers about"
 
 
+PieceBatches = Iterator[Iterable[AnyPiece]]  # each batch must be captured whole before the next is asked for
+# Makes a live model's pieces whole. It is given this process's own batches, the version's config, the lease, and
+# whether private copies of the weights hold the lease's version.
+GatherPieces = Callable[[Batches, bytes | None, Lease, bool], PieceBatches]
+
+
 class Submitted(NamedTuple):
+    """A version that the node has accepted, and what the caller is to be warned of."""
+
     position: Position
-    findings: list[Warning]
+    warnings: list[Warning]
 
 
 class VersionBuilder:
-    """Each rank has one. Only that of the rank with the node submits."""
+    """Reads and casts the weights of each version, has `ChangeSubmitter` submit them, and collects the warnings.
 
-    def __init__(
-        self, scratch: Path, ranks: Ranks | None, codec: CodecSetting, baseline: Literal["host", "device"]
-    ) -> None:
-        self._delivery = ChangeSubmitter(scratch, codec)
-        self._ranks = ranks
+    It owns the cast's settings and plan, and the private copy of the weights on a device. Each `Publisher` has one.
+    `LocalPublisher` submits with it, and a rank without the node only takes `own_batches` from it.
+    """
+
+    def __init__(self, scratch: Path, codec: CodecSetting, baseline: Literal["host", "device"]) -> None:
+        self._submitter = ChangeSubmitter(scratch, codec)
         self._baseline_place = baseline
         self.threads = 1
         self.keep_dtype: list[str] = []
         self._dtype: str | torch.dtype | None = None
         self._baseline_at: Position | None = None  # the version that private copies hold, on a device or of shards
-        self._has_warned = False
+        self._has_warned_of_fp32 = False
         self._target: str | None = None  # `dtype`, as safetensors names it
         self._plan: CastPlan | None = None  # of the latest version, if that was cast
         self._doubts: set[str] = set()  # those that the user has been told
@@ -70,27 +76,29 @@ class VersionBuilder:
         self._baseline_at = None
 
     def submit(
-        self, lease: Lease, weights: Any, files: Mapping[str, bytes], step: int | None, shards: Shards
+        self, lease: Lease, weights: Any, files: Mapping[str, bytes], step: int | None, gather: GatherPieces
     ) -> Submitted:
+        """Submit a live model or the checkpoint at a path, with the side files."""
         is_baseline_current = self._baseline_at == lease.position
         self._baseline_at = None
-        if is_checkpoint := isinstance(weights, str | os.PathLike):
+        is_checkpoint = isinstance(weights, str | os.PathLike)
+        if is_checkpoint:
             batches = self._checkpoint_batches(weights, files)
         else:
-            batches = self._live_batches(weights, files, shards, lease, is_baseline_current)
+            batches = self._live_batches(weights, files, gather, lease, is_baseline_current)
         batches = checked_batches(batches)
-        position, capture, fp32_share_changed = self._delivery.deliver(lease, batches, step, self.threads)
+        position, capture, fp32_share_changed = self._submitter.deliver(lease, batches, step, self.threads)
         self._baseline_at = None if is_checkpoint else position
-        findings = _nonfinite_findings(position, capture) + self._fp32_findings(fp32_share_changed)
-        return Submitted(position, findings + self._cast_findings())
+        warnings = _nonfinite_warnings(position, capture) + self._fp32_warnings(fp32_share_changed)
+        return Submitted(position, warnings + self._cast_warnings())
 
-    def submit_again(self, lease: Lease, kept: KeptVersion) -> Submitted:
-        """As it was signed: nothing is cast, and no file is added. Private copies then hold another version."""
-        position, capture, _ = self._delivery.deliver(lease, [source_pieces(kept)], kept.seal.step, self.threads)
-        return Submitted(position, _nonfinite_findings(position, capture))
+    def submit_kept(self, lease: Lease, kept: KeptVersion) -> Submitted:
+        """Submit a kept version as it was signed, with no cast and no added file. Private copies become stale."""
+        position, capture, _ = self._submitter.deliver(lease, [source_pieces(kept)], kept.seal.step, self.threads)
+        return Submitted(position, _nonfinite_warnings(position, capture))
 
-    def own_batches(self, weights: Any, is_baseline_current: bool) -> Batches:
-        """This rank's pieces of live weights, once it is told the version's config."""
+    def own_batches(self, weights: Any, is_baseline_current: bool, has_node: bool) -> Batches:
+        """Return a function that, given the version's config, yields this process's pieces of the live weights."""
 
         def batches(config: bytes | None) -> Iterator[Batch]:
             from p2psync.tensors.casting.caster import Caster, plan_for
@@ -99,13 +107,12 @@ class VersionBuilder:
             check_publishable(weights)
             if self._target is not None:
                 self._plan = plan_for(weights, self._target, self.keep_dtype, config)
-            has_node = self._ranks is None or self._ranks.is_first
             yield from Caster(self._plan, self._baseline, has_node).batches(weights, is_baseline_current)
 
         return batches
 
-    def _checkpoint_batches(self, path: Any, files: Mapping[str, bytes]) -> Iterator[Iterable[AnyPiece]]:
-        """One list, whose entries tell the version's size before any piece is read."""
+    def _checkpoint_batches(self, path: Any, files: Mapping[str, bytes]) -> PieceBatches:
+        """Yield a single list, whose entries tell the version's size before any piece is read."""
         source = open_checkpoint(path)
         if self._target is not None:
             source = CastCheckpoint(source, self._target, self.keep_dtype, files.get(CONFIG))
@@ -114,15 +121,12 @@ class VersionBuilder:
         yield [*source_pieces(source), *self._file_pieces(added)]
 
     def _live_batches(
-        self, weights: Any, files: Mapping[str, bytes], shards: Shards, lease: Lease, is_baseline_current: bool
-    ) -> Iterator[Iterable[AnyPiece]]:
+        self, weights: Any, files: Mapping[str, bytes], gather: GatherPieces, lease: Lease, is_baseline_current: bool
+    ) -> PieceBatches:
         from p2psync.tensors.configs import config_files
 
-        shards.batches = self.own_batches(weights, is_baseline_current)
-        if self._ranks is None:
-            yield from (map(_unsharded, batch) for batch in shards.batches(files.get(CONFIG)))
-        else:
-            yield from Merger(self._ranks, shards, lease).batches(files.get(CONFIG), is_baseline_current)
+        own = self.own_batches(weights, is_baseline_current, has_node=True)
+        yield from gather(own, files.get(CONFIG), lease, is_baseline_current)
         yield self._file_pieces({**config_files(weights), **files})
 
     def _file_pieces(self, files: dict[str, bytes]) -> Iterator[Piece]:
@@ -130,25 +134,27 @@ class VersionBuilder:
             files = files | {CONFIG: stating_dtype(files[CONFIG], self._target)}
         return file_pieces(files)
 
-    def _cast_findings(self) -> list[Warning]:
-        """Says once that tensors were rounded without Transformers' word for it."""
+    def _cast_warnings(self) -> list[Warning]:
+        """Say once that tensors were rounded without Transformers' word for it."""
         if self._plan is None:
             return []
         # Weights with no config may well be no model of Transformers, so that is only logged.
         if self._plan.is_blind and not self.keep_dtype and self._is_new(_NO_CONFIG):
             logger.warning("%s, or send the model's config.json, in its folder or in files", describe_doubt(_NO_CONFIG))
         doubt = self._plan.doubt
-        return [UserWarning(describe_doubt(doubt))] if doubt is not None and self._is_new(doubt) else []
+        if doubt is not None and self._is_new(doubt):
+            return [UserWarning(describe_doubt(doubt))]
+        return []
 
     def _is_new(self, doubt: str) -> bool:
         is_new = doubt not in self._doubts
         self._doubts.add(doubt)
         return is_new
 
-    def _fp32_findings(self, share_changed: float) -> list[Warning]:
-        if self._dtype is not None or share_changed <= 0.5 or self._has_warned:
+    def _fp32_warnings(self, share_changed: float) -> list[Warning]:
+        if self._dtype is not None or share_changed <= 0.5 or self._has_warned_of_fp32:
             return []
-        self._has_warned = True
+        self._has_warned_of_fp32 = True
         advice = "If the workers run in bf16, pass dtype='bfloat16': patches then shrink about a hundredfold."
         return [UserWarning(f"Most fp32 weights changed, so this patch is nearly as large as the model. {advice}")]
 
@@ -159,13 +165,18 @@ class VersionBuilder:
         return Baseline(self._baseline_place)
 
 
-def _nonfinite_findings(position: Position, capture: Capture) -> list[Warning]:
+def _nonfinite_warnings(position: Position, capture: Capture) -> list[Warning]:
     if not capture.nonfinite:
         return []
     first, *others = capture.nonfinite
     where = f"{first!r} and {len(others)} more" if others else repr(first)
-    finding = f"Version {position.version} has new NaN or infinite values in tensor {where}."
-    return [RuntimeWarning(f"{finding} They are sent as they are.")]
+    message = f"Version {position.version} has new NaN or infinite values in tensor {where}."
+    return [RuntimeWarning(f"{message} They are sent as they are.")]
+
+
+def whole_pieces(own: Batches, config: bytes | None, lease: Lease, is_baseline_current: bool) -> PieceBatches:
+    """The `GatherPieces` of a process that publishes alone, and so must have every tensor whole."""
+    return (map(_unsharded, batch) for batch in own(config))
 
 
 def _unsharded(piece: AnyPiece | ShardPiece) -> AnyPiece:

@@ -1,6 +1,7 @@
-"""Which of the swarm's nodes hold or serve a version, as the trainer's node has heard."""
+"""`Publisher.wait`: waiting until enough workers hold or serve a version, as the trainer's node has heard."""
 
 import math
+from typing import NamedTuple
 
 from p2psync.client.arguments import check_count
 from p2psync.client.local.session import Session
@@ -12,45 +13,59 @@ from p2psync.node.monitoring.roster import TWIN_WORDS
 from p2psync.protocol.limits import HEARD_SECONDS
 
 
+class WaitGoal(NamedTuple):
+    """Which workers are enough, as given to `Publisher.wait`. Nothing in it has been checked yet."""
+
+    nodes: int | None
+    fraction: float | None
+    serving: bool
+
+
 def workers(status: NodeStatus) -> list[NodeInfo]:
     return [node for node in status.nodes if not node.relay]
 
 
-def wait_for_holders(
-    session: Session, goal: int, nodes: int | None, fraction: float | None, serving: bool, timeout: float | None
-) -> int:
-    if nodes is not None and fraction is not None:
-        raise UsageError("give nodes or fraction, not both")
-    if fraction is not None and not 0 < fraction <= 1:
-        raise UsageError(f"fraction must be above 0 and at most 1, not {fraction!r}")
-    count = None if nodes is None else check_count("nodes", nodes)
+def version_at(node: NodeInfo, serving: bool) -> int:
+    """Return the version that the node holds, or with `serving` the one that its engine serves."""
+    return node.serving if serving else node.version
 
-    def holders(status: NodeStatus) -> int:
-        return sum((node.serving if serving else node.version) >= goal for node in workers(status))
+
+def wait_for_workers(session: Session, version: int, goal: WaitGoal, timeout: float | None) -> int:
+    """Wait until enough workers have `version` or a later one, and return how many do."""
+    if goal.nodes is not None and goal.fraction is not None:
+        raise UsageError("give nodes or fraction, not both")
+    if goal.fraction is not None and not 0 < goal.fraction <= 1:
+        raise UsageError(f"fraction must be above 0 and at most 1, not {goal.fraction!r}")
+    count = None if goal.nodes is None else check_count("nodes", goal.nodes)
+
+    def reached(status: NodeStatus) -> int:
+        return sum(version_at(node, goal.serving) >= version for node in workers(status))
 
     def needed(status: NodeStatus) -> int:
-        # Less a hair, since in floats 0.07 * 100 is above 7.
-        return max(math.ceil((fraction or 1) * len(workers(status)) - 1e-9), 1) if count is None else count
+        if count is not None:
+            return count
+        share = (goal.fraction or 1) * len(workers(status))
+        return max(math.ceil(share - 1e-9), 1)  # less a hair, since in floats 0.07 * 100 is above 7
 
     def explain(status: NodeStatus) -> str:
-        if status.reserved < goal:
-            return f"version {goal} has not been published"
+        if status.reserved < version:
+            return f"version {version} has not been published"
         heard = status.problem or f"{len(workers(status))} heard from in the last {HEARD_SECONDS:g} s"
-        verb = "serve" if serving else "hold"
+        verb = "serve" if goal.serving else "hold"
         why = heard + engine_failures(status) + _twins(status)
-        return f"{holders(status)} of the {needed(status)} nodes needed {verb} version {goal} ({why})"
+        return f"{reached(status)} of the {needed(status)} nodes needed {verb} version {version} ({why})"
 
     def is_done(status: NodeStatus) -> bool:
         if status.failure is not None and status.failure.bars_the_trainer:
             return False  # the swarm has another trainer's versions, so no count would be of use
-        return status.version >= goal and holders(status) >= needed(status)
+        return status.version >= version and reached(status) >= needed(status)
 
-    return holders(session.wait_until(is_done, timeout, explain))
+    return reached(session.wait_until(is_done, timeout, explain))
 
 
 def _twins(status: NodeStatus) -> str:
-    """To end a message with. Empty if every node has an identity of its own."""
-    twin = next((node for node in status.nodes if node.explanation == TWIN_WORDS), None)
-    if twin is None:
-        return ""
-    return f"; {node_label(twin.name, twin.id)} is {TWIN_WORDS}: delete identity.key in one of the homes"
+    """Return a clause to end a message with, which is empty if every node has an identity of its own."""
+    for node in status.nodes:
+        if node.explanation == TWIN_WORDS:
+            return f"; {node_label(node.name, node.id)} is {TWIN_WORDS}: delete identity.key in one of the homes"
+    return ""

@@ -55,7 +55,7 @@ class _Try:
 
 
 @dataclass
-class Experience:
+class EngineHistory:
     """What one call of `generate` leaves for the next."""
 
     failed_at: dict[str, float] = field(default_factory=dict)  # by node, on the monotonic clock
@@ -63,7 +63,7 @@ class Experience:
 
 
 class Dispatch:
-    def __init__(self, session: Session, oldest: Position, timeout: float | None, experience: Experience) -> None:
+    def __init__(self, session: Session, oldest: Position, timeout: float | None, experience: EngineHistory) -> None:
         self._session = session
         self._oldest = oldest
         self._timeout = timeout

@@ -7,8 +7,17 @@ from typing import Any
 import msgspec
 
 from p2psync.client.arguments import check_count
+from p2psync.codec.packing import Packed
 from p2psync.errors import UsageError
 from p2psync.protocol.rollouts import MAX_SEED, Prompt, Sampling
+
+
+class PromptSet(Packed, frozen=True):
+    """What one call of `generate` asks for, once its arguments have been checked."""
+
+    prompts: list[Prompt]
+    sampling: Sampling
+    max_lag: int
 
 
 def read_sampling(options: Mapping[str, Any]) -> Sampling:
