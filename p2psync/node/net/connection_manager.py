@@ -14,6 +14,7 @@ from libp2p.abc import IMuxedConn, INetStream
 from libp2p.custom_types import TProtocol
 from libp2p.network.connection.swarm_connection import SwarmConn
 
+from p2psync.bounded import BoundedDict
 from p2psync.errors import Error, FormatError, InviteError, NetworkError
 from p2psync.ipc.logs import event as log_event
 from p2psync.node.net.channel.connection import Connection
@@ -83,7 +84,10 @@ class ConnectionManager:
         self._links: dict[str, list[Link]] = {}  # by peer id; the first carries the control messages
         self._proven: dict[IMuxedConn, trio.MemorySendChannel[INetStream]] = {}  # inbound; takes the bulk stream
         self._inbound: dict[IMuxedConn, trio.SocketStream] = {}
-        self._strangers: dict[trio.SocketStream, trio.CancelScope] = {}  # oldest first; the scope ends the connection
+        # When there are too many, the oldest connection is ended, or idle ones could keep members out.
+        self._strangers = BoundedDict[trio.SocketStream, trio.CancelScope](
+            _MAX_STRANGERS, on_evict=lambda _, scope: scope.cancel()
+        )
         host.libp2p.set_stream_handler(TProtocol(CONTROL_PROTOCOL), self._accept_control)
         host.libp2p.set_stream_handler(TProtocol(BULK_PROTOCOL), self._accept_bulk)
 
@@ -163,9 +167,6 @@ class ConnectionManager:
 
         libp2p calls `_accept_control` and `_accept_bulk` for the peer's streams. The caller closes the socket.
         """
-        if len(self._strangers) >= _MAX_STRANGERS:
-            oldest = next(iter(self._strangers))
-            self._strangers.pop(oldest).cancel()  # or idle connections could keep members out
         connection = None
         try:
             with trio.move_on_after(_STRANGER_SECONDS) as scope:
