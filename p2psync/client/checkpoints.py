@@ -20,7 +20,7 @@ _HUB_ID = re.compile(r"[A-Za-z0-9][\w.-]*/[A-Za-z0-9][\w.-]*")
 
 
 def locate(checkpoint: PathLike) -> Path:
-    """A path that exists. OWNER/NAME is a hub id, and is downloaded, unless OWNER is a folder here."""
+    """Return a path that exists. OWNER/NAME is a hub id, and is downloaded, unless OWNER is a folder here."""
     text = os.fspath(checkpoint)
     path = Path(os.path.expanduser(text))
     is_hub_id = _HUB_ID.fullmatch(text) and path.suffix not in (".safetensors", *TORCH_SUFFIXES)
@@ -36,20 +36,20 @@ def needs_torch(path: Path) -> bool:
 
 
 def open_checkpoint(checkpoint: PathLike) -> Source:
-    """Refuses one that is certainly unfinished, or whose folder has a second save that differs."""
+    """Open a checkpoint. Refuse one that is certainly unfinished, or whose folder has a second save that differs."""
     path = locate(checkpoint)
     files = weight_files(path)
     refuse_open_writers(files)
-    hollow = next(filter(has_hole, files), None)  # before anything is read, which may hide a hole
+    file_with_hole = next(filter(has_hole, files), None)  # before anything is read, which may hide a hole
     opened = Checkpoint(path, _open_shard)
     if path.is_dir():
         refuse_open_writers(path / name for name in opened.table.files)
         if (path / _INCOMPLETE_MARKER).exists():
             raise CheckpointError(f"{path} is not finished: its trainer has left {_INCOMPLETE_MARKER} in it")
         check_other_weights(path, opened, _open_shard)
-    if hollow is not None:
-        finding = f"{hollow} has holes, which read as zeros: it is unfinished, unless its file system stores zeros so"
-        warnings.warn(finding, stacklevel=2)
+    if file_with_hole is not None:
+        meaning = "it is unfinished, unless its file system stores zeros so"
+        warnings.warn(f"{file_with_hole} has holes, which read as zeros: {meaning}", stacklevel=2)
     return opened
 
 
@@ -69,7 +69,9 @@ def _download(repository: str) -> Path:
 
     try:
         folder = fetch("model*.safetensors*", "adapter_model.safetensors", "diffusion_pytorch_model*.safetensors*")
-        return folder if any(folder.glob("*.safetensors")) else fetch("pytorch_model*.bin*", "adapter_model.bin")
+        if any(folder.glob("*.safetensors")):
+            return folder
+        return fetch("pytorch_model*.bin*", "adapter_model.bin")
     except Exception as error:  # the hub's client has no common base for its errors
         cause = str(error).strip().partition("\n")[0] or type(error).__name__
         raise CheckpointError(f"there is no checkpoint at {repository}, here or on the hub ({cause})") from error

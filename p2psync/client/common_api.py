@@ -1,4 +1,4 @@
-"""What a Publisher and a Subscriber have in common."""
+"""The public members that `Publisher` and `Subscriber` share."""
 
 from abc import ABC, abstractmethod
 from types import TracebackType
@@ -11,6 +11,8 @@ from p2psync.ipc.status import NodeStatus
 
 
 class Client(ABC):
+    """The base of `Publisher` and `Subscriber`: a context manager that has a session with the node of its home."""
+
     _session: Session
 
     def __enter__(self) -> Self:

@@ -1,4 +1,4 @@
-"""One request to the node that runs in a home."""
+"""A client's end of a request to the node that runs in a home."""
 
 import select
 import signal
@@ -29,6 +29,8 @@ T = TypeVar("T")
 
 
 class NodeGoneError(NodeError):
+    """No node listens in the home, or it closed the connection."""
+
     def __init__(self, home: Home, exit_status: int | None = None) -> None:
         why = f"; {home / 'node.log'} may say why"
         if exit_status == -signal.SIGKILL:
@@ -38,16 +40,21 @@ class NodeGoneError(NodeError):
 
 
 class NodeSilentError(WaitTimeoutError):
+    """The node's socket is open, but no answer came by the deadline."""
+
     def __init__(self, home: Home) -> None:
         super().__init__(f"the node in {home} does not answer: it is suspended, hangs, or is restoring its weights")
 
 
 def deadline_for(timeout: float | None) -> float | None:
-    """On the monotonic clock: by when the node must answer a caller that has this timeout."""
-    return None if timeout is None or timeout > _LONGEST_SECONDS else time.monotonic() + timeout + _GRACE_SECONDS
+    """Return the time, on the monotonic clock, by which the node must answer a caller that has this timeout."""
+    if timeout is None or timeout > _LONGEST_SECONDS:
+        return None
+    return time.monotonic() + timeout + _GRACE_SECONDS
 
 
 def open_reply(body: bytes, schema: type[T]) -> T:
+    """Return the value in a `NodeReply`, or raise the error that it carries."""
     reply = unpack(body, NodeReply, "the node's reply")
     if reply.failure is not None:
         raise reply.failure.as_error()
@@ -55,7 +62,11 @@ def open_reply(body: bytes, schema: type[T]) -> T:
 
 
 class NodeConnection:
-    """Past a deadline, which is on the monotonic clock, it raises `NodeSilentError` and is of no further use."""
+    """One Unix connection to a home's node, for one request and whatever follows from it.
+
+    It owns the socket. What the node grants on it, such as a lease, lasts until it closes. A deadline is on the
+    monotonic clock. Past one, the connection raises `NodeSilentError` and is of no further use.
+    """
 
     def __init__(self, home: Home, deadline: float | None = None) -> None:
         self._home = home
@@ -93,34 +104,38 @@ class NodeConnection:
             self.hang_up()
 
     def is_hung_up(self) -> bool:
-        """Between calls, when the node has nothing else to say."""
+        """Whether the node has closed its end. Ask only between calls, when it has nothing else to say."""
         poll = select.poll()
         poll.register(self._socket, select.POLLIN)
         return bool(poll.poll(0))
 
     def hang_up(self) -> None:
-        """From any thread. A call that is under way raises."""
+        """End the connection, from any thread. A call that is under way raises."""
         with suppress(OSError):
             self._socket.shutdown(socket.SHUT_RDWR)  # a child forked outside Python would keep the lease
 
     def call(
         self, request: object, schema: type[T], files: Sequence[RawFile] = (), deadline: float | None = None
     ) -> tuple[T, list[RawFile]]:
+        """Send a request with its files, and return the reply's value and files."""
         data = memoryview(framed(request))
-        inbox = MessageReader()
+        reader = MessageReader()
         try:
-            if rest := data[self._waiting_until(deadline).sendmsg([data], attachment(files)) :]:
-                self._waiting_until(deadline).sendall(rest)
-            while inbox.needs:
-                inbox.add(*self._waiting_until(deadline).recvmsg(inbox.needs, MessageReader.ANCILLARY_BYTES)[:2])
+            sent = self._waiting_until(deadline).sendmsg([data], attachment(files))
+            if sent < len(data):
+                self._waiting_until(deadline).sendall(data[sent:])
+            while reader.needs:
+                received, ancillary, *_ = self._waiting_until(deadline).recvmsg(reader.needs, reader.ANCILLARY_BYTES)
+                reader.add(received, ancillary)
         except TimeoutError:
             raise NodeSilentError(self._home) from None
         except (OSError, EOFError) as error:
             raise NodeGoneError(self._home) from error
-        return open_reply(inbox.body, schema), inbox.files
+        return open_reply(reader.body, schema), reader.files
 
 
 def ask(home: Home, request: object, schema: type[T], deadline: float | None = None) -> T:
+    """Make one request on a connection of its own."""
     with NodeConnection(home, deadline) as connection:
         return connection.call(request, schema, deadline=deadline)[0]
 
@@ -130,7 +145,10 @@ def ask_status(home: Home, unless_serial: int = -1, deadline: float | None = Non
 
 
 def ask_options(home: Home, deadline: float | None = None) -> NodeOptions:
-    """The first request of a client that attaches, and one that a node of release 0.1.0 does not know."""
+    """Return the options that the node runs with, or raise if the node is of another release.
+
+    This is the first request of a client that attaches, and one that a node of release 0.1.0 does not know.
+    """
     try:
         return ask(home, GetOptions(), NodeOptions, deadline)
     except FormatError:
@@ -145,7 +163,7 @@ def status_if_running(home: Home, deadline: float | None = None) -> NodeStatus |
 
 
 def status_unless_hung(home: Home) -> NodeStatus | None:
-    """None if no node runs. One that is suspended must not take its asker with it."""
+    """Return the status, or None if no node runs. Raise if the node is silent, so that its asker does not hang too."""
     try:
         return ask_status(home, deadline=time.monotonic() + ANSWER_SECONDS)
     except NodeGoneError:

@@ -12,6 +12,8 @@ from typing import Protocol
 
 
 class Closable(Protocol):
+    """A socket or a pipe."""
+
     def close(self) -> None: ...
 
 
@@ -21,7 +23,7 @@ _forking = threading.RLock()
 
 @contextmanager
 def kept_from_children() -> Iterator[weakref.WeakSet[Closable]]:
-    """No thread forks during the block, and what it adds to the set is closed in every later child."""
+    """Yield a set whose members are closed in every later child. No thread forks during the block."""
     with _forking:
         yield _kept
 

@@ -1,4 +1,4 @@
-"""How a client talks to the node in its home: one Unix connection for each request, with descriptors attached."""
+"""Messages on a Unix socket: a length, then msgpack, with any file descriptors attached."""
 
 import os
 import socket
@@ -26,12 +26,13 @@ def framed(value: object) -> bytes:
 
 
 def attachment(files: Sequence[RawFile]) -> list[tuple[int, int, bytes]]:
+    """Return the ancillary data with which `sendmsg` passes these files."""
     descriptors = struct.pack(f"{len(files)}i", *(file.descriptor for file in files))
     return [(socket.SOL_SOCKET, socket.SCM_RIGHTS, descriptors)] if files else []
 
 
 class MessageReader:
-    """Collects one framed message, and the files that came with it."""
+    """Collects one framed message, and the files that came with it. Its caller does the reading."""
 
     ANCILLARY_BYTES = socket.CMSG_SPACE(4 * MAX_DESCRIPTORS)
 
@@ -41,7 +42,10 @@ class MessageReader:
 
     @property
     def needs(self) -> int:
-        length: int = LENGTH_PREFIX.unpack_from(self._data)[0] if len(self._data) >= LENGTH_PREFIX.size else 0
+        """How many bytes to read next, or 0 once the message is whole."""
+        length = 0
+        if len(self._data) >= LENGTH_PREFIX.size:
+            (length,) = LENGTH_PREFIX.unpack_from(self._data)
         return min(LENGTH_PREFIX.size + length - len(self._data), 1 << 20)
 
     @property
@@ -49,6 +53,7 @@ class MessageReader:
         return bytes(self._data[LENGTH_PREFIX.size :])
 
     def add(self, data: bytes, ancillary: list[tuple[int, int, bytes]]) -> None:
+        """Take the result of one `recvmsg`. Raise `EOFError` if the other end has closed."""
         for _, _, descriptors in ancillary:
             for (descriptor,) in struct.iter_unpack("i", descriptors):
                 os.set_inheritable(descriptor, False)

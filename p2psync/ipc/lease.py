@@ -11,11 +11,14 @@ from p2psync.store.memory.weights import MappedWeights
 
 @dataclass(frozen=True)
 class Lease:
-    """The node's weights, which stay as they are until the lease ends."""
+    """The node's weights, which stay as they are until the lease ends.
 
-    connection: NodeConnection
+    `Session.lease` makes one. Its memory and changes must not be read after that block.
+    """
+
+    connection: NodeConnection  # the lease lasts while this is open
     position: Position
     root: bytes
-    weights: MappedWeights | None  # only a publisher's may be None
+    weights: MappedWeights | None  # read-only; None for a publisher whose node has no version yet
     checksums: dict[Entry, int]
-    changes: list[ChangeSet] | None
+    changes: list[ChangeSet] | None  # from the root that the client holds, if the node still keeps them

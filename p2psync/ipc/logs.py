@@ -1,4 +1,4 @@
-"""Lines of a log, plain or JSON: those of a node's own file, and those that it passes to whoever started it."""
+"""Log lines, plain or JSON: those of `node.log`, and those that a node passes to the process that started it."""
 
 import json
 import logging
@@ -16,18 +16,19 @@ from typing import Any, TypeAlias
 from p2psync.options.node_settings import LogFormat, LogLevel
 from p2psync.throttling import TokenBucket
 
-Entry: TypeAlias = dict[str, Any]
+LogEntry: TypeAlias = dict[str, Any]
 
 OTHER = "other"  # the event of a line that names none
 RECOVERED = "recovered"
 
 _FILE_BYTES = 4 << 20
-_LINES_AT_ONCE, _LINES_PER_SECOND = 30, 1 / 60  # from one place in the code
+_LINES_AT_ONCE = 30  # from one place in the code
+_LINES_PER_SECOND = 1 / 60
 _PASSED_CHARACTERS = 4000  # of a traceback, from its end
 
 
 def event(name: str, /, **fields: object) -> dict[str, object]:
-    """For a logging call's `extra`. docs/monitoring.md lists the events."""
+    """Return the `extra` of a logging call, for a JSON line's event and fields. docs/monitoring.md lists them."""
     return {"p2psync": {"event": name, **fields}}
 
 
@@ -35,8 +36,8 @@ def level_number(level: str) -> int:
     return logging.getLevelNamesMapping()[level.upper()]
 
 
-def entry_of(record: logging.LogRecord) -> Entry:
-    entry: Entry = {
+def entry_of(record: logging.LogRecord) -> LogEntry:
+    entry: LogEntry = {
         "time": datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds").replace("+00:00", "Z"),
         "level": "error" if record.levelno >= logging.ERROR else record.levelname.lower(),
         "event": OTHER,
@@ -52,28 +53,33 @@ def traceback_of(error: BaseException) -> str:
 
 
 def json_line(value: object) -> str:
-    """All ASCII. msgspec's encoder would leave a peer's 8-bit control characters as they are."""
+    """Return JSON that is all ASCII. msgspec's encoder would leave a peer's 8-bit control characters as they are."""
     return json.dumps(value, separators=(",", ":"))
 
 
-def words_of(entry: Entry) -> str:
+def words_of(entry: LogEntry) -> str:
+    """Return the text of an entry's plain line."""
     left_out = f" ({entry['suppressed']:,} more like it were left out)" if "suppressed" in entry else ""
     return f"{entry['message']}{left_out}"
 
 
-class Throttle(logging.Filter):
-    """Peers can cause most lines, so each place in the code has an allowance. A line says how many went before it."""
+class LogThrottle(logging.Filter):
+    """Limits the rate of lines from each place in the code, since peers can cause most lines.
+
+    The next line that passes says how many were left out before it.
+    """
 
     def __init__(self) -> None:
         super().__init__()
-        self._allowances: dict[tuple[str, int], TokenBucket] = {}
+        self._buckets: dict[tuple[str, int], TokenBucket] = {}
         self._suppressed = Counter[tuple[str, int]]()
 
     def filter(self, record: logging.LogRecord) -> bool:
         if record.levelno <= logging.DEBUG:
             return True
         place = record.pathname, record.lineno
-        if not self._allowances.setdefault(place, TokenBucket(_LINES_PER_SECOND, _LINES_AT_ONCE)).take(record.created):
+        bucket = self._buckets.setdefault(place, TokenBucket(_LINES_PER_SECOND, _LINES_AT_ONCE))
+        if not bucket.take(record.created):
             self._suppressed[place] += 1
             return False
         if count := self._suppressed.pop(place, 0):
@@ -82,12 +88,17 @@ class Throttle(logging.Filter):
 
 
 class NodeLog(logging.handlers.RotatingFileHandler):
+    """Writes and rotates `node.log`, and copies warnings and errors to the process that started the node.
+
+    The copies are lines of JSON on the pipe `starter`, which `client/local/node_log.py` reads.
+    """
+
     def __init__(self, path: Path, log_format: LogFormat, starter: int) -> None:
         super().__init__(path, "a", _FILE_BYTES, 1, "utf-8", errors="backslashreplace")
         self._log_format = log_format
         self._starter = starter
         os.set_blocking(starter, False)  # a starter that does not read loses lines, and holds nothing up
-        self.addFilter(Throttle())
+        self.addFilter(LogThrottle())
 
     def format(self, record: logging.LogRecord) -> str:
         entry = entry_of(record)
@@ -106,11 +117,11 @@ class NodeLog(logging.handlers.RotatingFileHandler):
                 os.write(self._starter, f"\n{json_line(entry)}\n".encode())
 
     def handleError(self, record: logging.LogRecord) -> None:
-        """The disk is full, and stderr is the same file. The starter still gets the line."""
+        """Stay silent, since the disk is full and stderr is the same file. The starter still gets the line."""
 
 
 def start_node_log(path: Path, log_format: LogFormat, level: LogLevel, starter: int) -> logging.Handler:
-    """`starter` is a pipe, for the warnings and errors."""
+    """Send all of this process's logging to `path`, and its warnings and errors to the pipe `starter` too."""
     handler = NodeLog(path, log_format, starter)
     handler.setLevel(level_number(level))
     log_only_to(handler)
@@ -121,7 +132,7 @@ def start_node_log(path: Path, log_format: LogFormat, level: LogLevel, starter: 
 
 
 def log_only_to(handler: logging.Handler) -> None:
-    """Importing libp2p adds a root handler and sets levels, so this must follow that too."""
+    """Make this the only handler. Call it again after importing libp2p, which adds a root handler and sets levels."""
     logging.root.handlers = [handler]
     logging.root.setLevel(logging.WARNING)
     logging.getLogger("p2psync").setLevel(handler.level)

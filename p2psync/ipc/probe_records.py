@@ -1,14 +1,18 @@
-"""What `doctor` asks of a probe, and what it gets back."""
+"""What `doctor` asks of the process that dials for it, and what it gets back."""
 
 import msgspec
 
 
 class Order(msgspec.Struct, frozen=True):
+    """The addresses to dial, and the invite to prove there."""
+
     invite: str
     addresses: list[str]
 
 
 class Dialled(msgspec.Struct, frozen=True):
+    """What came of dialling one address."""
+
     address: str
     peer: str | None = None
     version: int | None = None  # None if it did not say

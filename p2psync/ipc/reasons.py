@@ -48,11 +48,12 @@ PASSING_REASONS = {UNREPORTED} | {
 
 
 def name_of(condition: Condition) -> str | None:
+    """Return the condition's public `reason`, like "disk_full", or None if nothing holds the node up."""
     return _NAMES.get(condition.reason, UNKNOWN) if condition.reason else None
 
 
 def words_for(vitals: Vitals) -> str | None:
-    """Few enough for a table's last column."""
+    """Return a node's `explanation`, in few enough words for a table's last column."""
     reason, first, second = vitals.condition
     if reason not in _WORDS:
         return f"reason {reason}: upgrade p2psync" if reason else None
@@ -68,14 +69,14 @@ def mbit(bytes_per_second: int) -> str:
 
 
 def count_by_lag(nodes: Iterable[NodeInfo]) -> list[int]:
-    """For each of `LAG_RANGES`."""
+    """Return the number of nodes in each of `LAG_RANGES`."""
     starts = list(LAG_RANGES.values())
     counts = Counter(bisect_right(starts, node.lag) - 1 for node in nodes)
     return [counts[at] for at in range(len(starts))]
 
 
 def engine_failures(status: NodeStatus) -> str:
-    """To end a trainer's message with. Empty if no engine has failed."""
+    """Return a clause to end a trainer's message with, which is empty if no engine has failed."""
     failed = [node for node in status.nodes if node.reason == _NAMES[Reason.ENGINE_FAILED]]
     if not failed:
         return ""

@@ -1,4 +1,4 @@
-"""What a node tells its clients about itself and its swarm."""
+"""What a node tells its clients about itself and its swarm. The fields are public: docs/monitoring.md has them."""
 
 import msgspec
 
@@ -7,6 +7,8 @@ from p2psync.protocol.records import Position
 
 
 class Failure(msgspec.Struct, frozen=True):
+    """An error as it travels between processes. `kind` names a class of `p2psync.errors`."""
+
     kind: str
     message: str
 
@@ -21,6 +23,7 @@ class Failure(msgspec.Struct, frozen=True):
 
     @property
     def bars_the_trainer(self) -> bool:
+        """Whether the node may not publish at all, as after a fork or a takeover."""
         return self.kind in (errors.ForkError.__name__, errors.ReplacedError.__name__, errors.NetworkError.__name__)
 
     def as_error(self) -> errors.Error:
@@ -29,6 +32,8 @@ class Failure(msgspec.Struct, frozen=True):
 
 
 class SpreadInfo(msgspec.Struct, frozen=True):
+    """How many nodes a version has reached, and how long it took to reach half of them and all of them."""
+
     nodes: int
     reached: int
     half_s: float | None
@@ -36,6 +41,8 @@ class SpreadInfo(msgspec.Struct, frozen=True):
 
 
 class PatchInfo(msgspec.Struct, frozen=True):
+    """The size of one version's patch, and how it spread."""
+
     version: int
     step: int | None
     changed: int
@@ -50,6 +57,8 @@ class PatchInfo(msgspec.Struct, frozen=True):
 
 
 class PeerInfo(msgspec.Struct, frozen=True):
+    """One neighbour of the node."""
+
     id: str
     address: str | None
     version: int
@@ -58,6 +67,8 @@ class PeerInfo(msgspec.Struct, frozen=True):
 
 
 class NodeInfo(msgspec.Struct, frozen=True, gc=False):
+    """Another node of the swarm, as its latest report describes it."""
+
     id: str
     name: str
     relay: bool
@@ -74,6 +85,8 @@ class NodeInfo(msgspec.Struct, frozen=True, gc=False):
 
 
 class MirrorInfo(msgspec.Struct, frozen=True):
+    """The node's use of its mirror."""
+
     location: str
     version: int
     bytes_sent: int
@@ -82,7 +95,7 @@ class MirrorInfo(msgspec.Struct, frozen=True):
 
 
 class NodeStatus(msgspec.Struct, frozen=True):
-    """docs/monitoring.md describes the fields."""
+    """The reply to `GetStatus`. A node of release 0.1.0 sends it too, so any new field needs a default."""
 
     format: int
     serial: int
@@ -133,9 +146,15 @@ class NodeStatus(msgspec.Struct, frozen=True):
     is_revoked: bool = False
 
     def raise_if_useless(self) -> None:
-        """For a node with no goal. One that only lacks room for a patch still serves, and may catch up later."""
-        if self.failure is not None and not (self.version and self.failure.kind == errors.NoRoomError.__name__):
-            raise self.failure.as_error()
+        """Raise the node's failure, for a caller that waits for no version in particular.
+
+        A node that only lacks space for a patch still serves, and may catch up later, so that failure is not raised.
+        """
+        if self.failure is None:
+            return
+        if self.version and self.failure.kind == errors.NoRoomError.__name__:
+            return
+        raise self.failure.as_error()
 
     def holds(self, version: int) -> bool:
         """Whether it has the swarm's weights of that number, or later ones.

@@ -1,4 +1,4 @@
-"""The ranks of a sharded model end on one version, though their nodes get it at different times."""
+"""`Subscriber.apply` across ranks, which end on one version though their nodes get it at different times."""
 
 import time
 from collections.abc import Callable

@@ -23,9 +23,10 @@ def members_of(group: dist.ProcessGroup | None) -> list[int]:
 
 
 class Links:
-    """It carries CPU bytes whatever the job's backend is, and its traffic never mixes with the job's.
+    """Sends bytes between ranks for `Ranks`, on a gloo group that it owns.
 
-    `new_group` would need every rank of the job, member or not, and would last until the job ends.
+    The group carries CPU bytes whatever the job's backend is, and its traffic never mixes with the job's. `new_group`
+    would need every rank of the job, member or not, and would last until the job ends.
     """
 
     def __init__(self, members: list[int], seconds: float) -> None:
@@ -50,7 +51,7 @@ class Links:
             return self._receive(rank, seconds)
 
     def deliver(self, ranks: Iterable[int], data: bytes, seconds: float) -> None:
-        """To each rank that is still there, which must `acknowledge` it. The next call notices one that is gone."""
+        """Send to each rank that is still there, which must `acknowledge`. The next call notices one that is gone."""
         for rank in ranks:
             with suppress(NetworkError), self._talking_to(rank), suppress(RuntimeError):
                 self._send(rank, data, seconds)
@@ -76,7 +77,7 @@ class Links:
 
     @contextmanager
     def _talking_to(self, rank: int) -> Iterator[None]:
-        """After half a message nothing more could be understood, so any fault ends all links, and all ranks raise."""
+        """Close all links after any fault, so that all ranks raise. Nothing could be read after half a message."""
         if self._group is None:
             raise NetworkError(self._why_closed)
         try:

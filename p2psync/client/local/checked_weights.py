@@ -1,4 +1,4 @@
-"""Reading the node's memory for someone who will rely on every bit."""
+"""Copying weights out of the node's memory, and checking each copy against the lease's checksums."""
 
 import threading
 from collections import Counter
@@ -31,6 +31,7 @@ class CheckedWeights:
         return self._weights.table
 
     def read(self, index: int) -> Array:
+        """Return a copy of one segment, as uint8, which outlives the lease."""
         segment = self.table.segments[index]
         entry = segment.entry
         content = self._weights.read(index).copy()

@@ -13,8 +13,11 @@ logger = logging.getLogger("p2psync.node")
 _DRAIN_SECONDS = 1.0
 
 
-class PassedLog:
-    """The node writes a line of JSON for each to `pipe`, which this process closes once the node has it."""
+class NodeLogForwarder:
+    """Logs each line of JSON that the node writes to `pipe`, to the logger `p2psync.node`.
+
+    It owns the thread that reads them. `NodeProcess` makes one, and closes its own copy of `pipe` once the node has it.
+    """
 
     def __init__(self) -> None:
         source, sink = os.pipe()
@@ -23,7 +26,7 @@ class PassedLog:
         self._thread.start()
 
     def drain(self) -> None:
-        """After the node's end, as its last words may be why."""
+        """Wait briefly for the last lines of a node that has ended, since they may say why."""
         if self._thread is not threading.current_thread():  # a finalizer may run in any thread
             self._thread.join(_DRAIN_SECONDS)
 

@@ -10,7 +10,7 @@ from types import NoneType
 
 import msgspec
 
-from p2psync.client.local.node_log import PassedLog
+from p2psync.client.local.node_log import NodeLogForwarder
 from p2psync.ipc.connection import NodeGoneError, open_reply
 from p2psync.ipc.fork_safety import kept_from_children
 from p2psync.ipc.framing import LENGTH_PREFIX
@@ -22,17 +22,23 @@ _EXIT_SECONDS = 2.0
 
 
 def python_running(module: str) -> list[str]:
-    """A command that calls a module's `main`, in this very copy of p2psync and never from the working folder."""
+    """Return a command that calls a module's `main`, in this very copy of p2psync and never from the working folder."""
     program = f"import sys; sys.path.insert(0, sys.argv[1]); from {module} import main; main()"
     return [sys.executable, "-P", "-c", program, str(Path(__file__).parents[3])]
 
 
 class NodeProcess:
+    """A node that runs as a child of this process. `Session` starts and stops it.
+
+    The node reads its settings from its stdin, and says on its stdout whether it has started. It stops by itself when
+    its stdin closes, and so does not outlive this process.
+    """
+
     def __init__(self, home: Home, settings: Settings) -> None:
-        """Returns once the node answers."""
+        """Start the node, and return once it answers."""
         appending = os.O_WRONLY | os.O_APPEND | os.O_CREAT
         with open(os.open(home / "node.log", appending, 0o600), "ab") as log, kept_from_children() as kept:
-            self._log = PassedLog()
+            self._log = NodeLogForwarder()
             # A session of its own keeps Ctrl-C away from it: its client decides what is finished first.
             with self._log.pipe as pipe:
                 self._process = subprocess.Popen(
@@ -59,7 +65,7 @@ class NodeProcess:
             raise
 
     def exit_status(self) -> int | None:
-        """Of a node that no longer answers. Its sockets close a moment before it has one."""
+        """Return the exit status of a node that no longer answers. Its sockets close a moment before it has one."""
         with suppress(subprocess.TimeoutExpired):
             self._process.wait(_EXIT_SECONDS)
         return self._process.returncode

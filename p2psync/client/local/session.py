@@ -1,4 +1,4 @@
-"""A client's hold on the node in its home, which it started or found running."""
+"""A client's session with the node in its home, which it started or found running."""
 
 import logging
 import os
@@ -51,7 +51,11 @@ T = TypeVar("T")
 
 
 class Session:
-    """Owns the node's process if it started one, and makes each request on a new connection. Every client has one."""
+    """Starts the home's node or attaches to it, and makes each request to it on a new connection.
+
+    It owns the node's process if it started one, and this process's mapping of the node's weights. Every client has
+    one, and so have the commands that run a node.
+    """
 
     def __init__(
         self,
@@ -61,8 +65,9 @@ class Session:
         is_shared: bool = False,
         deadline: float | None = None,
     ) -> None:
-        """`is_shared`: the ranks on this host use one node, and when its starter leaves another starts it again.
+        """Start a node with `settings`, or attach to one that runs and agrees with them.
 
+        With `is_shared`, the ranks on this host use one node, and when its starter leaves another starts it again.
         `deadline` is for the answer of a node that already runs.
         """
         self.home = home
@@ -74,25 +79,29 @@ class Session:
         self.has_lost_node = False  # whether a call has failed for that reason
         self._process: NodeProcess | None = None
         self._owner = os.getpid()
-        self._mapped: tuple[bytes, MappedWeights] | None = None
+        self._mapped: tuple[bytes, MappedWeights] | None = None  # the name of the node's memory, and its mapping
         self._is_closed = False
         home.create()
-        if (running := self._find_or_start(settings, deadline)) is None:
-            return
-        if (
-            not may_attach
-            or settings.trainer.takeover
-            or settings.trainer.key
-            or not _listens_as_asked(running, settings)
-        ):
+        running = self._find_or_start(settings, deadline)
+        if running is not None:
+            self._attach(running, may_attach, deadline)
+
+    def _attach(self, running: NodeStatus, may_attach: bool, deadline: float | None) -> None:
+        """Raise if the running node will not do, and warn of the options in which it differs."""
+        home = self.home
+        settings = self._settings
+        needs_own_node = not may_attach or settings.trainer.takeover or settings.trainer.key
+        if needs_own_node or not _listens_as_asked(running, settings):
             raise home.in_use()
         _check_membership(running, settings, home)
-        if not self._is_heir and (unmet := unmet_options(settings.options, ask_options(home, deadline))):
+        if self._may_restart_node:
+            return
+        if unmet := unmet_options(settings.options, ask_options(home, deadline)):
             names = ", ".join(unmet)
             logger.warning("a node already runs in %s, and keeps the options that it was started with: %s", home, names)
 
     def _find_or_start(self, settings: Settings, deadline: float | None = None) -> NodeStatus | None:
-        """The status of the node that ran already, if one did."""
+        """Return the status of the node that runs, or start one and return None."""
         with shared_home.turn_to_start(self.home):
             give_up_at = time.monotonic() + _RACE_SECONDS
             while (running := status_if_running(self.home, deadline)) is None:
@@ -107,22 +116,23 @@ class Session:
         return running
 
     @property
-    def _is_heir(self) -> bool:
+    def _may_restart_node(self) -> bool:
+        """Whether this is a rank that uses a node which another rank started."""
         return self.is_shared and self.is_open and not self.started_node and shared_home.is_marked(self.home)
 
-    def _with_node(self, request: Callable[[], T]) -> T:
-        """A rank whose node has left with another rank starts it again, unless a third has done so."""
-        was_heir = not self.started_node
+    def _restarting_if_gone(self, request: Callable[[], T]) -> T:
+        """Make a request. A rank whose node has left with another rank starts it again, unless a third has done so."""
+        was_attached = not self.started_node
         for _ in range(_MAX_RESTARTS):
             try:
                 return request()
             except NodeGoneError:
                 with self._restarting:
-                    if self._is_heir:
+                    if self._may_restart_node:
                         self._find_or_start(replace(self._settings, base=None))
-                    elif not (was_heir and self.started_node):  # or another thread has just started it
+                    elif not (was_attached and self.started_node):  # or another thread has just started it
                         raise
-                    was_heir = not self.started_node
+                    was_attached = not self.started_node
         return request()
 
     @property
@@ -141,13 +151,14 @@ class Session:
         self._mapped = None
 
     def status(self, unless_serial: int = -1, deadline: float | None = None) -> NodeStatus:
+        """Return the node's status. If it still has the serial `unless_serial`, wait briefly for a change first."""
         self.check_open()
         with self._noting_loss():
-            status = self._with_node(lambda: ask_status(self.home, unless_serial, deadline))
+            status = self._restarting_if_gone(lambda: ask_status(self.home, unless_serial, deadline))
         self.node_pid = status.pid
         self.seen = max(self.seen, status.position or NOTHING)
         if not status.version:
-            self._mapped = None  # the node may have let go of that memory to make room
+            self._mapped = None  # the node may have let go of that memory to make space
         return status
 
     def ask(self, request: object, schema: type[T], deadline: float | None = None) -> T:
@@ -155,17 +166,17 @@ class Session:
             return ask(self.home, request, schema, deadline)
 
     def resume_node(self) -> None:
-        """If this client started the node and it has been suspended, as by SIGSTOP."""
+        """Resume the node, if this client started it and it has been suspended, as by SIGSTOP."""
         if self.is_open and self._process is not None:
             self._process.resume()
 
     def checked(self, lease: Lease) -> CheckedWeights:
-        """For a reader that copies. After damage, the node mends its memory from its peers."""
+        """Return the leased weights for a reader that copies. After damage, the node mends them from its peers."""
         assert lease.weights is not None
         return CheckedWeights(lease.weights, lease.checksums, self.report_damage)
 
     def check_copy(self, lease: Lease) -> None:
-        """For a reader that takes the node's memory as it is. After damage, the node mends it from its peers."""
+        """Check the leased weights for a reader that uses them in place. After damage, the node mends them."""
         assert lease.weights is not None
         for entry, expected in lease.checksums.items():
             if entry.size and checksum(lease.weights.read_whole(entry), 0) != expected:
@@ -173,11 +184,12 @@ class Session:
                 raise damage_in(entry)
 
     def report_damage(self) -> None:
+        """Ask the node to check its memory against the hashes."""
         with suppress(NodeSilentError):  # the caller is about to raise, and the node also scrubs by itself
             self.ask(Suspect(), NoneType, deadline_for(0))
 
     def watch(self, timeout: float | None) -> Iterator[NodeStatus]:
-        """The status now, then at each change and a few times a second, until the time is up."""
+        """Yield the status now, then at each change and a few times a second, until the time is up."""
         check_timeout(timeout)
         started = time.monotonic()
         deadline = deadline_for(timeout)
@@ -190,7 +202,10 @@ class Session:
     def wait_until(
         self, is_done: Callable[[NodeStatus], bool], timeout: float | None, explain: Callable[[NodeStatus], str]
     ) -> NodeStatus:
-        """A wait that is held up says why, in a warning as it happens and in the error when it runs out."""
+        """Return the first status for which `is_done` holds, or raise the node's failure.
+
+        A wait that is held up says why, in a warning as it happens and in the error when it runs out.
+        """
         started = time.monotonic()
         warned = set()
         for status in self.watch(timeout):
@@ -198,47 +213,53 @@ class Session:
                 return status
             if status.failure is not None:
                 raise status.failure.as_error()
-            if status.problem and status.problem not in warned and time.monotonic() - started > _WARN_AFTER_SECONDS:
+            has_lasted = time.monotonic() - started > _WARN_AFTER_SECONDS
+            if has_lasted and status.problem and status.problem not in warned:
                 warned.add(status.problem)
                 logger.warning("p2psync is still waiting: %s", status.problem)
         raise WaitTimeoutError(f"timed out after {timeout:g} s: {explain(status)}")
 
     @contextmanager
     def lease(self, purpose: Purpose = "read", root: bytes = b"", deadline: float | None = None) -> Iterator[Lease]:
-        """`root` is what the caller holds already, and so where the lease's changes start."""
+        """Hold the node's weights still for the block.
+
+        `root` is what the caller holds already, and so where the lease's changes start.
+        """
         self.check_open()
         name, weights = self._mapped or (b"", None)
 
-        def borrow() -> tuple[NodeConnection, Loan, list[RawFile]]:
+        def take_lease() -> tuple[NodeConnection, Loan, list[RawFile]]:
             if self.is_shared:
                 self.status(deadline=deadline)  # which notices a node that another rank has started again
             connection = held.enter_context(NodeConnection(self.home, deadline))
             return connection, *connection.call(Borrow(name, root, purpose), Loan, deadline=deadline)
 
         with self._noting_loss(), ExitStack() as held:
-            connection, loan, files = self._with_node(borrow)
-            self.seen = max(self.seen, loan.position)
-            if loan.table:
-                weights = MappedWeights(Table.from_compressed(loan.table), files.pop(0), writable=False)
-                self._mapped = loan.memory, weights
-            elif not loan.memory:
+            connection, reply, files = self._restarting_if_gone(take_lease)
+            self.seen = max(self.seen, reply.position)
+            if reply.table:
+                weights = MappedWeights(Table.from_compressed(reply.table), files.pop(0), writable=False)
+                self._mapped = reply.memory, weights
+            elif not reply.memory:
                 weights = None
-            checksums = dict(zip(weights.table.entries if weights else [], loan.checksums, strict=True))
-            changes = [ChangeSet(file, dict(slots)) for file, slots in zip(files, loan.changes or [], strict=True)]
-            yield Lease(
-                connection, loan.position, loan.root, weights, checksums, None if loan.changes is None else changes
-            )
+            checksums = dict(zip(weights.table.entries if weights else [], reply.checksums, strict=True))
+            changes = [ChangeSet(file, dict(slots)) for file, slots in zip(files, reply.changes or [], strict=True)]
+            kept_changes = None if reply.changes is None else changes
+            yield Lease(connection, reply.position, reply.root, weights, checksums, kept_changes)
 
     @contextmanager
     def _noting_loss(self) -> Iterator[None]:
+        """Record that the node has gone, and add its exit status to the error."""
         try:
             yield
         except NodeGoneError as error:
             if error.home is not self.home:  # another client's, used by the caller's iterator
                 raise
             self.has_lost_node = True
-            status = self._process.exit_status() if self._process is not None and self.is_open else None
-            raise NodeGoneError(self.home, status) from None
+            exit_status = None
+            if self._process is not None and self.is_open:
+                exit_status = self._process.exit_status()
+            raise NodeGoneError(self.home, exit_status) from None
 
     def check_open(self) -> None:
         if self._is_closed:
@@ -246,7 +267,9 @@ class Session:
 
 
 def _check_membership(running: NodeStatus, settings: Settings, home: Home) -> None:
-    if (text := settings.invite or settings.trainer.invite) is None:
+    """Raise unless the running node is in the invite's swarm, with the invite's secret."""
+    text = settings.invite or settings.trainer.invite
+    if text is None:
         return
     invite = Invite.decode(text)
     if running.swarm != invite.swarm.hex():

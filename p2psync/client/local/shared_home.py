@@ -12,7 +12,10 @@ from p2psync.store.home.home import Home
 
 @contextmanager
 def turn_to_start(home: Home) -> Iterator[None]:
-    """Clients that are made at once start one node, and the rest find it. The home's own lock is what keeps it safe."""
+    """Hold a lock under which to look for the node and start it, so that clients made at once start only one.
+
+    This only spares them a failed start. The home's own lock is what keeps two nodes apart.
+    """
     folder = os.open(home.path, os.O_RDONLY)
     try:
         with suppress(OSError):  # NFS cannot lock a folder
@@ -25,7 +28,7 @@ def turn_to_start(home: Home) -> Iterator[None]:
 
 
 def mark(home: Home, is_shared: bool) -> None:
-    """Says whether a rank started the node. One that a command or a service runs is not a rank's to start again."""
+    """Record whether a rank started the node. One that a command or a service runs is not a rank's to start again."""
     with suppress(OSError):
         if is_shared:
             _marker(home).touch()

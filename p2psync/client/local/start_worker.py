@@ -1,4 +1,4 @@
-"""Starting the node of a follower or a relay."""
+"""Starting the node of a worker or a relay, or attaching to it."""
 
 import os
 from collections.abc import Iterator, Mapping
@@ -30,7 +30,7 @@ def join(
     has_engine: bool = False,
     timeout: float | None = None,
 ) -> Session:
-    """`timeout` bounds the wait for the answer of a node that already runs in the home."""
+    """Return a session with the home's node. `timeout` bounds the wait for the answer of one that already runs."""
     decoded = read_invite(invite)
     place = Home(home)
     with _as_safetensors(base, place) as base_path:
@@ -43,7 +43,10 @@ def join(
 
 @contextmanager
 def _as_safetensors(base: "PathLike | Model | None", home: Home) -> Iterator[str | None]:
-    """The node reads safetensors only. It keeps them open, so a converted copy need only last until it has started."""
+    """Yield the path of the base as safetensors, which is all that the node reads.
+
+    The node keeps the files open, so a converted copy need only last until it has started.
+    """
     source: Source
     if base is None:
         yield None

@@ -1,4 +1,4 @@
-"""Closing a publisher's node without losing the last version."""
+"""`Publisher.close`: stopping a trainer's node without losing the last version."""
 
 import logging
 from dataclasses import dataclass
@@ -24,11 +24,14 @@ class LastPublished:
     position: Position = NOTHING
 
 
-def close_trainer(session: Session, promised: LastPublished, linger: float) -> None:
-    """Also runs when a publisher is dropped or Python exits, so a script's last version is not lost."""
+def close_trainer(session: Session, published: LastPublished, linger: float) -> None:
+    """Wait for the pending seal, linger for the neighbours and the mirror, and close the session.
+
+    It also runs when a publisher is dropped or Python exits, so that a script's last version is not lost.
+    """
     if not session.is_open:
         return
-    was_told = session.has_lost_node
+    has_raised_loss = session.has_lost_node
     try:
         session.resume_node()
         if _status(session).role == "trainer":
@@ -41,8 +44,8 @@ def close_trainer(session: Session, promised: LastPublished, linger: float) -> N
             elif session.started_node:
                 _linger(session, linger)
     except (NodeGoneError, NodeSilentError) as error:
-        if not was_told and session.seen < promised.position:
-            raise NodeError(f"version {promised.position.version} may be lost, as {error}") from None
+        if not has_raised_loss and session.seen < published.position:
+            raise NodeError(f"version {published.position.version} may be lost, as {error}") from None
     finally:
         session.close()
 
@@ -52,7 +55,7 @@ def _status(session: Session) -> NodeStatus:
 
 
 def _flush(session: Session) -> None:
-    """A large version takes minutes to seal, so this waits for as long as the node answers other requests."""
+    """Wait for the pending seal. A large version takes minutes, so wait for as long as the node answers at all."""
     while True:
         try:
             return session.ask(Flush(), NoneType, deadline_for(0))
@@ -61,6 +64,7 @@ def _flush(session: Session) -> None:
 
 
 def _linger(session: Session, seconds: float) -> None:
+    """Wait until the neighbours and the mirror hold the node's version, and warn if the time runs out."""
     for status in session.watch(seconds):
         if status.failure is not None:  # such as a fork, across which the neighbours' numbers mean nothing
             logger.warning("%s", status.failure.message)

@@ -1,4 +1,4 @@
-"""The `dtype` and `keep_dtype` of whoever started a trainer's node, which hold for checkpoints that others hand it."""
+"""The `dtype` and `keep_dtype` of whoever started a trainer's node, which hold for checkpoints that others submit."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -11,30 +11,30 @@ from p2psync.ipc.connection import ANSWER_SECONDS, NodeSilentError, deadline_for
 from p2psync.ipc.requests import Casting, GetCasting, SetCasting
 
 
-def casting_of(submitter: VersionBuilder) -> Casting:
-    return Casting(None if submitter.dtype is None else str(submitter.dtype), tuple(submitter.keep_dtype))
+def casting_of(builder: VersionBuilder) -> Casting:
+    return Casting(None if builder.dtype is None else str(builder.dtype), tuple(builder.keep_dtype))
 
 
-def share_casting(session: Session, submitter: VersionBuilder) -> None:
-    """After a change, with the node that this client started. The next call says so if the node is gone."""
+def share_casting(session: Session, builder: VersionBuilder) -> None:
+    """Tell the node of a change, if this client started it. If the node is gone, the next call says so."""
     if session.started_node and session.is_open:
         with suppress(NodeError, NodeSilentError):
-            session.ask(SetCasting(casting_of(submitter)), NoneType, deadline_for(ANSWER_SECONDS))
+            session.ask(SetCasting(casting_of(builder)), NoneType, deadline_for(ANSWER_SECONDS))
 
 
 @contextmanager
-def casting_as_the_node(session: Session, submitter: VersionBuilder) -> Iterator[None]:
-    """In another client's node, what this client leaves unsaid is as that one has it."""
+def casting_as_the_node(session: Session, builder: VersionBuilder) -> Iterator[None]:
+    """Within the block, take from another client's node whatever this client has left unset."""
     if session.started_node:
         yield
         return
-    own_dtype = submitter.dtype
-    own_kept = list(submitter.keep_dtype)
+    own_dtype = builder.dtype
+    own_kept = list(builder.keep_dtype)
     node = session.ask(GetCasting(), Casting)
-    submitter.dtype = own_dtype or node.dtype
-    submitter.keep_dtype[:] = own_kept or node.keep_dtype
+    builder.dtype = own_dtype or node.dtype
+    builder.keep_dtype[:] = own_kept or node.keep_dtype
     try:
         yield
     finally:
-        submitter.dtype = own_dtype
-        submitter.keep_dtype[:] = own_kept
+        builder.dtype = own_dtype
+        builder.keep_dtype[:] = own_kept

@@ -19,21 +19,27 @@ logger = logging.getLogger("p2psync")
 
 Generate = Callable[[Request], list[Rollout]]
 
-_current = ContextVar[NodeConnection | None]("call", default=None)
+_current_call = ContextVar[NodeConnection | None]("call", default=None)
 
 
-class _Abandoned(BaseException):
-    pass
+class _CallAbandoned(BaseException):
+    """Unwinds a `Generate`. It is no `Exception`, so that an engine's own handlers let it through."""
 
 
 def stop_if_abandoned() -> None:
-    """For a `Generate` to call between tokens. It unwinds if the trainer no longer waits for this request."""
-    if (connection := _current.get()) is not None and connection.is_hung_up():
-        raise _Abandoned
+    """Unwind if the trainer no longer waits for this request. A `Generate` calls it between tokens."""
+    connection = _current_call.get()
+    if connection is not None and connection.is_hung_up():
+        raise _CallAbandoned
 
 
 class EngineSession:
-    """What it has said holds for as long as it is open, so a process that dies serves nothing."""
+    """Tells the node which version this process serves, and answers the trainer's calls for rollouts.
+
+    It owns one connection for those reports, and a thread for each slot. What it has said holds only while it is open,
+    so a process that dies serves nothing. `serve` has one for its engine, and a `Subscriber` has one for what it last
+    applied.
+    """
 
     def __init__(
         self,
@@ -43,24 +49,26 @@ class EngineSession:
         slots: int = 1,
         deadline: float | None = None,
     ) -> None:
-        """`generate` runs on `slots` threads at once. A request that it will never take is a `UsageError`."""
+        """`generate` runs on `slots` threads at once. It raises `UsageError` for a request that it will never take."""
         self._home = home
         self._lock = threading.Lock()
         self._connection = NodeConnection(home, deadline)
-        self._takers = set[NodeConnection]()
+        self._call_connections = set[NodeConnection]()
         self._is_closed = False
+        if generate is None:
+            slots = 0
         try:
-            self._connection.call(Attend(is_engine, 0 if generate is None else slots), NoneType, deadline=deadline)
+            self._connection.call(Attend(is_engine, slots), NoneType, deadline=deadline)
         except BaseException:
             self.close()
             raise
         if is_engine:
             self.serves(None)  # so that the trainer knows of its slots while it starts
-        for _ in range(0 if generate is None else slots):
+        for _ in range(slots):
             threading.Thread(target=self._take_calls, args=[generate], daemon=True).start()
 
     def serves(self, position: Position | None, failure: str = "", deadline: float | None = None) -> None:
-        """`failure` tells the trainer why nothing is served."""
+        """Report the version that is served, or None. `failure` tells the trainer why there is none."""
         with self._lock:
             self._connection.call(Serves(position or NOTHING, failure), NoneType, deadline=deadline)
 
@@ -68,8 +76,8 @@ class EngineSession:
         with self._lock:
             self._is_closed = True
             with self._connection:
-                for taker in self._takers:
-                    taker.hang_up()
+                for connection in self._call_connections:
+                    connection.hang_up()
 
     def _take_calls(self, generate: Generate) -> None:
         try:
@@ -78,15 +86,17 @@ class EngineSession:
                     with self._lock:
                         if self._is_closed:
                             return
-                        self._takers.add(connection)
+                        self._call_connections.add(connection)
                     try:
                         payload, _ = connection.call(TakeCall(), bytes)
-                        _current.set(connection)
-                        with suppress(_Abandoned, NodeGoneError):  # the next connection tells whether the node lives
+                        _current_call.set(connection)
+                        with suppress(
+                            _CallAbandoned, NodeGoneError
+                        ):  # the next connection tells whether the node lives
                             connection.call(CallResult(_perform(generate, payload)), NoneType)
                     finally:
                         with self._lock:
-                            self._takers.discard(connection)
+                            self._call_connections.discard(connection)
         except NodeGoneError:
             return
 

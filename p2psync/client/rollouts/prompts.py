@@ -47,7 +47,12 @@ def _read_prompt(number: int, given: Any, seed: int) -> Prompt:
     content = _plain(given)
     if not isinstance(content, str | list) or not content:
         raise UsageError(f"prompt {number} must be text, token ids or chat messages, and not empty")
-    kind = "text" if isinstance(content, str) else "messages" if isinstance(content[0], Mapping) else "tokens"
+    if isinstance(content, str):
+        kind = "text"
+    elif isinstance(content[0], Mapping):
+        kind = "messages"
+    else:
+        kind = "tokens"
     try:
         return msgspec.msgpack.decode(msgspec.msgpack.encode({"seed": seed, kind: content}), type=Prompt)
     except (msgspec.MsgspecError, TypeError, ValueError, OverflowError) as error:
@@ -55,7 +60,9 @@ def _read_prompt(number: int, given: Any, seed: int) -> Prompt:
 
 
 def _plain(value: Any) -> Any:
-    """Tensors, arrays and their scalars as Python's own."""
+    """Convert tensors, arrays and their scalars to Python's own lists and numbers."""
     if hasattr(value, "tolist"):
         return value.tolist()
-    return [_plain(item) for item in value] if isinstance(value, list | tuple | range | set) else value
+    if isinstance(value, list | tuple | range | set):
+        return [_plain(item) for item in value]
+    return value
