@@ -93,7 +93,7 @@ class ControlServer:
         self._worker = driver.worker
         self._author = driver.author
         self._switchboard = driver.switchboard
-        self._history = driver.swarm.history
+        self._swarm = driver.swarm
         self._options = settings.options
         self._casting = Casting(settings.trainer.dtype, settings.trainer.keep_dtype)
         self._status = status
@@ -155,7 +155,7 @@ class ControlServer:
     async def _make_call(self, client: _Client, request: MakeCall) -> None:
         if self._author is None:
             raise self._worker.store.home.cannot_publish()
-        await self._author.wait_for_office()
+        await self._author.wait_for_term()
         node = public_key_in(request.node)
         await client.reply(await client.unless_closed(lambda: self._switchboard.call(node, request.payload)) or b"")
 
@@ -173,7 +173,7 @@ class ControlServer:
         async with self._worker.leases.shared():
             if self._replica.current is None:
                 raise NotReadyError("the node holds no version yet: wait() for one first")
-            if self._history.is_revoked(seal := self._replica.current.seal):
+            if self._swarm.is_revoked(seal := self._replica.current.seal):
                 raise NotReadyError(
                     f"version {seal.position.version} came from a key that has been replaced, and the new trainer "
                     "does not build on it: wait() for the new trainer's weights"
@@ -186,7 +186,7 @@ class ControlServer:
         author = self._author
         if author is None:
             raise self._replica.home.cannot_publish()
-        await author.wait_for_office()
+        await author.wait_for_term()
         async with self._worker.write_lock:  # so nothing commits between the capture and its own commit
             await client.reply(*self._loan(request))
             with author.room_for_a_version() as make_room:

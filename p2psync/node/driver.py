@@ -3,7 +3,7 @@
 import logging
 from collections import deque
 from random import Random
-from typing import assert_never
+from typing import Protocol, assert_never
 
 import trio
 
@@ -11,7 +11,6 @@ from p2psync.errors import Error
 from p2psync.ipc.logs import event as log_event
 from p2psync.node.mirror.mirror import Mirror
 from p2psync.node.mirror.vault import Vault
-from p2psync.node.monitoring.observer import Observer
 from p2psync.node.net.connection_manager import ConnectionManager
 from p2psync.node.net.fault_injection import FaultInjector
 from p2psync.node.net.gossip import Gossip
@@ -22,26 +21,41 @@ from p2psync.node.rpc_router import RpcRouter
 from p2psync.node.storage.executor import StoreExecutor
 from p2psync.node.storage.version_writer import VersionWriter
 from p2psync.options.node_settings import Settings
-from p2psync.protocol import messages
-from p2psync.protocol.records import NOTHING, Seal
+from p2psync.protocol.conditions import Vitals
+from p2psync.protocol.records import NOTHING, Report, Seal
 from p2psync.store.home.evidence import load_evidence, save_evidence
 from p2psync.store.replica import Replica
 from p2psync.store.store import Store
 from p2psync.swarm import actions, events
-from p2psync.swarm.config import SwarmConfig
+from p2psync.swarm.config import SwarmConfig, TermConfig
+from p2psync.swarm.status import describe_fork
 from p2psync.swarm.swarm import Swarm
-from p2psync.swarm.sync.publisher_term import describe_fork
 from p2psync.system.listening import dialable
 
 logger = logging.getLogger(__name__)
 
-# After these, someone who waits on the node's status may have what they are waiting for.
-_NOTABLE = (events.StoreState, events.Connected, events.Disconnected, events.DialFailed, events.Lost, events.Settled)
 _NEWS_SECONDS = 0.1
 
 
+class DriverObserver(Protocol):
+    """What the driver needs of the node's monitoring, which itself reads the driver."""
+
+    def note(self, event: events.Event) -> None:
+        """Hears of each event, after the swarm has handled it."""
+
+    def note_report(self, report: Report) -> None:
+        """Hears of each `ReportReceived`."""
+
+    def vitals(self) -> Vitals:
+        """Answers `MeasureVitals`."""
+
+
 class Driver:
-    def __init__(self, settings: Settings, resources: NodeResources, store: Store, nursery: trio.Nursery) -> None:
+    _observer: DriverObserver  # from `run` on
+
+    def __init__(
+        self, settings: Settings, resources: NodeResources, store: Store, first_serial: int, nursery: trio.Nursery
+    ) -> None:
         self.resources = resources
         self._nursery = nursery
         home = resources.home
@@ -50,7 +64,7 @@ class Driver:
         member = SwarmConfig(
             invite.root_key,
             identity,
-            first_serial=0,  # `IdentityKeeper` sets it before the first report
+            first_serial=first_serial,
             role=resources.role,
             has_base=settings.base is not None,
             listening=resources.announced or resources.listening,
@@ -60,6 +74,7 @@ class Driver:
             max_upload=settings.options.max_upload,
             max_download=settings.options.max_download,
             evidence=load_evidence(home, invite.root_key),
+            term=_term_config(settings, resources),
         )
         self.swarm = Swarm(member, Random(), trio.current_time())
         self.addresses = resources.announced or dialable(resources.listening)
@@ -67,21 +82,16 @@ class Driver:
         self.host = Host(identity, self.addresses)
         self._uploads = Uploads(store, invite.root_key, self.faults)
         self.network = ConnectionManager(self.host, invite, self.report, self._uploads.serve, self.faults)
-        self.gossip = Gossip(self.host, invite, lambda peer: peer in self.swarm.context.neighbours)
+        self.gossip = Gossip(self.host, invite, self.swarm.is_neighbour)
         self.worker = StoreExecutor(store, self.report)
         self.author = None
         if resources.credentials is not None and isinstance(store, Replica):
-            trainer = settings.trainer
-            reserved = home.position("reserved")
-            is_guest = trainer.invite is not None or not home.made_its_swarm()
-            tenure = self.swarm.appoint(resources.credentials, reserved, trainer.takeover, is_guest)
-            self.author = VersionWriter(self.worker, store, self.swarm, tenure, self.report)
+            self.author = VersionWriter(self.worker, store, self.swarm, self.report)
         self.mirror = None
         if resources.mirror is not None:
             vault = Vault(resources.mirror, invite)
             self.mirror = Mirror(vault, self.swarm, self.worker, self.author, self.report, self._news, nursery)
         self.switchboard = RpcRouter(self.report)
-        self.observer = Observer(self, settings)
         self.serial = 0
         self.changed = trio.Event()
         self._has_joined = resources.credentials is not None or home.invite() == invite
@@ -89,14 +99,12 @@ class Driver:
         self._alarm = trio.CancelScope()
         self._fault: Exception | None = None
 
-    async def run(self) -> None:
+    async def run(self, observer: DriverObserver) -> None:
+        self._observer = observer
         self.report(self.worker.store.state())
         self._nursery.start_soon(self.worker.run)
-        self._nursery.start_soon(self.observer.run)
         self._nursery.start_soon(self._uploads.expire_pins)
         self._nursery.start_soon(self.gossip.run, lambda seal: self.report(events.Heard(seal)))
-        if self.author is not None:
-            self._nursery.start_soon(self.author.take_office)
         if self.mirror is not None:
             self.mirror.start()
         for listener in self.resources.listeners:
@@ -108,7 +116,10 @@ class Driver:
         raise self._fault
 
     def report(self, event: events.Event) -> None:
-        """An event that an action causes waits until the actions before it are done."""
+        """Gives the swarm an event, and carries out its actions before it returns.
+
+        An event that one of those actions causes waits until the actions before it are done.
+        """
         self._events.append(event)
         if len(self._events) > 1:
             return
@@ -135,21 +146,9 @@ class Driver:
                 self._has_joined = True
             except OSError as error:
                 self.worker.jobs.note(error)
-        is_notable = self._is_notable(event)
         for action in self.swarm.handle(event, trio.current_time()):
             self._carry_out(action)
-        self.observer.note(event)
-        if is_notable:
-            self.changed.set()
-            self.serial = self.serial + 1
-            self.changed = trio.Event()
-
-    def _is_notable(self, event: events.Event) -> bool:
-        if not isinstance(event, events.Received):
-            return isinstance(event, _NOTABLE)
-        if isinstance(event.message, messages.Status) and (sender := self.swarm.context.neighbours.get(event.peer)):
-            return (event.message.held, event.message.head) != (sender.status.held, sender.status.head)
-        return isinstance(event.message, messages.Reports) and self.author is not None
+        self._observer.note(event)
 
     def _carry_out(self, action: actions.Action) -> None:
         match action:
@@ -167,6 +166,12 @@ class Driver:
                 | actions.CheckSegment()
             ):
                 self.worker.submit(action)
+            case actions.StatusChanged():
+                self.changed.set()
+                self.serial += 1
+                self.changed = trio.Event()
+            case actions.ReportReceived(report):
+                self._observer.note_report(report)
             case actions.Discard(attempt):
                 self.worker.store.log.discard(attempt)
             case actions.Dial(address):
@@ -181,15 +186,26 @@ class Driver:
                 self._remember(seals)
             case actions.GossipSeal(seal):
                 self.gossip.announce(seal)
+            case actions.MeasureVitals():
+                self.report(events.VitalsMeasured(self._observer.vitals()))
+            case actions.BeginTerm():
+                assert self.author is not None
+                self._nursery.start_soon(self.author.begin_term)
+            case actions.Refuse() | actions.Reserve() | actions.Encode() | actions.CommitDraft():
+                assert self.author is not None
+                self.author.add_step(action)
+            case actions.FetchFromMirror(verdict):
+                assert self.mirror is not None
+                self.mirror.note_verdict(verdict)
             case _:
                 assert_never(action)
 
     def _remember(self, seals: tuple[Seal, ...]) -> None:
-        history = self.swarm.history
-        if history.fork is not None:
-            logger.error("%s", describe_fork(history.fork), extra=log_event("fork"))
+        status = self.swarm.status()
+        if status.fork is not None:
+            logger.error("%s", describe_fork(status.fork), extra=log_event("fork"))
         else:
-            logger.info("the swarm's trainer is now that of key generation %d and epoch %d", *history.term)
+            logger.info("the swarm's trainer is now that of key generation %d and epoch %d", *status.head.term)
         save_evidence(self.resources.home, seals)
 
     def _keep(self, action: actions.KeepChunk) -> None:
@@ -198,8 +214,16 @@ class Driver:
         try:
             if part.header.parent == NOTHING and store.tip is None and not store.log.is_arriving(part.attempt):
                 store.require_memory(part.header.model_bytes)  # refuse now, not after the download
-            if (seal := self.swarm.history.at(part.position)) and seal.attempt == part.attempt:
+            if (seal := self.swarm.seal_at(part.position)) and seal.attempt == part.attempt:
                 store.log.admit(part.header, seal.patch_bytes)  # likewise
             store.log.arriving(part.attempt).write(part, part.extent_of(action.index)[0], action.data)
         except (Error, OSError) as error:
             self.worker.give_up_on(part.header, error)
+
+
+def _term_config(settings: Settings, resources: NodeResources) -> TermConfig | None:
+    if resources.credentials is None:
+        return None
+    home = resources.home
+    is_guest = settings.trainer.invite is not None or not home.made_its_swarm()
+    return TermConfig(resources.credentials, home.position("reserved"), settings.trainer.takeover, is_guest)

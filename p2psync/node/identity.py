@@ -4,17 +4,14 @@ import logging
 import secrets
 import time
 from functools import partial
-from typing import TYPE_CHECKING
 
 import trio
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
+from p2psync.node.driver import Driver
 from p2psync.node.storage.executor import in_thread
 from p2psync.protocol.records import peer_id_of
 from p2psync.swarm.events import Renamed
-
-if TYPE_CHECKING:
-    from p2psync.node.driver import Driver
 
 logger = logging.getLogger(__name__)
 
@@ -39,21 +36,20 @@ class IdentityKeeper:
     The node's service makes one before the driver runs, and runs it for the node's life.
     """
 
-    def __init__(self, driver: "Driver") -> None:
+    def __init__(self, driver: Driver) -> None:
         self._driver = driver
         self._home = driver.resources.home
-        self._reporter = driver.swarm.reporter
         self._warned_of: set[str] = set()  # peer ids
-        self._reporter.serial = first_serial(self._home.serial())
-        self._saved = self._reporter.serial
+        self._saved = driver.swarm.status().report_serial
         self._save_serial()
 
     async def run(self) -> None:
         driver = self._driver
         while True:
             await trio.sleep(_LOOK_SECONDS)
-            shared = set(map(peer_id_of, self._reporter.twins.shared_keys()))
-            if self._reporter.has_twin or driver.network.has_met_twin:
+            status = driver.swarm.status()
+            shared = set(map(peer_id_of, status.twins))
+            if status.has_twin or driver.network.has_met_twin:
                 if driver.resources.role == "follower":
                     await self._take_new_identity()
                 else:
@@ -61,8 +57,8 @@ class IdentityKeeper:
             for peer in shared - self._warned_of:
                 logger.warning("two nodes have the identity %s, and count as one: %s", peer, CURE)
             self._warned_of = shared
-            if self._reporter.serial - self._saved > _SERIALS_PER_SAVE // 2:
-                self._saved = self._reporter.serial
+            if status.report_serial - self._saved > _SERIALS_PER_SAVE // 2:
+                self._saved = status.report_serial
                 await in_thread(self._save_serial)
 
     async def _take_new_identity(self) -> None:

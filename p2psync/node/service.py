@@ -18,7 +18,8 @@ from p2psync.codec.warmup import warm_up
 from p2psync.ipc.logs import event
 from p2psync.node.control_server import ControlServer
 from p2psync.node.driver import Driver
-from p2psync.node.identity import IdentityKeeper
+from p2psync.node.identity import IdentityKeeper, first_serial
+from p2psync.node.monitoring.observer import Observer
 from p2psync.node.monitoring.status import next_status, status_of
 from p2psync.node.net.host import MAX_CONNECTIONS
 from p2psync.node.resources import NodeResources
@@ -74,19 +75,21 @@ async def _serve(
     on_stop: Callable[[], None],
 ) -> None:
     async with trio.open_nursery() as nursery:
-        driver = Driver(settings, resources, store, nursery)
+        driver = Driver(settings, resources, store, first_serial(resources.home.serial()), nursery)
+        observer = Observer(driver, settings)
         swarm = driver.swarm
         url = None if monitor is None else monitor.url
         identity_keeper = IdentityKeeper(driver)
-        control = ControlServer(driver, settings, partial(next_status, driver, url))
+        control = ControlServer(driver, settings, partial(next_status, driver, observer, url))
         with trio.open_signal_receiver(signal.SIGTERM, signal.SIGINT) as signals:
             async with driver.host.running():
-                nursery.start_soon(driver.run)
+                nursery.start_soon(driver.run, observer)
+                nursery.start_soon(observer.run)
                 nursery.start_soon(control.run, resources.control)
                 nursery.start_soon(identity_keeper.run)
                 nursery.start_soon(_remember_peers, driver)
                 if monitor is not None:
-                    monitor.attach(partial(status_of, driver, url))
+                    monitor.attach(partial(status_of, driver, observer, url))
                 ports = ", ".join(map(str, driver.addresses)) or "no port"
                 logger.info("started as %s, on %s", swarm.peer_id, ports, extra=event("started"))
                 on_ready()
@@ -101,7 +104,7 @@ async def _remember_peers(driver: Driver) -> None:
     saved: set[object] = set()
     while True:
         await trio.sleep(_REMEMBER_SECONDS)
-        addresses = driver.swarm.mesh.addresses_to_remember()
+        addresses = [it.address for it in driver.swarm.status().neighbours if it.address is not None]
         if not saved.issuperset(addresses):
             saved = set(addresses)
             try:

@@ -56,8 +56,8 @@ class Mischief:
         match self._behaviour, message:
             case ("silent", _) | ("trickling", messages.Got()):
                 return None
-            case "lying", messages.Have(key) if transfer := self._swarm.exchange.find(key):
-                return messages.Have.of(key, transfer.known)
+            case "lying", messages.Have(key) if progress := self._swarm.patch_progress(key):
+                return messages.Have.of(key, progress.known)
             case "boasting", messages.Status() as status:
                 head = _FALSE_HEAD
                 return replace(status, head=head, held=head, tip=head, log_after=NOTHING, log_through=head, hops=0)

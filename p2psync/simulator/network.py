@@ -1,16 +1,13 @@
 """Connections between simulated nodes: dialling, closing, and resets."""
 
 from random import Random
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 from p2psync.protocol.addresses import Address
 from p2psync.simulator.clock import Clock
-from p2psync.simulator.links import Pipe, Route
-from p2psync.simulator.scenario import Scenario
-from p2psync.swarm.events import Connected, DialFailed, DialFault
-
-if TYPE_CHECKING:
-    from p2psync.simulator.node import Node
+from p2psync.simulator.links import Access, Pipe, Route
+from p2psync.simulator.scenario import Group, Scenario
+from p2psync.swarm.events import Connected, DialFailed, DialFault, Event
 
 CLOSED = "closed"  # the last payload on a pipe
 
@@ -19,13 +16,28 @@ _HANDSHAKE_BYTES = 2000
 _DIAL_TIMEOUT = 8.0
 
 
+class NetworkNode(Protocol):
+    """What the network needs of a simulated node."""
+
+    id: str
+    host: str
+    group: Group
+    access: Access
+
+    def handle(self, *happened: Event) -> None: ...
+
+    def attach(self, end: "End", connected: Connected) -> None: ...
+
+    def receive(self, end: "End", payload: Any) -> None: ...
+
+
 class End:
     """One node's end of a connection."""
 
     __slots__ = ("is_open", "node", "peer", "pipe", "sending")
     pipe: Pipe
 
-    def __init__(self, node: "Node", peer: str) -> None:
+    def __init__(self, node: NetworkNode, peer: str) -> None:
         self.node = node
         self.peer = peer
         self.is_open = True
@@ -46,9 +58,9 @@ class Network:
         self.scenario = scenario
         self.clock = clock
         self.random = random
-        self.by_host: dict[str, Node] = {}
+        self.by_host: dict[str, NetworkNode] = {}
 
-    def dial(self, dialler: "Node", address: Address) -> None:
+    def dial(self, dialler: NetworkNode, address: Address) -> None:
         listener = self.by_host.get(address.host)
         now = self.clock.now
         if listener is None:
@@ -67,7 +79,7 @@ class Network:
             delay = max(delay, access.up.carry(_HANDSHAKE_BYTES, now) - now)
         self.clock.at(now + delay, self._connect, dialler, listener, address, route)
 
-    def _route(self, one: "Node", other: "Node") -> Route:
+    def _route(self, one: NetworkNode, other: NetworkNode) -> Route:
         """The worse end decides."""
         first = one.group
         second = other.group
@@ -75,7 +87,7 @@ class Network:
         worst = max(first.jitter, second.jitter), max(first.loss, second.loss)
         return Route(rtt, *worst, self.scenario.slow_start_after_idle)
 
-    def _connect(self, dialler: "Node", listener: "Node", address: Address, route: Route) -> None:
+    def _connect(self, dialler: NetworkNode, listener: NetworkNode, address: Address, route: Route) -> None:
         near = End(dialler, listener.id)
         far = End(listener, dialler.id)
         near.pipe = Pipe(self.clock, self.random, dialler.access, listener.access, route, far.receive)

@@ -30,6 +30,7 @@ _SLOW_SECONDS = 3.0  # that a slow peer sits on each piece
 
 # So that a report is as large as a real one.
 _VITALS = Vitals("gpu-worker-0123", 6_000_000, 6_000_000, Condition(Reason.FETCHING_PATCH, 10**8, 10**8))
+_FOR_MONITORING = (actions.StatusChanged, actions.ReportReceived)
 _encode = msgspec.msgpack.Encoder().encode
 
 
@@ -86,9 +87,9 @@ class Node:
             given_peers=[address for address in entry if address != self.address],
             max_upload=self.group.max_upload,
             max_download=self.group.max_download,
+            fixed_vitals=_VITALS,
         )
         self.swarm = Swarm(member, Random(self._random.random()), self._clock.now)
-        self.swarm.reporter.vitals = lambda: _VITALS
         self.id = self.swarm.peer_id
         self._mischief = Mischief(self.group.behaviour, self.swarm, self._versions)
         self.handle(self.store.holding())
@@ -114,7 +115,7 @@ class Node:
             for action in swarm.handle(event, now):
                 if type(action) is actions.Send:
                     to_send.setdefault(action.peer, []).append(action.message)
-                else:
+                elif type(action) not in _FOR_MONITORING:
                     later.append(action)
         for peer, batch in to_send.items():
             self._send(peer, batch)
@@ -211,6 +212,12 @@ class Node:
                 pass  # sent already; takes no time here; and only ever a shortcut
             case actions.Forward() | actions.Perform() | actions.Abandon() | actions.Return():
                 raise NotImplementedError("a simulated trainer makes no calls")
+            case actions.StatusChanged() | actions.ReportReceived() | actions.MeasureVitals():
+                raise NotImplementedError("nothing monitors a simulated node")
+            case actions.BeginTerm() | actions.Refuse() | actions.Reserve() | actions.Encode() | actions.CommitDraft():
+                raise NotImplementedError("a simulated trainer's versions come signed")
+            case actions.FetchFromMirror():
+                raise NotImplementedError("a simulated swarm has no mirror")
             case _:
                 assert_never(action)
 

@@ -78,7 +78,7 @@ class Run:
         work = self._useful_work()
         while self.clock.now < self._published_at[-1] or self._unfinished():
             self.clock.run_until(self.clock.now + _STEP_SECONDS)
-            useful = sum(node.swarm.context.counters.useful_bytes for node in self._started())
+            useful = sum(node.swarm.counters().useful_bytes for node in self._started())
             if useful > progress:
                 progress = useful
                 progress_at = self.clock.now
@@ -150,7 +150,7 @@ class Run:
     def _result(self) -> Result:
         scenario = self._scenario
         nodes = self._started()
-        counters = [node.swarm.context.counters for node in nodes]
+        counters = [node.swarm.counters() for node in nodes]
         control = sum(node.traffic.control_bytes_received for node in (self.source, *nodes))
         # The swarm forms with version 1, so the first patch makes version 2.
         spreads = [self._spread(version, at) for version, at in enumerate(self._published_at, 2)]
@@ -193,16 +193,17 @@ class Run:
         return Spread(len(lives), bound, sorted(life.reached[0][1] - life.joins_at for life in lives if life.reached))
 
     def _why_left(self, node: Node) -> str:
-        neighbours = [it for it in node.swarm.context.neighbours.values() if not it.is_silent]
+        status = node.swarm.status()
+        neighbours = [it for it in status.neighbours if not it.is_silent]
         if node.access.cut_off_until(self.source.access, self.clock.now) is not None:
             return "it is cut off from the source"
         if not self._entry:
             return "every node that is there from the start is behind NAT, so none can be dialled"
-        if node.swarm.context.counters.bans:
+        if status.counters.bans:
             return "what its neighbours sent kept failing its hash"
         if not neighbours:
             return "it could not reach any peer, or keep a connection to one"
-        if node.swarm.reporter.hops == NO_ROUTE:
+        if status.hops == NO_ROUTE:
             return "none of its neighbours has a route to the source"
         return "its neighbours did not deliver what it asked for"
 

@@ -1,12 +1,15 @@
 """What the protocol asks of a driver. A driver carries actions out in order."""
 
+from enum import Enum, auto
 from typing import TypeAlias
 
+from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 from msgspec import Struct
 
+from p2psync.errors import Error
 from p2psync.protocol.addresses import Address
 from p2psync.protocol.messages import Message, SegmentData
-from p2psync.protocol.records import Part, Position, Seal
+from p2psync.protocol.records import Header, Part, Position, Report, Seal
 
 
 class Dial(Struct, frozen=True):
@@ -138,7 +141,85 @@ class Return(Struct, frozen=True):
     payload: bytes | None  # None if the call was lost
 
 
+class BeginTerm(Struct, frozen=True):
+    """This trainer has heard enough to start. Answered by `HandoverRequested`, once the store is idle."""
+
+
+class Refuse(Struct, frozen=True):
+    """This trainer may not publish."""
+
+    error: Error
+
+
+class Reserve(Struct, frozen=True):
+    """Store this position durably, for `TermConfig.reserved`. Answered by `Reserved`."""
+
+    position: Position
+
+
+class Encode(Struct, frozen=True):
+    """Encode and sign the patch into the log.
+
+    Answered by `Produced` for each part, and for the seal once all is on disk. If that fails, answer with `Lost`.
+    """
+
+    header: Header
+    parent: Seal | None
+    key: Ed25519PrivateKey
+    swarm_bytes_per_second: int | None  # at which patches reach the slower nodes, for the choice of a codec
+
+
+class CommitDraft(Struct, frozen=True):
+    """Make the version that was just sealed the held one. Answered by `StoreState`."""
+
+
+class MirrorVerdict(Enum):
+    """Whether a node should download from the mirror."""
+
+    NOT_NEEDED = auto()  # it has what the mirror has, or may not take it
+    WAIT = auto()  # peers are delivering, or have yet to have their chance
+    FETCH = auto()
+
+
+class FetchFromMirror(Struct, frozen=True):
+    """The answer to `MirrorOffered`, which holds for one step of a download."""
+
+    verdict: MirrorVerdict
+
+
+class MeasureVitals(Struct, frozen=True):
+    """A report of this node is due. Answered at once by `VitalsMeasured`, which sends it."""
+
+
+class ReportReceived(Struct, frozen=True):
+    """This trainer has a new report from another node. It has been through `Swarm.vetted`."""
+
+    report: Report
+
+
+class StatusChanged(Struct, frozen=True):
+    """Whoever waits on the node's status may now have what they wait for."""
+
+
+PublishStep: TypeAlias = Refuse | Reserve | Encode | CommitDraft
 CallAction: TypeAlias = Perform | Abandon | Return
 Upload: TypeAlias = ServePiece | ServeParts | ServeManifest | Forward
 Job: TypeAlias = Decode | Commit | EstimateFetch | Assemble | CheckSegment
-Action: TypeAlias = Dial | Disconnect | Send | GossipSeal | Remember | KeepChunk | Discard | Upload | Job | CallAction
+Action: TypeAlias = (
+    Dial
+    | Disconnect
+    | Send
+    | GossipSeal
+    | Remember
+    | KeepChunk
+    | Discard
+    | Upload
+    | Job
+    | CallAction
+    | BeginTerm
+    | PublishStep
+    | FetchFromMirror
+    | MeasureVitals
+    | ReportReceived
+    | StatusChanged
+)

@@ -7,13 +7,27 @@ from typing import Literal, TypeAlias
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
 from p2psync.protocol.addresses import Address
-from p2psync.protocol.records import Seal
+from p2psync.protocol.conditions import Vitals
+from p2psync.protocol.credentials import Credentials
+from p2psync.protocol.records import Position, Seal
 
 Role: TypeAlias = Literal["trainer", "follower", "relay"]
 
 
 @dataclass(frozen=True)
+class TermConfig:
+    """What a trainer starts its term with."""
+
+    credentials: Credentials
+    reserved: Position  # the last one that its home stored for a `Reserve`
+    takeover: bool
+    is_guest: bool  # its home did not make the swarm, so having no past does not show that the swarm has none
+
+
+@dataclass(frozen=True)
 class SwarmConfig:
+    """What a `Swarm` is made with. Nothing in it changes while the node runs, except by `Renamed`."""
+
     root_key: bytes
     identity: Ed25519PrivateKey
     first_serial: int  # above that of any report from an earlier run
@@ -26,3 +40,5 @@ class SwarmConfig:
     max_upload: float | None = None  # bytes a second
     max_download: float | None = None
     evidence: Sequence[Seal] = ()  # what an earlier run was told to `Remember`
+    term: TermConfig | None = None  # without it, a trainer can only spread versions that were signed elsewhere
+    fixed_vitals: Vitals | None = None  # for a simulated node, which is then never asked to `MeasureVitals`

@@ -7,6 +7,7 @@ from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 from msgspec import Struct
 
 from p2psync.protocol.addresses import Address
+from p2psync.protocol.conditions import Vitals
 from p2psync.protocol.messages import Chunk, Message, SegmentData
 from p2psync.protocol.records import NOTHING, Part, Position, Seal
 
@@ -154,6 +155,60 @@ class MirroredSnapshot(Struct, frozen=True):
     ready_at: Position
 
 
+class MirrorOffered(Struct, frozen=True):
+    """The mirror's reader is ready to download towards this head, if it has one. Answered by `FetchFromMirror`."""
+
+    head: Seal | None
+
+
+class Direction(Enum):
+    """Which of the user's two rate limits applies."""
+
+    UP = auto()
+    DOWN = auto()
+
+
+class MirrorTraffic(Struct, frozen=True):
+    """These bytes to or from the mirror count against the user's rate limit. Ask `Swarm.mirror_quota` first."""
+
+    direction: Direction
+    size: float
+
+
+class HandoverRequested(Struct, frozen=True):
+    """The answer to `BeginTerm`. The store does not change, except by this attempt, until `PublishEnded`."""
+
+    attempt: bytes  # new and random
+    held: Seal | None
+    floor: Position  # the newest position that the home has ever held
+
+
+class PublishRequested(Struct, frozen=True):
+    """A trainer whose term is active has new weights. Answered by `Reserve` or `Refuse`.
+
+    The store does not change, except by this attempt, until `PublishEnded`.
+    """
+
+    attempt: bytes  # new and random
+    held: Seal | None
+    floor: Position  # the newest position that the home has ever held
+    model_bytes: int
+
+
+class Reserved(Struct, frozen=True):
+    """The position of the last `Reserve` is on disk."""
+
+
+class PublishEnded(Struct, frozen=True):
+    """The driver has no more to do for the last `HandoverRequested` or `PublishRequested`, whatever came of it."""
+
+
+class VitalsMeasured(Struct, frozen=True):
+    """The answer to `MeasureVitals`."""
+
+    vitals: Vitals
+
+
 class Serving(Struct, frozen=True):
     """What this host's engine answers with, and how many calls it takes at once."""
 
@@ -186,7 +241,8 @@ class Performed(Struct, frozen=True):
     payload: bytes
 
 
-MirrorEvent: TypeAlias = Mirrored | MirroredParts | MirroredChunks | MirroredSnapshot
+MirrorEvent: TypeAlias = Mirrored | MirroredParts | MirroredChunks | MirroredSnapshot | MirrorOffered | MirrorTraffic
+PublishEvent: TypeAlias = HandoverRequested | PublishRequested | Reserved | PublishEnded
 CallEvent: TypeAlias = Calling | HungUp | Performed
 Event: TypeAlias = (
     Tick
@@ -205,7 +261,9 @@ Event: TypeAlias = (
     | FetchEstimated
     | SegmentChecked
     | Serving
+    | VitalsMeasured
     | Renamed
     | CallEvent
     | MirrorEvent
+    | PublishEvent
 )

@@ -7,12 +7,12 @@ from msgspec.structs import replace
 
 from p2psync.errors import FormatError
 from p2psync.protocol import messages
-from p2psync.protocol.credentials import Credentials
 from p2psync.protocol.messages import Records, Status, is_table
 from p2psync.protocol.records import (
     NOTHING,
     Part,
     Position,
+    Report,
     Seal,
     open_record,
     open_seal,
@@ -22,7 +22,7 @@ from p2psync.protocol.records import (
 )
 from p2psync.protocol.untrusted import as_line
 from p2psync.swarm import events
-from p2psync.swarm.actions import Action, Disconnect, GossipSeal, ServeManifest
+from p2psync.swarm.actions import Action, Disconnect, GossipSeal, ServeManifest, StatusChanged
 from p2psync.swarm.config import SwarmConfig
 from p2psync.swarm.peers.connection_scaling import ConnectionScaler
 from p2psync.swarm.peers.mesh import Mesh
@@ -30,11 +30,13 @@ from p2psync.swarm.peers.pings import Prober
 from p2psync.swarm.rpc.calls import Calls
 from p2psync.swarm.rpc.reports import Reporter
 from p2psync.swarm.state.swarm_state import STATUS_SECONDS, Neighbour, PeerFault, SwarmState
+from p2psync.swarm.status import Counters, NeighbourStatus, PatchProgress, SwarmStatus, TermStatus
 from p2psync.swarm.sync.history import History
 from p2psync.swarm.sync.lineage import Lineage
 from p2psync.swarm.sync.mirror_intake import MirrorIntake
 from p2psync.swarm.sync.planner import Planner
 from p2psync.swarm.sync.publisher_term import PublisherTerm
+from p2psync.swarm.sync.publishing import PublishSequence
 from p2psync.swarm.sync.seals import SealExchange
 from p2psync.swarm.transfer.announcing import Announcer
 from p2psync.swarm.transfer.chunks import ChunkExchange
@@ -57,27 +59,31 @@ class Swarm:
             RateLimiter(member.max_upload, lookahead=_BUSY_SECONDS),
             RateLimiter(member.max_download, lookahead=0.5),
         )
-        self.context = context = SwarmState(random, now, *limits)
-        self.peer_id = peer_id_of(public_key_of(member.identity))
-        self.history = History()
-        self.history.recall(member.evidence)
-        self._lineage = Lineage(self.history)
-        self._tenure: PublisherTerm | None = None
-        self.mesh = Mesh(context, self.peer_id, member)
-        self.swarm_id = swarm_id(member.root_key)
-        self.reporter = Reporter(context, self.swarm_id, member, self._lineage)
-        self._calls = Calls(context, self.history, self.reporter, member)
-        self.segments = SegmentFetcher(context)
-        self.exchange = ChunkExchange(context)
+        self._state = context = SwarmState(random, now, *limits)
+        self._peer_id = peer_id_of(public_key_of(member.identity))
+        self._history = History()
+        self._history.recall(member.evidence)
         self._root_key = member.root_key
-        self._seals = SealExchange(context, self.history, self.exchange)
-        self._planner = Planner(context, self.history, self.exchange, member.has_base, self._is_halted)
-        self.intake = MirrorIntake(context, self.exchange, self._planner)
+        self._term = None if member.term is None else PublisherTerm(context, self._history, member.term)
+        self._lineage = Lineage(self._history, self._term)
+        self._mesh = Mesh(context, self._peer_id, member)
+        self._reporter = Reporter(context, swarm_id(member.root_key), member, self._lineage)
+        self._calls = Calls(context, self._history, self._reporter, member, self._term)
+        self._segments = SegmentFetcher(context)
+        self._chunks = ChunkExchange(context)
+        self._seals = SealExchange(context, self._history, self._chunks)
+        self._planner = Planner(context, self._history, self._chunks, member.has_base, self._is_halted)
+        self._mirror = MirrorIntake(context, self._history, self._mesh, self._chunks, self._segments, self._planner)
+        self._publishing = None
+        if self._term is not None:
+            self._publishing = PublishSequence(
+                context, swarm_id(member.root_key), self._term, self._mesh, self._reporter
+            )
         self._seeder = SuperSeeder(context)
         self._uploader = Uploader(context, self._seeder)
         self._prober = Prober(context)
         self._widener = ConnectionScaler(context)
-        self._announcer = Announcer(context, self.exchange, self.segments)
+        self._announcer = Announcer(context, self._chunks, self._segments)
         self._status = Status()
         self._reroutes = TokenBucket(_REROUTES_PER_SECOND, _REROUTES_AT_ONCE)
         self._tick_at = now
@@ -87,26 +93,17 @@ class Swarm:
     @property
     def deadline(self) -> float:
         """When the next `Tick` is due. Any event may move it."""
-        return min(self._tick_at, self._announcer.deadline, self.reporter.deadline)
-
-    @property
-    def planner(self) -> Planner:
-        return self._planner
-
-    def appoint(self, credentials: Credentials, reserved: Position, takeover: bool, is_guest: bool) -> PublisherTerm:
-        """For a trainer, before the first event."""
-        self._tenure = PublisherTerm(self.context, self.history, credentials, reserved, takeover, is_guest)
-        self._calls.tenure = self._lineage.tenure = self._tenure
-        return self._tenure
+        deadline = min(self._tick_at, self._announcer.deadline, self._reporter.deadline)
+        return deadline if self._publishing is None else min(deadline, self._publishing.deadline)
 
     def handle(self, event: events.Event, now: float) -> list[Action]:
-        context = self.context
+        context = self._state
         context.now = now
         try:
             self._dispatch(event)
         except (PeerFault, FormatError) as fault:
             peer = cast(events.Received, event).peer
-            self.mesh.ban(peer)
+            self._mesh.ban(peer)
             self._remove(peer, Disconnect(peer, f"banned: {as_line(fault)}"))
         if context.uplink.pieces_in_flight:
             self._prober.probe_if_due()
@@ -114,13 +111,105 @@ class Swarm:
                 self._tick_at = now + _BUSY_SECONDS
         if self._status.seeding is not NOTHING and self._status.seeding != self._seeder.position:
             self._share_status()
-        if now >= self.reporter.deadline:
-            self.reporter.pass_on()
+        if now >= self._reporter.deadline:
+            self._reporter.pass_on()
         if context.has_news:
             self._announcer.after_event()
         actions = context.actions
         context.actions = []
         return actions
+
+    def status(self) -> SwarmStatus:
+        """Builds a frozen view. Its cost grows with the neighbours and known addresses, so not for each message."""
+        context = self._state
+        why_alone, is_invite_refused = self._mesh.problem() or (None, False)
+        return SwarmStatus(
+            head=self._history.head_position,
+            tip=context.tip,
+            store=context.holding,
+            serving=self._reporter.serving,
+            fork=self._history.fork,
+            term=self.term_status(),
+            segments_missing=self._segments.remaining,
+            patch_bytes_wanted=sum(transfer.expected_bytes for transfer in self._chunks.wanted),
+            patch_bytes_here=sum(transfer.bytes_here for transfer in self._chunks.wanted),
+            unusable_patches=tuple(self._planner.unusable_patches),
+            is_store_working=self._planner.is_working,
+            may_assemble=self._planner.may_start_anew,
+            shortfall=self._planner.shortfall,
+            last_skip=self._planner.last_skip,
+            neighbours=tuple(map(_status_of, context.neighbours.values())),
+            hops=self._reporter.hops,
+            untried_addresses=self._mesh.untried(),
+            why_alone=why_alone,
+            is_invite_refused=is_invite_refused,
+            is_cut_off=self._mesh.is_cut_off,
+            why_cut_off=self._mesh.why_cut_off(),
+            uplink_bytes_per_second=context.uplink.bytes_per_second,
+            report_serial=self._reporter.serial,
+            has_twin=self._reporter.has_twin,
+            twins=frozenset(self._reporter.twins.shared_keys()),
+            counters=self.counters(),
+        )
+
+    def reports(self) -> list[tuple[float, Report]]:
+        """Lists the reports that passed through here lately, each after its age. A trainer has the whole swarm's."""
+        return self._reporter.recent()
+
+    # These queries are cheap enough for each message.
+
+    @property
+    def peer_id(self) -> str:
+        return self._peer_id
+
+    @property
+    def is_halted(self) -> bool:
+        """Whether the weights must stay as they are: after a fork, or at a trainer that has a rival."""
+        return self._state.is_halted
+
+    def is_neighbour(self, peer: str) -> bool:
+        return peer in self._state.neighbours
+
+    def counters(self) -> Counters:
+        return Counters(**vars(self._state.counters))
+
+    def term_status(self) -> TermStatus | None:
+        """None unless this node is a trainer."""
+        return None if self._publishing is None else self._publishing.status()
+
+    def seal_at(self, position: Position) -> Seal | None:
+        """Finds a seal that is in the log or ahead of the tip."""
+        return self._history.at(position)
+
+    def is_superseded(self, position: Position) -> bool:
+        """Whether it is of an earlier term, and not known to be an ancestor of the head."""
+        return self._history.is_superseded(position)
+
+    def is_revoked(self, seal: Seal) -> bool:
+        """Whether its key has been replaced, and the new trainer is known not to build on it."""
+        return self._history.is_revoked(seal)
+
+    def vetted(self, report: Report) -> Report:
+        """Returns the report with `NOTHING` in place of any version that is not of this node's own line."""
+        return self._reporter.vetted(report)
+
+    def patch_progress(self, attempt: bytes) -> PatchProgress | None:
+        """None unless the patch is on its way through this node."""
+        transfer = self._chunks.transfers.get(attempt)
+        if transfer is None:
+            return None
+        return PatchProgress(
+            parts=tuple(transfer.parts),
+            known=transfer.known,
+            have=transfer.have,
+            lacks_parts=transfer.lacks_parts,
+            is_complete=transfer.is_complete,
+            is_wanted=self._mirror.wanted(attempt) is not None,
+        )
+
+    def mirror_quota(self, direction: events.Direction, now: float) -> float:
+        """How many bytes of `MirrorTraffic` the user's rate limit allows now. Infinite if there is no limit."""
+        return self._mirror.quota(direction, now)
 
     def _dispatch(self, event: events.Event) -> None:
         match event:
@@ -129,27 +218,32 @@ class Swarm:
                     self._handle_message(neighbour, event.message)
             case events.ChunkArrived():
                 if neighbour := self._heard_from(event.peer):
-                    self.exchange.handle_chunk(neighbour, event)
+                    self._chunks.handle_chunk(neighbour, event)
                     self._planner.advance()
             case events.Sent():
                 self._handle_sent(event)
             case events.Tick():
-                if self.context.now >= self._tick_at:
+                if self._state.now >= self._tick_at:
                     self._tick()
+                if self._publishing is not None and self._state.now >= self._publishing.deadline:
+                    self._publishing.tick()
             case events.SegmentArrived():
                 if neighbour := self._heard_from(event.peer):
                     self._handle_segment(neighbour, event)
             case events.SegmentChecked():
-                self.segments.handle_checked(event)
-                self.intake.handle_checked(event)
+                self._segments.handle_checked(event)
+                self._mirror.handle_checked(event)
             case events.Connected():
+                self._note_status_change()
                 self._handle_connected(event)
             case events.DialFailed():
-                self.mesh.contacts.handle_dial_failed(event)
+                self._note_status_change()
+                self._mesh.contacts.handle_dial_failed(event)
             case events.Disconnected(peer, remaining):
+                self._note_status_change()
                 if not remaining:
                     self._remove(peer)
-                elif neighbour := self.context.neighbours.get(peer):
+                elif neighbour := self._state.neighbours.get(peer):
                     neighbour.connections = remaining
             case events.Heard():
                 self._seals.add([event.seal], None)
@@ -157,48 +251,60 @@ class Swarm:
             case events.Produced():
                 self._handle_produced(event.record)
             case events.StoreState():
+                self._note_status_change()
                 self._handle_holding(event)
             case events.Settled():
+                self._note_status_change()
                 self._planner.handle_settled(event)
                 self._planner.plan()
             case events.Lost():
-                self.exchange.drop(event.attempt)
+                self._note_status_change()
+                self._chunks.drop(event.attempt)
                 self._seeder.drop(event.attempt)
                 self._planner.pause()
             case events.FetchEstimated():
                 self._planner.handle_appraised(event)
                 self._planner.plan()
             case events.Serving():
-                self.reporter.serving = event.position
-                self.reporter.slots = event.slots
-                self.reporter.tick()
+                self._reporter.serving = event.position
+                self._reporter.slots = event.slots
+                self._reporter.tick()
             case events.Renamed():
                 self._handle_renamed(event)
             case events.Calling() | events.HungUp() | events.Performed():
                 self._calls.handle(event)
             case events.Mirrored():
-                self.context.mirrored = max(self.context.mirrored, event.seals[-1].position)
+                self._state.mirrored = max(self._state.mirrored, event.seals[-1].position)
                 self._seals.add(event.seals, None)
                 self._planner.plan()
             case events.MirroredParts():
-                self.intake.handle_parts(event)
+                self._mirror.handle_parts(event)
             case events.MirroredChunks():
-                self.intake.handle_chunks(event)
+                self._mirror.handle_chunks(event)
             case events.MirroredSnapshot():
                 self._planner.handle_mirrored_snapshot(event)
+            case events.MirrorOffered():
+                self._mirror.handle_offered(event)
+            case events.MirrorTraffic():
+                self._mirror.handle_traffic(event)
+            case events.VitalsMeasured():
+                self._reporter.send_own_report(event.vitals)
+            case events.HandoverRequested() | events.PublishRequested() | events.Reserved() | events.PublishEnded():
+                assert self._publishing is not None
+                self._publishing.handle(event)
             case _:
                 assert_never(event)
 
     def _handle_message(self, neighbour: Neighbour, message: messages.Message) -> None:
-        context = self.context
+        context = self._state
         peer = neighbour.peer
         match message:
             case messages.Have():
                 if is_table(message.key):
                     if message.first < context.holding.segments:
-                        self.segments.handle_have(neighbour, message)
+                        self._segments.handle_have(neighbour, message)
                 elif not self._seeder.handle_have(neighbour, message):
-                    self.exchange.handle_have(neighbour, message)
+                    self._chunks.handle_have(neighbour, message)
             case messages.Get():
                 self._handle_get(neighbour, message)
             case messages.Got():
@@ -211,14 +317,14 @@ class Swarm:
             case messages.Status():
                 self._handle_status(neighbour, message)
             case messages.Refusal():
-                (self.segments if is_table(message.key) else self.exchange).handle_refusal(neighbour, message)
+                (self._segments if is_table(message.key) else self._chunks).handle_refusal(neighbour, message)
             case messages.Pushing():
                 self._charge(neighbour, len(message.indexes))
-                self.exchange.handle_pushing(neighbour, message)
+                self._chunks.handle_pushing(neighbour, message)
             case messages.Records():
                 self._handle_records(neighbour, message)
             case messages.GetParts():
-                self.exchange.handle_get_parts(neighbour, message)
+                self._chunks.handle_get_parts(neighbour, message)
             case messages.GetSeals():
                 self._seals.handle_get_seals(neighbour, message)
             case messages.GetManifest():
@@ -229,11 +335,13 @@ class Swarm:
                 self._seals.add([seal], neighbour)
                 self._planner.handle_manifest(neighbour, seal, message.manifest)
             case messages.Peers():
-                self.mesh.handle_peers(neighbour, message)
+                self._mesh.handle_peers(neighbour, message)
             case messages.Reports():
-                self.reporter.handle_reports(neighbour, message)
+                if self._term is not None:
+                    self._note_status_change()
+                self._reporter.handle_reports(neighbour, message)
             case messages.Outdated():
-                self.reporter.handle_outdated(neighbour, message)
+                self._reporter.handle_outdated(neighbour, message)
             case messages.Widen():
                 self._widener.handle_widen(neighbour, message)
             case messages.CallData():
@@ -246,20 +354,20 @@ class Swarm:
                 assert_never(message)
 
     def _tick(self) -> None:
-        context = self.context
+        context = self._state
         if context.now >= self._review_at:
             self._review_at = context.now + _IDLE_SECONDS
             self._review()
-        for fetcher in (self.exchange, self.segments):
+        for fetcher in (self._chunks, self._segments):
             fetcher.ask_again_for_stragglers()
             fetcher.request_from_all()
         self._calls.release()
         self._uploader.tick()
-        is_busy = self.exchange.wanted or self.segments.wanted or self._uploader.is_active or self._calls.has_backlog
+        is_busy = self._chunks.wanted or self._segments.wanted or self._uploader.is_active or self._calls.has_backlog
         self._tick_at = context.now + _BUSY_SECONDS if is_busy else self._review_at
 
     def _review(self) -> None:
-        context = self.context
+        context = self._state
         for neighbour in list(context.neighbours.values()):
             silence = context.now - neighbour.heard_at
             if silence > SILENCE_SECONDS:
@@ -267,110 +375,115 @@ class Swarm:
             elif silence > 1.5 * STATUS_SECONDS + 2 * neighbour.path.rtt and not neighbour.is_silent:
                 neighbour.is_silent = True
                 self._seeder.take_back(neighbour.peer)
-        for neighbour in self.mesh.tick(self._status.hops, self.exchange.is_lagging()):
+        for neighbour in self._mesh.tick(self._status.hops, self._chunks.is_lagging()):
             self._remove(neighbour.peer, Disconnect(neighbour.peer, "both have enough neighbours", is_routine=True))
         self._planner.plan()
-        self.exchange.tick()
-        self.segments.tick()
+        self._chunks.tick()
+        self._segments.tick()
         self._calls.tick()
-        self.reporter.tick()
+        self._reporter.tick()
         self._share_status()
 
+    def _note_status_change(self) -> None:
+        self._state.actions.append(StatusChanged())
+
     def _heard_from(self, peer: str) -> Neighbour | None:
-        neighbour = self.context.neighbours.get(peer)
+        neighbour = self._state.neighbours.get(peer)
         if neighbour is not None:
-            neighbour.heard_at = self.context.now
+            neighbour.heard_at = self._state.now
             neighbour.is_silent = False
             self._charge(neighbour, 1)
         return neighbour
 
     def _charge(self, neighbour: Neighbour, messages: int) -> None:
-        if not neighbour.budget.messages.take(self.context.now, messages):
+        if not neighbour.budget.messages.take(self._state.now, messages):
             raise PeerFault("it sends a flood of messages")
 
     def _handle_connected(self, event: events.Connected) -> None:
-        if crowding := self.mesh.crowding_out(event):
+        if crowding := self._mesh.crowding_out(event):
             self._remove(crowding.peer, Disconnect(crowding.peer, "its host has most of this node's neighbours"))
-        if refusal := self.mesh.admit(event):
-            self.context.actions.append(Disconnect(event.peer, refusal, is_routine=True))
+        if refusal := self._mesh.admit(event):
+            self._state.actions.append(Disconnect(event.peer, refusal, is_routine=True))
             return
-        neighbour = self.context.neighbours[event.peer]
+        neighbour = self._state.neighbours[event.peer]
         if neighbour.connections > 1:
             return
         self._seals.tell(neighbour)
-        self.context.send(event.peer, self._current_status())
+        self._state.send(event.peer, self._current_status())
         self._prober.ping(neighbour)
-        self.exchange.handle_connected(neighbour)
-        self.segments.handle_connected(neighbour)
+        self._chunks.handle_connected(neighbour)
+        self._segments.handle_connected(neighbour)
 
     def _handle_renamed(self, event: events.Renamed) -> None:
-        for peer in list(self.context.neighbours):
+        for peer in list(self._state.neighbours):
             self._remove(peer)
-        self.peer_id = peer_id_of(public_key_of(event.identity))
-        self.mesh.take_id(self.peer_id)
-        self.reporter.take_identity(event.identity)
+        self._peer_id = peer_id_of(public_key_of(event.identity))
+        self._mesh.take_id(self._peer_id)
+        self._reporter.take_identity(event.identity)
         self._calls.take_identity(event.identity)
 
     def _remove(self, peer: str, hang_up: Disconnect | None = None) -> None:
-        if neighbour := self.context.neighbours.pop(peer, None):
-            for part in (self.exchange, self.segments, self._planner, self._uploader, self._widener, self._calls):
+        if neighbour := self._state.neighbours.pop(peer, None):
+            for part in (self._chunks, self._segments, self._planner, self._uploader, self._widener, self._calls):
                 part.handle_disconnected(neighbour)
             self._seeder.take_back(peer)
             if hang_up:
-                self.context.actions.append(hang_up)
+                self._state.actions.append(hang_up)
 
     def _handle_get(self, neighbour: Neighbour, message: messages.Get) -> None:
         """What is not in transit, the store may have."""
-        transfer = self.exchange.find(message.key)
+        transfer = self._chunks.find(message.key)
         if message.indexes:
             self._charge(neighbour, len(message.indexes))
             self._uploader.handle_get(neighbour, message, _EVERYTHING if transfer is None else transfer.have)
-        elif neighbour.budget.answer_bytes.take(self.context.now, self.context.holding.segments / 2):
-            self.segments.tell_all(neighbour, message.key)
+        elif neighbour.budget.answer_bytes.take(self._state.now, self._state.holding.segments / 2):
+            self._segments.tell_all(neighbour, message.key)
 
     def _handle_segment(self, neighbour: Neighbour, event: events.SegmentArrived) -> None:
         """One of a version that nobody has sealed could never be checked, and would keep the place of one that can."""
-        if event.segment.position > self.history.head_position:
+        if event.segment.position > self._history.head_position:
             event = replace(event, segment=replace(event.segment, position=NOTHING))
-        self.segments.handle_segment(neighbour, event)
+        self._segments.handle_segment(neighbour, event)
 
     def _handle_sent(self, event: events.Sent) -> None:
-        if neighbour := self.context.neighbours.get(event.peer):
+        if neighbour := self._state.neighbours.get(event.peer):
             if event.size and (flight := neighbour.outbox.flights.get((event.key, event.index))):
-                self._widener.handle_sent(neighbour, event.size, self.context.now - flight.started_at)
+                self._widener.handle_sent(neighbour, event.size, self._state.now - flight.started_at)
             self._uploader.handle_sent(neighbour, event)
 
     def _handle_status(self, neighbour: Neighbour, status: Status) -> None:
         earlier = neighbour.status
         neighbour.status = status
+        if status.held != earlier.held or status.head != earlier.head:
+            self._note_status_change()
         self._seals.tell(neighbour)
         if status != earlier and replace(status, uplink=earlier.uplink, neighbours=earlier.neighbours) != earlier:
             self._planner.plan()
-            self.exchange.handle_status(neighbour)
-            self.segments.request_from(neighbour)
+            self._chunks.handle_status(neighbour)
+            self._segments.request_from(neighbour)
             # Without a limit, one neighbour's flood would be passed on to all the others.
-            if status.hops != earlier.hops and self._reroutes.take(self.context.now):
+            if status.hops != earlier.hops and self._reroutes.take(self._state.now):
                 self._share_status()
 
     def _handle_records(self, neighbour: Neighbour, message: Records) -> None:
-        if not neighbour.budget.records.take(self.context.now, len(message.records)):
+        if not neighbour.budget.records.take(self._state.now, len(message.records)):
             return
         records = [open_record(raw, self._root_key) for raw in message.records]
         if seals := [record for record in records if isinstance(record, Seal)]:
             self._seals.add(seals, neighbour)
         for part in records:
-            if isinstance(part, Part) and part.position > self.context.tip and not self._seals.is_litter(part):
-                self.exchange.add_part(part, neighbour, self._status.hops)
+            if isinstance(part, Part) and part.position > self._state.tip and not self._seals.is_litter(part):
+                self._chunks.add_part(part, neighbour, self._status.hops)
         self._planner.plan()
 
     def _is_halted(self) -> bool:
         """Whether the weights must stay as they are, whatever seals there are."""
-        is_forked = self.history.fork is not None and self.context.holding.held != NOTHING
-        return is_forked or (self._tenure is not None and not self._tenure.may_follow)
+        is_forked = self._history.fork is not None and self._state.holding.held != NOTHING
+        return is_forked or (self._term is not None and not self._term.may_follow)
 
     def _handle_produced(self, record: Part | Seal) -> None:
         if isinstance(record, Part):
-            self.exchange.add_part(record, None, 0)
+            self._chunks.add_part(record, None, 0)
             self._seeder.add(record)
             self._seeder.push_to_all_if_small()
             self._uploader.pump()
@@ -378,38 +491,40 @@ class Swarm:
         else:
             self._lineage.add([record])
             self._seals.add([record], None)
-            self.context.actions.append(GossipSeal(record))
+            self._state.actions.append(GossipSeal(record))
+            if self._publishing is not None:
+                self._publishing.handle_sealed(record)
 
     def _handle_holding(self, holding: events.StoreState) -> None:
-        self.context.holding = holding
+        self._state.holding = holding
         if holding.tip is not None:
             if holding.held == holding.tip.position:
                 self._lineage.add([*holding.log, holding.tip])
             self._seals.add([holding.tip], None)
-            self.history.move_to(holding.tip, holding.log)
-        for attempt, transfer in list(self.exchange.transfers.items()):
-            if transfer.header.position <= self.context.tip:
-                self.exchange.drop(attempt)
+            self._history.move_to(holding.tip, holding.log)
+        for attempt, transfer in list(self._chunks.transfers.items()):
+            if transfer.header.position <= self._state.tip:
+                self._chunks.drop(attempt)
         self._planner.handle_holding()
-        self.segments.handle_holding()
-        self.reporter.tick()
+        self._segments.handle_holding()
+        self._reporter.tick()
         self._share_status()
 
     def _current_status(self) -> Status:
         """The uplink and the number of neighbours are those last shared: they wait for the timer."""
-        context = self.context
-        holding = self.context.holding
+        context = self._state
+        holding = self._state.holding
         after, through = (holding.log[0].header.parent, holding.log[-1].position) if holding.log else (NOTHING, NOTHING)
         return Status(
-            *(self.history.head_position, holding.held, context.tip, after, through, holding.has_origin),
-            *(self.reporter.hops, context.takes_pushes, self._seeder.position),
+            *(self._history.head_position, holding.held, context.tip, after, through, holding.has_origin),
+            *(self._reporter.hops, context.takes_pushes, self._seeder.position),
             *(self._status.uplink, self._status.neighbours),
-            *(self._seals.head_mark, self.history.fork is not None),
+            *(self._seals.head_mark, self._history.fork is not None),
         )
 
     def _share_status(self) -> None:
         """On a timer as well as on a change: this exchange, not gossip, is what makes every node hear of the head."""
-        context = self.context
+        context = self._state
         status = self._current_status()
         if context.now >= self._status_at:
             self._status_at = context.now + STATUS_SECONDS
@@ -421,3 +536,11 @@ class Swarm:
         self._status = status
         for peer in context.neighbours:
             context.send(peer, status)
+
+
+def _status_of(neighbour: Neighbour) -> NeighbourStatus:
+    address = neighbour.addresses[0] if neighbour.addresses else None
+    held = neighbour.status.held
+    return NeighbourStatus(
+        neighbour.peer, address, held, neighbour.connections, neighbour.path.rtt, neighbour.is_silent
+    )

@@ -47,11 +47,11 @@ def test_the_trainer_learns_the_swarms_throughput(tmp_path, rate):
     trainer = lab.add("trainer")
     _ = lab.add("a", ["trainer"])
     lab.run(2)
-    assert trainer.swarm.reporter.swarm_throughput() is None
+    assert trainer.swarm._reporter.swarm_throughput() is None
     trainer.publish(Run().state())
     lab.converge()
     lab.run(20)  # idle time must not count
-    assert trainer.swarm.reporter.swarm_throughput() == pytest.approx(rate, rel=0.1)
+    assert trainer.swarm._reporter.swarm_throughput() == pytest.approx(rate, rel=0.1)
 
 
 def test_a_trainers_node_takes_the_fast_codec_once_it_knows_of_a_fast_link(nodes, tmp_path, monkeypatch):

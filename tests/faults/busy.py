@@ -8,6 +8,7 @@ from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
 from p2psync.protocol import messages, records
 from p2psync.protocol.addresses import address_at
+from p2psync.protocol.conditions import Vitals
 from p2psync.simulator.store import ModelStore
 from p2psync.simulator.versions import DIGEST, Versions
 from p2psync.swarm import actions, events
@@ -16,6 +17,7 @@ from p2psync.swarm.swarm import Swarm
 
 VERSIONS = Versions(400_000_000)
 *LOGGED, NEXT = (VERSIONS.add(4_000_000) for _ in range(4))
+SWARM_ID = records.swarm_id(VERSIONS.root_key)
 GOOD = b"good"  # the data of every good chunk
 IDENTITY = Ed25519PrivateKey.from_private_bytes(bytes(range(32)))
 PEERS = ("faulty", "honest", "other")
@@ -25,7 +27,7 @@ STATES = ("following", "seeding", "joining", "assembling")
 @cache
 def report_of(number, swarm=None):
     key = Ed25519PrivateKey.from_private_bytes(number.to_bytes(32))
-    swarm = swarm or records.swarm_id(VERSIONS.root_key)
+    swarm = swarm or SWARM_ID
     return records.sign(records.Report(b"", swarm, records.public_key_of(key), 1, records.NOTHING, 0), key).raw
 
 
@@ -36,9 +38,11 @@ class Busy:
         self.now = 100.0
         self.done = []
         self.leaving = deque()
+        self.vitals = Vitals
+        self.on_report = lambda report: None
         role = "trainer" if state == "seeding" else "follower"
         self.swarm = Swarm(SwarmConfig(VERSIONS.root_key, IDENTITY, 0, role), Random(0), self.now)
-        self.neighbours = self.swarm.context.neighbours
+        self.neighbours = self.swarm._state.neighbours
         self.store = ModelStore(VERSIONS, None)
         for patch in LOGGED if state in ("following", "seeding") else []:
             self.store.commit(patch.seal)
@@ -66,6 +70,10 @@ class Busy:
                     self.handle(answer)
             elif isinstance(action, actions.ServePiece):
                 self.leaving.append(events.Sent(action.peer, action.key, action.index, 1 << 16))
+            elif isinstance(action, actions.MeasureVitals):
+                self.handle(events.VitalsMeasured(self.vitals()))
+            elif isinstance(action, actions.ReportReceived):
+                self.on_report(action.report)
         return taken
 
     def hear(self, peer, message):

@@ -71,7 +71,7 @@ class Story:
         return seal
 
     def resume_from_an_older_checkpoint(self):
-        before = self.trainer.tenure.reserved
+        before = self.trainer.term.reserved
         self._restart_trainer()
         self.state = self.random.choice(self.past)
         assert self.publish().position.version == before.version + 1
@@ -184,7 +184,7 @@ class Story:
         assert self.trainer.held == (before.generation, before.epoch + 1, before.version)
         assert self.publish().position > (before.generation, before.epoch + 1, before.version)
         if is_alive:
-            self.world.run(until=lambda: isinstance(old.tenure.obstacle(), ReplacedError))
+            self.world.run(until=lambda: isinstance(old.term.obstacle, ReplacedError))
             self._assert_stays_out(old, ReplacedError)
 
     def take_over_from_a_busy_trainer(self):
@@ -196,7 +196,7 @@ class Story:
             old.publish(self._step())
             world.run(self.random.choice([0.01, 0.1]))
         self.publish()
-        world.run(until=lambda: isinstance(old.tenure.obstacle(), ReplacedError))
+        world.run(until=lambda: isinstance(old.term.obstacle, ReplacedError))
         old.stop()
 
     def restore_an_old_backup(self):
@@ -207,7 +207,7 @@ class Story:
         self._settle()
         self.trainer.stop()
         stale = self._start_trainer(backup)
-        world.run(until=lambda: stale.swarm.history.head_position == last)
+        world.run(until=lambda: stale.swarm.status().head == last)
         assert isinstance(stale.publish(self._step()), ForkError)
         stale.stop()
         self._take_over(backup)
@@ -222,13 +222,13 @@ class Story:
         world.split([copy, self.random.choice(WORKERS)])
         world.may_fork = True
         rival = self._start_trainer(copy)
-        world.run(until=lambda: rival.is_in_office)
+        world.run(until=lambda: rival.term.is_active)
         for trainer in (self.trainer, rival):
             for _ in range(self.random.randint(1, 3)):
                 assert isinstance(trainer.publish(self._step()), Seal)
         world.run(self.random.choice([0.1, 2]))
         world.split([])
-        world.run(until=lambda: all(host.swarm.history.fork for host in world.nodes.values()))
+        world.run(until=lambda: all(host.swarm.status().fork for host in world.nodes.values()))
         world.run(0.2)
         kept = {name: world.nodes[name].held for name in WORKERS}
         for trainer in (self.trainer, rival):
@@ -254,7 +254,7 @@ class Story:
         grant = Grant(b"", swarm_id(ROOT), self.credentials.generation + 1, public_key_of(key))
         self.credentials = Credentials(key, sign(grant, ROOT_KEY))
         self.trainer = self._start_trainer(name)
-        thief.tenure.obstacle = lambda: None  # a thief does not stop when told to
+        thief.swarm._term.obstacle = lambda: None  # a thief does not stop when told to
         world.may_fork = True  # its seals say whatever it likes
         seal = self.publish()
         assert seal.position == (grant.generation, 0, last.version + 1)
@@ -267,7 +267,7 @@ class Story:
 
     def _take_over(self, name):
         self.trainer = self._start_trainer(name, takeover=True)
-        self.world.run(until=lambda: self.trainer.is_in_office)
+        self.world.run(until=lambda: self.trainer.term.is_active)
 
     def _assert_stays_out(self, trainer, error):
         """After a restart too, with nobody there to tell it again."""
@@ -281,11 +281,11 @@ class Story:
 
     def _settle(self, but=None):
         world = self.world
-        world.run(until=lambda: self.trainer.is_in_office and self.trainer.held != NOTHING)
+        world.run(until=lambda: self.trainer.term.is_active and self.trainer.held != NOTHING)
         hosts = [host for host in world.nodes.values() if host is not but]
         goal = self.trainer.replica.held
         world.run(until=lambda: all(host.held == goal.position for host in hosts))
-        assert all(host.replica.held == goal and not host.swarm.history.is_superseded(host.held) for host in hosts)
+        assert all(host.replica.held == goal and not host.swarm.is_superseded(host.held) for host in hosts)
 
     def _step(self):
         self.state = clone(self.state)

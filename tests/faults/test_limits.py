@@ -97,7 +97,7 @@ def test_segments_of_an_unsealed_version_take_no_place_from_real_ones():
     for _ in range(200):
         for _, index in list(busy.neighbours["faulty"].segments.pending):
             busy.hear("faulty", messages.SegmentData(DIGEST, index, records.Position(0, 0, 99), b"x"))
-    assert busy.swarm.segments.room() > 100
+    assert busy.swarm._segments.room() > 100
 
 
 def test_a_pong_that_answers_no_ping_is_not_a_measurement():
@@ -113,13 +113,13 @@ def test_a_pong_that_answers_no_ping_is_not_a_measurement():
 def test_a_neighbour_that_claims_the_greatest_need_starves_nobody(distinct, least):
     busy = Busy()
     served = []
-    busy.swarm.context.upload_limit.rate = 2 << 20
+    busy.swarm._state.upload_limit.rate = 2 << 20
     for _ in range(15):
         busy.handle(events.Connected("faulty", "faulty", None))
     for turn in range(600):
         busy.hear("faulty", messages.Get(OLD, [(4 * turn + it) % distinct for it in range(4)], MAX_CHUNKS))
         busy.hear("honest", messages.Get(OLD, [turn], 10, holders=4))
-        busy.swarm.context.upload_limit.spend(1 << 15, busy.now)
+        busy.swarm._state.upload_limit.spend(1 << 15, busy.now)
         busy.wait(0.05)
         for piece in busy.take(actions.ServePiece):
             served.append(piece.peer)
@@ -134,7 +134,7 @@ def test_a_neighbour_that_confirms_nothing_gets_one_piece_at_a_time():
     for turn in range(40):
         busy.hear("faulty", messages.Get(OLD, list(range(8 * turn, 8 * turn + 8)), 100))
         busy.keep_talking(0.5)
-        assert turn < 20 or busy.swarm.context.uplink.pieces_in_flight <= 1
+        assert turn < 20 or busy.swarm._state.uplink.pieces_in_flight <= 1
 
 
 def test_made_up_addresses_push_out_no_others_and_are_dialled_slowly():
@@ -150,7 +150,7 @@ def test_made_up_addresses_push_out_no_others_and_are_dialled_slowly():
         for dial in busy.take(actions.Dial):
             dials += 1
             busy.handle(events.DialFailed(dial.address, events.DialFault.UNREACHABLE, "connection refused"))
-    known = busy.swarm.mesh.contacts.by_address
+    known = busy.swarm._mesh.contacts.by_address
     assert "real" in [address.host for address in known]
     assert len(known) < 2 * address_book.MAX_LEADS
     assert 100 < dials <= 128 + 8 * 60 + 1
@@ -163,7 +163,7 @@ def test_made_up_nodes_do_not_keep_a_real_one_out_of_the_reports(monkeypatch):
     busy.hear("faulty", messages.Reports([report_of(number) for number in range(100, 200)]))
     busy.hear("other", messages.Reports([report_of(2)]))
     busy.hear("faulty", messages.Reports([report_of(number) for number in range(200, 300)]))
-    heard = [report.raw for _, report in busy.swarm.reporter.recent()]
+    heard = [report.raw for _, report in busy.swarm.reports()]
     assert len(heard) <= 64
     assert {report_of(1), report_of(2)} <= set(heard)
 
@@ -184,7 +184,7 @@ def test_a_host_that_keeps_coming_back_under_new_names_is_barred_for_a_while():
     for number in range(20):
         busy.handle(events.Connected(f"name-{number}", "one-host", None))
         busy.hear(f"name-{number}", foreign)
-    assert busy.swarm.context.counters.bans == 8
+    assert busy.swarm._state.counters.bans == 8
     busy.handle(events.Connected("elsewhere", "another-host", None))
     busy.now += mesh.BAN_SECONDS
     busy.handle(events.Connected("later", "one-host", None))

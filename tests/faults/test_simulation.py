@@ -1,11 +1,16 @@
 """The seeded fault simulation, and proof that it notices when a guard is gone."""
 
 import pytest
+from msgspec.structs import replace
 
+from p2psync.protocol import messages
+from p2psync.protocol.records import sign
+from p2psync.simulator.versions import DIGEST
 from p2psync.store import store
 from p2psync.store.memory import decoder
-from p2psync.swarm import swarm
+from p2psync.swarm import actions, events, swarm
 from p2psync.swarm.sync import history, publisher_term
+from tests.faults.busy import LOGGED, Busy
 from tests.faults.simulation import run_seed
 from tests.support import lab
 
@@ -21,8 +26,21 @@ def test_the_promises_hold_through_any_mix_of_mishaps(first):
         assert run_seed(seed)["versions checked"]
 
 
-def test_a_skip_that_is_under_way_stops_at_a_fork():
-    assert run_seed(8177)["publish_from_two_copies"]
+@pytest.mark.parametrize("is_forked", [False, True])
+def test_a_skip_that_is_under_way_stops_at_a_fork(is_forked):
+    busy = Busy("assembling")
+    busy.store.held = LOGGED[0].seal
+    busy.handle(busy.store.holding())
+    busy.keep_talking(0.25)
+    goal = LOGGED[-1].seal
+    request = next(it for it in busy.take(messages.Get, "honest") if it.key == DIGEST and it.indexes)
+    if is_forked:
+        busy.handle(events.Heard(sign(replace(goal, root=bytes(32)), lab.ROOT_KEY)))
+    for index in request.indexes:
+        busy.hear("honest", messages.SegmentData(DIGEST, index, goal.position, b"data"))
+    assert any(isinstance(it, actions.CheckSegment) for it in busy.done) != is_forked
+    busy.keep_talking(1)
+    assert any(it.key == DIGEST and it.indexes for it in busy.take(messages.Get)) != is_forked
 
 
 def test_a_seed_replays_exactly():

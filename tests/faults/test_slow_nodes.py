@@ -33,7 +33,7 @@ class PinningNode(LabNode):
         self.asked_pins = 0
         super().__init__(lab, name, peers, listens, None)
         self.pins = Pins(self.replica, ROOT)
-        self.planner = self.swarm.planner
+        self.planner = self.swarm._planner
 
     def _carry_out(self, action):
         now = self.lab.now
@@ -64,9 +64,9 @@ class Training(Lab):
     def join(self, name, peers, rate=None):
         """A node with a rate does not listen, and hears of no other peers than these."""
         self.nodes[name] = node = PinningNode(self, name, peers, listens=rate is None)
-        node.swarm.context.download_limit.rate = rate
+        node.swarm._state.download_limit.rate = rate
         if rate is not None:
-            node.swarm.mesh.handle_peers = lambda neighbour, message: None
+            node.swarm._mesh.handle_peers = lambda neighbour, message: None
         return node
 
     def train(self, steps):
@@ -87,8 +87,8 @@ class Training(Lab):
 
     def train_until_pinned(self, node):
         """Returns the neighbour whose pin it is fetching."""
-        context = node.swarm.context
-        self.train_until(lambda: context.pin and node.swarm.segments.remaining > len(SHAPES) // 2)
+        context = node.swarm._state
+        self.train_until(lambda: context.pin and node.swarm._segments.remaining > len(SHAPES) // 2)
         return node.links[context.pin.peer]
 
 
@@ -123,9 +123,9 @@ def test_a_slow_node_gets_one_whole_version_after_another(tmp_path, small_world,
         base = source._snapshot.base_position
         chunks = slow.counters.chunks_received
         lab.train_until_pinned(slow)
-        pinned = slow.swarm.context.tip.version
+        pinned = slow.swarm._state.tip.version
         assert slow.version == (before if name == "slow" else 0)  # clients keep the old one
-        assert not slow.swarm.context.takes_pushes
+        assert not slow.swarm._state.takes_pushes
         if turn == 1:
             lab.weights.masters["renamed"] = lab.weights.masters.pop("layer.0")
         lab.train_until_skip(slow)
@@ -136,7 +136,7 @@ def test_a_slow_node_gets_one_whole_version_after_another(tmp_path, small_world,
     assert slow.planner.shortfall.published == pytest.approx(lab.trainer.replica.held.patch_bytes / INTERVAL, rel=0.5)
     assert slow.replica._snapshot.size < 3.2 * slow.replica.tip.weights.table.size
     lab.converge()
-    slow.swarm.context.download_limit.rate, segments = None, slow.counters.segments_received
+    slow.swarm._state.download_limit.rate, segments = None, slow.counters.segments_received
     lab.train(3)
     assert (slow.version, slow.counters.segments_received) == (lab.trainer.version, segments)
     assert slow.planner.shortfall is None
@@ -188,8 +188,8 @@ def test_a_pin_that_fails_is_taken_again_elsewhere(tmp_path, small_world, fault)
         keeper.pins = Pins(keeper.replica, ROOT)
     else:
         lab.tamper = hold_back
-    lab.train_until(lambda: (pin := slow.swarm.context.pin) and pin.peer != keeper.id, 7 if fault == "restart" else 25)
-    pinned = slow.swarm.context.pin.seal.position.version
+    lab.train_until(lambda: (pin := slow.swarm._state.pin) and pin.peer != keeper.id, 7 if fault == "restart" else 25)
+    pinned = slow.swarm._state.pin.seal.position.version
     lab.train_until(lambda: slow.version == pinned)
 
 
@@ -197,7 +197,7 @@ def test_a_pin_outlasts_a_broken_connection(tmp_path, small_world):
     lab = Training(tmp_path)
     slow = lab.join("slow", ["trainer"], SLOW)
     lab.train_until_pinned(slow)
-    pinned = slow.swarm.context.tip.version
+    pinned = slow.swarm._state.tip.version
     slow._hang_up(lab.trainer.id)
     slow.handle(events.Disconnected(lab.trainer.id))
     lab.train_until(lambda: slow.version)
@@ -256,7 +256,7 @@ def test_a_manifest_that_comes_late_still_counts(tmp_path, small_world):
         return lab.after(9.5, lambda: receiver.deliver(sender.id, message))
 
     lab.tamper, late = delay, lab.join("late", "abcd", 1e7)
-    late.swarm.exchange.want = lambda transfers: None  # so that it needs the manifest
+    late.swarm._chunks.want = lambda transfers: None  # so that it needs the manifest
     lab.run(20, until=lambda: late.version)
 
 

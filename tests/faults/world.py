@@ -1,13 +1,14 @@
 """A lab whose nodes can be any kind of trainer, and that checks the promises whenever a node's weights move."""
 
 import errno
-from collections import Counter
+from collections import Counter, deque
 
 from p2psync.protocol.records import NOTHING, Part, Seal
 from p2psync.store.archive import Archive
 from p2psync.store.home.home import Home
-from p2psync.swarm import events
-from tests.support.lab import ROOT, Lab, LabNode, author, holds
+from p2psync.swarm import actions, events
+from p2psync.swarm.config import TermConfig
+from tests.support.lab import ROOT, Lab, LabNode, draft_of, encode, holds
 
 
 class Killed(Exception):
@@ -43,7 +44,7 @@ class Host(LabNode):
         self.is_relay = is_relay
         self._takeover = takeover
         self.held = NOTHING
-        self.is_in_office = False
+        self._steps = deque()
         self.is_disk_full = False
         super().__init__(world, name, peers, True, base)
 
@@ -65,14 +66,15 @@ class Host(LabNode):
         store.record = record_if_there_is_room
         return store
 
-    def start(self):
-        if self.credentials is not None:
-            reserved = self.replica.home.position("reserved")
-            self.tenure = self.swarm.appoint(
-                self.credentials, reserved, self._takeover, is_guest=self.name != "trainer1"
-            )
-            self.lab.after(0.05, self._take_office)
-        super().start()
+    def term_config(self):
+        if self.credentials is None:
+            return None
+        reserved = self.replica.home.position("reserved")
+        return TermConfig(self.credentials, reserved, self._takeover, is_guest=self.name != "trainer1")
+
+    @property
+    def term(self):
+        return self.swarm.term_status()
 
     def can_reach(self, other):
         return (self.name in self.lab.cut_off) == (other.name in self.lab.cut_off)
@@ -94,41 +96,45 @@ class Host(LabNode):
 
     def handle(self, event):
         super().handle(event)
-        assert self.swarm.history.fork is None or self.lab.may_fork, "it reports a fork where there is none"
+        assert self.swarm._history.fork is None or self.lab.may_fork, "it reports a fork where there is none"
 
     def publish(self, state, dies_at=None):
         """The seal, or the error that a caller would get. `dies_at` is the kind of record that is never sent."""
-        self.lab.run(until=lambda: self.is_in_office or self.tenure.obstacle() is not None)
-        if (obstacle := self.tenure.obstacle()) is not None:
-            return obstacle
-        last = self.tenure.last_used(self.replica.floor)
-        position = last._replace(version=last.version + 1)
-        handed_out = self.lab.reserved.setdefault(self.name, set())
-        assert position not in handed_out, "a number was used twice"
-        handed_out.add(position)
-        self._reserve(position)
-        return self._seal(state, position, dies_at)
+        self.lab.run(until=lambda: self.term.is_active or self.term.obstacle is not None)
+        if not self.term.is_active:
+            return self.term.obstacle
+        draft, changes = draft_of(self.replica, state)
+        attempt = self.lab.random.randbytes(16)
+        self.handle(events.PublishRequested(attempt, self.replica.held, self.replica.floor, draft.table.size))
+        if isinstance(self._steps[0], actions.Reserve):
+            handed_out = self.lab.reserved.setdefault(self.name, set())
+            assert self._steps[0].position not in handed_out, "a number was used twice"
+            handed_out.add(self._steps[0].position)
+        return self._take_steps(state, draft, changes, dies_at)
 
-    def _take_office(self):
+    def _carry_out(self, action):
+        if isinstance(action, actions.BeginTerm):
+            self.lab.after(0, self._begin_term)
+        elif isinstance(action, actions.PublishStep):
+            self._steps.append(action)
+        else:
+            super()._carry_out(action)
+
+    def _begin_term(self):
         if not self.is_running:
             return
-        if not self.tenure.is_ready(self.swarm.mesh.untried()):
-            self.lab.after(0.25, self._take_office)
-            return
-        if (position := self.tenure.handover()) is not None and self.tenure.obstacle() is None:
-            self._reserve(self.tenure.last_used(self.replica.floor))
-            self._seal(self.lab.signed[self.replica.held.digest], position)
+        self.handle(events.HandoverRequested(self.lab.random.randbytes(16), self.replica.held, self.replica.floor))
+        if self._steps:
+            state = self.lab.signed[self.replica.held.digest]
+            self._take_steps(state, *draft_of(self.replica, state))
             self.lab.seen["handovers"] += 1
-        self.is_in_office = True
+        else:
+            self.handle(events.PublishEnded())
 
-    def _reserve(self, position):
-        self.replica.home.save_position("reserved", position)
-        self.tenure.reserve(position)
+    def _take_steps(self, state, draft, changes, dies_at=None):
+        """Does to the home what the swarm says, in the order that it says."""
 
-    def _seal(self, state, position, dies_at=None):
         def announce(record):
-            if isinstance(record, Seal):
-                self.lab.signed[record.digest] = state
             if dies_at is Seal and isinstance(record, Seal):
                 raise Killed
             self.handle(events.Produced(record))
@@ -136,12 +142,24 @@ class Host(LabNode):
                 self.lab.run(0.2)  # long enough for the part to spread
                 raise Killed
 
-        attempt = self.lab.random.randbytes(16)
+        result = None
         try:
-            seal = author(self.replica, state, attempt, announce, position=position, credentials=self.credentials)
+            while self._steps:
+                match self._steps.popleft():
+                    case actions.Refuse(error):
+                        result = error
+                    case actions.Reserve(position):
+                        self.replica.home.save_position("reserved", position)
+                        self.handle(events.Reserved())
+                    case actions.Encode(header, parent, key):
+                        sealed = encode(self.replica, draft, changes, header, parent, key, announce)
+                        self.lab.signed[sealed.seal.digest] = state
+                        announce(sealed.seal)
+                    case actions.CommitDraft():
+                        self._report(self.jobs.commit(draft, sealed))
+                        result = sealed.seal
         except Killed:
             self.stop()
             return None
-        self.jobs.is_maintained = False
-        self._report([self.replica.state()])
-        return seal
+        self.handle(events.PublishEnded())
+        return result

@@ -33,7 +33,7 @@ def wire(data):
         with suppress(Error):
             records.open_record(raw, VERSIONS.root_key)
         with suppress(Error):
-            records.open_report(raw, busy.swarm.swarm_id)
+            records.open_report(raw, records.swarm_id(VERSIONS.root_key))
         with suppress(Error):
             message = messages.decode_message(raw)
         if message is not None:

@@ -18,7 +18,7 @@ from p2psync.store.home.home import Home
 from p2psync.swarm import events
 from tests.faults.world import World
 from tests.support.crowd import key_of
-from tests.support.lab import ROOTS
+from tests.support.lab import ROOT, ROOTS
 from tests.support.processes import PATIENCE, eventually, free_port
 from tests.support.weights import Run
 
@@ -27,7 +27,7 @@ pytestmark = pytest.mark.usefixtures("no_fsync")
 
 def rows_at(host):
     """By name, what each node holds and serves."""
-    roster = Roster(host.swarm.reporter, host.swarm.history, None)
+    roster = Roster(host.swarm, None)
     names = {node.id: name for name, node in host.lab.nodes.items()}
     return {names.get(row.id): (row.version, row.serving) for row in roster.rows(host.lab.now, 0).heard}
 
@@ -36,7 +36,7 @@ def tell(host, seal, serial, is_marked=True, reason=Reason.NONE):
     """A report that arrives ahead of any other news. One with no marks is as release 0.1.0 makes it."""
     key = key_of(1)
     mark = seal.mark if is_marked else b""
-    report = Report(b"", host.swarm.swarm_id, records.public_key_of(key), serial, seal.position, 0)
+    report = Report(b"", records.swarm_id(ROOT), records.public_key_of(key), serial, seal.position, 0)
     report = replace(report, serving=seal.position, held_mark=mark, serving_mark=mark)
     report = replace(report, vitals=Vitals(condition=Condition(reason)))
     host.handle(events.Received(next(iter(host.links)), messages.Reports([records.sign(report, key).raw])))
@@ -72,7 +72,7 @@ def test_the_other_branch_does_not_count_before_the_fork_is_known(split):
     patches = RecentPatches()
     patches.note_held(split.own, trainer.replica.current.weights.table)
     patches.begin(split.own.position, {records.public_key_of(key_of(1))}, split.now)
-    trainer.swarm.reporter.on_report = lambda report: patches.note_report(report, split.now)
+    trainer.on_report = lambda report: patches.note_report(report, split.now)
     assert tell(trainer, split.first, 1) == tell(trainer, split.first, 2, is_marked=False) == (1, 1)
     assert tell(trainer, split.other, 3) == (0, 0)
     assert tell(trainer, split.other, 4, is_marked=False, reason=Reason.FORK) == (0, 0)
@@ -80,14 +80,14 @@ def test_the_other_branch_does_not_count_before_the_fork_is_known(split):
     assert patches.infos()[0].spread.reached == 0
     assert tell(trainer, split.own, 7) == tell(trainer, split.own, 8, is_marked=False) == (2, 2)
     assert patches.infos()[0].spread.reached == 1
-    assert trainer.swarm.history.fork is None
+    assert trainer.swarm.status().fork is None
 
 
 def test_the_other_branch_does_not_count_in_a_fork_nor_after_the_takeover(split):
     trainer = split.nodes["trainer1"]
     theirs = split.nodes["theirs"]
     split.split([])
-    split.run(until=lambda: "theirs" in rows_at(trainer) and trainer.swarm.history.fork)
+    split.run(until=lambda: "theirs" in rows_at(trainer) and trainer.swarm.status().fork)
     assert rows_at(trainer) == {"ours": (2, 2), "theirs": (0, 0)}
     assert tell(trainer, split.other, 1, is_marked=False) == (0, 0)
 
@@ -106,9 +106,9 @@ def test_the_other_branch_does_not_count_in_a_fork_nor_after_the_takeover(split)
 def test_a_replaced_trainer_does_not_count_its_successors_versions(split):
     trainer = split.nodes["trainer1"]
     heir = split.start("heir", ["ours"], credentials=ROOTS, takeover=True)
-    split.run(until=lambda: heir.is_in_office)
+    split.run(until=lambda: heir.term.is_active)
     seal = heir.publish(split.step())
-    split.run(until=lambda: trainer.swarm.history.head == seal)
+    split.run(until=lambda: trainer.swarm._history.head == seal)
     assert trainer.held.term == NOTHING.term
     assert tell(trainer, seal, 1) == (0, 0)
 

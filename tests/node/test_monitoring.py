@@ -31,8 +31,8 @@ from p2psync.protocol.conditions import MAX_CAUSE_BYTES, MAX_NAME_BYTES, Conditi
 from p2psync.protocol.records import Position
 from p2psync.store.home.disk_budget import CompactionNeededError, DiskLimitError
 from p2psync.swarm import actions, events
-from p2psync.swarm.state.swarm_state import Counters
-from tests.faults.busy import LOGGED, Busy
+from p2psync.swarm.status import Counters
+from tests.faults.busy import LOGGED, SWARM_ID, Busy
 from tests.support.crowd import crowd, key_of, report_from
 from tests.support.manual import ROOT, blocks
 
@@ -46,9 +46,9 @@ class Trainer:
         self.busy = Busy("seeding")
         self.patches = RecentPatches()
         swarm = self.busy.swarm
-        self.swarm = swarm.swarm_id
-        self.roster = roster.Roster(swarm.reporter, swarm.history, self.patches.note_silence)
-        swarm.reporter.on_report = self._note
+        self.swarm = SWARM_ID
+        self.roster = roster.Roster(swarm, self.patches.note_silence)
+        self.busy.on_report = self._note
 
     def _note(self, report):
         self.roster.note_report(report, self.busy.now)
@@ -143,7 +143,7 @@ def test_the_time_to_spread_counts_the_nodes_that_were_there_and_stay():
     seal = LOGGED[-1].seal
     for number in range(5):
         trainer.hear(number, HEAD - 1)
-    trainer.patches.begin(seal.position, {report.key for _, report in trainer.busy.swarm.reporter.recent()}, 100.0)
+    trainer.patches.begin(seal.position, {report.key for _, report in trainer.busy.swarm.reports()}, 100.0)
     trainer.patches.note_held(seal, TABLE)
     for number in (99, 0, 1, 2, 3):  # a newcomer, and all but one of the five
         trainer.busy.keep_talking(2)
@@ -185,10 +185,10 @@ def test_the_largest_report_fits_its_limit_and_new_vitals_cause_none():
 
     busy.keep_talking(1)
     busy.take(messages.Reports)
-    busy.swarm.reporter.vitals = lambda: Vitals(condition=Condition(Reason.LEASE, int(busy.now)))
+    busy.vitals = lambda: Vitals(condition=Condition(Reason.LEASE, int(busy.now)))
     busy.keep_talking(10)
     sent = [raw for message in busy.take(messages.Reports) for raw in message.reports]
-    assert [records.open_report(raw, busy.swarm.swarm_id).vitals.condition.reason for raw in sent] == [Reason.LEASE] * 2
+    assert [records.open_report(raw, SWARM_ID).vitals.condition.reason for raw in sent] == [Reason.LEASE] * 2
 
 
 def test_a_thousand_peers_that_come_and_go_are_routine():
@@ -204,15 +204,15 @@ def test_a_node_reports_the_gravest_reason_that_applies(monkeypatch):
     monkeypatch.setattr("trio.current_time", lambda: 100.0)
 
     def condition(busy, trouble=None, blocked_since=math.inf, is_repairing=False, mirror=None):
-        jobs = SimpleNamespace(trouble=trouble, is_repairing=is_repairing)
+        jobs = SimpleNamespace(last_error=trouble, is_repairing=is_repairing)
         worker = SimpleNamespace(jobs=jobs, leases=SimpleNamespace(blocking_since=blocked_since))
-        driver = SimpleNamespace(swarm=busy.swarm, worker=worker, author=None, mirror=mirror)
-        return condition_of(driver, has_engine=False)
+        driver = SimpleNamespace(worker=worker, author=None, mirror=mirror)
+        return condition_of(driver, busy.swarm.status(), has_engine=False)
 
     busy = Busy()
     assert condition(busy).reason == Reason.FETCHING_PATCH
     assert condition(busy, blocked_since=80) == (Reason.LEASE, 20, 0)
-    assert condition(busy, mirror=SimpleNamespace(node_problem=lambda _: "it is down")).reason == Reason.MIRROR
+    assert condition(busy, mirror=SimpleNamespace(node_problem=lambda *_: "it is down")).reason == Reason.MIRROR
     for trouble, reason in [
         (OSError(errno.ENOSPC, ""), Reason.DISK_FULL),
         (OSError(errno.EDQUOT, ""), Reason.DISK_LIMIT),
@@ -222,11 +222,11 @@ def test_a_node_reports_the_gravest_reason_that_applies(monkeypatch):
         (p2psync.FormatError(), Reason.ERROR),
     ]:
         assert condition(busy, trouble, blocked_since=80).reason == reason
-    busy.swarm.history.fork = LOGGED[-1].seal, LOGGED[-1].seal
+    busy.swarm._history.fork = LOGGED[-1].seal, LOGGED[-1].seal
     assert condition(busy, OSError(errno.ENOSPC, "")) == (Reason.FORK, HEAD, 0)
 
     busy = Busy("assembling")
-    segments = busy.swarm.context.holding.segments
+    segments = busy.swarm.status().store.segments
     assert condition(busy) == (Reason.FETCHING_WEIGHTS, 0, segments)
     assert condition(busy, is_repairing=True) == (Reason.DAMAGED, segments, segments)
 

@@ -10,7 +10,7 @@ from p2psync.node.identity import first_serial
 from p2psync.node.monitoring.roster import TWIN_WORDS, Roster
 from p2psync.protocol import messages, records
 from p2psync.store.home.home import Home
-from tests.faults.busy import IDENTITY, Busy
+from tests.faults.busy import IDENTITY, SWARM_ID, Busy
 from tests.support.crowd import report_from
 from tests.support.processes import LOOPBACK, PATIENCE, eventually, read_until, without_addresses
 from tests.support.weights import Run, assert_same
@@ -24,13 +24,13 @@ def copy_home(nodes, name, copy):
 
 def own_report(busy, serial, is_contested=False):
     key = records.public_key_of(IDENTITY)
-    report = records.Report(b"", busy.swarm.swarm_id, key, serial, records.NOTHING, 0, is_contested=is_contested)
+    report = records.Report(b"", SWARM_ID, key, serial, records.NOTHING, 0, is_contested=is_contested)
     return records.sign(report, IDENTITY).raw
 
 
 def reports_of(busy):
     sent = [raw for message in busy.take(messages.Reports) for raw in message.reports]
-    return [records.open_report(raw, busy.swarm.swarm_id) for raw in sent]
+    return [records.open_report(raw, SWARM_ID) for raw in sent]
 
 
 def test_a_run_outranks_the_last_whatever_the_clock_says(monkeypatch):
@@ -60,14 +60,14 @@ def test_a_node_overtakes_an_earlier_run_and_knows_a_twin_by_its_answer():
     (second,) = reports_of(busy)
     assert second.serial > 10**12 and second.is_contested
     busy.hear("honest", messages.Outdated(second.raw))  # any member can replay that
-    assert not busy.swarm.reporter.has_twin
+    assert not busy.swarm.status().has_twin
     busy.hear("honest", messages.Outdated(own_report(busy, 10**13, is_contested=True)))
-    assert busy.swarm.reporter.has_twin
+    assert busy.swarm.status().has_twin
 
 
 def test_word_of_a_lost_report_goes_back_its_way_once():
     busy = Busy()
-    lower, higher = (report_from(1, busy.swarm.swarm_id, 1, serial).raw for serial in (5, 10**9))
+    lower, higher = (report_from(1, SWARM_ID, 1, serial).raw for serial in (5, 10**9))
     busy.hear("other", messages.Reports([lower]))
     for _ in range(3):
         busy.hear("honest", messages.Outdated(higher))
@@ -82,8 +82,8 @@ def test_twins_that_cannot_part_are_named_and_a_restart_is_not(both_run):
     busy = Busy("seeding")
     for turn in range(3):
         for peer, serial in [("honest", 10**9 + turn * both_run), ("other", 5 + turn)]:
-            busy.hear(peer, messages.Reports([report_from(1, busy.swarm.swarm_id, 1, serial).raw]))
-    (row,) = Roster(busy.swarm.reporter, busy.swarm.history, None).rows(busy.now, 0).heard
+            busy.hear(peer, messages.Reports([report_from(1, SWARM_ID, 1, serial).raw]))
+    (row,) = Roster(busy.swarm, None).rows(busy.now, 0).heard
     assert (row.explanation == TWIN_WORDS) == both_run
 
 

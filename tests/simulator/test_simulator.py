@@ -75,7 +75,7 @@ def test_a_tiny_patch_is_pushed_to_all_neighbours_at_once():
 
 def test_latecomers_and_early_nodes_end_with_as_many_neighbours():
     run, _ = finished(swarm(Group(count=50), patch_mb=0.01))
-    degrees = [len(node.swarm.context.neighbours) for node in (run.source, *run.lives)]
+    degrees = [len(node.swarm._state.neighbours) for node in (run.source, *run.lives)]
     assert mesh.USUAL_NEIGHBOURS - 2 <= min(degrees) <= max(degrees) <= 1.5 * mesh.USUAL_NEIGHBOURS
 
 
@@ -83,14 +83,14 @@ def test_a_fast_node_takes_more_neighbours():
     slow = Group(count=24, uplink=5 * MBIT, rtt=0.02)
     fast = Group(count=1, uplink=200 * MBIT, rtt=0.02)
     run, _ = finished(swarm(slow, fast, patch_mb=5))
-    assert len(list(run.lives)[-1].swarm.context.neighbours) > 1.5 * mesh.USUAL_NEIGHBOURS
+    assert len(list(run.lives)[-1].swarm._state.neighbours) > 1.5 * mesh.USUAL_NEIGHBOURS
 
 
 @pytest.mark.parametrize(("loss", "least", "most"), [(0.01, 9, 16), (0, 1, 1)])
 def test_connections_are_added_only_where_they_help(loss, least, most):
     link = Group(count=1, uplink=100 * MBIT, rtt=0.1 if loss else 0.001, loss=loss)
     run, _ = finished(swarm(link, patch_mb=30))
-    assert least <= next(iter(run.source.swarm.context.neighbours.values())).connections <= most
+    assert least <= next(iter(run.source.swarm._state.neighbours.values())).connections <= most
 
 
 def test_the_end_that_was_dialled_and_the_end_that_dialled_can_both_widen():
@@ -110,7 +110,7 @@ def test_nodes_behind_nat_meet_at_one_public_node_and_find_the_others():
     hidden = Group(count=14, nat=True)
     run, _ = finished(swarm(hidden, Group(count=2), patch_mb=1))
     public = {node.id for node in run.lives if not node.group.nat}
-    assert all(node.swarm.context.neighbours.keys() == public for node in run.lives if node.group.nat)
+    assert all(node.swarm._state.neighbours.keys() == public for node in run.lives if node.group.nat)
 
 
 def test_every_node_can_be_replaced_many_times_over(monkeypatch):
@@ -119,7 +119,7 @@ def test_every_node_can_be_replaced_many_times_over(monkeypatch):
     scenario = swarm(fleet, source=Group(rtt=0.02), patch_mb=0.05, model=3_000_000, patches=12, step=6)
     run, result = finished(scenario)
     assert len(result.newcomers.seconds) > 20
-    known = {contact.peer for contact in run.source.swarm.mesh.contacts.by_address.values()}
+    known = {contact.peer for contact in run.source.swarm._mesh.contacts.by_address.values()}
     assert len(known) <= 16
     assert list(run.lives)[-1].id in known
 
@@ -152,7 +152,7 @@ def test_dropped_messages_damage_and_resets_only_delay_a_swarm(seed):
     run, result = finished(swarm(old, new, patch_mb=1, model=20_000_000, patches=3, step=3, seed=seed, **faults))
     assert result.retransmissions > 0
     run.clock.run_until(run.clock.now + 60)
-    assert [node.swarm.context.uplink.bytes_in_flight for node in (run.source, *run.lives)] == [0] * 7
+    assert [node.swarm._state.uplink.bytes_in_flight for node in (run.source, *run.lives)] == [0] * 7
 
 
 def test_a_crowd_of_newcomers_feeds_itself():
@@ -188,9 +188,9 @@ def test_a_relay_with_too_many_neighbours_keeps_its_routes_to_the_trainer():
     run.clock.run_until(15)
     relay = next(iter(run.lives)).swarm
     for _ in range(100):
-        relay.context.neighbours[run.source.id].status = structs.replace(Status(hops=0), neighbours=12)
+        relay._state.neighbours[run.source.id].status = structs.replace(Status(hops=0), neighbours=12)
         run.clock.run_until(run.clock.now + 0.05)
-        assert run.source.id in relay.context.neighbours
+        assert run.source.id in relay._state.neighbours
 
 
 def test_a_trainer_that_goes_silent_causes_no_storm():

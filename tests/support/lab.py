@@ -13,6 +13,7 @@ from p2psync.node.net.fault_injection import FaultInjector
 from p2psync.options.node_settings import FaultSettings
 from p2psync.protocol import messages
 from p2psync.protocol.addresses import address_at
+from p2psync.protocol.conditions import Vitals
 from p2psync.protocol.credentials import Credentials
 from p2psync.protocol.records import NOTHING, Header, hash_chunk, public_key_of, swarm_id
 from p2psync.store.home.evidence import load_evidence, save_evidence
@@ -38,21 +39,32 @@ def open_replica(folder, base=None):
     return Replica(home, ROOT, 1, None if base is None else TensorSource(base))
 
 
-def author(replica, state, attempt, announce=lambda record: None, version=None, position=None, credentials=ROOTS):
-    """What a trainer's node does with one `publish`."""
-    parent, base = replica.current or (None, None)
+def draft_of(replica, state):
+    """The draft of the next version, and the changes that lead to it."""
+    base = None if replica.current is None else replica.current.weights
     capture = Capture(base, replica.home.scratch, 1)
     capture.add(source_pieces(TensorSource(state)))
     table, changes, _ = capture.finish()
+    return Draft(base, table, replica.home.scratch, changes), changes
+
+
+def encode(replica, draft, changes, header, parent, key, announce):
+    """Writes the patch and its seal into the log, and announces each part."""
+    patch = replica.log.arriving(header.attempt)
+    sealed = PatchEncoder(draft, changes, patch, 1).encode(header, parent, None, key, announce)
+    replica.record(sealed, patch)
+    return sealed
+
+
+def author(replica, state, attempt, announce=lambda record: None, version=None, position=None, credentials=ROOTS):
+    """Gives a store its next version, with no swarm to decide whether or where."""
+    parent = replica.held
+    draft, changes = draft_of(replica, state)
     last = NOTHING if parent is None else parent.position
     position = position or last._replace(version=version or last.version + 1)
-    header = Header(
-        swarm_id(ROOT), attempt, position, last, parent.root if parent else b"", table.size, credentials.raw_grant
-    )
-    draft = Draft(base, table, replica.home.scratch, changes)
-    patch = replica.log.arriving(attempt)
-    sealed = PatchEncoder(draft, changes, patch, 1).encode(header, parent, None, credentials.key, announce)
-    replica.record(sealed, patch)
+    parent_root = parent.root if parent else b""
+    header = Header(swarm_id(ROOT), attempt, position, last, parent_root, draft.table.size, credentials.raw_grant)
+    sealed = encode(replica, draft, changes, header, parent, credentials.key, announce)
     announce(sealed.seal)
     replica.commit(draft, sealed)
     return sealed.seal
@@ -98,7 +110,9 @@ class Lab:
             self.now, _, work = heapq.heappop(self._queue)
             work()
         self.now = end
-        assert not until or until(), {name: (node.version, node.swarm.context.tip) for name, node in self.nodes.items()}
+        assert not until or until(), {
+            name: (node.version, node.swarm.status().tip) for name, node in self.nodes.items()
+        }
 
     def converge(self):
         self.run(until=lambda: all(node.version == max(self.published) for node in self.nodes.values()))
@@ -119,10 +133,12 @@ class LabNode:
             listening=[address_at(name, 1)] if listens else [],
             given_peers=[address_at(peer, 1) for peer in peers],
             evidence=load_evidence(self.replica.home, ROOT),
+            term=self.term_config(),
         )
         self.swarm = Swarm(member, Random(lab.random.random()), lab.now)
         self.id = self.swarm.peer_id
-        self.counters = self.swarm.context.counters
+        self.counters = self.swarm._state.counters
+        self.on_report = lambda report: None
         self.links = {}
         self.received = []
         self.received_bytes = 0
@@ -136,6 +152,9 @@ class LabNode:
     @property
     def role(self):
         return "trainer" if self.name == "trainer" else "follower"
+
+    def term_config(self):
+        return None
 
     def open_store(self, base):
         return open_replica(self.lab.folder / self.name, base)
@@ -229,6 +248,12 @@ class LabNode:
                 save_evidence(self.replica.home, seals)
             case actions.GossipSeal():
                 pass  # all of it is lost: correctness must not rest on it
+            case actions.MeasureVitals():
+                self.handle(events.VitalsMeasured(Vitals()))
+            case actions.ReportReceived(report):
+                self.on_report(report)
+            case actions.StatusChanged():
+                pass
             case _:
                 self._queue.append(action)
                 self.lab.after(self.lab.random.uniform(0, 0.02), self._work)

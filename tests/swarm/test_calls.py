@@ -80,7 +80,7 @@ def test_calls_that_queue_behind_each_other_on_a_slow_link_are_not_lost(world):
 
 
 def test_calls_keep_to_the_limit_on_uploads(world):
-    world.trainer.swarm.context.upload_limit.rate, started = 1e5, world.now
+    world.trainer.swarm._state.upload_limit.rate, started = 1e5, world.now
     call(world, bytes(1_000_000))
     world.run(until=lambda: performed(world))
     assert 9 < world.now - started < 12

@@ -63,11 +63,7 @@ def test_converges_under_loss_duplication_reordering_and_churn(tmp_path, seed):
         trainer.publish(run.step(random.choice([3e-7, BIG_STEP, 1e-3])) if step else start)
         lab.run(random.choice([0.01, 0.2, 1.5]))
     lab.converge()
-    lab.run(
-        until=lambda: (
-            sum(report.held.version == 14 for _, report in trainer.swarm.reporter.recent()) >= len(lab.nodes) - 1
-        )
-    )
+    lab.run(until=lambda: sum(report.held.version == 14 for _, report in trainer.swarm.reports()) >= len(lab.nodes) - 1)
 
 
 def test_chunks_are_forwarded_before_the_patch_is_whole(tmp_path):
@@ -81,7 +77,7 @@ def test_chunks_are_forwarded_before_the_patch_is_whole(tmp_path):
     assert middle.version == 0
     lab.converge()
     assert trainer.id not in last.links
-    lab.run(until=lambda: [report.held.version for _, report in trainer.swarm.reporter.recent()] == [1, 1])
+    lab.run(until=lambda: [report.held.version for _, report in trainer.swarm.reports()] == [1, 1])
 
 
 def test_a_late_chunk_is_asked_from_another_neighbour(tmp_path):
@@ -129,7 +125,7 @@ def test_redialling_backs_off_to_ten_seconds_and_says_why(tmp_path):
     gaps = [later - earlier for earlier, later in pairwise(dials)]
     assert gaps[0] < 1
     assert 5 < max(gaps) < 10.5
-    assert node.swarm.mesh.problem() == ("no peer can be reached (/dns/trainer/tcp/1: connection refused)", False)
+    assert node.swarm._mesh.problem() == ("no peer can be reached (/dns/trainer/tcp/1: connection refused)", False)
     lab.add("trainer")
     lab.run(11, until=lambda: node.links)
 
@@ -137,7 +133,7 @@ def test_redialling_backs_off_to_ten_seconds_and_says_why(tmp_path):
 def test_a_silent_neighbour_is_dropped(tmp_path):
     lab, _, trainer = started(tmp_path)
     lab.tamper = lambda sender, receiver, message: None
-    lab.run(40, until=lambda: not trainer.swarm.context.neighbours)
+    lab.run(40, until=lambda: not trainer.swarm._state.neighbours)
 
 
 def test_a_full_node_points_a_newcomer_to_others(tmp_path, monkeypatch):
@@ -148,8 +144,8 @@ def test_a_full_node_points_a_newcomer_to_others(tmp_path, monkeypatch):
         lab.add(name, ["trainer"], listens=name == "a")
     lab.run(3)
     refusal = trainer.swarm.handle(events.Connected("newcomer", "newcomer", None), lab.now)
-    assert [type(action).__name__ for action in refusal] == ["Send", "Disconnect"]
-    assert [(lead.peer, lead.addresses) for lead in refusal[0].message.others] == [
+    assert [type(action).__name__ for action in refusal] == ["StatusChanged", "Send", "Disconnect"]
+    assert [(lead.peer, lead.addresses) for lead in refusal[1].message.others] == [
         (lab.nodes["a"].id, ["/dns/a/tcp/1"])
     ]
 
@@ -310,7 +306,7 @@ def test_forged_and_foreign_records_get_a_ban(tmp_path):
     for sender, record in [(trainer, forged), (lab.nodes["b"], foreign)]:
         a.deliver(sender.id, messages.Records([record.raw]))
         assert sender.id not in a.links
-    assert a.swarm.history.head == seal
+    assert a.swarm._history.head == seal
 
 
 def test_a_replayed_version_moves_nothing(tmp_path):
@@ -320,7 +316,7 @@ def test_a_replayed_version_moves_nothing(tmp_path):
     replay = [part.raw for part in trainer.replica.log.find(old.attempt).parts] + [old.raw]
     assert a.swarm.handle(events.Received(trainer.id, messages.Records(replay)), lab.now) == []
     lab.run(5)
-    assert (a.version, a.swarm.history.head.position.version, a.swarm.exchange.transfers) == (3, 3, {})
+    assert (a.version, a.swarm._history.head.position.version, a.swarm._chunks.transfers) == (3, 3, {})
 
 
 def test_a_false_manifest_gets_a_ban(tmp_path):
@@ -349,11 +345,11 @@ def test_a_trainer_that_dies_halfway_leaves_litter_and_no_fork(tmp_path):
     with pytest.raises(InterruptedError):
         trainer.publish(run.step(BIG_STEP))
     assert a.version == 1
-    assert a.swarm.exchange.transfers
+    assert a.swarm._chunks.transfers
     trainer.stop()
     lab.add("trainer", ["a"]).publish(run.step())
     lab.converge()
-    assert a.swarm.exchange.transfers == {}
+    assert a.swarm._chunks.transfers == {}
 
 
 def test_a_tiny_last_part_does_not_make_a_patch_pass_for_small(tmp_path):
@@ -403,8 +399,8 @@ def test_a_pushed_chunk_that_overtakes_its_part_is_kept(tmp_path):
         return None
 
     lab.tamper = hold_back_the_control_stream
-    worker.swarm.context.throughput = Throughput()
+    worker.swarm._state.throughput = Throughput()
     trainer.publish(run.step())
     lab.converge()
     assert (worker.counters.retransmissions, worker.counters.duplicates) == (0, 0)
-    assert worker.swarm.context.throughput.bytes_per_second > 0
+    assert worker.swarm._state.throughput.bytes_per_second > 0

@@ -104,7 +104,7 @@ def test_a_node_that_knows_of_a_new_key_takes_no_weights_signed_with_the_old_one
     unseen = author(
         open_replica(tmp_path / "trainer"), run.step(), bytes(16), position=Position(1, 0, 1), credentials=granted(1)
     )
-    newcomer.swarm.history.add([unseen])
+    newcomer.swarm._history.add([unseen])
 
     def hide_the_news(sender, receiver, message):
         if isinstance(message, messages.Status) and sender is thief:
@@ -128,12 +128,12 @@ def test_a_restart_does_not_forget_that_the_weights_came_from_a_replaced_key(tmp
     thief.stop()
     handover = seal_at((1, 0, 1), honest, granted(1))
     worker.handle(events.Heard(seal_at((1, 0, 2), handover, granted(1))))
-    assert not worker.swarm.history.is_revoked(stolen)  # for all that it knows, it is only behind
+    assert not worker.swarm.is_revoked(stolen)  # for all that it knows, it is only behind
     worker.handle(events.Heard(handover))
-    assert worker.swarm.history.is_revoked(stolen)
+    assert worker.swarm.is_revoked(stolen)
     worker.stop()
 
-    history = world.start("worker").swarm.history
+    history = world.start("worker").swarm._history
     assert history.is_revoked(stolen) and not history.is_revoked(honest)
     history.add([seal_at((2, 0, 2), stolen, granted(2))])  # a later key may still choose to build on them
     assert not history.is_revoked(stolen)
@@ -181,6 +181,6 @@ def test_a_takeover_does_not_take_an_empty_worker_for_the_swarm(orphaned):
 def test_a_new_key_never_signs_weights_that_may_be_a_thiefs(orphaned):
     world, _ = orphaned
     heir = world.start("heir", credentials=granted(1))
-    world.run(until=lambda: heir.is_in_office)
+    world.run(until=lambda: heir.term.is_active)
     world.run(5)
     assert heir.held == world.nodes["worker"].held == (0, 0, 3)

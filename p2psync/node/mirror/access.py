@@ -12,9 +12,9 @@ from p2psync.node.mirror.vault import Vault, describe_trouble
 from p2psync.protocol.mirror.cipher import OVERHEAD
 from p2psync.protocol.mirror.names import HEAD
 from p2psync.protocol.mirror.objects import MAX_HEAD_BYTES, MAX_INDEX_BYTES, Head, Index, open_head, open_index
-from p2psync.swarm.events import Event, Mirrored
-from p2psync.swarm.state.swarm_state import SwarmState
-from p2psync.throttling import Backoff, RateLimiter
+from p2psync.swarm.events import Direction, Event, Mirrored, MirrorTraffic
+from p2psync.swarm.swarm import Swarm
+from p2psync.throttling import Backoff
 
 logger = logging.getLogger(__name__)
 
@@ -23,17 +23,17 @@ T = TypeVar("T")
 BLOCKS_AT_ONCE = 8
 
 _THREADS = 2 * BLOCKS_AT_ONCE + 2  # a snapshot, a patch beside it, and looks at the head
-_SLICE_SECONDS = 0.04  # of a rate limit; less than a peer's piece may take at once, so peers go first
+_QUOTA_POLL_SECONDS = 0.02
 _HUNG_SECONDS = 15.0
 _FIRST_PAUSE_SECONDS = 0.5
 _MAX_PAUSE_SECONDS = 8.0
 
 
 class Access:
-    def __init__(self, vault: Vault, context: SwarmState, report: Callable[[Event], None]) -> None:
+    def __init__(self, vault: Vault, swarm: Swarm, report: Callable[[Event], None]) -> None:
         self.vault = vault
         self.invite = vault.invite
-        self._context = context
+        self._swarm = swarm
         self._report = report
         self.head: Head | None = None  # as last read or written
         self.bytes_sent = 0
@@ -52,12 +52,12 @@ class Access:
         body = await self.in_thread(partial(self.vault.read, name, most))
         self.bytes_received += len(body) + OVERHEAD
         if name != HEAD:
-            await _pay(self._context.download_limit, len(body))
+            await self._pay(Direction.DOWN, len(body))
         return await self.in_thread(partial(open_body, body))
 
     async def write(self, name: str, body: bytes) -> None:
         if name != HEAD:  # which must follow the look at the last one at once
-            await _pay(self._context.upload_limit, len(body))
+            await self._pay(Direction.UP, len(body))
         await self.in_thread(partial(self.vault.write, name, body))
         self.bytes_sent += len(body) + OVERHEAD
 
@@ -79,6 +79,19 @@ class Access:
     async def read_index(self, head: Head) -> Index:
         open_body = partial(open_index, head=head.seal, root_key=self.invite.root_key)
         return await self.read(self.vault.index_name(head), MAX_INDEX_BYTES, open_body)
+
+    async def _pay(self, direction: Direction, size: float) -> None:
+        """Waits until the user's rate limit has allowed `size` bytes.
+
+        An object goes at the link's own speed, so the limit holds on average.
+        """
+        while size > 0:
+            allowed = min(self._swarm.mirror_quota(direction, trio.current_time()), size)
+            if allowed:
+                self._report(MirrorTraffic(direction, allowed))
+                size -= allowed
+            else:
+                await trio.sleep(_QUOTA_POLL_SECONDS)
 
 
 class Trouble:
@@ -133,14 +146,3 @@ async def for_each(work: Callable[[T], Awaitable[None]], items: Iterable[T]) -> 
             nursery.start_soon(take_turns)
     if errors:
         raise errors[0]
-
-
-async def _pay(limit: RateLimiter, size: float) -> None:
-    """An object goes at the link's own speed, so the limit holds on average."""
-    while limit.rate is not None and size > 0:
-        share = limit.rate * _SLICE_SECONDS
-        if limit.allows(trio.current_time(), share):
-            limit.spend(min(share, size), trio.current_time())
-            size -= share
-        else:
-            await trio.sleep(_SLICE_SECONDS / 2)

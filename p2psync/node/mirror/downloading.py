@@ -1,5 +1,6 @@
 """Bringing one patch, or one snapshot's segments, from the mirror into the node."""
 
+import random
 from collections.abc import Callable
 from functools import partial
 
@@ -14,6 +15,7 @@ from p2psync.protocol.mirror.names import name_of
 from p2psync.protocol.records import Position, Seal
 from p2psync.swarm.actions import CheckSegment
 from p2psync.swarm.events import Event, MirroredChunks, MirroredParts, MirroredSnapshot, Outcome, SegmentChecked
+from p2psync.swarm.status import PatchProgress
 from p2psync.swarm.swarm import Swarm
 
 _SOURCE = "the mirror"  # where a peer's id would stand
@@ -29,6 +31,10 @@ class Downloads:
         self._report = report
         self._manifests = BoundedDict[bytes, Manifest](2)  # by root
 
+    def wanted_patch(self, seal: Seal) -> PatchProgress | None:
+        progress = self._swarm.patch_progress(seal.attempt)
+        return progress if progress is not None and progress.is_wanted else None
+
     async def take_patch(self, seal: Seal, may_go_on: Callable[[], bool]) -> None:
         try:
             self._worker.store.log.admit(seal.header, seal.patch_bytes)  # before a download that may be paid for
@@ -36,19 +42,22 @@ class Downloads:
             self._worker.give_up_on(seal.header, error)
             return
         access = self._access
-        transfer = self._swarm.intake.wanted(seal.attempt)
-        if transfer is None:
-            return
-        if transfer.lacks_parts:
+        progress = self.wanted_patch(seal)
+        if progress is not None and progress.lacks_parts:
             open_parts = partial(objects.open_parts, seal=seal, root_key=access.invite.root_key)
             parts = await access.read(name_of(access.invite, seal, "patch"), objects.max_parts_bytes(seal), open_parts)
             self._report(MirroredParts(parts))
-        blocks = [] if transfer.lacks_parts else objects.patch_blocks(transfer.parts)
+            progress = self.wanted_patch(seal)
+        if progress is None or progress.lacks_parts:
+            return
+        blocks = objects.patch_blocks(progress.parts)
 
         async def take(number: int) -> None:
             places = blocks[number]
-            is_wanted = self._swarm.intake.wanted(seal.attempt) is transfer
-            if is_wanted and not all(transfer.have >> index & 1 for _, index in places) and may_go_on():
+            latest = self.wanted_patch(seal)
+            if latest is None or latest.lacks_parts:
+                return
+            if not all(latest.have >> index & 1 for _, index in places) and may_go_on():
                 name = name_of(access.invite, seal, "patch", number)
                 chunks = await access.read(
                     name, objects.MAX_BLOCK_BYTES, partial(objects.open_patch_block, places=places)
@@ -90,7 +99,7 @@ class Downloads:
             is_refused |= Outcome.RETRY in outcomes
 
         # Nodes that fetch side by side then have the most to give each other.
-        await for_each(take, self._swarm.context.random.sample(range(len(blocks)), len(blocks)))
+        await for_each(take, random.sample(range(len(blocks)), len(blocks)))
         if is_refused and (trouble := self._worker.jobs.last_error) is not None:
             raise OSError(f"what it holds cannot be kept: {trouble}")
 
@@ -100,7 +109,7 @@ class Downloads:
         async with worker.write_lock:
             for segment in segments:
                 tip = worker.store.tip
-                if self._swarm.context.is_halted or tip is None or tip.seal.position < segment.position:
+                if self._swarm.is_halted or tip is None or tip.seal.position < segment.position:
                     return {Outcome.RETRY}
                 if tip.weights.has(segment.index):
                     continue

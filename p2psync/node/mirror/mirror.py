@@ -12,7 +12,9 @@ from p2psync.node.mirror.writer import Writer
 from p2psync.node.storage.executor import StoreExecutor
 from p2psync.node.storage.version_writer import VersionWriter
 from p2psync.protocol.records import NOTHING, Position
+from p2psync.swarm.actions import MirrorVerdict
 from p2psync.swarm.events import Event
+from p2psync.swarm.status import SwarmStatus
 from p2psync.swarm.swarm import Swarm
 
 
@@ -28,7 +30,7 @@ class Mirror:
         nursery: trio.Nursery,
     ) -> None:
         """`news` returns when the node's state has changed, or after a moment."""
-        self._access = Access(vault, swarm.context, report)
+        self._access = Access(vault, swarm, report)
         self._swarm = swarm
         self._nursery = nursery
         self._reader = Reader(self._access, swarm, worker, report, news)
@@ -38,6 +40,9 @@ class Mirror:
         for task in filter(None, [self._reader, self._writer]):
             self._nursery.start_soon(task.run)
 
+    def note_verdict(self, verdict: MirrorVerdict) -> None:
+        self._reader.verdict = verdict
+
     @property
     def traffic(self) -> tuple[int, int]:
         return self._access.bytes_sent, self._access.bytes_received
@@ -45,15 +50,14 @@ class Mirror:
     def info(self) -> MirrorInfo:
         access = self._access
         position = self._position
-        version = 0 if self._swarm.history.is_superseded(position) else position.version
+        version = 0 if self._swarm.is_superseded(position) else position.version
         return MirrorInfo(str(access.vault.location), version, access.bytes_sent, access.bytes_received, self._problem)
 
-    def node_problem(self, with_peers: str | None) -> str | None:
+    def node_problem(self, status: SwarmStatus, with_peers: str | None) -> str | None:
         """A node that the mirror serves can do without peers, and a follower that peers serve, without the mirror."""
-        context = self._swarm.context
         problem = self._problem
-        has_swarm = context.neighbours and not self._swarm.mesh.is_cut_off
-        is_needed = self._writer is not None or not has_swarm or context.holding.held < self._position
+        has_swarm = status.neighbours and not status.is_cut_off
+        is_needed = self._writer is not None or not has_swarm or status.held < self._position
         return ", and ".join(filter(None, [with_peers, problem])) if problem and is_needed else None
 
     @property

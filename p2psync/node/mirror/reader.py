@@ -16,7 +16,8 @@ from p2psync.protocol.messages import NO_ROUTE
 from p2psync.protocol.mirror import route
 from p2psync.protocol.mirror.objects import Head, Index, Stored
 from p2psync.protocol.records import follows
-from p2psync.swarm.events import Event, Mirrored
+from p2psync.swarm.actions import MirrorVerdict
+from p2psync.swarm.events import Event, Mirrored, MirrorOffered
 from p2psync.swarm.swarm import Swarm
 from p2psync.throttling import Backoff
 
@@ -51,6 +52,7 @@ class Reader:
         self._forgive_at = 0.0
         self._retry_polls = Backoff(_POLLS_TO_RETRY, _MOST_POLLS_TO_RETRY)
         self.outage: str | None = None  # why the last look at the head got no answer
+        self.verdict = MirrorVerdict.NOT_NEEDED  # the swarm's answer to the last offer
 
     @property
     def trouble(self) -> str | None:
@@ -78,48 +80,41 @@ class Reader:
                 self._head_trouble.note(error, logging.WARNING if self.outage else logging.DEBUG)
             for _ in range(_POLLS_APART_AT_EASE):
                 await trio.sleep(self._poll_seconds)
-                is_behind = swarm.context.holding.held < swarm.history.head_position and not swarm.context.is_halted
-                if is_behind or self.outage or swarm.reporter.hops == NO_ROUTE:
+                status = swarm.status()
+                is_behind = status.held < status.head and not swarm.is_halted
+                if is_behind or self.outage or status.hops == NO_ROUTE:
                     break
 
-    def _is_behind(self, head: Head) -> bool:
-        context = self._swarm.context
-        has_gaps = context.holding.held < context.tip
-        is_of_use = self._swarm.history.counts(head.seal) and not context.is_halted
-        return is_of_use and (context.tip < head.seal.position or has_gaps)
-
-    def _is_due(self, head: Head) -> bool:
-        swarm = self._swarm
-        tip = self._swarm.context.holding.tip
-        model_bytes = head.seal.header.model_bytes
-        lacking = model_bytes if tip is None or swarm.segments.remaining else head.seal.total_bytes - tip.total_bytes
-        return swarm.intake.is_due(min(max(lacking, 0), model_bytes), is_dialling=swarm.mesh.untried() > 0)
+    def _offer(self, head: Head | None) -> MirrorVerdict:
+        """Asks the swarm whether to download towards this head."""
+        self._report(MirrorOffered(None if head is None else head.seal))
+        return self.verdict
 
     def _may_go_on(self, head: Head, started_at: float) -> bool:
         """A long download ends now and then, so that the way is chosen again from the newest head."""
         is_current = (
             self._access.head == head or trio.current_time() < started_at + _POLLS_TO_RETRY * self._poll_seconds
         )
-        return is_current and self._is_behind(head) and self._is_due(head)
+        return is_current and self._offer(head) is MirrorVerdict.FETCH
 
     async def _step(self) -> bool:
         """Whether there is more to do at once."""
         head = self._access.head
-        planner = self._swarm.planner
-        if head is None or not self._is_behind(head):
-            self._swarm.intake.rest()
+        verdict = self._offer(head)
+        if head is None or verdict is MirrorVerdict.NOT_NEEDED:
             self._trouble.clear()
             self._costs = {}
             self._broken = {}
             self._retry_polls.reset()
             return False
-        if not self._is_due(head):
+        if verdict is MirrorVerdict.WAIT:
             return False
         if self._broken and trio.current_time() > self._forgive_at:
             self._broken = {}
             self._retry_polls.fail()
         step = await self._choose(head)
-        if planner.is_working and not isinstance(step, route.TakePatches):
+        status = self._swarm.status()
+        if status.is_store_working and not isinstance(step, route.TakePatches):
             return False  # the tip is about to move, and the way with it
         may_go_on = partial(self._may_go_on, head, trio.current_time())
         match step:
@@ -129,16 +124,16 @@ class Reader:
             case route.TakePatches(patches):
                 return await self._take_next_patch(patches, may_go_on)
             case route.TakeSegments(snapshot):
-                before = self._swarm.context.counters.segments_received
+                before = status.counters.segments_received
                 with self._blaming(("snapshot", snapshot.seal.digest)):
                     await self._downloads.take_segments(snapshot.seal, may_go_on)
-                return self._swarm.context.counters.segments_received > before
+                return self._swarm.counters().segments_received > before
             case route.AppraiseSnapshot(snapshot):
                 with self._blaming(("snapshot", snapshot.seal.digest)):
                     self._costs[snapshot.seal.digest] = await self._downloads.appraise(snapshot.seal)
                 return True
             case route.StartFrom(snapshot, ready_at):
-                if planner.may_start_anew:
+                if status.may_assemble:
                     with self._blaming(("snapshot", snapshot.seal.digest)):
                         await self._downloads.start_from(snapshot.seal, ready_at)
             case _:
@@ -147,9 +142,10 @@ class Reader:
 
     async def _choose(self, head: Head) -> route.Step | None:
         tip = self._store.tip
-        holding = self._swarm.context.holding
+        status = self._swarm.status()
+        holding = status.store
         lacking = 0.0 if tip is None else len(tip.weights.missing) / max(len(tip.weights.hashes), 1)
-        broken = {*self._broken, *(("patch", it.digest) for it in self._swarm.planner.unusable_patches)}
+        broken = {*self._broken, *(("patch", it.digest) for it in status.unusable_patches)}
         is_next = holding.tip is not None and head.seal.parent_digest == holding.tip.digest
         if is_next and not lacking and follows(head.seal.header, holding.tip) and not broken:
             return route.TakePatches((Stored(head.seal, 0, head.seal.patch_bytes),))  # which needs no index
@@ -164,11 +160,12 @@ class Reader:
 
     async def _take_next_patch(self, patches: tuple[Stored, ...], may_go_on: Callable[[], bool]) -> bool:
         for seal, _, _ in patches:
-            transfer = self._swarm.intake.wanted(seal.attempt)
-            if transfer is not None and not transfer.is_complete:
+            progress = self._downloads.wanted_patch(seal)
+            if progress is not None and not progress.is_complete:
                 with self._blaming(("patch", seal.digest)):
                     await self._downloads.take_patch(seal, may_go_on)
-                return transfer.is_complete
+                progress = self._swarm.patch_progress(seal.attempt)
+                return progress is None or progress.is_complete  # a patch is forgotten once it is committed
         return False
 
     @contextmanager

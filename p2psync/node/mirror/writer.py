@@ -70,7 +70,7 @@ class Writer:
 
     async def _pin_first_version(self) -> None:
         """Before the next is published, however slow the bucket is: it is the one that base models match."""
-        if self._author.tenure.reserved == NOTHING:
+        if self._author.term.reserved == NOTHING:
             while self._store.held is None:
                 await self._news()
             with suppress(Error, OSError):  # the first step meets it again
@@ -81,12 +81,12 @@ class Writer:
     def _own_version(self) -> Seal | None:
         """What the store holds, if this home published it. Raises once the home may publish no more."""
         held = self._store.held
-        tenure = self._author.tenure
-        if tenure.obstacle() is not None:
+        term = self._author.term
+        if term.obstacle is not None:
             self._drop_snapshot()
             raise ReplacedError("this trainer does not write to it, since it may not publish")
-        is_own = held is not None and held.position.term == tenure.reserved.term and held.position <= tenure.reserved
-        return held if is_own and self._author.is_in_office else None
+        is_own = held is not None and held.position.term == term.reserved.term and held.position <= term.reserved
+        return held if is_own and term.is_active else None
 
     async def _step(self) -> bool:
         """Whether there is more to do at once."""

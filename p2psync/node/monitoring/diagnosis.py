@@ -1,31 +1,28 @@
 """What holds a node up: as a code for its reports, and in full for those on its own host."""
 
 import errno
-from typing import TYPE_CHECKING
 
 import trio
 
 from p2psync.errors import ForkError, NoRoomError, ReplacedError
 from p2psync.ipc.status import Failure
+from p2psync.node.driver import Driver
 from p2psync.protocol.conditions import Condition, Reason
 from p2psync.protocol.records import NOTHING
 from p2psync.store.home.disk_budget import CompactionNeededError, DiskLimitError
-from p2psync.swarm.sync.publisher_term import describe_fork
-
-if TYPE_CHECKING:
-    from p2psync.node.driver import Driver
+from p2psync.swarm.status import SwarmStatus, describe_fork
 
 _SLOW_READER_SECONDS = 10.0
 _BY_ERRNO = {errno.ENOSPC: Reason.DISK_FULL, errno.EDQUOT: Reason.DISK_LIMIT, errno.ENOMEM: Reason.NO_MEMORY}
 
 
-def trouble_of(driver: "Driver") -> tuple[str | None, Failure | None]:
+def trouble_of(driver: Driver, swarm: SwarmStatus) -> tuple[str | None, Failure | None]:
     """What holds the node up, and the same as an error if waiting will not help."""
     trouble = driver.worker.jobs.last_error
     failure = driver.author and driver.author.failure
     if failure:
         return failure.message, failure
-    if (fork := driver.swarm.history.fork) is not None:
+    if (fork := swarm.fork) is not None:
         return f"{describe_fork(fork)}; nodes keep their weights until a trainer takes over", None
     if trouble is not None:
         failure = Failure.of(trouble)
@@ -34,38 +31,38 @@ def trouble_of(driver: "Driver") -> tuple[str | None, Failure | None]:
         return Failure.of(driver.author.fault).message, None
     if _seconds_blocked(driver) > _SLOW_READER_SECONDS:
         return "the next version waits for a client on this host that is still reading the weights", None
-    problem, is_final = driver.swarm.mesh.problem() or (None, False)
+    problem = swarm.why_alone
+    is_final = swarm.is_invite_refused
     if driver.mirror is not None:
-        problem = driver.mirror.node_problem(problem)
+        problem = driver.mirror.node_problem(swarm, problem)
         is_final = False
-    if problem is None and (shortfall := driver.swarm.planner.shortfall) is not None:
+    if problem is None and (shortfall := swarm.shortfall) is not None:
         return f"{shortfall}, so it skips versions", None
-    problem = problem or _why_cut_off(driver)
+    problem = problem or _why_cut_off(driver, swarm)
     return problem, Failure("InviteError", problem) if problem and is_final and driver.author is None else None
 
 
-def condition_of(driver: "Driver", has_engine: bool) -> Condition:
+def condition_of(driver: Driver, swarm: SwarmStatus, has_engine: bool) -> Condition:
     """The gravest of all that apply."""
-    condition = _fault(driver) or _progress(driver)
-    if (condition is None or condition.reason == Reason.NO_VERSION) and _why_cut_off(driver):
+    condition = _fault(driver, swarm) or _progress(driver, swarm)
+    if (condition is None or condition.reason == Reason.NO_VERSION) and _why_cut_off(driver, swarm):
         return Condition(Reason.NO_TRAINER)
-    return condition or _engine(driver, has_engine) or Condition()
+    return condition or _engine(driver, swarm, has_engine) or Condition()
 
 
-def _why_cut_off(driver: "Driver") -> str | None:
+def _why_cut_off(driver: Driver, swarm: SwarmStatus) -> str | None:
     """With a mirror, versions come without a route."""
-    return driver.swarm.mesh.why_cut_off() if driver.mirror is None else None
+    return swarm.why_cut_off if driver.mirror is None else None
 
 
-def _fault(driver: "Driver") -> Condition | None:
-    swarm = driver.swarm
+def _fault(driver: Driver, swarm: SwarmStatus) -> Condition | None:
     author = driver.author
     failure = author and author.failure
     trouble = driver.worker.jobs.last_error or (author and author.fault)
-    if (fork := swarm.history.fork) is not None:
+    if (fork := swarm.fork) is not None:
         return Condition(Reason.FORK, fork[0].position.version)
     if failure and failure.kind == ForkError.__name__:
-        return Condition(Reason.FORK, swarm.history.head_position.version)
+        return Condition(Reason.FORK, swarm.head.version)
     if failure and failure.kind == ReplacedError.__name__:
         return Condition(Reason.REPLACED)
     if isinstance(trouble, OSError):
@@ -76,36 +73,35 @@ def _fault(driver: "Driver") -> Condition | None:
         return Condition(Reason.NO_MEMORY if isinstance(trouble, NoRoomError) else Reason.ERROR)
     if (seconds := _seconds_blocked(driver)) > _SLOW_READER_SECONDS:
         return Condition(Reason.LEASE, int(seconds))
-    if driver.mirror is not None and driver.mirror.node_problem(None):
+    if driver.mirror is not None and driver.mirror.node_problem(swarm, None):
         return Condition(Reason.MIRROR)
-    if driver.mirror is None and swarm.mesh.problem() is not None:
+    if driver.mirror is None and swarm.why_alone is not None:
         return Condition(Reason.NO_PEERS)
-    if (shortfall := swarm.planner.shortfall) is not None:
+    if (shortfall := swarm.shortfall) is not None:
         return Condition(Reason.TOO_SLOW, int(shortfall.received), int(shortfall.published))
     return None
 
 
-def _progress(driver: "Driver") -> Condition | None:
-    swarm = driver.swarm
-    holding = driver.swarm.context.holding
-    if missing := min(swarm.segments.remaining, holding.segments):
+def _progress(driver: Driver, swarm: SwarmStatus) -> Condition | None:
+    holding = swarm.store
+    if missing := min(swarm.segments_missing, holding.segments):
         if driver.worker.jobs.is_repairing:
             return Condition(Reason.DAMAGED, missing, holding.segments)
         return Condition(Reason.FETCHING_WEIGHTS, holding.segments - missing, holding.segments)
-    if driver.author is not None and driver.author.is_in_office:  # its own next version is nothing to fetch
+    if swarm.term is not None and swarm.term.is_active:  # its own next version is nothing to fetch
         return Condition(Reason.NO_VERSION) if holding.held == NOTHING else None
-    if wanted := sum(transfer.expected_bytes for transfer in swarm.exchange.wanted):
-        return Condition(Reason.FETCHING_PATCH, sum(transfer.bytes_here for transfer in swarm.exchange.wanted), wanted)
-    if swarm.history.head_position > holding.held:
-        return Condition(Reason.NO_SOURCE, swarm.history.head_position.version)
+    if swarm.patch_bytes_wanted:
+        return Condition(Reason.FETCHING_PATCH, swarm.patch_bytes_here, swarm.patch_bytes_wanted)
+    if swarm.head > holding.held:
+        return Condition(Reason.NO_SOURCE, swarm.head.version)
     if holding.held == NOTHING:
-        return Condition(Reason.NO_VERSION if swarm.context.neighbours or driver.mirror else Reason.NO_PEERS)
+        return Condition(Reason.NO_VERSION if swarm.neighbours or driver.mirror else Reason.NO_PEERS)
     return None
 
 
-def _engine(driver: "Driver", has_engine: bool) -> Condition | None:
-    serving = driver.swarm.reporter.serving
-    held = driver.swarm.context.holding.held
+def _engine(driver: Driver, swarm: SwarmStatus, has_engine: bool) -> Condition | None:
+    serving = swarm.serving
+    held = swarm.store.held
     if driver.switchboard.engine_failure:
         return Condition(Reason.ENGINE_FAILED)
     if serving == NOTHING:
@@ -113,5 +109,5 @@ def _engine(driver: "Driver", has_engine: bool) -> Condition | None:
     return Condition(Reason.ENGINE_BEHIND, serving.version) if serving < held else None
 
 
-def _seconds_blocked(driver: "Driver") -> float:
+def _seconds_blocked(driver: Driver) -> float:
     return trio.current_time() - driver.worker.leases.blocking_since

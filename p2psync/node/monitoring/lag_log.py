@@ -8,7 +8,7 @@ from p2psync.ipc.logs import RECOVERED, event
 from p2psync.ipc.reasons import name_of
 from p2psync.protocol.conditions import Condition, Vitals
 from p2psync.protocol.untrusted import printable
-from p2psync.swarm.sync.planner import Skip
+from p2psync.swarm.status import Skip
 
 logger = logging.getLogger(__name__)
 

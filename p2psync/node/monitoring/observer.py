@@ -2,10 +2,10 @@
 
 import socket
 from collections import deque
-from typing import TYPE_CHECKING
 
 import trio
 
+from p2psync.node.driver import Driver
 from p2psync.node.monitoring.diagnosis import condition_of, trouble_of
 from p2psync.node.monitoring.lag_log import LagLog
 from p2psync.node.monitoring.roster import Roster
@@ -16,16 +16,14 @@ from p2psync.protocol.records import Part, Report
 from p2psync.store.disk.contents import Contents
 from p2psync.store.store import Version
 from p2psync.swarm import events
-
-if TYPE_CHECKING:
-    from p2psync.node.driver import Driver
+from p2psync.swarm.status import SwarmStatus
 
 _LOOK_SECONDS = 0.25
 _RATE_SECONDS = 10.0
 
 
 class Observer:
-    def __init__(self, driver: "Driver", settings: Settings) -> None:
+    def __init__(self, driver: Driver, settings: Settings) -> None:
         self._driver = driver
         self._swarm = driver.swarm
         self.has_engine = settings.has_engine
@@ -34,10 +32,8 @@ class Observer:
         self.patches = RecentPatches()
         self._lag_log = LagLog()
         on_silence = None if driver.author is None else self.patches.note_silence
-        self.roster = Roster(self._swarm.reporter, self._swarm.history, on_silence)
+        self.roster = Roster(self._swarm, on_silence)
         self._traffic = deque([(trio.current_time(), 0, 0)], maxlen=round(_RATE_SECONDS / _LOOK_SECONDS))
-        self._swarm.reporter.vitals = self.vitals
-        self._swarm.reporter.on_report = self._note_report
 
     async def run(self) -> None:
         while True:
@@ -45,25 +41,31 @@ class Observer:
             now = trio.current_time()
             self._traffic.append((now, *self._totals()))
             self.roster.expire(now)
-            problem, failure = trouble_of(self._driver)
+            status = self._swarm.status()
+            problem, failure = trouble_of(self._driver, status)
             # A failure is logged where it arises, and whoever waits on the node gets it as an error.
-            self._lag_log.note_problem(None if failure else problem, condition_of(self._driver, self.has_engine), now)
+            self._lag_log.note_problem(
+                None if failure else problem, condition_of(self._driver, status, self.has_engine), now
+            )
 
     def note(self, event: events.Event) -> None:
         """After the protocol has handled it."""
         if isinstance(event, events.StoreState):
             self.note_held(self._driver.worker.store.current)
-            self._lag_log.note_skip(self._swarm.planner.last_skip)
+            self._lag_log.note_skip(self._swarm.status().last_skip)
         elif isinstance(event, events.Produced) and isinstance(event.record, Part) and event.record.index == 0:
-            workers = {report.key for _, report in self._swarm.reporter.recent() if not report.is_relay}
-            self.patches.begin(event.record.position, workers, self._swarm.context.now)
+            workers = {report.key for _, report in self._swarm.reports() if not report.is_relay}
+            self.patches.begin(event.record.position, workers, trio.current_time())
 
     def vitals(self) -> Vitals:
+        return self.vitals_at(self._swarm.status())
+
+    def vitals_at(self, status: SwarmStatus) -> Vitals:
         (since, *before), totals = self._traffic[0], self._totals()
         seconds = max(trio.current_time() - since, 1.0)
         up, down = (int((total - earlier) / seconds) for total, earlier in zip(totals, before, strict=True))
         cause = shortened(self._driver.switchboard.engine_failure, MAX_CAUSE_BYTES)
-        return Vitals(self._name, up, down, condition_of(self._driver, self.has_engine), cause)
+        return Vitals(self._name, up, down, condition_of(self._driver, status, self.has_engine), cause)
 
     def note_held(self, current: Version[Contents] | None) -> None:
         if current is not None:
@@ -76,8 +78,8 @@ class Observer:
         sent, received = (0, 0) if mirror is None else mirror.traffic
         return traffic.sent + sent, traffic.received + received
 
-    def _note_report(self, report: Report) -> None:
-        self.roster.note_report(report, self._swarm.context.now)
-        self.patches.note_report(report, self._swarm.context.now)
-        if self._driver.author is not None:
-            self._lag_log.note_engine(report.vitals)
+    def note_report(self, report: Report) -> None:
+        now = trio.current_time()
+        self.roster.note_report(report, now)
+        self.patches.note_report(report, now)
+        self._lag_log.note_engine(report.vitals)

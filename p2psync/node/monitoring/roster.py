@@ -11,8 +11,8 @@ from p2psync.ipc.status import NodeInfo
 from p2psync.protocol.conditions import Condition, Reason
 from p2psync.protocol.limits import HEARD_SECONDS, MAX_REPORTS
 from p2psync.protocol.records import Position, Report, peer_id_of
-from p2psync.swarm.rpc.reports import Reporter
-from p2psync.swarm.sync.history import History
+from p2psync.swarm.status import SwarmStatus
+from p2psync.swarm.swarm import Swarm
 
 SILENT_SECONDS = 3600.0
 MAX_SILENT = 1000
@@ -32,10 +32,9 @@ class Rows(NamedTuple):
 class Roster:
     """Clients may ask as often as they like: the rows are made again only after a rest that grows with their number."""
 
-    def __init__(self, reporter: Reporter, history: History, on_silence: Callable[[bytes], None] | None) -> None:
+    def __init__(self, swarm: Swarm, on_silence: Callable[[bytes], None] | None) -> None:
         """Only a trainer has `on_silence`. Elsewhere a node's reports also stop when they take another route."""
-        self._reporter = reporter
-        self._history = history
+        self._swarm = swarm
         self._on_silence = on_silence
         # Both have the longest unheard first.
         self._live = BoundedDict[bytes, tuple[float, Report]](MAX_REPORTS, on_evict=self._silence)
@@ -58,32 +57,33 @@ class Roster:
     def rows(self, now: float, serial: int) -> Rows:
         if now >= self.rests_until:
             self.expire(now)
-            heard = [self._row(report, age) for age, report in self._reporter.recent()]
-            silent = [self._row(report, now - at, is_silent=True) for at, report in self._silent.values()]
+            status = self._swarm.status()
+            heard = [self._row(status, report, age) for age, report in self._swarm.reports()]
+            silent = [self._row(status, report, now - at, is_silent=True) for at, report in self._silent.values()]
             self._rows = Rows(serial, heard, silent)
             self.rests_until = now + _REST_SECONDS_PER_ROW * (len(heard) + len(silent))
         return self._rows
 
     def version_of(self, held: Position) -> int:
         """For a position that comes with no mark, like the node's own."""
-        return 0 if self._history.is_superseded(held) else held.version
+        return 0 if self._swarm.is_superseded(held) else held.version
 
     def _silence(self, key: bytes, last_heard: tuple[float, Report]) -> None:
         assert self._on_silence is not None
         self._silent[key] = last_heard
         self._on_silence(key)
 
-    def _row(self, report: Report, age: float, is_silent: bool = False) -> NodeInfo:
+    def _row(self, status: SwarmStatus, report: Report, age: float, is_silent: bool = False) -> NodeInfo:
         vitals = report.vitals
-        vetted = self._reporter.vetted(report)
+        vetted = self._swarm.vetted(report)
         version = vetted.held.version
-        lag = max(self._history.head_position.version - version, 0)
+        lag = max(status.head.version - version, 0)
         reason = name_of(vitals.condition)
         explanation = words_for(vitals)
         if is_silent:
             reason = SILENT
             explanation = "silent" + (f", last: {explanation}" if explanation else "")
-        elif self._reporter.twins.has_twin(report.key):
+        elif report.key in status.twins:
             reason = name_of(Condition(Reason.ERROR))
             explanation = TWIN_WORDS
         elif vitals.condition.reason == Reason.NONE and version < self.version_of(report.held):

@@ -10,36 +10,37 @@ from p2psync.ipc.requests import IPC_FORMAT
 from p2psync.ipc.status import NodeStatus, PeerInfo
 from p2psync.node.driver import Driver
 from p2psync.node.monitoring.diagnosis import trouble_of
+from p2psync.node.monitoring.observer import Observer
 from p2psync.protocol.records import NOTHING
-from p2psync.swarm.state.swarm_state import Neighbour
+from p2psync.swarm.status import NeighbourStatus
 
 _LONG_POLL_SECONDS = 0.25
 
 
-async def next_status(driver: Driver, metrics: str | None, unless_serial: int) -> NodeStatus:
+async def next_status(driver: Driver, observer: Observer, metrics: str | None, unless_serial: int) -> NodeStatus:
     if driver.serial == unless_serial:
         with trio.move_on_after(_LONG_POLL_SECONDS):
             await driver.changed.wait()
-    if unless_serial >= 0 and trio.current_time() < (rested_at := driver.observer.roster.rests_until):
+    if unless_serial >= 0 and trio.current_time() < (rested_at := observer.roster.rests_until):
         await trio.sleep_until(rested_at)  # or a loop of waits would spin on the old rows
-    return status_of(driver, metrics)
+    return status_of(driver, observer, metrics)
 
 
-def status_of(driver: Driver, metrics: str | None) -> NodeStatus:
+def status_of(driver: Driver, observer: Observer, metrics: str | None) -> NodeStatus:
     swarm = driver.swarm
     author = driver.author
     faults = driver.faults
-    observer = driver.observer
-    context = swarm.context
+    view = swarm.status()
     current = driver.worker.store.current
-    history = swarm.history
     observer.note_held(current)  # a commit ends in another thread, a moment before its event
     seal = None if current is None else current.seal
-    (problem, failure), vitals, patches = trouble_of(driver), observer.vitals(), observer.patches.infos()
+    problem, failure = trouble_of(driver, view)
+    vitals = observer.vitals_at(view)
+    patches = observer.patches.infos()
     rows = observer.roster.rows(trio.current_time(), driver.serial)
     version_of = observer.roster.version_of
     held = NOTHING if seal is None else seal.position
-    is_revoked = seal is not None and history.is_revoked(seal)
+    is_revoked = seal is not None and swarm.is_revoked(seal)
     return NodeStatus(
         format=IPC_FORMAT,
         serial=rows.serial,
@@ -48,32 +49,32 @@ def status_of(driver: Driver, metrics: str | None) -> NodeStatus:
         id=swarm.peer_id,
         name=vitals.name,
         pid=os.getpid(),
-        ready=seal is not None and not is_revoked and (swarm.reporter.serving != NOTHING or not observer.has_engine),
+        ready=seal is not None and not is_revoked and (view.serving != NOTHING or not observer.has_engine),
         version=held.version,
         position=None if seal is None else seal.position,
         root=None if seal is None else seal.root.hex(),
-        is_superseded=seal is not None and history.is_superseded(seal.position),
+        is_superseded=seal is not None and swarm.is_superseded(seal.position),
         is_revoked=is_revoked,
-        skipped=None if (skip := swarm.planner.last_skip) is None else (skip.before.version, skip.after.version),
-        head=history.head_position.version,
-        lag=max(history.head_position.version - version_of(held), 0),
-        serving=swarm.reporter.serving.version,
-        fork=None if history.fork is None else history.fork[0].position.version,
+        skipped=None if (skip := view.last_skip) is None else (skip.before.version, skip.after.version),
+        head=view.head.version,
+        lag=max(view.head.version - version_of(held), 0),
+        serving=view.serving.version,
+        fork=None if view.fork is None else view.fork[0].position.version,
         secret_generation=driver.resources.invite.secret_generation,
-        reserved=0 if author is None else author.tenure.reserved.version,
+        reserved=0 if view.term is None else view.term.reserved.version,
         patch=None if seal is None else patches[-1],
         patches=patches,
         codec=None if author is None else author.codec,
         addresses=[str(address._replace(peer=swarm.peer_id)) for address in driver.addresses],
         metrics=metrics,
-        peers=[_peer_info(it, version_of(it.status.held)) for it in context.neighbours.values()],
-        dialling=swarm.mesh.untried(),
+        peers=[_peer_info(it, version_of(it.held)) for it in view.neighbours],
+        dialling=view.untried_addresses,
         nodes=rows.heard,
         silent_nodes=rows.silent,
         segments=driver.worker.store.tip_segments,
-        segments_missing=swarm.segments.remaining,
-        patch_bytes_wanted=sum(transfer.expected_bytes for transfer in swarm.exchange.wanted),
-        patch_bytes_here=sum(transfer.bytes_here for transfer in swarm.exchange.wanted),
+        segments_missing=view.segments_missing,
+        patch_bytes_wanted=view.patch_bytes_wanted,
+        patch_bytes_here=view.patch_bytes_here,
         disk_bytes=driver.worker.store.quota.used,
         kept_versions=len(kept := driver.worker.store.kept),
         oldest_kept=kept[0].version if kept else None,
@@ -81,8 +82,8 @@ def status_of(driver: Driver, metrics: str | None) -> NodeStatus:
         bytes_received=driver.network.traffic.received,
         up_bytes_per_s=vitals.up,
         down_bytes_per_s=vitals.down,
-        uplink_bytes_per_s=int(context.uplink.bytes_per_second),
-        counters=dataclasses.asdict(context.counters)
+        uplink_bytes_per_s=int(view.uplink_bytes_per_second),
+        counters=dataclasses.asdict(view.counters)
         | {"gossip_heard": driver.gossip.heard, "loss_dropped": faults.dropped, "loss_corrupted": faults.corrupted},
         reason=name_of(vitals.condition),
         explanation=words_for(vitals),
@@ -92,7 +93,7 @@ def status_of(driver: Driver, metrics: str | None) -> NodeStatus:
     )
 
 
-def _peer_info(neighbour: Neighbour, version: int) -> PeerInfo:
-    address = str(neighbour.addresses[0]) if neighbour.addresses else None
-    rtt_ms = round(1e3 * neighbour.path.rtt, 1)
+def _peer_info(neighbour: NeighbourStatus, version: int) -> PeerInfo:
+    address = None if neighbour.address is None else str(neighbour.address)
+    rtt_ms = round(1e3 * neighbour.rtt, 1)
     return PeerInfo(neighbour.peer, address, version, neighbour.connections, rtt_ms)

@@ -2,25 +2,30 @@
 
 import logging
 import secrets
+from collections import deque
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager, suppress
 from copy import copy
+from dataclasses import dataclass
+from functools import partial
+from typing import assert_never
 
 import trio
 
 from p2psync.codec.choice import CodecName, CodecSetting
 from p2psync.codec.table import Table
-from p2psync.errors import Error, MismatchError, NetworkError
+from p2psync.errors import Error, MismatchError
 from p2psync.ipc.status import Failure
 from p2psync.node.storage.executor import StoreExecutor, in_thread
-from p2psync.protocol.records import Part, Position
+from p2psync.protocol.records import ATTEMPT_BYTES, Part, Position
+from p2psync.store.disk.snapshot import SealedManifest
 from p2psync.store.memory.changeset import ChangeSet, ChangeWriter
 from p2psync.store.memory.draft import Draft
 from p2psync.store.memory.encoder import PatchEncoder
 from p2psync.store.replica import Replica
-from p2psync.swarm.events import Event, Lost, Produced
+from p2psync.swarm import actions, events
+from p2psync.swarm.status import TermStatus
 from p2psync.swarm.swarm import Swarm
-from p2psync.swarm.sync.publisher_term import PublisherTerm
 from p2psync.system.files import RawFile
 
 logger = logging.getLogger(__name__)
@@ -28,55 +33,81 @@ logger = logging.getLogger(__name__)
 _POLL_SECONDS = 0.05
 
 
+@dataclass
+class _NewVersion:
+    """What the steps of one version work on."""
+
+    draft: Draft
+    changes: ChangeSet
+    step: int | None
+    codec: CodecSetting
+    before_encoding: Callable[[Position], Awaitable[None]]
+    sealed: SealedManifest | None = None
+
+
 class VersionWriter:
+    """Does the disk and processor work of a trainer's versions, in the steps that the swarm gives it.
+
+    The control server calls it for each publish, and the driver at the start of the term.
+    """
+
     def __init__(
-        self,
-        worker: StoreExecutor,
-        replica: Replica,
-        swarm: Swarm,
-        tenure: PublisherTerm,
-        report: Callable[[Event], None],
+        self, worker: StoreExecutor, replica: Replica, swarm: Swarm, report: Callable[[events.Event], None]
     ) -> None:
         self._worker = worker
         self._replica = replica
         self._swarm = swarm
         self._report = report
-        self.tenure = tenure
+        self._steps: deque[actions.PublishStep] = deque()
         self.codec: CodecName | None = None  # of the last version
-        self.is_in_office = False
         self._spill: RawFile | None = None  # the changes that a client is handing over, if they are on disk
         self._failure: Failure | None = None  # why the last reserved version was never sealed
         self.fault: Exception | None = None  # what stopped the last version, before or after it had a number
 
     @property
+    def term(self) -> TermStatus:
+        term = self._swarm.term_status()
+        assert term is not None
+        return term
+
+    @property
     def failure(self) -> Failure | None:
-        obstacle = self._obstacle()
+        obstacle = self.term.obstacle
         return self._failure if obstacle is None else Failure.of(obstacle)
 
-    async def take_office(self) -> None:
-        """Listen to the swarm, sync if this is a takeover, and tell everyone if a new term begins."""
-        while not self.tenure.is_ready(self._swarm.mesh.untried()):
-            await trio.sleep(_POLL_SECONDS)
+    def add_step(self, step: actions.PublishStep) -> None:
+        self._steps.append(step)
+
+    async def begin_term(self) -> None:
+        """Seals the held weights again, if the swarm asks for a handover."""
+        replica = self._replica
+
+        async def log_handover(position: Position) -> None:
+            logger.info("going on from version %d, in generation %d and epoch %d", position.version, *position.term)
+
         async with self._worker.write_lock:
-            current = self._replica.current
-            position = self.tenure.handover()
-            if current is not None and position is not None and self._obstacle() is None:
-                logger.info("going on from version %d, in generation %d and epoch %d", position.version, *position.term)
+            current = replica.current
+            with self._attempt(
+                events.HandoverRequested(secrets.token_bytes(ATTEMPT_BYTES), replica.held, replica.floor)
+            ):
+                if current is None or not self._steps:
+                    return
                 try:
-                    nothing = ChangeSet(ChangeWriter(self._replica.home.scratch, 0).file, {})
-                    draft = Draft(current.weights, current.weights.table, self._replica.home.scratch)
-                    await self._reserve(self.tenure.last_used(self._replica.floor))
-                    await self._seal(draft, nothing, position, current.seal.step, "small")
+                    nothing = ChangeSet(ChangeWriter(replica.home.scratch, 0).file, {})
+                    draft = Draft(current.weights, current.weights.table, replica.home.scratch)
+                    await self._take_steps(_NewVersion(draft, nothing, current.seal.step, "small", log_handover))
                 except OSError as error:  # the first version to be published begins the term as well
                     self._worker.jobs.note(error)
-        self.is_in_office = True
 
-    async def wait_for_office(self) -> None:
-        """Without the worker's turn, which a takeover needs for its sync."""
-        while (obstacle := self._obstacle()) is None and not self.is_in_office:
+    async def wait_for_term(self) -> None:
+        """Returns once this trainer may publish. Do not hold the write lock: a takeover needs it to sync."""
+        while True:
+            term = self.term
+            if term.obstacle is not None:
+                raise term.obstacle
+            if term.is_active:
+                return
             await trio.sleep(_POLL_SECONDS)
-        if obstacle is not None:
-            raise obstacle
 
     @contextmanager
     def room_for_a_version(self) -> Iterator[Callable[[int, int, RawFile | None], Awaitable[None]]]:
@@ -110,29 +141,52 @@ class VersionWriter:
     ) -> None:
         """With the worker's turn held. Errors before `accepted` are raised; later ones end up in `failure`."""
         replica = self._replica
-        if (obstacle := self._obstacle()) is not None:
-            raise obstacle
-        with self._noting_faults():
-            replica.require_disk(table.size)
-        base = None if replica.current is None else replica.current.weights
-        # The client will write over its file, so changes that others on this host may ask for are copied.
-        # Those on disk are too large to be worth keeping.
-        is_copied = replica.has_readers and self._spill is None
-        draft = Draft(base, table, replica.home.scratch, None if is_copied else changes, replica.reserve_spill)
-        last = self.tenure.last_used(replica.floor)
-        position = last._replace(version=last.version + 1)
-        await self._reserve(position)
-        await accepted(position)
-        if replica.limits.max_disk is not None:
-            with suppress(OSError):  # the patch then meets the same fault
-                await in_thread(lambda: replica.compact_to_fit(min(changes.size, table.size)))
-        await self._seal(draft, changes, position, step, codec)
 
-    def _obstacle(self) -> Error | None:
-        obstacle = self.tenure.obstacle()
-        if isinstance(obstacle, NetworkError) and (problem := self._swarm.mesh.problem()):
-            return NetworkError(f"{problem[0]}; {obstacle}")
-        return obstacle
+        async def accept(position: Position) -> None:
+            await accepted(position)
+            if replica.limits.max_disk is not None:
+                with suppress(OSError):  # the patch then meets the same fault
+                    await in_thread(lambda: replica.compact_to_fit(min(changes.size, table.size)))
+
+        attempt = secrets.token_bytes(ATTEMPT_BYTES)
+        with self._attempt(events.PublishRequested(attempt, replica.held, replica.floor, table.size)):
+            with self._noting_faults():
+                replica.require_disk(table.size)
+            base = None if replica.current is None else replica.current.weights
+            # The client will write over its file, so changes that others on this host may ask for are copied.
+            # Those on disk are too large to be worth keeping.
+            is_copied = replica.has_readers and self._spill is None
+            draft = Draft(base, table, replica.home.scratch, None if is_copied else changes, replica.reserve_spill)
+            await self._take_steps(_NewVersion(draft, changes, step, codec, accept))
+
+    @contextmanager
+    def _attempt(self, request: events.HandoverRequested | events.PublishRequested) -> Iterator[None]:
+        """Asks the swarm for the first step, and tells it when the last has ended. Raises if it refuses."""
+        self._report(request)
+        try:
+            if self._steps and isinstance(self._steps[0], actions.Refuse):
+                raise self._steps[0].error
+            yield
+        finally:
+            self._steps.clear()
+            self._report(events.PublishEnded())
+
+    async def _take_steps(self, version: _NewVersion) -> None:
+        """Each step reports its end, and the swarm then adds the next."""
+        while self._steps:
+            match step := self._steps.popleft():
+                case actions.Refuse(error):
+                    raise error
+                case actions.Reserve(position):
+                    await self._reserve(position)
+                case actions.Encode(header):
+                    await version.before_encoding(header.position)
+                    await self._encode(step, version)
+                case actions.CommitDraft():
+                    assert version.sealed is not None
+                    await self._worker.perform(partial(self._worker.jobs.commit, version.draft, version.sealed))
+                case _:
+                    assert_never(step)
 
     @contextmanager
     def _noting_faults(self) -> Iterator[None]:
@@ -146,43 +200,41 @@ class VersionWriter:
     async def _reserve(self, position: Position) -> None:
         with self._noting_faults():
             await in_thread(lambda: self._replica.home.save_position("reserved", position))
-        self.tenure.reserve(position)
         self._failure = None
         self.fault = None
+        self._report(events.Reserved())
 
-    async def _seal(
-        self, draft: Draft, changes: ChangeSet, position: Position, step: int | None, codec: CodecSetting
-    ) -> None:
+    async def _encode(self, order: actions.Encode, version: _NewVersion) -> None:
         replica = self._replica
-        key = self.tenure.credentials.key
+        header = order.header
         log = self._replica.log.seals
-        parent = replica.held
         token = trio.lowlevel.current_trio_token()
-        header = self.tenure.header(self._swarm.swarm_id, secrets.token_bytes(16), position, parent, draft.table.size)
 
         def announce(part: Part) -> None:
-            token.run_sync_soon(self._report, Produced(part))
+            token.run_sync_soon(self._report, events.Produced(part))
 
         try:
             patch = replica.log.arriving(header.attempt)
-            encoder = PatchEncoder(draft, changes, patch, replica.threads)
-            if codec != "auto":
-                encoder.codec = codec
-            elif rate := self._swarm.reporter.swarm_throughput():
+            encoder = PatchEncoder(version.draft, version.changes, patch, replica.threads)
+            if version.codec != "auto":
+                encoder.codec = version.codec
+            elif rate := order.swarm_bytes_per_second:
                 await in_thread(lambda: encoder.follow_link(rate))
             self.codec = encoder.codec
-            sealed = await in_thread(lambda: encoder.encode(header, parent, step, key, announce))
+            sealed = await in_thread(lambda: encoder.encode(header, order.parent, version.step, order.key, announce))
             await in_thread(lambda: replica.record(sealed, patch))
         except (Error, OSError, EOFError) as error:
             cause, self.fault = Failure.of(error), error.with_traceback(None)
-            self._failure = Failure(cause.kind, f"version {position.version} could not be published: {cause.message}")
+            self._failure = Failure(
+                cause.kind, f"version {header.position.version} could not be published: {cause.message}"
+            )
             logger.error("%s", self._failure.message)
-            self._report(Lost(header.attempt))
+            self._report(events.Lost(header.attempt))
             replica.log.discard(header.attempt)
             replica.log.keep_only(log)  # a seal left on disk beside the next would look like a fork after a restart
             if isinstance(error, MismatchError):
                 replica.is_suspect = True
                 await self._worker.perform(self._worker.jobs.maintain)  # before the next publish meets the same damage
             return
-        self._report(Produced(sealed.seal))
-        await self._worker.perform(lambda: self._worker.jobs.commit(draft, sealed))
+        version.sealed = sealed
+        self._report(events.Produced(sealed.seal))

@@ -76,14 +76,16 @@ class _Taken:
 
 
 class Calls:
-    def __init__(self, context: SwarmState, history: History, reporter: Reporter, member: SwarmConfig) -> None:
+    def __init__(
+        self, context: SwarmState, history: History, reporter: Reporter, member: SwarmConfig, term: PublisherTerm | None
+    ) -> None:
         self._context = context
         self._history = history
         self._reporter = reporter
         self.take_identity(member.identity)
         self._root_key = member.root_key
         self._swarm = swarm_id(member.root_key)
-        self.tenure: PublisherTerm | None = None
+        self._term = term
         self._made: dict[bytes, _Made] = {}
         self._forwarded: dict[bytes, _Forwarded] = {}
         self._taken: dict[bytes, _Taken] = {}
@@ -178,20 +180,20 @@ class Calls:
 
     def _make(self, event: events.Calling) -> None:
         route = self._reporter.route_to(event.node)
-        tenure = self.tenure
-        if route is None or tenure is None or len(self._made) >= MAX_CALLS:
+        term = self._term
+        if route is None or term is None or len(self._made) >= MAX_CALLS:
             self._context.actions.append(Return(event.id, None))
             return
         (via, serial), pieces = route, cut(event.payload)
-        authority = serial, *tenure.reserved.term, tenure.credentials.raw_grant
+        authority = serial, *term.reserved.term, term.credentials.raw_grant
         for index, data in enumerate(pieces):
             call = Call(b"", self._swarm, event.id, event.node, index, len(pieces), data, *authority)
-            self._send(via, sign(call, tenure.credentials.key))
+            self._send(via, sign(call, term.credentials.key))
         self._made[event.id] = _Made(replace(call, index=0, count=0, data=b""), via, _Progress(self._context.now))
 
     def _hang_up(self, id_: bytes) -> None:
-        if (made := self._made.pop(id_, None)) and self.tenure is not None:
-            self._send(made.via, sign(made.last_word, self.tenure.credentials.key))
+        if (made := self._made.pop(id_, None)) and self._term is not None:
+            self._send(made.via, sign(made.last_word, self._term.credentials.key))
             self._end(id_)
 
     def _lose(self, id_: bytes) -> None:

@@ -2,7 +2,6 @@
 
 import math
 from collections import Counter, deque
-from collections.abc import Callable
 
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 from msgspec.structs import replace
@@ -11,6 +10,7 @@ from p2psync.protocol.conditions import Reason, Vitals
 from p2psync.protocol.limits import HEARD_SECONDS, MAX_REPORTS
 from p2psync.protocol.messages import MAX_ITEMS, NO_ROUTE, Outdated, Reports
 from p2psync.protocol.records import NOTHING, Position, Report, open_report, public_key_of, sign
+from p2psync.swarm.actions import MeasureVitals, ReportReceived
 from p2psync.swarm.config import SwarmConfig
 from p2psync.swarm.rpc.twins import TwinWatch
 from p2psync.swarm.state.swarm_state import Neighbour, SwarmState
@@ -46,8 +46,7 @@ class Reporter:
         self._serials: deque[tuple[float, int]] = deque()  # of its own latest reports
         self.serving = NOTHING
         self.slots = 0
-        self.vitals: Callable[[], Vitals] = Vitals  # asked for each report; a change in them causes none
-        self.on_report: Callable[[Report], None] = lambda report: None  # of each new one from another node, vetted
+        self._fixed_vitals = member.fixed_vitals
         self._to_pass_on: dict[bytes, Report] = {}
         self._reported: tuple[str, Position, Position, int] | None = None  # to whom, and what
         self._refresh_at = 0.0
@@ -111,8 +110,9 @@ class Reporter:
                 self._heard[report.key] = (now, report)
                 self._routes[report.key] = neighbour.peer
                 self._came_by.setdefault(report.key, neighbour.peer)
-                self.on_report(self.vetted(report))
-                if not self._is_trainer:
+                if self._is_trainer:
+                    self._context.actions.append(ReportReceived(self.vetted(report)))
+                else:
                     self._to_pass_on[report.key] = report
                     self.deadline = min(self.deadline, self._context.now + _MERGE_SECONDS)
             elif earlier is not None and report.serial < earlier[1].serial:
@@ -166,10 +166,16 @@ class Reporter:
         news = upstream.peer, context.holding.held, self.serving, self.slots
         if is_due or news != self._reported:
             self._reported = news
-            self.serial += 1
-            self._serials.append((context.now, self.serial))
-            self._to_pass_on[self._key] = sign(self._own_report(), self._identity)
-            self.pass_on()
+            if self._fixed_vitals is None:
+                context.actions.append(MeasureVitals())
+            else:
+                self.send_own_report(self._fixed_vitals)
+
+    def send_own_report(self, vitals: Vitals) -> None:
+        self.serial += 1
+        self._serials.append((self._context.now, self.serial))
+        self._to_pass_on[self._key] = sign(self._own_report(vitals), self._identity)
+        self.pass_on()
 
     def pass_on(self) -> None:
         self.deadline = math.inf
@@ -177,7 +183,7 @@ class Reporter:
             batch = [self._to_pass_on.pop(key).raw for key in list(self._to_pass_on)[:MAX_ITEMS]]
             self._context.send(upstream.peer, Reports(batch))
 
-    def _own_report(self) -> Report:
+    def _own_report(self, vitals: Vitals) -> Report:
         context = self._context
         return Report(
             raw=b"",
@@ -189,7 +195,7 @@ class Reporter:
             is_relay=self._is_relay,
             serving=self.serving,
             slots=self.slots,
-            vitals=self.vitals(),
+            vitals=vitals,
             held_mark=self._lineage.mark_at(context.holding.held),
             serving_mark=self._lineage.mark_at(self.serving),
             is_contested=context.now < self._contested_until,

@@ -15,6 +15,7 @@ from p2psync.swarm.state.requests import Requests
 from p2psync.swarm.state.round_trip import RoundTrip
 from p2psync.swarm.state.throughput import Throughput
 from p2psync.swarm.state.uplink import Uplink
+from p2psync.swarm.status import Counters
 from p2psync.throttling import RateLimiter
 
 STATUS_SECONDS = 1.0
@@ -60,17 +61,6 @@ class Neighbour:
         self.bad_hashes = max(self.bad_hashes + (-_FORGIVEN_PER_GOOD_HASH if good else 1), 0.0)
         if self.bad_hashes >= _BAD_HASHES_TO_BAN:
             raise PeerFault("it keeps sending data that fails its hash")
-
-
-@dataclass
-class Counters:
-    chunks_received: int = 0
-    segments_received: int = 0
-    useful_bytes: int = 0  # of the chunks and segments that were needed and good
-    retransmissions: int = 0  # requests given up and made again: late, lost or answered with bad data
-    bad_hashes: int = 0
-    duplicates: int = 0
-    bans: int = 0
 
 
 @dataclass

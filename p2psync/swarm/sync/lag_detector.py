@@ -3,22 +3,12 @@
 from typing import NamedTuple
 
 from p2psync.protocol.records import Seal
+from p2psync.swarm.status import Shortfall
 
 _SPAN_SECONDS, _SPAN_VERSIONS = 5.0, 3  # the least of each that rates are taken over
 _SPANS_TO_DECIDE = 2  # in a row, so that a burst of publications is not taken for a rate
 _PATCHES_BEHIND = 3
 _NOTABLE_RATIO = 1.5  # a smaller change leaves the rates as they were told
-
-
-class Shortfall(NamedTuple):
-    """In bytes a second."""
-
-    published: float
-    received: float
-
-    def __str__(self) -> str:
-        published, received = (f"{rate * 8e-6:,.{2 if rate < 1e7 else 0}f} Mbit/s" for rate in self)
-        return f"this node is slower than the patch rate: it receives {received}, and patches come at {published}"
 
 
 class _Mark(NamedTuple):

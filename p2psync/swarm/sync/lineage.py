@@ -15,8 +15,8 @@ class Lineage:
     `Swarm` feeds it. `Reporter` takes the marks for its own reports from it, and judges those of others by it.
     """
 
-    def __init__(self, history: History) -> None:
-        self.tenure: PublisherTerm | None = None  # at a trainer
+    def __init__(self, history: History, term: PublisherTerm | None) -> None:
+        self._term = term  # at a trainer
         self._history = history
         self._marks: dict[Position, bytes] = {}  # the oldest first
         self._forgotten = NOTHING  # marks up to here have made room for later ones
@@ -47,6 +47,6 @@ class Lineage:
             return own == mark
         if is_forked or position.term in history.forked_terms:
             return False  # it may be of either branch
-        if own or self.tenure is None:
+        if own or self._term is None:
             return True
-        return position <= max(self.tenure.inherited, self._forgotten)  # or this trainer would have sealed it
+        return position <= max(self._term.inherited, self._forgotten)  # or this trainer would have sealed it

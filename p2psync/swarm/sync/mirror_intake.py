@@ -1,20 +1,47 @@
 """Taking in what was read from a mirror, and deciding when peers have had their chance to send it first."""
 
-from p2psync.swarm.actions import KeepChunk
-from p2psync.swarm.events import MirroredChunks, MirroredParts, Outcome, SegmentChecked
+import math
+
+from p2psync.protocol.records import Seal
+from p2psync.swarm.actions import FetchFromMirror, KeepChunk, MirrorVerdict
+from p2psync.swarm.events import (
+    Direction,
+    MirroredChunks,
+    MirroredParts,
+    MirrorOffered,
+    MirrorTraffic,
+    Outcome,
+    SegmentChecked,
+)
+from p2psync.swarm.peers.mesh import Mesh
 from p2psync.swarm.state.patch_transfer import PatchTransfer
 from p2psync.swarm.state.swarm_state import SwarmState
+from p2psync.swarm.sync.history import History
 from p2psync.swarm.sync.planner import Planner
 from p2psync.swarm.transfer.chunks import ChunkExchange
+from p2psync.swarm.transfer.segments import SegmentFetcher
+from p2psync.throttling import RateLimiter
 
 _PATIENCE_SECONDS = 2.0, 5.0  # by chance, so that of nodes that reach only each other, one fetches for all
 _GOOD_BYTES_PER_SECOND = 1e6
 _GOOD_SHARE = 1 / 20  # of what is lacking, in one wait
+_SLICE_SECONDS = 0.04  # of a rate limit; less than a peer's piece may take at once, so peers go first
 
 
 class MirrorIntake:
-    def __init__(self, context: SwarmState, exchange: ChunkExchange, planner: Planner) -> None:
+    def __init__(
+        self,
+        context: SwarmState,
+        history: History,
+        mesh: Mesh,
+        exchange: ChunkExchange,
+        segments: SegmentFetcher,
+        planner: Planner,
+    ) -> None:
         self._context = context
+        self._history = history
+        self._mesh = mesh
+        self._segments = segments
         self._exchange = exchange
         self._planner = planner
         self._bytes = 0  # of the useful bytes, those that came from the mirror
@@ -24,7 +51,44 @@ class MirrorIntake:
         """Only the planner knows whether a patch counts, and whether the weights may move."""
         return next((transfer for transfer in self._exchange.wanted if transfer.key == attempt), None)
 
-    def is_due(self, lacking_bytes: float, is_dialling: bool) -> bool:
+    def quota(self, direction: Direction, now: float) -> float:
+        """How many bytes may go to or from the mirror now, within the user's rate limit."""
+        limit = self._limit(direction)
+        if limit.rate is None:
+            return math.inf
+        share = limit.rate * _SLICE_SECONDS
+        return share if limit.allows(now, share) else 0.0
+
+    def handle_traffic(self, event: MirrorTraffic) -> None:
+        self._limit(event.direction).spend(event.size, self._context.now)
+
+    def handle_offered(self, event: MirrorOffered) -> None:
+        if event.head is None or not self._is_behind(event.head):
+            self._wait = None  # so peers get the first chance at the next version
+            verdict = MirrorVerdict.NOT_NEEDED
+        elif self._are_peers_failing(self._bytes_lacking(event.head), is_dialling=self._mesh.untried() > 0):
+            verdict = MirrorVerdict.FETCH
+        else:
+            verdict = MirrorVerdict.WAIT
+        self._context.actions.append(FetchFromMirror(verdict))
+
+    def _limit(self, direction: Direction) -> RateLimiter:
+        return self._context.upload_limit if direction is Direction.UP else self._context.download_limit
+
+    def _is_behind(self, head: Seal) -> bool:
+        context = self._context
+        has_gaps = context.holding.held < context.tip
+        is_of_use = self._history.counts(head) and not context.is_halted
+        return is_of_use and (context.tip < head.position or has_gaps)
+
+    def _bytes_lacking(self, head: Seal) -> int:
+        tip = self._context.holding.tip
+        model_bytes = head.header.model_bytes
+        if tip is None or self._segments.remaining:
+            return model_bytes
+        return min(max(head.total_bytes - tip.total_bytes, 0), model_bytes)
+
+    def _are_peers_failing(self, lacking_bytes: float, is_dialling: bool) -> bool:
         """For a node that is behind the mirror: whether peers are failing to deliver. A trickle does not count."""
         context = self._context
         delivered = context.counters.useful_bytes - self._bytes
@@ -38,10 +102,6 @@ class MirrorIntake:
             self._wait = context.now, seconds, delivered
             return False
         return not (is_waiting and (context.neighbours or is_dialling))
-
-    def rest(self) -> None:
-        """The node has caught up, so peers get the first chance at the next version."""
-        self._wait = None
 
     def handle_checked(self, event: SegmentChecked) -> None:
         if event.outcome is Outcome.DONE:

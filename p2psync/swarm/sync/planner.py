@@ -7,7 +7,6 @@ one version, and wants no patch until it has all of that.
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple
 
 from p2psync.protocol.messages import GetManifest, GetSeals
 from p2psync.protocol.records import NOTHING, Position, Seal, follows
@@ -16,8 +15,9 @@ from p2psync.swarm.events import FetchEstimated, MirroredSnapshot, Outcome, Sett
 from p2psync.swarm.state.patch_transfer import PatchTransfer, bits_of
 from p2psync.swarm.state.strikes import Strikes
 from p2psync.swarm.state.swarm_state import Neighbour, PeerFault, SwarmState
+from p2psync.swarm.status import Shortfall, Skip
 from p2psync.swarm.sync.history import History
-from p2psync.swarm.sync.lag_detector import LagDetector, Shortfall
+from p2psync.swarm.sync.lag_detector import LagDetector
 from p2psync.swarm.sync.pinning import Pinning
 from p2psync.swarm.transfer.chunks import ChunkExchange
 
@@ -43,13 +43,6 @@ class _Survey:
     rival: tuple[Seal, int] | None  # when asking for the origin: the newest version, and its cost
     asks_pin: bool
     least: Position  # what an honest answer reaches
-
-
-class Skip(NamedTuple):
-    """The node went from one held version to another by segments, and never held those between."""
-
-    before: Position
-    after: Position
 
 
 class Planner:

@@ -3,9 +3,10 @@
 import math
 
 from p2psync.errors import Error, ForkError, NetworkError, ReplacedError
-from p2psync.protocol.credentials import Credentials
-from p2psync.protocol.records import NOTHING, Header, Position, Seal, Term
+from p2psync.protocol.records import NOTHING, Position, Term
+from p2psync.swarm.config import TermConfig
 from p2psync.swarm.state.swarm_state import SwarmState
+from p2psync.swarm.status import TermPhase, describe_fork
 from p2psync.swarm.sync.history import History
 
 LISTEN_SECONDS = 2.0  # at a start, for news that the home is no longer the swarm's trainer
@@ -17,16 +18,12 @@ CHASE_SECONDS = 10.0  # after a head that the old trainer keeps moving
 class PublisherTerm:
     """`reserved` is the last position that this home handed out, so any seal past it is another trainer's."""
 
-    def __init__(
-        self,
-        context: SwarmState,
-        history: History,
-        credentials: Credentials,
-        reserved: Position,
-        takeover: bool,
-        is_guest: bool,
-    ) -> None:
-        """A guest's home did not make the swarm, so having no past does not show that the swarm has none."""
+    def __init__(self, context: SwarmState, history: History, config: TermConfig) -> None:
+        credentials = config.credentials
+        reserved = config.reserved
+        takeover = config.takeover
+        is_guest = config.is_guest
+        self.phase = TermPhase.LISTENING
         self._context = context
         self._history = history
         self.credentials = credentials
@@ -42,7 +39,6 @@ class PublisherTerm:
         self._progress: object = None
         self._first_goal = NOTHING
         self._chase_until = math.inf
-        self._is_ready = False
 
     @property
     def may_follow(self) -> bool:
@@ -54,22 +50,19 @@ class PublisherTerm:
         """Where the versions end that this run goes on from. Any later one is its own, or a rival's."""
         return self._history.head_position if self._is_syncing else self._inherited
 
-    def is_ready(self, untried_addresses: int) -> bool:
-        """Whether it has heard enough to publish, or to know why not. Ask a few times a second until it has."""
+    def has_heard_enough(self, untried_addresses: int) -> bool:
+        """Whether it knows enough to publish, or to say why not. Ask a few times a second until it does."""
         context = self._context
-        if not self._is_ready:
-            # A neighbour sends its head and its status before it answers a ping.
-            answered = [neighbour.path.is_measured for neighbour in context.neighbours.values()]
-            if not self._needs_news:
-                self._heard_at = self._started_at
-            elif any(answered) and self._history.head is not None:
-                self._heard_at = min(self._heard_at, context.now)
-            has_heard = self._heard_at <= context.now and not untried_addresses and all(answered)
-            has_listened = has_heard or context.now >= min(
-                self._heard_at + LISTEN_SECONDS, self._started_at + REDIAL_SECONDS
-            )
-            self._is_ready = has_listened and (not self._is_syncing or self._has_synced())
-        return self._is_ready
+        # A neighbour sends its head and its status before it answers a ping.
+        answered = [neighbour.path.is_measured for neighbour in context.neighbours.values()]
+        if not self._needs_news:
+            self._heard_at = self._started_at
+        elif any(answered) and self._history.head is not None:
+            self._heard_at = min(self._heard_at, context.now)
+        has_heard = self._heard_at <= context.now and not untried_addresses and all(answered)
+        listens_until = min(self._heard_at + LISTEN_SECONDS, self._started_at + REDIAL_SECONDS)
+        has_listened = has_heard or context.now >= listens_until
+        return has_listened and (not self._is_syncing or self._has_synced())
 
     def obstacle(self) -> Error | None:
         head = self._history.head
@@ -101,7 +94,7 @@ class PublisherTerm:
             f"swarm: {cure}"
         )
 
-    def handover(self) -> Position | None:
+    def handover_position(self) -> Position | None:
         """Where to seal the held weights again, unchanged, so that the swarm hears at once of a new term."""
         held = self._context.holding.held
         term = self._next_term()
@@ -118,16 +111,12 @@ class PublisherTerm:
         heard = head.version if head.generation == self.credentials.generation else 0
         return Position(*self._next_term(), max(self.reserved.version, floor.version, heard))
 
-    def reserve(self, position: Position) -> None:
+    def note_reserved(self, position: Position) -> None:
         """It is on disk."""
         self._inherited = self.inherited
         self.reserved = position
         self._is_taking_over = False
         self._is_syncing = False
-
-    def header(self, swarm: bytes, attempt: bytes, position: Position, parent: Seal | None, size: int) -> Header:
-        ancestry = (NOTHING, b"") if parent is None else (parent.position, parent.root)
-        return Header(swarm, attempt, position, *ancestry, size, self.credentials.raw_grant)
 
     @property
     def _is_stranded(self) -> bool:
@@ -163,7 +152,3 @@ class PublisherTerm:
             self._chase_until = min(self._chase_until, context.now + CHASE_SECONDS)
         is_halted = self._history.fork is not None and held != NOTHING
         return held >= goal or is_halted or context.now > min(self._progress_at + SYNC_SECONDS, self._chase_until)
-
-
-def describe_fork(fork: tuple[Seal, Seal]) -> str:
-    return f"the swarm has forked at version {fork[0].position.version}, where two trainers published with one key"

@@ -3,7 +3,9 @@
 from random import Random
 
 import pytest
+from msgspec.structs import replace
 
+from p2psync.protocol.addresses import address_at
 from p2psync.protocol.invite import Invite
 from p2psync.protocol.mirror.line import PATCHES_PER_SNAPSHOT, Line
 from p2psync.protocol.mirror.names import name_of
@@ -126,13 +128,19 @@ def swarm():
 
 @pytest.mark.parametrize(("bytes_per_second", "turns_to_the_mirror"), [(0, True), (1000, True), (5_000_000, False)])
 def test_peers_get_their_chance_and_a_trickle_does_not_count(swarm, bytes_per_second, turns_to_the_mirror):
-    assert swarm.intake.is_due(1e9, is_dialling=False) and not swarm.intake.is_due(1e9, is_dialling=True)
+    head = replace(V[1], header=replace(V[1].header, model_bytes=10**9))
+
+    def is_due(now):
+        return actions.FetchFromMirror(actions.MirrorVerdict.FETCH) in swarm.handle(events.MirrorOffered(head), now)
+
+    assert is_due(0.0)
+    dialling = Swarm(SwarmConfig(ROOT, ROOT_KEY, 0, given_peers=[address_at("peer", 1)]), Random(0), 0.0)
+    assert dialling.handle(events.MirrorOffered(head), 0.0) == [actions.FetchFromMirror(actions.MirrorVerdict.WAIT)]
     swarm.handle(events.Connected("peer", "127.0.0.1", None), 0.0)
     answers = []
     for second in range(1, 20):
-        swarm.context.now = second
-        swarm.context.counters.useful_bytes += bytes_per_second
-        answers.append(swarm.intake.is_due(1e9, is_dialling=False))
+        swarm._state.counters.useful_bytes += bytes_per_second
+        answers.append(is_due(second))
     assert not answers[0] and set(answers[5:]) == {turns_to_the_mirror}
 
 
