@@ -11,7 +11,7 @@ from p2psync.protocol.records import MAX_CHUNKS, NOTHING
 from p2psync.protocol.untrusted import as_line
 from p2psync.simulator.versions import DIGEST
 from p2psync.swarm import actions, events
-from p2psync.swarm.peers import address_book, mesh
+from p2psync.swarm.peers import address_book, bans, mesh
 from p2psync.swarm.rpc import reports
 from tests.faults.busy import GOOD, LOGGED, NEXT, Busy, report_of
 from tests.fuzz.wire import wire, wire_seeds
@@ -97,7 +97,7 @@ def test_segments_of_an_unsealed_version_take_no_place_from_real_ones():
     for _ in range(200):
         for _, index in list(busy.neighbours["faulty"].segments.pending):
             busy.hear("faulty", messages.SegmentData(DIGEST, index, records.Position(0, 0, 99), b"x"))
-    assert busy.swarm._segments.room() > 100
+    assert busy.swarm._segments.free_slots() > 100
 
 
 def test_a_pong_that_answers_no_ping_is_not_a_measurement():
@@ -186,7 +186,7 @@ def test_a_host_that_keeps_coming_back_under_new_names_is_barred_for_a_while():
         busy.hear(f"name-{number}", foreign)
     assert busy.swarm._state.counters.bans == 8
     busy.handle(events.Connected("elsewhere", "another-host", None))
-    busy.now += mesh.BAN_SECONDS
+    busy.now += bans.BAN_SECONDS
     busy.handle(events.Connected("later", "one-host", None))
     assert {"elsewhere", "later"} <= busy.neighbours.keys()
 

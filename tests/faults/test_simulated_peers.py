@@ -26,4 +26,4 @@ def test_the_shipped_scenario_has_every_behaviour_in_a_third_of_its_nodes():
     assert sorted(it.behaviour for it in scenario.groups for _ in range(it.count)) == sorted(FAULTY + ["honest"] * 16)
     run, _ = finished(scenario)
     honest = {node.id for node in (run.source, *run.lives) if node.group.behaviour == "honest"}
-    assert not any(honest & node.swarm._mesh._banned_until.keys() for node in run.lives if node.id in honest)
+    assert not any(honest & node.swarm._mesh._bans.banned_until.keys() for node in run.lives if node.id in honest)

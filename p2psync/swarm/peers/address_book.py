@@ -14,61 +14,72 @@ MAX_LEADS = 128  # addresses for which there is only one neighbour's word
 
 _FIRST_BACKOFF = 0.25
 _MAX_BACKOFF = 10.0
-_FAILURES_TO_SHELVE = 4
-_SHELVED_SECONDS = 300.0  # kept, or each exchange would bring back the addresses of nodes behind NAT
+_FAILURES_TO_SUSPEND = 4
+_SUSPENDED_SECONDS = 300.0  # not forgotten, or each exchange would bring back the addresses of nodes behind NAT
 _FIRST_PARTING_SECONDS = 20.0
 _MAX_PARTING_SECONDS = 600.0
 
 
 @dataclass(slots=True)
 class Contact:
+    """One address, with what is known of the node there and of the dials to it."""
+
     address: Address
     given: bool  # by the user or the invite, so never given up
     peer: str | None = None
     dialled_at: float | None = None  # while a dial is under way
     dial_backoff: Backoff = field(default_factory=lambda: Backoff(_FIRST_BACKOFF, _MAX_BACKOFF))
     retry_at: float = 0.0
-    failure: DialFailed | None = None
-    learnt_at: float = 0.0
+    failure: DialFailed | None = None  # of the last dial
+    learnt_at: float = 0.0  # when a neighbour last named it
     reachable_at: float = -math.inf  # when it was last known to accept connections
-    uplink: int = 0
+    uplink: int = 0  # bytes a second; 0 if it is not known
     parting_backoff: Backoff = field(default_factory=lambda: Backoff(_FIRST_PARTING_SECONDS, _MAX_PARTING_SECONDS))
-    unwelcome_until: float = 0.0
+    unwelcome_until: float = 0.0  # after one of the two nodes sent the other away for having too many neighbours
     only_from: str | None = None  # the one neighbour that has named it, until a dial succeeds
 
 
 class AddressBook:
-    def __init__(self, context: SwarmState, own_id: str, given: Iterable[Address], known: Iterable[Address]) -> None:
-        self._context = context
+    """A bounded set of contacts: the given addresses, those from the last run, and those that neighbours have named.
+
+    `PeerExchange` adds to it, `Mesh` chooses from it, and the outcome of each dial sets when the next may be made.
+    """
+
+    def __init__(self, state: SwarmState, own_id: str, given: Iterable[Address], known: Iterable[Address]) -> None:
+        self._state = state
         self.own_id = own_id
         self.by_address = {address: Contact(address, given=False) for address in known}
         self.by_address |= {address: Contact(address, given=True, peer=address.peer) for address in given}
         self.given = [contact for contact in self.by_address.values() if contact.given]
 
     def learn(self, source: Neighbour, peer: str, address: Address, reachable_at: float, uplink: int) -> None:
-        context = self._context
+        """Add or update an address that the neighbour `source` has named."""
+        state = self._state
         contact = self.by_address.get(address)
         if contact is None:
-            if len(self.by_address) >= MAX_CONTACTS and not self._make_room():
+            if len(self.by_address) >= MAX_CONTACTS and not self._evict_stalest():
                 return
             # Two nodes that hear of each other at once would both dial; a random wait lets one of them win.
-            retry_at = context.now + context.random.uniform(0.0, _FIRST_BACKOFF)
-            contact = self.by_address[address] = Contact(address, given=False, peer=peer, retry_at=retry_at)
+            retry_at = state.now + state.random.uniform(0.0, _FIRST_BACKOFF)
+            contact = Contact(address, given=False, peer=peer, retry_at=retry_at)
+            self.by_address[address] = contact
             self._note_lead(source, contact)
         elif not contact.given and (contact.peer != peer or reachable_at > contact.reachable_at + _MAX_BACKOFF):
             # Another node has the address now, or this one is back.
-            contact.peer, contact.retry_at = peer, min(contact.retry_at, context.now + _MAX_BACKOFF)
+            contact.peer = peer
+            contact.retry_at = min(contact.retry_at, state.now + _MAX_BACKOFF)
         if contact.only_from != source.peer:
             contact.only_from = None
         contact.uplink = uplink or contact.uplink
-        contact.learnt_at, contact.reachable_at = context.now, max(contact.reachable_at, reachable_at)
+        contact.learnt_at = state.now
+        contact.reachable_at = max(contact.reachable_at, reachable_at)
 
     def handle_connected(self, address: Address, peer: str) -> None:
         if contact := self.by_address.get(address):
             contact.peer = peer
             contact.dialled_at = None
             contact.failure = None
-            contact.reachable_at = self._context.now
+            contact.reachable_at = self._state.now
             contact.only_from = None
             self._back_off(contact)  # in case the peer hangs up at once; it is cleared when the peer stays
 
@@ -80,25 +91,27 @@ class AddressBook:
             if event.fault is DialFault.OWN_ADDRESS:
                 contact.peer = self.own_id
                 contact.failure = None
-            elif not contact.given and contact.dial_backoff.failures >= _FAILURES_TO_SHELVE:
-                contact.retry_at = self._context.now + _SHELVED_SECONDS
+            elif not contact.given and contact.dial_backoff.failures >= _FAILURES_TO_SUSPEND:
+                contact.retry_at = self._state.now + _SUSPENDED_SECONDS
 
     def handle_parting(self, peer: str) -> None:
-        """Every node has the invite's addresses, so those rest longest."""
+        """Leave a peer alone for a while, after one side has sent the other away for having too many neighbours."""
         for contact in self.by_address.values():
             if contact.peer == peer:
                 rest = contact.parting_backoff.fail()
-                rest = _MAX_PARTING_SECONDS * self._context.random.uniform(0.5, 1) if contact.given else rest
-                contact.unwelcome_until = self._context.now + rest
+                if contact.given:  # every node has the invite's addresses, so those rest longest
+                    rest = _MAX_PARTING_SECONDS * self._state.random.uniform(0.5, 1)
+                contact.unwelcome_until = self._state.now + rest
 
     def forgive(self, peers: Iterable[str]) -> None:
+        """Reset the dial backoff of these peers, which have stayed connected."""
         connected = set(peers)
         for contact in self.by_address.values():
             if contact.peer in connected and contact.failure is None:
                 contact.dial_backoff.reset()
 
     def _note_lead(self, source: Neighbour, contact: Contact) -> None:
-        """A flood of addresses only pushes out the earlier ones of the same flood."""
+        """Charge a new address to the neighbour that named it, so that a flood pushes out only its own addresses."""
         contact.only_from = source.peer
         source.leads.append(contact.address)
         if len(source.leads) > MAX_LEADS:
@@ -108,10 +121,13 @@ class AddressBook:
 
     def _back_off(self, contact: Contact) -> None:
         delay = contact.dial_backoff.fail()
-        contact.retry_at = self._context.now + delay * self._context.random.uniform(0.7, 1.0)
+        contact.retry_at = self._state.now + delay * self._state.random.uniform(0.7, 1.0)
 
-    def _make_room(self) -> bool:
-        """Workers come and go at ever new addresses, so the ones that nobody has mentioned for longest must go."""
+    def _evict_stalest(self) -> bool:
+        """Drop the addresses that nobody has named for longest, and return whether any could go.
+
+        Workers come and go at ever new addresses, so a full book must not stay as it is.
+        """
         spare = [contact for contact in self.by_address.values() if not contact.given and contact.dialled_at is None]
         for contact in sorted(spare, key=lambda contact: contact.learnt_at)[: MAX_CONTACTS // 8]:
             del self.by_address[contact.address]

@@ -1,4 +1,4 @@
-"""More connections to a neighbour, for as long as they add throughput.
+"""Opening parallel connections to a neighbour, for as long as they add throughput.
 
 Loss or distance holds one TCP connection to a rate of its own, whatever the links could carry.
 """
@@ -17,80 +17,95 @@ _BUSY_SHARE = 0.7
 _WORTHWHILE_GAIN = 1.25
 _REST_SECONDS = 120.0
 _DIAL_GAP_SECONDS = 1.0
-_NEAR_RTT, _FAST_BYTES_PER_SECOND = 0.005, 1e6  # what holds such a connection back is a processor
+# What holds back a connection that is both near and fast is a processor.
+_NEAR_RTT = 0.005
+_FAST_BYTES_PER_SECOND = 1e6
 
 
 @dataclass
 class _Trial:
+    """A measurement of the uploads to one neighbour, over a fixed number of data connections."""
+
     since: float
-    lanes: int
-    busy_seconds: float = 0.0  # summed over the lanes
+    connections: int
+    busy_seconds: float = 0.0  # summed over the connections
     sent_bytes: int = 0
     sent_pieces: int = 0
 
 
 @dataclass
-class _Width:
+class _Scaling:
+    """How the search for the best number of connections to one neighbour stands."""
+
     trial: _Trial
-    narrower: tuple[int, float] | None = None  # the lanes and the rate before the last widening
+    earlier_connections: int = 0  # before the last increase
+    earlier_rate: float = 0.0
     rest_until: float = 0.0
     dial_at: float = 0.0
 
 
 class ConnectionScaler:
-    def __init__(self, context: SwarmState) -> None:
-        self._context = context
-        self._widths: dict[str, _Width] = {}
+    """Doubles the data connections to a neighbour while they are busy, and the last increase raised the rate.
+
+    The sender measures and decides. The end that dialled opens the connections, if need be when a `Widen` asks it to.
+    `Swarm` calls it for each piece that has left.
+    """
+
+    def __init__(self, state: SwarmState) -> None:
+        self._state = state
+        self._scalings: dict[str, _Scaling] = {}
 
     def handle_sent(self, neighbour: Neighbour, size: int, seconds: float) -> None:
-        """`seconds` is how long the piece kept its connection busy."""
-        context = self._context
-        width = self._width_of(neighbour)
-        trial = width.trial
-        started_at = context.now - seconds
-        if trial.lanes != neighbour.lanes or not trial.sent_pieces:
-            trial = width.trial = _Trial(started_at, neighbour.lanes)
-        trial.busy_seconds += context.now - max(started_at, trial.since)
-        trial.sent_bytes, trial.sent_pieces = trial.sent_bytes + size, trial.sent_pieces + 1
-        elapsed = context.now - trial.since
+        """Count a piece that kept its connection busy for `seconds`, and judge the trial if that completes it."""
+        state = self._state
+        scaling = self._scaling_of(neighbour)
+        trial = scaling.trial
+        started_at = state.now - seconds
+        if trial.connections != neighbour.lanes or not trial.sent_pieces:
+            trial = _Trial(started_at, neighbour.lanes)
+            scaling.trial = trial
+        trial.busy_seconds += state.now - max(started_at, trial.since)
+        trial.sent_bytes += size
+        trial.sent_pieces += 1
+        elapsed = state.now - trial.since
         is_long_enough = elapsed >= max(_TRIAL_SECONDS, _TRIAL_ROUND_TRIPS * neighbour.path.rtt)
-        if is_long_enough and trial.sent_pieces >= 2 * trial.lanes:
-            width.trial = _Trial(context.now, neighbour.lanes)
-            if trial.busy_seconds >= _BUSY_SHARE * elapsed * trial.lanes and context.now >= width.rest_until:
-                self._judge(neighbour, width, trial.lanes * trial.sent_bytes / trial.busy_seconds, trial.since)
+        if is_long_enough and trial.sent_pieces >= 2 * trial.connections:
+            scaling.trial = _Trial(state.now, neighbour.lanes)
+            if trial.busy_seconds >= _BUSY_SHARE * elapsed * trial.connections and state.now >= scaling.rest_until:
+                self._judge(neighbour, scaling, trial.connections * trial.sent_bytes / trial.busy_seconds, trial.since)
 
     def handle_widen(self, neighbour: Neighbour, message: Widen) -> None:
-        context = self._context
-        width = self._width_of(neighbour)
-        if neighbour.dialled is not None and context.now >= width.dial_at:
-            width.dial_at = context.now + _DIAL_GAP_SECONDS + 10 * neighbour.path.rtt
+        state = self._state
+        scaling = self._scaling_of(neighbour)
+        if neighbour.dialled is not None and state.now >= scaling.dial_at:
+            scaling.dial_at = state.now + _DIAL_GAP_SECONDS + 10 * neighbour.path.rtt
             more = min(message.connections, MAX_CONNECTIONS_PER_PEER) - neighbour.connections
-            if more > 0 and neighbour.budget.extra_dials.take(context.now, more):
-                context.actions += [Dial(neighbour.dialled)] * more
+            if more > 0 and neighbour.budget.extra_dials.take(state.now, more):
+                state.actions += [Dial(neighbour.dialled)] * more
 
     def handle_disconnected(self, neighbour: Neighbour) -> None:
-        self._widths.pop(neighbour.peer, None)
+        self._scalings.pop(neighbour.peer, None)
 
-    def _width_of(self, neighbour: Neighbour) -> _Width:
-        if neighbour.peer not in self._widths:
-            self._widths[neighbour.peer] = _Width(_Trial(self._context.now, neighbour.lanes))
-        return self._widths[neighbour.peer]
+    def _scaling_of(self, neighbour: Neighbour) -> _Scaling:
+        if neighbour.peer not in self._scalings:
+            self._scalings[neighbour.peer] = _Scaling(_Trial(self._state.now, neighbour.lanes))
+        return self._scalings[neighbour.peer]
 
-    def _judge(self, neighbour: Neighbour, width: _Width, rate: float, since: float) -> None:
-        context = self._context
-        is_uplink_full = context.uplink.queued_at > since and any(
-            map(has_clear_connection, context.neighbours.values())
-        )
+    def _judge(self, neighbour: Neighbour, scaling: _Scaling, rate: float, since: float) -> None:
+        """Ask for more connections, unless something else limits the `rate` that was measured from `since`."""
+        state = self._state
+        was_queued = state.uplink.queued_at > since
+        is_uplink_full = was_queued and any(map(has_clear_connection, state.neighbours.values()))
         is_near_and_fast = neighbour.path.rtt < _NEAR_RTT and rate > _FAST_BYTES_PER_SECOND
         if is_uplink_full or is_near_and_fast or neighbour.connections >= MAX_CONNECTIONS_PER_PEER:
             return
-        lanes, earlier_rate = width.narrower or (0, 0.0)
-        if lanes < neighbour.lanes and rate < _WORTHWHILE_GAIN * earlier_rate:
-            width.rest_until = context.now + _REST_SECONDS
+        if scaling.earlier_connections < neighbour.lanes and rate < _WORTHWHILE_GAIN * scaling.earlier_rate:
+            scaling.rest_until = state.now + _REST_SECONDS
             return
-        width.narrower = (neighbour.lanes, rate)
-        request = Widen(min(max(4, 2 * neighbour.lanes) + 1, MAX_CONNECTIONS_PER_PEER))
+        scaling.earlier_connections = neighbour.lanes
+        scaling.earlier_rate = rate
+        request = Widen(min(max(4, 2 * neighbour.lanes) + 1, MAX_CONNECTIONS_PER_PEER))  # one is for control
         if neighbour.dialled is None:  # only the end that dialled is sure to be able to again
-            context.send(neighbour.peer, request)
+            state.send(neighbour.peer, request)
         else:
             self.handle_widen(neighbour, request)

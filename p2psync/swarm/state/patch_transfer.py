@@ -1,4 +1,4 @@
-"""One attempt's patch on its way through this node."""
+"""The progress of one patch that this node is downloading or publishing."""
 
 from bisect import insort
 
@@ -7,25 +7,31 @@ from p2psync.swarm.state.pieces import Pieces
 
 
 def bits_of(chunks: range) -> int:
+    """The bit set of these chunks."""
     return ((1 << len(chunks)) - 1) << chunks.start
 
 
 class PatchTransfer(Pieces):
+    """The parts, seal and chunks that this node has of one attempt at a version.
+
+    `ChunkExchange` keeps one for each attempt, from its first record until the patch is logged or dropped.
+    """
+
     def __init__(self, header: Header, now: float) -> None:
         super().__init__(header.attempt)
         self.header = header
         self.seal: Seal | None = None
-        self.parts: list[Part] = []
+        self.parts: list[Part] = []  # in order, perhaps with gaps
         self.leading_parts = 0  # how many are here before the first gap
         self.is_own = False  # this node is encoding it
         self.bytes_here = 0
         self.parts_decoded = 0
-        self.progress_at = now
-        self.ask_at = now
-        self.missing_since = now
+        self.progress_at = now  # when a part or a chunk last arrived
+        self.ask_at = now  # when to ask the neighbours again, if nothing arrives
+        self.missing_since = now  # since when a known chunk has been missing, for `Throughput`
 
     def add_part(self, part: Part) -> bool:
-        """Whether it is new."""
+        """Add a part, and return whether it is new."""
         if self.known >> part.first_chunk & 1:
             return False
         insort(self.parts, part, key=lambda part: part.index)
@@ -46,5 +52,7 @@ class PatchTransfer(Pieces):
 
     @property
     def expected_bytes(self) -> int:
-        """Grows with each part until the seal comes."""
-        return sum(part.length for part in self.parts) if self.seal is None else self.seal.patch_bytes
+        """The size of the patch. It grows with each part until the seal comes."""
+        if self.seal is None:
+            return sum(part.length for part in self.parts)
+        return self.seal.patch_bytes

@@ -1,4 +1,4 @@
-"""How much work one neighbour may cause. docs/limits.md lists these limits, which are far above honest use."""
+"""The rate limits on the work that one neighbour may cause. docs/limits.md lists them."""
 
 from dataclasses import dataclass, field
 from functools import partial
@@ -11,7 +11,10 @@ _PIECE_BYTES_PER_ANSWER_BYTE = 64
 
 @dataclass(slots=True)
 class PeerRateLimits:
-    """Only running out of `messages` gets a ban. The rest an honest node might spend on behalf of a faulty one."""
+    """A token bucket for each kind of work, far above honest use. Each `Neighbour` has a set, which handlers charge.
+
+    Only running out of `messages` gets a ban, since an honest node might spend the others on behalf of a faulty one.
+    """
 
     messages: TokenBucket = field(default_factory=partial(TokenBucket, 2000, 30_000))  # and each piece that one names
     answer_bytes: TokenBucket = field(default_factory=partial(TokenBucket, 1 << 20, 8 << 20))  # seals, parts, bitmaps
@@ -25,6 +28,6 @@ class PeerRateLimits:
     late_chunks: TokenBucket = field(default_factory=partial(TokenBucket, 1, 64))
 
     def earn(self, piece_bytes: int) -> None:
-        """A fast link needs more messages, so the limits grow with the data that moves."""
+        """Give tokens back for a piece that has moved, since a fast link needs more messages."""
         self.messages.give_back(piece_bytes / _PIECE_BYTES_PER_MESSAGE)
         self.answer_bytes.give_back(piece_bytes / _PIECE_BYTES_PER_ANSWER_BYTE)

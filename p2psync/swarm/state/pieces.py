@@ -1,4 +1,7 @@
-"""The chunks of one patch, or the segments of one table: who has which. A set of them is an integer's bits."""
+"""Who has which chunks of one patch, or which segments of one table.
+
+Throughout the core, a set of pieces is an integer, in which bit `i` stands for piece `i`.
+"""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -8,6 +11,7 @@ _RARITY_LEVELS = 4  # past this many holders, a piece is simply common
 
 
 def lowest_of(pieces: int) -> int:
+    """The lowest index in a set that is not empty."""
     return (pieces & -pieces).bit_length() - 1
 
 
@@ -18,27 +22,35 @@ def indexes_of(pieces: int) -> Iterator[int]:
 
 
 class Pieces:
+    """The bit sets for the pieces of one key: this node's own, and by peer id those of each neighbour.
+
+    A `Fetcher` keeps them up to date and picks from them. `SuperSeeder` uses them to see its chunks spread.
+    """
+
     def __init__(self, key: bytes) -> None:
-        self.key = key
+        self.key = key  # an attempt, or a table's digest
         self.known = 0  # those whose hash is signed
         self.have = 0
         self.requested = 0
         self.piece_bytes = 1 << 20
-        self.holders: defaultdict[str, int] = defaultdict(int)  # by their announcements
-        self.told: defaultdict[str, int] = defaultdict(int)
+        self.holders: defaultdict[str, int] = defaultdict(int)  # what each has announced
+        self.told: defaultdict[str, int] = defaultdict(int)  # what each need not be told of again
         self.denied: defaultdict[str, int] = defaultdict(int)  # claimed, but then refused for good
         self.avoided: defaultdict[str, int] = defaultdict(int)  # late, bad or put off there, so best asked elsewhere
-        self.held_by_more_than = [0] * _RARITY_LEVELS
+        self.held_by_more_than = [0] * _RARITY_LEVELS  # at `n`, the pieces with more than `n` holders
 
     @property
     def lacking(self) -> int:
+        """How many known pieces are not here."""
         return (self.known & ~self.have).bit_count()
 
     @property
     def unasked(self) -> int:
+        """The set of known pieces that are neither here nor requested."""
         return self.known & ~(self.have | self.requested)
 
     def add_holder(self, peer: str, pieces: int) -> None:
+        """Record that a peer has these pieces. Each new one rises to the first level of rarity that lacks it."""
         carry = pieces & ~self.holders[peer]
         self.holders[peer] |= carry
         levels = self.held_by_more_than
@@ -49,6 +61,7 @@ class Pieces:
                 return
 
     def count_holders(self, index: int) -> int:
+        """How many neighbours have a piece, counted up to `_RARITY_LEVELS`."""
         return sum(held >> index & 1 for held in self.held_by_more_than)
 
     def forget_peer(self, peer: str) -> None:
@@ -63,7 +76,10 @@ class Pieces:
                 self.add_holder(other, pieces)
 
     def pick_rare(self, choices: int, random: Random, reach: int) -> int:
-        """One of the rarest, no further than `reach` from the first. Chance keeps neighbours from picking the same."""
+        """Pick one of the rarest of `choices`, from a random start within `reach` of the first.
+
+        The randomness keeps neighbours from all picking the same piece.
+        """
         for common in self.held_by_more_than:
             if rare := choices & ~common:
                 choices = rare

@@ -17,14 +17,19 @@ _MAX_OVERDUE = 512
 
 
 class Requests:
-    """The window grows while answers come within a few round trips: the neighbour could then be sending more."""
+    """The requests for chunks, or for segments, that one neighbour has yet to answer. A `Fetcher` drives it.
+
+    A request is pending until it is answered, refused or given up. One that is given up is remembered as overdue, so
+    that a late answer is still recognised. The window, which bounds the pending requests, grows while answers come
+    within a few round trips, because the neighbour could then be sending more.
+    """
 
     def __init__(self, least_timeout: float) -> None:
-        self.pending: dict[Piece, float] = {}  # in the order sent
+        self.pending: dict[Piece, float] = {}  # with the time of each, in the order sent
         self.delay = 0.0  # smoothed as in TCP (RFC 6298); 0 until the first answer, so that a new neighbour is tried
         self.window = _FIRST_WINDOW
         self._least_timeout = least_timeout
-        self._spread = 0.0
+        self._spread = 0.0  # the mean deviation of `delay`
         self._backoff = Backoff(1.0, _MAX_BACKOFF)  # a factor on the timeout
         self._overdue = BoundedDict[Piece, float](_MAX_OVERDUE)
         self._answered_at = -math.inf
@@ -33,28 +38,38 @@ class Requests:
         self.pending[piece] = now
         self._overdue.pop(piece, None)
 
-    def answered(self, piece: Piece, now: float, rtt: float, lanes: int) -> bool:
-        """Whether it had been asked for. Late answers count too: they are how a slow link becomes known as one."""
+    def answered(self, piece: Piece, now: float, rtt: float, connections: int) -> bool:
+        """Record a piece's arrival, and return whether it had been asked for.
+
+        Late answers count too: they are how a slow link becomes known as one.
+        """
         was_full = 2 * len(self.pending) >= self.window
-        sent_at = self.pending.pop(piece) if piece in self.pending else self._overdue.pop(piece, None)
+        sent_at = self.pending.pop(piece, None)
+        if sent_at is None:
+            sent_at = self._overdue.pop(piece, None)
         if sent_at is None:
             return False
         delay = now - sent_at
-        least = _PER_CONNECTION * lanes
+        least = _PER_CONNECTION * connections
         self._learn(delay)
         self._answered_at = now
         self._backoff.reset()
-        if self.window < least or (was_full and delay < _PROMPT_ROUND_TRIPS * rtt + _JITTER):
+        is_prompt = delay < _PROMPT_ROUND_TRIPS * rtt + _JITTER
+        if self.window < least or (was_full and is_prompt):
             self.window = min(self.window + 1, _MAX_WINDOW)
-        elif delay >= _PROMPT_ROUND_TRIPS * rtt + _JITTER:
+        elif not is_prompt:
             self.window = max(self.window - 0.25, least)
         return True
 
     def refused(self, piece: Piece, now: float, was_lost: bool) -> bool:
-        """Whether it was still awaited. A loss does not show that the link is slow, so it lengthens no timeout."""
+        """Record a refusal, and return whether the piece was still pending.
+
+        A loss does not show that the link is slow, so it lengthens no timeout.
+        """
         if was_lost and (piece in self.pending or piece in self._overdue):
             self._backoff.reset()
-        if (sent_at := self.pending.pop(piece, None)) is None:
+        sent_at = self.pending.pop(piece, None)
+        if sent_at is None:
             return False
         if not was_lost:
             self._learn(2 * (now - sent_at))
@@ -62,10 +77,18 @@ class Requests:
         return True
 
     def expire(self, now: float, is_silent: bool) -> list[Piece]:
-        """An honest neighbour refuses what it will not send soon, so this is only for those that fail."""
+        """Give up the requests that have timed out, or all of them if the neighbour is silent, and return them.
+
+        An honest neighbour refuses what it will not send soon, so timeouts are only for those that fail.
+        """
         timeout = min(max(2 * self.delay + 4 * self._spread, self._least_timeout) * self._backoff.delay, _MAX_TIMEOUT)
         is_quiet = now > self._answered_at + timeout
-        cutoff = now if is_silent else now - (timeout if is_quiet else 2 * timeout)
+        if is_silent:
+            cutoff = now
+        elif is_quiet:
+            cutoff = now - timeout
+        else:
+            cutoff = now - 2 * timeout  # it is still answering other requests
         late = [piece for piece, sent_at in self.pending.items() if sent_at <= cutoff]
         if late and not is_silent:
             self.delay = max(self.delay, self._least_timeout / 2)

@@ -1,4 +1,4 @@
-"""The way to one neighbour: its round trip, and how much longer than usual a message took to get there."""
+"""The round trip to one neighbour, and the queueing delay on the way there."""
 
 import math
 
@@ -7,11 +7,15 @@ _MEMORY_SECONDS = 60.0  # long enough to have seen an empty queue, short enough 
 
 
 class _RecentMinimum:
+    """The least value of the current period of `_MEMORY_SECONDS` and the one before."""
+
     def __init__(self) -> None:
-        self._older = self._newer = math.inf
+        self._older = math.inf
+        self._newer = math.inf
         self._turn_at = -math.inf
 
     def add(self, value: float, now: float) -> float:
+        """Add a value, and return the minimum."""
         if now >= self._turn_at:
             self._older = self._newer
             self._newer = math.inf
@@ -21,6 +25,8 @@ class _RecentMinimum:
 
 
 class RoundTrip:
+    """What pings have shown of the path to one neighbour. Each `Neighbour` has one, which `Prober` feeds."""
+
     def __init__(self) -> None:
         self.rtt = _GUESSED_RTT  # with no queue on the way
         self.is_measured = False
@@ -29,7 +35,10 @@ class RoundTrip:
         self._one_ways = _RecentMinimum()
 
     def measure(self, sent_at: float, their_clock: float, now: float) -> float:
-        """The seconds that a ping spent in queues on its way there. The offset between the clocks cancels out."""
+        """Record an answered ping, and return the seconds that it spent in queues on its way there.
+
+        That is its one-way delay less the least recent one, so the offset between the two clocks cancels out.
+        """
         self.rtt = self._round_trips.add(now - sent_at, now)
         self.is_measured = True
         one_way = their_clock - sent_at

@@ -1,4 +1,4 @@
-"""How often in a row each peer has let this node down. It outlasts a connection, which a peer can make anew."""
+"""How often in a row each peer has failed to deliver what this node asked of it."""
 
 from p2psync.bounded import BoundedDict
 
@@ -6,6 +6,11 @@ _PEERS_REMEMBERED = 1024
 
 
 class Strikes:
+    """A count of failures by peer id, with which `swarm.sync` chooses whom to ask for a manifest or a pin.
+
+    It is kept apart from `Neighbour`, or a peer could clear its record by connecting again.
+    """
+
     def __init__(self) -> None:
         self._counts = BoundedDict[str, int](_PEERS_REMEMBERED)
 
@@ -13,7 +18,7 @@ class Strikes:
         return self._counts.get(peer, 0)
 
     def add(self, peer: str) -> None:
-        self._counts[peer] = self._counts.pop(peer, 0) + 1
+        self._counts[peer] = self._counts.pop(peer, 0) + 1  # popped, so that it becomes the newest
 
     def clear(self, peer: str) -> None:
         self._counts.pop(peer, None)

@@ -2,7 +2,10 @@
 
 
 class Throughput:
-    """Counts only the time in which a known chunk was missing: waiting for the encoder says nothing about the link."""
+    """The download rate of patches. `ChunkExchange` feeds it, and reports take it to the trainer, to choose a codec.
+
+    It counts only the time in which a known chunk was missing: waiting for the encoder says nothing about the link.
+    """
 
     def __init__(self) -> None:
         self._bytes = 0.0
@@ -20,5 +23,6 @@ class Throughput:
         self._counted_until = now
 
     def fade(self) -> None:
-        """Once for each patch that arrives, so that the figure follows a link that changes."""
-        self._bytes, self._seconds = self._bytes / 2, self._seconds / 2
+        """Halve the weight of the past. It is done once for each patch, so the rate follows a link that changes."""
+        self._bytes /= 2
+        self._seconds /= 2

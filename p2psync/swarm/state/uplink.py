@@ -1,4 +1,4 @@
-"""How many bytes may be on their way to all neighbours together.
+"""Congestion control for uploads: how many bytes may be on their way to all neighbours together.
 
 TCP would share the uplink evenly among every request, and fill the modem's queue. Each first copy of a chunk would
 then be late, and every control message with it. So the window is as large as keeps that queue short but not empty.
@@ -11,9 +11,13 @@ from collections import deque
 _FIRST_WINDOW = 1 << 20
 _MAX_WINDOW = 256 << 20
 _ALWAYS_ALLOWED = 2  # pieces: one being sent and one behind it, whatever other traffic does to the queue
-_LEAST_TARGET, _MOST_TARGET = 0.01, 0.05  # seconds of queue: more than scheduling noise, less than a modem's buffer
-_SEARCH_GAIN, _RISE_GAIN, _FALL_GAIN = 0.5, 0.2, 0.15  # for each round trip
-_LEAST_PIPES, _MOST_PIPES = 1.5, 3  # TCP may take several round trips over a piece, so one pipe is too little
+_LEAST_TARGET = 0.01  # seconds of queue: more than scheduling noise
+_MOST_TARGET = 0.05  # and less than a modem's buffer
+_SEARCH_GAIN = 0.5  # this gain and the next two are for each round trip
+_RISE_GAIN = 0.2
+_FALL_GAIN = 0.15
+_LEAST_BDPS = 1.5  # bandwidth-delay products; TCP may take several round trips over a piece, so one is too little
+_MOST_BDPS = 3
 _CLEAR_SECONDS = 0.5  # with no queue for this long, the uplink is taken to be faster than was thought
 _SAMPLES = 2  # pings to different neighbours; the lesser delay is the queue that they share, this node's own
 _RATE_SECONDS = 0.25
@@ -21,6 +25,11 @@ _RATE_PIECES = 6
 
 
 class Uplink:
+    """The one window that all uploads share, and the estimates of the uplink's rate and queue that set it.
+
+    `Uploader` counts pieces into it and out of it, and `Prober` gives it samples of the queue's delay.
+    """
+
     def __init__(self) -> None:
         self.bytes_per_second = 0.0  # the best that it has lately delivered
         self.queue_seconds = 0.0
@@ -36,18 +45,19 @@ class Uplink:
         self._counting_since = 0.0
         self._counted_bytes = 0
         self._counted_pieces = 0
-        self._was_queued = True
+        self._was_queued = True  # at every sample since the counting began
 
     @property
-    def room(self) -> float:
+    def free_bytes(self) -> float:
         return self._window - self.bytes_in_flight
 
     @property
-    def has_room(self) -> bool:
+    def can_send(self) -> bool:
         return self.bytes_in_flight < self._window or self.pieces_in_flight < _ALWAYS_ALLOWED
 
     @property
     def piece_seconds(self) -> float:
+        """How long one piece takes to send. Until the rate is known, a round trip stands in for it."""
         return self.piece_bytes / self.bytes_per_second if self.bytes_per_second else self.rtt
 
     @property
@@ -56,9 +66,11 @@ class Uplink:
 
     @property
     def _target(self) -> float:
+        """The seconds of queue to aim for."""
         return min(max(1.5 * self.piece_seconds, self.rtt / 4, _LEAST_TARGET), _MOST_TARGET)
 
     def add(self, size: int, now: float) -> None:
+        """Count a piece as in flight. After an idle spell, the measurements start afresh."""
         if not self.pieces_in_flight and now > self._sampled_at + 4 * self.rtt + _RATE_SECONDS:
             self._samples.clear()
             self.queue_seconds = 0.0
@@ -72,8 +84,11 @@ class Uplink:
         self.bytes_in_flight -= size
 
     def delivered(self, size: int, rtt: float, now: float) -> None:
-        self.rtt += (rtt - self.rtt) / (8 if self.bytes_per_second or self._counted_pieces else 1)
-        self._counted_bytes, self._counted_pieces = self._counted_bytes + size, self._counted_pieces + 1
+        """Update the round trip and the rate with a piece whose receipt has come."""
+        smoothing = 8 if self.bytes_per_second or self._counted_pieces else 1
+        self.rtt += (rtt - self.rtt) / smoothing
+        self._counted_bytes += size
+        self._counted_pieces += 1
         seconds = now - self._counting_since
         if self._counted_pieces >= _RATE_PIECES and seconds >= max(_RATE_SECONDS, 3 * self.rtt):
             rate = self._counted_bytes / seconds
@@ -84,25 +99,27 @@ class Uplink:
             self._start_counting(now)
 
     def sample(self, queue_seconds: float, now: float) -> None:
-        """Over a few round trips, the window moves by what would bring the queue to its target."""
+        """Move the window by a sample of the queue's delay, so that the queue is at its target in a few round trips."""
         self._samples.append(queue_seconds)
-        self.queue_seconds = queue = min(self._samples)
+        queue = min(self._samples)
+        self.queue_seconds = queue
         self._was_queued &= self.is_queued
         if self.is_queued:
             self.queued_at = now
         target = self._target
         window = self._window
-        pipe = self.bytes_per_second * (self.rtt + target)
+        bdp = self.bytes_per_second * (self.rtt + target)
         share = min((now - self._sampled_at) / (self.rtt + max(queue, target)), 1.0)  # of a round trip
         if queue > target:
-            window -= share * max(self.room, 0) / 4
+            window -= share * max(self.free_bytes, 0) / 4
             window *= 1 - _FALL_GAIN * share * (queue - target) / (self.rtt + queue)
-            window = min(window, _MOST_PIPES * pipe + 2 * self.piece_bytes) if pipe else window
+            if bdp:
+                window = min(window, _MOST_BDPS * bdp + 2 * self.piece_bytes)
         elif self.is_wanted and now > self.queued_at + max(_CLEAR_SECONDS, 8 * self.rtt):
             window *= 1 + _SEARCH_GAIN * share
         elif self.is_wanted:
             window += _RISE_GAIN * share * (target - queue) * self.bytes_per_second
-        self._window = min(max(window, _LEAST_PIPES * pipe, self.piece_bytes), _MAX_WINDOW)
+        self._window = min(max(window, _LEAST_BDPS * bdp, self.piece_bytes), _MAX_WINDOW)
         self._sampled_at = now
         self.is_wanted = False
 

@@ -1,4 +1,4 @@
-"""Receiving patches: passing on their parts, checking their chunks, and announcing them."""
+"""Downloading patches: passing on their parts, checking their chunks, and announcing them."""
 
 from collections import deque
 
@@ -18,16 +18,22 @@ _ASK_SECONDS = 0.5
 _MAX_ASK_SECONDS = 5.0
 _MAX_EARLY_CHUNKS = 32
 _LAG_SECONDS = 3.0
-_MAX_PROMISES = 256
-_PART_BYTES = 1024  # about
+_MAX_PROMISES = 256  # chunks that the trainer has said it will push
+_PART_BYTES = 1024  # about the size of a part's record
 
 
 class ChunkExchange(Fetcher[PatchTransfer]):
+    """Fetches the chunks of the patches that the planner wants, and checks each against its signed part.
+
+    It owns a `PatchTransfer` for each patch in transit, including the trainer's own. `Swarm` gives it the messages
+    about parts and chunks, and good chunks leave it in `KeepChunk` actions.
+    """
+
     reach = 64  # so that parts become whole roughly in order, and are decoded while later ones arrive
 
-    def __init__(self, context: SwarmState) -> None:
-        super().__init__(context)
-        self.transfers: dict[bytes, PatchTransfer] = {}
+    def __init__(self, state: SwarmState) -> None:
+        super().__init__(state)
+        self.transfers: dict[bytes, PatchTransfer] = {}  # by attempt
         self._early: deque[ChunkArrived] = deque(maxlen=_MAX_EARLY_CHUNKS)  # pushed, and faster than their part
 
     def find(self, key: bytes) -> PatchTransfer | None:
@@ -37,32 +43,36 @@ class ChunkExchange(Fetcher[PatchTransfer]):
         return neighbour.chunks
 
     def offered_by(self, neighbour: Neighbour, pieces: PatchTransfer) -> int:
-        """A second copy from the trainer would delay a first one, so it is left alone while it pushes."""
-        is_left_alone = neighbour.status.is_seeding(pieces.header.position) and self._context.takes_pushes
+        # A second copy from the trainer would delay a first one, so it is left alone while it pushes.
+        is_left_alone = neighbour.status.is_seeding(pieces.header.position) and self._state.takes_pushes
         return 0 if is_left_alone else self._held_by(neighbour, pieces)
 
     def has_source(self, transfer: PatchTransfer) -> bool:
-        return any(self._held_by(it, transfer) & ~transfer.have for it in self._context.neighbours.values())
+        """Whether any neighbour has a chunk of this patch that is not here."""
+        return any(self._held_by(it, transfer) & ~transfer.have for it in self._state.neighbours.values())
 
     def is_lagging(self) -> bool:
-        """Whether much that several neighbours have had for a while has not even been asked for."""
-        context = self._context
-        common = sum(
+        """Whether the chunks that three or more neighbours have, and that are not yet requested, would take long."""
+        state = self._state
+        common_bytes = sum(
             (it.held_by_more_than[2] & ~(it.have | it.requested)).bit_count() * it.piece_bytes for it in self.wanted
         )
-        rate = context.throughput.bytes_per_second
-        return bool(rate) and common / rate > max(_LAG_SECONDS, 12 * context.uplink.rtt)
+        rate = state.throughput.bytes_per_second
+        return bool(rate) and common_bytes / rate > max(_LAG_SECONDS, 12 * state.uplink.rtt)
 
     def transfer_for(self, header: Header) -> PatchTransfer:
+        """The transfer of this attempt, which is begun if there is none."""
         if header.attempt not in self.transfers:
-            self.transfers[header.attempt] = PatchTransfer(header, self._context.now)
+            self.transfers[header.attempt] = PatchTransfer(header, self._state.now)
         return self.transfers[header.attempt]
 
     def want(self, transfers: list[PatchTransfer]) -> None:
+        """Fetch these patches from now on, the most urgent first."""
         fresh = [transfer for transfer in transfers if transfer not in self.wanted]
         self.wanted = transfers
         for transfer in fresh:
-            transfer.progress_at = transfer.missing_since = self._context.now
+            transfer.progress_at = self._state.now
+            transfer.missing_since = self._state.now
             self._ask_if_stuck(transfer)
         if fresh:
             self.request_from_all()
@@ -73,67 +83,72 @@ class ChunkExchange(Fetcher[PatchTransfer]):
             return
         self.wanted = [other for other in self.wanted if other is not transfer]
         self._forget_requests(attempt)
-        self._context.actions.append(Discard(attempt))
+        self._state.actions.append(Discard(attempt))
 
     def add_part(self, part: Part, sender: Neighbour | None, hops: int) -> None:
-        """`sender` is None for a part that this node made. `hops` is this node's distance from the trainer."""
-        context = self._context
+        """Take a verified part, and forward it to the neighbours that are further from the trainer.
+
+        `sender` is None for a part that this node made. `hops` is this node's distance from the trainer.
+        """
+        state = self._state
         if sender is not None and part.attempt not in self.transfers and len(self.transfers) >= MAX_TRANSFERS:
             return
         transfer = self.transfer_for(part.header)
         if transfer.have == transfer.known:
-            transfer.missing_since = context.now
+            transfer.missing_since = state.now
         if not transfer.add_part(part):
             return
-        transfer.progress_at = context.now
-        transfer.ask_at = context.now + _ASK_SECONDS
-        for neighbour in context.neighbours.values():
+        transfer.progress_at = state.now
+        transfer.ask_at = state.now + _ASK_SECONDS
+        for neighbour in state.neighbours.values():
             status = neighbour.status
             is_downstream = status.hops > hops or status.hops == NO_ROUTE or sender is None
             if neighbour is not sender and is_downstream and max(status.held, status.log_through) < part.position:
-                context.send(neighbour.peer, Records([part.raw]))
+                state.send(neighbour.peer, Records([part.raw]))
         if sender is None:
-            transfer.is_own, transfer.have, context.has_news = True, transfer.known, True
+            transfer.is_own = True
+            transfer.have = transfer.known
+            state.has_news = True
             return
         self._take_early_chunks(part)
         if transfer.seal is not None:
             self.request_from_all()
 
     def handle_get_parts(self, neighbour: Neighbour, message: GetParts) -> None:
-        context = self._context
+        """Send the parts of a patch in transit from memory, and have those of any other read from the log."""
+        state = self._state
         transfer = self.transfers.get(message.attempt)
-        allowance = neighbour.budget.answer_bytes
-        if not allowance.take(context.now, _PART_BYTES):
+        limit = neighbour.budget.answer_bytes
+        if not limit.take(state.now, _PART_BYTES):
             return
         if transfer is None:
-            logged = next((it.parts for it in reversed(context.holding.log) if it.attempt == message.attempt), 0)
-            allowance.take(context.now, max(logged - message.first, 0) * _PART_BYTES)
-            context.actions.append(ServeParts(neighbour.peer, message.attempt, message.first))
+            logged = next((it.parts for it in reversed(state.holding.log) if it.attempt == message.attempt), 0)
+            limit.take(state.now, max(logged - message.first, 0) * _PART_BYTES)
+            state.actions.append(ServeParts(neighbour.peer, message.attempt, message.first))
             return
         for records in in_messages([part for part in transfer.parts if part.index >= message.first]):
-            if allowance.take(context.now, sum(map(len, records.records))):
-                context.send(neighbour.peer, records)
-        if allowance.take(context.now, transfer.have.bit_length()):
+            if limit.take(state.now, sum(map(len, records.records))):
+                state.send(neighbour.peer, records)
+        if limit.take(state.now, transfer.have.bit_length()):
             self._tell(neighbour.peer, transfer, transfer.have)
 
     def handle_have(self, neighbour: Neighbour, message: Have) -> None:
-        context = self._context
+        state = self._state
         transfer = self.transfers.get(message.key)
         is_unknown = transfer is None or message.goes_beyond(transfer.known)
         if transfer is not None:
-            transfer.add_holder(neighbour.peer, claimed := message.among(transfer.known))
+            claimed = message.among(transfer.known)
+            transfer.add_holder(neighbour.peer, claimed)
             if is_unknown or claimed & ~(transfer.have | transfer.requested):
                 self.request_from(neighbour)
         # Parts only travel away from the trainer, so a chunk that came another way may be here first.
         is_past = transfer is None and self._is_past(message.key)
-        if (
-            is_unknown
-            and not is_past
-            and len(message.key) == ATTEMPT_BYTES
-            and context.now > neighbour.parts_asked_at + _ASK_SECONDS
-        ):
-            neighbour.parts_asked_at = context.now
-            context.send(neighbour.peer, GetParts(message.key, 0 if transfer is None else transfer.leading_parts))
+        if not is_unknown or is_past or len(message.key) != ATTEMPT_BYTES:
+            return
+        if state.now > neighbour.parts_asked_at + _ASK_SECONDS:
+            neighbour.parts_asked_at = state.now
+            first = 0 if transfer is None else transfer.leading_parts
+            state.send(neighbour.peer, GetParts(message.key, first))
 
     def handle_status(self, neighbour: Neighbour) -> None:
         for transfer in self.wanted:
@@ -142,20 +157,26 @@ class ChunkExchange(Fetcher[PatchTransfer]):
         self.request_from(neighbour)
 
     def handle_pushing(self, neighbour: Neighbour, message: Pushing) -> None:
-        """Any neighbour can say that it is the trainer, so one that lets its promises lapse is no longer believed."""
-        is_believed = neighbour.status.hops == 0 and neighbour.budget.late_chunks.has_some(self._context.now)
-        if is_believed and (transfer := self.transfers.get(message.attempt)):
-            for index in message.indexes:
-                is_needed = transfer.unasked >> index & 1 and not transfer.avoided[neighbour.peer] >> index & 1
-                if is_needed and len(neighbour.chunks.pending) < _MAX_PROMISES:
-                    transfer.requested |= 1 << index
-                    neighbour.chunks.sent((message.attempt, index), self._context.now)
+        """Count the chunks that the trainer promises as requested from it, so that nobody else is asked for them.
+
+        Any neighbour can say that it is the trainer, so one that lets its promises lapse is no longer believed.
+        """
+        is_believed = neighbour.status.hops == 0 and neighbour.budget.late_chunks.has_some(self._state.now)
+        transfer = self.transfers.get(message.attempt)
+        if not is_believed or transfer is None:
+            return
+        for index in message.indexes:
+            is_needed = transfer.unasked >> index & 1 and not transfer.avoided[neighbour.peer] >> index & 1
+            if is_needed and len(neighbour.chunks.pending) < _MAX_PROMISES:
+                transfer.requested |= 1 << index
+                neighbour.chunks.sent((message.attempt, index), self._state.now)
 
     def handle_chunk(self, neighbour: Neighbour, event: ChunkArrived) -> None:
         chunk = event.chunk
-        transfer = self.transfers.get(event.chunk.attempt)
+        transfer = self.transfers.get(chunk.attempt)
         part = None if transfer is None else part_holding(transfer.parts, chunk.index)
-        was_asked = self._receive(neighbour, chunk.attempt, chunk.index, part.extent_of(chunk.index)[1] if part else 0)
+        size = 0 if part is None else part.extent_of(chunk.index)[1]
+        was_asked = self._receive(neighbour, chunk.attempt, chunk.index, size)
         if transfer is not None and part is not None:
             is_new = not transfer.have >> chunk.index & 1
             is_good = self._check(neighbour, transfer, part, event)
@@ -165,12 +186,12 @@ class ChunkExchange(Fetcher[PatchTransfer]):
         elif not was_asked and not self._is_past(chunk.attempt):
             self._early.append(event)  # even on one connection, chunks and parts have streams of their own
         else:
-            self._context.counters.duplicates += 1
+            self._state.counters.duplicates += 1
         self.request_from(neighbour)
 
     def handle_connected(self, neighbour: Neighbour) -> None:
         for transfer in self.wanted:
-            self._context.send(neighbour.peer, GetParts(transfer.key, transfer.leading_parts))
+            self._state.send(neighbour.peer, GetParts(transfer.key, transfer.leading_parts))
 
     def handle_disconnected(self, neighbour: Neighbour) -> None:
         super().handle_disconnected(neighbour)
@@ -178,18 +199,25 @@ class ChunkExchange(Fetcher[PatchTransfer]):
             transfer.forget_peer(neighbour.peer)
 
     def tell_news(self, neighbour: Neighbour) -> bool:
-        """The trainer hears of every chunk: that is how it learns whether its first copies are being passed on."""
+        """Announce the new chunks that a neighbour may lack, and return whether there were any.
+
+        A trainer that is seeding hears of every chunk: that is how it learns whether its first copies are passed on.
+        """
         peer = neighbour.peer
         status = neighbour.status
         has_told = False
         for transfer in self.transfers.values():
-            if news := transfer.have & ~transfer.told[peer]:
-                position = transfer.header.position
-                if not status.is_seeding(position):
-                    news = news & ~transfer.holders[peer] if status.log_through < position else 0
-                if news:
-                    self._tell(peer, transfer, news)
-                    has_told = True
+            news = transfer.have & ~transfer.told[peer]
+            if not news:
+                continue
+            position = transfer.header.position
+            if not status.is_seeding(position):
+                if status.log_through >= position:
+                    continue
+                news &= ~transfer.holders[peer]
+            if news:
+                self._tell(peer, transfer, news)
+                has_told = True
         return has_told
 
     def tick(self) -> None:
@@ -198,65 +226,71 @@ class ChunkExchange(Fetcher[PatchTransfer]):
             self._ask_if_stuck(transfer)
 
     def _ask_elsewhere(self, neighbour: Neighbour, pieces: PatchTransfer, index: int) -> None:
-        neighbour.budget.late_chunks.charge(self._context.now)
+        neighbour.budget.late_chunks.charge(self._state.now)
         super()._ask_elsewhere(neighbour, pieces, index)
 
     def _is_past(self, attempt: bytes) -> bool:
-        return any(seal.attempt == attempt for seal in self._context.holding.log[-4:])
+        """Whether this attempt is one of the last few that were logged."""
+        return any(seal.attempt == attempt for seal in self._state.holding.log[-4:])
 
     def _held_by(self, neighbour: Neighbour, transfer: PatchTransfer) -> int:
         is_logged = transfer.seal is not None and neighbour.status.has_patch(transfer.header.position)
-        return (transfer.known if is_logged else transfer.holders[neighbour.peer]) & ~transfer.denied[neighbour.peer]
+        held = transfer.known if is_logged else transfer.holders[neighbour.peer]
+        return held & ~transfer.denied[neighbour.peer]
 
     def _check(self, neighbour: Neighbour, transfer: PatchTransfer, part: Part, event: ChunkArrived) -> bool:
-        context = self._context
+        """Keep a chunk if it is good and new, and return whether its hash was right."""
+        state = self._state
         chunk = event.chunk
-        bit = 1 << event.chunk.index
+        bit = 1 << chunk.index
         if event.digest != part.digest_of(chunk.index):
-            context.counters.bad_hashes += 1
+            state.counters.bad_hashes += 1
             self._ask_elsewhere(neighbour, transfer, chunk.index)
             return False
         if transfer.have & bit:
-            context.counters.duplicates += 1
+            state.counters.duplicates += 1
             return True
         _, size = part.extent_of(chunk.index)
-        context.counters.chunks_received += 1
-        context.counters.useful_bytes += size
-        transfer.have = transfer.have | bit
-        context.has_news = True
+        state.counters.chunks_received += 1
+        state.counters.useful_bytes += size
+        transfer.have |= bit
+        state.has_news = True
         transfer.add_holder(neighbour.peer, bit)
         if not transfer.bytes_here:
-            context.throughput.fade()
+            state.throughput.fade()
         transfer.bytes_here += size
-        context.throughput.add(size, transfer.missing_since, context.now)
-        transfer.progress_at = context.now
-        transfer.ask_at = context.now + _ASK_SECONDS
-        context.actions.append(KeepChunk(part, chunk.index, chunk.data))
+        state.throughput.add(size, transfer.missing_since, state.now)
+        transfer.progress_at = state.now
+        transfer.ask_at = state.now + _ASK_SECONDS
+        state.actions.append(KeepChunk(part, chunk.index, chunk.data))
         return True
 
     def _take_early_chunks(self, part: Part) -> None:
         for event in [it for it in self._early if it.chunk.attempt == part.attempt and it.chunk.index in part.chunks]:
             self._early.remove(event)
-            if neighbour := self._context.neighbours.get(event.peer):
+            if neighbour := self._state.neighbours.get(event.peer):
                 transfer = self.transfers[part.attempt]
                 # It was never missed, but it did travel. With no time at all, the node could report no rate.
-                transfer.missing_since = min(transfer.missing_since, self._context.now - neighbour.path.rtt / 2)
+                transfer.missing_since = min(transfer.missing_since, self._state.now - neighbour.path.rtt / 2)
                 self._check(neighbour, transfer, part, event)
 
     def _ask_if_stuck(self, transfer: PatchTransfer) -> None:
-        """Parts and announcements are pushed once. Asking again is what makes up for any that were lost or missed."""
-        context = self._context
-        if context.now < transfer.ask_at or not (transfer.lacks_parts or transfer.known & ~transfer.have):
+        """Ask the neighbours again for the parts and announcements of a patch that has stopped arriving.
+
+        Both are pushed only once, so this is what makes up for any that were lost or missed.
+        """
+        state = self._state
+        if state.now < transfer.ask_at or not (transfer.lacks_parts or transfer.known & ~transfer.have):
             return
         if transfer.requested and not transfer.lacks_parts:
             return
-        idle = context.now - transfer.progress_at
-        transfer.ask_at = context.now + min(max(idle / 2, _ASK_SECONDS), _MAX_ASK_SECONDS)
+        idle = state.now - transfer.progress_at
+        transfer.ask_at = state.now + min(max(idle / 2, _ASK_SECONDS), _MAX_ASK_SECONDS)
         transfer.avoided.clear()
         transfer.denied.clear()
-        asked = list(context.neighbours.values())
+        asked = list(state.neighbours.values())
         logged = [neighbour for neighbour in asked if neighbour.status.has_patch(transfer.header.position)]
         if logged and transfer.lacks_parts and idle < _ASK_SECONDS:
-            asked = [context.random.choice(logged)]
+            asked = [state.random.choice(logged)]
         for neighbour in asked:
-            context.send(neighbour.peer, GetParts(transfer.key, transfer.leading_parts))
+            state.send(neighbour.peer, GetParts(transfer.key, transfer.leading_parts))

@@ -16,52 +16,64 @@ _HAVE_SPAN = 1024  # scattered news goes as several short bitmaps
 
 
 class Fetcher(ABC, Generic[P]):
+    """The request scheduling that `ChunkExchange` and `SegmentFetcher` share.
+
+    It keeps each neighbour's window of requests full, and moves a request elsewhere when it is refused, lost or late.
+    A subclass says what is wanted and who offers it, and checks the pieces that arrive.
+    """
+
     reach: int  # see `Pieces.pick_rare`
 
-    def __init__(self, context: SwarmState) -> None:
-        self._context = context
+    def __init__(self, state: SwarmState) -> None:
+        self._state = state
         self.wanted: Sequence[P] = []  # the most urgent first
 
     @abstractmethod
-    def find(self, key: bytes) -> P | None: ...
+    def find(self, key: bytes) -> P | None:
+        """The pieces of this key, if this fetcher tracks them."""
 
     @abstractmethod
-    def requests_to(self, neighbour: Neighbour) -> Requests: ...
+    def requests_to(self, neighbour: Neighbour) -> Requests:
+        """The neighbour's requests for this kind of piece."""
 
     @abstractmethod
     def offered_by(self, neighbour: Neighbour, pieces: P) -> int:
-        """What it may be asked for now."""
+        """The set of pieces that the neighbour may be asked for now."""
 
-    def room(self) -> int:
+    def free_slots(self) -> int:
         """How many more requests may be out to all neighbours together."""
         return 1 << 30
 
     def request_from(self, neighbour: Neighbour) -> None:
-        context = self._context
+        """Fill the neighbour's window with requests for the most urgent pieces that it offers."""
+        state = self._state
         requests = self.requests_to(neighbour)
-        room = int(requests.window) - len(requests.pending)
-        if room <= 0 or neighbour.is_silent:
+        slots = int(requests.window) - len(requests.pending)
+        if slots <= 0 or neighbour.is_silent:
             return
         for pieces in self.wanted:
             choices = self.offered_by(neighbour, pieces) & ~(pieces.have | pieces.requested)
-            if not (choices := choices and choices & ~pieces.avoided[neighbour.peer]):
+            if choices:
+                choices &= ~pieces.avoided[neighbour.peer]
+            if not choices:
                 continue
             choices &= ~self._sooner_elsewhere(neighbour, pieces)
             picked: list[int] = []
-            room = min(room, self.room())
-            while choices and len(picked) < room and self._is_within_limit(pieces):
-                index = pieces.pick_rare(choices, context.random, self.reach)
-                choices = choices & ~(1 << index)
-                pieces.requested = pieces.requested | 1 << index
-                requests.sent((pieces.key, index), context.now)
+            slots = min(slots, self.free_slots())
+            while choices and len(picked) < slots and self._is_within_limit(pieces):
+                index = pieces.pick_rare(choices, state.random, self.reach)
+                choices &= ~(1 << index)
+                pieces.requested |= 1 << index
+                requests.sent((pieces.key, index), state.now)
                 picked.append(index)
             if picked:
-                context.send(neighbour.peer, Get(pieces.key, picked, pieces.lacking, pieces.count_holders(picked[0])))
-                room -= len(picked)
+                state.send(neighbour.peer, Get(pieces.key, picked, pieces.lacking, pieces.count_holders(picked[0])))
+                slots -= len(picked)
 
     def request_from_all(self) -> None:
+        """Fill every neighbour's window, beginning with the one that answers soonest."""
         if any(pieces.unasked for pieces in self.wanted):
-            for neighbour in sorted(self._context.neighbours.values(), key=lambda it: self.requests_to(it).delay):
+            for neighbour in sorted(self._state.neighbours.values(), key=lambda it: self.requests_to(it).delay):
                 self.request_from(neighbour)
 
     def handle_refusal(self, neighbour: Neighbour, refusal: Refusal) -> None:
@@ -69,7 +81,7 @@ class Fetcher(ABC, Generic[P]):
         pieces = self.find(refusal.key)
         piece = (refusal.key, refusal.index)
         was_lost = refusal.reason == "lost"
-        if pieces is None or not requests.refused(piece, self._context.now, was_lost):
+        if pieces is None or not requests.refused(piece, self._state.now, was_lost):
             return
         pieces.requested &= ~(1 << refusal.index)
         if refusal.reason == "busy":
@@ -86,34 +98,40 @@ class Fetcher(ABC, Generic[P]):
                 pieces.requested &= ~(1 << index)
 
     def _receive(self, neighbour: Neighbour, key: bytes, index: int, size: int) -> bool:
-        """Whether the piece had been asked for, or promised."""
-        context = self._context
+        """Send a piece's receipt and settle its request. Return whether it had been asked for, or promised."""
+        state = self._state
         requests = self.requests_to(neighbour)
         pieces = self.find(key)
-        context.send(neighbour.peer, Got(key, index))
+        state.send(neighbour.peer, Got(key, index))
         if pieces is not None and (key, index) in requests.pending:
             pieces.requested &= ~(1 << index)
-        was_asked = requests.answered((key, index), context.now, neighbour.path.rtt, neighbour.lanes)
+        was_asked = requests.answered((key, index), state.now, neighbour.path.rtt, neighbour.lanes)
         if was_asked:  # or a neighbour could use up the limit with pieces that nobody wants
-            context.download_limit.spend(size, context.now)
+            state.download_limit.spend(size, state.now)
             neighbour.budget.earn(size)
         return was_asked
 
     def _expire(self) -> None:
-        for neighbour in self._context.neighbours.values():
+        for neighbour in self._state.neighbours.values():
             requests = self.requests_to(neighbour)
             if requests.pending:
-                for key, index in requests.expire(self._context.now, neighbour.is_silent):
+                for key, index in requests.expire(self._state.now, neighbour.is_silent):
                     if pieces := self.find(key):
                         pieces.requested &= ~(1 << index)
                         self._ask_elsewhere(neighbour, pieces, index)
 
     def ask_again_for_stragglers(self) -> None:
-        """Once all has been asked for, one stalled connection holds up the whole version. A duplicate costs less."""
-        if not self.wanted or (pieces := self.wanted[0]).unasked:
+        """Give up slow requests for pieces that an idle neighbour also offers, as in BitTorrent's endgame.
+
+        Once all has been asked for, one stalled connection holds up the whole version. A duplicate costs less.
+        """
+        if not self.wanted:
             return
-        now = self._context.now
-        awake = [it for it in self._context.neighbours.values() if not it.is_silent]
+        pieces = self.wanted[0]
+        if pieces.unasked:
+            return
+        now = self._state.now
+        awake = [it for it in self._state.neighbours.values() if not it.is_silent]
         idle = [it for it in awake if self.requests_to(it).delay and not self.requests_to(it).pending]
         if not idle:
             return
@@ -130,12 +148,13 @@ class Fetcher(ABC, Generic[P]):
 
     def _ask_elsewhere(self, neighbour: Neighbour, pieces: P, index: int) -> None:
         if not pieces.have >> index & 1:
-            self._context.counters.retransmissions += 1
+            self._state.counters.retransmissions += 1
             self._avoid(neighbour, pieces, index)
 
     def _avoid(self, neighbour: Neighbour, pieces: P, index: int) -> None:
+        """Stop asking this neighbour for a piece, until every other holder has been tried."""
         bit = 1 << index
-        neighbours = self._context.neighbours.values()
+        neighbours = self._state.neighbours.values()
         pieces.avoided[neighbour.peer] |= bit
         awake = (other for other in neighbours if not other.is_silent)
         if not any(self.offered_by(other, pieces) & ~pieces.avoided[other.peer] & bit for other in awake):
@@ -143,26 +162,31 @@ class Fetcher(ABC, Generic[P]):
                 pieces.avoided[other.peer] &= ~bit
 
     def _forget_requests(self, key: bytes) -> None:
-        for neighbour in self._context.neighbours.values():
+        for neighbour in self._state.neighbours.values():
             pending = self.requests_to(neighbour).pending
             for piece in [piece for piece in pending if piece[0] == key]:
                 del pending[piece]
 
     def _tell(self, peer: str, pieces: P, news: int) -> None:
+        """Announce the set `news` to a peer, which then counts as told of all that is here."""
         key = pieces.key
         pieces.told[peer] = pieces.have
         while news:
             end = lowest_of(news) + _HAVE_SPAN
-            self._context.send(peer, Have.of(key, news if news.bit_length() <= end else news & (1 << end) - 1))
+            span = news if news.bit_length() <= end else news & ((1 << end) - 1)
+            self._state.send(peer, Have.of(key, span))
             news = news >> end << end
 
     def _sooner_elsewhere(self, neighbour: Neighbour, pieces: P) -> int:
-        """Near the end, a piece that a slow neighbour sits on would be the one that everything waits for."""
+        """The pieces to leave to much faster neighbours, if those can deliver all the rest before this one answers.
+
+        Near the end, a piece that a slow neighbour sits on would be the one that everything waits for.
+        """
         delay = self.requests_to(neighbour).delay
         unasked = pieces.unasked
         elsewhere = 0
         deliverable = 0.0
-        for other in self._context.neighbours.values():
+        for other in self._state.neighbours.values():
             requests = self.requests_to(other)
             if 0 < 2 * requests.delay < delay and not other.is_silent:
                 elsewhere |= self.offered_by(other, pieces) & ~pieces.avoided[other.peer]
@@ -170,8 +194,9 @@ class Fetcher(ABC, Generic[P]):
         return elsewhere if elsewhere and unasked.bit_count() < deliverable else 0
 
     def _is_within_limit(self, pieces: P) -> bool:
-        context = self._context
-        if context.download_limit.rate is None:
+        """Whether the user's download limit allows one more request."""
+        state = self._state
+        if state.download_limit.rate is None:
             return True
-        pending = sum(len(self.requests_to(neighbour).pending) for neighbour in context.neighbours.values())
-        return context.download_limit.allows(context.now, pending * pieces.piece_bytes)
+        pending = sum(len(self.requests_to(neighbour).pending) for neighbour in state.neighbours.values())
+        return state.download_limit.allows(state.now, pending * pieces.piece_bytes)

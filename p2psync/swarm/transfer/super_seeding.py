@@ -1,5 +1,6 @@
-"""The trainer's first copies. It pushes each chunk once, unasked, so that none of its uplink goes to a second copy
-while a first one waits.
+"""Super-seeding: the trainer pushes each chunk of a new patch once, unasked, to one of its neighbours.
+
+That way none of its uplink goes to a second copy while a first one waits.
 """
 
 from collections import defaultdict
@@ -7,7 +8,7 @@ from collections import defaultdict
 from p2psync.bounded import BoundedDict
 from p2psync.protocol.messages import Have, Piece, Pushing
 from p2psync.protocol.records import NOTHING, Part, Position
-from p2psync.swarm.state.outbox import Request
+from p2psync.swarm.state.outbox import QueuedRequest
 from p2psync.swarm.state.patch_transfer import bits_of
 from p2psync.swarm.state.pieces import Pieces, indexes_of, lowest_of
 from p2psync.swarm.state.swarm_state import Neighbour, SwarmState
@@ -17,6 +18,8 @@ _MAX_SEEDS = 4  # past this many versions the links are too slow for the patch r
 
 
 class _Seed(Pieces):
+    """One patch of the trainer's: the chunks that are still to be pushed, and those that went to each neighbour."""
+
     def __init__(self, part: Part) -> None:
         super().__init__(part.attempt)
         self.position = part.position
@@ -30,8 +33,13 @@ class _Seed(Pieces):
 
 
 class SuperSeeder:
-    def __init__(self, context: SwarmState) -> None:
-        self._context = context
+    """Chooses the neighbour for the first copy of each chunk. It has work only at the trainer.
+
+    `Swarm` gives it new parts and the neighbours' announcements. `Uploader` asks it for a push when the uplink is free.
+    """
+
+    def __init__(self, state: SwarmState) -> None:
+        self._state = state
         self._seeds = BoundedDict[bytes, _Seed](_MAX_SEEDS)  # oldest first
 
     @property
@@ -48,19 +56,21 @@ class SuperSeeder:
         seed = self._seeds[part.attempt]
         seed.known |= bits_of(part.chunks)
         seed.unsent |= bits_of(part.chunks)
-        seed.piece_bytes = self._context.uplink.piece_bytes = max(seed.piece_bytes, min(part.chunk_bytes, part.length))
+        seed.piece_bytes = max(seed.piece_bytes, min(part.chunk_bytes, part.length))
+        self._state.uplink.piece_bytes = seed.piece_bytes
 
     def drop(self, attempt: bytes) -> None:
         self._seeds.pop(attempt, None)
 
     def handle_have(self, neighbour: Neighbour, message: Have) -> bool:
-        """Whether it was about a patch of this node's."""
-        if seed := self._seeds.get(message.key):
+        """Note where chunks have turned up, and return whether the message was about a patch of this node's."""
+        seed = self._seeds.get(message.key)
+        if seed is not None:
             seed.add_holder(neighbour.peer, message.among(seed.known))
         return seed is not None
 
     def take_back(self, peer: str) -> None:
-        """What a neighbour that has gone did not pass on must be pushed again, unless the others are already asking."""
+        """Push again what a neighbour that has gone did not pass on, unless the others are already asking."""
         for seed in self._seeds.values():
             lost = seed.pushed.pop(peer, 0)
             seed.forget_peer(peer)
@@ -68,21 +78,26 @@ class SuperSeeder:
                 seed.unsent |= lost & ~seed.held_by_more_than[0]
 
     def push_to_all_if_small(self) -> None:
-        """Where every copy fits in the window, asking and forwarding would only add round trips."""
-        context = self._context
+        """Queue a small patch for every neighbour at once.
+
+        Where every copy fits in the window, asking and forwarding would only add round trips.
+        """
+        state = self._state
         takers = self._takers()
         for seed in self._seeds.values():
+            if not seed.unsent:
+                continue
             size = seed.unsent.bit_count() * seed.piece_bytes
-            if seed.unsent and (size > _SMALL_BYTES or size * len(takers) > context.uplink.room + seed.piece_bytes):
+            if size > _SMALL_BYTES or size * len(takers) > state.uplink.free_bytes + seed.piece_bytes:
                 return
             indexes = list(indexes_of(seed.unsent))
             seed.unsent = 0
-            for taker in takers if indexes else []:
-                context.send(taker.peer, Pushing(seed.key, indexes))
-                taker.outbox.chunks |= {(seed.key, index): Request(context.now, 1) for index in indexes}
+            for taker in takers:
+                state.send(taker.peer, Pushing(seed.key, indexes))
+                taker.outbox.chunks |= {(seed.key, index): QueuedRequest(state.now, 1) for index in indexes}
 
     def next_push(self) -> tuple[Neighbour, Piece] | None:
-        """The oldest unsent chunk, for the neighbour that passes its chunks on best and has an idle connection."""
+        """Promise the oldest unsent chunk to the idle neighbour that passes its chunks on best, and return both."""
         seed = next((seed for seed in self._seeds.values() if seed.unsent), None)
         if seed is None:
             return None
@@ -90,15 +105,15 @@ class SuperSeeder:
         if not takers:
             self._seeds.clear()
         prompt = [taker for taker in takers if not taker.outbox.is_stalling] or takers
-        idle = [taker for taker in prompt if taker.outbox.has_room(taker.lanes)]
+        idle = [taker for taker in prompt if taker.outbox.can_send(taker.lanes)]
         if not idle:
             return None
         best = min(idle, key=lambda it: (seed.unshared_by(it.peer), -it.status.uplink, seed.pushed[it.peer]))
         index = lowest_of(seed.unsent)
         seed.unsent &= ~(1 << index)
         seed.pushed[best.peer] |= 1 << index
-        self._context.send(best.peer, Pushing(seed.key, [index]))
+        self._state.send(best.peer, Pushing(seed.key, [index]))
         return best, (seed.key, index)
 
     def _takers(self) -> list[Neighbour]:
-        return [it for it in self._context.neighbours.values() if it.status.takes_pushes and not it.is_silent]
+        return [it for it in self._state.neighbours.values() if it.status.takes_pushes and not it.is_silent]

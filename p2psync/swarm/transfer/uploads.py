@@ -1,4 +1,4 @@
-"""Whose request goes on the uplink next, and which have waited so long that they had better be made elsewhere."""
+"""Scheduling uploads: whose request is served next, and which are refused so that they are made elsewhere."""
 
 import statistics
 from collections import Counter
@@ -10,7 +10,7 @@ from p2psync.protocol.messages import Get, Got, Piece, Refusal, is_table
 from p2psync.protocol.records import MAX_CHUNK_BYTES, MIN_CHUNK_BYTES, NOTHING
 from p2psync.swarm.actions import ServePiece
 from p2psync.swarm.events import Sent
-from p2psync.swarm.state.outbox import Flight, Request
+from p2psync.swarm.state.outbox import PieceInFlight, QueuedRequest
 from p2psync.swarm.state.swarm_state import Neighbour, SwarmState
 from p2psync.swarm.transfer.super_seeding import SuperSeeder
 
@@ -33,26 +33,33 @@ class _Served:
 
     piece_bytes: int
     is_upper_bound: bool  # no piece has left yet to say how large they are
-    copies: Counter[int] = field(default_factory=Counter)
+    copies: Counter[int] = field(default_factory=Counter)  # sent so far, by index
 
 
 class Uploader:
-    def __init__(self, context: SwarmState, seeder: SuperSeeder) -> None:
-        self._context = context
+    """Fills the uplink's window with the most useful pieces, within the user's upload limit.
+
+    It chooses among the requests in each neighbour's `Outbox` and the `SuperSeeder`'s pushes. A piece starts with a
+    `ServePiece` action, has left at the `Sent` event, and ends with the neighbour's `Got` or is written off as lost.
+    `Swarm` calls it for those events and messages, and at each tick.
+    """
+
+    def __init__(self, state: SwarmState, seeder: SuperSeeder) -> None:
+        self._state = state
         self._seeder = seeder
         self._served = BoundedDict[bytes, _Served](_KEYS_COUNTED)
-        self._turn = 0
-        self._patch_until = 0.0
-        self._segment_due_at = 0.0
+        self._turn = 0  # pieces started
+        self._patch_until = 0.0  # until then, segments get only their share of the uplink
+        self._segment_due_at = 0.0  # when that share next allows one
 
     @property
     def is_active(self) -> bool:
-        outboxes = (neighbour.outbox for neighbour in self._context.neighbours.values())
+        outboxes = (neighbour.outbox for neighbour in self._state.neighbours.values())
         return self._seeder.position != NOTHING or any(it.chunks or it.segments or it.flights for it in outboxes)
 
     def handle_get(self, neighbour: Neighbour, message: Get, servable: int) -> None:
-        """`servable` has a bit for each piece that this node may have."""
-        context = self._context
+        """Queue or refuse each request. `servable` is the set of pieces that this node may have."""
+        state = self._state
         outbox = neighbour.outbox
         key = message.key
         queue = outbox.segments if is_table(key) else outbox.chunks
@@ -60,45 +67,50 @@ class Uploader:
         if not is_table(key):
             self._keep_segments_out(key, message.lacking - len(message.indexes))
         for index in dict.fromkeys(message.indexes):
-            if not servable >> index & 1 or len(queue) >= MAX_QUEUED:
-                context.send(neighbour.peer, Refusal(key, index, "busy" if servable >> index & 1 else "missing"))
+            if not servable >> index & 1:
+                state.send(neighbour.peer, Refusal(key, index, "missing"))
+            elif len(queue) >= MAX_QUEUED:
+                state.send(neighbour.peer, Refusal(key, index, "busy"))
             elif (key, index) not in outbox.flights:
-                queue.setdefault((key, index), Request(context.now, max(message.holders, 1)))
+                queue.setdefault((key, index), QueuedRequest(state.now, max(message.holders, 1)))
         self.pump()
 
     def handle_sent(self, neighbour: Neighbour, event: Sent) -> None:
-        context = self._context
+        """Replace the guess at a piece's size, now that it has left. A size of 0 means that nothing was sent."""
+        state = self._state
         outbox = neighbour.outbox
         piece = (event.key, event.index)
         outbox.unsent = max(outbox.unsent - 1, 0)
         flight = outbox.flights.get(piece)
         if flight is not None and flight.left_at is None:
-            context.upload_limit.spend(event.size - flight.size, context.now)
+            state.upload_limit.spend(event.size - flight.size, state.now)
             if flight.is_counted:
-                context.uplink.bytes_in_flight += event.size - flight.size
+                state.uplink.bytes_in_flight += event.size - flight.size
             flight.size = event.size
-            flight.left_at = context.now
+            flight.left_at = state.now
             neighbour.budget.earn(event.size)
             if not event.size:
                 self._end(neighbour, piece)
             elif served := self._served.get(event.key):
-                served.piece_bytes = max(event.size, 0 if served.is_upper_bound else served.piece_bytes * 7 // 8)
+                faded = 0 if served.is_upper_bound else served.piece_bytes * 7 // 8
+                served.piece_bytes = max(event.size, faded)
                 served.is_upper_bound = False
-                if not is_table(event.key) or context.now > self._patch_until:
-                    context.uplink.piece_bytes = served.piece_bytes
+                if not is_table(event.key) or state.now > self._patch_until:
+                    state.uplink.piece_bytes = served.piece_bytes
         self.pump()
 
     def handle_got(self, neighbour: Neighbour, message: Got) -> None:
-        context = self._context
+        state = self._state
         outbox = neighbour.outbox
         piece = (message.key, message.index)
         if piece in outbox.flights:
             flight = self._end(neighbour, piece)
             if flight.is_counted:
                 outbox.note_receipt(is_late=False)
-            outbox.receipt_seconds += (context.now - (flight.left_at or context.now) - outbox.receipt_seconds) / 4
+            seconds = state.now - (flight.left_at or state.now)
+            outbox.receipt_seconds += (seconds - outbox.receipt_seconds) / 4
             outbox.backoff.reset()
-            context.uplink.delivered(flight.size, neighbour.path.rtt, context.now)
+            state.uplink.delivered(flight.size, neighbour.path.rtt, state.now)
             self.pump()
 
     def handle_disconnected(self, neighbour: Neighbour) -> None:
@@ -106,7 +118,7 @@ class Uploader:
             self._end(neighbour, piece)
 
     def tick(self) -> None:
-        neighbours = self._context.neighbours.values()
+        neighbours = self._state.neighbours.values()
         usual_timeout = 0.0
         for neighbour in neighbours:
             outbox = neighbour.outbox
@@ -119,57 +131,70 @@ class Uploader:
         self.pump()
 
     def pump(self) -> None:
-        context = self._context
-        uplink = self._context.uplink
-        while context.upload_limit.allows(context.now):
-            if not uplink.has_room:
+        """Start pieces until the window is full, the upload limit is reached or nothing waits."""
+        state = self._state
+        uplink = state.uplink
+        while state.upload_limit.allows(state.now):
+            if not uplink.can_send:
                 uplink.is_wanted = uplink.is_wanted or self._has_waiting()
                 return
-            if (choice := self._choose()) is None:
+            choice = self._choose()
+            if choice is None:
                 return
             self._start(*choice)
 
     def _keep_segments_out(self, key: bytes, chunks_to_come: int) -> None:
-        """A segment that filled a short gap between a patch's chunks would hold up the next several."""
-        now = self._context.now
-        uplink = self._context.uplink
+        """Reserve the uplink for the chunks that a neighbour is about to ask for.
+
+        A segment that filled a short gap between a patch's chunks would hold up the next several.
+        """
+        now = self._state.now
+        uplink = self._state.uplink
         if uplink.bytes_per_second:
             size = self._served[key].piece_bytes if key in self._served else MIN_CHUNK_BYTES
             seconds = chunks_to_come * size / uplink.bytes_per_second
             self._patch_until = max(self._patch_until, now + min(seconds, _MOST_RESERVED_SECONDS))
 
     def _has_waiting(self) -> bool:
-        idle = [it.outbox for it in self._context.neighbours.values() if it.outbox.has_room(it.lanes)]
+        idle = [it.outbox for it in self._state.neighbours.values() if it.outbox.can_send(it.lanes)]
         return any(it.chunks or it.segments for it in idle) or (bool(idle) and self._seeder.position != NOTHING)
 
     def _choose(self) -> tuple[Neighbour, Piece] | None:
-        now = self._context.now
-        if now >= self._segment_due_at and (segment := self._best_request(of_segments=True)):
-            return segment
-        if self._turn % _REQUESTS_TURN == 0 and (chunk := self._best_request(of_segments=False)):
-            return chunk
-        if chunk := self._seeder.next_push() or self._best_request(of_segments=False):
-            return chunk
-        return self._best_request(of_segments=True) if now > self._patch_until else None
+        """Choose the next piece. First copies go before requested chunks, and chunks before segments.
+
+        Segments and requested chunks each have a small share in which they go first, so that neither starves.
+        """
+        now = self._state.now
+        choice = None
+        if now >= self._segment_due_at:
+            choice = self._best_request(of_segments=True)
+        if choice is None and self._turn % _REQUESTS_TURN == 0:
+            choice = self._best_request(of_segments=False)
+        if choice is None:
+            choice = self._seeder.next_push()
+        if choice is None:
+            choice = self._best_request(of_segments=False)
+        if choice is None and now > self._patch_until:
+            choice = self._best_request(of_segments=True)
+        return choice
 
     def _best_request(self, of_segments: bool) -> tuple[Neighbour, Piece] | None:
         """A piece that few others have and this node has seldom sent, for a neighbour that lacks much and is fast."""
         best = None
         best_score = -1.0
-        own_rate = self._context.uplink.bytes_per_second
-        waiting = [
-            (neighbour, queue)
-            for neighbour in self._context.neighbours.values()
-            if (queue := neighbour.outbox.segments if of_segments else neighbour.outbox.chunks)
-            if neighbour.outbox.has_room(neighbour.lanes) and not neighbour.is_silent
-        ]
+        own_rate = self._state.uplink.bytes_per_second
+        waiting = []
+        for neighbour in self._state.neighbours.values():
+            queue = neighbour.outbox.segments if of_segments else neighbour.outbox.chunks
+            if queue and neighbour.outbox.can_send(neighbour.lanes) and not neighbour.is_silent:
+                waiting.append((neighbour, queue))
         least = min([neighbour.outbox.lacking for neighbour, _ in waiting], default=0)
         for neighbour, queue in waiting:
             outbox = neighbour.outbox
             rate = neighbour.status.uplink
             speed = min(max(rate / own_rate, 0.1), 10) if rate and own_rate else 1
             need = (outbox.lacking - least + _LACKING_FLOOR) * speed**0.5
-            if not neighbour.budget.repeats.has_some(self._context.now):
+            if not neighbour.budget.repeats.has_some(self._state.now):
                 need = 0  # it keeps asking for what it has been given, so it gets what nobody else wants
             elif outbox.passed_over >= _MOST_PASSED_OVER:
                 return neighbour, next(iter(queue))
@@ -186,63 +211,77 @@ class Uploader:
         return 0 if served is None else served.copies.get(piece[1], 0)
 
     def _start(self, neighbour: Neighbour, piece: Piece) -> None:
-        context, outbox, (key, index) = self._context, neighbour.outbox, piece
-        (outbox.segments if is_table(key) else outbox.chunks).pop(piece, None)
+        state = self._state
+        outbox = neighbour.outbox
+        key, index = piece
+        queue = outbox.segments if is_table(key) else outbox.chunks
+        queue.pop(piece, None)
         if piece in outbox.flights:
             return
         if outbox.note_given(piece):
-            neighbour.budget.repeats.charge(context.now)
+            neighbour.budget.repeats.charge(state.now)
         if key not in self._served:
             # Too low a guess would let a burst past a limit. The first piece to leave corrects it.
-            is_cautious = is_table(key) or context.upload_limit.rate is not None
-            self._served[key] = _Served(MAX_CHUNK_BYTES if is_cautious else context.uplink.piece_bytes, is_cautious)
-        self._served[key].copies[index] += 1
-        self._turn, size = self._turn + 1, self._served[key].piece_bytes
-        outbox.flights[piece] = Flight(size, context.now)
-        outbox.unsent = outbox.unsent + 1
+            is_cautious = is_table(key) or state.upload_limit.rate is not None
+            guess = MAX_CHUNK_BYTES if is_cautious else state.uplink.piece_bytes
+            self._served[key] = _Served(guess, is_upper_bound=is_cautious)
+        served = self._served[key]
+        served.copies[index] += 1
+        self._turn += 1
+        size = served.piece_bytes
+        outbox.flights[piece] = PieceInFlight(size, state.now)
+        outbox.unsent += 1
         if is_table(key):
-            rate = context.uplink.bytes_per_second
-            self._segment_due_at = context.now + (min(size / rate / _SEGMENTS_SHARE, 2.0) if rate else 1.0)
-        context.uplink.add(size, context.now)
-        context.upload_limit.spend(size, context.now)
-        context.actions.append(ServePiece(neighbour.peer, key, index))
+            rate = state.uplink.bytes_per_second
+            gap = min(size / rate / _SEGMENTS_SHARE, 2.0) if rate else 1.0
+            self._segment_due_at = state.now + gap
+        state.uplink.add(size, state.now)
+        state.upload_limit.spend(size, state.now)
+        state.actions.append(ServePiece(neighbour.peer, key, index))
 
-    def _end(self, neighbour: Neighbour, piece: Piece) -> Flight:
+    def _end(self, neighbour: Neighbour, piece: Piece) -> PieceInFlight:
         flight = neighbour.outbox.flights.pop(piece)
         if flight.is_counted:
-            self._context.uplink.remove(flight.size)
+            self._state.uplink.remove(flight.size)
         return flight
 
     def _write_off_lost(self, neighbour: Neighbour, usual_timeout: float) -> None:
-        """A neighbour can stretch its own timeout, so that of the others bounds how long it takes up the window."""
-        context = self._context
+        """Give up the pieces whose receipt is overdue, and stop counting stalled ones against the window.
+
+        A neighbour can stretch its own timeout, so that of the others bounds how long it takes up the window.
+        """
+        state = self._state
         outbox = neighbour.outbox
         timeout = _receipt_timeout(neighbour)
         patience = 4 * min(timeout, usual_timeout)
-        lost = [piece for piece, it in outbox.flights.items() if it.left_at and context.now > it.left_at + timeout]
+        lost = [piece for piece, it in outbox.flights.items() if it.left_at and state.now > it.left_at + timeout]
         for piece in lost:
             if self._end(neighbour, piece).is_counted:
                 outbox.note_receipt(is_late=True)
-            context.send(neighbour.peer, Refusal(*piece, "lost"))
+            state.send(neighbour.peer, Refusal(*piece, "lost"))
         if lost:
             outbox.backoff.fail()  # in case they were only slow
         for flight in outbox.flights.values():
-            if flight.is_counted and (neighbour.is_silent or context.now > flight.started_at + patience):
+            if flight.is_counted and (neighbour.is_silent or state.now > flight.started_at + patience):
                 outbox.note_receipt(is_late=True)
                 flight.is_counted = False  # a stalled connection uses none of the uplink
-                context.uplink.remove(flight.size)
+                state.uplink.remove(flight.size)
 
-    def _refuse_stale(self, neighbour: Neighbour, queue: dict[Piece, Request]) -> None:
-        """What only waits for the neighbour's own busy connections stays, so that they never run dry."""
-        context = self._context
-        patience = neighbour.path.rtt + 2 * context.uplink.piece_seconds + 0.025
-        kept = 0 if neighbour.outbox.has_room(neighbour.lanes) else neighbour.lanes
-        for piece in [piece for piece, it in queue.items() if context.now > it.asked_at + patience][kept:]:
+    def _refuse_stale(self, neighbour: Neighbour, queue: dict[Piece, QueuedRequest]) -> None:
+        """Refuse the requests that have waited too long, so that the neighbour asks elsewhere.
+
+        What only waits for the neighbour's own busy connections stays, so that they never run dry.
+        """
+        state = self._state
+        patience = neighbour.path.rtt + 2 * state.uplink.piece_seconds + 0.025
+        kept = 0 if neighbour.outbox.can_send(neighbour.lanes) else neighbour.lanes
+        for piece in [piece for piece, it in queue.items() if state.now > it.asked_at + patience][kept:]:
             del queue[piece]
-            context.send(neighbour.peer, Refusal(*piece, "busy"))
+            state.send(neighbour.peer, Refusal(*piece, "busy"))
 
 
 def _receipt_timeout(neighbour: Neighbour) -> float:
+    """How long after a piece has left its `Got` may take."""
     measured = neighbour.outbox.receipt_seconds
     receipt = max(measured, min(measured * neighbour.outbox.backoff.delay, _LONGEST_GUESS_SECONDS))
     return max(4 * receipt, 4 * neighbour.path.rtt, _MIN_RECEIPT_SECONDS)
