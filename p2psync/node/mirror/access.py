@@ -10,8 +10,8 @@ import trio
 from p2psync.errors import Error, FormatError
 from p2psync.node.mirror.vault import Vault, describe_trouble
 from p2psync.protocol.mirror.cipher import OVERHEAD
-from p2psync.protocol.mirror.names import HEAD
-from p2psync.protocol.mirror.objects import MAX_HEAD_BYTES, MAX_INDEX_BYTES, Head, Index, open_head, open_index
+from p2psync.protocol.mirror.object_bodies import MAX_HEAD_BYTES, MAX_INDEX_BYTES, Head, Index, open_head, open_index
+from p2psync.protocol.mirror.object_names import HEAD
 from p2psync.swarm.events import Direction, Event, Mirrored, MirrorTraffic
 from p2psync.swarm.swarm import Swarm
 from p2psync.throttling import Backoff

@@ -12,7 +12,7 @@ from typing import Any, BinaryIO
 from urllib.parse import urlsplit
 
 from p2psync.options.mirror_location import Location
-from p2psync.protocol.mirror.names import HEAD
+from p2psync.protocol.mirror.object_names import HEAD
 from p2psync.system.files import replacing
 
 _HEAD_SECONDS = 20.0

@@ -10,8 +10,8 @@ from p2psync.errors import Error, FormatError
 from p2psync.node.mirror.access import Access, for_each
 from p2psync.node.storage.executor import StoreExecutor, in_thread
 from p2psync.protocol.messages import SegmentData
-from p2psync.protocol.mirror import objects
-from p2psync.protocol.mirror.names import name_of
+from p2psync.protocol.mirror import object_bodies
+from p2psync.protocol.mirror.object_names import name_of
 from p2psync.protocol.records import Position, Seal
 from p2psync.swarm.actions import CheckSegment
 from p2psync.swarm.events import Event, MirroredChunks, MirroredParts, MirroredSnapshot, Outcome, SegmentChecked
@@ -44,13 +44,15 @@ class Downloads:
         access = self._access
         progress = self.wanted_patch(seal)
         if progress is not None and progress.lacks_parts:
-            open_parts = partial(objects.open_parts, seal=seal, root_key=access.invite.root_key)
-            parts = await access.read(name_of(access.invite, seal, "patch"), objects.max_parts_bytes(seal), open_parts)
+            open_parts = partial(object_bodies.open_parts, seal=seal, root_key=access.invite.root_key)
+            parts = await access.read(
+                name_of(access.invite, seal, "patch"), object_bodies.max_parts_bytes(seal), open_parts
+            )
             self._report(MirroredParts(parts))
             progress = self.wanted_patch(seal)
         if progress is None or progress.lacks_parts:
             return
-        blocks = objects.patch_blocks(progress.parts)
+        blocks = object_bodies.patch_blocks(progress.parts)
 
         async def take(number: int) -> None:
             places = blocks[number]
@@ -60,7 +62,7 @@ class Downloads:
             if not all(latest.have >> index & 1 for _, index in places) and may_go_on():
                 name = name_of(access.invite, seal, "patch", number)
                 chunks = await access.read(
-                    name, objects.MAX_BLOCK_BYTES, partial(objects.open_patch_block, places=places)
+                    name, object_bodies.MAX_BLOCK_BYTES, partial(object_bodies.open_patch_block, places=places)
                 )
                 self._report(MirroredChunks([(*place, data) for place, data in zip(places, chunks, strict=True)]))
 
@@ -78,7 +80,7 @@ class Downloads:
         access = self._access
         store = self._worker.store
         table = (await self._manifest_of(seal)).table
-        blocks = await access.in_thread(partial(objects.snapshot_blocks, (it.size for it in table.segments)))
+        blocks = await access.in_thread(partial(object_bodies.snapshot_blocks, (it.size for it in table.segments)))
         is_refused = False
 
         async def take(number: int) -> None:
@@ -87,9 +89,9 @@ class Downloads:
             indexes = blocks[number]
             if tip is None or is_refused or all(map(tip.weights.has, indexes)) or not may_go_on():
                 return
-            open_block = partial(objects.open_snapshot_block, segments=len(indexes))
+            open_block = partial(object_bodies.open_snapshot_block, segments=len(indexes))
             name = name_of(access.invite, seal, "snapshot", number)
-            payloads = await access.read(name, objects.MAX_BLOCK_BYTES, open_block)
+            payloads = await access.read(name, object_bodies.MAX_BLOCK_BYTES, open_block)
             segments = [
                 SegmentData(table.digest, at, seal.position, it) for at, it in zip(indexes, payloads, strict=True)
             ]
@@ -124,5 +126,5 @@ class Downloads:
         if seal.root not in self._manifests:
             name = name_of(self._access.invite, seal, "snapshot")
             decode = partial(Manifest.decode, root=seal.root)
-            self._manifests[seal.root] = await self._access.read(name, objects.MAX_SNAPSHOT_BYTES, decode)
+            self._manifests[seal.root] = await self._access.read(name, object_bodies.MAX_SNAPSHOT_BYTES, decode)
         return self._manifests[seal.root]

@@ -13,8 +13,8 @@ from p2psync.node.mirror.access import Access, Trouble
 from p2psync.node.mirror.downloading import Downloads
 from p2psync.node.storage.executor import StoreExecutor
 from p2psync.protocol.messages import NO_ROUTE
-from p2psync.protocol.mirror import route
-from p2psync.protocol.mirror.objects import Head, Index, Stored
+from p2psync.protocol.mirror import reader_plan
+from p2psync.protocol.mirror.object_bodies import Head, Index, IndexItem
 from p2psync.protocol.records import follows
 from p2psync.swarm.actions import MirrorVerdict
 from p2psync.swarm.events import Event, Mirrored, MirrorOffered
@@ -48,7 +48,7 @@ class Reader:
         self._poll_seconds = access.vault.poll_seconds
         self._index: tuple[Head, Index] | None = None
         self._costs: dict[bytes, int] = {}
-        self._broken: dict[route.Item, FormatError] = {}
+        self._broken: dict[reader_plan.Item, FormatError] = {}
         self._forgive_at = 0.0
         self._retry_polls = Backoff(_POLLS_TO_RETRY, _MOST_POLLS_TO_RETRY)
         self.outage: str | None = None  # why the last look at the head got no answer
@@ -114,25 +114,25 @@ class Reader:
             self._retry_polls.fail()
         step = await self._choose(head)
         status = self._swarm.status()
-        if status.is_store_working and not isinstance(step, route.TakePatches):
+        if status.is_store_working and not isinstance(step, reader_plan.TakePatches):
             return False  # the tip is about to move, and the way with it
         may_go_on = partial(self._may_go_on, head, trio.current_time())
         match step:
             case None:
                 cause = next(iter(self._broken.values()), "it has no way on from this node's version")
                 self._trouble.note(f"{cause}, so its newest version needs a peer or a new snapshot")
-            case route.TakePatches(patches):
+            case reader_plan.TakePatches(patches):
                 return await self._take_next_patch(patches, may_go_on)
-            case route.TakeSegments(snapshot):
+            case reader_plan.TakeSegments(snapshot):
                 before = status.counters.segments_received
                 with self._blaming(("snapshot", snapshot.seal.digest)):
                     await self._downloads.take_segments(snapshot.seal, may_go_on)
                 return self._swarm.counters().segments_received > before
-            case route.AppraiseSnapshot(snapshot):
+            case reader_plan.EstimateSnapshot(snapshot):
                 with self._blaming(("snapshot", snapshot.seal.digest)):
                     self._costs[snapshot.seal.digest] = await self._downloads.appraise(snapshot.seal)
                 return True
-            case route.StartFrom(snapshot, ready_at):
+            case reader_plan.StartFrom(snapshot, ready_at):
                 if status.may_assemble:
                     with self._blaming(("snapshot", snapshot.seal.digest)):
                         await self._downloads.start_from(snapshot.seal, ready_at)
@@ -140,7 +140,7 @@ class Reader:
                 assert_never(step)
         return False
 
-    async def _choose(self, head: Head) -> route.Step | None:
+    async def _choose(self, head: Head) -> reader_plan.Step | None:
         tip = self._store.tip
         status = self._swarm.status()
         holding = status.store
@@ -148,17 +148,17 @@ class Reader:
         broken = {*self._broken, *(("patch", it.digest) for it in status.unusable_patches)}
         is_next = holding.tip is not None and head.seal.parent_digest == holding.tip.digest
         if is_next and not lacking and follows(head.seal.header, holding.tip) and not broken:
-            return route.TakePatches((Stored(head.seal, 0, head.seal.patch_bytes),))  # which needs no index
+            return reader_plan.TakePatches((IndexItem(head.seal, 0, head.seal.patch_bytes),))  # which needs no index
         if self._index is None or self._index[0] != head:
             self._index = head, await self._access.read_index(head)
             listed = {it.seal.digest for it in self._index[1].snapshots}
             self._costs = {digest: cost for digest, cost in self._costs.items() if digest in listed}
             return await self._choose(head)  # the store may have moved meanwhile
         self._report(Mirrored(self._index[1].seals))
-        standing = route.Standing(holding.tip, lacking, holding.oldest_usable, self._store.floor)
-        return route.next_step(self._index[1], standing, self._costs, broken)
+        standing = reader_plan.ReaderState(holding.tip, lacking, holding.oldest_usable, self._store.floor)
+        return reader_plan.next_step(self._index[1], standing, self._costs, broken)
 
-    async def _take_next_patch(self, patches: tuple[Stored, ...], may_go_on: Callable[[], bool]) -> bool:
+    async def _take_next_patch(self, patches: tuple[IndexItem, ...], may_go_on: Callable[[], bool]) -> bool:
         for seal, _, _ in patches:
             progress = self._downloads.wanted_patch(seal)
             if progress is not None and not progress.is_complete:
@@ -169,7 +169,7 @@ class Reader:
         return False
 
     @contextmanager
-    def _blaming(self, item: route.Item) -> Iterator[None]:
+    def _blaming(self, item: reader_plan.Item) -> Iterator[None]:
         """The next step goes round a bad object if it can. Only if it cannot is that a trouble."""
         try:
             yield

@@ -9,8 +9,8 @@ import trio
 from p2psync.codec.manifest import Manifest
 from p2psync.errors import Error, MismatchError, NotReadyError
 from p2psync.node.mirror.access import Access, Trouble, for_each
-from p2psync.protocol.mirror.names import name_of
-from p2psync.protocol.mirror.objects import ChunkPlace, Stored, encode_items, patch_blocks, snapshot_blocks
+from p2psync.protocol.mirror.object_bodies import ChunkPlace, IndexItem, encode_items, patch_blocks, snapshot_blocks
+from p2psync.protocol.mirror.object_names import name_of
 from p2psync.protocol.records import NOTHING, Seal, open_seal
 from p2psync.store.disk.patch_log import StoredPatch
 from p2psync.store.pins import Pins
@@ -19,7 +19,7 @@ from p2psync.store.store import Store
 _HOLDER: Final = "mirror"
 
 
-async def upload_patch(access: Access, store: Store, seal: Seal) -> Stored:
+async def upload_patch(access: Access, store: Store, seal: Seal) -> IndexItem:
     """Raises `MismatchError` if the log cannot give it."""
     patch = await access.in_thread(partial(store.log.find, seal.attempt))
     if patch is None:
@@ -34,7 +34,7 @@ async def upload_patch(access: Access, store: Store, seal: Seal) -> Stored:
         await access.write(name_of(access.invite, seal, "patch", number), body)
 
     await for_each(upload, [None, *range(len(blocks))])
-    return Stored(seal, len(blocks), seal.patch_bytes)
+    return IndexItem(seal, len(blocks), seal.patch_bytes)
 
 
 def _read_block(patch: StoredPatch, places: list[ChunkPlace]) -> bytes:
@@ -61,7 +61,7 @@ class SnapshotUpload:
         self._blocks = snapshot_blocks(it.size for it in table.segments)
         self.name = name_of(access.invite, self.seal, "snapshot")  # which its blocks' names start with
         self.trouble = Trouble(access.vault)
-        self.stored: Stored | None = None
+        self.stored: IndexItem | None = None
         self._is_limited = store.limits.max_disk is not None
         self.is_lost = False  # the home's files no longer give this version
         self._sizes: dict[int, int] = {}  # of the blocks that are there
@@ -96,7 +96,7 @@ class SnapshotUpload:
 
         await for_each(upload, [number for number in range(len(self._blocks)) if number not in self._sizes])
         await access.write(self.name, self._manifest)
-        self.stored = Stored(self.seal, len(self._blocks), sum(self._sizes.values()))
+        self.stored = IndexItem(self.seal, len(self._blocks), sum(self._sizes.values()))
         self.trouble.clear()
 
     def _encode(self, number: int) -> bytes:

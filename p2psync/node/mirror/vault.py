@@ -8,16 +8,16 @@ from p2psync.errors import FormatError, NetworkError
 from p2psync.node.mirror.buckets import bucket_at
 from p2psync.options.mirror_location import Location
 from p2psync.protocol.invite import Invite
-from p2psync.protocol.mirror.cipher import OVERHEAD, SALT_BYTES, Cipher
-from p2psync.protocol.mirror.names import HEAD, folder_of, name_of
-from p2psync.protocol.mirror.objects import MAX_HEAD_BYTES, MAX_INDEX_BYTES, Head, open_head, open_index
+from p2psync.protocol.mirror.cipher import OVERHEAD, SALT_BYTES, MirrorCipher
+from p2psync.protocol.mirror.object_bodies import MAX_HEAD_BYTES, MAX_INDEX_BYTES, Head, open_head, open_index
+from p2psync.protocol.mirror.object_names import HEAD, folder_of, name_of
 
 
 class Vault:
     def __init__(self, location: Location, invite: Invite) -> None:
         self.location = location
         self.invite = invite
-        self._cipher = Cipher(invite)
+        self._cipher = MirrorCipher(invite)
         self._bucket = bucket_at(location, folder_of(invite))
         self.poll_seconds = self._bucket.poll_seconds
 

@@ -14,9 +14,9 @@ from p2psync.node.mirror.uploading import SnapshotUpload, upload_patch
 from p2psync.node.storage.executor import in_thread
 from p2psync.node.storage.version_writer import VersionWriter
 from p2psync.protocol.mirror.cipher import SupersededError
-from p2psync.protocol.mirror.line import Line
-from p2psync.protocol.mirror.names import HEAD
-from p2psync.protocol.mirror.objects import Head, Index, encode_head, encode_index
+from p2psync.protocol.mirror.object_bodies import Head, Index, encode_head, encode_index
+from p2psync.protocol.mirror.object_names import HEAD
+from p2psync.protocol.mirror.writer_plan import MirrorChain
 from p2psync.protocol.records import NOTHING, Seal
 from p2psync.store.store import Store
 
@@ -46,7 +46,7 @@ class Writer:
         self._sweep_trouble = Trouble(access.vault)
         self._why_lost: str | None = None  # of the last snapshot, until one is whole
         self._has_resumed = False
-        self._line: Line | None = None
+        self._line: MirrorChain | None = None
         self._is_cut_off = True  # the log does not lead on from the line
         self._snapshot: SnapshotUpload | None = None
         self._indexed: tuple[Head, Index] | None = None  # the index that was last written, and the head that names it
@@ -95,7 +95,7 @@ class Writer:
         if not self._has_resumed:
             await self._resume(held)
             return True
-        way = None if self._line is None else self._line.way_to(held, self._store.log.run_ending_at(held))
+        way = None if self._line is None else self._line.patches_to(held, self._store.log.run_ending_at(held))
         self._is_cut_off |= way is None
         if way and not self._is_cut_off:
             await self._extend(way)
@@ -113,7 +113,7 @@ class Writer:
             with suppress(FormatError):
                 index = await access.read_index(head)
                 listed = await access.in_thread(access.vault.sizes)
-                line = Line.taken_over(index, held, self._store.log.run_ending_at(held))
+                line = MirrorChain.resumed(index, held, self._store.log.run_ending_at(held))
                 if line is not None and line.is_whole_in(access.invite, listed):
                     self._line = line
                     self._is_cut_off = False
@@ -151,7 +151,7 @@ class Writer:
         if snapshot.is_lost or snapshot.stored is not None:
             self._why_lost = snapshot.trouble.cause
         if self._is_cut_off and snapshot.seal.position > line.last.position:
-            self._line = Line(snapshot.seal, Index())
+            self._line = MirrorChain(snapshot.seal, Index())
             self._is_cut_off = False
         elif snapshot.stored is not None and snapshot.seal.position <= line.last.position:
             line.add_snapshot(snapshot.stored)
@@ -168,7 +168,7 @@ class Writer:
             self._snapshot = await in_thread(partial(SnapshotUpload, self._access, self._store))
             self._nursery.start_soon(self._snapshot.run)
             if self._is_cut_off:
-                self._line = Line(self._snapshot.seal, Index())
+                self._line = MirrorChain(self._snapshot.seal, Index())
                 self._is_cut_off = False
 
     def _drop_snapshot(self) -> None:

@@ -26,7 +26,7 @@ class SupersededError(FormatError):
     """An object is whole, but from a writer whose format or secret this node lacks. It must not be written over."""
 
 
-class Cipher:
+class MirrorCipher:
     """Encrypts and decrypts a mirror's objects, with keys derived from the invite's secret.
 
     Each object is bound to its name, and starts with a plain label that says which format and secret wrote it.

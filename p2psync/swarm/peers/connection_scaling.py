@@ -61,8 +61,8 @@ class ConnectionScaler:
         scaling = self._scaling_of(neighbour)
         trial = scaling.trial
         started_at = state.now - seconds
-        if trial.connections != neighbour.lanes or not trial.sent_pieces:
-            trial = _Trial(started_at, neighbour.lanes)
+        if trial.connections != neighbour.data_connections or not trial.sent_pieces:
+            trial = _Trial(started_at, neighbour.data_connections)
             scaling.trial = trial
         trial.busy_seconds += state.now - max(started_at, trial.since)
         trial.sent_bytes += size
@@ -70,7 +70,7 @@ class ConnectionScaler:
         elapsed = state.now - trial.since
         is_long_enough = elapsed >= max(_TRIAL_SECONDS, _TRIAL_ROUND_TRIPS * neighbour.path.rtt)
         if is_long_enough and trial.sent_pieces >= 2 * trial.connections:
-            scaling.trial = _Trial(state.now, neighbour.lanes)
+            scaling.trial = _Trial(state.now, neighbour.data_connections)
             if trial.busy_seconds >= _BUSY_SHARE * elapsed * trial.connections and state.now >= scaling.rest_until:
                 self._judge(neighbour, scaling, trial.connections * trial.sent_bytes / trial.busy_seconds, trial.since)
 
@@ -88,7 +88,7 @@ class ConnectionScaler:
 
     def _scaling_of(self, neighbour: Neighbour) -> _Scaling:
         if neighbour.peer not in self._scalings:
-            self._scalings[neighbour.peer] = _Scaling(_Trial(self._state.now, neighbour.lanes))
+            self._scalings[neighbour.peer] = _Scaling(_Trial(self._state.now, neighbour.data_connections))
         return self._scalings[neighbour.peer]
 
     def _judge(self, neighbour: Neighbour, scaling: _Scaling, rate: float, since: float) -> None:
@@ -99,12 +99,12 @@ class ConnectionScaler:
         is_near_and_fast = neighbour.path.rtt < _NEAR_RTT and rate > _FAST_BYTES_PER_SECOND
         if is_uplink_full or is_near_and_fast or neighbour.connections >= MAX_CONNECTIONS_PER_PEER:
             return
-        if scaling.earlier_connections < neighbour.lanes and rate < _WORTHWHILE_GAIN * scaling.earlier_rate:
+        if scaling.earlier_connections < neighbour.data_connections and rate < _WORTHWHILE_GAIN * scaling.earlier_rate:
             scaling.rest_until = state.now + _REST_SECONDS
             return
-        scaling.earlier_connections = neighbour.lanes
+        scaling.earlier_connections = neighbour.data_connections
         scaling.earlier_rate = rate
-        request = Widen(min(max(4, 2 * neighbour.lanes) + 1, MAX_CONNECTIONS_PER_PEER))  # one is for control
+        request = Widen(min(max(4, 2 * neighbour.data_connections) + 1, MAX_CONNECTIONS_PER_PEER))  # one is for control
         if neighbour.dialled is None:  # only the end that dialled is sure to be able to again
             state.send(neighbour.peer, request)
         else:

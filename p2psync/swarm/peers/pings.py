@@ -65,4 +65,4 @@ class Prober:
 
 def has_clear_connection(neighbour: Neighbour) -> bool:
     """Whether a control message to this neighbour would wait behind no piece."""
-    return not neighbour.outbox.flights or neighbour.lanes < neighbour.connections
+    return not neighbour.outbox.flights or neighbour.data_connections < neighbour.connections

@@ -52,7 +52,7 @@ class Neighbour:
     parts_asked_at: float = float("-inf")
 
     @property
-    def lanes(self) -> int:
+    def data_connections(self) -> int:
         """The connections that carry pieces. Of three or more, the first is left to control messages."""
         return self.connections - (self.connections > 2)
 

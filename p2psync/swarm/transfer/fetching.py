@@ -105,7 +105,7 @@ class Fetcher(ABC, Generic[P]):
         state.send(neighbour.peer, Got(key, index))
         if pieces is not None and (key, index) in requests.pending:
             pieces.requested &= ~(1 << index)
-        was_asked = requests.answered((key, index), state.now, neighbour.path.rtt, neighbour.lanes)
+        was_asked = requests.answered((key, index), state.now, neighbour.path.rtt, neighbour.data_connections)
         if was_asked:  # or a neighbour could use up the limit with pieces that nobody wants
             state.download_limit.spend(size, state.now)
             neighbour.budget.earn(size)

@@ -105,7 +105,7 @@ class SuperSeeder:
         if not takers:
             self._seeds.clear()
         prompt = [taker for taker in takers if not taker.outbox.is_stalling] or takers
-        idle = [taker for taker in prompt if taker.outbox.can_send(taker.lanes)]
+        idle = [taker for taker in prompt if taker.outbox.can_send(taker.data_connections)]
         if not idle:
             return None
         best = min(idle, key=lambda it: (seed.unshared_by(it.peer), -it.status.uplink, seed.pushed[it.peer]))

@@ -156,7 +156,7 @@ class Uploader:
             self._patch_until = max(self._patch_until, now + min(seconds, _MOST_RESERVED_SECONDS))
 
     def _has_waiting(self) -> bool:
-        idle = [it.outbox for it in self._state.neighbours.values() if it.outbox.can_send(it.lanes)]
+        idle = [it.outbox for it in self._state.neighbours.values() if it.outbox.can_send(it.data_connections)]
         return any(it.chunks or it.segments for it in idle) or (bool(idle) and self._seeder.position != NOTHING)
 
     def _choose(self) -> tuple[Neighbour, Piece] | None:
@@ -186,7 +186,7 @@ class Uploader:
         waiting = []
         for neighbour in self._state.neighbours.values():
             queue = neighbour.outbox.segments if of_segments else neighbour.outbox.chunks
-            if queue and neighbour.outbox.can_send(neighbour.lanes) and not neighbour.is_silent:
+            if queue and neighbour.outbox.can_send(neighbour.data_connections) and not neighbour.is_silent:
                 waiting.append((neighbour, queue))
         least = min([neighbour.outbox.lacking for neighbour, _ in waiting], default=0)
         for neighbour, queue in waiting:
@@ -274,7 +274,7 @@ class Uploader:
         """
         state = self._state
         patience = neighbour.path.rtt + 2 * state.uplink.piece_seconds + 0.025
-        kept = 0 if neighbour.outbox.can_send(neighbour.lanes) else neighbour.lanes
+        kept = 0 if neighbour.outbox.can_send(neighbour.data_connections) else neighbour.data_connections
         for piece in [piece for piece, it in queue.items() if state.now > it.asked_at + patience][kept:]:
             del queue[piece]
             state.send(neighbour.peer, Refusal(*piece, "busy"))

@@ -1,7 +1,7 @@
 """What the tests with real nodes share."""
 
 from p2psync.protocol.invite import Invite
-from p2psync.protocol.mirror.names import folder_of
+from p2psync.protocol.mirror.object_names import folder_of
 from tests.support.processes import PATIENCE, eventually
 from tests.support.weights import assert_same
 

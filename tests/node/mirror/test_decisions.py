@@ -7,10 +7,17 @@ from msgspec.structs import replace
 
 from p2psync.protocol.addresses import address_at
 from p2psync.protocol.invite import Invite
-from p2psync.protocol.mirror.line import PATCHES_PER_SNAPSHOT, Line
-from p2psync.protocol.mirror.names import name_of
-from p2psync.protocol.mirror.objects import Index, Stored
-from p2psync.protocol.mirror.route import AppraiseSnapshot, Standing, StartFrom, TakePatches, TakeSegments, next_step
+from p2psync.protocol.mirror.object_bodies import Index, IndexItem
+from p2psync.protocol.mirror.object_names import name_of
+from p2psync.protocol.mirror.reader_plan import (
+    EstimateSnapshot,
+    ReaderState,
+    StartFrom,
+    TakePatches,
+    TakeSegments,
+    next_step,
+)
+from p2psync.protocol.mirror.writer_plan import PATCHES_PER_SNAPSHOT, MirrorChain
 from p2psync.protocol.records import NOTHING, Header, Position, Seal, sign, swarm_id
 from p2psync.swarm import actions, events
 from p2psync.swarm.config import SwarmConfig
@@ -37,11 +44,11 @@ def chain(count, size=100):
 
 
 def snapshot(seal):
-    return Stored(seal, 1, SNAPSHOT_BYTES)
+    return IndexItem(seal, 1, SNAPSHOT_BYTES)
 
 
 def patches(seals):
-    return tuple(Stored(seal, 1, seal.patch_bytes) for seal in seals)
+    return tuple(IndexItem(seal, 1, seal.patch_bytes) for seal in seals)
 
 
 V = chain(14)
@@ -53,7 +60,7 @@ HEAD = V[14].position
 @pytest.mark.parametrize(("size", "snapshots"), [(100, [133, 144]), (1, [65, 129])])
 def test_snapshots_come_by_bytes_or_by_count_and_two_are_kept(size, snapshots):
     seals = chain(2 * PATCHES_PER_SNAPSHOT + 20, size)
-    line = Line(seals[1], Index())
+    line = MirrorChain(seals[1], Index())
     for patch in patches(seals[2:]):
         if line.is_snapshot_due:
             line.add_snapshot(snapshot(line.last))
@@ -64,17 +71,17 @@ def test_snapshots_come_by_bytes_or_by_count_and_two_are_kept(size, snapshots):
 
 def test_a_new_trainer_keeps_the_line_up_to_its_own_ancestor():
     handover = sealed(V[10], epoch=1)
-    line = Line.taken_over(INDEX, handover, [handover])
+    line = MirrorChain.resumed(INDEX, handover, [handover])
     assert line.index == Index(INDEX.snapshots[:1], patches(V[2:11])) and not line.is_snapshot_due
-    assert line.way_to(handover, [handover]) == [handover]
+    assert line.patches_to(handover, [handover]) == [handover]
     line.add_patch(*patches([handover]))
     assert line.is_snapshot_due
     later = sealed(sealed(handover, epoch=1), epoch=1)
-    assert line.way_to(later, [later]) is None and Line.taken_over(INDEX, later, [later]) is None
+    assert line.patches_to(later, [later]) is None and MirrorChain.resumed(INDEX, later, [later]) is None
 
 
 def test_only_a_writers_own_or_earlier_objects_are_pruned():
-    line = Line(V[14], Index(INDEX.snapshots[1:], patches(V[13:])))
+    line = MirrorChain(V[14], Index(INDEX.snapshots[1:], patches(V[13:])))
     old = name_of(INVITE, V[12], "patch", 0)
     under_way = name_of(INVITE, V[14], "snapshot")
     doomed = [old, f".{old}.0123abcd.tmp", name_of(Invite(ROOT, bytes(32), 0), sealed(V[14], epoch=5), "patch")]
@@ -95,20 +102,20 @@ def broken(kind, version):
 @pytest.mark.parametrize(
     ("standing", "costs", "faults", "step"),
     [
-        (Standing(), {}, (), AppraiseSnapshot(snapshot(V[1]))),
-        (Standing(), FULL, (), StartFrom(snapshot(V[12]), HEAD)),
-        (Standing(), {V[1].digest: 0, V[12].digest: 10_000}, (), StartFrom(snapshot(V[12]), HEAD)),
-        (Standing(), FULL, broken("snapshot", 12), StartFrom(snapshot(V[1]), HEAD)),
-        (Standing(V[11]), {}, (), TakePatches(patches(V[12:]))),
-        (Standing(V[5]), FULL, (), TakePatches(patches(V[6:]))),
-        (Standing(V[5]), {V[12].digest: 300}, (), StartFrom(snapshot(V[12]), HEAD)),
-        (Standing(V[11]), FULL, broken("patch", 12), StartFrom(snapshot(V[12]), HEAD)),
-        (Standing(V[12]), FULL, broken("patch", 13), None),
-        (Standing(sealed(V[4], step=1)), FULL, (), StartFrom(snapshot(V[12]), HEAD)),
-        (Standing(V[12], 0.5, V[12].position), {}, (), TakeSegments(snapshot(V[12]))),
-        (Standing(V[9], 0.1, V[1].position), FULL, (), TakePatches(patches(V[10:13]))),
-        (Standing(V[14], 0.1, HEAD, HEAD), FULL, (), StartFrom(snapshot(V[12]), HEAD)),
-        (Standing(floor=Position(0, 0, 15)), FULL, (), None),
+        (ReaderState(), {}, (), EstimateSnapshot(snapshot(V[1]))),
+        (ReaderState(), FULL, (), StartFrom(snapshot(V[12]), HEAD)),
+        (ReaderState(), {V[1].digest: 0, V[12].digest: 10_000}, (), StartFrom(snapshot(V[12]), HEAD)),
+        (ReaderState(), FULL, broken("snapshot", 12), StartFrom(snapshot(V[1]), HEAD)),
+        (ReaderState(V[11]), {}, (), TakePatches(patches(V[12:]))),
+        (ReaderState(V[5]), FULL, (), TakePatches(patches(V[6:]))),
+        (ReaderState(V[5]), {V[12].digest: 300}, (), StartFrom(snapshot(V[12]), HEAD)),
+        (ReaderState(V[11]), FULL, broken("patch", 12), StartFrom(snapshot(V[12]), HEAD)),
+        (ReaderState(V[12]), FULL, broken("patch", 13), None),
+        (ReaderState(sealed(V[4], step=1)), FULL, (), StartFrom(snapshot(V[12]), HEAD)),
+        (ReaderState(V[12], 0.5, V[12].position), {}, (), TakeSegments(snapshot(V[12]))),
+        (ReaderState(V[9], 0.1, V[1].position), FULL, (), TakePatches(patches(V[10:13]))),
+        (ReaderState(V[14], 0.1, HEAD, HEAD), FULL, (), StartFrom(snapshot(V[12]), HEAD)),
+        (ReaderState(floor=Position(0, 0, 15)), FULL, (), None),
     ],
 )
 def test_a_reader_takes_the_way_that_gets_furthest_for_the_fewest_bytes(standing, costs, faults, step):
@@ -118,7 +125,7 @@ def test_a_reader_takes_the_way_that_gets_furthest_for_the_fewest_bytes(standing
 def test_a_base_model_goes_by_the_first_snapshot_while_that_is_cheaper():
     index = Index((snapshot(V[1]), snapshot(V[5])), patches(V[2:7]))
     costs = {V[1].digest: 0, V[5].digest: SNAPSHOT_BYTES}
-    assert next_step(index, Standing(), costs, ()) == StartFrom(snapshot(V[1]), V[6].position)
+    assert next_step(index, ReaderState(), costs, ()) == StartFrom(snapshot(V[1]), V[6].position)
 
 
 @pytest.fixture

@@ -14,7 +14,7 @@ import p2psync
 from p2psync.errors import ReplacedError, UsageError
 from p2psync.node.mirror.vault import mirrored_version
 from p2psync.protocol.invite import Invite
-from p2psync.protocol.mirror.line import PATCHES_PER_SNAPSHOT
+from p2psync.protocol.mirror.writer_plan import PATCHES_PER_SNAPSHOT
 from tests.node.mirror.servers import serving, web_server
 from tests.node.mirror.support import TWO_BLOCKS, mirror_of, mirrored, reaches, swarm_folder
 from tests.support.processes import PATIENCE, eventually, free_port, read_until

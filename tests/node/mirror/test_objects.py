@@ -13,10 +13,10 @@ from p2psync.node.mirror.vault import Vault, mirrored_version
 from p2psync.options.checks import check_mirror
 from p2psync.options.mirror_location import Location
 from p2psync.protocol.invite import Invite
-from p2psync.protocol.mirror import cipher, objects
-from p2psync.protocol.mirror.cipher import Cipher, SupersededError
-from p2psync.protocol.mirror.names import HEAD, folder_of
-from p2psync.protocol.mirror.objects import Head, Index, Stored
+from p2psync.protocol.mirror import cipher, object_bodies
+from p2psync.protocol.mirror.cipher import MirrorCipher, SupersededError
+from p2psync.protocol.mirror.object_bodies import Head, Index, IndexItem
+from p2psync.protocol.mirror.object_names import HEAD, folder_of
 from tests.node.mirror.servers import serving, web_server
 from tests.support.lab import ROOT, author, open_replica
 from tests.support.processes import free_port
@@ -70,20 +70,20 @@ def test_a_missing_back_end_names_its_extra(monkeypatch):
 
 
 def test_no_changed_byte_passes_or_is_taken_for_a_newer_writer():
-    data = Cipher(INVITE).encrypt("name", b"weights", SALT)
-    assert Cipher(INVITE).decrypt("name", data) == b"weights" and b"weights" not in data
+    data = MirrorCipher(INVITE).encrypt("name", b"weights", SALT)
+    assert MirrorCipher(INVITE).decrypt("name", data) == b"weights" and b"weights" not in data
     flipped = [data[:at] + bytes([data[at] ^ 2]) + data[at + 1 :] for at in range(len(data))]
     for damaged in [*flipped, *(data[:length] for length in range(len(data)))]:
         with pytest.raises(FormatError, match="is damaged"):
-            Cipher(INVITE).decrypt("name", damaged)
+            MirrorCipher(INVITE).decrypt("name", damaged)
     with pytest.raises(FormatError, match="is damaged"):
-        Cipher(INVITE).decrypt("another name", data)
+        MirrorCipher(INVITE).decrypt("another name", data)
 
 
 def test_other_secrets_and_formats_are_told_apart(monkeypatch):
-    ours = Cipher(INVITE)
+    ours = MirrorCipher(INVITE)
     for generation in (1, 2):
-        newer = Cipher(replace(INVITE, secret=b"x" * 32, secret_generation=generation))
+        newer = MirrorCipher(replace(INVITE, secret=b"x" * 32, secret_generation=generation))
         with pytest.raises(SupersededError, match="new invite"):
             ours.decrypt(HEAD, newer.encrypt(HEAD, b"", SALT))
     with pytest.raises(FormatError, match="before the swarm's secret was rotated") as error:
@@ -91,7 +91,7 @@ def test_other_secrets_and_formats_are_told_apart(monkeypatch):
     assert not isinstance(error.value, SupersededError)
     with monkeypatch.context() as patch:
         patch.setattr(cipher, "FORMAT", 2)
-        data = Cipher(INVITE).encrypt(HEAD, b"", SALT)
+        data = MirrorCipher(INVITE).encrypt(HEAD, b"", SALT)
     with pytest.raises(SupersededError, match="upgrade p2psync"):
         ours.decrypt(HEAD, data)
 
@@ -139,9 +139,9 @@ def test_the_version_is_read_from_a_folder_over_http_and_from_a_stand_in_hub(vau
             with pytest.raises(FormatError, match="holds no version of this swarm"):
                 mirrored_version(location, INVITE)
         head = Head(seals[1], 5)
-        stored = [Stored(seal, 1, 1) for seal in seals]
-        vault.write(vault.index_name(head), objects.encode_index(Index(stored[:1], stored[1:2])))
-        vault.write(HEAD, objects.encode_head(head))
+        stored = [IndexItem(seal, 1, 1) for seal in seals]
+        vault.write(vault.index_name(head), object_bodies.encode_index(Index(stored[:1], stored[1:2])))
+        vault.write(HEAD, object_bodies.encode_head(head))
         assert [mirrored_version(location, INVITE) for location in locations] == [2, 2, 2]
 
 
@@ -160,18 +160,18 @@ def test_errors_show_no_secret_of_a_url():
 
 def test_what_a_member_encrypts_must_still_be_what_the_trainer_signed(versions):
     seals, patches = versions
-    first, second, third = (Stored(seal, 1, 1) for seal in seals)
+    first, second, third = (IndexItem(seal, 1, 1) for seal in seals)
     with pytest.raises(FormatError, match="forged"):
-        objects.open_head(objects.encode_head(Head(seals[0], 0)), bytes(reversed(ROOT)))
+        object_bodies.open_head(object_bodies.encode_head(Head(seals[0], 0)), bytes(reversed(ROOT)))
     for index in (Index([first], [third]), Index([first], [second]), Index([second, first], [third])):
         with pytest.raises(FormatError, match="does not lead to its head"):
-            objects.open_index(objects.encode_index(index), seals[2], ROOT)
-    body = objects.encode_items(part.raw for part in patches[1].parts)
-    (places,) = objects.patch_blocks(objects.open_parts(body, seals[1], ROOT))
+            object_bodies.open_index(object_bodies.encode_index(index), seals[2], ROOT)
+    body = object_bodies.encode_items(part.raw for part in patches[1].parts)
+    (places,) = object_bodies.patch_blocks(object_bodies.open_parts(body, seals[1], ROOT))
     with pytest.raises(FormatError, match="not those of its seal"):
-        objects.open_parts(body, seals[2], ROOT)
+        object_bodies.open_parts(body, seals[2], ROOT)
     block = b"".join(patches[1].read_chunk(index) for _, index in places)
-    assert b"".join(objects.open_patch_block(block, places)) == block
+    assert b"".join(object_bodies.open_patch_block(block, places)) == block
     for false in (block[:-1], block[:-1] + bytes([block[-1] ^ 1])):
         with pytest.raises(FormatError, match="not what the trainer signed"):
-            objects.open_patch_block(false, places)
+            object_bodies.open_patch_block(false, places)

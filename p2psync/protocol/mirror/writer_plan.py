@@ -3,15 +3,15 @@
 from collections.abc import Iterable, Iterator, Sequence
 
 from p2psync.protocol.invite import Invite
-from p2psync.protocol.mirror.names import Kind, Stamp, finished_name, name_of, stamp_of
-from p2psync.protocol.mirror.objects import MAX_PATCHES, Index, Stored
+from p2psync.protocol.mirror.object_bodies import MAX_PATCHES, Index, IndexItem
+from p2psync.protocol.mirror.object_names import Kind, Stamp, finished_name, name_of, stamp_of
 from p2psync.protocol.records import Seal
 
 SNAPSHOTS_KEPT = 2  # so that a reader can finish the one that it has begun
 PATCHES_PER_SNAPSHOT = 64  # each costs a newcomer about one hash of the model
 
 
-class Line:
+class MirrorChain:
     """The unbroken chain of versions that the writer has put in the mirror, up to the seal `last`.
 
     The trainer's mirror writer keeps one, and adds to it as uploads finish. It can be shown to readers once it has a
@@ -23,7 +23,7 @@ class Line:
         self.index = index
 
     @classmethod
-    def taken_over(cls, index: Index, held: Seal, log: Sequence[Seal]) -> "Line | None":
+    def resumed(cls, index: Index, held: Seal, log: Sequence[Seal]) -> "MirrorChain | None":
         """Resume the chain of an earlier run or trainer, as far as this node's own history shares it."""
         ancestors = {held.digest, *(seal.parent_digest for seal in log)}
         last = next((seal for seal in reversed(index.seals) if seal.digest in ancestors), None)
@@ -33,7 +33,7 @@ class Line:
         patches = tuple(it for it in index.patches if it.seal.position <= last.position)
         return cls(last, Index(snapshots, patches))
 
-    def way_to(self, held: Seal, log: Sequence[Seal]) -> Sequence[Seal] | None:
+    def patches_to(self, held: Seal, log: Sequence[Seal]) -> Sequence[Seal] | None:
         """The patches to write next, toward `held`. None if the log has moved on, or the index is full."""
         digest = self.last.digest
         places = MAX_PATCHES - len(self.index.patches)
@@ -57,11 +57,11 @@ class Line:
         is_long = len(since) >= PATCHES_PER_SNAPSHOT or sum(patch.size for patch in since) > newest.size
         return is_long or newest.seal.position.term != self.last.position.term
 
-    def add_patch(self, patch: Stored) -> None:
+    def add_patch(self, patch: IndexItem) -> None:
         self.last = patch.seal
         self.index = self.index._replace(patches=(*self.index.patches, patch))
 
-    def add_snapshot(self, snapshot: Stored) -> None:
+    def add_snapshot(self, snapshot: IndexItem) -> None:
         """Add a snapshot of a version in the chain, and drop what comes before the oldest that is kept."""
         snapshots = (*self.index.snapshots, snapshot)[-SNAPSHOTS_KEPT:]
         self.index = Index(snapshots, self.index.patches_after(snapshots[0].seal))

@@ -38,7 +38,7 @@ class Head(NamedTuple):
     number: int  # in its index's name
 
 
-class Stored(NamedTuple):
+class IndexItem(NamedTuple):
     """An item of an index: a patch or a snapshot that is whole in the mirror."""
 
     seal: Seal
@@ -52,15 +52,15 @@ class Index(NamedTuple):
     The patches form one chain from the first snapshot to the head.
     """
 
-    snapshots: tuple[Stored, ...] = ()
-    patches: tuple[Stored, ...] = ()
+    snapshots: tuple[IndexItem, ...] = ()
+    patches: tuple[IndexItem, ...] = ()
 
     @property
     def seals(self) -> tuple[Seal, ...]:
         """Those of the whole chain, oldest first."""
         return tuple(stored.seal for stored in (*self.snapshots[:1], *self.patches))
 
-    def patches_after(self, seal: Seal) -> tuple[Stored, ...]:
+    def patches_after(self, seal: Seal) -> tuple[IndexItem, ...]:
         """The patches that lead on from a seal. There are none for a seal that is not in the chain."""
         digest = seal.digest
         starts = (at for at, patch in enumerate(self.patches) if patch.seal.parent_digest == digest)
@@ -105,7 +105,7 @@ def open_head(body: bytes, root_key: bytes) -> Head:
 
 
 def encode_index(index: Index) -> bytes:
-    def packed(items: tuple[Stored, ...]) -> list[_PackedItem]:
+    def packed(items: tuple[IndexItem, ...]) -> list[_PackedItem]:
         return [_PackedItem(it.seal.raw, it.blocks, it.size) for it in items]
 
     return pack(_PackedIndex(packed(index.snapshots), packed(index.patches)))
@@ -114,8 +114,8 @@ def encode_index(index: Index) -> bytes:
 def open_index(body: bytes, head: Seal, root_key: bytes) -> Index:
     """Decode an index, and verify its seals and that they form a chain to `head`. Raises `FormatError`."""
 
-    def opened(listed: list[_PackedItem]) -> tuple[Stored, ...]:
-        return tuple(Stored(open_seal(it.seal, root_key), it.blocks, it.size) for it in listed)
+    def opened(listed: list[_PackedItem]) -> tuple[IndexItem, ...]:
+        return tuple(IndexItem(open_seal(it.seal, root_key), it.blocks, it.size) for it in listed)
 
     fields = unpack(body, _PackedIndex, "its index")
     index = Index(opened(fields.snapshots), opened(fields.patches))

@@ -4,8 +4,8 @@ from collections.abc import Container, Mapping
 from itertools import takewhile
 from typing import NamedTuple, TypeAlias
 
-from p2psync.protocol.mirror.names import Kind
-from p2psync.protocol.mirror.objects import Index, Stored
+from p2psync.protocol.mirror.object_bodies import Index, IndexItem
+from p2psync.protocol.mirror.object_names import Kind
 from p2psync.protocol.records import NOTHING, Position, Seal
 
 _WORTH_ESTIMATING = 1 / 8  # of a snapshot's size; patches that come to less are taken without a look at it
@@ -13,7 +13,7 @@ _WORTH_ESTIMATING = 1 / 8  # of a snapshot's size; patches that come to less are
 Item: TypeAlias = tuple[Kind, bytes]  # a patch or a snapshot, by its seal's digest
 
 
-class Standing(NamedTuple):
+class ReaderState(NamedTuple):
     """What the node's store has."""
 
     tip: Seal | None = None
@@ -25,29 +25,29 @@ class Standing(NamedTuple):
 class TakePatches(NamedTuple):
     """Download these patches, in order."""
 
-    patches: tuple[Stored, ...]
+    patches: tuple[IndexItem, ...]
 
 
 class TakeSegments(NamedTuple):
     """Download from this snapshot the segments that the tip lacks."""
 
-    snapshot: Stored
+    snapshot: IndexItem
 
 
-class AppraiseSnapshot(NamedTuple):
+class EstimateSnapshot(NamedTuple):
     """Read this snapshot's manifest, and work out how many of its bytes the node lacks."""
 
-    snapshot: Stored
+    snapshot: IndexItem
 
 
 class StartFrom(NamedTuple):
     """Skip to this snapshot's version. The node is ready once patches have taken it on to `ready_at`."""
 
-    snapshot: Stored
+    snapshot: IndexItem
     ready_at: Position
 
 
-Step: TypeAlias = TakePatches | TakeSegments | AppraiseSnapshot | StartFrom
+Step: TypeAlias = TakePatches | TakeSegments | EstimateSnapshot | StartFrom
 
 
 class _Option(NamedTuple):
@@ -58,29 +58,29 @@ class _Option(NamedTuple):
     step: Step
 
 
-def next_step(index: Index, standing: Standing, costs: Mapping[bytes, int], broken: Container[Item]) -> Step | None:
+def next_step(index: Index, reader: ReaderState, costs: Mapping[bytes, int], broken: Container[Item]) -> Step | None:
     """The first step of the option that gets furthest for the fewest bytes, or None if nothing leads on.
 
     `costs` has, by seal digest, the bytes that this node lacks of each snapshot that has been estimated. `broken` has
     the items that were found damaged or missing.
     """
-    tip = NOTHING if standing.tip is None else standing.tip.position
+    tip = NOTHING if reader.tip is None else reader.tip.position
     snapshots = [it for it in index.snapshots if ("snapshot", it.seal.digest) not in broken]
-    onward = None if standing.tip is None else _option_from_tip(index, standing.tip, standing, snapshots, broken)
+    onward = None if reader.tip is None else _option_from_tip(index, reader.tip, reader, snapshots, broken)
     options = [] if onward is None else [onward]
     # Segments roll only forward, so a tip whose gaps no snapshot can fill is made anew from an older version.
-    may_go_back = onward is None and standing.lacking > 0
+    may_go_back = onward is None and reader.lacking > 0
     for snapshot in snapshots:
         patches = _unbroken_patches(index, snapshot.seal, broken)
         reach = (patches[-1] if patches else snapshot).seal.position
-        if reach < standing.floor or not (snapshot.seal.position > tip or may_go_back):
+        if reach < reader.floor or not (snapshot.seal.position > tip or may_go_back):
             continue
         rest = _size(patches)
         if onward is not None and onward.reach >= reach and onward.cost - rest < _WORTH_ESTIMATING * snapshot.size:
             continue
         cost = costs.get(snapshot.seal.digest)
         if cost is None:
-            return AppraiseSnapshot(snapshot)
+            return EstimateSnapshot(snapshot)
         options.append(_Option(reach, min(cost, snapshot.size) + rest, StartFrom(snapshot, reach)))
     if not options:
         return None
@@ -88,27 +88,27 @@ def next_step(index: Index, standing: Standing, costs: Mapping[bytes, int], brok
 
 
 def _option_from_tip(
-    index: Index, tip: Seal, standing: Standing, snapshots: list[Stored], broken: Container[Item]
+    index: Index, tip: Seal, reader: ReaderState, snapshots: list[IndexItem], broken: Container[Item]
 ) -> _Option | None:
     """The option that keeps the node's tip: patches, and a snapshot only for the segments that the tip lacks."""
     patches = _unbroken_patches(index, tip, broken)
     reach = patches[-1].seal.position if patches else tip.position
-    if not standing.lacking:
+    if not reader.lacking:
         return _Option(reach, _size(patches), TakePatches(patches)) if patches else None
     is_in_chain = tip.position > index.seals[-1].position or any(seal.digest == tip.digest for seal in index.seals)
-    usable = [it for it in snapshots if standing.oldest_usable <= it.seal.position <= reach]
+    usable = [it for it in snapshots if reader.oldest_usable <= it.seal.position <= reach]
     if not (is_in_chain and usable):
         return None
     # The newest snapshot is the last to be pruned. The patches up to it roll forward what is already here.
     source = usable[-1]
     before = tuple(patch for patch in patches if patch.seal.position <= source.seal.position)
     step = TakePatches(before) if before else TakeSegments(source)
-    return _Option(reach, _size(patches) + standing.lacking * source.size, step)
+    return _Option(reach, _size(patches) + reader.lacking * source.size, step)
 
 
-def _unbroken_patches(index: Index, after: Seal, broken: Container[Item]) -> tuple[Stored, ...]:
+def _unbroken_patches(index: Index, after: Seal, broken: Container[Item]) -> tuple[IndexItem, ...]:
     return tuple(takewhile(lambda patch: ("patch", patch.seal.digest) not in broken, index.patches_after(after)))
 
 
-def _size(patches: tuple[Stored, ...]) -> int:
+def _size(patches: tuple[IndexItem, ...]) -> int:
     return sum(patch.seal.patch_bytes for patch in patches)
