@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 
+from p2psync.bounded import BoundedDict
 from p2psync.protocol.records import NOTHING, Position, Seal
 from p2psync.swarm.sync.history import History
 from p2psync.swarm.sync.publisher_term import PublisherTerm
@@ -18,18 +19,17 @@ class Lineage:
     def __init__(self, history: History, term: PublisherTerm | None) -> None:
         self._term = term  # at a trainer
         self._history = history
-        self._marks: dict[Position, bytes] = {}  # the oldest first
-        self._forgotten = NOTHING  # marks up to here have made room for later ones
+        self._marks = BoundedDict[Position, bytes](MAX_MARKS, on_evict=self._forget)
+        self._forgotten = NOTHING  # marks up to here have been evicted
 
     def add(self, seals: Iterable[Seal]) -> None:
         """The first mark at a position stays, since an engine may still serve it after the node has changed branch."""
-        for seal in seals:
-            if seal.position > self._forgotten and seal.position not in self._marks:
-                self._marks[seal.position] = seal.mark
-        while len(self._marks) > MAX_MARKS:
-            oldest = next(iter(self._marks))
-            self._forgotten = max(self._forgotten, oldest)
-            del self._marks[oldest]
+        new = [seal for seal in seals if seal.position > self._forgotten and seal.position not in self._marks]
+        for seal in new:
+            self._marks.setdefault(seal.position, seal.mark)
+
+    def _forget(self, position: Position, _: bytes) -> None:
+        self._forgotten = max(self._forgotten, position)
 
     def mark_at(self, position: Position) -> bytes:
         """Empty if it is not known."""
