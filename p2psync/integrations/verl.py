@@ -61,10 +61,12 @@ class SwarmCheckpointEngine(CheckpointEngine):  # type: ignore[misc]
         self._is_master = is_master
         self._home = Path(home).expanduser().absolute()
         self._timeout = timeout
-        self._publisher_options = _checked("publisher", publisher, Publisher, {"home", "distributed", "takeover"})
-        self._subscriber_options = _checked("subscriber", subscriber, Subscriber, {"home", "invite"})
+        self._publisher_options = _checked_options(
+            "publisher", publisher, Publisher, {"home", "distributed", "takeover"}
+        )
+        self._subscriber_options = _checked_options("subscriber", subscriber, Subscriber, {"home", "invite"})
         self._publisher: Publisher | None = None
-        self._follower: _Follower | None = None
+        self._follower: _StreamingSubscriber | None = None
         self._stream: Generator[_Pair, None, None] | None = None
         self._last_version = 0  # before this step
 
@@ -99,7 +101,7 @@ class SwarmCheckpointEngine(CheckpointEngine):  # type: ignore[misc]
         self._home.mkdir(parents=True, exist_ok=True)
         with open(f"{home}.lock", "a") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)  # the first worker on a host starts the node, and the others find it
-            self._follower = _Follower(invite, home, **self._subscriber_options)
+            self._follower = _StreamingSubscriber(invite, home, **self._subscriber_options)
 
     async def send_weights(self, weights: Iterable[_Pair], global_steps: int | None = None) -> dict[str, int]:
         """Returns metrics for verl's logger."""
@@ -133,18 +135,21 @@ class SwarmCheckpointEngine(CheckpointEngine):  # type: ignore[misc]
                     raise UsageError(f"step {global_steps} was ended while its weights were being read")
 
     def finalize(self) -> None:
-        """The nodes stay. A stream that the engine left unfinished would keep the next version out."""
+        """Closes an unfinished stream, whose lease would keep the next version out. The nodes stay."""
         if self._stream is not None:
             self._stream.close()
             self._stream = None
 
 
-class _Follower(Subscriber):
+class _StreamingSubscriber(Subscriber):
+    """A rollout worker's subscriber, which gives one step's weights as a stream. `SwarmCheckpointEngine` owns it."""
+
     def __init__(self, invite: str, home: Path, **options: Any) -> None:
         super().__init__(invite, home, **options)
         self.home = home
 
     def stream(self, version: int, step: int | None) -> Generator[_Pair, None, None]:
+        """Yields CPU copies of the version's tensors. It holds a lease until it is exhausted or closed."""
         with self._lease_for_tensors("read", b"") as lease:
             assert lease.weights is not None
             patch = self._session.status().patch
@@ -158,7 +163,7 @@ class _Follower(Subscriber):
 
 
 def _has_node(client: Publisher | Subscriber) -> bool:
-    """A host's node ends with the worker that started it, as when verl removes a replica."""
+    """Whether the client's node still runs. It ends with the worker that started it, as when verl drops a replica."""
     try:
         client.status()
     except NodeError:
@@ -166,10 +171,10 @@ def _has_node(client: Publisher | Subscriber) -> bool:
     return True
 
 
-def _checked(
+def _checked_options(
     name: str, options: Mapping[str, Any] | None, client: Callable[..., object], taken: set[str]
 ) -> dict[str, Any]:
-    """So that a wrong name fails as the job starts, not at its first step."""
+    """Returns the options if `client` takes them all, so that a wrong name fails as the job starts."""
     known = inspect.signature(client).parameters.keys() - taken
     if unknown := sorted(set(options or {}) - known):
         raise UsageError(f"p2psync.{name} has no option {unknown[0]!r}: it takes {', '.join(sorted(known))}")

@@ -17,9 +17,10 @@ if TYPE_CHECKING:
 
 
 class BuiltInEngine(Engine):
-    """The swarm's model in this process, with Transformers. It owns the model and the HTTP server.
+    """Serves the swarm's model in this process, with Transformers. The supervisor makes one for each start.
 
-    `http` is HOST:PORT, "none", or None for the default. `device` is by default a GPU if there is one.
+    It owns the `SharedModel` and the `HttpServer`. `http` is HOST:PORT, "none", or None for the default. `device` is by
+    default a GPU if there is one.
     """
 
     def __init__(
@@ -37,42 +38,42 @@ class BuiltInEngine(Engine):
 
         transformers.logging.set_verbosity_error()
         transformers.logging.disable_progress_bar()
-        self.served = SharedModel(_read_device(device))
-        self.listener: HttpServer | None = None
+        self.shared_model = SharedModel(_read_device(device))
+        self.http_server: HttpServer | None = None
         if http != "none":
             from p2psync.integrations.builtin.http import routes, server
 
-            app = routes.OpenAiApp(self.served, api_key)
-            self.listener = server.HttpServer(http, app, api_key is not None, is_open_allowed)
+            app = routes.OpenAiApp(self.shared_model, api_key)
+            self.http_server = server.HttpServer(http, app, api_key is not None, is_open_allowed)
 
     def start(self, context: ServeContext) -> Position:
         self._context = context
-        if self.listener is not None:
-            context.say(self.listener.description)
+        if self.http_server is not None:
+            context.say(self.http_server.description)
         return self.reload()
 
     def update(self) -> Position:
-        return self.served.update(self._context, in_full=False)
+        return self.shared_model.update(self._context, in_full=False)
 
     def reload(self) -> Position:
-        return self.served.update(self._context, in_full=True)
+        return self.shared_model.update(self._context, in_full=True)
 
     def check(self) -> None:
-        if self.listener is not None:
-            self.listener.check()
+        if self.http_server is not None:
+            self.http_server.check()
 
     def generate(self, request: Request) -> list[Rollout]:
         def stop_if_unwanted() -> None:
-            self.served.check_open()
+            self.shared_model.check_open()
             stop_if_abandoned()
 
-        with self.served.borrow() as replica:
-            return replica.sampler.rollouts(request, replica.position, stop_if_unwanted)
+        with self.shared_model.borrow() as model:
+            return model.sampler.rollouts(request, model.position, stop_if_unwanted)
 
     def close(self) -> None:
-        self.served.close()
-        if self.listener is not None:
-            self.listener.close()
+        self.shared_model.close()
+        if self.http_server is not None:
+            self.http_server.close()
 
 
 def _read_device(name: str | None) -> torch.device:

@@ -1,4 +1,4 @@
-"""A live model at one of the node's versions."""
+"""A Transformers model that holds one of the node's versions, and writing later versions into it."""
 
 from collections.abc import Hashable
 from dataclasses import dataclass, replace
@@ -25,15 +25,15 @@ from p2psync.tensors.views import held
 
 @dataclass(frozen=True)
 class VersionCopy:
-    """A checked copy of one version, which outlasts its lease. A `LiveModel` takes over its tensors' memory."""
+    """A checked copy of one version in CPU tensors, which outlasts its lease. A `LiveModel` takes over their memory."""
 
     position: Position
     root: bytes
     table: Table
     state: loading.Tensors
     files: dict[str, bytes]
-    start_files: StartupFiles
-    shape: Hashable
+    startup_files: StartupFiles
+    structure: Hashable
 
     @classmethod
     def of(cls, session: Session, lease: Lease) -> "VersionCopy":
@@ -43,11 +43,11 @@ class VersionCopy:
         of_files = {entry: lease.checksums[entry] for entry in table.files.values()}
         session.check_copy(replace(lease, checksums=of_files))
         files = read_side_files(lease.weights)
-        return cls(lease.position, lease.root, table, state, files, StartupFiles(lease), _shape_of(lease))
+        return cls(lease.position, lease.root, table, state, files, StartupFiles(lease), _structure_of(lease))
 
 
 class LiveModel:
-    """A model of Transformers and its sampler. `Builder` makes it, and `Served` lends it to one thread at a time.
+    """A model of Transformers and its sampler. `ModelBuilder` makes it, and `SharedModel` lends it to one thread.
 
     Later versions are written into it only after `bind`. Until then, `advance` turns them down.
     """
@@ -55,8 +55,8 @@ class LiveModel:
     def __init__(self, copy: VersionCopy, base: str | None, device: torch.device) -> None:
         self.position = copy.position
         self._root = copy.root
-        self._shape = copy.shape
-        self._start_files = copy.start_files
+        self._structure = copy.structure
+        self._startup_files = copy.startup_files
         self._table = copy.table
         self._config = copy.files.get(MODEL_CONFIG)
         self._binding: Binding | None = None
@@ -71,29 +71,29 @@ class LiveModel:
         False if the model's tensors are not the version's. After a `ProofError` it takes no versions either.
         """
         try:
-            binding = Binding(self._live, self._table, self.position.version, self._config)
+            binding = Binding(self._tensors, self._table, self.position.version, self._config)
         except MismatchError:
             return False
         if proof is not None:
             try:
-                proof.run(lambda lease: binding.scatter(self._live, lease, available_threads()), self._probe)
+                proof.run(lambda lease: binding.scatter(self._tensors, lease, available_threads()), self._probe)
             except MismatchError as error:
                 raise ProofError(str(error)) from error
         self._binding = binding
         return True
 
     def advance(self, session: Session) -> bool:
-        """Write the changes up to the node's version. If that cannot be done, says so with the model untouched."""
+        """Writes the changes up to the node's version. Returns False, with the model untouched, if it cannot."""
         if self._binding is None:
             return False
         with session.lease("apply", self._root) as lease:
             assert lease.weights is not None
-            if _shape_of(lease) != self._shape or self._start_files.find_change(lease):
+            if _structure_of(lease) != self._structure or self._startup_files.find_change(lease):
                 return False
             try:
                 if self._binding.table is not lease.weights.table:
-                    self._binding = Binding(self._live, lease.weights.table, lease.position.version, self._config)
-                self._binding.scatter(self._live, lease, available_threads())
+                    self._binding = Binding(self._tensors, lease.weights.table, lease.position.version, self._config)
+                self._binding.scatter(self._tensors, lease, available_threads())
             except MismatchError:  # tensors that were equal, and so were tied on loading, have come apart
                 return False
         self.position = lease.position
@@ -115,7 +115,8 @@ class LiveModel:
         self.rounding = describe_rounding("The built-in server", names, allowed[names[0]])
 
     def _build(self, folder: Path, state: loading.Tensors, base: str | None, device: torch.device) -> None:
-        if is_adapter := (folder / ADAPTER_CONFIG).exists():
+        is_adapter = (folder / ADAPTER_CONFIG).exists()
+        if is_adapter:
             model, base_folder = loading.load_adapted(folder, state, base)
             tokenizer = loading.load_tokenizer(folder, base_folder)
         else:
@@ -131,11 +132,11 @@ class LiveModel:
                 loading.cast_between_layers(model)
                 model(input_ids=trial)
             self.sampler = Sampler(model, tokenizer)
-        self._live = held(loading.adapter_tensors(model, set(state)) if is_adapter else model.state_dict())
+        self._tensors = held(loading.adapter_tensors(model, set(state)) if is_adapter else model.state_dict())
 
 
-def _shape_of(lease: Lease) -> Hashable:
-    """What a replica is built from, but for the values of its tensors and the contents of its `StartupFiles`."""
+def _structure_of(lease: Lease) -> Hashable:
+    """What a model is built from, but for the values of its tensors and the contents of its `StartupFiles`."""
     assert lease.weights is not None
     table = lease.weights.table
     adapter_config = lease.checksums[table.files[ADAPTER_CONFIG]] if ADAPTER_CONFIG in table.files else None

@@ -23,7 +23,7 @@ _PLAIN_FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 
 @contextmanager
 def explained(what: str) -> Iterator[None]:
-    """Transformers and PEFT raise all kinds of errors, with pages of advice."""
+    """Turns any error in the block into a short `EngineError`. Transformers' and PEFT's come with pages of advice."""
     try:
         yield
     except Error:
@@ -34,7 +34,7 @@ def explained(what: str) -> Iterator[None]:
 
 
 def load_whole(folder: Path, state: Tensors) -> tuple[Any, list[str]]:
-    """The model, and the names of the tensors that it may hold rounded.
+    """Returns the model, and the names of the tensors that it may hold rounded.
 
     `folder` has the side files. The model takes over the memory of `state` where it can.
     """
@@ -57,7 +57,7 @@ def load_whole(folder: Path, state: Tensors) -> tuple[Any, list[str]]:
 
 
 def load_adapted(folder: Path, state: Tensors, base: str | None) -> tuple[Any, Path]:
-    """The adapter on its base, and the base's folder."""
+    """Returns the adapter on its base, and the base's folder."""
     require("serve", "peft")
     import peft
 
@@ -89,7 +89,7 @@ def load_adapted(folder: Path, state: Tensors, base: str | None) -> tuple[Any, P
 
 
 def adapter_tensors(model: Any, published: set[str]) -> Tensors:
-    """The model's own tensors, under their names in an adapter's file. That may hold the base's embeddings too."""
+    """Returns the model's own tensors, under their names in an adapter's file. That may hold embeddings too."""
     import peft
 
     def saved(with_embeddings: bool) -> Tensors:
@@ -107,7 +107,7 @@ def adapter_tensors(model: Any, published: set[str]) -> Tensors:
 
 
 def load_tokenizer(*folders: Path) -> Any:
-    """From the first folder that has one. Given only a config, Transformers would make up an empty one."""
+    """Loads the tokenizer of the first folder that has one. From a config alone, Transformers would make one up."""
     for folder in folders:
         if any((folder / name).exists() for name in _TOKENIZER_FILES):
             with explained("Transformers cannot load the tokenizer"):
@@ -116,7 +116,7 @@ def load_tokenizer(*folders: Path) -> Any:
 
 
 def cast_between_layers(model: Any) -> None:
-    """For mixed dtypes that the architecture does not expect, like fp32 norms: activations give way, not weights."""
+    """Casts each layer's input to its weight's dtype, for mixes that the architecture lacks, like fp32 norms."""
 
     def cast(layer: Any, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
         is_float = bool(inputs) and isinstance(inputs[0], torch.Tensor) and inputs[0].is_floating_point()
@@ -135,7 +135,9 @@ def _read_config(folder: Path) -> Any:
     is_encoder = type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING and not getattr(config, "is_decoder", False)
     if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING or config.is_encoder_decoder or is_encoder:
         raise EngineError(f"a model of type {config.model_type!r} is not a causal language model")
-    config._attn_implementation = config._experts_implementation = None  # either can name code on a hub
+    # Either can name code on a hub.
+    config._attn_implementation = None
+    config._experts_implementation = None
     return config
 
 
@@ -159,14 +161,14 @@ def _load(folder: Path | None, config: Any, **options: Any) -> Any:
 
 
 def _keep_dtypes(live: Tensors, state: Tensors) -> None:
-    """Transformers casts all floats to one dtype, and some to fp32."""
+    """Puts back the version's own tensors where Transformers has cast them: most to one dtype, and some to fp32."""
     for name in live.keys() & state.keys():
         if live[name].dtype != state[name].dtype and live[name].shape == state[name].shape:
             live[name].data = state[name]
 
 
 def _find_rounded(live: Tensors, state: Tensors, dtype: torch.dtype) -> list[str]:
-    """Tensors that Transformers renames cannot be put back. These are the ones that it may have rounded to `dtype`."""
+    """Returns the tensors that Transformers may have rounded to `dtype`. It renamed them, so none can be put back."""
     renamed = [name for name in state.keys() - live.keys() if state[name].is_floating_point()]
     wider = [name for name in renamed if torch.promote_types(state[name].dtype, dtype) != dtype]
     kept = {live[name].data_ptr() for name in live.keys() & state.keys()}
@@ -177,7 +179,7 @@ def _find_rounded(live: Tensors, state: Tensors, dtype: torch.dtype) -> list[str
 
 
 def _count_floats(tensors: Iterable[torch.Tensor]) -> Counter[torch.dtype]:
-    """How many values are in each dtype, which renaming, stacking and splitting leave as it is. Ties count once."""
+    """Counts the values in each dtype, which renaming, stacking and splitting do not change. Ties count once."""
     counts = Counter[torch.dtype]()
     for tensor in {each.data_ptr(): each for each in tensors}.values():
         if tensor.is_floating_point():

@@ -14,7 +14,7 @@ from p2psync.integrations.serving.startup_files import ADAPTER_CONFIG, MODEL_CON
 
 
 class ModelBuilder:
-    """Makes the replicas of one `Served`, and proves their update path before they answer anyone.
+    """Loads each `LiveModel` of one `SharedModel`, and proves its update path before it answers anyone.
 
     It keeps the verdict on the latest architecture, so that loading each version in full costs no proof each time.
     """
@@ -25,15 +25,21 @@ class ModelBuilder:
         self._said: set[str] = set()
 
     def build(self, context: ServeContext) -> LiveModel:
-        while (replica := self._try(context)) is None or _has_lost_its_key(replica, context):
-            del replica
+        while True:
+            model = self._load_and_prove(context)
+            if model is not None and not _is_key_replaced(model, context):
+                break
+            del model
             gc.collect()  # two models may not fit
-        if replica.rounding is not None:
-            self._say(context, replica.rounding)
-        return replica
+        if model.rounding is not None:
+            self._say_once(context, model.rounding)
+        return model
 
-    def _try(self, context: ServeContext) -> LiveModel | None:
-        """None if the proof failed, and so left unknown weights in the model. The next try then runs no proof."""
+    def _load_and_prove(self, context: ServeContext) -> LiveModel | None:
+        """Loads the node's version, and runs the proof if its architecture is new.
+
+        Returns None if the proof failed, and so left unknown weights in the model. The next call then runs no proof.
+        """
         with ExitStack() as proving:
             proof = None
             with context.session.lease("apply") as lease:
@@ -41,36 +47,43 @@ class ModelBuilder:
                 architecture = _architecture_of(copy)
                 if architecture not in self._is_in_place:
                     proof = proving.enter_context(closing(Proof(lease, engine_folder(context.session.home))))
-            replica = LiveModel(copy, context.base, self._device)
+            model = LiveModel(copy, context.base, self._device)
             del copy  # on a GPU, the model no longer uses that memory
             if not self._is_in_place.get(architecture, True):
-                return replica
+                return model
             try:
-                is_in_place = replica.bind(proof)
+                is_in_place = model.bind(proof)
             except NoProofError as error:
-                self._say(context, f"Updates in place cannot be proved, so the next version is loaded in full: {error}")
-                return replica
+                self._say_once(
+                    context, f"Updates in place cannot be proved, so the next version is loaded in full: {error}"
+                )
+                return model
             except ProofError as error:
-                self._say(context, f"Updates in place give wrong results, so each version is loaded in full: {error}")
+                self._say_once(
+                    context, f"Updates in place give wrong results, so each version is loaded in full: {error}"
+                )
                 self._is_in_place = {architecture: False}
                 return None
         if not is_in_place:
-            self._say(
+            self._say_once(
                 context, "Transformers converts this model's tensors on loading, so each version is loaded in full"
             )
         self._is_in_place = {architecture: is_in_place}
-        return replica
+        return model
 
-    def _say(self, context: ServeContext, line: str) -> None:
+    def _say_once(self, context: ServeContext, line: str) -> None:
         if line not in self._said:
             context.say(line)
         self._said.add(line)
 
 
-def _has_lost_its_key(replica: LiveModel, context: ServeContext) -> bool:
-    """It may have been a thief's. A load is long, and the requests that have waited for it are answered next."""
+def _is_key_replaced(model: LiveModel, context: ServeContext) -> bool:
+    """Whether the key that signed the model's version has been replaced, as after a theft.
+
+    A load is long, and the requests that have waited for it are answered next.
+    """
     status = context.session.status()
-    return status.is_revoked or (status.position or replica.position).generation != replica.position.generation
+    return status.is_revoked or (status.position or model.position).generation != model.position.generation
 
 
 def _architecture_of(copy: VersionCopy) -> Hashable:

@@ -1,4 +1,4 @@
-"""Who has the model."""
+"""The lock by which requests and updates take turns with the model."""
 
 import threading
 from collections import deque
@@ -7,25 +7,25 @@ from contextlib import contextmanager
 
 
 class ModelLock:
-    """One at a time, in order of arrival, except that an urgent turn comes straight after the one in progress.
+    """A lock that is granted in order of arrival, except that an urgent taker goes straight after the holder.
 
-    Urgent turns all come from one thread, so a request that waits gets its turn between any two of them.
+    `SharedModel` owns it. Urgent takers all come from one thread, so a waiting request runs between any two of them.
     """
 
     def __init__(self) -> None:
         self._changed = threading.Condition()
-        self._line = deque[object]()
+        self._queue = deque[object]()  # the first holds the lock
 
     @contextmanager
     def take(self, is_urgent: bool = False) -> Iterator[None]:
         ticket = object()
         try:
             with self._changed:
-                self._line.insert(1 if is_urgent else len(self._line), ticket)
-                self._changed.wait_for(lambda: self._line[0] is ticket)
+                self._queue.insert(1 if is_urgent else len(self._queue), ticket)
+                self._changed.wait_for(lambda: self._queue[0] is ticket)
             yield
         finally:
             with self._changed:
-                if ticket in self._line:
-                    self._line.remove(ticket)
+                if ticket in self._queue:
+                    self._queue.remove(ticket)
                 self._changed.notify_all()

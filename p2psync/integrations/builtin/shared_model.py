@@ -1,4 +1,4 @@
-"""The model that requests and updates take turns with."""
+"""The built-in server's model, as requests and updates share it."""
 
 import gc
 from collections.abc import Iterator
@@ -18,48 +18,48 @@ _LOADING = "the server holds no version just now: it is loading one"
 
 
 class SharedModel:
-    """Owns the built-in server's model. Requests borrow it, and `BuiltInEngine` updates it between two of them."""
+    """Owns the current `LiveModel`. Requests borrow it, and `BuiltInEngine` updates it between two of them."""
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
         self._builder = ModelBuilder(device)
-        self._turns = ModelLock()
-        self._replica: LiveModel | None = None
+        self._lock = ModelLock()
+        self._model: LiveModel | None = None
         self._is_closed = False
         self._position: Position | None = None  # None while it answers nobody
 
     def version(self) -> int:
-        """Does not wait for a turn."""
+        """Returns the version that is served, without waiting for the lock. Raises `NotReadyError` if none is."""
         if (position := self._position) is None:
             raise NotReadyError(_LOADING)
         return position.version
 
     @contextmanager
     def borrow(self) -> Iterator[LiveModel]:
-        """Its weights stay as they are until the block ends."""
-        with self._turns.take():
+        """Waits for the lock, and gives the model. Its weights stay as they are until the block ends."""
+        with self._lock.take():
             self.check_open()
-            if self._replica is None:
+            if self._model is None:
                 raise NotReadyError(_LOADING)
-            yield self._replica
+            yield self._model
 
     def check_open(self) -> None:
-        """For long requests to call as they go."""
+        """Raises if the server is stopping. Long requests call it after each token."""
         if self._is_closed:
             raise NotReadyError("the server is stopping")
 
     def update(self, context: ServeContext, in_full: bool) -> Position:
         """Goes to the node's version. If this raises, it holds no model until an update has ended well."""
-        with self._turns.take(is_urgent=True):
-            replica = self._replica
-            self._replica = None  # it is put back only once it is known to be whole
+        with self._lock.take(is_urgent=True):
+            model = self._model
+            self._model = None  # it is put back only once it is known to be whole
             try:
-                if replica is None or in_full or not replica.advance(context.session):
-                    if replica is not None:
-                        del replica  # two may not fit
+                if model is None or in_full or not model.advance(context.session):
+                    if model is not None:
+                        del model  # two may not fit
                         gc.collect()
-                    replica = self._builder.build(context)
-                self._replica = replica
+                    model = self._builder.build(context)
+                self._model = model
             except BadCopyError as error:
                 context.session.report_damage()
                 raise NotReadyError(str(error)) from error
@@ -68,15 +68,15 @@ class SharedModel:
             except RuntimeError as error:  # from torch, as when memory runs out
                 raise EngineError(f"the weights cannot be written to {self._device}: {error}") from error
             finally:
-                self._position = None if self._replica is None else self._replica.position
-            return replica.position
+                self._position = None if self._model is None else self._model.position
+            return model.position
 
     def close(self) -> None:
-        """Waits for the request in progress to notice: Python aborts if it exits while a thread is inside torch."""
+        """Drops the model, after the request in progress has stopped: Python aborts if it exits inside torch."""
         self._is_closed = True
-        with self._turns.take(is_urgent=True):
-            had_model = self._replica is not None
-            self._replica = None
+        with self._lock.take(is_urgent=True):
+            had_model = self._model is not None
+            self._model = None
             self._position = None
         if had_model:
             gc.collect()  # a model refers to itself, and the next engine needs its memory

@@ -1,4 +1,13 @@
-"""Transformers' and TRL's trainers. Only `rollout_func` and `WeightTransfer` need a trainer of TRL's."""
+"""Transformers' and TRL's trainers. Only `rollout_func` and `WeightTransfer` need a trainer of TRL's.
+
+- `callback`: `PublishCallback`, which publishes from any Trainer's loop and logs the swarm's metrics.
+- `rollouts`: `rollout_func`, which has the swarm generate for GRPOTrainer.
+- `weight_transfer`: `WeightTransfer`, for AsyncGRPOTrainer.
+- `tokenizer_files`: saves the tokenizer again only when it has changed.
+
+It may import Transformers, `tensors`, `client` and the packages beneath those. It imports `integrations.peft` only for
+a PEFT model, and never imports TRL.
+"""
 
 from p2psync.integrations.extras import require
 

@@ -25,7 +25,10 @@ DType = str | torch.dtype | None
 
 
 def set_dtype(publisher: Publisher, dtype: DType) -> None:
-    """Trainers keep fp32 weights even with `bf16=True`, and nearly all of those change in every step."""
+    """Sets the publisher's dtype. "auto" keeps the one that it has, or else is bf16.
+
+    Trainers keep fp32 weights even with `bf16=True`, and nearly all of those change in every step.
+    """
     wanted = (publisher.dtype or "bfloat16") if dtype == "auto" else dtype
     if wanted != publisher.dtype:
         publisher.dtype = wanted
@@ -56,13 +59,13 @@ class PublishCallback(TrainerCallback):  # type: ignore[misc]
         self._merge = merge
         self._step: int | None = None  # of the last version
         self._tokenizer_files = TokenizerFiles()
-        self._logger = _Logger()
+        self._metrics_logger = _MetricsLogger()
 
     def on_train_begin(
         self, args: Any, state: Any, control: Any, model: Any = None, processing_class: Any = None, **_: Any
     ) -> None:
-        """A checkpoint to resume from has been loaded by now."""
-        self._logger.go_first()
+        """Publishes the starting weights. A checkpoint to resume from has been loaded by now."""
+        self._metrics_logger.move_to_front()
         self._publish(model, processing_class, state.global_step)
 
     def on_step_end(
@@ -77,7 +80,7 @@ class PublishCallback(TrainerCallback):  # type: ignore[misc]
             with suppress(WaitTimeoutError):  # `publish` would wait for the last seal anyway, and it has the size
                 self.publisher.wait(nodes=0, timeout=_SEAL_SECONDS)
         # Before publishing: just after it, every node is a version behind.
-        self._logger.metrics = _metrics(self.publisher.status(), self.publisher.version)
+        self._metrics_logger.metrics = _metrics(self.publisher.status(), self.publisher.version)
         if is_due:
             self._publish(model, processing_class, step)
 
@@ -112,7 +115,7 @@ class PublishCallback(TrainerCallback):  # type: ignore[misc]
         self._step = step
 
     def _is_swarm_behind(self) -> bool:
-        """By `wait`, whose answer all ranks share. Ranks that disagreed on whether to publish would hang."""
+        """Whether most nodes lack the last version. It asks `wait`, since ranks that disagreed would hang."""
         try:
             if nodes := self.publisher.wait(0, nodes=0, timeout=0):
                 self.publisher.wait(nodes=math.ceil(nodes / 2), timeout=0)
@@ -133,19 +136,19 @@ def _metrics(status: dict[str, Any], version: int) -> dict[str, float]:
 
 
 def _version_in_use(node: dict[str, Any]) -> int:
-    """An engine that serves nothing of this trainer's is behind, whatever its node holds."""
+    """Returns the version that a node's engine serves, or the one that the node holds if it has no engine."""
     has_engine = node["serving"] or node["slots"] or (node["reason"] or "").startswith("engine_")
     return int(node["serving" if has_engine else "version"])
 
 
-class _Logger(TrainerCallback):  # type: ignore[misc]
+class _MetricsLogger(TrainerCallback):  # type: ignore[misc]
     """Adds the latest metrics to the trainer's next log. It calls nothing, since a log may come on one rank only."""
 
     def __init__(self) -> None:
         self.metrics: dict[str, float] = {}
 
-    def go_first(self) -> None:
-        """Reporters such as TensorBoard come before a user's callbacks, and would miss what those add to a log.
+    def move_to_front(self) -> None:
+        """Makes this the trainer's first callback, or reporters such as TensorBoard would miss what it adds to a log.
 
         A callback is given neither the trainer nor its list of callbacks, which is why this looks up the stack.
         """

@@ -14,8 +14,8 @@ from p2psync.protocol.rollouts import Rollout
 T = TypeVar("T")
 
 _MOST_TRIES = 3  # of one generation, while other versions keep taking the policy's place
-_SENT = {"max_new_tokens": "max_tokens", "temperature": "temperature", "top_p": "top_p", "top_k": "top_k"}
-_NO_PART_IN_SAMPLING = {"pad_token_id", "bos_token_id", "cache_implementation", "use_cache"}
+_SAMPLING_NAMES = {"max_new_tokens": "max_tokens", "temperature": "temperature", "top_p": "top_p", "top_k": "top_k"}
+_IGNORED_OPTIONS = {"pad_token_id", "bos_token_id", "cache_implementation", "use_cache"}
 _NEUTRAL = {"min_p": 0, "repetition_penalty": 1, "num_beams": 1, "num_return_sequences": 1, "min_new_tokens": 0}
 
 
@@ -87,15 +87,17 @@ class SwarmRollouts:
         raise UsageError("the workers would never get new weights: give the trainer a PublishCallback(publisher) too")
 
     def _next_seed(self, trainer: Any) -> int:
-        """The same after a resume, and whether or not the run evaluates between its steps."""
+        """Returns a new seed. The sequence is the same after a resume, and with or without evaluation between steps."""
         step = trainer.state.global_step
         is_training = trainer.model.training
         last_step, last_number = self._calls.get(is_training, (None, 0))
-        self._calls[is_training] = call = step, last_number + 1 if step == last_step else 0
-        return int.from_bytes(blake3(repr((trainer.args.seed, is_training, *call)).encode()).digest(7))
+        number = last_number + 1 if step == last_step else 0
+        self._calls[is_training] = step, number
+        return int.from_bytes(blake3(repr((trainer.args.seed, is_training, step, number)).encode()).digest(7))
 
 
 def _sampling_of(trainer: Any) -> dict[str, Any]:
+    """Returns the trainer's generation settings as options of `Publisher.generate`, or raises if one has none."""
     if trainer.use_vllm:
         raise UsageError("the swarm's engines generate, so set use_vllm=False")
     if trainer.tools:
@@ -106,11 +108,13 @@ def _sampling_of(trainer: Any) -> dict[str, Any]:
     stop = given.pop("eos_token_id", [])
     is_sampled = given.pop("do_sample", True)
     for name, value in given.items():
-        if name not in _SENT and name not in _NO_PART_IN_SAMPLING and value != _NEUTRAL.get(name):
-            raise UsageError(f"{name}={value!r} cannot be sent to the swarm, which takes only {', '.join(_SENT)}")
+        if name not in _SAMPLING_NAMES and name not in _IGNORED_OPTIONS and value != _NEUTRAL.get(name):
+            raise UsageError(
+                f"{name}={value!r} cannot be sent to the swarm, which takes only {', '.join(_SAMPLING_NAMES)}"
+            )
     if "max_new_tokens" not in given:
         raise UsageError("the swarm needs a limit to generate up to: set max_completion_length")
-    sampling = {_SENT[name]: value for name, value in given.items() if name in _SENT}
+    sampling = {_SAMPLING_NAMES[name]: value for name, value in given.items() if name in _SAMPLING_NAMES}
     sampling["stop_token_ids"] = [stop] if isinstance(stop, int) else [token for token in stop if token is not None]
     return sampling if is_sampled else sampling | {"temperature": 0.0}
 

@@ -33,7 +33,7 @@ class TokenizerFiles:
         self._files: dict[str, bytes] = {}
 
     def of(self, tokenizer: Any) -> dict[str, bytes]:
-        """Empty for None."""
+        """Returns the tokenizer's files by name. There are none for None."""
         if tokenizer is None:
             return {}
         if tokenizer is not self._tokenizer or _state_of(tokenizer) != self._state:

@@ -33,7 +33,7 @@ class WeightTransfer:
     def __init__(
         self, publisher: Publisher | None, nodes: int = 1, timeout: float | None = 600.0, *, dtype: DType = "auto"
     ) -> None:
-        self._given = publisher
+        self._given_publisher = publisher
         self._nodes = check_count("nodes", nodes)
         self._timeout = timeout
         self._trainer: Any = None
@@ -41,7 +41,7 @@ class WeightTransfer:
         self._is_peft = False
         self._is_tied = False
         self._names: set[str] = set()  # of the tensors that a version may need
-        self._kept: dict[str, torch.Tensor] = {}
+        self._frozen_copies: dict[str, torch.Tensor] = {}
         self._tokenizer_files = TokenizerFiles()
         if publisher is not None:
             if publisher.distributed:
@@ -51,12 +51,13 @@ class WeightTransfer:
     def attach(self, trainer: Any) -> None:
         """For every rank to call. Keeps the frozen parameters, which TRL never sends: later they may be sharded."""
         _check_sharding(trainer)
-        if self._given is None:
+        if self._given_publisher is None:
             return
         model: Any = unwrapped(trainer.model)
         self._is_peft = bool(getattr(model, "peft_config", None))
         if self._is_peft:
-            from p2psync.integrations.peft import base_of, obstacle_to_merging
+            from p2psync.integrations.peft.merging import obstacle_to_merging
+            from p2psync.integrations.peft.models import base_of
 
             if obstacle := obstacle_to_merging(model):
                 raise UsageError(f"TRL merges an adapter to send it, and this one cannot be merged, as {obstacle}")
@@ -68,7 +69,7 @@ class WeightTransfer:
         unsent = self._unsent()
         if any(map(is_dtensor, unsent.values())):
             raise UsageError("the model is sharded already: call attach before train")
-        self._kept = {name: tensor.detach().cpu() for name, tensor in unsent.items()}
+        self._frozen_copies = {name: tensor.detach().cpu() for name, tensor in unsent.items()}
         self._trainer = trainer
 
     def init_weight_transfer(self) -> None:
@@ -87,7 +88,7 @@ class WeightTransfer:
                 with_side_files(publisher, files, has_own_head=not self._is_tied),
                 with_kept_dtypes(publisher, buffers),
             ):
-                publisher.publish(self._completed(iterator), self._trainer.state.global_step)
+                publisher.publish(self._with_unsent(iterator), self._trainer.state.global_step)
         finally:
             deque(iterator, maxlen=0)  # each item is a collective, in which the other ranks would wait for ever
 
@@ -99,11 +100,11 @@ class WeightTransfer:
         """The publisher stays open, for whoever made it to close."""
 
     def _publisher(self) -> Publisher:
-        if self._given is None:
+        if self._given_publisher is None:
             raise UsageError("rank 0's WeightTransfer needs a publisher")
         if self._trainer is None:
             raise UsageError("call attach(trainer) on the WeightTransfer before train")
-        return self._given
+        return self._given_publisher
 
     def _unsent(self) -> dict[str, torch.Tensor]:
         """The buffers and frozen parameters. Of a PEFT model, TRL sends every parameter."""
@@ -114,8 +115,11 @@ class WeightTransfer:
         named = {without_markers(name): tensor for name, tensor in [*frozen, *buffers]}
         return {name: tensor for name, tensor in named.items() if name in self._names}
 
-    def _completed(self, sent: Pairs) -> Pairs:
-        """What TRL leaves out is read as it is now, unless it is sharded: this rank cannot gather it alone."""
+    def _with_unsent(self, sent: Pairs) -> Pairs:
+        """Yields what TRL sends, and then the other tensors as they are now.
+
+        This rank cannot gather a sharded tensor alone, so for those it yields the copy from `attach`.
+        """
         rest = self._unsent()
         for name, tensor in sent:
             rest.pop(name, None)
@@ -123,14 +127,14 @@ class WeightTransfer:
         for name, tensor in rest.items():
             if not is_dtensor(tensor):
                 yield name, tensor
-            elif name in self._kept:
-                yield name, self._kept[name]
+            elif name in self._frozen_copies:
+                yield name, self._frozen_copies[name]
             else:
                 raise UsageError(f"{name!r} is sharded, and TRL does not send it: freeze it before calling attach")
 
 
 def _check_sharding(trainer: Any) -> None:
-    """The model is only cut up in `train`, and by then an error here would reach rank 0 alone."""
+    """Refuses ZeRO-3 and FSDP1 early. They cut the model up in `train`, where an error would reach rank 0 alone."""
     check_whole_model(trainer.model)
     state = trainer.accelerator.state
     if getattr(getattr(state, "deepspeed_plugin", None), "zero_stage", None) == 3:

@@ -48,7 +48,7 @@ def rig(swarm):
         return engine.start(ServeContext(subscriber._session, subscriber, base, True, said.append))
 
     def model():
-        with engine.served.borrow() as replica:
+        with engine.shared_model.borrow() as replica:
             return replica.sampler.model
 
     yield SimpleNamespace(engine=engine, subscriber=subscriber, said=said, publish=publish, start=start, model=model)
@@ -181,7 +181,7 @@ def test_after_a_failed_update_it_answers_nobody_until_reloaded(rig, monkeypatch
             rig.engine.update()
     with pytest.raises(NotReadyError):
         rig.engine.generate(REQUEST)
-    with openai.OpenAI(base_url=rig.engine.listener.url, api_key="none", max_retries=0) as client:
+    with openai.OpenAI(base_url=rig.engine.http_server.url, api_key="none", max_retries=0) as client:
         for ask in (client.models.list, lambda: client.completions.create(model="m", prompt=[5])):
             with pytest.raises(openai.InternalServerError, match="503"):
                 ask()
@@ -197,8 +197,8 @@ def test_only_the_default_port_gives_way(monkeypatch):
             BuiltInEngine(f"127.0.0.1:{address[1]}", None, "cpu")
         engine = BuiltInEngine(None, None, "cpu")
         engine.close()
-    assert f"port {address[1]} is taken" in engine.listener.description
-    assert f":{address[1]}/" not in engine.listener.url
+    assert f"port {address[1]} is taken" in engine.http_server.description
+    assert f":{address[1]}/" not in engine.http_server.url
 
 
 @pytest.mark.parametrize(

@@ -43,7 +43,7 @@ load = transformers.AutoModelForCausalLM.from_pretrained
 
 def status_of(engine, path, method="GET", key=None):
     headers = {} if key is None else {"Authorization": f"Bearer {key}"}
-    request = urllib.request.Request(engine.listener.url.removesuffix("/v1") + path, None, headers, method=method)
+    request = urllib.request.Request(engine.http_server.url.removesuffix("/v1") + path, None, headers, method=method)
     try:
         response = urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request)
     except urllib.error.HTTPError as error:
@@ -85,7 +85,7 @@ def test_a_restarted_server_takes_the_free_port_that_it_had(monkeypatch):
         engine = BuiltInEngine(address, None, "cpu")
         assert status_of(engine, "/health") == 503  # which leaves a connection in TIME_WAIT
         engine.close()
-        return engine.listener.url
+        return engine.http_server.url
 
     assert url_of("127.0.0.1:0") == url_of("127.0.0.1:0")
     with socket.create_server(("127.0.0.1", 0)) as taken:

@@ -95,15 +95,15 @@ def test_text_waits_for_whole_characters_and_for_what_may_be_a_stop():
 
 
 def test_an_urgent_turn_passes_those_that_wait():
-    turns = ModelLock()
+    lock = ModelLock()
     order = []
 
     def take(name):
-        with turns.take(is_urgent=name == "update"):
+        with lock.take(is_urgent=name == "update"):
             order.append(name)
 
-    with ThreadPoolExecutor(3) as pool, turns.take():
+    with ThreadPoolExecutor(3) as pool, lock.take():
         for waiting, name in enumerate(["first", "second", "update"], 2):
             pool.submit(take, name)
-            eventually(lambda waiting=waiting: len(turns._line) == waiting)
+            eventually(lambda waiting=waiting: len(lock._queue) == waiting)
     assert order == ["update", "first", "second"]

@@ -12,8 +12,7 @@ import transformers
 from safetensors.torch import load_file
 
 import p2psync
-from p2psync.integrations import peft as integration
-from p2psync.integrations.peft import publish
+from p2psync.integrations.peft import merging, publish
 from p2psync.integrations.trl import PublishCallback
 from tests.support.models import nudge, save_tiny, tiny_model
 from tests.support.processes import LOOPBACK, eventually
@@ -106,14 +105,14 @@ def test_parameters_are_cast_and_buffers_are_not(swarm):
 def test_only_a_few_merged_tensors_exist_at_once(swarm, monkeypatch):
     copies = []
     counts = []
-    whole_copy = integration._whole_copy
+    whole_copy = merging.whole_copy
 
     def counting(tensor):
         copies.append(weakref.ref(made := whole_copy(tensor)))
         counts.append(sum(reference() is not None for reference in copies))
         return made
 
-    monkeypatch.setattr(integration, "_whole_copy", counting)
+    monkeypatch.setattr(merging, "whole_copy", counting)
     publish(swarm.publisher, trained(tiny_model(num_hidden_layers=4), target_modules="all-linear"))
     assert len(copies) == 3 * 7 * 4 and max(counts) <= 6  # a layer has its weight, A and B
 

@@ -1,4 +1,4 @@
-"""One HTTP request's turn with the model."""
+"""Generating the completions of one HTTP request."""
 
 import asyncio
 import logging
@@ -18,6 +18,8 @@ logger = logging.getLogger("p2psync")
 
 @dataclass(frozen=True)
 class JobStarted:
+    """A job's first event: it has the model, and has accepted the request."""
+
     version: int
     choices: int
     prompt_tokens: int
@@ -36,23 +38,33 @@ class TokenGenerated:
 
 
 class CompletionJob:
-    """Runs on a thread of its own and never waits for its client, so a slow reader holds up no update."""
+    """Borrows the model for one request, and queues each token for `OpenAiApp`, which reads them on its event loop.
 
-    def __init__(self, served: SharedModel, order: CompletionRequest) -> None:
-        self._served = served
-        self._order = order
+    It runs on a thread of its own and never waits for its client, so a slow reader holds up no update.
+    """
+
+    def __init__(self, shared_model: SharedModel, request: CompletionRequest) -> None:
+        self._shared_model = shared_model
+        self._request = request
         self._loop = asyncio.get_running_loop()
         self._events = asyncio.Queue[JobStarted | TokenGenerated | Error | None]()
         self._is_cancelled = False
         threading.Thread(target=self._run, daemon=True).start()
 
     async def start(self) -> JobStarted:
-        if isinstance(event := await self._events.get(), JobStarted):
-            return event
-        raise event if isinstance(event, Error) else EngineError("the request was cancelled")
+        """Waits until the job has the model, or raises why it cannot run."""
+        event = await self._events.get()
+        if event is None:
+            raise EngineError("the request was cancelled")
+        if isinstance(event, Error):
+            raise event
+        assert isinstance(event, JobStarted)
+        return event
 
     async def step(self) -> TokenGenerated | None:
-        if isinstance(event := await self._events.get(), Error):
+        """Returns the next token of any choice, or None once all have ended."""
+        event = await self._events.get()
+        if isinstance(event, Error):
             raise event
         assert not isinstance(event, JobStarted)
         return event
@@ -62,9 +74,9 @@ class CompletionJob:
 
     def _run(self) -> None:
         try:
-            with self._served.borrow() as replica:
+            with self._shared_model.borrow() as model:
                 if not self._is_cancelled:
-                    self._generate(replica.sampler, replica.position.version)
+                    self._generate(model.sampler, model.position.version)
             self._send(None)
         except Error as error:
             self._send(error)
@@ -77,21 +89,21 @@ class CompletionJob:
             self._loop.call_soon_threadsafe(self._events.put_nowait, event)
 
     def _generate(self, sampler: Sampler, version: int) -> None:
-        order = self._order
-        options = self._order.options
-        if order.stops and sampler.tokenizer is None:
+        request = self._request
+        options = self._request.options
+        if request.stops and sampler.tokenizer is None:
             raise UsageError("the version has no tokenizer, so use stop_token_ids in place of stop")
-        prompts = [Prompt(prompt.seed, sampler.encode(prompt)) for prompt in order.prompts]
+        prompts = [Prompt(prompt.seed, sampler.encode(prompt)) for prompt in request.prompts]
         lengths = [len(prompt.tokens or []) for prompt in prompts]
-        length = order.max_tokens or max(sampler.context - max(lengths), 1)
+        length = request.max_tokens or max(sampler.context - max(lengths), 1)
         sampling = Sampling(
             options.n, length, options.temperature, options.top_p, options.top_k, options.stop_token_ids
         )
         samples = sampler.samples(Request(prompts, sampling))
-        texts = [TextStream(sampler.decode, [] if order.is_chat else each.prompt, order.stops) for each in samples]
+        texts = [TextStream(sampler.decode, [] if request.is_chat else each.prompt, request.stops) for each in samples]
         self._send(JobStarted(version, len(samples), sum(lengths)))
-        for sample in sampler.draw(samples, sampling, order.likeliest or 0):
-            self._served.check_open()
+        for sample in sampler.draw(samples, sampling, request.top_logprobs or 0):
+            self._shared_model.check_open()
             if self._is_cancelled:
                 return
             self._send(self._step_of(sample, texts[sample.index], sampler))
@@ -102,6 +114,6 @@ class CompletionJob:
         text = stream.add(token, sample.finish_reason is not None)
         if stream.has_stopped:
             sample.finish_reason = "stop"
-        scored = [] if self._order.likeliest is None else [(token, sample.logprobs[-1]), *sample.likeliest]
+        scored = [] if self._request.top_logprobs is None else [(token, sample.logprobs[-1]), *sample.top_logprobs]
         named = [(sampler.decode([each], with_special=True) or f"token_id:{each}", value) for each, value in scored]
         return TokenGenerated(sample.index, token, text, offset, sample.finish_reason, named)

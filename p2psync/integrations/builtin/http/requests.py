@@ -1,4 +1,4 @@
-"""The bodies of OpenAI's requests. A parameter that would have no effect is refused."""
+"""Parsing the bodies of OpenAI's requests. A parameter that would have no effect is refused."""
 
 import secrets
 from dataclasses import dataclass
@@ -15,7 +15,7 @@ MAX_CHOICES = 128
 
 _Stop = Annotated[str, Meta(min_length=1, max_length=256)]
 _Length = Annotated[int, Meta(ge=1, le=1 << 24)]
-_Likeliest = Annotated[int, Meta(ge=0, le=20)]
+_TopLogprobs = Annotated[int, Meta(ge=0, le=20)]
 # Clients send these unasked, and these values ask for nothing.
 _NEUTRAL: dict[str, object] = {
     "best_of": 1,
@@ -31,20 +31,26 @@ _NEUTRAL: dict[str, object] = {
 
 
 class ParameterError(UsageError):
+    """A bad request, which the reply blames on one parameter."""
+
     def __init__(self, parameter: str, message: str) -> None:
         super().__init__(message)
         self.parameter = parameter
 
 
-class _Strict(msgspec.Struct, forbid_unknown_fields=True, kw_only=True):
-    pass
+class _StrictBody(msgspec.Struct, forbid_unknown_fields=True, kw_only=True):
+    """A JSON object in which unknown fields are refused."""
 
 
-class _StreamOptions(_Strict):
+class _StreamOptions(_StrictBody):
+    """OpenAI's `stream_options`."""
+
     include_usage: bool = False
 
 
-class CompletionOptions(_Strict, kw_only=True):
+class CompletionOptions(_StrictBody, kw_only=True):
+    """The parameters that both completion routes take."""
+
     model: Annotated[str, Meta(max_length=256)] = MODEL
     n: Annotated[int, Meta(ge=1, le=MAX_CHOICES)] = 1
     max_tokens: _Length | None = None
@@ -59,36 +65,46 @@ class CompletionOptions(_Strict, kw_only=True):
     user: str = ""  # a label, which asks for nothing
 
 
-class _Completion(CompletionOptions, kw_only=True):
+class _CompletionBody(CompletionOptions, kw_only=True):
+    """The body of /v1/completions."""
+
     prompt: str | list[str | Token | list[Token]]
-    logprobs: _Likeliest | None = None
+    logprobs: _TopLogprobs | None = None
 
 
-class _Part(_Strict):
+class _TextPart(_StrictBody):
+    """One piece of a message whose content is a list."""
+
     type: Literal["text"]
     text: str
 
 
-class _Message(_Strict):
+class _ChatMessage(_StrictBody):
+    """One turn of a conversation."""
+
     role: Literal["system", "developer", "user", "assistant"]
-    content: str | list[_Part]
+    content: str | list[_TextPart]
     name: str = ""
 
 
-class _Chat(CompletionOptions, kw_only=True):
-    messages: Annotated[list[_Message], Meta(min_length=1)]
+class _ChatBody(CompletionOptions, kw_only=True):
+    """The body of /v1/chat/completions."""
+
+    messages: Annotated[list[_ChatMessage], Meta(min_length=1)]
     max_completion_tokens: _Length | None = None
     logprobs: bool = False
-    top_logprobs: _Likeliest = 0
+    top_logprobs: _TopLogprobs = 0
 
 
 @dataclass(frozen=True)
 class CompletionRequest:
+    """A checked request of either route."""
+
     is_chat: bool
     prompts: list[Prompt]
     options: CompletionOptions
     max_tokens: int | None  # None for the rest of the context
-    likeliest: int | None  # None for no logprobs
+    top_logprobs: int | None  # how many of the likeliest tokens to give; None for no logprobs at all
 
     @property
     def stops(self) -> list[str]:
@@ -99,11 +115,13 @@ def parse_request(body: bytes, is_chat: bool) -> CompletionRequest:
     try:
         given = _without_nulls(msgspec.json.decode(body, type=dict[str, Any]))
         for name, value in given.items():
-            is_known = name in (_Chat if is_chat else _Completion).__struct_fields__
+            is_known = name in (_ChatBody if is_chat else _CompletionBody).__struct_fields__
             if not is_known and (name not in _NEUTRAL or value != _NEUTRAL[name]):
                 raise ParameterError(name[:100], f"this server does not support the parameter {name[:100]!r}")
         given = {name: value for name, value in given.items() if name not in _NEUTRAL}
-        return _chat(msgspec.convert(given, _Chat)) if is_chat else _completion(msgspec.convert(given, _Completion))
+        if is_chat:
+            return _chat(msgspec.convert(given, _ChatBody))
+        return _completion(msgspec.convert(given, _CompletionBody))
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
         raise UsageError(f"the body is not a valid request: {str(error)[:300]}") from None
 
@@ -111,35 +129,37 @@ def parse_request(body: bytes, is_chat: bool) -> CompletionRequest:
 def _without_nulls(value: Any) -> Any:
     if isinstance(value, dict):
         return {name: _without_nulls(each) for name, each in value.items() if each is not None}
-    return list(map(_without_nulls, value)) if isinstance(value, list) else value
+    if isinstance(value, list):
+        return list(map(_without_nulls, value))
+    return value
 
 
-def _completion(body: _Completion) -> CompletionRequest:
+def _completion(body: _CompletionBody) -> CompletionRequest:
     is_one = isinstance(body.prompt, str) or all(isinstance(each, int) for each in body.prompt)
     given: list[Any] = [body.prompt] if is_one else list(body.prompt)
     if any(isinstance(each, int) for each in given):
         raise ParameterError("prompt", "prompt must be text, token ids, or a list of either")
     if len(given) * body.n > MAX_CHOICES:
         raise ParameterError("prompt", f"a request may have {MAX_CHOICES} choices in all")
-    first = _seed(body)
-    prompts = [
-        Prompt(first + number * body.n, text=each) if isinstance(each, str) else Prompt(first + number * body.n, each)
-        for number, each in enumerate(given)
-    ]
+    first_seed = _seed(body)
+    prompts = []
+    for number, each in enumerate(given):
+        seed = first_seed + number * body.n
+        prompts.append(Prompt(seed, text=each) if isinstance(each, str) else Prompt(seed, each))
     return CompletionRequest(False, prompts, body, body.max_tokens or 16, body.logprobs)
 
 
-def _chat(body: _Chat) -> CompletionRequest:
+def _chat(body: _ChatBody) -> CompletionRequest:
     if body.top_logprobs and not body.logprobs:
         raise ParameterError("top_logprobs", "top_logprobs needs logprobs to be true")
     if body.max_tokens and body.max_completion_tokens:
         raise ParameterError("max_tokens", "give max_tokens or max_completion_tokens, not both")
     prompt = Prompt(_seed(body), messages=list(map(_for_template, body.messages)))
-    likeliest = body.top_logprobs if body.logprobs else None
-    return CompletionRequest(True, [prompt], body, body.max_completion_tokens or body.max_tokens, likeliest)
+    top_logprobs = body.top_logprobs if body.logprobs else None
+    return CompletionRequest(True, [prompt], body, body.max_completion_tokens or body.max_tokens, top_logprobs)
 
 
-def _for_template(message: _Message) -> dict[str, str]:
+def _for_template(message: _ChatMessage) -> dict[str, str]:
     content = message.content if isinstance(message.content, str) else "".join(part.text for part in message.content)
     role = "system" if message.role == "developer" else message.role
     return {"role": role, "content": content} | ({"name": message.name} if message.name else {})

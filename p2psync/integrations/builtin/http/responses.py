@@ -1,4 +1,4 @@
-"""The shapes of OpenAI's replies."""
+"""Building OpenAI's replies, stream chunks and errors."""
 
 import secrets
 import time
@@ -11,15 +11,15 @@ Json = dict[str, Any]
 
 
 class ResponseBuilder:
-    """A request's whole reply, or the chunks of its stream."""
+    """Builds one request's whole reply, or the chunks of its stream, and counts its tokens. The routes call it."""
 
-    def __init__(self, order: CompletionRequest, start: JobStarted) -> None:
-        self._order = order
+    def __init__(self, request: CompletionRequest, start: JobStarted) -> None:
+        self._request = request
         self._start = start
-        self._id = f"{'chatcmpl' if order.is_chat else 'cmpl'}-{secrets.token_hex(12)}"
+        self._id = f"{'chatcmpl' if request.is_chat else 'cmpl'}-{secrets.token_hex(12)}"
         self._created = int(time.time())
-        self._begun = set[int]()
-        self._tokens = 0
+        self._begun_choices = set[int]()
+        self._completion_tokens = 0
 
     def whole(self, steps: list[TokenGenerated]) -> Json:
         by_choice: list[list[TokenGenerated]] = [[] for _ in range(self._start.choices)]
@@ -34,12 +34,12 @@ class ResponseBuilder:
         return self._envelope([]) | self._usage()
 
     def _envelope(self, choices: list[Json]) -> Json:
-        chat = "chat.completion.chunk" if self._order.options.stream else "chat.completion"
+        chat = "chat.completion.chunk" if self._request.options.stream else "chat.completion"
         return {
             "id": self._id,
-            "object": chat if self._order.is_chat else "text_completion",
+            "object": chat if self._request.is_chat else "text_completion",
             "created": self._created,
-            "model": self._order.options.model,
+            "model": self._request.options.model,
             "system_fingerprint": f"p2psync-version-{self._start.version}",
             "weight_version": self._start.version,
             "choices": choices,
@@ -47,21 +47,21 @@ class ResponseBuilder:
 
     def _usage(self) -> Json:
         read = self._start.prompt_tokens
-        written = self._tokens
+        written = self._completion_tokens
         return {"usage": {"prompt_tokens": read, "completion_tokens": written, "total_tokens": read + written}}
 
     def _choice(self, steps: list[TokenGenerated], key: str) -> Json:
         index = steps[0].choice
         text = "".join(step.text for step in steps)
-        role = {} if index in self._begun else {"role": "assistant"}
-        self._begun.add(index)
-        self._tokens += len(steps)
-        logprobs = _chat_logprobs if self._order.is_chat else _completion_logprobs
+        role = {} if index in self._begun_choices else {"role": "assistant"}
+        self._begun_choices.add(index)
+        self._completion_tokens += len(steps)
+        logprobs = _chat_logprobs if self._request.is_chat else _completion_logprobs
         return {
             "index": index,
-            **({key: role | {"content": text}} if self._order.is_chat else {"text": text}),
+            **({key: role | {"content": text}} if self._request.is_chat else {"text": text}),
             "token_ids": [step.token for step in steps],
-            "logprobs": None if self._order.likeliest is None else logprobs(steps),
+            "logprobs": None if self._request.top_logprobs is None else logprobs(steps),
             "finish_reason": steps[-1].finish_reason,
         }
 
@@ -88,4 +88,4 @@ def _chat_logprobs(steps: list[TokenGenerated]) -> Json:
         return {"token": token, "logprob": logprob, "bytes": list(token.encode()) if is_whole else None}
 
     rows = ([entry(*pair) for pair in step.logprobs] for step in steps)
-    return {"content": [drawn | {"top_logprobs": likeliest} for drawn, *likeliest in rows]}
+    return {"content": [drawn | {"top_logprobs": top_logprobs} for drawn, *top_logprobs in rows]}

@@ -28,10 +28,13 @@ _BODY_SECONDS = 60.0
 
 
 class OpenAiApp:
-    """The ASGI app that a `Listener` runs. With a key, it asks for that on every path but /health, before routing."""
+    """The ASGI app that `HttpServer` runs. It starts a `CompletionJob` for each request, up to a limit.
 
-    def __init__(self, served: SharedModel, key: str | None) -> None:
-        self._served = served
+    With a key, it asks for that on every path but /health, before routing.
+    """
+
+    def __init__(self, shared_model: SharedModel, key: str | None) -> None:
+        self._shared_model = shared_model
         self._key = key
         self._created = int(time.time())
         self._requests = 0
@@ -41,7 +44,7 @@ class OpenAiApp:
             Route("/v1/completions", self._complete, methods=["POST"]),
             Route("/v1/chat/completions", self._complete, methods=["POST"]),
         ]
-        handlers = dict.fromkeys([HTTPException, Error, ClientDisconnect], _refusal)
+        handlers = dict.fromkeys([HTTPException, Error, ClientDisconnect], _error_response)
         self._app = Starlette(routes=routes, exception_handlers=handlers)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -52,14 +55,14 @@ class OpenAiApp:
         await JSONResponse(body, 401, {"WWW-Authenticate": "Bearer"})(scope, receive, send)
 
     async def _health(self, _: Request) -> Response:
-        return self._about({"status": "ok"})
+        return self._with_version({"status": "ok"})
 
     async def _models(self, _: Request) -> Response:
         model = {"id": MODEL, "object": "model", "created": self._created, "owned_by": "p2psync"}
-        return self._about({"object": "list", "data": [model]})
+        return self._with_version({"object": "list", "data": [model]})
 
     async def _complete(self, _: Request) -> ASGIApp:
-        """Not a Response, since a request counts as one of `MAX_REQUESTS` until its stream has ended."""
+        """Returns an app, not a Response, since a request counts towards `MAX_REQUESTS` until its stream has ended."""
         return self._answer
 
     async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -67,50 +70,50 @@ class OpenAiApp:
             raise HTTPException(429, f"the server already has {MAX_REQUESTS} requests")
         self._requests += 1
         try:
-            order = parse_request(await _read_body(Request(scope, receive)), "/chat/" in scope["path"])
-            job = CompletionJob(self._served, order)
+            request = parse_request(await _read_body(Request(scope, receive)), "/chat/" in scope["path"])
+            job = CompletionJob(self._shared_model, request)
             # With the body read, all that is left to receive is that the client has gone.
-            watcher = asyncio.ensure_future(receive())
-            watcher.add_done_callback(lambda _: job.cancel())
+            disconnect = asyncio.ensure_future(receive())
+            disconnect.add_done_callback(lambda _: job.cancel())
             try:
-                response = await _reply(order, job, watcher)
+                response = await _reply(request, job, disconnect)
                 await response(scope, receive, send)
             finally:
-                watcher.cancel()
+                disconnect.cancel()
         finally:
             self._requests -= 1
 
-    def _about(self, content: Json) -> Response:
-        version = self._served.version()
+    def _with_version(self, content: Json) -> Response:
+        version = self._shared_model.version()
         return JSONResponse(content | {"weight_version": version}, headers={VERSION_HEADER: str(version)})
 
 
-async def _reply(order: CompletionRequest, job: CompletionJob, departure: asyncio.Future[Any]) -> Response:
+async def _reply(request: CompletionRequest, job: CompletionJob, disconnect: asyncio.Future[Any]) -> Response:
     start = await job.start()
-    replies = ResponseBuilder(order, start)
+    responses = ResponseBuilder(request, start)
     headers = {VERSION_HEADER: str(start.version)}
-    if order.options.stream:
-        return StreamingResponse(_events(order, job, replies), headers=headers, media_type="text/event-stream")
+    if request.options.stream:
+        return StreamingResponse(_events(request, job, responses), headers=headers, media_type="text/event-stream")
     steps = []
     while step := await job.step():
         steps.append(step)
-    if departure.done():
+    if disconnect.done():
         raise ClientDisconnect
-    return JSONResponse(replies.whole(steps), headers=headers)
+    return JSONResponse(responses.whole(steps), headers=headers)
 
 
-async def _events(order: CompletionRequest, job: CompletionJob, replies: ResponseBuilder) -> AsyncIterator[bytes]:
+async def _events(request: CompletionRequest, job: CompletionJob, responses: ResponseBuilder) -> AsyncIterator[bytes]:
     def event(content: Json) -> bytes:
         return b"data: " + msgspec.json.encode(content) + b"\n\n"
 
     try:
         while step := await job.step():
-            yield event(replies.chunk(step))
+            yield event(responses.chunk(step))
     except Error as error:
         yield event(error_body(_status_of(error), str(error)))
         return
-    if order.options.stream_options.include_usage:
-        yield event(replies.usage_chunk())
+    if request.options.stream_options.include_usage:
+        yield event(responses.usage_chunk())
     yield b"data: [DONE]\n\n"
 
 
@@ -127,7 +130,7 @@ async def _read_body(request: Request) -> bytes:
     return bytes(body)
 
 
-async def _refusal(_: Request, error: Exception) -> Response:
+async def _error_response(_: Request, error: Exception) -> Response:
     if isinstance(error, HTTPException):
         return JSONResponse(error_body(error.status_code, error.detail), error.status_code, error.headers)
     status = _status_of(error)
@@ -136,4 +139,8 @@ async def _refusal(_: Request, error: Exception) -> Response:
 
 
 def _status_of(error: Exception) -> int:
-    return 400 if isinstance(error, UsageError) else 503 if isinstance(error, NotReadyError) else 500
+    if isinstance(error, UsageError):
+        return 400
+    if isinstance(error, NotReadyError):
+        return 503
+    return 500

@@ -17,12 +17,15 @@ DEFAULT_ADDRESS = "127.0.0.1", 8000
 _ADDRESS = re.compile(r"(?:\[(?P<v6>[^\]]+)\]|(?P<host>[^:/\[\]]+)):(?P<port>[0-9]{1,5})")
 _CLOSING_SECONDS = 2
 
-# The port that each address got in this process. Clients know it, so the listener of a restarted engine takes it again.
+# The port that each address got in this process. Clients know it, so the server of a restarted engine takes it again.
 _last_ports: dict[tuple[str, int], int] = {}
 
 
 class HttpServer:
-    """Answers from the moment that it is made, so a client is told that the model is loading and does not hang."""
+    """Owns the listening socket, and the thread on which Uvicorn runs the app. `BuiltInEngine` makes it.
+
+    It answers from the moment that it is made, so a client is told that the model is loading and does not hang.
+    """
 
     def __init__(self, address: str | None, app: ASGIApp, has_key: bool, is_open_allowed: bool) -> None:
         asked = DEFAULT_ADDRESS if address is None else _parse(address)
@@ -31,8 +34,9 @@ class HttpServer:
         host, port = self._socket.getsockname()[:2]
         _last_ports[asked] = port
         self.url = f"http://[{host}]:{port}/v1" if ":" in host else f"http://{host}:{port}/v1"
-        has_moved = address is None and port != DEFAULT_ADDRESS[1]
-        self.description = f"Answering at {self.url}" + (f" (port {DEFAULT_ADDRESS[1]} is taken)" if has_moved else "")
+        self.description = f"Answering at {self.url}"
+        if address is None and port != DEFAULT_ADDRESS[1]:
+            self.description += f" (port {DEFAULT_ADDRESS[1]} is taken)"
         config = uvicorn.Config(
             app,
             lifespan="off",

@@ -1,4 +1,4 @@
-"""Tokens as text, a piece at a time."""
+"""Turning tokens into text as they are generated, and finding stop strings."""
 
 from collections.abc import Callable, Sequence
 
@@ -7,7 +7,10 @@ _UNFINISHED = "\N{REPLACEMENT CHARACTER}"
 
 
 class TextStream:
-    """Holds back half a character, and whatever could turn out to be the start of a stop string."""
+    """The text of one choice, which a `CompletionJob` feeds with tokens.
+
+    It holds back half a character, and whatever could turn out to be the start of a stop string.
+    """
 
     def __init__(self, decode: Callable[[Sequence[int]], str], prompt: list[int], stops: list[str]) -> None:
         self._decode = decode
@@ -19,7 +22,7 @@ class TextStream:
         self.has_stopped = False
 
     def add(self, token: int, is_last: bool) -> str:
-        """The text that can be sent now."""
+        """Takes the next token, and returns the text that can be sent now."""
         self._unread.append(token)
         new = self._decode(self._read + self._unread)[len(self._decode(self._read)) :]
         if new and (is_last or not new.endswith(_UNFINISHED)):

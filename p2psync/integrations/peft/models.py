@@ -1,0 +1,34 @@
+"""Looking into a PEFT model: its base, its active adapters and its tensors."""
+
+from typing import Any
+
+import torch
+from peft import PeftMixedModel, PeftModel
+from peft.tuners.tuners_utils import BaseTuner, BaseTunerLayer
+
+
+def base_of(model: Any) -> Any:
+    """Returns the base model, with the adapter's layers still in it. `add_adapter` puts no PeftModel around one."""
+    if isinstance(model, PeftModel):
+        return model.get_base_model()
+    tuner = model.base_model if isinstance(model, PeftMixedModel) else model
+    return tuner.model if isinstance(tuner, BaseTuner) else model
+
+
+def active_adapters(model: Any) -> list[str]:
+    if isinstance(model, PeftModel):
+        return list(model.active_adapters)
+    # From the layers, since `inject_adapter_in_model` leaves no other record.
+    layers = [module for module in model.modules() if isinstance(module, BaseTunerLayer)]
+    return list(dict.fromkeys(name for layer in layers for name in layer.active_adapters))
+
+
+def is_narrow(weight: torch.Tensor) -> bool:
+    """Whether a weight is quantised: it is of integers, or has fewer than 16 bits."""
+    return not weight.is_floating_point() or weight.element_size() < 2
+
+
+def whole_copy(tensor: Any) -> torch.Tensor:
+    """Returns a detached copy on the tensor's device. All ranks must call it for a DTensor, which it gathers."""
+    whole: torch.Tensor = (tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor).detach().clone()
+    return torch.nn.Parameter(whole, requires_grad=False) if isinstance(tensor, torch.nn.Parameter) else whole
