@@ -122,12 +122,12 @@ class Publisher(Client):
             if not isinstance(files, Mapping | None):
                 self.files = side_files(Path(files))
             options = node_options(
-                listen,
-                peers,
-                announce,
-                max_upload,
-                max_download,
-                chunk_loss,
+                listen=listen,
+                peers=peers,
+                announce=announce,
+                max_upload=max_upload,
+                max_download=max_download,
+                chunk_loss=chunk_loss,
                 mirror=mirror,
                 metrics=metrics,
                 name=name,

@@ -82,12 +82,12 @@ class Subscriber(Client):
         self._models: BoundedDict[Hashable, tuple[Binding, bytes]] = BoundedDict(_MODELS_REMEMBERED)
         self._last_position: Position | None = None
         options = node_options(
-            listen,
-            peers,
-            announce,
-            max_upload,
-            max_download,
-            chunk_loss,
+            listen=listen,
+            peers=peers,
+            announce=announce,
+            max_upload=max_upload,
+            max_download=max_download,
+            chunk_loss=chunk_loss,
             mirror=mirror,
             metrics=metrics,
             name=name,

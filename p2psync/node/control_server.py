@@ -3,10 +3,10 @@
 import socket
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any, TypeVar, cast
 
 import trio
-from msgspec.structs import replace
 
 from p2psync.codec.packing import unpack
 from p2psync.codec.table import Table
@@ -40,6 +40,7 @@ from p2psync.options.node_settings import Settings
 from p2psync.protocol.records import NOTHING, public_key_in
 from p2psync.store.memory.changeset import ChangeSet
 from p2psync.store.replica import Replica
+from p2psync.store.retention import KeepVersions
 from p2psync.system.files import RawFile
 
 T = TypeVar("T")
@@ -117,7 +118,7 @@ class ControlServer:
             if isinstance(request, GetStatus):
                 await client.reply(await self._status(request.unless_serial))
             elif isinstance(request, GetOptions):
-                kept = self._worker.store.retention.number or "default"  # which may be the home's own
+                kept: KeepVersions = self._worker.store.retention.number or "default"  # which may be the home's own
                 await client.reply(replace(self._options, keep_versions=kept))
             elif isinstance(request, GetCasting):
                 await client.reply(self._casting)

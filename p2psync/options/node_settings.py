@@ -1,16 +1,28 @@
-"""What a client tells the node that it starts."""
+"""What a client tells the node that it starts, and the one declaration of the options that a user may set.
 
-from typing import Literal, TypeAlias
+`p2psync --help` imports this module, so it uses the standard library alone. msgspec encodes these dataclasses.
+"""
 
-import msgspec
-
-from p2psync.store.retention import KeepVersions
+from dataclasses import dataclass, field
+from typing import Annotated, Literal, NamedTuple, TypeAlias, get_args
 
 LogFormat: TypeAlias = Literal["plain", "json"]
 LogLevel: TypeAlias = Literal["debug", "info", "warning", "error"]
 
+NONE = "none"  # as a setting's value, turns off what a weaker source has set
 
-class FaultSettings(msgspec.Struct, frozen=True):
+
+class Flag(NamedTuple):
+    """How the command line offers one of the `NodeOptions`."""
+
+    metavar: str | None  # None for a choice, whose words are shown
+    help: str
+    takes_none: bool = False  # `NONE` turns the option off
+    is_repeatable: bool = False
+
+
+@dataclass(frozen=True)
+class FaultSettings:
     """A bad network, made inside the node."""
 
     loss: float = 0.0  # the share of outgoing chunks and segments to drop or corrupt
@@ -18,36 +30,77 @@ class FaultSettings(msgspec.Struct, frozen=True):
     delay: float = 0.0  # seconds, one way
 
 
-class NodeOptions(msgspec.Struct, frozen=True):
-    """What a user may set for a node of any role."""
+def _addresses(help: str) -> Flag:
+    return Flag("ADDR", help, takes_none=True, is_repeatable=True)
 
-    listen: list[str] | None = None  # None for the default; empty to only dial out
-    peers: list[str] = []
-    announce: list[str] = []
-    max_upload: float | None = None  # bytes a second
-    max_download: float | None = None
+
+@dataclass(frozen=True)
+class NodeOptions:
+    """What a user may set for a node of any role, once `checks.node_options` has checked it.
+
+    A field that has a `Flag` is thereby a flag, a variable and a key of the settings file for every command that runs
+    a node. A new one also needs a parser in `checks.PARSERS`, and a keyword in `Publisher` and `Subscriber`.
+    """
+
+    # None for the default; empty to only dial out
+    listen: Annotated[
+        list[str] | None, _addresses("Accept peers here; 'none' only dials out. Default: every interface.")
+    ] = None
+    peers: Annotated[list[str], _addresses("A node to dial. Repeatable.")] = field(default_factory=list)
+    announce: Annotated[list[str], _addresses("Where others can dial this node, like a forwarded port.")] = field(
+        default_factory=list
+    )
+    # Both in bytes a second
+    max_upload: Annotated[float | None, Flag("RATE", "Send no faster than this, like 50Mbit/s.", takes_none=True)] = (
+        None
+    )
+    max_download: Annotated[float | None, Flag("RATE", "Fetch no faster than this.", takes_none=True)] = None
     faults: FaultSettings = FaultSettings()
-    mirror: str | None = None  # a URL, or an absolute path
-    metrics: str | None = None  # an address to serve them on
-    log_format: LogFormat = "plain"
-    log_level: LogLevel = "info"
-    keep_versions: KeepVersions | None = None  # None for what the home has stored
-    max_disk: int | None = None  # bytes
-    name: str | None = None  # for people who read a status; None for the host's
+    # A URL, or an absolute path
+    mirror: Annotated[
+        str | None, Flag("URL", "A folder or a bucket that the trainer writes and others read.", takes_none=True)
+    ] = None
+    # None for what the home has stored
+    keep_versions: Annotated[
+        int | Literal["default"] | None, Flag("N", "For export and rollback, or 'default'. The home remembers it.")
+    ] = None
+    # In bytes
+    max_disk: Annotated[int | None, Flag("SIZE", "Keep the home under this, like 50GB.", takes_none=True)] = None
+    metrics: Annotated[
+        str | None, Flag("ADDR", "Serve Prometheus metrics and health checks here.", takes_none=True)
+    ] = None
+    name: Annotated[str | None, Flag("TEXT", "What the trainer's status calls this node. Default: the host.")] = None
+    log_format: Annotated[LogFormat, Flag(None, "Of the output and of node.log.")] = "plain"
+    log_level: Annotated[LogLevel, Flag(None, "Leave out what matters less.")] = "info"
 
 
-class TrainerSettings(msgspec.Struct, frozen=True):
+# The options that users set, by name.
+FLAGS: dict[str, Flag] = {
+    name: extra
+    for name, annotation in NodeOptions.__annotations__.items()
+    for extra in get_args(annotation)
+    if isinstance(extra, Flag)
+}
+
+
+@dataclass(frozen=True)
+class TrainerSettings:
+    """What only a trainer's node is told."""
+
     invite: str | None = None  # None for the home's own
     key: str | None = None  # a file; None for the home's own
     takeover: bool = False
-    dtype: str | None = None  # this and the next hold for checkpoints that other clients hand to the node
+    dtype: str | None = None  # this and the next hold for checkpoints that other clients submit to the node
     keep_dtype: tuple[str, ...] = ()
 
 
-class Settings(msgspec.Struct, frozen=True):
+@dataclass(frozen=True)
+class Settings:
+    """All that a node's process is started with."""
+
     home: str
     invite: str | None = None  # None for a trainer
-    options: NodeOptions = msgspec.field(default_factory=NodeOptions)
+    options: NodeOptions = field(default_factory=NodeOptions)
     base: str | None = None  # a safetensors file or folder
     is_relay: bool = False
     trainer: TrainerSettings = TrainerSettings()

@@ -1,22 +1,26 @@
-"""TOML files as people type them. Each parser of a value raises a ValueError that says what it allows."""
+"""Reading a settings file or a scenario in TOML, and checking the types of its values."""
 
 import difflib
 import re
 import tomllib
 from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Annotated, Any, Literal, TypeAlias
+
+import msgspec
 
 from p2psync.errors import Error
 from p2psync.system.text_files import read_text
 
-Parser: TypeAlias = Callable[[object], Any]
+# Returns a value as its user needs it, or raises a ValueError that says what is allowed.
+Parser: TypeAlias = Callable[[Any], Any]
 
 # Text that is copied from a web page has no-break spaces, which TOML refuses. Within quotes they may be meant.
 _QUOTED_OR_NO_BREAK_SPACE = re.compile(r"""("(?:[^"\\\n]|\\.)*"|'[^'\n]*')|\xa0""")
 
 
 def read_toml(path: Path, error_kind: type[Error], example: str) -> dict[str, Any]:
+    """`example` is a valid line, which an error of syntax shows."""
     content = _QUOTED_OR_NO_BREAK_SPACE.sub(lambda match: match[1] or " ", read_text(path, error_kind))
     if not content.strip():
         raise error_kind(f"{path} is empty")
@@ -30,37 +34,31 @@ def read_toml(path: Path, error_kind: type[Error], example: str) -> dict[str, An
 
 
 def suggestion(word: str, known: Iterable[str], cutoff: float = 0.6) -> str:
+    """A sentence that names the closest known word, or nothing if none is close."""
     close = difflib.get_close_matches(word.lower(), list(known), 1, cutoff)
     return f"Did you mean {close[0]!r}? " if close else ""
 
 
+def of_type(kind: object, allowed: str) -> Parser:
+    """A parser for a type that msgspec knows. `allowed` describes the type to a user."""
+
+    def parse(value: object) -> Any:
+        try:
+            return msgspec.convert(value, kind)
+        except msgspec.ValidationError:
+            raise ValueError(allowed) from None
+
+    return parse
+
+
 def whole(least: int, most: int) -> Parser:
-    def parse(value: object) -> int:
-        if isinstance(value, bool) or not isinstance(value, int) or not least <= value <= most:
-            raise ValueError(f"a whole number from {least:,} to {most:,}" + ", without quotes" * isinstance(value, str))
-        return value
-
-    return parse
+    kind = Annotated[int, msgspec.Meta(ge=least, le=most)]
+    return of_type(kind, f"a whole number from {least:,} to {most:,}, without quotes")
 
 
-def one_of(choices: Iterable[str]) -> Parser:
-    allowed = list(choices)
-
-    def parse(value: object) -> object:
-        if value not in allowed:
-            raise ValueError("one of " + ", ".join(f'"{name}"' for name in allowed))
-        return value
-
-    return parse
+def one_of(choices: tuple[str, ...]) -> Parser:
+    return of_type(Literal[choices], "one of " + ", ".join(f'"{name}"' for name in choices))
 
 
-def text(value: object) -> str:
-    if not isinstance(value, str):
-        raise ValueError("text in quotes")
-    return value
-
-
-def flag(value: object) -> bool:
-    if not isinstance(value, bool):
-        raise ValueError("true or false, without quotes")
-    return value
+text = of_type(str, "text in quotes")
+flag = of_type(bool, "true or false, without quotes")

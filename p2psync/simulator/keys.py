@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import get_args
 
 from p2psync.codec.limits import MAX_SEGMENTS, SEGMENT_BYTES
-from p2psync.options.toml_files import Parser, flag, one_of, text, whole
+from p2psync.options.toml_files import Parser, flag, of_type, one_of, text, whole
 from p2psync.simulator.scenario import Behaviour
 from p2psync.units import parse_bytes, parse_rate, parse_seconds, parse_share
 
@@ -26,9 +26,7 @@ def _size(value: object) -> int:
 
 
 def _two_regions(value: object) -> frozenset[str]:
-    if not isinstance(value, list) or len(value) != 2 or not all(isinstance(name, str) for name in value):
-        raise ValueError('two regions, like ["europe", "asia"]')
-    return frozenset(value)
+    return frozenset(of_type(tuple[str, str], 'two regions, like ["europe", "asia"]')(value))
 
 
 _rate = _within(parse_rate, "100 kbit/s", "1 Tbit/s")

@@ -1,6 +1,9 @@
 """Settings from flags, the environment and a TOML file."""
 
+import inspect
 import re
+import subprocess
+import sys
 import tomllib
 from pathlib import Path
 
@@ -11,7 +14,10 @@ from typer.testing import CliRunner
 import p2psync
 from p2psync.cli.handlers import engine_choice, join, publish, serve
 from p2psync.cli.main import app
-from p2psync.cli.settings import SETTINGS, read_config
+from p2psync.cli.settings.config_file import read_config
+from p2psync.cli.settings.values import SETTINGS
+from p2psync.options.checks import PARSERS
+from p2psync.options.node_settings import FLAGS
 
 ROOT = Path(__file__).parents[2]
 A = "/ip4/127.0.0.1/tcp/1"
@@ -125,6 +131,57 @@ def test_a_bad_variable_is_named_and_a_misspelt_one_is_pointed_out(nodes, monkey
     warning, error = nodes.run("join", "invite", "--home", "worker", status=1)[1].splitlines()
     assert "$P2PSYNC_MIROR" in warning and "Did you mean $P2PSYNC_MIRROR?" in warning
     assert "$P2PSYNC_MAX_UPLOAD must be a rate" in error
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [("LOG_FORMAT", "xml"), ("KEEP_VERSIONS", "0"), ("ROLLOUTS", "maybe"), ("PEER", "nowhere"), ("METRICS", "a b")],
+)
+def test_a_bad_variable_of_any_kind_is_named(arguments_of, name, value):
+    with pytest.raises(p2psync.UsageError, match=rf"^\$P2PSYNC_{name}"):
+        arguments_of("serve", **{f"P2PSYNC_{name}": value})
+
+
+def test_variables_lose_the_spaces_around_them_and_may_start_at_the_users_home(arguments_of, config):
+    given = {"LOG_LEVEL": "error\r", "NAME": " ", "WATCH": "~/run\n", "KEEP_DTYPE": "a*,b* , c*", "PEER": f"{A} , {B}"}
+    environment = {f"P2PSYNC_{name}": value for name, value in given.items()}
+    _, _, watch, _, keep_dtype, _, options, *_ = arguments_of(
+        "publish", "--config", config('name = "filed"'), **environment
+    )
+    assert (watch, keep_dtype) == (Path.home() / "run", ["a*", "b*", "c*"])
+    assert (options.log_level, options.name, options.peers) == ("error", "filed", [A, B])
+
+
+def test_only_the_command_line_counts_as_typed(arguments_of, config):
+    typed = arguments_of("publish", "--config", config('name = "x"'), "--mirror", "none", P2PSYNC_MAX_DISK="1GB")[-1]
+    assert typed & set(SETTINGS) == {"mirror"}
+
+
+def test_a_flag_that_only_has_a_settings_name_takes_neither_key_nor_variable(config, monkeypatch):
+    monkeypatch.setenv("P2PSYNC_OUT", "varied")
+    words = ["--config", str(config('watch = "run"\nout = "filed"'))]
+    commands = get_command(app).commands
+    assert commands["status"].make_context("status", [*words]).params["watch"] is False
+    assert commands["key"].commands["delegate"].make_context("delegate", [*words]).params["out"] is None
+
+
+@pytest.mark.parametrize("command", ["publish", "join", "serve", "doctor"])
+def test_help_shows_no_secret_of_the_file(config, command):
+    path = config('api_key = "hush"\ninvite = "hush"\nmirror = "https://me:hush@example.test/"')
+    result = CliRunner().invoke(app, [command, "--config", str(path), "--help"])
+    assert result.exit_code == 0 and "hush" not in result.output
+
+
+def test_help_loads_nothing_that_only_a_running_command_needs():
+    command = [sys.executable, "-X", "importtime", "-m", "p2psync", "join", "--help"]
+    imports = subprocess.run(command, capture_output=True, text=True, check=True).stderr.split()
+    assert {"msgspec", "numpy", "tomllib"}.isdisjoint(imports)
+
+
+def test_every_node_option_has_a_parser_and_a_keyword():
+    assert set(PARSERS) == set(FLAGS)
+    for client in (p2psync.Publisher, p2psync.Subscriber):
+        assert set(FLAGS) <= set(inspect.signature(client).parameters)
 
 
 def test_every_flag_of_a_node_is_a_setting_or_an_order_for_one_run():

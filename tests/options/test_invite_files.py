@@ -93,7 +93,7 @@ def test_a_peer_list_in_doubt_is_refused(text, message):
 
 
 def test_one_flag_may_hold_several_addresses():
-    assert node_options(None, ["a.example:1, [2001:db8::1]:2", A]).peers == [A, B]
+    assert node_options(peers=["a.example:1, [2001:db8::1]:2", A]).peers == [A, B]
 
 
 def test_an_invite_given_as_an_address_is_not_quoted():

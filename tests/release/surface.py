@@ -19,11 +19,11 @@ from typer.main import get_command
 import p2psync
 from p2psync.cli.commands.swarm import Codec
 from p2psync.cli.main import app
-from p2psync.cli.node_flags import LogFormat, LogLevel
-from p2psync.cli.settings import SETTINGS
+from p2psync.cli.settings.values import SETTINGS
 from p2psync.integrations import peft, trl
 from p2psync.ipc.reasons import NODE_REASONS
 from p2psync.ipc.status import NodeStatus
+from p2psync.options.node_settings import LogFormat, LogLevel
 from p2psync.simulator.keys import DISTANCE_KEYS, GROUP_KEYS, RUN_KEYS
 from p2psync.simulator.loading import shipped
 from tests.release.freeze import FROZEN
@@ -104,7 +104,8 @@ def _packaging():
     yield from (f"extra {name}" for name in project["optional-dependencies"])
     yield from (f"entry point {group} {name}" for group, points in project["entry-points"].items() for name in points)
     yield from (f"setting {name}" for name in SETTINGS)
-    yield from (f"choice {kind.__name__} {choice.value}" for kind in (Codec, LogFormat, LogLevel) for choice in kind)
+    for name, kind in {"Codec": Codec, "LogFormat": LogFormat, "LogLevel": LogLevel}.items():
+        yield from (f"choice {name} {choice}" for choice in typing.get_args(kind))
 
 
 def _machine_readable():

@@ -1,17 +1,24 @@
 """Flags that several commands take."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
+from p2psync.cli.settings.command import setting
+
 DEFAULT_HOME = Path("~/.p2psync")
+DTYPE_HELP = "Cast floats to this, like bfloat16."
+KEEP_DTYPE_HELP = "Do not cast these names. Repeatable."
 
 HomeOption = Annotated[
-    Path, typer.Option("--home", metavar="DIR", envvar="P2PSYNC_HOME", help="The node's keys and weights.")
+    Path, setting("home", "DIR", "The node's keys and weights.", "--home", show_default=True, show_envvar=True)
 ]
+SigningKey = Annotated[Path | None, setting("key", "FILE", "A root or trainer key. Default: the home's.")]
 Threads = Annotated[int | None, typer.Option(min=1, metavar="N", help="Default: one for each core.")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
-Dtype = Annotated[str | None, typer.Option(metavar="TYPE", help="Cast floats to this, like bfloat16.")]
 Plot = Annotated[Path | None, typer.Option(metavar="FILE", help="Draw it, as PNG, SVG or PDF.")]
-KeepDtype = Annotated[list[str] | None, typer.Option(metavar="GLOB", help="Do not cast these names. Repeatable.")]
+
+
+def invite_argument(help: str) -> Any:
+    return typer.Argument(metavar="INVITE", help=help, envvar="P2PSYNC_INVITE", show_default=False, show_envvar=False)

@@ -1,103 +1,103 @@
 """Commands that make a swarm, or run a node in one."""
 
 import sys
-from enum import StrEnum
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated, Literal
 
 import typer
 
-from p2psync.cli.commands.flags import DEFAULT_HOME, Dtype, HomeOption, KeepDtype
-from p2psync.cli.configurable import configurable
-from p2psync.cli.node_flags import with_node_flags
+from p2psync.cli.commands.flags import (
+    DEFAULT_HOME,
+    DTYPE_HELP,
+    KEEP_DTYPE_HELP,
+    HomeOption,
+    SigningKey,
+    invite_argument,
+)
+from p2psync.cli.settings.command import Config, SettingsCommand, setting, typed_flags
+from p2psync.cli.settings.node_flags import with_node_flags
 from p2psync.cli.stopping import exit_on_signals
-
-if TYPE_CHECKING:
-    from p2psync.options.node_settings import NodeOptions
-
+from p2psync.options.node_settings import NodeOptions
 
 app = typer.Typer()
-InviteText = Annotated[
-    str | None, typer.Argument(metavar="INVITE", help="A file, or the text. Default: $P2PSYNC_INVITE.")
-]
+InviteText = Annotated[str | None, invite_argument("A file, or the text. Default: $P2PSYNC_INVITE.")]
+Base = Annotated[str | None, setting("base", "MODEL", "Skip downloading what matches this.")]
 InviteAddress = Annotated[
     list[str] | None, typer.Option(metavar="ADDR", help="An address for the invite to carry. Repeatable.")
 ]
+Codec = Literal["auto", "small", "fast"]  # as in `codec.choice`, which is too slow to import for --help
 
 
-class Codec(StrEnum):
-    auto = "auto"
-    small = "small"
-    fast = "fast"
-
-
-@app.command()
-@configurable("home")
-def init(home: HomeOption = DEFAULT_HOME, address: InviteAddress = None) -> None:
+@app.command(cls=SettingsCommand)
+def init(home: HomeOption = DEFAULT_HOME, address: InviteAddress = None, config: Config = None) -> None:
     """Make a swarm, and write its invite to DIR/invite."""
     from p2psync.cli.handlers.invite import make_swarm
 
     make_swarm(home, address or [])
 
 
-@app.command()
-@configurable("home")
-def invite(home: HomeOption = DEFAULT_HOME, address: InviteAddress = None) -> None:
+@app.command(cls=SettingsCommand)
+def invite(home: HomeOption = DEFAULT_HOME, address: InviteAddress = None, config: Config = None) -> None:
     """Print the swarm's invite, which is a secret."""
     from p2psync.cli.handlers.invite import print_invite
 
     print_invite(home, address or [])
 
 
-@app.command()
-# $P2PSYNC_INVITE is often set for the workers on a host, and must not make its trainer their guest.
-@configurable(not_from_environment=["invite"])
+@app.command(cls=SettingsCommand)
 @with_node_flags
 def publish(
     checkpoints: Annotated[
         list[str] | None, typer.Argument(metavar="CHECKPOINT...", help="Folders, files or hub ids, in order.")
     ] = None,
     home: HomeOption = DEFAULT_HOME,
-    watch: Annotated[Path | None, typer.Option(metavar="DIR", help="Publish checkpoints as they appear here.")] = None,
-    dtype: Dtype = None,
-    keep_dtype: KeepDtype = None,
-    codec: Annotated[Codec, typer.Option(help="Fewest bytes, least work, or the soonest there.")] = Codec.auto,
+    watch: Annotated[Path | None, setting("watch", "DIR", "Publish checkpoints as they appear here.")] = None,
+    dtype: Annotated[str | None, setting("dtype", "TYPE", DTYPE_HELP)] = None,
+    keep_dtype: Annotated[list[str] | None, setting("keep_dtype", "GLOB", KEEP_DTYPE_HELP)] = None,
+    codec: Annotated[
+        Codec, setting("codec", None, "Fewest bytes, least work, or the soonest there.", show_default=True)
+    ] = "auto",
+    # No variable: $P2PSYNC_INVITE is often set for the workers on a host, and must not make its trainer their guest.
     invite: Annotated[
-        str | None, typer.Option("--invite", metavar="INVITE", help="Publish to this swarm, and not to a new one.")
+        str | None,
+        typer.Option(
+            "--invite", metavar="INVITE", help="Publish to this swarm, and not to a new one.", show_default=False
+        ),
     ] = None,
-    key: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="A root or trainer key. Default: the home's.")
-    ] = None,
+    key: SigningKey = None,
     takeover: Annotated[bool, typer.Option("--takeover", help="Replace the swarm's trainer.")] = False,
     *,
-    options: "NodeOptions",
-    typed: frozenset[str],
+    options: NodeOptions,
+    context: typer.Context,
+    config: Config = None,
 ) -> None:
     """Publish checkpoints, and keep serving them.
 
-    If a node already runs in the home, hand them to it and exit.
+    If a node already runs in the home, submit them to it and exit.
     """
     from p2psync.cli.handlers.publish import run_publish
 
     paths = checkpoints or []
-    run_publish(paths, home, watch, dtype, keep_dtype or [], Codec(codec).value, options, invite, key, takeover, typed)
+    run_publish(
+        paths, home, watch, dtype, keep_dtype or [], codec, options, invite, key, takeover, typed_flags(context)
+    )
 
 
-@app.command()
-@configurable()
+@app.command(cls=SettingsCommand)
 @with_node_flags
 def join(
     invite: InviteText = None,
     home: HomeOption = DEFAULT_HOME,
-    base: Annotated[str | None, typer.Option(metavar="MODEL", help="Skip downloading what matches this.")] = None,
-    out: Annotated[Path | None, typer.Option(metavar="DIR", help="Keep a checkpoint at DIR/current.")] = None,
+    base: Base = None,
+    out: Annotated[Path | None, setting("out", "DIR", "Keep a checkpoint at DIR/current.")] = None,
     until: Annotated[int | None, typer.Option(min=1, metavar="N", help="Exit at version N or later.")] = None,
     timeout: Annotated[
         float | None, typer.Option(min=0, metavar="S", help="Fail if version N, or any, takes longer.")
     ] = None,
     *,
-    options: "NodeOptions",
+    options: NodeOptions,
+    config: Config = None,
 ) -> None:
     """Follow a swarm."""
     from p2psync.cli.handlers.join import run_join
@@ -105,8 +105,7 @@ def join(
     run_join(invite, home, base, out, until, timeout, options)
 
 
-@app.command()
-@configurable()
+@app.command(cls=SettingsCommand)
 @with_node_flags
 def serve(
     words: Annotated[
@@ -114,22 +113,23 @@ def serve(
         typer.Argument(metavar="INVITE [-- COMMAND...]", help="A file, or the text. Default: $P2PSYNC_INVITE."),
     ] = None,
     home: HomeOption = DEFAULT_HOME,
-    base: Annotated[str | None, typer.Option(metavar="MODEL", help="Skip downloading what matches this.")] = None,
-    invite: Annotated[str | None, typer.Option(hidden=True)] = None,  # for the setting, which `words` overrides
-    rollouts: Annotated[bool, typer.Option("--rollouts/--no-rollouts", help="Generate when the trainer asks.")] = False,
-    http: Annotated[
-        str | None, typer.Option(metavar="ADDR", help="Of the built-in server, or 'none'. Default: 127.0.0.1:8000.")
-    ] = None,
-    api_key: Annotated[
-        str | None,
-        typer.Option(metavar="KEY", envvar="P2PSYNC_API_KEY", help="That the engine asks for."),
-    ] = None,
-    no_api_key: Annotated[
-        bool, typer.Option("--no-api-key", help="Let the engine listen beyond loopback with no key.")
+    base: Base = None,
+    invite: Annotated[str | None, setting("invite", None, "", hidden=True)] = None,  # `words` overrides it
+    rollouts: Annotated[
+        bool,
+        setting("rollouts", None, "Generate when the trainer asks.", "--rollouts/--no-rollouts", show_default=True),
     ] = False,
-    device: Annotated[str | None, typer.Option(metavar="NAME", help="Default: a GPU if there is one.")] = None,
+    http: Annotated[
+        str | None, setting("http", "ADDR", "Of the built-in server, or 'none'. Default: 127.0.0.1:8000.")
+    ] = None,
+    api_key: Annotated[str | None, setting("api_key", "KEY", "That the engine asks for.", show_envvar=True)] = None,
+    no_api_key: Annotated[
+        bool, setting("no_api_key", None, "Let the engine listen beyond loopback with no key.", "--no-api-key")
+    ] = False,
+    device: Annotated[str | None, setting("device", "NAME", "Default: a GPU if there is one.")] = None,
     *,
-    options: "NodeOptions",
+    options: NodeOptions,
+    config: Config = None,
 ) -> None:
     """Follow a swarm, and keep an engine at its version.
 
@@ -139,19 +139,15 @@ def serve(
     from p2psync.cli.handlers.engine_choice import choose_engine
     from p2psync.cli.handlers.serve import run_serve, split_words
 
-    typed, command = split_words(words or [], sys.argv)
+    typed_invite, command = split_words(words or [], sys.argv)
     make_engine = partial(choose_engine, command, http, api_key, device, no_api_key)
-    run_serve(invite if typed is None else typed, home, base, rollouts, make_engine, options)
+    run_serve(invite if typed_invite is None else typed_invite, home, base, rollouts, make_engine, options)
 
 
-@app.command()
-@configurable()
+@app.command(cls=SettingsCommand)
 @with_node_flags
 def relay(
-    invite: InviteText = None,
-    home: HomeOption = DEFAULT_HOME,
-    *,
-    options: "NodeOptions",
+    invite: InviteText = None, home: HomeOption = DEFAULT_HOME, *, options: NodeOptions, config: Config = None
 ) -> None:
     """Serve a swarm from disk, for nodes behind NAT to meet."""
     from p2psync.cli.handlers.join import run_relay

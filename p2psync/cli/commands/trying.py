@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from p2psync.cli.commands.flags import Dtype, Json, KeepDtype, Plot, Threads
+from p2psync.cli.commands.flags import DTYPE_HELP, KEEP_DTYPE_HELP, Json, Plot, Threads
 
 app = typer.Typer()
 DEMO_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -28,8 +28,8 @@ def profile(
     checkpoints: Annotated[
         list[str], typer.Argument(metavar="CHECKPOINT...", help="Two or more in order, or a folder of numbered ones.")
     ],
-    dtype: Dtype = None,
-    keep_dtype: KeepDtype = None,
+    dtype: Annotated[str | None, typer.Option(metavar="TYPE", help=DTYPE_HELP)] = None,
+    keep_dtype: Annotated[list[str] | None, typer.Option(metavar="GLOB", help=KEEP_DTYPE_HELP)] = None,
     step_s: Annotated[float, typer.Option(metavar="T", help="The time of a training step, in seconds.")] = 30.0,
     json: Json = False,
     plot: Plot = None,

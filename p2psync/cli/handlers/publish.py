@@ -16,7 +16,7 @@ from p2psync.client.publisher import Publisher
 from p2psync.codec.choice import CodecSetting
 from p2psync.errors import UsageError
 from p2psync.ipc.connection import ask_status, status_if_running
-from p2psync.options.node_settings import NodeOptions
+from p2psync.options.node_settings import FLAGS, NodeOptions
 from p2psync.store.home.home import Home
 from p2psync.store.home.keys import key_in
 
@@ -81,23 +81,12 @@ def open_publisher(
     logging.getLogger("p2psync").addFilter(lambda record: record.levelno >= logging.ERROR)
     return Publisher(
         path,
-        options.listen,
-        options.peers,
-        dtype,
+        dtype=dtype,
         invite=invite,
         key=key,
         takeover=takeover,
         codec=codec,
         keep_dtype=keep_dtype,
         linger=_LINGER_SECONDS,
-        announce=options.announce,
-        max_upload=options.max_upload,
-        max_download=options.max_download,
-        mirror=options.mirror,
-        metrics=options.metrics,
-        name=options.name,
-        log_format=options.log_format,
-        log_level=options.log_level,
-        keep_versions=options.keep_versions,
-        max_disk=options.max_disk,
+        **{name: getattr(options, name) for name in FLAGS},
     )

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection
 
+from p2psync.cli.settings.node_flags import flag_of
 from p2psync.cli.ui.output import complain
 from p2psync.errors import UsageError
 from p2psync.ipc.connection import ask_options, status_if_running
@@ -21,7 +22,7 @@ def check_handover(home: Home, options: NodeOptions, typed: Collection[str]) -> 
     flags = {"peers" if name == "peer" else name for name in typed}
     unmet = unmet_options(options, ask_options(home), flags)
     if refused := [name for name in unmet if name in flags]:
-        names = ", ".join("--peer" if name == "peers" else f"--{name.replace('_', '-')}" for name in refused)
+        names = ", ".join(map(flag_of, refused))
         raise UsageError(
             f"a node already runs in {home}, and was started with another {names}: "
             "leave that out to hand over to it, or stop it and start it again with that"

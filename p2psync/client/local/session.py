@@ -6,10 +6,9 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import replace
 from types import NoneType
 from typing import TypeVar
-
-from msgspec.structs import replace
 
 from p2psync.client.arguments import check_timeout
 from p2psync.client.local import shared_home
