@@ -63,6 +63,10 @@ class GetOptions(Packed, frozen=True, tag=True):
     """Answered by the `NodeOptions` that the node runs with."""
 
 
+class GetSigningKey(Packed, frozen=True, tag=True):
+    """Answered by the public half of the key that the node signs with, which is empty for a worker or a relay."""
+
+
 class Suspect(Packed, frozen=True, tag=True):
     """The node's memory failed a checksum, so the node should check it against the hashes."""
 
@@ -99,7 +103,17 @@ class CallResult(Packed, frozen=True, tag=True):
 
 
 NodeRequest: TypeAlias = (
-    GetStatus | GetOptions | GetCasting | SetCasting | Borrow | Suspect | Flush | Attend | MakeCall | TakeCall
+    GetStatus
+    | GetOptions
+    | GetSigningKey
+    | GetCasting
+    | SetCasting
+    | Borrow
+    | Suspect
+    | Flush
+    | Attend
+    | MakeCall
+    | TakeCall
 )
 
 

@@ -20,6 +20,7 @@ from p2psync.ipc.requests import (
     Flush,
     GetCasting,
     GetOptions,
+    GetSigningKey,
     GetStatus,
     Loan,
     MakeCall,
@@ -96,6 +97,7 @@ class ControlServer:
         self._switchboard = driver.switchboard
         self._swarm = driver.swarm
         self._options = settings.options
+        self._signing_key = driver.signing_key
         self._casting = Casting(settings.trainer.dtype, settings.trainer.keep_dtype)
         self._status = status
 
@@ -120,6 +122,8 @@ class ControlServer:
             elif isinstance(request, GetOptions):
                 kept: KeepVersions = self._worker.store.retention.number or "default"  # which may be the home's own
                 await client.reply(replace(self._options, keep_versions=kept))
+            elif isinstance(request, GetSigningKey):
+                await client.reply(self._signing_key)
             elif isinstance(request, GetCasting):
                 await client.reply(self._casting)
             elif isinstance(request, SetCasting):

@@ -22,7 +22,7 @@ from p2psync.node.storage.executor import StoreExecutor
 from p2psync.node.storage.version_writer import VersionWriter
 from p2psync.options.node_settings import Settings
 from p2psync.protocol.conditions import Vitals
-from p2psync.protocol.records import NOTHING, Report, Seal
+from p2psync.protocol.records import NOTHING, Report, Seal, public_key_of
 from p2psync.store.home.evidence import load_evidence, save_evidence
 from p2psync.store.replica import Replica
 from p2psync.store.store import Store
@@ -77,6 +77,8 @@ class Driver:
             term=_term_config(settings, resources),
         )
         self.swarm = Swarm(member, Random(), trio.current_time())
+        credentials = resources.credentials
+        self.signing_key = b"" if credentials is None else public_key_of(credentials.key)  # the public half
         self.addresses = resources.announced or dialable(resources.listening)
         self.faults = FaultInjector(settings.options.faults, Random())
         self.host = Host(identity, self.addresses)

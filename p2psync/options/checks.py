@@ -124,7 +124,7 @@ def unmet_options(asked: NodeOptions, running: NodeOptions, explicit: Collection
     """
     defaults = NodeOptions()
     unmet = [name for name in ("peers", "announce") if not {*getattr(asked, name)} <= {*getattr(running, name)}]
-    if asked.listen is not None and not _listens_on(running, asked.listen):
+    if asked.listen is not None and not _listens_on_hosts(running, asked.listen):
         unmet.append("listen")
     for name, flag in FLAGS.items():
         if flag.is_repeatable or name in ("log_format", "log_level"):
@@ -138,7 +138,13 @@ def unmet_options(asked: NodeOptions, running: NodeOptions, explicit: Collection
     return unmet
 
 
-def _listens_on(running: NodeOptions, addresses: list[str]) -> bool:
+def listens_on_ports(addresses: list[str], asked: NodeOptions) -> bool:
+    """Whether a node that runs at `addresses` has every port that `asked` names. Port 0 stands for any."""
+    ports = {0, *(parse_address(address).port for address in addresses)}
+    return all(parse_address(address).port in ports for address in asked.listen or [])
+
+
+def _listens_on_hosts(running: NodeOptions, addresses: list[str]) -> bool:
     if not addresses:
         return running.listen == []
     hosts = {"0.0.0.0", "::"} if running.listen is None else {parse_address(it).host for it in running.listen}

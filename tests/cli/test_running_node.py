@@ -1,14 +1,18 @@
 """`publish` and `rollback` in a home whose node already runs."""
 
 import logging
+import os
+from contextlib import nullcontext
 
 import pytest
 import torch
 from safetensors.torch import save_file
 
 import p2psync
+from p2psync.cli.handlers import publish
 from p2psync.ipc.requests import GetOptions
-from tests.support.processes import LOOPBACK, PATIENCE, read_until
+from p2psync.options.node_settings import NodeOptions
+from tests.support.processes import LOOPBACK, PATIENCE, free_port, read_until
 
 
 @pytest.fixture
@@ -77,7 +81,7 @@ def test_a_node_that_does_not_know_this_releases_requests_is_named(nodes, monkey
         nodes.subscriber(owner.invite, "trainer", listen=None)
 
 
-def test_a_settings_file_that_the_node_departs_from_stops_no_handover(nodes, checkpoint):
+def test_a_settings_file_that_the_node_departs_from_stops_no_submission(nodes, checkpoint):
     (nodes.folder / "peers.txt").write_text("127.0.0.1:1\n")
     (nodes.folder / "node.toml").write_text('home = "trainer"\nmax_disk = "1 GB"\npeers = "peers.txt"\n')
     own = "--listen", LOOPBACK, "--max-disk", "2GB"
@@ -86,3 +90,49 @@ def test_a_settings_file_that_the_node_departs_from_stops_no_handover(nodes, che
     out, err = nodes.run("rollback", 1, "--config", "node.toml")
     assert "Version 2 has the weights" in out
     assert "runs with another peers, max_disk" in err
+
+
+def test_another_port_is_refused_as_a_flag_and_only_warned_of_from_elsewhere(nodes, checkpoint):
+    owner = nodes.publisher()
+    address = f"127.0.0.1:{free_port()}"
+    (nodes.folder / "node.toml").write_text(f'home = "trainer"\nlisten = "{address}"\n')
+    _, err = nodes.run("publish", checkpoint, "--config", "node.toml")
+    assert "runs with another listen" in err
+    out, err = nodes.run("rollback", 1, "--home", "trainer", env=os.environ | {"P2PSYNC_LISTEN": address})
+    assert "Version 2 has the weights" in out and "runs with another listen" in err
+    assert "another --listen" in nodes.fails("rollback", 1, "--home", "trainer", "--listen", address)
+    assert owner.status()["reserved"] == 2
+
+
+def test_a_node_that_announces_another_port_takes_its_own_listen(nodes, checkpoint):
+    address = f"127.0.0.1:{free_port()}"
+    nodes.publisher(listen=address, announce=f"127.0.0.1:{free_port()}")
+    out, err = nodes.run("publish", checkpoint, "--home", "trainer", "--listen", address)
+    assert "Published version 1" in out and "listen" not in err
+
+
+def test_a_checkpoint_is_submitted_only_if_the_key_is_the_one_that_the_node_signs_with(nodes, checkpoint):
+    nodes.run("init", "--home", "trainer", "--address", f"127.0.0.1:{free_port()}")
+    nodes.run("key", "delegate", "--home", "trainer", "--out", "granted.key")
+    owner = nodes.publisher(key=nodes.folder / "granted.key")
+    (nodes.folder / "node.toml").write_text('home = "trainer"\nkey = "granted.key"\n')
+    command = "publish", checkpoint, "--config", "node.toml"
+    assert "Published version 1" in nodes.run(*command)[0]
+
+    # The home's own key is a key of the swarm, but the node was not started with it.
+    _, err = nodes.run(*command, status=1, env=os.environ | {"P2PSYNC_KEY": "trainer/root.key"})
+    assert "signs with another key than trainer/root.key" in err
+    assert "signs with another key" in nodes.fails(*command, "--key", "trainer/root.key")
+    assert owner.status()["reserved"] == 1
+
+
+def test_nothing_is_signed_if_the_node_stops_once_its_key_has_been_checked(nodes, checkpoint, monkeypatch):
+    owner = nodes.publisher()
+    home = nodes.folder / "trainer"
+    monkeypatch.setattr(publish, "check_signing_key", lambda *_: owner.close())
+    monkeypatch.setattr(publish, "exit_on_signals", lambda **_: None)
+    monkeypatch.setattr(publish, "until_stopped", lambda **_: nullcontext())
+    monkeypatch.setattr(logging.getLogger("p2psync"), "filters", [])
+    with pytest.raises(p2psync.NodeError, match="has just stopped"):
+        publish.run_publish([str(checkpoint)], home, None, None, [], "auto", NodeOptions(), None, home / "k", False, ())
+    assert nodes.publisher().status()["reserved"] == 0

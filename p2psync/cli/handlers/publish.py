@@ -6,7 +6,7 @@ from collections.abc import Collection, Sequence
 from pathlib import Path
 
 from p2psync.cli.handlers.publish_loop import keep_serving, publish_one
-from p2psync.cli.handlers.running_node import check_handover
+from p2psync.cli.handlers.running_node import check_same_node, check_signing_key, options_to_submit_with
 from p2psync.cli.stopping import exit_on_signals, until_stopped
 from p2psync.cli.ui.narration import Narrator, announce
 from p2psync.cli.ui.output import say
@@ -37,7 +37,7 @@ def run_publish(
     typed: Collection[str],
 ) -> None:
     home = Home(path)
-    # A script may take the success of a handover to mean that its checkpoints are published.
+    # A script may take the success of a submission to mean that its checkpoints are published.
     exit_on_signals(is_success=watch is not None or status_if_running(home) is None)
     paths = [locate(checkpoint) for checkpoint in checkpoints]
     with warnings.catch_warnings(action="ignore"):  # they come again when each is published
@@ -46,17 +46,23 @@ def run_publish(
     watcher = None if watch is None else Watcher(watch, home)
     if not (paths or watcher or takeover or key or key_in(home)):
         raise UsageError("there is nothing to publish: name a checkpoint, or a folder to --watch")
-    is_handing_over = status_if_running(home) is not None
-    if is_handing_over and not (paths or watcher):
-        raise home.in_use()
-    check_handover(home, options, typed)
-    is_endless = watcher is not None or not is_handing_over
+    running = status_if_running(home)
+    if running is not None:
+        if takeover or not (paths or watcher):
+            raise home.in_use()
+        options = options_to_submit_with(home, running, options, typed)
+        if key is not None:
+            check_signing_key(home, key)
+            key = None
+    is_endless = watcher is not None or running is None
     with (
         until_stopped(is_success=is_endless),
         open_publisher(path, options, dtype, keep_dtype, codec, invite, key, takeover) as publisher,
     ):
         narrator = Narrator(publisher.version)
-        if not is_handing_over:
+        if running is not None:
+            check_same_node(home, running)
+        else:
             announce(ask_status(home))
             say(f"Workers join with the invite in {home / 'invite'}", "invite", path=str(home / "invite"))
         for checkpoint in paths:
@@ -77,7 +83,7 @@ def open_publisher(
     key: Path | None = None,
     takeover: bool = False,
 ) -> Publisher:
-    # The client's own warnings only: handing over is meant, and the node tells the rest.
+    # The client's own warnings only: submitting is meant, and the node tells the rest.
     logging.getLogger("p2psync").addFilter(lambda record: record.levelno >= logging.ERROR)
     return Publisher(
         path,

@@ -30,9 +30,8 @@ from p2psync.ipc.connection import (
 from p2psync.ipc.lease import Lease
 from p2psync.ipc.requests import Borrow, Loan, Purpose, Suspect
 from p2psync.ipc.status import NodeStatus
-from p2psync.options.checks import unmet_options
+from p2psync.options.checks import listens_on_ports, unmet_options
 from p2psync.options.node_settings import Settings
-from p2psync.protocol.addresses import parse_address
 from p2psync.protocol.invite import Invite
 from p2psync.protocol.records import NOTHING
 from p2psync.store.home.home import Home
@@ -90,7 +89,7 @@ class Session:
         home = self.home
         settings = self._settings
         needs_own_node = not may_attach or settings.trainer.takeover or settings.trainer.key
-        if needs_own_node or not _listens_as_asked(running, settings):
+        if needs_own_node or not listens_on_ports(running.addresses, settings.options):
             raise home.in_use()
         _check_membership(running, settings, home)
         if self._may_restart_node:
@@ -275,8 +274,3 @@ def _check_membership(running: NodeStatus, settings: Settings, home: Home) -> No
         raise InviteError(f"the invite is for another swarm than that of the node in {home}: use another home")
     if running.secret_generation != invite.secret_generation:
         raise InviteError(f"the node in {home} runs with another secret than the invite's: restart it with the newer")
-
-
-def _listens_as_asked(running: NodeStatus, settings: Settings) -> bool:
-    ports = {0, *(parse_address(address).port for address in running.addresses)}
-    return all(parse_address(address).port in ports for address in settings.options.listen or [])
