@@ -2,7 +2,7 @@
 
 import sys
 
-from p2psync.cli.stopping import hold_signals
+from p2psync.cli.signals import hold_signals
 from p2psync.platforms import WINDOWS_ADVICE, is_windows
 
 

@@ -8,8 +8,8 @@ from typing import Annotated
 import typer
 
 import p2psync
-from p2psync.cli.commands import keys, operating, patches, swarm, trying
-from p2psync.cli.stopping import stop_on_signals
+from p2psync.cli.commands import evaluation, keys, operations, patches, swarm
+from p2psync.cli.signals import stop_on_signals
 
 app = typer.Typer(
     help="Send a trainer's new weights to its inference nodes as sparse, signed patches, bit for bit.",
@@ -18,7 +18,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     pretty_exceptions_enable=False,
 )
-for group in (trying, swarm, operating, patches):
+for group in (evaluation, swarm, operations, patches):
     app.add_typer(group.app)
 app.add_typer(keys.app, name="key")
 

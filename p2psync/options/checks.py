@@ -6,9 +6,9 @@ from collections.abc import Collection, Iterable
 from typing import Any, TypeAlias, get_args
 
 from p2psync.errors import Error, NetworkError, UsageError
-from p2psync.options.invite_files import split_addresses
 from p2psync.options.mirror_location import Location as MirrorLocation
 from p2psync.options.node_settings import FLAGS, FaultSettings, LogFormat, LogLevel, NodeOptions
+from p2psync.options.peer_lists import split_addresses
 from p2psync.options.toml_files import Parser, one_of
 from p2psync.protocol.addresses import parse_address, parse_dialable
 from p2psync.protocol.conditions import MAX_NAME_BYTES

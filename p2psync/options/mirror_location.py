@@ -23,12 +23,17 @@ _FIRST_HUB_WITH_BUCKETS = [1, 6]  # not p2psync's own bound, which would shut ou
 
 @dataclass(frozen=True)
 class Location:
+    """A mirror's kind and address. `str` gives the form that is safe to show."""
+
     kind: Literal["folder", "s3", "hf", "http"]
     url: str = field(repr=False)  # or an absolute path
 
     @classmethod
     def parse(cls, given: str | os.PathLike[str]) -> "Location":
-        """Touches neither the disk nor the network: a mirror that hangs must not hold up a start."""
+        """Checks the form, and that its extra is installed.
+
+        Touches neither the disk nor the network: a mirror that hangs must not hold up a start.
+        """
         text = os.fspath(given) if isinstance(given, str | os.PathLike) else ""
         match = _SCHEME.match(text)
         if not text.strip() or not text.isprintable() or (not match and ("://" in text or _MISTYPED.match(text))):
@@ -36,7 +41,8 @@ class Location:
         if match is None:
             return cls("folder", str(Path(os.path.expanduser(text)).absolute()))
         location = cls._parse_url(match[1].lower(), text[match.end() :])
-        if (package := _PACKAGES.get(location.kind)) and importlib.util.find_spec(package) is None:
+        package = _PACKAGES.get(location.kind)
+        if package is not None and importlib.util.find_spec(package) is None:
             raise MissingExtraError(
                 f"this mirror needs {package}: install p2psync's '{location.kind}' extra, "
                 f"as with pip install '.[{location.kind}]' in its folder"
@@ -76,7 +82,7 @@ class Location:
             raise UsageError("a mirror over HTTP is read-only: give the trainer the folder or the bucket behind it")
 
     def without_secrets(self, text: str) -> str:
-        """For a library's message. Of each URL only the host is left, as it may be a signed one."""
+        """Makes a library's message safe to show. Of each URL only the host is left, as it may be a signed one."""
         text = _URL.sub(r"\1\2", text)
         for secret in _secrets_in(urlsplit(self.url)) if self.kind == "http" else []:
             text = text.replace(secret, "...")

@@ -40,3 +40,8 @@ def decode_text(data: bytes) -> str:
             "save the file as UTF-8"
         ) from None
     return re.sub("\r\n?", "\n", text)
+
+
+def without_comments(text: str) -> str:
+    """Drops all from a # to the end of its line, and keeps the lines' numbers."""
+    return "\n".join(line.partition("#")[0] for line in text.splitlines())

@@ -17,7 +17,7 @@ from tempfile import TemporaryDirectory
 import torch
 
 import p2psync
-from p2psync.cli.commands.trying import DEMO_MODEL
+from p2psync.cli.commands.evaluation import DEMO_MODEL
 from p2psync.cli.demo.grpo import ANSWER_TOKENS, Trainer
 from p2psync.cli.demo.policies import TransformersPolicy
 from p2psync.client.checkpoints import locate

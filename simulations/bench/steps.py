@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 
 from p2psync.checkpoint.writer import write_checkpoint
-from p2psync.cli.commands.trying import DEMO_MODEL
+from p2psync.cli.commands.evaluation import DEMO_MODEL
 from p2psync.cli.demo.grpo import Trainer
 from p2psync.cli.demo.policies import TransformersPolicy
 from p2psync.client.checkpoints import locate, open_checkpoint

@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 
 import p2psync
 from p2psync.checkpoint.writer import OutFolder
-from p2psync.cli.handlers import join
+from p2psync.cli.handlers import follow_loop
 from p2psync.cli.ui.output import bar
 from p2psync.client.publishing import flush_and_linger
 from p2psync.ipc import connection
@@ -234,4 +234,4 @@ def test_the_timeout_of_join_holds_when_its_node_is_suspended_during_a_write(nod
     with ExitStack() as stack, bar("Joining") as progress:
         monkeypatch.setattr(folder, "switch_to", lambda *_: stack.enter_context(suspended(session.node_pid)))
         with pytest.raises(p2psync.WaitTimeoutError, match="suspended"):
-            join._follow(session, folder, 2, 0, progress)
+            follow_loop.follow(session, folder, 2, 0, progress)

@@ -5,7 +5,7 @@ import base64
 from blake3 import blake3
 
 from p2psync.errors import InviteError, NetworkError
-from p2psync.options.invite_files import parse_peer_list
+from p2psync.options.peer_lists import parse_peer_list
 from p2psync.protocol.addresses import parse_address, parse_dialable
 from p2psync.protocol.invite import Invite
 

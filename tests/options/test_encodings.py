@@ -4,7 +4,8 @@ import pytest
 
 import p2psync
 from p2psync.cli.watch.markers import why_not_tracked
-from p2psync.options.invite_files import read_invite, read_peer_list
+from p2psync.options.invite_files import read_invite
+from p2psync.options.peer_lists import read_peer_list
 from p2psync.options.toml_files import read_toml
 from p2psync.store.home.home import Home
 from p2psync.store.home.keys import read_key_file, write_trainer_key

@@ -6,7 +6,8 @@ from p2psync import units
 from p2psync.cli.ui.ordering import natural_order
 from p2psync.errors import InviteError, NetworkError, ScenarioError, UsageError
 from p2psync.options.checks import node_options
-from p2psync.options.invite_files import parse_peer_list, read_invite, read_peer_list
+from p2psync.options.invite_files import read_invite
+from p2psync.options.peer_lists import parse_peer_list, read_peer_list
 from p2psync.protocol.addresses import parse_address, parse_dialable
 from p2psync.protocol.invite import Invite
 from p2psync.simulator.loading import load_scenario

@@ -20,7 +20,7 @@ def diff(
     threads: Threads = None,
 ) -> None:
     """Write the patch from one checkpoint to another."""
-    from p2psync.cli.handlers.diff_apply import run_diff
+    from p2psync.cli.handlers.diff import run_diff
 
     run_diff(old, new, output, threads)
 
@@ -33,7 +33,7 @@ def apply(
     threads: Threads = None,
 ) -> None:
     """Write the checkpoint that a patch leads to."""
-    from p2psync.cli.handlers.diff_apply import run_apply
+    from p2psync.cli.handlers.apply import run_apply
 
     run_apply(old, patch, output, threads)
 

@@ -17,7 +17,7 @@ from p2psync.cli.commands.flags import (
 )
 from p2psync.cli.settings.command import Config, SettingsCommand, setting, typed_flags
 from p2psync.cli.settings.node_flags import with_node_flags
-from p2psync.cli.stopping import exit_on_signals
+from p2psync.cli.signals import exit_on_signals
 from p2psync.options.node_settings import NodeOptions
 
 app = typer.Typer()
@@ -32,7 +32,7 @@ Codec = Literal["auto", "small", "fast"]  # as in `codec.choice`, which is too s
 @app.command(cls=SettingsCommand)
 def init(home: HomeOption = DEFAULT_HOME, address: InviteAddress = None, config: Config = None) -> None:
     """Make a swarm, and write its invite to DIR/invite."""
-    from p2psync.cli.handlers.invite import make_swarm
+    from p2psync.cli.handlers.init import make_swarm
 
     make_swarm(home, address or [])
 
@@ -150,6 +150,6 @@ def relay(
     invite: InviteText = None, home: HomeOption = DEFAULT_HOME, *, options: NodeOptions, config: Config = None
 ) -> None:
     """Serve a swarm from disk, for nodes behind NAT to meet."""
-    from p2psync.cli.handlers.join import run_relay
+    from p2psync.cli.handlers.relay import run_relay
 
     run_relay(invite, home, options)

@@ -20,7 +20,7 @@ import p2psync
 from p2psync.cli.demo.digest import model_digest
 from p2psync.cli.demo.grpo import ANSWER_TOKENS
 from p2psync.cli.demo.policies import Policy, ToyPolicy, TransformersPolicy
-from p2psync.cli.stopping import stop_on_signals
+from p2psync.cli.signals import stop_on_signals
 from p2psync.client.local.process import python_running
 from p2psync.client.rollouts.engine_session import EngineSession
 from p2psync.integrations.transformers_checkpoint import write_side_files

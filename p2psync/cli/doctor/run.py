@@ -16,7 +16,8 @@ from p2psync.cli.ui import output
 from p2psync.codec.pool import available_threads
 from p2psync.errors import Error, HomeError
 from p2psync.node.membership import accept_invite
-from p2psync.options.invite_files import read_invite, split_addresses
+from p2psync.options.invite_files import read_invite
+from p2psync.options.peer_lists import split_addresses
 from p2psync.protocol.addresses import Address, parse_dialable
 from p2psync.protocol.invite import Invite
 from p2psync.store.disk.audit import Audit, audit

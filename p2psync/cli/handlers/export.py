@@ -1,4 +1,4 @@
-"""`export`."""
+"""`export`: listing the versions that a home keeps, and writing one as a checkpoint."""
 
 import json
 from pathlib import Path
@@ -20,7 +20,7 @@ def read_version(text: str) -> int | Position:
 
 
 def name_version(seal: Seal) -> str:
-    """After a takeover or a new key, a number alone may not say which is meant."""
+    """Names a version for a message. After a takeover or a new key, a number alone may not say which is meant."""
     notes = [] if seal.step is None else [f"step {seal.step}"]
     if seal.position.term != NOTHING.term:
         notes.append(f"position {position_name(seal.position)}")

@@ -1,4 +1,4 @@
-"""`inspect`."""
+"""`inspect`: checking a patch file, and showing what it changes."""
 
 import json
 from dataclasses import asdict, dataclass
@@ -16,6 +16,8 @@ _MAX_ROWS = 10
 
 @dataclass
 class _TouchedTensor:
+    """How much of one tensor or side file a patch changes. The fields are public, through `--json`."""
+
     name: str
     dtype: str
     shape: tuple[int, ...]

@@ -16,6 +16,7 @@ from p2psync.store.home.keys import ROOT_KEY, TRAINER_KEY, read_credentials, rea
 
 
 def make_trainer_key(path: Path, root_file: Path | None, out: Path | None, wanted: int | None, replaces: bool) -> None:
+    """Writes a key of the `wanted` generation, or of the next. Only with `replaces` may it shut out an earlier one."""
     home = Home(path)
     invite = invite_in(home)
     root_file = root_file or home / ROOT_KEY

@@ -1,4 +1,4 @@
-"""`publish`."""
+"""`publish`: starting a trainer's node or finding one that runs, and giving it checkpoints."""
 
 import logging
 import warnings
@@ -7,7 +7,7 @@ from pathlib import Path
 
 from p2psync.cli.handlers.publish_loop import keep_serving, publish_one
 from p2psync.cli.handlers.running_node import check_same_node, check_signing_key, options_to_submit_with
-from p2psync.cli.stopping import exit_on_signals, until_stopped
+from p2psync.cli.signals import exit_on_signals, until_stopped
 from p2psync.cli.ui.narration import Narrator, announce
 from p2psync.cli.ui.output import say
 from p2psync.cli.watch.watcher import Watcher
@@ -83,6 +83,7 @@ def open_publisher(
     key: Path | None = None,
     takeover: bool = False,
 ) -> Publisher:
+    """Starts a trainer's node in the home, or attaches to the one that runs there."""
     # The client's own warnings only: submitting is meant, and the node tells the rest.
     logging.getLogger("p2psync").addFilter(lambda record: record.levelno >= logging.ERROR)
     return Publisher(

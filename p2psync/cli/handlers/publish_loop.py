@@ -1,4 +1,4 @@
-"""A trainer's node at work from the command line: publishing checkpoints as they come, and narrating."""
+"""What `publish` and `rollback` do while their node runs: narrating, and publishing what `--watch` finds."""
 
 import time
 import warnings
@@ -25,6 +25,7 @@ def publish_one(publisher: Publisher, checkpoint: Path) -> None:
 
 
 def keep_serving(publisher: Publisher, home: Home, watcher: Watcher | None, narrator: Narrator) -> None:
+    """Runs until stopped, or until the node may no longer publish. Other failures of a publish are tried again."""
     serial = -1
     retry_at = 0.0
     backoff = Backoff(_FIRST_RETRY_SECONDS, _LAST_RETRY_SECONDS)
@@ -49,7 +50,8 @@ def keep_serving(publisher: Publisher, home: Home, watcher: Watcher | None, narr
 
 
 def _publish_next(publisher: Publisher, watcher: Watcher, version: int) -> None:
-    if (checkpoint := watcher.next_ready(version)) is None:
+    checkpoint = watcher.next_ready(version)
+    if checkpoint is None:
         return
     try:
         publish_one(publisher, checkpoint)

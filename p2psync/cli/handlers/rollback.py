@@ -1,4 +1,4 @@
-"""`rollback`."""
+"""`rollback`: publishing a kept version as the next one."""
 
 from collections.abc import Collection
 from pathlib import Path
@@ -7,7 +7,7 @@ from p2psync.cli.handlers.export import name_version, read_version
 from p2psync.cli.handlers.publish import open_publisher
 from p2psync.cli.handlers.publish_loop import keep_serving
 from p2psync.cli.handlers.running_node import check_same_node, options_to_submit_with
-from p2psync.cli.stopping import until_stopped
+from p2psync.cli.signals import until_stopped
 from p2psync.cli.ui.narration import Narrator, announce
 from p2psync.cli.ui.output import bar, say
 from p2psync.errors import HomeError

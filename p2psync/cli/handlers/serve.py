@@ -1,11 +1,11 @@
-"""`serve`."""
+"""`serve`: running a worker's node, and an engine that is kept at its version."""
 
 from collections.abc import Callable
 from contextlib import ExitStack, closing
 from pathlib import Path
 
-from p2psync.cli.handlers.join import invite_for
-from p2psync.cli.stopping import until_stopped
+from p2psync.cli.handlers.follow_loop import invite_for
+from p2psync.cli.signals import until_stopped
 from p2psync.cli.ui.narration import Narrator, announce
 from p2psync.cli.ui.output import say
 from p2psync.client.local.start_worker import join
@@ -29,13 +29,14 @@ def run_serve(
     with until_stopped(), ExitStack() as clients, closing(supervisor):
         text = invite_for(invite, home).encode()
         session = clients.enter_context(closing(join(text, home, options, base, may_attach=False, has_engine=True)))
-        site = ServeContext(session, clients.enter_context(Subscriber(text, home)), base, rollouts, say)
+        subscriber = clients.enter_context(Subscriber(text, home))
+        context = ServeContext(session, subscriber, base, rollouts, say)
         announce(session.status())
-        supervisor.run(site, Narrator().tell_connection)
+        supervisor.run(context, Narrator().tell_connection)
 
 
 def split_words(words: list[str], argv: list[str]) -> tuple[str | None, list[str]]:
-    """The invite and the engine's command. The parser drops the `--` between them, and the invite may be left out."""
+    """Returns the invite, if any, and the engine's command. The parser has dropped the `--` between them."""
     command = argv[argv.index("--") + 1 :] if "--" in argv else []
     before = words[: len(words) - len(command)]
     if len(before) > 1:

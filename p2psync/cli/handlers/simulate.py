@@ -1,4 +1,4 @@
-"""`simulate`."""
+"""`simulate`: running a scenario, and showing its times as tables or JSON."""
 
 import json
 from pathlib import Path
@@ -19,7 +19,7 @@ from p2psync.units import parse_named
 _NAMES_SHOWN = 8
 
 
-class Flag(NamedTuple):
+class ScenarioFlag(NamedTuple):
     """A flag that stands for a scenario's key."""
 
     name: str
@@ -35,7 +35,7 @@ def list_scenarios() -> None:
 
 
 def run_simulate(
-    name: str | None, flags: list[Flag], with_others: bool, is_live: bool, as_json: bool, picture: Path | None
+    name: str | None, flags: list[ScenarioFlag], with_others: bool, is_live: bool, as_json: bool, picture: Path | None
 ) -> None:
     scenario = load_scenario(name or ("small" if is_live else None), _overrides(flags))
     if picture is not None:
@@ -48,7 +48,9 @@ def run_simulate(
         else:
             run = simulate
         result = run(scenario, progress.set_done)
-    schemes = compare(scenario, result)[: None if with_others else 1]
+    schemes = compare(scenario, result)
+    if not with_others:
+        schemes = schemes[:1]
     if as_json:
         print(json.dumps(_as_json(scenario, result, schemes), allow_nan=False), flush=True)
     else:
@@ -58,11 +60,11 @@ def run_simulate(
 
         plot(picture, _heading(scenario), schemes or [Scheme("newcomers", "newcomers", scenario.model, result.worst)])
     if result.left:
-        _explain(result)
+        _explain_stragglers(result)
         raise NotConvergedError(f"{len(result.left)} of the nodes did not get the last version")
 
 
-def _overrides(flags: list[Flag]) -> dict[str, Any]:
+def _overrides(flags: list[ScenarioFlag]) -> dict[str, Any]:
     parsers = RUN_KEYS | LINK_KEYS
     return {
         key: parse_named(parsers[key], f"{value} {unit}" if unit else value, name)
@@ -77,7 +79,8 @@ def _heading(scenario: Scenario) -> str:
     links = {group.uplink for group in (scenario.source, *scenario.groups)}
     uplinks = " to ".join(dict.fromkeys(f"{8 * rate / 1e6:,g}" for rate in (min(links), max(links))))
     losses = {group.loss for group in (scenario.source, *scenario.groups)}
-    loss = f", and {'up to ' * (len(losses) > 1)}{100 * max(losses):g}% loss" if max(losses) else ""
+    up_to = "up to " if len(losses) > 1 else ""
+    loss = f", and {up_to}{100 * max(losses):g}% loss" if max(losses) else ""
     return f"{scenario.name}: {patches} of {size(scenario.patch)} to {nodes}, with uplinks of {uplinks} Mbit/s{loss}"
 
 
@@ -100,7 +103,8 @@ def _show(scenario: Scenario, result: Result, schemes: list[Scheme]) -> None:
         for number, spread in enumerate(result.patches, 1 + scenario.warm_up)
         if spread.nodes
     ]
-    named += [("newcomers", result.newcomers)] if result.newcomers else []
+    if result.newcomers:
+        named.append(("newcomers", result.newcomers))
     rows = [[name, f"{len(it.seconds)} of {it.nodes}", *_times(it)] for name, it in named]
     say("")
     output.show(output.table_of(["time to", "nodes", "half", "99%", "all", "bound", "ratio"], rows))
@@ -111,10 +115,13 @@ def _show(scenario: Scenario, result: Result, schemes: list[Scheme]) -> None:
     say(f"Wasted on duplicates and control: {size(result.wasted_bytes)}, {share:.1%} of the bytes received")
     if not schemes:
         say("No patch was timed, since no node held a version when one came.")
-    if len(schemes) < (2 if scenario.step is None else 1):
-        return
+    elif len(schemes) > 1 or scenario.step is not None:
+        _show_schemes(schemes, scenario.step)
+
+
+def _show_schemes(schemes: list[Scheme], step: float | None) -> None:
+    """Prints what each way of spreading the weights costs, and with a `step`, what that does to a training run."""
     headings = ["scheme", "each node gets", "all nodes"]
-    step = scenario.step
     rows = [[scheme.name, size(scheme.size), _seconds(scheme.spread.to_share(1))] for scheme in schemes]
     if step is not None:
         headings += ["staleness", "time waiting"]
@@ -132,7 +139,7 @@ def _show(scenario: Scenario, result: Result, schemes: list[Scheme]) -> None:
         say("Time waiting: the share of the run, if the trainer waits for every node after each step.")
 
 
-def _explain(result: Result) -> None:
+def _explain_stragglers(result: Result) -> None:
     for reason in dict.fromkeys(result.left.values()):
         names = [name for name, why in result.left.items() if why == reason]
         more = f" and {len(names) - _NAMES_SHOWN} more" if len(names) > _NAMES_SHOWN else ""

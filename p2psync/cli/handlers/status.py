@@ -1,4 +1,4 @@
-"""`status`."""
+"""`status`: asking the node in a home, once or each second. `cli.ui.status_page` has the layout."""
 
 import shlex
 import time
@@ -9,7 +9,7 @@ import msgspec
 from rich.live import Live
 from rich.text import Text
 
-from p2psync.cli.stopping import until_stopped
+from p2psync.cli.signals import until_stopped
 from p2psync.cli.ui import output
 from p2psync.cli.ui.status_page import page_of
 from p2psync.errors import NodeError
@@ -53,7 +53,7 @@ def _ask(home: Home) -> NodeStatus:
 
 
 def _watch(home: Home, first: NodeStatus) -> Iterator[NodeStatus | NodeError]:
-    """An error comes once, however long the node is away."""
+    """Yields a status each second. An error comes once, however long the node is away."""
     yield first
     is_away = False
     while True:
@@ -72,7 +72,8 @@ def _print(status: NodeStatus, as_json: bool, lists_all: bool) -> None:
     if as_json:
         output.say(json_line(msgspec.to_builtins(status)))
         return
-    # The shell's prompt needs room as well.
-    width, height = (console.width, console.height - 2) if console.is_terminal else (None, _LINES_IN_A_PIPE)
+    # The shell's prompt needs two lines.
+    width = console.width if console.is_terminal else None
+    height = console.height - 2 if console.is_terminal else _LINES_IN_A_PIPE
     for line in page_of(status, width, None if lists_all else height):
         output.say(line)

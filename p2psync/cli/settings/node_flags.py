@@ -40,7 +40,7 @@ def with_node_flags(command: Command) -> Command:
 
 def all_peers(peer: list[str] | None, file: Path | None) -> list[str]:
     """The addresses of `--peer` and of the file that `--peers` names."""
-    from p2psync.options.invite_files import read_peer_list
+    from p2psync.options.peer_lists import read_peer_list
 
     addresses = [address for address in peer or [] if address != NONE]
     if file is not None and str(file) != NONE:

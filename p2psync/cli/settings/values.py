@@ -7,8 +7,8 @@ from typing import Any, get_args
 from p2psync.codec.choice import CodecSetting
 from p2psync.errors import Error, UsageError
 from p2psync.options.checks import PARSERS
-from p2psync.options.invite_files import split_addresses
 from p2psync.options.node_settings import FLAGS, NONE
+from p2psync.options.peer_lists import split_addresses
 from p2psync.options.toml_files import Parser, flag, of_type, one_of, text, whole
 
 _SECRETS = ("invite", "api_key", "mirror")

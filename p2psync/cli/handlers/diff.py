@@ -1,13 +1,12 @@
-"""`diff` and `apply`."""
+"""`diff`: writing the patch file from one checkpoint to another."""
 
 from pathlib import Path
 
-from p2psync.checkpoint.writer import writing_checkpoint
-from p2psync.cli.ui.output import bar, complain, say, size
+from p2psync.cli.ui.output import bar, say, size
 from p2psync.client.checkpoints import open_checkpoint
-from p2psync.codec.patchfile import MAGIC, PatchReader, write_patch
+from p2psync.codec.patchfile import MAGIC, write_patch
 from p2psync.codec.pool import available_threads
-from p2psync.errors import CheckpointError, FormatError
+from p2psync.errors import CheckpointError
 from p2psync.system.files import replacing
 
 
@@ -23,22 +22,6 @@ def run_diff(old: str, new: str, output: Path, threads: int | None) -> None:
     except OSError as error:
         raise CheckpointError(f"{output} cannot be written: {error.strerror}") from error
     say(f"Wrote {output}: {size(output.stat().st_size)}, for {size(after.table.size)} of weights")
-
-
-def run_apply(old: str, patch: Path, output: Path, threads: int | None) -> None:
-    before = open_checkpoint(old)
-    with patch.open("rb") as file:
-        try:
-            reader = PatchReader(file)
-        except FormatError as error:
-            raise FormatError(f"{patch}: {error}") from error
-        table = reader.table_made_from(before)
-        with writing_checkpoint(output, table) as sink, bar("Applying", table.size) as progress:
-            for index, _ in reader.replay(before, threads or available_threads(), sink):
-                progress.advance(table.segments[index].size)
-    if reader.table.files and not (output.is_dir() and table.files):
-        complain("the side files, such as the config, were left out: they need a folder as both OLD and NEW")
-    say(f"Wrote {output}, and verified it against the patch")
 
 
 def _is_patch_or_empty(path: Path) -> bool:

@@ -16,13 +16,15 @@ _held: list[int] = []
 
 
 class Stopped(SystemExit):
+    """Raised in the main thread by a signal, with the exit status that a shell gives that signal."""
+
     def __init__(self, number: int) -> None:
         super().__init__(128 + number)
         self.number = number
 
 
 def hold_signals() -> None:
-    """Until the command is known, and with it the exit status. A second signal does not wait."""
+    """Defers a signal until the command is known, and with it the exit status. A second signal does not wait."""
 
     def hold(number: int) -> None:
         if _held:
@@ -33,12 +35,15 @@ def hold_signals() -> None:
 
 
 def exit_on_signals(is_success: bool = True) -> None:
-    """While there is nothing to close. An exception might land in the import of torch, which then aborts."""
+    """Makes a signal end the process at once, for the time in which there is nothing to close.
+
+    An exception might land in the import of torch, which then aborts.
+    """
     _handle_with(lambda number: os._exit(0 if is_success else 128 + number))
 
 
 def stop_on_signals() -> None:
-    """They unwind the stack like an error, so that every node is closed on the way out."""
+    """Makes a signal unwind the stack like an error, so that every node is closed on the way out."""
 
     def stop(number: int) -> None:
         raise Stopped(number)
@@ -56,7 +61,7 @@ def stop_on_signals() -> None:
 
 @contextmanager
 def until_stopped(is_success: bool = True) -> Iterator[None]:
-    """For all of a command's work. If that has no end of its own, being told to stop is success."""
+    """Wraps all of a command's work. `is_success` is for work with no end of its own: a signal then gives status 0."""
     try:
         stop_on_signals()
         yield

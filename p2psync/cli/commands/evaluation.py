@@ -62,20 +62,20 @@ def simulate(
     list_: Annotated[bool, typer.Option("--list", help="List the scenarios that are shipped.")] = False,
 ) -> None:
     """See how fast a patch would spread on a network. Flags override the scenario."""
-    from p2psync.cli.handlers.simulate import Flag, list_scenarios, run_simulate
+    from p2psync.cli.handlers.simulate import ScenarioFlag, list_scenarios, run_simulate
 
     if list_:
         list_scenarios()
         return
     flags = [
-        Flag("--nodes", "nodes", nodes),
-        Flag("--patch-mb", "patch", patch_mb, "MB"),
-        Flag("--model-gb", "model", model_gb, "GB"),
-        Flag("--uplink-mbit", "uplink", uplink_mbit, "Mbit/s"),
-        Flag("--downlink-mbit", "downlink", downlink_mbit, "Mbit/s"),
-        Flag("--rtt-ms", "rtt", rtt_ms, "ms"),
-        Flag("--loss", "loss", loss),
-        Flag("--step-s", "step", step_s, "s"),
-        Flag("--seed", "seed", seed),
+        ScenarioFlag("--nodes", "nodes", nodes),
+        ScenarioFlag("--patch-mb", "patch", patch_mb, "MB"),
+        ScenarioFlag("--model-gb", "model", model_gb, "GB"),
+        ScenarioFlag("--uplink-mbit", "uplink", uplink_mbit, "Mbit/s"),
+        ScenarioFlag("--downlink-mbit", "downlink", downlink_mbit, "Mbit/s"),
+        ScenarioFlag("--rtt-ms", "rtt", rtt_ms, "ms"),
+        ScenarioFlag("--loss", "loss", loss),
+        ScenarioFlag("--step-s", "step", step_s, "s"),
+        ScenarioFlag("--seed", "seed", seed),
     ]
     run_simulate(scenario, flags, compare, live, json, plot)

@@ -1,0 +1,23 @@
+"""`relay`: running a node that keeps the weights on disk alone."""
+
+from contextlib import closing
+from pathlib import Path
+
+from p2psync.cli.handlers.follow_loop import follow, invite_for
+from p2psync.cli.signals import exit_on_signals, until_stopped
+from p2psync.cli.ui.narration import announce
+from p2psync.cli.ui.output import bar
+from p2psync.client.local.start_worker import join
+from p2psync.errors import UsageError
+from p2psync.options.node_settings import NodeOptions
+
+
+def run_relay(invite: str | None, home: Path, options: NodeOptions) -> None:
+    exit_on_signals()
+    decoded = invite_for(invite, home)
+    if options.listen == []:
+        raise UsageError("a relay is there to be dialled, so it cannot run with --listen none")
+    with until_stopped(), closing(join(decoded.encode(), home, options, may_attach=False, is_relay=True)) as session:
+        announce(session.status())
+        with bar("Relaying") as progress:
+            follow(session, None, None, None, progress)
