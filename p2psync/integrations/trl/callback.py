@@ -10,7 +10,7 @@ import torch
 from transformers import TrainerCallback
 from transformers.trainer_callback import CallbackHandler
 
-from p2psync.client.publisher import Publisher
+from p2psync.client.publisher import Publisher, skipping_unchanged
 from p2psync.errors import UsageError, WaitTimeoutError
 from p2psync.integrations.transformers_checkpoint import with_side_files
 from p2psync.integrations.trl.tokenizer_files import TokenizerFiles
@@ -97,11 +97,11 @@ class PublishCallback(TrainerCallback):  # type: ignore[misc]
         A step that has been published gets another version only if some bit differs, or with `always`. It must be
         compared: the swarm may have been rolled back, and weights can be loaded or written without a step.
         """
-        self.publisher._skips_unchanged = step == self._step and not always
-        try:
+        if step == self._step and not always:
+            with skipping_unchanged(self.publisher):
+                self._publish(model, tokenizer, step)
+        else:
             self._publish(model, tokenizer, step)
-        finally:
-            self.publisher._skips_unchanged = False
 
     def _publish(self, model: Any, tokenizer: Any, step: int) -> None:
         has_adapter = is_adapted(model) or getattr(unwrapped(model), "peft_config", None)
