@@ -1,11 +1,7 @@
-"""What a writer keeps, which way a reader takes, and when it stops waiting for peers."""
-
-from random import Random
+"""What a mirror's writer keeps, and which way a reader takes."""
 
 import pytest
-from msgspec.structs import replace
 
-from p2psync.protocol.addresses import address_at
 from p2psync.protocol.invite import Invite
 from p2psync.protocol.mirror.object_bodies import Index, IndexItem
 from p2psync.protocol.mirror.object_names import name_of
@@ -18,29 +14,11 @@ from p2psync.protocol.mirror.reader_plan import (
     next_step,
 )
 from p2psync.protocol.mirror.writer_plan import PATCHES_PER_SNAPSHOT, MirrorChain
-from p2psync.protocol.records import NOTHING, Header, Position, Seal, sign, swarm_id
-from p2psync.swarm import actions, events
-from p2psync.swarm.config import SwarmConfig
-from p2psync.swarm.swarm import Swarm
-from tests.support.lab import ROOT, ROOT_KEY
+from p2psync.protocol.records import Position
+from tests.protocol.mirror.seals import SNAPSHOT_BYTES, chain, sealed
+from tests.support.lab import ROOT
 
 INVITE = Invite(ROOT, bytes(32), 1)
-SNAPSHOT_BYTES = 1000
-
-
-def sealed(parent, size=100, epoch=0, step=None):
-    ancestry = (NOTHING, b"") if parent is None else (parent.position, parent.root)
-    position = Position(0, epoch, ancestry[0].version + 1)
-    header = Header(swarm_id(ROOT), position.version.to_bytes(16), position, *ancestry, SNAPSHOT_BYTES)
-    return sign(Seal(b"", header, bytes(32), 1, size, 0, 0, step, parent.digest if parent else b""), ROOT_KEY)
-
-
-def chain(count, size=100):
-    """By version."""
-    seals = [None]
-    for _ in range(count):
-        seals.append(sealed(seals[-1], size))
-    return seals
 
 
 def snapshot(seal):
@@ -126,37 +104,3 @@ def test_a_base_model_goes_by_the_first_snapshot_while_that_is_cheaper():
     index = Index((snapshot(V[1]), snapshot(V[5])), patches(V[2:7]))
     costs = {V[1].digest: 0, V[5].digest: SNAPSHOT_BYTES}
     assert next_step(index, ReaderState(), costs, ()) == StartFrom(snapshot(V[1]), V[6].position)
-
-
-@pytest.fixture
-def swarm():
-    return Swarm(SwarmConfig(ROOT, ROOT_KEY, 0), Random(0), 0.0)
-
-
-@pytest.mark.parametrize(("bytes_per_second", "turns_to_the_mirror"), [(0, True), (1000, True), (5_000_000, False)])
-def test_peers_get_their_chance_and_a_trickle_does_not_count(swarm, bytes_per_second, turns_to_the_mirror):
-    head = replace(V[1], header=replace(V[1].header, model_bytes=10**9))
-
-    def is_due(now):
-        return actions.FetchFromMirror(actions.MirrorVerdict.FETCH) in swarm.handle(events.MirrorOffered(head), now)
-
-    assert is_due(0.0)
-    dialling = Swarm(SwarmConfig(ROOT, ROOT_KEY, 0, given_peers=[address_at("peer", 1)]), Random(0), 0.0)
-    assert dialling.handle(events.MirrorOffered(head), 0.0) == [actions.FetchFromMirror(actions.MirrorVerdict.WAIT)]
-    swarm.handle(events.Connected("peer", "127.0.0.1", None), 0.0)
-    answers = []
-    for second in range(1, 20):
-        swarm._state.counters.useful_bytes += bytes_per_second
-        answers.append(is_due(second))
-    assert not answers[0] and set(answers[5:]) == {turns_to_the_mirror}
-
-
-@pytest.mark.parametrize(
-    ("news", "is_taken"), [((), True), ([sealed(V[1], step=1)], False), ([sealed(V[1], epoch=1)], False)]
-)
-def test_a_mirrors_snapshot_does_not_count_past_a_fork_or_a_takeover(swarm, news, is_taken):
-    swarm.handle(events.StoreState(held=V[1].position, tip=V[1]), 0.0)
-    for seal in [*V[2:4], *news]:
-        swarm.handle(events.Mirrored((seal,)), 0.0)
-    done = swarm.handle(events.MirroredSnapshot(V[3], b"manifest", V[3].position), 0.0)
-    assert (actions.Assemble(V[3], V[3].position, b"manifest") in done) == is_taken
