@@ -11,7 +11,7 @@ from p2psync.simulator.scenario import Behaviour
 from p2psync.simulator.versions import Versions
 from p2psync.swarm.swarm import Swarm
 
-MISCHIEF_SECONDS = 0.25
+UNPROMPTED_SECONDS = 0.25
 
 _FALSE_HEAD = Position(0, 0, 1 << 40)
 _FALSE_UPLINK = 1 << 50
@@ -19,20 +19,23 @@ _GREEDY_CHUNKS = 16
 _FLOOD_ROUNDS = 4
 
 
-class Mischief:
+class Misbehaviour:
+    """Changes the messages that one faulty node sends, and makes up more. Its `SimulatedNode` calls it."""
+
     def __init__(self, behaviour: Behaviour, swarm: Swarm, versions: Versions) -> None:
         self._behaviour = behaviour
         self._swarm = swarm
         self._versions = versions
         self._made_up = count()
         self.serves_pieces = behaviour not in ("lying", "silent", "boasting")
-        self.is_restless = behaviour in ("boasting", "greedy", "flooding")
+        self.sends_unprompted = behaviour in ("boasting", "greedy", "flooding")
 
     def distort(self, batch: list[Message]) -> list[Message]:
+        """Returns what is sent in place of the messages that the honest core wants to send."""
         return [distorted for message in batch if (distorted := self._distort(message)) is not None]
 
     def unprompted(self) -> list[Message]:
-        """For each neighbour, every `MISCHIEF_SECONDS`."""
+        """Makes the messages that each neighbour gets, every `UNPROMPTED_SECONDS`."""
         attempt = self._versions.newest.attempt
         patch = self._versions.patches.get(attempt)
         chunks = [] if patch is None else list(range(patch.parts[-1].chunks.stop))
@@ -45,7 +48,7 @@ class Mischief:
                 messages.Widen(MAX_ITEMS),
                 messages.Get(attempt, chunks[:1] * MAX_ITEMS, MAX_CHUNKS),
             ]
-            return [messages.Peers([], [self._false_lead() for _ in range(16)]), *requests * _FLOOD_ROUNDS]
+            return [messages.Peers([], [self._false_peer() for _ in range(16)]), *requests * _FLOOD_ROUNDS]
         if not chunks:
             return []
         if self._behaviour == "boasting":
@@ -67,6 +70,6 @@ class Mischief:
                 return replace(get, lacking=MAX_CHUNKS, holders=1)
         return message
 
-    def _false_lead(self) -> messages.PeerRecord:
+    def _false_peer(self) -> messages.PeerRecord:
         name = f"nobody-{self._swarm.peer_id[-8:]}-{next(self._made_up)}"
         return messages.PeerRecord(name, [f"/dns/{name}/tcp/{port}" for port in (1, 2)], 0, _FALSE_UPLINK)

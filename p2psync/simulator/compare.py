@@ -20,33 +20,36 @@ _FAN_OUTS = (2, 3, 4, 8)
 
 @dataclass(frozen=True)
 class Scheme:
+    """One way to send a version, and when each node would have it."""
+
     id: str  # for programs, since the name's words may change
     name: str
     size: int  # that each node receives for a version
     spread: Spread
 
     def staleness(self, step: float) -> float | None:
-        """In steps: how far behind the last node is when it switches, if the trainer never waits."""
+        """How many steps behind the last node is when it switches, if the trainer never waits."""
         last = self.spread.to_share(1)
         return None if last is None else last / step
 
     def waiting_share(self, step: float) -> float | None:
-        """Of a run's time, if the trainer waits for every node after each step."""
+        """The share of a run's time that the trainer waits, if it waits for every node after each step."""
         last = self.spread.to_share(1)
         return None if last is None else last / (last + step)
 
 
 def compare(scenario: Scenario, result: Result) -> list[Scheme]:
-    """Like the others, p2psync is taken with no backlog: by its worst patch that did not wait for an earlier one."""
+    """Lists p2psync's result, and then the other schemes on the same links.
+
+    Like the others, p2psync is taken with no backlog: by its worst patch that did not wait for an earlier one.
+    """
     patches = [spread for spread in result.patches if spread.nodes]
     if not patches:
         return []
-    backlog_from = next(
-        (at for at, it in enumerate(patches) if (it.to_share(1) or math.inf) > (scenario.step or 0)), None
-    )
-    ours = replace(result, patches=patches[: None if backlog_from is None else backlog_from + 1]).worst
+    ours = replace(result, patches=_before_backlog(patches, scenario.step or 0)).worst
     timed = [it for it in scenario.groups if it.behaviour == "honest" and it.vanishes is None]
-    receivers = [group for group in [it for it in timed if it.joins is None] or timed for _ in range(group.count)]
+    from_the_start = [group for group in timed if group.joins is None]
+    receivers = [group for group in from_the_start or timed for _ in range(group.count)]
     trees = {fan_out: _tree(scenario, receivers, fan_out) for fan_out in _FAN_OUTS}
     fan_out = min(trees, key=lambda fan_out: trees[fan_out][-1])
 
@@ -63,8 +66,19 @@ def compare(scenario: Scenario, result: Result) -> list[Scheme]:
     ]
 
 
+def _before_backlog(patches: list[Spread], step: float) -> list[Spread]:
+    """The patches up to the first that was still on its way when the next was published."""
+    for count, spread in enumerate(patches, 1):
+        if (spread.to_share(1) or math.inf) > step:
+            return patches[:count]
+    return patches
+
+
 def _one_server(scenario: Scenario, receivers: list[Group], size: int) -> list[float]:
-    """The uplink is shared evenly, and what a slow downlink cannot take goes to the others."""
+    """Works out the seconds to each receiver, from the source alone.
+
+    The uplink is shared evenly, and what a slow downlink cannot take goes to the others.
+    """
     source = scenario.source
     waiting = sorted(receivers, key=lambda group: group.download)
     left = [size * _WIRE_BYTES_PER_BYTE] * len(waiting)
@@ -78,7 +92,7 @@ def _one_server(scenario: Scenario, receivers: list[Group], size: int) -> list[f
             spare -= rates[-1]
         passed = left[-1] / rates[-1]
         left = [bytes_left - rate * passed for bytes_left, rate in zip(left, rates, strict=True)]
-        now = now + passed
+        now += passed
         while left and left[-1] < 1:
             left.pop()
             seconds.append(now + scenario.rtt_between(source, waiting.pop()) / 2)
@@ -86,7 +100,10 @@ def _one_server(scenario: Scenario, receivers: list[Group], size: int) -> list[f
 
 
 def _tree(scenario: Scenario, receivers: list[Group], fan_out: int) -> list[float]:
-    """The fastest nodes that can be dialled are nearest the root, and each passes a chunk on as soon as it has it."""
+    """Works out the seconds to each receiver, down a tree of relays.
+
+    The fastest nodes that can be dialled are nearest the root, and each passes a chunk on as soon as it has it.
+    """
     size = scenario.patch * _WIRE_BYTES_PER_BYTE
     chunk = min(chunk_size_for(scenario.patch), scenario.patch)
     order = sorted(receivers, key=lambda group: (group.nat, -group.upload))

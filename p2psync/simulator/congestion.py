@@ -12,6 +12,8 @@ _RENO_GAIN = 3 * (1 - _BETA) / (1 + _BETA)
 
 
 class Cubic:
+    """The congestion window of one `Pipe`, which tells it of each acknowledgement, loss and pause."""
+
     __slots__ = ("_cut_at", "_peak", "_reno", "_threshold", "window")
 
     def __init__(self) -> None:
@@ -31,15 +33,17 @@ class Cubic:
         self.window = min(max(self.window, min(max(cubic, self._reno), self.window + acked / 2)), _MAX_WINDOW)
 
     def cut(self, sent_at: float, now: float, is_timeout: bool) -> None:
-        """Once for all the losses of one window."""
+        """Shrinks the window after a loss, but only once for all the losses of one window."""
         if sent_at > self._cut_at:
             self._peak = self.window
             self._cut_at = now
-            self._reno = self.window = self._threshold = max(self.window * _BETA, 2 * MSS)
+            self.window = max(self.window * _BETA, 2 * MSS)
+            self._threshold = self.window
+            self._reno = self.window
         if is_timeout:
             self.window = MSS
 
-    def rest(self, timeouts: int, seconds: float) -> None:
+    def decay(self, timeouts: int, seconds: float) -> None:
         """An idle connection's window halves with each retransmission timeout (RFC 2861)."""
         self._threshold = max(self._threshold, self.window * 0.75)
         self.window = max(self.window / 2 ** min(timeouts, 20), min(self.window, _FIRST_WINDOW))

@@ -23,35 +23,40 @@ _MIN_BURST = 32 << 10
 
 
 @dataclass(slots=True)
-class Line:
+class LinkQueue:
     """A first-in, first-out queue in front of a link."""
 
     rate: float  # bytes a second
     free_at: float = 0.0
 
     def carry(self, size: float, now: float) -> float:
-        """When the last byte is through."""
+        """Queues `size` bytes, and returns when the last of them is through."""
         self.free_at = (self.free_at if self.free_at > now else now) + size / self.rate
         return self.free_at
 
 
 @dataclass(slots=True)
-class Access:
-    up: Line
-    down: Line
+class HostLinks:
+    """A host's uplink and downlink, which all its connections share."""
+
+    up: LinkQueue
+    down: LinkQueue
     buffer: float  # seconds of queue, past which a link drops packets
     is_gone: bool = False
     cut: tuple[float, float] = (math.inf, math.inf)  # from when to when it only reaches hosts with the same cut
     delivered_from: int = 0  # bytes of whole messages, counted apart from the queues to audit them
     delivered_to: int = 0
 
-    def cut_off_until(self, other: "Access", now: float) -> float | None:
+    def cut_off_until(self, other: "HostLinks", now: float) -> float | None:
+        """When the two hosts will reach each other again. None if they do now."""
         if self.cut == other.cut:
             return None
         return max((end for start, end in (self.cut, other.cut) if start <= now < end), default=None)
 
 
 class Route(NamedTuple):
+    """The path between two hosts."""
+
     rtt: float
     jitter: float
     loss: float
@@ -60,6 +65,8 @@ class Route(NamedTuple):
 
 @dataclass(slots=True)
 class _Bulk:
+    """A chunk or segment that waits for the congestion window."""
+
     size: int
     unsent: int
     payload: Any
@@ -67,14 +74,17 @@ class _Bulk:
 
 
 class Pipe:
-    """`deliver` gets each payload, in the order in which its last byte was sent."""
+    """One direction of a TCP connection. It owns the congestion window and the data that waits for it.
+
+    A `ConnectionEnd` writes to it. `deliver` gets each payload, in the order in which its last byte was sent.
+    """
 
     def __init__(
         self,
         clock: Clock,
         random: Random,
-        sender: Access,
-        receiver: Access,
+        sender: HostLinks,
+        receiver: HostLinks,
         route: Route,
         deliver: Callable[[Any], None],
     ) -> None:
@@ -99,19 +109,20 @@ class Pipe:
         self._is_waking = False
 
     def send_urgent(self, size: int, payload: Any) -> None:
-        """It overtakes bulk data that is waiting for the window, but must wait for the window too."""
+        """Sends a control message. It overtakes waiting bulk data, but must wait for the window too."""
         if self._bulk:
             self._urgent.append((size, payload))
         else:
             self._transmit(size, size, payload, is_bulk=False)
 
     def send_bulk(self, size: int, payload: Any, on_left: Callable[[], None] | None = None) -> None:
+        """Queues data behind the window. `on_left` is called once its last byte has been sent."""
         now = self._clock.now
         if not self._bulk:
             self._take_acks()
             idle = now - self._sent_at
             if not self._in_flight and idle > self._timeout and self._route.slow_start_after_idle:
-                self._cubic.rest(int(idle / self._timeout), idle)
+                self._cubic.decay(int(idle / self._timeout), idle)
                 self._most_in_flight = 0
         self._bulk.append(_Bulk(size, size, payload, on_left))
         self._pump()
@@ -126,16 +137,17 @@ class Pipe:
         window = int(self._cubic.window)
         while self._bulk:
             item = self._bulk[0]
-            room = window - self._in_flight
-            if room > 0:
+            free = window - self._in_flight
+            if free > 0:
                 self._flush_urgent()
             size = min(item.unsent, self._burst)
-            if room < size:
-                if room < window // 3:
+            if free < size:
+                if free < window // 3:
                     break  # or the window would crumble into ever more, ever smaller bursts
-                size = room // MSS * MSS or room
+                size = free // MSS * MSS or free
             item.unsent -= size
-            self._in_flight, self._sent_at = self._in_flight + size, self._clock.now
+            self._in_flight += size
+            self._sent_at = self._clock.now
             self._most_in_flight = max(self._most_in_flight, self._in_flight)
             self._transmit(size, item.size, None if item.unsent else item.payload, is_bulk=True)
             if not item.unsent:
@@ -173,6 +185,7 @@ class Pipe:
             self._in_flight -= size
 
     def _transmit(self, size: int, whole_size: int, payload: Any, is_bulk: bool) -> None:
+        """Puts one burst on the sender's uplink. Only a message's last burst carries its payload."""
         now = self._clock.now
         route = self._route
         up = self._sender.up
@@ -188,20 +201,25 @@ class Pipe:
         arrival = up.carry(wire, now) + self._one_way
         if route.jitter:
             arrival += self._random.random() * route.jitter
-        self._arrives_at = arrival = arrival if arrival > self._arrives_at else self._arrives_at
+        if arrival > self._arrives_at:  # jitter does not reorder a connection
+            self._arrives_at = arrival
         acked = size if is_bulk else 0
-        self._clock.at(arrival, self._arrive, wire, first_bit, acked, now, losses, whole_size, payload)
+        self._clock.at(self._arrives_at, self._arrive, wire, first_bit, acked, now, losses, whole_size, payload)
 
     def _count_lost(self, packets: int) -> int:
         if self._route.loss >= 1:
             return packets
         lost = 0
         per_packet = math.log1p(-self._route.loss)
-        while (packets := packets - 1 - int(math.log1p(-self._random.random()) / per_packet)) >= 0:
+        while True:
+            delivered = int(math.log1p(-self._random.random()) / per_packet)  # in a row, before the next loss
+            packets -= delivered + 1
+            if packets < 0:
+                return lost
             lost += 1
-        return lost
 
     def _recovery(self, lost: int, is_bulk: bool) -> int:
+        """Rates a loss as `_transmit` counts them. Packets that are sent again may be lost again."""
         if not lost:
             return 0
         losses = 1 if is_bulk and self._in_flight > (lost + 1) * MSS else 2
@@ -212,6 +230,7 @@ class Pipe:
     def _arrive(
         self, wire: int, first_bit: float, acked: int, sent_at: float, losses: int, whole_size: int, payload: Any
     ) -> None:
+        """Passes one burst through the receiver's downlink, and plans its acknowledgement and delivery."""
         now = self._clock.now
         receiver = self._receiver
         sender = self._sender
@@ -239,15 +258,16 @@ class Pipe:
             self._acks.append((acked_at, acked, sent_at, losses))
             self._wake_for_next_ack()
         is_in_order = self._delivers_at < now
-        self._delivers_at = here_at = here_at if here_at > self._delivers_at else self._delivers_at
+        if here_at > self._delivers_at:
+            self._delivers_at = here_at
         if payload is None:
             return
-        if is_in_order and here_at - now < 1e-9:
-            self._hand_over(whole_size, payload)
+        if is_in_order and self._delivers_at - now < 1e-9:
+            self._complete(whole_size, payload)
         else:
-            self._clock.at(here_at, self._hand_over, whole_size, payload)
+            self._clock.at(self._delivers_at, self._complete, whole_size, payload)
 
-    def _hand_over(self, size: int, payload: Any) -> None:
+    def _complete(self, size: int, payload: Any) -> None:
         self._sender.delivered_from += size
         self._receiver.delivered_to += size
         self._deliver(payload)

@@ -18,7 +18,7 @@ from p2psync.ipc.reasons import why_behind
 from p2psync.ipc.status import NodeStatus
 from p2psync.options.node_settings import FaultSettings, NodeOptions, Settings
 from p2psync.protocol.limits import USUAL_NEIGHBOURS
-from p2psync.simulator.noise import DTYPE, publish_noise, write_noise
+from p2psync.simulator.random_weights import DTYPE, publish_noise, write_noise
 from p2psync.simulator.results import Result, Spread, bound_seconds
 from p2psync.simulator.scenario import Group, Scenario
 from p2psync.store.home.home import Home
@@ -38,18 +38,18 @@ def run_live(scenario: Scenario, on_progress: Callable[[float], None] = lambda s
     with TemporaryDirectory(prefix="p2psync-live-") as name, ExitStack() as stack:
         folder = Path(name)
         trainer = Home(folder / "source")
-        settings = Settings(str(trainer), None, _network_of(scenario.source, scenario))
+        settings = Settings(str(trainer), None, _options_of(scenario.source, scenario))
         source = stack.enter_context(closing(Session(trainer, settings)))
         logging.getLogger("p2psync").setLevel(logging.ERROR)  # that the publisher finds a node running is meant
         publisher = stack.enter_context(Publisher(trainer.path))
 
         def start(number: int) -> Session:
-            session = join(publisher.invite, folder / str(number), _network_of(groups[number], scenario))
+            session = join(publisher.invite, folder / str(number), _options_of(groups[number], scenario))
             return stack.enter_context(closing(session))
 
         with ThreadPoolExecutor(os.cpu_count()) as pool:
             sessions = list(pool.map(start, range(len(groups))))
-        _settle(sessions)
+        _wait_for_neighbours(sessions)
         before = list[NodeStatus]()
         spreads = []
         bound = bound_seconds(scenario.patch, scenario.source, groups)
@@ -80,8 +80,8 @@ def _check(scenario: Scenario) -> None:
         raise ScenarioError("--live cannot do 'nat' for the source")
 
 
-def _network_of(group: Group, scenario: Scenario) -> NodeOptions:
-    """There are no packets to lose, so every kind of loss becomes lost and damaged chunks."""
+def _options_of(group: Group, scenario: Scenario) -> NodeOptions:
+    """Shapes a node like its group. There are no packets to lose, so all loss becomes lost and damaged chunks."""
     loss = 1 - (1 - group.loss) * (1 - scenario.drop) * (1 - scenario.corrupt)
     faults = FaultSettings(loss, group.uplink, group.rtt / 2)
     # Nothing here can slow what arrives, so a downlink that would matter becomes a limit on what is asked for.
@@ -92,7 +92,7 @@ def _network_of(group: Group, scenario: Scenario) -> NodeOptions:
     return NodeOptions(listen, max_upload=group.max_upload, max_download=max_download, faults=faults)
 
 
-def _settle(sessions: list[Session]) -> None:
+def _wait_for_neighbours(sessions: list[Session]) -> None:
     give_up_at = time.monotonic() + _SETTLE_SECONDS
     for session in sessions:
         while len(session.status().peers) < min(len(sessions), USUAL_NEIGHBOURS) and time.monotonic() < give_up_at:
@@ -100,7 +100,7 @@ def _settle(sessions: list[Session]) -> None:
 
 
 def _time_of(session: Session, version: int) -> float | None:
-    """None if the node stops getting anywhere."""
+    """Waits for the node to hold the version, and returns when it did. None if it stops getting anywhere."""
     useful = 0
     progress_at = time.monotonic()
     for status in session.watch(None):
@@ -117,7 +117,7 @@ def _time_of(session: Session, version: int) -> float | None:
 def _result(
     scenario: Scenario, groups: list[Group], spreads: list[Spread], before: list[NodeStatus], after: list[NodeStatus]
 ) -> Result:
-    """The statuses are the source's, then each node's."""
+    """Sums up the run. Each list of statuses has the source's, then each node's."""
 
     def growth(read: Callable[[NodeStatus], int], first: int = 0, end: int | None = None) -> int:
         return sum(map(read, after[first:end])) - sum(map(read, before[first:end]))

@@ -27,14 +27,17 @@ _TABLES = ("source", "group", "distance")
 
 
 def shipped() -> dict[str, Path]:
-    """A wheel has them inside the package, and a checkout beside it."""
+    """Lists the scenarios by name. A wheel has them inside the package, and a checkout beside it."""
     here = Path(__file__).parent
     folder = here / "scenarios" if (here / "scenarios").is_dir() else here.parents[1] / "simulations"
     return {path.stem: path for path in sorted(folder.glob("*.toml"))}
 
 
 def load_scenario(name: str | None = None, overrides: Mapping[str, Any] | None = None) -> Scenario:
-    """`overrides` are parsed values of top-level keys. One for a link holds for every node."""
+    """Reads a scenario from a file, or a shipped one by its name, or makes the default one.
+
+    `overrides` are parsed values of top-level keys. One for a link holds for every node.
+    """
     if name is None:
         return _build("default", {}, overrides or {})
     path = Path(os.path.expanduser(name))
@@ -63,19 +66,25 @@ def _build(name: str, document: dict[str, Any], overrides: Mapping[str, Any]) ->
         for number, table in enumerate(_array(document, "group"), 1)
     ]
     groups = _groups(common, tables, nodes, overrides.get("nodes"))
-    top.setdefault("patch", max(top["model"] // _PATCHES_IN_A_MODEL, 1) if "model" in top else Scenario.patch)
+    if "model" in top:
+        top.setdefault("patch", max(top["model"] // _PATCHES_IN_A_MODEL, 1))
+    top.setdefault("patch", Scenario.patch)
     top.setdefault("model", min(top["patch"] * _PATCHES_IN_A_MODEL, MAX_MODEL_BYTES))
     distances = _distances(document, [source, *groups])
     scenario = Scenario(name, source=source, groups=groups, distances={} if "rtt" in forced else distances, **top)
+    _check_run(scenario)
+    return scenario
+
+
+def _check_run(scenario: Scenario) -> None:
     if scenario.patch > scenario.model:
         raise ScenarioError(f"'patch' must be at most 'model', which is {scenario.model / 1e6:,g} MB")
     if scenario.patches > 1 and scenario.step is None:
         raise ScenarioError("'patches' above 1 needs 'step', the time between them, like \"60 s\"")
-    if scenario.patches == 1 and any(group.lifetime for group in groups):
+    if scenario.patches == 1 and any(group.lifetime for group in scenario.groups):
         raise ScenarioError("'lifetime' needs 'patches' above 1: nodes are replaced between the first and the last")
     if scenario.warm_up >= scenario.patches:
         raise ScenarioError(f"'warm_up' must be less than 'patches', which is {scenario.patches}")
-    return scenario
 
 
 def _parse(table: object, keys: dict[str, Parser], where: str, also_allowed: Iterable[str] = ()) -> dict[str, Any]:
@@ -103,7 +112,7 @@ def _array(document: dict[str, Any], key: str) -> list[object]:
 
 
 def _groups(common: Group, tables: list[dict[str, Any]], nodes: int | None, scale_to: int | None) -> tuple[Group, ...]:
-    """Nodes that no group claims get the top-level links."""
+    """Gives each group its count. Nodes that no group claims get the top-level links."""
     for table in tables:
         _check_group(table)
     counted = sum(table.get("count", 0) for table in tables)
@@ -119,7 +128,8 @@ def _groups(common: Group, tables: list[dict[str, Any]], nodes: int | None, scal
     claimed = 0.0
     nodes = scale_to or nodes
     for table, share in zip(tables, shares, strict=True):
-        before, claimed = claimed, claimed + share * nodes  # rounding the sums keeps the total right
+        before = claimed
+        claimed += share * nodes  # rounding the sums keeps the total right
         groups.append(replace(common, count=int(claimed + _HALF) - int(before + _HALF), **table))
         if share and not groups[-1].count:
             raise ScenarioError(f"the group {table['name']!r} would get none of the {nodes} nodes: give more 'nodes'")
@@ -144,7 +154,8 @@ def _distances(document: dict[str, Any], groups: list[Group]) -> dict[frozenset[
     regions = {table.get("region") for table in document.get("group", [])} | {group.region for group in groups}
     _check_spellings(sorted(filter(None, regions)))
     for number, table in enumerate(_array(document, "distance"), 1):
-        parsed = _parse(table, DISTANCE_KEYS, where := f"[[distance]] {number}")
+        where = f"[[distance]] {number}"
+        parsed = _parse(table, DISTANCE_KEYS, where)
         if parsed.keys() != DISTANCE_KEYS.keys():
             raise ScenarioError(f"{where} needs both 'between' and 'rtt'")
         if unknown := parsed["between"] - regions:

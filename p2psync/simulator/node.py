@@ -1,4 +1,4 @@
-"""Driving the protocol as a real node does, with a modelled store and network."""
+"""One simulated node: the driver of a real `Swarm`, with a modelled store and network."""
 
 import math
 from collections.abc import Callable
@@ -15,12 +15,12 @@ from p2psync.protocol.addresses import Address
 from p2psync.protocol.conditions import Condition, Reason, Vitals
 from p2psync.protocol.messages import in_messages
 from p2psync.protocol.records import NOTHING, Seal
-from p2psync.simulator.behaviours import MISCHIEF_SECONDS, Mischief
-from p2psync.simulator.links import Access, Line
-from p2psync.simulator.network import CLOSED, End, Network
+from p2psync.simulator.behaviours import UNPROMPTED_SECONDS, Misbehaviour
+from p2psync.simulator.links import HostLinks, LinkQueue
+from p2psync.simulator.network import CLOSED, ConnectionEnd, SimulatedNetwork
 from p2psync.simulator.scenario import Group
-from p2psync.simulator.store import DAMAGED, ModelStore
-from p2psync.simulator.versions import DIGEST, Patch, Versions
+from p2psync.simulator.store import DAMAGED, SimulatedStore
+from p2psync.simulator.versions import DIGEST, SignedPatch, Versions
 from p2psync.swarm import actions, events
 from p2psync.swarm.config import SwarmConfig
 from p2psync.swarm.swarm import Swarm
@@ -44,19 +44,26 @@ class _Data(NamedTuple):
 
 @dataclass
 class Traffic:
+    """What one node has sent and received since the first publication."""
+
     chunk_bytes_sent: int = 0
     data_bytes_received: int = 0  # in chunks and segments, needed or not
     control_bytes_received: int = 0
 
 
-class Node:
+class SimulatedNode:
+    """Feeds a `Swarm` its events and carries out its actions, as `node.driver.Driver` does for a real node.
+
+    It owns the swarm, the store and its ends of the connections. A `Run` starts it, and the network delivers to it.
+    """
+
     def __init__(
         self,
-        network: Network,
+        network: SimulatedNetwork,
         versions: Versions,
         group: Group,
         start: Seal | None,
-        on_version: Callable[["Node"], None],
+        on_version: Callable[["SimulatedNode"], None],
         is_source: bool = False,
     ) -> None:
         self._network = network
@@ -68,17 +75,17 @@ class Node:
         self.group = group
         self.host = f"node-{len(network.by_host)}"
         self.address = Address("dns", self.host, 4001)
-        self.access = Access(Line(group.uplink), Line(group.downlink), group.buffer)
-        self.store = ModelStore(versions, start)
+        self.links = HostLinks(LinkQueue(group.uplink), LinkQueue(group.downlink), group.buffer)
+        self.store = SimulatedStore(versions, start)
         self.traffic = Traffic()
         self.version = 0 if start is None else start.position.version
-        self._ends: dict[str, list[End]] = {}
+        self._ends: dict[str, list[ConnectionEnd]] = {}
         self._tick_at = math.inf
         network.by_host[self.host] = self
 
     def start(self, entry: list[Address]) -> None:
-        """A node behind NAT does not know that it is, and tells others its address all the same."""
-        member = SwarmConfig(
+        """Makes the swarm, which dials `entry`. A node behind NAT does not know it, and gives out its address too."""
+        config = SwarmConfig(
             self._versions.root_key,
             Ed25519PrivateKey.from_private_bytes(self.host.encode().ljust(32)),
             first_serial=0,
@@ -89,23 +96,23 @@ class Node:
             max_download=self.group.max_download,
             fixed_vitals=_VITALS,
         )
-        self.swarm = Swarm(member, Random(self._random.random()), self._clock.now)
+        self.swarm = Swarm(config, Random(self._random.random()), self._clock.now)
         self.id = self.swarm.peer_id
-        self._mischief = Mischief(self.group.behaviour, self.swarm, self._versions)
-        self.handle(self.store.holding())
-        if self._mischief.is_restless:
-            self._make_mischief()
+        self._misbehaviour = Misbehaviour(self.group.behaviour, self.swarm, self._versions)
+        self.handle(self.store.state())
+        if self._misbehaviour.sends_unprompted:
+            self._send_unprompted()
 
-    def publish(self, patch: Patch) -> None:
+    def publish(self, patch: SignedPatch) -> None:
         self.store.commit(patch.seal)
         for part in patch.parts:
             self.handle(events.Produced(part))
         self.handle(events.Produced(patch.seal))
-        self.handle(self.store.holding())
+        self.handle(self.store.state())
 
     def handle(self, *happened: events.Event) -> None:
-        """What one batch of events makes it say to a peer goes in one write."""
-        if self.access.is_gone:
+        """Handles a batch of events. All the messages that they cause for one peer go in one write."""
+        if self.links.is_gone:
             return
         swarm = self.swarm
         now = self._clock.now
@@ -125,16 +132,17 @@ class Node:
             self._tick_at = max(deadline, now)
             self._clock.at(self._tick_at, self._tick)
 
-    def attach(self, end: End, connected: events.Connected) -> None:
+    def attach(self, end: ConnectionEnd, connected: events.Connected) -> None:
         self._ends.setdefault(end.peer, []).append(end)
         self.handle(connected)
 
-    def receive(self, end: End, payload: Any) -> None:
+    def receive(self, end: ConnectionEnd, payload: Any) -> None:
         drop = self._network.scenario.drop
         if type(payload) is tuple:
             size, batch = payload
             self.traffic.control_bytes_received += size
-            self.handle(*[events.Received(end.peer, it) for it in batch if not drop or self._random.random() >= drop])
+            kept = [message for message in batch if not drop or self._random.random() >= drop]
+            self.handle(*[events.Received(end.peer, message) for message in kept])
         elif payload is CLOSED:
             self._detach(end)
         elif not drop or self._random.random() >= drop:
@@ -159,7 +167,7 @@ class Node:
             self.traffic.control_bytes_received += size
             self.handle(events.Received(peer, message))
 
-    def _detach(self, end: End) -> None:
+    def _detach(self, end: ConnectionEnd) -> None:
         ends = self._ends[end.peer]
         unsent = sorted(end.sending)
         ends.remove(end)
@@ -169,25 +177,25 @@ class Node:
         self.handle(events.Disconnected(end.peer, len(ends)), *(events.Sent(end.peer, *piece, 0) for piece in unsent))
 
     def _send(self, peer: str, batch: list[messages.Message]) -> None:
-        if ends := self._ends.get(peer):
-            if self.group.behaviour != "honest" and not (batch := self._mischief.distort(batch)):
-                return
+        ends = self._ends.get(peer)
+        if ends and self.group.behaviour != "honest":
+            batch = self._misbehaviour.distort(batch)
+        if ends and batch:
             size = len(_encode(batch)) - 1 + _LENGTH_BYTES * len(batch)
             ends[0].pipe.send_urgent(size, (size, batch))
 
-    def _make_mischief(self) -> None:
-        if not self.access.is_gone:
+    def _send_unprompted(self) -> None:
+        if not self.links.is_gone:
             for peer in self._ends:
-                self._send(peer, self._mischief.unprompted())
-            self._clock.at(self._clock.now + MISCHIEF_SECONDS, self._make_mischief)
+                self._send(peer, self._misbehaviour.unprompted())
+            self._clock.at(self._clock.now + UNPROMPTED_SECONDS, self._send_unprompted)
 
     def _carry_out(self, action: actions.Action) -> None:
         match action:
             case actions.ServePiece():
-                delay = _SLOW_SECONDS if self.group.behaviour == "slow" else 0.0
-                if delay:
-                    self._clock.at(self._clock.now + delay, self._serve_piece, action)
-                elif self._mischief.serves_pieces:
+                if self.group.behaviour == "slow":
+                    self._clock.at(self._clock.now + _SLOW_SECONDS, self._serve_piece, action)
+                elif self._misbehaviour.serves_pieces:
                     self._serve_piece(action)
             case actions.KeepChunk(part):
                 self.store.arriving.add(part.attempt)
@@ -222,7 +230,7 @@ class Node:
                 assert_never(action)
 
     def _work(self, job: actions.Job) -> None:
-        if self.access.is_gone:
+        if self.links.is_gone:
             return
         self.handle(*self.store.do(job))
         if self.store.held is not None and self.store.held.position.version > self.version:
@@ -235,7 +243,7 @@ class Node:
         index = request.index
         corrupt = self._network.scenario.corrupt
         is_damaged = self.group.behaviour == "corrupt" or (corrupt > 0 and self._random.random() < corrupt)
-        if self.access.is_gone:
+        if self.links.is_gone:
             return
         if messages.is_table(key):
             position = self.store.position_of_segment(index)
@@ -253,14 +261,17 @@ class Node:
     def _send_data(self, peer: str, data: _Data, piece: messages.Piece | None = None) -> None:
         if ends := self._ends.get(peer):
             end = min(reversed(ends), key=lambda end: len(end.sending))
-            on_left = None if piece is None else partial(self._note_left, end, piece, data.data_bytes)
-            end.sending |= set() if piece is None else {piece}
+            on_left = None
+            if piece is not None:
+                end.sending.add(piece)
+                on_left = partial(self._note_left, end, piece, data.data_bytes)
             end.pipe.send_bulk(data.data_bytes + _size_of(data.message), data, on_left)
 
-    def _note_left(self, end: End, piece: messages.Piece, size: int) -> None:
+    def _note_left(self, end: ConnectionEnd, piece: messages.Piece, size: int) -> None:
         if end.is_open:
             end.sending.discard(piece)
-            self.traffic.chunk_bytes_sent += 0 if messages.is_table(piece[0]) else size
+            if not messages.is_table(piece[0]):
+                self.traffic.chunk_bytes_sent += size
             self.handle(events.Sent(end.peer, *piece, max(size, 1)))
 
 

@@ -14,18 +14,17 @@ def plot(path: Path, title: str, schemes: list[Scheme]) -> None:
     bound = schemes[0].spread.bound
     end = max([bound, *(seconds for scheme in schemes for seconds in scheme.spread.seconds[-1:])])
     is_wide = end > 20 * bound
-    start, end = (bound / 2, 2 * end) if is_wide else (0, 1.1 * end)
+    start = bound / 2 if is_wide else 0
+    end *= 2 if is_wide else 1.1
     for number, scheme in enumerate(schemes):
         spread = scheme.spread
         last = scheme.spread.to_share(1)
         shares = [count / max(spread.nodes, 1) for count in range(len(spread.seconds) + 1)]
-        label = scheme.name + (
-            ": did not reach every node" if last is None else f": {last:,.{1 if last >= 1 else 3}f} s"
-        )
-        axes.step(
-            [start, *spread.seconds, end], [*shares, shares[-1]], where="post", label=label, lw=1.5 + (not number)
-        )
-    axes.axvline(bound, color="grey", linestyle=":", label=f"the bound: {bound:,.{1 if bound >= 1 else 3}f} s")
+        outcome = "did not reach every node" if last is None else _in_seconds(last)
+        label = f"{scheme.name}: {outcome}"
+        width = 2.5 if number == 0 else 1.5
+        axes.step([start, *spread.seconds, end], [*shares, shares[-1]], where="post", label=label, lw=width)
+    axes.axvline(bound, color="grey", linestyle=":", label=f"the bound: {_in_seconds(bound)}")
     axes.set(xscale="log" if is_wide else "linear", xlim=(start, end), ylim=(-0.02, 1.02))
     axes.set(xlabel="Seconds since publication", ylabel="Nodes that hold the version")
     axes.set_title(title, parse_math=False, loc="left")
@@ -34,3 +33,8 @@ def plot(path: Path, title: str, schemes: list[Scheme]) -> None:
     axes.spines[["top", "right"]].set_visible(False)
     figure.legend(loc="outside lower center", ncols=2, frameon=False)
     figure.savefig(path, dpi=110)
+
+
+def _in_seconds(seconds: float) -> str:
+    decimals = 1 if seconds >= 1 else 3
+    return f"{seconds:,.{decimals}f} s"

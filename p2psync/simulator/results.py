@@ -1,4 +1,4 @@
-"""What a run comes to."""
+"""What a run measured, and the least time that any scheme could have taken."""
 
 import math
 from collections.abc import Iterable
@@ -25,17 +25,21 @@ class Spread:
     seconds: list[float]  # to each node that got it, in order
 
     def to_share(self, share: float) -> float | None:
+        """The seconds until this share of the nodes had it. None if that many never did."""
         needed = max(math.ceil(share * self.nodes - 1e-9), 1)
         return self.seconds[needed - 1] if needed <= len(self.seconds) else None
 
     @property
     def ratio(self) -> float | None:
+        """The time to the last node, as a multiple of the bound."""
         last = self.to_share(1)
         return None if last is None else last / self.bound
 
 
 @dataclass
 class Result:
+    """The figures of one run, simulated or live."""
+
     patches: list[Spread]
     newcomers: Spread | None  # from joining to holding a version
     source_copies: float  # of each patch
@@ -46,7 +50,7 @@ class Result:
 
     @property
     def worst(self) -> Spread:
-        """If no node held a version when a patch came, the newcomers are all that was timed."""
+        """The patch that spread worst. If no node held a version when a patch came, the newcomers' times instead."""
         timed = [spread for spread in self.patches if spread.nodes] or [self.newcomers or self.patches[0]]
         return max(timed, key=lambda spread: (spread.nodes - len(spread.seconds), spread.ratio or 0))
 

@@ -9,22 +9,24 @@ from random import Random
 from p2psync.protocol.messages import NO_ROUTE
 from p2psync.protocol.parts import chunk_size_for
 from p2psync.simulator.clock import Clock
-from p2psync.simulator.network import Network
-from p2psync.simulator.node import Node, Traffic
+from p2psync.simulator.network import SimulatedNetwork
+from p2psync.simulator.node import SimulatedNode, Traffic
 from p2psync.simulator.results import Result, Spread, bound_seconds
 from p2psync.simulator.scenario import Group, Scenario
 from p2psync.simulator.versions import Versions
 
-_JOINING_SECONDS, _FORMING_SECONDS = 5.0, 20.0  # before the first publication
+_JOINING_SECONDS = 5.0  # in which the first nodes start
+_FORMING_SECONDS = 20.0  # before the first publication
 _STALL_SECONDS = 90.0  # longer than any ban or back-off
 _STEP_SECONDS = 0.25
+_AUDIT_SLACK_BYTES = 1 << 16  # for control messages that were on their way at the start
 
 
 @dataclass
-class _Life:
-    """Times are the clock's."""
+class _Lifetime:
+    """When one node comes and goes, and when it reached each version, by the clock."""
 
-    node: Node
+    node: SimulatedNode
     joins_at: float
     is_newcomer: bool
     leaves_at: float = math.inf
@@ -46,14 +48,22 @@ def simulate(scenario: Scenario, on_progress: Callable[[float], None] = lambda s
 
 
 class Run:
+    """One simulation of a scenario. It plans every arrival, departure and publication, and then runs the clock.
+
+    It owns the clock, the network and the nodes. `simulate` makes one and calls `run`.
+    """
+
     def __init__(self, scenario: Scenario) -> None:
         self._scenario = scenario
         self.clock = Clock()
         self._random = Random(scenario.seed)
-        self._network = Network(scenario, self.clock, self._random)
-        self._versions = versions = Versions(scenario.model)
-        self.source = Node(self._network, versions, scenario.source, versions.first, lambda _: None, is_source=True)
-        self.lives: dict[Node, _Life] = {}
+        self._network = SimulatedNetwork(scenario, self.clock, self._random)
+        versions = Versions(scenario.model)
+        self._versions = versions
+        self.source = SimulatedNode(
+            self._network, versions, scenario.source, versions.first, lambda _: None, is_source=True
+        )
+        self.lives: dict[SimulatedNode, _Lifetime] = {}
         self._published_at = [_FORMING_SECONDS + number * (scenario.step or 0) for number in range(scenario.patches)]
         self._last_planned = self._published_at[-1]
         self._cut(self.source)
@@ -71,6 +81,7 @@ class Run:
             self.clock.at(moment, lambda: self.source.publish(versions.add(scenario.patch)))
 
     def run(self, on_progress: Callable[[float], None]) -> Result:
+        """Runs until every honest node that stays has the last version, or until nothing moves any more."""
         slowest = min(min(it.upload, it.download) for it in (self._scenario.source, *self._scenario.groups))
         patience = max(_STALL_SECONDS, min(16 * chunk_size_for(self._scenario.patch) / slowest, 20 * _STALL_SECONDS))
         progress = 0
@@ -98,42 +109,43 @@ class Run:
                 while replaced_at < min(self._published_at[-1], life.leaves_at):
                     self._plan_exit(life, replaced_at)
                     life = self._add(group, replaced_at, is_newcomer=True)
-                    replaced_at = replaced_at + group.lifetime
+                    replaced_at += group.lifetime
 
-    def _add(self, group: Group, joins_at: float, is_newcomer: bool) -> _Life:
+    def _add(self, group: Group, joins_at: float, is_newcomer: bool) -> _Lifetime:
         start = None if is_newcomer else self._versions.first
-        node = Node(self._network, self._versions, group, start, self._note_version)
-        life = self.lives[node] = _Life(node, joins_at, is_newcomer)
+        node = SimulatedNode(self._network, self._versions, group, start, self._note_version)
+        life = _Lifetime(node, joins_at, is_newcomer)
+        self.lives[node] = life
         self._cut(node)
         if group.vanishes is not None:
             self._plan_exit(life, _FORMING_SECONDS + group.vanishes)
         return life
 
-    def _plan_exit(self, life: _Life, moment: float) -> None:
+    def _plan_exit(self, life: _Lifetime, moment: float) -> None:
         life.leaves_at = moment
-        self.clock.at(moment, setattr, life.node.access, "is_gone", True)
+        self.clock.at(moment, setattr, life.node.links, "is_gone", True)
 
-    def _cut(self, node: Node) -> None:
+    def _cut(self, node: SimulatedNode) -> None:
         start = node.group.cut_from
         end = node.group.cut_until
         if start is not None:
-            node.access.cut = (self._moment(start), math.inf if end is None else self._moment(end))
+            node.links.cut = (self._moment(start), math.inf if end is None else self._moment(end))
 
     def _moment(self, seconds: float) -> float:
-        """On the clock. The run does not give up before it."""
+        """Turns a scenario's time into the clock's. The run does not give up before it."""
         self._last_planned = max(self._last_planned, _FORMING_SECONDS + seconds)
         return _FORMING_SECONDS + seconds
 
-    def _note_version(self, node: Node) -> None:
+    def _note_version(self, node: SimulatedNode) -> None:
         self.lives[node].reached.append((node.version, self.clock.now))
 
-    def _started(self) -> list[Node]:
+    def _started(self) -> list[SimulatedNode]:
         return [node for node, life in self.lives.items() if life.joins_at <= self.clock.now]
 
-    def _stayers(self) -> list[_Life]:
+    def _stayers(self) -> list[_Lifetime]:
         return [it for it in self.lives.values() if it.leaves_at == math.inf and it.node.group.behaviour == "honest"]
 
-    def _unfinished(self) -> list[_Life]:
+    def _unfinished(self) -> list[_Lifetime]:
         return [life for life in self._stayers() if life.node.version <= self._scenario.patches]
 
     def _useful_work(self) -> int:
@@ -144,8 +156,8 @@ class Run:
     def _start_counting(self) -> None:
         for node in (self.source, *self.lives):
             node.traffic = Traffic()
-            node.access.delivered_from = 0
-            node.access.delivered_to = 0
+            node.links.delivered_from = 0
+            node.links.delivered_to = 0
 
     def _result(self) -> Result:
         scenario = self._scenario
@@ -167,7 +179,7 @@ class Run:
         )
 
     def _spread(self, version: int, published_at: float) -> Spread:
-        """For the honest nodes that held a version when it was published, less those that left without it."""
+        """Times the honest nodes that held a version when it was published, less those that left without it."""
         counted = []
         helpers = []
         for life in self.lives.values():
@@ -192,10 +204,10 @@ class Run:
         bound = max(snapshot / min(life.node.group.download for life in lives), crowd * snapshot / uplinks)
         return Spread(len(lives), bound, sorted(life.reached[0][1] - life.joins_at for life in lives if life.reached))
 
-    def _why_left(self, node: Node) -> str:
+    def _why_left(self, node: SimulatedNode) -> str:
         status = node.swarm.status()
         neighbours = [it for it in status.neighbours if not it.is_silent]
-        if node.access.cut_off_until(self.source.access, self.clock.now) is not None:
+        if node.links.cut_off_until(self.source.links, self.clock.now) is not None:
             return "it is cut off from the source"
         if not self._entry:
             return "every node that is there from the start is behind NAT, so none can be dialled"
@@ -208,21 +220,19 @@ class Run:
         return "its neighbours did not deliver what it asked for"
 
     def _audit(self, result: Result) -> None:
-        """A link that carried more than its rate would make every figure too good."""
+        """Checks the model itself: a link that carried more than its rate would make every figure too good."""
         seconds = self.clock.now - _FORMING_SECONDS
         for node in (self.source, *self.lives):
-            access, slack = node.access, 1 << 16  # for control messages that were on their way at the start
+            links = node.links
             for carried, rate in [
-                (access.delivered_from, node.group.uplink),
-                (access.delivered_to, node.group.downlink),
+                (links.delivered_from, node.group.uplink),
+                (links.delivered_to, node.group.downlink),
             ]:
-                if carried > rate * seconds + slack:
+                if carried > rate * seconds + _AUDIT_SLACK_BYTES:
                     raise AssertionError(f"a link of {node.host} carried {carried / seconds:,.0f} of {rate:,.0f} B/s")
         # A limit lets a first burst through, and segments may be fewer bytes than a patch.
         is_limited = any(it.max_upload or it.max_download for it in (self._scenario.source, *self._scenario.groups))
-        if (
-            not is_limited
-            and self._scenario.patch < self._versions.snapshot_bytes
-            and (ratio := result.patches[0].ratio or 1) < 1
-        ):
+        is_bounded = not is_limited and self._scenario.patch < self._versions.snapshot_bytes
+        ratio = result.patches[0].ratio or 1
+        if is_bounded and ratio < 1:
             raise AssertionError(f"a patch spread in {ratio:.2f} of the least time possible")

@@ -41,6 +41,8 @@ class Group:
 
 @dataclass(frozen=True)
 class Scenario:
+    """The nodes, their links and the patches of one run. docs/simulation.md explains each field."""
+
     name: str = "default"
     description: str = ""
     source: Group = Group("source")

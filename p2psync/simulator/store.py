@@ -1,4 +1,4 @@
-"""A store that holds no data, and answers the protocol as the real one does, at once."""
+"""A simulated node's store, which holds no data."""
 
 from typing import assert_never
 
@@ -12,7 +12,12 @@ from p2psync.swarm.events import Event, FetchEstimated, Outcome, SegmentChecked,
 DAMAGED = b"damaged"  # in place of a segment's empty payload, or of a chunk's digest
 
 
-class ModelStore:
+class SimulatedStore:
+    """Answers the swarm's jobs as the real store does, but at once.
+
+    It keeps only seals, and the set of segments that are missing. Its `SimulatedNode` calls it.
+    """
+
     def __init__(self, versions: Versions, start: Seal | None) -> None:
         self._versions = versions
         self.held = start
@@ -22,7 +27,7 @@ class ModelStore:
         self._log: tuple[Seal, ...] = ()
         self.arriving: set[bytes] = set()
 
-    def holding(self) -> StoreState:
+    def state(self) -> StoreState:
         if self._tip is None:
             return StoreState()
         return StoreState(
@@ -44,9 +49,8 @@ class ModelStore:
 
     def commit(self, seal: Seal) -> None:
         self._tip = seal
-        self._log = patches_to_keep(
-            (*self._log, seal), self._oldest_usable if self._missing else seal.position, seal.header.model_bytes
-        )
+        needed_from = self._oldest_usable if self._missing else seal.position
+        self._log = patches_to_keep((*self._log, seal), needed_from, seal.header.model_bytes)
         if not self._missing:
             self.held = seal
 
@@ -57,7 +61,7 @@ class ModelStore:
             case actions.Commit(seal):
                 if follows(seal.header, self._tip):
                     self.commit(seal)
-                return [self.holding(), Settled(seal.attempt, Outcome.DONE)]
+                return [self.state(), Settled(seal.attempt, Outcome.DONE)]
             case actions.EstimateFetch(peer, seal):
                 return [FetchEstimated(peer, seal, self._versions.snapshot_bytes)]
             case actions.Assemble(seal):
@@ -66,7 +70,7 @@ class ModelStore:
                     self._oldest_usable = seal.position
                     self._log = ()
                     self._missing = set(range(self._versions.segments))
-                return [self.holding(), Settled(seal.attempt, Outcome.DONE)]
+                return [self.state(), Settled(seal.attempt, Outcome.DONE)]
             case actions.CheckSegment(peer, segment):
                 return self._check(peer, segment)
             case _:
@@ -85,4 +89,4 @@ class ModelStore:
         if self._missing or was_whole:
             return [checked]
         self.held = self._tip
-        return [self.holding(), checked]
+        return [self.state(), checked]

@@ -11,7 +11,7 @@ from tempfile import TemporaryDirectory
 from p2psync import Publisher, Subscriber
 from p2psync.codec.pool import available_threads
 from p2psync.codec.warmup import warm_up
-from p2psync.simulator.noise import DTYPE, publish_noise, write_noise
+from p2psync.simulator.random_weights import DTYPE, publish_noise, write_noise
 from simulations.bench.testbed import (
     Delivery,
     Testbed,

@@ -9,7 +9,7 @@ from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 from p2psync.protocol import messages, records
 from p2psync.protocol.addresses import address_at
 from p2psync.protocol.conditions import Vitals
-from p2psync.simulator.store import ModelStore
+from p2psync.simulator.store import SimulatedStore
 from p2psync.simulator.versions import DIGEST, Versions
 from p2psync.swarm import actions, events
 from p2psync.swarm.config import SwarmConfig
@@ -43,10 +43,10 @@ class Busy:
         role = "trainer" if state == "seeding" else "follower"
         self.swarm = Swarm(SwarmConfig(VERSIONS.root_key, IDENTITY, 0, role), Random(0), self.now)
         self.neighbours = self.swarm._state.neighbours
-        self.store = ModelStore(VERSIONS, None)
+        self.store = SimulatedStore(VERSIONS, None)
         for patch in LOGGED if state in ("following", "seeding") else []:
             self.store.commit(patch.seal)
-        self.handle(self.store.holding())
+        self.handle(self.store.state())
         at = LOGGED[-1].seal.position
         for peer in PEERS:
             self.handle(events.Connected(peer, peer, address_at(peer, 1)))

@@ -30,7 +30,7 @@ def test_the_promises_hold_through_any_mix_of_mishaps(first):
 def test_a_skip_that_is_under_way_stops_at_a_fork(is_forked):
     busy = Busy("assembling")
     busy.store.held = LOGGED[0].seal
-    busy.handle(busy.store.holding())
+    busy.handle(busy.store.state())
     busy.keep_talking(0.25)
     goal = LOGGED[-1].seal
     request = next(it for it in busy.take(messages.Get, "honest") if it.key == DIGEST and it.indexes)

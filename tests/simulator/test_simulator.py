@@ -32,7 +32,7 @@ def finished(scenario):
 def one_connection_mbit(size, uplink=100, downlink=1000, rtt=0.1, loss=0.0):
     clock = Clock()
     done = []
-    ends = [links.Access(links.Line(uplink * MBIT), links.Line(downlink * MBIT), 0.1) for _ in range(2)]
+    ends = [links.HostLinks(links.LinkQueue(uplink * MBIT), links.LinkQueue(downlink * MBIT), 0.1) for _ in range(2)]
     pipe = links.Pipe(clock, Random(0), *ends, links.Route(rtt, 0, loss, True), lambda _: done.append(clock.now))
     pipe.send_bulk(size, "data")
     clock.run_until(1e4)
@@ -51,8 +51,8 @@ def test_loss_holds_a_connection_to_the_square_root_law(loss, rtt):
 
 
 def test_a_link_that_carries_more_than_its_rate_is_caught(monkeypatch):
-    carry = links.Line.carry
-    monkeypatch.setattr(links.Line, "carry", lambda line, size, now: carry(line, size / 2, now))
+    carry = links.LinkQueue.carry
+    monkeypatch.setattr(links.LinkQueue, "carry", lambda line, size, now: carry(line, size / 2, now))
     with pytest.raises(AssertionError, match=r"a link of node-0 carried"):
         simulate(swarm(Group(count=1, uplink=10 * MBIT, rtt=0.01)))
 
@@ -196,7 +196,8 @@ def test_a_relay_with_too_many_neighbours_keeps_its_routes_to_the_trainer():
 def test_a_trainer_that_goes_silent_causes_no_storm():
     run = Run(swarm(Group(count=6, rtt=0.02), patch_mb=0.01))
     run.clock.run_until(25)
-    run.source.access.is_gone, node = True, next(iter(run.lives))
+    run.source.links.is_gone = True
+    node = next(iter(run.lives))
     run.clock.run_until(35)
     before = node.traffic.control_bytes_received
     run.clock.run_until(45)
