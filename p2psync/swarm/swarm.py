@@ -31,13 +31,13 @@ from p2psync.swarm.rpc.calls import Calls
 from p2psync.swarm.rpc.reports import Reporter
 from p2psync.swarm.state.swarm_state import STATUS_SECONDS, Neighbour, PeerFault, SwarmState
 from p2psync.swarm.status import Counters, NeighbourStatus, PatchProgress, SwarmStatus, TermStatus
-from p2psync.swarm.sync.history import History
-from p2psync.swarm.sync.lineage import Lineage
+from p2psync.swarm.sync.download_planner import DownloadPlanner
 from p2psync.swarm.sync.mirror_intake import MirrorIntake
-from p2psync.swarm.sync.planner import Planner
 from p2psync.swarm.sync.publisher_term import PublisherTerm
 from p2psync.swarm.sync.publishing import PublishSequence
-from p2psync.swarm.sync.seals import SealExchange
+from p2psync.swarm.sync.seal_exchange import SealExchange
+from p2psync.swarm.sync.seal_history import SealHistory
+from p2psync.swarm.sync.version_marks import VersionMarks
 from p2psync.swarm.transfer.announcing import Announcer
 from p2psync.swarm.transfer.chunks import ChunkExchange
 from p2psync.swarm.transfer.segments import SegmentFetcher
@@ -54,36 +54,34 @@ _REROUTES_PER_SECOND, _REROUTES_AT_ONCE = 10, 64  # told at once; the rest wait 
 
 
 class Swarm:
-    def __init__(self, member: SwarmConfig, random: Random, now: float) -> None:
+    def __init__(self, config: SwarmConfig, random: Random, now: float) -> None:
         limits = (
-            RateLimiter(member.max_upload, lookahead=_BUSY_SECONDS),
-            RateLimiter(member.max_download, lookahead=0.5),
+            RateLimiter(config.max_upload, lookahead=_BUSY_SECONDS),
+            RateLimiter(config.max_download, lookahead=0.5),
         )
-        self._state = context = SwarmState(random, now, *limits)
-        self._peer_id = peer_id_of(public_key_of(member.identity))
-        self._history = History()
-        self._history.recall(member.evidence)
-        self._root_key = member.root_key
-        self._term = None if member.term is None else PublisherTerm(context, self._history, member.term)
-        self._lineage = Lineage(self._history, self._term)
-        self._mesh = Mesh(context, self._peer_id, member)
-        self._reporter = Reporter(context, swarm_id(member.root_key), member, self._lineage)
-        self._calls = Calls(context, self._history, self._reporter, member, self._term)
-        self._segments = SegmentFetcher(context)
-        self._chunks = ChunkExchange(context)
-        self._seals = SealExchange(context, self._history, self._chunks)
-        self._planner = Planner(context, self._history, self._chunks, member.has_base, self._is_halted)
-        self._mirror = MirrorIntake(context, self._history, self._mesh, self._chunks, self._segments, self._planner)
+        self._state = state = SwarmState(random, now, *limits)
+        self._peer_id = peer_id_of(public_key_of(config.identity))
+        self._history = SealHistory()
+        self._history.recall(config.evidence)
+        self._root_key = config.root_key
+        self._term = None if config.term is None else PublisherTerm(state, self._history, config.term)
+        self._lineage = VersionMarks(self._history, self._term)
+        self._mesh = Mesh(state, self._peer_id, config)
+        self._reporter = Reporter(state, swarm_id(config.root_key), config, self._lineage)
+        self._calls = Calls(state, self._history, self._reporter, config, self._term)
+        self._segments = SegmentFetcher(state)
+        self._chunks = ChunkExchange(state)
+        self._seals = SealExchange(state, self._history, self._chunks)
+        self._planner = DownloadPlanner(state, self._history, self._chunks, config.has_base, self._is_halted)
+        self._mirror = MirrorIntake(state, self._history, self._mesh, self._chunks, self._segments, self._planner)
         self._publishing = None
         if self._term is not None:
-            self._publishing = PublishSequence(
-                context, swarm_id(member.root_key), self._term, self._mesh, self._reporter
-            )
-        self._seeder = SuperSeeder(context)
-        self._uploader = Uploader(context, self._seeder)
-        self._prober = Prober(context)
-        self._widener = ConnectionScaler(context)
-        self._announcer = Announcer(context, self._chunks, self._segments)
+            self._publishing = PublishSequence(state, swarm_id(config.root_key), self._term, self._mesh, self._reporter)
+        self._seeder = SuperSeeder(state)
+        self._uploader = Uploader(state, self._seeder)
+        self._prober = Prober(state)
+        self._scaler = ConnectionScaler(state)
+        self._announcer = Announcer(state, self._chunks, self._segments)
         self._status = Status()
         self._reroutes = TokenBucket(_REROUTES_PER_SECOND, _REROUTES_AT_ONCE)
         self._tick_at = now
@@ -97,15 +95,15 @@ class Swarm:
         return deadline if self._publishing is None else min(deadline, self._publishing.deadline)
 
     def handle(self, event: events.Event, now: float) -> list[Action]:
-        context = self._state
-        context.now = now
+        state = self._state
+        state.now = now
         try:
             self._dispatch(event)
         except (PeerFault, FormatError) as fault:
             peer = cast(events.Received, event).peer
             self._mesh.ban(peer)
             self._remove(peer, Disconnect(peer, f"banned: {as_line(fault)}"))
-        if context.uplink.pieces_in_flight:
+        if state.uplink.pieces_in_flight:
             self._prober.probe_if_due()
             if self._tick_at > now + _BUSY_SECONDS:
                 self._tick_at = now + _BUSY_SECONDS
@@ -113,20 +111,20 @@ class Swarm:
             self._share_status()
         if now >= self._reporter.deadline:
             self._reporter.pass_on()
-        if context.has_news:
+        if state.has_news:
             self._announcer.after_event()
-        actions = context.actions
-        context.actions = []
+        actions = state.actions
+        state.actions = []
         return actions
 
     def status(self) -> SwarmStatus:
         """Builds a frozen view. Its cost grows with the neighbours and known addresses, so not for each message."""
-        context = self._state
+        state = self._state
         why_alone, is_invite_refused = self._mesh.problem() or (None, False)
         return SwarmStatus(
             head=self._history.head_position,
-            tip=context.tip,
-            store=context.holding,
+            tip=state.tip,
+            store=state.store,
             serving=self._reporter.serving,
             fork=self._history.fork,
             term=self.term_status(),
@@ -135,17 +133,17 @@ class Swarm:
             patch_bytes_here=sum(transfer.bytes_here for transfer in self._chunks.wanted),
             unusable_patches=tuple(self._planner.unusable_patches),
             is_store_working=self._planner.is_working,
-            may_assemble=self._planner.may_start_anew,
+            may_assemble=self._planner.may_assemble,
             shortfall=self._planner.shortfall,
             last_skip=self._planner.last_skip,
-            neighbours=tuple(map(_status_of, context.neighbours.values())),
+            neighbours=tuple(map(_status_of, state.neighbours.values())),
             hops=self._reporter.hops,
             untried_addresses=self._mesh.untried(),
             why_alone=why_alone,
             is_invite_refused=is_invite_refused,
             is_cut_off=self._mesh.is_cut_off,
             why_cut_off=self._mesh.why_cut_off(),
-            uplink_bytes_per_second=context.uplink.bytes_per_second,
+            uplink_bytes_per_second=state.uplink.bytes_per_second,
             report_serial=self._reporter.serial,
             has_twin=self._reporter.has_twin,
             twins=frozenset(self._reporter.twins.shared_keys()),
@@ -252,7 +250,7 @@ class Swarm:
                 self._handle_produced(event.record)
             case events.StoreState():
                 self._note_status_change()
-                self._handle_holding(event)
+                self._handle_store_state(event)
             case events.Settled():
                 self._note_status_change()
                 self._planner.handle_settled(event)
@@ -263,7 +261,7 @@ class Swarm:
                 self._seeder.drop(event.attempt)
                 self._planner.pause()
             case events.FetchEstimated():
-                self._planner.handle_appraised(event)
+                self._planner.handle_estimated(event)
                 self._planner.plan()
             case events.Serving():
                 self._reporter.serving = event.position
@@ -296,12 +294,12 @@ class Swarm:
                 assert_never(event)
 
     def _handle_message(self, neighbour: Neighbour, message: messages.Message) -> None:
-        context = self._state
+        state = self._state
         peer = neighbour.peer
         match message:
             case messages.Have():
                 if is_table(message.key):
-                    if message.first < context.holding.segments:
+                    if message.first < state.store.segments:
                         self._segments.handle_have(neighbour, message)
                 elif not self._seeder.handle_have(neighbour, message):
                     self._chunks.handle_have(neighbour, message)
@@ -328,8 +326,8 @@ class Swarm:
             case messages.GetSeals():
                 self._seals.handle_get_seals(neighbour, message)
             case messages.GetManifest():
-                if neighbour.budget.manifests.take(context.now, 1 + context.holding.segments / _SEGMENTS_PER_MIB):
-                    context.actions.append(ServeManifest(peer, message.origin, message.pin_after))
+                if neighbour.limits.manifests.take(state.now, 1 + state.store.segments / _SEGMENTS_PER_MIB):
+                    state.actions.append(ServeManifest(peer, message.origin, message.pin_after))
             case messages.ManifestData():
                 seal = open_seal(message.seal, self._root_key)
                 self._seals.add([seal], neighbour)
@@ -343,7 +341,7 @@ class Swarm:
             case messages.Outdated():
                 self._reporter.handle_outdated(neighbour, message)
             case messages.Widen():
-                self._widener.handle_widen(neighbour, message)
+                self._scaler.handle_widen(neighbour, message)
             case messages.CallData():
                 self._calls.handle_call(neighbour, message)
             case messages.AnswerData():
@@ -354,9 +352,9 @@ class Swarm:
                 assert_never(message)
 
     def _tick(self) -> None:
-        context = self._state
-        if context.now >= self._review_at:
-            self._review_at = context.now + _IDLE_SECONDS
+        state = self._state
+        if state.now >= self._review_at:
+            self._review_at = state.now + _IDLE_SECONDS
             self._review()
         for fetcher in (self._chunks, self._segments):
             fetcher.ask_again_for_stragglers()
@@ -364,15 +362,15 @@ class Swarm:
         self._calls.release()
         self._uploader.tick()
         is_busy = self._chunks.wanted or self._segments.wanted or self._uploader.is_active or self._calls.has_backlog
-        self._tick_at = context.now + _BUSY_SECONDS if is_busy else self._review_at
+        self._tick_at = state.now + _BUSY_SECONDS if is_busy else self._review_at
 
     def _review(self) -> None:
-        context = self._state
-        for neighbour in list(context.neighbours.values()):
-            silence = context.now - neighbour.heard_at
+        state = self._state
+        for neighbour in list(state.neighbours.values()):
+            silence = state.now - neighbour.heard_at
             if silence > SILENCE_SECONDS:
                 self._remove(neighbour.peer, Disconnect(neighbour.peer, "it has gone silent", is_routine=True))
-            elif silence > 1.5 * STATUS_SECONDS + 2 * neighbour.path.rtt and not neighbour.is_silent:
+            elif silence > 1.5 * STATUS_SECONDS + 2 * neighbour.round_trip.rtt and not neighbour.is_silent:
                 neighbour.is_silent = True
                 self._seeder.take_back(neighbour.peer)
         for neighbour in self._mesh.tick(self._status.hops, self._chunks.is_lagging()):
@@ -396,7 +394,7 @@ class Swarm:
         return neighbour
 
     def _charge(self, neighbour: Neighbour, messages: int) -> None:
-        if not neighbour.budget.messages.take(self._state.now, messages):
+        if not neighbour.limits.messages.take(self._state.now, messages):
             raise PeerFault("it sends a flood of messages")
 
     def _handle_connected(self, event: events.Connected) -> None:
@@ -424,7 +422,7 @@ class Swarm:
 
     def _remove(self, peer: str, hang_up: Disconnect | None = None) -> None:
         if neighbour := self._state.neighbours.pop(peer, None):
-            for part in (self._chunks, self._segments, self._planner, self._uploader, self._widener, self._calls):
+            for part in (self._chunks, self._segments, self._planner, self._uploader, self._scaler, self._calls):
                 part.handle_disconnected(neighbour)
             self._seeder.take_back(peer)
             if hang_up:
@@ -436,7 +434,7 @@ class Swarm:
         if message.indexes:
             self._charge(neighbour, len(message.indexes))
             self._uploader.handle_get(neighbour, message, _EVERYTHING if transfer is None else transfer.have)
-        elif neighbour.budget.answer_bytes.take(self._state.now, self._state.holding.segments / 2):
+        elif neighbour.limits.answer_bytes.take(self._state.now, self._state.store.segments / 2):
             self._segments.tell_all(neighbour, message.key)
 
     def _handle_segment(self, neighbour: Neighbour, event: events.SegmentArrived) -> None:
@@ -448,7 +446,7 @@ class Swarm:
     def _handle_sent(self, event: events.Sent) -> None:
         if neighbour := self._state.neighbours.get(event.peer):
             if event.size and (flight := neighbour.outbox.flights.get((event.key, event.index))):
-                self._widener.handle_sent(neighbour, event.size, self._state.now - flight.started_at)
+                self._scaler.handle_sent(neighbour, event.size, self._state.now - flight.started_at)
             self._uploader.handle_sent(neighbour, event)
 
     def _handle_status(self, neighbour: Neighbour, status: Status) -> None:
@@ -466,19 +464,19 @@ class Swarm:
                 self._share_status()
 
     def _handle_records(self, neighbour: Neighbour, message: Records) -> None:
-        if not neighbour.budget.records.take(self._state.now, len(message.records)):
+        if not neighbour.limits.records.take(self._state.now, len(message.records)):
             return
         records = [open_record(raw, self._root_key) for raw in message.records]
         if seals := [record for record in records if isinstance(record, Seal)]:
             self._seals.add(seals, neighbour)
         for part in records:
-            if isinstance(part, Part) and part.position > self._state.tip and not self._seals.is_litter(part):
+            if isinstance(part, Part) and part.position > self._state.tip and not self._seals.is_abandoned(part):
                 self._chunks.add_part(part, neighbour, self._status.hops)
         self._planner.plan()
 
     def _is_halted(self) -> bool:
         """Whether the weights must stay as they are, whatever seals there are."""
-        is_forked = self._history.fork is not None and self._state.holding.held != NOTHING
+        is_forked = self._history.fork is not None and self._state.store.held != NOTHING
         return is_forked or (self._term is not None and not self._term.may_follow)
 
     def _handle_produced(self, record: Part | Seal) -> None:
@@ -495,52 +493,52 @@ class Swarm:
             if self._publishing is not None:
                 self._publishing.handle_sealed(record)
 
-    def _handle_holding(self, holding: events.StoreState) -> None:
-        self._state.holding = holding
-        if holding.tip is not None:
-            if holding.held == holding.tip.position:
-                self._lineage.add([*holding.log, holding.tip])
-            self._seals.add([holding.tip], None)
-            self._history.move_to(holding.tip, holding.log)
+    def _handle_store_state(self, store: events.StoreState) -> None:
+        self._state.store = store
+        if store.tip is not None:
+            if store.held == store.tip.position:
+                self._lineage.add([*store.log, store.tip])
+            self._seals.add([store.tip], None)
+            self._history.move_to(store.tip, store.log)
         for attempt, transfer in list(self._chunks.transfers.items()):
             if transfer.header.position <= self._state.tip:
                 self._chunks.drop(attempt)
-        self._planner.handle_holding()
-        self._segments.handle_holding()
+        self._planner.handle_store_state()
+        self._segments.handle_store_state()
         self._reporter.tick()
         self._share_status()
 
     def _current_status(self) -> Status:
         """The uplink and the number of neighbours are those last shared: they wait for the timer."""
-        context = self._state
-        holding = self._state.holding
-        after, through = (holding.log[0].header.parent, holding.log[-1].position) if holding.log else (NOTHING, NOTHING)
+        state = self._state
+        store = self._state.store
+        after, through = (store.log[0].header.parent, store.log[-1].position) if store.log else (NOTHING, NOTHING)
         return Status(
-            *(self._history.head_position, holding.held, context.tip, after, through, holding.has_origin),
-            *(self._reporter.hops, context.takes_pushes, self._seeder.position),
+            *(self._history.head_position, store.held, state.tip, after, through, store.has_origin),
+            *(self._reporter.hops, state.takes_pushes, self._seeder.position),
             *(self._status.uplink, self._status.neighbours),
             *(self._seals.head_mark, self._history.fork is not None),
         )
 
     def _share_status(self) -> None:
         """On a timer as well as on a change: this exchange, not gossip, is what makes every node hear of the head."""
-        context = self._state
+        state = self._state
         status = self._current_status()
-        if context.now >= self._status_at:
-            self._status_at = context.now + STATUS_SECONDS
+        if state.now >= self._status_at:
+            self._status_at = state.now + STATUS_SECONDS
             self._prober.ping_the_overdue()
-            awake = sum(not neighbour.is_silent for neighbour in context.neighbours.values())
-            status = replace(status, uplink=int(context.uplink.bytes_per_second), neighbours=awake)
+            awake = sum(not neighbour.is_silent for neighbour in state.neighbours.values())
+            status = replace(status, uplink=int(state.uplink.bytes_per_second), neighbours=awake)
         elif status == self._status:
             return
         self._status = status
-        for peer in context.neighbours:
-            context.send(peer, status)
+        for peer in state.neighbours:
+            state.send(peer, status)
 
 
 def _status_of(neighbour: Neighbour) -> NeighbourStatus:
     address = neighbour.addresses[0] if neighbour.addresses else None
     held = neighbour.status.held
     return NeighbourStatus(
-        neighbour.peer, address, held, neighbour.connections, neighbour.path.rtt, neighbour.is_silent
+        neighbour.peer, address, held, neighbour.connections, neighbour.round_trip.rtt, neighbour.is_silent
     )

@@ -172,7 +172,7 @@ def test_made_up_nodes_do_not_keep_a_real_one_out_of_the_reports(monkeypatch):
 def test_signatures_past_the_allowance_are_not_checked(kind):
     busy = Busy()
     message = {"reports": messages.Reports, "records": messages.Records}[kind]([b"junk"])
-    getattr(busy.neighbours["faulty"].budget, kind).take(busy.now, 20_000)
+    getattr(busy.neighbours["faulty"].limits, kind).take(busy.now, 20_000)
     for peer in ("faulty", "other"):
         busy.hear(peer, message)
     assert [it.peer for it in busy.take(actions.Disconnect)] == ["other"]

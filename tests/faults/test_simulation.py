@@ -9,7 +9,7 @@ from p2psync.simulator.versions import DIGEST
 from p2psync.store import store
 from p2psync.store.memory import decoder
 from p2psync.swarm import actions, events, swarm
-from p2psync.swarm.sync import history, publisher_term
+from p2psync.swarm.sync import publisher_term, seal_history
 from tests.faults.busy import LOGGED, Busy
 from tests.faults.simulation import run_seed
 from tests.support import lab
@@ -53,7 +53,7 @@ def promote_whatever_is_whole(self):
 
 
 GUARDS = {
-    "two seals are compared": (history, "conflict", lambda earlier, later: False),
+    "two seals are compared": (seal_history, "conflict", lambda earlier, later: False),
     "a fork halts a node": (swarm.Swarm, "_is_halted", lambda self: False),
     "evidence is kept on disk": (lab, "save_evidence", lambda home, seals: None),
     "a replaced trainer stops": (publisher_term.PublisherTerm, "obstacle", lambda self: None),

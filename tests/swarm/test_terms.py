@@ -10,7 +10,7 @@ from p2psync.protocol import messages
 from p2psync.protocol.credentials import Credentials
 from p2psync.protocol.records import NOTHING, Grant, Header, Position, Seal, open_seal, public_key_of, sign, swarm_id
 from p2psync.swarm import events
-from p2psync.swarm.sync.history import History
+from p2psync.swarm.sync.seal_history import SealHistory
 from tests.faults.world import World
 from tests.support.lab import ROOT, ROOT_KEY, ROOTS, author, open_replica
 from tests.support.weights import Run
@@ -64,7 +64,7 @@ def test_only_the_ancestors_of_a_new_term_stay_valid():
     stolen_two = seal_at((0, 0, 2), one, weights=1)
     handover = seal_at((1, 0, 3), three, granted(1))
     stolen_three = seal_at((0, 0, 3), stolen_two)  # with the true root, and a false past
-    history = History()
+    history = SealHistory()
     history.add([four, handover])
     assert history.add([stolen_two, stolen_three, four, seal_at((0, 9, 99))]) == []
     assert history.add([one, two, three]) == [three, two, one]
@@ -88,7 +88,7 @@ def test_what_is_a_fork():
     }
     for name, (seals, is_fork) in cases.items():
         for order in (seals, seals[::-1]):
-            history = History()
+            history = SealHistory()
             for seal in order:
                 history.add([seal])
             assert (history.fork is not None) == is_fork, name

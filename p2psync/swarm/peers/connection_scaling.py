@@ -68,7 +68,7 @@ class ConnectionScaler:
         trial.sent_bytes += size
         trial.sent_pieces += 1
         elapsed = state.now - trial.since
-        is_long_enough = elapsed >= max(_TRIAL_SECONDS, _TRIAL_ROUND_TRIPS * neighbour.path.rtt)
+        is_long_enough = elapsed >= max(_TRIAL_SECONDS, _TRIAL_ROUND_TRIPS * neighbour.round_trip.rtt)
         if is_long_enough and trial.sent_pieces >= 2 * trial.connections:
             scaling.trial = _Trial(state.now, neighbour.data_connections)
             if trial.busy_seconds >= _BUSY_SHARE * elapsed * trial.connections and state.now >= scaling.rest_until:
@@ -78,9 +78,9 @@ class ConnectionScaler:
         state = self._state
         scaling = self._scaling_of(neighbour)
         if neighbour.dialled is not None and state.now >= scaling.dial_at:
-            scaling.dial_at = state.now + _DIAL_GAP_SECONDS + 10 * neighbour.path.rtt
+            scaling.dial_at = state.now + _DIAL_GAP_SECONDS + 10 * neighbour.round_trip.rtt
             more = min(message.connections, MAX_CONNECTIONS_PER_PEER) - neighbour.connections
-            if more > 0 and neighbour.budget.extra_dials.take(state.now, more):
+            if more > 0 and neighbour.limits.extra_dials.take(state.now, more):
                 state.actions += [Dial(neighbour.dialled)] * more
 
     def handle_disconnected(self, neighbour: Neighbour) -> None:
@@ -96,7 +96,7 @@ class ConnectionScaler:
         state = self._state
         was_queued = state.uplink.queued_at > since
         is_uplink_full = was_queued and any(map(has_clear_connection, state.neighbours.values()))
-        is_near_and_fast = neighbour.path.rtt < _NEAR_RTT and rate > _FAST_BYTES_PER_SECOND
+        is_near_and_fast = neighbour.round_trip.rtt < _NEAR_RTT and rate > _FAST_BYTES_PER_SECOND
         if is_uplink_full or is_near_and_fast or neighbour.connections >= MAX_CONNECTIONS_PER_PEER:
             return
         if scaling.earlier_connections < neighbour.data_connections and rate < _WORTHWHILE_GAIN * scaling.earlier_rate:

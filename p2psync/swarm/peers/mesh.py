@@ -7,7 +7,6 @@ neighbours, and sends some away while it has far too many.
 
 from collections import Counter
 
-from p2psync.protocol.addresses import Address
 from p2psync.protocol.limits import USUAL_NEIGHBOURS
 from p2psync.protocol.messages import NO_ROUTE, Peers
 from p2psync.swarm.actions import Dial
@@ -174,10 +173,6 @@ class Mesh:
         contacts = self.contacts.by_address.values()
         neighbours = self._state.neighbours
         return sum(not contact.dial_backoff.failures and contact.peer not in neighbours for contact in contacts)
-
-    def addresses_to_remember(self) -> list[Address]:
-        """One address for each neighbour, to dial after a restart."""
-        return [address for neighbour in self._state.neighbours.values() for address in neighbour.addresses[:1]]
 
     def _given(self) -> list[Contact]:
         return [contact for contact in self.contacts.given if contact.peer != self._own_id]

@@ -46,7 +46,7 @@ class PeerExchange:
     def handle_peers(self, neighbour: Neighbour, message: Peers) -> None:
         now = self._state.now
         is_local = is_loopback(neighbour.host)
-        if not neighbour.budget.peer_lists.take(now):
+        if not neighbour.limits.peer_lists.take(now):
             return
         own = _usable(message.own, is_local, wildcard_host=neighbour.host)
         dialled = [] if neighbour.dialled is None else [neighbour.dialled.without_peer()]

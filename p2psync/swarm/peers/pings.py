@@ -20,7 +20,7 @@ class Prober:
         self._probe_at = 0.0
 
     def ping(self, neighbour: Neighbour) -> None:
-        neighbour.path.pinged_at = self._state.now
+        neighbour.round_trip.pinged_at = self._state.now
         neighbour.pings.append(self._clock())
         self._state.send(neighbour.peer, Ping(self._clock()))
 
@@ -35,13 +35,13 @@ class Prober:
             return
         neighbour.pings.remove(pong.echo)
         if 0 <= state.now - sent_at < _MAX_ROUND_TRIP:
-            queue_seconds = neighbour.path.measure(sent_at, pong.clock / 1e6, state.now)
+            queue_seconds = neighbour.round_trip.measure(sent_at, pong.clock / 1e6, state.now)
             if state.uplink.pieces_in_flight:
                 state.uplink.sample(queue_seconds, state.now)
 
     def ping_the_overdue(self) -> None:
         for neighbour in self._state.neighbours.values():
-            if self._state.now > neighbour.path.pinged_at + _IDLE_SECONDS:
+            if self._state.now > neighbour.round_trip.pinged_at + _IDLE_SECONDS:
                 self.ping(neighbour)
 
     def probe_if_due(self) -> None:
@@ -57,7 +57,12 @@ class Prober:
         self._probe_at = state.now + gap
         awake = [neighbour for neighbour in state.neighbours.values() if not neighbour.is_silent]
         if awake:
-            self.ping(min(awake, key=lambda it: (not has_clear_connection(it), it.path.pinged_at + 2 * it.path.rtt)))
+            self.ping(
+                min(
+                    awake,
+                    key=lambda it: (not has_clear_connection(it), it.round_trip.pinged_at + 2 * it.round_trip.rtt),
+                )
+            )
 
     def _clock(self) -> int:
         return int(self._state.now * 1e6)

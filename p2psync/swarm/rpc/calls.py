@@ -19,8 +19,8 @@ from p2psync.swarm.actions import Abandon, Forward, Perform, Return
 from p2psync.swarm.config import SwarmConfig
 from p2psync.swarm.rpc.reports import Reporter
 from p2psync.swarm.state.swarm_state import Neighbour, SwarmState
-from p2psync.swarm.sync.history import History
 from p2psync.swarm.sync.publisher_term import PublisherTerm
+from p2psync.swarm.sync.seal_history import SealHistory
 
 MAX_CALLS = 8192  # that a node makes, forwards or works on at once
 LOST_SECONDS = 6.0
@@ -77,14 +77,19 @@ class _Taken:
 
 class Calls:
     def __init__(
-        self, context: SwarmState, history: History, reporter: Reporter, member: SwarmConfig, term: PublisherTerm | None
+        self,
+        state: SwarmState,
+        history: SealHistory,
+        reporter: Reporter,
+        config: SwarmConfig,
+        term: PublisherTerm | None,
     ) -> None:
-        self._context = context
+        self._state = state
         self._history = history
         self._reporter = reporter
-        self.take_identity(member.identity)
-        self._root_key = member.root_key
-        self._swarm = swarm_id(member.root_key)
+        self.take_identity(config.identity)
+        self._root_key = config.root_key
+        self._swarm = swarm_id(config.root_key)
         self._term = term
         self._made: dict[bytes, _Made] = {}
         self._forwarded: dict[bytes, _Forwarded] = {}
@@ -104,7 +109,7 @@ class Calls:
                 self._hang_up(event.id)
             case events.Performed():
                 if taken := self._taken.get(event.id):
-                    taken.give_up_at = self._context.now + _LINGER_SECONDS
+                    taken.give_up_at = self._state.now + _LINGER_SECONDS
                     pieces = cut(event.payload)
                     for index, data in enumerate(pieces):
                         self._answer(event.id, taken, index, len(pieces), data)
@@ -112,7 +117,7 @@ class Calls:
                 assert_never(event)
 
     def handle_call(self, neighbour: Neighbour, message: CallData) -> None:
-        if not neighbour.budget.records.take(self._context.now):
+        if not neighbour.limits.records.take(self._state.now):
             return
         call = open_call(message.record, self._root_key)
         if call.id in self._ended or call.id in self._made or not self._is_from_the_trainer(call):
@@ -123,17 +128,17 @@ class Calls:
             self._forward(neighbour, call)
 
     def handle_answer(self, neighbour: Neighbour, message: AnswerData) -> None:
-        context = self._context
-        if not neighbour.budget.records.take(context.now):
+        state = self._state
+        if not neighbour.limits.records.take(state.now):
             return
         answer = open_answer(message.record, self._root_key)
         if (made := self._made.get(answer.id)) and made.last_word.node == answer.node:
-            made.progress.notes(answer, context.now)
+            made.progress.notes(answer, state.now)
             if (payload := made.answer.add(answer)) is not None:
-                context.actions.append(Return(answer.id, payload))
+                state.actions.append(Return(answer.id, payload))
                 self._hang_up(answer.id)
         elif (route := self._forwarded.get(answer.id)) and route.node == answer.node:
-            is_new = route.progress.notes(answer, context.now)
+            is_new = route.progress.notes(answer, state.now)
             if is_new:
                 self._send(route.came_from, answer)
 
@@ -149,15 +154,15 @@ class Calls:
 
     def release(self) -> None:
         """As much as the user's limit on uploads allows."""
-        context = self._context
-        while self._held_back and context.upload_limit.allows(context.now):
+        state = self._state
+        while self._held_back and state.upload_limit.allows(state.now):
             piece, action = self._held_back.popleft()
             if piece.id not in self._ended:
-                context.upload_limit.spend(len(piece.raw), context.now)
-                context.actions.append(action)
+                state.upload_limit.spend(len(piece.raw), state.now)
+                state.actions.append(action)
 
     def tick(self) -> None:
-        now = self._context.now
+        now = self._state.now
         for id_ in [id_ for id_, made in self._made.items() if now > made.progress.heard_at + LOST_SECONDS]:
             self._lose(id_)
         for id_ in [id_ for id_, route in self._forwarded.items() if now > route.progress.heard_at + _IDLE_SECONDS]:
@@ -182,14 +187,14 @@ class Calls:
         route = self._reporter.route_to(event.node)
         term = self._term
         if route is None or term is None or len(self._made) >= MAX_CALLS:
-            self._context.actions.append(Return(event.id, None))
+            self._state.actions.append(Return(event.id, None))
             return
         (via, serial), pieces = route, cut(event.payload)
         authority = serial, *term.reserved.term, term.credentials.raw_grant
         for index, data in enumerate(pieces):
             call = Call(b"", self._swarm, event.id, event.node, index, len(pieces), data, *authority)
             self._send(via, sign(call, term.credentials.key))
-        self._made[event.id] = _Made(replace(call, index=0, count=0, data=b""), via, _Progress(self._context.now))
+        self._made[event.id] = _Made(replace(call, index=0, count=0, data=b""), via, _Progress(self._state.now))
 
     def _hang_up(self, id_: bytes) -> None:
         if (made := self._made.pop(id_, None)) and self._term is not None:
@@ -197,11 +202,11 @@ class Calls:
             self._end(id_)
 
     def _lose(self, id_: bytes) -> None:
-        self._context.actions.append(Return(id_, None))
+        self._state.actions.append(Return(id_, None))
         self._hang_up(id_)
 
     def _forward(self, neighbour: Neighbour, call: Call) -> None:
-        now = self._context.now
+        now = self._state.now
         if call.id not in self._forwarded:
             onward = self._reporter.route_to(call.node)
             if onward is None or len(self._forwarded) >= MAX_CALLS:
@@ -215,26 +220,26 @@ class Calls:
             self._send(route.onward, call)
 
     def _take(self, neighbour: Neighbour, call: Call) -> None:
-        context = self._context
+        state = self._state
         if not call.count:
             self._abandon(call.id)
             return
         if call.id not in self._taken:
             if not self._reporter.slots or not self._reporter.is_fresh(call.serial) or len(self._taken) >= MAX_CALLS:
                 return
-            self._taken[call.id] = _Taken(neighbour.peer, context.now, context.now + _LINGER_SECONDS)
+            self._taken[call.id] = _Taken(neighbour.peer, state.now, state.now + _LINGER_SECONDS)
         taken = self._taken[call.id]
         if (payload := taken.call.add(call)) is not None:
             taken.give_up_at = math.inf
-            context.actions.append(Perform(call.id, payload))
+            state.actions.append(Perform(call.id, payload))
 
     def _abandon(self, id_: bytes) -> None:
         if self._taken.pop(id_, None):
-            self._context.actions.append(Abandon(id_))
+            self._state.actions.append(Abandon(id_))
         self._end(id_)
 
     def _end(self, id_: bytes) -> None:
-        self._ended.setdefault(id_, self._context.now + _REMEMBER_SECONDS)
+        self._ended.setdefault(id_, self._state.now + _REMEMBER_SECONDS)
 
     def _answer(self, id_: bytes, taken: _Taken, index: int, count: int, data: bytes) -> None:
         self._send(taken.came_from, sign(Answer(b"", self._swarm, id_, self._key, index, count, data), self._identity))
@@ -243,7 +248,7 @@ class Calls:
         """Data goes with the bulk, so that signs of life never wait behind it."""
         message = CallData(piece.raw) if isinstance(piece, Call) else AnswerData(piece.raw)
         if len(piece.data) <= URGENT_BYTES:
-            self._context.send(peer, message)
+            self._state.send(peer, message)
         elif len(self._held_back) < _MAX_HELD_BACK:
             self._held_back.append((piece, Forward(peer, message)))
             self.release()

@@ -14,7 +14,7 @@ from p2psync.swarm.actions import MeasureVitals, ReportReceived
 from p2psync.swarm.config import SwarmConfig
 from p2psync.swarm.rpc.twins import TwinWatch
 from p2psync.swarm.state.swarm_state import Neighbour, SwarmState
-from p2psync.swarm.sync.lineage import Lineage
+from p2psync.swarm.sync.version_marks import VersionMarks
 
 _REFRESH_SECONDS = 5.0
 _MERGE_SECONDS = 0.02
@@ -30,14 +30,14 @@ class Reporter:
     a contested report, which tells it so.
     """
 
-    def __init__(self, context: SwarmState, swarm: bytes, member: SwarmConfig, lineage: Lineage) -> None:
-        self._context = context
+    def __init__(self, state: SwarmState, swarm: bytes, config: SwarmConfig, lineage: VersionMarks) -> None:
+        self._state = state
         self._swarm = swarm
         self._lineage = lineage
-        self.take_identity(member.identity)
-        self._is_trainer = member.role == "trainer"
-        self._is_relay = member.role == "relay"
-        self.serial = member.first_serial  # of its latest report
+        self.take_identity(config.identity)
+        self._is_trainer = config.role == "trainer"
+        self._is_relay = config.role == "relay"
+        self.serial = config.first_serial  # of its latest report
         self.twins = TwinWatch()  # among the nodes whose reports pass through here
         self._warned_at: dict[bytes, int] = {}  # by key, the serial of the last report whose sender was told it lost
         self._heard: dict[bytes, tuple[float, Report]] = {}
@@ -46,7 +46,7 @@ class Reporter:
         self._serials: deque[tuple[float, int]] = deque()  # of its own latest reports
         self.serving = NOTHING
         self.slots = 0
-        self._fixed_vitals = member.fixed_vitals
+        self._fixed_vitals = config.fixed_vitals
         self._to_pass_on: dict[bytes, Report] = {}
         self._reported: tuple[str, Position, Position, int] | None = None  # to whom, and what
         self._refresh_at = 0.0
@@ -61,7 +61,7 @@ class Reporter:
     @property
     def has_twin(self) -> bool:
         """Whether another node is known to report under this one's identity."""
-        return self._context.now < self._twin_until
+        return self._state.now < self._twin_until
 
     @property
     def hops(self) -> int:
@@ -70,7 +70,7 @@ class Reporter:
 
     def recent(self) -> list[tuple[float, Report]]:
         """The reports that passed through here lately, and their ages. At the trainer, that is the whole swarm."""
-        now = self._context.now
+        now = self._state.now
         return [(now - at, report) for at, report in self._heard.values() if now - at <= HEARD_SECONDS]
 
     def vetted(self, report: Report) -> Report:
@@ -85,10 +85,10 @@ class Reporter:
     def route_to(self, key: bytes) -> tuple[str, int] | None:
         """The neighbour that leads to a node, and the serial of its report."""
         peer = self._routes.get(key)
-        return (peer, self._heard[key][1].serial) if peer in self._context.neighbours and peer is not None else None
+        return (peer, self._heard[key][1].serial) if peer in self._state.neighbours and peer is not None else None
 
     def is_fresh(self, serial: int) -> bool:
-        return any(serial == own and self._context.now < at + _FRESH_SECONDS for at, own in self._serials)
+        return any(serial == own and self._state.now < at + _FRESH_SECONDS for at, own in self._serials)
 
     def swarm_throughput(self) -> int | None:
         """In bytes a second, for the slow end of the swarm. One node in ten may be slower still."""
@@ -96,14 +96,14 @@ class Reporter:
         return rates[len(rates) // 10] if rates else None
 
     def handle_reports(self, neighbour: Neighbour, message: Reports) -> None:
-        now = self._context.now
-        budget = neighbour.budget
+        now = self._state.now
+        limits = neighbour.limits
         for raw in message.reports:
-            if not budget.reports.take(now):
+            if not limits.reports.take(now):
                 return
             report = open_report(raw, self._swarm)
             earlier = self._heard.get(report.key)
-            is_news = budget.new_reporters.take(now) if earlier is None else report.serial > earlier[1].serial
+            is_news = limits.new_reporters.take(now) if earlier is None else report.serial > earlier[1].serial
             if is_news and report.key != self._key:
                 if earlier is None and len(self._heard) >= MAX_REPORTS:
                     self._make_room()
@@ -111,17 +111,17 @@ class Reporter:
                 self._routes[report.key] = neighbour.peer
                 self._came_by.setdefault(report.key, neighbour.peer)
                 if self._is_trainer:
-                    self._context.actions.append(ReportReceived(self.vetted(report)))
+                    self._state.actions.append(ReportReceived(self.vetted(report)))
                 else:
                     self._to_pass_on[report.key] = report
-                    self.deadline = min(self.deadline, self._context.now + _MERGE_SECONDS)
+                    self.deadline = min(self.deadline, self._state.now + _MERGE_SECONDS)
             elif earlier is not None and report.serial < earlier[1].serial:
                 self.twins.note(report, earlier[1], now)
-                self._context.send(neighbour.peer, Outdated(earlier[1].raw))
+                self._state.send(neighbour.peer, Outdated(earlier[1].raw))
 
     def handle_outdated(self, neighbour: Neighbour, message: Outdated) -> None:
         """It goes back the way that the losing report came, once for each."""
-        if not neighbour.budget.reports.take(self._context.now):
+        if not neighbour.limits.reports.take(self._state.now):
             return
         winner = open_report(message.report, self._swarm)
         if winner.key == self._key:
@@ -130,50 +130,50 @@ class Reporter:
             peer, serial = route
             if serial < winner.serial and self._warned_at.get(winner.key) != serial:
                 self._warned_at[winner.key] = serial
-                self._context.send(peer, message)
+                self._state.send(peer, message)
 
     def _overtake(self, winner: Report) -> None:
-        context = self._context
+        state = self._state
         if winner.serial <= self.serial:
             return  # two of its own reports changed places on the way
-        self.serial = winner.serial + _OVERTAKE_SERIALS + context.random.randrange(_OVERTAKE_SERIALS)
-        self._contested_until = context.now + HEARD_SECONDS
+        self.serial = winner.serial + _OVERTAKE_SERIALS + state.random.randrange(_OVERTAKE_SERIALS)
+        self._contested_until = state.now + HEARD_SECONDS
         if winner.is_contested:
-            self._twin_until = context.now + HEARD_SECONDS
+            self._twin_until = state.now + HEARD_SECONDS
             # Not at once, or two twins that both keep their identity would answer each other without pause.
-            self._refresh_at = context.now + _REFRESH_SECONDS
+            self._refresh_at = state.now + _REFRESH_SECONDS
         else:
             self._reported = None
             self.tick()
 
     def tick(self) -> None:
-        context = self._context
+        state = self._state
         upstream = self._upstream()
-        is_due = context.now >= self._refresh_at
+        is_due = state.now >= self._refresh_at
         if is_due:
-            self._refresh_at = context.now + _REFRESH_SECONDS
+            self._refresh_at = state.now + _REFRESH_SECONDS
             self._heard = {report.key: self._heard[report.key] for _, report in self.recent()}
             self._came_by = {key: self._came_by[key] for key in self._heard}
             self._routes = {key: self._routes[key] for key in self._heard}
             self._warned_at = {key: serial for key, serial in self._warned_at.items() if key in self._heard}
-            self.twins.expire(context.now)
-            while self._serials and self._serials[0][0] + _FRESH_SECONDS < context.now:
+            self.twins.expire(state.now)
+            while self._serials and self._serials[0][0] + _FRESH_SECONDS < state.now:
                 self._serials.popleft()
         if upstream is None:
             self._to_pass_on.clear()
             self._reported = None
             return
-        news = upstream.peer, context.holding.held, self.serving, self.slots
+        news = upstream.peer, state.store.held, self.serving, self.slots
         if is_due or news != self._reported:
             self._reported = news
             if self._fixed_vitals is None:
-                context.actions.append(MeasureVitals())
+                state.actions.append(MeasureVitals())
             else:
                 self.send_own_report(self._fixed_vitals)
 
     def send_own_report(self, vitals: Vitals) -> None:
         self.serial += 1
-        self._serials.append((self._context.now, self.serial))
+        self._serials.append((self._state.now, self.serial))
         self._to_pass_on[self._key] = sign(self._own_report(vitals), self._identity)
         self.pass_on()
 
@@ -181,24 +181,24 @@ class Reporter:
         self.deadline = math.inf
         while self._to_pass_on and (upstream := self._upstream()):
             batch = [self._to_pass_on.pop(key).raw for key in list(self._to_pass_on)[:MAX_ITEMS]]
-            self._context.send(upstream.peer, Reports(batch))
+            self._state.send(upstream.peer, Reports(batch))
 
     def _own_report(self, vitals: Vitals) -> Report:
-        context = self._context
+        state = self._state
         return Report(
             raw=b"",
             swarm=self._swarm,
             key=self._key,
             serial=self.serial,
-            held=context.holding.held,
-            bytes_per_second=context.throughput.bytes_per_second,
+            held=state.store.held,
+            bytes_per_second=state.throughput.bytes_per_second,
             is_relay=self._is_relay,
             serving=self.serving,
             slots=self.slots,
             vitals=vitals,
-            held_mark=self._lineage.mark_at(context.holding.held),
+            held_mark=self._lineage.mark_at(state.store.held),
             serving_mark=self._lineage.mark_at(self.serving),
-            is_contested=context.now < self._contested_until,
+            is_contested=state.now < self._contested_until,
         )
 
     def _make_room(self) -> None:
@@ -212,6 +212,6 @@ class Reporter:
     def _upstream(self) -> Neighbour | None:
         if self._is_trainer:
             return None
-        awake = (neighbour for neighbour in self._context.neighbours.values() if not neighbour.is_silent)
+        awake = (neighbour for neighbour in self._state.neighbours.values() if not neighbour.is_silent)
         nearest = min(awake, key=lambda neighbour: neighbour.status.hops, default=None)
         return nearest if nearest is not None and nearest.status.hops < NO_ROUTE - 1 else None

@@ -41,11 +41,11 @@ class Neighbour:
     status: Status = field(default_factory=Status)
     addresses: list[Address] = field(default_factory=list)
     local_addresses: list[Address] = field(default_factory=list)
-    path: RoundTrip = field(default_factory=RoundTrip)
+    round_trip: RoundTrip = field(default_factory=RoundTrip)
     chunks: Requests = field(default_factory=lambda: Requests(least_timeout=2.0))
     segments: Requests = field(default_factory=lambda: Requests(least_timeout=4.0))
     outbox: Outbox = field(default_factory=Outbox)
-    budget: PeerRateLimits = field(default_factory=PeerRateLimits)
+    limits: PeerRateLimits = field(default_factory=PeerRateLimits)
     pings: deque[int] = field(default_factory=lambda: deque(maxlen=_PINGS_REMEMBERED))  # that await an answer
     leads: deque[Address] = field(default_factory=deque)  # that this node first heard of from it
     bad_hashes: float = 0.0
@@ -83,7 +83,7 @@ class SwarmState:
     has_news: bool = False  # of pieces, that some neighbour may not have been told
     pin: Pin | None = None
     mirrored: Position = NOTHING  # the newest version that the mirror was seen to have
-    holding: StoreState = field(default_factory=StoreState)
+    store: StoreState = field(default_factory=StoreState)
     neighbours: dict[str, Neighbour] = field(default_factory=dict)
     counters: Counters = field(default_factory=Counters)
     throughput: Throughput = field(default_factory=Throughput)
@@ -92,7 +92,7 @@ class SwarmState:
 
     @property
     def tip(self) -> Position:
-        return NOTHING if self.holding.tip is None else self.holding.tip.position
+        return NOTHING if self.store.tip is None else self.store.tip.position
 
     def send(self, peer: str, message: Message) -> None:
         self.actions.append(Send(peer, message))

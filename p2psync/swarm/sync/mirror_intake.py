@@ -16,8 +16,8 @@ from p2psync.swarm.events import (
 from p2psync.swarm.peers.mesh import Mesh
 from p2psync.swarm.state.patch_transfer import PatchTransfer
 from p2psync.swarm.state.swarm_state import SwarmState
-from p2psync.swarm.sync.history import History
-from p2psync.swarm.sync.planner import Planner
+from p2psync.swarm.sync.download_planner import DownloadPlanner
+from p2psync.swarm.sync.seal_history import SealHistory
 from p2psync.swarm.transfer.chunks import ChunkExchange
 from p2psync.swarm.transfer.segments import SegmentFetcher
 from p2psync.throttling import RateLimiter
@@ -31,14 +31,14 @@ _SLICE_SECONDS = 0.04  # of a rate limit; less than a peer's piece may take at o
 class MirrorIntake:
     def __init__(
         self,
-        context: SwarmState,
-        history: History,
+        state: SwarmState,
+        history: SealHistory,
         mesh: Mesh,
         exchange: ChunkExchange,
         segments: SegmentFetcher,
-        planner: Planner,
+        planner: DownloadPlanner,
     ) -> None:
-        self._context = context
+        self._state = state
         self._history = history
         self._mesh = mesh
         self._segments = segments
@@ -60,7 +60,7 @@ class MirrorIntake:
         return share if limit.allows(now, share) else 0.0
 
     def handle_traffic(self, event: MirrorTraffic) -> None:
-        self._limit(event.direction).spend(event.size, self._context.now)
+        self._limit(event.direction).spend(event.size, self._state.now)
 
     def handle_offered(self, event: MirrorOffered) -> None:
         if event.head is None or not self._is_behind(event.head):
@@ -70,19 +70,19 @@ class MirrorIntake:
             verdict = MirrorVerdict.FETCH
         else:
             verdict = MirrorVerdict.WAIT
-        self._context.actions.append(FetchFromMirror(verdict))
+        self._state.actions.append(FetchFromMirror(verdict))
 
     def _limit(self, direction: Direction) -> RateLimiter:
-        return self._context.upload_limit if direction is Direction.UP else self._context.download_limit
+        return self._state.upload_limit if direction is Direction.UP else self._state.download_limit
 
     def _is_behind(self, head: Seal) -> bool:
-        context = self._context
-        has_gaps = context.holding.held < context.tip
-        is_of_use = self._history.counts(head) and not context.is_halted
-        return is_of_use and (context.tip < head.position or has_gaps)
+        state = self._state
+        has_gaps = state.store.held < state.tip
+        is_of_use = self._history.counts(head) and not state.is_halted
+        return is_of_use and (state.tip < head.position or has_gaps)
 
     def _bytes_lacking(self, head: Seal) -> int:
-        tip = self._context.holding.tip
+        tip = self._state.store.tip
         model_bytes = head.header.model_bytes
         if tip is None or self._segments.remaining:
             return model_bytes
@@ -90,18 +90,18 @@ class MirrorIntake:
 
     def _are_peers_failing(self, lacking_bytes: float, is_dialling: bool) -> bool:
         """For a node that is behind the mirror: whether peers are failing to deliver. A trickle does not count."""
-        context = self._context
-        delivered = context.counters.useful_bytes - self._bytes
+        state = self._state
+        delivered = state.counters.useful_bytes - self._bytes
         if self._wait is None:
-            self._wait = context.now, context.random.uniform(*_PATIENCE_SECONDS), delivered
+            self._wait = state.now, state.random.uniform(*_PATIENCE_SECONDS), delivered
         since, seconds, before = self._wait
-        rate = min(_GOOD_BYTES_PER_SECOND, (context.download_limit.rate or float("inf")) / 4)
-        is_waiting = context.now < since + seconds
+        rate = min(_GOOD_BYTES_PER_SECOND, (state.download_limit.rate or float("inf")) / 4)
+        is_waiting = state.now < since + seconds
         is_delivering = delivered - before > min(rate * seconds, _GOOD_SHARE * lacking_bytes)
-        if context.neighbours and (is_delivering or (is_waiting and self._planner.is_working)):
-            self._wait = context.now, seconds, delivered
+        if state.neighbours and (is_delivering or (is_waiting and self._planner.is_working)):
+            self._wait = state.now, seconds, delivered
             return False
-        return not (is_waiting and (context.neighbours or is_dialling))
+        return not (is_waiting and (state.neighbours or is_dialling))
 
     def handle_checked(self, event: SegmentChecked) -> None:
         if event.outcome is Outcome.DONE:
@@ -110,17 +110,17 @@ class MirrorIntake:
     def handle_parts(self, event: MirroredParts) -> None:
         for part in event.parts:
             if (transfer := self.wanted(part.attempt)) and transfer.add_part(part):
-                transfer.progress_at = self._context.now
+                transfer.progress_at = self._state.now
 
     def handle_chunks(self, event: MirroredChunks) -> None:
-        context = self._context
+        state = self._state
         for part, index, data in event.chunks:
             if (transfer := self.wanted(part.attempt)) and (transfer.known & ~transfer.have) >> index & 1:
                 transfer.have = transfer.have | 1 << index
-                transfer.progress_at = context.now
-                context.has_news = True
+                transfer.progress_at = state.now
+                state.has_news = True
                 transfer.bytes_here += len(data)
-                context.counters.useful_bytes += len(data)
+                state.counters.useful_bytes += len(data)
                 self._bytes += len(data)
-                context.actions.append(KeepChunk(part, index, data))
+                state.actions.append(KeepChunk(part, index, data))
         self._planner.advance()

@@ -17,8 +17,8 @@ _MAX_BACKOFF = 64.0
 class Pinning:
     """Each pin in a row that fails doubles the pause before the next, and the time that the next has to deliver."""
 
-    def __init__(self, context: SwarmState) -> None:
-        self._context = context
+    def __init__(self, state: SwarmState) -> None:
+        self._state = state
         self._strikes = Strikes()
         self._backoff = Backoff(1.0, _MAX_BACKOFF)  # the seconds of the pause, and the factor on the period
         self._ask_at = 0.0
@@ -29,14 +29,14 @@ class Pinning:
 
     @property
     def may_ask(self) -> bool:
-        return self._context.now >= self._ask_at
+        return self._state.now >= self._ask_at
 
     def distrust(self, neighbour: Neighbour) -> int:
         """A node that is itself skipping ahead no longer has its held version on disk."""
         return self._strikes.of(neighbour.peer) + (neighbour.status.held < neighbour.status.tip)
 
     def begin(self, peer: str, seal: Seal, bytes_per_second: float) -> None:
-        self._context.pin = Pin(peer, seal)
+        self._state.pin = Pin(peer, seal)
         expected = _SEGMENTS_PER_PERIOD * min(SEGMENT_BYTES, seal.header.model_bytes // 16)
         period = max(expected / bytes_per_second if bytes_per_second else 0.0, _LEAST_PERIOD_SECONDS)
         self._period = min(period * self._backoff.delay, _MAX_PERIOD_SECONDS)
@@ -44,30 +44,30 @@ class Pinning:
         self._start_period()
 
     def review(self) -> None:
-        context = self._context
-        pin = self._context.pin
+        state = self._state
+        pin = self._state.pin
         if pin is None:
             return
-        if context.holding.held >= pin.seal.position or context.tip > pin.seal.position:
-            context.pin = None
+        if state.store.held >= pin.seal.position or state.tip > pin.seal.position:
+            state.pin = None
             self._backoff.reset()
             self._strikes.clear(pin.peer)
-        elif context.tip < pin.seal.position:  # the store is still gathering what it has at hand
+        elif state.tip < pin.seal.position:  # the store is still gathering what it has at hand
             self._start_period()
         elif pin.misses >= _MISSES_TO_GIVE_UP:
             self.give_up()
-        elif context.now >= self._due_at:
-            if context.counters.useful_bytes - self._received <= self._due_bytes:
+        elif state.now >= self._due_at:
+            if state.counters.useful_bytes - self._received <= self._due_bytes:
                 self.give_up()
             self._start_period()
 
     def give_up(self) -> None:
         """The segments that came stay, and patches can still roll them forward."""
-        context = self._context
-        if context.pin is not None:
-            self._strikes.add(context.pin.peer)
-            context.pin = None
-            self._ask_at = context.now + self._backoff.fail()
+        state = self._state
+        if state.pin is not None:
+            self._strikes.add(state.pin.peer)
+            state.pin = None
+            self._ask_at = state.now + self._backoff.fail()
 
     def _start_period(self) -> None:
-        self._due_at, self._received = self._context.now + self._period, self._context.counters.useful_bytes
+        self._due_at, self._received = self._state.now + self._period, self._state.counters.useful_bytes

@@ -7,7 +7,7 @@ from p2psync.protocol.records import NOTHING, Position, Term
 from p2psync.swarm.config import TermConfig
 from p2psync.swarm.state.swarm_state import SwarmState
 from p2psync.swarm.status import TermPhase, describe_fork
-from p2psync.swarm.sync.history import History
+from p2psync.swarm.sync.seal_history import SealHistory
 
 LISTEN_SECONDS = 2.0  # at a start, for news that the home is no longer the swarm's trainer
 REDIAL_SECONDS = 12.0  # by then every worker that knows this address has dialled it
@@ -18,13 +18,13 @@ CHASE_SECONDS = 10.0  # after a head that the old trainer keeps moving
 class PublisherTerm:
     """`reserved` is the last position that this home handed out, so any seal past it is another trainer's."""
 
-    def __init__(self, context: SwarmState, history: History, config: TermConfig) -> None:
+    def __init__(self, state: SwarmState, history: SealHistory, config: TermConfig) -> None:
         credentials = config.credentials
         reserved = config.reserved
         takeover = config.takeover
         is_guest = config.is_guest
         self.phase = TermPhase.LISTENING
-        self._context = context
+        self._state = state
         self._history = history
         self.credentials = credentials
         self.reserved = reserved
@@ -35,7 +35,7 @@ class PublisherTerm:
         self._last_own = reserved
         self._inherited = reserved
         self._heard_at = math.inf
-        self._started_at = self._progress_at = context.now
+        self._started_at = self._progress_at = state.now
         self._progress: object = None
         self._first_goal = NOTHING
         self._chase_until = math.inf
@@ -52,16 +52,16 @@ class PublisherTerm:
 
     def has_heard_enough(self, untried_addresses: int) -> bool:
         """Whether it knows enough to publish, or to say why not. Ask a few times a second until it does."""
-        context = self._context
+        state = self._state
         # A neighbour sends its head and its status before it answers a ping.
-        answered = [neighbour.path.is_measured for neighbour in context.neighbours.values()]
+        answered = [neighbour.round_trip.is_measured for neighbour in state.neighbours.values()]
         if not self._needs_news:
             self._heard_at = self._started_at
         elif any(answered) and self._history.head is not None:
-            self._heard_at = min(self._heard_at, context.now)
-        has_heard = self._heard_at <= context.now and not untried_addresses and all(answered)
+            self._heard_at = min(self._heard_at, state.now)
+        has_heard = self._heard_at <= state.now and not untried_addresses and all(answered)
         listens_until = min(self._heard_at + LISTEN_SECONDS, self._started_at + REDIAL_SECONDS)
-        has_listened = has_heard or context.now >= listens_until
+        has_listened = has_heard or state.now >= listens_until
         return has_listened and (not self._is_syncing or self._has_synced())
 
     def obstacle(self) -> Error | None:
@@ -75,7 +75,7 @@ class PublisherTerm:
                 f"this trainer's key has been replaced: the swarm has another, of generation {newest}. Use that "
                 f"one, or make a newer one with 'p2psync key replace --generation {newest + 1}'"
             )
-        if self._is_stranded and self._context.now > self._started_at + SYNC_SECONDS:
+        if self._is_stranded and self._state.now > self._started_at + SYNC_SECONDS:
             return NetworkError(
                 "a takeover must reach a node that knows a version: give the address of one, and the newest invite. "
                 "A swarm that never had a version needs no takeover"
@@ -96,7 +96,7 @@ class PublisherTerm:
 
     def handover_position(self) -> Position | None:
         """Where to seal the held weights again, unchanged, so that the swarm hears at once of a new term."""
-        held = self._context.holding.held
+        held = self._state.store.held
         term = self._next_term()
         head = self._history.head_position
         if held.generation < self.credentials.generation:
@@ -126,7 +126,7 @@ class PublisherTerm:
     def _next_term(self) -> Term:
         generation = self.credentials.generation
         head = self._history.head_position
-        held = self._context.holding.held
+        held = self._state.store.held
         epoch = max((it.epoch for it in (head, self.reserved) if it.generation == generation), default=None)
         if epoch is None:
             return generation, 0
@@ -135,20 +135,20 @@ class PublisherTerm:
         return generation, epoch + (self._is_taking_over or has_lost_own_seal)
 
     def _has_synced(self) -> bool:
-        context = self._context
-        held = self._context.holding.held
-        if (progress := (held, context.counters.useful_bytes, self._is_stranded)) != self._progress:
+        state = self._state
+        held = self._state.store.held
+        if (progress := (held, state.counters.useful_bytes, self._is_stranded)) != self._progress:
             self._progress = progress
-            self._progress_at = context.now
+            self._progress_at = state.now
         if self._is_stranded:
             return False
-        offered = max([context.mirrored, *(it.status.held for it in context.neighbours.values())])
+        offered = max([state.mirrored, *(it.status.held for it in state.neighbours.values())])
         goal = min(offered, self._history.head_position)  # a claim counts as far as a seal backs it
         if goal == NOTHING and held == NOTHING:
             goal = self._history.head_position  # whoever holds it has yet to connect
         if self._first_goal == NOTHING:
             self._first_goal = goal
         if held >= self._first_goal:
-            self._chase_until = min(self._chase_until, context.now + CHASE_SECONDS)
+            self._chase_until = min(self._chase_until, state.now + CHASE_SECONDS)
         is_halted = self._history.fork is not None and held != NOTHING
-        return held >= goal or is_halted or context.now > min(self._progress_at + SYNC_SECONDS, self._chase_until)
+        return held >= goal or is_halted or state.now > min(self._progress_at + SYNC_SECONDS, self._chase_until)

@@ -118,11 +118,11 @@ class ChunkExchange(Fetcher[PatchTransfer]):
         """Send the parts of a patch in transit from memory, and have those of any other read from the log."""
         state = self._state
         transfer = self.transfers.get(message.attempt)
-        limit = neighbour.budget.answer_bytes
+        limit = neighbour.limits.answer_bytes
         if not limit.take(state.now, _PART_BYTES):
             return
         if transfer is None:
-            logged = next((it.parts for it in reversed(state.holding.log) if it.attempt == message.attempt), 0)
+            logged = next((it.parts for it in reversed(state.store.log) if it.attempt == message.attempt), 0)
             limit.take(state.now, max(logged - message.first, 0) * _PART_BYTES)
             state.actions.append(ServeParts(neighbour.peer, message.attempt, message.first))
             return
@@ -161,7 +161,7 @@ class ChunkExchange(Fetcher[PatchTransfer]):
 
         Any neighbour can say that it is the trainer, so one that lets its promises lapse is no longer believed.
         """
-        is_believed = neighbour.status.hops == 0 and neighbour.budget.late_chunks.has_some(self._state.now)
+        is_believed = neighbour.status.hops == 0 and neighbour.limits.late_chunks.has_some(self._state.now)
         transfer = self.transfers.get(message.attempt)
         if not is_believed or transfer is None:
             return
@@ -226,12 +226,12 @@ class ChunkExchange(Fetcher[PatchTransfer]):
             self._ask_if_stuck(transfer)
 
     def _ask_elsewhere(self, neighbour: Neighbour, pieces: PatchTransfer, index: int) -> None:
-        neighbour.budget.late_chunks.charge(self._state.now)
+        neighbour.limits.late_chunks.charge(self._state.now)
         super()._ask_elsewhere(neighbour, pieces, index)
 
     def _is_past(self, attempt: bytes) -> bool:
         """Whether this attempt is one of the last few that were logged."""
-        return any(seal.attempt == attempt for seal in self._state.holding.log[-4:])
+        return any(seal.attempt == attempt for seal in self._state.store.log[-4:])
 
     def _held_by(self, neighbour: Neighbour, transfer: PatchTransfer) -> int:
         is_logged = transfer.seal is not None and neighbour.status.has_patch(transfer.header.position)
@@ -271,7 +271,7 @@ class ChunkExchange(Fetcher[PatchTransfer]):
             if neighbour := self._state.neighbours.get(event.peer):
                 transfer = self.transfers[part.attempt]
                 # It was never missed, but it did travel. With no time at all, the node could report no rate.
-                transfer.missing_since = min(transfer.missing_since, self._state.now - neighbour.path.rtt / 2)
+                transfer.missing_since = min(transfer.missing_since, self._state.now - neighbour.round_trip.rtt / 2)
                 self._check(neighbour, transfer, part, event)
 
     def _ask_if_stuck(self, transfer: PatchTransfer) -> None:

@@ -105,10 +105,10 @@ class Fetcher(ABC, Generic[P]):
         state.send(neighbour.peer, Got(key, index))
         if pieces is not None and (key, index) in requests.pending:
             pieces.requested &= ~(1 << index)
-        was_asked = requests.answered((key, index), state.now, neighbour.path.rtt, neighbour.data_connections)
+        was_asked = requests.answered((key, index), state.now, neighbour.round_trip.rtt, neighbour.data_connections)
         if was_asked:  # or a neighbour could use up the limit with pieces that nobody wants
             state.download_limit.spend(size, state.now)
-            neighbour.budget.earn(size)
+            neighbour.limits.earn(size)
         return was_asked
 
     def _expire(self) -> None:
@@ -138,7 +138,7 @@ class Fetcher(ABC, Generic[P]):
         usual = statistics.median(self.requests_to(neighbour).delay for neighbour in idle)
         for neighbour in awake:
             requests = self.requests_to(neighbour)
-            cutoff = now - max(2 * usual, 5 * neighbour.path.rtt, 0.25)
+            cutoff = now - max(2 * usual, 5 * neighbour.round_trip.rtt, 0.25)
             for key, index in [piece for piece, asked_at in requests.pending.items() if asked_at < cutoff]:
                 offers = (self.offered_by(other, pieces) & ~pieces.avoided[other.peer] for other in idle)
                 if key == pieces.key and any(offer >> index & 1 for offer in offers):

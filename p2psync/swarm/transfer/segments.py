@@ -48,14 +48,14 @@ class SegmentFetcher(Fetcher[Pieces]):
     def offered_by(self, neighbour: Neighbour, pieces: Pieces) -> int:
         state = self._state
         status = neighbour.status
-        if status.tip < state.holding.oldest_usable or self._resting_until.get(neighbour.peer, 0.0) > state.now:
+        if status.tip < state.store.oldest_usable or self._resting_until.get(neighbour.peer, 0.0) > state.now:
             return 0
         if state.is_halted:
             return 0
         pin = state.pin
         if pin is not None and (pin.peer != neighbour.peer or pin.seal.position != state.tip):
             return 0
-        is_whole = status.held >= state.holding.oldest_usable
+        is_whole = status.held >= state.store.oldest_usable
         held = pieces.known if is_whole else pieces.holders[neighbour.peer]
         return held & ~pieces.denied[neighbour.peer]
 
@@ -67,9 +67,9 @@ class SegmentFetcher(Fetcher[Pieces]):
             return min(slots, _BESIDE_A_PATCH - asked)
         return slots
 
-    def handle_holding(self) -> None:
+    def handle_store_state(self) -> None:
         """Take over the store's latest list of missing segments."""
-        holding = self._state.holding
+        holding = self._state.store
         if holding.table != self._pieces.key or not holding.missing:
             self._forget_requests(self._pieces.key)
             self._pieces = Pieces(holding.table)

@@ -88,7 +88,7 @@ class Uploader:
                 state.uplink.bytes_in_flight += event.size - flight.size
             flight.size = event.size
             flight.left_at = state.now
-            neighbour.budget.earn(event.size)
+            neighbour.limits.earn(event.size)
             if not event.size:
                 self._end(neighbour, piece)
             elif served := self._served.get(event.key):
@@ -110,7 +110,7 @@ class Uploader:
             seconds = state.now - (flight.left_at or state.now)
             outbox.receipt_seconds += (seconds - outbox.receipt_seconds) / 4
             outbox.backoff.reset()
-            state.uplink.delivered(flight.size, neighbour.path.rtt, state.now)
+            state.uplink.delivered(flight.size, neighbour.round_trip.rtt, state.now)
             self.pump()
 
     def handle_disconnected(self, neighbour: Neighbour) -> None:
@@ -194,7 +194,7 @@ class Uploader:
             rate = neighbour.status.uplink
             speed = min(max(rate / own_rate, 0.1), 10) if rate and own_rate else 1
             need = (outbox.lacking - least + _LACKING_FLOOR) * speed**0.5
-            if not neighbour.budget.repeats.has_some(self._state.now):
+            if not neighbour.limits.repeats.has_some(self._state.now):
                 need = 0  # it keeps asking for what it has been given, so it gets what nobody else wants
             elif outbox.passed_over >= _MOST_PASSED_OVER:
                 return neighbour, next(iter(queue))
@@ -219,7 +219,7 @@ class Uploader:
         if piece in outbox.flights:
             return
         if outbox.note_given(piece):
-            neighbour.budget.repeats.charge(state.now)
+            neighbour.limits.repeats.charge(state.now)
         if key not in self._served:
             # Too low a guess would let a burst past a limit. The first piece to leave corrects it.
             is_cautious = is_table(key) or state.upload_limit.rate is not None
@@ -273,7 +273,7 @@ class Uploader:
         What only waits for the neighbour's own busy connections stays, so that they never run dry.
         """
         state = self._state
-        patience = neighbour.path.rtt + 2 * state.uplink.piece_seconds + 0.025
+        patience = neighbour.round_trip.rtt + 2 * state.uplink.piece_seconds + 0.025
         kept = 0 if neighbour.outbox.can_send(neighbour.data_connections) else neighbour.data_connections
         for piece in [piece for piece, it in queue.items() if state.now > it.asked_at + patience][kept:]:
             del queue[piece]
@@ -284,4 +284,4 @@ def _receipt_timeout(neighbour: Neighbour) -> float:
     """How long after a piece has left its `Got` may take."""
     measured = neighbour.outbox.receipt_seconds
     receipt = max(measured, min(measured * neighbour.outbox.backoff.delay, _LONGEST_GUESS_SECONDS))
-    return max(4 * receipt, 4 * neighbour.path.rtt, _MIN_RECEIPT_SECONDS)
+    return max(4 * receipt, 4 * neighbour.round_trip.rtt, _MIN_RECEIPT_SECONDS)

@@ -19,7 +19,7 @@ def conflict(earlier: Seal, later: Seal) -> bool:
     return earlier.position == later.position or NOTHING < parent < earlier.position
 
 
-class History:
+class SealHistory:
     """Once a later term has begun, a seal of an earlier one counts only as an ancestor of the later term's."""
 
     def __init__(self) -> None:

@@ -4,19 +4,19 @@ from collections.abc import Iterable
 
 from p2psync.bounded import BoundedDict
 from p2psync.protocol.records import NOTHING, Position, Seal
-from p2psync.swarm.sync.history import History
 from p2psync.swarm.sync.publisher_term import PublisherTerm
+from p2psync.swarm.sync.seal_history import SealHistory
 
 MAX_MARKS = 4096
 
 
-class Lineage:
+class VersionMarks:
     """Remembers the mark of each version that this node has held or sealed, for longer than its log does.
 
     `Swarm` feeds it. `Reporter` takes the marks for its own reports from it, and judges those of others by it.
     """
 
-    def __init__(self, history: History, term: PublisherTerm | None) -> None:
+    def __init__(self, history: SealHistory, term: PublisherTerm | None) -> None:
         self._term = term  # at a trainer
         self._history = history
         self._marks = BoundedDict[Position, bytes](MAX_MARKS, on_evict=self._forget)

@@ -6,13 +6,13 @@ from p2psync.protocol.messages import MAX_ITEMS, GetSeals, Records
 from p2psync.protocol.records import Part, Seal
 from p2psync.swarm.actions import Remember
 from p2psync.swarm.state.swarm_state import Neighbour, SwarmState
-from p2psync.swarm.sync.history import History
+from p2psync.swarm.sync.seal_history import SealHistory
 from p2psync.swarm.transfer.chunks import ChunkExchange
 
 
 class SealExchange:
-    def __init__(self, context: SwarmState, history: History, chunks: ChunkExchange) -> None:
-        self._context = context
+    def __init__(self, state: SwarmState, history: SealHistory, chunks: ChunkExchange) -> None:
+        self._state = state
         self._history = history
         self._chunks = chunks
 
@@ -21,7 +21,7 @@ class SealExchange:
         return b"" if self._history.head is None else self._history.head.mark
 
     def add(self, seals: Sequence[Seal], sender: Neighbour | None) -> None:
-        context = self._context
+        state = self._state
         history = self._history
         head = history.head_position
         fork = history.fork
@@ -31,12 +31,12 @@ class SealExchange:
             for attempt, transfer in list(self._chunks.transfers.items()):
                 if transfer.seal is not None and not history.counts(transfer.seal):
                     self._chunks.drop(attempt)
-        tip = context.holding.tip
+        tip = state.store.tip
         is_newly_revoked = tip is not None and history.note_if_revoked(tip)
         if history.term != head.term or history.fork is not fork or is_newly_revoked:
-            context.actions.append(Remember(history.evidence))
+            state.actions.append(Remember(history.evidence))
         if history.head_position != head or history.fork is not fork:
-            for neighbour in context.neighbours.values():
+            for neighbour in state.neighbours.values():
                 if neighbour is not sender:
                     self.tell(neighbour)
 
@@ -48,19 +48,19 @@ class SealExchange:
         if (own := history.at(status.head)) is not None and own.mark != status.head_mark:
             news.append(own)
         if history.fork is not None and not status.is_forked and status.head.term <= history.term:
-            self._context.send(neighbour.peer, Records([seal.raw for seal in history.fork]))
+            self._state.send(neighbour.peer, Records([seal.raw for seal in history.fork]))
         if news:
-            self._context.send(neighbour.peer, Records([seal.raw for seal in news]))
+            self._state.send(neighbour.peer, Records([seal.raw for seal in news]))
 
     def handle_get_seals(self, neighbour: Neighbour, message: GetSeals) -> None:
-        context = self._context
-        allowance = neighbour.budget.answer_bytes
-        if allowance.has_some(context.now):
-            seals = [seal.raw for seal in context.holding.log if seal.position > message.after][:MAX_ITEMS]
-            allowance.take(context.now, sum(map(len, seals)) + len(context.holding.log))
-            context.send(neighbour.peer, Records(seals))
+        state = self._state
+        limit = neighbour.limits.answer_bytes
+        if limit.has_some(state.now):
+            seals = [seal.raw for seal in state.store.log if seal.position > message.after][:MAX_ITEMS]
+            limit.take(state.now, sum(map(len, seals)) + len(state.store.log))
+            state.send(neighbour.peer, Records(seals))
 
-    def is_litter(self, part: Part) -> bool:
+    def is_abandoned(self, part: Part) -> bool:
         """Whether it belongs to an attempt that, by the seals that came after, was never sealed."""
         seal = self._history.seals.get(part.position)
         return part.position <= self._history.head_position and (seal is None or seal.attempt != part.attempt)

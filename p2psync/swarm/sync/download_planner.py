@@ -16,9 +16,9 @@ from p2psync.swarm.state.patch_transfer import PatchTransfer, bits_of
 from p2psync.swarm.state.strikes import Strikes
 from p2psync.swarm.state.swarm_state import Neighbour, PeerFault, SwarmState
 from p2psync.swarm.status import Shortfall, Skip
-from p2psync.swarm.sync.history import History
 from p2psync.swarm.sync.lag_detector import LagDetector
 from p2psync.swarm.sync.pinning import Pinning
+from p2psync.swarm.sync.seal_history import SealHistory
 from p2psync.swarm.transfer.chunks import ChunkExchange
 
 _PATCHES_AT_ONCE = 4
@@ -45,16 +45,16 @@ class _Survey:
     least: Position  # what an honest answer reaches
 
 
-class Planner:
+class DownloadPlanner:
     def __init__(
         self,
-        context: SwarmState,
-        history: History,
+        state: SwarmState,
+        history: SealHistory,
         exchange: ChunkExchange,
         has_base: bool,
         is_halted: Callable[[], bool],
     ) -> None:
-        self._context = context
+        self._state = state
         self._history = history
         self._exchange = exchange
         self._has_base = has_base
@@ -67,11 +67,11 @@ class Planner:
         self._paused_until = 0.0
         self._ask_seals_at = 0.0
         self._survey_at = 0.0
-        self._reachable_at = self._unneeded_at = context.now
+        self._reachable_at = self._unneeded_at = state.now
         self._overdue: dict[str, _Survey] = {}
         self._strikes = Strikes()  # for surveys that came to nothing
         self._pace = LagDetector()
-        self._pinning = Pinning(context)
+        self._pinning = Pinning(state)
         self._last_held = NOTHING
         self._skipping_to = NOTHING
         self.last_skip: Skip | None = None
@@ -87,65 +87,65 @@ class Planner:
         return self._is_busy or (self._survey is not None and self._survey.deadline == math.inf)
 
     @property
-    def may_start_anew(self) -> bool:
-        return not self.is_working and not self._is_halted() and self._context.now >= self._paused_until
+    def may_assemble(self) -> bool:
+        return not self.is_working and not self._is_halted() and self._state.now >= self._paused_until
 
     @property
     def unusable_patches(self) -> list[Seal]:
         """The next one, if it has come whole and its version must come as segments all the same."""
-        line = self._history.line_from(self._context.holding.tip, 1)
+        line = self._history.line_from(self._state.store.tip, 1)
         return [seal for seal in line if seal.attempt == self._bad_attempt]
 
     def plan(self) -> None:
-        context = self._context
-        context.is_halted = self._is_halted()
+        state = self._state
+        state.is_halted = self._is_halted()
         self._review_pace()
-        if context.now < self._paused_until:
+        if state.now < self._paused_until:
             return
-        if context.is_halted or context.pin is not None:
-            self._reachable_at = context.now
+        if state.is_halted or state.pin is not None:
+            self._reachable_at = state.now
             self._want_nothing()
             return
-        if self._survey is not None and context.now > self._survey.deadline:
+        if self._survey is not None and state.now > self._survey.deadline:
             self._give_up_waiting(self._survey)
         line = self._line()
-        if self._survey is None and not self._is_busy and context.now >= self._survey_at:
-            ahead = [it for it in context.neighbours.values() if it.status.held > context.tip]
+        if self._survey is None and not self._is_busy and state.now >= self._survey_at:
+            ahead = [it for it in state.neighbours.values() if it.status.held > state.tip]
             ahead = [it for it in ahead if not self._history.is_superseded(it.status.held)]
             if not ahead or not self._is_worth_a_survey(line):
-                self._unneeded_at = context.now
-            elif not min(map(self._distrust, ahead)) or context.now > self._unneeded_at + _GRACE_SECONDS:
+                self._unneeded_at = state.now
+            elif not min(map(self._distrust, ahead)) or state.now > self._unneeded_at + _GRACE_SECONDS:
                 self._ask_manifest(ahead, rival=None)
         # A first survey takes about a round trip, and whatever was fetched meanwhile might be wasted.
         is_first = self._manifest_seconds == _FIRST_MANIFEST_SECONDS
         is_waiting = self._survey is not None and is_first and not self._strikes.of(self._survey.peer)
-        is_following = (line[-1].position if line else context.tip) >= self._history.head_position
-        is_free = len(line) < _PATCHES_AT_ONCE and not self._is_on_base and context.download_limit.rate is None
-        context.takes_pushes = is_following and is_free and not is_waiting
+        is_following = (line[-1].position if line else state.tip) >= self._history.head_position
+        is_free = len(line) < _PATCHES_AT_ONCE and not self._is_on_base and state.download_limit.rate is None
+        state.takes_pushes = is_following and is_free and not is_waiting
         self._exchange.want([] if is_waiting else self._transfers_along(line))
         self._ask_seals(line)
         self.advance()
 
     def advance(self) -> None:
         """Hand the store whatever it can now do with the next patch."""
-        context = self._context
+        state = self._state
         wanted = self._exchange.wanted
-        if self._is_busy or not wanted or not follows(wanted[0].header, context.holding.tip):
+        if self._is_busy or not wanted or not follows(wanted[0].header, state.store.tip):
             return
         transfer = wanted[0]
         if transfer.seal is not None and transfer.is_complete:
             self._is_busy = True
-            context.actions.append(Commit(transfer.seal, tuple(transfer.parts)))
+            state.actions.append(Commit(transfer.seal, tuple(transfer.parts)))
             return
         while transfer.parts_decoded < transfer.leading_parts:
             part = transfer.parts[transfer.parts_decoded]
             if bits_of(part.chunks) & ~transfer.have:
                 break
             transfer.parts_decoded += 1
-            context.actions.append(Decode(part))
+            state.actions.append(Decode(part))
 
-    def handle_holding(self) -> None:
-        held = self._context.holding.held
+    def handle_store_state(self) -> None:
+        held = self._state.store.held
         if NOTHING < self._skipping_to <= held:
             if self._last_held != NOTHING and held.version > self._last_held.version + 1:
                 self.last_skip = Skip(self._last_held, held)
@@ -153,8 +153,8 @@ class Planner:
         self._last_held = max(self._last_held, held)  # a node with no room for two versions holds none in between
 
     def handle_settled(self, event: Settled) -> None:
-        self._is_busy, self._reachable_at = False, self._context.now
-        if (pin := self._context.pin) and pin.seal.attempt == event.attempt and event.outcome is not Outcome.DONE:
+        self._is_busy, self._reachable_at = False, self._state.now
+        if (pin := self._state.pin) and pin.seal.attempt == event.attempt and event.outcome is not Outcome.DONE:
             self._pinning.give_up()
         if event.outcome is Outcome.BAD:
             self._bad_attempt = event.attempt
@@ -163,7 +163,7 @@ class Planner:
             self.pause()
 
     def pause(self) -> None:
-        self._paused_until = self._context.now + _RETRY_SECONDS
+        self._paused_until = self._state.now + _RETRY_SECONDS
         self._want_nothing()
 
     def handle_manifest(self, neighbour: Neighbour, seal: Seal, manifest: bytes) -> None:
@@ -177,10 +177,10 @@ class Planner:
             self._overdue = {}
             survey.deadline = math.inf
             self._manifest_seconds = _FIRST_MANIFEST_SECONDS
-            self._context.actions.append(EstimateFetch(neighbour.peer, seal, manifest))
+            self._state.actions.append(EstimateFetch(neighbour.peer, seal, manifest))
 
-    def handle_appraised(self, event: FetchEstimated) -> None:
-        context = self._context
+    def handle_estimated(self, event: FetchEstimated) -> None:
+        state = self._state
         survey = self._survey
         seal = event.seal
         cost = event.cost
@@ -192,7 +192,7 @@ class Planner:
         is_void = self._is_halted() or not self._history.counts(seal if survey.rival is None else survey.rival[0])
         if is_void:
             survey.rival = None
-        if cost is None or seal.position <= context.tip or is_void:
+        if cost is None or seal.position <= state.tip or is_void:
             self._end_survey()
             if cost is None:
                 raise PeerFault("it sent a manifest that does not match its seal")
@@ -214,8 +214,8 @@ class Planner:
             self._end_survey()
 
     def handle_mirrored_snapshot(self, event: MirroredSnapshot) -> None:
-        if self.may_start_anew and self._history.counts(event.seal):
-            self._context.pin = None
+        if self.may_assemble and self._history.counts(event.seal):
+            self._state.pin = None
             self._assemble(event.seal, event.ready_at, event.manifest)
 
     def handle_disconnected(self, neighbour: Neighbour) -> None:
@@ -228,7 +228,7 @@ class Planner:
     @property
     def _is_on_base(self) -> bool:
         """A node with a base model and no version must see a manifest first: it may hold most segments already."""
-        return self._has_base and self._context.holding.tip is None
+        return self._has_base and self._state.store.tip is None
 
     @property
     def _may_ask_pin(self) -> bool:
@@ -237,25 +237,25 @@ class Planner:
     @property
     def _needs_pin(self) -> bool:
         """However few segments it lacks, they would come from versions that its patches never reach."""
-        return self._may_ask_pin and self._context.holding.held < self._context.tip
+        return self._may_ask_pin and self._state.store.held < self._state.tip
 
     def _review_pace(self) -> None:
-        context = self._context
+        state = self._state
         head = self._history.head
-        if head is None or context.holding.held >= head.position or self._is_halted():
+        if head is None or state.store.held >= head.position or self._is_halted():
             self._pace.reset()
         else:
-            self._pace.observe(context.now, head, context.counters.useful_bytes)
+            self._pace.observe(state.now, head, state.counters.useful_bytes)
         self._pinning.review()
-        if context.pin is not None and (self._is_halted() or not self._history.counts(context.pin.seal)):
-            context.pin = None
+        if state.pin is not None and (self._is_halted() or not self._history.counts(state.pin.seal)):
+            state.pin = None
 
     def _want_nothing(self) -> None:
-        self._context.takes_pushes = False
+        self._state.takes_pushes = False
         self._exchange.want([])
 
     def _line(self) -> list[Seal]:
-        line = [] if self._is_on_base else self._history.line_from(self._context.holding.tip, _PATCHES_AT_ONCE)
+        line = [] if self._is_on_base else self._history.line_from(self._state.store.tip, _PATCHES_AT_ONCE)
         return [] if line and line[0].attempt == self._bad_attempt else line
 
     def _transfers_along(self, line: list[Seal]) -> list[PatchTransfer]:
@@ -264,7 +264,7 @@ class Planner:
             transfers.append(self._exchange.transfer_for(seal.header))
             transfers[-1].seal = seal
         if len(line) < _PATCHES_AT_ONCE and not self._is_on_base:
-            last = line[-1] if line else self._context.holding.tip
+            last = line[-1] if line else self._state.store.tip
             unsealed = [
                 transfer
                 for transfer in self._exchange.transfers.values()
@@ -276,65 +276,65 @@ class Planner:
 
     def _is_worth_a_survey(self, line: list[Seal]) -> bool:
         head = self._history.head
-        if head is None or head.position <= self._context.tip:
+        if head is None or head.position <= self._state.tip:
             return False
         cost = self._cost_by_patches(head, line)
         if cost == math.inf or self._needs_pin:
             return True
-        if head.header.parent == self._context.tip or self._context.holding.tip is None:
+        if head.header.parent == self._state.tip or self._state.store.tip is None:
             return False  # a patch is never larger than the segments that it touches
         return cost > max(self._last_fresh_cost, head.header.model_bytes // _MANIFEST_SHARE)
 
     def _cost_by_patches(self, goal: Seal, line: list[Seal]) -> float:
-        tip = self._context.holding.tip
+        tip = self._state.store.tip
         if not self._can_get_next_patch(line) or (tip is not None and goal.total_bytes < tip.total_bytes):
             return math.inf
         here = sum(transfer.bytes_here for transfer in self._exchange.transfers.values())
         return goal.total_bytes - (0 if tip is None else tip.total_bytes) - here
 
     def _can_get_next_patch(self, line: list[Seal]) -> bool:
-        context = self._context
-        neighbours = context.neighbours.values()
+        state = self._state
+        neighbours = state.neighbours.values()
         transfer = line and self._exchange.transfers.get(line[0].attempt)
-        is_logged = any(neighbour.status.can_continue(context.tip) for neighbour in neighbours)
+        is_logged = any(neighbour.status.can_continue(state.tip) for neighbour in neighbours)
         if not line:
-            tip = context.holding.tip
+            tip = state.store.tip
             is_known_bad = self._history.line_from(tip, 1) != []
             can_ask = tip is not None and is_logged and not is_known_bad and not self._history.is_dead_end(tip)
-            return can_ask and context.now < self._reachable_at + _SOURCELESS_SECONDS
+            return can_ask and state.now < self._reachable_at + _SOURCELESS_SECONDS
         if not transfer or not transfer.parts:
-            return is_logged and (not transfer or context.now < transfer.progress_at + _SOURCELESS_SECONDS)
+            return is_logged and (not transfer or state.now < transfer.progress_at + _SOURCELESS_SECONDS)
         if transfer.is_own or transfer.is_complete:
             return True
         patience = _STALLED_SECONDS if self._exchange.has_source(transfer) else _SOURCELESS_SECONDS
-        return context.now < transfer.progress_at + patience
+        return state.now < transfer.progress_at + patience
 
     def _ask_seals(self, line: list[Seal]) -> None:
-        context = self._context
-        last = line[-1].position if line else context.tip
-        keepers = [neighbour for neighbour in context.neighbours.values() if neighbour.status.can_continue(last)]
+        state = self._state
+        last = line[-1].position if line else state.tip
+        keepers = [neighbour for neighbour in state.neighbours.values() if neighbour.status.can_continue(last)]
         if line or not keepers:
-            self._reachable_at = context.now
+            self._reachable_at = state.now
         has_gap = len(line) < _PATCHES_AT_ONCE and NOTHING < last < self._history.head_position
-        if has_gap and keepers and context.now >= self._ask_seals_at:
-            self._ask_seals_at = context.now + _ASK_SEALS_SECONDS
-            context.send(context.random.choice(keepers).peer, GetSeals(last))
+        if has_gap and keepers and state.now >= self._ask_seals_at:
+            self._ask_seals_at = state.now + _ASK_SEALS_SECONDS
+            state.send(state.random.choice(keepers).peer, GetSeals(last))
 
     def _origin_keepers(self) -> list[Neighbour]:
-        return [neighbour for neighbour in self._context.neighbours.values() if neighbour.status.has_origin]
+        return [neighbour for neighbour in self._state.neighbours.values() if neighbour.status.has_origin]
 
     def _distrust(self, neighbour: Neighbour) -> int:
         return self._strikes.of(neighbour.peer) + (self._pinning.distrust(neighbour) if self._may_ask_pin else 0)
 
     def _ask_manifest(self, candidates: list[Neighbour], rival: tuple[Seal, int] | None) -> None:
-        context = self._context
+        state = self._state
         asks_pin = rival is None and self._may_ask_pin
         lowest = min(map(self._distrust, candidates))
-        neighbour = context.random.choice([it for it in candidates if self._distrust(it) == lowest])
-        after_tip = context.tip._replace(version=context.tip.version + 1)  # a pin may be an older one that is shared
+        neighbour = state.random.choice([it for it in candidates if self._distrust(it) == lowest])
+        after_tip = state.tip._replace(version=state.tip.version + 1)  # a pin may be an older one that is shared
         least = NOTHING if rival is not None else after_tip if asks_pin else neighbour.status.held
-        self._survey = _Survey(neighbour.peer, context.now + self._manifest_seconds, rival, asks_pin, least)
-        context.send(neighbour.peer, GetManifest(rival is not None, context.tip if asks_pin else None))
+        self._survey = _Survey(neighbour.peer, state.now + self._manifest_seconds, rival, asks_pin, least)
+        state.send(neighbour.peer, GetManifest(rival is not None, state.tip if asks_pin else None))
 
     def _give_up_waiting(self, survey: _Survey) -> None:
         self._strikes.add(survey.peer)
@@ -342,10 +342,10 @@ class Planner:
         self._end_survey()
         if survey.rival is None:
             self._overdue[survey.peer] = survey
-            self._survey_at = self._context.now
+            self._survey_at = self._state.now
 
     def _end_survey(self) -> None:
-        survey, self._survey, self._survey_at = self._survey, None, self._context.now + _BETWEEN_SURVEYS_SECONDS
+        survey, self._survey, self._survey_at = self._survey, None, self._state.now + _BETWEEN_SURVEYS_SECONDS
         if survey is not None and survey.rival is not None:
             self._assemble(survey.rival[0], survey.rival[0].position)
 
@@ -353,5 +353,5 @@ class Planner:
         self._survey = None
         self._is_busy = True
         self._last_fresh_cost = 0
-        self._skipping_to, self._unneeded_at = seal.position, self._context.now
-        self._context.actions.append(Assemble(seal, ready_at, manifest))
+        self._skipping_to, self._unneeded_at = seal.position, self._state.now
+        self._state.actions.append(Assemble(seal, ready_at, manifest))
