@@ -40,8 +40,8 @@ from p2psync.node.storage.executor import in_thread
 from p2psync.options.node_settings import Settings
 from p2psync.protocol.records import NOTHING, public_key_in
 from p2psync.store.memory.changeset import ChangeSet
-from p2psync.store.replica import Replica
 from p2psync.store.retention import KeepVersions
+from p2psync.store.store import Store
 from p2psync.system.files import RawFile
 
 T = TypeVar("T")
@@ -102,9 +102,9 @@ class ControlServer:
         self._status = status
 
     @property
-    def _replica(self) -> Replica:
+    def _replica(self) -> Store:
         store = self._worker.store
-        if not isinstance(store, Replica):
+        if not store.is_in_memory:
             raise HomeError(f"a relay runs in {store.home}, and holds no weights to read: use another home")
         return store
 
@@ -211,7 +211,7 @@ class ControlServer:
                 await author.publish(await self._table_of(message), changes, message.step, message.codec, client.reply)
 
     async def _table_of(self, submitted: Submit) -> Table:
-        current = self._replica.current
+        current = self._replica.current_in_memory
         if submitted.table or current is None:
             return await in_thread(lambda: Table.from_compressed(submitted.table))
         return current.weights.table

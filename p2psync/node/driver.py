@@ -24,7 +24,6 @@ from p2psync.options.node_settings import Settings
 from p2psync.protocol.conditions import Vitals
 from p2psync.protocol.records import NOTHING, Report, Seal, public_key_of
 from p2psync.store.home.evidence import load_evidence, save_evidence
-from p2psync.store.replica import Replica
 from p2psync.store.store import Store
 from p2psync.swarm import actions, events
 from p2psync.swarm.config import SwarmConfig, TermConfig
@@ -87,7 +86,7 @@ class Driver:
         self.gossip = Gossip(self.host, invite, self.swarm.is_neighbour)
         self.worker = StoreExecutor(store, self.report)
         self.author = None
-        if resources.credentials is not None and isinstance(store, Replica):
+        if resources.credentials is not None and store.is_in_memory:
             self.author = VersionWriter(self.worker, store, self.swarm, self.report)
         self.mirror = None
         if resources.mirror is not None:

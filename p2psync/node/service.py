@@ -25,10 +25,8 @@ from p2psync.node.net.host import MAX_CONNECTIONS
 from p2psync.node.resources import NodeResources
 from p2psync.node.storage.executor import in_thread
 from p2psync.options.node_settings import Settings
-from p2psync.store.archive import Archive
-from p2psync.store.replica import Replica
 from p2psync.store.retention import Limits
-from p2psync.store.store import Store
+from p2psync.store.store import SegmentSet, Store
 
 if TYPE_CHECKING:
     from p2psync.node.monitoring.http_routes import Monitor
@@ -51,9 +49,9 @@ def run_node(
     sys.setswitchinterval(0.0005)
     _allow_more_files()
     base = None if settings.base is None else Checkpoint(Path(settings.base))
-    place = resources.home, resources.invite.root_key, available_threads()
     limits = Limits(settings.options.keep_versions, settings.options.max_disk)
-    store = Archive(*place, limits) if settings.is_relay else Replica(*place, base, limits)
+    resident = SegmentSet.NONE if settings.is_relay else SegmentSet.ALL
+    store = Store(resources.home, resources.invite.root_key, available_threads(), resident, base, limits)
     threading.Thread(target=warm_up, daemon=True).start()
     trio.run(_serve, settings, resources, store, monitor, on_ready, on_stop)
 

@@ -84,6 +84,21 @@ def gather(weights: Weights, manifest: Manifest, sources: Sequence[Source], snap
     load_from_snapshot(weights, snapshot, threads)
 
 
+def copy_to_snapshot(manifest: Manifest, sources: Sequence[Source], snapshot: Snapshot, threads: int) -> None:
+    """Add the manifest's segments that the snapshot lacks and a source has."""
+
+    def copy(index: int) -> None:
+        segment = manifest.table.segments[index]
+        digest = manifest.hashes[index]
+        if snapshot.has(digest):
+            return
+        content = find_segment(sources, segment, digest)
+        if content is not None:
+            snapshot.add(index, digest, dense.encode(content, segment.layout))
+
+    for_each(copy, range(len(manifest.hashes)), threads)
+
+
 def load_from_snapshot(weights: Weights, snapshot: Snapshot, threads: int) -> None:
     def load(index: int) -> None:
         if (content := snapshot.read(weights.hashes[index], weights.table.segments[index])) is not None:

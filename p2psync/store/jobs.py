@@ -13,7 +13,6 @@ from p2psync.store.disk.patch_log import StoredPatch
 from p2psync.store.disk.snapshot import SealedManifest
 from p2psync.store.home.disk_budget import CompactionNeededError
 from p2psync.store.memory.draft import Draft
-from p2psync.store.replica import Replica
 from p2psync.store.store import Store
 from p2psync.swarm.actions import Assemble, CheckSegment, Commit, Decode, EstimateFetch, Job
 from p2psync.swarm.events import Event, FetchEstimated, Outcome, SegmentChecked, Settled
@@ -39,7 +38,6 @@ class Jobs:
     def commit(self, draft: Draft, sealed: SealedManifest) -> list[Event]:
         """A trainer's own version, which is on disk."""
         store = self.store
-        assert isinstance(store, Replica)
         return self._reporting(lambda: self._commit(lambda: store.commit(draft, sealed)))
 
     def maintain(self) -> list[Event]:
@@ -159,6 +157,7 @@ class Jobs:
         may_go_back = mirrored is not None and store.tip is not None and bool(store.tip.weights.missing)
         if store.tip is None or store.tip.seal.position < seal.position or may_go_back:
             logger.info("fetching the segments of version %d", seal.position.version)
+            store.require_disk(manifest.table.size)  # before the current version is withdrawn for it
             if store.current is not None and not store.has_memory_to_assemble(sealed.manifest.table):
                 logger.warning(
                     "there is no memory for two versions, so this node is not ready until it has the new one"
@@ -176,7 +175,7 @@ class Jobs:
             logger.error(
                 "%d segments are damaged %s; this node is not ready until it has them again",
                 len(damaged),
-                self.store.medium,
+                "in memory" if self.store.is_in_memory else "on disk",
             )
             with self._without_readers():
                 self.store.withdraw(damaged)

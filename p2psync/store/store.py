@@ -1,123 +1,161 @@
-"""What a follower's replica and a relay's archive have in common: a home's snapshot and log, and a tip that moves.
-
-One thread at a time may call the methods that change a store. Those that serve may run beside it.
-"""
+"""A node's copy of the swarm's weights: which version it holds, and how that moves."""
 
 import logging
 import threading
-from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
-from contextlib import suppress
-from typing import Generic, Literal, NamedTuple, TypeAlias, TypeVar
+from enum import Enum, auto
+from functools import partial
+from typing import NamedTuple, cast
 
 from p2psync.codec import dense
 from p2psync.codec.dtypes import Array
-from p2psync.codec.limits import SEGMENT_BYTES
 from p2psync.codec.manifest import Manifest
 from p2psync.codec.table import Source, Table
-from p2psync.errors import Error, FormatError
+from p2psync.errors import Error, FormatError, MismatchError
 from p2psync.protocol.messages import ManifestData, SegmentData
-from p2psync.protocol.records import NOTHING, Header, Position, Seal
-from p2psync.store.assembly import Assembly, cost_of_assembling
-from p2psync.store.disk.contents import Contents
-from p2psync.store.disk.patch_log import PatchLog, StoredPatch
+from p2psync.protocol.records import NOTHING, Position, Seal
+from p2psync.store.assembly import Assembly, copy_to_snapshot, cost_of_assembling, gather, load_from_snapshot
+from p2psync.store.compactors import DiskCompactor, MemoryCompactor
+from p2psync.store.damage import DamageFinder
+from p2psync.store.disk.contents import Contents, Version
+from p2psync.store.disk.delta_chain import DeltaChain, FrameIndex
+from p2psync.store.disk.disk_store import DiskStore
+from p2psync.store.disk.disk_weights import DiskWeights
+from p2psync.store.disk.patch_log import StoredPatch
+from p2psync.store.disk.patch_outline import PatchOutline, read_outline
 from p2psync.store.disk.replay import replay
-from p2psync.store.disk.retained_versions import RetainedVersions
-from p2psync.store.disk.snapshot import ReplacementPack, SealedManifest, Snapshot
-from p2psync.store.home.disk_budget import (
-    CompactionNeededError,
-    DiskLimitError,
-    DiskNeeds,
-    bytes_for_next_patches,
-    describe_refusal,
-    require_disk,
-)
+from p2psync.store.disk.snapshot import SealedManifest
+from p2psync.store.home.disk_budget import require_disk
 from p2psync.store.home.home import Home
-from p2psync.store.home.quota import Quota
-from p2psync.store.retention import Limits, Retention, needs_compaction, patches_to_keep, versions_to_keep
+from p2psync.store.memory.changeset import ChangeSet
+from p2psync.store.memory.decoder import PatchDecoder
+from p2psync.store.memory.draft import Draft
+from p2psync.store.memory.recent_changes import RecentChanges
+from p2psync.store.memory.weights import Weights
+from p2psync.store.retention import NO_LIMITS, Limits, Retention
 from p2psync.swarm.events import Outcome, StoreState
+from p2psync.system import memory
+from p2psync.system.files import RawFile
 
 logger = logging.getLogger(__name__)
 
-W_co = TypeVar("W_co", bound=Contents, covariant=True)
-PinUser: TypeAlias = Literal["peers", "mirror"]
+
+class SegmentSet(Enum):
+    """Some of a version's segments, named in a way that holds for any table."""
+
+    ALL = auto()
+    NONE = auto()
 
 
-class Version(NamedTuple, Generic[W_co]):
-    seal: Seal
-    weights: W_co
-
-
-class Verified(NamedTuple):
+class VerifiedPatch(NamedTuple):
     """A patch that leads to its signed root. Once it is recorded, `commit` moves the tip."""
 
     sealed: SealedManifest
     commit: Callable[[], None]
 
 
-class Store(ABC):
-    medium: str  # where its weights are, for messages
+class Store:
+    """Holds the swarm's weights on disk, and the `resident` segments in shared memory too.
 
-    def __init__(self, home: Home, root_key: bytes, threads: int, limits: Limits) -> None:
-        home.clear_litter()
+    A worker or trainer keeps all segments resident, as `Weights`, and decodes each patch into them. A relay keeps none:
+    it checks a patch by its headers, and its `DiskWeights` rebuild a segment whenever it is read.
+
+    The store is in one of three states:
+
+    - Empty: there is no `tip`.
+    - Assembling: the tip lacks segments, or is below `floor`. `current` is an earlier version in memory, or None.
+    - Ready: the tip is `current`, the version that clients get.
+
+    `verify`, `record` and a commit move the tip on by a patch, and `assemble` makes it skip ahead. `offer_segment`
+    fills it in, and it becomes current as soon as it is whole. `withdraw` goes back to assembling.
+
+    One thread at a time may call the methods that change the store, which the node does through `Jobs`. Those that
+    serve may run beside it.
+    """
+
+    def __init__(
+        self,
+        home: Home,
+        root_key: bytes,
+        threads: int,
+        resident: SegmentSet,
+        base_model: Source | None = None,
+        limits: Limits = NO_LIMITS,
+    ) -> None:
+        """Open a locked home, replay it, and remove what a crash or damage has made useless."""
         self.home = home
         self.threads = threads
+        self.resident = resident
         self.limits = limits
-        self.quota = Quota(home, limits.max_disk)
-        self._shelves = RetainedVersions(home, root_key)
-        self.log = PatchLog(home, root_key, self.quota)
-        self._snapshot = Snapshot(home, root_key, self.quota)
-        # Each says whether there were any. The mirror's goes last, or a slow bucket would never get a snapshot.
-        self.drop_pins: dict[PinUser, Callable[[], bool]] = {"peers": lambda: False, "mirror": lambda: False}
-        self.quota.evictors = [
-            self._drop_old_patches,
-            lambda _: self.drop_pins["peers"](),
-            self._drop_shelf,
-            lambda _: self.drop_pins["mirror"](),
-        ]
-        self.log.admit = self._admit
-        self._whole: tuple[Seal, ...] = ()  # the versions that the snapshot and the log can rebuild
-        self._has_slack = True  # a compaction may leave less on disk
-        self._awaited_bytes = 0  # of a patch that needs room
-        self.current: Version[Contents] | None = None  # whole
-        self.tip: Version[Contents] | None = None  # the same, or a later version that is being assembled
-        self.floor = max(home.position("floor"), self.log.newest_named, self._snapshot.newest_named)
-        self.is_suspect = False  # a segment was seen not to match its hash
+        self.disk = DiskStore(home, root_key, limits)
+        self.quota = self.disk.quota
+        self.log = self.disk.log
+        self.log.admit = lambda header, size: self.disk.admit(self.tip, header, size)
+        self.current: Version[Contents] | None = None
+        self.tip: Version[Contents] | None = None
+        # The newest version that this node has held or reported. No earlier one becomes current.
+        self.floor = max(home.position("floor"), self.log.newest_named, self.disk.snapshot.newest_named)
+        self.has_readers = False  # whether any client has applied a version, and so may want changes
+        self._base_model = base_model
         self._assembly: Assembly | None = None  # of the tip, unless that is current
-        self._switching = threading.Lock()
+        self._decoder: PatchDecoder | None = None
+        self._recent = RecentChanges()
+        self._damage = DamageFinder(threads)
+        compactor = MemoryCompactor if self.is_in_memory else DiskCompactor
+        self._compactor = compactor(self.disk, self._damage, threads)
+        self._switching = threading.Lock()  # held while `tip`, `current` or the bytes in memory change
         self._scrubbed = 0
-        self.retention = Retention()  # settled below, before anything is pruned by it
-        self._restore()
+        self._replay()
+        self._repair_home()
         if self.tip is not None:
-            self.require_disk(self.tip.weights.table.size)  # before anything gives way to a limit that is a mistake
-        self.retention = self._settle_retention()
+            self.require_disk(self.tip.weights.table.size)  # before anything is evicted for a limit that is a mistake
+        self.disk.settle_retention()
         self.quota.free_up()
+
+    # What it holds
+
+    @property
+    def is_in_memory(self) -> bool:
+        """Whether its versions are `Weights`, which clients can map, or else `DiskWeights`."""
+        return self.resident is not SegmentSet.NONE
 
     @property
     def held(self) -> Seal | None:
-        return None if (current := self.current) is None else current.seal
+        current = self.current
+        return None if current is None else current.seal
+
+    @property
+    def current_in_memory(self) -> Version[Weights] | None:
+        """`current`, for a caller that needs a store which `is_in_memory`."""
+        return self._in_memory(self.current)
 
     @property
     def kept(self) -> list[Position]:
-        """Oldest first. It reads no file."""
-        return sorted({seal.position for seal in (*self._whole, *self._shelves.seals)})
+        return self.disk.kept
+
+    @property
+    def retention(self) -> Retention:
+        return self.disk.retention
 
     @property
     def tip_segments(self) -> int:
-        return 0 if (tip := self.tip) is None else len(tip.weights.hashes)
+        tip = self.tip
+        return 0 if tip is None else len(tip.weights.hashes)
 
     @property
     def oldest_usable(self) -> Position:
+        """The oldest version whose segments can be rolled forward to the tip."""
         if self._assembly is not None:
             return self._assembly.oldest_usable
         return NOTHING if self.tip is None else self.tip.seal.position
 
     def state(self) -> StoreState:
+        """Describe the store to the swarm."""
         if self.tip is None:
             return StoreState()
         seal, weights = self.tip
         log = self.log.run_ending_at(seal)
-        origin = self._snapshot.origin
+        origin = self.disk.snapshot.origin
         return StoreState(
             held=NOTHING if self.current is None else self.current.seal.position,
             tip=seal,
@@ -129,8 +167,14 @@ class Store(ABC):
             has_origin=origin is not None and bool(log) and log[0].header.parent <= origin.seal.position,
         )
 
+    def _in_memory(self, version: Version[Contents] | None) -> Version[Weights] | None:
+        assert self.is_in_memory
+        return cast("Version[Weights] | None", version)
+
+    # Serving, from any thread
+
     def serve_segment(self, table: bytes, index: int) -> SegmentData:
-        """From the tip if that has it, so that newcomers can feed each other, or else from the current version."""
+        """Serve from the tip if it has the segment, so that newcomers can feed each other, or else from `current`."""
         found = self._read_to_serve(table, index)
         if found is None:
             return SegmentData(table, index, NOTHING, b"")
@@ -138,217 +182,306 @@ class Store(ABC):
         return SegmentData(table, index, seal.position, dense.encode(content, weights.table.segments[index].layout))
 
     def serve_manifest(self, origin: bool) -> ManifestData | None:
+        """Serve the origin's manifest, or else that of the current version."""
         with self._switching:
             current = self.current
             newest = None if current is None else SealedManifest(current.seal, current.weights.manifest())
-        sealed = self._snapshot.origin if origin else newest
+        sealed = self.disk.snapshot.origin if origin else newest
         return None if sealed is None else ManifestData(sealed.seal.raw, sealed.manifest.encode())
+
+    def current_and_changes_since(self, root: bytes) -> tuple[Version[Weights] | None, list[ChangeSet] | None]:
+        """Return the current version, and the changes that lead to it from `root`, or None if they are not kept."""
+        with self._switching:
+            current = self.current_in_memory
+            if current is not None and root == current.seal.root:
+                return current, []
+            return current, self._recent.since(root)
+
+    def _read_to_serve(self, table: bytes, index: int) -> tuple[Version[Contents], Array] | None:
+        """Return a version that has this segment, and a copy of it that matches its hash."""
+        with self._switching:
+            for version in (self.tip, self.current):
+                if version is not None and version.weights.table.digest == table and version.weights.has(index):
+                    read = version.weights.prepare_read(index)
+                    break
+            else:
+                return None
+        try:
+            return version, read()
+        except MismatchError:
+            self._damage.suspect([version.weights.table.segments[index]])
+        except OSError:
+            pass  # out of descriptors, say; the peer will ask again
+        return None
+
+    # Memory and disk space
+
+    def require_disk(self, model_bytes: int) -> None:
+        """Raise `NoRoomError` if `max_disk` is too small for a model of this size."""
+        require_disk(self.limits.max_disk, model_bytes)
+
+    def require_memory(self, model_bytes: int) -> None:
+        """Raise `NoRoomError` if the resident segments of a model of this size would not fit."""
+        if self.is_in_memory:
+            memory.require_memory(model_bytes)
+
+    def require_capacity_to_publish(self, model_bytes: int) -> None:
+        """Raise `NoRoomError` if a version of at least this size cannot be held, before the rest of it is read."""
+        self.require_disk(model_bytes)
+        if self.current is None or model_bytes > self.current.weights.table.size:  # so it needs memory of its own
+            self.require_memory(model_bytes)
+
+    def has_memory_to_assemble(self, table: Table) -> bool:
+        """Whether a version with this table fits in memory without the current one being withdrawn first."""
+        if not self.is_in_memory or self._unfinished_weights_for(table) is not None:
+            return True
+        return table.padded_size <= memory.available_memory()
+
+    def compact_to_fit(self, patch_bytes: int) -> None:
+        """Compact now, if a patch of this size would otherwise have to wait. A trainer's own patch cannot wait."""
+        self.disk.awaited_bytes = patch_bytes
+        while self.tip is not None and not self.disk.fits(self.tip, patch_bytes) and self.maintain():
+            pass
+
+    def reserve_spill(self, file: RawFile, size: int, model_bytes: int) -> None:
+        """Let a spill grow to `size`. It takes the space that `max_disk` leaves free for a compaction."""
+        self.require_disk(model_bytes)
+        if not self.disk.can_compact_beside_a_spill(self.tip, model_bytes):
+            self._compactor.abandon()  # it starts again once the changes are committed
+        self.quota.reserve(file, min(size, model_bytes))
+
+    def reserve_own_spill(self, file: RawFile, size: int, model_bytes: int) -> None:
+        """Let a trainer's spill grow. A compaction that its patch needs comes now, while the file is still small."""
+        if self.limits.max_disk is not None:
+            self.compact_to_fit(min(size, model_bytes))
+        self.reserve_spill(file, size, model_bytes)
+
+    # Applying a patch that follows the tip
+
+    def decode_ahead(self, patch: StoredPatch, last_part: int) -> None:
+        """Decode a patch's first parts while the rest arrives, which leaves less for `verify`."""
+        if not self.is_in_memory:
+            return
+        try:
+            self._decoder_for(patch).decode_through(last_part)
+        except (Error, OSError):
+            self._decoder = None  # `verify` meets the same fault again
+
+    def forget_decoded(self) -> None:
+        """Free what `decode_ahead` made. That must happen whenever the tip moves."""
+        self._decoder = None
+
+    def verify(self, seal: Seal, patch: StoredPatch) -> VerifiedPatch:
+        """Check that a whole patch leads to its signed root, or raise `FormatError` or `MismatchError`."""
+        if self.is_in_memory:
+            return self._verify_by_decoding(seal, patch)
+        return self._verify_by_headers(seal, patch)
 
     def record(self, sealed: SealedManifest, patch: StoredPatch) -> None:
         """Put a verified version on disk. Its commit must follow."""
-        if sealed.seal.header.parent == NOTHING:
-            self._shelve(sealed.seal)
-            self._snapshot.set_origin(sealed)
-        self._snapshot.sync()  # now, so that the commit needs no disk and cannot stop halfway
-        self.log.append(sealed.seal, patch)
-        self._copy_floor(sealed.seal.position)
-        self._has_slack = True
-        self._awaited_bytes = 0
+        self.disk.append(sealed, patch, self.floor)
 
-    def require_disk(self, model_bytes: int) -> None:
-        """Raises `NoRoomError` if `max_disk` is too small for a model of this size."""
-        require_disk(self.limits.max_disk, model_bytes)
+    def commit(self, draft: Draft, sealed: SealedManifest, skipped: FrameIndex | None = None) -> None:
+        """Write a draft to memory, and move the tip. If that is the current version, no client may be reading it.
 
-    def compact_to_fit(self, patch_bytes: int) -> None:
-        """Compact now, if a patch of this size would otherwise have to wait. A trainer's own cannot."""
-        self._awaited_bytes = patch_bytes
-        while self.tip is not None and not self._fits(self.tip, patch_bytes) and self.maintain():
-            pass
+        `skipped` has the frames of the segments that the tip lacks.
+        """
+        before = self.tip
+        with self._switching:
+            weights = draft.commit(sealed.manifest, self.threads)
+            self.tip = Version(sealed.seal, weights)
+            if before is not None and before is self.current and draft.is_in_place:
+                self.current = self.tip
+                self.floor = max(self.floor, sealed.seal.position)
+                self._note_if_whole()
+                self._remember_changes(before.seal.root, draft)
+                return
+        if self._assembly is None or not draft.is_in_place:
+            self._assembly = self._new_assembly(weights, sealed.seal.position)
+        elif skipped is not None:
+            self._assembly.chain = self._assembly.chain.then(skipped)
+        load_from_snapshot(weights, self.disk.snapshot, self.threads)
+        self._promote_if_whole()
 
-    def scrub(self) -> None:
-        """Check the next segment in turn, so that damage shows before anyone asks. It sets `is_suspect` if so."""
-        if (tip := self.tip) is not None and tip.weights.hashes:
-            self._read_to_serve(tip.weights.table.digest, self._scrubbed % len(tip.weights.hashes))
-            self._scrubbed += 1
+    def _verify_by_decoding(self, seal: Seal, patch: StoredPatch) -> VerifiedPatch:
+        decoder = self._decoder_for(patch)
+        self._decoder = None
+        draft, sealed = decoder.finish(seal)
+        return VerifiedPatch(sealed, partial(self.commit, draft, sealed, decoder.skipped_frames(sealed)))
+
+    def _decoder_for(self, patch: StoredPatch) -> PatchDecoder:
+        if self._decoder is None or self._decoder.patch is not patch:
+            tip = self._in_memory(self.tip)
+            base = None if tip is None else tip.weights
+            self._decoder = PatchDecoder(patch, base, self.home.scratch, self.reserve_spill, self.threads)
+        return self._decoder
+
+    def _remember_changes(self, from_root: bytes, draft: Draft) -> None:
+        changes = draft.changes() if draft.owns_changes and self.has_readers else None
+        takes_disk_budget = self.limits.max_disk and self.quota.nameless_bytes  # which a compaction needs
+        if changes is None or takes_disk_budget:
+            self._recent.clear()
+        else:
+            self._recent.add(from_root, changes, draft.table.size)
+
+    def _verify_by_headers(self, seal: Seal, patch: StoredPatch) -> VerifiedPatch:
+        base = None
+        if self.tip is not None and seal.header.parent != NOTHING:
+            base = cast(DiskWeights, self.tip.weights)
+        outline = read_outline(patch.file, seal, base)
+        return VerifiedPatch(SealedManifest(seal, outline.manifest), partial(self._commit_outline, seal, outline, base))
+
+    def _commit_outline(self, seal: Seal, outline: PatchOutline, base: DiskWeights | None) -> None:
+        if base is None:
+            self._compactor.abandon()  # nothing before this patch is needed any more
+        weights = DiskWeights.after_patch(outline, base, self.log, self.disk.snapshot)
+        keeps_table = outline.frames.parents is None
+        self._move_tip(Version(seal, weights), self.oldest_usable if keeps_table else seal.position)
+
+    # Assembling a version from segments
 
     def estimate_fetch(self, manifest: Manifest) -> int:
-        return cost_of_assembling(manifest, self._local_sources(), self._snapshot, self.threads)
+        """Estimate the bytes that skipping ahead to this version would download."""
+        return cost_of_assembling(manifest, self._local_sources(), self.disk.snapshot, self.threads)
+
+    def assemble(self, sealed: SealedManifest, ready_at: Position = NOTHING) -> None:
+        """Skip ahead, beginning with the segments that are at hand. No version before `ready_at` becomes current."""
+        self.require_disk(sealed.manifest.table.size)
+        self._compactor.abandon()
+        tip = Version(sealed.seal, self._gather(sealed.manifest))
+        self.disk.rebase(sealed, self.floor)
+        self.floor = max(self.floor, ready_at)
+        self._move_tip(tip, tip.seal.position)
+        self.log.keep_only(())
+        self._compactor.note_skip(tip)
 
     def offer_segment(self, segment: SegmentData) -> Outcome:
+        """Check a segment from a peer or a mirror, and add it to the tip."""
         if self._assembly is None or segment.table != self._assembly.weights.table.digest:
             return Outcome.RETRY
         outcome = self._assembly.offer(segment.index, segment.position, segment.payload)
         self._promote_if_whole()
         return outcome
 
-    @abstractmethod
-    def require_memory(self, model_bytes: int) -> None:
-        """Raises `NoRoomError` if a first version of this size would be refused after its download."""
-
-    @abstractmethod
-    def decode_ahead(self, patch: StoredPatch, last_part: int) -> None:
-        """Do what can be done for `verify` with a patch's first parts. It follows the tip."""
-
-    @abstractmethod
-    def forget_decoded(self) -> None:
-        """Free what `decode_ahead` made. That must happen whenever the tip moves."""
-
-    @abstractmethod
-    def verify(self, seal: Seal, patch: StoredPatch) -> Verified:
-        """For a whole patch that follows the tip."""
-
-    @abstractmethod
-    def has_memory_to_assemble(self, table: Table) -> bool:
-        """Without withdrawing the current version first."""
-
-    @abstractmethod
-    def assemble(self, sealed: SealedManifest, ready_at: Position = NOTHING) -> None:
-        """Skip ahead. No version before `ready_at` becomes current."""
-
-    @abstractmethod
-    def find_damage(self) -> list[int]:
-        """Segments of the tip that no longer match their hashes. Call it again while `is_suspect`."""
-
-    @abstractmethod
-    def withdraw(self, damaged: Iterable[int]) -> None:
-        """Be not ready, and treat the tip as an assembly that lacks these segments. No client may be reading."""
-
-    @abstractmethod
-    def maintain(self) -> bool:
-        """Do a short piece of housekeeping on disk. Whether there is more."""
-
-    @abstractmethod
-    def _start_from(self, base: SealedManifest) -> None:
-        """Make the snapshot's base the tip, with the segments that the packs hold."""
-
-    @abstractmethod
-    def _read_to_serve(self, table: bytes, index: int) -> tuple[Version[Contents], Array] | None:
-        """A copy that matches its hash, and the version that it is of."""
-
-    def _version_with(self, table: bytes, index: int) -> Version[Contents] | None:
-        """With `_switching` held."""
-        for version in (self.tip, self.current):
-            if version is not None and version.weights.table.digest == table and version.weights.has(index):
-                return version
-        return None
+    def _gather(self, manifest: Manifest) -> Contents:
+        """Make the weights of a version from the local sources and the snapshot, as far as they have its segments."""
+        snapshot = self.disk.snapshot
+        if not self.is_in_memory:
+            copy_to_snapshot(manifest, self._local_sources(), snapshot, self.threads)
+            return DiskWeights.at_base(manifest, self.log, snapshot)
+        weights = self._unfinished_weights_for(manifest.table)
+        sources = self._local_sources() if self.has_memory_to_assemble(manifest.table) else []
+        with self._switching:  # what stands if the rest fails; and weights that are used again must not be served
+            self.tip = self.current
+            self._assembly = None
+        if weights is None:
+            weights = Weights(manifest.table)
+        gather(weights, manifest, sources, snapshot, self.threads)
+        return weights
 
     def _local_sources(self) -> list[Source]:
-        return list(dict.fromkeys(version.weights for version in (self.tip, self.current) if version is not None))
+        own = [version.weights for version in (self.tip, self.current) if version is not None]
+        sources: list[Source] = list(dict.fromkeys(own))
+        if self._base_model is not None:
+            sources.append(self._base_model)
+        return sources
 
-    def _rebase(self, sealed: SealedManifest) -> None:
-        """From now on a restart begins at this version, and the log is of no use."""
-        if sealed.seal.header.parent == NOTHING:
-            self._snapshot.set_origin(sealed)
-        if sealed.seal.position < self.floor:  # the names of the files will no longer show how far this node had come
-            self.home.save_position("floor", self.floor)
-        self._shelve(sealed.seal)
-        self._snapshot.set_base(sealed)
-        self._whole = ()
-        self._has_slack = True
-        self._copy_floor(sealed.seal.position)
+    def _unfinished_weights_for(self, table: Table) -> Weights | None:
+        """Return the memory of the assembly that is under way, if it has this table and so can be used again."""
+        tip = self._in_memory(self.tip)
+        if self._assembly is None or tip is None or tip.weights.table.digest != table.digest:
+            return None
+        return tip.weights
 
-    def _replace_snapshot(self, pack: ReplacementPack, base: SealedManifest, whole_from: Position) -> None:
-        """The end of a compaction. The new pack leads to no version before `whole_from`."""
-        assert self.tip is not None
-        self._shelve(self.tip.seal, whole_from)
-        self._snapshot.replace(pack, base)
-        self._whole = tuple(seal for seal in self._whole if seal.position >= whole_from)
-        self._has_slack = self.tip.seal.position > base.seal.position
+    def _new_assembly(self, weights: Contents, oldest_usable: Position) -> Assembly:
+        chain = weights.chain if isinstance(weights, DiskWeights) else DeltaChain(self.log, list(weights.hashes))
+        return Assembly(weights, chain, oldest_usable, self.disk.snapshot)
 
-    def _shelve(self, tip: Seal, staying_from: Position | None = None) -> None:
-        """Before the snapshot and the log lose their versions, or those before `staying_from`."""
-        wanted = self._prune_shelves(tip) - {seal.position for seal in self._shelves.seals}
-        if any(staying_from is None or position < staying_from for position in wanted):
-            seals = list(self._whole)
-            base = self._snapshot.base_position
-            patches = [seal for seal in self.log.run_ending_at(seals[-1]) if seal.position > base]
-            self._snapshot.sync()
-            self.quota.grow(sum(len(seal.raw) + 8 for seal in seals), lambda: self._shelves.add(seals, base, patches))
+    def _move_tip(self, tip: Version[Contents], oldest_usable: Position) -> None:
+        self._assembly = self._new_assembly(tip.weights, oldest_usable)
+        with self._switching:
+            self.tip = tip
+            # In memory, clients keep the current version meanwhile. On disk, it ends with its files.
+            if not self.is_in_memory and not self._may_become_current(tip):
+                self.current = None
+        self._promote_if_whole()
 
-    def _prune_shelves(self, tip: Seal) -> set[Position]:
-        """Returns the versions to keep that the snapshot and the log have."""
-        own = {seal.position for seal in self._whole}
-        wanted = versions_to_keep([*self._shelves.seals, *self._whole], tip, self.retention)
-        self._shelves.keep_only(wanted - own)
-        return wanted & own
+    def _may_become_current(self, tip: Version[Contents]) -> bool:
+        """A damaged home may replay to an older version than it once reported. That one is never made current."""
+        return not tip.weights.missing and tip.seal.position >= self.floor
 
-    def _drop_old_patches(self, size: int) -> bool:
-        return self.log.drop_oldest(size, self._snapshot.base_position)
+    def _promote_if_whole(self) -> None:
+        self._note_if_whole()
+        if self.tip is not None and self._may_become_current(self.tip):
+            self.disk.snapshot.sync()
+            with self._switching:
+                self._promote()
+            self.floor = self.tip.seal.position
 
-    def _drop_shelf(self, _: int) -> bool:
-        if seals := self._shelves.drop_oldest():
-            level = logging.INFO if self.retention.number is None else logging.WARNING
-            logger.log(level, "max_disk leaves no room to keep versions before %d", seals[-1].position.version)
-        return bool(seals)
+    def _note_if_whole(self) -> None:
+        if self.tip is not None and not self.tip.weights.missing:
+            self.disk.note_whole(self.tip.seal)
 
-    def _needs(self, model_bytes: int) -> DiskNeeds:
-        """From any thread."""
+    def _promote(self) -> None:
+        """Make the tip current. The caller holds `_switching`."""
+        self.current = self.tip
+        self._assembly = None
+        self._recent.clear()
+        self._base_model = None
+
+    # Maintenance
+
+    @property
+    def is_suspect(self) -> bool:
+        """Whether there is a sign of damage that `find_damage` has not looked into. Any thread may set it."""
+        return self._damage.is_suspect
+
+    @is_suspect.setter
+    def is_suspect(self, value: bool) -> None:
+        self._damage.is_suspect = value
+
+    def scrub(self) -> None:
+        """Check the next segment in turn, so that damage shows before anyone asks. Any thread may call it."""
         tip = self.tip
-        base = self._snapshot.base_position
-        to_come = 0
-        if tip is not None:
-            model_bytes = max(model_bytes, tip.weights.table.size)
-            to_come = min(len(tip.weights.missing) * SEGMENT_BYTES, tip.weights.table.size)
-        replayed = sum(seal.patch_bytes for seal in self.log.seals if seal.position > base)
-        return DiskNeeds(model_bytes, self._snapshot.size + replayed + to_come)
+        if tip is not None and tip.weights.hashes:
+            self._read_to_serve(tip.weights.table.digest, self._scrubbed % len(tip.weights.hashes))
+            self._scrubbed += 1
 
-    def _fits(self, tip: Version[Contents], patch_bytes: int) -> bool:
-        limit = self.limits.max_disk
-        return limit is None or self._needs(tip.weights.table.size).with_patches(patch_bytes) <= limit
+    def find_damage(self) -> list[int]:
+        """Return segments of the tip that no longer match their hashes. Call it again while `is_suspect`."""
+        return self._damage.find(None if self.tip is None else self.tip.weights)
 
-    def _admit(self, header: Header, size: int) -> None:
-        """From any thread. Patches must leave room for a compaction, or the log could never shrink again."""
-        if (limit := self.limits.max_disk) is None:
-            return
-        self.require_disk(header.model_bytes)
-        others = sum(patch.file.size for it, patch in self.log.in_transit().items() if it != header.attempt)
-        needs = self._needs(header.model_bytes)
-        if needs.with_patches(size + others) <= limit:
-            return
-        self._awaited_bytes, version, tip = size + others, header.position.version, self.tip
-        if needs.with_patches(size) <= limit or (tip is not None and (self._has_slack or tip.weights.missing)):
-            raise CompactionNeededError(
-                f"max_disk leaves no room for the patch of version {version} until a compaction"
-            )
-        raise DiskLimitError(describe_refusal(limit, version, needs.model_bytes))
+    def withdraw(self, damaged: Iterable[int]) -> None:
+        """Give up the current version, and assemble the tip without these segments. No client may be reading."""
+        assert self.tip is not None
+        seal, weights = self.tip
+        with self._switching:
+            self.current = None
+            self.tip = Version(seal, weights)  # a new object, by which `Jobs` sees that the tip changed
+            weights.missing.update(damaged)
+        self._compactor.note_withdrawal()
+        self._assembly = self._new_assembly(weights, seal.position)
 
-    def _copy_floor(self, on_disk: Position) -> None:
-        """Without it, a home that lost its newest file would pass for a whole one of the version before."""
-        if on_disk >= self.floor:
-            self.home.copy_position("floor", on_disk)
+    def maintain(self) -> bool:
+        """Do a short piece of compacting or pruning, and return whether there is more."""
+        if self._decoder is not None and self._decoder.patch not in self.log.in_transit().values():
+            self._decoder = None  # its patch was given up
+        if self.tip is None or self._is_spill_in_the_way(self.tip):
+            return False
+        return self._compactor.step(self.tip, self._assembly)
 
-    def _is_compaction_due(self, tip: Version[Contents]) -> bool:
-        log = self.log.run_ending_at(tip.seal)
-        snapshot = self._snapshot
-        size = tip.weights.table.size
-        is_long = needs_compaction(log, snapshot.base_position, snapshot.size, size, self.retention.number)
-        return is_long or self._is_cramped(tip)
+    def _is_spill_in_the_way(self, tip: Version[Contents]) -> bool:
+        """Whether a compaction must wait for the commit of the patch that is being decoded."""
+        if self._decoder is None or not self.quota.nameless_bytes:
+            return False
+        return not self.disk.can_compact_beside_a_spill(tip, tip.weights.table.size)
 
-    def _is_cramped(self, tip: Version[Contents]) -> bool:
-        """Whether `max_disk` calls for a compaction."""
-        ahead = bytes_for_next_patches(self.log.seals, tip.weights.table.size)
-        return self._has_slack and not self._fits(tip, max(self._awaited_bytes, ahead))
+    # Starting
 
-    def _trim_log(self, tip: Version[Contents]) -> None:
-        log = self.log.run_ending_at(tip.seal)
-        base = self._snapshot.base_position
-        self.log.keep_only(patches_to_keep(log, base, tip.weights.table.size, self.retention.number))
-        self._prune_shelves(tip.seal)
+    def _replay(self) -> None:
+        def start(base: SealedManifest) -> None:
+            self._move_tip(Version(base.seal, self._load(base.manifest)), base.seal.position)
 
-    def _settle_retention(self) -> Retention:
-        """The one that was given, or else the stored one, or else one that keeps what the home has."""
-        given = self.limits.keep_versions
-        stored = self.home.retention()
-        if given is not None:
-            retention = Retention(None if given == "default" else given)
-        else:
-            retention = stored or Retention.of_all([*self._shelves.seals, *self._whole])
-        if retention != stored:
-            with suppress(OSError):  # a node must start on a full disk, and the next start then keeps what it finds
-                self.home.save_retention(retention)
-        return retention
-
-    def _restore(self) -> None:
         def apply(_: None, seal: Seal) -> None:
             patch = self.log.find(seal.attempt)
             if patch is None:
@@ -358,9 +491,19 @@ class Store(ABC):
         def warn(seal: Seal, error: Error) -> None:
             logger.warning("the patch of version %d is damaged on disk: %s", seal.position.version, error)
 
-        logged = [seal for seal in self.log.seals if seal.position > self._snapshot.base_position]
-        for _ in replay(self._snapshot.base(), logged, self._start_from, apply, warn):
+        for _ in replay(self.disk.snapshot.base(), self.disk.patches_after_base(), start, apply, warn):
             pass  # each step moves the tip
+
+    def _load(self, manifest: Manifest) -> Contents:
+        """Make the weights of a version from the snapshot alone."""
+        if not self.is_in_memory:
+            return DiskWeights.at_base(manifest, self.log, self.disk.snapshot)
+        weights = Weights(manifest.table)
+        gather(weights, manifest, [], self.disk.snapshot, self.threads)
+        return weights
+
+    def _repair_home(self) -> None:
+        """Remove the files that the replay could not use. Their names may be all that shows the floor, so save that."""
         if self.current is None and self.floor != NOTHING:
             logger.warning("the home does not hold all of version %d; peers will be asked", self.floor.version)
             try:
@@ -370,22 +513,4 @@ class Store(ABC):
                     raise
         self.log.keep_only(self.log.run_ending_at(None if self.tip is None else self.tip.seal))
         self.log.drop_unreadable()
-        self._snapshot.drop_other_bases()
-
-    def _promote_if_whole(self) -> None:
-        """A damaged home may replay to an older version than it once reported. That one is never made current."""
-        self._note_if_whole()
-        if self.tip is not None and not self.tip.weights.missing and self.tip.seal.position >= self.floor:
-            self._snapshot.sync()
-            with self._switching:
-                self._promote()
-            self.floor = self.tip.seal.position
-
-    def _note_if_whole(self) -> None:
-        if (tip := self.tip) is not None and not tip.weights.missing and tip.seal not in self._whole[-1:]:
-            self._whole = (tip.seal,) if tip.seal.header.parent == NOTHING else (*self._whole, tip.seal)
-
-    def _promote(self) -> None:
-        """With `_switching` held."""
-        self.current = self.tip
-        self._assembly = None
+        self.disk.snapshot.drop_other_bases()

@@ -11,11 +11,10 @@ import torch
 from p2psync.codec import dense
 from p2psync.protocol.records import NOTHING, Seal
 from p2psync.store import retention
-from p2psync.store.archive import Archive
 from p2psync.store.disk import compaction
 from p2psync.store.home.home import Home
 from p2psync.store.jobs import Jobs
-from p2psync.store.replica import Replica
+from p2psync.store.store import SegmentSet, Store
 from p2psync.swarm.actions import Assemble, CheckSegment, Commit, EstimateFetch
 from p2psync.swarm.events import Outcome
 from p2psync.tensors.views import TensorSource
@@ -35,7 +34,8 @@ LIMITS = retention.NO_LIMITS
 def open_store(folder, base=None):
     home = Home(folder)
     home.create()
-    return (Archive if folder.name == "relay" else Replica)(home, ROOT, 1, limits=LIMITS)
+    resident = SegmentSet.NONE if folder.name == "relay" else SegmentSet.ALL
+    return Store(home, ROOT, 1, resident, limits=LIMITS)
 
 
 def is_exact(store, state):
@@ -47,7 +47,7 @@ def is_exact(store, state):
             expected = source.read(segment.index)
             assert np.array_equal(dense.decode(segment.payload, len(expected)), expected)
     is_whole = all(segment.position == store.held.position for segment in served)
-    return is_whole if isinstance(store, Archive) else holds(store, state)
+    return holds(store, state) if store.is_in_memory else is_whole
 
 
 @contextmanager
@@ -92,7 +92,7 @@ class Story:
         store = open_store(folder)
         assert store.floor.version >= reported, "the floor went back"
         if store.held is not None and not is_exact(store, (states or self.states)[store.held.position.version]):
-            assert isinstance(store, Archive), "it holds other weights"
+            assert not store.is_in_memory, "it holds other weights"
             Jobs(store, nullcontext).maintain()  # a relay learns of damage by reading
             assert store.held is None, "it stays ready with a damaged segment"
         if store.held is not None:

@@ -120,7 +120,7 @@ def test_a_slow_node_gets_one_whole_version_after_another(tmp_path, small_world,
     lab.train_until(lambda: name in lab.highest)
     for turn in range(3):
         before = lab.highest[name]
-        base = source._snapshot.base_position
+        base = source.disk.snapshot.base_position
         chunks = slow.counters.chunks_received
         lab.train_until_pinned(slow)
         pinned = slow.swarm._state.tip.version
@@ -130,11 +130,11 @@ def test_a_slow_node_gets_one_whole_version_after_another(tmp_path, small_world,
             lab.weights.masters["renamed"] = lab.weights.masters.pop("layer.0")
         lab.train_until_skip(slow)
         assert [position.version for position in slow.planner.last_skip] == [before, pinned]
-        assert source._snapshot.base_position > base and lab.trainer.version > pinned + 5
+        assert source.disk.snapshot.base_position > base and lab.trainer.version > pinned + 5
         assert slow.counters.chunks_received == chunks
     assert slow.planner.shortfall.received == pytest.approx(SLOW, rel=0.5)
     assert slow.planner.shortfall.published == pytest.approx(lab.trainer.replica.held.patch_bytes / INTERVAL, rel=0.5)
-    assert slow.replica._snapshot.size < 3.2 * slow.replica.tip.weights.table.size
+    assert slow.replica.disk.snapshot.size < 3.2 * slow.replica.tip.weights.table.size
     lab.converge()
     slow.swarm._state.download_limit.rate, segments = None, slow.counters.segments_received
     lab.train(3)
@@ -150,7 +150,7 @@ def test_a_slow_node_s_snapshot_stays_bounded(tmp_path, small_world):
     lab.train_until(lambda: slow.version)
     for _ in range(5):
         lab.train_until_skip(slow)
-    assert slow.replica._snapshot.size < 3.2 * slow.replica.tip.weights.table.size
+    assert slow.replica.disk.snapshot.size < 3.2 * slow.replica.tip.weights.table.size
 
 
 def test_neither_a_burst_nor_a_first_download_passes_for_slowness(tmp_path, small_world, monkeypatch):

@@ -4,8 +4,8 @@ import errno
 from collections import Counter, deque
 
 from p2psync.protocol.records import NOTHING, Part, Seal
-from p2psync.store.archive import Archive
 from p2psync.store.home.home import Home
+from p2psync.store.store import SegmentSet, Store
 from p2psync.swarm import actions, events
 from p2psync.swarm.config import TermConfig
 from tests.support.lab import ROOT, Lab, LabNode, draft_of, encode, holds
@@ -55,7 +55,7 @@ class Host(LabNode):
     def open_store(self, base):
         home = Home(self.lab.folder / self.name)
         home.create()
-        store = Archive(home, ROOT, 1) if self.is_relay else super().open_store(base)
+        store = Store(home, ROOT, 1, SegmentSet.NONE) if self.is_relay else super().open_store(base)
         record = store.record
 
         def record_if_there_is_room(*arguments):

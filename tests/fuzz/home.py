@@ -17,12 +17,11 @@ from p2psync.errors import Error
 from p2psync.protocol.addresses import address_at
 from p2psync.protocol.records import NOTHING, Header, Position, public_key_of, swarm_id
 from p2psync.store import retention
-from p2psync.store.archive import Archive
 from p2psync.store.home.home import Home
 from p2psync.store.memory.changeset import ChangeSet, ChangeWriter
 from p2psync.store.memory.draft import Draft
 from p2psync.store.memory.encoder import PatchEncoder
-from p2psync.store.replica import Replica
+from p2psync.store.store import SegmentSet, Store
 from tests.support.disk import quick_folder
 
 KEY = Ed25519PrivateKey.from_private_bytes(bytes(32))  # fixed, so that a saved input means the same in every run
@@ -56,7 +55,7 @@ def whole_home():
     """A folder to work in, and the files of a home with a snapshot of version 2 and patches on either side of it."""
     folder = quick_folder()
     (made := Home(folder.name)).create()
-    replica = Replica(made, ROOT, 1)
+    replica = Store(made, ROOT, 1, SegmentSet.ALL)
     for version in range(1, LAST + 1):
         publish(replica, version)
         with mock.patch.object(retention, "REPLAY_LIMIT", 2 if version == 2 else 99):
@@ -79,13 +78,13 @@ def home(data):
         folder, files = whole_home()
         path = list(files)[data[0] % len(files)]
         place = Home(folder.name)
-        for open_store in (Replica, Archive):
+        for resident in SegmentSet:
             for each, content in (files | {path: data[1:]}).items():
                 Path(each).write_bytes(content)
             if path.parent == place.path and not path.name.startswith("floor"):
                 read_small_files(place)
                 return
-            check(open_store(place, ROOT, 1))
+            check(Store(place, ROOT, 1, resident))
 
 
 def read_small_files(place):

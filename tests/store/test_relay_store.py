@@ -17,11 +17,11 @@ from p2psync.codec import dense
 from p2psync.codec.frames import HEADER
 from p2psync.protocol.records import NOTHING
 from p2psync.store import retention
-from p2psync.store.archive import Archive
 from p2psync.store.disk import compaction
 from p2psync.store.home.home import Home
 from p2psync.store.jobs import Jobs
 from p2psync.store.memory import weights
+from p2psync.store.store import SegmentSet, Store
 from p2psync.swarm.actions import Assemble, CheckSegment, Commit, EstimateFetch
 from p2psync.swarm.events import Outcome
 from p2psync.system.files import RawFile
@@ -40,7 +40,7 @@ SMALL_STEP = 1e-6  # changes every segment, with a sparse frame
 def open_archive(folder):
     home = Home(folder)
     home.create()
-    return Archive(home, ROOT, 1)
+    return Store(home, ROOT, 1, SegmentSet.NONE)
 
 
 def is_segment_of(segment, state):
@@ -156,7 +156,7 @@ def lab_with_relays(monkeypatch):
 
     monkeypatch.setattr(lab_module, "open_replica", open_store)
     monkeypatch.setattr(
-        lab_module, "holds", lambda store, state: (serves if isinstance(store, Archive) else holds)(store, state)
+        lab_module, "holds", lambda store, state: (holds if store.is_in_memory else serves)(store, state)
     )
     return Lab
 

@@ -17,7 +17,7 @@ from p2psync.store.disk import compaction
 from p2psync.store.disk.snapshot import SealedManifest
 from p2psync.store.home.home import Home
 from p2psync.store.memory import changeset
-from p2psync.store.replica import Replica
+from p2psync.store.store import SegmentSet, Store
 from p2psync.swarm.events import Outcome
 from p2psync.system import memory
 from p2psync.tensors.views import TensorSource
@@ -102,7 +102,7 @@ def test_a_base_model_that_shrinks_on_disk_is_only_of_no_help(tmp_path):
     publish(source, Run().state())
     write_checkpoint(path, source.current.weights)
     (home := Home(tmp_path / "new")).create()
-    replica = Replica(home, ROOT, 1, Checkpoint(path))
+    replica = Store(home, ROOT, 1, SegmentSet.ALL, Checkpoint(path))
     os.truncate(path, 1000)
     assert replica.estimate_fetch(source.current.weights.manifest()) > 10**6
     start_assembling(replica, source)

@@ -6,13 +6,12 @@ from contextlib import nullcontext, suppress
 import numpy as np
 
 from p2psync.protocol.invite import Invite
-from p2psync.store.archive import Archive
 from p2psync.store.disk.kept_versions import kept_seals, open_kept
 from p2psync.store.home.disk_budget import CompactionNeededError
 from p2psync.store.home.home import Home
 from p2psync.store.jobs import Jobs
-from p2psync.store.replica import Replica
 from p2psync.store.retention import Limits
+from p2psync.store.store import SegmentSet, Store
 from p2psync.swarm.actions import Assemble, CheckSegment, Commit, EstimateFetch
 from p2psync.swarm.events import Outcome
 from p2psync.tensors.views import TensorSource
@@ -42,16 +41,16 @@ def rebuilds(home, version, state):
 
 
 class Keeper:
-    def __init__(self, folder, kind=Replica, **limits):
+    def __init__(self, folder, resident=SegmentSet.ALL, **limits):
         self.home = Home(folder)
-        self.kind = kind
+        self.resident = resident
         self.limits = Limits(**limits)
         self.home.create()
         self.home.save_invite(INVITE)
         self.restart()
 
     def restart(self):
-        self.store = self.kind(self.home, ROOT, 1, limits=self.limits)
+        self.store = Store(self.home, ROOT, 1, self.resident, limits=self.limits)
         self.jobs = Jobs(self.store, nullcontext)
 
     def kept(self):
@@ -104,6 +103,3 @@ class Trainer(Keeper):
         self.store.log.discard(seal.attempt)
         self.states[seal.position.version] = state
         return seal
-
-
-KINDS = (Replica, Archive)

@@ -21,7 +21,7 @@ from p2psync.store.home.home import Home
 from p2psync.store.jobs import Jobs
 from p2psync.store.memory.draft import Draft
 from p2psync.store.memory.encoder import PatchEncoder
-from p2psync.store.replica import Replica
+from p2psync.store.store import SegmentSet, Store
 from p2psync.swarm import actions, events
 from p2psync.swarm.config import SwarmConfig
 from p2psync.swarm.swarm import Swarm
@@ -36,7 +36,7 @@ ROOTS = Credentials(ROOT_KEY)
 def open_replica(folder, base=None):
     home = Home(folder)
     home.create()
-    return Replica(home, ROOT, 1, None if base is None else TensorSource(base))
+    return Store(home, ROOT, 1, SegmentSet.ALL, None if base is None else TensorSource(base))
 
 
 def draft_of(replica, state):

@@ -13,8 +13,7 @@ from p2psync.node.monitoring.spread import RecentPatches
 from p2psync.options.node_settings import Settings
 from p2psync.protocol.conditions import MAX_CAUSE_BYTES, MAX_NAME_BYTES, Vitals, shortened
 from p2psync.protocol.records import Part, Report
-from p2psync.store.disk.contents import Contents
-from p2psync.store.store import Version
+from p2psync.store.disk.contents import Contents, Version
 from p2psync.swarm import events
 from p2psync.swarm.status import SwarmStatus
 

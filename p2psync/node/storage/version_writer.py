@@ -22,7 +22,7 @@ from p2psync.store.disk.snapshot import SealedManifest
 from p2psync.store.memory.changeset import ChangeSet, ChangeWriter
 from p2psync.store.memory.draft import Draft
 from p2psync.store.memory.encoder import PatchEncoder
-from p2psync.store.replica import Replica
+from p2psync.store.store import Store
 from p2psync.swarm import actions, events
 from p2psync.swarm.status import TermStatus
 from p2psync.swarm.swarm import Swarm
@@ -52,7 +52,7 @@ class VersionWriter:
     """
 
     def __init__(
-        self, worker: StoreExecutor, replica: Replica, swarm: Swarm, report: Callable[[events.Event], None]
+        self, worker: StoreExecutor, replica: Store, swarm: Swarm, report: Callable[[events.Event], None]
     ) -> None:
         self._worker = worker
         self._replica = replica
@@ -86,7 +86,7 @@ class VersionWriter:
             logger.info("going on from version %d, in generation %d and epoch %d", position.version, *position.term)
 
         async with self._worker.write_lock:
-            current = replica.current
+            current = replica.current_in_memory
             with self._attempt(
                 events.HandoverRequested(secrets.token_bytes(ATTEMPT_BYTES), replica.held, replica.floor)
             ):
@@ -152,7 +152,8 @@ class VersionWriter:
         with self._attempt(events.PublishRequested(attempt, replica.held, replica.floor, table.size)):
             with self._noting_faults():
                 replica.require_disk(table.size)
-            base = None if replica.current is None else replica.current.weights
+            current = replica.current_in_memory
+            base = None if current is None else current.weights
             # The client will write over its file, so changes that others on this host may ask for are copied.
             # Those on disk are too large to be worth keeping.
             is_copied = replica.has_readers and self._spill is None

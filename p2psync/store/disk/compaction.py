@@ -7,9 +7,10 @@ from p2psync.codec import dense
 from p2psync.codec.dtypes import Array
 from p2psync.codec.pool import for_each
 from p2psync.errors import MismatchError
-from p2psync.protocol.records import Seal
-from p2psync.store.disk.contents import Contents
-from p2psync.store.disk.snapshot import ReplacementPack, SealedManifest, Snapshot
+from p2psync.protocol.records import Position, Seal
+from p2psync.store.disk.contents import Contents, Version
+from p2psync.store.disk.disk_store import DiskStore
+from p2psync.store.disk.snapshot import SealedManifest
 
 _STEP_BYTES = 16 << 20  # a publish or a commit waits for one step at most
 
@@ -23,31 +24,31 @@ class Compaction:
 
     def __init__(
         self,
-        weights: Contents,
-        seal: Seal,
+        version: Version[Contents],
         read: Callable[[int], Array | None],
-        snapshot: Snapshot,
+        disk: DiskStore,
         threads: int,
-        replace: Callable[[ReplacementPack, SealedManifest], None],
         cost: int = 1,
     ) -> None:
-        """Begin at the version that `weights` and `seal` describe.
+        """Begin a snapshot whose base is `version`.
 
-        `read` returns a segment that it has checked, or None to leave it out. `replace` puts the finished pack in
-        place. A higher `cost` makes the steps smaller.
+        `read` returns a segment that it has checked, or None to leave it out. A higher `cost` makes the steps smaller.
         """
-        self.weights = weights
-        self.start = SealedManifest(seal, weights.manifest())
+        self.weights = version.weights
+        self.start = SealedManifest(version.seal, version.weights.manifest())
         self._read = read
-        self._replace = replace
+        self._disk = disk
         self._threads = threads
         self._cost = cost
         self._next = 0
-        self._pack = snapshot.start_replacement()
+        self._pack = disk.snapshot.start_replacement()
         self._adding = threading.Lock()
 
-    def step(self) -> bool:
-        """Write the next few segments, and return whether that finished the snapshot."""
+    def step(self, tip: Seal, whole_from: Position) -> bool:
+        """Write the next few segments, and return whether that finished the snapshot.
+
+        If it does, the new pack leads to the versions from `whole_from` to `tip`.
+        """
         segments = self.weights.table.segments
         first = self._next
         size = 0
@@ -59,7 +60,7 @@ class Compaction:
             self._pack.sync()  # or the last step would wait for the whole model
             if self._next < len(segments):
                 return False
-            self._replace(self._pack, self.start)
+            self._disk.replace_snapshot(self._pack, self.start, tip, whole_from)
         except (MismatchError, OSError):
             self._pack.discard()  # it may have failed for want of the very space that it takes
             raise

@@ -1,10 +1,13 @@
 """What a store knows of one version's segments, wherever their bytes are."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import Generic, NamedTuple, TypeVar
 
 from p2psync.codec.dtypes import Array
 from p2psync.codec.manifest import Manifest
 from p2psync.codec.table import Table
+from p2psync.protocol.records import Seal
 
 
 class Contents(ABC):
@@ -29,5 +32,23 @@ class Contents(ABC):
         """Return a segment's bytes, as a flat uint8 array. The caller must not write to it."""
 
     @abstractmethod
+    def read_checked(self, index: int) -> Array:
+        """Like `read`, but raise `MismatchError` unless the segment matches its hash."""
+
+    @abstractmethod
+    def prepare_read(self, index: int) -> Callable[[], Array]:
+        """Return a call that does `read_checked` for the segment as it is now, even if a commit comes first."""
+
+    @abstractmethod
     def fill(self, index: int, verified: Array) -> None:
         """Take a segment that was missing."""
+
+
+W_co = TypeVar("W_co", bound=Contents, covariant=True)
+
+
+class Version(NamedTuple, Generic[W_co]):
+    """A seal, and the weights that it describes."""
+
+    seal: Seal
+    weights: W_co

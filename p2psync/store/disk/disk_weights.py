@@ -1,13 +1,16 @@
 """One version as a home's files hold it: each segment's newest dense form, and the frames since."""
 
 from collections import deque
+from collections.abc import Callable
+from functools import partial
 
 from p2psync.codec.dtypes import Array
 from p2psync.codec.frames import Codec, Frame
 from p2psync.codec.manifest import Manifest
 from p2psync.errors import FormatError, MismatchError
 from p2psync.store.disk.contents import Contents
-from p2psync.store.disk.delta_chain import DeltaChain, roll
+from p2psync.store.disk.delta_chain import DeltaChain, FrameReader, roll
+from p2psync.store.disk.patch_outline import PatchOutline
 from p2psync.store.disk.snapshot import Packs
 
 
@@ -27,6 +30,19 @@ class DiskWeights(Contents):
         candidates = range(len(self.hashes)) if missing is None else missing
         self.missing = {index for index in candidates if not snapshot.has(self.hashes[index])}
 
+    @classmethod
+    def at_base(cls, manifest: Manifest, log: FrameReader, snapshot: Packs) -> "DiskWeights":
+        """Return a version that has only the segments which the snapshot holds."""
+        return cls(manifest, DeltaChain(log, manifest.hashes), snapshot)
+
+    @classmethod
+    def after_patch(
+        cls, outline: PatchOutline, parent: "DiskWeights | None", log: FrameReader, snapshot: Packs
+    ) -> "DiskWeights":
+        """Return the version that a logged patch makes of its parent."""
+        chain = DeltaChain(log, ()) if parent is None else parent.chain
+        return cls(outline.manifest, chain.then(outline.frames), snapshot, outline.missing)
+
     def read(self, index: int) -> Array:
         """Rebuild a segment. Raises `MismatchError` unless the files lead to its hash."""
         segment = self.table.segments[index]
@@ -40,6 +56,12 @@ class DiskWeights(Contents):
         if content is None:
             raise MismatchError(f"{segment.entry.name!r} is damaged on disk")
         return content
+
+    def read_checked(self, index: int) -> Array:
+        return self.read(index)
+
+    def prepare_read(self, index: int) -> Callable[[], Array]:
+        return partial(self.read, index)
 
     def fill(self, index: int, verified: Array) -> None:
         """Count a segment as present. The snapshot already has a form of it from which the chain leads on."""

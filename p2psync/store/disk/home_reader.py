@@ -3,12 +3,12 @@
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
-from typing import NamedTuple, TypeVar
+from typing import TypeAlias, TypeVar
 
 from p2psync.codec.frames import Frame
 from p2psync.errors import Error, FormatError, HomeError
 from p2psync.protocol.records import NOTHING, Position, Seal
-from p2psync.store.disk.delta_chain import DeltaChain
+from p2psync.store.disk.contents import Version
 from p2psync.store.disk.disk_weights import DiskWeights
 from p2psync.store.disk.patch_log import frame_in, is_as_signed, patch_path, read_trailer
 from p2psync.store.disk.patch_outline import read_outline
@@ -18,16 +18,10 @@ from p2psync.store.home.home import named_positions, position_name
 from p2psync.system.files import RawFile, is_shortage
 
 T = TypeVar("T")
+DiskVersion: TypeAlias = Version[DiskWeights]
 
 _TRIES = 20
 _MISNAMED = "it holds another version than its name says"
-
-
-class DiskVersion(NamedTuple):
-    """A version that a `HomeReader` found."""
-
-    seal: Seal
-    weights: DiskWeights
 
 
 class HomeReader:
@@ -68,13 +62,12 @@ class HomeReader:
         return frame_in(self._patches[position], offset)
 
     def _start_from(self, base: SealedManifest) -> DiskVersion:
-        return DiskVersion(base.seal, DiskWeights(base.manifest, DeltaChain(self, base.manifest.hashes), self.packs))
+        return Version(base.seal, DiskWeights.at_base(base.manifest, self, self.packs))
 
     def _apply(self, parent: DiskVersion | None, seal: Seal) -> DiskVersion:
         before = None if parent is None else parent.weights
         outline = read_outline(self._patches[seal.position], seal, before)
-        chain = DeltaChain(self, ()) if before is None else before.chain
-        return DiskVersion(seal, DiskWeights(outline.manifest, chain.then(outline.frames), self.packs, outline.missing))
+        return Version(seal, DiskWeights.after_patch(outline, before, self, self.packs))
 
     def _note_damage(self, seal: Seal, error: Error) -> None:
         self.damaged[patch_path(self.log, seal.position)] = str(error)

@@ -136,7 +136,7 @@ class Home:
             raise self.in_use()
         self._lock = lock
 
-    def clear_litter(self) -> None:
+    def clear_leftovers(self) -> None:
         """What the last run left half done. The folder itself stays, since a full disk may refuse a new one."""
         self.scratch.mkdir(0o700, exist_ok=True)
         for path in self.scratch.iterdir():

@@ -1,14 +1,17 @@
 """One version's bytes in shared memory."""
 
 import secrets
-from functools import cached_property
+from collections.abc import Callable
+from functools import cached_property, partial
 
 import numpy as np
 
 from p2psync.codec import bulk
 from p2psync.codec.checksum import MODULUS, checksum
 from p2psync.codec.dtypes import Array
+from p2psync.codec.manifest import hash_segment
 from p2psync.codec.table import Entry, Table
+from p2psync.errors import MismatchError
 from p2psync.store.disk.contents import Contents
 from p2psync.system.files import RawFile
 from p2psync.system.memory import map_memory, shared_memory
@@ -48,6 +51,12 @@ class Weights(MappedWeights, Contents):
         self.checksums = [0] * len(table.segments)
         self.missing = set(range(len(table.segments)))
 
+    def read_checked(self, index: int) -> Array:
+        return self._checked(index, self.read(index), self.hashes[index])
+
+    def prepare_read(self, index: int) -> Callable[[], Array]:
+        return partial(self._checked, index, self.read(index).copy(), self.hashes[index])
+
     def fill(self, index: int, verified: Array) -> None:
         self.read(index)[:] = verified
         self.checksums[index] = checksum(verified, self.table.segments[index].start)
@@ -55,3 +64,8 @@ class Weights(MappedWeights, Contents):
 
     def entry_checksums(self) -> list[int]:
         return [sum(self.checksums[span.start : span.stop]) % MODULUS for span in self.table.spans.values()]
+
+    def _checked(self, index: int, content: Array, digest: bytes) -> Array:
+        if hash_segment(content) != digest:
+            raise MismatchError(f"{self.table.segments[index].entry.name!r} is damaged in memory")
+        return content

@@ -1,0 +1,217 @@
+"""The files that hold a node's weights: adding to them, dropping them, and keeping them within `max_disk`."""
+
+import logging
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Literal, TypeAlias
+
+from p2psync.codec.limits import SEGMENT_BYTES
+from p2psync.protocol.records import NOTHING, Header, Position, Seal
+from p2psync.store.disk.contents import Contents, Version
+from p2psync.store.disk.patch_log import PatchLog, StoredPatch
+from p2psync.store.disk.retained_versions import RetainedVersions
+from p2psync.store.disk.snapshot import ReplacementPack, SealedManifest, Snapshot
+from p2psync.store.home.disk_budget import (
+    CompactionNeededError,
+    DiskLimitError,
+    DiskNeeds,
+    bytes_for_next_patches,
+    describe_refusal,
+    require_disk,
+)
+from p2psync.store.home.home import Home
+from p2psync.store.home.quota import Quota
+from p2psync.store.retention import Limits, Retention, needs_compaction, patches_to_keep, versions_to_keep
+
+logger = logging.getLogger(__name__)
+
+PinUser: TypeAlias = Literal["peers", "mirror"]
+
+
+class DiskStore:
+    """Owns a home's snapshot, log, retained versions and quota, and decides which of their files stay.
+
+    Every node has the same files, whatever it holds in memory. `Store` and its compactor call this from the thread that
+    changes the store, and pass in the tip and the floor. Any thread may call `admit` and read `kept`.
+    """
+
+    def __init__(self, home: Home, root_key: bytes, limits: Limits) -> None:
+        home.clear_leftovers()
+        self._home = home
+        self._limits = limits
+        self.quota = Quota(home, limits.max_disk)
+        self._retained = RetainedVersions(home, root_key)
+        self.log = PatchLog(home, root_key, self.quota)
+        self.snapshot = Snapshot(home, root_key, self.quota)
+        self.retention = Retention()  # until `settle_retention`, which comes before anything is pruned by it
+        # Each returns whether there were any. The mirror's go last, or a slow bucket would never get a snapshot.
+        self.drop_pins: dict[PinUser, Callable[[], bool]] = {"peers": lambda: False, "mirror": lambda: False}
+        self.quota.evictors = [
+            self._drop_old_patches,
+            lambda _: self.drop_pins["peers"](),
+            self._drop_oldest_retained,
+            lambda _: self.drop_pins["mirror"](),
+        ]
+        self.awaited_bytes = 0  # of a patch that is waiting for space
+        self._whole: tuple[Seal, ...] = ()  # the versions that the snapshot and the log can rebuild
+        self._can_shrink = True  # whether a compaction may leave less on disk
+
+    @property
+    def kept(self) -> list[Position]:
+        """The versions that the disk can rebuild, oldest first. It reads no file."""
+        return sorted({seal.position for seal in (*self._whole, *self._retained.seals)})
+
+    def patches_after_base(self) -> list[Seal]:
+        return [seal for seal in self.log.seals if seal.position > self.snapshot.base_position]
+
+    # Adding versions
+
+    def append(self, sealed: SealedManifest, patch: StoredPatch, floor: Position) -> None:
+        """Make a verified patch durable."""
+        if sealed.seal.header.parent == NOTHING:
+            self._retain(sealed.seal)
+            self.snapshot.set_origin(sealed)
+        self.snapshot.sync()  # now, so that the commit needs no disk and cannot stop halfway
+        self.log.append(sealed.seal, patch)
+        self._copy_floor(sealed.seal.position, floor)
+        self._can_shrink = True
+        self.awaited_bytes = 0
+
+    def rebase(self, sealed: SealedManifest, floor: Position) -> None:
+        """Make a restart begin at this version, to which the node is skipping. The log is then of no use."""
+        if sealed.seal.header.parent == NOTHING:
+            self.snapshot.set_origin(sealed)
+        if sealed.seal.position < floor:  # the names of the files will no longer show how far this node had come
+            self._home.save_position("floor", floor)
+        self._retain(sealed.seal)
+        self.snapshot.set_base(sealed)
+        self._whole = ()
+        self._can_shrink = True
+        self._copy_floor(sealed.seal.position, floor)
+
+    def note_whole(self, seal: Seal) -> None:
+        """Count a version as one that the files can rebuild."""
+        if seal in self._whole[-1:]:
+            return
+        earlier = () if seal.header.parent == NOTHING else self._whole
+        self._whole = (*earlier, seal)
+
+    def _copy_floor(self, on_disk: Position, floor: Position) -> None:
+        """Record the newest version, or a home that lost its file would pass for a whole one of the version before."""
+        if on_disk >= floor:
+            self._home.copy_position("floor", on_disk)
+
+    # Dropping versions
+
+    def is_compaction_due(self, tip: Version[Contents]) -> bool:
+        log = self.log.run_ending_at(tip.seal)
+        snapshot = self.snapshot
+        size = tip.weights.table.size
+        is_long = needs_compaction(log, snapshot.base_position, snapshot.size, size, self.retention.number)
+        return is_long or self.is_short_of_space(tip)
+
+    def replace_snapshot(self, pack: ReplacementPack, base: SealedManifest, tip: Seal, whole_from: Position) -> None:
+        """End a compaction. The new pack leads to no version before `whole_from`."""
+        self._retain(tip, whole_from)
+        self.snapshot.replace(pack, base)
+        self._whole = tuple(seal for seal in self._whole if seal.position >= whole_from)
+        self._can_shrink = tip.position > base.seal.position
+
+    def prune(self, tip: Version[Contents]) -> None:
+        """Remove the patches and the retained versions that are no longer to be kept."""
+        log = self.log.run_ending_at(tip.seal)
+        base = self.snapshot.base_position
+        self.log.keep_only(patches_to_keep(log, base, tip.weights.table.size, self.retention.number))
+        self._prune_retained(tip.seal)
+
+    def settle_retention(self) -> None:
+        """Adopt the retention that was given, or else the stored one, or else one that keeps what the home has."""
+        given = self._limits.keep_versions
+        stored = self._home.retention()
+        if given is not None:
+            self.retention = Retention(None if given == "default" else given)
+        else:
+            self.retention = stored or Retention.of_all([*self._retained.seals, *self._whole])
+        if self.retention != stored:
+            with suppress(OSError):  # a node must start on a full disk, and the next start then keeps what it finds
+                self._home.save_retention(self.retention)
+
+    def _retain(self, tip: Seal, staying_from: Position | None = None) -> None:
+        """Link the snapshot and the log into `kept/`, if they are about to lose a version that is to be kept.
+
+        They lose those before `staying_from`, or all if that is None.
+        """
+        wanted = self._prune_retained(tip) - {seal.position for seal in self._retained.seals}
+        if not any(staying_from is None or position < staying_from for position in wanted):
+            return
+        seals = list(self._whole)
+        base = self.snapshot.base_position
+        patches = [seal for seal in self.log.run_ending_at(seals[-1]) if seal.position > base]
+        list_bytes = sum(len(seal.raw) + 8 for seal in seals)
+        self.snapshot.sync()
+        self.quota.grow(list_bytes, lambda: self._retained.add(seals, base, patches))
+
+    def _prune_retained(self, tip: Seal) -> set[Position]:
+        """Remove the kept folders that are not needed. Returns the versions to keep that the snapshot and log have."""
+        own = {seal.position for seal in self._whole}
+        wanted = versions_to_keep([*self._retained.seals, *self._whole], tip, self.retention)
+        self._retained.keep_only(wanted - own)
+        return wanted & own
+
+    def _drop_old_patches(self, size: int) -> bool:
+        return self.log.drop_oldest(size, self.snapshot.base_position)
+
+    def _drop_oldest_retained(self, _: int) -> bool:
+        seals = self._retained.drop_oldest()
+        if seals:
+            level = logging.INFO if self.retention.number is None else logging.WARNING
+            logger.log(level, "max_disk leaves no room to keep versions before %d", seals[-1].position.version)
+        return bool(seals)
+
+    # The disk budget
+
+    def admit(self, tip: Version[Contents] | None, header: Header, size: int) -> None:
+        """Raise unless a patch may grow to `size`. It must leave space for a compaction, or the log cannot shrink."""
+        limit = self._limits.max_disk
+        if limit is None:
+            return
+        require_disk(limit, header.model_bytes)
+        in_transit = self.log.in_transit()
+        others = sum(patch.file.size for attempt, patch in in_transit.items() if attempt != header.attempt)
+        needs = self._needs(tip, header.model_bytes)
+        if needs.with_patches(size + others) <= limit:
+            return
+        self.awaited_bytes = size + others
+        version = header.position.version
+        fits_alone = needs.with_patches(size) <= limit
+        may_fit_later = tip is not None and (self._can_shrink or bool(tip.weights.missing))
+        if fits_alone or may_fit_later:
+            raise CompactionNeededError(
+                f"max_disk leaves no room for the patch of version {version} until a compaction"
+            )
+        raise DiskLimitError(describe_refusal(limit, version, needs.model_bytes))
+
+    def fits(self, tip: Version[Contents], patch_bytes: int) -> bool:
+        limit = self._limits.max_disk
+        return limit is None or self._needs(tip, tip.weights.table.size).with_patches(patch_bytes) <= limit
+
+    def is_short_of_space(self, tip: Version[Contents]) -> bool:
+        """Whether `max_disk` calls for a compaction."""
+        ahead = bytes_for_next_patches(self.log.seals, tip.weights.table.size)
+        return self._can_shrink and not self.fits(tip, max(self.awaited_bytes, ahead))
+
+    def can_compact_beside_a_spill(self, tip: Version[Contents] | None, model_bytes: int) -> bool:
+        """Whether a compaction fits beside the largest spill, and the largest patch that may come with it."""
+        limit = self._limits.max_disk
+        if limit is None:
+            return True
+        in_transit = sum(patch.file.size for patch in self.log.in_transit().values())
+        return self._needs(tip, model_bytes).with_patches(in_transit + 2 * model_bytes) <= limit
+
+    def _needs(self, tip: Version[Contents] | None, model_bytes: int) -> DiskNeeds:
+        to_come = 0
+        if tip is not None:
+            model_bytes = max(model_bytes, tip.weights.table.size)
+            to_come = min(len(tip.weights.missing) * SEGMENT_BYTES, tip.weights.table.size)
+        replayed = sum(seal.patch_bytes for seal in self.patches_after_base())
+        return DiskNeeds(model_bytes, self.snapshot.size + replayed + to_come)
