@@ -1,0 +1,13 @@
+"""Checkpoints: weights in safetensors files and Hugging Face folders, read and written without torch.
+
+- `reader`: a checkpoint as a source of segments.
+- `writer`: writing a checkpoint whole or not at all, and the folder of `join --out`.
+- `folder`: which files of a folder hold the weights, and which travel as side files.
+- `file_names`: what a file's name says about it.
+- `rival_weights`: refusing a folder that also holds a different save of the model.
+- `tensor_names`: taking wrappers' prefixes off the names of tensors.
+- `ties`: finding the tensors that are stored twice.
+- `cast_base`: reading a base model in the swarm's dtype.
+
+It may import `system`, `codec` and `errors`.
+"""

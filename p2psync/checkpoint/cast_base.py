@@ -20,7 +20,8 @@ def read_cast_counterpart(source: Source, segment: Segment) -> Array | None:
         or {own.dtype, wanted.dtype} - set(CASTABLE)
     ):
         return read_counterpart(source, segment)
-    start, size = (count * BITS[own.dtype] // BITS[wanted.dtype] for count in (segment.start, segment.size))
+    start = segment.start * BITS[own.dtype] // BITS[wanted.dtype]
+    size = segment.size * BITS[own.dtype] // BITS[wanted.dtype]
     covering = source.table.spans[own][start // SEGMENT_BYTES : -(-(start + size) // SEGMENT_BYTES)]
     content = np.concatenate([source.read(index).copy() for index in covering])[start % SEGMENT_BYTES :][:size]
     with np.errstate(all="ignore"):

@@ -78,6 +78,7 @@ _LOCAL_IMPORT = re.compile(rb"^[ \t]*from[ \t]+\.(?:(\w+)|[ \t]+import[ \t]+(\([
 
 @contextmanager
 def reading(path: Path) -> Iterator[None]:
+    """Turn an `OSError` in the block into a `CheckpointError` that names the file."""
     try:
         yield
     except OSError as error:
@@ -114,12 +115,12 @@ def is_training_state(name: str) -> bool:
 
 
 def is_side_file(name: str) -> bool:
-    """By its name alone. Code travels only if something that travels names it."""
+    """Whether a file travels by its name alone. Code travels only if something that travels names it."""
     return any(fnmatchcase(name, pattern) for pattern in SIDE_FILES) and not is_training_state(name)
 
 
 def weight_files(path: Path) -> dict[Path, list[str]]:
-    """The files that hold tensors, each with the tensors that an index promises. Safetensors come first."""
+    """Find the files that hold tensors, each with the tensors that an index promises. Safetensors are preferred."""
     if not os.path.lexists(path):
         raise CheckpointError(f"there is no checkpoint at {path}")
     if not os.path.isdir(path):
@@ -128,8 +129,9 @@ def weight_files(path: Path) -> dict[Path, list[str]]:
         return {path: []}
     with reading(path):
         names = sorted(os.listdir(path))
-    for name in names if "adapter_config.json" in names else []:
-        if (indexed_name(name) or name) in _FULL_MODEL_NAMES:
+    has_adapter = "adapter_config.json" in names
+    for name in names:
+        if has_adapter and (indexed_name(name) or name) in _FULL_MODEL_NAMES:
             raise CheckpointError(
                 f"{path} is ambiguous: it has both a model ({name}) and an adapter's adapter_config.json."
                 " Give each a folder of its own"
@@ -147,7 +149,7 @@ def weight_files(path: Path) -> dict[Path, list[str]]:
 
 
 def side_files(folder: Path) -> dict[str, bytes]:
-    """Those that travel, by name. Too many, or too large together, are refused before they are read."""
+    """Read the side files that travel, by name. Too many, or too large together, are refused before they are read."""
     with reading(folder):
         paths = [*folder.iterdir(), *folder.glob(f"{TEMPLATES}/*.jinja")]
         names = {it.relative_to(folder).as_posix() for it in paths if not (it.name.startswith(".") or it.is_dir())}
@@ -158,7 +160,9 @@ def side_files(folder: Path) -> dict[str, bytes]:
         for package in (name.removesuffix(".py") for name in wanted - names):
             if os.path.isdir(folder / package):
                 left_out[package] = "the model's code imports it, but packages do not travel"
-        left_out |= {name: reason for name in wanted & names if (reason := _why_left_out(name))}
+        for name in wanted & names:
+            if reason := _why_left_out(name):
+                left_out[name] = reason
         taken = sorted((wanted & names) - left_out.keys())
         _check_sizes(folder, [*files, *taken])
         files |= {name: _read_side_file(folder / name) for name in taken}
@@ -170,7 +174,8 @@ def side_files(folder: Path) -> dict[str, bytes]:
 
 
 def _why_left_out(name: str) -> str | None:
-    if (_SECRET_MODULE if name.endswith(".py") else _SECRET_NAME).search(name.lower()):
+    secret = _SECRET_MODULE if name.endswith(".py") else _SECRET_NAME
+    if secret.search(name.lower()):
         return "its name suggests a secret. Rename it if it holds none"
     try:
         Table([Entry(name, FILE, (0,))])
@@ -203,7 +208,7 @@ def _read_side_file(path: Path) -> bytes:
 
 
 def _modules_used_by(name: str, content: bytes) -> list[bytes]:
-    """Custom code travels only if a config names it, or such code imports it. Training scripts stay."""
+    """List the modules that a config names, or that such code imports. Training scripts are not among them."""
     if name.endswith(".py"):
         return [word for found in _LOCAL_IMPORT.findall(content) for word in re.findall(rb"\w+", b" ".join(found))]
     maps = _AUTO_MAP.findall(content) if name.endswith("config.json") else []
@@ -211,7 +216,7 @@ def _modules_used_by(name: str, content: bytes) -> list[bytes]:
 
 
 def _indexes(names: list[str]) -> dict[str, str]:
-    """Each index, by the name that its model would have as one file. A plain one wins over a variant like fp16."""
+    """Map the name that a model would have as one file to its index. A plain one wins over a variant like fp16."""
     indexes: dict[str, str] = {}
     for name in sorted(names, key=len):
         if (whole := indexed_name(name)) and may_hold_weights(whole):
@@ -220,7 +225,7 @@ def _indexes(names: list[str]) -> dict[str, str]:
 
 
 def _only_weights(folder: Path, names: list[str], indexed: list[str]) -> str:
-    """The one model in a folder that has none under a usual name."""
+    """Name the one model in a folder that has none under a usual name."""
     indexed = [name for name in indexed if name.endswith(".safetensors")] or indexed
     if len(indexed) > 1:
         raise CheckpointError(
@@ -266,6 +271,7 @@ def _parse_json(path: Path, content: bytes) -> object:
 
 
 def _shards(index: Path) -> dict[Path, list[str]]:
+    """Read an index, and return each shard with the tensors that it should hold."""
     document = _parse_json(index, _read_whole(index, _MAX_INDEX_BYTES))
     places = document.get("weight_map") if isinstance(document, Mapping) else None
     if not (places and isinstance(places, Mapping) and all(isinstance(name, str) for name in places.values())):

@@ -23,6 +23,8 @@ _MAX_HEADER_BYTES = 100_000_000  # safetensors' own limit
 
 
 class _HeaderEntry(msgspec.Struct):
+    """One tensor in a safetensors header."""
+
     dtype: str
     shape: Annotated[tuple[Count, ...], msgspec.Meta(max_length=MAX_RANK)]
     data_offsets: tuple[Count, Count]
@@ -36,12 +38,14 @@ class Saved(NamedTuple):
 
 
 class Shard(NamedTuple):
+    """The tensors in one file of weights."""
+
     tensors: list[Saved]
     ties: dict[str, str]  # for names that the file left out
 
 
 class WeightFile:
-    """Notices when it is written to, which would otherwise give a mixture of two steps."""
+    """An open file of weights. Each read checks that it is unchanged, or a save could mix two steps."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -52,6 +56,7 @@ class WeightFile:
         refuse_lfs_pointer(path, self.start)
 
     def read(self, offset: int, start: int, size: int) -> Array:
+        """Read `size` bytes from `start` of the tensor at `offset`, as a read-only uint8 array."""
         with reading(self.path):
             content = self.raw.read(offset + start, size)
         self.check_unchanged(len(content) == size)
@@ -72,6 +77,7 @@ def file_entry(name: str, content: bytes) -> Entry:
 
 
 def open_safetensors(file: WeightFile) -> Shard:
+    """Check a safetensors file's header against its size, and list its tensors."""
     path = file.path
     start = file.start
     size = file.raw.size
@@ -91,16 +97,18 @@ def open_safetensors(file: WeightFile) -> Shard:
             raise CheckpointError(f"{path} is damaged: the offsets of {name!r} do not fit its shape")
         tensors.append(Saved(entry, partial(file.read, 8 + header_bytes + end)))
         end += entry.size
-    if size != (expected := 8 + header_bytes + end):
+    expected = 8 + header_bytes + end
+    if size != expected:
         fault = "truncated" if size < expected else "damaged"
         raise CheckpointError(f"{path} is {fault}: it has {size:,} bytes, and its header describes {expected:,}")
     return Shard(tensors, ties)
 
 
 class Checkpoint:
-    """A file of weights, or a folder of them with its side files. Its table does not depend on how it was saved.
+    """A file of weights, or a folder of them with its side files, as a `Source` of segments.
 
-    With `only`, it is those files of the folder alone, each with the tensors that an index promises.
+    It holds the files open, and any thread may read. Its table does not depend on how it was saved. With `only`, it is
+    those files of the folder alone, each with the tensors that an index promises.
     """
 
     def __init__(
@@ -118,11 +126,10 @@ class Checkpoint:
         except CheckpointError as error:
             raise CheckpointError(f"{path} cannot be used: {error}") from error
         self._tensors = {names[name]: tensor for name, tensor in saved.items()}
-        entries = [Entry(name, it.entry.dtype, it.entry.shape) for name, it in self._tensors.items()]
         stated = {names[alias]: names[name] for alias, name in stated.items()}
-        ties = find_ties(entries, self._read, stated)
+        ties = find_ties(self._entries(), self._read, stated)
         self._tensors |= {alias: self._tensors[name] for alias, name in stated.items()}
-        stored = [Entry(name, it.entry.dtype, it.entry.shape) for name, it in self._tensors.items() if name not in ties]
+        stored = [entry for entry in self._entries() if entry.name not in ties]
         try:
             self.table = Table([*stored, *(file_entry(*file) for file in self._files.items())], ties)
         except FormatError as error:
@@ -131,6 +138,9 @@ class Checkpoint:
     def read(self, index: int) -> Array:
         entry, start, size, *_ = self.table.segments[index]
         return self._read(entry, start, size)
+
+    def _entries(self) -> list[Entry]:
+        return [Entry(name, saved.entry.dtype, saved.entry.shape) for name, saved in self._tensors.items()]
 
     def _read(self, entry: Entry, start: int, size: int) -> Array:
         if entry.is_file:
@@ -141,6 +151,7 @@ class Checkpoint:
 def _open_shards(
     path: Path, promised: Mapping[Path, Sequence[str]], open_shard: Callable[[WeightFile], Shard]
 ) -> tuple[dict[str, Saved], dict[str, str]]:
+    """Return every shard's tensors by name, and the ties that the shards state."""
     saved: dict[str, Saved] = {}
     ties: dict[str, str] = {}
     for file in promised:
@@ -157,7 +168,7 @@ def _open_shards(
 
 
 def _parse_header(path: Path, text: memoryview) -> tuple[dict[str, _HeaderEntry], dict[str, str]]:
-    """The tensors, and the ties that `safetensors.torch.save_model` notes in the metadata."""
+    """Return the tensors, and the ties that `safetensors.torch.save_model` notes in the metadata."""
     try:
         fields = msgspec.json.decode(text, type=dict[str, msgspec.Raw])
         notes = msgspec.json.decode(fields.pop("__metadata__", b"null"), type=dict[str, str] | None) or {}

@@ -23,7 +23,7 @@ _FSDP_COPY = "pytorch_model_fsdp.bin"  # Accelerate saves it beside the model, t
 
 
 def rivals_of(folder: Path, taken: Collection[Path]) -> list[list[Path]]:
-    """The files of each other save of the model whose files were `taken`."""
+    """List the files of each other save of the model whose files were `taken`."""
     model = model_name(min(taken).name)
     sets: dict[tuple[str, int | None], list[Path]] = {}
     for path in _other_weights(folder, taken):
@@ -60,7 +60,7 @@ def check_other_weights(folder: Path, taken: Checkpoint, open_shard: Callable[[W
 
 
 def _other_weights(folder: Path, taken: Collection[Path]) -> list[Path]:
-    """A clone may have fetched only one format, and have pointers for the rest."""
+    """List the files of weights that were not taken. A clone may have mere git-lfs pointers for those formats."""
     with reading(folder):
         others = [path for path in sorted(folder.iterdir()) if may_hold_weights(path.name) and path not in taken]
     return [path for path in others if os.path.isfile(path) and not is_lfs_pointer(path)]
@@ -74,9 +74,10 @@ def _check_whole(files: list[Path], folder: Path) -> None:
 
 
 def _difference(taken: Source, rival: Source, is_as_in_memory: bool) -> str | None:
-    """Formats differ harmlessly in their dtype, in buffers, in some names, and in whether a tied tensor is saved twice.
+    """Say how two saves differ, or return None if they hold the same weights.
 
-    In memory, Transformers may hold every tensor under another name or in another shape than it saves.
+    Formats differ harmlessly in their dtype, in buffers, in some names, and in whether a tied tensor is saved twice. In
+    memory, Transformers may hold every tensor under another name or in another shape than it saves.
     """
     shared = [name for name in rival.table.names() if taken.table.tensor(name)]
     for name in shared:

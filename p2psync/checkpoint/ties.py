@@ -20,7 +20,10 @@ _EMBEDDING = re.compile(r"(^|\.)(shared|embed_tokens|tok_embeddings|word_embeddi
 
 
 def find_ties(entries: Iterable[Entry], read: Reader, stated: Mapping[str, str]) -> dict[str, str]:
-    """Ties between matrices that are equal bit for bit, and the `stated` ones, whose aliases are not in `entries`."""
+    """Map each alias to the name under which its tensor is stored.
+
+    Matrices that are equal bit for bit are tied, and so are the `stated` ones, whose aliases are not in `entries`.
+    """
 
     def samples(entry: Entry) -> tuple[bytes, ...]:
         last = (entry.size - _SAMPLE_BYTES) // 8
@@ -36,6 +39,7 @@ def find_ties(entries: Iterable[Entry], read: Reader, stated: Mapping[str, str])
     groups = _alike(_alike(groups, lambda entry: (entry.dtype, entry.shape)), samples)
     # Layers that start as all zeros, like LoRA's, are equal without being tied.
     groups = _alike([group for group in groups if len(set(samples(group[0]))) > 1], digest)
+    # Each tied name maps to one name that stands for its group, and each group to its name of the best rank.
     firsts = {entry.name: group[0].name for group in groups for entry in group}
     firsts |= {name: name for name in stated.values() if name not in firsts}
     firsts |= {alias: firsts[name] for alias, name in stated.items()}
@@ -46,7 +50,10 @@ def find_ties(entries: Iterable[Entry], read: Reader, stated: Mapping[str, str])
 
 
 def with_implied_head(table: Table, config: bytes | None) -> Table:
-    """Transformers leaves a tied head out of its files. A live model whose head is a tensor of its own needs it."""
+    """Add the tie for a head that the config says is tied.
+
+    Transformers leaves it out of its files, but a live model whose head is a tensor of its own needs it.
+    """
     try:
         is_tied = json.loads(config or b"{}").get("tie_word_embeddings") is True
     except (ValueError, AttributeError, RecursionError):
@@ -58,7 +65,7 @@ def with_implied_head(table: Table, config: bytes | None) -> Table:
 
 
 def _alike(groups: list[list[Entry]], key: Callable[[Entry], Hashable]) -> list[list[Entry]]:
-    """The parts of each group, of two or more, that have the same key."""
+    """Split each group by `key`, and keep the parts of two or more."""
     parts: dict[Hashable, list[Entry]] = {}
     for number, group in enumerate(groups):
         for entry in group:
@@ -67,6 +74,6 @@ def _alike(groups: list[list[Entry]], key: Callable[[Entry], Hashable]) -> list[
 
 
 def _rank(name: str) -> tuple[bool, bool, bool, str]:
-    """First is the name that a checkpoint with one copy keeps: under any other, the tensor would be sent afresh."""
+    """Sort first the name that a checkpoint with one copy keeps: under any other, the tensor would be sent afresh."""
     is_output = re.search("head|out|decoder", name) is not None
     return "shared" not in name, not _EMBEDDING.search(name), is_output, name

@@ -22,7 +22,10 @@ _VERSION_FOLDER = re.compile(r"\.?version-[0-9]+(\.[0-9a-f]{8}\.tmp)?")
 
 @contextmanager
 def writing_checkpoint(path: Path, table: Table) -> Iterator[Sink]:
-    """`path` is a new .safetensors file, which leaves out side files, or else a new or empty folder."""
+    """Give a sink for the table's segments, and put the checkpoint in place if the block ends well.
+
+    `path` is a new .safetensors file, which leaves out side files, or else a new or empty folder.
+    """
     is_file = path.suffix == ".safetensors"
     temporary = temporary_beside(path.absolute())
     if path.suffix in TORCH_SUFFIXES:
@@ -30,7 +33,7 @@ def writing_checkpoint(path: Path, table: Table) -> Iterator[Sink]:
     try:
         _refuse_to_overwrite(path, is_file)
         temporary.parent.mkdir(parents=True, exist_ok=True)
-        _check_room(path, table)
+        _check_free_space(path, table)
         places = _lay_out_tensors(temporary, table) if is_file else _lay_out_folder(temporary, table)
 
         def sink(index: int, content: Array) -> None:
@@ -61,7 +64,10 @@ def write_checkpoint(path: Path, source: Source, threads: int = 1) -> None:
 
 
 class OutFolder:
-    """A folder whose link `current` always leads to one whole checkpoint."""
+    """The folder of `p2psync join --out`, whose link `current` always leads to one whole checkpoint.
+
+    It holds a lock on the folder, and removes only the versions that it wrote.
+    """
 
     def __init__(self, path: Path) -> None:
         self._path = path
@@ -79,7 +85,7 @@ class OutFolder:
             raise CheckpointError(f"{path} cannot be used as a folder for checkpoints: {error.strerror}") from error
 
     def switch_to(self, version: int, source: Source, threads: int) -> None:
-        """The checkpoint before stays until the next switch, for whoever is still loading it."""
+        """Write a version and point `current` at it. The one before stays until the next switch, for its readers."""
         before = os.readlink(self.current) if self.current.is_symlink() else None
         # The name is never that of a folder in use, even when a restart writes the same version again.
         name = f"version-{version}" if before != f"version-{version}" else f"version-0{version}"
@@ -104,15 +110,15 @@ def _refuse_to_overwrite(path: Path, is_file: bool) -> None:
         raise CheckpointError(f"{path} already exists: remove it, or write somewhere else")
 
 
-def _check_room(path: Path, table: Table) -> None:
-    """A small patch can describe any amount of zeros, or one tensor under any number of names."""
+def _check_free_space(path: Path, table: Table) -> None:
+    """Refuse what cannot fit. A small patch can describe any amount of zeros, or any number of ties."""
     needed = table.size + sum(table.tensors[name].size for name in table.ties.values())
     total, _, free = shutil.disk_usage(path.absolute().parent)
     if total and needed > free:  # some network file systems state no size
         raise CheckpointError(f"{path} cannot be written: it needs {needed:,} bytes, and the disk has {free:,} free")
 
 
-_Places = dict[Entry, list[tuple[RawFile, int]]]
+_Places = dict[Entry, list[tuple[RawFile, int]]]  # the file and the offset of each copy of an entry
 
 
 def _lay_out_folder(folder: Path, table: Table) -> _Places:
@@ -125,7 +131,7 @@ def _lay_out_folder(folder: Path, table: Table) -> _Places:
 
 
 def _lay_out_tensors(path: Path, table: Table) -> _Places:
-    """A tied tensor is written under each of its names, so that any loader finds the ones that it expects."""
+    """Create a safetensors file with its header. A tied tensor gets a copy under each name, so any loader finds it."""
     if "__metadata__" in table.names():
         raise CheckpointError("safetensors cannot hold a tensor named '__metadata__'")
     named = [(name, table.tensors[table.ties.get(name, name)]) for name in table.names()]

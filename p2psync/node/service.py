@@ -44,7 +44,7 @@ def run_node(
     on_ready: Callable[[], None],
     on_stop: Callable[[], None],
 ) -> None:
-    """`on_stop` must end the process."""
+    """Open the store and run the node until it gets a signal to stop. `on_stop` must end the process."""
     # A thread that compiles kernels holds the GIL, and each socket call would wait the default 5 ms to get it back.
     sys.setswitchinterval(0.0005)
     _allow_more_files()
@@ -57,7 +57,7 @@ def run_node(
 
 
 def _allow_more_files() -> None:
-    """The usual soft limit, 1024 on Linux and 256 on macOS, is less than a relay's connections."""
+    """Raise the soft limit on open files. The usual one, 1024 on Linux and 256 on macOS, is too low for a relay."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     wanted = 2 * MAX_CONNECTIONS if hard == resource.RLIM_INFINITY else min(2 * MAX_CONNECTIONS, hard)
     if soft != resource.RLIM_INFINITY and soft < wanted:
@@ -98,7 +98,7 @@ async def _serve(
 
 
 async def _remember_peers(driver: Driver) -> None:
-    """A restarted node can then find the swarm even if every address in its invite is gone."""
+    """Save the neighbours' addresses, so that a restart finds the swarm even if those in the invite are gone."""
     saved: set[object] = set()
     while True:
         await trio.sleep(_REMEMBER_SECONDS)

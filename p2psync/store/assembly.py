@@ -20,7 +20,7 @@ _COST_SAMPLES = 8
 
 
 def find_segment(sources: Sequence[Source], segment: Segment, digest: bytes) -> Array | None:
-    """A local segment with this hash."""
+    """Return a segment with this hash from the first source that has it."""
     for source in sources:
         if isinstance(source, Contents) and not _claims(source, segment, digest):
             continue
@@ -43,7 +43,7 @@ def _read_if_possible(source: Source, segment: Segment) -> Array | None:
 
 
 def cost_of_assembling(manifest: Manifest, sources: Sequence[Source], snapshot: Snapshot, threads: int) -> int:
-    """About how many bytes would have to be fetched. Local look-alikes show how well the segments compress."""
+    """Estimate the bytes that would have to be fetched. Similar local segments show how well they compress."""
     segments = manifest.table.segments
     own = [source for source in sources if isinstance(source, Contents)]  # their hashes will do for an estimate
     others = [source for source in sources if not isinstance(source, Contents)]
@@ -60,14 +60,18 @@ def cost_of_assembling(manifest: Manifest, sources: Sequence[Source], snapshot: 
     plain = 1
     packed = 1
     for segment in lacking[:: len(lacking) // _COST_SAMPLES + 1]:
-        if sources and (similar := _read_if_possible(sources[-1], segment)) is not None:
-            plain = plain + len(similar)
-            packed = packed + len(dense.encode(similar, segment.layout))
+        similar = _read_if_possible(sources[-1], segment) if sources else None
+        if similar is not None:
+            plain += len(similar)
+            packed += len(dense.encode(similar, segment.layout))
     return sum(segment.size for segment in lacking) * packed // plain + len(lacking)
 
 
 def gather(weights: Weights, manifest: Manifest, sources: Sequence[Source], snapshot: Snapshot, threads: int) -> None:
-    """Aim the weights at `manifest`. They may be one of the sources themselves."""
+    """Give the weights the hashes of `manifest`, and fill in what the sources and the snapshot have.
+
+    The weights may be one of the sources themselves.
+    """
 
     def take(index: int) -> None:
         segment = weights.table.segments[index]
@@ -100,6 +104,8 @@ def copy_to_snapshot(manifest: Manifest, sources: Sequence[Source], snapshot: Sn
 
 
 def load_from_snapshot(weights: Weights, snapshot: Snapshot, threads: int) -> None:
+    """Fill in the missing segments that the snapshot has."""
+
     def load(index: int) -> None:
         if (content := snapshot.read(weights.hashes[index], weights.table.segments[index])) is not None:
             weights.fill(index, content)
@@ -108,10 +114,14 @@ def load_from_snapshot(weights: Weights, snapshot: Snapshot, threads: int) -> No
 
 
 class Assembly:
-    """Every segment that it takes in also goes to the snapshot, so a restart resumes where this stopped."""
+    """Fills in the missing segments of a store's tip, as they arrive from peers or a mirror.
+
+    A segment may be of an older version than the tip, and is then rolled forward with frames from the log. Each one
+    also goes to the snapshot, so a restart resumes where this stopped. `Store` owns it until the tip becomes current.
+    """
 
     def __init__(self, weights: Contents, chain: DeltaChain, oldest_usable: Position, snapshot: Snapshot) -> None:
-        """The chain must have the missing segments' frames from `oldest_usable` on."""
+        """`chain` must have the missing segments' frames from `oldest_usable` on."""
         self.weights = weights
         self.chain = chain
         self.oldest_usable = oldest_usable

@@ -21,7 +21,11 @@ logger = logging.getLogger(__name__)
 
 
 class Jobs:
-    """For one thread at a time. `without_readers` waits until no client holds a lease, and keeps them out."""
+    """Runs the swarm's jobs, a trainer's commits and maintenance on a `Store`, and turns failures into outcomes.
+
+    It remembers the last error, for the node's status. `StoreExecutor` calls it, from one thread at a time.
+    `without_readers` waits until no client holds a lease, and keeps them out.
+    """
 
     def __init__(self, store: Store, without_readers: Callable[[], AbstractContextManager[None]]) -> None:
         self.store = store
@@ -30,18 +34,17 @@ class Jobs:
         self.is_maintained = False
         self.is_repairing = False  # damage was found, and the node is not yet ready again
         self.maintenance_error: OSError | None = None
-        self._appraised = BoundedDict[bytes, Manifest](2)  # by root: the newest version, and perhaps the origin
+        self._manifests = BoundedDict[bytes, Manifest](2)  # by root: the newest version, and perhaps the origin
 
     def do(self, job: Job) -> list[Event]:
         return self._reporting(lambda: self._do(job))
 
     def commit(self, draft: Draft, sealed: SealedManifest) -> list[Event]:
-        """A trainer's own version, which is on disk."""
-        store = self.store
-        return self._reporting(lambda: self._commit(lambda: store.commit(draft, sealed)))
+        """Commit a trainer's own version, which is already recorded on disk."""
+        return self._reporting(lambda: self._commit(lambda: self.store.commit(draft, sealed)))
 
     def maintain(self) -> list[Event]:
-        """A short piece of housekeeping. Call it again until `is_maintained`, which a fault also sets."""
+        """Do a short piece of compacting and repair. Call it again until `is_maintained`, which an error also sets."""
 
         def step() -> None:
             self.is_maintained = True
@@ -52,7 +55,8 @@ class Jobs:
                 self.maintenance_error = error
             else:
                 if self.is_maintained and self.maintenance_error is not None:
-                    self.last_error = None if self.last_error is self.maintenance_error else self.last_error
+                    if self.last_error is self.maintenance_error:
+                        self.last_error = None
                     self.maintenance_error = None
             if self.store.is_suspect:
                 self._repair()
@@ -60,26 +64,32 @@ class Jobs:
         return self._reporting(step)
 
     def note(self, error: Error | OSError) -> None:
+        """Keep an error for the status, and log it unless it repeats the last one."""
         if str(error) != str(self.last_error):
             logger.log(logging.INFO if isinstance(error, CompactionNeededError) else logging.ERROR, "%s", error)
         self.last_error = error.with_traceback(None)  # its frames may hold a whole model
 
     def _reporting(self, work: Callable[[], Event | None]) -> list[Event]:
-        """Puts a `Holding` before the answer, if the work changed what the store has."""
+        """Do the work and return its answer, after a `StoreState` if the work changed what the store has."""
         store = self.store
         tip = store.tip
         current = store.current
         log = store.log.seals
         oldest_usable = store.oldest_usable
         answer = work()
-        self.is_repairing &= store.current is None
+        if store.current is not None:
+            self.is_repairing = False
         has_moved = store.tip is not tip or store.current is not current
         if has_moved:
             store.forget_decoded()
             self.is_maintained = False
         has_changed = has_moved or store.log.seals is not log or store.oldest_usable != oldest_usable
-        holding: list[Event] = [store.state()] if has_changed else []
-        return holding if answer is None else [*holding, answer]
+        events: list[Event] = []
+        if has_changed:
+            events.append(store.state())
+        if answer is not None:
+            events.append(answer)
+        return events
 
     def _do(self, job: Job) -> Event | None:
         match job:
@@ -90,7 +100,7 @@ class Jobs:
             case Commit(seal):
                 return Settled(seal.attempt, self._attempt(lambda: self._apply_patch(seal)))
             case EstimateFetch():
-                return FetchEstimated(job.peer, job.seal, self._appraise(job))
+                return FetchEstimated(job.peer, job.seal, self._estimate_fetch(job))
             case Assemble(seal, ready_at, manifest):
                 return Settled(seal.attempt, self._attempt(lambda: self._assemble(seal, ready_at, manifest)))
             case CheckSegment(peer, segment):
@@ -109,9 +119,11 @@ class Jobs:
             return Outcome.RETRY
 
     def _next_patch(self, header: Header) -> StoredPatch | None:
-        """None for a job that was overtaken while it waited."""
+        """Find a patch that follows the tip. Returns None for a job that was overtaken while it waited."""
         tip = self.store.tip
-        return self.store.log.find(header.attempt) if follows(header, None if tip is None else tip.seal) else None
+        if not follows(header, None if tip is None else tip.seal):
+            return None
+        return self.store.log.find(header.attempt)
 
     def _apply_patch(self, seal: Seal) -> Outcome:
         patch = self._next_patch(seal.header)
@@ -134,19 +146,19 @@ class Jobs:
             move_tip()
         self.last_error = None
 
-    def _appraise(self, job: EstimateFetch) -> int | None:
+    def _estimate_fetch(self, job: EstimateFetch) -> int | None:
         try:
             manifest = Manifest.decode(job.manifest, job.seal.root)
         except FormatError:
             return None
-        self._appraised[job.seal.root] = manifest
+        self._manifests[job.seal.root] = manifest
         return self.store.estimate_fetch(manifest)
 
     def _assemble(self, seal: Seal, ready_at: Position, mirrored: bytes | None) -> Outcome:
-        manifest = self._appraised[seal.root] if mirrored is None else Manifest.decode(mirrored, seal.root)
+        manifest = self._manifests[seal.root] if mirrored is None else Manifest.decode(mirrored, seal.root)
         store = self.store
         sealed = SealedManifest(seal, manifest)
-        self._appraised.clear()
+        self._manifests.clear()
         store.forget_decoded()
         if ready_at < store.floor:
             raise NotReadyError(
@@ -169,7 +181,7 @@ class Jobs:
         return Outcome.DONE
 
     def _repair(self) -> bool:
-        """Whether any segment had changed behind the node's back. Peers are asked for those."""
+        """Withdraw damaged segments, so that peers are asked for them. Returns whether there were any."""
         damaged = self.store.find_damage()
         if damaged:
             logger.error(

@@ -1,0 +1,10 @@
+"""Helpers around the operating system.
+
+- `files`: durable writes, and files that several threads share.
+- `memory`: shared memory, and how much memory is free.
+- `cgroups`: the memory limits of containers and job schedulers.
+- `holes`, `open_writers`: signs that a file is still being written.
+- `listening`: opening ports, and finding this host's addresses.
+
+It may import `protocol`, `codec` and `errors`.
+"""

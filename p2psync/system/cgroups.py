@@ -8,7 +8,7 @@ from typing import NamedTuple
 PROCESS = Path("/proc/self")
 
 
-class _Version(NamedTuple):
+class _CgroupVersion(NamedTuple):
     """How one version of cgroups names things."""
 
     file_system: str
@@ -18,13 +18,13 @@ class _Version(NamedTuple):
 
 
 _VERSIONS = [
-    _Version("cgroup2", "", "memory.max", ("anon", "shmem")),
-    _Version("cgroup", "memory", "memory.limit_in_bytes", ("total_rss", "total_shmem")),
+    _CgroupVersion("cgroup2", "", "memory.max", ("anon", "shmem")),
+    _CgroupVersion("cgroup", "memory", "memory.limit_in_bytes", ("total_rss", "total_shmem")),
 ]
 
 
 def free_under_limits() -> Iterator[int]:
-    """The bytes left under each limit. Slurm and systemd set theirs on the process's cgroup, or on one above it."""
+    """Yield the bytes left under each limit. Slurm and systemd set theirs on the process's cgroup, or on one above."""
     for version in _VERSIONS:
         for folder in _own_cgroup_and_above(version):
             try:
@@ -35,7 +35,7 @@ def free_under_limits() -> Iterator[int]:
             yield limit - sum(int(uses.get(use, 0)) for use in version.pinned)
 
 
-def _own_cgroup_and_above(version: _Version) -> Iterator[Path]:
+def _own_cgroup_and_above(version: _CgroupVersion) -> Iterator[Path]:
     for line in _lines_of("cgroup"):
         _, controllers, path = line.split(":", 2)
         if version.controller not in controllers.split(","):
@@ -47,8 +47,8 @@ def _own_cgroup_and_above(version: _Version) -> Iterator[Path]:
             yield from (mount_point / cgroup.relative_to(top) for cgroup in visible)
 
 
-def _mounts(version: _Version) -> Iterator[tuple[str, Path]]:
-    """For each mount of the hierarchy, the cgroup at its top and where it is mounted."""
+def _mounts(version: _CgroupVersion) -> Iterator[tuple[str, Path]]:
+    """Yield, for each mount of the hierarchy, the cgroup at its top and where it is mounted."""
     for line in _lines_of("mountinfo"):
         place, _, kind = line.partition(" - ")
         if kind.startswith(f"{version.file_system} "):
@@ -57,7 +57,7 @@ def _mounts(version: _Version) -> Iterator[tuple[str, Path]]:
 
 
 def _unescaped(path: str) -> str:
-    """The kernel writes spaces and backslashes in octal, and systemd's names are full of backslashes."""
+    """Undo the kernel's octal escapes for spaces and backslashes, of which systemd's names are full."""
     return os.fsdecode(os.fsencode(path).decode("unicode_escape").encode("latin-1"))
 
 

@@ -20,7 +20,7 @@ _TEMPORARY = re.compile(r"\..+\.[0-9a-f]{8}\.tmp")
 
 
 def is_shortage(error: Exception) -> bool:
-    """Of descriptors or memory. That passes, and says nothing about a file."""
+    """Whether an error is a lack of descriptors or memory. That passes, and says nothing about a file."""
     return isinstance(error, OSError) and error.errno in (errno.EMFILE, errno.ENFILE, errno.ENOMEM)
 
 
@@ -39,7 +39,7 @@ def sync_folder(folder: Path) -> None:
 
 
 def make_folder(folder: Path) -> None:
-    """With its parents. What is synced inside a folder is lost with it, unless its own name is on disk too."""
+    """Make a folder and its parents durably. What is synced inside one is lost unless its name is on disk too."""
     for made in reversed([folder, *takewhile(lambda parent: not parent.exists(), folder.parents)]):
         made.mkdir(0o700 if made == folder else 0o777, exist_ok=True)
         try:
@@ -50,7 +50,7 @@ def make_folder(folder: Path) -> None:
 
 
 def remove_temporaries(folder: Path) -> None:
-    """Those that a crash left. Nobody may be replacing a file in the folder."""
+    """Remove the temporary files that a crash left. Nobody may be replacing a file in the folder."""
     for path in folder.iterdir():
         if _TEMPORARY.fullmatch(path.name) and path.is_file():
             path.unlink(missing_ok=True)
@@ -76,12 +76,16 @@ def replacing(path: Path, mode: int = 0o600) -> Iterator[BinaryIO]:
 
 
 def write_whole(path: Path, data: bytes) -> None:
+    """Replace a file durably, so that a crash leaves either the old content or the new."""
     with replacing(path) as file:
         RawFile(os.dup(file.fileno())).write(0, data)
 
 
 class RawFile:
-    """An open file with no position of its own. It closes when its last user lets go, so none can lose it mid-read."""
+    """An open file that is read and written by offset, so that threads can share it.
+
+    It owns its descriptor, and closes it when the last reference goes, so no thread can lose it during a read.
+    """
 
     def __init__(self, descriptor: int) -> None:
         self.descriptor = descriptor
@@ -100,10 +104,11 @@ class RawFile:
         return os.fstat(self.descriptor).st_size
 
     def read(self, offset: int, length: int) -> bytes:
-        """Fewer bytes if the file ends first."""
+        """Read `length` bytes, or fewer if the file ends first."""
         return os.pread(self.descriptor, length, offset)
 
     def read_array(self, offset: int, length: int) -> Array:
+        """Read exactly `length` bytes into a new, read-only uint8 array."""
         data = self.read(offset, length)
         if len(data) != length:
             raise EOFError(f"a file ends {length - len(data):,} bytes early")
@@ -114,14 +119,14 @@ class RawFile:
         if written == (len(data) if isinstance(data, bytes) else data.nbytes):
             return
         view = memoryview(bytes(data))[written:]
-        offset = offset + written
+        offset += written
         while view:
             written = os.pwrite(self.descriptor, view, offset)
             view = view[written:]
-            offset = offset + written
+            offset += written
 
     def try_lock(self) -> bool:
-        """Held until the file closes, or its process ends."""
+        """Take an exclusive lock if it is free. It is held until the file closes, or its process ends."""
         try:
             fcntl.flock(self.descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:

@@ -12,7 +12,7 @@ from p2psync.system.files import RawFile
 
 
 def has_hole(path: Path) -> bool:
-    """A quick look, which misses preallocated space that someone has read."""
+    """Whether a file has a hole. This quick look misses preallocated space that someone has read."""
     with suppress(OSError):
         file = RawFile.open(path, os.O_RDONLY | os.O_NONBLOCK)
         return os.lseek(file.descriptor, 0, os.SEEK_HOLE) < file.size

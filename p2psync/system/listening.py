@@ -16,11 +16,11 @@ from p2psync.protocol.messages import MAX_ADDRESSES
 
 DEFAULT_PORT = 4001
 
-_HOSTS_PER_FAMILY = MAX_ADDRESSES // 2  # so that IPv4 leaves room for IPv6 in what peers are told
+_HOSTS_PER_FAMILY = MAX_ADDRESSES // 2  # so that IPv4 does not crowd out IPv6 in what peers are told
 
 
 def open_everywhere(preferred: int | None) -> list[socket.socket]:
-    """Every IPv4 interface, and every IPv6 one too if the system has IPv6."""
+    """Listen on every IPv4 interface, and on every IPv6 one too if the system has IPv6."""
     first = open_port(address_at("0.0.0.0", 0), preferred)
     try:
         return [first, open_port(address_at("::", address_of(first).port), None)]
@@ -29,7 +29,10 @@ def open_everywhere(preferred: int | None) -> list[socket.socket]:
 
 
 def open_port(address: Address, preferred: int | None) -> socket.socket:
-    """For port 0, `preferred` is tried before any other, so that a restarted node stays where invites expect it."""
+    """Listen on an address.
+
+    For port 0, `preferred` is tried first, so that a restarted node stays where invites expect it.
+    """
     if address.port == 0 and preferred:
         with suppress(NetworkError):
             return open_port(address._replace(port=preferred), None)
@@ -50,7 +53,7 @@ def address_of(listener: socket.socket) -> Address:
 
 
 def dialable(listening: Iterable[Address]) -> list[Address]:
-    """Each wildcard becomes the addresses of this machine's interfaces. Loopback stands in if there are none at all."""
+    """Replace each wildcard with the addresses of this machine's interfaces, or loopback if there are none at all."""
     found = []
     loopbacks = []
     for address in listening:

@@ -21,18 +21,22 @@ def available_memory() -> int:
 
 
 def require_memory(size: int) -> None:
-    """Pages are only claimed when written, so without this check the kernel would kill the node halfway."""
+    """Raise `NoRoomError` unless `size` bytes are available.
+
+    Pages are only claimed when written, so without this check the kernel would kill the node halfway.
+    """
     if size > 0 and size > (available := available_memory()):
         raise NoRoomError(f"the weights need {size / 1e9:.2f} GB of memory, and {available / 1e9:.2f} GB is available")
 
 
 def growable_memory_file() -> RawFile | None:
-    """Linux only. Unlike files in /dev/shm, which containers keep tiny, it has no limit of its own."""
+    """Create a memfd, or return None off Linux. Unlike /dev/shm, which containers keep tiny, it has no own limit."""
     create = getattr(os, "memfd_create", None)
     return None if create is None else RawFile(create("p2psync"))
 
 
 def shared_memory(size: int) -> RawFile:
+    """Create a nameless file of this size in memory."""
     require_memory(size)
     file = growable_memory_file()
     if file is None:
@@ -46,5 +50,6 @@ def shared_memory(size: int) -> RawFile:
 
 
 def map_memory(file: RawFile, size: int, writable: bool) -> Array:
+    """Map a file as a flat uint8 array. The mapping lasts for as long as the array or any view of it."""
     access = mmap.ACCESS_WRITE if writable else mmap.ACCESS_READ
     return np.frombuffer(mmap.mmap(file.descriptor, max(size, 1), access=access), np.uint8)[:size]

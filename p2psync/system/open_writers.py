@@ -42,7 +42,7 @@ def _writer_of(path: Path) -> str | None:
 
 
 def _take_read_lease(path: Path) -> None:
-    """The kernel grants one to the file's owner, unless anyone has the file open for writing."""
+    """Take a read lease and give it back. The kernel grants one to the owner, unless anyone has it open to write."""
     file = RawFile.open(path, os.O_RDONLY | os.O_NONBLOCK)
     # A writer that opens the file during the lease sends us a signal. The default, SIGIO, would end this process.
     fcntl.fcntl(file.descriptor, fcntl.F_SETSIG, signal.SIGURG)
@@ -51,7 +51,7 @@ def _take_read_lease(path: Path) -> None:
 
 
 def _visible_writer(path: Path) -> int | None:
-    """psutil's `open_files` would stat every open file of the host, and hang on a dead mount."""
+    """Find a writer in /proc. psutil's `open_files` would stat every open file, and hang on a dead mount."""
     name = os.path.basename(os.path.realpath(path))
     for pid in psutil.pids():
         with suppress(OSError):

@@ -64,7 +64,7 @@ def parse_position(name: str) -> Position:
 
 
 def named_positions(folder: Path, suffix: str) -> list[Position]:
-    """Of the files called `P.suffix`, in order. Anything else in the folder is not this node's, and is left alone."""
+    """List the positions of the files called `P.suffix`, in order. Any other file is not this node's."""
     paths = [path for path in folder.glob(f"*.{suffix}") if _POSITION.fullmatch(path.stem) and path.is_file()]
     return sorted(parse_position(path.stem) for path in paths)
 
@@ -92,6 +92,12 @@ def _parse_serial(text: str) -> int:
 
 
 class Home:
+    """A home's path, its lock, and the small files in it.
+
+    Making one touches no file. The node, its clients and the commands each make their own, and only the node holds the
+    lock. A file that is damaged raises `HomeError`, unless the node can do without it. `DiskStore` has the weights.
+    """
+
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = Path(path).expanduser().resolve()
         self.scratch = self.path / "scratch"  # emptied at each start
@@ -129,7 +135,7 @@ class Home:
             raise HomeError(f"{self} cannot be used as a home: {reason}") from error
 
     def lock(self) -> None:
-        """Held until this object or its process ends."""
+        """Lock the home until this object or its process ends. Raises `HomeInUseError` if a node runs in it."""
         self.create()
         lock = RawFile.open(self.path / "lock", os.O_RDWR | os.O_CREAT)
         if not lock.try_lock():
@@ -137,7 +143,7 @@ class Home:
         self._lock = lock
 
     def clear_leftovers(self) -> None:
-        """What the last run left half done. The folder itself stays, since a full disk may refuse a new one."""
+        """Remove what the last run left half done. `scratch/` itself stays, since a full disk may refuse a new one."""
         self.scratch.mkdir(0o700, exist_ok=True)
         for path in self.scratch.iterdir():
             if path.is_dir() and not path.is_symlink():
@@ -149,7 +155,10 @@ class Home:
 
     @contextmanager
     def lend_folder(self) -> Iterator[Path]:
-        """For a client's files. Unlike scratch it outlasts the start of a node, for as long as that client lives."""
+        """Make a temporary folder for a client.
+
+        Unlike `scratch/`, it outlasts a node's start while the client lives.
+        """
         self.create()
         self._clear_lent_folders()
         folder = self / _LENT_FOLDERS.replace("*", secrets.token_hex(8))
@@ -171,13 +180,14 @@ class Home:
         return HomeInUseError(f"the home {self} is in use by a running node: stop it, or pick another home")
 
     def identity(self) -> Ed25519PrivateKey:
+        """Return the key of the node's peer id, and make one if there is none."""
         return self._read("identity.key", parse_key) or self._new_key("identity.key")
 
     def save_identity(self, identity: Ed25519PrivateKey) -> None:
         self._write("identity.key", encode_checked_key(identity))
 
     def serial(self) -> int:
-        """One that the last run's reports stayed close to, or 0."""
+        """Return a serial number that the last run's reports stayed close to, or 0."""
         return self._read_hint("serial", _parse_serial) or 0
 
     def save_serial(self, serial: int) -> None:
@@ -198,15 +208,16 @@ class Home:
             raise InviteError(f"the invite is for another swarm than the one that {self} belongs to: use another home")
 
     def own_swarm(self) -> tuple[Invite, Ed25519PrivateKey]:
-        """Makes one, in a home that is locked and has no invite. A root key that a crash left is used."""
+        """Found a swarm, in a home that is locked and has no invite. A root key that a crash left is used."""
         if self.position("reserved") != NOTHING:
             raise HomeError(f"{self / 'invite'} is missing: put back any copy of this swarm's invite")
         key = self.root_key() or self._new_key("root.key")
-        self.save_invite(invite := Invite(public_key_of(key), secrets.token_bytes(32)))
+        invite = Invite(public_key_of(key), secrets.token_bytes(32))
+        self.save_invite(invite)
         return invite, key
 
     def made_its_swarm(self) -> bool:
-        """Its root key may since have been taken offline, after it granted another."""
+        """Whether the swarm was founded here. The root key may since have granted another key and gone offline."""
         return (self / "root.key").exists() or self.position("granted") != NOTHING
 
     def cannot_publish(self) -> HomeError:
@@ -216,11 +227,11 @@ class Home:
         )
 
     def addresses(self) -> list[Address]:
-        """Those that the invite was told to carry."""
+        """Return the addresses that the invite was told to carry."""
         return self._read("addresses", _parse_addresses) or []
 
     def peers(self) -> list[Address]:
-        """The last run's neighbours."""
+        """Return the addresses of the last run's neighbours."""
         return self._read_hint("peers", _parse_addresses) or []
 
     def save_addresses(self, name: Literal["addresses", "peers"], addresses: Iterable[Address]) -> None:
@@ -233,16 +244,19 @@ class Home:
         self._write("port", str(port))
 
     def retention(self) -> Retention | None:
-        """None if it has never been stored, or is damaged."""
+        """Return the stored retention, or None if there is none or it is damaged."""
         return self._read_hint("keep_versions", Retention.parse)
 
     def save_retention(self, retention: Retention) -> None:
-        """If the write fails, none is stored: the old one might remove versions that this one keeps."""
+        """Store a retention. If that fails, none is left: the old one might remove versions that this one keeps."""
         (self / "keep_versions").unlink(missing_ok=True)
         self._write("keep_versions", str(retention))
 
     def position(self, name: str) -> Position:
-        """'reserved' is the last one that the trainer handed out; 'floor' is one that the node once held."""
+        """Return the later of a saved position and its copy.
+
+        'reserved' is the last position that the trainer handed out, and 'floor' is one that the node once held.
+        """
         copy = self._read_hint(f"{name}.copy", _parse_checked_position)
         try:
             return max(self._read(name, _parse_checked_position) or NOTHING, copy or NOTHING)
@@ -253,16 +267,16 @@ class Home:
             return copy
 
     def damaged_copies(self, name: str) -> list[Path]:
-        """Of a position's two files."""
-        names = [it for it in (name, f"{name}.copy") if (self / it).exists()]
-        return [self / it for it in names if self._read_hint(it, _parse_checked_position) is None]
+        """List those of a position's two files that are damaged."""
+        present = [file for file in (name, f"{name}.copy") if (self / file).exists()]
+        return [self / file for file in present if self._read_hint(file, _parse_checked_position) is None]
 
     def save_position(self, name: str, position: Position) -> None:
         self._write(name, _checked_position(position))
         self.copy_position(name, position)
 
     def copy_position(self, name: str, position: Position) -> None:
-        """A second record, in case the first is damaged or removed. A crash needs none, so this waits for no disk."""
+        """Write a position's copy, in case its file is damaged or removed. A crash needs none, so it is not synced."""
         line = f"{_checked_position(position):{_POSITION_BYTES - 1}}\n"
         with suppress(OSError):
             file = RawFile.open(self / f"{name}.copy", os.O_WRONLY | os.O_CREAT)
@@ -284,14 +298,14 @@ class Home:
             raise HomeError(f"{self / name} is damaged: {error}") from error
 
     def _read_hint(self, name: str, parse: Callable[[str], T]) -> T | None:
-        """For a file that the node can do without."""
+        """Read a file that the node can do without. One that is damaged counts as absent."""
         try:
             return self._read(name, parse)
         except HomeError:
             return None
 
     def _write(self, name: str, text: str) -> None:
-        """A file that is already right is kept, so that a node can start again on a full disk."""
+        """Write a file durably. One that is already right is only synced, so that a node can start on a full disk."""
         path = self / name
         if self._read_hint(name, str) == text and not path.stat().st_mode & 0o077:
             RawFile.open(path).sync()

@@ -24,12 +24,12 @@ _GRANT = re.compile(r"-----BEGIN P2PSYNC GRANT-----(.*?)-----END P2PSYNC GRANT--
 
 
 def key_in(home: Home) -> Path | None:
-    """A trainer key takes the root key's place."""
+    """Return the file of the key that this home publishes with. A trainer key takes the root key's place."""
     return next((home / name for name in (TRAINER_KEY, ROOT_KEY) if (home / name).exists()), None)
 
 
 def read_credentials(path: Path, root_key: bytes) -> Credentials:
-    """A file with the swarm's root key, or with a trainer key that the root key has granted."""
+    """Read the swarm's root key, or a trainer key that the root key has granted."""
     key, raw_grant = read_key_file(path)
     try:
         grant = None if raw_grant is None else open_grant(raw_grant, root_key)
@@ -41,7 +41,7 @@ def read_credentials(path: Path, root_key: bytes) -> Credentials:
 
 
 def read_key_file(path: Path) -> tuple[Ed25519PrivateKey, bytes | None]:
-    """Errors never quote the file."""
+    """Read a private key, and its unchecked grant if it has one. Errors never quote the file."""
     try:
         with path.open("rb") as file:
             data = file.read(_MAX_BYTES)
@@ -59,6 +59,7 @@ def read_key_file(path: Path) -> tuple[Ed25519PrivateKey, bytes | None]:
 
 
 def write_trainer_key(path: Path, root: Ed25519PrivateKey, generation: int) -> None:
+    """Make a trainer key for this generation, and write it with its grant."""
     key = Ed25519PrivateKey.generate()
     grant = sign(Grant(b"", swarm_id(public_key_of(root)), generation, public_key_of(key)), root)
     lines = textwrap.fill(base64.b64encode(grant.raw).decode(), 64)

@@ -17,12 +17,12 @@ def encode_key(key: Ed25519PrivateKey) -> str:
 
 
 def encode_checked_key(key: Ed25519PrivateKey) -> str:
-    """Any 32 bytes are a key, so without the last line a flipped bit would only give another one."""
+    """Encode a key with its public half. Any 32 bytes are a key, so a flipped bit would otherwise go unnoticed."""
     return f"{encode_key(key)}Public key: {public_key_of(key).hex()}"
 
 
 def parse_key(text: str) -> Ed25519PrivateKey:
-    """Raises a `ValueError`, which never quotes the text."""
+    """Parse a key in PEM form. Raises a `ValueError`, which never quotes the text."""
     try:
         key = serialization.load_pem_private_key(text.encode(), None)
     except (ValueError, TypeError, InternalError, UnsupportedAlgorithm):

@@ -19,11 +19,13 @@ from p2psync.system.memory import growable_memory_file, map_memory
 _COPY_BYTES = 8 << 20
 _RESERVE_BYTES = 8 << 20  # asked for beyond the need, so that not every segment asks
 
-# Makes room on disk for a nameless file to grow to a size, or raises.
+# Reserves disk space for a nameless file to grow to a size, or raises.
 Reserve: TypeAlias = Callable[[RawFile, int], None]
 
 
 class Slot(NamedTuple):
+    """Where one segment's change is in the file: its uint32 positions and then its values, or else all its bytes."""
+
     offset: Count
     length: Count  # values; or bytes, for a whole segment
     width: Count  # of a value; 0 for a whole segment
@@ -33,19 +35,26 @@ class Slot(NamedTuple):
         return self.width == 0
 
 
+def _bytes_in(slot: Slot) -> int:
+    _, length, width = slot
+    return length * (4 + width) if width else length
+
+
 def memory_budget(model_bytes: int) -> int:
-    """Room for a step in which 2% of bf16 weights change."""
+    """Return the bytes of changes that may stay in memory: enough for a step that changes 2% of bf16 weights."""
     return max(model_bytes // 16, 64 << 20)
 
 
 class ChangeSet:
+    """A read-only view of one version's changes: a file, and a slot in it for each segment that changed."""
+
     def __init__(self, file: RawFile, slots: dict[int, Slot]) -> None:
         self.file = file
         self.slots = slots
 
     @property
     def size(self) -> int:
-        return sum(length * (4 + width if width else 1) for _, length, width in self.slots.values())
+        return sum(_bytes_in(slot) for slot in self.slots.values())
 
     def read(self, segment: int) -> Change:
         offset, length, width = self.slots[segment]
@@ -55,7 +64,10 @@ class ChangeSet:
         return Change(data[: 4 * length].view(np.uint32), data[4 * length :].view(LANE_TYPES[width]))
 
     def rows(self, segments: int) -> Array:
-        """For `codec.bulk`: a row for each of a table's segments. They are good for as long as this object lives."""
+        """For `codec.bulk`: int64[segments, 4], with the addresses of positions and of values, a length and a width.
+
+        The addresses are valid for as long as this object lives.
+        """
         rows = np.zeros((segments, 4), np.int64)
         if self.slots:
             offsets, lengths, widths = np.array(list(self.slots.values()), np.int64).T
@@ -65,12 +77,15 @@ class ChangeSet:
 
     @cached_property
     def _mapped(self) -> Array:
-        offset, length, width = max(self.slots.values())
-        return map_memory(self.file, offset + length * (4 + width if width else 1), writable=False)
+        last = max(self.slots.values())
+        return map_memory(self.file, last.offset + _bytes_in(last), writable=False)
 
 
 class ChangeWriter:
-    """Writes to memory up to a budget, and past it to a nameless file in `spill_folder`."""
+    """Builds the file of a `ChangeSet`: in memory up to a budget, and past it as a nameless file in `spill_folder`.
+
+    A trainer's capture and a node's `Draft` each use one, from one thread at a time.
+    """
 
     def __init__(
         self, spill_folder: Path, budget: int, spent: "ChangeWriter | None" = None, reserve: Reserve | None = None

@@ -15,7 +15,10 @@ from p2psync.store.memory.weights import Weights
 
 
 class PatchDecoder:
-    """After an error it is of no further use."""
+    """Decodes one patch into a draft, so that its first parts are done while the rest arrive.
+
+    `Store` owns it until the patch is verified. After an error it is of no further use.
+    """
 
     def __init__(
         self, patch: StoredPatch, base: Weights | None, spill_folder: Path, reserve: ReserveSpill, threads: int
@@ -36,18 +39,21 @@ class PatchDecoder:
             self._parts_done += 1
 
     def finish(self, seal: Seal) -> tuple[Draft, SealedManifest]:
+        """Decode the remaining parts, and check the result against the signed root."""
         self.decode_through(seal.parts - 1)
         self._decode_skipped()
-        if self._draft is None or (manifest := self._draft.manifest()).root != seal.root:
+        manifest = None if self._draft is None else self._draft.manifest()
+        if self._draft is None or manifest is None or manifest.root != seal.root:
             raise MismatchError(f"the patch of version {seal.position.version} does not lead to its signed root")
         return self._draft, SealedManifest(seal, manifest)
 
     def skipped_frames(self, sealed: SealedManifest) -> FrameIndex:
+        """Return the frames that were passed over, with which their segments are rolled forward once they arrive."""
         offsets = {index: offset for index, (offset, _) in self._skipped.items()}
         return FrameIndex.of(sealed.seal.position, len(sealed.manifest.hashes), offsets)
 
     def _decode_skipped(self) -> None:
-        """The base may have gained a segment since that segment's frame was passed over."""
+        """Decode the frames that were passed over, where the base has gained their segments since."""
         for index, place in list(self._skipped.items()):
             if self._draft is not None and self._draft.old(index) is not None:
                 self._draft.add(self._draft.decode(read_frame_at(self.patch.file, *place)))
@@ -56,17 +62,19 @@ class PatchDecoder:
     def _decode(self, part: Part) -> None:
         body = io.BytesIO(self.patch.read_part(part))
         if self._draft is None:
-            table = read_table(body, part.length) or (None if self._base is None else self._base.table)
+            table = read_table(body, part.length)
+            if table is None and self._base is not None:
+                table = self._base.table
             if table is None:
                 raise MismatchError("a patch names no tensors, and there is no version before it")
             self._draft = Draft(self._base, table, self._spill_folder, reserve=self._reserve)
         draft = self._draft
         offset = part.offset + body.tell()
         frames = list(read_frames(body, part.length, len(draft.table.segments), self._last_segment))
-        for frame, step in zip(frames, ordered_map(draft.decode, frames, self._threads), strict=True):
-            draft.add(step)
+        for frame, update in zip(frames, ordered_map(draft.decode, frames, self._threads), strict=True):
+            draft.add(update)
             length = HEADER.size + len(frame.payload)
-            if step.change is None:
+            if update.change is None:
                 self._skipped[frame.segment] = (offset, length)
-            offset = offset + length
+            offset += length
             self._last_segment = frame.segment

@@ -17,11 +17,12 @@ from p2psync.store.memory.changeset import ChangeSet, ChangeWriter, Slot, memory
 from p2psync.store.memory.weights import Weights
 from p2psync.system.files import RawFile
 
+# Reserves disk space for a spill, or raises. It takes the file, its size to be, and the model's size.
 ReserveSpill: TypeAlias = Callable[[RawFile, int, int], None]
 
 
-class Step(NamedTuple):
-    """What became of one segment."""
+class SegmentUpdate(NamedTuple):
+    """What one segment becomes in a draft."""
 
     segment: int
     digest: bytes
@@ -30,7 +31,12 @@ class Step(NamedTuple):
 
 
 class Draft:
-    """With the base's table, it collects changes to scatter later. With another, it fills new memory at once."""
+    """The next version, while the encoder or the decoder builds it. Readers see nothing of it before `commit`.
+
+    With the base's table it is in place: it collects changes, which `commit` writes into the base. With another table
+    it fills new shared memory at once. Any thread may call `decode` and `prepare`, and one thread gives their results
+    to `add`.
+    """
 
     def __init__(
         self,
@@ -40,26 +46,27 @@ class Draft:
         given: ChangeSet | None = None,
         reserve: ReserveSpill | None = None,
     ) -> None:
-        """`given` already holds the changes that will be added, which saves writing them again.
-
-        `reserve` makes room for changes that spill to disk. It takes their file, its size to be, and the model's.
-        """
+        """`given` already holds the changes that will be added, which saves writing them again."""
         self.base = base
         self.table = table
         self.is_in_place = base is not None and base.table.digest == table.digest
         self._target = base if base is not None and self.is_in_place else Weights(table)
         self._given = given
         self.owns_changes = given is None
-        needs_writer = self.is_in_place and given is None
-        on_spill = None if reserve is None else lambda file, size: reserve(file, size, table.size)
-        self._writer = ChangeWriter(spill_folder, memory_budget(table.size), None, on_spill) if needs_writer else None
+        self._writer: ChangeWriter | None = None
+        if self.is_in_place and given is None:
+            on_spill = None if reserve is None else lambda file, size: reserve(file, size, table.size)
+            self._writer = ChangeWriter(spill_folder, memory_budget(table.size), None, on_spill)
         self._slots: dict[int, Slot] = {}
         self._hashes: dict[int, bytes] = {}
         self._checksums: dict[int, int] = {}
 
     def old(self, index: int) -> Array | None:
+        """Return a uint8 view of the base's form of a segment, or None if the base lacks it."""
         at = self._index_in_base(index)
-        return None if self.base is None or at is None or at in self.base.missing else self.base.read(at)
+        if self.base is None or at is None or at in self.base.missing:
+            return None
+        return self.base.read(at)
 
     def is_intact(self, index: int) -> bool:
         """Whether the old segment, which must exist, still has its checksum."""
@@ -67,32 +74,33 @@ class Draft:
         assert self.base is not None and at is not None
         return checksum(self.base.read(at), self.table.segments[index].start) == self.base.checksums[at]
 
-    def decode(self, frame: Frame) -> Step:
-        """From any thread."""
+    def decode(self, frame: Frame) -> SegmentUpdate:
+        """Decode a frame and check its hash. A sparse frame is passed over if its old segment has not arrived."""
         index = frame.segment
         old = self.old(frame.segment)
         if old is None and frame.codec is not Codec.DENSE and self._index_in_base(index) is not None:
-            return Step(index, frame.digest, None, 0)
+            return SegmentUpdate(index, frame.digest, None, 0)
         change, new = open_frame(frame, self.table.segments[index], old)
-        return self.step(index, frame.digest, change, new)
+        return self.prepare(index, frame.digest, change, new)
 
-    def step(self, index: int, digest: bytes, change: Change, new: Array) -> Step:
-        """From any thread."""
+    def prepare(self, index: int, digest: bytes, change: Change, new: Array) -> SegmentUpdate:
+        """Turn a segment's verified new bytes, and the change that leads to them, into an update."""
         if not self.is_in_place:
             self._target.fill(index, new)
-            return Step(index, digest, change, self._target.checksums[index])
-        smaller = change if change.nbytes < len(new) or change.positions is None else Change(None, new.copy())
-        return Step(index, digest, smaller, checksum(new, self.table.segments[index].start))
+            return SegmentUpdate(index, digest, change, self._target.checksums[index])
+        if change.positions is not None and change.nbytes >= len(new):
+            change = Change(None, new.copy())  # the whole segment is smaller
+        return SegmentUpdate(index, digest, change, checksum(new, self.table.segments[index].start))
 
-    def add(self, step: Step) -> None:
-        self._hashes[step.segment] = step.digest
-        if step.change is not None:
-            self._checksums[step.segment] = step.checksum
+    def add(self, update: SegmentUpdate) -> None:
+        self._hashes[update.segment] = update.digest
+        if update.change is not None:
+            self._checksums[update.segment] = update.checksum
             if self._writer is not None:
-                self._slots[step.segment] = self._writer.append(step.change)
+                self._slots[update.segment] = self._writer.append(update.change)
 
     def manifest(self) -> Manifest:
-        """Once every step has been added."""
+        """Return the new version's manifest. Every update must have been added."""
         hashes = []
         for index, segment in enumerate(self.table.segments):
             if index in self._hashes:
@@ -104,13 +112,13 @@ class Draft:
         return Manifest(self.table, hashes)
 
     def changes(self) -> ChangeSet | None:
-        """What leads from the base to this version; None if the table changed."""
+        """Return the changes that lead from the base to this version, or None if the table changed."""
         if self._writer is not None:
             return ChangeSet(self._writer.file, self._slots)
         return self._given if self.is_in_place else None
 
     def commit(self, manifest: Manifest, threads: int) -> Weights:
-        """In place, this writes to the base: nobody may be reading it."""
+        """Finish the new weights and return them. In place this writes to the base, so nobody may be reading it."""
         target = self._target
         changes = self.changes()
         if changes is not None:

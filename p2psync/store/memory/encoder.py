@@ -18,10 +18,16 @@ from p2psync.protocol.records import Header, Part, Seal
 from p2psync.store.disk.patch_log import StoredPatch
 from p2psync.store.disk.snapshot import SealedManifest
 from p2psync.store.memory.changeset import ChangeSet
-from p2psync.store.memory.draft import Draft, Step
+from p2psync.store.memory.draft import Draft, SegmentUpdate
 
 
 class PatchEncoder:
+    """Encodes one version's changes into frames, cuts those into signed parts, and seals the version.
+
+    It writes the patch's file and fills the draft as it goes, and commits nothing. The trainer's node makes one for
+    each version, and calls it off the network loop.
+    """
+
     def __init__(self, draft: Draft, changes: ChangeSet, patch: StoredPatch, threads: int) -> None:
         self._draft = draft
         self._changes = changes
@@ -71,10 +77,10 @@ class PatchEncoder:
         changed = 0
         changes_done = 0
         encoded = 0
-        for made, frame, lanes in ordered_map(self._encode_segment, sorted(slots), self._threads):
-            draft.add(made)
-            changes_done = changes_done + slots[made.segment].length
-            encoded = encoded + len(frame)
+        for update, frame, lanes in ordered_map(self._encode_segment, sorted(slots), self._threads):
+            draft.add(update)
+            changes_done += slots[update.segment].length
+            encoded += len(frame)
             cutter.chunk_bytes = chunk_size_for(all_changes * encoded // max(changes_done, 1))
             store(cutter.add(frame))
             changed += lanes
@@ -85,7 +91,8 @@ class PatchEncoder:
     def _density(self, index: int) -> float:
         return self._changes.slots[index].length / self._draft.table.segments[index].size
 
-    def _encode_segment(self, index: int) -> tuple[Step, bytes, int]:
+    def _encode_segment(self, index: int) -> tuple[SegmentUpdate, bytes, int]:
+        """Return a segment's update, its encoded frame, and the number of lanes that changed."""
         segment = self._draft.table.segments[index]
         old = self._draft.old(index)
         given = self._changes.read(index)
@@ -103,4 +110,4 @@ class PatchEncoder:
         elif old is not None:
             payload, lanes = sparse.encode_difference(old, new, segment.layout, is_fast)
         frame = make_frame(index, segment, new, payload)
-        return self._draft.step(index, frame.digest, given, new), frame.encode(), lanes
+        return self._draft.prepare(index, frame.digest, given, new), frame.encode(), lanes

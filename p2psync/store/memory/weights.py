@@ -18,7 +18,10 @@ from p2psync.system.memory import map_memory, shared_memory
 
 
 class MappedWeights:
-    """A table's entries, end to end. Clients map them read-only."""
+    """A mapping of the shared memory that holds a table's entries end to end.
+
+    The node maps it writable, and its clients read-only.
+    """
 
     def __init__(self, table: Table, file: RawFile, writable: bool) -> None:
         self.table = table
@@ -26,23 +29,28 @@ class MappedWeights:
         self._bytes = map_memory(file, table.padded_size, writable)
 
     def read(self, index: int) -> Array:
+        """Return a segment as a flat uint8 view. A commit writes to it, so a client may only read under a lease."""
         segment = self.table.segments[index]
         return self._bytes[segment.offset : segment.offset + segment.size]
 
     @cached_property
     def rows(self) -> Array:
-        """For `codec.bulk`: where each segment is."""
+        """For `codec.bulk`: int64[segments, 3], with each segment's address, size and start in its entry."""
         first = bulk.address_of(self._bytes)
         rows = [(first + segment.offset, segment.size, segment.start) for segment in self.table.segments]
         return np.array(rows, np.int64).reshape(-1, 3)
 
     def read_whole(self, entry: Entry) -> Array:
+        """Return an entry as a flat uint8 view, like `read`."""
         offset = self.table.offsets[entry]
         return self._bytes[offset : offset + entry.size]
 
 
 class Weights(MappedWeights, Contents):
-    """The node's own view."""
+    """The node's own weights: it creates the shared memory, and keeps each segment's hash and checksum.
+
+    `Store` owns them, and a commit changes them in place unless the table changes. All segments start as missing.
+    """
 
     def __init__(self, table: Table) -> None:
         super().__init__(table, shared_memory(table.padded_size), writable=True)
@@ -63,6 +71,7 @@ class Weights(MappedWeights, Contents):
         self.missing.discard(index)  # last, since another thread may serve it from here on
 
     def entry_checksums(self) -> list[int]:
+        """Return the checksum of each tensor and side file, in the table's order."""
         return [sum(self.checksums[span.start : span.stop]) % MODULUS for span in self.table.spans.values()]
 
     def _checked(self, index: int, content: Array, digest: bytes) -> Array:
