@@ -11,7 +11,7 @@ from p2psync.codec import dense
 from p2psync.codec.dtypes import Array
 from p2psync.codec.manifest import Manifest
 from p2psync.codec.table import Source, Table
-from p2psync.errors import Error, FormatError, MismatchError
+from p2psync.errors import Error, MismatchError
 from p2psync.protocol.messages import ManifestData, SegmentData
 from p2psync.protocol.records import NOTHING, Position, Seal
 from p2psync.store.assembly import Assembly, copy_to_snapshot, cost_of_assembling, gather, load_from_snapshot
@@ -483,10 +483,7 @@ class Store:
             self._move_tip(Version(base.seal, self._load(base.manifest)), base.seal.position)
 
         def apply(_: None, seal: Seal) -> None:
-            patch = self.log.find(seal.attempt)
-            if patch is None:
-                raise FormatError("it cannot be opened")
-            self.verify(seal, patch).commit()
+            self.verify(seal, self.log.open_logged(seal.position)).commit()
 
         def warn(seal: Seal, error: Error) -> None:
             logger.warning("the patch of version %d is damaged on disk: %s", seal.position.version, error)

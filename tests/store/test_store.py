@@ -1,5 +1,6 @@
 """A replica on disk: what a restart finds, also after damage."""
 
+import errno
 import os
 import shutil
 
@@ -80,6 +81,28 @@ def test_a_damaged_log_gives_not_ready_and_never_an_older_version(tmp_path, vers
     for _ in range(2):
         restarted = open_replica(tmp_path)
         assert (restarted.current, restarted.floor.version) == (None, 3)
+
+
+def test_a_start_that_runs_out_of_descriptors_removes_no_patch(tmp_path, monkeypatch):
+    run = Run()
+    store = open_replica(tmp_path)
+    for _ in range(3):
+        publish(store, state := run.step())
+    real_open = os.open
+    opened = set()
+
+    def open_each_patch_once(path, *arguments, **options):
+        """Listing the log succeeds, and replaying it does not."""
+        if str(path).endswith(".patch") and path in opened:
+            raise OSError(errno.EMFILE, "Too many open files")
+        opened.add(path)
+        return real_open(path, *arguments, **options)
+
+    with monkeypatch.context() as exhausted:
+        exhausted.setattr(os, "open", open_each_patch_once)
+        with pytest.raises(OSError, match="Too many open files"):
+            open_replica(tmp_path)
+    assert holds(open_replica(tmp_path), state)
 
 
 def test_a_failed_compaction_leaves_nothing_behind(tmp_path, monkeypatch):

@@ -4,8 +4,8 @@ import io
 import logging
 import struct
 import threading
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from functools import lru_cache
 from pathlib import Path
 
@@ -73,6 +73,16 @@ def frame_in(file: RawFile, offset: int) -> Frame:
     length = HEADER.unpack(header)[2] if len(header) == HEADER.size else 0
     data = header + file.read(offset + HEADER.size, min(length, MAX_PAYLOAD_BYTES))
     return read_frame(io.BytesIO(data), len(data))
+
+
+@contextmanager
+def _unreadable_as_damage(position: Position) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if is_shortage(error):
+            raise
+        raise FormatError(f"the patch of version {position.version} cannot be read: {error.strerror}") from error
 
 
 class StoredPatch:
@@ -161,17 +171,18 @@ class PatchLog:
                 return self._open(position)[1]
         return None
 
+    def open_logged(self, position: Position) -> StoredPatch:
+        """Open a logged patch. Raises `FormatError` if it is damaged, and `OSError` only for a shortage."""
+        with _unreadable_as_damage(position):
+            return self._open(position)[1]
+
     def read_frame(self, position: Position, offset: int) -> Frame:
         """Read one frame of a logged patch, from any thread.
 
         The file is opened anew, since one segment's frames are spread over more patches than may stay open.
         """
-        try:
+        with _unreadable_as_damage(position):
             return frame_in(RawFile.open(self.path_of(position)), offset)
-        except OSError as error:
-            if is_shortage(error):
-                raise
-            raise FormatError(f"the patch of version {position.version} cannot be read: {error.strerror}") from error
 
     def append(self, seal: Seal, patch: StoredPatch) -> None:
         """Move a patch that has arrived whole into the log, and make it durable."""
