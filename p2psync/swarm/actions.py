@@ -1,4 +1,4 @@
-"""What the protocol asks of a driver. A driver carries actions out in order."""
+"""The actions that `Swarm.handle` returns. A driver carries them out in order, and answers some with an event."""
 
 from enum import Enum, auto
 from typing import TypeAlias
@@ -11,15 +11,17 @@ from p2psync.protocol.addresses import Address
 from p2psync.protocol.messages import Message, SegmentData
 from p2psync.protocol.records import Header, Part, Position, Report, Seal
 
+# The network
+
 
 class Dial(Struct, frozen=True):
-    """Answered by `Connected` or `DialFailed`."""
+    """Connect to this address. Answered by `Connected` or `DialFailed`."""
 
     address: Address
 
 
 class Disconnect(Struct, frozen=True):
-    """Close after sending what is queued. The protocol has already forgotten the peer."""
+    """Close after sending what is queued. The swarm has already forgotten the peer."""
 
     peer: str
     reason: str
@@ -27,18 +29,16 @@ class Disconnect(Struct, frozen=True):
 
 
 class Send(Struct, frozen=True):
+    """Send a control message, ahead of any bulk data."""
+
     peer: str
     message: Message
 
 
 class GossipSeal(Struct, frozen=True):
+    """Announce this trainer's new seal by gossip."""
+
     seal: Seal
-
-
-class Remember(Struct, frozen=True):
-    """Keep these on disk in place of the last ones, for `Member.evidence`."""
-
-    seals: tuple[Seal, ...]
 
 
 class ServePiece(Struct, frozen=True):
@@ -61,13 +61,31 @@ class ServeParts(Struct, frozen=True):
 
 
 class ServeManifest(Struct, frozen=True):
+    """Send the held version's manifest, or the origin's, or pin a version after `pin_after` and send that one's."""
+
     peer: str
     origin: bool
     pin_after: Position | None = None
 
 
+class Forward(Struct, frozen=True):
+    """Send a message as bulk data, or drop it if too much is waiting."""
+
+    peer: str
+    message: Message
+
+
+# The store
+
+
+class Remember(Struct, frozen=True):
+    """Keep these on disk in place of the last ones, for `SwarmConfig.evidence`."""
+
+    seals: tuple[Seal, ...]
+
+
 class KeepChunk(Struct, frozen=True):
-    """A verified chunk. It must be servable before the next action; if it cannot be kept, answer with `Lost`."""
+    """Keep a verified chunk. It must be servable before the next action. If that fails, answer with `Lost`."""
 
     part: Part
     index: int
@@ -94,7 +112,7 @@ class Commit(Struct, frozen=True):
 
 
 class EstimateFetch(Struct, frozen=True):
-    """Check a manifest, and work out what its version would cost in segments. Answered by `Appraised`."""
+    """Check a manifest, and work out what its version would cost in segments. Answered by `FetchEstimated`."""
 
     peer: str
     seal: Seal
@@ -102,11 +120,11 @@ class EstimateFetch(Struct, frozen=True):
 
 
 class Assemble(Struct, frozen=True):
-    """Make an appraised version the tip, with whatever segments are at hand. Answered by `Settled`."""
+    """Make an estimated version the tip, with whatever segments are at hand. Answered by `Settled`."""
 
     seal: Seal
     ready_at: Position  # a newcomer that goes by way of an old version does not offer that one to its clients
-    manifest: bytes | None = None  # a mirror's, which needs no appraisal and may replace a later tip that has gaps
+    manifest: bytes | None = None  # a mirror's, which needs no estimate and may replace a later tip that has gaps
 
 
 class CheckSegment(Struct, frozen=True):
@@ -116,29 +134,7 @@ class CheckSegment(Struct, frozen=True):
     segment: SegmentData
 
 
-class Forward(Struct, frozen=True):
-    """Send a message as bulk data, or drop it if too much is waiting."""
-
-    peer: str
-    message: Message
-
-
-class Perform(Struct, frozen=True):
-    """The trainer has called this node. Answered by `Performed`."""
-
-    id: bytes
-    payload: bytes
-
-
-class Abandon(Struct, frozen=True):
-    """Nobody waits for the answer any more."""
-
-    id: bytes
-
-
-class Return(Struct, frozen=True):
-    id: bytes
-    payload: bytes | None  # None if the call was lost
+# A trainer's own versions
 
 
 class BeginTerm(Struct, frozen=True):
@@ -173,6 +169,9 @@ class CommitDraft(Struct, frozen=True):
     """Make the version that was just sealed the held one. Answered by `StoreState`."""
 
 
+# The mirror
+
+
 class MirrorVerdict(Enum):
     """Whether a node should download from the mirror."""
 
@@ -185,6 +184,32 @@ class FetchFromMirror(Struct, frozen=True):
     """The answer to `MirrorOffered`, which holds for one step of a download."""
 
     verdict: MirrorVerdict
+
+
+# Calls
+
+
+class Perform(Struct, frozen=True):
+    """The trainer has called this node. Answered by `Performed`."""
+
+    id: bytes
+    payload: bytes
+
+
+class Abandon(Struct, frozen=True):
+    """Stop work on a `Perform`: nobody waits for the answer any more."""
+
+    id: bytes
+
+
+class Return(Struct, frozen=True):
+    """Give this trainer's caller the answer to its `Calling`."""
+
+    id: bytes
+    payload: bytes | None  # None if the call was lost
+
+
+# Monitoring
 
 
 class MeasureVitals(Struct, frozen=True):

@@ -1,4 +1,4 @@
-"""Who a node is, and what its user has told it."""
+"""What a `Swarm` is made with: who the node is, and what its user has told it."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -26,7 +26,7 @@ class TermConfig:
 
 @dataclass(frozen=True)
 class SwarmConfig:
-    """What a `Swarm` is made with. Nothing in it changes while the node runs, except by `Renamed`."""
+    """A node's settings, as the core needs them. Only the identity can change later, by `Renamed`."""
 
     root_key: bytes
     identity: Ed25519PrivateKey

@@ -1,4 +1,4 @@
-"""What a driver tells the protocol."""
+"""The events that a driver gives to `Swarm.handle`."""
 
 from enum import Enum, auto
 from typing import TypeAlias
@@ -11,9 +11,14 @@ from p2psync.protocol.conditions import Vitals
 from p2psync.protocol.messages import Chunk, Message, SegmentData
 from p2psync.protocol.records import NOTHING, Part, Position, Seal
 
+# Time
+
 
 class Tick(Struct, frozen=True):
     """`Swarm.deadline` has come."""
+
+
+# The network
 
 
 class Connected(Struct, frozen=True):
@@ -25,12 +30,16 @@ class Connected(Struct, frozen=True):
 
 
 class DialFault(Enum):
+    """Why a dial failed."""
+
     UNREACHABLE = auto()
     REFUSED = auto()  # a node answered, and the handshake failed
     OWN_ADDRESS = auto()
 
 
 class DialFailed(Struct, frozen=True):
+    """A `Dial` led to no neighbour."""
+
     address: Address
     fault: DialFault
     reason: str
@@ -53,14 +62,14 @@ class Sent(Struct, frozen=True):
 
 
 class Received(Struct, frozen=True):
-    """Any message but a chunk or a segment."""
+    """A neighbour sent a message that is neither a chunk nor a segment."""
 
     peer: str
     message: Message
 
 
 class ChunkArrived(Struct, frozen=True):
-    """The driver hashes the data. The protocol hands it back, and never looks inside."""
+    """A neighbour sent a chunk. The driver has hashed the data, which the swarm passes on and never reads."""
 
     peer: str
     chunk: Chunk
@@ -68,6 +77,8 @@ class ChunkArrived(Struct, frozen=True):
 
 
 class SegmentArrived(Struct, frozen=True):
+    """A neighbour sent a segment, which has not been checked yet."""
+
     peer: str
     segment: SegmentData
     size: int  # of its payload
@@ -79,10 +90,13 @@ class Heard(Struct, frozen=True):
     seal: Seal
 
 
-class Produced(Struct, frozen=True):
-    """This node is the trainer. It can serve this part's chunks, or has this seal and its whole patch on disk."""
+class Renamed(Struct, frozen=True):
+    """This node has left its identity to a twin, and has closed every connection that it made under it."""
 
-    record: Part | Seal
+    identity: Ed25519PrivateKey
+
+
+# The store
 
 
 class StoreState(Struct, frozen=True):
@@ -99,6 +113,8 @@ class StoreState(Struct, frozen=True):
 
 
 class Outcome(Enum):
+    """How one of the store's jobs ended."""
+
     DONE = auto()
     RETRY = auto()  # a fault here, like a full disk
     BAD = auto()  # the data will never do
@@ -118,12 +134,16 @@ class Lost(Struct, frozen=True):
 
 
 class FetchEstimated(Struct, frozen=True):
+    """The answer to `EstimateFetch`."""
+
     peer: str
     seal: Seal
     cost: int | None  # the bytes that its segments would take to fetch; None if the manifest was false
 
 
 class SegmentChecked(Struct, frozen=True):
+    """The answer to `CheckSegment`."""
+
     peer: str
     table: bytes
     index: int
@@ -131,48 +151,7 @@ class SegmentChecked(Struct, frozen=True):
     mirrored_bytes: int = 0  # its size, if it came from the mirror
 
 
-class Mirrored(Struct, frozen=True):
-    """The mirror has these versions, and their signatures are good."""
-
-    seals: tuple[Seal, ...]
-
-
-class MirroredParts(Struct, frozen=True):
-    parts: tuple[Part, ...]
-
-
-class MirroredChunks(Struct, frozen=True):
-    """Each with its part and its index. They match their signed hashes."""
-
-    chunks: list[tuple[Part, int, bytes]]
-
-
-class MirroredSnapshot(Struct, frozen=True):
-    """The mirror's best way to `ready_at` starts at this version. The protocol may pass the offer over."""
-
-    seal: Seal
-    manifest: bytes
-    ready_at: Position
-
-
-class MirrorOffered(Struct, frozen=True):
-    """The mirror's reader is ready to download towards this head, if it has one. Answered by `FetchFromMirror`."""
-
-    head: Seal | None
-
-
-class Direction(Enum):
-    """Which of the user's two rate limits applies."""
-
-    UP = auto()
-    DOWN = auto()
-
-
-class MirrorTraffic(Struct, frozen=True):
-    """These bytes to or from the mirror count against the user's rate limit. Ask `Swarm.mirror_quota` first."""
-
-    direction: Direction
-    size: float
+# A trainer's own versions
 
 
 class HandoverRequested(Struct, frozen=True):
@@ -199,27 +178,66 @@ class Reserved(Struct, frozen=True):
     """The position of the last `Reserve` is on disk."""
 
 
+class Produced(Struct, frozen=True):
+    """This node is the trainer. It can serve this part's chunks, or has this seal and its whole patch on disk."""
+
+    record: Part | Seal
+
+
 class PublishEnded(Struct, frozen=True):
     """The driver has no more to do for the last `HandoverRequested` or `PublishRequested`, whatever came of it."""
 
 
-class VitalsMeasured(Struct, frozen=True):
-    """The answer to `MeasureVitals`."""
-
-    vitals: Vitals
+# The mirror
 
 
-class Serving(Struct, frozen=True):
-    """What this host's engine answers with, and how many calls it takes at once."""
+class Mirrored(Struct, frozen=True):
+    """The mirror has these versions, and their signatures are good."""
 
-    position: Position
-    slots: int
+    seals: tuple[Seal, ...]
 
 
-class Renamed(Struct, frozen=True):
-    """This node has left its identity to a twin, and has closed every connection that it made under it."""
+class MirrorOffered(Struct, frozen=True):
+    """The mirror's reader is ready to download towards this head, if it has one. Answered by `FetchFromMirror`."""
 
-    identity: Ed25519PrivateKey
+    head: Seal | None
+
+
+class MirroredParts(Struct, frozen=True):
+    """These parts were read from the mirror, and their signatures are good."""
+
+    parts: tuple[Part, ...]
+
+
+class MirroredChunks(Struct, frozen=True):
+    """These chunks were read from the mirror, and match their signed hashes. Each comes with its part and index."""
+
+    chunks: list[tuple[Part, int, bytes]]
+
+
+class MirroredSnapshot(Struct, frozen=True):
+    """The mirror's best way to `ready_at` starts at this version. The swarm may pass the offer over."""
+
+    seal: Seal
+    manifest: bytes
+    ready_at: Position
+
+
+class Direction(Enum):
+    """Which of the user's two rate limits applies."""
+
+    UP = auto()
+    DOWN = auto()
+
+
+class MirrorTraffic(Struct, frozen=True):
+    """These bytes to or from the mirror count against the user's rate limit. Ask `Swarm.mirror_quota` first."""
+
+    direction: Direction
+    size: float
+
+
+# Calls
 
 
 class Calling(Struct, frozen=True):
@@ -231,6 +249,8 @@ class Calling(Struct, frozen=True):
 
 
 class HungUp(Struct, frozen=True):
+    """Nobody waits any more for the answer to this `Calling`."""
+
     id: bytes
 
 
@@ -239,6 +259,22 @@ class Performed(Struct, frozen=True):
 
     id: bytes
     payload: bytes
+
+
+# Monitoring
+
+
+class Serving(Struct, frozen=True):
+    """What this host's engine answers with, and how many calls it takes at once."""
+
+    position: Position
+    slots: int
+
+
+class VitalsMeasured(Struct, frozen=True):
+    """The answer to `MeasureVitals`."""
+
+    vitals: Vitals
 
 
 MirrorEvent: TypeAlias = Mirrored | MirroredParts | MirroredChunks | MirroredSnapshot | MirrorOffered | MirrorTraffic

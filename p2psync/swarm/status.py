@@ -70,7 +70,7 @@ class TermPhase(Enum):
     """How far a trainer's start has come. `PublisherTerm` describes the transitions."""
 
     LISTENING = auto()
-    HANDING_OVER = auto()
+    HANDOVER = auto()
     ACTIVE = auto()
 
 

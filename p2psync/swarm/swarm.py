@@ -1,4 +1,4 @@
-"""One node's view of its swarm: events and the time go in, actions come out."""
+"""`Swarm`, the front door of the core: events and the time go in, and actions come out."""
 
 from random import Random
 from typing import assert_never, cast
@@ -32,6 +32,7 @@ from p2psync.swarm.rpc.reports import Reporter
 from p2psync.swarm.state.swarm_state import STATUS_SECONDS, Neighbour, PeerFault, SwarmState
 from p2psync.swarm.status import Counters, NeighbourStatus, PatchProgress, SwarmStatus, TermStatus
 from p2psync.swarm.sync.download_planner import DownloadPlanner
+from p2psync.swarm.sync.head_exchange import HeadExchange
 from p2psync.swarm.sync.mirror_intake import MirrorIntake
 from p2psync.swarm.sync.publisher_term import PublisherTerm
 from p2psync.swarm.sync.publishing import PublishSequence
@@ -43,50 +44,75 @@ from p2psync.swarm.transfer.chunks import ChunkExchange
 from p2psync.swarm.transfer.segments import SegmentFetcher
 from p2psync.swarm.transfer.super_seeding import SuperSeeder
 from p2psync.swarm.transfer.uploads import Uploader
-from p2psync.throttling import RateLimiter, TokenBucket
+from p2psync.throttling import RateLimiter
 
-SILENCE_SECONDS = 30.0
+SILENCE_SECONDS = 30.0  # after which a neighbour is dropped
 
-_BUSY_SECONDS, _IDLE_SECONDS = 0.1, 0.25  # between ticks
+_BUSY_SECONDS = 0.1  # between ticks, while data moves
+_REVIEW_SECONDS = 0.25
+_DOWNLOAD_LOOKAHEAD_SECONDS = 0.5
 _EVERYTHING = -1  # as a set of pieces
 _SEGMENTS_PER_MIB = 1 << 15  # of a manifest
-_REROUTES_PER_SECOND, _REROUTES_AT_ONCE = 10, 64  # told at once; the rest wait for the next review
 
 
 class Swarm:
+    """One node's part in its swarm, as a state machine that does no I/O and reads no clock.
+
+    A driver calls it from one thread, like this:
+
+        swarm = Swarm(config, Random(), now)
+        for action in swarm.handle(event, now):  # first a `StoreState`, and a `Tick` whenever `deadline` has come
+            ...  # carry it out; many actions are answered by an event
+
+    `status` and the other queries change nothing.
+
+    It owns all the parts of the core, which share one `SwarmState` and append their actions to it. Its own job is to
+    route: `_dispatch` names the part that handles each event, `_handle_message` the one for each message, and `_tick`
+    what runs on a timer. A neighbour that makes a part raise `PeerFault` or `FormatError` is banned.
+    """
+
     def __init__(self, config: SwarmConfig, random: Random, now: float) -> None:
-        limits = (
-            RateLimiter(config.max_upload, lookahead=_BUSY_SECONDS),
-            RateLimiter(config.max_download, lookahead=0.5),
-        )
-        self._state = state = SwarmState(random, now, *limits)
+        upload_limit = RateLimiter(config.max_upload, lookahead=_BUSY_SECONDS)
+        download_limit = RateLimiter(config.max_download, lookahead=_DOWNLOAD_LOOKAHEAD_SECONDS)
+        state = SwarmState(random, now, upload_limit, download_limit)
+        self._state = state
         self._peer_id = peer_id_of(public_key_of(config.identity))
-        self._history = SealHistory()
-        self._history.recall(config.evidence)
         self._root_key = config.root_key
-        self._term = None if config.term is None else PublisherTerm(state, self._history, config.term)
-        self._lineage = VersionMarks(self._history, self._term)
-        self._mesh = Mesh(state, self._peer_id, config)
-        self._reporter = Reporter(state, swarm_id(config.root_key), config, self._lineage)
-        self._calls = Calls(state, self._history, self._reporter, config, self._term)
-        self._segments = SegmentFetcher(state)
-        self._chunks = ChunkExchange(state)
-        self._seals = SealExchange(state, self._history, self._chunks)
-        self._planner = DownloadPlanner(state, self._history, self._chunks, config.has_base, self._is_halted)
-        self._mirror = MirrorIntake(state, self._history, self._mesh, self._chunks, self._segments, self._planner)
-        self._publishing = None
-        if self._term is not None:
-            self._publishing = PublishSequence(state, swarm_id(config.root_key), self._term, self._mesh, self._reporter)
-        self._seeder = SuperSeeder(state)
-        self._uploader = Uploader(state, self._seeder)
-        self._prober = Prober(state)
-        self._scaler = ConnectionScaler(state)
-        self._announcer = Announcer(state, self._chunks, self._segments)
-        self._status = Status()
-        self._reroutes = TokenBucket(_REROUTES_PER_SECOND, _REROUTES_AT_ONCE)
         self._tick_at = now
         self._review_at = now
-        self._status_at = now
+
+        # Whom to be connected to
+        self._mesh = Mesh(state, self._peer_id, config)
+        self._prober = Prober(state)
+        self._scaler = ConnectionScaler(state)
+
+        # Moving chunks and segments
+        self._chunks = ChunkExchange(state)
+        self._segments = SegmentFetcher(state)
+        self._seeder = SuperSeeder(state)
+        self._uploader = Uploader(state, self._seeder)
+        self._announcer = Announcer(state, self._chunks, self._segments)
+
+        # Which versions count, and how to reach the newest
+        history = SealHistory()
+        history.recall(config.evidence)
+        self._history = history
+        self._term = None if config.term is None else PublisherTerm(state, history, config.term)
+        self._marks = VersionMarks(history, self._term)
+        self._seals = SealExchange(state, history, self._chunks)
+        self._heads = HeadExchange(state, history, self._seeder, self._prober, lambda: self._reporter.hops)
+        self._planner = DownloadPlanner(state, history, self._chunks, config.has_base, self._is_halted)
+        self._mirror = MirrorIntake(state, history, self._mesh, self._chunks, self._segments, self._planner)
+
+        # Reports and calls
+        self._reporter: Reporter = Reporter(state, config, self._marks)
+        self._calls = Calls(state, history, self._reporter, config, self._term)
+
+        # A trainer's own versions
+        self._publishing = None
+        if self._term is not None:
+            throughput = self._reporter.swarm_throughput
+            self._publishing = PublishSequence(state, swarm_id(config.root_key), self._term, self._mesh, throughput)
 
     @property
     def deadline(self) -> float:
@@ -95,6 +121,7 @@ class Swarm:
         return deadline if self._publishing is None else min(deadline, self._publishing.deadline)
 
     def handle(self, event: events.Event, now: float) -> list[Action]:
+        """Takes one event, and returns the actions to carry out, in order. `now` never goes back."""
         state = self._state
         state.now = now
         try:
@@ -107,8 +134,9 @@ class Swarm:
             self._prober.probe_if_due()
             if self._tick_at > now + _BUSY_SECONDS:
                 self._tick_at = now + _BUSY_SECONDS
-        if self._status.seeding is not NOTHING and self._status.seeding != self._seeder.position:
-            self._share_status()
+        seeding = self._heads.last_sent.seeding
+        if seeding is not NOTHING and seeding != self._seeder.position:
+            self._heads.share()
         if now >= self._reporter.deadline:
             self._reporter.pass_on()
         if state.has_news:
@@ -208,6 +236,8 @@ class Swarm:
     def mirror_quota(self, direction: events.Direction, now: float) -> float:
         """How many bytes of `MirrorTraffic` the user's rate limit allows now. Infinite if there is no limit."""
         return self._mirror.quota(direction, now)
+
+    # The rest routes events to the parts.
 
     def _dispatch(self, event: events.Event) -> None:
         match event:
@@ -315,7 +345,8 @@ class Swarm:
             case messages.Status():
                 self._handle_status(neighbour, message)
             case messages.Refusal():
-                (self._segments if is_table(message.key) else self._chunks).handle_refusal(neighbour, message)
+                fetcher = self._segments if is_table(message.key) else self._chunks
+                fetcher.handle_refusal(neighbour, message)
             case messages.Pushing():
                 self._charge(neighbour, len(message.indexes))
                 self._chunks.handle_pushing(neighbour, message)
@@ -326,7 +357,8 @@ class Swarm:
             case messages.GetSeals():
                 self._seals.handle_get_seals(neighbour, message)
             case messages.GetManifest():
-                if neighbour.limits.manifests.take(state.now, 1 + state.store.segments / _SEGMENTS_PER_MIB):
+                cost = 1 + state.store.segments / _SEGMENTS_PER_MIB
+                if neighbour.limits.manifests.take(state.now, cost):
                     state.actions.append(ServeManifest(peer, message.origin, message.pin_after))
             case messages.ManifestData():
                 seal = open_seal(message.seal, self._root_key)
@@ -352,9 +384,10 @@ class Swarm:
                 assert_never(message)
 
     def _tick(self) -> None:
+        """Keeps requests and uploads moving, and runs the review when that is due."""
         state = self._state
         if state.now >= self._review_at:
-            self._review_at = state.now + _IDLE_SECONDS
+            self._review_at = state.now + _REVIEW_SECONDS
             self._review()
         for fetcher in (self._chunks, self._segments):
             fetcher.ask_again_for_stragglers()
@@ -365,6 +398,7 @@ class Swarm:
         self._tick_at = state.now + _BUSY_SECONDS if is_busy else self._review_at
 
     def _review(self) -> None:
+        """Drops silent and surplus neighbours, and gives every part its turn on the timer."""
         state = self._state
         for neighbour in list(state.neighbours.values()):
             silence = state.now - neighbour.heard_at
@@ -373,19 +407,20 @@ class Swarm:
             elif silence > 1.5 * STATUS_SECONDS + 2 * neighbour.round_trip.rtt and not neighbour.is_silent:
                 neighbour.is_silent = True
                 self._seeder.take_back(neighbour.peer)
-        for neighbour in self._mesh.tick(self._status.hops, self._chunks.is_lagging()):
+        for neighbour in self._mesh.tick(self._heads.last_sent.hops, self._chunks.is_lagging()):
             self._remove(neighbour.peer, Disconnect(neighbour.peer, "both have enough neighbours", is_routine=True))
         self._planner.plan()
         self._chunks.tick()
         self._segments.tick()
         self._calls.tick()
         self._reporter.tick()
-        self._share_status()
+        self._heads.share()
 
     def _note_status_change(self) -> None:
         self._state.actions.append(StatusChanged())
 
     def _heard_from(self, peer: str) -> Neighbour | None:
+        """Finds the sender of a message, notes that it is alive, and charges it for the message."""
         neighbour = self._state.neighbours.get(peer)
         if neighbour is not None:
             neighbour.heard_at = self._state.now
@@ -407,7 +442,7 @@ class Swarm:
         if neighbour.connections > 1:
             return
         self._seals.tell(neighbour)
-        self._state.send(event.peer, self._current_status())
+        self._state.send(event.peer, self._heads.current())
         self._prober.ping(neighbour)
         self._chunks.handle_connected(neighbour)
         self._segments.handle_connected(neighbour)
@@ -421,6 +456,7 @@ class Swarm:
         self._calls.take_identity(event.identity)
 
     def _remove(self, peer: str, hang_up: Disconnect | None = None) -> None:
+        """Makes every part forget a neighbour. `hang_up` is for one whose connection is still open."""
         if neighbour := self._state.neighbours.pop(peer, None):
             for part in (self._chunks, self._segments, self._planner, self._uploader, self._scaler, self._calls):
                 part.handle_disconnected(neighbour)
@@ -429,7 +465,10 @@ class Swarm:
                 self._state.actions.append(hang_up)
 
     def _handle_get(self, neighbour: Neighbour, message: messages.Get) -> None:
-        """What is not in transit, the store may have."""
+        """Queues the pieces that it asks for: if their patch is not in transit, the store may have them.
+
+        A `Get` of no pieces asks which segments this node has.
+        """
         transfer = self._chunks.find(message.key)
         if message.indexes:
             self._charge(neighbour, len(message.indexes))
@@ -438,14 +477,15 @@ class Swarm:
             self._segments.tell_all(neighbour, message.key)
 
     def _handle_segment(self, neighbour: Neighbour, event: events.SegmentArrived) -> None:
-        """One of a version that nobody has sealed could never be checked, and would keep the place of one that can."""
+        """Passes a segment on, but as missing if its version is past the head, since it could never be checked."""
         if event.segment.position > self._history.head_position:
             event = replace(event, segment=replace(event.segment, position=NOTHING))
         self._segments.handle_segment(neighbour, event)
 
     def _handle_sent(self, event: events.Sent) -> None:
         if neighbour := self._state.neighbours.get(event.peer):
-            if event.size and (flight := neighbour.outbox.flights.get((event.key, event.index))):
+            flight = neighbour.outbox.flights.get((event.key, event.index))
+            if event.size and flight:
                 self._scaler.handle_sent(neighbour, event.size, self._state.now - flight.started_at)
             self._uploader.handle_sent(neighbour, event)
 
@@ -455,13 +495,13 @@ class Swarm:
         if status.held != earlier.held or status.head != earlier.head:
             self._note_status_change()
         self._seals.tell(neighbour)
+        # A new uplink or number of neighbours alone changes no plan.
         if status != earlier and replace(status, uplink=earlier.uplink, neighbours=earlier.neighbours) != earlier:
             self._planner.plan()
             self._chunks.handle_status(neighbour)
             self._segments.request_from(neighbour)
-            # Without a limit, one neighbour's flood would be passed on to all the others.
-            if status.hops != earlier.hops and self._reroutes.take(self._state.now):
-                self._share_status()
+            if status.hops != earlier.hops:
+                self._heads.handle_rerouted()
 
     def _handle_records(self, neighbour: Neighbour, message: Records) -> None:
         if not neighbour.limits.records.take(self._state.now, len(message.records)):
@@ -471,7 +511,7 @@ class Swarm:
             self._seals.add(seals, neighbour)
         for part in records:
             if isinstance(part, Part) and part.position > self._state.tip and not self._seals.is_abandoned(part):
-                self._chunks.add_part(part, neighbour, self._status.hops)
+                self._chunks.add_part(part, neighbour, self._heads.last_sent.hops)
         self._planner.plan()
 
     def _is_halted(self) -> bool:
@@ -485,9 +525,9 @@ class Swarm:
             self._seeder.add(record)
             self._seeder.push_to_all_if_small()
             self._uploader.pump()
-            self._share_status()
+            self._heads.share()
         else:
-            self._lineage.add([record])
+            self._marks.add([record])
             self._seals.add([record], None)
             self._state.actions.append(GossipSeal(record))
             if self._publishing is not None:
@@ -497,7 +537,7 @@ class Swarm:
         self._state.store = store
         if store.tip is not None:
             if store.held == store.tip.position:
-                self._lineage.add([*store.log, store.tip])
+                self._marks.add([*store.log, store.tip])
             self._seals.add([store.tip], None)
             self._history.move_to(store.tip, store.log)
         for attempt, transfer in list(self._chunks.transfers.items()):
@@ -506,34 +546,7 @@ class Swarm:
         self._planner.handle_store_state()
         self._segments.handle_store_state()
         self._reporter.tick()
-        self._share_status()
-
-    def _current_status(self) -> Status:
-        """The uplink and the number of neighbours are those last shared: they wait for the timer."""
-        state = self._state
-        store = self._state.store
-        after, through = (store.log[0].header.parent, store.log[-1].position) if store.log else (NOTHING, NOTHING)
-        return Status(
-            *(self._history.head_position, store.held, state.tip, after, through, store.has_origin),
-            *(self._reporter.hops, state.takes_pushes, self._seeder.position),
-            *(self._status.uplink, self._status.neighbours),
-            *(self._seals.head_mark, self._history.fork is not None),
-        )
-
-    def _share_status(self) -> None:
-        """On a timer as well as on a change: this exchange, not gossip, is what makes every node hear of the head."""
-        state = self._state
-        status = self._current_status()
-        if state.now >= self._status_at:
-            self._status_at = state.now + STATUS_SECONDS
-            self._prober.ping_the_overdue()
-            awake = sum(not neighbour.is_silent for neighbour in state.neighbours.values())
-            status = replace(status, uplink=int(state.uplink.bytes_per_second), neighbours=awake)
-        elif status == self._status:
-            return
-        self._status = status
-        for peer in state.neighbours:
-            state.send(peer, status)
+        self._heads.share()
 
 
 def _status_of(neighbour: Neighbour) -> NeighbourStatus:

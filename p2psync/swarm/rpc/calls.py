@@ -25,25 +25,27 @@ from p2psync.swarm.sync.seal_history import SealHistory
 MAX_CALLS = 8192  # that a node makes, forwards or works on at once
 LOST_SECONDS = 6.0
 
-_SIGN_SECONDS = 1.0
+_HEARTBEAT_SECONDS = 1.0
 _IDLE_SECONDS = 30.0
 _REMEMBER_SECONDS = 150.0  # longer than a report's serial stays fresh
 _LINGER_SECONDS = 120.0  # for a call or its answer to drain through slow links
-_MAX_HELD_BACK = 1024
+_MAX_BACKLOG = 1024
 
 
 @dataclass
-class _Progress:
+class _CallProgress:
+    """The pieces and heartbeats of one call that have passed, and when the last new one did."""
+
     heard_at: float
     _pieces: set[tuple[type, int]] = field(default_factory=set)
-    _signs: int = -1
+    _last_heartbeat: int = -1
 
-    def notes(self, piece: CallPiece, now: float) -> bool:
-        """Whether it is new. A repeat is no sign of life."""
+    def add(self, piece: CallPiece, now: float) -> bool:
+        """Notes a piece, and returns whether it is new. A repeat is no sign of life."""
         if piece.count and (type(piece), piece.index) not in self._pieces:
             self._pieces.add((type(piece), piece.index))
-        elif not piece.count and piece.index > self._signs:
-            self._signs = piece.index
+        elif not piece.count and piece.index > self._last_heartbeat:
+            self._last_heartbeat = piece.index
         else:
             return False
         self.heard_at = now
@@ -51,31 +53,44 @@ class _Progress:
 
 
 @dataclass
-class _Made:
-    last_word: Call  # not yet signed
+class _OutgoingCall:
+    """A call that this trainer has made."""
+
+    hang_up: Call  # not yet signed
     via: str
-    progress: _Progress
+    progress: _CallProgress
     answer: Assembler = field(default_factory=Assembler)
 
 
 @dataclass
-class _Forwarded:
+class _ForwardedCall:
+    """A call that passes through this node."""
+
     node: bytes
     came_from: str
     onward: str
-    progress: _Progress
+    progress: _CallProgress
 
 
 @dataclass
-class _Taken:
+class _IncomingCall:
+    """A call to this node."""
+
     came_from: str
-    sign_at: float
+    heartbeat_at: float
     give_up_at: float
     call: Assembler = field(default_factory=Assembler)
-    signs: int = 0
+    heartbeats: int = 0
 
 
 class Calls:
+    """Makes, forwards and takes calls, and owns the table of each kind. Only `Swarm` calls it.
+
+    A call and its answer are cut into signed pieces. A piece with a count of 0 carries no data: from the node it is a
+    heartbeat, sent each second while it works, and from the trainer it hangs up. The trainer hangs up when it has the
+    answer, when its caller has gone, or when the heartbeats stop. An id that has ended is remembered, against replays.
+    """
+
     def __init__(
         self,
         state: SwarmState,
@@ -91,10 +106,10 @@ class Calls:
         self._root_key = config.root_key
         self._swarm = swarm_id(config.root_key)
         self._term = term
-        self._made: dict[bytes, _Made] = {}
-        self._forwarded: dict[bytes, _Forwarded] = {}
-        self._taken: dict[bytes, _Taken] = {}
-        self._held_back: deque[tuple[CallPiece, Forward]] = deque()
+        self._outgoing: dict[bytes, _OutgoingCall] = {}
+        self._forwarded: dict[bytes, _ForwardedCall] = {}
+        self._incoming: dict[bytes, _IncomingCall] = {}
+        self._backlog: deque[tuple[CallPiece, Forward]] = deque()
         self._ended: dict[bytes, float] = {}  # with when to forget each, the oldest first
 
     def take_identity(self, identity: Ed25519PrivateKey) -> None:
@@ -108,11 +123,11 @@ class Calls:
             case events.HungUp():
                 self._hang_up(event.id)
             case events.Performed():
-                if taken := self._taken.get(event.id):
-                    taken.give_up_at = self._state.now + _LINGER_SECONDS
+                if incoming := self._incoming.get(event.id):
+                    incoming.give_up_at = self._state.now + _LINGER_SECONDS
                     pieces = cut(event.payload)
                     for index, data in enumerate(pieces):
-                        self._answer(event.id, taken, index, len(pieces), data)
+                        self._answer(event.id, incoming, index, len(pieces), data)
             case _:
                 assert_never(event)
 
@@ -120,7 +135,7 @@ class Calls:
         if not neighbour.limits.records.take(self._state.now):
             return
         call = open_call(message.record, self._root_key)
-        if call.id in self._ended or call.id in self._made or not self._is_from_the_trainer(call):
+        if call.id in self._ended or call.id in self._outgoing or not self._is_from_the_trainer(call):
             return
         if call.node == self._key:
             self._take(neighbour, call)
@@ -132,48 +147,52 @@ class Calls:
         if not neighbour.limits.records.take(state.now):
             return
         answer = open_answer(message.record, self._root_key)
-        if (made := self._made.get(answer.id)) and made.last_word.node == answer.node:
-            made.progress.notes(answer, state.now)
-            if (payload := made.answer.add(answer)) is not None:
+        outgoing = self._outgoing.get(answer.id)
+        route = self._forwarded.get(answer.id)
+        if outgoing and outgoing.hang_up.node == answer.node:
+            outgoing.progress.add(answer, state.now)
+            if (payload := outgoing.answer.add(answer)) is not None:
                 state.actions.append(Return(answer.id, payload))
                 self._hang_up(answer.id)
-        elif (route := self._forwarded.get(answer.id)) and route.node == answer.node:
-            is_new = route.progress.notes(answer, state.now)
+        elif route and route.node == answer.node:
+            is_new = route.progress.add(answer, state.now)
             if is_new:
                 self._send(route.came_from, answer)
 
     def handle_disconnected(self, neighbour: Neighbour) -> None:
-        for id_ in [id_ for id_, made in self._made.items() if made.via == neighbour.peer]:
+        for id_ in [id_ for id_, outgoing in self._outgoing.items() if outgoing.via == neighbour.peer]:
             self._lose(id_)
-        for id_ in [id_ for id_, taken in self._taken.items() if taken.came_from == neighbour.peer]:
+        for id_ in [id_ for id_, incoming in self._incoming.items() if incoming.came_from == neighbour.peer]:
             self._abandon(id_)
 
     @property
     def has_backlog(self) -> bool:
-        return bool(self._held_back)
+        return bool(self._backlog)
 
     def release(self) -> None:
-        """As much as the user's limit on uploads allows."""
+        """Sends as much of the backlog as the user's limit on uploads allows."""
         state = self._state
-        while self._held_back and state.upload_limit.allows(state.now):
-            piece, action = self._held_back.popleft()
+        while self._backlog and state.upload_limit.allows(state.now):
+            piece, action = self._backlog.popleft()
             if piece.id not in self._ended:
                 state.upload_limit.spend(len(piece.raw), state.now)
                 state.actions.append(action)
 
     def tick(self) -> None:
+        """Ends the calls that have fallen silent, and sends the heartbeats that are due."""
         now = self._state.now
-        for id_ in [id_ for id_, made in self._made.items() if now > made.progress.heard_at + LOST_SECONDS]:
+        for id_ in [id_ for id_, outgoing in self._outgoing.items() if now > outgoing.progress.heard_at + LOST_SECONDS]:
             self._lose(id_)
         for id_ in [id_ for id_, route in self._forwarded.items() if now > route.progress.heard_at + _IDLE_SECONDS]:
             del self._forwarded[id_]
             self._end(id_)
-        for id_, taken in list(self._taken.items()):
-            if now > taken.give_up_at:
+        for id_, incoming in list(self._incoming.items()):
+            if now > incoming.give_up_at:
                 self._abandon(id_)
-            elif now >= taken.sign_at:
-                taken.sign_at, taken.signs = now + _SIGN_SECONDS, taken.signs + 1
-                self._answer(id_, taken, taken.signs, 0, b"")
+            elif now >= incoming.heartbeat_at:
+                incoming.heartbeat_at = now + _HEARTBEAT_SECONDS
+                incoming.heartbeats += 1
+                self._answer(id_, incoming, incoming.heartbeats, 0, b"")
         while self._ended and next(iter(self._ended.values())) < now:
             del self._ended[next(iter(self._ended))]
 
@@ -186,19 +205,22 @@ class Calls:
     def _make(self, event: events.Calling) -> None:
         route = self._reporter.route_to(event.node)
         term = self._term
-        if route is None or term is None or len(self._made) >= MAX_CALLS:
+        if route is None or term is None or len(self._outgoing) >= MAX_CALLS:
             self._state.actions.append(Return(event.id, None))
             return
-        (via, serial), pieces = route, cut(event.payload)
+        via, serial = route
+        pieces = cut(event.payload)
         authority = serial, *term.reserved.term, term.credentials.raw_grant
         for index, data in enumerate(pieces):
             call = Call(b"", self._swarm, event.id, event.node, index, len(pieces), data, *authority)
             self._send(via, sign(call, term.credentials.key))
-        self._made[event.id] = _Made(replace(call, index=0, count=0, data=b""), via, _Progress(self._state.now))
+        self._outgoing[event.id] = _OutgoingCall(
+            replace(call, index=0, count=0, data=b""), via, _CallProgress(self._state.now)
+        )
 
     def _hang_up(self, id_: bytes) -> None:
-        if (made := self._made.pop(id_, None)) and self._term is not None:
-            self._send(made.via, sign(made.last_word, self._term.credentials.key))
+        if (outgoing := self._outgoing.pop(id_, None)) and self._term is not None:
+            self._send(outgoing.via, sign(outgoing.hang_up, self._term.credentials.key))
             self._end(id_)
 
     def _lose(self, id_: bytes) -> None:
@@ -211,12 +233,12 @@ class Calls:
             onward = self._reporter.route_to(call.node)
             if onward is None or len(self._forwarded) >= MAX_CALLS:
                 return
-            self._forwarded[call.id] = _Forwarded(call.node, neighbour.peer, onward[0], _Progress(now))
+            self._forwarded[call.id] = _ForwardedCall(call.node, neighbour.peer, onward[0], _CallProgress(now))
         route = self._forwarded[call.id]
         if not call.count:
             del self._forwarded[call.id]
             self._end(call.id)
-        if not call.count or route.progress.notes(call, now):
+        if not call.count or route.progress.add(call, now):
             self._send(route.onward, call)
 
     def _take(self, neighbour: Neighbour, call: Call) -> None:
@@ -224,31 +246,33 @@ class Calls:
         if not call.count:
             self._abandon(call.id)
             return
-        if call.id not in self._taken:
-            if not self._reporter.slots or not self._reporter.is_fresh(call.serial) or len(self._taken) >= MAX_CALLS:
+        if call.id not in self._incoming:
+            if not self._reporter.slots or not self._reporter.is_fresh(call.serial) or len(self._incoming) >= MAX_CALLS:
                 return
-            self._taken[call.id] = _Taken(neighbour.peer, state.now, state.now + _LINGER_SECONDS)
-        taken = self._taken[call.id]
-        if (payload := taken.call.add(call)) is not None:
-            taken.give_up_at = math.inf
+            self._incoming[call.id] = _IncomingCall(neighbour.peer, state.now, state.now + _LINGER_SECONDS)
+        incoming = self._incoming[call.id]
+        if (payload := incoming.call.add(call)) is not None:
+            incoming.give_up_at = math.inf
             state.actions.append(Perform(call.id, payload))
 
     def _abandon(self, id_: bytes) -> None:
-        if self._taken.pop(id_, None):
+        if self._incoming.pop(id_, None):
             self._state.actions.append(Abandon(id_))
         self._end(id_)
 
     def _end(self, id_: bytes) -> None:
         self._ended.setdefault(id_, self._state.now + _REMEMBER_SECONDS)
 
-    def _answer(self, id_: bytes, taken: _Taken, index: int, count: int, data: bytes) -> None:
-        self._send(taken.came_from, sign(Answer(b"", self._swarm, id_, self._key, index, count, data), self._identity))
+    def _answer(self, id_: bytes, incoming: _IncomingCall, index: int, count: int, data: bytes) -> None:
+        self._send(
+            incoming.came_from, sign(Answer(b"", self._swarm, id_, self._key, index, count, data), self._identity)
+        )
 
     def _send(self, peer: str, piece: CallPiece) -> None:
-        """Data goes with the bulk, so that signs of life never wait behind it."""
+        """Sends a small piece at once, and a large one as bulk data, so that heartbeats never wait behind it."""
         message = CallData(piece.raw) if isinstance(piece, Call) else AnswerData(piece.raw)
         if len(piece.data) <= URGENT_BYTES:
             self._state.send(peer, message)
-        elif len(self._held_back) < _MAX_HELD_BACK:
-            self._held_back.append((piece, Forward(peer, message)))
+        elif len(self._backlog) < _MAX_BACKLOG:
+            self._backlog.append((piece, Forward(peer, message)))
             self.release()

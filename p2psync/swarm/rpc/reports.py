@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from p2psync.protocol.conditions import Reason, Vitals
 from p2psync.protocol.limits import HEARD_SECONDS, MAX_REPORTS
 from p2psync.protocol.messages import MAX_ITEMS, NO_ROUTE, Outdated, Reports
-from p2psync.protocol.records import NOTHING, Position, Report, open_report, public_key_of, sign
+from p2psync.protocol.records import NOTHING, Position, Report, open_report, public_key_of, sign, swarm_id
 from p2psync.swarm.actions import MeasureVitals, ReportReceived
 from p2psync.swarm.config import SwarmConfig
 from p2psync.swarm.rpc.twins import TwinWatch
@@ -30,10 +30,10 @@ class Reporter:
     a contested report, which tells it so.
     """
 
-    def __init__(self, state: SwarmState, swarm: bytes, config: SwarmConfig, lineage: VersionMarks) -> None:
+    def __init__(self, state: SwarmState, config: SwarmConfig, marks: VersionMarks) -> None:
         self._state = state
-        self._swarm = swarm
-        self._lineage = lineage
+        self._swarm = swarm_id(config.root_key)
+        self._marks = marks
         self.take_identity(config.identity)
         self._is_trainer = config.role == "trainer"
         self._is_relay = config.role == "relay"
@@ -65,8 +65,11 @@ class Reporter:
 
     @property
     def hops(self) -> int:
+        """The length of the shortest route to the trainer, or `NO_ROUTE`."""
+        if self._is_trainer:
+            return 0
         upstream = self._upstream()
-        return 0 if self._is_trainer else NO_ROUTE if upstream is None else upstream.status.hops + 1
+        return NO_ROUTE if upstream is None else upstream.status.hops + 1
 
     def recent(self) -> list[tuple[float, Report]]:
         """The reports that passed through here lately, and their ages. At the trainer, that is the whole swarm."""
@@ -74,24 +77,27 @@ class Reporter:
         return [(now - at, report) for at, report in self._heard.values() if now - at <= HEARD_SECONDS]
 
     def vetted(self, report: Report) -> Report:
-        """With nothing in place of a version that is of another branch, or that a new trainer has passed by."""
+        """Puts `NOTHING` in place of a version that is of another branch, or that a new trainer has passed by."""
         is_forked = report.vitals.condition.reason == Reason.FORK
-        if not self._lineage.includes(report.held, report.held_mark, is_forked):
+        if not self._marks.includes(report.held, report.held_mark, is_forked):
             report = replace(report, held=NOTHING)
-        if not self._lineage.includes(report.serving, report.serving_mark, is_forked):
+        if not self._marks.includes(report.serving, report.serving_mark, is_forked):
             report = replace(report, serving=NOTHING)
         return report
 
     def route_to(self, key: bytes) -> tuple[str, int] | None:
         """The neighbour that leads to a node, and the serial of its report."""
         peer = self._routes.get(key)
-        return (peer, self._heard[key][1].serial) if peer in self._state.neighbours and peer is not None else None
+        if peer is None or peer not in self._state.neighbours:
+            return None
+        return peer, self._heard[key][1].serial
 
     def is_fresh(self, serial: int) -> bool:
+        """Whether this node made a report with this serial lately. A call names one, against replays."""
         return any(serial == own and self._state.now < at + _FRESH_SECONDS for at, own in self._serials)
 
     def swarm_throughput(self) -> int | None:
-        """In bytes a second, for the slow end of the swarm. One node in ten may be slower still."""
+        """The bytes a second at which patches reach the slow end of the swarm. One node in ten may be slower."""
         rates = sorted(it.bytes_per_second for _, it in self.recent() if it.bytes_per_second and not it.is_relay)
         return rates[len(rates) // 10] if rates else None
 
@@ -106,7 +112,7 @@ class Reporter:
             is_news = limits.new_reporters.take(now) if earlier is None else report.serial > earlier[1].serial
             if is_news and report.key != self._key:
                 if earlier is None and len(self._heard) >= MAX_REPORTS:
-                    self._make_room()
+                    self._evict()
                 self._heard[report.key] = (now, report)
                 self._routes[report.key] = neighbour.peer
                 self._came_by.setdefault(report.key, neighbour.peer)
@@ -120,7 +126,7 @@ class Reporter:
                 self._state.send(neighbour.peer, Outdated(earlier[1].raw))
 
     def handle_outdated(self, neighbour: Neighbour, message: Outdated) -> None:
-        """It goes back the way that the losing report came, once for each."""
+        """Acts on word that a report lost, or sends the word back the way that the report came, once for each."""
         if not neighbour.limits.reports.take(self._state.now):
             return
         winner = open_report(message.report, self._swarm)
@@ -133,6 +139,7 @@ class Reporter:
                 self._state.send(peer, message)
 
     def _overtake(self, winner: Report) -> None:
+        """Raises this node's serial past that of a report which another run made under its identity."""
         state = self._state
         if winner.serial <= self.serial:
             return  # two of its own reports changed places on the way
@@ -147,18 +154,13 @@ class Reporter:
             self.tick()
 
     def tick(self) -> None:
+        """Reports if this node's version, its engine or its route has changed, or if a refresh is due."""
         state = self._state
         upstream = self._upstream()
         is_due = state.now >= self._refresh_at
         if is_due:
             self._refresh_at = state.now + _REFRESH_SECONDS
-            self._heard = {report.key: self._heard[report.key] for _, report in self.recent()}
-            self._came_by = {key: self._came_by[key] for key in self._heard}
-            self._routes = {key: self._routes[key] for key in self._heard}
-            self._warned_at = {key: serial for key, serial in self._warned_at.items() if key in self._heard}
-            self.twins.expire(state.now)
-            while self._serials and self._serials[0][0] + _FRESH_SECONDS < state.now:
-                self._serials.popleft()
+            self._expire()
         if upstream is None:
             self._to_pass_on.clear()
             self._reported = None
@@ -178,6 +180,7 @@ class Reporter:
         self.pass_on()
 
     def pass_on(self) -> None:
+        """Sends the waiting reports one hop towards the trainer."""
         self.deadline = math.inf
         while self._to_pass_on and (upstream := self._upstream()):
             batch = [self._to_pass_on.pop(key).raw for key in list(self._to_pass_on)[:MAX_ITEMS]]
@@ -196,13 +199,23 @@ class Reporter:
             serving=self.serving,
             slots=self.slots,
             vitals=vitals,
-            held_mark=self._lineage.mark_at(state.store.held),
-            serving_mark=self._lineage.mark_at(self.serving),
+            held_mark=self._marks.mark_at(state.store.held),
+            serving_mark=self._marks.mark_at(self.serving),
             is_contested=state.now < self._contested_until,
         )
 
-    def _make_room(self) -> None:
-        """A member can make up any number of nodes, so the neighbours that brought the most lose their latest."""
+    def _expire(self) -> None:
+        state = self._state
+        self._heard = {report.key: self._heard[report.key] for _, report in self.recent()}
+        self._came_by = {key: self._came_by[key] for key in self._heard}
+        self._routes = {key: self._routes[key] for key in self._heard}
+        self._warned_at = {key: serial for key, serial in self._warned_at.items() if key in self._heard}
+        self.twins.expire(state.now)
+        while self._serials and self._serials[0][0] + _FRESH_SECONDS < state.now:
+            self._serials.popleft()
+
+    def _evict(self) -> None:
+        """Drops the latest reports of the neighbours that brought the most, since a member can make up any number."""
         counts = Counter(self._came_by.values())
         by_crowd = sorted(self._came_by, key=lambda key: counts[self._came_by[key]])
         for key in by_crowd[-(MAX_REPORTS // 8) :]:
@@ -210,6 +223,7 @@ class Reporter:
             self._to_pass_on.pop(key, None)
 
     def _upstream(self) -> Neighbour | None:
+        """The neighbour that is nearest to the trainer."""
         if self._is_trainer:
             return None
         awake = (neighbour for neighbour in self._state.neighbours.values() if not neighbour.is_silent)

@@ -11,6 +11,8 @@ _KEEP_SECONDS = 30.0
 
 @dataclass
 class _Sighting:
+    """Two runs that have both reported under one key."""
+
     lower: int  # the serial of the run whose reports lose
     higher: int
     at: float

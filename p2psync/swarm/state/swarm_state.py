@@ -1,4 +1,4 @@
-"""The state that all parts of the protocol share: the time, the neighbours, and the actions to return."""
+"""The state that all parts of the core share: the time, the neighbours, and the actions to return."""
 
 from collections import deque
 from dataclasses import dataclass, field
@@ -31,6 +31,8 @@ class PeerFault(Exception):
 
 @dataclass(slots=True)
 class Neighbour:
+    """All that the core knows of one connected peer. `Mesh` makes it, and it is dropped with the last connection."""
+
     peer: str
     host: str
     heard_at: float
@@ -57,8 +59,11 @@ class Neighbour:
         return self.connections - (self.connections > 2)
 
     def judge_hash(self, good: bool) -> None:
-        """One bad hash may be a flipped bit in an honest machine. More than one in five is not."""
-        self.bad_hashes = max(self.bad_hashes + (-_FORGIVEN_PER_GOOD_HASH if good else 1), 0.0)
+        """Scores a piece's hash. One bad one may be a flipped bit, but over one in five is a fault."""
+        if good:
+            self.bad_hashes = max(self.bad_hashes - _FORGIVEN_PER_GOOD_HASH, 0.0)
+        else:
+            self.bad_hashes += 1
         if self.bad_hashes >= _BAD_HASHES_TO_BAN:
             raise PeerFault("it keeps sending data that fails its hash")
 
@@ -74,11 +79,16 @@ class Pin:
 
 @dataclass
 class SwarmState:
+    """The data that more than one part of the core needs. `Swarm` owns it, and gives it to each part.
+
+    `now` is the time of the event that is being handled. Parts append to `actions`, which `Swarm.handle` returns.
+    """
+
     random: Random
     now: float
     upload_limit: RateLimiter
     download_limit: RateLimiter
-    takes_pushes: bool = False
+    takes_pushes: bool = False  # the trainer may send it chunks unasked
     is_halted: bool = False  # the weights must stay as they are, so a skip that was under way must not finish
     has_news: bool = False  # of pieces, that some neighbour may not have been told
     pin: Pin | None = None

@@ -5,24 +5,31 @@ from typing import NamedTuple
 from p2psync.protocol.records import Seal
 from p2psync.swarm.status import Shortfall
 
-_SPAN_SECONDS, _SPAN_VERSIONS = 5.0, 3  # the least of each that rates are taken over
+_SPAN_SECONDS = 5.0  # the least that rates are taken over
+_SPAN_VERSIONS = 3  # likewise
 _SPANS_TO_DECIDE = 2  # in a row, so that a burst of publications is not taken for a rate
 _PATCHES_BEHIND = 3
 _NOTABLE_RATIO = 1.5  # a smaller change leaves the rates as they were told
 
 
-class _Mark(NamedTuple):
+class _LagSample(NamedTuple):
+    """The head, and the bytes received so far, at one moment."""
+
     at: float
     head: Seal
     received: int
 
 
 class LagDetector:
-    """Segments count as well as chunks, so a newcomer whose link is busy with a snapshot does not pass for slow."""
+    """Compares the bytes published with the bytes received, span by span, and sets `shortfall` if the node loses.
+
+    Segments count as well as chunks, so a newcomer whose link is busy with a snapshot does not pass for slow.
+    Only `DownloadPlanner` calls it.
+    """
 
     def __init__(self) -> None:
         self.shortfall: Shortfall | None = None
-        self._start: _Mark | None = None  # of the span being measured
+        self._start: _LagSample | None = None  # of the span being measured
         self._head: Seal | None = None
         self._span_seconds = _SPAN_SECONDS
         self._deficit = 0
@@ -30,7 +37,7 @@ class LagDetector:
         self._gaining = 0
 
     def reset(self) -> None:
-        """The node has caught up, or is not trying to."""
+        """Starts afresh, for a node that has caught up or is not trying to."""
         self.shortfall = None
         self._start = None
         self._deficit = 0
@@ -38,13 +45,13 @@ class LagDetector:
         self._gaining = 0
 
     def observe(self, now: float, head: Seal, received: int) -> None:
-        """`received` counts all useful bytes so far. A span ends at a publication, unless those have stopped."""
+        """Takes a sample, with all useful bytes so far. A span ends at a publication, unless those have stopped."""
         start = self._start
-        mark = _Mark(now, head, received)
+        sample = _LagSample(now, head, received)
         has_moved = head is not self._head
         self._head = head
         if start is None or head.total_bytes < start.head.total_bytes:
-            self._start = mark
+            self._start = sample
             return
         seconds = now - start.at
         versions = head.position.version - start.head.position.version
@@ -52,12 +59,17 @@ class LagDetector:
             self._span_seconds = seconds
         elif self.shortfall is None or seconds < 2 * self._span_seconds:
             return
-        self._start = mark
+        self._start = sample
         self._judge(head.total_bytes - start.head.total_bytes, received - start.received, seconds, versions)
 
     def _judge(self, published: int, received: int, seconds: float, versions: int) -> None:
         self._deficit = max(self._deficit + published - received, 0)
-        self._losing, self._gaining = (self._losing + 1, 0) if published > received else (0, self._gaining + 1)
+        if published > received:
+            self._losing += 1
+            self._gaining = 0
+        else:
+            self._gaining += 1
+            self._losing = 0
         if self._gaining >= _SPANS_TO_DECIDE:
             self.shortfall = None
             self._deficit = 0

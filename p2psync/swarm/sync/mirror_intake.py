@@ -22,19 +22,25 @@ from p2psync.swarm.transfer.chunks import ChunkExchange
 from p2psync.swarm.transfer.segments import SegmentFetcher
 from p2psync.throttling import RateLimiter
 
-_PATIENCE_SECONDS = 2.0, 5.0  # by chance, so that of nodes that reach only each other, one fetches for all
+_PATIENCE_SECONDS = 2.0, 5.0  # drawn at random, so that in a group of cut-off nodes one fetches for all
 _GOOD_BYTES_PER_SECOND = 1e6
 _GOOD_SHARE = 1 / 20  # of what is lacking, in one wait
 _SLICE_SECONDS = 0.04  # of a rate limit; less than a peer's piece may take at once, so peers go first
 
 
 class MirrorIntake:
+    """The core's side of reading a mirror. The node does the reading, and `Swarm` routes its events here.
+
+    It says when to download, counts the traffic against the user's rate limits, and adds what arrives to the same
+    transfers that peers fill. It owns the timer that gives peers the first chance.
+    """
+
     def __init__(
         self,
         state: SwarmState,
         history: SealHistory,
         mesh: Mesh,
-        exchange: ChunkExchange,
+        chunks: ChunkExchange,
         segments: SegmentFetcher,
         planner: DownloadPlanner,
     ) -> None:
@@ -42,14 +48,14 @@ class MirrorIntake:
         self._history = history
         self._mesh = mesh
         self._segments = segments
-        self._exchange = exchange
+        self._chunks = chunks
         self._planner = planner
-        self._bytes = 0  # of the useful bytes, those that came from the mirror
+        self._mirrored_bytes = 0  # of the useful bytes, those that came from the mirror
         self._wait: tuple[float, float, int] | None = None  # its start, its length, and the peers' bytes before it
 
     def wanted(self, attempt: bytes) -> PatchTransfer | None:
-        """Only the planner knows whether a patch counts, and whether the weights may move."""
-        return next((transfer for transfer in self._exchange.wanted if transfer.key == attempt), None)
+        """Finds a patch that the planner wants. Such a patch counts, and the weights may move by it."""
+        return next((transfer for transfer in self._chunks.wanted if transfer.key == attempt), None)
 
     def quota(self, direction: Direction, now: float) -> float:
         """How many bytes may go to or from the mirror now, within the user's rate limit."""
@@ -91,7 +97,7 @@ class MirrorIntake:
     def _are_peers_failing(self, lacking_bytes: float, is_dialling: bool) -> bool:
         """For a node that is behind the mirror: whether peers are failing to deliver. A trickle does not count."""
         state = self._state
-        delivered = state.counters.useful_bytes - self._bytes
+        delivered = state.counters.useful_bytes - self._mirrored_bytes
         if self._wait is None:
             self._wait = state.now, state.random.uniform(*_PATIENCE_SECONDS), delivered
         since, seconds, before = self._wait
@@ -105,22 +111,24 @@ class MirrorIntake:
 
     def handle_checked(self, event: SegmentChecked) -> None:
         if event.outcome is Outcome.DONE:
-            self._bytes += event.mirrored_bytes
+            self._mirrored_bytes += event.mirrored_bytes
 
     def handle_parts(self, event: MirroredParts) -> None:
         for part in event.parts:
-            if (transfer := self.wanted(part.attempt)) and transfer.add_part(part):
+            transfer = self.wanted(part.attempt)
+            if transfer and transfer.add_part(part):
                 transfer.progress_at = self._state.now
 
     def handle_chunks(self, event: MirroredChunks) -> None:
         state = self._state
         for part, index, data in event.chunks:
-            if (transfer := self.wanted(part.attempt)) and (transfer.known & ~transfer.have) >> index & 1:
-                transfer.have = transfer.have | 1 << index
+            transfer = self.wanted(part.attempt)
+            if transfer and (transfer.known & ~transfer.have) >> index & 1:
+                transfer.have |= 1 << index
                 transfer.progress_at = state.now
                 state.has_news = True
                 transfer.bytes_here += len(data)
                 state.counters.useful_bytes += len(data)
-                self._bytes += len(data)
+                self._mirrored_bytes += len(data)
                 state.actions.append(KeepChunk(part, index, data))
         self._planner.advance()

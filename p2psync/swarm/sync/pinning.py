@@ -15,7 +15,11 @@ _MAX_BACKOFF = 64.0
 
 
 class Pinning:
-    """Each pin in a row that fails doubles the pause before the next, and the time that the next has to deliver."""
+    """Watches the pin in `SwarmState`, and gives it up if the neighbour does not deliver.
+
+    Each pin in a row that fails doubles the pause before the next, and the time that the next has to deliver.
+    Only `DownloadPlanner` calls it.
+    """
 
     def __init__(self, state: SwarmState) -> None:
         self._state = state
@@ -32,7 +36,7 @@ class Pinning:
         return self._state.now >= self._ask_at
 
     def distrust(self, neighbour: Neighbour) -> int:
-        """A node that is itself skipping ahead no longer has its held version on disk."""
+        """Counts the reasons not to ask it. One that is itself skipping ahead no longer has its version on disk."""
         return self._strikes.of(neighbour.peer) + (neighbour.status.held < neighbour.status.tip)
 
     def begin(self, peer: str, seal: Seal, bytes_per_second: float) -> None:
@@ -44,6 +48,7 @@ class Pinning:
         self._start_period()
 
     def review(self) -> None:
+        """Ends a pin whose version is whole, and gives up one that has brought too little in its period."""
         state = self._state
         pin = self._state.pin
         if pin is None:
@@ -62,7 +67,7 @@ class Pinning:
             self._start_period()
 
     def give_up(self) -> None:
-        """The segments that came stay, and patches can still roll them forward."""
+        """Ends the pin. The segments that came stay, and patches can still roll them forward."""
         state = self._state
         if state.pin is not None:
             self._strikes.add(state.pin.peer)
@@ -70,4 +75,5 @@ class Pinning:
             self._ask_at = state.now + self._backoff.fail()
 
     def _start_period(self) -> None:
-        self._due_at, self._received = self._state.now + self._period, self._state.counters.useful_bytes
+        self._due_at = self._state.now + self._period
+        self._received = self._state.counters.useful_bytes

@@ -1,6 +1,7 @@
 """The order in which a trainer makes a version: reserve a position, encode, announce the seal, commit."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import assert_never
 
@@ -9,7 +10,6 @@ from p2psync.protocol.records import NOTHING, Header, Position, Seal
 from p2psync.swarm import events
 from p2psync.swarm.actions import BeginTerm, CommitDraft, Encode, Refuse, Reserve
 from p2psync.swarm.peers.mesh import Mesh
-from p2psync.swarm.rpc.reports import Reporter
 from p2psync.swarm.state.swarm_state import SwarmState
 from p2psync.swarm.status import TermPhase, TermStatus
 from p2psync.swarm.sync.publisher_term import PublisherTerm
@@ -19,6 +19,8 @@ _LISTENING_CHECK_SECONDS = 0.05
 
 @dataclass
 class _Attempt:
+    """The version that is being made."""
+
     header: Header
     parent: Seal | None
     reserves: Position  # the header's, except that a handover repeats an earlier number
@@ -38,12 +40,19 @@ class PublishSequence:
     It owns the attempt under way, and moves the `PublisherTerm` through its phases. Only `Swarm` calls it.
     """
 
-    def __init__(self, state: SwarmState, swarm_id: bytes, term: PublisherTerm, mesh: Mesh, reporter: Reporter) -> None:
+    def __init__(
+        self,
+        state: SwarmState,
+        swarm_id: bytes,
+        term: PublisherTerm,
+        mesh: Mesh,
+        swarm_throughput: Callable[[], int | None],
+    ) -> None:
         self._state = state
         self._swarm_id = swarm_id
         self._term = term
         self._mesh = mesh
-        self._reporter = reporter
+        self._swarm_throughput = swarm_throughput
         self._attempt: _Attempt | None = None
         self.deadline = state.now  # for the next `tick`
 
@@ -52,8 +61,8 @@ class PublishSequence:
 
     def tick(self) -> None:
         """Begins the term, if the trainer has now heard enough."""
-        if self._term.has_heard_enough(self._mesh.untried()):
-            self._term.phase = TermPhase.HANDING_OVER
+        self._term.listen(self._mesh.untried())
+        if self._term.phase is TermPhase.HANDOVER:
             self._state.actions.append(BeginTerm())
             self.deadline = math.inf
         else:
@@ -69,7 +78,7 @@ class PublishSequence:
                 self._encode()
             case events.PublishEnded():
                 self._attempt = None
-                self._term.phase = TermPhase.ACTIVE
+                self._term.activate()
             case _:
                 assert_never(event)
 
@@ -105,7 +114,7 @@ class PublishSequence:
         assert attempt is not None
         self._term.note_reserved(attempt.reserves)
         key = self._term.credentials.key
-        self._state.actions.append(Encode(attempt.header, attempt.parent, key, self._reporter.swarm_throughput()))
+        self._state.actions.append(Encode(attempt.header, attempt.parent, key, self._swarm_throughput()))
 
     def _header(self, attempt: bytes, position: Position, parent: Seal | None, model_bytes: int) -> Header:
         parent_position = NOTHING if parent is None else parent.position

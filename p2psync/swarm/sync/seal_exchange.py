@@ -1,4 +1,4 @@
-"""Hearing of seals and passing them on: the head, and the evidence of a fork."""
+"""Sending seals to the neighbours that lack them, and taking in those that arrive."""
 
 from collections.abc import Sequence
 
@@ -11,14 +11,15 @@ from p2psync.swarm.transfer.chunks import ChunkExchange
 
 
 class SealExchange:
+    """Adds seals to the `SealHistory`, and acts on what is new: it tells neighbours, and drops patches that lost.
+
+    It has no state of its own. Only `Swarm` calls it.
+    """
+
     def __init__(self, state: SwarmState, history: SealHistory, chunks: ChunkExchange) -> None:
         self._state = state
         self._history = history
         self._chunks = chunks
-
-    @property
-    def head_mark(self) -> bytes:
-        return b"" if self._history.head is None else self._history.head.mark
 
     def add(self, seals: Sequence[Seal], sender: Neighbour | None) -> None:
         state = self._state
@@ -41,11 +42,14 @@ class SealExchange:
                     self.tell(neighbour)
 
     def tell(self, neighbour: Neighbour) -> None:
-        """Whatever its status shows that it has not heard."""
+        """Sends it the seals that, by its status, it has not heard: the head, a fork, or a rival of its own head."""
         history = self._history
         status = neighbour.status
-        news = [history.head] if history.head is not None and status.head < history.head.position else []
-        if (own := history.at(status.head)) is not None and own.mark != status.head_mark:
+        news = []
+        if history.head is not None and status.head < history.head.position:
+            news.append(history.head)
+        own = history.at(status.head)
+        if own is not None and own.mark != status.head_mark:
             news.append(own)
         if history.fork is not None and not status.is_forked and status.head.term <= history.term:
             self._state.send(neighbour.peer, Records([seal.raw for seal in history.fork]))
@@ -66,6 +70,7 @@ class SealExchange:
         return part.position <= self._history.head_position and (seal is None or seal.attempt != part.attempt)
 
     def _settle_transfers(self, seal: Seal) -> None:
+        """Gives a new seal to its patch, and drops the unsealed attempts that it passes by."""
         for attempt, transfer in list(self._chunks.transfers.items()):
             if attempt == seal.attempt:
                 transfer.seal = seal

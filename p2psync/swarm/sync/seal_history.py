@@ -1,4 +1,4 @@
-"""The seals that this node knows, which of them count, and the line that they form from its tip."""
+"""The seals that this node knows: which of them count, whether they fork, and the line that they form from its tip."""
 
 from bisect import bisect_left, insort
 from collections.abc import Iterable, Sequence
@@ -20,7 +20,12 @@ def conflict(earlier: Seal, later: Seal) -> bool:
 
 
 class SealHistory:
-    """Once a later term has begun, a seal of an earlier one counts only as an ancestor of the later term's."""
+    """Keeps the seals from the store's log to the head, and judges them.
+
+    Once a later term has begun, a seal of an earlier one counts only as an ancestor of the later term's. Two seals of
+    the head's term that conflict are a fork, until a later term begins. `SealExchange` adds to it, `Swarm` tells it of
+    each new tip, and the other parts only read it.
+    """
 
     def __init__(self) -> None:
         self.head: Seal | None = None
@@ -45,11 +50,15 @@ class SealHistory:
     @property
     def evidence(self) -> tuple[Seal, ...]:
         """What a restart must not forget: that this term has begun or has forked, and which weights are revoked."""
-        of_term = self.fork or (() if self.head is None or self.term == NOTHING.term else (self.head,))
+        of_term: tuple[Seal, ...] = ()
+        if self.fork is not None:
+            of_term = self.fork
+        elif self.head is not None and self.term != NOTHING.term:
+            of_term = (self.head,)
         return of_term if self._revoked is None else (*of_term, self._revoked)
 
     def recall(self, evidence: Sequence[Seal]) -> None:
-        """An earlier run's. Only a revoked version in it is of an older generation than the rest."""
+        """Takes in an earlier run's `evidence`. A seal in it of an older generation than the rest is revoked."""
         self.add(evidence)
         older = (seal for seal in evidence if seal.position.generation < self.head_position.generation)
         self._revoked = next(older, None)
@@ -58,6 +67,7 @@ class SealHistory:
         return self.seals.get(position) or self._behind.get(position)
 
     def counts(self, seal: Seal) -> bool:
+        """Whether it is of the head's term or a later one, or is an ancestor of the head."""
         return seal.position.term >= self.term or self._ancestors.get(seal.position) == seal.digest
 
     def is_superseded(self, position: Position) -> bool:
@@ -78,22 +88,22 @@ class SealHistory:
         return starts_afresh or any(ancestor <= seal.position for ancestor in self._ancestors)
 
     def note_if_revoked(self, tip: Seal) -> bool:
-        """Returns whether that is news. The verdict outlasts the seals that led to it, which a restart forgets."""
+        """Keeps a revoked tip for the `evidence`, since a restart forgets the proof. Returns whether that is news."""
         if (self._revoked is not None and tip.raw == self._revoked.raw) or not self.is_revoked(tip):
             return False
         self._revoked = tip
         return True
 
     def add(self, seals: Iterable[Seal]) -> list[Seal]:
-        """Returns the news. A seal at or before the tip never is, so a replay cannot move a node back."""
+        """Adds seals, and returns the new ones. None at or before the tip is new, so no replay moves a node back."""
         newest_first = sorted(seals, key=lambda seal: seal.position, reverse=True)  # each vouches for its parent
         news = [seal for seal in newest_first if self._add(seal)]
         for later, earlier in pairwise(newest_first):
-            self._check(earlier, later)
+            self._check_for_fork(earlier, later)
         return news
 
     def move_to(self, tip: Seal, log: Iterable[Seal]) -> None:
-        """The tip has been added."""
+        """Takes note of the store's new tip and log. The tip must have been through `add`."""
         for position in [position for position in self.seals if position <= tip.position]:
             self._remove(position)
         self._tip = tip.position
@@ -104,7 +114,7 @@ class SealHistory:
                 self._vouch_for_ancestors(seal)
 
     def line_from(self, tip: Seal | None, most: int) -> list[Seal]:
-        """The next patches to apply, in order."""
+        """Lists the next patches to apply, in order."""
         line: list[Seal] = []
         while len(line) < most:
             candidates = self._children.get(NOTHING, []) + ([] if tip is None else self._children.get(tip.position, []))
@@ -133,10 +143,10 @@ class SealHistory:
         known = self.at(position)
         at = bisect_left(self._order, position)
         if known is not None:
-            self._check(known, seal)
+            self._check_for_fork(known, seal)
             return False
         for other in filter(None, map(self.at, self._order[max(at - 1, 0) : at + 1])):
-            self._check(*sorted([other, seal], key=lambda it: it.position))
+            self._check_for_fork(*sorted([other, seal], key=lambda it: it.position))
         if position <= self._tip:
             return False
         self.seals[position] = seal
@@ -155,14 +165,19 @@ class SealHistory:
             self._remove(position)
 
     def _vouch_for_ancestors(self, child: Seal) -> None:
+        """Records the ancestors of a seal that counts, as far as they are known and of earlier terms."""
         seal: Seal | None = child
-        while seal is not None and (parent := seal.header.parent) != NOTHING and parent.term < self.term:
+        while seal is not None:
+            parent = seal.header.parent
+            if parent == NOTHING or parent.term >= self.term:
+                return
             if self._ancestors.get(parent) == seal.parent_digest and seal is not child:
                 return
-            self._ancestors[parent], known = seal.parent_digest, self.at(parent)
+            self._ancestors[parent] = seal.parent_digest
+            known = self.at(parent)
             seal = known if known is not None and known.digest == seal.parent_digest else None
 
-    def _check(self, earlier: Seal, later: Seal) -> None:
+    def _check_for_fork(self, earlier: Seal, later: Seal) -> None:
         if self.fork is None and later.position.term == self.term and conflict(earlier, later):
             self.fork = earlier, later
             self.forked_terms.add(self.term)

@@ -23,7 +23,7 @@ class VersionMarks:
         self._forgotten = NOTHING  # marks up to here have been evicted
 
     def add(self, seals: Iterable[Seal]) -> None:
-        """The first mark at a position stays, since an engine may still serve it after the node has changed branch."""
+        """Remembers their marks. The first at a position stays, since an engine may still serve that branch."""
         new = [seal for seal in seals if seal.position > self._forgotten and seal.position not in self._marks]
         for seal in new:
             self._marks.setdefault(seal.position, seal.mark)
