@@ -1,4 +1,4 @@
-"""An inference node's side."""
+"""`Subscriber`, a worker's public interface."""
 
 import weakref
 from collections.abc import Hashable, Iterator
@@ -98,19 +98,21 @@ class Subscriber(Client):
         )
         self._session = join(invite, home, options, base, is_shared=is_one_of_several())
         self._ranks: dict[tuple[int, ...], Ranks] = {}
-        self._finish = weakref.finalize(self, self._session.close)
-        self._attendant: EngineSession | None = None
-        self._attended = 0  # the process id of the attendant's node
+        self._close_session = weakref.finalize(self, self._session.close)
+        self._engine_session: EngineSession | None = None
+        self._reported_to_pid = 0  # the process id of the node with which that session was opened
         self.applied: Position | None = None  # by the last `apply`
 
     @property
     def version(self) -> int:
         """The verified version that the node holds now, or held when this client closed; 0 for none."""
-        return 0 if (position := self.position) is None else position.version
+        position = self.position
+        return 0 if position is None else position.version
 
     @property
     def position(self) -> Position | None:
-        return self._session.status().position if self._finish.alive else self._last_position
+        """The full name of `version`, or None if the node holds none."""
+        return self._session.status().position if self._close_session.alive else self._last_position
 
     @property
     def skipped(self) -> tuple[int, int] | None:
@@ -153,7 +155,10 @@ class Subscriber(Client):
         return position.version
 
     def _fill(self, given: dict[str, Any], timeout: float | None, full: bool) -> Position:
-        """The time for the node counts from here, since a rank may have waited long for the others to make the call."""
+        """Write the node's version into this process's tensors and shards, and return its position.
+
+        The time for the node counts from here, since a rank may have waited long for the others to make the call.
+        """
         from p2psync.tensors import dtensors
         from p2psync.tensors.scatter import Binding, layout_key
         from p2psync.tensors.views import held
@@ -197,36 +202,38 @@ class Subscriber(Client):
         self._session.is_shared = False  # a node that has gone is not worth starting again
         while self._ranks:
             self._ranks.popitem()[1].close()
-        if self._finish.alive:
+        if self._close_session.alive:
             self._session.resume_node()
             with suppress(NodeError, NodeSilentError):
                 self._last_position = self._session.status(deadline=deadline_for(0)).position
         if self._session.is_open:
-            self._drop_attendant()
-        self._finish()
+            self._close_engine_session()
+        self._close_session()
 
     def _report_applied(self, position: Position) -> None:
-        if self._attended != self._session.node_pid:
-            self._drop_attendant()
-        if position != self.applied or self._attendant is None:
-            self._attended = self._session.node_pid
+        """Have the node report this version as the one served here. A node that was started again is told anew."""
+        if self._reported_to_pid != self._session.node_pid:
+            self._close_engine_session()
+        if position != self.applied or self._engine_session is None:
+            self._reported_to_pid = self._session.node_pid
             self.applied = position
             deadline = deadline_for(ANSWER_SECONDS)
             try:
-                attendant = self._attendant or EngineSession(self._session.home, deadline=deadline)
-                self._attendant = attendant
-                attendant.serves(position, deadline=deadline)
+                engine_session = self._engine_session or EngineSession(self._session.home, deadline=deadline)
+                self._engine_session = engine_session
+                engine_session.serves(position, deadline=deadline)
             except (NodeError, NodeSilentError):
-                self._drop_attendant()  # the model is exact all the same, and the next call says what is wrong
+                self._close_engine_session()  # the model is exact all the same, and the next call says what is wrong
 
-    def _drop_attendant(self) -> None:
-        attendant = self._attendant  # read once, since another thread may drop it too
-        self._attendant = None
-        if attendant is not None:
-            attendant.close()
+    def _close_engine_session(self) -> None:
+        engine_session = self._engine_session  # read once, since another thread may drop it too
+        self._engine_session = None
+        if engine_session is not None:
+            engine_session.close()
 
     @contextmanager
     def _lease_for_tensors(self, purpose: Purpose, root: bytes, deadline: float | None = None) -> Iterator[Lease]:
+        """Take a lease, and tell the node if its memory fails a checksum during the block."""
         from p2psync.tensors.scatter import BadCopyError
 
         try:

@@ -133,13 +133,13 @@ def test_a_checkpoints_size_is_known_before_any_tensor_is_read(swarm, tmp_path, 
     save_file({"w": torch.rand(600_000)}, file := tmp_path / "model.safetensors")
     listed = []
 
-    def deliver(delivery, lease, batches, step, threads):
+    def submit(submitter, lease, batches, step, threads):
         listed.extend(batch := next(batches))
         assert isinstance(batch, list)
         file.write_bytes(b"")
         listed[0].read(0, 2**20)
 
-    monkeypatch.setattr(ChangeSubmitter, "deliver", deliver)
+    monkeypatch.setattr(ChangeSubmitter, "submit", submit)
     with pytest.raises(p2psync.CheckpointError, match="changed while it was being read"):
         swarm.publisher(dtype="bfloat16").publish(file)
     assert [piece.entry.size for piece in listed] == [1_200_000]

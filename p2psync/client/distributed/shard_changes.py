@@ -1,4 +1,4 @@
-"""One rank's side of a publication: it compares its shards with private copies, and hands over what changed."""
+"""One rank's side of `publish`: it compares its shards with private copies, and sends what changed."""
 
 from collections.abc import Iterator
 from itertools import chain
@@ -20,23 +20,31 @@ from p2psync.tensors.shard_pieces import Batch, Batches, ShardPiece
 
 SLAB_BYTES = 8 * SEGMENT_BYTES  # of a tensor at a time, which bounds the messages and the first rank's memory
 
-_MESSAGE_BYTES = SEGMENT_BYTES  # small parts travel together, until they reach this
+_MESSAGE_BYTES = SEGMENT_BYTES  # small slabs travel together, until they reach this
 
 
 class ListedTensor(Packed, frozen=True):
+    """One tensor of a rank's batch, and the region of it that the rank holds if it is sharded."""
+
     name: str
     description: str  # which all ranks must agree on
     region: Region | None = None
 
 
 class SlabChanges(Packed, frozen=True):
-    """What a shard holds of one slab: changed lanes, counted from the first that it holds there, or all its bytes."""
+    """What changed in a shard within one slab, which is `SLAB_BYTES` of the whole tensor.
+
+    `positions` are uint32 lanes, counted from the first that the shard holds in the slab, and `values` are their new
+    bits. With no positions, `values` is all that the shard holds of the slab.
+    """
 
     positions: bytes | None
     values: bytes
 
 
 class ShardCopy(NamedTuple):
+    """A rank's private copy of one shard, as last published. `content` is flat uint8, on the CPU."""
+
     entry: Entry
     region: Region
     content: Array
@@ -46,7 +54,12 @@ ShardCopies = dict[str, ShardCopy]
 
 
 class ShardSender:
-    """Rank 0 calls `begin`, and for each batch `list_batch`, `compare`, `start_sending` and `next_parts` as needed."""
+    """Answers the first rank's questions about this rank's shards, during one `publish`.
+
+    `ShardMerger` calls `begin`, and then for each batch `list_batch`, `compare`, `start_sending`, and `next_slabs` as
+    often as needed. It calls the first rank's directly, and the others through `handlers`. `RankPublisher` makes one on
+    every rank, and sets its `batches`.
+    """
 
     def __init__(self, copies: ShardCopies, threads: int) -> None:
         """`copies` outlive this publication, and are kept up to date."""
@@ -57,23 +70,30 @@ class ShardSender:
         self.batch: dict[str, AnyPiece | ShardPiece] = {}
         self._compared: set[str] = set()
         self._changed: dict[str, Array | None] = {}  # the lanes of each shard, or None to send all
-        self._parts: Iterator[SlabChanges] = iter(())
+        self._slabs: Iterator[SlabChanges] = iter(())
 
     @property
     def handlers(self) -> Handlers:
-        methods = self.begin, self.list_batch, self.compare, self.start_sending, self.next_parts
-        return {method.__name__: method for method in methods}
+        """By the topics with which `ShardMerger` asks."""
+        return {
+            "begin": self.begin,
+            "list_batch": self.list_batch,
+            "compare": self.compare,
+            "start_sending": self.start_sending,
+            "next_slabs": self.next_slabs,
+        }
 
     def begin(self, config: bytes | None, are_copies_current: bool) -> None:
-        """Only rank 0 has the side files, and knows if the node holds the version that the copies were taken for."""
+        """Start reading the weights. Only the first rank has the config, and knows if the copies are current."""
         self._remaining = self.batches(config)
         if not are_copies_current:
             self._copies.clear()
 
     def list_batch(self) -> list[ListedTensor] | None:
-        """None after the last."""
+        """Move on to the next batch and list its tensors, or return None after the last."""
         self.batch = {}
-        if (batch := next(self._remaining, None)) is None:
+        batch = next(self._remaining, None)
+        if batch is None:
             for name in self._copies.keys() - self._compared:
                 del self._copies[name]
             return None
@@ -84,23 +104,27 @@ class ShardSender:
         return [_listed(piece) for piece in self.batch.values()]
 
     def compare(self, names: list[str]) -> list[int | None]:
-        """Brings the copies of these shards up to date. Returns the checksum that each had, if there was a copy."""
+        """Bring the copies of these shards up to date. Return the checksum that each had, if there was a copy."""
         self._changed = {}
         self._compared.update(names)
         return [self._compare(name) for name in names]
 
     def start_sending(self, in_full: list[str]) -> list[SlabChanges]:
+        """Return the first changes of the compared shards. Those named in `in_full` are sent whole."""
         self._changed |= dict.fromkeys(in_full)
-        self._parts = chain(*(_parts(self._copies[name], lanes) for name, lanes in self._changed.items()))
-        return self.next_parts()
+        self._slabs = chain(*(_slabs(self._copies[name], lanes) for name, lanes in self._changed.items()))
+        return self.next_slabs()
 
-    def next_parts(self) -> list[SlabChanges]:
-        parts = []
+    def next_slabs(self) -> list[SlabChanges]:
+        """Return about a message's worth of further changes."""
+        slabs = []
         size = 0
-        while size < _MESSAGE_BYTES and (part := next(self._parts, None)) is not None:
-            parts.append(part)
-            size += len(part.positions or b"") + len(part.values)
-        return parts
+        for slab in self._slabs:
+            slabs.append(slab)
+            size += len(slab.positions or b"") + len(slab.values)
+            if size >= _MESSAGE_BYTES:
+                break
+        return slabs
 
     def _compare(self, name: str) -> int | None:
         shard = self.batch[name]
@@ -127,7 +151,7 @@ def _listed(piece: AnyPiece | ShardPiece) -> ListedTensor:
 
 
 def _update(content: Array, new: Piece, threads: int) -> Array | None:
-    """Returns the lanes that changed, unless it is cheaper to send them all."""
+    """Write the new shard over `content`. Return the int64 lanes that changed, or None if sending all is cheaper."""
     layout = layout_of(new.entry.dtype)
 
     def update_segment(start: int) -> Array:
@@ -141,13 +165,14 @@ def _update(content: Array, new: Piece, threads: int) -> Array | None:
     count = 0
     for lanes in ordered_map(update_segment, range(0, len(content), SEGMENT_BYTES), threads):
         count += len(lanes)
-        if is_sparse := count * (POSITION_BYTES + layout.width) < len(content):
+        is_sparse = count * (POSITION_BYTES + layout.width) < len(content)
+        if is_sparse:
             found.append(lanes)
     return np.concatenate(found) if is_sparse else None
 
 
-def _parts(copy: ShardCopy, changed: Array | None) -> Iterator[SlabChanges]:
-    """One for each slab that the shard reaches into."""
+def _slabs(copy: ShardCopy, changed: Array | None) -> Iterator[SlabChanges]:
+    """Yield the changes for each slab that the shard reaches into."""
     runs = runs_of(copy.region)
     layout = layout_of(copy.entry.dtype)
     for start in range(0, copy.entry.size, SLAB_BYTES):

@@ -1,4 +1,4 @@
-"""The first rank's side of a publication: the ranks' parts become changes to whole tensors, a slab at a time."""
+"""The first rank's side of `publish`: the ranks' shards become changes to whole tensors, a slab at a time."""
 
 from collections import deque
 from collections.abc import Iterable, Iterator
@@ -25,6 +25,12 @@ _Owners = dict[Region, int]  # the rank that sends each shard of a tensor
 
 
 class ShardMerger:
+    """Asks every rank's `ShardSender` for its changes, and merges them for the capture of one version.
+
+    It holds only the slabs that have arrived and are not merged yet, and never a whole tensor. `RankPublisher` makes
+    one on the first rank, for each `publish`.
+    """
+
     def __init__(self, ranks: Ranks, own: ShardSender, lease: Lease) -> None:
         self._ranks = ranks
         self._own = own
@@ -32,7 +38,7 @@ class ShardMerger:
         self._arrived: list[deque[SlabChanges]] = []
 
     def batches(self, config: bytes | None, are_copies_current: bool) -> Iterator[Iterable[AnyPiece]]:
-        """Each must be captured whole before the next is asked for."""
+        """Yield the version's batches. Each must be captured whole before the next is asked for."""
         arguments = config, are_copies_current
         self._ranks.ask_all("begin", type(None), partial(self._own.begin, *arguments), *arguments)
         while (listings := self._agreed_listings()) is not None:
@@ -48,6 +54,7 @@ class ShardMerger:
             ]
 
     def _agreed_listings(self) -> list[dict[str, ListedTensor]] | None:
+        """Return each rank's next batch by name, or None after the last. Raise if the ranks' tensors differ."""
         answers = self._ranks.ask_all("list_batch", cast(Any, list[ListedTensor] | None), self._own.list_batch)
         listings = [{listed.name: listed for listed in answer or []} for answer in answers]
         first, *others = ({name: listed.description for name, listed in listing.items()} for listing in listings)
@@ -63,7 +70,10 @@ class ShardMerger:
         return None if answers[0] is None else listings
 
     def _start(self, owners: dict[Entry, _Owners]) -> None:
-        """A tensor goes in full unless the ranks' copies of its shards add up to the node's checksum."""
+        """Have the ranks compare their shards, and start sending the changes.
+
+        A tensor goes in full unless the ranks' copies of its shards add up to the node's checksum.
+        """
         names: list[list[str]] = [[] for _ in self._ranks.members]
         for entry, ranks in owners.items():
             for rank in ranks.values():
@@ -72,7 +82,7 @@ class ShardMerger:
         for held, checksums in zip(names, self._ask("compare", list[int | None], names), strict=True):
             for name, checksum in zip(held, checksums, strict=True):
                 sums[name].append(checksum)
-        stale = {entry.name for entry in owners if not self._is_the_nodes(entry, sums[entry.name])}
+        stale = {entry.name for entry in owners if not self._matches_node(entry, sums[entry.name])}
         in_full = [[name for name in held if name in stale] for held in names]
         self._arrived = list(map(deque, self._ask("start_sending", list[SlabChanges], in_full)))
 
@@ -80,19 +90,24 @@ class ShardMerger:
         own = partial(self._own.handlers[topic], names[0])
         return self._ranks.ask_each(topic, schema, own, {rank: [names[rank]] for rank in self._ranks.others})
 
-    def _is_the_nodes(self, entry: Entry, sums: list[int | None]) -> bool:
+    def _matches_node(self, entry: Entry, sums: list[int | None]) -> bool:
         weights = self._lease.weights
         old = None if weights is None else weights.table.counterpart(entry)
-        return old is not None and None not in sums and sum(filter(None, sums)) % MODULUS == self._lease.checksums[old]
+        if old is None or None in sums:
+            return False
+        return sum(filter(None, sums)) % MODULUS == self._lease.checksums[old]
 
-    def _next_part(self, rank: int) -> SlabChanges:
-        if not self._arrived[rank]:
-            self._arrived[rank] += (
-                self._ranks.ask(rank, "next_parts", list[SlabChanges]) if rank else self._own.next_parts()
-            )
-        return self._arrived[rank].popleft()
+    def _next_slab(self, rank: int) -> SlabChanges:
+        arrived = self._arrived[rank]
+        if not arrived:
+            if rank == 0:
+                arrived.extend(self._own.next_slabs())
+            else:
+                arrived.extend(self._ranks.ask(rank, "next_slabs", list[SlabChanges]))
+        return arrived.popleft()
 
     def _merge(self, entry: Entry, owners: _Owners, old: Array | None) -> Iterator[Compared]:
+        """Yield one tensor's changes by segment. `old` is the node's copy of it, as flat uint8, if it has one."""
         layout = layout_of(entry.dtype)
         shards = [(runs_of(region), rank) for region, rank in owners.items()]
         for start in range(0, entry.size, SLAB_BYTES):
@@ -104,13 +119,13 @@ class ShardMerger:
                 held = runs.within(start, stop)
                 if held.start == held.stop:
                     continue
-                part = self._next_part(rank)
-                if part.positions is None:
-                    whole.append((runs, as_bytes(part.values)))
+                changes = self._next_slab(rank)
+                if changes.positions is None:
+                    whole.append((runs, as_bytes(changes.values)))
                 else:
-                    offsets = np.frombuffer(part.positions, np.uint32).astype(np.int64) * layout.width + held.start
+                    offsets = np.frombuffer(changes.positions, np.uint32).astype(np.int64) * layout.width + held.start
                     lanes.append((runs.in_tensor(offsets) - start) // layout.width)
-                    values.append(layout.lanes(as_bytes(part.values)))
+                    values.append(layout.lanes(as_bytes(changes.values)))
             before = None if old is None else old[start:stop]
             if before is not None and not whole:
                 yield from _sparse(entry, start, before, np.concatenate(lanes), np.concatenate(values))
@@ -125,10 +140,11 @@ class ShardMerger:
 
 
 def _owners(entry: Entry, listings: list[dict[str, ListedTensor]]) -> _Owners:
-    """Of replicas, the first rank's travels."""
+    """Choose the rank that sends each shard, which of replicas is the first. Raise unless they make up the tensor."""
     owners: _Owners = {}
     for rank, listing in enumerate(listings):
-        if (region := listing[entry.name].region) is not None and region.size:
+        region = listing[entry.name].region
+        if region is not None and region.size:
             owners.setdefault(region, rank)
     # Shards of one tensor form a grid, so on each axis any two hold the same indices, or none in common.
     ranges = zip(*(region.ranges for region in owners), strict=True)
@@ -141,6 +157,7 @@ def _owners(entry: Entry, listings: list[dict[str, ListedTensor]]) -> _Owners:
 
 
 def _sparse(entry: Entry, start: int, old: Array, lanes: Array, values: Array) -> Iterator[Compared]:
+    """Split a slab's changed lanes, which are counted from its start, into one change for each segment."""
     order = np.argsort(lanes, kind="stable")
     per_segment = SEGMENT_BYTES // values.itemsize
     lanes = lanes[order]
@@ -148,6 +165,7 @@ def _sparse(entry: Entry, start: int, old: Array, lanes: Array, values: Array) -
     for number, at in enumerate(range(0, len(old), SEGMENT_BYTES)):
         first, last = np.searchsorted(lanes, [number * per_segment, (number + 1) * per_segment]).tolist()
         change = Change((lanes[first:last] - number * per_segment).astype(np.uint32), values[first:last])
-        if change.nbytes >= len(segment := old[at : at + SEGMENT_BYTES]):
+        segment = old[at : at + SEGMENT_BYTES]
+        if change.nbytes >= len(segment):
             change = Change(None, change.applied_to(segment).copy())
         yield Compared(entry, start + at, change, last - first)

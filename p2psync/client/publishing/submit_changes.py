@@ -1,4 +1,4 @@
-"""Capturing one version's pieces against the node's weights, and giving the node the changes."""
+"""Capturing what differs from the node's weights, and submitting those changes to the node."""
 
 from collections.abc import Iterable
 from pathlib import Path
@@ -21,19 +21,24 @@ class ChangeSubmitter:
         self._codec = codec
         self._spent: ChangeWriter | None = None  # the node has done with it by the time it grants the next lease
 
-    def deliver(
+    def submit(
         self, lease: Lease, batches: Iterable[Iterable[AnyPiece]], step: int | None, threads: int
     ) -> tuple[Position, Capture, float]:
-        """Each batch is captured whole before the next is asked for."""
+        """Capture the batches and submit them. Each is captured whole before the next is asked for.
 
-        def need_room(model_bytes: int, spill_bytes: int, file: RawFile | None) -> None:
+        Return the new position, the finished capture, and the share of fp32 values that changed.
+        """
+
+        def reserve_space(model_bytes: int, spill_bytes: int, file: RawFile | None) -> None:
             lease.connection.call(NeedRoom(model_bytes, spill_bytes), NoneType, [] if file is None else [file])
 
-        capture = Capture(lease.weights, self._scratch, threads, self._spent, need_room)
+        capture = Capture(lease.weights, self._scratch, threads, self._spent, reserve_space)
         for pieces in batches:
             capture.add(pieces)
         table, changes, fp32_share_changed = capture.finish()
         self._spent = capture.writer if capture.writer.is_in_memory else None
         is_same_table = lease.weights is not None and table is lease.weights.table
-        submit = Submit(b"" if is_same_table else table.compressed, list(changes.slots.items()), step, self._codec)
-        return lease.connection.call(submit, Position, [changes.file])[0], capture, fp32_share_changed
+        new_table = b"" if is_same_table else table.compressed
+        request = Submit(new_table, list(changes.slots.items()), step, self._codec)
+        position, _ = lease.connection.call(request, Position, [changes.file])
+        return position, capture, fp32_share_changed

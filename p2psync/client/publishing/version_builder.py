@@ -87,14 +87,14 @@ class VersionBuilder:
         else:
             batches = self._live_batches(weights, files, gather, lease, is_baseline_current)
         batches = checked_batches(batches)
-        position, capture, fp32_share_changed = self._submitter.deliver(lease, batches, step, self.threads)
+        position, capture, fp32_share_changed = self._submitter.submit(lease, batches, step, self.threads)
         self._baseline_at = None if is_checkpoint else position
         warnings = _nonfinite_warnings(position, capture) + self._fp32_warnings(fp32_share_changed)
         return Submitted(position, warnings + self._cast_warnings())
 
     def submit_kept(self, lease: Lease, kept: KeptVersion) -> Submitted:
         """Submit a kept version as it was signed, with no cast and no added file. Private copies become stale."""
-        position, capture, _ = self._submitter.deliver(lease, [source_pieces(kept)], kept.seal.step, self.threads)
+        position, capture, _ = self._submitter.submit(lease, [source_pieces(kept)], kept.seal.step, self.threads)
         return Submitted(position, _nonfinite_warnings(position, capture))
 
     def own_batches(self, weights: Any, is_baseline_current: bool, has_node: bool) -> Batches:
