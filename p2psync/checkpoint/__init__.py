@@ -1,8 +1,11 @@
 """Checkpoints: weights in safetensors files and Hugging Face folders, read and written without torch.
 
 - `reader`: a checkpoint as a source of segments.
-- `writer`: writing a checkpoint whole or not at all, and the folder of `join --out`.
-- `folder`: which files of a folder hold the weights, and which travel as side files.
+- `writer`: writing a checkpoint whole or not at all.
+- `out_folder`: the folder that `join --out` keeps at the newest version.
+- `weight_files`: which files of a folder hold the weights.
+- `side_files`: which other files travel with them.
+- `file_access`: reading those files, with errors that name the cure.
 - `file_names`: what a file's name says about it.
 - `rival_weights`: refusing a folder that also holds a different save of the model.
 - `tensor_names`: taking wrappers' prefixes off the names of tensors.

@@ -53,3 +53,23 @@ def is_piece_of_something_else(name: str, model: str = "model") -> bool:
     stem = PurePosixPath(name).stem
     words = set(re.findall("[a-z]+", stem.lower())) - set(re.findall("[a-z]+", model.lower()))
     return _PIECE.search(stem) is not None and not all(map(_WORDS_OF_ANY_SHARD.fullmatch, words))
+
+
+TORCH_SUFFIXES = (".pt", ".pth", ".bin")
+WEIGHT_SUFFIXES = (".safetensors", *TORCH_SUFFIXES)
+_STATE_NAME = re.compile(
+    r"(?<![a-z])(optim|optimi[sz]ers?|scheduler|scaler|sampler|rng|random_states?|training_args|trainer_state)(?![a-z])"
+)
+SECRET_NAME = re.compile(r"^\.|(?<![a-z])(invite|secrets?|credentials?|passwords?|keys?)(?![a-z])")
+
+
+def may_hold_weights(name: str) -> bool:
+    return name.endswith(WEIGHT_SUFFIXES) and not (_STATE_NAME.search(name.lower()) or SECRET_NAME.search(name.lower()))
+
+
+def is_shard(name: str) -> bool:
+    return (shard_count(name) or 1) > 1
+
+
+def is_training_state(name: str) -> bool:
+    return _STATE_NAME.search(name.lower()) is not None

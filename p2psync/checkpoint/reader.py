@@ -8,10 +8,11 @@ from typing import Annotated, NamedTuple
 
 import msgspec
 
-from p2psync.checkpoint.folder import reading, refuse_lfs_pointer, weight_files
-from p2psync.checkpoint.folder import side_files as side_files
+from p2psync.checkpoint.file_access import reading, refuse_lfs_pointer
+from p2psync.checkpoint.side_files import side_files
 from p2psync.checkpoint.tensor_names import plain_names
 from p2psync.checkpoint.ties import HEAD, find_ties
+from p2psync.checkpoint.weight_files import weight_files
 from p2psync.codec.dtypes import BITS, Array, as_bytes
 from p2psync.codec.limits import MAX_RANK
 from p2psync.codec.packing import Count
@@ -30,17 +31,17 @@ class _HeaderEntry(msgspec.Struct):
     data_offsets: tuple[Count, Count]
 
 
-class Saved(NamedTuple):
+class SavedTensor(NamedTuple):
     """A tensor under the name that its file gives it. `read` takes a start and a size in bytes."""
 
     entry: Entry
     read: Callable[[int, int], Array]
 
 
-class Shard(NamedTuple):
+class CheckpointShard(NamedTuple):
     """The tensors in one file of weights."""
 
-    tensors: list[Saved]
+    tensors: list[SavedTensor]
     ties: dict[str, str]  # for names that the file left out
 
 
@@ -76,7 +77,7 @@ def file_entry(name: str, content: bytes) -> Entry:
     return Entry(name, FILE, (len(content),))
 
 
-def open_safetensors(file: WeightFile) -> Shard:
+def open_safetensors(file: WeightFile) -> CheckpointShard:
     """Check a safetensors file's header against its size, and list its tensors."""
     path = file.path
     start = file.start
@@ -95,13 +96,13 @@ def open_safetensors(file: WeightFile) -> Shard:
         entry = Entry(name, described.dtype, described.shape)
         if described.data_offsets != (end, end + entry.size):
             raise CheckpointError(f"{path} is damaged: the offsets of {name!r} do not fit its shape")
-        tensors.append(Saved(entry, partial(file.read, 8 + header_bytes + end)))
+        tensors.append(SavedTensor(entry, partial(file.read, 8 + header_bytes + end)))
         end += entry.size
     expected = 8 + header_bytes + end
     if size != expected:
         fault = "truncated" if size < expected else "damaged"
         raise CheckpointError(f"{path} is {fault}: it has {size:,} bytes, and its header describes {expected:,}")
-    return Shard(tensors, ties)
+    return CheckpointShard(tensors, ties)
 
 
 class Checkpoint:
@@ -114,7 +115,7 @@ class Checkpoint:
     def __init__(
         self,
         path: Path,
-        open_shard: Callable[[WeightFile], Shard] = open_safetensors,
+        open_shard: Callable[[WeightFile], CheckpointShard] = open_safetensors,
         only: Mapping[Path, Sequence[str]] | None = None,
     ) -> None:
         promised = only or weight_files(path)
@@ -149,10 +150,10 @@ class Checkpoint:
 
 
 def _open_shards(
-    path: Path, promised: Mapping[Path, Sequence[str]], open_shard: Callable[[WeightFile], Shard]
-) -> tuple[dict[str, Saved], dict[str, str]]:
+    path: Path, promised: Mapping[Path, Sequence[str]], open_shard: Callable[[WeightFile], CheckpointShard]
+) -> tuple[dict[str, SavedTensor], dict[str, str]]:
     """Return every shard's tensors by name, and the ties that the shards state."""
-    saved: dict[str, Saved] = {}
+    saved: dict[str, SavedTensor] = {}
     ties: dict[str, str] = {}
     for file in promised:
         shard = open_shard(WeightFile(file))

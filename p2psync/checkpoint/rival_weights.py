@@ -11,9 +11,16 @@ from pathlib import Path
 import numpy as np
 
 from p2psync.checkpoint.cast_base import read_cast_counterpart
-from p2psync.checkpoint.file_names import is_piece_of_something_else, is_provisional, model_name, shard_count, unsharded
-from p2psync.checkpoint.folder import is_lfs_pointer, may_hold_weights, reading
-from p2psync.checkpoint.reader import Checkpoint, Shard, WeightFile
+from p2psync.checkpoint.file_access import is_lfs_pointer, reading
+from p2psync.checkpoint.file_names import (
+    is_piece_of_something_else,
+    is_provisional,
+    may_hold_weights,
+    model_name,
+    shard_count,
+    unsharded,
+)
+from p2psync.checkpoint.reader import Checkpoint, CheckpointShard, WeightFile
 from p2psync.checkpoint.ties import HEAD
 from p2psync.codec.dtypes import BITS
 from p2psync.codec.table import Entry, Source, Table
@@ -34,7 +41,7 @@ def rivals_of(folder: Path, taken: Collection[Path]) -> list[list[Path]]:
     return list(sets.values())
 
 
-def check_other_weights(folder: Path, taken: Checkpoint, open_shard: Callable[[WeightFile], Shard]) -> None:
+def check_other_weights(folder: Path, taken: Checkpoint, open_shard: Callable[[WeightFile], CheckpointShard]) -> None:
     """Raises if another save of the model differs, or is newer and not whole. Warns of other weights that are left."""
     left = [path for path in _other_weights(folder, taken.weight_files) if path.name != _FSDP_COPY]
     for files in rivals_of(folder, taken.weight_files):

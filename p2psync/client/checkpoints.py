@@ -5,9 +5,11 @@ import re
 import warnings
 from pathlib import Path
 
-from p2psync.checkpoint.folder import SIDE_FILES, TORCH_SUFFIXES, weight_files
-from p2psync.checkpoint.reader import Checkpoint, Shard, WeightFile, open_safetensors
+from p2psync.checkpoint.file_names import TORCH_SUFFIXES
+from p2psync.checkpoint.reader import Checkpoint, CheckpointShard, WeightFile, open_safetensors
 from p2psync.checkpoint.rival_weights import check_other_weights
+from p2psync.checkpoint.side_files import SIDE_FILES
+from p2psync.checkpoint.weight_files import weight_files
 from p2psync.codec.table import Source
 from p2psync.errors import CheckpointError
 from p2psync.system.holes import has_hole
@@ -53,7 +55,7 @@ def open_checkpoint(checkpoint: PathLike) -> Source:
     return opened
 
 
-def _open_shard(file: WeightFile) -> Shard:
+def _open_shard(file: WeightFile) -> CheckpointShard:
     if file.path.suffix not in TORCH_SUFFIXES:
         return open_safetensors(file)
     from p2psync.tensors.torch_files import open_torch  # torch takes seconds to import

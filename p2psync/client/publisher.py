@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, get_args
 
-from p2psync.checkpoint.reader import side_files
+from p2psync.checkpoint.side_files import side_files
 from p2psync.client.arguments import check_count, check_timeout
 from p2psync.client.checkpoints import PathLike
 from p2psync.client.common_api import Client

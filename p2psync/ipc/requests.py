@@ -5,7 +5,7 @@ from typing import Literal, TypeAlias
 from p2psync.codec.packing import Packed
 from p2psync.ipc.status import Failure
 from p2psync.protocol.records import Position
-from p2psync.store.memory.changeset import Slot
+from p2psync.store.memory.changeset import ChangeSlot
 
 IPC_FORMAT = 1
 Purpose: TypeAlias = Literal["read", "apply", "publish", "publish_if_changed"]
@@ -29,7 +29,7 @@ class Submit(Packed, frozen=True, tag=True):
     """Comes with the file of its changes, which start from the loan's root. Answered by the new position."""
 
     table: bytes  # compressed; empty for the loan's
-    slots: list[tuple[int, Slot]]
+    slots: list[tuple[int, ChangeSlot]]
     step: int | None
     codec: Literal["auto", "small", "fast"]
 
@@ -125,7 +125,7 @@ class Loan(Packed, frozen=True):
     memory: bytes
     table: bytes  # compressed; empty if the client has this memory
     checksums: list[int]
-    changes: list[list[tuple[int, Slot]]] | None  # from the client's root on, if they are still kept
+    changes: list[list[tuple[int, ChangeSlot]]] | None  # from the client's root on, if they are still kept
 
 
 class NodeReply(Packed, frozen=True):

@@ -12,7 +12,7 @@ from p2psync.codec.limits import SEGMENT_BYTES
 from p2psync.codec.pool import ordered_map
 from p2psync.codec.table import Entry, Source, Table
 from p2psync.errors import UsageError
-from p2psync.store.memory.changeset import ChangeSet, ChangeWriter, Slot, memory_budget
+from p2psync.store.memory.changeset import ChangeSet, ChangeSlot, ChangeWriter, memory_budget
 from p2psync.store.memory.weights import MappedWeights
 from p2psync.system.files import RawFile
 from p2psync.tensors.nonfinite import brings_nonfinite
@@ -101,7 +101,7 @@ class Capture:
         self._entries: list[Entry] = []
         self._ties: dict[str, str] = {}
         self._names: set[tuple[bool, str]] = set()
-        self._slots: list[tuple[Entry, int, Slot]] = []
+        self._slots: list[tuple[Entry, int, ChangeSlot]] = []
         self._fp32_bytes_changed = 0
 
     def add(self, pieces: Iterable[AnyPiece]) -> None:

@@ -13,8 +13,9 @@ from typing import Any
 
 import torch
 
-from p2psync.checkpoint.folder import is_training_state, reading
-from p2psync.checkpoint.reader import Saved, Shard, WeightFile
+from p2psync.checkpoint.file_access import reading
+from p2psync.checkpoint.file_names import is_training_state
+from p2psync.checkpoint.reader import CheckpointShard, SavedTensor, WeightFile
 from p2psync.codec.dtypes import Array
 from p2psync.codec.limits import SEGMENT_BYTES
 from p2psync.codec.table import Entry
@@ -52,7 +53,7 @@ _STAND_INS = [
 ]
 
 
-def open_torch(file: WeightFile) -> Shard:
+def open_torch(file: WeightFile) -> CheckpointShard:
     """torch maps the file, which tells where each tensor lies. The bytes are then read from the file itself.
 
     To touch the map after someone has truncated the file would end the process with SIGBUS.
@@ -73,7 +74,9 @@ def open_torch(file: WeightFile) -> Shard:
         return source.whole(entry)[start : start + size]
 
     entries = {name: entry for name in source.table.names() if (entry := source.table.tensor(name))}
-    return Shard([Saved(Entry(name, it.dtype, it.shape), partial(read, it)) for name, it in entries.items()], {})
+    return CheckpointShard(
+        [SavedTensor(Entry(name, it.dtype, it.shape), partial(read, it)) for name, it in entries.items()], {}
+    )
 
 
 def _with_views_read(tensors: Mapping[str, Any], file: WeightFile, base: int) -> dict[str, Any]:

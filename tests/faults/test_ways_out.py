@@ -10,7 +10,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import p2psync
-from p2psync.checkpoint.writer import OutFolder
+from p2psync.checkpoint.out_folder import OutFolder
 from p2psync.cli.handlers import follow_loop
 from p2psync.cli.ui.output import bar
 from p2psync.client.publishing import flush_and_linger

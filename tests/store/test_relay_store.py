@@ -1,4 +1,4 @@
-"""A relay's archive: it follows, serves and repairs a swarm's weights with none of them in memory."""
+"""A relay's store: it follows, serves and repairs a swarm's weights with none of them in memory."""
 
 import errno
 import os

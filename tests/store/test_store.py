@@ -1,4 +1,4 @@
-"""A replica on disk: what a restart finds, also after damage."""
+"""A worker's store: what a restart finds, also after damage."""
 
 import errno
 import os
@@ -7,8 +7,9 @@ import shutil
 import numpy as np
 import pytest
 
+from p2psync.checkpoint.out_folder import OutFolder
 from p2psync.checkpoint.reader import Checkpoint
-from p2psync.checkpoint.writer import OutFolder, write_checkpoint
+from p2psync.checkpoint.writer import write_checkpoint
 from p2psync.codec import dense
 from p2psync.codec.changes import Change
 from p2psync.errors import CheckpointError, HomeError, NoRoomError

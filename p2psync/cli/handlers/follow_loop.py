@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from p2psync.checkpoint.writer import OutFolder
+from p2psync.checkpoint.out_folder import OutFolder
 from p2psync.cli.ui.narration import Narrator
 from p2psync.cli.ui.output import Bar
 from p2psync.client.local.session import Session

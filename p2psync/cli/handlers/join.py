@@ -3,7 +3,7 @@
 from contextlib import closing
 from pathlib import Path
 
-from p2psync.checkpoint.writer import OutFolder
+from p2psync.checkpoint.out_folder import OutFolder
 from p2psync.cli.handlers.follow_loop import follow, invite_for
 from p2psync.cli.signals import exit_on_signals, until_stopped
 from p2psync.cli.ui.narration import announce

@@ -8,7 +8,8 @@ from collections.abc import Sequence
 from itertools import pairwise
 from pathlib import Path
 
-from p2psync.checkpoint.folder import is_shard, may_hold_weights, weight_files
+from p2psync.checkpoint.file_names import is_shard, may_hold_weights
+from p2psync.checkpoint.weight_files import weight_files
 from p2psync.cli.profile.measure import StepSizes, Tally, measure_step
 from p2psync.cli.profile.report import ProfileReport, rate
 from p2psync.cli.ui import output

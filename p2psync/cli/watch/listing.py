@@ -5,8 +5,8 @@ import re
 from contextlib import suppress
 from pathlib import Path
 
-from p2psync.checkpoint.file_names import UNFINISHED, indexed_name
-from p2psync.checkpoint.folder import is_shard, is_side_file, may_hold_weights
+from p2psync.checkpoint.file_names import UNFINISHED, indexed_name, is_shard, may_hold_weights
+from p2psync.checkpoint.side_files import is_side_file
 from p2psync.cli.ui.ordering import natural_order
 from p2psync.codec.table import TEMPLATES
 

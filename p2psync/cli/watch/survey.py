@@ -9,7 +9,8 @@ from typing import NamedTuple
 import numpy as np
 from blake3 import blake3
 
-from p2psync.checkpoint.folder import reading, weight_files
+from p2psync.checkpoint.file_access import reading
+from p2psync.checkpoint.weight_files import weight_files
 from p2psync.cli.watch.missing_weights import what_the_config_misses
 from p2psync.client.checkpoints import open_checkpoint
 from p2psync.codec.packing import Packed

@@ -9,8 +9,8 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from p2psync.checkpoint.file_names import UNFINISHED
-from p2psync.checkpoint.folder import weight_files
 from p2psync.checkpoint.rival_weights import rivals_of
+from p2psync.checkpoint.weight_files import weight_files
 from p2psync.cli.ui.ordering import natural_order
 from p2psync.cli.ui.output import complain
 from p2psync.cli.watch.doubts import DOUBT_SECONDS, Doubt, DoubtTimer

@@ -32,7 +32,7 @@ from p2psync.integrations.serving.messaging import receive, send
 from p2psync.ipc.framing import socket_path
 from p2psync.ipc.lease import Lease
 from p2psync.store.home.home import Home
-from p2psync.store.memory.changeset import ChangeSet, Slot
+from p2psync.store.memory.changeset import ChangeSet, ChangeSlot
 from p2psync.store.memory.weights import MappedWeights
 from p2psync.system.files import RawFile
 
@@ -54,7 +54,7 @@ class _LeaseOffer(msgspec.Struct, frozen=True):
 
     table: bytes
     checksums: list[int]  # in the order of the table's entries
-    changes: list[list[tuple[int, Slot]]] | None
+    changes: list[list[tuple[int, ChangeSlot]]] | None
     task: object
 
 

@@ -5,7 +5,7 @@ import re
 from fnmatch import fnmatchcase
 from typing import Any
 
-from p2psync.checkpoint.folder import SIDE_FILES
+from p2psync.checkpoint.side_files import SIDE_FILES
 from p2psync.errors import EngineError
 from p2psync.ipc.lease import Lease
 

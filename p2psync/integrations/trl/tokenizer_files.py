@@ -4,7 +4,7 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from p2psync.checkpoint.folder import side_files
+from p2psync.checkpoint.side_files import side_files
 
 _SETTINGS = (
     "chat_template",

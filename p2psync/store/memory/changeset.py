@@ -23,7 +23,7 @@ _RESERVE_BYTES = 8 << 20  # asked for beyond the need, so that not every segment
 Reserve: TypeAlias = Callable[[RawFile, int], None]
 
 
-class Slot(NamedTuple):
+class ChangeSlot(NamedTuple):
     """Where one segment's change is in the file: its uint32 positions and then its values, or else all its bytes."""
 
     offset: Count
@@ -35,7 +35,7 @@ class Slot(NamedTuple):
         return self.width == 0
 
 
-def _bytes_in(slot: Slot) -> int:
+def _bytes_in(slot: ChangeSlot) -> int:
     _, length, width = slot
     return length * (4 + width) if width else length
 
@@ -48,7 +48,7 @@ def memory_budget(model_bytes: int) -> int:
 class ChangeSet:
     """A read-only view of one version's changes: a file, and a slot in it for each segment that changed."""
 
-    def __init__(self, file: RawFile, slots: dict[int, Slot]) -> None:
+    def __init__(self, file: RawFile, slots: dict[int, ChangeSlot]) -> None:
         self.file = file
         self.slots = slots
 
@@ -99,13 +99,13 @@ class ChangeWriter:
         self.file: RawFile = in_memory or self._file_on_disk()
         self._size = 0
 
-    def append(self, change: Change) -> Slot:
+    def append(self, change: Change) -> ChangeSlot:
         end = self._size + change.nbytes
         if self._budget is None:
             self._reserve_up_to(self.file, end)
         elif end > self._budget:
             self._spill(end)
-        slot = Slot(self._size, len(change.values), 0 if change.positions is None else change.values.itemsize)
+        slot = ChangeSlot(self._size, len(change.values), 0 if change.positions is None else change.values.itemsize)
         for array in change:
             if array is not None:
                 self.file.write(self._size, array)

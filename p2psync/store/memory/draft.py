@@ -13,7 +13,7 @@ from p2psync.codec.manifest import Manifest
 from p2psync.codec.pool import for_each
 from p2psync.codec.table import Table
 from p2psync.errors import MismatchError
-from p2psync.store.memory.changeset import ChangeSet, ChangeWriter, Slot, memory_budget
+from p2psync.store.memory.changeset import ChangeSet, ChangeSlot, ChangeWriter, memory_budget
 from p2psync.store.memory.weights import Weights
 from p2psync.system.files import RawFile
 
@@ -57,7 +57,7 @@ class Draft:
         if self.is_in_place and given is None:
             on_spill = None if reserve is None else lambda file, size: reserve(file, size, table.size)
             self._writer = ChangeWriter(spill_folder, memory_budget(table.size), None, on_spill)
-        self._slots: dict[int, Slot] = {}
+        self._slots: dict[int, ChangeSlot] = {}
         self._hashes: dict[int, bytes] = {}
         self._checksums: dict[int, int] = {}
 

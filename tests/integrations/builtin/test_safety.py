@@ -14,7 +14,7 @@ import torch
 import transformers
 from safetensors.torch import load_file
 
-from p2psync.checkpoint.folder import side_files
+from p2psync.checkpoint.side_files import side_files
 from p2psync.errors import EngineError, NotReadyError, UsageError
 from p2psync.integrations.builtin.engine import BuiltInEngine
 from p2psync.integrations.builtin.http import server

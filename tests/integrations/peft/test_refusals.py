@@ -10,7 +10,7 @@ import transformers
 from peft.helpers import rescale_adapter_scale
 
 import p2psync
-from p2psync.checkpoint.folder import side_files
+from p2psync.checkpoint.side_files import side_files
 from p2psync.integrations.peft import publish
 from p2psync.integrations.trl import PublishCallback
 from p2psync.tensors.configs import config_files

@@ -20,7 +20,7 @@ import pytest
 import torch
 
 import p2psync
-from p2psync.checkpoint.folder import side_files
+from p2psync.checkpoint.side_files import side_files
 from p2psync.integrations.serving import messaging
 from p2psync.integrations.vllm import messages
 from p2psync.ipc.framing import socket_path
