@@ -47,7 +47,8 @@ def test_every_page_can_be_reached_from_the_readme():
     assert {ROOT.resolve() / page for page in PAGES} - reached == set()
 
 
-def test_commands_are_accepted_by_the_parser():
+def test_commands_are_accepted_by_the_parser(monkeypatch):
+    monkeypatch.setattr("p2psync.cli.settings.config_file.read_config", lambda path: {})  # parsing reads --config
     lines = [words for page in PAGES for line in shell_lines(page) if (words := p2psync_words(line))]
     assert len(lines) > 30
     for words in lines:
