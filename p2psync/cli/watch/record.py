@@ -30,7 +30,7 @@ class RecordEntry(Packed, frozen=True):
     is_copied: bool = False  # it has moved with its folder since, so new times and inodes mean nothing
 
 
-class LastPublished(NamedTuple):
+class PublishedCheckpoint(NamedTuple):
     """The checkpoint that was published last from a folder."""
 
     path: Path
@@ -66,12 +66,12 @@ class WatchRecord:
         """A folder's entries, by the paths that they would have in the watched folder."""
         return {self._path_of(name): entry for name, entry in self.places[place or self.here].items()}
 
-    def last(self, place: str | None = None) -> LastPublished | None:
+    def last(self, place: str | None = None) -> PublishedCheckpoint | None:
         named = self.places[place or self.here]
         name = max(named, key=lambda name: named[name].turn, default=None)
         if not name or not named[name].turn:
             return None
-        return LastPublished(self._path_of(name), named[name])
+        return PublishedCheckpoint(self._path_of(name), named[name])
 
     def next_turn(self) -> int:
         return 1 + max((entry.turn for named in self.places.values() for entry in named.values()), default=0)
