@@ -9,7 +9,8 @@ from p2psync.codec.dtypes import BITS, Array, as_bytes
 from p2psync.codec.limits import SEGMENT_BYTES
 from p2psync.codec.table import Entry, Source, Table
 from p2psync.tensors.casting.cast_config import stating_dtype
-from p2psync.tensors.casting.cast_plan import CONFIG, CastPlan
+from p2psync.tensors.casting.cast_plan import CastPlan
+from p2psync.tensors.huggingface.config_json import CONFIG
 
 
 class CastCheckpoint:
@@ -49,7 +50,7 @@ class CastCheckpoint:
         assert stored is not None
         if stored.dtype == entry.dtype:
             return self._read_range(stored, start, size)
-        from p2psync.tensors.casting.converting import converted  # torch takes seconds to import
+        from p2psync.tensors.casting.conversion import converted  # torch takes seconds to import
 
         stored_start = start * BITS[stored.dtype] // BITS[entry.dtype]
         stored_size = size * BITS[stored.dtype] // BITS[entry.dtype]

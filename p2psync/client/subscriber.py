@@ -31,8 +31,8 @@ from p2psync.store.retention import KeepVersions
 if TYPE_CHECKING:
     import torch
 
-    from p2psync.tensors.scatter import Binding
     from p2psync.tensors.views import Model
+    from p2psync.tensors.writing.model_writer import ModelWriter
 
 _MODELS_REMEMBERED = 16
 
@@ -79,7 +79,7 @@ class Subscriber(Client):
     ) -> None:
         self._threads = available_threads() if threads is None else check_threads(threads)
         # Each binding has the root that it last wrote. That is a hint: the checksums decide.
-        self._models: BoundedDict[Hashable, tuple[Binding, bytes]] = BoundedDict(_MODELS_REMEMBERED)
+        self._models: BoundedDict[Hashable, tuple[ModelWriter, bytes]] = BoundedDict(_MODELS_REMEMBERED)
         self._last_position: Position | None = None
         options = node_options(
             listen=listen,
@@ -136,7 +136,7 @@ class Subscriber(Client):
         end on one version: those whose node is behind wait for it, for up to `timeout`. With `distributed=False` a rank
         takes its own node's version, and talks to no other.
         """
-        from p2psync.tensors.dtensors import ranks_holding
+        from p2psync.tensors.sharding.dtensors import ranks_holding
         from p2psync.tensors.views import named_tensors
 
         check_timeout(timeout)
@@ -159,10 +159,10 @@ class Subscriber(Client):
 
         The time for the node counts from here, since a rank may have waited long for the others to make the call.
         """
-        from p2psync.tensors import dtensors
-        from p2psync.tensors.scatter import Binding, layout_key
+        from p2psync.tensors.sharding import dtensors
         from p2psync.tensors.views import held
         from p2psync.tensors.wrappers import named_as_in
+        from p2psync.tensors.writing.model_writer import ModelWriter, layout_key
 
         own, shards = dtensors.split(given)
         live = held(own)
@@ -174,18 +174,18 @@ class Subscriber(Client):
             if binding is None or binding.table is not lease.weights.table:
                 config = read_side_files(self._session.checked(lease)).get("config.json")
                 shards = {name: shards[old] for name, old in zip(named, live, strict=True) if old in shards}
-                binding = Binding(named, lease.weights.table, lease.position.version, config, shards)
+                binding = ModelWriter(named, lease.weights.table, lease.position.version, config, shards)
             with dtensors.passing_on_changes(given):
-                binding.scatter(named, lease, self._threads)
+                binding.write(named, lease, self._threads)
         self._models[key] = binding, lease.root
         return lease.position
 
     def state_dict(self) -> dict[str, "torch.Tensor"]:
         """A copy of the node's version, on the CPU. Tied names share a tensor."""
-        from p2psync.tensors.scatter import copy_of
+        from p2psync.tensors.writing.model_writer import copy_version
 
         with self._lease_for_tensors("read", b"") as lease:
-            return copy_of(lease, self._threads)
+            return copy_version(lease, self._threads)
 
     def files(self) -> dict[str, bytes]:
         """The side files of the node's version, such as its config and tokenizer."""
@@ -234,7 +234,7 @@ class Subscriber(Client):
     @contextmanager
     def _lease_for_tensors(self, purpose: Purpose, root: bytes, deadline: float | None = None) -> Iterator[Lease]:
         """Take a lease, and tell the node if its memory fails a checksum during the block."""
-        from p2psync.tensors.scatter import BadCopyError
+        from p2psync.tensors.errors import BadCopyError
 
         try:
             with self._session.lease(purpose, root, deadline) as lease:

@@ -8,7 +8,7 @@ from p2psync.codec.checksum import checksum
 from p2psync.codec.table import Entry
 from p2psync.store.memory.weights import MappedWeights
 from p2psync.tensors import views
-from p2psync.tensors.scatter import BadCopyError
+from p2psync.tensors.errors import BadCopyError
 
 
 def checked_copies(weights: MappedWeights, checksums: Mapping[Entry, int]) -> Iterator[tuple[str, torch.Tensor]]:

@@ -8,8 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from p2psync.client.publisher import Publisher
-from p2psync.tensors.casting.architecture import parse_config
-from p2psync.tensors.casting.cast_plan import CONFIG
+from p2psync.tensors.huggingface.config_json import CONFIG, parse_config
 from p2psync.tensors.wrappers import without_markers
 
 _TIES = "tie_word_embeddings"

@@ -1,12 +1,17 @@
 """Models and tensors that DeepSpeed ZeRO-3 or FSDP1 has cut up. Unlike DTensors, the parts do not say where they go."""
 
-import torch
+from collections.abc import Collection
+from typing import TYPE_CHECKING, Any
 
+from p2psync.codec.table import Entry
 from p2psync.errors import UsageError
-from p2psync.tensors.signable import FSDP1_CURE, ZERO3_CURE
+from p2psync.tensors.errors import UnsignableError
+
+if TYPE_CHECKING:
+    import torch
 
 
-def check_whole_model(model: torch.nn.Module) -> None:
+def check_whole_model(model: "torch.nn.Module") -> None:
     """Talks to no other rank, so it can come before `state_dict`, which under FSDP1 does."""
     for path, module in model.named_modules():
         # FSDP1 takes such a layer's parameters away, so there would be none left to show it.
@@ -16,12 +21,28 @@ def check_whole_model(model: torch.nn.Module) -> None:
             check_whole_tensor(f"{path}.{name}".removeprefix("."), parameter)
 
 
-def check_whole_tensor(name: object, tensor: object) -> None:
+def check_whole_tensor(name: object, tensor: Any) -> None:
     """Before `detach`, which drops the marks that this reads."""
-    if not isinstance(tensor, torch.Tensor):
-        return
-    marks = vars(tensor)
+    marks = getattr(tensor, "__dict__", {})
     if marks.get("_fsdp_flattened") or type(tensor).__name__ == "ShardedTensor":
         raise UsageError(f"FSDP1 keeps parameters such as {name!r} as flat shards: {FSDP1_CURE}")
     if "ds_id" in marks and marks.get("ds_shape") != tensor.shape:
         raise UsageError(f"DeepSpeed ZeRO-3 leaves parameters such as {name!r} empty between steps: {ZERO3_CURE}")
+
+
+ZERO3_CURE = "use ZeRO-2 or FSDP2, or gather the parameters first, with deepspeed.zero.GatheredParameters"
+FSDP1_CURE = "use FSDP2 (fully_shard), or give the whole model's state_dict() as a FULL_STATE_DICT"
+
+
+def check_gathered(tensors: Collection[Entry]) -> None:
+    """A state dict loses the marks that ZeRO-3 and FSDP1 put on parameters, so this goes by what they leave behind."""
+    for entry in tensors:
+        if entry.name.rpartition(".")[2] == "_flat_param":
+            raise UnsignableError(f"{entry.name!r} is one rank's flat shard of a model under FSDP1: {FSDP1_CURE}")
+    emptied = [entry.name for entry in tensors if entry.shape == (0,) and entry.name.rpartition(".")[2] == "weight"]
+    # One empty weight among real ones may be a model's own.
+    if len(emptied) > 1 or (emptied and not any(entry.size for entry in tensors)):
+        raise UnsignableError(
+            f"weights such as {emptied[0]!r} are empty, as DeepSpeed ZeRO-3 and FSDP1 leave them between steps. "
+            f"Under ZeRO-3, {ZERO3_CURE}. Under FSDP1, {FSDP1_CURE}"
+        )

@@ -10,8 +10,7 @@ from p2psync.codec.dtypes import Array
 from p2psync.codec.table import Entry, Table
 from p2psync.errors import UsageError
 from p2psync.tensors import overlap
-from p2psync.tensors.partitioned import check_whole_model, check_whole_tensor
-from p2psync.tensors.signable import check_gathered
+from p2psync.tensors.partitioned import check_gathered, check_whole_model, check_whole_tensor
 from p2psync.tensors.wrappers import state_of
 
 _TORCH_NAMES = {

@@ -12,7 +12,7 @@ from p2psync.cli.demo.grpo import Trainer
 from p2psync.cli.demo.policies import TransformersPolicy
 from p2psync.client.checkpoints import locate, open_checkpoint
 from p2psync.tensors import views
-from p2psync.tensors.capture import Piece, source_pieces
+from p2psync.tensors.capturing.items import HostItem, source_items
 
 State = dict[str, torch.Tensor]
 
@@ -56,8 +56,8 @@ def load_step(checkpoints: list[Path]) -> Step:
 
 def load(path: Path) -> State:
     state = {}
-    for piece in source_pieces(open_checkpoint(path)):
-        if isinstance(piece, Piece) and not piece.entry.is_file:
+    for piece in source_items(open_checkpoint(path)):
+        if isinstance(piece, HostItem) and not piece.entry.is_file:
             state[piece.entry.name] = views.empty_for(piece.entry)
             piece.read_into(views.bytes_of(state[piece.entry.name]))
     return state

@@ -22,8 +22,8 @@ from p2psync.codec.manifest import Manifest, hash_segment
 from p2psync.codec.patchfile import PatchReader, write_patch
 from p2psync.codec.table import FILE, Entry, Table, describe_misfit, read_side_files
 from p2psync.protocol.invite import Invite
-from p2psync.tensors.scatter import Binding
 from p2psync.tensors.views import TensorSource
+from p2psync.tensors.writing.model_writer import ModelWriter
 from tests.support.weights import Run, TiedModel, assert_same, clone
 
 pytestmark = pytest.mark.usefixtures("no_fsync")
@@ -265,9 +265,9 @@ def test_names_that_changed_on_saving_get_advice(tmp_path):
     source = open_checkpoint(save(tmp_path, {"embed_out.weight": torch.ones(2)}))
     config = read_side_files(source)["config.json"]
     with pytest.raises(p2psync.MismatchError, match="publish the live model"):
-        Binding({HEAD: torch.ones(2)}, source.table, 1, config)
+        ModelWriter({HEAD: torch.ones(2)}, source.table, 1, config)
     with pytest.raises(p2psync.MismatchError, match=r"not F32 \[2\]$"):
-        Binding({"embed_out.weight": torch.ones(3)}, source.table, 1, config)
+        ModelWriter({"embed_out.weight": torch.ones(3)}, source.table, 1, config)
 
 
 def index_with(folder, **places):

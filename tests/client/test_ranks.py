@@ -24,7 +24,8 @@ import p2psync
 from p2psync.client.distributed import gloo, shard_changes
 from p2psync.client.rollouts.engine_session import EngineSession
 from p2psync.store.home.home import Home
-from p2psync.tensors import device, filling
+from p2psync.tensors import device
+from p2psync.tensors.writing import backends
 from tests.support.processes import LOOPBACK, PATIENCE, eventually, is_gone
 from tests.support.ranks import Job
 from tests.support.weights import assert_same
@@ -442,8 +443,8 @@ def counting_copies():
         return lambda tensor, start, content: (sizes.append(len(content)), write(tensor, start, content))
 
     with (
-        mock.patch.object(filling._HostTensor, "write", counted(filling._HostTensor.write)),
-        mock.patch.object(device.DeviceTensor, "write", counted(device.DeviceTensor.write)),
+        mock.patch.object(backends.HostBackend, "write", counted(backends.HostBackend.write)),
+        mock.patch.object(backends.DeviceBackend, "write", counted(backends.DeviceBackend.write)),
     ):
         yield sizes
 

@@ -8,7 +8,8 @@ import p2psync
 from p2psync.codec.choice import Cost, cheapest
 from p2psync.store.memory import encoder
 from p2psync.store.memory.draft import Draft
-from p2psync.tensors.capture import Capture, source_pieces
+from p2psync.tensors.capturing.capture import Capture
+from p2psync.tensors.capturing.items import source_items
 from p2psync.tensors.views import TensorSource
 from tests.support.lab import Lab, author, open_replica
 from tests.support.processes import PATIENCE
@@ -32,7 +33,7 @@ def test_the_encoder_measures_both_codecs_on_the_patch_at_hand(tmp_path, monkeyp
     monkeypatch.setattr(encoder, "measure_codecs", lambda *sample: measured.update(measure(*sample)) or COSTS)
     author(replica, run.state(), os.urandom(16))
     capture = Capture(replica.current.weights, tmp_path, 1)
-    capture.add(source_pieces(TensorSource(run.step())))
+    capture.add(source_items(TensorSource(run.step())))
     table, changes, _ = capture.finish()
     chooser = encoder.PatchEncoder(Draft(replica.current.weights, table, tmp_path, changes), changes, None, 1)
     chooser.follow_link(rate)

@@ -14,6 +14,7 @@ import p2psync
 from p2psync.client import patches
 from p2psync.codec import bulk
 from p2psync.tensors import device
+from p2psync.tensors.writing import backends
 from tests.support.processes import PATIENCE, Nodes
 from tests.support.weights import Run, assert_same, bits, clone
 
@@ -130,7 +131,7 @@ def test_a_follower_takes_each_new_table_and_a_model_that_no_longer_fits_is_left
 def test_an_apply_that_is_cut_short_holds_no_lease_and_the_next_mends_it(pair, place, error, monkeypatch):
     run = Run()
     write_rows = bulk.write_rows
-    scatter = device.DeviceTensor.scatter
+    scatter = backends.DeviceBackend.scatter
     pair.send(run.state())
     pair.subscriber.apply(model := run.state())
     before = run.state()
@@ -149,7 +150,7 @@ def test_an_apply_that_is_cut_short_holds_no_lease_and_the_next_mends_it(pair, p
 
     with monkeypatch.context() as patch:
         patch.setattr(bulk, "write_rows", first_segment_on_host)
-        patch.setattr(device.DeviceTensor, "scatter", first_segment_on_device)
+        patch.setattr(backends.DeviceBackend, "scatter", first_segment_on_device)
         with pytest.raises(error) as still_referenced:
             pair.subscriber.apply(model)
     assert not any(torch.equal(model["embed"], whole["embed"]) for whole in (before, run.state()))

@@ -12,7 +12,7 @@ import torch
 import p2psync
 from p2psync.store.memory import changeset, draft
 from p2psync.system.files import RawFile
-from p2psync.tensors import capture
+from p2psync.tensors.capturing import capture
 from tests.support.keeping import Keeper, Trainer, bytes_in, rebuilds
 from tests.support.processes import PATIENCE
 from tests.support.weights import assert_same

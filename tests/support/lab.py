@@ -25,7 +25,8 @@ from p2psync.store.store import SegmentSet, Store
 from p2psync.swarm import actions, events
 from p2psync.swarm.config import SwarmConfig
 from p2psync.swarm.swarm import Swarm
-from p2psync.tensors.capture import Capture, source_pieces
+from p2psync.tensors.capturing.capture import Capture
+from p2psync.tensors.capturing.items import source_items
 from p2psync.tensors.views import TensorSource
 
 ROOT_KEY = Ed25519PrivateKey.from_private_bytes(bytes(32))
@@ -43,7 +44,7 @@ def draft_of(replica, state):
     """The draft of the next version, and the changes that lead to it."""
     base = None if replica.current is None else replica.current.weights
     capture = Capture(base, replica.home.scratch, 1)
-    capture.add(source_pieces(TensorSource(state)))
+    capture.add(source_items(TensorSource(state)))
     table, changes, _ = capture.finish()
     return Draft(base, table, replica.home.scratch, changes), changes
 

@@ -23,7 +23,7 @@ from p2psync.codec.manifest import hash_segment
 from p2psync.integrations.peft import publish as publish_peft
 from p2psync.store.assembly import find_segment
 from p2psync.tensors import device
-from p2psync.tensors.casting import architecture, skeleton
+from p2psync.tensors.huggingface import architecture, empty_model
 from p2psync.tensors.views import TensorSource
 from tests.support.architectures import ROUTER, ROUTER_BIAS, SETTINGS, tiny
 from tests.support.processes import LOOPBACK, PATIENCE, eventually
@@ -106,7 +106,7 @@ def test_transformers_is_asked_once_and_leaves_the_process_as_it_was(swarm, monk
     model = tiny()
     publisher = swarm.publisher(dtype="bfloat16")
     architecture.architecture_of.cache_clear()
-    monkeypatch.setattr(skeleton, "build", build := mock.Mock(wraps=skeleton.build))
+    monkeypatch.setattr(empty_model, "build", build := mock.Mock(wraps=empty_model.build))
     monkeypatch.setattr(torch, "set_default_dtype", set_default := mock.Mock())
     random_state = torch.get_rng_state()
     for _ in range(3):
@@ -147,8 +147,8 @@ def test_a_config_that_cannot_be_built_still_spares_what_its_class_names(swarm, 
 
 def test_without_transformers_the_user_is_told_once(swarm, saved, monkeypatch):
     monkeypatch.setitem(sys.modules, "transformers", None)
-    monkeypatch.delitem(sys.modules, skeleton.__name__)
-    monkeypatch.delattr("p2psync.tensors.casting.skeleton")
+    monkeypatch.delitem(sys.modules, empty_model.__name__)
+    monkeypatch.delattr("p2psync.tensors.huggingface.empty_model")
     publisher = swarm.publisher(dtype="bfloat16", files=config_of(saved, unasked=True))
     (said,) = findings(publisher, {ROUTER: torch.rand(4, 64)})
     assert "Transformers is not installed" in said

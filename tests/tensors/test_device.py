@@ -9,6 +9,7 @@ import p2psync
 from p2psync.codec.checksum import checksum
 from p2psync.codec.limits import SEGMENT_BYTES
 from p2psync.tensors import device
+from p2psync.tensors.writing import backends
 from tests.support.processes import PATIENCE, Nodes
 from tests.support.weights import ALL_DTYPES, Run, TiedModel, assert_same, bits, random_bits
 
@@ -29,7 +30,7 @@ class Bus:
     def __init__(self, monkeypatch, name):
         self.name = name
         self.crossed = 0
-        for function in ("to_host", "_from_numpy"):
+        for function in ("to_host", "from_numpy"):
             monkeypatch.setattr(device, function, self._counting(getattr(device, function)))
 
     def _counting(self, real):
@@ -150,7 +151,7 @@ def test_a_live_model_is_mended_and_torch_is_told(swarm, bus):
 @pytest.mark.parametrize("offset", [0, 1])
 def test_both_checksums_agree(bus, length, offset):
     data = random_bits((length + offset,), torch.uint8, torch.Generator().manual_seed(length))
-    assert device.DeviceTensor(data.to(bus.name)[offset:]).checksum() == checksum(data[offset:].numpy(), 0)
+    assert backends.DeviceBackend(data.to(bus.name)[offset:]).checksum() == checksum(data[offset:].numpy(), 0)
 
 
 def test_wrong_settings_are_refused_before_a_node_starts(tmp_path):

@@ -8,8 +8,8 @@ from safetensors.torch import save_file
 
 import p2psync
 from p2psync.client.checkpoints import open_checkpoint
-from p2psync.tensors.capture import source_pieces
-from p2psync.tensors.signable import checked_batches
+from p2psync.tensors.capturing.items import source_items
+from p2psync.tensors.capturing.version_checks import checked_batches
 
 ADAPTER = {"base_model.model.layer.lora_A.weight": 2}
 WHOLE = {"config.json": {"model_type": "llama"}}
@@ -49,7 +49,7 @@ def saved(folder, sizes, configs):
 
 
 def passed_on(folder):
-    batches = checked_batches([source_pieces(open_checkpoint(folder))])
+    batches = checked_batches([source_items(open_checkpoint(folder))])
     return {piece.entry.name for batch in batches for piece in batch}
 
 

@@ -6,8 +6,8 @@ import pytest
 import transformers
 
 from p2psync.cli.watch.missing_weights import what_the_config_misses
-from p2psync.tensors.casting.weight_count import count_weights
-from p2psync.tensors.configs import config_files
+from p2psync.tensors.huggingface.config_files import config_files
+from p2psync.tensors.huggingface.weight_count import count_weights
 from p2psync.tensors.views import table_of
 from tests.support.models import tiny_model
 

@@ -4,8 +4,8 @@ import re
 from collections.abc import Mapping
 
 from p2psync.codec.table import Table
-from p2psync.tensors.casting.architecture import parse_config
-from p2psync.tensors.casting.weight_count import count_weights
+from p2psync.tensors.huggingface.config_json import parse_config
+from p2psync.tensors.huggingface.weight_count import count_weights
 
 _LAYER_COUNTS = ("num_hidden_layers", "n_layer", "n_layers", "num_layers")
 _LAYER_NUMBER = re.compile(r"(?:^|\.)([0-9]{1,6})\.")

@@ -14,9 +14,8 @@ from p2psync.codec.packing import Packed
 from p2psync.codec.pool import ordered_map
 from p2psync.codec.table import Entry
 from p2psync.errors import UsageError
-from p2psync.tensors.capture import AnyPiece, Piece, Tie
-from p2psync.tensors.regions import Region, runs_of
-from p2psync.tensors.shard_pieces import Batch, Batches, ShardPiece
+from p2psync.tensors.capturing.items import Batch, Batches, CaptureItem, HostItem, ShardItem, TieItem
+from p2psync.tensors.sharding.regions import Region, runs_of
 
 SLAB_BYTES = 8 * SEGMENT_BYTES  # of a tensor at a time, which bounds the messages and the first rank's memory
 
@@ -67,7 +66,7 @@ class ShardSender:
         self._threads = threads
         self.batches: Batches = lambda config: iter(())
         self._remaining: Iterator[Batch] = iter(())
-        self.batch: dict[str, AnyPiece | ShardPiece] = {}
+        self.batch: dict[str, CaptureItem | ShardItem] = {}
         self._compared: set[str] = set()
         self._changed: dict[str, Array | None] = {}  # the lanes of each shard, or None to send all
         self._slabs: Iterator[SlabChanges] = iter(())
@@ -98,7 +97,7 @@ class ShardSender:
                 del self._copies[name]
             return None
         for piece in batch:
-            name = piece.alias if isinstance(piece, Tie) else piece.entry.name
+            name = piece.alias if isinstance(piece, TieItem) else piece.entry.name
             if self.batch.setdefault(name, piece) is not piece:
                 raise UsageError(f"{name!r} was given twice")
         return [_listed(piece) for piece in self.batch.values()]
@@ -129,7 +128,7 @@ class ShardSender:
     def _compare(self, name: str) -> int | None:
         shard = self.batch[name]
         copy = self._copies.pop(name, None)
-        assert isinstance(shard, ShardPiece)
+        assert isinstance(shard, ShardItem)
         if copy is None or (copy.entry, copy.region) != (shard.entry, shard.region):
             copy = ShardCopy(shard.entry, shard.region, np.empty(shard.region.size, np.uint8))
             before = None
@@ -142,15 +141,15 @@ class ShardSender:
         return before
 
 
-def _listed(piece: AnyPiece | ShardPiece) -> ListedTensor:
-    if isinstance(piece, Tie):
+def _listed(piece: CaptureItem | ShardItem) -> ListedTensor:
+    if isinstance(piece, TieItem):
         return ListedTensor(piece.alias, f"tied to {piece.name!r}")
     return ListedTensor(
-        piece.entry.name, piece.entry.describe(), piece.region if isinstance(piece, ShardPiece) else None
+        piece.entry.name, piece.entry.describe(), piece.region if isinstance(piece, ShardItem) else None
     )
 
 
-def _update(content: Array, new: Piece, threads: int) -> Array | None:
+def _update(content: Array, new: HostItem, threads: int) -> Array | None:
     """Write the new shard over `content`. Return the int64 lanes that changed, or None if sending all is cheaper."""
     layout = layout_of(new.entry.dtype)
 

@@ -17,9 +17,9 @@ from p2psync.codec.limits import SEGMENT_BYTES
 from p2psync.codec.table import Entry
 from p2psync.errors import UsageError
 from p2psync.ipc.lease import Lease
-from p2psync.tensors.capture import AnyPiece, Compared, DevicePiece, compare_segment
-from p2psync.tensors.regions import Region, Runs, runs_of
-from p2psync.tensors.shard_pieces import ShardPiece
+from p2psync.tensors.capturing.capture import compare_segment
+from p2psync.tensors.capturing.items import CaptureItem, ComparedSegment, DeviceItem, ShardItem
+from p2psync.tensors.sharding.regions import Region, Runs, runs_of
 
 _Owners = dict[Region, int]  # the rank that sends each shard of a tensor
 
@@ -37,18 +37,18 @@ class ShardMerger:
         self._lease = lease
         self._arrived: list[deque[SlabChanges]] = []
 
-    def batches(self, config: bytes | None, are_copies_current: bool) -> Iterator[Iterable[AnyPiece]]:
+    def batches(self, config: bytes | None, are_copies_current: bool) -> Iterator[Iterable[CaptureItem]]:
         """Yield the version's batches. Each must be captured whole before the next is asked for."""
         arguments = config, are_copies_current
         self._ranks.ask_all("begin", type(None), partial(self._own.begin, *arguments), *arguments)
         while (listings := self._agreed_listings()) is not None:
             pieces = self._own.batch.values()
-            owners = {each.entry: _owners(each.entry, listings) for each in pieces if isinstance(each, ShardPiece)}
+            owners = {each.entry: _owners(each.entry, listings) for each in pieces if isinstance(each, ShardItem)}
             if owners:
                 self._start(owners)
             yield [
-                DevicePiece(each.entry, partial(self._merge, each.entry, owners[each.entry]))
-                if isinstance(each, ShardPiece)
+                DeviceItem(each.entry, partial(self._merge, each.entry, owners[each.entry]))
+                if isinstance(each, ShardItem)
                 else each
                 for each in pieces
             ]
@@ -106,7 +106,7 @@ class ShardMerger:
                 arrived.extend(self._ranks.ask(rank, "next_slabs", list[SlabChanges]))
         return arrived.popleft()
 
-    def _merge(self, entry: Entry, owners: _Owners, old: Array | None) -> Iterator[Compared]:
+    def _merge(self, entry: Entry, owners: _Owners, old: Array | None) -> Iterator[ComparedSegment]:
         """Yield one tensor's changes by segment. `old` is the node's copy of it, as flat uint8, if it has one."""
         layout = layout_of(entry.dtype)
         shards = [(runs_of(region), rank) for region, rank in owners.items()]
@@ -156,7 +156,7 @@ def _owners(entry: Entry, listings: list[dict[str, ListedTensor]]) -> _Owners:
     return owners
 
 
-def _sparse(entry: Entry, start: int, old: Array, lanes: Array, values: Array) -> Iterator[Compared]:
+def _sparse(entry: Entry, start: int, old: Array, lanes: Array, values: Array) -> Iterator[ComparedSegment]:
     """Split a slab's changed lanes, which are counted from its start, into one change for each segment."""
     order = np.argsort(lanes, kind="stable")
     per_segment = SEGMENT_BYTES // values.itemsize
@@ -168,4 +168,4 @@ def _sparse(entry: Entry, start: int, old: Array, lanes: Array, values: Array) -
         segment = old[at : at + SEGMENT_BYTES]
         if change.nbytes >= len(segment):
             change = Change(None, change.applied_to(segment).copy())
-        yield Compared(entry, start + at, change, last - first)
+        yield ComparedSegment(entry, start + at, change, last - first)

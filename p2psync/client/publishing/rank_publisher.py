@@ -20,7 +20,7 @@ from p2psync.ipc.lease import Lease
 from p2psync.ipc.status import NodeStatus
 from p2psync.protocol.records import Position
 from p2psync.protocol.rollouts import Rollout
-from p2psync.tensors.shard_pieces import Batches
+from p2psync.tensors.capturing.items import Batches
 
 T = TypeVar("T")
 

@@ -10,7 +10,8 @@ from p2psync.ipc.requests import NeedRoom, Submit
 from p2psync.protocol.records import Position
 from p2psync.store.memory.changeset import ChangeWriter
 from p2psync.system.files import RawFile
-from p2psync.tensors.capture import AnyPiece, Capture
+from p2psync.tensors.capturing.capture import Capture
+from p2psync.tensors.capturing.items import CaptureItem
 
 
 class ChangeSubmitter:
@@ -22,7 +23,7 @@ class ChangeSubmitter:
         self._spent: ChangeWriter | None = None  # the node has done with it by the time it grants the next lease
 
     def submit(
-        self, lease: Lease, batches: Iterable[Iterable[AnyPiece]], step: int | None, threads: int
+        self, lease: Lease, batches: Iterable[Iterable[CaptureItem]], step: int | None, threads: int
     ) -> tuple[Position, Capture, float]:
         """Capture the batches and submit them. Each is captured whole before the next is asked for.
 

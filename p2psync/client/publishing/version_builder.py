@@ -16,23 +16,24 @@ from p2psync.errors import UsageError
 from p2psync.ipc.lease import Lease
 from p2psync.protocol.records import Position
 from p2psync.store.disk.kept_versions import KeptVersion
-from p2psync.tensors.capture import AnyPiece, Capture, Piece, file_pieces, source_pieces
+from p2psync.tensors.capturing.capture import Capture
+from p2psync.tensors.capturing.items import Batch, Batches, CaptureItem, HostItem, ShardItem, file_items, source_items
+from p2psync.tensors.capturing.version_checks import checked_batches
 from p2psync.tensors.casting.cast_config import stating_dtype
-from p2psync.tensors.casting.cast_plan import CONFIG, CastPlan, describe_doubt
-from p2psync.tensors.shard_pieces import Batch, Batches, ShardPiece
-from p2psync.tensors.signable import checked_batches
+from p2psync.tensors.casting.cast_plan import CastPlan, describe_doubt
+from p2psync.tensors.huggingface.config_json import CONFIG
 
 if TYPE_CHECKING:
     import torch
 
-    from p2psync.tensors.device import Baseline
+    from p2psync.tensors.capturing.device_baseline import DeviceBaseline
 
 logger = logging.getLogger("p2psync.cast")  # its own, since the command line mutes the client's other warnings
 
 _NO_CONFIG = "these weights have no config to ask Transformers about"
 
 
-PieceBatches = Iterator[Iterable[AnyPiece]]  # each batch must be captured whole before the next is asked for
+PieceBatches = Iterator[Iterable[CaptureItem]]  # each batch must be captured whole before the next is asked for
 # Makes a live model's pieces whole. It is given this process's own batches, the version's config, the lease, and
 # whether private copies of the weights hold the lease's version.
 GatherPieces = Callable[[Batches, bytes | None, Lease, bool], PieceBatches]
@@ -94,20 +95,20 @@ class VersionBuilder:
 
     def submit_kept(self, lease: Lease, kept: KeptVersion) -> Submitted:
         """Submit a kept version as it was signed, with no cast and no added file. Private copies become stale."""
-        position, capture, _ = self._submitter.submit(lease, [source_pieces(kept)], kept.seal.step, self.threads)
+        position, capture, _ = self._submitter.submit(lease, [source_items(kept)], kept.seal.step, self.threads)
         return Submitted(position, _nonfinite_warnings(position, capture))
 
     def own_batches(self, weights: Any, is_baseline_current: bool, has_node: bool) -> Batches:
         """Return a function that, given the version's config, yields this process's pieces of the live weights."""
 
         def batches(config: bytes | None) -> Iterator[Batch]:
-            from p2psync.tensors.casting.caster import Caster, plan_for
-            from p2psync.tensors.refusals import check_publishable
+            from p2psync.tensors.capturing.live_weights import LiveWeightsReader, plan_for
+            from p2psync.tensors.capturing.model_checks import check_publishable
 
             check_publishable(weights)
             if self._target is not None:
                 self._plan = plan_for(weights, self._target, self.keep_dtype, config)
-            yield from Caster(self._plan, self._baseline, has_node).batches(weights, is_baseline_current)
+            yield from LiveWeightsReader(self._plan, self._baseline, has_node).batches(weights, is_baseline_current)
 
         return batches
 
@@ -118,21 +119,21 @@ class VersionBuilder:
             source = CastCheckpoint(source, self._target, self.keep_dtype, files.get(CONFIG))
             self._plan = source.plan
         added = {name: content for name, content in files.items() if name not in source.table.files}
-        yield [*source_pieces(source), *self._file_pieces(added)]
+        yield [*source_items(source), *self._file_pieces(added)]
 
     def _live_batches(
         self, weights: Any, files: Mapping[str, bytes], gather: GatherPieces, lease: Lease, is_baseline_current: bool
     ) -> PieceBatches:
-        from p2psync.tensors.configs import config_files
+        from p2psync.tensors.huggingface.config_files import config_files
 
         own = self.own_batches(weights, is_baseline_current, has_node=True)
         yield from gather(own, files.get(CONFIG), lease, is_baseline_current)
         yield self._file_pieces({**config_files(weights), **files})
 
-    def _file_pieces(self, files: dict[str, bytes]) -> Iterator[Piece]:
+    def _file_pieces(self, files: dict[str, bytes]) -> Iterator[HostItem]:
         if self._target is not None and CONFIG in files:
             files = files | {CONFIG: stating_dtype(files[CONFIG], self._target)}
-        return file_pieces(files)
+        return file_items(files)
 
     def _cast_warnings(self) -> list[Warning]:
         """Say once that tensors were rounded without Transformers' word for it."""
@@ -159,10 +160,10 @@ class VersionBuilder:
         return [UserWarning(f"Most fp32 weights changed, so this patch is nearly as large as the model. {advice}")]
 
     @cached_property
-    def _baseline(self) -> "Baseline":
-        from p2psync.tensors.device import Baseline
+    def _baseline(self) -> "DeviceBaseline":
+        from p2psync.tensors.capturing.device_baseline import DeviceBaseline
 
-        return Baseline(self._baseline_place)
+        return DeviceBaseline(self._baseline_place)
 
 
 def _nonfinite_warnings(position: Position, capture: Capture) -> list[Warning]:
@@ -179,8 +180,8 @@ def whole_pieces(own: Batches, config: bytes | None, lease: Lease, is_baseline_c
     return (map(_unsharded, batch) for batch in own(config))
 
 
-def _unsharded(piece: AnyPiece | ShardPiece) -> AnyPiece:
-    if isinstance(piece, ShardPiece):
+def _unsharded(piece: CaptureItem | ShardItem) -> CaptureItem:
+    if isinstance(piece, ShardItem):
         advice = "make the Publisher on every rank, without distributed=False, or pass whole tensors"
         raise UsageError(f"{piece.entry.name!r} is sharded over other ranks: {advice}")
     return piece

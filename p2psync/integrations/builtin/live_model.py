@@ -18,9 +18,9 @@ from p2psync.integrations.serving.startup_files import ADAPTER_CONFIG, MODEL_CON
 from p2psync.integrations.transformers_checkpoint import write_side_files
 from p2psync.ipc.lease import Lease
 from p2psync.protocol.records import Position
-from p2psync.tensors.casting.narrowing import describe_rounding, roundable
-from p2psync.tensors.scatter import Binding, copy_of
+from p2psync.tensors.casting.roundable import describe_rounding, roundable
 from p2psync.tensors.views import held
+from p2psync.tensors.writing.model_writer import ModelWriter, copy_version
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,7 @@ class VersionCopy:
     def of(cls, session: Session, lease: Lease) -> "VersionCopy":
         assert lease.weights is not None
         table = lease.weights.table
-        state = copy_of(lease, available_threads())  # which checks each tensor
+        state = copy_version(lease, available_threads())  # which checks each tensor
         of_files = {entry: lease.checksums[entry] for entry in table.files.values()}
         session.check_copy(replace(lease, checksums=of_files))
         files = read_side_files(lease.weights)
@@ -59,7 +59,7 @@ class LiveModel:
         self._startup_files = copy.startup_files
         self._table = copy.table
         self._config = copy.files.get(MODEL_CONFIG)
-        self._binding: Binding | None = None
+        self._binding: ModelWriter | None = None
         self.rounding: str | None = None  # a line for the user, if it holds tensors less precisely than the version
         with TemporaryDirectory(prefix="p2psync-serve-") as temporary:
             write_side_files(Path(temporary), copy.files)
@@ -71,12 +71,12 @@ class LiveModel:
         False if the model's tensors are not the version's. After a `ProofError` it takes no versions either.
         """
         try:
-            binding = Binding(self._tensors, self._table, self.position.version, self._config)
+            binding = ModelWriter(self._tensors, self._table, self.position.version, self._config)
         except MismatchError:
             return False
         if proof is not None:
             try:
-                proof.run(lambda lease: binding.scatter(self._tensors, lease, available_threads()), self._probe)
+                proof.run(lambda lease: binding.write(self._tensors, lease, available_threads()), self._probe)
             except MismatchError as error:
                 raise ProofError(str(error)) from error
         self._binding = binding
@@ -92,8 +92,10 @@ class LiveModel:
                 return False
             try:
                 if self._binding.table is not lease.weights.table:
-                    self._binding = Binding(self._tensors, lease.weights.table, lease.position.version, self._config)
-                self._binding.scatter(self._tensors, lease, available_threads())
+                    self._binding = ModelWriter(
+                        self._tensors, lease.weights.table, lease.position.version, self._config
+                    )
+                self._binding.write(self._tensors, lease, available_threads())
             except MismatchError:  # tensors that were equal, and so were tied on loading, have come apart
                 return False
         self.position = lease.position

@@ -12,7 +12,7 @@ from p2psync.integrations.builtin.model_builder import ModelBuilder
 from p2psync.integrations.builtin.model_lock import ModelLock
 from p2psync.integrations.serving.engine import ServeContext
 from p2psync.protocol.records import Position
-from p2psync.tensors.scatter import BadCopyError
+from p2psync.tensors.errors import BadCopyError
 
 _LOADING = "the server holds no version just now: it is loading one"
 

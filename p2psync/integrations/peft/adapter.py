@@ -17,8 +17,8 @@ from p2psync.errors import UsageError
 from p2psync.integrations.peft.models import active_adapters, base_of, is_narrow, whole_copy
 from p2psync.integrations.peft.stored_base import differs_from_stored
 from p2psync.integrations.transformers_checkpoint import with_side_files
-from p2psync.tensors.casting.architecture import parse_config
-from p2psync.tensors.signable import check_adapter_config
+from p2psync.tensors.capturing.version_checks import check_adapter_config
+from p2psync.tensors.huggingface.config_json import parse_config
 from p2psync.tensors.wrappers import without_markers
 
 ADAPTER_CONFIG = "adapter_config.json"

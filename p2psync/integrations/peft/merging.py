@@ -14,7 +14,7 @@ from p2psync.errors import UsageError
 from p2psync.integrations.peft.adapter import ADAPTER_CONFIG
 from p2psync.integrations.peft.models import active_adapters, base_of, is_narrow, whole_copy
 from p2psync.integrations.transformers_checkpoint import tied_head, with_kept_dtypes, with_side_files
-from p2psync.tensors.configs import config_files
+from p2psync.tensors.huggingface.config_files import config_files
 
 ADAPTER_ADVICE = "publish the adapter alone, with merge=False"
 

@@ -8,8 +8,8 @@ from p2psync.client.publisher import Publisher
 from p2psync.errors import UsageError
 from p2psync.integrations.peft.adapter import publish_adapter
 from p2psync.integrations.peft.merging import ADAPTER_ADVICE, obstacle_to_merging, publish_merged
+from p2psync.tensors.capturing.model_checks import is_adapted
 from p2psync.tensors.partitioned import check_whole_model
-from p2psync.tensors.refusals import is_adapted
 from p2psync.tensors.wrappers import unwrapped
 
 

@@ -9,7 +9,7 @@ from transformers.utils import cached_file
 from p2psync.checkpoint.reader import WeightFile, open_safetensors
 from p2psync.errors import CheckpointError
 from p2psync.tensors import views
-from p2psync.tensors.capture import Piece
+from p2psync.tensors.capturing.items import HostItem
 
 _ROUNDING = 2**-8  # the most that a cast to bf16 or fp16 moves a matrix, as a share of its norm
 
@@ -41,7 +41,7 @@ def _stored_tensor(base: str, revision: str | None, name: str) -> torch.Tensor |
         for entry, read in open_safetensors(WeightFile(Path(path))).tensors:
             if entry.name == name:
                 tensor = views.empty_for(entry)
-                Piece(entry, read).read_into(views.bytes_of(tensor))
+                HostItem(entry, read).read_into(views.bytes_of(tensor))
                 return tensor
     except (OSError, ValueError, KeyError, CheckpointError):
         pass

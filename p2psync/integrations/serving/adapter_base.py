@@ -5,7 +5,8 @@ from pathlib import Path
 from typing import Any
 
 from p2psync.errors import EngineError
-from p2psync.tensors.signable import UnsignableError, check_adapter_config
+from p2psync.tensors.capturing.version_checks import check_adapter_config
+from p2psync.tensors.errors import UnsignableError
 
 
 def check_initialisation(config: Mapping[str, Any]) -> None:

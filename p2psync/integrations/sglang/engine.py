@@ -23,7 +23,7 @@ from p2psync.integrations.sglang.version_checks import SglangVersion
 from p2psync.protocol.records import NOTHING, Position
 from p2psync.protocol.rollouts import Request, Rollout
 from p2psync.store.home.home import position_name
-from p2psync.tensors.casting.narrowing import describe_rounding
+from p2psync.tensors.casting.roundable import describe_rounding
 
 _START_SECONDS = 3600.0
 _POLL_SECONDS = 0.05

@@ -7,8 +7,8 @@ from p2psync.errors import EngineError
 from p2psync.integrations.serving.engine import RestartNeeded
 from p2psync.integrations.serving.startup_files import ADAPTER_CONFIG, MODEL_CONFIG, StartupFiles, read_config
 from p2psync.ipc.lease import Lease
-from p2psync.tensors.casting.narrowing import roundable
-from p2psync.tensors.casting.weight_count import count_weights
+from p2psync.tensors.casting.roundable import roundable
+from p2psync.tensors.huggingface.weight_count import count_weights
 
 _DTYPES = {"BF16": "bfloat16", "F16": "float16", "F32": "float32"}
 

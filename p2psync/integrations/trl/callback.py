@@ -14,7 +14,7 @@ from p2psync.client.publisher import Publisher, skipping_unchanged
 from p2psync.errors import UsageError, WaitTimeoutError
 from p2psync.integrations.transformers_checkpoint import with_side_files
 from p2psync.integrations.trl.tokenizer_files import TokenizerFiles
-from p2psync.tensors.refusals import is_adapted
+from p2psync.tensors.capturing.model_checks import is_adapted
 from p2psync.tensors.wrappers import unwrapped
 
 MOST_STEPS_IN_A_PATCH = 32  # with every="auto", so that nodes which are stuck do not starve the others

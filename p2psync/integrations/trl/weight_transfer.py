@@ -12,9 +12,9 @@ from p2psync.errors import UsageError
 from p2psync.integrations.transformers_checkpoint import tied_head, with_kept_dtypes, with_side_files
 from p2psync.integrations.trl.callback import DType, set_dtype
 from p2psync.integrations.trl.tokenizer_files import TokenizerFiles
-from p2psync.tensors.configs import config_files
-from p2psync.tensors.dtensors import is_dtensor
+from p2psync.tensors.huggingface.config_files import config_files
 from p2psync.tensors.partitioned import check_whole_model
+from p2psync.tensors.sharding.dtensors import is_dtensor
 from p2psync.tensors.wrappers import state_of, unwrapped, without_markers
 
 Pairs = Iterator[tuple[str, torch.Tensor]]

@@ -27,7 +27,7 @@ from p2psync.integrations.vllm.version_checks import VllmVersion
 from p2psync.ipc.lease import Lease
 from p2psync.protocol.records import Position
 from p2psync.protocol.rollouts import Request, Rollout
-from p2psync.tensors.casting.narrowing import describe_rounding
+from p2psync.tensors.casting.roundable import describe_rounding
 
 
 class VllmEngine(Engine):

@@ -4,7 +4,7 @@ import json
 from typing import Any
 
 from p2psync.codec.dtypes import CASTABLE
-from p2psync.tensors.casting.architecture import parse_config
+from p2psync.tensors.huggingface.config_json import parse_config
 
 _KEYS = ("dtype", "torch_dtype")
 

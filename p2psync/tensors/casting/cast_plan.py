@@ -6,9 +6,8 @@ from fnmatch import fnmatchcase
 from p2psync.codec.dtypes import BITS, CASTABLE
 from p2psync.codec.table import Entry
 from p2psync.tensors.casting import scales
-from p2psync.tensors.casting.architecture import Architecture, architecture_of, parse_config
-
-CONFIG = "config.json"
+from p2psync.tensors.huggingface.architecture import Architecture, architecture_of
+from p2psync.tensors.huggingface.config_json import parse_config, states_quantisation
 
 _UNKNOWN = Architecture()
 
@@ -91,8 +90,3 @@ def describe_doubt(doubt: str) -> str:
         f"{doubt}, so the cast may round tensors that must stay in fp32, such as the router of a mixture of experts."
         " Name any such in keep_dtype (--keep-dtype)"
     )
-
-
-def states_quantisation(config: Mapping[str, object]) -> bool:
-    inner = (each for each in config.values() if isinstance(each, dict))
-    return bool(config.get("quantization_config")) or any(map(states_quantisation, inner))

@@ -16,7 +16,7 @@ from p2psync.integrations.builtin.http import server
 from p2psync.integrations.builtin.sampler import Sampler
 from p2psync.integrations.serving.engine import ServeContext
 from p2psync.protocol.rollouts import Prompt, Request, Sampling
-from p2psync.tensors.scatter import Binding
+from p2psync.tensors.writing.model_writer import ModelWriter
 from tests.support.models import SIZES, nudge, save_tiny, tiny_model
 from tests.support.processes import PATIENCE
 
@@ -176,7 +176,7 @@ def test_after_a_failed_update_it_answers_nobody_until_reloaded(rig, monkeypatch
     rig.start()
     rig.publish(nudge(trained, 0))
     with monkeypatch.context() as patch:
-        patch.setattr(Binding, "scatter", half_written)
+        patch.setattr(ModelWriter, "write", half_written)
         with pytest.raises(EngineError, match="out of memory"):
             rig.engine.update()
     with pytest.raises(NotReadyError):

@@ -23,7 +23,7 @@ from p2psync.integrations.builtin.sampler import Sampler
 from p2psync.integrations.serving import api_keys
 from p2psync.integrations.serving.engine import ServeContext
 from p2psync.protocol.rollouts import Prompt, Request, Sampling
-from p2psync.tensors import signable
+from p2psync.tensors.capturing import version_checks
 from tests.integrations.builtin.test_engine import (
     MIXTRAL,
     REQUEST,
@@ -240,7 +240,7 @@ def test_a_missing_package_for_one_version_is_no_fault_of_the_command(rig, tmp_p
 @pytest.mark.parametrize("start", ["pissa", "pissa_niter_4", "olora"])
 def test_an_adapter_whose_start_altered_its_base_is_refused(rig, tmp_path, monkeypatch, start):
     with monkeypatch.context() as patch:  # a trainer of release 0.1.0 does not check
-        patch.setattr(signable, "check_adapter_config", lambda _: None)
+        patch.setattr(version_checks, "check_adapter_config", lambda _: None)
         publish_adapter(rig, tmp_path, init_lora_weights=start)
     with pytest.raises(EngineError, match=r"altered its base.*merged weights"):
         rig.start()

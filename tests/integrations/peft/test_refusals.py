@@ -13,7 +13,7 @@ import p2psync
 from p2psync.checkpoint.side_files import side_files
 from p2psync.integrations.peft import publish
 from p2psync.integrations.trl import PublishCallback
-from p2psync.tensors.configs import config_files
+from p2psync.tensors.huggingface.config_files import config_files
 from tests.support.models import SIZES, nudge, save_tiny, tiny_model
 from tests.support.processes import PATIENCE
 from tests.support.training import copy_of, differing, plain_trainer

@@ -9,7 +9,7 @@ from p2psync.codec.checksum import checksum
 from p2psync.integrations.serving.proof import NoProofError, Proof, ProofError, probe_tokens
 from p2psync.integrations.serving.proof_weights import altered, part_of
 from p2psync.tensors import views
-from p2psync.tensors.scatter import copy_of
+from p2psync.tensors.writing.model_writer import copy_version
 
 pytestmark = pytest.mark.integrations
 
@@ -31,7 +31,7 @@ def session(module_nodes):
 class Engine:
     def __init__(self, session, folder, noise=0.0):
         with session.lease() as lease:
-            self.state = copy_of(lease, 1)
+            self.state = copy_version(lease, 1)
             self.proof = Proof(lease, folder)
         self.noise = noise
 

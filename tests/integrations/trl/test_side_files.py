@@ -10,7 +10,7 @@ import transformers
 
 from p2psync.integrations.trl import PublishCallback
 from p2psync.integrations.trl.tokenizer_files import TokenizerFiles
-from p2psync.tensors.configs import config_files
+from p2psync.tensors.huggingface.config_files import config_files
 from tests.support.models import END, tiny_model, tiny_tokenizer
 from tests.support.processes import PATIENCE
 from tests.support.training import plain_trainer

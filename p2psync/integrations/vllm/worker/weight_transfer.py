@@ -17,7 +17,7 @@ from p2psync.integrations.vllm.placement import Placement
 from p2psync.integrations.vllm.version_checks import find_rounded
 from p2psync.integrations.vllm.worker.expert_packing import packing_experts
 from p2psync.integrations.vllm.worker.version_tensors import VersionTensors
-from p2psync.tensors.casting.narrowing import roundable
+from p2psync.tensors.casting.roundable import roundable
 
 logger = logging.getLogger("vllm.p2psync")
 

@@ -1,80 +1,39 @@
 """Comparing new weights with the node's, to get the changes that make the next version."""
 
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from p2psync.checkpoint.reader import file_entry
 from p2psync.codec.changes import Change, find_change
-from p2psync.codec.dtypes import Array, as_bytes, layout_of
+from p2psync.codec.dtypes import Array, layout_of
 from p2psync.codec.limits import SEGMENT_BYTES
 from p2psync.codec.pool import ordered_map
-from p2psync.codec.table import Entry, Source, Table
+from p2psync.codec.table import Entry, Table
 from p2psync.errors import UsageError
 from p2psync.store.memory.changeset import ChangeSet, ChangeSlot, ChangeWriter, memory_budget
 from p2psync.store.memory.weights import MappedWeights
 from p2psync.system.files import RawFile
-from p2psync.tensors.nonfinite import brings_nonfinite
-
-
-class Piece(NamedTuple):
-    """A tensor or a side file. `read` takes a segment's start and size in bytes, from any thread."""
-
-    entry: Entry
-    read: Callable[[int, int], Array]
-    is_transient: bool = False  # what `read` returns is only good until that thread reads again
-
-    def read_into(self, whole: Array) -> None:
-        for start in range(0, len(whole), SEGMENT_BYTES):
-            whole[start : start + SEGMENT_BYTES] = self.read(start, min(SEGMENT_BYTES, len(whole) - start))
-
-
-class Compared(NamedTuple):
-    entry: Entry
-    start: int
-    change: Change
-    lanes_changed: int
-
-
-class DevicePiece(NamedTuple):
-    """A tensor that is compared where it lies. `compare` takes the node's bytes for it, if the node has any."""
-
-    entry: Entry
-    compare: Callable[[Array | None], Iterator[Compared]]
-
-
-class Tie(NamedTuple):
-    alias: str
-    name: str
-
+from p2psync.tensors.capturing.items import (
+    CaptureItem,
+    ComparedSegment,
+    DeviceItem,
+    HostItem,
+    TieItem,
+)
+from p2psync.tensors.capturing.nonfinite import brings_nonfinite
 
 # Takes the model's size so far, and the size to which a file of changes is to grow on disk. It may refuse them.
 NeedRoom = Callable[[int, int, RawFile | None], None]
-AnyPiece = Piece | DevicePiece | Tie
-_Task = tuple[Piece | Compared, Array | None, int]  # with the node's bytes for the whole tensor, and a segment's start
+_Task = tuple[
+    HostItem | ComparedSegment, Array | None, int
+]  # with the node's bytes for the whole tensor, and a segment's start
 
 
 class Captured(NamedTuple):
     table: Table
     changes: ChangeSet
     fp32_share_changed: float  # of all the model's bytes
-
-
-def piece_of(entry: Entry, content: Array) -> Piece:
-    return Piece(entry, lambda start, size: content[start : start + size])
-
-
-def file_pieces(files: Mapping[str, bytes]) -> Iterator[Piece]:
-    return (piece_of(file_entry(name, content), as_bytes(content)) for name, content in files.items())
-
-
-def source_pieces(source: Source) -> Iterator[Piece | Tie]:
-    def reader(span: range) -> Callable[[int, int], Array]:
-        return lambda start, _: source.read(span[start // SEGMENT_BYTES])
-
-    yield from (Piece(entry, reader(span)) for entry, span in source.table.spans.items())
-    yield from (Tie(alias, name) for alias, name in source.table.ties.items())
 
 
 class Capture:
@@ -104,13 +63,15 @@ class Capture:
         self._slots: list[tuple[Entry, int, ChangeSlot]] = []
         self._fp32_bytes_changed = 0
 
-    def add(self, pieces: Iterable[AnyPiece]) -> None:
+    def add(self, pieces: Iterable[CaptureItem]) -> None:
         """Pieces are read some way ahead, and all before this returns.
 
         A list, such as a checkpoint's header gives, is refused before any of it is read if it can never fit.
         """
         if isinstance(pieces, list):
-            self._announced_bytes = self._model_bytes + sum(it.entry.size for it in pieces if not isinstance(it, Tie))
+            self._announced_bytes = self._model_bytes + sum(
+                it.entry.size for it in pieces if not isinstance(it, TieItem)
+            )
             self._need_room(self._announced_bytes, 0, None)
         for compared, is_nonfinite in ordered_map(self._examine, self._segments_of(pieces), self._threads):
             entry, start, change, lanes_changed = compared
@@ -131,44 +92,46 @@ class Capture:
     def _reserve(self, file: RawFile, size: int) -> None:
         self._need_room(max(self._model_bytes, self._announced_bytes), size, file)
 
-    def _segments_of(self, pieces: Iterable[AnyPiece]) -> Iterator[_Task]:
+    def _segments_of(self, pieces: Iterable[CaptureItem]) -> Iterator[_Task]:
         base = self._base
         for piece in pieces:
-            key = (False, piece.alias) if isinstance(piece, Tie) else (piece.entry.is_file, piece.entry.name)
+            key = (False, piece.alias) if isinstance(piece, TieItem) else (piece.entry.is_file, piece.entry.name)
             if key in self._names:
                 raise UsageError(f"{key[1]!r} was given twice")
             self._names.add(key)
-            if isinstance(piece, Tie):
+            if isinstance(piece, TieItem):
                 self._ties[piece.alias] = piece.name
                 continue
             self._entries.append(piece.entry)
             self._model_bytes += piece.entry.size
             counterpart = None if base is None else base.table.counterpart(piece.entry)
             old = None if base is None or counterpart is None else base.read_whole(counterpart)
-            if isinstance(piece, DevicePiece):
+            if isinstance(piece, DeviceItem):
                 # On the caller's thread, and so on its CUDA stream.
                 yield from ((compared, old, compared.start) for compared in piece.compare(old))
             else:
                 yield from ((piece, old, start) for start in range(0, piece.entry.size, SEGMENT_BYTES))
 
     @classmethod
-    def _examine(cls, task: _Task) -> tuple[Compared, bool]:
+    def _examine(cls, task: _Task) -> tuple[ComparedSegment, bool]:
         piece, whole, start = task
         old = None if whole is None else whole[start : start + SEGMENT_BYTES]
-        compared = piece if isinstance(piece, Compared) else cls._compare(piece, old, start)
+        compared = piece if isinstance(piece, ComparedSegment) else cls._compare(piece, old, start)
         return compared, brings_nonfinite(compared.change, old, compared.entry.dtype)
 
     @staticmethod
-    def _compare(piece: Piece, old: Array | None, start: int) -> Compared:
+    def _compare(piece: HostItem, old: Array | None, start: int) -> ComparedSegment:
         entry, read, is_transient = piece
         return compare_segment(entry, start, old, read(start, min(SEGMENT_BYTES, entry.size - start)), is_transient)
 
 
-def compare_segment(entry: Entry, start: int, old: Array | None, new: Array, is_transient: bool = False) -> Compared:
+def compare_segment(
+    entry: Entry, start: int, old: Array | None, new: Array, is_transient: bool = False
+) -> ComparedSegment:
     changed = 0
     if old is not None:
         change = find_change(old, new, layout_of(entry.dtype))
         changed = len(change.values)
         if change.nbytes < len(new):
-            return Compared(entry, start, change, changed)
-    return Compared(entry, start, Change(None, new.copy() if is_transient else new), changed)
+            return ComparedSegment(entry, start, change, changed)
+    return ComparedSegment(entry, start, Change(None, new.copy() if is_transient else new), changed)

@@ -13,10 +13,10 @@ from p2psync.codec.dtypes import Array
 from p2psync.codec.table import Entry
 from p2psync.errors import UsageError
 from p2psync.tensors import views
-from p2psync.tensors.regions import Region
+from p2psync.tensors.sharding.regions import Region
 
 
-class Shard(NamedTuple):
+class LocalShard(NamedTuple):
     local: torch.Tensor
     entry: Entry  # of the whole tensor
     region: Region
@@ -34,7 +34,7 @@ def is_dtensor(tensor: object) -> bool:
     return module is not None and isinstance(tensor, module.DTensor)
 
 
-def shard_of(name: str, tensor: Any, dtype: torch.dtype | None = None) -> Shard:
+def shard_of(name: str, tensor: Any, dtype: torch.dtype | None = None) -> LocalShard:
     """`dtype` is what it will be cast to."""
     local = tensor._local_tensor.detach()
     shape = tuple(tensor.shape)
@@ -54,7 +54,7 @@ def shard_of(name: str, tensor: Any, dtype: torch.dtype | None = None) -> Shard:
     if region.local_shape != tuple(local.shape) and (region.size or local.numel()):
         found = f"a shard of shape {list(local.shape)}, where its placements give {list(region.local_shape)}"
         raise UsageError(f"{name!r} has {found}: shards must be cut as torch.chunk cuts them")
-    return Shard(local, entry, region)
+    return LocalShard(local, entry, region)
 
 
 def ranks_holding(live: Mapping[str, Any]) -> list[int]:
@@ -64,7 +64,7 @@ def ranks_holding(live: Mapping[str, Any]) -> list[int]:
     return sorted(ranks)
 
 
-def split(live: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Shard]]:
+def split(live: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, LocalShard]]:
     """What this rank holds of each tensor, and the shards among those."""
     shards = {name: shard_of(name, tensor) for name, tensor in live.items() if is_dtensor(tensor)}
     own = {name: shards[name].local if name in shards else tensor for name, tensor in live.items()}

@@ -10,13 +10,15 @@ from p2psync.codec.dtypes import BITS, Array
 from p2psync.codec.rounding import round_to_bf16
 from p2psync.codec.table import Entry
 from p2psync.errors import UsageError
-from p2psync.tensors import device, dtensors, views, wrappers
-from p2psync.tensors.capture import AnyPiece, DevicePiece, Piece, Tie, piece_of
-from p2psync.tensors.casting.architecture import Architecture, architecture_of_model, is_pretrained_model
-from p2psync.tensors.casting.cast_plan import CONFIG, CastPlan
-from p2psync.tensors.casting.converting import TORCH_FLOATS
-from p2psync.tensors.configs import config_files
-from p2psync.tensors.shard_pieces import Batch, ShardPiece
+from p2psync.tensors import device, views, wrappers
+from p2psync.tensors.capturing.device_baseline import DeviceBaseline
+from p2psync.tensors.capturing.items import Batch, CaptureItem, DeviceItem, HostItem, ShardItem, TieItem, item_of
+from p2psync.tensors.casting.cast_plan import CastPlan
+from p2psync.tensors.casting.conversion import TORCH_FLOATS
+from p2psync.tensors.huggingface.architecture import Architecture, architecture_of_model, is_pretrained_model
+from p2psync.tensors.huggingface.config_files import config_files
+from p2psync.tensors.huggingface.config_json import CONFIG
+from p2psync.tensors.sharding import dtensors
 
 _STORED_PAIRS: tuple[type[Iterable[Any]], ...] = (list, tuple, type({}.items()))
 
@@ -40,10 +42,10 @@ def plan_for(weights: object, dtype: str, keep_dtype: Sequence[str], config: byt
     return CastPlan(dtype, keep_dtype, config, models)
 
 
-class Caster:
+class LiveWeightsReader:
     """Turns what `publish` was given into batches of pieces, once. Each rank's `Submitter` makes one for a version."""
 
-    def __init__(self, plan: CastPlan | None, baseline: device.Baseline, has_node: bool = True) -> None:
+    def __init__(self, plan: CastPlan | None, baseline: DeviceBaseline, has_node: bool = True) -> None:
         """Without a plan, nothing is cast."""
         self._plan = plan
         self._baseline = baseline
@@ -93,7 +95,7 @@ class Caster:
             target = None if is_buffer else self._target_for(entry)
             identity = views.identity_of(tensor) if shard is None else shard.identity, target
             if identity in seen:
-                yield Tie(name, seen[identity])
+                yield TieItem(name, seen[identity])
                 continue
             seen[identity] = name
             if shard is None:
@@ -102,39 +104,39 @@ class Caster:
                 yield self._piece(entry, shard.local, target)
             else:
                 local, entry, region = shard if target is None else dtensors.shard_of(name, tensor, target)
-                yield ShardPiece(entry, region, partial(_on_host, name, local, target))
+                yield ShardItem(entry, region, partial(_on_host, name, local, target))
 
     def _target_for(self, entry: Entry) -> torch.dtype | None:
         """None if it travels as it is."""
         dtype = entry.dtype if self._plan is None else self._plan.dtype_for(entry)
         return None if dtype == entry.dtype else TORCH_FLOATS[dtype]
 
-    def _piece(self, entry: Entry, tensor: torch.Tensor, target: torch.dtype | None) -> AnyPiece:
+    def _piece(self, entry: Entry, tensor: torch.Tensor, target: torch.dtype | None) -> CaptureItem:
         if not device.is_on_device(tensor):
-            return piece_of(entry, views.bytes_of(tensor)) if target is None else _cast(entry.name, tensor, target)
+            return item_of(entry, views.bytes_of(tensor)) if target is None else _cast(entry.name, tensor, target)
         dtype = target or tensor.dtype
         entry = views.entry_for(entry.name, tensor, dtype)
-        return DevicePiece(entry, partial(self._baseline.compare, entry, tensor, dtype))
+        return DeviceItem(entry, partial(self._baseline.compare, entry, tensor, dtype))
 
 
-def _described(name: str, tensor: Any) -> tuple[Entry, dtensors.Shard | None]:
+def _described(name: str, tensor: Any) -> tuple[Entry, dtensors.LocalShard | None]:
     if not dtensors.is_dtensor(tensor):
         return views.entry_for(name, tensor), None
     shard = dtensors.shard_of(name, tensor)
     return shard.entry, shard
 
 
-def _on_host(name: str, tensor: torch.Tensor, target: torch.dtype | None) -> Piece:
+def _on_host(name: str, tensor: torch.Tensor, target: torch.dtype | None) -> HostItem:
     if target is not None:
         return _cast(name, tensor, target)
-    return piece_of(views.entry_for(name, tensor), views.bytes_of(tensor))
+    return item_of(views.entry_for(name, tensor), views.bytes_of(tensor))
 
 
-def _cast(name: str, tensor: torch.Tensor, target: torch.dtype) -> Piece:
+def _cast(name: str, tensor: torch.Tensor, target: torch.dtype) -> HostItem:
     entry = views.entry_for(name, tensor, target)
     tensor = tensor.detach()
     if not views.is_plain(tensor):
-        return piece_of(entry, views.bytes_of(tensor.to(target)))
+        return item_of(entry, views.bytes_of(tensor.to(target)))
     flat = tensor.as_strided((tensor.numel(),), (1,))
     width = BITS[entry.dtype] // 8
     masters = views.bytes_of(flat) if (flat.dtype, entry.dtype) == (torch.float32, "BF16") else None
@@ -145,7 +147,7 @@ def _cast(name: str, tensor: torch.Tensor, target: torch.dtype) -> Piece:
             return rounded
         return flat[start // width : (start + size) // width].to(target).view(torch.uint8).numpy()
 
-    return Piece(entry, read, is_transient=True)
+    return HostItem(entry, read, is_transient=True)
 
 
 def _as_pair(pair: object) -> tuple[Any, Any]:

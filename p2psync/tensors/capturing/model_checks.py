@@ -5,9 +5,9 @@ import sys
 import torch
 
 from p2psync.errors import UsageError
-from p2psync.tensors.configs import has_config
+from p2psync.tensors.capturing.version_checks import PEFT_CURE
+from p2psync.tensors.huggingface.config_files import has_config
 from p2psync.tensors.partitioned import check_whole_model
-from p2psync.tensors.signable import PEFT_CURE
 from p2psync.tensors.wrappers import unwrapped
 
 

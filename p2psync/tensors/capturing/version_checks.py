@@ -9,12 +9,11 @@ from typing import Any
 
 from p2psync.codec.dtypes import as_bytes
 from p2psync.codec.table import Entry
-from p2psync.errors import CheckpointError, UsageError
-from p2psync.tensors.capture import AnyPiece, Piece, Tie
-from p2psync.tensors.casting.architecture import parse_config
+from p2psync.tensors.capturing.items import CaptureItem, HostItem, TieItem
+from p2psync.tensors.errors import UnsignableError
+from p2psync.tensors.huggingface.config_json import parse_config
+from p2psync.tensors.partitioned import check_gathered
 
-ZERO3_CURE = "use ZeRO-2 or FSDP2, or gather the parameters first, with deepspeed.zero.GatheredParameters"
-FSDP1_CURE = "use FSDP2 (fully_shard), or give the whole model's state_dict() as a FULL_STATE_DICT"
 PEFT_CURE = "use p2psync.integrations.peft.publish(publisher, model)"
 
 # The values of LoRA's `init_lora_weights` that take the adapter's first weights out of the base. Some have a suffix.
@@ -26,21 +25,17 @@ _CONFIG = "config.json"
 _ADAPTER_CONFIG = "adapter_config.json"
 
 
-class UnsignableError(UsageError, CheckpointError):
-    """The caller's fault if the weights are live, and otherwise a checkpoint's, which `--watch` passes over."""
-
-
-def checked_batches(batches: Iterable[Iterable[AnyPiece]]) -> Iterator[Iterable[AnyPiece]]:
+def checked_batches(batches: Iterable[Iterable[CaptureItem]]) -> Iterator[Iterable[CaptureItem]]:
     """Passes one version's pieces on to capture. After the last, raises if the version must not be signed."""
     tensors: list[Entry] = []
     configs: dict[str, dict[str, Any]] = {}
 
-    def noted(piece: AnyPiece) -> AnyPiece:
-        if isinstance(piece, Tie):
+    def noted(piece: CaptureItem) -> CaptureItem:
+        if isinstance(piece, TieItem):
             return piece
         if not piece.entry.is_file:
             tensors.append(piece.entry)
-        elif piece.entry.name in (_CONFIG, _ADAPTER_CONFIG) and isinstance(piece, Piece):
+        elif piece.entry.name in (_CONFIG, _ADAPTER_CONFIG) and isinstance(piece, HostItem):
             configs[piece.entry.name] = _settings_in(piece)
         return piece
 
@@ -53,20 +48,6 @@ def checked_batches(batches: Iterable[Iterable[AnyPiece]]) -> Iterator[Iterable[
         _check_is_an_adapter(tensors)
     elif _CONFIG in configs:
         _check_no_adapter_names(tensors, configs[_CONFIG])
-
-
-def check_gathered(tensors: Collection[Entry]) -> None:
-    """A state dict loses the marks that ZeRO-3 and FSDP1 put on parameters, so this goes by what they leave behind."""
-    for entry in tensors:
-        if entry.name.rpartition(".")[2] == "_flat_param":
-            raise UnsignableError(f"{entry.name!r} is one rank's flat shard of a model under FSDP1: {FSDP1_CURE}")
-    emptied = [entry.name for entry in tensors if entry.shape == (0,) and entry.name.rpartition(".")[2] == "weight"]
-    # One empty weight among real ones may be a model's own.
-    if len(emptied) > 1 or (emptied and not any(entry.size for entry in tensors)):
-        raise UnsignableError(
-            f"weights such as {emptied[0]!r} are empty, as DeepSpeed ZeRO-3 and FSDP1 leave them between steps. "
-            f"Under ZeRO-3, {ZERO3_CURE}. Under FSDP1, {FSDP1_CURE}"
-        )
 
 
 def check_adapter_config(config: Mapping[str, Any]) -> None:
@@ -104,7 +85,7 @@ def _check_no_adapter_names(tensors: Iterable[Entry], config: Mapping[str, Any])
             )
 
 
-def _settings_in(piece: Piece) -> dict[str, Any]:
+def _settings_in(piece: HostItem) -> dict[str, Any]:
     """Empty for a file that is no JSON object. It travels as it is, and engines refuse it."""
     content = bytearray(piece.entry.size)
     piece.read_into(as_bytes(content))

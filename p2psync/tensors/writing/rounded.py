@@ -9,10 +9,10 @@ import torch
 from p2psync.codec.checksum import checksum
 from p2psync.codec.table import Entry, Table
 from p2psync.ipc.lease import Lease
-from p2psync.tensors.casting.converting import converted
-from p2psync.tensors.casting.narrowing import describe_rounding, roundable
-from p2psync.tensors.filling import writer_for
-from p2psync.tensors.regions import Region, runs_of
+from p2psync.tensors.casting.conversion import converted
+from p2psync.tensors.casting.roundable import describe_rounding, roundable
+from p2psync.tensors.sharding.regions import Region, runs_of
+from p2psync.tensors.writing.backends import backend_for
 
 logger = logging.getLogger("p2psync")
 
@@ -56,7 +56,7 @@ def fill_rounded(
         return False
     if region is not None:
         wanted = runs_of(region).take(wanted)
-    live = writer_for(local)
+    live = backend_for(local)
     expected = checksum(wanted, 0)
     if live.checksum() == expected:
         return True

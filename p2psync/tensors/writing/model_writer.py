@@ -12,12 +12,15 @@ from p2psync.checkpoint.ties import with_implied_head
 from p2psync.codec import bulk
 from p2psync.codec.dtypes import Array
 from p2psync.codec.table import Entry, Table, describe_misfit
-from p2psync.errors import MismatchError, NodeError
+from p2psync.errors import MismatchError
 from p2psync.ipc.lease import Lease
-from p2psync.tensors import device, rounded, views
-from p2psync.tensors.dtensors import Shard
-from p2psync.tensors.filling import fill_shard
-from p2psync.tensors.regions import Region
+from p2psync.tensors import device, views
+from p2psync.tensors.errors import BadCopyError
+from p2psync.tensors.sharding.dtensors import LocalShard
+from p2psync.tensors.sharding.regions import Region
+from p2psync.tensors.writing import rounded
+from p2psync.tensors.writing.backends import DeviceBackend
+from p2psync.tensors.writing.filling import fill_shard
 
 Live = dict[str, torch.Tensor]
 
@@ -31,16 +34,8 @@ _ONLY_DTYPES_DIFFER = (
 )
 
 
-class BadCopyError(NodeError):
-    def __init__(self, name: str) -> None:
-        super().__init__(
-            f"{name!r} fails its checksum straight after it was copied: either something is writing to the model,"
-            " or the node's memory is damaged. The node is checking; wait for its version, and apply again"
-        )
-
-
 def layout_key(live: Mapping[str, Any]) -> Hashable:
-    """Equal only for the same tensors in the same memory, so a `Binding` kept under it still describes them."""
+    """Equal only for the same tensors in the same memory, so a `ModelWriter` kept under it still describes them."""
     try:
         return tuple(
             (name, views.memory_of(tensor), tensor.untyped_storage().nbytes()) for name, tensor in live.items()
@@ -50,11 +45,11 @@ def layout_key(live: Mapping[str, Any]) -> Hashable:
         raise
 
 
-class Binding:
+class ModelWriter:
     """How the tensors behind one `layout_key` match a table. It holds their addresses, and keeps none alive."""
 
     def __init__(
-        self, live: Live, table: Table, version: int, config: bytes | None = None, shards: Mapping[str, Shard] = {}
+        self, live: Live, table: Table, version: int, config: bytes | None = None, shards: Mapping[str, LocalShard] = {}
     ) -> None:
         """`shards` says which of the tensors are only this rank's part."""
         self.table = table
@@ -96,7 +91,7 @@ class Binding:
         self._rows = np.stack([addresses + starts, sizes, starts], 1)
         rounded.announce(narrower, live)
 
-    def scatter(self, live: Live, lease: Lease, threads: int) -> None:
+    def write(self, live: Live, lease: Lease, threads: int) -> None:
         """With the lease's changes, a tensor is written in full only if it then fails its checksum."""
         for one, other in self._must_be_equal:
             if lease.checksums[one] != lease.checksums[other]:
@@ -143,17 +138,17 @@ class Binding:
             raise BadCopyError(self._on_host[self._owners[failed[0]]][0])
 
 
-def copy_of(lease: Lease, threads: int) -> Live:
+def copy_version(lease: Lease, threads: int) -> Live:
     assert lease.weights is not None
     table = lease.weights.table
     state = {name: views.empty_for(entry) for name, entry in table.tensors.items()}
-    Binding(state, table, lease.position.version).scatter(state, lease, threads)
+    ModelWriter(state, table, lease.position.version).write(state, lease, threads)
     return state | {alias: state[name] for alias, name in table.ties.items()}
 
 
 def _scatter_on_device(tied: list[torch.Tensor], entry: Entry, lease: Lease) -> None:
     assert lease.weights is not None
-    live = device.DeviceTensor(tied[0])
+    live = DeviceBackend(tied[0])
     table = lease.weights.table
     is_touched = any(index in changes.slots for changes in lease.changes or [] for index in table.spans[entry])
     if is_touched:

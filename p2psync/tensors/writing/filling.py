@@ -6,35 +6,10 @@ import numpy as np
 import torch
 
 from p2psync.codec.checksum import checksum
-from p2psync.codec.dtypes import Array
 from p2psync.codec.table import Entry
 from p2psync.ipc.lease import Lease
-from p2psync.tensors import device, views
-from p2psync.tensors.regions import Region, runs_of
-
-
-class _HostTensor:
-    """Like a `DeviceTensor`, for memory that numpy can write."""
-
-    def __init__(self, tensor: torch.Tensor) -> None:
-        self._bytes = views.bytes_of(tensor)
-
-    def write(self, start: int, content: Array) -> None:
-        self._bytes[start : start + len(content)] = content
-
-    def scatter(self, changes: list[tuple[int, Array, Array]]) -> None:
-        for start, positions, values in changes:
-            self._bytes[start:].view(values.dtype)[positions] = values
-
-    def checksum(self) -> int:
-        return checksum(self._bytes, 0)
-
-    def finish(self) -> None:
-        """Nothing was staged."""
-
-
-def writer_for(local: torch.Tensor) -> _HostTensor | device.DeviceTensor:
-    return _HostTensor(local) if device.is_writable_by_numpy(local) else device.DeviceTensor(local)
+from p2psync.tensors.sharding.regions import Region, runs_of
+from p2psync.tensors.writing.backends import backend_for
 
 
 def fill_shard(local: torch.Tensor, region: Region, entry: Entry, lease: Lease, on_write: Callable[[], None]) -> bool:
@@ -47,7 +22,7 @@ def fill_shard(local: torch.Tensor, region: Region, entry: Entry, lease: Lease, 
     runs = runs_of(region)
     table = lease.weights.table
     whole = lease.weights.read_whole(entry)
-    live = writer_for(local)
+    live = backend_for(local)
     wanted = runs.take(whole)
     is_touched = False
     has_copied = False

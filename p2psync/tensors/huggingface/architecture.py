@@ -8,6 +8,7 @@ from functools import lru_cache
 from typing import Any, NamedTuple
 
 from p2psync.codec.dtypes import CASTABLE, float_dtype
+from p2psync.tensors.huggingface.config_json import parse_config
 
 
 class Slot(NamedTuple):
@@ -54,15 +55,6 @@ class Architecture:
         return Architecture(overrides, self._slots, self._rename, doubt)
 
 
-def parse_config(config: bytes | None) -> dict[str, Any]:
-    """Empty if there is none, or it is not a JSON object."""
-    try:
-        parsed = json.loads(config or b"{}")
-    except (ValueError, RecursionError):
-        return {}
-    return parsed if isinstance(parsed, dict) else {}
-
-
 @lru_cache(8)
 def architecture_of(config: bytes, dtype: str) -> Architecture:
     """Never raises, and runs no code that the config names. The first call for a config builds an empty model."""
@@ -77,7 +69,7 @@ def architecture_of(config: bytes, dtype: str) -> Architecture:
 
 def architecture_of_model(model: Any, dtype: str) -> Architecture:
     """For a live model of Transformers, whose class may be FSDP2's, the user's, or remote code that is loaded."""
-    from p2psync.tensors.casting.skeleton import is_native
+    from p2psync.tensors.huggingface.empty_model import is_native
 
     native = next(filter(is_native, type(model).__mro__), None)
     if native is None or native.__name__.endswith("PreTrainedModel"):
@@ -94,11 +86,11 @@ def is_pretrained_model(module: object) -> bool:
 
 
 def _ask(config: Mapping[str, Any], dtype: str) -> Architecture:
-    from p2psync.tensors.casting import skeleton
+    from p2psync.tensors.huggingface import empty_model
 
-    if (kind := skeleton.named_class(config)) is not None:
+    if (kind := empty_model.named_class(config)) is not None:
         return _inspect(kind, config, dtype)
-    kind = skeleton.auto_class(config)
+    kind = empty_model.auto_class(config)
     if kind is not None and not config.get("architectures") and not config.get("auto_map"):
         return _inspect(kind, config, dtype)
     # The user may have loaded the model's own code. Its classes then say what they keep, with none of it run again.
@@ -129,16 +121,16 @@ def _inspect(kind: Any, config: Mapping[str, Any], dtype: str) -> Architecture:
 def _inspect_empty_model(kind: Any, config: Mapping[str, Any], dtype: str) -> Architecture:
     import torch
 
-    from p2psync.tensors.casting import skeleton
+    from p2psync.tensors.huggingface import empty_model
 
     torch_dtype = getattr(torch, CASTABLE[dtype])
-    model = skeleton.build(kind, config, torch_dtype, is_exact=False)
+    model = empty_model.build(kind, config, torch_dtype, is_exact=False)
     overrides = _overrides_of(model, dtype)
     slots = _slots_of(model)
     by_pattern = Architecture(overrides)
     # Few architectures fix a tensor's dtype in their constructor, and only those need the exact build.
     if any(slot.dtype not in (dtype, None) and by_pattern.dtype_of(name) is None for name, slot in slots.items()):
-        slots = _slots_of(skeleton.build(kind, config, torch_dtype, is_exact=True))
+        slots = _slots_of(empty_model.build(kind, config, torch_dtype, is_exact=True))
     return Architecture(overrides, slots, _renamer(model, slots))
 
 

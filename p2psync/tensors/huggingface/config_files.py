@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from p2psync.checkpoint.side_files import side_files
-from p2psync.tensors.casting.architecture import is_pretrained_model
+from p2psync.tensors.huggingface.architecture import is_pretrained_model
 from p2psync.tensors.wrappers import unwrapped
 
 

@@ -10,8 +10,8 @@ from collections.abc import Collection
 
 from p2psync.codec.dtypes import BITS, CASTABLE
 from p2psync.codec.table import Entry, Table
-from p2psync.tensors.casting.architecture import parse_config
 from p2psync.tensors.casting.cast_plan import CastPlan
+from p2psync.tensors.huggingface.config_json import parse_config
 
 _NARROW = ("BF16", "F16")
 

@@ -9,8 +9,7 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from p2psync.codec.table import Table
-from p2psync.tensors.casting.architecture import parse_config
-from p2psync.tensors.casting.cast_plan import states_quantisation
+from p2psync.tensors.huggingface.config_json import parse_config, states_quantisation
 
 
 class WeightCount(NamedTuple):
@@ -55,11 +54,11 @@ def _needs_of(text: bytes) -> _Needs | None:
     try:
         import torch
 
-        from p2psync.tensors.casting import skeleton
+        from p2psync.tensors.huggingface import empty_model
 
-        if (kind := skeleton.named_class(config)) is None:
+        if (kind := empty_model.named_class(config)) is None:
             return None
-        model = skeleton.build(kind, config, torch.float32, is_exact=False)
+        model = empty_model.build(kind, config, torch.float32, is_exact=False)
     except Exception:  # Transformers may be absent, and a model's constructor raises all kinds
         return None
     unsaved = {*getattr(model, "all_tied_weights_keys", ()), *(model._keys_to_ignore_on_save or ())}

@@ -1,0 +1,103 @@
+"""Comparing tensors on their own device, so that only changes cross to the host."""
+
+from collections.abc import Iterator
+from typing import Literal
+
+import numpy as np
+import torch
+
+from p2psync.codec.changes import POSITION_BYTES, Change
+from p2psync.codec.dtypes import BITS, LANE_TYPES, Array, layout_of
+from p2psync.codec.limits import SEGMENT_BYTES
+from p2psync.codec.table import Entry
+from p2psync.tensors import device, views
+from p2psync.tensors.capturing.items import ComparedSegment
+
+BaselinePlace = Literal["host", "device"]
+
+
+class DeviceBaseline:
+    """What a trainer's tensors are compared with: a copy kept on their device, or the node's, streamed there."""
+
+    def __init__(self, place: BaselinePlace) -> None:
+        self._is_kept = place == "device"
+        self._kept: dict[Entry, torch.Tensor] = {}
+        self._usable: dict[Entry, torch.Tensor] = {}
+        self._staging: torch.Tensor | None = None
+
+    def begin(self, is_current: bool) -> None:
+        """`is_current`: the node holds exactly what the last capture saw."""
+        self._usable = self._kept if is_current else {}
+        self._kept = {}
+
+    def end(self) -> None:
+        self._usable = {}
+
+    def compare(
+        self, entry: Entry, tensor: torch.Tensor, dtype: torch.dtype, old: Array | None
+    ) -> Iterator[ComparedSegment]:
+        """`tensor` is cast to `dtype`, which gives `entry`. `old` is the node's copy."""
+        if not entry.size:
+            return
+        flat = device.flattened(tensor.detach())
+        width = max(BITS[entry.dtype] // 8, 1)
+        kept = self._usable.pop(entry, None)
+        is_known = kept is not None and kept.device == tensor.device
+        if self._is_kept and not is_known:
+            with torch.inference_mode(False):  # a later publish, outside that mode, must be able to write to it
+                kept = torch.empty(entry.size, dtype=torch.uint8, device=tensor.device)
+        for start in range(0, entry.size, device.SLAB_BYTES):
+            stop = start + device.SLAB_BYTES
+            new = flat[start // width : stop // width].to(dtype).view(torch.uint8)
+            if old is None:
+                yield from _whole_segments(entry, start, new)
+            else:
+                before = (
+                    kept[start:stop] if kept is not None and is_known else self._stream(old[start:stop], new.device)
+                )
+                yield from _changes(entry, start, before, new)
+            if kept is not None:
+                kept[start:stop] = new
+        if kept is not None:
+            device.wait_for([kept])
+            self._kept[entry] = kept
+
+    def _stream(self, content: Array, target: torch.device) -> torch.Tensor:
+        """The buffer is free again once the slab's changes have reached the host."""
+        if self._staging is None:
+            with torch.inference_mode(False):
+                self._staging = torch.empty(
+                    device.SLAB_BYTES, dtype=torch.uint8, device="cpu", pin_memory=target.type == "cuda"
+                )
+        return self._staging[: len(content)].copy_(device.from_numpy(content)).to(target, non_blocking=True)
+
+
+def _whole_segments(entry: Entry, start: int, new: torch.Tensor) -> Iterator[ComparedSegment]:
+    content = device.to_host(new)
+    for at in range(0, len(content), SEGMENT_BYTES):
+        yield ComparedSegment(entry, start + at, Change(None, content[at : at + SEGMENT_BYTES]), 0)
+
+
+def _changes(entry: Entry, start: int, old: torch.Tensor, new: torch.Tensor) -> Iterator[ComparedSegment]:
+    width = layout_of(entry.dtype).width
+    lanes = new.view(views.INTEGERS[width])
+    per_segment = SEGMENT_BYTES // width
+    differs = lanes != old.view(lanes.dtype)
+    by_segment = torch.nn.functional.pad(differs, (0, -len(lanes) % per_segment)).view(-1, per_segment)
+    counts = device.to_host(by_segment.sum(1, dtype=torch.int32)).view(np.int32).tolist()
+    sizes = [min(SEGMENT_BYTES, len(new) - at) for at in range(0, len(new), SEGMENT_BYTES)]
+    is_whole = [count * (POSITION_BYTES + width) >= size for count, size in zip(counts, sizes, strict=True)]
+    if any(is_whole):
+        by_segment[[number for number, whole in enumerate(is_whole) if whole]] = False
+    found = by_segment.view(-1).nonzero().view(-1)
+    positions = device.to_host((found % per_segment).int()).view(np.uint32)
+    values = device.to_host(lanes[found]).view(LANE_TYPES[width])
+    taken = 0
+    for number, (count, whole) in enumerate(zip(counts, is_whole, strict=True)):
+        at = number * SEGMENT_BYTES
+        if whole:
+            change = Change(None, device.to_host(new[at : at + SEGMENT_BYTES]))
+        else:
+            change = Change(positions[taken : taken + count], values[taken : taken + count])
+            taken = taken + count
+        yield ComparedSegment(entry, start + at, change, count)
