@@ -162,15 +162,6 @@ def check_disjoint(live: Mapping[str, torch.Tensor], names: Iterable[str]) -> No
         )
 
 
-def overwrite(tensor: torch.Tensor, content: Array) -> None:
-    if is_plain(tensor):
-        bytes_of(tensor)[:] = content
-    elif tensor.numel():
-        with torch.inference_mode():
-            target = as_integers(tensor)
-            target.copy_(torch.from_numpy(np.array(content)).view(target.dtype).view(target.shape))
-
-
 def mark_changed(*changed: torch.Tensor) -> None:
     """torch cannot see writes through numpy. Autograd, and whatever caches by `_version`, must know of them."""
     torch.autograd.graph.increment_version([tensor for tensor in changed if not tensor.is_inference()])

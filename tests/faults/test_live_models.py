@@ -11,10 +11,9 @@ from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 
 import p2psync
-from p2psync.client import patches
 from p2psync.codec import bulk
 from p2psync.tensors import device
-from p2psync.tensors.writing import backends
+from p2psync.tensors.writing import backends, patch_plan
 from tests.support.processes import PATIENCE, Nodes
 from tests.support.weights import Run, assert_same, bits, clone
 
@@ -162,7 +161,7 @@ def test_an_apply_that_is_cut_short_holds_no_lease_and_the_next_mends_it(pair, p
 
 def test_a_patch_that_is_interrupted_leaves_no_mixture(monkeypatch):
     run = Run()
-    write_changes = patches.write_changes
+    write_changes = patch_plan.write_changes
     state = run.state()
     new = run.step() | {"new": torch.ones(2)}
 
@@ -172,7 +171,7 @@ def test_a_patch_that_is_interrupted_leaves_no_mixture(monkeypatch):
         raise KeyboardInterrupt
 
     patch = p2psync.diff(state, new)
-    monkeypatch.setattr(patches, "write_changes", interrupted)
+    monkeypatch.setattr(patch_plan, "write_changes", interrupted)
     with pytest.raises(KeyboardInterrupt):
         p2psync.apply(state, patch)
     assert_same(state, new)
