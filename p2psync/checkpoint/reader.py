@@ -10,7 +10,7 @@ import msgspec
 
 from p2psync.checkpoint.file_access import reading, refuse_lfs_pointer
 from p2psync.checkpoint.side_files import side_files
-from p2psync.checkpoint.tensor_names import plain_names
+from p2psync.checkpoint.tensor_names import checkpoint_renames
 from p2psync.checkpoint.ties import HEAD, find_ties
 from p2psync.checkpoint.weight_files import weight_files
 from p2psync.codec.dtypes import BITS, Array, as_bytes
@@ -123,7 +123,7 @@ class Checkpoint:
         self._files = side_files(path) if path.is_dir() and only is None else {}
         saved, stated = _open_shards(path, promised, open_shard)
         try:
-            names = plain_names([*saved, *stated])
+            names = checkpoint_renames([*saved, *stated])
         except CheckpointError as error:
             raise CheckpointError(f"{path} cannot be used: {error}") from error
         self._tensors = {names[name]: tensor for name, tensor in saved.items()}

@@ -7,9 +7,9 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from p2psync.checkpoint.tensor_names import without_markers
 from p2psync.client.publisher import Publisher
 from p2psync.tensors.huggingface.config_json import CONFIG, parse_config
-from p2psync.tensors.wrappers import without_markers
 
 _TIES = "tie_word_embeddings"
 

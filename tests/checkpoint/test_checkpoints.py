@@ -14,7 +14,7 @@ from safetensors.torch import load_file, save_file, save_model
 
 import p2psync
 from p2psync import CheckpointError
-from p2psync.checkpoint.tensor_names import plain_names
+from p2psync.checkpoint.tensor_names import checkpoint_renames
 from p2psync.checkpoint.ties import with_implied_head
 from p2psync.checkpoint.writer import write_checkpoint
 from p2psync.client.checkpoints import open_checkpoint
@@ -144,7 +144,7 @@ def test_every_form_has_the_same_root(tmp_path, form):
     ],
 )
 def test_module_goes_only_where_all_names_have_it(saved, plain):
-    assert plain_names(saved) == dict(zip(saved, plain, strict=True))
+    assert checkpoint_renames(saved) == dict(zip(saved, plain, strict=True))
 
 
 @pytest.mark.parametrize(("old_copies", "new_copies"), [(1, 1), (1, 2), (2, 1), (2, 2)])

@@ -12,6 +12,7 @@ from peft.tuners.lora import LoraLayer
 from peft.tuners.tuners_utils import BaseTunerLayer
 from peft.utils.other import AuxiliaryTrainingWrapper
 
+from p2psync.checkpoint.tensor_names import without_markers
 from p2psync.client.publisher import Publisher
 from p2psync.errors import UsageError
 from p2psync.integrations.peft.models import active_adapters, base_of, is_narrow, whole_copy
@@ -19,7 +20,6 @@ from p2psync.integrations.peft.stored_base import differs_from_stored
 from p2psync.integrations.transformers_checkpoint import with_side_files
 from p2psync.tensors.capturing.version_checks import check_adapter_config
 from p2psync.tensors.huggingface.config_json import parse_config
-from p2psync.tensors.wrappers import without_markers
 
 ADAPTER_CONFIG = "adapter_config.json"
 _SCALE_SETTINGS = ("r", "lora_alpha", "rank_pattern", "alpha_pattern", "use_rslora", "use_dora")

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from p2psync.checkpoint.tensor_names import without_markers
 from p2psync.client.arguments import check_count
 from p2psync.client.publisher import Publisher
 from p2psync.errors import UsageError
@@ -15,7 +16,7 @@ from p2psync.integrations.trl.tokenizer_files import TokenizerFiles
 from p2psync.tensors.huggingface.config_files import config_files
 from p2psync.tensors.partitioned import check_whole_model
 from p2psync.tensors.sharding.dtensors import is_dtensor
-from p2psync.tensors.wrappers import state_of, unwrapped, without_markers
+from p2psync.tensors.wrappers import state_of, unwrapped
 
 Pairs = Iterator[tuple[str, torch.Tensor]]
 

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from p2psync.checkpoint.tensor_names import ModuleRule, plain_names, without_markers
 from p2psync.codec.dtypes import BITS, Array
 from p2psync.codec.rounding import round_to_bf16
 from p2psync.codec.table import Entry
@@ -57,15 +58,15 @@ class LiveWeightsReader:
             yield self._pieces(wrappers.state_of(weights).items(), only_parameters=True)
         elif isinstance(pairs := weights.items() if isinstance(weights, Mapping) else weights, _STORED_PAIRS):
             stored = list(map(_as_pair, pairs))
-            names = wrappers.plain_names(name for name, _ in stored)
+            names = plain_names((name for name, _ in stored), ModuleRule.AT_START)
             yield self._pieces(zip(names, (tensor for _, tensor in stored), strict=True))
         elif isinstance(weights, Mapping):
-            named = zip(wrappers.plain_names(weights), weights, strict=True)
+            named = zip(plain_names(weights, ModuleRule.AT_START), weights, strict=True)
             yield from self._one_by_one((name, weights[given]) for name, given in named)
         elif isinstance(weights, Iterable):
             # Whether every name starts with "module." is known only when it is too late.
             given_pairs = map(_as_pair, weights)
-            yield from self._one_by_one((wrappers.without_markers(name), tensor) for name, tensor in given_pairs)
+            yield from self._one_by_one((without_markers(name), tensor) for name, tensor in given_pairs)
         else:
             kind = type(weights).__name__
             raise UsageError(f"expected a Module, a mapping, (name, tensor) pairs or a path, not {kind}")
