@@ -15,7 +15,7 @@ from p2psync.tensors.writing.patch_plan import PatchPlan
 
 
 def diff(old: Model, new: Model, threads: int = 1, *, codec: CodecName = "small") -> bytes:
-    """A patch that turns `old` into `new`, bit for bit. Tensors may be added, removed or resized."""
+    """Return a patch that turns `old` into `new`, bit for bit. Tensors may be added, removed or resized."""
     check_codec(codec, get_args(CodecName))
     patch = io.BytesIO()
     after = TensorSource(named_tensors(new))

@@ -1,1 +1,25 @@
-"""Live torch tensors: capturing their changes, and writing changes into them."""
+"""Everything that touches a user's tensors: reading a trainer's weights, and writing a worker's.
+
+Each subpackage may import those above it in this list, except that `capturing` and `writing` never import each other.
+
+- `huggingface/`: what Transformers says of a model: its config files, its tensors' dtypes, its number of weights.
+- `sharding/`: which bytes of a DTensor one rank holds.
+- `casting/`: the dtype in which each tensor travels, and which tensors a worker may hold rounded.
+- `capturing/`: comparing a trainer's weights with the node's, and refusing what must not be published.
+- `writing/`: writing a version, or a patch, into live tensors in place.
+
+The modules here are shared by those, and import none of them:
+
+- `views`: a tensor as a table entry and as bytes, and the checks that it can travel or be written.
+- `device`: copying bytes between the host and an accelerator.
+- `overlap`: whether tensors share memory.
+- `wrappers`: seeing through DDP, torch.compile and the like, to a model and its tensors' names.
+- `partitioned`: refusing weights that DeepSpeed ZeRO-3 or FSDP1 has not gathered.
+- `torch_files`: reading .pt and .bin checkpoints safely.
+- `errors`: the errors that several of these raise.
+
+Outside itself it may import `ipc`, `store`, `checkpoint`, `system`, `codec` and `errors`.
+
+Publishing a safetensors checkpoint must not import torch, which takes seconds. So no `__init__.py` here imports
+anything, and each subpackage says which of its modules need no torch. Of those here, `partitioned` and `errors` do not.
+"""

@@ -1,4 +1,8 @@
-"""Tensors on an accelerator, in torch operations that run on any device. Only changes cross to or from the host."""
+"""Copying bytes between the host and an accelerator, for `capturing/device_baseline.py` and `writing/backends.py`.
+
+Those use only device-neutral torch, so tests force their path on a CPU by replacing `is_on_device`, `SLAB_BYTES` and
+the copies. Use these names through the module, or that would not reach them.
+"""
 
 import ctypes
 from collections.abc import Iterable
@@ -23,28 +27,33 @@ def is_writable_by_numpy(tensor: torch.Tensor) -> bool:
 
 
 def to_host(tensor: torch.Tensor) -> Array:
+    """Returns a copy of the tensor's bytes, as flat uint8. It waits for the device."""
     return views.bytes_of(tensor.to("cpu", copy=True))
 
 
 def to_device(content: Array, device: torch.device) -> torch.Tensor:
+    """Returns a copy on `device`, with the array's dtype and shape."""
     return from_numpy(content).to(device, copy=True)
 
 
 def wait_for(written: Iterable[torch.Tensor]) -> None:
-    """Copies on a GPU are only queued, and the caller may go on with another stream."""
+    """Waits for the writes that are queued on these tensors' GPUs, since the caller may go on with another stream."""
     for device in {tensor.device for tensor in written if tensor.is_cuda}:
         torch.cuda.current_stream(device).synchronize()
 
 
 def flattened(tensor: torch.Tensor) -> torch.Tensor:
-    """With a stride of 1 even for a single element, as a view of another dtype needs."""
+    """Returns the tensor with one axis: a view if it is contiguous, and otherwise a copy on its device.
+
+    The stride is 1 even for a single element, as a view of another dtype needs.
+    """
     contiguous = views.as_integers(tensor.resolve_conj().resolve_neg()).contiguous().view(tensor.dtype)
     return contiguous.as_strided((tensor.numel(),), (1,))
 
 
 def from_numpy(content: Array) -> torch.Tensor:
-    """Only to be read, while `content` lives. It goes by address because torch warns of read-only arrays."""
-    if not content.flags.writeable:
+    """Returns a CPU tensor over the array's memory. It may only be read, and only while `content` lives."""
+    if not content.flags.writeable:  # go by address, because torch warns of read-only arrays
         memory = (ctypes.c_byte * content.nbytes).from_address(address_of(content))
         content = np.frombuffer(memoryview(memory), content.dtype).reshape(content.shape)
     return torch.from_numpy(content)

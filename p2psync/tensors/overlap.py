@@ -12,7 +12,7 @@ _MOST_WORK = 1_000_000  # of numpy's search, which is exponential at worst. Slic
 
 
 def bytes_spanned(tensor: torch.Tensor) -> int:
-    """From its first byte to its last, with the gaps between."""
+    """Returns the number of bytes from its first to its last, with the gaps between."""
     count = tensor.numel()
     if count and not tensor.is_contiguous():
         count = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
@@ -33,7 +33,7 @@ def overlaps_itself(tensor: torch.Tensor) -> bool:
 
 
 def overlapping_pair(tensors: Mapping[str, torch.Tensor]) -> tuple[str, str] | None:
-    """The names of two that share a byte. Views that only interleave, like columns of one matrix, share none."""
+    """Returns the names of two that share a byte. Views that only interleave, like a matrix's columns, share none."""
     starts = sorted((str(each.device), each.data_ptr(), name) for name, each in tensors.items() if each.numel())
     earlier: list[tuple[str, int, str]] = []  # the device, end and name of each that may reach the next start
     for device, start, name in starts:
@@ -46,7 +46,7 @@ def overlapping_pair(tensors: Mapping[str, torch.Tensor]) -> tuple[str, str] | N
 
 
 def _layout(tensor: torch.Tensor) -> Array:
-    """An array at the tensor's address, which may be a device's: it must never be read or printed."""
+    """Returns an array at the tensor's address, which may be a device's: it must never be read or printed."""
     width = tensor.element_size()
     interface = {
         "version": 3,
@@ -59,5 +59,5 @@ def _layout(tensor: torch.Tensor) -> Array:
 
 
 def _share_bytes(one: Array, other: Array) -> bool:
-    """True also where numpy cannot rule it out."""
+    """Whether they overlap. It is also True where numpy gives up before ruling that out."""
     return bool(np.may_share_memory(one, other, max_work=_MOST_WORK))  # type: ignore[arg-type]  # any int will do

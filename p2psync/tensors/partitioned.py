@@ -1,4 +1,4 @@
-"""Models and tensors that DeepSpeed ZeRO-3 or FSDP1 has cut up. Unlike DTensors, the parts do not say where they go."""
+"""Refusing weights that DeepSpeed ZeRO-3 or FSDP1 has cut up. Unlike DTensors, the parts do not say where they go."""
 
 from collections.abc import Collection
 from typing import TYPE_CHECKING, Any
@@ -10,9 +10,12 @@ from p2psync.tensors.errors import UnsignableError
 if TYPE_CHECKING:
     import torch
 
+ZERO3_CURE = "use ZeRO-2 or FSDP2, or gather the parameters first, with deepspeed.zero.GatheredParameters"
+FSDP1_CURE = "use FSDP2 (fully_shard), or give the whole model's state_dict() as a FULL_STATE_DICT"
+
 
 def check_whole_model(model: "torch.nn.Module") -> None:
-    """Talks to no other rank, so it can come before `state_dict`, which under FSDP1 does."""
+    """Raises if any parameter is cut up. It talks to no other rank, so call it before `state_dict`, which may."""
     for path, module in model.named_modules():
         # FSDP1 takes such a layer's parameters away, so there would be none left to show it.
         if vars(module).get("_fsdp_use_orig_params") is False:
@@ -22,7 +25,7 @@ def check_whole_model(model: "torch.nn.Module") -> None:
 
 
 def check_whole_tensor(name: object, tensor: Any) -> None:
-    """Before `detach`, which drops the marks that this reads."""
+    """Raises if the tensor is cut up. Call it before `detach`, which drops the marks that this reads."""
     marks = getattr(tensor, "__dict__", {})
     if marks.get("_fsdp_flattened") or type(tensor).__name__ == "ShardedTensor":
         raise UsageError(f"FSDP1 keeps parameters such as {name!r} as flat shards: {FSDP1_CURE}")
@@ -30,12 +33,8 @@ def check_whole_tensor(name: object, tensor: Any) -> None:
         raise UsageError(f"DeepSpeed ZeRO-3 leaves parameters such as {name!r} empty between steps: {ZERO3_CURE}")
 
 
-ZERO3_CURE = "use ZeRO-2 or FSDP2, or gather the parameters first, with deepspeed.zero.GatheredParameters"
-FSDP1_CURE = "use FSDP2 (fully_shard), or give the whole model's state_dict() as a FULL_STATE_DICT"
-
-
 def check_gathered(tensors: Collection[Entry]) -> None:
-    """A state dict loses the marks that ZeRO-3 and FSDP1 put on parameters, so this goes by what they leave behind."""
+    """Raises if names and shapes show weights that are cut up. This is for state dicts, which have lost the marks."""
     for entry in tensors:
         if entry.name.rpartition(".")[2] == "_flat_param":
             raise UnsignableError(f"{entry.name!r} is one rank's flat shard of a model under FSDP1: {FSDP1_CURE}")

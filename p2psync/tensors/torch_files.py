@@ -22,13 +22,14 @@ from p2psync.codec.table import Entry
 from p2psync.errors import CheckpointError, FormatError, UsageError
 from p2psync.tensors.views import TensorSource, entry_for, is_plain
 
-_WRAPPERS = ("state_dict", "model", "model_state_dict", "model_state", "module")
-_MAX_WRAPPERS = 4
+# The keys under which trainers nest a state dict.
+_STATE_KEYS = ("state_dict", "model", "model_state_dict", "model_state", "module")
+_MAX_NESTING = 4
 _ZIP_HEADER = struct.Struct("<26xHH")  # it ends with the lengths of the name and the padding that follow it
 _REFUSED_TYPE = re.compile(r"GLOBAL ([\w.]{1,200})")
 
 
-class _Ignored:
+class _StandIn:
     """Takes the place of a setting or a metric, so that none of its real type's code runs on the file's bytes."""
 
     def __init__(self, *_: object) -> None:
@@ -39,7 +40,7 @@ class _Ignored:
 
 
 _STAND_INS = [
-    type(name, (_Ignored,), {"__module__": module})
+    type(name, (_StandIn,), {"__module__": module})
     for modules, names in [
         ("argparse", "Namespace"),
         ("types", "SimpleNamespace"),
@@ -54,9 +55,10 @@ _STAND_INS = [
 
 
 def open_torch(file: WeightFile) -> CheckpointShard:
-    """torch maps the file, which tells where each tensor lies. The bytes are then read from the file itself.
+    """Opens a .pt or .bin file, whose tensors can then be read by segment.
 
-    To touch the map after someone has truncated the file would end the process with SIGBUS.
+    torch maps the file, which tells where each tensor lies. The bytes are then read from the file itself, since to
+    touch the map after someone has truncated the file would end the process with SIGBUS.
     """
     state, base = _load_torch(file)
     try:
@@ -80,7 +82,7 @@ def open_torch(file: WeightFile) -> CheckpointShard:
 
 
 def _with_views_read(tensors: Mapping[str, Any], file: WeightFile, base: int) -> dict[str, Any]:
-    """A transposed tensor, or another view, must be put in order by torch. So it gets a storage outside the map."""
+    """Gives each transposed tensor, or other view, a storage outside the map, since torch must put it in order."""
     result = dict(tensors)
     storages: dict[int, torch.UntypedStorage] = {}  # by address, so that tied tensors stay tied
     for name, tensor in tensors.items():
@@ -103,7 +105,7 @@ def _read_storage(file: WeightFile, offset: int, size: int) -> torch.UntypedStor
 
 
 def _load_torch(file: WeightFile) -> tuple[object, int | None]:
-    """What the file holds, and the address at which it is mapped. That is None if it was read into memory instead."""
+    """Returns what the file holds, and the address at which it is mapped, or None if it was read into memory."""
     path = file.path
     is_zip = file.start.startswith(b"PK")
     if len(file.start) < 2 or (is_zip and not zipfile.is_zipfile(path)):
@@ -125,7 +127,7 @@ def _load_torch(file: WeightFile) -> tuple[object, int | None]:
 
 
 def _load_mapped(file: WeightFile) -> tuple[object, int] | None:
-    """None unless each storage lies in the file just as it is used."""
+    """Returns the same as `_load_torch`, or None unless each storage lies in the file just as it is used."""
     offsets = _storage_offsets(file)
     if not offsets:
         return None
@@ -145,7 +147,7 @@ def _load_mapped(file: WeightFile) -> tuple[object, int] | None:
 
 
 def _storage_offsets(file: WeightFile) -> list[int]:
-    """Where the bytes of each storage start, in order. Empty if they are compressed, or in the other byte order."""
+    """Returns where each storage starts, in order, or nothing if they are compressed or in the other byte order."""
     offsets = []
     with zipfile.ZipFile(file.path) as archive:
         for record in archive.infolist():
@@ -161,16 +163,20 @@ def _storage_offsets(file: WeightFile) -> list[int]:
 
 
 def _unwrapped(state: object, path: Path) -> Mapping[str, Any]:
-    """The weights alone, from a dict that may also hold an optimizer's state."""
-    for _ in range(_MAX_WRAPPERS):
-        keys = [key for key in _WRAPPERS if isinstance(state, Mapping) and _may_hold_tensors(state.get(key))]
+    """Returns the weights alone, from a dict that may also hold an optimizer's state."""
+    for _ in range(_MAX_NESTING):
+        if not isinstance(state, Mapping):
+            break
+        keys = [key for key in _STATE_KEYS if _may_hold_tensors(state.get(key))]
+        if not keys:
+            break
         if len(keys) > 1:
             raise UsageError(f"it has weights under both {keys[0]!r} and {keys[1]!r}. Save the right ones alone")
-        if keys and isinstance(state, Mapping):
-            others = [key for key, it in state.items() if isinstance(it, torch.Tensor) or _may_hold_tensors(it)]
-            if left := [repr(key) for key in others if key != keys[0] and not is_training_state(str(key))]:
-                warnings.warn(f"{path} has tensors outside {keys[0]!r}, left out: {', '.join(left)}", stacklevel=2)
-            state = state[keys[0]]
+        with_tensors = [key for key, it in state.items() if isinstance(it, torch.Tensor) or _may_hold_tensors(it)]
+        left_out = [repr(key) for key in with_tensors if key != keys[0] and not is_training_state(str(key))]
+        if left_out:
+            warnings.warn(f"{path} has tensors outside {keys[0]!r}, left out: {', '.join(left_out)}", stacklevel=2)
+        state = state[keys[0]]
     if not isinstance(state, Mapping):
         raise UsageError(f"it holds a {type(state).__name__}, and must map names to tensors")
     return state
@@ -179,5 +185,5 @@ def _unwrapped(state: object, path: Path) -> Mapping[str, Any]:
 def _may_hold_tensors(value: object) -> bool:
     if not isinstance(value, Mapping):
         return False
-    is_wrapper = any(isinstance(value.get(key), Mapping) for key in _WRAPPERS)
+    is_wrapper = any(isinstance(value.get(key), Mapping) for key in _STATE_KEYS)
     return is_wrapper or any(isinstance(each, torch.Tensor) for each in value.values())

@@ -1,4 +1,4 @@
-"""torch tensors as bytes."""
+"""Seeing a torch tensor as a table entry and as bytes, and checking that it can travel or be written in place."""
 
 from collections.abc import Hashable, Iterable, Mapping
 from typing import Any
@@ -37,12 +37,13 @@ _TORCH_NAMES = {
 }
 _TORCH_DTYPES = {code: getattr(torch, name) for code, name in _TORCH_NAMES.items() if hasattr(torch, name)}
 _CODES = {dtype: code for code, dtype in _TORCH_DTYPES.items()}
-INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}  # by width in bytes
 
 Model = torch.nn.Module | Mapping[str, torch.Tensor]
 
 
 def named_tensors(model: object) -> Mapping[str, Any]:
+    """Returns a Module's state dict without its wrappers' names, or a mapping as it is."""
     if isinstance(model, torch.nn.Module):
         check_whole_model(model)
         return state_of(model)
@@ -52,7 +53,7 @@ def named_tensors(model: object) -> Mapping[str, Any]:
 
 
 def entry_for(name: object, tensor: object, dtype: torch.dtype | None = None) -> Entry:
-    """Also the one place that checks that a tensor can travel. `dtype` is what it will be cast to."""
+    """Returns a tensor's table entry, or raises if it cannot travel. `dtype` is what it will be cast to."""
     if not isinstance(name, str):
         raise UsageError(f"tensor names must be strings, and {name!r} is not")
     if not isinstance(tensor, torch.Tensor):
@@ -72,17 +73,19 @@ def entry_for(name: object, tensor: object, dtype: torch.dtype | None = None) ->
 
 
 def stored_shape(dtype: str, shape: tuple[int, ...]) -> tuple[int, ...]:
-    """From torch's shape to that of safetensors."""
+    """Converts torch's shape to that of safetensors."""
     return (*shape[:-1], 2 * shape[-1]) if dtype == "F4" else shape
 
 
 def _bytes_reached(tensor: torch.Tensor) -> int:
     spanned = overlap.bytes_spanned(tensor)
-    return spanned and int(tensor.storage_offset()) * tensor.element_size() + spanned
+    if not spanned:
+        return 0
+    return int(tensor.storage_offset()) * tensor.element_size() + spanned
 
 
 def held(live: Mapping[str, Any]) -> dict[str, Any]:
-    """The tensors' memory as it is now, which stays valid even if another thread moves or casts the model.
+    """Returns detached views of the tensors, which stay valid even if another thread moves or casts the model.
 
     It also keeps alive what a lazy mapping builds, or the next tensor could get the same address and pass for a tie.
     """
@@ -94,6 +97,7 @@ def held(live: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def empty_for(entry: Entry) -> torch.Tensor:
+    """Returns an uninitialised CPU tensor of the entry's dtype and shape."""
     if entry.dtype not in _TORCH_DTYPES:
         raise UsageError(f"{entry.name!r} has the dtype {entry.dtype}, which this torch does not have")
     shape = (*entry.shape[:-1], entry.shape[-1] // 2) if entry.dtype == "F4" else entry.shape
@@ -101,25 +105,34 @@ def empty_for(entry: Entry) -> torch.Tensor:
 
 
 def memory_of(tensor: torch.Tensor) -> Hashable:
+    """Returns a key for where a tensor's values lie, and how they are read."""
     flags = tensor.is_conj(), tensor.is_neg()
     return tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride(), flags
 
 
 def identity_of(tensor: torch.Tensor) -> Hashable:
-    """Equal for tied tensors, as long as both are alive."""
+    """Returns a key that is equal for tied tensors, as long as both are alive. Empty tensors are never tied."""
     return memory_of(tensor) if tensor.numel() else object()
 
 
 def table_of(
     tensors: dict[str, Any], likely: Table | None = None, known: Mapping[str, tuple[Entry, Hashable]] | None = None
 ) -> Table:
-    """`known` has the entry and the identity of those that are only a shard."""
+    """Returns the tensors' table, with ties for those that share memory. It is `likely` itself if that is equal.
+
+    `known` has the entry and the identity of those that are only a shard.
+    """
     entries = []
     ties = {}
     first_names = dict[Hashable, str]()
     for name, tensor in tensors.items():
-        entry, identity = (known or {}).get(name) or (entry_for(name, tensor), identity_of(tensor))
-        if (first := first_names.setdefault(identity, name)) == name:
+        if known and name in known:
+            entry, identity = known[name]
+        else:
+            entry = entry_for(name, tensor)
+            identity = identity_of(tensor)
+        first = first_names.setdefault(identity, name)
+        if first == name:
             entries.append(entry)
         else:
             ties[name] = first
@@ -127,7 +140,7 @@ def table_of(
 
 
 def as_integers(tensor: torch.Tensor) -> torch.Tensor:
-    """A copy between float tensors may alter a NaN's payload; one between integers cannot."""
+    """Returns a view as integers of the same width. A copy between float tensors may alter a NaN's payload."""
     return tensor.detach().view(INTEGERS[tensor.element_size()])
 
 
@@ -137,7 +150,7 @@ def is_plain(tensor: torch.Tensor) -> bool:
 
 
 def bytes_of(tensor: torch.Tensor) -> Array:
-    """The tensor's own memory if it is plain, and otherwise a copy."""
+    """Returns the bytes as flat uint8 on the host: the tensor's own memory if it is plain, and otherwise a copy."""
     if not tensor.numel():
         return np.empty(0, np.uint8)
     if not is_plain(tensor):
@@ -154,7 +167,7 @@ def check_writable(name: str, tensor: torch.Tensor) -> None:
 
 
 def check_disjoint(live: Mapping[str, torch.Tensor], names: Iterable[str]) -> None:
-    """Writing one of two tensors that overlap, and are not simply tied, would spoil the other."""
+    """Raises if two of these overlap, since writing one would spoil the other. Name each tied tensor only once."""
     if pair := overlap.overlapping_pair({name: live[name] for name in names}):
         raise UsageError(
             f"{pair[0]!r} and {pair[1]!r} overlap in memory, so they cannot be written in place: "
@@ -163,12 +176,15 @@ def check_disjoint(live: Mapping[str, torch.Tensor], names: Iterable[str]) -> No
 
 
 def mark_changed(*changed: torch.Tensor) -> None:
-    """torch cannot see writes through numpy. Autograd, and whatever caches by `_version`, must know of them."""
+    """Tells autograd, and whatever caches by `_version`, of writes through numpy, which torch cannot see."""
     torch.autograd.graph.increment_version([tensor for tensor in changed if not tensor.is_inference()])
 
 
 class TensorSource:
-    """A mapping of tensors, read by segment."""
+    """A mapping of tensors, and any side files, as a `Source` that the codec reads by segment from any thread.
+
+    It keeps the tensors alive. Plain ones are read in their own memory, and others from a copy on the host.
+    """
 
     def __init__(
         self,
@@ -187,9 +203,11 @@ class TensorSource:
             self._bytes |= {entry: np.frombuffer(content, np.uint8) for entry, content in files.items()}
 
     def whole(self, entry: Entry) -> Array:
+        """Returns all of an entry's bytes, as `bytes_of` does."""
         content = self._bytes.get(entry)
         if content is None:
-            content = self._bytes[entry] = bytes_of(self.tensors[entry.name])
+            content = bytes_of(self.tensors[entry.name])
+            self._bytes[entry] = content
         return content
 
     def read(self, index: int) -> Array:

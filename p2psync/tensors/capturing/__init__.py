@@ -1,0 +1,15 @@
+"""Capturing a version: comparing a trainer's weights with the node's, to get the changes that make the next one.
+
+Weights become items, which pass through `version_checks` into a `Capture`.
+
+- `items`: the tensors, side files and ties that a capture takes, and the items of a checkpoint.
+- `live_weights`: `LiveWeightsReader` makes items of a Module, a mapping or a generator, and casts them as it goes.
+- `capture`: `Capture` compares items by segment, and collects the table and the changes.
+- `device_baseline`: compares tensors on their own accelerator, so that only changes reach the host.
+- `nonfinite`: notices NaNs and infinities among the changed values.
+- `model_checks`: refuses a Module whose state dict is not the model.
+- `version_checks`: refuses a version whose names, shapes or side files show the same.
+
+Only `live_weights`, `device_baseline` and `model_checks` import torch.
+It may import `casting`, `sharding`, `huggingface` and the modules directly in `tensors`, but not `writing`.
+"""

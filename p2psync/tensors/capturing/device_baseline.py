@@ -17,33 +17,40 @@ BaselinePlace = Literal["host", "device"]
 
 
 class DeviceBaseline:
-    """What a trainer's tensors are compared with: a copy kept on their device, or the node's, streamed there."""
+    """Compares a trainer's tensors with the last version on their own device, a slab at a time.
+
+    With the place "device", it owns a copy of each tensor there, from the last capture. With "host", or where it has no
+    current copy, it streams the node's bytes to the device through one buffer. A publisher keeps one for its lifetime,
+    and `LiveWeightsReader` calls `begin`, then `compare` for each tensor, then `end`.
+    """
 
     def __init__(self, place: BaselinePlace) -> None:
-        self._is_kept = place == "device"
-        self._kept: dict[Entry, torch.Tensor] = {}
-        self._usable: dict[Entry, torch.Tensor] = {}
-        self._staging: torch.Tensor | None = None
+        self._keeps_copies = place == "device"
+        # Flat uint8 copies, each on its tensor's device.
+        self._copies: dict[Entry, torch.Tensor] = {}  # made or updated by this capture
+        self._previous: dict[Entry, torch.Tensor] = {}  # from the last capture, and not yet compared with
+        self._staging: torch.Tensor | None = None  # one slab of uint8 on the host, pinned for CUDA
 
     def begin(self, is_current: bool) -> None:
-        """`is_current`: the node holds exactly what the last capture saw."""
-        self._usable = self._kept if is_current else {}
-        self._kept = {}
+        """Starts a capture. The copies are dropped unless the node holds exactly what the last one saw."""
+        self._previous = self._copies if is_current else {}
+        self._copies = {}
 
     def end(self) -> None:
-        self._usable = {}
+        """Frees the copies of tensors that this capture did not have."""
+        self._previous = {}
 
     def compare(
         self, entry: Entry, tensor: torch.Tensor, dtype: torch.dtype, old: Array | None
     ) -> Iterator[ComparedSegment]:
-        """`tensor` is cast to `dtype`, which gives `entry`. `old` is the node's copy."""
+        """Yields each segment's change. `tensor` is cast to `dtype`, which gives `entry`. `old` is the node's copy."""
         if not entry.size:
             return
         flat = device.flattened(tensor.detach())
         width = max(BITS[entry.dtype] // 8, 1)
-        kept = self._usable.pop(entry, None)
-        is_known = kept is not None and kept.device == tensor.device
-        if self._is_kept and not is_known:
+        kept = self._previous.pop(entry, None)
+        is_kept_current = kept is not None and kept.device == tensor.device
+        if self._keeps_copies and not is_kept_current:
             with torch.inference_mode(False):  # a later publish, outside that mode, must be able to write to it
                 kept = torch.empty(entry.size, dtype=torch.uint8, device=tensor.device)
         for start in range(0, entry.size, device.SLAB_BYTES):
@@ -51,19 +58,18 @@ class DeviceBaseline:
             new = flat[start // width : stop // width].to(dtype).view(torch.uint8)
             if old is None:
                 yield from _whole_segments(entry, start, new)
+            elif kept is not None and is_kept_current:
+                yield from _changes(entry, start, kept[start:stop], new)
             else:
-                before = (
-                    kept[start:stop] if kept is not None and is_known else self._stream(old[start:stop], new.device)
-                )
-                yield from _changes(entry, start, before, new)
+                yield from _changes(entry, start, self._stream(old[start:stop], new.device), new)
             if kept is not None:
                 kept[start:stop] = new
         if kept is not None:
             device.wait_for([kept])
-            self._kept[entry] = kept
+            self._copies[entry] = kept
 
     def _stream(self, content: Array, target: torch.device) -> torch.Tensor:
-        """The buffer is free again once the slab's changes have reached the host."""
+        """Sends a slab to the device. The buffer is free again once that slab's changes have reached the host."""
         if self._staging is None:
             with torch.inference_mode(False):
                 self._staging = torch.empty(
@@ -79,6 +85,10 @@ def _whole_segments(entry: Entry, start: int, new: torch.Tensor) -> Iterator[Com
 
 
 def _changes(entry: Entry, start: int, old: torch.Tensor, new: torch.Tensor) -> Iterator[ComparedSegment]:
+    """Compares one slab, which is flat uint8 on the device and lies at `start` in its tensor.
+
+    Each `to_host`, and `nonzero`, waits for the device. A segment goes whole where its changes would be no smaller.
+    """
     width = layout_of(entry.dtype).width
     lanes = new.view(views.INTEGERS[width])
     per_segment = SEGMENT_BYTES // width
@@ -99,5 +109,5 @@ def _changes(entry: Entry, start: int, old: torch.Tensor, new: torch.Tensor) -> 
             change = Change(None, device.to_host(new[at : at + SEGMENT_BYTES]))
         else:
             change = Change(positions[taken : taken + count], values[taken : taken + count])
-            taken = taken + count
+            taken += count
         yield ComparedSegment(entry, start + at, change, count)

@@ -1,4 +1,4 @@
-"""Models whose state dict is not the model, and so must not be signed."""
+"""Refusing to publish a Module whose state dict is not the model: one that is cut up, or has a PEFT adapter."""
 
 import sys
 
@@ -12,7 +12,7 @@ from p2psync.tensors.wrappers import unwrapped
 
 
 def check_publishable(weights: object) -> None:
-    """Each rank calls this with whatever its caller gave to `publish`, unless that is a checkpoint."""
+    """Raises for such a Module, and passes anything else. Each rank calls it with the live weights of `publish`."""
     if not isinstance(weights, torch.nn.Module):
         return
     check_whole_model(weights)

@@ -29,9 +29,13 @@ def brings_nonfinite(change: Change, old: Array | None, dtype: str) -> bool:
     new = change.applied_to(old).view(test.dtype)  # a whole segment; or doubles, which change byte by byte
     if not _any_match(frozen(new), test):
         return False
-    return old is None or bool(_any_match(frozen(new[new != old.view(test.dtype)]), test))
+    if old is None:
+        return True
+    changed = new[new != old.view(test.dtype)]
+    return bool(_any_match(frozen(changed), test))
 
 
+# The same scan twice: for the few values of a sparse change, releasing the GIL would cost more than the scan.
 @kernel
 def _any_match(values: Array, test: Array) -> bool:
     return _scan(values, test)

@@ -1,6 +1,6 @@
-"""Versions that would load as another model than the trainer's, as their names, shapes and side files show.
+"""Refusing a version whose names, shapes or side files show that it would load as another model than the trainer's.
 
-This needs no torch, so it holds for a checkpoint as for live weights. `live/refusals.py` has what only a Module shows.
+This needs no torch, so it holds for a checkpoint as for live weights. `model_checks.py` has what only a Module shows.
 """
 
 import re
@@ -11,7 +11,7 @@ from p2psync.codec.dtypes import as_bytes
 from p2psync.codec.table import Entry
 from p2psync.tensors.capturing.items import CaptureItem, HostItem, TieItem
 from p2psync.tensors.errors import UnsignableError
-from p2psync.tensors.huggingface.config_json import parse_config
+from p2psync.tensors.huggingface.config_json import CONFIG, parse_config
 from p2psync.tensors.partitioned import check_gathered
 
 PEFT_CURE = "use p2psync.integrations.peft.publish(publisher, model)"
@@ -21,37 +21,36 @@ _STARTS_THAT_ALTER_THE_BASE = ("pissa", "olora", "corda", "astra", "loftq", "lor
 _PEFT_PREFIX = "base_model.model."
 _ADAPTER_LAYER = re.compile(r"\.(base_layer|lora_A|lora_B)\.")
 _IN_AN_ADAPTER = re.compile(r"base_model\.|prompt_|lora_|ia3_")  # PEFT saves nearly every name with the first
-_CONFIG = "config.json"
 _ADAPTER_CONFIG = "adapter_config.json"
 
 
 def checked_batches(batches: Iterable[Iterable[CaptureItem]]) -> Iterator[Iterable[CaptureItem]]:
-    """Passes one version's pieces on to capture. After the last, raises if the version must not be signed."""
+    """Passes one version's items on to capture. After the last, raises if the version must not be signed."""
     tensors: list[Entry] = []
     configs: dict[str, dict[str, Any]] = {}
 
-    def noted(piece: CaptureItem) -> CaptureItem:
-        if isinstance(piece, TieItem):
-            return piece
-        if not piece.entry.is_file:
-            tensors.append(piece.entry)
-        elif piece.entry.name in (_CONFIG, _ADAPTER_CONFIG) and isinstance(piece, HostItem):
-            configs[piece.entry.name] = _settings_in(piece)
-        return piece
+    def noted(item: CaptureItem) -> CaptureItem:
+        if isinstance(item, TieItem):
+            return item
+        if not item.entry.is_file:
+            tensors.append(item.entry)
+        elif item.entry.name in (CONFIG, _ADAPTER_CONFIG) and isinstance(item, HostItem):
+            configs[item.entry.name] = _settings_in(item)
+        return item
 
     for batch in batches:
-        # A list stays one, since its entries tell the version's size before any piece is read.
+        # A list stays one, since its entries tell the version's size before any item is read.
         yield list(map(noted, batch)) if isinstance(batch, list) else map(noted, batch)
     check_gathered(tensors)
     if _ADAPTER_CONFIG in configs:
         check_adapter_config(configs[_ADAPTER_CONFIG])
         _check_is_an_adapter(tensors)
-    elif _CONFIG in configs:
-        _check_no_adapter_names(tensors, configs[_CONFIG])
+    elif CONFIG in configs:
+        _check_no_adapter_names(tensors, configs[CONFIG])
 
 
 def check_adapter_config(config: Mapping[str, Any]) -> None:
-    """For an adapter that is to travel alone. Workers load it onto the base that it names, as that is stored."""
+    """Raises if an adapter cannot travel alone. Workers load it onto the base that it names, as that is stored."""
     start = str(config.get("init_lora_weights"))
     if start.lower().startswith(_STARTS_THAT_ALTER_THE_BASE):
         raise UnsignableError(
@@ -67,7 +66,7 @@ def check_adapter_config(config: Mapping[str, Any]) -> None:
 
 
 def _check_is_an_adapter(tensors: Collection[Entry]) -> None:
-    """Loaders go by the adapter's config. They would take the base that it names, and pass over these tensors."""
+    """Raises for a whole model with an adapter's config: loaders would take its base, and pass over these tensors."""
     if not any(_IN_AN_ADAPTER.search(entry.name) for entry in tensors):
         raise UnsignableError(
             f"these weights are no adapter, so with an {_ADAPTER_CONFIG} workers would load its base instead: "
@@ -85,8 +84,8 @@ def _check_no_adapter_names(tensors: Iterable[Entry], config: Mapping[str, Any])
             )
 
 
-def _settings_in(piece: HostItem) -> dict[str, Any]:
-    """Empty for a file that is no JSON object. It travels as it is, and engines refuse it."""
-    content = bytearray(piece.entry.size)
-    piece.read_into(as_bytes(content))
+def _settings_in(item: HostItem) -> dict[str, Any]:
+    """Parses a config. One that is no JSON object counts as empty: it travels as it is, and engines refuse it."""
+    content = bytearray(item.entry.size)
+    item.read_into(as_bytes(content))
     return parse_config(bytes(content))

@@ -1,4 +1,4 @@
-"""A cast model's config.json. Loaders take the dtype from it, and would otherwise cast the weights straight back."""
+"""Rewriting the dtype in a cast model's config.json, since loaders would otherwise cast the weights straight back."""
 
 import json
 from typing import Any
@@ -10,10 +10,12 @@ _KEYS = ("dtype", "torch_dtype")
 
 
 def stating_dtype(config: bytes, dtype: str) -> bytes:
-    """With `dtype`, a name of safetensors, in it and in its sub-configs. It is unchanged if it says so already."""
+    """Returns the config with `dtype` in it and in its sub-configs. The bytes are unchanged if it says so already."""
     parsed = parse_config(config)
     restated = _restated(parsed, CASTABLE[dtype])
-    return config if restated == parsed else f"{json.dumps(restated, indent=2)}\n".encode()
+    if restated == parsed:
+        return config
+    return f"{json.dumps(restated, indent=2)}\n".encode()
 
 
 def _restated(config: dict[str, Any], name: str) -> dict[str, Any]:
@@ -25,7 +27,7 @@ def _restated(config: dict[str, Any], name: str) -> dict[str, Any]:
 
 
 def _is_sub_config(key: str, value: object) -> bool:
-    """A quantiser's settings have dtypes too, which are those of the quantised weights."""
+    """Whether it describes a sub-model. A quantiser's settings do not: their dtypes are the quantised weights'."""
     if not isinstance(value, dict) or "quant" in key or "compression" in key:
         return False
     return "model_type" in value or key.endswith("_config")

@@ -1,4 +1,4 @@
-"""The dtype that each tensor travels in. Dtypes have safetensors' names."""
+"""Deciding the dtype that each tensor travels in. Dtypes have safetensors' names."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from fnmatch import fnmatchcase
@@ -15,7 +15,8 @@ _UNKNOWN = Architecture()
 class CastPlan:
     """Decides the dtypes of one version's tensors: `target`, but for those that must stay as they are or in fp32.
 
-    `Caster` and `CastCheckpoint` follow it when they cast, and `narrowing` asks it what a cast would have spared.
+    `LiveWeightsReader` and `CastCheckpoint` follow it, and `roundable` asks it what a cast would have spared.
+    Call `notice` before `dtype_for`. Afterwards, `doubt` and `is_blind` say whether the user needs a warning.
     """
 
     def __init__(
@@ -36,10 +37,11 @@ class CastPlan:
         self.is_blind = False  # one was rounded with no config to ask about
 
     def notice(self, entries: Iterable[Entry]) -> None:
-        """Shows it tensors before it is asked about them, since a quantised one tells what its neighbours are."""
+        """Notes which layers are quantised, since that tells which of their other tensors are scales."""
         self._quantised_layers.update(scales.layer_of(entry.name) for entry in entries if scales.is_quantised(entry))
 
     def dtype_for(self, entry: Entry) -> str:
+        """Returns the dtype in which the tensor travels, and notes any doubt about rounding it."""
         if entry.dtype not in CASTABLE or self._is_kept(entry.name) or self.is_scale(entry.name):
             return entry.dtype
         architecture, name = self._locate(entry.name)
@@ -64,21 +66,23 @@ class CastPlan:
 
     def is_buffer(self, name: str) -> bool:
         architecture, own_name = self._locate(name)
-        slot = architecture.slot(own_name)
-        return slot is not None and slot.is_buffer
+        declared = architecture.declared(own_name)
+        return declared is not None and declared.is_buffer
 
     def _is_kept(self, name: str) -> bool:
         return any(fnmatchcase(name, pattern) for pattern in self._keep_dtype)
 
     def _is_of_the_architecture(self, name: str) -> bool:
-        """The architecture is built unquantised, so it has no scales."""
+        """Whether Transformers' model has this tensor. That model is built unquantised, so it has no scales."""
         architecture, own_name = self._locate(name)
-        return architecture.slot(own_name) is not None
+        return architecture.declared(own_name) is not None
 
     def _locate(self, name: str) -> tuple[Architecture, str]:
-        """The architecture that a tensor belongs to, and its name there."""
+        """Returns the architecture that a tensor belongs to, and its name there."""
         if not self._models:
-            return _UNKNOWN if self._config is None else architecture_of(self._config, self.target), name
+            if self._config is None:
+                return _UNKNOWN, name
+            return architecture_of(self._config, self.target), name
         for prefix, architecture in self._models.items():
             if name.startswith(prefix):
                 return architecture, name.removeprefix(prefix)

@@ -11,7 +11,7 @@ TORCH_FLOATS: dict[str, torch.dtype] = {dtype: getattr(torch, name) for dtype, n
 
 
 def converted(content: Array, dtype: str, target: str) -> Array:
-    """New bytes. It works on a segment of the result at a time, so it needs little other memory."""
+    """Returns `content` in `target`, as new flat uint8. It works a segment at a time, so it needs little scratch."""
     result = np.empty(len(content) * BITS[target] // BITS[dtype], np.uint8)
     step = SEGMENT_BYTES * BITS[dtype] // BITS[target]
     for number, start in enumerate(range(0, len(content), step)):
@@ -21,7 +21,9 @@ def converted(content: Array, dtype: str, target: str) -> Array:
 
 
 def _converted_segment(content: Array, dtype: str, target: str) -> Array:
-    if (dtype, target) == ("F32", "BF16") and (rounded := round_to_bf16(content)) is not None:
-        return rounded
+    if (dtype, target) == ("F32", "BF16"):
+        rounded = round_to_bf16(content)
+        if rounded is not None:
+            return rounded
     values = torch.from_numpy(content.copy()).view(TORCH_FLOATS[dtype])  # torch warns of a read-only array
     return values.to(TORCH_FLOATS[target]).view(torch.uint8).numpy()

@@ -17,7 +17,7 @@ _NARROW = ("BF16", "F16")
 
 
 def roundable(table: Table, config: bytes | None) -> dict[str, str]:
-    """Each name in `table` that may be taken rounded, with the only dtype it may be rounded to: "BF16" or "F16".
+    """Returns each name in `table` that may be taken rounded, with the only dtype allowed for it: "BF16" or "F16".
 
     `config` is the version's config.json. The names are those of the tensors that Transformers loads in a wider dtype
     than the swarm's, of the architecture's buffers, and of quantisation scales. Any other tensor must be held exactly.
@@ -41,7 +41,7 @@ def roundable(table: Table, config: bytes | None) -> dict[str, str]:
 
 
 def describe_rounding(holder: str, names: Collection[str], dtype: str) -> str:
-    """The line to log, once. `holder` is like "the model" or "vLLM", and `dtype` is what `roundable` gave."""
+    """Returns the line to log, once. `holder` is like "the model" or "vLLM", and `dtype` is what `roundable` gave."""
     which = repr(min(names)) if len(names) == 1 else f"{min(names)!r} and {len(names) - 1} more"
     return (
         f"{holder} holds {which} in {CASTABLE[dtype]}, and the swarm has them more precisely:"
@@ -50,7 +50,7 @@ def describe_rounding(holder: str, names: Collection[str], dtype: str) -> str:
 
 
 def _swarm_dtype(table: Table, config: bytes | None) -> str | None:
-    """The 16-bit float that most values are in, or else the one that the config states."""
+    """Returns the 16-bit float that most values are in, or else the one that the config states."""
     counts = Counter[str]()
     for entry in table.tensors.values():
         if entry.dtype in CASTABLE:

@@ -1,4 +1,4 @@
-"""Which tensors are the scales of quantised weights. Rounding one would alter every weight that it multiplies."""
+"""Recognising the scales of quantised weights. Rounding one would alter every weight that it multiplies."""
 
 import re
 
@@ -16,7 +16,7 @@ _PACKED_DTYPES = ("F4", "F6_", "F8_", "I8", "U8", "I16", "U16", "I32", "U32")
 
 
 def is_scale(name: str) -> bool:
-    """Whether the name alone says so."""
+    """Whether the name alone shows it to be a scale."""
     return _CERTAIN.fullmatch(name.rpartition(".")[2]) is not None
 
 

@@ -11,7 +11,7 @@ from p2psync.codec.dtypes import CASTABLE, float_dtype
 from p2psync.tensors.huggingface.config_json import parse_config
 
 
-class Slot(NamedTuple):
+class DeclaredTensor(NamedTuple):
     """A tensor of the architecture, as it is before anything is loaded into it."""
 
     dtype: str | None  # None unless it is a float that may be cast
@@ -28,36 +28,39 @@ class Architecture:
     def __init__(
         self,
         overrides: Mapping[str, str] = {},
-        slots: Mapping[str, Slot] = {},
+        tensors: Mapping[str, DeclaredTensor] = {},
         rename: Callable[[str], str] = str,
         doubt: str | None = None,
     ) -> None:
         """`overrides` are Transformers' patterns for the names that it loads in another dtype, each with that dtype."""
         self.overrides = overrides
-        self._slots = slots
+        self._tensors = tensors
         self._rename = lru_cache(maxsize=None)(rename)
         self.doubt = doubt
 
-    def slot(self, name: str) -> Slot | None:
-        return self._slots.get(self._rename(name))
+    def declared(self, name: str) -> DeclaredTensor | None:
+        return self._tensors.get(self._rename(name))
 
     def dtype_of(self, name: str) -> str | None:
-        """None if Transformers has nothing to say of this name."""
+        """Returns the dtype in which Transformers loads this name, or None if it has nothing to say of it."""
         in_memory = self._rename(name)
         for pattern, dtype in self.overrides.items():
             if re.search(pattern.replace("*", ".*"), in_memory):
                 return dtype
-        slot = self._slots.get(in_memory)
-        return None if slot is None else slot.dtype
+        declared = self._tensors.get(in_memory)
+        return None if declared is None else declared.dtype
 
     def overridden(self, overrides: Mapping[str, str], doubt: str | None) -> "Architecture":
-        """With another model's patterns, and this one's tensors."""
-        return Architecture(overrides, self._slots, self._rename, doubt)
+        """Returns an architecture with another model's patterns, and this one's tensors."""
+        return Architecture(overrides, self._tensors, self._rename, doubt)
 
 
 @lru_cache(8)
 def architecture_of(config: bytes, dtype: str) -> Architecture:
-    """Never raises, and runs no code that the config names. The first call for a config builds an empty model."""
+    """Asks Transformers about a config. It never raises, and runs no code that the config names.
+
+    The first call for a config builds an empty model.
+    """
     parsed = parse_config(config)
     if not (parsed.get("model_type") or parsed.get("architectures")):
         return Architecture(doubt="config.json names no architecture")
@@ -68,7 +71,7 @@ def architecture_of(config: bytes, dtype: str) -> Architecture:
 
 
 def architecture_of_model(model: Any, dtype: str) -> Architecture:
-    """For a live model of Transformers, whose class may be FSDP2's, the user's, or remote code that is loaded."""
+    """Asks about a live model of Transformers, whose class may be FSDP2's, the user's, or loaded remote code."""
     from p2psync.tensors.huggingface.empty_model import is_native
 
     native = next(filter(is_native, type(model).__mro__), None)
@@ -80,7 +83,7 @@ def architecture_of_model(model: Any, dtype: str) -> Architecture:
 
 
 def is_pretrained_model(module: object) -> bool:
-    """A process that has not imported Transformers' models has none."""
+    """Whether it is a model of Transformers. This imports nothing: a process with such a model has done that."""
     modeling = sys.modules.get("transformers.modeling_utils")
     return modeling is not None and isinstance(module, modeling.PreTrainedModel)
 
@@ -88,20 +91,22 @@ def is_pretrained_model(module: object) -> bool:
 def _ask(config: Mapping[str, Any], dtype: str) -> Architecture:
     from p2psync.tensors.huggingface import empty_model
 
-    if (kind := empty_model.named_class(config)) is not None:
-        return _inspect(kind, config, dtype)
-    kind = empty_model.auto_class(config)
-    if kind is not None and not config.get("architectures") and not config.get("auto_map"):
-        return _inspect(kind, config, dtype)
+    model_class = empty_model.named_class(config)
+    if model_class is not None:
+        return _inspect(model_class, config, dtype)
+    model_class = empty_model.auto_class(config)
+    if model_class is not None and not config.get("architectures") and not config.get("auto_map"):
+        return _inspect(model_class, config, dtype)
     # The user may have loaded the model's own code. Its classes then say what they keep, with none of it run again.
     overrides: dict[str, str] = {}
     for loaded in _loaded_classes(config):
         overrides |= _overrides_of(loaded, dtype)
     doubt = f"Transformers has no architecture {config.get('architectures') or config['model_type']!r}"
-    if kind is None:
+    if model_class is None:
         return Architecture(overrides, doubt=doubt)
-    nearest = _inspect(kind, config, dtype)
-    return nearest.overridden({**nearest.overrides, **overrides}, doubt if config.get("auto_map") else nearest.doubt)
+    nearest = _inspect(model_class, config, dtype)
+    has_own_code = bool(config.get("auto_map"))
+    return nearest.overridden({**nearest.overrides, **overrides}, doubt if has_own_code else nearest.doubt)
 
 
 def _describe_failure(error: Exception) -> str:
@@ -111,31 +116,32 @@ def _describe_failure(error: Exception) -> str:
     return f"Transformers cannot build the model ({type(error).__name__}: {cause})"
 
 
-def _inspect(kind: Any, config: Mapping[str, Any], dtype: str) -> Architecture:
+def _inspect(model_class: Any, config: Mapping[str, Any], dtype: str) -> Architecture:
     try:
-        return _inspect_empty_model(kind, config, dtype)
-    except Exception as error:  # a constructor raises all kinds. The class still has its own patterns
-        return Architecture(_overrides_of(kind, dtype), doubt=_describe_failure(error))
+        return _inspect_empty_model(model_class, config, dtype)
+    except Exception as error:  # a constructor raises all model_classs. The class still has its own patterns
+        return Architecture(_overrides_of(model_class, dtype), doubt=_describe_failure(error))
 
 
-def _inspect_empty_model(kind: Any, config: Mapping[str, Any], dtype: str) -> Architecture:
+def _inspect_empty_model(model_class: Any, config: Mapping[str, Any], dtype: str) -> Architecture:
     import torch
 
     from p2psync.tensors.huggingface import empty_model
 
     torch_dtype = getattr(torch, CASTABLE[dtype])
-    model = empty_model.build(kind, config, torch_dtype, is_exact=False)
+    model = empty_model.build(model_class, config, torch_dtype, is_exact=False)
     overrides = _overrides_of(model, dtype)
-    slots = _slots_of(model)
+    tensors = _declared_tensors(model)
     by_pattern = Architecture(overrides)
     # Few architectures fix a tensor's dtype in their constructor, and only those need the exact build.
-    if any(slot.dtype not in (dtype, None) and by_pattern.dtype_of(name) is None for name, slot in slots.items()):
-        slots = _slots_of(empty_model.build(kind, config, torch_dtype, is_exact=True))
-    return Architecture(overrides, slots, _renamer(model, slots))
+    in_other_dtypes = (name for name, declared in tensors.items() if declared.dtype not in (dtype, None))
+    if any(by_pattern.dtype_of(name) is None for name in in_other_dtypes):
+        tensors = _declared_tensors(empty_model.build(model_class, config, torch_dtype, is_exact=True))
+    return Architecture(overrides, tensors, _renamer(model, tensors))
 
 
 def _overrides_of(model: Any, dtype: str) -> dict[str, str]:
-    """`model` may be a class. An instance has gathered its sub-models' patterns too."""
+    """Returns the patterns of names that load in another dtype. `model` may be a class, without its sub-models."""
     import torch
     from transformers import PreTrainedModel
 
@@ -148,14 +154,17 @@ def _overrides_of(model: Any, dtype: str) -> dict[str, str]:
     return dict.fromkeys({"BF16": always, "F16": [*always, *from_fp16]}.get(dtype, []), "F32")
 
 
-def _slots_of(model: Any) -> dict[str, Slot]:
+def _declared_tensors(model: Any) -> dict[str, DeclaredTensor]:
     codes = {f"torch.{name}": code for code, name in CASTABLE.items()}
     buffers = dict(model.named_buffers(remove_duplicate=False))
-    return {name: Slot(codes.get(str(tensor.dtype)), name in buffers) for name, tensor in model.state_dict().items()}
+    return {
+        name: DeclaredTensor(codes.get(str(tensor.dtype)), name in buffers)
+        for name, tensor in model.state_dict().items()
+    }
 
 
-def _renamer(model: Any, slots: dict[str, Slot]) -> Callable[[str], str]:
-    """From any name of a tensor to the one that it is loaded under. A tied tensor is loaded under its source's."""
+def _renamer(model: Any, tensors: dict[str, DeclaredTensor]) -> Callable[[str], str]:
+    """Returns a map from any name of a tensor to the one that it is loaded under. For a tie, that is its source's."""
     from transformers.conversion_mapping import get_model_conversion_mapping
     from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
 
@@ -166,19 +175,20 @@ def _renamer(model: Any, slots: dict[str, Slot]) -> Callable[[str], str]:
     ties = dict(model.all_tied_weights_keys)
 
     def rename(name: str) -> str:
-        if name not in slots:
-            name = rename_source_key(name, renamings, converters, prefix, slots)[0]
+        if name not in tensors:
+            name = rename_source_key(name, renamings, converters, prefix, tensors)[0]
         return str(ties.get(name, name))
 
     return rename
 
 
 def _loaded_classes(config: Mapping[str, Any]) -> Iterator[type]:
+    """Yields the model classes in this process that have the name of one of the config's `architectures`."""
     from transformers import PreTrainedModel
 
     waiting: list[type] = [PreTrainedModel]
     while waiting:
-        kind = waiting.pop()
-        waiting += kind.__subclasses__()
-        if kind.__name__ in (config.get("architectures") or []):
-            yield kind
+        model_class = waiting.pop()
+        waiting += model_class.__subclasses__()
+        if model_class.__name__ in (config.get("architectures") or []):
+            yield model_class

@@ -1,4 +1,4 @@
-"""The side files that a live model brings along, without which a follower's checkpoint could not be loaded."""
+"""Making the side files that a live model brings along, without which a follower's checkpoint could not be loaded."""
 
 import copy
 import tempfile
@@ -7,6 +7,7 @@ from typing import Any
 
 from p2psync.checkpoint.side_files import side_files
 from p2psync.tensors.huggingface.architecture import is_pretrained_model
+from p2psync.tensors.huggingface.config_json import CONFIG
 from p2psync.tensors.wrappers import unwrapped
 
 
@@ -16,7 +17,7 @@ def has_config(model: object) -> bool:
 
 
 def config_files(model: object) -> dict[str, bytes]:
-    """What `save_pretrained` would write beside the weights.
+    """Returns what `save_pretrained` would write beside the weights.
 
     The model is left as it is. A Module that only holds a config sends it unaltered, and any other sends nothing.
     """
@@ -25,19 +26,21 @@ def config_files(model: object) -> dict[str, bytes]:
         return {}
     config = copy.deepcopy(inner.config)
     if not is_pretrained_model(inner):
-        return {"config.json": config.to_json_string().encode()} | _generation_files(inner)
+        return {CONFIG: config.to_json_string().encode()} | _generation_files(inner)
     # Engines pick their code by `architectures`, which a model made from a config lacks until it is saved.
     config.architectures = [type(inner).__name__.removeprefix("FSDP")]
     if any(parameter.is_floating_point() for parameter in inner.parameters()):
         config.dtype = str(inner.dtype).removeprefix("torch.")
     vars(config).pop("transformers_weights", None)  # the file that it was loaded from
     has_own_code = inner._auto_class is not None or config._auto_class is not None
-    files = _with_own_code(inner, config) if has_own_code else {"config.json": config.to_json_string().encode()}
-    return files | (_generation_files(inner) if inner.can_generate() else {})
+    files = _with_own_code(inner, config) if has_own_code else {CONFIG: config.to_json_string().encode()}
+    if inner.can_generate():
+        files |= _generation_files(inner)
+    return files
 
 
 def _generation_files(model: object) -> dict[str, bytes]:
-    """A chat model's end-of-turn token is often named nowhere else."""
+    """Returns generation_config.json, which is often the only place that names a chat model's end-of-turn token."""
     config = copy.copy(getattr(model, "generation_config", None))
     if config is None or not hasattr(config, "to_json_string"):
         return {}
@@ -46,12 +49,12 @@ def _generation_files(model: object) -> dict[str, bytes]:
 
 
 def _with_own_code(model: Any, config: Any) -> dict[str, bytes]:
-    """The config and the modules that its `auto_map` names, by the rules for a saved folder."""
+    """Returns the config and the modules that its `auto_map` names, by the rules for a saved folder."""
     from transformers.dynamic_module_utils import custom_object_save
 
     with tempfile.TemporaryDirectory() as folder:
         for custom in (model, config):
             if custom._auto_class is not None:
                 custom_object_save(custom, folder, config=config)
-        config.to_json_file(Path(folder, "config.json"))
+        config.to_json_file(Path(folder, CONFIG))
         return side_files(Path(folder))

@@ -1,4 +1,4 @@
-"""An empty model on the meta device, built as `from_pretrained` builds it, from Transformers' own classes only."""
+"""Building an empty model on the meta device, as `from_pretrained` does, from Transformers' own classes only."""
 
 import json
 import re
@@ -23,19 +23,20 @@ _AUTO_MAPPINGS = (
 )
 
 
-def is_native(kind: object) -> bool:
-    is_model = isinstance(kind, type) and issubclass(kind, transformers.PreTrainedModel)
-    return is_model and kind.__module__.startswith("transformers.models.")
+def is_native(model_class: object) -> bool:
+    """Whether it is a model class that ships with Transformers."""
+    is_model = isinstance(model_class, type) and issubclass(model_class, transformers.PreTrainedModel)
+    return is_model and model_class.__module__.startswith("transformers.models.")
 
 
 def named_class(config: Mapping[str, Any]) -> Any:
-    """The first of the config's `architectures` that Transformers has, or None."""
+    """Returns the first of the config's `architectures` that Transformers has, or None."""
     found = (getattr(transformers, name, None) for name in config.get("architectures") or [])
     return next(filter(is_native, found), None)
 
 
 def auto_class(config: Mapping[str, Any]) -> Any:
-    """The class that an Auto class picks for the config's `model_type`, or None."""
+    """Returns the class that an Auto class picks for the config's `model_type`, or None."""
     if config.get("model_type") not in transformers.CONFIG_MAPPING:
         return None
     config_class = transformers.CONFIG_MAPPING[config["model_type"]]
@@ -43,24 +44,25 @@ def auto_class(config: Mapping[str, Any]) -> Any:
     return next(filter(is_native, (each[config_class] for each in mappings if config_class in each)), None)
 
 
-def build(kind: Any, config: Mapping[str, Any], dtype: torch.dtype, *, is_exact: bool) -> Any:
-    """A model of class `kind` whose tensors have the dtypes that they get when the default is `dtype`.
+def build(model_class: Any, config: Mapping[str, Any], dtype: torch.dtype, *, is_exact: bool) -> Any:
+    """Returns a model whose tensors have the dtypes that they get when the default is `dtype`.
 
     torch has one default dtype for all threads, and an exact build changes it meanwhile, as `from_pretrained` does.
     Otherwise it is only imitated, which leaves in fp32 what a constructor makes after asking torch for the default.
     """
     with TemporaryDirectory() as folder:  # Transformers decodes some values, like infinity, only from a file
         Path(folder, "config.json").write_text(json.dumps(_harmless(config)))
-        parsed = kind.config_class.from_pretrained(folder, local_files_only=True)
+        parsed = model_class.config_class.from_pretrained(folder, local_files_only=True)
     if is_exact:
         _set_dtype(parsed, dtype)
     default = modeling_utils.local_torch_dtype(dtype) if is_exact else _ImitatedDefault(dtype)
     # Under ZeRO-3, a sub-model would otherwise be built in a collective that the other ranks never enter.
     with torch.random.fork_rng(devices=[]), modeling_utils.set_zero3_state(), torch.device("meta"), default:
-        return kind(parsed)
+        return model_class(parsed)
 
 
 def _harmless(value: Any) -> Any:
+    """Returns a config without the keys that could make Transformers reach a hub, at any depth."""
     if isinstance(value, list | tuple):
         return list(map(_harmless, value))
     if not isinstance(value, Mapping):

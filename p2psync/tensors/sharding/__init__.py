@@ -1,0 +1,8 @@
+"""Sharded tensors: which bytes of a whole tensor one rank holds. Nothing here talks to another rank.
+
+- `dtensors`: finds this rank's shard of a DTensor, as FSDP2 and tensor parallelism make them.
+- `regions`: maps a shard's bytes to the whole tensor's, and back. It needs no torch.
+
+`writing/placements.py` writes shards, and `client/distributed` has the ranks' side of publishing them.
+It may import only the modules directly in `tensors`.
+"""

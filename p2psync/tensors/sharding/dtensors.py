@@ -1,4 +1,4 @@
-"""Which part of a DTensor this rank holds. Nothing here communicates."""
+"""Finding which part of a DTensor this rank holds. Nothing here communicates."""
 
 import sys
 from collections.abc import Hashable, Iterator, Mapping
@@ -17,16 +17,27 @@ from p2psync.tensors.sharding.regions import Region
 
 
 class LocalShard(NamedTuple):
-    local: torch.Tensor
+    """This rank's part of a DTensor, and where it lies in the whole."""
+
+    local: torch.Tensor  # detached, in the DTensor's own memory
     entry: Entry  # of the whole tensor
     region: Region
 
     @property
     def identity(self) -> Hashable:
-        """Equal for tied tensors on every rank, even on one whose shard is empty and so has no address."""
+        """A key that is equal for tied tensors, even on a rank whose shard is empty and so has no address."""
         if self.local.numel() or not self.entry.size:
             return views.identity_of(self.local), self.region
         return self.local.untyped_storage()._cdata, self.local.storage_offset(), self.region
+
+
+class _Cut(NamedTuple):
+    """One placement: it splits an axis into stripes, and keeps chunk `number` of `chunks` from each."""
+
+    axis: int
+    stripes: int  # 1, except for a strided shard
+    chunks: int
+    number: int
 
 
 def is_dtensor(tensor: object) -> bool:
@@ -35,19 +46,21 @@ def is_dtensor(tensor: object) -> bool:
 
 
 def shard_of(name: str, tensor: Any, dtype: torch.dtype | None = None) -> LocalShard:
-    """`dtype` is what it will be cast to."""
+    """Returns this rank's shard of a DTensor. The entry and the region are for `dtype`, if it is to be cast."""
     local = tensor._local_tensor.detach()
     shape = tuple(tensor.shape)
     mesh = tensor.device_mesh
     own = views.entry_for(name, local, dtype)
     entry = Entry(name, own.dtype, views.stored_shape(own.dtype, shape))
     itemsize = (dtype or local.dtype).itemsize
-    if (place := mesh.get_coordinate()) is None:
+    coordinate = mesh.get_coordinate()
+    if coordinate is None:
         raise UsageError(f"{name!r} is on a device mesh that this rank is not in")
     cuts = []
-    for placement, count, number in zip(tensor.placements, mesh.shape, place, strict=True):
+    for placement, count, number in zip(tensor.placements, mesh.shape, coordinate, strict=True):
         if type(placement).__name__ in ("Shard", "_StridedShard"):
-            cuts.append((placement.dim % len(shape), int(getattr(placement, "split_factor", 1)), count, number))
+            stripes = int(getattr(placement, "split_factor", 1))
+            cuts.append(_Cut(placement.dim % len(shape), stripes, count, number))
         elif not placement.is_replicate():
             raise UsageError(f"{name!r} is placed as {placement!r}: redistribute it to Shard or Replicate first")
     region = _region(shape, itemsize, tuple(cuts))
@@ -58,14 +71,14 @@ def shard_of(name: str, tensor: Any, dtype: torch.dtype | None = None) -> LocalS
 
 
 def ranks_holding(live: Mapping[str, Any]) -> list[int]:
-    """The ranks in the meshes of these tensors, if this rank is one of them."""
+    """Returns the ranks in the meshes of these tensors, if this rank is one of them."""
     meshes = {tensor.device_mesh for tensor in live.values() if is_dtensor(tensor)}
     ranks = {rank for mesh in meshes if mesh.get_coordinate() is not None for rank in mesh.mesh.flatten().tolist()}
     return sorted(ranks)
 
 
 def split(live: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, LocalShard]]:
-    """What this rank holds of each tensor, and the shards among those."""
+    """Returns what this rank holds of each tensor, and the shards of those that it does not hold whole."""
     shards = {name: shard_of(name, tensor) for name, tensor in live.items() if is_dtensor(tensor)}
     own = {name: shards[name].local if name in shards else tensor for name, tensor in live.items()}
     return own, {name: shard for name, shard in shards.items() if not shard.region.is_whole}
@@ -73,7 +86,7 @@ def split(live: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, LocalShard
 
 @contextmanager
 def passing_on_changes(live: Mapping[str, Any]) -> Iterator[None]:
-    """A DTensor has a `_version` of its own, apart from that of the shard which is written to."""
+    """Marks each DTensor as changed if the block writes to its shard, since each has a `_version` of its own."""
     wrappers = [each for each in live.values() if is_dtensor(each) and not each._local_tensor.is_inference()]
     versions = [each._local_tensor._version for each in wrappers]
     try:
@@ -84,8 +97,8 @@ def passing_on_changes(live: Mapping[str, Any]) -> Iterator[None]:
 
 
 @lru_cache(1024)
-def _region(shape: tuple[int, ...], itemsize: int, cuts: tuple[tuple[int, int, int, int], ...]) -> Region:
-    """A cut splits an axis into stripes, and keeps chunk `number` of `count` from each. Shard has one stripe."""
+def _region(shape: tuple[int, ...], itemsize: int, cuts: tuple[_Cut, ...]) -> Region:
+    """Returns what is left of a tensor after the cuts, in their order."""
     held: dict[int, Array] = {}
     for axis, stripes, count, number in cuts:
         indices = held.get(axis, np.arange(shape[axis]))
@@ -95,6 +108,7 @@ def _region(shape: tuple[int, ...], itemsize: int, cuts: tuple[tuple[int, int, i
 
 
 def _chunk(indices: Array, count: int, number: int) -> Array:
+    """Cuts as `torch.chunk` does, so the last chunks may be short or empty."""
     size = -(-len(indices) // count)
     return indices[number * size : (number + 1) * size]
 

@@ -1,4 +1,4 @@
-"""Where a shard's bytes lie in the whole tensor."""
+"""Mapping a shard's bytes to their places in the whole tensor, and back."""
 
 import math
 from functools import lru_cache
@@ -14,7 +14,7 @@ _block_key = helper(checksum.block_key)
 
 
 class Region(Packed, frozen=True):
-    """For each axis, the ascending ranges of indices that a shard holds."""
+    """The part of a tensor that a shard holds: for each axis, ascending ranges of indices. Ranks exchange these."""
 
     shape: tuple[int, ...]
     itemsize: int
@@ -34,52 +34,58 @@ class Region(Packed, frozen=True):
 
 
 class Runs:
-    """A region that is not empty, as runs of bytes. They come in the same order in the shard and in the tensor."""
+    """A region that is not empty, as runs of bytes, which come in the same order in the shard and in the tensor.
+
+    It translates between the two for publishing and for writing. Contents are flat uint8 on the host, and offsets are
+    int64 in bytes. It never changes, so `runs_of` shares one among all tensors with the same region.
+    """
 
     def __init__(self, region: Region) -> None:
         shape = list(region.shape)
         ranges = list(region.ranges)
         unit = region.itemsize
-        while ranges and ranges[-1] == ((0, shape[-1]),):
+        while ranges and ranges[-1] == ((0, shape[-1]),):  # inner axes that are held whole only lengthen each run
             unit *= shape.pop()
             ranges.pop()
-        starts, stops = np.array(ranges.pop() if ranges else [(0, 1)], np.int64).T * unit
+        innermost = ranges.pop() if ranges else ((0, 1),)
+        starts, stops = np.array(innermost, np.int64).T * unit
         sizes = stops - starts
-        for axis in reversed(ranges):
+        for axis in reversed(ranges):  # each outer axis repeats the runs so far
             unit *= shape.pop()
             indices = np.concatenate([np.arange(start, stop, dtype=np.int64) for start, stop in axis])
             starts = (indices[:, None] * unit + starts).ravel()
             sizes = np.tile(sizes, len(indices))
-        self._starts = frozen(np.ascontiguousarray(starts))
+        self._starts = frozen(np.ascontiguousarray(starts))  # in the tensor
         self._sizes = frozen(sizes)
-        self._firsts = np.cumsum(sizes) - sizes  # in the shard
+        self._shard_starts = np.cumsum(sizes) - sizes
 
     def within(self, start: int, stop: int) -> slice:
-        """The bytes of the shard that lie in this range of the tensor."""
+        """Returns the bytes of the shard that lie in this range of the tensor."""
         return slice(self._held_before(start), self._held_before(stop))
 
     def in_tensor(self, offsets: Array) -> Array:
-        runs = np.searchsorted(self._firsts, offsets, "right") - 1
-        found: Array = offsets - self._firsts[runs] + self._starts[runs]
+        """Returns where these offsets in the shard lie in the tensor."""
+        runs = np.searchsorted(self._shard_starts, offsets, "right") - 1
+        found: Array = offsets - self._shard_starts[runs] + self._starts[runs]
         return found
 
     def in_shard(self, offsets: Array) -> tuple[Array, Array]:
-        """Which of these offsets in the tensor the shard holds, and where it holds those."""
+        """Returns which of these offsets in the tensor the shard holds, and where it holds those."""
         runs = np.searchsorted(self._starts, offsets, "right") - 1
         into = offsets - self._starts[runs]
         is_held = (runs >= 0) & (into < self._sizes[runs])
-        return is_held, (self._firsts[runs] + into)[is_held]
+        return is_held, (self._shard_starts[runs] + into)[is_held]
 
     def take(self, whole: Array) -> Array:
-        """The shard's bytes: a view if they are one run."""
+        """Returns the shard's bytes from the tensor's: a view if they are one run, and otherwise a copy."""
         if len(self._starts) == 1:
             return whole[self._starts[0] : self._starts[0] + self._sizes[0]]
         shard = np.empty(self._sizes.sum(), np.uint8)
-        _copy_runs(shard, frozen(self._firsts), frozen(whole), self._starts, self._sizes)
+        _copy_runs(shard, frozen(self._shard_starts), frozen(whole), self._starts, self._sizes)
         return shard
 
     def put(self, part: Array, slab: Array, start: int) -> None:
-        """`slab` lies at `start` in the tensor, and `part` is what the shard holds of it."""
+        """Copies `part`, which is what the shard holds of `slab`, into `slab`. That lies at `start` in the tensor."""
         begins = np.clip(self._starts - start, 0, len(slab))
         sizes = np.clip(self._starts + self._sizes - start, 0, len(slab)) - begins
         if sizes.sum() != len(part):
@@ -87,12 +93,12 @@ class Runs:
         _copy_runs(slab, frozen(begins), frozen(part), frozen(np.cumsum(sizes) - sizes), frozen(sizes))
 
     def checksum(self, shard: Array) -> int:
-        """The shard's share of the tensor's checksum."""
+        """Returns the shard's share of the tensor's checksum. The shares of all shards add up to that."""
         return int(_sum_runs(frozen(shard), self._starts, self._sizes, checksum.WORD_KEYS)) % checksum.MODULUS
 
     def _held_before(self, offset: int) -> int:
         run = max(int(np.searchsorted(self._starts, offset, "right")) - 1, 0)
-        return int(self._firsts[run] + min(max(offset - self._starts[run], 0), self._sizes[run]))
+        return int(self._shard_starts[run] + min(max(offset - self._starts[run], 0), self._sizes[run]))
 
 
 runs_of = lru_cache(1024)(Runs)  # a model's layers repeat a few shapes
@@ -109,8 +115,9 @@ def _copy_runs(target: Array, target_starts: Array, source: Array, source_starts
 
 @kernel
 def _sum_runs(shard: Array, starts: Array, sizes: Array, keys: Array) -> int:
+    """Sums the shard as `codec.checksum` does, but with each word's key taken from its place in the tensor."""
     total = 0
-    first = 0
+    first = 0  # in the shard, where `at` is in the tensor
     for run in range(len(starts)):
         at = starts[run]
         stop = starts[run] + sizes[run]
@@ -127,6 +134,7 @@ def _sum_runs(shard: Array, starts: Array, sizes: Array, keys: Array) -> int:
                 total += wide(partial) * _block_key(block)
             else:  # a word that two shards share: each counts its own bytes
                 total += (wide(shard[first]) << 8 * (at % 4)) * wide(keys[word]) * _block_key(block)
-            at = at + max(4 * count, 1)
-            first = first + max(4 * count, 1)
+            summed = max(4 * count, 1)
+            at += summed
+            first += summed
     return total
