@@ -50,7 +50,7 @@ def saved(folder, sizes, configs):
 
 def passed_on(folder):
     batches = checked_batches([source_items(open_checkpoint(folder))])
-    return {piece.entry.name for batch in batches for piece in batch}
+    return {item.entry.name for batch in batches for item in batch}
 
 
 @pytest.mark.parametrize(("sizes", "configs", "message"), REFUSED)
