@@ -78,7 +78,7 @@ class Subscriber(Client):
         chunk_loss: float = 0.0,
     ) -> None:
         self._threads = available_threads() if threads is None else check_threads(threads)
-        # Each binding has the root that it last wrote. That is a hint: the checksums decide.
+        # Each writer has the root that it last wrote. That is a hint: the checksums decide.
         self._models: BoundedDict[Hashable, tuple[ModelWriter, bytes]] = BoundedDict(_MODELS_REMEMBERED)
         self._last_position: Position | None = None
         options = node_options(
@@ -167,17 +167,17 @@ class Subscriber(Client):
         own, shards = dtensors.split(given)
         live = held(own)
         key = layout_key(live), tuple((name, shard.region) for name, shard in shards.items())
-        binding, root = self._models.pop(key, (None, b""))
+        writer, root = self._models.pop(key, (None, b""))
         with self._lease_for_tensors("apply", b"" if full else root, deadline_for(timeout)) as lease:
             assert lease.weights is not None
             named = named_as_in(lease.weights.table, live)
-            if binding is None or binding.table is not lease.weights.table:
+            if writer is None or writer.table is not lease.weights.table:
                 config = read_side_files(self._session.checked(lease)).get("config.json")
                 shards = {name: shards[old] for name, old in zip(named, live, strict=True) if old in shards}
-                binding = ModelWriter(named, lease.weights.table, lease.position.version, config, shards)
+                writer = ModelWriter(named, lease.weights.table, lease.position.version, config, shards)
             with dtensors.passing_on_changes(given):
-                binding.write(named, lease, self._threads)
-        self._models[key] = binding, lease.root
+                writer.write(named, lease, self._threads)
+        self._models[key] = writer, lease.root
         return lease.position
 
     def state_dict(self) -> dict[str, "torch.Tensor"]:

@@ -96,11 +96,11 @@ class ShardSender:
             for name in self._copies.keys() - self._compared:
                 del self._copies[name]
             return None
-        for piece in batch:
-            name = piece.alias if isinstance(piece, TieItem) else piece.entry.name
-            if self.batch.setdefault(name, piece) is not piece:
+        for item in batch:
+            name = item.alias if isinstance(item, TieItem) else item.entry.name
+            if self.batch.setdefault(name, item) is not item:
                 raise UsageError(f"{name!r} was given twice")
-        return [_listed(piece) for piece in self.batch.values()]
+        return [_listed(item) for item in self.batch.values()]
 
     def compare(self, names: list[str]) -> list[int | None]:
         """Bring the copies of these shards up to date. Return the checksum that each had, if there was a copy."""
@@ -141,12 +141,10 @@ class ShardSender:
         return before
 
 
-def _listed(piece: CaptureItem | ShardItem) -> ListedTensor:
-    if isinstance(piece, TieItem):
-        return ListedTensor(piece.alias, f"tied to {piece.name!r}")
-    return ListedTensor(
-        piece.entry.name, piece.entry.describe(), piece.region if isinstance(piece, ShardItem) else None
-    )
+def _listed(item: CaptureItem | ShardItem) -> ListedTensor:
+    if isinstance(item, TieItem):
+        return ListedTensor(item.alias, f"tied to {item.name!r}")
+    return ListedTensor(item.entry.name, item.entry.describe(), item.region if isinstance(item, ShardItem) else None)
 
 
 def _update(content: Array, new: HostItem, threads: int) -> Array | None:

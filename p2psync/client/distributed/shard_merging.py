@@ -42,15 +42,15 @@ class ShardMerger:
         arguments = config, are_copies_current
         self._ranks.ask_all("begin", type(None), partial(self._own.begin, *arguments), *arguments)
         while (listings := self._agreed_listings()) is not None:
-            pieces = self._own.batch.values()
-            owners = {each.entry: _owners(each.entry, listings) for each in pieces if isinstance(each, ShardItem)}
+            items = self._own.batch.values()
+            owners = {each.entry: _owners(each.entry, listings) for each in items if isinstance(each, ShardItem)}
             if owners:
                 self._start(owners)
             yield [
                 DeviceItem(each.entry, partial(self._merge, each.entry, owners[each.entry]))
                 if isinstance(each, ShardItem)
                 else each
-                for each in pieces
+                for each in items
             ]
 
     def _agreed_listings(self) -> list[dict[str, ListedTensor]] | None:

@@ -12,7 +12,7 @@ from p2psync.client.arguments import check_count
 from p2psync.client.local.session import Session
 from p2psync.client.publishing.flush_and_linger import LastPublished, close_trainer
 from p2psync.client.publishing.node_casting import casting_as_the_node, share_casting
-from p2psync.client.publishing.version_builder import GatherPieces, Submitted, VersionBuilder, whole_pieces
+from p2psync.client.publishing.version_builder import GatherItems, Submitted, VersionBuilder, whole_items
 from p2psync.client.publishing.wait_for_workers import WaitGoal, wait_for_workers
 from p2psync.client.rollouts.dispatch import Dispatch, EngineHistory
 from p2psync.client.rollouts.prompts import PromptSet
@@ -85,8 +85,8 @@ class LocalPublisher:
         """Tell the node that `dtype` or `keep_dtype` has changed."""
         share_casting(self.session, self._builder)
 
-    def publish(self, publication: Publication, gather: GatherPieces = whole_pieces) -> Submitted:
-        """Submit the weights as the next version. `gather` supplies the pieces of a live model."""
+    def publish(self, publication: Publication, gather: GatherItems = whole_items) -> Submitted:
+        """Submit the weights as the next version. `gather` supplies the items of a live model."""
         files = publication.files
 
         def submit(lease: Lease) -> Submitted:

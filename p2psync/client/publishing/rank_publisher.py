@@ -9,7 +9,7 @@ from p2psync.client.distributed.ranks import Handlers, Ranks
 from p2psync.client.distributed.shard_changes import ShardCopies, ShardSender
 from p2psync.client.distributed.shard_merging import ShardMerger
 from p2psync.client.publishing.local_publisher import LocalPublisher, Publication
-from p2psync.client.publishing.version_builder import PieceBatches, Submitted, VersionBuilder
+from p2psync.client.publishing.version_builder import ItemBatches, Submitted, VersionBuilder
 from p2psync.client.publishing.wait_for_workers import WaitGoal
 from p2psync.client.rollouts.prompts import PromptSet
 from p2psync.client.rollouts.rank_prompts import generate_together
@@ -81,7 +81,7 @@ class RankPublisher:
         if self._local is None:
             sender.batches = self._builder.own_batches(publication.weights, is_baseline_current=False, has_node=False)
 
-        def merge_shards(own: Batches, config: bytes | None, lease: Lease, is_baseline_current: bool) -> PieceBatches:
+        def merge_shards(own: Batches, config: bytes | None, lease: Lease, is_baseline_current: bool) -> ItemBatches:
             sender.batches = own
             return ShardMerger(self._ranks, sender, lease).batches(config, is_baseline_current)
 

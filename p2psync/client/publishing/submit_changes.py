@@ -34,8 +34,8 @@ class ChangeSubmitter:
             lease.connection.call(NeedRoom(model_bytes, spill_bytes), NoneType, [] if file is None else [file])
 
         capture = Capture(lease.weights, self._scratch, threads, self._spent, reserve_space)
-        for pieces in batches:
-            capture.add(pieces)
+        for items in batches:
+            capture.add(items)
         table, changes, fp32_share_changed = capture.finish()
         self._spent = capture.writer if capture.writer.is_in_memory else None
         is_same_table = lease.weights is not None and table is lease.weights.table

@@ -1,4 +1,4 @@
-"""Turning a live model, a checkpoint or a kept version into the pieces of the next version, cast as asked."""
+"""Turning a live model, a checkpoint or a kept version into the items of the next version, cast as asked."""
 
 import logging
 import os
@@ -33,10 +33,10 @@ logger = logging.getLogger("p2psync.cast")  # its own, since the command line mu
 _NO_CONFIG = "these weights have no config to ask Transformers about"
 
 
-PieceBatches = Iterator[Iterable[CaptureItem]]  # each batch must be captured whole before the next is asked for
-# Makes a live model's pieces whole. It is given this process's own batches, the version's config, the lease, and
+ItemBatches = Iterator[Iterable[CaptureItem]]  # each batch must be captured whole before the next is asked for
+# Makes a live model's items whole. It is given this process's own batches, the version's config, the lease, and
 # whether private copies of the weights hold the lease's version.
-GatherPieces = Callable[[Batches, bytes | None, Lease, bool], PieceBatches]
+GatherItems = Callable[[Batches, bytes | None, Lease, bool], ItemBatches]
 
 
 class Submitted(NamedTuple):
@@ -77,7 +77,7 @@ class VersionBuilder:
         self._baseline_at = None
 
     def submit(
-        self, lease: Lease, weights: Any, files: Mapping[str, bytes], step: int | None, gather: GatherPieces
+        self, lease: Lease, weights: Any, files: Mapping[str, bytes], step: int | None, gather: GatherItems
     ) -> Submitted:
         """Submit a live model or the checkpoint at a path, with the side files."""
         is_baseline_current = self._baseline_at == lease.position
@@ -99,7 +99,7 @@ class VersionBuilder:
         return Submitted(position, _nonfinite_warnings(position, capture))
 
     def own_batches(self, weights: Any, is_baseline_current: bool, has_node: bool) -> Batches:
-        """Return a function that, given the version's config, yields this process's pieces of the live weights."""
+        """Return a function that, given the version's config, yields this process's items of the live weights."""
 
         def batches(config: bytes | None) -> Iterator[Batch]:
             from p2psync.tensors.capturing.live_weights import LiveWeightsReader, plan_for
@@ -112,25 +112,25 @@ class VersionBuilder:
 
         return batches
 
-    def _checkpoint_batches(self, path: Any, files: Mapping[str, bytes]) -> PieceBatches:
-        """Yield a single list, whose entries tell the version's size before any piece is read."""
+    def _checkpoint_batches(self, path: Any, files: Mapping[str, bytes]) -> ItemBatches:
+        """Yield a single list, whose entries tell the version's size before any item is read."""
         source = open_checkpoint(path)
         if self._target is not None:
             source = CastCheckpoint(source, self._target, self.keep_dtype, files.get(CONFIG))
             self._plan = source.plan
         added = {name: content for name, content in files.items() if name not in source.table.files}
-        yield [*source_items(source), *self._file_pieces(added)]
+        yield [*source_items(source), *self._file_items(added)]
 
     def _live_batches(
-        self, weights: Any, files: Mapping[str, bytes], gather: GatherPieces, lease: Lease, is_baseline_current: bool
-    ) -> PieceBatches:
+        self, weights: Any, files: Mapping[str, bytes], gather: GatherItems, lease: Lease, is_baseline_current: bool
+    ) -> ItemBatches:
         from p2psync.tensors.huggingface.config_files import config_files
 
         own = self.own_batches(weights, is_baseline_current, has_node=True)
         yield from gather(own, files.get(CONFIG), lease, is_baseline_current)
-        yield self._file_pieces({**config_files(weights), **files})
+        yield self._file_items({**config_files(weights), **files})
 
-    def _file_pieces(self, files: dict[str, bytes]) -> Iterator[HostItem]:
+    def _file_items(self, files: dict[str, bytes]) -> Iterator[HostItem]:
         if self._target is not None and CONFIG in files:
             files = files | {CONFIG: stating_dtype(files[CONFIG], self._target)}
         return file_items(files)
@@ -175,13 +175,13 @@ def _nonfinite_warnings(position: Position, capture: Capture) -> list[Warning]:
     return [RuntimeWarning(f"{message} They are sent as they are.")]
 
 
-def whole_pieces(own: Batches, config: bytes | None, lease: Lease, is_baseline_current: bool) -> PieceBatches:
-    """The `GatherPieces` of a process that publishes alone, and so must have every tensor whole."""
+def whole_items(own: Batches, config: bytes | None, lease: Lease, is_baseline_current: bool) -> ItemBatches:
+    """The `GatherItems` of a process that publishes alone, and so must have every tensor whole."""
     return (map(_unsharded, batch) for batch in own(config))
 
 
-def _unsharded(piece: CaptureItem | ShardItem) -> CaptureItem:
-    if isinstance(piece, ShardItem):
+def _unsharded(item: CaptureItem | ShardItem) -> CaptureItem:
+    if isinstance(item, ShardItem):
         advice = "make the Publisher on every rank, without distributed=False, or pass whole tensors"
-        raise UsageError(f"{piece.entry.name!r} is sharded over other ranks: {advice}")
-    return piece
+        raise UsageError(f"{item.entry.name!r} is sharded over other ranks: {advice}")
+    return item

@@ -59,7 +59,7 @@ class LiveModel:
         self._startup_files = copy.startup_files
         self._table = copy.table
         self._config = copy.files.get(MODEL_CONFIG)
-        self._binding: ModelWriter | None = None
+        self._writer: ModelWriter | None = None
         self.rounding: str | None = None  # a line for the user, if it holds tensors less precisely than the version
         with TemporaryDirectory(prefix="p2psync-serve-") as temporary:
             write_side_files(Path(temporary), copy.files)
@@ -71,31 +71,29 @@ class LiveModel:
         False if the model's tensors are not the version's. After a `ProofError` it takes no versions either.
         """
         try:
-            binding = ModelWriter(self._tensors, self._table, self.position.version, self._config)
+            writer = ModelWriter(self._tensors, self._table, self.position.version, self._config)
         except MismatchError:
             return False
         if proof is not None:
             try:
-                proof.run(lambda lease: binding.write(self._tensors, lease, available_threads()), self._probe)
+                proof.run(lambda lease: writer.write(self._tensors, lease, available_threads()), self._probe)
             except MismatchError as error:
                 raise ProofError(str(error)) from error
-        self._binding = binding
+        self._writer = writer
         return True
 
     def advance(self, session: Session) -> bool:
         """Writes the changes up to the node's version. Returns False, with the model untouched, if it cannot."""
-        if self._binding is None:
+        if self._writer is None:
             return False
         with session.lease("apply", self._root) as lease:
             assert lease.weights is not None
             if _structure_of(lease) != self._structure or self._startup_files.find_change(lease):
                 return False
             try:
-                if self._binding.table is not lease.weights.table:
-                    self._binding = ModelWriter(
-                        self._tensors, lease.weights.table, lease.position.version, self._config
-                    )
-                self._binding.write(self._tensors, lease, available_threads())
+                if self._writer.table is not lease.weights.table:
+                    self._writer = ModelWriter(self._tensors, lease.weights.table, lease.position.version, self._config)
+                self._writer.write(self._tensors, lease, available_threads())
             except MismatchError:  # tensors that were equal, and so were tied on loading, have come apart
                 return False
         self.position = lease.position
