@@ -142,7 +142,7 @@ def test_a_checkpoints_size_is_known_before_any_tensor_is_read(swarm, tmp_path, 
     monkeypatch.setattr(ChangeSubmitter, "submit", submit)
     with pytest.raises(p2psync.CheckpointError, match="changed while it was being read"):
         swarm.publisher(dtype="bfloat16").publish(file)
-    assert [piece.entry.size for piece in listed] == [1_200_000]
+    assert [item.entry.size for item in listed] == [1_200_000]
 
 
 def test_the_config_states_the_dtype_at_every_depth_but_the_quantisers():
