@@ -16,7 +16,7 @@ from p2psync.cli.watch.missing_weights import what_the_config_misses
 from p2psync.client.checkpoints import open_checkpoint
 from p2psync.codec.table import Table
 from p2psync.store.home.home import Home
-from tests.cli.test_watching import run as run
+from tests.cli.watch.test_watcher import run as run
 
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="only Linux tells of writers and preallocated space")
 
