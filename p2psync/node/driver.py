@@ -1,4 +1,4 @@
-"""Driving the protocol with real time, sockets and disks."""
+"""Runs the swarm's core with real time, sockets and disks."""
 
 import logging
 from collections import deque
@@ -6,6 +6,7 @@ from random import Random
 from typing import Protocol, assert_never
 
 import trio
+from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
 from p2psync.errors import Error
 from p2psync.ipc.logs import event as log_event
@@ -33,7 +34,7 @@ from p2psync.system.listening import dialable
 
 logger = logging.getLogger(__name__)
 
-_NEWS_SECONDS = 0.1
+_CHANGE_WAIT_SECONDS = 0.1
 
 
 class DriverObserver(Protocol):
@@ -50,6 +51,13 @@ class DriverObserver(Protocol):
 
 
 class Driver:
+    """Gives events to the swarm's core, and passes each of its actions to the part of the node that carries it out.
+
+    It owns the core and those parts: the network, the store's executor, the RPC router, a trainer's version writer and
+    the mirror. They all answer through `report`. The service makes and runs it, and the control server and the
+    monitoring read it. Only the network loop may call it.
+    """
+
     _observer: DriverObserver  # from `run` on
 
     def __init__(
@@ -57,53 +65,40 @@ class Driver:
     ) -> None:
         self.resources = resources
         self._nursery = nursery
-        home = resources.home
         invite = resources.invite
         identity = resources.home.identity()
-        member = SwarmConfig(
-            invite.root_key,
-            identity,
-            first_serial=first_serial,
-            role=resources.role,
-            has_base=settings.base is not None,
-            listening=resources.announced or resources.listening,
-            local=[] if resources.announced else dialable(resources.listening),
-            given_peers=resources.peers,
-            known_peers=home.peers(),
-            max_upload=settings.options.max_upload,
-            max_download=settings.options.max_download,
-            evidence=load_evidence(home, invite.root_key),
-            term=_term_config(settings, resources),
-        )
-        self.swarm = Swarm(member, Random(), trio.current_time())
-        credentials = resources.credentials
-        self.signing_key = b"" if credentials is None else public_key_of(credentials.key)  # the public half
+        self.swarm = Swarm(_swarm_config(settings, resources, identity, first_serial), Random(), trio.current_time())
+        self.executor = StoreExecutor(store, self.report)
         self.addresses = resources.announced or dialable(resources.listening)
         self.faults = FaultInjector(settings.options.faults, Random())
         self.host = Host(identity, self.addresses)
         self._uploads = Uploads(store, invite.root_key, self.faults)
         self.network = ConnectionManager(self.host, invite, self.report, self._uploads.serve, self.faults)
         self.gossip = Gossip(self.host, invite, self.swarm.is_neighbour)
-        self.worker = StoreExecutor(store, self.report)
-        self.author = None
-        if resources.credentials is not None and store.is_in_memory:
-            self.author = VersionWriter(self.worker, store, self.swarm, self.report)
+        self.rpc_router = RpcRouter(self.report)
+        credentials = resources.credentials
+        self.signing_key = b"" if credentials is None else public_key_of(credentials.key)  # the public half
+        self.version_writer = None
+        if credentials is not None and store.is_in_memory:
+            self.version_writer = VersionWriter(self.executor, store, self.swarm, self.report)
         self.mirror = None
         if resources.mirror is not None:
             vault = Vault(resources.mirror, invite)
-            self.mirror = Mirror(vault, self.swarm, self.worker, self.author, self.report, self._news, nursery)
-        self.switchboard = RpcRouter(self.report)
-        self.serial = 0
-        self.changed = trio.Event()
-        self._has_joined = resources.credentials is not None or home.invite() == invite
-        self._events: deque[events.Event] = deque()
-        self._alarm = trio.CancelScope()
-        self._fault: Exception | None = None
+            self.mirror = Mirror(
+                vault, self.swarm, self.executor, self.version_writer, self.report, self._wait_for_change, nursery
+            )
+        self.serial = 0  # counts the changes of the status
+        self.changed = trio.Event()  # set at the next change, and then replaced
+        self._has_joined = resources.credentials is not None or resources.home.invite() == invite
+        self._events: deque[events.Event] = deque()  # the first is being handled
+        self._alarm = trio.CancelScope()  # ends the wait for the core's next deadline
+        self._fault: Exception | None = None  # raised while an event was handled; it ends the node
 
     async def run(self, observer: DriverObserver) -> None:
+        """Starts the node's parts, and then gives the swarm a `Tick` at each of its deadlines."""
         self._observer = observer
-        self.report(self.worker.store.state())
-        self._nursery.start_soon(self.worker.run)
+        self.report(self.executor.store.state())
+        self._nursery.start_soon(self.executor.run)
         self._nursery.start_soon(self._uploads.expire_pins)
         self._nursery.start_soon(self.gossip.run, lambda seal: self.report(events.Heard(seal)))
         if self.mirror is not None:
@@ -128,15 +123,17 @@ class Driver:
             while self._events:
                 self._handle(self._events[0])
                 self._events.popleft()
-            if (deadline := self.swarm.deadline) < self._alarm.deadline:
+            deadline = self.swarm.deadline
+            if deadline < self._alarm.deadline:
                 self._alarm.deadline = deadline
         except Exception as fault:
             # The caller may be a connection, which would swallow it. A node with a broken state must end instead.
             self._fault = fault
             self._alarm.cancel()
 
-    async def _news(self) -> None:
-        with trio.move_on_after(_NEWS_SECONDS):
+    async def _wait_for_change(self) -> None:
+        """Returns when the status changes, or after a moment."""
+        with trio.move_on_after(_CHANGE_WAIT_SECONDS):
             await self.changed.wait()
 
     def _handle(self, event: events.Event) -> None:
@@ -146,7 +143,7 @@ class Driver:
                 self.resources.home.save_invite(self.resources.invite)
                 self._has_joined = True
             except OSError as error:
-                self.worker.jobs.note(error)
+                self.executor.jobs.note(error)
         for action in self.swarm.handle(event, trio.current_time()):
             self._carry_out(action)
         self._observer.note(event)
@@ -166,7 +163,7 @@ class Driver:
                 | actions.Assemble()
                 | actions.CheckSegment()
             ):
-                self.worker.submit(action)
+                self.executor.submit(action)
             case actions.StatusChanged():
                 self.changed.set()
                 self.serial += 1
@@ -174,7 +171,7 @@ class Driver:
             case actions.ReportReceived(report):
                 self._observer.note_report(report)
             case actions.Discard(attempt):
-                self.worker.store.log.discard(attempt)
+                self.executor.store.log.discard(attempt)
             case actions.Dial(address):
                 self._nursery.start_soon(self.network.dial, address)
             case actions.Disconnect(peer, reason, is_routine):
@@ -182,7 +179,7 @@ class Driver:
                 logger.log(level, "dropped %s: %s", peer, reason, extra=log_event("dropped", peer=peer))
                 self.network.disconnect(peer)
             case actions.Perform() | actions.Abandon() | actions.Return():
-                self.switchboard.carry_out(action)
+                self.rpc_router.carry_out(action)
             case actions.Remember(seals):
                 self._remember(seals)
             case actions.GossipSeal(seal):
@@ -190,11 +187,11 @@ class Driver:
             case actions.MeasureVitals():
                 self.report(events.VitalsMeasured(self._observer.vitals()))
             case actions.BeginTerm():
-                assert self.author is not None
-                self._nursery.start_soon(self.author.begin_term)
+                assert self.version_writer is not None
+                self._nursery.start_soon(self.version_writer.begin_term)
             case actions.Refuse() | actions.Reserve() | actions.Encode() | actions.CommitDraft():
-                assert self.author is not None
-                self.author.add_step(action)
+                assert self.version_writer is not None
+                self.version_writer.add_step(action)
             case actions.FetchFromMirror(verdict):
                 assert self.mirror is not None
                 self.mirror.note_verdict(verdict)
@@ -210,7 +207,7 @@ class Driver:
         save_evidence(self.resources.home, seals)
 
     def _keep(self, action: actions.KeepChunk) -> None:
-        store = self.worker.store
+        store = self.executor.store
         part = action.part
         try:
             if part.header.parent == NOTHING and store.tip is None and not store.log.is_arriving(part.attempt):
@@ -219,10 +216,33 @@ class Driver:
                 store.log.admit(part.header, seal.patch_bytes)  # likewise
             store.log.arriving(part.attempt).write(part, part.extent_of(action.index)[0], action.data)
         except (Error, OSError) as error:
-            self.worker.give_up_on(part.header, error)
+            self.executor.give_up_on(part.header, error)
+
+
+def _swarm_config(
+    settings: Settings, resources: NodeResources, identity: Ed25519PrivateKey, first_serial: int
+) -> SwarmConfig:
+    home = resources.home
+    root_key = resources.invite.root_key
+    return SwarmConfig(
+        root_key,
+        identity,
+        first_serial=first_serial,
+        role=resources.role,
+        has_base=settings.base is not None,
+        listening=resources.announced or resources.listening,
+        local=[] if resources.announced else dialable(resources.listening),
+        given_peers=resources.peers,
+        known_peers=home.peers(),
+        max_upload=settings.options.max_upload,
+        max_download=settings.options.max_download,
+        evidence=load_evidence(home, root_key),
+        term=_term_config(settings, resources),
+    )
 
 
 def _term_config(settings: Settings, resources: NodeResources) -> TermConfig | None:
+    """Returns None unless the node is a trainer."""
     if resources.credentials is None:
         return None
     home = resources.home

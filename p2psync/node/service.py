@@ -1,4 +1,4 @@
-"""A node's life: restore the home, run, and end when told to or when its starter is gone."""
+"""Opens the store, starts the node's tasks on the network loop, and stops them at a signal."""
 
 import logging
 import resource
@@ -23,7 +23,7 @@ from p2psync.node.monitoring.observer import Observer
 from p2psync.node.monitoring.status import next_status, status_of
 from p2psync.node.net.host import MAX_CONNECTIONS
 from p2psync.node.resources import NodeResources
-from p2psync.node.storage.executor import in_thread
+from p2psync.node.storage.threads import in_thread
 from p2psync.options.node_settings import Settings
 from p2psync.store.retention import Limits
 from p2psync.store.store import SegmentSet, Store
@@ -75,7 +75,6 @@ async def _serve(
     async with trio.open_nursery() as nursery:
         driver = Driver(settings, resources, store, first_serial(resources.home.serial()), nursery)
         observer = Observer(driver, settings)
-        swarm = driver.swarm
         url = None if monitor is None else monitor.url
         identity_keeper = IdentityKeeper(driver)
         control = ControlServer(driver, settings, partial(next_status, driver, observer, url))
@@ -89,7 +88,7 @@ async def _serve(
                 if monitor is not None:
                     monitor.attach(partial(status_of, driver, observer, url))
                 ports = ", ".join(map(str, driver.addresses)) or "no port"
-                logger.info("started as %s, on %s", swarm.peer_id, ports, extra=event("started"))
+                logger.info("started as %s, on %s", driver.swarm.peer_id, ports, extra=event("started"))
                 on_ready()
                 await anext(signals)
                 await trio.sleep(_GOODBYE_SECONDS)

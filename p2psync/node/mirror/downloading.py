@@ -8,7 +8,8 @@ from p2psync.bounded import BoundedDict
 from p2psync.codec.manifest import Manifest
 from p2psync.errors import Error, FormatError
 from p2psync.node.mirror.access import Access, for_each
-from p2psync.node.storage.executor import StoreExecutor, in_thread
+from p2psync.node.storage.executor import StoreExecutor
+from p2psync.node.storage.threads import in_thread
 from p2psync.protocol.messages import SegmentData
 from p2psync.protocol.mirror import object_bodies
 from p2psync.protocol.mirror.object_names import name_of

@@ -11,7 +11,7 @@ import trio
 from p2psync.errors import Error, FormatError, MismatchError, ReplacedError
 from p2psync.node.mirror.access import Access, Trouble, for_each
 from p2psync.node.mirror.uploading import SnapshotUpload, upload_patch
-from p2psync.node.storage.executor import in_thread
+from p2psync.node.storage.threads import in_thread
 from p2psync.node.storage.version_writer import VersionWriter
 from p2psync.protocol.mirror.cipher import SupersededError
 from p2psync.protocol.mirror.object_bodies import Head, Index, encode_head, encode_index

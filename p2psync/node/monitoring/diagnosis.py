@@ -18,8 +18,8 @@ _BY_ERRNO = {errno.ENOSPC: Reason.DISK_FULL, errno.EDQUOT: Reason.DISK_LIMIT, er
 
 def trouble_of(driver: Driver, swarm: SwarmStatus) -> tuple[str | None, Failure | None]:
     """What holds the node up, and the same as an error if waiting will not help."""
-    trouble = driver.worker.jobs.last_error
-    failure = driver.author and driver.author.failure
+    trouble = driver.executor.jobs.last_error
+    failure = driver.version_writer and driver.version_writer.failure
     if failure:
         return failure.message, failure
     if (fork := swarm.fork) is not None:
@@ -27,8 +27,8 @@ def trouble_of(driver: Driver, swarm: SwarmStatus) -> tuple[str | None, Failure 
     if trouble is not None:
         failure = Failure.of(trouble)
         return failure.message, failure if isinstance(trouble, NoRoomError) else None
-    if driver.author is not None and driver.author.fault is not None:
-        return Failure.of(driver.author.fault).message, None
+    if driver.version_writer is not None and driver.version_writer.fault is not None:
+        return Failure.of(driver.version_writer.fault).message, None
     if _seconds_blocked(driver) > _SLOW_READER_SECONDS:
         return "the next version waits for a client on this host that is still reading the weights", None
     problem = swarm.why_alone
@@ -39,7 +39,7 @@ def trouble_of(driver: Driver, swarm: SwarmStatus) -> tuple[str | None, Failure 
     if problem is None and (shortfall := swarm.shortfall) is not None:
         return f"{shortfall}, so it skips versions", None
     problem = problem or _why_cut_off(driver, swarm)
-    return problem, Failure("InviteError", problem) if problem and is_final and driver.author is None else None
+    return problem, Failure("InviteError", problem) if problem and is_final and driver.version_writer is None else None
 
 
 def condition_of(driver: Driver, swarm: SwarmStatus, has_engine: bool) -> Condition:
@@ -56,9 +56,9 @@ def _why_cut_off(driver: Driver, swarm: SwarmStatus) -> str | None:
 
 
 def _fault(driver: Driver, swarm: SwarmStatus) -> Condition | None:
-    author = driver.author
+    author = driver.version_writer
     failure = author and author.failure
-    trouble = driver.worker.jobs.last_error or (author and author.fault)
+    trouble = driver.executor.jobs.last_error or (author and author.fault)
     if (fork := swarm.fork) is not None:
         return Condition(Reason.FORK, fork[0].position.version)
     if failure and failure.kind == ForkError.__name__:
@@ -85,7 +85,7 @@ def _fault(driver: Driver, swarm: SwarmStatus) -> Condition | None:
 def _progress(driver: Driver, swarm: SwarmStatus) -> Condition | None:
     holding = swarm.store
     if missing := min(swarm.segments_missing, holding.segments):
-        if driver.worker.jobs.is_repairing:
+        if driver.executor.jobs.is_repairing:
             return Condition(Reason.DAMAGED, missing, holding.segments)
         return Condition(Reason.FETCHING_WEIGHTS, holding.segments - missing, holding.segments)
     if swarm.term is not None and swarm.term.is_active:  # its own next version is nothing to fetch
@@ -102,7 +102,7 @@ def _progress(driver: Driver, swarm: SwarmStatus) -> Condition | None:
 def _engine(driver: Driver, swarm: SwarmStatus, has_engine: bool) -> Condition | None:
     serving = swarm.serving
     held = swarm.store.held
-    if driver.switchboard.engine_failure:
+    if driver.rpc_router.engine_failure:
         return Condition(Reason.ENGINE_FAILED)
     if serving == NOTHING:
         return Condition(Reason.ENGINE_STARTING) if has_engine else None
@@ -110,4 +110,4 @@ def _engine(driver: Driver, swarm: SwarmStatus, has_engine: bool) -> Condition |
 
 
 def _seconds_blocked(driver: Driver) -> float:
-    return trio.current_time() - driver.worker.leases.blocking_since
+    return trio.current_time() - driver.executor.leases.blocking_since

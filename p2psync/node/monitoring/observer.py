@@ -30,7 +30,7 @@ class Observer:
         self._name = shortened(name, MAX_NAME_BYTES)
         self.patches = RecentPatches()
         self._lag_log = LagLog()
-        on_silence = None if driver.author is None else self.patches.note_silence
+        on_silence = None if driver.version_writer is None else self.patches.note_silence
         self.roster = Roster(self._swarm, on_silence)
         self._traffic = deque([(trio.current_time(), 0, 0)], maxlen=round(_RATE_SECONDS / _LOOK_SECONDS))
 
@@ -50,7 +50,7 @@ class Observer:
     def note(self, event: events.Event) -> None:
         """After the protocol has handled it."""
         if isinstance(event, events.StoreState):
-            self.note_held(self._driver.worker.store.current)
+            self.note_held(self._driver.executor.store.current)
             self._lag_log.note_skip(self._swarm.status().last_skip)
         elif isinstance(event, events.Produced) and isinstance(event.record, Part) and event.record.index == 0:
             workers = {report.key for _, report in self._swarm.reports() if not report.is_relay}
@@ -63,7 +63,7 @@ class Observer:
         (since, *before), totals = self._traffic[0], self._totals()
         seconds = max(trio.current_time() - since, 1.0)
         up, down = (int((total - earlier) / seconds) for total, earlier in zip(totals, before, strict=True))
-        cause = shortened(self._driver.switchboard.engine_failure, MAX_CAUSE_BYTES)
+        cause = shortened(self._driver.rpc_router.engine_failure, MAX_CAUSE_BYTES)
         return Vitals(self._name, up, down, condition_of(self._driver, status, self.has_engine), cause)
 
     def note_held(self, current: Version[Contents] | None) -> None:

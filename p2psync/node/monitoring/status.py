@@ -28,10 +28,10 @@ async def next_status(driver: Driver, observer: Observer, metrics: str | None, u
 
 def status_of(driver: Driver, observer: Observer, metrics: str | None) -> NodeStatus:
     swarm = driver.swarm
-    author = driver.author
+    author = driver.version_writer
     faults = driver.faults
     view = swarm.status()
-    current = driver.worker.store.current
+    current = driver.executor.store.current
     observer.note_held(current)  # a commit ends in another thread, a moment before its event
     seal = None if current is None else current.seal
     problem, failure = trouble_of(driver, view)
@@ -71,12 +71,12 @@ def status_of(driver: Driver, observer: Observer, metrics: str | None) -> NodeSt
         dialling=view.untried_addresses,
         nodes=rows.heard,
         silent_nodes=rows.silent,
-        segments=driver.worker.store.tip_segments,
+        segments=driver.executor.store.tip_segments,
         segments_missing=view.segments_missing,
         patch_bytes_wanted=view.patch_bytes_wanted,
         patch_bytes_here=view.patch_bytes_here,
-        disk_bytes=driver.worker.store.quota.used,
-        kept_versions=len(kept := driver.worker.store.kept),
+        disk_bytes=driver.executor.store.quota.used,
+        kept_versions=len(kept := driver.executor.store.kept),
         oldest_kept=kept[0].version if kept else None,
         bytes_sent=driver.network.traffic.sent,
         bytes_received=driver.network.traffic.received,

@@ -4,28 +4,21 @@ import math
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
-from typing import TypeVar
 
 import trio
 
 from p2psync.errors import Error
 from p2psync.node.storage.leases import Leases
+from p2psync.node.storage.threads import in_thread
 from p2psync.protocol.records import Header
 from p2psync.store.jobs import Jobs
 from p2psync.store.store import Store
 from p2psync.swarm.actions import Job
 from p2psync.swarm.events import Event, Lost
 
-T = TypeVar("T")
-
 _MAINTENANCE_CHECK_SECONDS = 0.25
 _MAINTENANCE_RETRY_SECONDS = 30.0  # seldom, since each try on a full disk takes all free space
 _SCRUB_SECONDS = 1.0
-
-
-async def in_thread(work: Callable[[], T]) -> T:
-    """Run blocking work in a thread. Only the node's end cancels it, and the process then exits without waiting."""
-    return await trio.to_thread.run_sync(work, abandon_on_cancel=True)  # type: ignore[call-arg]  # stale trio-stubs
 
 
 class StoreExecutor:
