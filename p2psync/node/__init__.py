@@ -11,8 +11,11 @@ While it runs:
 - `driver` gives events to the core, and carries out the core's actions.
 - `control_server` answers clients on the Unix socket, and `rpc_router` passes rollout calls to and from them.
 - `identity` deals with a twin, a node with the same peer id.
-- `net` has the connections to other nodes, and `storage` runs the store's jobs.
+- `net` has the connections to other nodes, and `storage` runs the store's jobs and the disk queue.
+- `log_queue` writes the log in a thread.
 - `mirror` reads and writes a bucket, and `monitoring` has the status and the metrics.
+
+All of this runs on one trio loop, which touches no disk and waits on no thread's lock.
 
 It may import `ipc`, `options`, `store`, `swarm` and the packages below them, but never torch. No other package imports
 libp2p or trio.

@@ -105,6 +105,7 @@ class ControlServer:
         self._executor = driver.executor
         self._version_writer = driver.version_writer
         self._rpc_router = driver.rpc_router
+        self._home_writer = driver.home_writer
         self._swarm = driver.swarm
         self._options = settings.options
         self._signing_key = driver.signing_key
@@ -132,12 +133,15 @@ class ControlServer:
         except EOFError:
             pass  # the client changed its mind, or died
         except (Error, OSError) as error:
+            await self._home_writer.wait_until_saved()
             await client.reply(None, failure=Failure.of(error))
 
     async def _answer(self, client: _ClientConnection, request: NodeRequest) -> None:
         match request:
             case GetStatus(unless_serial):
-                await client.reply(await self._status(unless_serial))
+                status = await self._status(unless_serial)
+                await self._home_writer.wait_until_saved()
+                await client.reply(status)
             case GetOptions():
                 kept: KeepVersions = self._executor.store.retention.number or "default"  # which may be the home's own
                 await client.reply(replace(self._options, keep_versions=kept))
@@ -209,7 +213,7 @@ class ControlServer:
                 )
             if request.purpose == "apply":
                 self._store.has_readers = True
-            await client.reply(*self._loan(request))
+            await client.reply(*await in_thread(lambda: self._loan(request)))
             await client.wait_closed()
 
     async def _publish(self, client: _ClientConnection, request: Borrow) -> None:
@@ -219,8 +223,8 @@ class ControlServer:
             raise self._store.home.cannot_publish()
         await writer.wait_for_term()
         async with self._executor.write_lock:  # so nothing commits between the capture and its own commit
-            await client.reply(*self._loan(request))
-            with writer.reserving_space() as reserve_space:
+            await client.reply(*await in_thread(lambda: self._loan(request)))
+            async with writer.reserving_space() as reserve_space:
                 submitted, file = await _receive_changes(client, reserve_space)
                 held = self._store.held
                 is_unchanged = not submitted.table and not submitted.slots
@@ -238,7 +242,10 @@ class ControlServer:
         return current.weights.table
 
     def _loan(self, request: Borrow) -> tuple[Loan, list[RawFile]]:
-        """Returns the reply to a `Borrow` and its files, without the memory and its table if the client has those."""
+        """Returns the reply to a `Borrow` and its files, without the memory and its table if the client has those.
+
+        It takes the store's lock, so call it in a thread.
+        """
         current, changes = self._store.current_and_changes_since(request.root)
         if current is None:
             return Loan(NOTHING, b"", b"", b"", [], None), []

@@ -2,13 +2,13 @@
 
 import logging
 from collections import deque
+from functools import partial
 from random import Random
 from typing import Protocol, assert_never
 
 import trio
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
-from p2psync.errors import Error
 from p2psync.ipc.logs import event as log_event
 from p2psync.node.mirror.mirror import Mirror
 from p2psync.node.mirror.vault import Vault
@@ -20,11 +20,13 @@ from p2psync.node.net.uploads import Uploads
 from p2psync.node.resources import NodeResources
 from p2psync.node.rpc_router import RpcRouter
 from p2psync.node.storage.executor import StoreExecutor
+from p2psync.node.storage.home_writer import HomeWriter
 from p2psync.node.storage.version_writer import VersionWriter
 from p2psync.options.node_settings import Settings
 from p2psync.protocol.conditions import Vitals
-from p2psync.protocol.records import NOTHING, Report, Seal, public_key_of
-from p2psync.store.home.evidence import load_evidence, save_evidence
+from p2psync.protocol.messages import Ping, Pong
+from p2psync.protocol.records import Report, Seal, public_key_of
+from p2psync.store.home.evidence import load_evidence
 from p2psync.store.store import Store
 from p2psync.swarm import actions, events
 from p2psync.swarm.config import SwarmConfig, TermConfig
@@ -55,7 +57,7 @@ class Driver:
 
     It owns the core and those parts: the network, the store's executor, the RPC router, a trainer's version writer and
     the mirror. They all answer through `report`. The service makes and runs it, and the control server and the
-    monitoring read it. Only the network loop may call it.
+    monitoring read it. Only the network loop may call it, so no action touches the disk here: writes are queued.
     """
 
     _observer: DriverObserver  # from `run` on
@@ -69,11 +71,15 @@ class Driver:
         identity = resources.home.identity()
         self.swarm = Swarm(_swarm_config(settings, resources, identity, first_serial), Random(), trio.current_time())
         self.executor = StoreExecutor(store, self.report)
+        self._chunks = self.executor.chunks
+        self.home_writer = HomeWriter(resources.home, invite, self.executor.disk_queue, self.executor.jobs.note)
         self.addresses = resources.announced or dialable(resources.listening)
         self.faults = FaultInjector(settings.options.faults, Random())
         self.host = Host(identity, self.addresses)
-        self._uploads = Uploads(store, invite.root_key, self.faults)
-        self.network = ConnectionManager(self.host, invite, self.report, self._uploads.serve, self.faults)
+        self._uploads = Uploads(store, self._chunks.read, invite.root_key, self.faults)
+        self.network = ConnectionManager(
+            self.host, invite, self.report, self._uploads.serve, self.faults, self._chunks.wait_for_space
+        )
         self.gossip = Gossip(self.host, invite, self.swarm.is_neighbour)
         self.rpc_router = RpcRouter(self.report)
         credentials = resources.credentials
@@ -89,7 +95,6 @@ class Driver:
             )
         self.serial = 0  # counts the changes of the status
         self.changed = trio.Event()  # set at the next change, and then replaced
-        self._has_joined = resources.credentials is not None or resources.home.invite() == invite
         self._events: deque[events.Event] = deque()  # the first is being handled
         self._alarm = trio.CancelScope()  # ends the wait for the core's next deadline
         self._fault: Exception | None = None  # raised while an event was handled; it ends the node
@@ -137,25 +142,22 @@ class Driver:
             await self.changed.wait()
 
     def _handle(self, event: events.Event) -> None:
-        if isinstance(event, events.Connected | events.Mirrored) and not self._has_joined:
-            # Only now is the home tied to this swarm, so a wrong invite leaves it free for the right one.
-            try:
-                self.resources.home.save_invite(self.resources.invite)
-                self._has_joined = True
-            except OSError as error:
-                self.executor.jobs.note(error)
+        if isinstance(event, events.Connected | events.Mirrored):
+            self.home_writer.save_invite()  # only now, so that a wrong invite leaves the home free for the right one
         for action in self.swarm.handle(event, trio.current_time()):
             self._carry_out(action)
         self._observer.note(event)
 
     def _carry_out(self, action: actions.Action) -> None:
         match action:
-            case actions.Send(peer, message):
+            case actions.Send(peer, Ping() | Pong() as message):
                 self.network.send(peer, message)
+            case actions.Send(peer, message):
+                self.home_writer.after_evidence(partial(self.network.send, peer, message))
             case actions.ServePiece() | actions.ServeParts() | actions.ServeManifest() | actions.Forward():
                 self.network.upload(action)
-            case actions.KeepChunk():
-                self._keep(action)
+            case actions.KeepChunk(part):
+                self._chunks.keep(action, self.swarm.seal_at(part.position))
             case (
                 actions.Decode()
                 | actions.Commit()
@@ -171,7 +173,7 @@ class Driver:
             case actions.ReportReceived(report):
                 self._observer.note_report(report)
             case actions.Discard(attempt):
-                self.executor.store.log.discard(attempt)
+                self._chunks.discard(attempt)
             case actions.Dial(address):
                 self._nursery.start_soon(self.network.dial, address)
             case actions.Disconnect(peer, reason, is_routine):
@@ -183,7 +185,7 @@ class Driver:
             case actions.Remember(seals):
                 self._remember(seals)
             case actions.GossipSeal(seal):
-                self.gossip.announce(seal)
+                self.home_writer.after_evidence(partial(self.gossip.announce, seal))
             case actions.MeasureVitals():
                 self.report(events.VitalsMeasured(self._observer.vitals()))
             case actions.BeginTerm():
@@ -204,19 +206,7 @@ class Driver:
             logger.error("%s", describe_fork(status.fork), extra=log_event("fork"))
         else:
             logger.info("the swarm's trainer is now that of key generation %d and epoch %d", *status.head.term)
-        save_evidence(self.resources.home, seals)
-
-    def _keep(self, action: actions.KeepChunk) -> None:
-        store = self.executor.store
-        part = action.part
-        try:
-            if part.header.parent == NOTHING and store.tip is None and not store.log.is_arriving(part.attempt):
-                store.require_memory(part.header.model_bytes)  # refuse now, not after the download
-            if (seal := self.swarm.seal_at(part.position)) and seal.attempt == part.attempt:
-                store.log.admit(part.header, seal.patch_bytes)  # likewise
-            store.log.arriving(part.attempt).write(part, part.extent_of(action.index)[0], action.data)
-        except (Error, OSError) as error:
-            self.executor.give_up_on(part.header, error)
+        self.home_writer.save_evidence(seals)
 
 
 def _swarm_config(

@@ -17,6 +17,7 @@ from p2psync.ipc.framing import framed
 from p2psync.ipc.logs import event, log_only_to, start_node_log
 from p2psync.ipc.requests import NodeReply
 from p2psync.ipc.status import Failure
+from p2psync.node.log_queue import LogQueue
 from p2psync.node.resources import NodeResources, acquire_resources
 from p2psync.node.starter import end_with_starter
 from p2psync.options.node_settings import Settings
@@ -33,6 +34,7 @@ class _NodeMain:
 
     def __init__(self) -> None:
         self._resources: NodeResources | None = None
+        self._log: LogQueue | None = None
         self._reply_to: int | None = os.dup(sys.stdout.fileno())
         os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
 
@@ -49,11 +51,13 @@ class _NodeMain:
                 monitor = Monitor(options.metrics)
             from p2psync.node.service import run_node  # slow to import, so mistakes in the settings are told first
 
-            log_only_to(log)
+            self._log = LogQueue(log)
+            log_only_to(self._log)
             run_node(settings, self._resources, monitor, lambda: self._reply(None), on_stop=lambda: self._exit(0))
         except Exception as error:
             if self._reply_to is None or not isinstance(error, Error | OSError):
                 logger.exception("the node failed", extra=event("crashed"))
+            self._drain_log()  # the starter ends this process as soon as it has the reply
             self._reply(Failure.of(error))
             self._exit(1)
 
@@ -68,7 +72,12 @@ class _NodeMain:
         if self._resources is not None:
             with suppress(OSError):
                 os.unlink(self._resources.control.getsockname())
+        self._drain_log()
         os._exit(status)
+
+    def _drain_log(self) -> None:
+        if self._log is not None:
+            self._log.drain()
 
 
 def main() -> None:

@@ -34,6 +34,7 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 _GOODBYE_SECONDS = 0.1  # for the last report to leave
+_DRAIN_SECONDS = 3.0  # for the disk queue; the starter kills a node after 5 s
 _REMEMBER_SECONDS = 2.0
 
 
@@ -92,6 +93,8 @@ async def _serve(
                 on_ready()
                 await anext(signals)
                 await trio.sleep(_GOODBYE_SECONDS)
+                with trio.move_on_after(_DRAIN_SECONDS):
+                    await driver.executor.disk_queue.flush()
                 logger.info("stopped", extra=event("stopped"))
                 on_stop()
 

@@ -37,8 +37,9 @@ class Downloads:
         return progress if progress is not None and progress.is_wanted else None
 
     async def take_patch(self, seal: Seal, may_go_on: Callable[[], bool]) -> None:
-        try:
-            self._worker.store.log.admit(seal.header, seal.patch_bytes)  # before a download that may be paid for
+        try:  # before a download that may be paid for
+            await self._worker.disk_queue.flush()  # or patches that were given up would still count
+            await in_thread(partial(self._worker.store.log.admit, seal.header, seal.patch_bytes))
         except Error as error:
             self._worker.give_up_on(seal.header, error)
             return
@@ -65,6 +66,7 @@ class Downloads:
                 chunks = await access.read(
                     name, object_bodies.MAX_BLOCK_BYTES, partial(object_bodies.open_patch_block, places=places)
                 )
+                await self._worker.chunks.wait_for_space()
                 self._report(MirroredChunks([(*place, data) for place, data in zip(places, chunks, strict=True)]))
 
         await for_each(take, range(len(blocks)))

@@ -56,7 +56,8 @@ class ConnectionManager:
     """Turns sockets into links to neighbours, and picks the link for each outgoing message.
 
     It owns every connection. `Driver` calls it to carry out the core's actions, and hears of connections, failed dials
-    and messages through `report`. `serve` reads the data for an upload.
+    and messages through `report`. `serve` reads the data for an upload, and each chunk first waits for
+    `wait_for_space`.
 
     `dial` and `listen` only obtain sockets; `run_outbound` and `run_inbound` take any connected socket from there.
     The outbound end opens a control stream, both ends send a hello that proves the secret, and the outbound end opens
@@ -71,6 +72,7 @@ class ConnectionManager:
         report: Callable[[Event], None],
         serve: Callable[[Upload], Awaitable[UploadAnswer]],
         faults: FaultInjector,
+        wait_for_space: Callable[[], Awaitable[None]] = trio.lowlevel.checkpoint,
     ) -> None:
         self.traffic = TrafficCounter()
         self._faults = faults
@@ -78,6 +80,7 @@ class ConnectionManager:
         self._invite = invite
         self._report = report
         self._serve = serve
+        self._wait_for_space = wait_for_space
         self._boot = secrets.token_bytes(16)  # tells this run from an earlier one, or a twin, with the same peer id
         self.has_met_twin = False  # a dial has led to another node with this one's identity
         self._dials: set[trio.CancelScope] = set()  # those that are still in their handshake
@@ -269,9 +272,14 @@ class ConnectionManager:
             if link in self._links.get(peer, []):  # or it is closing
                 self._report(event)
 
+        async def deliver(message: Message) -> None:
+            if isinstance(message, Chunk):
+                await self._wait_for_space()
+            report(_arrival_of(message, peer))
+
         try:
             self._report(Connected(peer, remote_host, dialled))
-            await link.run(lambda message: report(_arrival_of(message, peer)), self._serve, report)
+            await link.run(deliver, self._serve, report)
         except* FormatError as group:
             logger.warning("dropped %s: %s", peer, as_line(group.exceptions[0]), extra=log_event("dropped", peer=peer))
         except* Exception as group:

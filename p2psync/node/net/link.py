@@ -126,13 +126,14 @@ class Link:
 
     async def run(
         self,
-        deliver: Callable[[Message], None],
+        deliver: Callable[[Message], Awaitable[None]],
         serve: Callable[[Upload], Awaitable[UploadAnswer]],
         report: Callable[[Sent], None],
     ) -> None:
         """Reads both streams and sends the uploads until the link is closed. Raises if it breaks.
 
         `deliver` gets each message, `serve` reads an upload's data, and `report` hears of each piece that has left.
+        While `deliver` waits, that stream is not read, and its window then stops the sender.
         """
         with self._scope:
             async with trio.open_nursery() as nursery:
@@ -141,19 +142,19 @@ class Link:
                 nursery.start_soon(self._upload, serve, report)
                 nursery.start_soon(self._release_held)
 
-    async def _read(self, stream: Stream, limit: int, deliver: Callable[[Message], None]) -> None:
+    async def _read(self, stream: Stream, limit: int, deliver: Callable[[Message], Awaitable[None]]) -> None:
         while True:
             length = await _read_length(stream)
             if length > limit and stream is self._bulk and self.manifests.due:
                 self.manifests.due -= 1
                 async with self.manifests.reading:
-                    self._receive(await _read_body(stream, length, MAX_MANIFEST_BYTES), deliver)
+                    await self._receive(await _read_body(stream, length, MAX_MANIFEST_BYTES), deliver)
             else:
-                self._receive(await _read_body(stream, length, limit), deliver)
+                await self._receive(await _read_body(stream, length, limit), deliver)
             if stream is self._control:
                 self.heard_at = trio.current_time()
 
-    def _receive(self, data: bytes, deliver: Callable[[Message], None]) -> None:
+    async def _receive(self, data: bytes, deliver: Callable[[Message], Awaitable[None]]) -> None:
         self._traffic.received += _LENGTH_BYTES + len(data)
         message = decode_message(data)
         is_large = len(data) > MAX_BULK_BYTES
@@ -163,7 +164,7 @@ class Link:
         elif is_large:
             raise FormatError(f"a message of {len(data):,} bytes is not a manifest")
         if message is not None:
-            deliver(message)
+            await deliver(message)
         elif not self._unknown_limit.take(trio.current_time()):
             raise FormatError("it sends a flood of messages of unknown kinds")
 

@@ -1,6 +1,6 @@
 """Reading what neighbours ask for out of the store."""
 
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from typing import NamedTuple, TypeVar, assert_never
 
 import trio
@@ -27,9 +27,17 @@ class Uploads:
     """Turns the swarm's upload actions into messages, by reading chunks, segments and manifests from the store.
 
     It owns the pins for slow peers, and a limit on the threads that read. The swarm decides what is sent, and when.
+    `read_chunk` takes an attempt and an index, and returns None for a chunk that the node cannot give.
     """
 
-    def __init__(self, store: Store, root_key: bytes, faults: FaultInjector) -> None:
+    def __init__(
+        self,
+        store: Store,
+        read_chunk: Callable[[bytes, int], Awaitable[bytes | None]],
+        root_key: bytes,
+        faults: FaultInjector,
+    ) -> None:
+        self._read_chunk = read_chunk
         self._store = store
         self._pins = Pins(store, root_key)
         self._faults = faults
@@ -47,14 +55,12 @@ class Uploads:
                 segment = await self._in_thread(lambda: self._pins.serve_segment(peer, table, index, now))
                 return UploadAnswer(self._faults.pass_through(segment), len(segment.payload))
             case ServePiece(_, attempt, index):
-                patch = self._store.log.find(attempt)
-                data = None if patch is None else patch.read_chunk(index)
+                data = await self._read_chunk(attempt, index)
                 if data is None:
                     return UploadAnswer([Refusal(attempt, index)])
                 return UploadAnswer(self._faults.pass_through(Chunk(attempt, index, data)), len(data))
             case ServeParts(_, attempt, first):
-                patch = self._store.log.find(attempt)
-                return UploadAnswer([] if patch is None else [*in_messages(patch.parts[first:])])
+                return UploadAnswer(await self._in_thread(lambda: self._read_parts(attempt, first)))
             case ServeManifest(peer, origin, pin_after):
                 manifest = await self._in_thread(lambda: self._pins.serve_manifest(peer, origin, pin_after, now))
                 return UploadAnswer([] if manifest is None else [manifest])
@@ -62,6 +68,10 @@ class Uploads:
                 return UploadAnswer([message])
             case _:
                 assert_never(request)
+
+    def _read_parts(self, attempt: bytes, first: int) -> list[Message]:
+        patch = self._store.log.find(attempt)
+        return [] if patch is None else [*in_messages(patch.parts[first:])]
 
     async def _in_thread(self, work: Callable[[], T]) -> T:
         return await trio.to_thread.run_sync(work, limiter=self._threads)

@@ -8,6 +8,8 @@ from functools import partial
 import trio
 
 from p2psync.errors import Error
+from p2psync.node.storage.chunk_buffer import ChunkBuffer
+from p2psync.node.storage.disk_queue import DiskQueue
 from p2psync.node.storage.leases import Leases
 from p2psync.node.storage.threads import in_thread
 from p2psync.protocol.records import Header
@@ -19,28 +21,58 @@ from p2psync.swarm.events import Event, Lost
 _MAINTENANCE_CHECK_SECONDS = 0.25
 _MAINTENANCE_RETRY_SECONDS = 30.0  # seldom, since each try on a full disk takes all free space
 _SCRUB_SECONDS = 1.0
+_MEASURE_SECONDS = 1.0
+
+
+class _WriteLock:
+    """Held by whoever changes the store, and granted in order of arrival.
+
+    Taking it also waits for the writes that are in the disk queue. So a decode finds its chunks, and no version is
+    committed before the evidence that came ahead of it is saved.
+    """
+
+    def __init__(self, disk: DiskQueue) -> None:
+        self._lock = trio.StrictFIFOLock()
+        self._disk = disk
+
+    async def __aenter__(self) -> None:
+        await self._lock.acquire()
+        try:
+            await self._disk.flush()
+        except BaseException:
+            self._lock.release()
+            raise
+
+    async def __aexit__(self, *_: object) -> None:
+        self._lock.release()
 
 
 class StoreExecutor:
     """Runs the swarm's store jobs in order, in a thread, and reports the events that answer them.
 
-    It owns the queue, the leases, and `write_lock`, which anyone who changes the store must hold. Between jobs it
-    compacts and repairs the store, and checks one segment a second for damage. The driver submits the jobs.
+    It owns the jobs' queue, the disk queue, the chunk buffer, the leases and `write_lock`. Between jobs it compacts and
+    repairs the store. Each second it checks one segment for damage, and measures the home. The driver submits the jobs.
     """
 
     def __init__(self, store: Store, report: Callable[[Event], None]) -> None:
         self.store = store
-        self.write_lock = trio.StrictFIFOLock()  # held by whoever is changing the store
+        self.disk_queue = DiskQueue()
+        self.chunks = ChunkBuffer(store, self.disk_queue, self.give_up_on)
+        self.write_lock = _WriteLock(self.disk_queue)
         self.leases = Leases()
         self.jobs = Jobs(store, self.leases.exclusive)
         self._report = report
         self._submit, self._queue = trio.open_memory_channel[Job](math.inf)
+        self._measure_home()  # for the first status; the loop does not serve yet
 
     def submit(self, job: Job) -> None:
         self._submit.send_nowait(job)
 
     async def run(self) -> None:
         async with trio.open_nursery() as nursery:
+            nursery.start_soon(self.disk_queue.run)
+            nursery.start_soon(self.chunks.empty_when_idle)
+            nursery.start_soon(self._keep_measuring)
             nursery.start_soon(self._maintain)
             nursery.start_soon(self._scrub)
             async for job in self._queue:
@@ -58,6 +90,15 @@ class StoreExecutor:
         self.jobs.is_maintained = False  # a compaction may free space, and so may dropping the later patches
         for attempt in [*self.store.log.in_transit_after(header.position), header.attempt]:
             self._report(Lost(attempt))
+
+    async def _keep_measuring(self) -> None:
+        while True:
+            await trio.sleep(_MEASURE_SECONDS)
+            await in_thread(self._measure_home)
+
+    def _measure_home(self) -> None:
+        with suppress(OSError):  # as when descriptors run out; the status keeps the last figure
+            self.store.quota.update_used()
 
     async def _scrub(self) -> None:
         while True:

@@ -3,8 +3,8 @@
 import logging
 import secrets
 from collections import deque
-from collections.abc import Awaitable, Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from contextlib import asynccontextmanager, contextmanager, suppress
 from copy import copy
 from dataclasses import dataclass
 from functools import partial
@@ -88,6 +88,7 @@ class VersionWriter:
     async def begin_term(self) -> None:
         """Seals the held weights again, if the swarm asks for a handover."""
         store = self._store
+        scratch = store.home.scratch
 
         async def log_handover(position: Position) -> None:
             logger.info("going on from version %d, in generation %d and epoch %d", position.version, *position.term)
@@ -99,8 +100,8 @@ class VersionWriter:
                 if current is None or not self._steps:
                     return
                 try:
-                    no_changes = ChangeSet(ChangeWriter(store.home.scratch, 0).file, {})
-                    draft = Draft(current.weights, current.weights.table, store.home.scratch)
+                    no_changes = await in_thread(lambda: ChangeSet(ChangeWriter(scratch, 0).file, {}))
+                    draft = await in_thread(partial(Draft, current.weights, current.weights.table, scratch))
                     await self._take_steps(_NewVersion(draft, no_changes, current.seal.step, "small", log_handover))
                 except OSError as error:  # the first version to be published begins the term as well
                     self._executor.jobs.note(error)
@@ -115,8 +116,8 @@ class VersionWriter:
                 return
             await trio.sleep(_POLL_SECONDS)
 
-    @contextmanager
-    def reserving_space(self) -> Iterator[ReserveSpace]:
+    @asynccontextmanager
+    async def reserving_space(self) -> AsyncIterator[ReserveSpace]:
         """Gives the function that answers a client's `NeedRoom`, and frees the client's spill at the end.
 
         The block lasts from the client's capture to the commit. The caller must hold the write lock.
@@ -128,7 +129,7 @@ class VersionWriter:
             self._spill = self._spill or file
             with self._noting_faults():
                 if model_bytes > checked_bytes:
-                    self._store.require_capacity_to_publish(model_bytes)
+                    await in_thread(partial(self._store.require_capacity_to_publish, model_bytes))
                     checked_bytes = model_bytes
                 spill = self._spill
                 if spill is not None:
@@ -138,7 +139,8 @@ class VersionWriter:
             yield reserve_space
         finally:
             if self._spill is not None:
-                self._store.quota.release(self._spill)  # the client may keep it open for long, as in a traceback
+                # The client may keep it open for long, as in a traceback.
+                await in_thread(partial(self._store.quota.release, self._spill))
                 self._spill = None
 
     async def publish(
@@ -171,7 +173,8 @@ class VersionWriter:
             # The client will write over its file, so changes that others on this host may ask for are copied.
             # Those on disk are too large to be worth keeping.
             is_copied = store.has_readers and self._spill is None
-            draft = Draft(base, table, store.home.scratch, None if is_copied else changes, store.reserve_spill)
+            given = None if is_copied else changes
+            draft = await in_thread(partial(Draft, base, table, store.home.scratch, given, store.reserve_spill))
             await self._take_steps(_NewVersion(draft, changes, step, codec, accept))
 
     @contextmanager
@@ -238,7 +241,7 @@ class VersionWriter:
         def announce(part: Part) -> None:
             token.run_sync_soon(self._report, events.Produced(part))
 
-        patch = store.log.arriving(header.attempt)
+        patch = await in_thread(partial(store.log.arriving, header.attempt))
         encoder = PatchEncoder(version.draft, version.changes, patch, store.threads)
         if version.codec != "auto":
             encoder.codec = version.codec
@@ -258,8 +261,9 @@ class VersionWriter:
         self._failure = Failure(cause.kind, message)
         logger.error("%s", message)
         self._report(events.Lost(header.attempt))
-        store.log.discard(header.attempt)
-        store.log.keep_only(logged)  # a seal left on disk beside the next would look like a fork after a restart
+        await in_thread(partial(store.log.discard, header.attempt))
+        # A seal left on disk beside the next would look like a fork after a restart.
+        await in_thread(partial(store.log.keep_only, logged))
         if isinstance(error, MismatchError):
             # Repair now, before the next publish meets the same damage.
             store.is_suspect = True

@@ -68,8 +68,8 @@ class RetainedVersions:
 
     @property
     def seals(self) -> list[Seal]:
-        with self._changing:
-            return [seal for seals in self._lists.values() for seal in seals]
+        """Takes no lock, since the network loop reads it for the status."""
+        return [seal for seals in self._lists.copy().values() for seal in seals]
 
     def add(self, seals: list[Seal], base: Position, patches: Iterable[Seal]) -> None:
         """Keep the versions of `seals`, which this base and these patches rebuild.

@@ -2,7 +2,6 @@
 
 import os
 import threading
-import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from weakref import WeakKeyDictionary
@@ -15,7 +14,6 @@ SMALL_FILE_BYTES = 128 << 10  # set aside for the keys, the invite and the like
 
 # A file only moves on to a later one of these, so one that moves during a count is not missed.
 _FOLDERS = ("scratch", "log", "snapshot", "kept")
-_FRESH_SECONDS = 1.0
 
 
 def measure(home: Home) -> int:
@@ -52,17 +50,10 @@ class Quota:
         self._at_most: int | None = None  # the last count, and all that was written since
         self._growing = threading.RLock()
         self._nameless = WeakKeyDictionary[RawFile, int]()  # the size that each may grow to
-        self._last_measured: tuple[float, int] | None = None  # when, and how many bytes
+        self.used = 0  # bytes, as of the last `update_used`; reading it touches no disk
 
-    @property
-    def used(self) -> int:
-        """The bytes in use, measured up to a second ago, so that it can be polled."""
-        measured = self._last_measured
-        now = time.monotonic()
-        if measured is None or now > measured[0] + _FRESH_SECONDS:
-            measured = (now, self._measure())
-            self._last_measured = measured
-        return measured[1]
+    def update_used(self) -> None:
+        self.used = self._measure()
 
     @property
     def nameless_bytes(self) -> int:
