@@ -33,6 +33,8 @@ LENGTH = 8  # of a completion, in tokens
 ROLLOUTS = 80  # in a step, over all ranks
 WORKERS = 2
 
+Policy = tuple[transformers.PreTrainedModel, transformers.PreTrainedTokenizerBase]
+
 
 def read_options() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
@@ -47,7 +49,7 @@ def read_options() -> argparse.Namespace:
     return options
 
 
-def tiny_policy():
+def tiny_policy() -> Policy:
     """A random Llama that reads and writes digits, and nothing else."""
     words = {word: number for number, word in enumerate(["<pad>", "<end>", *DIGITS])}
     core = tokenizers.Tokenizer(tokenizers.models.WordLevel(words, unk_token="<pad>"))
@@ -61,15 +63,15 @@ def tiny_policy():
     return transformers.LlamaForCausalLM(config), tokenizer
 
 
-def pretrained_policy(name: str):
+def pretrained_policy(name: str) -> Policy:
     model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
     return model, transformers.AutoTokenizer.from_pretrained(name)
 
 
 class Reward:
-    """How much of a completion is the digit that was asked for. It also counts who generated."""
+    """Scores a completion by its share of the digit that was asked for, and counts each worker's rollouts."""
 
-    __name__ = "repeats"
+    __name__ = "repeats"  # TRL names the reward's metrics after this
 
     def __init__(self) -> None:
         self.rollouts_by_node: Counter[str] = Counter()
@@ -80,7 +82,10 @@ class Reward:
 
 
 class Workers(transformers.TrainerCallback):
-    """Only rank 0 has processes to look after, but every rank makes the same calls to the publisher."""
+    """Runs the `p2psync serve` processes, kills one if asked to, and prints each step's reward.
+
+    Only rank 0 starts processes. Every rank has this callback, because all must make the same calls to the publisher.
+    """
 
     def __init__(self, publisher: p2psync.Publisher, kill_at: int | None) -> None:
         self.publisher = publisher
@@ -163,8 +168,8 @@ def train(options: argparse.Namespace, folder: Path, cleanup: ExitStack) -> None
         config,
         Dataset.from_list(tasks),
         processing_class=tokenizer,
-        callbacks=[PublishCallback(publisher), workers],  # the weights go out
-        rollout_func=rollout_func(publisher),  # and the rollouts come back
+        callbacks=[PublishCallback(publisher), workers],  # publishes the weights after each step
+        rollout_func=rollout_func(publisher),  # has the workers generate
     )
     trainer.remove_callback(transformers.PrinterCallback)
     trainer.train()

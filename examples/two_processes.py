@@ -17,6 +17,7 @@ def build_model() -> torch.nn.Module:
 
 
 def work(invite: str, home: Path) -> None:
+    """The worker: writes each new version into its own bf16 model."""
     model = build_model().bfloat16()
     version = 0
     with p2psync.Subscriber(invite, home, listen=LOOPBACK) as subscriber:
@@ -27,6 +28,7 @@ def work(invite: str, home: Path) -> None:
 
 
 def train(folder: Path) -> None:
+    """The trainer: starts the worker, publishes after each step, and waits until the worker's node has that version."""
     model = build_model()
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-6)
     with p2psync.Publisher(folder / "trainer", listen=LOOPBACK, dtype="bfloat16") as publisher:
@@ -39,7 +41,8 @@ def train(folder: Path) -> None:
             optimizer.zero_grad()
             version = publisher.publish(model, step=step)
             publisher.wait(version, nodes=1, timeout=60)
-            print(f"trainer: version {version} took {publisher.status()['patch']['patch_bytes']:,} bytes", flush=True)
+            patch_bytes = publisher.status()["patch"]["patch_bytes"]
+            print(f"trainer: version {version} took {patch_bytes:,} bytes", flush=True)
         worker.join()
 
 
