@@ -1,4 +1,4 @@
-"""The manual's links lead somewhere, and its commands and code are valid. tests/network/test_manual.py runs them."""
+"""The manual's links and paths exist, and its commands and code are valid. tests/network/test_manual.py runs them."""
 
 import ast
 import re
@@ -12,10 +12,40 @@ from tests.support.manual import PAGES, ROOT, blocks, p2psync_words, prose, shel
 
 CLI = get_command(app)
 
+PACKAGE = ROOT / "p2psync"
+PACKAGES = [path.parent.name for path in PACKAGE.glob("*/__init__.py")]
+FOLDERS = ["p2psync", "tests", "simulations", "scripts", "examples", "docs", *PACKAGES]
+PATH = re.compile(rf"(?<![\w./-])(?:{'|'.join(FOLDERS)})/[\w./*-]*[\w/*]")
+MODULE = re.compile(r"(?<![\w./-])(?:p2psync(?:\.\w+){2,}|(?:tests|simulations)(?:\.\w+)+)")
+METRIC_OR_TOPIC = re.compile(r"p2psync/\w+/?")
+
 
 def anchors(path):
     headings = re.findall(r"(?m)^#+ (.*)$", prose(path.relative_to(ROOT)))
     return {re.sub(r"[^\w\- ]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+def is_path(name):
+    """Whether it exists, in the repository or in the package. It may be a glob."""
+    return any(any(folder.glob(name.removesuffix("__pycache__"))) for folder in (ROOT, PACKAGE))
+
+
+def is_module(name):
+    """Whether it is a module, or a name in the source of one. Nothing is imported, since an extra may be missing."""
+    path = ROOT.joinpath(*name.split("."))
+    if path.is_dir() or path.with_suffix(".py").is_file():
+        return True
+    sources = [path.parent / "__init__.py", path.parent.with_suffix(".py")]
+    return any(source.is_file() and re.search(rf"\b{path.name}\b", source.read_text()) for source in sources)
+
+
+def missing_names(text):
+    """The paths and modules that the text names, and that do not exist. Links' targets have their own test."""
+    text = re.sub(r"\]\([^)\s]+\)", "]", text)
+    paths = [name for name in PATH.findall(text) if not METRIC_OR_TOPIC.fullmatch(name)]
+    missing_paths = [name for name in paths if not is_path(name)]
+    missing_modules = [name for name in MODULE.findall(text) if not is_module(name)]
+    return missing_paths + missing_modules
 
 
 def commands(group=CLI, names=()):
@@ -35,6 +65,18 @@ def test_links_lead_somewhere(page):
         if not target.exists() or (anchor and anchor not in anchors(target)):
             broken.append(link)
     assert broken == []
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if page != "CHANGELOG.md"])  # which may name what has gone
+def test_named_paths_and_modules_exist(page):
+    assert missing_names((ROOT / page).read_text()) == []
+
+
+@pytest.mark.parametrize(
+    "name", ["tests/test_gone.py", "p2psync/cli/gone.py", "node/gone", "p2psync.integrations.gone", "tests.gone"]
+)
+def test_a_name_that_does_not_exist_is_noticed(name):
+    assert missing_names(f"Read `{name}`, tests/conftest.py and p2psync.integrations.peft.publish.") == [name]
 
 
 def test_every_page_can_be_reached_from_the_readme():
