@@ -29,7 +29,8 @@ CORE_TESTS = [
     "tests/codec/test_codec.py",
     "tests/checkpoint/test_checkpoints.py",
     "tests/node/net/test_channel_host.py",
-    "tests/node/test_monitoring.py",
+    "tests/node/monitoring",
+    "--ignore=tests/node/monitoring/test_operating.py",  # it imports tools that these environments lack
     "tests/cli/test_commands.py",
     "tests/cli/test_settings.py",
     "tests/cli/test_profile.py",

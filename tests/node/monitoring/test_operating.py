@@ -25,7 +25,7 @@ from p2psync.protocol import messages
 from p2psync.protocol.invite import Invite
 from p2psync.store.home.home import Home
 from tests.faults.test_wire import joined
-from tests.node.test_monitoring import samples_of
+from tests.node.monitoring.support import samples_of
 from tests.support.crowd import crowd
 from tests.support.manual import blocks
 from tests.support.models import save_tiny
