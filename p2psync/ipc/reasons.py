@@ -13,6 +13,7 @@ from p2psync.protocol.untrusted import printable
 SILENT = "silent"
 UNREPORTED = "unreported"
 UNKNOWN = "unknown"
+TWIN_EXPLANATION = "two nodes with one identity, from a copied home"
 
 LAG_RANGES = {"0": 0, "1": 1, "2-9": 2, "10+": 10}  # and where each starts
 

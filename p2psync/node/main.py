@@ -44,16 +44,18 @@ class _NodeMain:
             home = Home(settings.home)
             log = start_node_log(home / "node.log", options.log_format, options.log_level, log_pipe)
             self._resources = acquire_resources(settings)
-            monitor = None
+            metrics_server = None
             if options.metrics is not None:
-                from p2psync.node.monitoring.http_routes import Monitor
+                from p2psync.node.monitoring.metrics_server import MetricsServer
 
-                monitor = Monitor(options.metrics)
+                metrics_server = MetricsServer(options.metrics)
             from p2psync.node.service import run_node  # slow to import, so mistakes in the settings are told first
 
             self._log = LogQueue(log)
             log_only_to(self._log)
-            run_node(settings, self._resources, monitor, lambda: self._reply(None), on_stop=lambda: self._exit(0))
+            run_node(
+                settings, self._resources, metrics_server, lambda: self._reply(None), on_stop=lambda: self._exit(0)
+            )
         except Exception as error:
             if self._reply_to is None or not isinstance(error, Error | OSError):
                 logger.exception("the node failed", extra=event("crashed"))

@@ -19,8 +19,8 @@ from p2psync.ipc.logs import event
 from p2psync.node.control_server import ControlServer
 from p2psync.node.driver import Driver
 from p2psync.node.identity import IdentityKeeper, first_serial
-from p2psync.node.monitoring.observer import Observer
-from p2psync.node.monitoring.status import next_status, status_of
+from p2psync.node.monitoring.node_monitor import NodeMonitor
+from p2psync.node.monitoring.status_builder import next_status, status_of
 from p2psync.node.net.host import MAX_CONNECTIONS
 from p2psync.node.resources import NodeResources
 from p2psync.node.storage.threads import in_thread
@@ -29,7 +29,7 @@ from p2psync.store.retention import Limits
 from p2psync.store.store import SegmentSet, Store
 
 if TYPE_CHECKING:
-    from p2psync.node.monitoring.http_routes import Monitor
+    from p2psync.node.monitoring.metrics_server import MetricsServer
 
 logger = logging.getLogger(__name__)
 
@@ -41,7 +41,7 @@ _REMEMBER_SECONDS = 2.0
 def run_node(
     settings: Settings,
     resources: NodeResources,
-    monitor: "Monitor | None",
+    metrics_server: "MetricsServer | None",
     on_ready: Callable[[], None],
     on_stop: Callable[[], None],
 ) -> None:
@@ -54,7 +54,7 @@ def run_node(
     resident = SegmentSet.NONE if settings.is_relay else SegmentSet.ALL
     store = Store(resources.home, resources.invite.root_key, available_threads(), resident, base, limits)
     threading.Thread(target=warm_up, daemon=True).start()
-    trio.run(_serve, settings, resources, store, monitor, on_ready, on_stop)
+    trio.run(_serve, settings, resources, store, metrics_server, on_ready, on_stop)
 
 
 def _allow_more_files() -> None:
@@ -69,25 +69,25 @@ async def _serve(
     settings: Settings,
     resources: NodeResources,
     store: Store,
-    monitor: "Monitor | None",
+    metrics_server: "MetricsServer | None",
     on_ready: Callable[[], None],
     on_stop: Callable[[], None],
 ) -> None:
     async with trio.open_nursery() as nursery:
         driver = Driver(settings, resources, store, first_serial(resources.home.serial()), nursery)
-        observer = Observer(driver, settings)
-        url = None if monitor is None else monitor.url
+        monitor = NodeMonitor(driver, settings)
+        url = None if metrics_server is None else metrics_server.url
         identity_keeper = IdentityKeeper(driver)
-        control = ControlServer(driver, settings, partial(next_status, driver, observer, url))
+        control = ControlServer(driver, settings, partial(next_status, driver, monitor, url))
         with trio.open_signal_receiver(signal.SIGTERM, signal.SIGINT) as signals:
             async with driver.host.running():
-                nursery.start_soon(driver.run, observer)
-                nursery.start_soon(observer.run)
+                nursery.start_soon(driver.run, monitor)
+                nursery.start_soon(monitor.run)
                 nursery.start_soon(control.run, resources.control)
                 nursery.start_soon(identity_keeper.run)
                 nursery.start_soon(_remember_peers, driver)
-                if monitor is not None:
-                    monitor.attach(partial(status_of, driver, observer, url))
+                if metrics_server is not None:
+                    metrics_server.attach(partial(status_of, driver, monitor, url))
                 ports = ", ".join(map(str, driver.addresses)) or "no port"
                 logger.info("started as %s, on %s", driver.swarm.peer_id, ports, extra=event("started"))
                 on_ready()

@@ -8,8 +8,8 @@ from msgspec.structs import replace
 
 import p2psync
 from p2psync.client.rollouts.engine_session import EngineSession
-from p2psync.node.monitoring.roster import Roster
-from p2psync.node.monitoring.spread import RecentPatches
+from p2psync.node.monitoring.node_table import NodeTable
+from p2psync.node.monitoring.recent_patches import RecentPatches
 from p2psync.protocol import messages, records
 from p2psync.protocol.conditions import Condition, Reason, Vitals
 from p2psync.protocol.records import NOTHING, Position, Report
@@ -27,9 +27,9 @@ pytestmark = pytest.mark.usefixtures("no_fsync")
 
 def rows_at(host):
     """By name, what each node holds and serves."""
-    roster = Roster(host.swarm, None)
+    node_table = NodeTable(host.swarm, None)
     names = {node.id: name for name, node in host.lab.nodes.items()}
-    return {names.get(row.id): (row.version, row.serving) for row in roster.rows(host.lab.now, 0).heard}
+    return {names.get(row.id): (row.version, row.serving) for row in node_table.rows(host.lab.now, 0).heard}
 
 
 def tell(host, seal, serial, is_marked=True, reason=Reason.NONE):

@@ -6,8 +6,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from p2psync.ipc.reasons import TWIN_EXPLANATION
 from p2psync.node.identity import first_serial
-from p2psync.node.monitoring.roster import TWIN_WORDS, Roster
+from p2psync.node.monitoring.node_table import NodeTable
 from p2psync.protocol import messages, records
 from p2psync.store.home.home import Home
 from tests.faults.busy import IDENTITY, SWARM_ID, Busy
@@ -83,8 +84,8 @@ def test_twins_that_cannot_part_are_named_and_a_restart_is_not(both_run):
     for turn in range(3):
         for peer, serial in [("honest", 10**9 + turn * both_run), ("other", 5 + turn)]:
             busy.hear(peer, messages.Reports([report_from(1, SWARM_ID, 1, serial).raw]))
-    (row,) = Roster(busy.swarm, None).rows(busy.now, 0).heard
-    assert (row.explanation == TWIN_WORDS) == both_run
+    (row,) = NodeTable(busy.swarm, None).rows(busy.now, 0).heard
+    assert (row.explanation == TWIN_EXPLANATION) == both_run
 
 
 def test_workers_on_copies_of_one_home_all_count_and_keep_their_new_ids(nodes):

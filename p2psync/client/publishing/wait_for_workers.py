@@ -7,9 +7,8 @@ from p2psync.client.arguments import check_count
 from p2psync.client.local.session import Session
 from p2psync.errors import UsageError
 from p2psync.ipc.node_label import node_label
-from p2psync.ipc.reasons import engine_failures
+from p2psync.ipc.reasons import TWIN_EXPLANATION, engine_failures
 from p2psync.ipc.status import NodeInfo, NodeStatus
-from p2psync.node.monitoring.roster import TWIN_WORDS
 from p2psync.protocol.limits import HEARD_SECONDS
 
 
@@ -66,6 +65,6 @@ def wait_for_workers(session: Session, version: int, goal: WaitGoal, timeout: fl
 def _twins(status: NodeStatus) -> str:
     """Return a clause to end a message with, which is empty if every node has an identity of its own."""
     for node in status.nodes:
-        if node.explanation == TWIN_WORDS:
-            return f"; {node_label(node.name, node.id)} is {TWIN_WORDS}: delete identity.key in one of the homes"
+        if node.explanation == TWIN_EXPLANATION:
+            return f"; {node_label(node.name, node.id)} is {TWIN_EXPLANATION}: delete identity.key in one of the homes"
     return ""

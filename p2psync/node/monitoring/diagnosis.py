@@ -56,9 +56,9 @@ def _why_cut_off(driver: Driver, swarm: SwarmStatus) -> str | None:
 
 
 def _fault(driver: Driver, swarm: SwarmStatus) -> Condition | None:
-    author = driver.version_writer
-    failure = author and author.failure
-    trouble = driver.executor.jobs.last_error or (author and author.fault)
+    version_writer = driver.version_writer
+    failure = version_writer and version_writer.failure
+    trouble = driver.executor.jobs.last_error or (version_writer and version_writer.fault)
     if (fork := swarm.fork) is not None:
         return Condition(Reason.FORK, fork[0].position.version)
     if failure and failure.kind == ForkError.__name__:

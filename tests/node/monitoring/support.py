@@ -5,8 +5,8 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from p2psync.codec.table import Entry, Table
 from p2psync.ipc.status import NodeStatus
-from p2psync.node.monitoring import roster
-from p2psync.node.monitoring.spread import RecentPatches
+from p2psync.node.monitoring import node_table
+from p2psync.node.monitoring.recent_patches import RecentPatches
 from p2psync.protocol import messages
 from p2psync.swarm.status import Counters
 from tests.faults.busy import LOGGED, SWARM_ID, Busy
@@ -22,11 +22,11 @@ class Trainer:
         self.patches = RecentPatches()
         swarm = self.busy.swarm
         self.swarm = SWARM_ID
-        self.roster = roster.Roster(swarm, self.patches.note_silence)
+        self.node_table = node_table.NodeTable(swarm, self.patches.note_silence)
         self.busy.on_report = self._note
 
     def _note(self, report):
-        self.roster.note_report(report, self.busy.now)
+        self.node_table.note_report(report, self.busy.now)
         self.patches.note_report(report, self.busy.now)
 
     def hear(self, *arguments, **options):
@@ -35,7 +35,7 @@ class Trainer:
         )
 
     def rows(self):
-        return self.roster.rows(self.busy.now, 0)
+        return self.node_table.rows(self.busy.now, 0)
 
     def status(self):
         """Fields that these tests do not look at are empty."""

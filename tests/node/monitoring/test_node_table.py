@@ -7,7 +7,7 @@ from rich.cells import cell_len
 
 import p2psync
 from p2psync.cli.ui.status_page import page_of
-from p2psync.node.monitoring import roster
+from p2psync.node.monitoring import node_table
 from p2psync.options.checks import check_name
 from p2psync.protocol import messages, records
 from p2psync.protocol.conditions import MAX_CAUSE_BYTES, MAX_NAME_BYTES, Condition, Reason, Vitals
@@ -46,9 +46,9 @@ def test_every_node_can_be_listed_with_its_whole_id(thousand):
 
 def test_polls_share_the_rows_of_a_large_swarm_for_a_moment(thousand):
     trainer = thousand.trainer
-    first = trainer.roster.rows(trainer.busy.now + 1, serial=5)
-    assert trainer.roster.rows(trainer.busy.now + 1.05, serial=6) is first
-    assert (first.serial, trainer.roster.rows(trainer.busy.now + 1.2, serial=7).serial) == (5, 7)
+    first = trainer.node_table.rows(trainer.busy.now + 1, serial=5)
+    assert trainer.node_table.rows(trainer.busy.now + 1.05, serial=6) is first
+    assert (first.serial, trainer.node_table.rows(trainer.busy.now + 1.2, serial=7).serial) == (5, 7)
 
 
 def test_a_silent_node_is_listed_apart_until_it_reports_again_or_an_hour_passes():
@@ -62,7 +62,7 @@ def test_a_silent_node_is_listed_apart_until_it_reports_again_or_an_hour_passes(
     trainer.hear(1, HEAD, serial=2, name="n1")
     trainer.busy.keep_talking(1)
     assert [[it.name for it in rows] for rows in trainer.rows()[1:]] == [["n1"], ["n2"]]
-    trainer.busy.wait(roster.SILENT_SECONDS - 20)
+    trainer.busy.wait(node_table.SILENT_SECONDS - 20)
     assert [it.name for it in trainer.rows().silent] == ["n1"]
 
 

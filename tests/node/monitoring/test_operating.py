@@ -20,7 +20,7 @@ import trio
 from safetensors.torch import save_file
 
 from p2psync.ipc.connection import ask_status, status_if_running
-from p2psync.node.monitoring.http_routes import MAX_CLIENTS, Monitor
+from p2psync.node.monitoring.metrics_server import MAX_CLIENTS, MetricsServer
 from p2psync.protocol import messages
 from p2psync.protocol.invite import Invite
 from p2psync.store.home.home import Home
@@ -173,13 +173,13 @@ def worker_pid(swarm):
 
 
 def test_health_tells_a_node_that_starts_from_one_that_hangs(monkeypatch):
-    monkeypatch.setattr("p2psync.node.monitoring.http_routes._LOOP_SECONDS", 0.2)
-    monitor = Monitor("127.0.0.1:0")
-    assert [get(monitor.url, path)[0] for path in ("/healthz", "/readyz", "/metrics")] == [200, 503, 503]
+    monkeypatch.setattr("p2psync.node.monitoring.metrics_server._LOOP_SECONDS", 0.2)
+    server = MetricsServer("127.0.0.1:0")
+    assert [get(server.url, path)[0] for path in ("/healthz", "/readyz", "/metrics")] == [200, 503, 503]
 
     async def hang():
-        monitor.attach(lambda: None)
-        answers = [get(monitor.url, "/healthz") for _ in range(2)]  # which block this loop
+        server.attach(lambda: None)
+        answers = [get(server.url, "/healthz") for _ in range(2)]  # which block this loop
         await trio.sleep(0.1)
         return answers
 

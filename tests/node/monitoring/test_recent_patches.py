@@ -3,7 +3,7 @@
 import msgspec
 
 from p2psync.ipc.status import SpreadInfo
-from p2psync.node.monitoring.spread import MAX_PATCHES
+from p2psync.node.monitoring.recent_patches import MAX_PATCHES
 from p2psync.protocol.records import Position
 from tests.faults.busy import LOGGED
 from tests.node.monitoring.support import HEAD, TABLE, Trainer

@@ -10,35 +10,35 @@ from p2psync.ipc.requests import IPC_FORMAT
 from p2psync.ipc.status import NodeStatus, PeerInfo
 from p2psync.node.driver import Driver
 from p2psync.node.monitoring.diagnosis import trouble_of
-from p2psync.node.monitoring.observer import Observer
+from p2psync.node.monitoring.node_monitor import NodeMonitor
 from p2psync.protocol.records import NOTHING
 from p2psync.swarm.status import NeighbourStatus
 
 _LONG_POLL_SECONDS = 0.25
 
 
-async def next_status(driver: Driver, observer: Observer, metrics: str | None, unless_serial: int) -> NodeStatus:
+async def next_status(driver: Driver, monitor: NodeMonitor, metrics: str | None, unless_serial: int) -> NodeStatus:
     if driver.serial == unless_serial:
         with trio.move_on_after(_LONG_POLL_SECONDS):
             await driver.changed.wait()
-    if unless_serial >= 0 and trio.current_time() < (rested_at := observer.roster.rests_until):
+    if unless_serial >= 0 and trio.current_time() < (rested_at := monitor.node_table.rests_until):
         await trio.sleep_until(rested_at)  # or a loop of waits would spin on the old rows
-    return status_of(driver, observer, metrics)
+    return status_of(driver, monitor, metrics)
 
 
-def status_of(driver: Driver, observer: Observer, metrics: str | None) -> NodeStatus:
+def status_of(driver: Driver, monitor: NodeMonitor, metrics: str | None) -> NodeStatus:
     swarm = driver.swarm
-    author = driver.version_writer
+    version_writer = driver.version_writer
     faults = driver.faults
     view = swarm.status()
     current = driver.executor.store.current
-    observer.note_held(current)  # a commit ends in another thread, a moment before its event
+    monitor.note_held(current)  # a commit ends in another thread, a moment before its event
     seal = None if current is None else current.seal
     problem, failure = trouble_of(driver, view)
-    vitals = observer.vitals_at(view)
-    patches = observer.patches.infos()
-    rows = observer.roster.rows(trio.current_time(), driver.serial)
-    version_of = observer.roster.version_of
+    vitals = monitor.vitals_at(view)
+    patches = monitor.patches.infos()
+    rows = monitor.node_table.rows(trio.current_time(), driver.serial)
+    version_of = monitor.node_table.version_of
     held = NOTHING if seal is None else seal.position
     is_revoked = seal is not None and swarm.is_revoked(seal)
     return NodeStatus(
@@ -49,7 +49,7 @@ def status_of(driver: Driver, observer: Observer, metrics: str | None) -> NodeSt
         id=swarm.peer_id,
         name=vitals.name,
         pid=os.getpid(),
-        ready=seal is not None and not is_revoked and (view.serving != NOTHING or not observer.has_engine),
+        ready=seal is not None and not is_revoked and (view.serving != NOTHING or not monitor.has_engine),
         version=held.version,
         position=None if seal is None else seal.position,
         root=None if seal is None else seal.root.hex(),
@@ -64,7 +64,7 @@ def status_of(driver: Driver, observer: Observer, metrics: str | None) -> NodeSt
         reserved=0 if view.term is None else view.term.reserved.version,
         patch=None if seal is None else patches[-1],
         patches=patches,
-        codec=None if author is None else author.codec,
+        codec=None if version_writer is None else version_writer.codec,
         addresses=[str(address._replace(peer=swarm.peer_id)) for address in driver.addresses],
         metrics=metrics,
         peers=[_peer_info(it, version_of(it.held)) for it in view.neighbours],

@@ -7,9 +7,9 @@ import trio
 
 from p2psync.node.driver import Driver
 from p2psync.node.monitoring.diagnosis import condition_of, trouble_of
-from p2psync.node.monitoring.lag_log import LagLog
-from p2psync.node.monitoring.roster import Roster
-from p2psync.node.monitoring.spread import RecentPatches
+from p2psync.node.monitoring.node_table import NodeTable
+from p2psync.node.monitoring.problem_log import ProblemLog
+from p2psync.node.monitoring.recent_patches import RecentPatches
 from p2psync.options.node_settings import Settings
 from p2psync.protocol.conditions import MAX_CAUSE_BYTES, MAX_NAME_BYTES, Vitals, shortened
 from p2psync.protocol.records import Part, Report
@@ -21,7 +21,7 @@ _LOOK_SECONDS = 0.25
 _RATE_SECONDS = 10.0
 
 
-class Observer:
+class NodeMonitor:
     def __init__(self, driver: Driver, settings: Settings) -> None:
         self._driver = driver
         self._swarm = driver.swarm
@@ -29,9 +29,9 @@ class Observer:
         name = settings.options.name or socket.gethostname().partition(".")[0]
         self._name = shortened(name, MAX_NAME_BYTES)
         self.patches = RecentPatches()
-        self._lag_log = LagLog()
+        self._problem_log = ProblemLog()
         on_silence = None if driver.version_writer is None else self.patches.note_silence
-        self.roster = Roster(self._swarm, on_silence)
+        self.node_table = NodeTable(self._swarm, on_silence)
         self._traffic = deque([(trio.current_time(), 0, 0)], maxlen=round(_RATE_SECONDS / _LOOK_SECONDS))
 
     async def run(self) -> None:
@@ -39,11 +39,11 @@ class Observer:
             await trio.sleep(_LOOK_SECONDS)
             now = trio.current_time()
             self._traffic.append((now, *self._totals()))
-            self.roster.expire(now)
+            self.node_table.expire(now)
             status = self._swarm.status()
             problem, failure = trouble_of(self._driver, status)
             # A failure is logged where it arises, and whoever waits on the node gets it as an error.
-            self._lag_log.note_problem(
+            self._problem_log.note_problem(
                 None if failure else problem, condition_of(self._driver, status, self.has_engine), now
             )
 
@@ -51,7 +51,7 @@ class Observer:
         """After the protocol has handled it."""
         if isinstance(event, events.StoreState):
             self.note_held(self._driver.executor.store.current)
-            self._lag_log.note_skip(self._swarm.status().last_skip)
+            self._problem_log.note_skip(self._swarm.status().last_skip)
         elif isinstance(event, events.Produced) and isinstance(event.record, Part) and event.record.index == 0:
             workers = {report.key for _, report in self._swarm.reports() if not report.is_relay}
             self.patches.begin(event.record.position, workers, trio.current_time())
@@ -79,6 +79,6 @@ class Observer:
 
     def note_report(self, report: Report) -> None:
         now = trio.current_time()
-        self.roster.note_report(report, now)
+        self.node_table.note_report(report, now)
         self.patches.note_report(report, now)
-        self._lag_log.note_engine(report.vitals)
+        self._problem_log.note_engine(report.vitals)

@@ -12,7 +12,7 @@ MAX_PATCHES = 10
 
 
 @dataclass
-class _Spread:
+class _PatchArrivals:
     began_at: float
     waiting: set[bytes]
     arrivals: list[float] = field(default_factory=list)  # seconds after the beginning, so in order
@@ -29,7 +29,7 @@ class _Spread:
 class RecentPatches:
     def __init__(self) -> None:
         self._held: dict[Position, tuple[Seal, int]] = {}  # and how many values the version has
-        self._spreads: dict[Position, _Spread] = {}
+        self._spreads: dict[Position, _PatchArrivals] = {}
         self._counted = b"", 0  # a table's digest, and its values
 
     def note_held(self, seal: Seal, table: Table) -> None:
@@ -41,7 +41,7 @@ class RecentPatches:
 
     def begin(self, position: Position, nodes: set[bytes], now: float) -> None:
         """Only these nodes count: a newcomer's download says nothing about the patch."""
-        self._spreads[position] = _Spread(now, nodes)
+        self._spreads[position] = _PatchArrivals(now, nodes)
         if len(self._spreads) > MAX_PATCHES + 1:  # the newest is not held yet
             del self._spreads[min(self._spreads)]
 

@@ -6,7 +6,7 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from p2psync.bounded import BoundedDict
-from p2psync.ipc.reasons import SILENT, UNREPORTED, name_of, words_for
+from p2psync.ipc.reasons import SILENT, TWIN_EXPLANATION, UNREPORTED, name_of, words_for
 from p2psync.ipc.status import NodeInfo
 from p2psync.protocol.conditions import Condition, Reason
 from p2psync.protocol.limits import HEARD_SECONDS, MAX_REPORTS
@@ -16,20 +16,19 @@ from p2psync.swarm.swarm import Swarm
 
 SILENT_SECONDS = 3600.0
 MAX_SILENT = 1000
-TWIN_WORDS = "two nodes with one identity, from a copied home"
 
 _REST_SECONDS_PER_ROW = 1e-4  # many times what a row costs
 
 _peer_id_of = lru_cache(MAX_REPORTS + MAX_SILENT)(peer_id_of)  # base58 costs more than the rest of a row
 
 
-class Rows(NamedTuple):
+class NodeRows(NamedTuple):
     serial: int  # of the status when they were made, so that a client which gets old rows soon asks again
     heard: list[NodeInfo]
     silent: list[NodeInfo]
 
 
-class Roster:
+class NodeTable:
     """Clients may ask as often as they like: the rows are made again only after a rest that grows with their number."""
 
     def __init__(self, swarm: Swarm, on_silence: Callable[[bytes], None] | None) -> None:
@@ -39,7 +38,7 @@ class Roster:
         # Both have the longest unheard first.
         self._live = BoundedDict[bytes, tuple[float, Report]](MAX_REPORTS, on_evict=self._silence)
         self._silent = BoundedDict[bytes, tuple[float, Report]](MAX_SILENT)
-        self._rows = Rows(0, [], [])
+        self._rows = NodeRows(0, [], [])
         self.rests_until = -math.inf
 
     def note_report(self, report: Report, now: float) -> None:
@@ -54,13 +53,13 @@ class Roster:
         while self._silent and now - self._silent[key := next(iter(self._silent))][0] > SILENT_SECONDS:
             del self._silent[key]
 
-    def rows(self, now: float, serial: int) -> Rows:
+    def rows(self, now: float, serial: int) -> NodeRows:
         if now >= self.rests_until:
             self.expire(now)
             status = self._swarm.status()
             heard = [self._row(status, report, age) for age, report in self._swarm.reports()]
             silent = [self._row(status, report, now - at, is_silent=True) for at, report in self._silent.values()]
-            self._rows = Rows(serial, heard, silent)
+            self._rows = NodeRows(serial, heard, silent)
             self.rests_until = now + _REST_SECONDS_PER_ROW * (len(heard) + len(silent))
         return self._rows
 
@@ -85,7 +84,7 @@ class Roster:
             explanation = "silent" + (f", last: {explanation}" if explanation else "")
         elif report.key in status.twins:
             reason = name_of(Condition(Reason.ERROR))
-            explanation = TWIN_WORDS
+            explanation = TWIN_EXPLANATION
         elif vitals.condition.reason == Reason.NONE and version < self.version_of(report.held):
             reason = name_of(Condition(Reason.FORK))
             explanation = f"holds another trainer's version {report.held.version}"

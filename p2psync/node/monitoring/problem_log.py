@@ -17,7 +17,7 @@ _CAUSES_REMEMBERED = 64
 _NUMBERS = re.compile(r"[0-9.,]+")  # a problem is not new because a rate or a version in it has moved
 
 
-class LagLog:
+class ProblemLog:
     def __init__(self) -> None:
         self._skip: Skip | None = None
         self._told: set[str] = set()

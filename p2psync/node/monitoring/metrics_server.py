@@ -34,17 +34,17 @@ _BETWEEN_SCRAPES_SECONDS = 0.05
 _ROUTES = ("/metrics", "/healthz", "/readyz")
 
 
-class _Answer(NamedTuple):
+class _HttpResponse(NamedTuple):
     code: HTTPStatus
     body: bytes
     kind: str = "text/plain; charset=utf-8"
 
 
-def _text(code: HTTPStatus, line: str) -> _Answer:
-    return _Answer(code, f"{line}\n".encode(errors="backslashreplace"))
+def _text(code: HTTPStatus, line: str) -> _HttpResponse:
+    return _HttpResponse(code, f"{line}\n".encode(errors="backslashreplace"))
 
 
-class Monitor:
+class MetricsServer:
     def __init__(self, address: str) -> None:
         try:
             self._listener = open_port(parse_address(address), None)
@@ -99,7 +99,7 @@ class Monitor:
         head = http.send(h11.Response(status_code=answer.code, reason=answer.code.phrase, headers=headers))
         await stream.send_all(head + (b"" if is_head else answer.body))
 
-    async def _answer(self, method: bytes, path: str) -> _Answer:
+    async def _answer(self, method: bytes, path: str) -> _HttpResponse:
         if path not in _ROUTES:
             return _text(HTTPStatus.NOT_FOUND, f"the routes are {', '.join(_ROUTES)}")
         if method not in (b"GET", b"HEAD"):
@@ -114,11 +114,11 @@ class Monitor:
             await trio.sleep(_BETWEEN_SCRAPES_SECONDS)
             return answer
 
-    async def _from_status(self, ask_node: Callable[[], NodeStatus], path: str) -> _Answer:
+    async def _from_status(self, ask_node: Callable[[], NodeStatus], path: str) -> _HttpResponse:
         with trio.move_on_after(_LOOP_SECONDS):
             status = await trio.to_thread.run_sync(ask_node, abandon_on_cancel=True, limiter=self._asking)  # type: ignore[call-arg]  # stale trio-stubs
             if path == "/metrics":
-                return _Answer(HTTPStatus.OK, exposition(status), "text/plain; version=0.0.4; charset=utf-8")
+                return _HttpResponse(HTTPStatus.OK, exposition(status), "text/plain; version=0.0.4; charset=utf-8")
             if path == "/healthz":
                 return _text(HTTPStatus.OK, "live")
             if status.ready:
