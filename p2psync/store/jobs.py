@@ -152,6 +152,7 @@ class Jobs:
         except FormatError:
             return None
         self._manifests[job.seal.root] = manifest
+        self._manifests.move_to_end(job.seal.root)  # it must outlast the next estimate, even if it was here already
         return self.store.estimate_fetch(manifest)
 
     def _assemble(self, seal: Seal, ready_at: Position, mirrored: bytes | None) -> Outcome:

@@ -470,3 +470,17 @@ def test_relays_converge_under_loss_churn_and_new_tables(tmp_path, lab_with_rela
     lab.add("relay-late", ["trainer"])
     lab.converge()
     assert all(serves(node.replica, lab.published[16]) for node in lab.nodes.values())
+
+
+def test_a_manifest_that_is_estimated_again_is_still_there_after_the_next_estimate(trainer, relay):
+    """The planner estimates the newest version and then the origin, and may assemble either."""
+    estimates = []
+    for _ in range(3):
+        trainer.publish()
+        estimates.append(EstimateFetch("peer", trainer.replica.held, trainer.replica.serve_manifest(False).manifest))
+    origin, older, newest = estimates
+    jobs = relay.jobs
+    for estimate in (newest, older, newest, origin):
+        jobs.do(estimate)
+    assert jobs.do(Assemble(newest.seal, newest.seal.position))[-1].outcome is Outcome.DONE
+    assert jobs.store.tip.seal == newest.seal
