@@ -96,6 +96,7 @@ class Driver:
         self.serial = 0  # counts the changes of the status
         self.changed = trio.Event()  # set at the next change, and then replaced
         self._events: deque[events.Event] = deque()  # the first is being handled
+        self._ungreeted: set[str] = set()  # new neighbours, whose first messages wait for the evidence to be saved
         self._alarm = trio.CancelScope()  # ends the wait for the core's next deadline
         self._fault: Exception | None = None  # raised while an event was handled; it ends the node
 
@@ -146,10 +147,16 @@ class Driver:
             self.home_writer.save_invite()  # only now, so that a wrong invite leaves the home free for the right one
         for action in self.swarm.handle(event, trio.current_time()):
             self._carry_out(action)
+        if isinstance(event, events.Connected):
+            self._ungreeted.add(event.peer)
+            self.home_writer.after_evidence(partial(self._ungreeted.discard, event.peer))
         self._observer.note(event)
 
     def _carry_out(self, action: actions.Action) -> None:
         match action:
+            case actions.Send(peer, Pong() as message) if peer in self._ungreeted:
+                # A trainer that starts takes the first pong to mean that it has heard this node's head and status.
+                self.home_writer.after_evidence(partial(self.network.send, peer, message))
             case actions.Send(peer, Ping() | Pong() as message):
                 self.network.send(peer, message)
             case actions.Send(peer, message):

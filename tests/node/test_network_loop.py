@@ -11,6 +11,7 @@ import torch
 from p2psync.ipc.connection import status_if_running
 from p2psync.node.storage.chunk_buffer import MAX_UNWRITTEN_BYTES
 from p2psync.store.home.home import Home
+from p2psync.swarm.state.round_trip import RoundTrip
 from tests.support import loop_watch
 from tests.support.processes import LOOPBACK, PATIENCE, eventually, is_gone, without_addresses
 from tests.support.weights import Run, assert_same
@@ -49,6 +50,11 @@ def noise(size):
 def follows(subscriber, version, state):
     assert subscriber.wait(version, PATIENCE) == version
     assert_same(subscriber.state_dict(), state)
+
+
+def has_had_a_pong(subscriber, peer_id):
+    guess_ms = 1e3 * RoundTrip().rtt  # which the status shows until then
+    return any(peer["id"] == peer_id and peer["rtt_ms"] != guess_ms for peer in subscriber.status()["peers"])
 
 
 def test_through_publishing_relaying_a_newcomer_a_mirror_and_a_takeover(nodes, watched):
@@ -94,7 +100,7 @@ def test_a_node_with_a_stalled_disk_answers_and_slows_its_senders(nodes, watched
     eventually(lambda: stalled.status()["counters"]["useful_bytes"] - before >= MAX_UNWRITTEN_BYTES)
     visitor = nodes.subscriber(without_addresses(publisher.invite), "visitor", listen=[], peers=stalled.addresses)
     own_id = stalled.status()["id"]
-    eventually(lambda: [peer for peer in visitor.status()["peers"] if peer["id"] == own_id and peer["rtt_ms"]])
+    eventually(lambda: has_had_a_pong(visitor, own_id))
     status = stalled.status()
     assert (status["version"], status["head"]) == (1, version)
     assert status["counters"]["useful_bytes"] - before <= MAX_UNWRITTEN_BYTES + (1 << 20)
@@ -122,3 +128,24 @@ def test_a_stop_waits_for_the_queued_evidence(nodes, watched):
     watched.resume()
     eventually(lambda: is_gone(pid))
     assert (nodes.folder / "middle/evidence").exists()
+
+
+def test_a_new_neighbour_hears_the_head_before_its_ping_is_answered_while_evidence_is_unsaved(nodes, watched):
+    """A trainer that starts takes the first answer to mean that it has heard all of this neighbour's news."""
+    run = Run()
+    publisher = nodes.publisher()
+    middle = nodes.subscriber(publisher.invite, "middle")
+    follows(middle, publisher.publish(state := run.state()), state)
+    watched.stall("middle")
+    options = {"invite": publisher.invite, "key": nodes.folder / "trainer/root.key", "takeover": True}
+    successor = nodes.publisher("successor", **options)
+    successor.publish(run.step())
+    eventually(lambda: middle.status()["head"] == 2)
+
+    visitor = nodes.subscriber(without_addresses(publisher.invite), "visitor", listen=[], peers=middle.addresses)
+    eventually(lambda: visitor.status()["peers"])
+    own_id = middle.status()["id"]  # which waits for the evidence for longer than a ping takes
+    assert not has_had_a_pong(visitor, own_id)
+    watched.resume()
+    eventually(lambda: has_had_a_pong(visitor, own_id))
+    assert visitor.status()["head"] == 2
