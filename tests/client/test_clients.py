@@ -18,6 +18,7 @@ from safetensors.torch import load_file, save_file
 from torch.multiprocessing.reductions import StorageWeakRef
 
 import p2psync
+from p2psync.client.publishing import flush_and_linger
 from p2psync.codec import bulk
 from p2psync.ipc.framing import socket_path
 from p2psync.store.home.home import Home
@@ -335,6 +336,37 @@ def test_a_node_ends_with_a_killed_client_whose_forked_child_lives_on(nodes):
     node = int(read_until(client, "node").split()[1])
     client.send_signal(signal.SIGKILL)
     eventually(lambda: is_gone(node))
+
+
+def test_a_second_close_does_not_stop_the_node_under_the_first(nodes, monkeypatch):
+    publisher = nodes.publisher()
+    version = publisher.publish({"w": torch.ones(3)})
+    flush = flush_and_linger._flush
+    sealed = []
+
+    def flush_after_another_close(session):
+        other = threading.Thread(target=publisher.close)
+        other.start()
+        other.join()
+        flush(session)
+        sealed.append(session.status().version)
+
+    monkeypatch.setattr(flush_and_linger, "_flush", flush_after_another_close)
+    publisher.close()
+    assert sealed == [version]
+
+
+def test_a_forked_child_closes_only_its_own_copy_of_a_publisher(pair):
+    def close():
+        pair.publisher.close()
+        with pytest.raises(p2psync.UsageError, match="closed"):
+            pair.publisher.status()
+
+    child = multiprocessing.get_context("fork").Process(target=close)
+    child.start()
+    child.join()
+    assert child.exitcode == 0
+    assert pair.send({"w": torch.ones(2)}) == pair.publisher.version
 
 
 def test_importing_the_package_is_light():

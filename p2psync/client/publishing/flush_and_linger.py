@@ -30,6 +30,7 @@ def close_trainer(session: Session, published: LastPublished, linger: float) -> 
     It also runs when a publisher is dropped or Python exits, so that a script's last version is not lost.
     """
     if not session.is_open:
+        session.close()  # in a forked child, this closes the child's copy and leaves the node alone
         return
     has_raised_loss = session.has_lost_node
     try:

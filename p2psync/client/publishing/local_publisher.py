@@ -121,8 +121,8 @@ class LocalPublisher:
         return dispatch.run(asked.prompts, asked.sampling, batch_size)
 
     def close(self) -> None:
+        """Only the first call acts, so that a second cannot stop the node while the first waits for the seal."""
         self._close()
-        self.session.close()  # in a forked child, where the finalizer leaves the session alone
 
     def _casting_for(self, publication: Publication) -> AbstractContextManager[None]:
         if publication.is_checkpoint:
