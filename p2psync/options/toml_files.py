@@ -53,7 +53,12 @@ def of_type(kind: object, allowed: str) -> Parser:
 
 def whole(least: int, most: int) -> Parser:
     kind = Annotated[int, msgspec.Meta(ge=least, le=most)]
-    return of_type(kind, f"a whole number from {least:,} to {most:,}, without quotes")
+
+    def parse(value: object) -> Any:
+        hint = ", without quotes" if isinstance(value, str) else ""
+        return of_type(kind, f"a whole number from {least:,} to {most:,}{hint}")(value)
+
+    return parse
 
 
 def one_of(choices: tuple[str, ...]) -> Parser:

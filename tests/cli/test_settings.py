@@ -103,6 +103,7 @@ def test_urls_hub_ids_and_invites_are_not_taken_for_paths(config):
         ("max_upload = 50 Mbit/s", "needs straight quotes"),
         ('max_upload = "1 kbit/s"', "at least 100 kbit/s"),
         ('keep_versions = "3"', "without quotes"),
+        ("keep_versions = 0", "from 1 to 1,000,000; 0 is not"),
         ('peer = ["nowhere"]', "'nowhere' is not an address"),
         ("listen = 4001", "addresses in quotes"),
         ('log_format = "xml"', '"plain", "json"'),
@@ -140,6 +141,20 @@ def test_a_bad_variable_is_named_and_a_misspelt_one_is_pointed_out(nodes, monkey
 def test_a_bad_variable_of_any_kind_is_named(arguments_of, name, value):
     with pytest.raises(p2psync.UsageError, match=rf"^\$P2PSYNC_{name}"):
         arguments_of("serve", **{f"P2PSYNC_{name}": value})
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "allowed"),
+    [
+        ("LOG_FORMAT", "xml", """one of "plain", "json"; 'xml' is not"""),
+        ("ROLLOUTS", "maybe", "true or false, without quotes; 'maybe' is not"),
+        ("KEEP_VERSIONS", "2000000", "a whole number from 1 to 1,000,000; 2000000 is not"),
+    ],
+)
+def test_a_bad_variable_is_told_what_it_may_be(arguments_of, name, value, allowed):
+    with pytest.raises(p2psync.UsageError) as caught:
+        arguments_of("serve", **{f"P2PSYNC_{name}": value})
+    assert str(caught.value) == f"$P2PSYNC_{name} must be {allowed}"
 
 
 def test_variables_lose_the_spaces_around_them_and_may_start_at_the_users_home(arguments_of, config):

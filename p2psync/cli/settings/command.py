@@ -6,8 +6,6 @@ from typing import Annotated, Any
 import typer
 from typer.core import TyperCommand
 
-from p2psync.errors import UsageError
-
 
 def setting(name: str, metavar: str | None, help: str, *flags: str, **details: Any) -> Any:
     """Declares a flag that a variable or the settings file may stand in for."""
@@ -55,7 +53,9 @@ class SettingsCommand(TyperCommand):
             rest = super().parse_args(ctx, args)
         except typer.BadParameter as error:
             if error.param is not None and _source_of(ctx, error.param.name) == "ENVIRONMENT":
-                raise UsageError(f"${error.param.envvar}: {error.message}") from None
+                from p2psync.cli.settings.variables import refuse_variable
+
+                refuse_variable(error.param.name, error.message)
             raise
         from p2psync.cli.settings.variables import check_variable
 

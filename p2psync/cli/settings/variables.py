@@ -2,10 +2,11 @@
 
 import difflib
 import os
-from typing import Any
+from typing import Any, NoReturn
 
 from p2psync.cli.settings.values import SETTINGS, parse_setting
 from p2psync.cli.ui.output import complain
+from p2psync.errors import UsageError
 
 _PREFIX = "P2PSYNC_"
 _TAKEN_AS_GIVEN = ("home", "api_key")  # with a space less, these would be another home and another key
@@ -28,6 +29,14 @@ def check_variable(name: str, value: object) -> Any:
     elif isinstance(value, os.PathLike):
         value = os.fspath(value)
     return parse_setting(name, value, f"${_PREFIX}{name.upper()}")
+
+
+def refuse_variable(name: str, typer_message: str) -> NoReturn:
+    """Raises for a variable that Typer has refused. The setting's own check says better what is allowed."""
+    variable = _PREFIX + name.upper()
+    if name in SETTINGS and name != "keep_versions":  # whose flag has a parser of ours, and whose check takes no text
+        parse_setting(name, os.environ[variable], f"${variable}")
+    raise UsageError(f"${variable}: {typer_message}") from None
 
 
 def warn_of_misspelt_variables() -> None:
