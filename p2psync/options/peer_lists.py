@@ -6,7 +6,9 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from p2psync.errors import NetworkError
+from p2psync.options.invite_files import may_be_invite_text
 from p2psync.protocol.addresses import parse_dialable
+from p2psync.protocol.invite import PREFIX
 from p2psync.system.text_files import read_text, without_comments
 
 _MAX_PEERS = 10_000
@@ -17,8 +19,11 @@ _WORD = re.compile(rf"\[[0-9A-Fa-f:.]+\]:[^{_SEPARATORS}\[\]]*|[^{_SEPARATORS}\[
 
 
 def read_peer_list(path: Path) -> list[str]:
-    if not os.path.lexists(path) and _is_address(str(path).partition(",")[0]):
-        raise NetworkError(f"{path} is an address, where a file of them is expected: for an address, use --peer")
+    if not os.path.lexists(path):
+        if str(path).startswith(PREFIX) and may_be_invite_text(str(path)):  # a secret, so it is not quoted
+            raise NetworkError("an invite is not a file of addresses: give the invite as the command's INVITE")
+        if _is_address(str(path).partition(",")[0]):
+            raise NetworkError(f"{path} is an address, where a file of them is expected: for an address, use --peer")
     text = read_text(path, NetworkError)
     try:
         return parse_peer_list(text)

@@ -1,5 +1,7 @@
 """Addresses, invites and peer lists."""
 
+from pathlib import Path
+
 import pytest
 
 from p2psync import units
@@ -95,6 +97,12 @@ def test_a_peer_list_in_doubt_is_refused(text, message):
 
 def test_one_flag_may_hold_several_addresses():
     assert node_options(peers=["a.example:1, [2001:db8::1]:2", A]).peers == [A, B]
+
+
+def test_an_invite_given_as_a_file_of_peers_is_not_quoted():
+    with pytest.raises(NetworkError, match="an invite is not a file of addresses") as caught:
+        read_peer_list(Path(INVITE.encode()))
+    assert INVITE.encode()[-20:] not in str(caught.value)
 
 
 def test_an_invite_given_as_an_address_is_not_quoted():
