@@ -96,19 +96,23 @@ def why_not_ready(status: NodeStatus) -> str:
 
 
 def why_behind(status: NodeStatus) -> str:
+    """Return what the node holds and why it has nothing newer, for the message of a wait that has run out."""
     held = f"the node holds version {status.version}" if status.version else "the node holds no version"
     if status.is_revoked:
         held += ", from a key that has been replaced"
     elif status.is_superseded:
         held += ", from before the trainer was replaced"
-    if status.problem:
-        return f"{held}, and {status.problem}"
-    if not status.peers and status.mirror is None:
-        return f"{held}, and has no peers: give it the address of a node that runs"
-    if status.segments_missing:
-        return f"{held}, and has yet to fetch {status.segments_missing} of {status.segments} segments"
-    if status.head > status.version:
-        return f"{held}, and has not finished fetching version {status.head}"
-    if not status.peers:
-        return f"{held}, and has no peers, and the mirror has nothing newer"
-    return f"{held}, and its peers know of nothing newer"
+    return f"{held}, and {status.problem or _routine_cause(status)}"
+
+
+def _routine_cause(status: NodeStatus) -> str:
+    """Put into words a `reason` that comes with no `problem`. The node has already chosen among the causes."""
+    if status.reason in (_NAMES[Reason.FETCHING_WEIGHTS], _NAMES[Reason.DAMAGED]):
+        return f"has yet to fetch {status.segments_missing} of {status.segments} segments"
+    if status.reason in (_NAMES[Reason.FETCHING_PATCH], _NAMES[Reason.NO_SOURCE]) and status.head > status.version:
+        return f"has not finished fetching version {status.head}"
+    if status.peers:
+        return "its peers know of nothing newer"
+    if status.mirror is not None:
+        return "has no peers, and the mirror has nothing newer"
+    return "has no peers: give it the address of a node that runs"

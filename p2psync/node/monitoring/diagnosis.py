@@ -1,12 +1,10 @@
-"""What holds a node up: as a code for its reports, and in full for those on its own host."""
+"""Decides what holds a node up. This is the only ranking of the causes, and docs/monitoring.md lists it."""
 
 import errno
+from dataclasses import dataclass
 
-import trio
-
-from p2psync.errors import ForkError, NoRoomError, ReplacedError
+from p2psync.errors import ForkError, InviteError, NoRoomError, ReplacedError
 from p2psync.ipc.status import Failure
-from p2psync.node.driver import Driver
 from p2psync.protocol.conditions import Condition, Reason
 from p2psync.protocol.records import NOTHING
 from p2psync.store.home.disk_budget import CompactionNeededError, DiskLimitError
@@ -16,98 +14,133 @@ _SLOW_READER_SECONDS = 10.0
 _BY_ERRNO = {errno.ENOSPC: Reason.DISK_FULL, errno.EDQUOT: Reason.DISK_LIMIT, errno.ENOMEM: Reason.NO_MEMORY}
 
 
-def trouble_of(driver: Driver, swarm: SwarmStatus) -> tuple[str | None, Failure | None]:
-    """What holds the node up, and the same as an error if waiting will not help."""
-    trouble = driver.executor.jobs.last_error
-    failure = driver.version_writer and driver.version_writer.failure
-    if failure:
-        return failure.message, failure
-    if (fork := swarm.fork) is not None:
-        return f"{describe_fork(fork)}; nodes keep their weights until a trainer takes over", None
-    if trouble is not None:
-        failure = Failure.of(trouble)
-        return failure.message, failure if isinstance(trouble, NoRoomError) else None
-    if driver.version_writer is not None and driver.version_writer.fault is not None:
-        return Failure.of(driver.version_writer.fault).message, None
-    if _seconds_blocked(driver) > _SLOW_READER_SECONDS:
-        return "the next version waits for a client on this host that is still reading the weights", None
-    problem = swarm.why_alone
-    is_final = swarm.is_invite_refused
-    if driver.mirror is not None:
-        problem = driver.mirror.node_problem(swarm, problem)
-        is_final = False
-    if problem is None and (shortfall := swarm.shortfall) is not None:
-        return f"{shortfall}, so it skips versions", None
-    problem = problem or _why_cut_off(driver, swarm)
-    return problem, Failure("InviteError", problem) if problem and is_final and driver.version_writer is None else None
+@dataclass(frozen=True)
+class NodeFacts:
+    """A node at one moment: all that `diagnose` looks at. `NodeMonitor` collects it from the node's parts."""
+
+    swarm: SwarmStatus
+    is_trainer: bool
+    trainer_failure: Failure | None  # why it may not publish, or why its last version was never sealed
+    publish_error: Exception | None  # what stopped the trainer's last version, sealed or not
+    store_error: Exception | None
+    is_repairing: bool
+    seconds_blocked: float  # how long a commit has waited for a client's lease
+    has_mirror: bool
+    mirror_problem: str | None  # only if the node needs the mirror now
+    has_engine: bool
+    has_engine_failed: bool
 
 
-def condition_of(driver: Driver, swarm: SwarmStatus, has_engine: bool) -> Condition:
-    """The gravest of all that apply."""
-    condition = _fault(driver, swarm) or _progress(driver, swarm)
-    if (condition is None or condition.reason == Reason.NO_VERSION) and _why_cut_off(driver, swarm):
-        return Condition(Reason.NO_TRAINER)
-    return condition or _engine(driver, swarm, has_engine) or Condition()
+@dataclass(frozen=True)
+class Diagnosis:
+    """The gravest cause that holds a node up. The node's reports, status and log all show this one."""
+
+    condition: Condition  # the reason code, which is small enough for a report
+    problem: str | None = None  # the text for people on the node's host; None in routine work, such as a download
+    failure: Failure | None = None  # the same text as an error, if waiting cannot help
 
 
-def _why_cut_off(driver: Driver, swarm: SwarmStatus) -> str | None:
-    """With a mirror, versions come without a route."""
-    return swarm.why_cut_off if driver.mirror is None else None
+def diagnose(node: NodeFacts) -> Diagnosis:
+    """Return the first cause that applies. If none does, the reason is `Reason.NONE`."""
+    return (
+        _trainer_failure(node)
+        or _local_fault(node)
+        or _network_fault(node)
+        or _download(node)
+        or _engine(node)
+        or Diagnosis(Condition(Reason.NONE))
+    )
 
 
-def _fault(driver: Driver, swarm: SwarmStatus) -> Condition | None:
-    version_writer = driver.version_writer
-    failure = version_writer and version_writer.failure
-    trouble = driver.executor.jobs.last_error or (version_writer and version_writer.fault)
-    if (fork := swarm.fork) is not None:
-        return Condition(Reason.FORK, fork[0].position.version)
-    if failure and failure.kind == ForkError.__name__:
-        return Condition(Reason.FORK, swarm.head.version)
-    if failure and failure.kind == ReplacedError.__name__:
-        return Condition(Reason.REPLACED)
-    if isinstance(trouble, OSError):
-        return Condition(_BY_ERRNO.get(trouble.errno or 0, Reason.ERROR))
-    if isinstance(trouble, DiskLimitError | CompactionNeededError):
-        return Condition(Reason.DISK_LIMIT)
-    if trouble or failure:
-        return Condition(Reason.NO_MEMORY if isinstance(trouble, NoRoomError) else Reason.ERROR)
-    if (seconds := _seconds_blocked(driver)) > _SLOW_READER_SECONDS:
-        return Condition(Reason.LEASE, int(seconds))
-    if driver.mirror is not None and driver.mirror.node_problem(swarm, None):
-        return Condition(Reason.MIRROR)
-    if driver.mirror is None and swarm.why_alone is not None:
-        return Condition(Reason.NO_PEERS)
+def _trainer_failure(node: NodeFacts) -> Diagnosis | None:
+    failure = node.trainer_failure
+    if failure is None:
+        return None
+    if node.swarm.fork is not None:  # other nodes rely on this reason, to leave the node's version uncounted
+        condition = Condition(Reason.FORK, node.swarm.fork[0].position.version)
+    elif failure.kind == ForkError.__name__:
+        condition = Condition(Reason.FORK, node.swarm.head.version)
+    elif failure.kind == ReplacedError.__name__:
+        condition = Condition(Reason.REPLACED)
+    elif failure.bars_the_trainer:
+        condition = Condition(Reason.ERROR)
+    else:
+        condition = Condition(_reason_for(node.publish_error))
+    return Diagnosis(condition, failure.message, failure)
+
+
+def _local_fault(node: NodeFacts) -> Diagnosis | None:
+    """What stops the node from switching to a new version, even if that version arrives."""
+    if (fork := node.swarm.fork) is not None:
+        problem = f"{describe_fork(fork)}; nodes keep their weights until a trainer takes over"
+        return Diagnosis(Condition(Reason.FORK, fork[0].position.version), problem)
+    if (error := node.store_error or node.publish_error) is not None:
+        failure = Failure.of(error)
+        # A refused publish has already raised its error in the client, and the next version may fit.
+        is_final = isinstance(node.store_error, NoRoomError)
+        return Diagnosis(Condition(_reason_for(error)), failure.message, failure if is_final else None)
+    if node.seconds_blocked > _SLOW_READER_SECONDS:
+        problem = "the next version waits for a client on this host that is still reading the weights"
+        return Diagnosis(Condition(Reason.LEASE, int(node.seconds_blocked)), problem)
+    return None
+
+
+def _network_fault(node: NodeFacts) -> Diagnosis | None:
+    """What keeps new versions from arriving. A node with a mirror needs neither peers nor a route to the trainer."""
+    swarm = node.swarm
+    if node.mirror_problem is not None:
+        return Diagnosis(Condition(Reason.MIRROR), node.mirror_problem)
+    if swarm.why_alone is not None and not node.has_mirror:
+        is_final = swarm.is_invite_refused and not node.is_trainer
+        failure = Failure(InviteError.__name__, swarm.why_alone) if is_final else None
+        return Diagnosis(Condition(Reason.NO_PEERS), swarm.why_alone, failure)
     if (shortfall := swarm.shortfall) is not None:
-        return Condition(Reason.TOO_SLOW, int(shortfall.received), int(shortfall.published))
+        condition = Condition(Reason.TOO_SLOW, int(shortfall.received), int(shortfall.published))
+        return Diagnosis(condition, f"{shortfall}, so it skips versions")
+    if swarm.why_cut_off is not None and not node.has_mirror:
+        return Diagnosis(Condition(Reason.NO_TRAINER), swarm.why_cut_off)
     return None
 
 
-def _progress(driver: Driver, swarm: SwarmStatus) -> Condition | None:
-    holding = swarm.store
-    if missing := min(swarm.segments_missing, holding.segments):
-        if driver.executor.jobs.is_repairing:
-            return Condition(Reason.DAMAGED, missing, holding.segments)
-        return Condition(Reason.FETCHING_WEIGHTS, holding.segments - missing, holding.segments)
-    if swarm.term is not None and swarm.term.is_active:  # its own next version is nothing to fetch
-        return Condition(Reason.NO_VERSION) if holding.held == NOTHING else None
-    if swarm.patch_bytes_wanted:
-        return Condition(Reason.FETCHING_PATCH, swarm.patch_bytes_here, swarm.patch_bytes_wanted)
-    if swarm.head > holding.held:
-        return Condition(Reason.NO_SOURCE, swarm.head.version)
-    if holding.held == NOTHING:
-        return Condition(Reason.NO_VERSION if swarm.neighbours or driver.mirror else Reason.NO_PEERS)
-    return None
+def _download(node: NodeFacts) -> Diagnosis | None:
+    """What the node still lacks of the newest version."""
+    swarm = node.swarm
+    segments = swarm.store.segments
+    missing = min(swarm.segments_missing, segments)
+    is_publishing = swarm.term is not None and swarm.term.is_active  # its own next version is nothing to fetch
+    if missing and node.is_repairing:
+        return Diagnosis(Condition(Reason.DAMAGED, missing, segments))
+    if missing:
+        condition = Condition(Reason.FETCHING_WEIGHTS, segments - missing, segments)
+    elif swarm.patch_bytes_wanted and not is_publishing:
+        condition = Condition(Reason.FETCHING_PATCH, swarm.patch_bytes_here, swarm.patch_bytes_wanted)
+    elif swarm.head > swarm.held and not is_publishing:
+        condition = Condition(Reason.NO_SOURCE, swarm.head.version)
+    elif swarm.held == NOTHING:
+        condition = Condition(Reason.NO_VERSION)
+    else:
+        return None
+    if not (swarm.neighbours or node.has_mirror or is_publishing):  # no dial has failed yet, or it has no address
+        return Diagnosis(Condition(Reason.NO_PEERS))
+    return Diagnosis(condition)
 
 
-def _engine(driver: Driver, swarm: SwarmStatus, has_engine: bool) -> Condition | None:
-    serving = swarm.serving
-    held = swarm.store.held
-    if driver.rpc_router.engine_failure:
-        return Condition(Reason.ENGINE_FAILED)
+def _engine(node: NodeFacts) -> Diagnosis | None:
+    serving = node.swarm.serving
+    if node.has_engine_failed:
+        return Diagnosis(Condition(Reason.ENGINE_FAILED))
     if serving == NOTHING:
-        return Condition(Reason.ENGINE_STARTING) if has_engine else None
-    return Condition(Reason.ENGINE_BEHIND, serving.version) if serving < held else None
+        return Diagnosis(Condition(Reason.ENGINE_STARTING)) if node.has_engine else None
+    if serving < node.swarm.held:
+        return Diagnosis(Condition(Reason.ENGINE_BEHIND, serving.version))
+    return None
 
 
-def _seconds_blocked(driver: Driver) -> float:
-    return trio.current_time() - driver.executor.leases.blocking_since
+def _reason_for(error: Exception | None) -> Reason:
+    if isinstance(error, OSError):
+        return _BY_ERRNO.get(error.errno or 0, Reason.ERROR)
+    if isinstance(error, DiskLimitError | CompactionNeededError):
+        return Reason.DISK_LIMIT
+    if isinstance(error, NoRoomError):
+        return Reason.NO_MEMORY
+    return Reason.ERROR

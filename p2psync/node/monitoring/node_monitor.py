@@ -6,12 +6,12 @@ from collections import deque
 import trio
 
 from p2psync.node.driver import Driver
-from p2psync.node.monitoring.diagnosis import condition_of, trouble_of
+from p2psync.node.monitoring.diagnosis import Diagnosis, NodeFacts, diagnose
 from p2psync.node.monitoring.node_table import NodeTable
 from p2psync.node.monitoring.problem_log import ProblemLog
 from p2psync.node.monitoring.recent_patches import RecentPatches
 from p2psync.options.node_settings import Settings
-from p2psync.protocol.conditions import MAX_CAUSE_BYTES, MAX_NAME_BYTES, Vitals, shortened
+from p2psync.protocol.conditions import MAX_CAUSE_BYTES, MAX_NAME_BYTES, Condition, Vitals, shortened
 from p2psync.protocol.records import Part, Report
 from p2psync.store.disk.contents import Contents, Version
 from p2psync.swarm import events
@@ -40,12 +40,10 @@ class NodeMonitor:
             now = trio.current_time()
             self._traffic.append((now, *self._totals()))
             self.node_table.expire(now)
-            status = self._swarm.status()
-            problem, failure = trouble_of(self._driver, status)
+            diagnosis = self.diagnosis(self._swarm.status())
             # A failure is logged where it arises, and whoever waits on the node gets it as an error.
-            self._problem_log.note_problem(
-                None if failure else problem, condition_of(self._driver, status, self.has_engine), now
-            )
+            problem = diagnosis.problem if diagnosis.failure is None else None
+            self._problem_log.note_problem(problem, diagnosis.condition, now)
 
     def note(self, event: events.Event) -> None:
         """After the protocol has handled it."""
@@ -57,14 +55,34 @@ class NodeMonitor:
             self.patches.begin(event.record.position, workers, trio.current_time())
 
     def vitals(self) -> Vitals:
-        return self.vitals_at(self._swarm.status())
+        return self.vitals_with(self.diagnosis(self._swarm.status()).condition)
 
-    def vitals_at(self, status: SwarmStatus) -> Vitals:
+    def vitals_with(self, condition: Condition) -> Vitals:
         (since, *before), totals = self._traffic[0], self._totals()
         seconds = max(trio.current_time() - since, 1.0)
         up, down = (int((total - earlier) / seconds) for total, earlier in zip(totals, before, strict=True))
         cause = shortened(self._driver.rpc_router.engine_failure, MAX_CAUSE_BYTES)
-        return Vitals(self._name, up, down, condition_of(self._driver, status, self.has_engine), cause)
+        return Vitals(self._name, up, down, condition, cause)
+
+    def diagnosis(self, swarm: SwarmStatus) -> Diagnosis:
+        """Collect the facts from the node's parts, and return what holds the node up."""
+        driver = self._driver
+        writer = driver.version_writer
+        mirror = driver.mirror
+        facts = NodeFacts(
+            swarm=swarm,
+            is_trainer=writer is not None,
+            trainer_failure=None if writer is None else writer.failure,
+            publish_error=None if writer is None else writer.fault,
+            store_error=driver.executor.jobs.last_error,
+            is_repairing=driver.executor.jobs.is_repairing,
+            seconds_blocked=max(trio.current_time() - driver.executor.leases.blocking_since, 0.0),
+            has_mirror=mirror is not None,
+            mirror_problem=None if mirror is None else mirror.node_problem(swarm, swarm.why_alone),
+            has_engine=self.has_engine,
+            has_engine_failed=bool(driver.rpc_router.engine_failure),
+        )
+        return diagnose(facts)
 
     def note_held(self, current: Version[Contents] | None) -> None:
         if current is not None:

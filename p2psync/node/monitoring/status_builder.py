@@ -9,7 +9,6 @@ from p2psync.ipc.reasons import name_of, words_for
 from p2psync.ipc.requests import IPC_FORMAT
 from p2psync.ipc.status import NodeStatus, PeerInfo
 from p2psync.node.driver import Driver
-from p2psync.node.monitoring.diagnosis import trouble_of
 from p2psync.node.monitoring.node_monitor import NodeMonitor
 from p2psync.protocol.records import NOTHING
 from p2psync.swarm.status import NeighbourStatus
@@ -34,8 +33,8 @@ def status_of(driver: Driver, monitor: NodeMonitor, metrics: str | None) -> Node
     current = driver.executor.store.current
     monitor.note_held(current)  # a commit ends in another thread, a moment before its event
     seal = None if current is None else current.seal
-    problem, failure = trouble_of(driver, view)
-    vitals = monitor.vitals_at(view)
+    diagnosis = monitor.diagnosis(view)
+    vitals = monitor.vitals_with(diagnosis.condition)
     patches = monitor.patches.infos()
     rows = monitor.node_table.rows(trio.current_time(), driver.serial)
     version_of = monitor.node_table.version_of
@@ -87,8 +86,8 @@ def status_of(driver: Driver, monitor: NodeMonitor, metrics: str | None) -> Node
         | {"gossip_heard": driver.gossip.heard, "loss_dropped": faults.dropped, "loss_corrupted": faults.corrupted},
         reason=name_of(vitals.condition),
         explanation=words_for(vitals),
-        problem=problem,
-        failure=failure,
+        problem=diagnosis.problem,
+        failure=diagnosis.failure,
         mirror=None if (mirror := driver.mirror) is None else mirror.info(),
     )
 
