@@ -65,6 +65,7 @@ def words_for(vitals: Vitals) -> str | None:
 
 
 def mbit(bytes_per_second: int) -> str:
+    """Return a rate as a number of Mbit/s, with a decimal only if it is small."""
     rate = bytes_per_second * 8e-6
     return f"{rate:.1f}" if 0.05 <= rate < 9.95 else f"{rate:.0f}"
 
@@ -86,6 +87,7 @@ def engine_failures(status: NodeStatus) -> str:
 
 
 def why_not_ready(status: NodeStatus) -> str:
+    """Return why `ready` is false, for the answer of `/readyz`."""
     if status.reason == _NAMES[Reason.ENGINE_FAILED]:
         return f"the node holds version {status.version}, and its {status.explanation}"
     if status.version and not status.is_revoked:

@@ -1,4 +1,7 @@
-"""What a client may ask of the node in its home, and the replies. Each request has a Unix connection of its own."""
+"""What a client may ask of the node in its home, and the replies. Each request has a Unix connection of its own.
+
+With `tag=True`, a class's name travels as its tag, so renaming the class changes the format of the socket.
+"""
 
 from typing import Literal, TypeAlias
 
@@ -52,6 +55,8 @@ class Casting(Packed, frozen=True):
 
 
 class SetCasting(Packed, frozen=True, tag=True):
+    """Gives a trainer's node the `Casting` to keep for `GetCasting`. Answered by None."""
+
     casting: Casting
 
 
@@ -83,6 +88,8 @@ class Attend(Packed, frozen=True, tag=True):
 
 
 class Serves(Packed, frozen=True, tag=True):
+    """Follows an `Attend` on its connection, and says which version the client now serves. Answered by None."""
+
     position: Position
     failure: str = ""  # why the engine serves nothing, if it is not just loading
 
@@ -99,6 +106,8 @@ class TakeCall(Packed, frozen=True, tag=True):
 
 
 class CallResult(Packed, frozen=True, tag=True):
+    """Follows a `TakeCall` on its connection, with the engine's answer for the trainer. Answered by None."""
+
     payload: bytes
 
 
@@ -129,5 +138,7 @@ class Loan(Packed, frozen=True):
 
 
 class NodeReply(Packed, frozen=True):
+    """Wraps every answer of the node: the error for the client to raise, or else the value."""
+
     failure: Failure | None
     value: object = None

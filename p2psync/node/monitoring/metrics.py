@@ -34,10 +34,13 @@ _PLAIN: list[tuple[str, str, _Reader]] = [
 
 
 def exposition(status: NodeStatus) -> bytes:
+    """Return the metrics in Prometheus's text format."""
     return generate_latest(_StatusCollector(status))
 
 
 class _StatusCollector(Collector):
+    """Gives prometheus-client the metrics of one status. `exposition` makes one for each scrape."""
+
     def __init__(self, status: NodeStatus) -> None:
         self._status = status
 

@@ -35,9 +35,11 @@ _ROUTES = ("/metrics", "/healthz", "/readyz")
 
 
 class _HttpResponse(NamedTuple):
+    """What a route answers."""
+
     code: HTTPStatus
     body: bytes
-    kind: str = "text/plain; charset=utf-8"
+    content_type: str = "text/plain; charset=utf-8"
 
 
 def _text(code: HTTPStatus, line: str) -> _HttpResponse:
@@ -45,6 +47,12 @@ def _text(code: HTTPStatus, line: str) -> _HttpResponse:
 
 
 class MetricsServer:
+    """Serves `/metrics`, `/healthz` and `/readyz` from the node's status.
+
+    It owns the port and a thread, and serves from the moment that `main` makes it. Until the service calls `attach`,
+    it answers that the node is starting.
+    """
+
     def __init__(self, address: str) -> None:
         try:
             self._listener = open_port(parse_address(address), None)
@@ -59,7 +67,7 @@ class MetricsServer:
         threading.Thread(target=trio.run, args=[self._accept], daemon=True).start()
 
     def attach(self, status: Callable[[], NodeStatus]) -> None:
-        """From the node's loop, in which `status` will be called."""
+        """Start answering from `status`. Call this on the network loop, where `status` will then run."""
         self._ask_node = partial(trio.from_thread.run_sync, status, trio_token=trio.lowlevel.current_trio_token())
 
     async def _accept(self) -> None:
@@ -71,7 +79,7 @@ class MetricsServer:
                 await trio.sleep(_BETWEEN_CLIENTS_SECONDS)
 
     async def _serve(self, stream: trio.SocketStream) -> None:
-        """One request. When there are too many clients the oldest goes, so idle ones cannot keep a probe out."""
+        """Answer one request. With too many clients the oldest goes, so idle ones cannot keep a probe out."""
         with stream.socket, trio.move_on_after(_CLIENT_SECONDS) as scope:
             self._clients[scope] = None
             try:
@@ -95,7 +103,11 @@ class MetricsServer:
                 return
             is_head = request.method == b"HEAD"
             answer = await self._answer(request.method, request.target.partition(b"?")[0].decode("latin-1"))
-        headers = [("Content-Type", answer.kind), ("Content-Length", str(len(answer.body))), ("Connection", "close")]
+        headers = [
+            ("Content-Type", answer.content_type),
+            ("Content-Length", str(len(answer.body))),
+            ("Connection", "close"),
+        ]
         head = http.send(h11.Response(status_code=answer.code, reason=answer.code.phrase, headers=headers))
         await stream.send_all(head + (b"" if is_head else answer.body))
 

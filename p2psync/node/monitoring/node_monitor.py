@@ -1,7 +1,8 @@
-"""Watching a running node, for its reports, its status and its log."""
+"""Watches a running node, for its reports, its status and its log."""
 
 import socket
 from collections import deque
+from typing import NamedTuple
 
 import trio
 
@@ -17,11 +18,25 @@ from p2psync.store.disk.contents import Contents, Version
 from p2psync.swarm import events
 from p2psync.swarm.status import SwarmStatus
 
-_LOOK_SECONDS = 0.25
+_SAMPLE_SECONDS = 0.25
 _RATE_SECONDS = 10.0
 
 
+class _TrafficSample(NamedTuple):
+    """The bytes that the node had sent and received by one moment, with those of the mirror."""
+
+    time: float
+    sent: int
+    received: int
+
+
 class NodeMonitor:
+    """Keeps what the status needs and the core does not have: traffic rates, recent patches and the other nodes.
+
+    It owns the `NodeTable`, the `RecentPatches` and the `ProblemLog`. The service makes and runs it, the driver tells
+    it of each event and report, and `status_builder` reads it. Only the network loop may call it.
+    """
+
     def __init__(self, driver: Driver, settings: Settings) -> None:
         self._driver = driver
         self._swarm = driver.swarm
@@ -32,13 +47,15 @@ class NodeMonitor:
         self._problem_log = ProblemLog()
         on_silence = None if driver.version_writer is None else self.patches.note_silence
         self.node_table = NodeTable(self._swarm, on_silence)
-        self._traffic = deque([(trio.current_time(), 0, 0)], maxlen=round(_RATE_SECONDS / _LOOK_SECONDS))
+        first_sample = _TrafficSample(trio.current_time(), 0, 0)
+        self._traffic = deque([first_sample], maxlen=round(_RATE_SECONDS / _SAMPLE_SECONDS))
 
     async def run(self) -> None:
+        """Sample the traffic, notice silent nodes and log problems, a few times a second."""
         while True:
-            await trio.sleep(_LOOK_SECONDS)
+            await trio.sleep(_SAMPLE_SECONDS)
             now = trio.current_time()
-            self._traffic.append((now, *self._totals()))
+            self._traffic.append(self._sample_traffic())
             self.node_table.expire(now)
             diagnosis = self.diagnosis(self._swarm.status())
             # A failure is logged where it arises, and whoever waits on the node gets it as an error.
@@ -46,7 +63,7 @@ class NodeMonitor:
             self._problem_log.note_problem(problem, diagnosis.condition, now)
 
     def note(self, event: events.Event) -> None:
-        """After the protocol has handled it."""
+        """Hear of an event, after the swarm has handled it."""
         if isinstance(event, events.StoreState):
             self.note_held(self._driver.executor.store.current)
             self._problem_log.note_skip(self._swarm.status().last_skip)
@@ -54,13 +71,26 @@ class NodeMonitor:
             workers = {report.key for _, report in self._swarm.reports() if not report.is_relay}
             self.patches.begin(event.record.position, workers, trio.current_time())
 
+    def note_report(self, report: Report) -> None:
+        now = trio.current_time()
+        self.node_table.note_report(report, now)
+        self.patches.note_report(report, now)
+        self._problem_log.note_engine(report.vitals)
+
+    def note_held(self, current: Version[Contents] | None) -> None:
+        if current is not None:
+            self.patches.note_held(current.seal, current.weights.table)
+
     def vitals(self) -> Vitals:
+        """Return the part of this node's next report that is for people."""
         return self.vitals_with(self.diagnosis(self._swarm.status()).condition)
 
     def vitals_with(self, condition: Condition) -> Vitals:
-        (since, *before), totals = self._traffic[0], self._totals()
-        seconds = max(trio.current_time() - since, 1.0)
-        up, down = (int((total - earlier) / seconds) for total, earlier in zip(totals, before, strict=True))
+        oldest = self._traffic[0]
+        latest = self._sample_traffic()
+        seconds = max(latest.time - oldest.time, 1.0)
+        up = int((latest.sent - oldest.sent) / seconds)
+        down = int((latest.received - oldest.received) / seconds)
         cause = shortened(self._driver.rpc_router.engine_failure, MAX_CAUSE_BYTES)
         return Vitals(self._name, up, down, condition, cause)
 
@@ -84,19 +114,8 @@ class NodeMonitor:
         )
         return diagnose(facts)
 
-    def note_held(self, current: Version[Contents] | None) -> None:
-        if current is not None:
-            self.patches.note_held(current.seal, current.weights.table)
-
-    def _totals(self) -> tuple[int, int]:
-        """Bytes sent and received, with the mirror's."""
-        traffic = self._driver.network.traffic
+    def _sample_traffic(self) -> _TrafficSample:
+        peers = self._driver.network.traffic
         mirror = self._driver.mirror
-        sent, received = (0, 0) if mirror is None else mirror.traffic
-        return traffic.sent + sent, traffic.received + received
-
-    def note_report(self, report: Report) -> None:
-        now = trio.current_time()
-        self.node_table.note_report(report, now)
-        self.patches.note_report(report, now)
-        self._problem_log.note_engine(report.vitals)
+        mirror_sent, mirror_received = (0, 0) if mirror is None else mirror.traffic
+        return _TrafficSample(trio.current_time(), peers.sent + mirror_sent, peers.received + mirror_received)

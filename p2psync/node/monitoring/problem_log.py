@@ -1,4 +1,4 @@
-"""Saying in the log that this node is held up or is so no longer, has skipped versions, or hears of a failed engine."""
+"""Logs that this node is held up or has recovered, has skipped versions, or has heard of a failed engine."""
 
 import logging
 import re
@@ -18,10 +18,15 @@ _NUMBERS = re.compile(r"[0-9.,]+")  # a problem is not new because a rate or a v
 
 
 class ProblemLog:
+    """Turns the node's state, which it is shown again and again, into one line of the log for each change.
+
+    It remembers what it has already logged. `NodeMonitor` owns it.
+    """
+
     def __init__(self) -> None:
         self._skip: Skip | None = None
-        self._told: set[str] = set()
-        self._troubled_since: float | None = None
+        self._logged: set[str] = set()
+        self._held_up_since: float | None = None
         self._engine_causes: deque[str] = deque(maxlen=_CAUSES_REMEMBERED)
 
     def note_skip(self, skip: Skip | None) -> None:
@@ -33,19 +38,20 @@ class ProblemLog:
             logger.info("skipped from version %d to %d", before, after, extra=fields)
 
     def note_problem(self, problem: str | None, condition: Condition, now: float) -> None:
+        """Log a problem once it has lasted, and the recovery when `problem` is None again."""
         if problem is None:
-            if self._told:
+            if self._logged:
                 logger.info("this node is no longer held up", extra=event(RECOVERED))
-            self._told = set()
-            self._troubled_since = None
-        elif self._troubled_since is None:
-            self._troubled_since = now
-        elif (gist := _NUMBERS.sub("", problem)) not in self._told and now - self._troubled_since >= _GRACE_SECONDS:
-            self._told.add(gist)
+            self._logged = set()
+            self._held_up_since = None
+        elif self._held_up_since is None:
+            self._held_up_since = now
+        elif (gist := _NUMBERS.sub("", problem)) not in self._logged and now - self._held_up_since >= _GRACE_SECONDS:
+            self._logged.add(gist)
             logger.warning("%s; still trying", problem, extra=event("problem", reason=name_of(condition)))
 
     def note_engine(self, vitals: Vitals) -> None:
-        """At a trainer, for each report. One bad version fails a whole fleet alike, and is worth one line."""
+        """Log each new cause of an engine's failure. A bad version fails every engine alike, and is worth one line."""
         if vitals.cause and vitals.cause not in self._engine_causes:
             self._engine_causes.append(vitals.cause)
             name = printable(vitals.name)

@@ -1,4 +1,4 @@
-"""What a node says about itself."""
+"""Collects the `NodeStatus` that clients and the metrics server get, from all the parts of the node."""
 
 import dataclasses
 import os
@@ -17,15 +17,17 @@ _LONG_POLL_SECONDS = 0.25
 
 
 async def next_status(driver: Driver, monitor: NodeMonitor, metrics: str | None, unless_serial: int) -> NodeStatus:
+    """Answer `GetStatus`. If the client already has the status of this serial, first wait briefly for a change."""
     if driver.serial == unless_serial:
         with trio.move_on_after(_LONG_POLL_SECONDS):
             await driver.changed.wait()
-    if unless_serial >= 0 and trio.current_time() < (rested_at := monitor.node_table.rests_until):
-        await trio.sleep_until(rested_at)  # or a loop of waits would spin on the old rows
+    if unless_serial >= 0 and trio.current_time() < monitor.node_table.cached_until:
+        await trio.sleep_until(monitor.node_table.cached_until)  # or a loop of waits would spin on the old rows
     return status_of(driver, monitor, metrics)
 
 
 def status_of(driver: Driver, monitor: NodeMonitor, metrics: str | None) -> NodeStatus:
+    """Return the status now. `metrics` is the URL of the metrics server, if there is one."""
     swarm = driver.swarm
     version_writer = driver.version_writer
     faults = driver.faults
@@ -40,6 +42,8 @@ def status_of(driver: Driver, monitor: NodeMonitor, metrics: str | None) -> Node
     version_of = monitor.node_table.version_of
     held = NOTHING if seal is None else seal.position
     is_revoked = seal is not None and swarm.is_revoked(seal)
+    skip = view.last_skip
+    kept = driver.executor.store.kept
     return NodeStatus(
         format=IPC_FORMAT,
         serial=rows.serial,
@@ -54,7 +58,7 @@ def status_of(driver: Driver, monitor: NodeMonitor, metrics: str | None) -> Node
         root=None if seal is None else seal.root.hex(),
         is_superseded=seal is not None and swarm.is_superseded(seal.position),
         is_revoked=is_revoked,
-        skipped=None if (skip := view.last_skip) is None else (skip.before.version, skip.after.version),
+        skipped=None if skip is None else (skip.before.version, skip.after.version),
         head=view.head.version,
         lag=max(view.head.version - version_of(held), 0),
         serving=view.serving.version,
@@ -75,7 +79,7 @@ def status_of(driver: Driver, monitor: NodeMonitor, metrics: str | None) -> Node
         patch_bytes_wanted=view.patch_bytes_wanted,
         patch_bytes_here=view.patch_bytes_here,
         disk_bytes=driver.executor.store.quota.used,
-        kept_versions=len(kept := driver.executor.store.kept),
+        kept_versions=len(kept),
         oldest_kept=kept[0].version if kept else None,
         bytes_sent=driver.network.traffic.sent,
         bytes_received=driver.network.traffic.received,
@@ -88,7 +92,7 @@ def status_of(driver: Driver, monitor: NodeMonitor, metrics: str | None) -> Node
         explanation=words_for(vitals),
         problem=diagnosis.problem,
         failure=diagnosis.failure,
-        mirror=None if (mirror := driver.mirror) is None else mirror.info(),
+        mirror=None if driver.mirror is None else driver.mirror.info(),
     )
 
 
