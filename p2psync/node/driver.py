@@ -10,8 +10,8 @@ import trio
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
 from p2psync.ipc.logs import event as log_event
-from p2psync.node.mirror.mirror import Mirror
-from p2psync.node.mirror.vault import Vault
+from p2psync.node.mirror.encrypted_bucket import EncryptedBucket
+from p2psync.node.mirror.manager import MirrorManager
 from p2psync.node.net.connection_manager import ConnectionManager
 from p2psync.node.net.fault_injection import FaultInjector
 from p2psync.node.net.gossip import Gossip
@@ -89,9 +89,9 @@ class Driver:
             self.version_writer = VersionWriter(self.executor, store, self.swarm, self.report)
         self.mirror = None
         if resources.mirror is not None:
-            vault = Vault(resources.mirror, invite)
-            self.mirror = Mirror(
-                vault, self.swarm, self.executor, self.version_writer, self.report, self._wait_for_change, nursery
+            bucket = EncryptedBucket(resources.mirror, invite)
+            self.mirror = MirrorManager(
+                bucket, self.swarm, self.executor, self.version_writer, self.report, self._wait_for_change, nursery
             )
         self.serial = 0  # counts the changes of the status
         self.changed = trio.Event()  # set at the next change, and then replaced

@@ -62,7 +62,7 @@ def check_dials(
 
 
 def check_mirror(mirror: str, invite: Invite) -> Check:
-    from p2psync.node.mirror.vault import mirrored_version
+    from p2psync.node.mirror.encrypted_bucket import mirrored_version
 
     try:
         return Check("ok", "mirror", f"it can be read, and holds version {mirrored_version(mirror, invite)}")

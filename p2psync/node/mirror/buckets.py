@@ -1,4 +1,4 @@
-"""The four things that a mirror asks of a back end, through fsspec. Each call blocks, and any thread may make one."""
+"""The back ends of a mirror, through fsspec: a folder, S3, the Hugging Face Hub and HTTP. Every request blocks."""
 
 import errno
 import os
@@ -15,67 +15,86 @@ from p2psync.options.mirror_location import Location
 from p2psync.protocol.mirror.object_names import HEAD
 from p2psync.system.files import replacing
 
+# Timeouts: for the whole request of the head, for that of any other object, and for a server that sends nothing.
 _HEAD_SECONDS = 20.0
 _OBJECT_SECONDS = 300.0
 _SILENCE_SECONDS = 20.0
 
+_READ_BYTES = 1 << 20
+
 
 class Bucket(ABC):
-    """One swarm's folder in it. Errors are the back end's own, but a missing object is a `FileNotFoundError`."""
+    """Reads, writes, lists and removes the objects in one swarm's folder at a mirror's location.
 
-    poll_seconds = 2.0  # between looks at the head, for a node that depends on the mirror
+    It owns an fsspec file system, and each back end is a subclass. Only `EncryptedBucket` calls it, from any thread.
+    Errors are the back end's own, except that a missing object is always a `FileNotFoundError`.
+    """
+
+    poll_seconds = 2.0  # between reads of the head, for a node that depends on the mirror
 
     def __init__(self, location: Location, folder: str) -> None:
         self.location = location
         self._folder = folder
 
     @abstractmethod
-    def read(self, name: str, most: int) -> bytes:
-        """No more than the first `most` bytes, and never from a cache of fsspec's."""
+    def read(self, name: str, max_bytes: int) -> bytes:
+        """Return an object's first `max_bytes` bytes at most, and never from a cache of fsspec's."""
 
     def write(self, name: str, data: bytes) -> None:
-        """Whole or not at all."""
+        """Store an object, whole or not at all."""
         self._files.pipe_file(self._path(name), data)
 
-    def sizes(self) -> dict[str, int]:
+    def list_sizes(self) -> dict[str, int]:
+        """Return the size of each object, by its name."""
         self._files.invalidate_cache()
         try:
             listed = self._files.ls(f"{self.location.url}/{self._folder}", detail=True)
         except FileNotFoundError:
             return {}
-        return {it["name"].rpartition("/")[2]: it["size"] for it in listed if it["type"] == "file"}
+        sizes = {}
+        for entry in listed:
+            if entry["type"] == "file":
+                name = entry["name"].rpartition("/")[2]
+                sizes[name] = entry["size"]
+        return sizes
 
     def remove(self, name: str) -> None:
+        """Delete an object, if it exists."""
         with suppress(FileNotFoundError):
             self._files.rm_file(self._path(name))
 
     @cached_property
     def _files(self) -> Any:
-        """Made at the first call, in its thread: importing a back end can take seconds."""
+        """The fsspec file system. The first request makes it, in its thread, since the import can take seconds."""
         import fsspec
 
         protocol = "file" if self.location.kind == "folder" else self.location.kind
         return fsspec.filesystem(protocol, skip_instance_cache=True, **self._options())
 
     def _options(self) -> dict[str, object]:
+        """Return the keyword arguments for this back end's file system."""
         return {}
 
     def _path(self, name: str) -> str:
         return f"{self.location.url}/{self._folder}/{name}"
 
 
-class _Folder(Bucket):
-    """Its objects are encrypted, and open to a web server or to the user that another node runs as."""
+class _FolderBucket(Bucket):
+    """A folder on a local or mounted file system.
+
+    Its objects are encrypted, so it lets every user read them: a web server or another node may run as another user.
+    """
 
     poll_seconds = 0.25
 
-    def read(self, name: str, most: int) -> bytes:
+    def read(self, name: str, max_bytes: int) -> bytes:
         with self._files.open(self._path(name), "rb") as file:
-            return _read_up_to(file, most)
+            return _read_up_to(file, max_bytes)
 
     def write(self, name: str, data: bytes) -> None:
         path = Path(self._path(name))
-        for folder in reversed(list(takewhile(lambda parent: not parent.exists(), path.parents))):
+        missing_folders = list(takewhile(lambda parent: not parent.exists(), path.parents))
+        for folder in reversed(missing_folders):
             folder.mkdir(exist_ok=True)
             with suppress(PermissionError):  # some mounts have no modes
                 folder.chmod(0o755)
@@ -85,11 +104,13 @@ class _Folder(Bucket):
             file.write(data)
 
 
-class _S3(Bucket):
-    def read(self, name: str, most: int) -> bytes:
+class _S3Bucket(Bucket):
+    """A bucket on Amazon S3 or a compatible server, through s3fs."""
+
+    def read(self, name: str, max_bytes: int) -> bytes:
         path = self._path(name)
         try:
-            data: bytes = self._files.cat_file(path, start=0, end=most, timeout=_seconds_for(name))
+            data: bytes = self._files.cat_file(path, start=0, end=max_bytes, timeout=_timeout_for(name))
         except OSError as error:
             if error.errno == errno.EINVAL and not self._files.size(path):  # no range fits an empty object
                 return b""
@@ -97,21 +118,23 @@ class _S3(Bucket):
         return data
 
     def write(self, name: str, data: bytes) -> None:
-        for_caches = {"CacheControl": "no-cache"} if name == HEAD else {}
-        self._files.pipe_file(self._path(name), data, timeout=_seconds_for(name), **for_caches)
+        cache_options = {"CacheControl": "no-cache"} if name == HEAD else {}
+        self._files.pipe_file(self._path(name), data, timeout=_timeout_for(name), **cache_options)
 
     def _options(self) -> dict[str, object]:
         return {"use_listings_cache": False}
 
 
-class _Hub(Bucket):
-    def read(self, name: str, most: int) -> bytes:
-        """As a stream, since a buffered file takes its size from a cached listing."""
+class _HubBucket(Bucket):
+    """A bucket on the Hugging Face Hub, through huggingface_hub."""
+
+    def read(self, name: str, max_bytes: int) -> bytes:
+        """Read the object as a stream, since a buffered file takes its size from a cached listing."""
         from huggingface_hub.errors import HfHubHTTPError
 
         try:
             with self._files.open(self._path(name), "rb", block_size=0) as file:
-                return _read_up_to(file, most)
+                return _read_up_to(file, max_bytes)
         except HfHubHTTPError as error:
             if error.response.status_code == 404:
                 raise FileNotFoundError(name) from error
@@ -121,7 +144,7 @@ class _Hub(Bucket):
             raise
 
     def write(self, name: str, data: bytes) -> None:
-        """From memory. The Hub's own file goes by way of a temporary one, which stays if the upload fails."""
+        """Upload from memory. The library's file object uses a temporary file, which stays if the upload fails."""
         target = self._files.resolve_path(self._path(name))
         self._files._api.batch_bucket_files(target.bucket_id, add=[(data, target.path)])
 
@@ -133,16 +156,24 @@ class _Hub(Bucket):
         return files
 
 
-class _Http(Bucket):
-    def read(self, name: str, most: int) -> bytes:
-        """As a stream, since a server may ignore a range. A given size saves fsspec a request to find it."""
-        base = urlsplit(self.location.url)
-        # Many caches ignore what a request's headers ask of them, and few ignore the query.
-        query = "&".join(filter(None, [base.query, f"fresh={secrets.token_hex(8)}" if name == HEAD else ""]))
-        url = base._replace(path=f"{base.path.rstrip('/')}/{self._folder}/{name}", query=query, fragment="").geturl()
+class _HttpBucket(Bucket):
+    """A web server or a CDN in front of a mirror. It can only be read."""
+
+    def read(self, name: str, max_bytes: int) -> bytes:
+        """Read the object as a stream, since a server may ignore a range."""
         headers = {"Cache-Control": "no-cache"} if name == HEAD else {}
-        with self._files.open(url, "rb", block_size=0, size=most, headers=headers) as file:
-            return _read_up_to(file, most)
+        # A given size saves fsspec a request to find it.
+        with self._files.open(self._url(name), "rb", block_size=0, size=max_bytes, headers=headers) as file:
+            return _read_up_to(file, max_bytes)
+
+    def _url(self, name: str) -> str:
+        """Return an object's URL, with the location's query. The head gets a new URL each time."""
+        base = urlsplit(self.location.url)
+        path = f"{base.path.rstrip('/')}/{self._folder}/{name}"
+        parameters = [base.query] if base.query else []
+        if name == HEAD:  # many caches ignore what a request's headers ask of them, and few ignore the query
+            parameters.append(f"fresh={secrets.token_hex(8)}")
+        return base._replace(path=path, query="&".join(parameters), fragment="").geturl()
 
     def _options(self) -> dict[str, object]:
         from aiohttp import ClientTimeout
@@ -152,34 +183,44 @@ class _Http(Bucket):
 
 
 def bucket_at(location: Location, folder: str) -> Bucket:
-    kinds: dict[str, type[Bucket]] = {"folder": _Folder, "s3": _S3, "hf": _Hub, "http": _Http}
+    """Return the back end for a location. This touches neither the disk nor the network."""
+    kinds: dict[str, type[Bucket]] = {"folder": _FolderBucket, "s3": _S3Bucket, "hf": _HubBucket, "http": _HttpBucket}
     return kinds[location.kind](location, folder)
 
 
 @cache
 def _configure_hub_client() -> None:
-    """For the whole process, which is a node or `doctor`. By default, its calls to the API wait for ever."""
+    """Give huggingface_hub's requests a timeout, since by default they wait for ever, and hide its progress bars.
+
+    This holds for the whole process, which is a node or `doctor`.
+    """
     from huggingface_hub import get_session, set_client_factory
     from huggingface_hub.utils.tqdm import disable_progress_bars
 
-    def limit_waits(request: Any) -> None:
-        """On each request, since a listing overrides the client's own timeout with None."""
-        waits = request.extensions["timeout"]
-        request.extensions["timeout"] = {step: seconds or _SILENCE_SECONDS for step, seconds in waits.items()}
+    def set_timeouts(request: Any) -> None:
+        """Set the timeouts that a request lacks. The client's own would not do, since a listing overrides them."""
+        timeouts = request.extensions["timeout"]
+        request.extensions["timeout"] = {step: seconds or _SILENCE_SECONDS for step, seconds in timeouts.items()}
 
-    usual = get_session()
-    hooks = usual.event_hooks | {"request": [*usual.event_hooks["request"], limit_waits]}
-    set_client_factory(partial(type(usual), event_hooks=hooks, follow_redirects=True, timeout=None))
+    default_client = get_session()
+    request_hooks = [*default_client.event_hooks["request"], set_timeouts]
+    hooks = default_client.event_hooks | {"request": request_hooks}
+    set_client_factory(partial(type(default_client), event_hooks=hooks, follow_redirects=True, timeout=None))
     disable_progress_bars()  # one for each object would go to the node's log
 
 
-def _seconds_for(name: str) -> float:
+def _timeout_for(name: str) -> float:
     return _HEAD_SECONDS if name == HEAD else _OBJECT_SECONDS
 
 
-def _read_up_to(file: BinaryIO, most: int) -> bytes:
+def _read_up_to(file: BinaryIO, max_bytes: int) -> bytes:
+    """Read until the file ends, or `max_bytes` have been read."""
     pieces = []
-    while most and (piece := file.read(min(most, 1 << 20))):
+    remaining = max_bytes
+    while remaining:
+        piece = file.read(min(remaining, _READ_BYTES))
+        if not piece:
+            break
         pieces.append(piece)
-        most -= len(piece)
+        remaining -= len(piece)
     return b"".join(pieces)

@@ -1,4 +1,4 @@
-"""Bringing one patch, or one snapshot's segments, from the mirror into the node."""
+"""Downloading one patch, or one snapshot's segments, from the mirror into the node."""
 
 import random
 from collections.abc import Callable
@@ -7,11 +7,13 @@ from functools import partial
 from p2psync.bounded import BoundedDict
 from p2psync.codec.manifest import Manifest
 from p2psync.errors import Error, FormatError
-from p2psync.node.mirror.access import Access, for_each
+from p2psync.node.mirror.async_bucket import AsyncBucket
+from p2psync.node.mirror.concurrency import for_each_concurrently
 from p2psync.node.storage.executor import StoreExecutor
 from p2psync.node.storage.threads import in_thread
 from p2psync.protocol.messages import SegmentData
 from p2psync.protocol.mirror import object_bodies
+from p2psync.protocol.mirror.object_bodies import MAX_BLOCK_BYTES, MAX_SNAPSHOT_BYTES, ChunkPlace
 from p2psync.protocol.mirror.object_names import name_of
 from p2psync.protocol.records import Position, Seal
 from p2psync.swarm.actions import CheckSegment
@@ -19,115 +21,165 @@ from p2psync.swarm.events import Event, MirroredChunks, MirroredParts, MirroredS
 from p2psync.swarm.status import PatchProgress
 from p2psync.swarm.swarm import Swarm
 
-_SOURCE = "the mirror"  # where a peer's id would stand
+_SOURCE = "the mirror"  # in place of a peer's id
+_CACHED_MANIFESTS = 2
 
 
-class Downloads:
-    """Each stops early once `may_go_on` says so, and what has come stays. Bad data is a `FormatError`."""
+class MirrorDownloader:
+    """Downloads the patch or the snapshot that `MirrorReader` has chosen, and passes it to the swarm or the store.
 
-    def __init__(self, access: Access, swarm: Swarm, worker: StoreExecutor, report: Callable[[Event], None]) -> None:
-        self._access = access
+    It owns only a cache of manifests. A download asks `should_continue` before each block, and what has arrived is kept
+    if it stops early. An object that is missing, damaged or forged raises `FormatError`.
+    """
+
+    def __init__(
+        self, bucket: AsyncBucket, swarm: Swarm, executor: StoreExecutor, report: Callable[[Event], None]
+    ) -> None:
+        self._bucket = bucket
+        self._invite = bucket.invite
         self._swarm = swarm
-        self._worker = worker
+        self._executor = executor
+        self._store = executor.store
         self._report = report
-        self._manifests = BoundedDict[bytes, Manifest](2)  # by root
+        self._manifests = BoundedDict[bytes, Manifest](_CACHED_MANIFESTS)  # by root
 
-    def wanted_patch(self, seal: Seal) -> PatchProgress | None:
+    # Patches
+
+    def progress_if_wanted(self, seal: Seal) -> PatchProgress | None:
+        """Return how much of a patch the node has, or None if the swarm does not want that patch."""
         progress = self._swarm.patch_progress(seal.attempt)
-        return progress if progress is not None and progress.is_wanted else None
+        if progress is None or not progress.is_wanted:
+            return None
+        return progress
 
-    async def take_patch(self, seal: Seal, may_go_on: Callable[[], bool]) -> None:
-        try:  # before a download that may be paid for
-            await self._worker.disk_queue.flush()  # or patches that were given up would still count
-            await in_thread(partial(self._worker.store.log.admit, seal.header, seal.patch_bytes))
+    async def download_patch(self, seal: Seal, should_continue: Callable[[], bool]) -> None:
+        """Download the parts and chunks that the node lacks of a patch, and report them to the swarm."""
+        try:  # first, since the download may cost money
+            await self._require_disk_for(seal)
         except Error as error:
-            self._worker.give_up_on(seal.header, error)
+            self._executor.give_up_on(seal.header, error)
             return
-        access = self._access
-        progress = self.wanted_patch(seal)
+        progress = self.progress_if_wanted(seal)
         if progress is not None and progress.lacks_parts:
-            open_parts = partial(object_bodies.open_parts, seal=seal, root_key=access.invite.root_key)
-            parts = await access.read(
-                name_of(access.invite, seal, "patch"), object_bodies.max_parts_bytes(seal), open_parts
-            )
-            self._report(MirroredParts(parts))
-            progress = self.wanted_patch(seal)
+            await self._download_parts(seal)
+            progress = self.progress_if_wanted(seal)
         if progress is None or progress.lacks_parts:
             return
         blocks = object_bodies.patch_blocks(progress.parts)
 
-        async def take(number: int) -> None:
-            places = blocks[number]
-            latest = self.wanted_patch(seal)
-            if latest is None or latest.lacks_parts:
-                return
-            if not all(latest.have >> index & 1 for _, index in places) and may_go_on():
-                name = name_of(access.invite, seal, "patch", number)
-                chunks = await access.read(
-                    name, object_bodies.MAX_BLOCK_BYTES, partial(object_bodies.open_patch_block, places=places)
-                )
-                await self._worker.chunks.wait_for_space()
-                self._report(MirroredChunks([(*place, data) for place, data in zip(places, chunks, strict=True)]))
+        async def download_block(number: int) -> None:
+            if self._lacks_any_chunk(seal, blocks[number]) and should_continue():
+                await self._download_chunks(seal, number, blocks[number])
 
-        await for_each(take, range(len(blocks)))
+        await for_each_concurrently(download_block, range(len(blocks)))
 
-    async def appraise(self, seal: Seal) -> int:
+    async def _require_disk_for(self, seal: Seal) -> None:
+        """Raise if `max_disk` leaves no space for this patch."""
+        await self._executor.disk_queue.flush()  # or patches that were given up would still count
+        await in_thread(partial(self._store.log.admit, seal.header, seal.patch_bytes))
+
+    async def _download_parts(self, seal: Seal) -> None:
+        name = name_of(self._invite, seal, "patch")
+        decode = partial(object_bodies.open_parts, seal=seal, root_key=self._invite.root_key)
+        parts = await self._bucket.read(name, object_bodies.max_parts_bytes(seal), decode)
+        self._report(MirroredParts(parts))
+
+    def _lacks_any_chunk(self, seal: Seal, places: list[ChunkPlace]) -> bool:
+        """Return whether the swarm still wants one of these chunks. Peers may have sent them meanwhile."""
+        progress = self.progress_if_wanted(seal)
+        if progress is None or progress.lacks_parts:
+            return False
+        return not all(progress.have >> index & 1 for _, index in places)
+
+    async def _download_chunks(self, seal: Seal, block_number: int, places: list[ChunkPlace]) -> None:
+        name = name_of(self._invite, seal, "patch", block_number)
+        decode = partial(object_bodies.open_patch_block, places=places)
+        chunks = await self._bucket.read(name, MAX_BLOCK_BYTES, decode)
+        await self._executor.chunks.wait_for_space()
+        placed = [(part, index, data) for (part, index), data in zip(places, chunks, strict=True)]
+        self._report(MirroredChunks(placed))
+
+    # Snapshots
+
+    async def estimate_snapshot(self, seal: Seal) -> int:
+        """Estimate how many bytes of a snapshot the node would have to download."""
         manifest = await self._manifest_of(seal)
-        async with self._worker.write_lock:
-            return await in_thread(partial(self._worker.store.estimate_fetch, manifest))
+        async with self._executor.write_lock:
+            return await in_thread(partial(self._store.estimate_fetch, manifest))
 
-    async def start_from(self, seal: Seal, ready_at: Position) -> None:
-        self._report(MirroredSnapshot(seal, (await self._manifest_of(seal)).encode(), ready_at))
+    async def offer_snapshot(self, seal: Seal, ready_at: Position) -> None:
+        """Offer the swarm a snapshot's version to skip ahead to, from which patches lead on to `ready_at`."""
+        manifest = await self._manifest_of(seal)
+        self._report(MirroredSnapshot(seal, manifest.encode(), ready_at))
 
-    async def take_segments(self, seal: Seal, may_go_on: Callable[[], bool]) -> None:
-        access = self._access
-        store = self._worker.store
-        table = (await self._manifest_of(seal)).table
-        blocks = await access.in_thread(partial(object_bodies.snapshot_blocks, (it.size for it in table.segments)))
+    async def download_segments(self, seal: Seal, should_continue: Callable[[], bool]) -> None:
+        """Download the blocks of a snapshot that hold a segment which the tip lacks, and store those segments.
+
+        Raises `OSError` if the store refuses them because of an error of its own, such as a full disk.
+        """
+        manifest = await self._manifest_of(seal)
+        table = manifest.table
+        sizes = (segment.size for segment in table.segments)
+        blocks = await self._bucket.in_thread(partial(object_bodies.snapshot_blocks, sizes))
         is_refused = False
 
-        async def take(number: int) -> None:
+        async def download_block(number: int) -> None:
             nonlocal is_refused
-            tip = store.tip
             indexes = blocks[number]
-            if tip is None or is_refused or all(map(tip.weights.has, indexes)) or not may_go_on():
+            if is_refused or not self._lacks_any_segment(indexes):
                 return
-            open_block = partial(object_bodies.open_snapshot_block, segments=len(indexes))
-            name = name_of(access.invite, seal, "snapshot", number)
-            payloads = await access.read(name, object_bodies.MAX_BLOCK_BYTES, open_block)
+            if not should_continue():
+                return
+            name = name_of(self._invite, seal, "snapshot", number)
+            decode = partial(object_bodies.open_snapshot_block, segments=len(indexes))
+            payloads = await self._bucket.read(name, MAX_BLOCK_BYTES, decode)
             segments = [
-                SegmentData(table.digest, at, seal.position, it) for at, it in zip(indexes, payloads, strict=True)
+                SegmentData(table.digest, index, seal.position, payload)
+                for index, payload in zip(indexes, payloads, strict=True)
             ]
-            outcomes = await self._check(segments)
+            outcomes = await self._store_segments(segments)
             if Outcome.BAD in outcomes:
                 raise FormatError(f"its object {name} is not what the trainer signed")
-            is_refused |= Outcome.RETRY in outcomes
+            if Outcome.RETRY in outcomes:
+                is_refused = True
 
-        # Nodes that fetch side by side then have the most to give each other.
-        await for_each(take, random.sample(range(len(blocks)), len(blocks)))
-        if is_refused and (trouble := self._worker.jobs.last_error) is not None:
-            raise OSError(f"what it holds cannot be kept: {trouble}")
+        # In a random order, nodes that download side by side have the most to give each other.
+        shuffled = random.sample(range(len(blocks)), len(blocks))
+        await for_each_concurrently(download_block, shuffled)
+        store_error = self._executor.jobs.last_error
+        if is_refused and store_error is not None:
+            raise OSError(f"what it holds cannot be kept: {store_error}")
 
-    async def _check(self, segments: list[SegmentData]) -> set[Outcome]:
-        worker = self._worker
+    def _lacks_any_segment(self, indexes: list[int]) -> bool:
+        tip = self._store.tip
+        if tip is None:
+            return False
+        return not all(tip.weights.has(index) for index in indexes)
+
+    async def _store_segments(self, segments: list[SegmentData]) -> set[Outcome]:
+        """Have the store check and keep each segment that its tip lacks, and return the outcomes."""
+        executor = self._executor
         outcomes = set()
-        async with worker.write_lock:
+        async with executor.write_lock:
             for segment in segments:
-                tip = worker.store.tip
+                tip = self._store.tip
                 if self._swarm.is_halted or tip is None or tip.seal.position < segment.position:
                     return {Outcome.RETRY}
                 if tip.weights.has(segment.index):
                     continue
-                for event in await in_thread(partial(worker.jobs.do, CheckSegment(_SOURCE, segment))):
+                events = await in_thread(partial(executor.jobs.do, CheckSegment(_SOURCE, segment)))
+                for event in events:
                     if isinstance(event, SegmentChecked):
                         outcomes.add(event.outcome)
-                        event = SegmentChecked(_SOURCE, event.table, event.index, event.outcome, len(segment.payload))
+                        size = len(segment.payload)
+                        event = SegmentChecked(_SOURCE, event.table, event.index, event.outcome, mirrored_bytes=size)
                     self._report(event)
         return outcomes
 
     async def _manifest_of(self, seal: Seal) -> Manifest:
+        """Return a snapshot's manifest, and download it unless it is cached."""
         if seal.root not in self._manifests:
-            name = name_of(self._access.invite, seal, "snapshot")
+            name = name_of(self._invite, seal, "snapshot")
             decode = partial(Manifest.decode, root=seal.root)
-            self._manifests[seal.root] = await self._access.read(name, object_bodies.MAX_SNAPSHOT_BYTES, decode)
+            self._manifests[seal.root] = await self._bucket.read(name, MAX_SNAPSHOT_BYTES, decode)
         return self._manifests[seal.root]

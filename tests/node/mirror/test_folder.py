@@ -12,7 +12,7 @@ from safetensors.torch import save_file
 
 import p2psync
 from p2psync.errors import ReplacedError, UsageError
-from p2psync.node.mirror.vault import mirrored_version
+from p2psync.node.mirror.encrypted_bucket import mirrored_version
 from p2psync.protocol.invite import Invite
 from p2psync.protocol.mirror.writer_plan import PATCHES_PER_SNAPSHOT
 from tests.node.mirror.servers import serving, web_server

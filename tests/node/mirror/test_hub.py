@@ -99,7 +99,7 @@ def test_a_refused_write_leaves_no_file(hub, tmp_path, step):
     ("step", "call"),
     [
         ("/api/buckets/me/runs", lambda bucket: bucket.read("head", 10)),
-        ("/tree", lambda bucket: bucket.sizes()),
+        ("/tree", lambda bucket: bucket.list_sizes()),
         ("/batch", lambda bucket: bucket.write("block", b"unanswered")),
         ("/batch", lambda bucket: bucket.remove("block")),
     ],

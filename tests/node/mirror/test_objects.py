@@ -9,7 +9,7 @@ import fsspec.config
 import pytest
 
 from p2psync.errors import FormatError, MissingExtraError, NetworkError, UsageError
-from p2psync.node.mirror.vault import Vault, mirrored_version
+from p2psync.node.mirror.encrypted_bucket import EncryptedBucket, index_name, mirrored_version
 from p2psync.options.checks import check_mirror
 from p2psync.options.mirror_location import Location
 from p2psync.protocol.invite import Invite
@@ -36,8 +36,8 @@ def versions(tmp_path_factory):
 
 
 @pytest.fixture
-def vault(tmp_path):
-    return Vault(Location.parse(tmp_path), INVITE)
+def bucket(tmp_path):
+    return EncryptedBucket(Location.parse(tmp_path), INVITE)
 
 
 @pytest.mark.parametrize(
@@ -96,18 +96,18 @@ def test_other_secrets_and_formats_are_told_apart(monkeypatch):
         ours.decrypt(HEAD, data)
 
 
-def test_one_name_never_gets_one_key_twice_and_others_may_read_the_folder(vault, tmp_path):
+def test_one_name_never_gets_one_key_twice_and_others_may_read_the_folder(bucket, tmp_path):
     path = tmp_path / folder_of(INVITE) / "name"
     written = set()
     for _ in range(2):
-        vault.write("name", bytes(64))
+        bucket.write("name", bytes(64))
         written.add(path.read_bytes()[-80:])
-    assert len(written) == 2 and vault.sizes() == {"name": 64}
+    assert len(written) == 2 and bucket.list_sizes() == {"name": 64}
     assert path.stat().st_mode & path.parent.stat().st_mode & 0o044 == 0o044
 
 
-def test_a_huge_object_is_not_read_to_its_end(vault, tmp_path):
-    vault.write(HEAD, b"")
+def test_a_huge_object_is_not_read_to_its_end(bucket, tmp_path):
+    bucket.write(HEAD, b"")
     with open(tmp_path / folder_of(INVITE) / HEAD, "ab") as file:
         file.truncate(1 << 40)
 
@@ -124,7 +124,7 @@ def test_a_huge_object_is_not_read_to_its_end(vault, tmp_path):
                 mirrored_version(location, INVITE)
 
 
-def test_the_version_is_read_from_a_folder_over_http_and_from_a_stand_in_hub(vault, versions, tmp_path, monkeypatch):
+def test_the_version_is_read_from_a_folder_over_http_and_from_a_stand_in_hub(bucket, versions, tmp_path, monkeypatch):
     seals, _ = versions
     monkeypatch.setitem(fsspec.config.conf, "hf", hub_options := {"token": False})
     (tmp_path / "api/buckets/me").mkdir(parents=True)
@@ -140,8 +140,8 @@ def test_the_version_is_read_from_a_folder_over_http_and_from_a_stand_in_hub(vau
                 mirrored_version(location, INVITE)
         head = Head(seals[1], 5)
         stored = [IndexItem(seal, 1, 1) for seal in seals]
-        vault.write(vault.index_name(head), object_bodies.encode_index(Index(stored[:1], stored[1:2])))
-        vault.write(HEAD, object_bodies.encode_head(head))
+        bucket.write(index_name(INVITE, head), object_bodies.encode_index(Index(stored[:1], stored[1:2])))
+        bucket.write(HEAD, object_bodies.encode_head(head))
         assert [mirrored_version(location, INVITE) for location in locations] == [2, 2, 2]
 
 
