@@ -102,11 +102,12 @@ def test_segments_of_an_unsealed_version_take_no_place_from_real_ones():
 
 def test_a_pong_that_answers_no_ping_is_not_a_measurement():
     busy = Busy()
-    (ping,), path = busy.take(messages.Ping, "faulty"), busy.neighbours["faulty"].path
+    (ping,) = busy.take(messages.Ping, "faulty")
+    round_trip = busy.neighbours["faulty"].round_trip
     busy.hear("faulty", messages.Pong(ping.clock - 50_000_000, 0))
-    assert not path.is_measured
+    assert not round_trip.is_measured
     busy.hear("faulty", messages.Pong(ping.clock, 0))
-    assert path.is_measured
+    assert round_trip.is_measured
 
 
 @pytest.mark.parametrize(("distinct", "least"), [(4, 0.5), (MAX_CHUNKS, 0.01)], ids=["the same", "ever new ones"])

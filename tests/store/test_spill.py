@@ -110,7 +110,7 @@ def test_a_compaction_and_a_spill_take_turns_at_the_same_room(tmp_path, no_fsync
     trainer = Trainer(tmp_path / "trainer", {f"w{number}": (MODEL_BYTES // 16,) for number in range(8)})
     node = Keeper(tmp_path / "node", max_disk=int(3.5 * MODEL_BYTES))
     node.follow(trainer, trainer.publish())
-    node.store._awaited_bytes = 2 * MODEL_BYTES  # which calls for a compaction
+    node.store.disk.awaited_bytes = 2 * MODEL_BYTES  # which calls for a compaction
     assert node.store.maintain()
     assert list(node.home.scratch.glob("*.pack"))
 
