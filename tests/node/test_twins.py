@@ -88,13 +88,27 @@ def test_twins_that_cannot_part_are_named_and_a_restart_is_not(both_run):
     assert (row.explanation == TWIN_EXPLANATION) == both_run
 
 
+def test_of_two_workers_on_one_homes_copies_the_first_keeps_its_id(nodes):
+    trainer = nodes.publisher()
+    trainer.publish(Run(shapes={"w": (500,)}).state())
+    with nodes.subscriber(trainer.invite, "a") as worker:
+        trainer.wait(1, nodes=1, timeout=PATIENCE)
+        first_id = worker.status()["id"]
+    copy_home(nodes, "a", "b")
+    first = nodes.subscriber(trainer.invite, "a")
+    second = nodes.subscriber(trainer.invite, "b")
+    assert trainer.wait(1, nodes=2, timeout=PATIENCE) == 2
+    assert first.status()["id"] == first_id
+    assert second.status()["id"] != first_id
+
+
+@pytest.mark.operations
 def test_workers_on_copies_of_one_home_all_count_and_keep_their_new_ids(nodes):
     run = Run(shapes={"w": (500,)})
     trainer = nodes.publisher()
     trainer.publish(run.state())
     with nodes.subscriber(trainer.invite, "a") as worker:
         trainer.wait(1, nodes=1, timeout=PATIENCE)
-        first_id = worker.status()["id"]
     for copy in "bc":
         copy_home(nodes, "a", copy)
     with ThreadPoolExecutor(3) as pool:
@@ -105,7 +119,6 @@ def test_workers_on_copies_of_one_home_all_count_and_keep_their_new_ids(nodes):
         worker.wait(2, PATIENCE)
         assert_same(worker.state_dict(), state)
     ids = eventually(lambda: len(found := {worker.status()["id"] for worker in workers}) == 3 and found)
-    assert first_id in ids
     assert all(Home(nodes.folder / it).serial() > 2**62 for it in "abc")
     assert {records.peer_id_of(records.public_key_of(Home(nodes.folder / it).identity())) for it in "abc"} == ids
 
