@@ -181,11 +181,13 @@ def test_bad_input_gets_one_line(nodes, tmp_path):
     assert not (tmp_path / "fresh").exists()
 
 
+@pytest.mark.integrations
 def test_the_example(nodes):
     out, _ = nodes.run(program=[Path(__file__).parents[2] / "examples" / "two_processes.py"])
     assert "worker: serving version 5" in out
 
 
+@pytest.mark.integrations
 def test_the_tiny_demo_on_a_lossy_network(nodes):
     out, _ = nodes.run("demo", "--tiny", "--loss", "5%", "--steps", "3")
     assert len(re.findall(r"same same -$", out, re.MULTILINE)) == 2

@@ -14,6 +14,8 @@ from p2psync.ipc.requests import GetOptions
 from p2psync.options.node_settings import NodeOptions
 from tests.support.processes import LOOPBACK, PATIENCE, free_port, read_until
 
+pytestmark = pytest.mark.operations
+
 
 @pytest.fixture
 def checkpoint(tmp_path):

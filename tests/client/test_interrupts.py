@@ -96,6 +96,7 @@ def test_in_diff_and_apply(run, threads):
     assert_same(state, new)
 
 
+@pytest.mark.faults
 def test_in_publish_and_in_a_subscribers_apply(run, nodes):
     publisher = nodes.publisher(threads=2)
     subscriber = nodes.subscriber(publisher.invite, threads=2)

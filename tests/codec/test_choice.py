@@ -55,6 +55,7 @@ def test_the_trainer_learns_the_swarms_throughput(tmp_path, rate):
     assert trainer.swarm._reporter.swarm_throughput() == pytest.approx(rate, rel=0.1)
 
 
+@pytest.mark.operations
 def test_a_trainers_node_takes_the_fast_codec_once_it_knows_of_a_fast_link(nodes, tmp_path, monkeypatch):
     """In its node, the small codec is made to look so slow that any real link is fast."""
     (tmp_path / "sitecustomize.py").write_text(

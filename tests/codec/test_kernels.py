@@ -6,9 +6,12 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 CHECKOUT = Path(__file__).parents[2]
 
 
+@pytest.mark.faults
 def test_a_read_only_install_on_a_plain_cpu_with_bounds_checks(tmp_path):
     """One run for all three, because each needs the kernels compiled afresh."""
     for folder in ("p2psync", "tests"):

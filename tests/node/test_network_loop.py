@@ -84,6 +84,7 @@ def test_through_publishing_relaying_a_newcomer_a_mirror_and_a_takeover(nodes, w
     assert watched.notes() == {name: [] for name in ("trainer", "relay", "worker", "reader", "newcomer", "successor")}
 
 
+@pytest.mark.faults
 def test_a_node_with_a_stalled_disk_answers_and_slows_its_senders(nodes, watched):
     publisher = nodes.publisher()
     stalled = nodes.subscriber(publisher.invite, "stalled")
@@ -110,6 +111,7 @@ def test_a_node_with_a_stalled_disk_answers_and_slows_its_senders(nodes, watched
     assert stalled.status()["counters"]["useful_bytes"] - before < 1.05 * size  # so nothing was lost and fetched again
 
 
+@pytest.mark.faults
 def test_a_stop_waits_for_the_queued_evidence(nodes, watched):
     run = Run()
     publisher = nodes.publisher()

@@ -109,6 +109,7 @@ def test_a_run_that_cannot_converge_says_who_was_left(nodes):
     assert "--loss must be a share" in nodes.fails("simulate", "--loss", "5")
 
 
+@pytest.mark.operations
 def test_live_nodes_keep_to_their_links_and_mend_their_losses(nodes):
     flags = ("--nodes", 2, "--patch-mb", 2, "--uplink-mbit", 16, "--rtt-ms", 100, "--loss", "15%")
     result = json.loads(nodes.run("simulate", "--live", *flags, "--json")[0])

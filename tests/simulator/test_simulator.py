@@ -204,6 +204,7 @@ def test_a_trainer_that_goes_silent_causes_no_storm():
     assert node.traffic.control_bytes_received - before < 20_000
 
 
+@pytest.mark.operations
 def test_schemes_are_compared_with_limits_and_without_a_backlog():
     scenario = swarm(Group(count=4, max_upload=8 * MBIT), patch_mb=2, step=0.2)
     one, many = (compare(it, simulate(it)) for it in (scenario, replace(scenario, patches=6)))

@@ -15,6 +15,8 @@ from p2psync.integrations.serving.failed_proof import FailedProof
 from p2psync.integrations.serving.supervisor import Supervisor
 from tests.support.processes import PATIENCE, eventually, without_addresses
 
+pytestmark = pytest.mark.integrations
+
 
 class Over(BaseException):
     pass
