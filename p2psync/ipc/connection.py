@@ -12,8 +12,9 @@ from typing import Self, TypeVar
 from p2psync.codec.packing import conform, unpack
 from p2psync.errors import FormatError, NodeError, WaitTimeoutError
 from p2psync.ipc.fork_safety import kept_from_children
-from p2psync.ipc.framing import MessageReader, attachment, framed, socket_path
+from p2psync.ipc.framing import MessageReader, attachment, framed
 from p2psync.ipc.requests import GetOptions, GetStatus, NodeReply
+from p2psync.ipc.socket_path import socket_path
 from p2psync.ipc.status import NodeStatus
 from p2psync.options.node_settings import NodeOptions
 from p2psync.store.home.home import Home

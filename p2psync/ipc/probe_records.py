@@ -3,14 +3,14 @@
 import msgspec
 
 
-class Order(msgspec.Struct, frozen=True):
+class DialRequest(msgspec.Struct, frozen=True):
     """The addresses to dial, and the invite to prove there."""
 
     invite: str
     addresses: list[str]
 
 
-class Dialled(msgspec.Struct, frozen=True):
+class DialResult(msgspec.Struct, frozen=True):
     """What came of dialling one address."""
 
     address: str

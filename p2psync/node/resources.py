@@ -3,7 +3,7 @@
 import socket
 from dataclasses import dataclass
 
-from p2psync.ipc.framing import socket_path
+from p2psync.ipc.socket_path import socket_path
 from p2psync.node.membership import accept_invite, trainers_swarm
 from p2psync.options.mirror_location import Location
 from p2psync.options.node_settings import Settings

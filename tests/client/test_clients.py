@@ -20,7 +20,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 import p2psync
 from p2psync.client.publishing import flush_and_linger
 from p2psync.codec import bulk
-from p2psync.ipc.framing import socket_path
+from p2psync.ipc.socket_path import socket_path
 from p2psync.store.home.home import Home
 from tests.support.processes import LOOPBACK, PATIENCE, Nodes, eventually, free_port, is_gone, read_until
 from tests.support.weights import ALL_DTYPES, Run, TiedModel, assert_same, bits, clone, random_bits

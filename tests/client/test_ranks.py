@@ -81,14 +81,14 @@ class Team:
     def publish(self, weights):
         """Returns the sizes of the messages that this rank sent."""
         sent = []
-        send = gloo.Links._send
+        send = gloo.GlooLinks._send
 
         def counted(links, rank, data, seconds):
             sent.append(len(data))
             send(links, rank, data, seconds)
 
         with (
-            mock.patch.object(gloo.Links, "_send", counted),
+            mock.patch.object(gloo.GlooLinks, "_send", counted),
             mock.patch.object(DTensor, "full_tensor", side_effect=AssertionError),
             mock.patch.object(DTensor, "redistribute", side_effect=AssertionError),
         ):
@@ -498,7 +498,7 @@ def each_fills_odd_shards():
             team.publish(whole)
         subscriber.wait(team.publisher.version, PATIENCE)
         before = live["rows"]._version
-        with mock.patch.object(gloo.Links, "_send", side_effect=AssertionError):
+        with mock.patch.object(gloo.GlooLinks, "_send", side_effect=AssertionError):
             assert subscriber.apply(live, distributed=False) == team.publisher.version
         assert live["rows"]._version > before
         assert_same(whole_state(live), whole)

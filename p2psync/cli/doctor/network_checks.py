@@ -10,7 +10,7 @@ import msgspec
 from p2psync.cli.doctor.check import Check
 from p2psync.client.local.process import python_running
 from p2psync.errors import Error, NodeError
-from p2psync.ipc.probe_records import Dialled, Order
+from p2psync.ipc.probe_records import DialRequest, DialResult
 from p2psync.ipc.status import NodeStatus
 from p2psync.protocol.addresses import Address, parse_dialable
 from p2psync.protocol.invite import Invite
@@ -18,20 +18,20 @@ from p2psync.protocol.invite import Invite
 MAX_DIALS = 64
 
 
-def dial(invite: Invite, addresses: Sequence[Address]) -> list[Dialled]:
+def dial(invite: Invite, addresses: Sequence[Address]) -> list[DialResult]:
     """Dials each address from a process of its own, since only a node's process may import libp2p."""
     if not addresses:
         return []
-    order = msgspec.json.encode(Order(invite.encode(), list(map(str, addresses))))
+    order = msgspec.json.encode(DialRequest(invite.encode(), list(map(str, addresses))))
     probe = subprocess.run(python_running("p2psync.node.net.probe"), input=order, capture_output=True)
     if probe.returncode:
         cause = probe.stderr.decode(errors="replace").strip().rpartition("\n")[2]
         raise NodeError(f"the process that dials ended with status {probe.returncode}: {cause}")
-    return msgspec.json.decode(probe.stdout, type=list[Dialled])
+    return msgspec.json.decode(probe.stdout, type=list[DialResult])
 
 
 def check_dials(
-    dials: list[Dialled], named: Collection[Address], status: NodeStatus | None, has_other_source: bool
+    dials: list[DialResult], named: Collection[Address], status: NodeStatus | None, has_other_source: bool
 ) -> Iterator[Check]:
     """Judges the result of each dial.
 
@@ -70,7 +70,7 @@ def check_mirror(mirror: str, invite: Invite) -> Check:
         return Check("problem", "mirror", str(error))
 
 
-def _advice(address: Address, dialled: Dialled) -> str | None:
+def _advice(address: Address, dialled: DialResult) -> str | None:
     fault = dialled.fault or ""
     if dialled.is_refusal:
         return None if "upgrade" in fault else "Copy the invite from the trainer's home again"

@@ -22,7 +22,7 @@ def members_of(group: dist.ProcessGroup | None) -> list[int]:
     return dist.get_process_group_ranks(group)
 
 
-class Links:
+class GlooLinks:
     """Sends bytes between ranks for `Ranks`, on a gloo group that it owns.
 
     The group carries CPU bytes whatever the job's backend is, and its traffic never mixes with the job's. `new_group`

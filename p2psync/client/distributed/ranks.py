@@ -67,10 +67,10 @@ class Ranks:
     """
 
     def __init__(self, members: list[int]) -> None:
-        from p2psync.client.distributed.gloo import Links
+        from p2psync.client.distributed.gloo import GlooLinks
 
         self.members = members
-        self._links = Links(members, _ARRIVAL_SECONDS)
+        self._links = GlooLinks(members, _ARRIVAL_SECONDS)
         self._call_lock = threading.Lock()
         self.rank = self._links.rank
         self.is_first = self.rank == 0

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from p2psync.ipc.framing import socket_path
+from p2psync.ipc.socket_path import socket_path
 from p2psync.store.home.home import Home
 
 

@@ -29,8 +29,8 @@ from p2psync.codec.packing import conform
 from p2psync.codec.table import Entry, Table
 from p2psync.errors import EngineError, Error
 from p2psync.integrations.serving.messaging import receive, send
-from p2psync.ipc.framing import socket_path
 from p2psync.ipc.lease import Lease
+from p2psync.ipc.socket_path import socket_path
 from p2psync.store.home.home import Home
 from p2psync.store.memory.changeset import ChangeSet, ChangeSlot
 from p2psync.store.memory.weights import MappedWeights

@@ -18,9 +18,9 @@ from p2psync.integrations.serving.engine_process import EngineProcess
 from p2psync.integrations.serving.messaging import receive, send
 from p2psync.integrations.serving.shared_lease import SharedLease
 from p2psync.integrations.vllm import messages, plugin_env
-from p2psync.ipc.framing import socket_path
 from p2psync.ipc.lease import Lease
 from p2psync.ipc.requests import NodeReply
+from p2psync.ipc.socket_path import socket_path
 from p2psync.protocol.records import Position
 
 T = TypeVar("T")

@@ -11,7 +11,7 @@ import msgspec
 import trio
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
-from p2psync.ipc.probe_records import Dialled, Order
+from p2psync.ipc.probe_records import DialRequest, DialResult
 from p2psync.node.net.connection_manager import ConnectionManager
 from p2psync.node.net.fault_injection import FaultInjector
 from p2psync.node.net.host import Host
@@ -30,20 +30,20 @@ async def _serve_nothing(_: Upload) -> UploadAnswer:
     return UploadAnswer([])
 
 
-async def _dial(invite: Invite, address: str) -> Dialled:
+async def _dial(invite: Invite, address: str) -> DialResult:
     """Dials one address and waits for its status. A new host each time keeps two addresses of one node apart."""
-    found = Dialled(address, fault="it hung up")
+    found = DialResult(address, fault="it hung up")
 
     def note(event: events.Event) -> None:
         nonlocal found
         match event:
             case events.DialFailed(_, fault, reason):
-                found = Dialled(address, fault=reason, is_refusal=fault is events.DialFault.REFUSED)
+                found = DialResult(address, fault=reason, is_refusal=fault is events.DialFault.REFUSED)
             case events.Connected(peer):
-                found = Dialled(address, peer)
+                found = DialResult(address, peer)
                 visit.deadline = trio.current_time() + _STATUS_SECONDS
             case events.Received(peer, messages.Status(head, held, hops=hops)):
-                found = Dialled(address, peer, held.version, head.version, hops < messages.NO_ROUTE)
+                found = DialResult(address, peer, held.version, head.version, hops < messages.NO_ROUTE)
                 visit.cancel()
 
     host = Host(Ed25519PrivateKey.generate(), [])
@@ -54,9 +54,9 @@ async def _dial(invite: Invite, address: str) -> Dialled:
     return found
 
 
-async def _dial_all(order: Order) -> list[Dialled]:
+async def _dial_all(order: DialRequest) -> list[DialResult]:
     invite = Invite.decode(order.invite)
-    found = dict[str, Dialled]()
+    found = dict[str, DialResult]()
 
     async def dial(address: str) -> None:
         found[address] = await _dial(invite, address)
@@ -69,5 +69,5 @@ async def _dial_all(order: Order) -> list[Dialled]:
 
 def main() -> None:
     logging.disable()  # libp2p logs every closed connection as an error
-    order = msgspec.json.decode(sys.stdin.buffer.read(), type=Order)
+    order = msgspec.json.decode(sys.stdin.buffer.read(), type=DialRequest)
     sys.stdout.buffer.write(msgspec.json.encode(trio.run(_dial_all, order)))

@@ -23,8 +23,8 @@ import p2psync
 from p2psync.checkpoint.side_files import side_files
 from p2psync.integrations.serving import messaging
 from p2psync.integrations.vllm import messages
-from p2psync.ipc.framing import socket_path
 from p2psync.ipc.requests import NodeReply
+from p2psync.ipc.socket_path import socket_path
 from p2psync.store.home.home import Home
 from simulations.bench.vllm_on_cpu import CPU_ENVIRONMENT
 from tests.support.processes import LOOPBACK, eventually, free_port, is_gone
