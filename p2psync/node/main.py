@@ -22,6 +22,7 @@ from p2psync.node.resources import NodeResources, acquire_resources
 from p2psync.node.starter import end_with_starter
 from p2psync.options.node_settings import Settings
 from p2psync.store.home.home import Home
+from p2psync.system.closing import close_in_background
 
 logger = logging.getLogger("p2psync.node")
 
@@ -53,6 +54,7 @@ class _NodeMain:
 
             self._log = LogQueue(log)
             log_only_to(self._log)
+            close_in_background()
             run_node(
                 settings, self._resources, metrics_server, lambda: self._reply(None), on_stop=lambda: self._exit(0)
             )

@@ -15,6 +15,7 @@ from typing import BinaryIO
 import numpy as np
 
 from p2psync.codec.dtypes import Array
+from p2psync.system.closing import close_descriptor
 
 _TEMPORARY = re.compile(r"\..+\.[0-9a-f]{8}\.tmp")
 
@@ -89,7 +90,7 @@ class RawFile:
 
     def __init__(self, descriptor: int) -> None:
         self.descriptor = descriptor
-        weakref.finalize(self, os.close, descriptor)
+        weakref.finalize(self, close_descriptor, descriptor)
 
     @classmethod
     def open(cls, path: Path, flags: int = os.O_RDONLY, mode: int = 0o600) -> "RawFile":

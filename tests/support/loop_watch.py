@@ -13,7 +13,7 @@ import traceback
 
 _FILE_EVENTS = {"open", "mmap.__new__", "os.scandir", "os.listdir", "os.mkdir", "os.remove", "os.rename", "os.link"}
 _PATH_CALLS = ["stat", "lstat", "statvfs"]
-_DESCRIPTOR_CALLS = ["read", "write", "pread", "pwrite", "fstat", "fsync", "ftruncate"]
+_DESCRIPTOR_CALLS = ["read", "write", "pread", "pwrite", "fstat", "fsync", "ftruncate", "close"]
 
 
 class _Watch:

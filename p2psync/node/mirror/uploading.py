@@ -11,10 +11,10 @@ from p2psync.errors import Error, MismatchError, NotReadyError
 from p2psync.node.mirror.async_bucket import AsyncBucket
 from p2psync.node.mirror.concurrency import for_each_concurrently
 from p2psync.node.mirror.retrying import Retrier
-from p2psync.node.storage.threads import in_thread
 from p2psync.protocol.mirror.object_bodies import ChunkPlace, IndexItem, encode_items, patch_blocks, snapshot_blocks
 from p2psync.protocol.mirror.object_names import name_of
 from p2psync.protocol.records import NOTHING, Seal, open_seal
+from p2psync.store.disk.patch_log import StoredPatch
 from p2psync.store.pins import Pins
 from p2psync.store.store import Store
 
@@ -26,51 +26,31 @@ async def upload_patch(bucket: AsyncBucket, store: Store, seal: Seal) -> IndexIt
 
     Raises `MismatchError` if the patch has left the log, or is damaged there.
     """
-    patch = await bucket.in_thread(partial(_OpenPatch, store, seal))
+    patch = await bucket.in_thread(partial(store.log.find, seal.attempt))
+    if patch is None:
+        raise MismatchError(f"the patch of version {seal.position.version} is no longer in the log")
     blocks = patch_blocks(patch.parts)
 
     async def upload_object(block_number: int | None) -> None:
         if block_number is None:  # the object with no number lists the parts
             body = encode_items(part.raw for part in patch.parts)
         else:
-            body = await bucket.in_thread(partial(patch.read_block, blocks[block_number]))
+            body = await bucket.in_thread(partial(_read_block, patch, blocks[block_number]))
         await bucket.write(name_of(bucket.invite, seal, "patch", block_number), body)
 
-    try:
-        await for_each_concurrently(upload_object, [None, *range(len(blocks))])
-    finally:
-        await in_thread(patch.release)  # not in the mirror's threads, which may all be hung
+    await for_each_concurrently(upload_object, [None, *range(len(blocks))])
     return IndexItem(seal, len(blocks), seal.patch_bytes)
 
 
-class _OpenPatch:
-    """Holds a logged patch's file open for `upload_patch`. All its methods block, so they run in threads.
-
-    The log may remove the patch during a slow upload, and this is then the last reference to the file. Dropping it
-    closes the file and frees its blocks on the disk, which must not happen on the network loop.
-    """
-
-    def __init__(self, store: Store, seal: Seal) -> None:
-        self._version = seal.position.version
-        self._stored = store.log.find(seal.attempt)
-        if self._stored is None:
-            raise MismatchError(f"the patch of version {self._version} is no longer in the log")
-        self.parts = self._stored.parts
-
-    def read_block(self, places: list[ChunkPlace]) -> bytes:
-        """Read a block's chunks, and join them."""
-        assert self._stored is not None
-        chunks = []
-        for _, index in places:
-            chunk = self._stored.read_chunk(index)
-            if chunk is None:
-                raise MismatchError(f"the patch of version {self._version} is damaged in the log")
-            chunks.append(chunk)
-        return b"".join(chunks)
-
-    def release(self) -> None:
-        """Drop the reference to the file, which closes it unless the log still has it open."""
-        self._stored = None
+def _read_block(patch: StoredPatch, places: list[ChunkPlace]) -> bytes:
+    """Read a block's chunks from the disk, and join them."""
+    chunks = []
+    for part, index in places:
+        chunk = patch.read_chunk(index)
+        if chunk is None:
+            raise MismatchError(f"the patch of version {part.position.version} is damaged in the log")
+        chunks.append(chunk)
+    return b"".join(chunks)
 
 
 class SnapshotUpload:
