@@ -20,6 +20,7 @@ FORMAT = 1
 
 _CHECK_BYTES = 4
 _LABEL = re.compile(rf"{PREFIX}([0-9]{{1,5}})_")
+_WHOLE = re.compile(rf"{PREFIX}[0-9]{{1,5}}_[a-z2-7]{{60,}}")
 _CUT_OFF = "the invite is cut off or mistyped: copy the whole line again"
 
 
@@ -87,3 +88,8 @@ class Invite:
         except Error as error:
             raise InviteError(f"the invite cannot be used: {error}") from error
         return cls(fields.root_key, fields.secret, fields.secret_generation, addresses)
+
+
+def without_invites(message: str) -> str:
+    """Hide any invite in a message. One that was given in a path's place would be quoted, with the swarm's secret."""
+    return _WHOLE.sub("[an invite's text]", message)

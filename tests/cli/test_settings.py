@@ -18,6 +18,7 @@ from p2psync.cli.settings.config_file import read_config
 from p2psync.cli.settings.values import SETTINGS
 from p2psync.options.checks import PARSERS
 from p2psync.options.node_settings import FLAGS
+from p2psync.protocol.invite import Invite
 
 ROOT = Path(__file__).parents[2]
 A = "/ip4/127.0.0.1/tcp/1"
@@ -123,6 +124,13 @@ def test_an_error_does_not_show_a_secret(config):
     with pytest.raises(p2psync.UsageError, match="text in quotes") as caught:
         read_config(config("api_key = 271828182845"))
     assert "271828182845" not in str(caught.value)
+
+
+@pytest.mark.parametrize("command", [["join", "--config"], ["inspect"]])
+def test_an_invite_in_a_paths_place_is_not_quoted(nodes, command):
+    invite = Invite(bytes(32), bytes(range(32))).encode()
+    error = nodes.run(*command, invite, status=1)[1]
+    assert "[an invite's text]" in error and invite[-30:] not in error
 
 
 def test_a_bad_variable_is_named_and_a_misspelt_one_is_pointed_out(nodes, monkeypatch):

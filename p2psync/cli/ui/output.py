@@ -13,6 +13,7 @@ from rich.table import Table
 
 from p2psync.ipc import logs
 from p2psync.options.node_settings import LogFormat, LogLevel
+from p2psync.protocol.invite import without_invites
 from p2psync.protocol.untrusted import printable as printable
 
 console = Console(markup=False, highlight=False, emoji=False)
@@ -72,7 +73,7 @@ def fail(line: str, /, **fields: object) -> None:
 
 
 def _log(level: int, line: str, event: str, fields: dict[str, object]) -> None:
-    facts = {"levelno": level, "levelname": logging.getLevelName(level), "msg": line}
+    facts = {"levelno": level, "levelname": logging.getLevelName(level), "msg": without_invites(line)}
     _lines.handle(logging.makeLogRecord(facts | logs.event(event, **fields)))
 
 
