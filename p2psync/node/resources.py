@@ -5,14 +5,15 @@ from dataclasses import dataclass
 
 from p2psync.ipc.socket_path import socket_path
 from p2psync.node.membership import accept_invite, trainers_swarm
+from p2psync.node.ports import addresses_for_invite, open_ports
 from p2psync.options.mirror_location import Location
 from p2psync.options.node_settings import Settings
-from p2psync.protocol.addresses import Address, parse_address, parse_dialable
+from p2psync.protocol.addresses import Address, parse_dialable
 from p2psync.protocol.credentials import Credentials
 from p2psync.protocol.invite import Invite
 from p2psync.store.home.home import Home
 from p2psync.swarm.config import Role
-from p2psync.system.listening import DEFAULT_PORT, address_of, dialable, open_everywhere, open_port
+from p2psync.system.listening import address_of
 
 
 @dataclass(frozen=True)
@@ -42,7 +43,7 @@ def acquire_resources(settings: Settings) -> NodeResources:
     home = Home(settings.home)
     home.lock()
     invite = None if settings.invite is None else accept_invite(home, settings.invite)
-    listeners = _open_ports(settings, home)
+    listeners = open_ports(settings, home)
     credentials = None
     announced = list(map(parse_dialable, settings.options.announce))
     role: Role
@@ -51,7 +52,7 @@ def acquire_resources(settings: Settings) -> NodeResources:
         invite, credentials = trainers_swarm(home, settings.trainer)
         chosen = home.addresses()
         given = () if settings.trainer.invite is None else invite.addresses
-        own = _addresses_for_invite(chosen, announced, list(map(address_of, listeners)))
+        own = addresses_for_invite(chosen, announced, list(map(address_of, listeners)))
         invite = invite.with_addresses([*own, *given])
         peers = [*chosen, *given]
         home.save_invite(invite)
@@ -62,26 +63,6 @@ def acquire_resources(settings: Settings) -> NodeResources:
         home.save_port(address_of(listeners[0]).port)
     peers = [*map(parse_dialable, settings.options.peers), *peers]
     return NodeResources(home, invite, credentials, role, peers, announced, listeners, _open_control(home), mirror)
-
-
-def _addresses_for_invite(chosen: list[Address], announced: list[Address], listening: list[Address]) -> list[Address]:
-    """The addresses that the user has named or, if there are none, a guess from this host's interfaces."""
-    if not chosen and not announced:
-        return dialable(listening)
-    specific = [address for address in listening if not address.is_wildcard]
-    return [*chosen, *(announced or specific)]
-
-
-def _open_ports(settings: Settings, home: Home) -> list[socket.socket]:
-    listen = settings.options.listen
-    announce = settings.options.announce
-    # Most routers forward a port to the same one inside.
-    preferred = parse_dialable(announce[0]).port if announce else home.port()
-    if listen is None:
-        is_dialled_first = settings.invite is None or settings.is_relay
-        default = DEFAULT_PORT if is_dialled_first else None
-        return open_everywhere(preferred or default)
-    return [open_port(parse_address(text), preferred) for text in listen]
 
 
 def _open_control(home: Home) -> socket.socket:

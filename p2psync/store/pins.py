@@ -15,8 +15,8 @@ from p2psync.codec import dense
 from p2psync.errors import Error, MismatchError
 from p2psync.protocol.messages import ManifestData, SegmentData
 from p2psync.protocol.records import NOTHING, Position, Seal, open_seal
-from p2psync.store.disk.disk_store import PinUser
 from p2psync.store.disk.disk_weights import DiskWeights
+from p2psync.store.disk.eviction import PinUser
 from p2psync.store.disk.hard_links import link_version
 from p2psync.store.disk.home_reader import HomeReader
 from p2psync.store.home.home import named_positions
@@ -87,7 +87,7 @@ class Pins:
         self._pins: list[_PinnedVersion] = []
         self._holds: dict[str, _PinHold] = {}
         self._lock = threading.Lock()
-        store.disk.drop_pins[user] = self._drop_all
+        store.disk.eviction.drop_pins[user] = self._drop_all
 
     def serve_manifest(self, peer: str, origin: bool, pin_after: Position | None, now: float) -> ManifestData | None:
         """End the peer's earlier pin and return a manifest. With `pin_after`, try to pin a version after that."""

@@ -29,7 +29,8 @@ from p2psync.swarm.peers.mesh import Mesh
 from p2psync.swarm.peers.pings import Prober
 from p2psync.swarm.rpc.calls import Calls
 from p2psync.swarm.rpc.reports import Reporter
-from p2psync.swarm.state.swarm_state import STATUS_SECONDS, Neighbour, PeerFault, SwarmState
+from p2psync.swarm.state.ban_score import PeerFault
+from p2psync.swarm.state.swarm_state import STATUS_SECONDS, Neighbour, SwarmState
 from p2psync.swarm.status import Counters, NeighbourStatus, PatchProgress, SwarmStatus, TermStatus
 from p2psync.swarm.sync.download_planner import DownloadPlanner
 from p2psync.swarm.sync.head_exchange import HeadExchange

@@ -36,7 +36,7 @@ def test_the_encoder_measures_both_codecs_on_the_patch_at_hand(tmp_path, monkeyp
     capture.add(source_items(TensorSource(run.step())))
     table, changes, _ = capture.finish()
     chooser = encoder.PatchEncoder(Draft(replica.current.weights, table, tmp_path, changes), changes, None, 1)
-    chooser.follow_link(rate)
+    chooser.choose_codec(rate)
     assert chooser.codec == best
     assert 1000 < measured["small"].size < measured["fast"].size
 

@@ -5,7 +5,7 @@ from pathlib import Path
 from p2psync.cli.ui.ordering import natural_order
 from p2psync.cli.watch.doubts import Doubt
 from p2psync.cli.watch.listing import Stamp, index_saved_at, saved_at, side_files_in, weights_in
-from p2psync.cli.watch.markers import MARKER, has_marker, signs_of_a_marker_to_come, why_not_tracked
+from p2psync.cli.watch.markers import MARKER, has_marker, is_marker_awaited, signs_of_a_marker_to_come, why_not_tracked
 from p2psync.cli.watch.record import WatchRecord
 from p2psync.cli.watch.resaving import Resave
 from p2psync.cli.watch.survey import ContentId, OpenedCheckpoint, TensorCounts
@@ -26,6 +26,7 @@ class Evidence:
         last = record.last()
         self._last_path = path if last is None else last.path
         self._last = None if last is None else last.entry
+        self._did_the_last_have_a_marker = self._last is not None and self._last.has_marker
         self._resave = None
         if self._entry is not None and not self._entry.is_overtaken and not self._entry.is_copied:
             self._resave = Resave(self._entry, self._weights, opened.survey)
@@ -51,7 +52,7 @@ class Evidence:
         stale = None if self._resave is None else self._resave.stale_shard()
         if stale:
             return f"it is being saved again, and {stale} is still the old one"
-        if not (self._path / MARKER).exists() and self._signs_of_a_marker() > 1:
+        if is_marker_awaited(self._path, self._did_the_last_have_a_marker):
             return f"it has no {MARKER} file, which its trainer writes last"
         return why_not_tracked(self._path)
 
@@ -88,7 +89,7 @@ class Evidence:
             doubts.append(Doubt("index", "it has shards that are newer than its index, as if it were being saved over"))
         if has_marker(self._stamp):
             return doubts
-        if self._signs_of_a_marker():
+        if signs_of_a_marker_to_come(self._path, self._did_the_last_have_a_marker):
             doubts.append(Doubt("marker", f"it has no {MARKER} file that is as new as its weights"))
         counts = self._opened.survey.counts
         if last_counts is not None and counts.is_fewer_than(last_counts):
@@ -127,6 +128,3 @@ class Evidence:
         times = [when for name, _, when in self._weights if self._opened.survey.file(name)]
         later = [when for when in times if when > index]
         return bool(times) and times[0] > index and len(later) < len(times) and min(later) - index > _INDEX_GAP
-
-    def _signs_of_a_marker(self) -> int:
-        return signs_of_a_marker_to_come(self._path, self._last is not None and self._last.has_marker)

@@ -20,12 +20,17 @@ def has_marker(stamp: Stamp) -> bool:
 
 
 def signs_of_a_marker_to_come(path: Path, did_the_last_have_one: bool) -> int:
-    """How many things say that this checkpoint's trainer writes the marker. One alone may be chance."""
+    """How many things say that this checkpoint's trainer writes the marker. Its own counts too, even if stale."""
     if not path.is_dir():
         return 0
     has_one_beside = any((each / MARKER).exists() for each in numbered_in(path.parent))
     is_a_broadcast = path.parent.name == "broadcasts" and path.name.startswith("step_")
     return did_the_last_have_one + has_one_beside + is_a_broadcast
+
+
+def is_marker_awaited(path: Path, did_the_last_have_one: bool) -> bool:
+    """Whether the checkpoint lacks a marker that its trainer is sure to write. One sign alone may be chance."""
+    return not (path / MARKER).exists() and signs_of_a_marker_to_come(path, did_the_last_have_one) > 1
 
 
 def why_not_tracked(path: Path) -> str | None:

@@ -246,7 +246,7 @@ class VersionWriter:
         if version.codec != "auto":
             encoder.codec = version.codec
         elif order.swarm_bytes_per_second:
-            await in_thread(partial(encoder.follow_link, order.swarm_bytes_per_second))
+            await in_thread(partial(encoder.choose_codec, order.swarm_bytes_per_second))
         self.codec = encoder.codec
         sealed = await in_thread(lambda: encoder.encode(header, order.parent, version.step, order.key, announce))
         await in_thread(lambda: store.record(sealed, patch))

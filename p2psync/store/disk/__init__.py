@@ -1,6 +1,7 @@
 """The weights as a home's files hold them: a snapshot, and a log of the patches since.
 
 - `disk_store`: the owner of all these files, which decides what stays within `max_disk`.
+- `eviction`: the order in which files are removed to stay within it.
 - `snapshot`: packs of compressed segments, and the manifest of the version that they start from.
 - `patch_log`: signed patches, both those that are arriving and those that were applied.
 - `replay`: the order in which a snapshot and a log rebuild versions.

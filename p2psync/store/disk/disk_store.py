@@ -1,13 +1,11 @@
 """The files that hold a node's weights: adding to them, dropping them, and keeping them within `max_disk`."""
 
-import logging
-from collections.abc import Callable
 from contextlib import suppress
-from typing import Literal, TypeAlias
 
 from p2psync.codec.limits import SEGMENT_BYTES
 from p2psync.protocol.records import NOTHING, Header, Position, Seal
 from p2psync.store.disk.contents import Contents, Version
+from p2psync.store.disk.eviction import Eviction
 from p2psync.store.disk.patch_log import PatchLog, StoredPatch
 from p2psync.store.disk.retained_versions import RetainedVersions
 from p2psync.store.disk.snapshot import ReplacementPack, SealedManifest, Snapshot
@@ -22,10 +20,6 @@ from p2psync.store.home.disk_budget import (
 from p2psync.store.home.home import Home
 from p2psync.store.home.quota import Quota
 from p2psync.store.retention import Limits, Retention, needs_compaction, patches_to_keep, versions_to_keep
-
-logger = logging.getLogger(__name__)
-
-PinUser: TypeAlias = Literal["peers", "mirror"]
 
 
 class DiskStore:
@@ -44,14 +38,8 @@ class DiskStore:
         self.log = PatchLog(home, root_key, self.quota)
         self.snapshot = Snapshot(home, root_key, self.quota)
         self.retention = Retention()  # until `settle_retention`, which comes before anything is pruned by it
-        # Each returns whether there were any. The mirror's go last, or a slow bucket would never get a snapshot.
-        self.drop_pins: dict[PinUser, Callable[[], bool]] = {"peers": lambda: False, "mirror": lambda: False}
-        self.quota.evictors = [
-            self._drop_old_patches,
-            lambda _: self.drop_pins["peers"](),
-            self._drop_oldest_retained,
-            lambda _: self.drop_pins["mirror"](),
-        ]
+        self.eviction = Eviction(self.log, self.snapshot, self._retained, lambda: self.retention)
+        self.quota.evictors = self.eviction.steps()
         self.awaited_bytes = 0  # of a patch that is waiting for space
         self._whole: tuple[Seal, ...] = ()  # the versions that the snapshot and the log can rebuild
         self._can_shrink = True  # whether a compaction may leave less on disk
@@ -157,16 +145,6 @@ class DiskStore:
         wanted = versions_to_keep([*self._retained.seals, *self._whole], tip, self.retention)
         self._retained.keep_only(wanted - own)
         return wanted & own
-
-    def _drop_old_patches(self, size: int) -> bool:
-        return self.log.drop_oldest(size, self.snapshot.base_position)
-
-    def _drop_oldest_retained(self, _: int) -> bool:
-        seals = self._retained.drop_oldest()
-        if seals:
-            level = logging.INFO if self.retention.number is None else logging.WARNING
-            logger.log(level, "max_disk leaves no room to keep versions before %d", seals[-1].position.version)
-        return bool(seals)
 
     # The disk budget
 

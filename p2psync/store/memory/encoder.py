@@ -35,7 +35,7 @@ class PatchEncoder:
         self._threads = threads
         self.codec: CodecName = "small"
 
-    def follow_link(self, bytes_per_second: float) -> None:
+    def choose_codec(self, bytes_per_second: float) -> None:
         """Take the codec that gets this patch to a node with such a link soonest."""
         draft = self._draft
         slots = self._changes.slots

@@ -12,22 +12,19 @@ from p2psync.protocol.messages import MAX_ITEMS, NO_ROUTE, Outdated, Reports
 from p2psync.protocol.records import NOTHING, Position, Report, open_report, public_key_of, sign, swarm_id
 from p2psync.swarm.actions import MeasureVitals, ReportReceived
 from p2psync.swarm.config import SwarmConfig
-from p2psync.swarm.rpc.twins import TwinWatch
+from p2psync.swarm.rpc.twins import IdentityContest, TwinWatch
 from p2psync.swarm.state.swarm_state import Neighbour, SwarmState
 from p2psync.swarm.sync.version_marks import VersionMarks
 
 _REFRESH_SECONDS = 5.0
 _MERGE_SECONDS = 0.02
 _FRESH_SECONDS = 2 * HEARD_SECONDS
-_OVERTAKE_SERIALS = 1 << 24  # at least, and at most twice that
 
 
 class Reporter:
     """Makes this node's reports, and keeps and passes on the newest of each other node. `Swarm` drives it.
 
-    A report that loses to a higher serial is answered with the winner. Its sender then raises its serial past that,
-    and says for a while that it is contested. If the other run is over, that is all. If it is a twin, it now loses to
-    a contested report, which tells it so.
+    A report that loses to a higher serial is answered with the winner, which is how `twins` finds copies of a node.
     """
 
     def __init__(self, state: SwarmState, config: SwarmConfig, marks: VersionMarks) -> None:
@@ -55,13 +52,12 @@ class Reporter:
     def take_identity(self, identity: Ed25519PrivateKey) -> None:
         self._identity = identity
         self._key = public_key_of(identity)
-        self._contested_until = -math.inf
-        self._twin_until = -math.inf
+        self._contest = IdentityContest()
 
     @property
     def has_twin(self) -> bool:
         """Whether another node is known to report under this one's identity."""
-        return self._state.now < self._twin_until
+        return self._contest.has_twin(self._state.now)
 
     @property
     def hops(self) -> int:
@@ -131,22 +127,20 @@ class Reporter:
             return
         winner = open_report(message.report, self._swarm)
         if winner.key == self._key:
-            self._overtake(winner)
+            self._raise_serial(winner)
         elif (route := self.route_to(winner.key)) is not None:
             peer, serial = route
             if serial < winner.serial and self._warned_at.get(winner.key) != serial:
                 self._warned_at[winner.key] = serial
                 self._state.send(peer, message)
 
-    def _overtake(self, winner: Report) -> None:
+    def _raise_serial(self, winner: Report) -> None:
         """Raises this node's serial past that of a report which another run made under its identity."""
         state = self._state
         if winner.serial <= self.serial:
             return  # two of its own reports changed places on the way
-        self.serial = winner.serial + _OVERTAKE_SERIALS + state.random.randrange(_OVERTAKE_SERIALS)
-        self._contested_until = state.now + HEARD_SECONDS
+        self.serial = self._contest.lose_to(winner, state.now, state.random)
         if winner.is_contested:
-            self._twin_until = state.now + HEARD_SECONDS
             # Not at once, or two twins that both keep their identity would answer each other without pause.
             self._refresh_at = state.now + _REFRESH_SECONDS
         else:
@@ -201,7 +195,7 @@ class Reporter:
             vitals=vitals,
             held_mark=self._marks.mark_at(state.store.held),
             serving_mark=self._marks.mark_at(self.serving),
-            is_contested=state.now < self._contested_until,
+            is_contested=self._contest.is_contested(state.now),
         )
 
     def _expire(self) -> None:

@@ -7,7 +7,8 @@
 - `uplink`: the congestion window that all uploads share.
 - `round_trip` and `throughput`: the measured delay to a neighbour, and the rate at which patches arrive.
 - `peer_limits`: the rate limits against a neighbour that floods this node.
-- `strikes`: how often each peer has failed this node.
+- `ban_score`: when a neighbour has sent enough bad data to be banned.
+- `delivery_failures`: how often each peer has failed this node.
 
 It may import the swarm's events, actions and status, `protocol` and the layers below, but no other subpackage of
 `swarm`.

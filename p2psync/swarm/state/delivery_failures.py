@@ -5,7 +5,7 @@ from p2psync.bounded import BoundedDict
 _PEERS_REMEMBERED = 1024
 
 
-class Strikes:
+class DeliveryFailures:
     """A count of failures by peer id, with which `swarm.sync` chooses whom to ask for a manifest or a pin.
 
     It is kept apart from `Neighbour`, or a peer could clear its record by connecting again.

@@ -9,6 +9,7 @@ from p2psync.protocol.messages import Message, Status
 from p2psync.protocol.records import NOTHING, Position, Seal
 from p2psync.swarm.actions import Action, Send
 from p2psync.swarm.events import StoreState
+from p2psync.swarm.state.ban_score import BanScore
 from p2psync.swarm.state.outbox import Outbox
 from p2psync.swarm.state.peer_limits import PeerRateLimits
 from p2psync.swarm.state.requests import Requests
@@ -20,13 +21,7 @@ from p2psync.throttling import RateLimiter
 
 STATUS_SECONDS = 1.0
 
-_BAD_HASHES_TO_BAN = 6.0
-_FORGIVEN_PER_GOOD_HASH = 0.25
 _PINGS_REMEMBERED = 256
-
-
-class PeerFault(Exception):
-    """The neighbour whose message is being handled broke the rules, and is to be banned."""
 
 
 @dataclass(slots=True)
@@ -50,22 +45,13 @@ class Neighbour:
     limits: PeerRateLimits = field(default_factory=PeerRateLimits)
     pings: deque[int] = field(default_factory=lambda: deque(maxlen=_PINGS_REMEMBERED))  # that await an answer
     leads: deque[Address] = field(default_factory=deque)  # that this node first heard of from it
-    bad_hashes: float = 0.0
+    ban_score: BanScore = field(default_factory=BanScore)
     parts_asked_at: float = float("-inf")
 
     @property
     def data_connections(self) -> int:
         """The connections that carry pieces. Of three or more, the first is left to control messages."""
         return self.connections - (self.connections > 2)
-
-    def judge_hash(self, good: bool) -> None:
-        """Scores a piece's hash. One bad one may be a flipped bit, but over one in five is a fault."""
-        if good:
-            self.bad_hashes = max(self.bad_hashes - _FORGIVEN_PER_GOOD_HASH, 0.0)
-        else:
-            self.bad_hashes += 1
-        if self.bad_hashes >= _BAD_HASHES_TO_BAN:
-            raise PeerFault("it keeps sending data that fails its hash")
 
 
 @dataclass

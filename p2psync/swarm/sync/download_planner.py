@@ -12,9 +12,10 @@ from p2psync.protocol.messages import GetManifest, GetSeals
 from p2psync.protocol.records import NOTHING, Position, Seal, follows
 from p2psync.swarm.actions import Assemble, Commit, Decode, EstimateFetch
 from p2psync.swarm.events import FetchEstimated, MirroredSnapshot, Outcome, Settled
+from p2psync.swarm.state.ban_score import PeerFault
+from p2psync.swarm.state.delivery_failures import DeliveryFailures
 from p2psync.swarm.state.patch_transfer import PatchTransfer, bits_of
-from p2psync.swarm.state.strikes import Strikes
-from p2psync.swarm.state.swarm_state import Neighbour, PeerFault, SwarmState
+from p2psync.swarm.state.swarm_state import Neighbour, SwarmState
 from p2psync.swarm.status import Shortfall, Skip
 from p2psync.swarm.sync.lag_detector import LagDetector
 from p2psync.swarm.sync.pinning import Pinning
@@ -82,7 +83,7 @@ class DownloadPlanner:
         self._reachable_at = state.now  # when the next patch last seemed within reach
         self._unneeded_at = state.now  # when a manifest last seemed needless
         self._overdue: dict[str, _ManifestRequest] = {}  # by peer; a late answer still counts
-        self._strikes = Strikes()  # for requests that came to nothing
+        self._failures = DeliveryFailures()  # for requests that came to nothing
         self._lag = LagDetector()
         self._pinning = Pinning(state)
         self._last_held = NOTHING
@@ -127,7 +128,7 @@ class DownloadPlanner:
             self._consider_skipping(line)
         # A first request takes about a round trip, and whatever was fetched meanwhile might be wasted.
         is_first = self._manifest_seconds == _FIRST_MANIFEST_SECONDS
-        is_waiting = self._request is not None and is_first and not self._strikes.of(self._request.peer)
+        is_waiting = self._request is not None and is_first and not self._failures.of(self._request.peer)
         is_following = (line[-1].position if line else state.tip) >= self._history.head_position
         is_free = len(line) < _PATCHES_AT_ONCE and not self._is_on_base and state.download_limit.rate is None
         state.takes_pushes = is_following and is_free and not is_waiting
@@ -201,9 +202,9 @@ class DownloadPlanner:
         cost = event.cost
         assert request is not None  # an estimate under way has no deadline
         if seal.position < request.least:
-            self._strikes.add(request.peer)
+            self._failures.add(request.peer)
         elif request.newest_offer is None:
-            self._strikes.clear(request.peer)
+            self._failures.clear(request.peer)
         goal = seal if request.newest_offer is None else request.newest_offer[0]
         is_void = self._is_halted() or not self._history.counts(goal)
         if is_void:
@@ -237,7 +238,7 @@ class DownloadPlanner:
         """Ends a request to it. A pin stays, so that a moment's break does not undo hours of download."""
         self._overdue.pop(neighbour.peer, None)
         if self._request is not None and self._request.peer == neighbour.peer and self._request.deadline < math.inf:
-            self._strikes.add(neighbour.peer)
+            self._failures.add(neighbour.peer)
             self._end_request()
 
     @property
@@ -353,7 +354,7 @@ class DownloadPlanner:
         return [neighbour for neighbour in self._state.neighbours.values() if neighbour.status.has_origin]
 
     def _distrust(self, neighbour: Neighbour) -> int:
-        return self._strikes.of(neighbour.peer) + (self._pinning.distrust(neighbour) if self._may_ask_pin else 0)
+        return self._failures.of(neighbour.peer) + (self._pinning.distrust(neighbour) if self._may_ask_pin else 0)
 
     def _ask_manifest(self, candidates: list[Neighbour], newest_offer: tuple[Seal, int] | None) -> None:
         state = self._state
@@ -373,7 +374,7 @@ class DownloadPlanner:
         state.send(neighbour.peer, GetManifest(newest_offer is not None, state.tip if asks_pin else None))
 
     def _give_up_waiting(self, request: _ManifestRequest) -> None:
-        self._strikes.add(request.peer)
+        self._failures.add(request.peer)
         self._manifest_seconds = min(self._manifest_seconds + _MORE_MANIFEST_SECONDS, _MAX_MANIFEST_SECONDS)
         self._end_request()
         if request.newest_offer is None:

@@ -72,7 +72,7 @@ class MirrorIntake:
         if event.head is None or not self._is_behind(event.head):
             self._wait = None  # so peers get the first chance at the next version
             verdict = MirrorVerdict.NOT_NEEDED
-        elif self._are_peers_failing(self._bytes_lacking(event.head), is_dialling=self._mesh.untried() > 0):
+        elif self._time_the_peers(self._bytes_lacking(event.head), is_dialling=self._mesh.untried() > 0):
             verdict = MirrorVerdict.FETCH
         else:
             verdict = MirrorVerdict.WAIT
@@ -94,8 +94,11 @@ class MirrorIntake:
             return model_bytes
         return min(max(head.total_bytes - tip.total_bytes, 0), model_bytes)
 
-    def _are_peers_failing(self, lacking_bytes: float, is_dialling: bool) -> bool:
-        """For a node that is behind the mirror: whether peers are failing to deliver. A trickle does not count."""
+    def _time_the_peers(self, lacking_bytes: float, is_dialling: bool) -> bool:
+        """For a node that is behind the mirror: returns whether its peers have failed to deliver in time.
+
+        The first call starts the wait, and each good delivery starts it again. A trickle does not count.
+        """
         state = self._state
         delivered = state.counters.useful_bytes - self._mirrored_bytes
         if self._wait is None:
@@ -107,7 +110,8 @@ class MirrorIntake:
         if state.neighbours and (is_delivering or (is_waiting and self._planner.is_working)):
             self._wait = state.now, seconds, delivered
             return False
-        return not (is_waiting and (state.neighbours or is_dialling))
+        has_nobody_to_wait_for = not state.neighbours and not is_dialling
+        return has_nobody_to_wait_for or not is_waiting
 
     def handle_checked(self, event: SegmentChecked) -> None:
         if event.outcome is Outcome.DONE:

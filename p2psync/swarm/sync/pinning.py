@@ -2,7 +2,7 @@
 
 from p2psync.codec.limits import SEGMENT_BYTES
 from p2psync.protocol.records import Seal
-from p2psync.swarm.state.strikes import Strikes
+from p2psync.swarm.state.delivery_failures import DeliveryFailures
 from p2psync.swarm.state.swarm_state import Neighbour, Pin, SwarmState
 from p2psync.throttling import Backoff
 
@@ -23,7 +23,7 @@ class Pinning:
 
     def __init__(self, state: SwarmState) -> None:
         self._state = state
-        self._strikes = Strikes()
+        self._failures = DeliveryFailures()
         self._backoff = Backoff(1.0, _MAX_BACKOFF)  # the seconds of the pause, and the factor on the period
         self._ask_at = 0.0
         self._period = 0.0
@@ -37,7 +37,7 @@ class Pinning:
 
     def distrust(self, neighbour: Neighbour) -> int:
         """Counts the reasons not to ask it. One that is itself skipping ahead no longer has its version on disk."""
-        return self._strikes.of(neighbour.peer) + (neighbour.status.held < neighbour.status.tip)
+        return self._failures.of(neighbour.peer) + (neighbour.status.held < neighbour.status.tip)
 
     def begin(self, peer: str, seal: Seal, bytes_per_second: float) -> None:
         self._state.pin = Pin(peer, seal)
@@ -56,7 +56,7 @@ class Pinning:
         if state.store.held >= pin.seal.position or state.tip > pin.seal.position:
             state.pin = None
             self._backoff.reset()
-            self._strikes.clear(pin.peer)
+            self._failures.clear(pin.peer)
         elif state.tip < pin.seal.position:  # the store is still gathering what it has at hand
             self._start_period()
         elif pin.misses >= _MISSES_TO_GIVE_UP:
@@ -70,7 +70,7 @@ class Pinning:
         """Ends the pin. The segments that came stay, and patches can still roll them forward."""
         state = self._state
         if state.pin is not None:
-            self._strikes.add(state.pin.peer)
+            self._failures.add(state.pin.peer)
             state.pin = None
             self._ask_at = state.now + self._backoff.fail()
 

@@ -181,7 +181,7 @@ class ChunkExchange(Fetcher[PatchTransfer]):
             is_new = not transfer.have >> chunk.index & 1
             is_good = self._check(neighbour, transfer, part, event)
             if is_new or was_asked or not is_good:  # or repeats of one good chunk would make up for any bad ones
-                neighbour.judge_hash(is_good)
+                neighbour.ban_score.judge_hash(is_good)
             self.tell_news(neighbour)
         elif not was_asked and not self._is_past(chunk.attempt):
             self._early.append(event)  # even on one connection, chunks and parts have streams of their own

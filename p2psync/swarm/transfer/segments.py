@@ -5,9 +5,10 @@ from p2psync.protocol.messages import Get, Have
 from p2psync.protocol.records import MAX_CHUNKS, NOTHING
 from p2psync.swarm.actions import CheckSegment
 from p2psync.swarm.events import Outcome, SegmentArrived, SegmentChecked
+from p2psync.swarm.state.ban_score import PeerFault
 from p2psync.swarm.state.pieces import Pieces
 from p2psync.swarm.state.requests import Requests
-from p2psync.swarm.state.swarm_state import Neighbour, PeerFault, SwarmState
+from p2psync.swarm.state.swarm_state import Neighbour, SwarmState
 from p2psync.swarm.transfer.fetching import Fetcher
 
 _MAX_OUTSTANDING = 128  # segments asked for or waiting to be checked, so about as many MiB
@@ -151,7 +152,7 @@ class SegmentFetcher(Fetcher[Pieces]):
                 state.has_news = True
         if neighbour := state.neighbours.get(event.peer):
             if event.outcome is not Outcome.RETRY:
-                neighbour.judge_hash(event.outcome is Outcome.DONE)
+                neighbour.ban_score.judge_hash(event.outcome is Outcome.DONE)
             self.request_from(neighbour)
 
     def handle_disconnected(self, neighbour: Neighbour) -> None:
