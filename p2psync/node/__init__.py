@@ -4,6 +4,7 @@ It starts in this order:
 
 - `main` is the entry point, and `starter` ends the process when the client that started it is gone.
 - `resources` locks the home, `ports` opens the ports, and `membership` finds the invite and the trainer's key.
+- `invite_addresses` picks the addresses that a trainer puts into its invite.
 - `service` opens the store and starts the tasks.
 
 While it runs:

@@ -1,11 +1,11 @@
-"""Which ports a node listens on, and which of its addresses go into a trainer's invite."""
+"""Which ports a node listens on."""
 
 import socket
 
 from p2psync.options.node_settings import Settings
-from p2psync.protocol.addresses import Address, parse_address, parse_dialable
+from p2psync.protocol.addresses import parse_address, parse_dialable
 from p2psync.store.home.home import Home
-from p2psync.system.listening import DEFAULT_PORT, dialable, open_everywhere, open_port
+from p2psync.system.listening import DEFAULT_PORT, open_everywhere, open_port
 
 
 def open_ports(settings: Settings, home: Home) -> list[socket.socket]:
@@ -19,11 +19,3 @@ def open_ports(settings: Settings, home: Home) -> list[socket.socket]:
         default = DEFAULT_PORT if is_dialled_first else None
         return open_everywhere(preferred or default)
     return [open_port(parse_address(text), preferred) for text in listen]
-
-
-def addresses_for_invite(chosen: list[Address], announced: list[Address], listening: list[Address]) -> list[Address]:
-    """The addresses that the user has named or, if there are none, a guess from this host's interfaces."""
-    if not chosen and not announced:
-        return dialable(listening)
-    specific = [address for address in listening if not address.is_wildcard]
-    return [*chosen, *(announced or specific)]

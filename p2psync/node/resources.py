@@ -4,8 +4,9 @@ import socket
 from dataclasses import dataclass
 
 from p2psync.ipc.socket_path import socket_path
+from p2psync.node.invite_addresses import addresses_for_invite
 from p2psync.node.membership import accept_invite, trainers_swarm
-from p2psync.node.ports import addresses_for_invite, open_ports
+from p2psync.node.ports import open_ports
 from p2psync.options.mirror_location import Location
 from p2psync.options.node_settings import Settings
 from p2psync.protocol.addresses import Address, parse_dialable

@@ -34,7 +34,7 @@ from p2psync.swarm.state.swarm_state import STATUS_SECONDS, Neighbour, SwarmStat
 from p2psync.swarm.status import Counters, NeighbourStatus, PatchProgress, SwarmStatus, TermStatus
 from p2psync.swarm.sync.download_planner import DownloadPlanner
 from p2psync.swarm.sync.head_exchange import HeadExchange
-from p2psync.swarm.sync.mirror_intake import MirrorIntake
+from p2psync.swarm.sync.mirror_fallback import MirrorFallback
 from p2psync.swarm.sync.publisher_term import PublisherTerm
 from p2psync.swarm.sync.publishing import PublishSequence
 from p2psync.swarm.sync.seal_exchange import SealExchange
@@ -103,7 +103,7 @@ class Swarm:
         self._seals = SealExchange(state, history, self._chunks)
         self._heads = HeadExchange(state, history, self._seeder, self._prober, lambda: self._reporter.hops)
         self._planner = DownloadPlanner(state, history, self._chunks, config.has_base, self._is_halted)
-        self._mirror = MirrorIntake(state, history, self._mesh, self._chunks, self._segments, self._planner)
+        self._mirror = MirrorFallback(state, history, self._mesh, self._chunks, self._segments, self._planner)
 
         # Reports and calls
         self._reporter: Reporter = Reporter(state, config, self._marks)

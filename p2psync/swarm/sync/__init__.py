@@ -7,7 +7,7 @@
 - `download_planner`: whether to reach the head by patches or to skip ahead by segments.
 - `lag_detector`: noticing that the trainer publishes faster than this node receives.
 - `pinning`: how a slow node has a neighbour pin a version, and when it gives the pin up.
-- `mirror_intake`: when to turn from peers to the mirror, and taking in what was read there.
+- `mirror_fallback`: when to turn from peers to the mirror, and taking in what was read there.
 - `publisher_term`: whether a trainer may publish, and at which position. Takeovers and handovers are decided here.
 - `publishing`: the order of the steps in which a trainer makes a version.
 

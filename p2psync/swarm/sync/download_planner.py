@@ -56,7 +56,7 @@ class DownloadPlanner:
         assembling   Segments won, and the store has an `Assemble`. Once that settles, `SegmentFetcher` takes over.
 
     A node with a base model may go back to asking once, for the origin's manifest, which the base may match better.
-    It owns the manifest request, the `LagDetector` and the `Pinning`. `Swarm` calls it, and so does `MirrorIntake`.
+    It owns the manifest request, the `LagDetector` and the `Pinning`. `Swarm` calls it, and so does `MirrorFallback`.
     """
 
     def __init__(

@@ -28,7 +28,7 @@ _GOOD_SHARE = 1 / 20  # of what is lacking, in one wait
 _SLICE_SECONDS = 0.04  # of a rate limit; less than a peer's piece may take at once, so peers go first
 
 
-class MirrorIntake:
+class MirrorFallback:
     """The core's side of reading a mirror. The node does the reading, and `Swarm` routes its events here.
 
     It says when to download, counts the traffic against the user's rate limits, and adds what arrives to the same
