@@ -64,16 +64,16 @@ def say(line: str, event: str = logs.OTHER, /, **fields: object) -> None:
 
 
 def complain(line: str, event: str = logs.OTHER, /, **fields: object) -> None:
-    _log(logging.WARNING, line, event, fields)
+    _log(logging.WARNING, without_invites(line), event, fields)
 
 
 def fail(line: str, /, **fields: object) -> None:
     """Prints the error with which a command ends."""
-    _log(logging.ERROR, line, _FAILED, fields)
+    _log(logging.ERROR, without_invites(line), _FAILED, fields)
 
 
 def _log(level: int, line: str, event: str, fields: dict[str, object]) -> None:
-    facts = {"levelno": level, "levelname": logging.getLevelName(level), "msg": without_invites(line)}
+    facts = {"levelno": level, "levelname": logging.getLevelName(level), "msg": line}
     _lines.handle(logging.makeLogRecord(facts | logs.event(event, **fields)))
 
 
