@@ -49,7 +49,7 @@ _SECRET_MODULE = re.compile(r"(?<![a-z])(invite|secrets?|credentials?|passwords?
 _SECRETS = {
     "an invite": re.compile(rb"p2psync[0-9]+_[a-z2-7]{40}"),
     "a private key": re.compile(rb"PRIVATE KEY-----(\s|\\n)+[A-Za-z0-9+/]{40}"),
-    "a Hugging Face token": re.compile(rb"hf_[A-Za-z]{34}[\"']"),
+    "a Hugging Face token": re.compile(rb"hf_[A-Za-z]{34}(?![A-Za-z0-9_])"),
 }
 _AUTO_MAP = re.compile(rb'"auto_map"\s*:\s*\{([^{}]*)\}')
 _AUTO_CLASS = re.compile(rb'(?:"|--)(\w+)\.\w+"')

@@ -305,6 +305,7 @@ INVITE = Invite(bytes(32), bytes(32)).encode()
         (lambda folder: save(folder, STATE), "has both model.safetensors and shards"),
         (lambda folder: (folder / "config.json").write_text(f'{{"swarm": "{INVITE}"}}'), "holds an invite"),
         (lambda folder: (folder / "tokenizer_config.json").write_text(f'"hf_{"x" * 34}"'), "Hugging Face token"),
+        (lambda folder: (folder / "chat_template.jinja").write_text(f"Bearer hf_{'x' * 34}\n"), "Hugging Face token"),
         (lambda folder: (folder / "vocab.txt").write_text(f"PRIVATE KEY-----\n{'A' * 64}"), "holds a private key"),
     ],
 )
