@@ -17,7 +17,7 @@ from p2psync.protocol.rollouts import Rollout
 from p2psync.store.home.home import Home
 from p2psync.swarm import events
 from tests.faults.world import World
-from tests.support.crowd import key_of
+from tests.support.crowd import key_of, report_from
 from tests.support.lab import ROOT, ROOTS
 from tests.support.processes import PATIENCE, eventually, free_port
 from tests.support.weights import Run
@@ -71,7 +71,7 @@ def test_the_other_branch_does_not_count_before_the_fork_is_known(split):
     trainer = split.nodes["trainer1"]
     patches = RecentPatches()
     patches.note_held(split.own, trainer.replica.current.weights.table)
-    patches.begin(split.own.position, {records.public_key_of(key_of(1))}, split.now)
+    patches.begin(split.own.position, [report_from(1, records.swarm_id(ROOT), 1)], split.now)
     trainer.on_report = lambda report: patches.note_report(report, split.now)
     assert tell(trainer, split.first, 1) == tell(trainer, split.first, 2, is_marked=False) == (1, 1)
     assert tell(trainer, split.other, 3) == (0, 0)

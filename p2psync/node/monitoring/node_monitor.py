@@ -68,8 +68,8 @@ class NodeMonitor:
             self.note_held(self._driver.executor.store.current)
             self._problem_log.note_skip(self._swarm.status().last_skip)
         elif isinstance(event, events.Produced) and isinstance(event.record, Part) and event.record.index == 0:
-            workers = {report.key for _, report in self._swarm.reports() if not report.is_relay}
-            self.patches.begin(event.record.position, workers, trio.current_time())
+            reports = [report for _, report in self._swarm.reports()]
+            self.patches.begin(event.record.position, reports, trio.current_time())
 
     def note_report(self, report: Report) -> None:
         now = trio.current_time()

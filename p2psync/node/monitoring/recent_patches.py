@@ -57,9 +57,10 @@ class RecentPatches:
         if len(self._held) > MAX_PATCHES:
             del self._held[min(self._held)]
 
-    def begin(self, position: Position, nodes: set[bytes], now: float) -> None:
-        """Start timing a patch. Only these nodes count: a newcomer's download says nothing about the patch."""
-        self._arrivals[position] = _PatchArrivals(now, nodes)
+    def begin(self, position: Position, known: list[Report], now: float) -> None:
+        """Start timing a patch. Only the workers that are known now count: a newcomer's download says nothing of it."""
+        workers = {report.key for report in known if not report.is_relay}
+        self._arrivals[position] = _PatchArrivals(now, workers)
         if len(self._arrivals) > MAX_PATCHES + 1:  # the newest is not held yet
             del self._arrivals[min(self._arrivals)]
 

@@ -14,7 +14,7 @@ def test_the_time_to_spread_counts_the_nodes_that_were_there_and_stay():
     seal = LOGGED[-1].seal
     for number in range(5):
         trainer.hear(number, HEAD - 1)
-    trainer.patches.begin(seal.position, {report.key for _, report in trainer.busy.swarm.reports()}, 100.0)
+    trainer.patches.begin(seal.position, [report for _, report in trainer.busy.swarm.reports()], 100.0)
     trainer.patches.note_held(seal, TABLE)
     for number in (99, 0, 1, 2, 3):  # a newcomer, and all but one of the five
         trainer.busy.keep_talking(2)
