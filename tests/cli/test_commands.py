@@ -140,6 +140,7 @@ def test_a_worker_starts_before_the_trainer_and_both_stop_cleanly(nodes, tmp_pat
     assert "no node is running" in nodes.fails("status", "--home", "worker")
 
 
+@pytest.mark.operations
 def test_watch_publishes_in_order_and_each_checkpoint_once(nodes, tmp_path):
     run = Run()
     folder = tmp_path / "run"

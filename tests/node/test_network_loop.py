@@ -57,6 +57,7 @@ def has_had_a_pong(subscriber, peer_id):
     return any(peer["id"] == peer_id and peer["rtt_ms"] != guess_ms for peer in subscriber.status()["peers"])
 
 
+@pytest.mark.faults
 def test_through_publishing_relaying_a_newcomer_a_mirror_and_a_takeover(nodes, watched):
     run = Run()
     mirror = nodes.folder / "mirror"
@@ -132,6 +133,7 @@ def test_a_stop_waits_for_the_queued_evidence(nodes, watched):
     assert (nodes.folder / "middle/evidence").exists()
 
 
+@pytest.mark.faults
 def test_a_new_neighbour_hears_the_head_before_its_ping_is_answered_while_evidence_is_unsaved(nodes, watched):
     """A trainer that starts takes the first answer to mean that it has heard all of this neighbour's news."""
     run = Run()

@@ -88,6 +88,7 @@ def test_twins_that_cannot_part_are_named_and_a_restart_is_not(both_run):
     assert (row.explanation == TWIN_EXPLANATION) == both_run
 
 
+@pytest.mark.operations
 def test_of_two_workers_on_one_homes_copies_the_first_keeps_its_id(nodes):
     trainer = nodes.publisher()
     trainer.publish(Run(shapes={"w": (500,)}).state())

@@ -1,5 +1,6 @@
 """The test suite itself: CI cannot skip a test unseen, and a make target runs each one."""
 
+import os
 import re
 import subprocess
 import sys
@@ -20,7 +21,10 @@ SKIPS = {
 def run_pytest(folder, source, *flags):
     (folder / "test_sample.py").write_text(f"import pytest\n{source}\ndef test_other(): pass\n")
     command = [sys.executable, "-m", "pytest", "--disable-plugin-autoload", "-p", "tests.support.no_skips"]
-    return subprocess.run([*command, "--rootdir", folder, folder, *flags], cwd=ROOT, capture_output=True, text=True)
+    plain = os.environ | {"PYTEST_ADDOPTS": ""}  # CI sets --no-skips there
+    return subprocess.run(
+        [*command, "--rootdir", folder, folder, *flags], cwd=ROOT, env=plain, capture_output=True, text=True
+    )
 
 
 @pytest.mark.parametrize("source", SKIPS.values(), ids=SKIPS)
