@@ -102,7 +102,7 @@ def small_world(monkeypatch, no_fsync):
         return open_archive(folder) if folder.name.startswith("relay") else open_replica(folder, base)
 
     def has_weights(store, state):
-        return (serves if store.medium == "on disk" else holds)(store, state)
+        return (holds if store.is_in_memory else serves)(store, state)
 
     monkeypatch.setattr(lab_module, "open_replica", open_store)
     monkeypatch.setattr(lab_module, "holds", has_weights)
