@@ -42,8 +42,8 @@ def test_stopping_ends_a_worker_that_ignores_it(pipe):
 
 def test_the_engine_ends_when_its_starter_is_killed(pipe):
     program = (
-        "import sys, time; from p2psync.integrations.serving.engine_process import Child;"
-        "child = Child('Engine', sys.argv[1:], {}); time.sleep(300)"
+        "import sys, time; from p2psync.integrations.serving.engine_process import EngineProcess;"
+        "child = EngineProcess('Engine', sys.argv[1:], {}); time.sleep(300)"
     )
     command = [sys.executable, "-c", program, "sh", "-c", WITH_WORKER.format(then="wait"), pipe]
     with subprocess.Popen(command) as starter, open(pipe) as reader:
