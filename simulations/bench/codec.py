@@ -1,11 +1,8 @@
 """p2psync's codec beside the other formats, on the same weights: `make bench-codec`."""
 
 import argparse
-import multiprocessing
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from functools import partial
-from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import NamedTuple
 
@@ -15,7 +12,7 @@ from matplotlib.figure import Figure
 
 import p2psync
 from p2psync.cli.ui.output import size
-from p2psync.tensors.views import bytes_of
+from simulations.bench import gil, two_cores
 from simulations.bench.entropy import entropy_floor
 from simulations.bench.formats import Format, all_formats, changes_between, scatter_and_hash, size_of
 from simulations.bench.measuring import describe_machine, extra_memory, milliseconds, print_table, race
@@ -99,49 +96,17 @@ def print_ratios(step: Step, pulse: Format) -> None:
     works: dict[str, Callable[[], object]] = {
         "pulse": lambda: pulse.encode(step.old, step.new),
         "diff": lambda: p2psync.diff(step.old, step.new),
-        "diff on two": lambda: p2psync.diff(step.old, step.new, threads=2),
         "scatter": lambda: scatter_and_hash(target, ready),
         "apply": lambda: p2psync.apply(target, patch),
-        "apply on two": lambda: p2psync.apply(target, patch, threads=2),
     }
-    with _second_process(step) as both:
-        best = race(works | {"two processes": both}, lambda: copy_into(target, step.old), rounds=25)
+    best = race(works, lambda: copy_into(target, step.old), rounds=25)
     comparisons = [
         ("`diff` against PULSE with SHA-256", best["diff"], best["pulse"]),
         ("`apply` against a ready scatter with SHA-256", best["apply"], best["scatter"]),
-        ("`diff`, two threads against one", best["diff on two"], best["diff"]),
-        ("`apply`, two threads against one", best["apply on two"], best["apply"]),
-        ("The most that two cores give here: `diff` in two processes", best["two processes"] / 2, best["diff"]),
     ]
     rows = [(name, milliseconds(own), milliseconds(other), f"{other / own:.2f}") for name, own, other in comparisons]
     print_table("Speed of the small codec", ["What", "Time", "Baseline", "Times as fast"], rows)
     print(f"\nA snapshot is {len(p2psync.diff({}, step.new)) / step.dense_bytes:.3f} of the dense bytes.")
-
-
-@contextmanager
-def _second_process(step: Step) -> Iterator[Callable[[], None]]:
-    """Gives a call that runs `diff` here and in another process at once, where they share nothing but the machine."""
-    ours, theirs = multiprocessing.Pipe()
-    process = multiprocessing.get_context("spawn").Process(target=_diff_on_request, args=[theirs], daemon=True)
-    process.start()
-    ours.send([{name: bytes_of(tensor) for name, tensor in state.items()} for state in (step.old, step.new)])
-
-    def both() -> None:
-        ours.send(True)
-        p2psync.diff(step.old, step.new)
-        ours.recv()
-
-    both()
-    yield both
-    ours.send(False)
-    process.join()
-
-
-def _diff_on_request(pipe: Connection) -> None:
-    states = pipe.recv()
-    old, new = ({name: torch.tensor(data).view(torch.bfloat16) for name, data in state.items()} for state in states)
-    while pipe.recv():
-        pipe.send(len(p2psync.diff(old, new)))
 
 
 def plot(step: Step, results: list[Result], path: Path) -> None:
@@ -177,6 +142,8 @@ def main() -> None:
     results = list(measure(all_formats(), step))
     print_formats(step, results)
     print_ratios(step, next(result.format for result in results if result.format.name == "PULSE"))
+    two_cores.print_report(step)
+    gil.print_report(step)
     plot(step, results, arguments.plot)
     print(f"The plot is {arguments.plot}")
 

@@ -44,12 +44,17 @@ def extra_memory(work: Callable[[], object]) -> int | None:
     """How far the resident set rises while `work` runs. None where there is no Linux /proc."""
     if not Path("/proc/self/clear_refs").exists():
         return None
-    gc.collect()
-    getattr(ctypes.CDLL(None), "malloc_trim", lambda _: 0)(0)  # or freed pages would be reused unseen
+    release_free_memory()
     Path("/proc/self/clear_refs").write_text("5")
     before = _status_bytes("VmRSS")
     work()
     return max(_status_bytes("VmHWM") - before, 0)
+
+
+def release_free_memory() -> None:
+    """Gives freed pages back to the system. Otherwise they would be used again, unseen by a measurement."""
+    gc.collect()
+    getattr(ctypes.CDLL(None), "malloc_trim", lambda _: 0)(0)
 
 
 def _status_bytes(field: str) -> int:

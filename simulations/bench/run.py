@@ -13,7 +13,7 @@ from p2psync.cli.demo.grpo import Trainer
 from p2psync.cli.demo.policies import Policy, TransformersPolicy
 from p2psync.cli.ui.output import size
 from p2psync.client.checkpoints import locate
-from simulations.bench.live import LOOPBACK, PATIENCE
+from simulations.bench.local_swarm import LOOPBACK, PATIENCE
 from simulations.bench.measuring import describe_machine, print_table
 from simulations.bench.steps import BUILD
 

@@ -20,6 +20,7 @@ from p2psync.cli.ui.output import size
 from p2psync.codec.table import Entry, Table
 from p2psync.tensors.views import bytes_of
 from simulations.bench import live
+from simulations.bench.host_memory import MEMORY_HEADINGS, MEMORY_TITLE, host_memory, memory_row
 from simulations.bench.measuring import describe_machine, milliseconds, print_table
 from simulations.bench.steps import BUILD
 from simulations.bench.synthetic import LargeModel
@@ -34,8 +35,8 @@ def through_a_swarm(model_bytes: float) -> list[str]:
 
 
 def memory_in_a_swarm(model_bytes: float) -> list[str]:
-    peaks = live.host_memory(partial(live.synthetic_state, model_bytes, _HIGHEST_USUAL_SHARE), 6)
-    return live.memory_row(f"{_HIGHEST_USUAL_SHARE:.0%} changed", LargeModel(model_bytes).size, peaks)
+    peaks = host_memory(partial(live.synthetic_state, model_bytes, _HIGHEST_USUAL_SHARE), 6)
+    return memory_row(f"{_HIGHEST_USUAL_SHARE:.0%} changed", LargeModel(model_bytes).size, peaks)
 
 
 def offline(sizes: list[float]) -> Iterator[list[str]]:
@@ -92,7 +93,7 @@ def main() -> None:
     in_swarm = [1e9 * gigabytes for gigabytes in arguments.swarm_gb]
     headings = ["Model", "Plain copy", "`publish`", "To a verified worker", "`Subscriber.apply`"]
     print_table("Synthetic steps through a swarm on loopback", headings, map(through_a_swarm, in_swarm))
-    print_table(live.MEMORY_TITLE, live.MEMORY_HEADINGS, map(memory_in_a_swarm, in_swarm))
+    print_table(MEMORY_TITLE, MEMORY_HEADINGS, map(memory_in_a_swarm, in_swarm))
     headings = ["Model", "Patch", "`diff`", "Its memory", "`apply`", "Its memory", "Comparing two files"]
     print_table("Synthetic steps on disk", headings, offline([1e9 * gigabytes for gigabytes in arguments.offline_gb]))
 
