@@ -4,6 +4,7 @@ import io
 from collections.abc import MutableMapping
 from typing import get_args
 
+from p2psync.codec.changes import Change
 from p2psync.codec.choice import CodecName, check_codec
 from p2psync.codec.patchfile import PatchReader, write_patch
 from p2psync.errors import MismatchError, UsageError
@@ -33,7 +34,8 @@ def apply(state: Model, patch: bytes, threads: int = 1) -> None:
     views.check_disjoint(old.tensors, old.table.tensors)
     table = reader.table_made_from(old)
     require_memory(table.size - old.table.size)  # a small patch can describe any amount of zeros
-    changes = {index: change for index, change in reader.replay(old, threads) if change is not None}
+    changes: dict[int, Change] = {}
+    reader.replay(old, threads, lambda batch: changes.update(batch.items()))
     plan = PatchPlan(old, reader.old_table, table, changes)
     if plan.added or plan.removed:
         if not isinstance(state, MutableMapping):

@@ -7,17 +7,22 @@ How a segment becomes a frame:
 3. `changes` compares the old lanes with the new, and gives the positions and values of those that differ.
 4. `sparse` codes that change: `ranks` turns it into small numbers, and `rice` writes those as a stream of bits.
    Where there is no old segment, or most of it differs, `dense` compresses the whole new segment instead.
-5. `frames` keeps the smaller payload, and puts the segment's index and the new segment's hash before it.
+5. `frames` puts the segment's index and the new segment's hash before the smaller payload.
 
-A receiver undoes steps 5 to 3 with `frames.open_frame`, which checks the hash. `manifest` joins all the segments'
-hashes into the version's root. protocol/codec.md specifies the bytes.
+A receiver undoes steps 5 to 3, and checks the hash. `manifest` joins all the segments' hashes into the version's root.
+protocol/codec.md specifies the bytes.
 
-Built on those steps:
+The steps run on batches of segments, each in one kernel call that does not hold the GIL:
+
+- `rows` describes segments and changes to a kernel, and `loading` makes such rows for any source of weights.
+- `batch_encoding` makes frames, `frame_index` finds them in a patch, and `batch_decoding` opens them.
+- `change_batch` holds a batch's changes, and `bulk` writes them.
+
+Built on those:
 
 - `patchfile` writes and reads the standalone patch of `diff` and `apply`.
 - `choice` times the small codec and the fast one, and picks between them.
-- `bulk` writes the changes to many segments in one call, and `checksum` checks a live tensor afterwards.
-- `rounding` casts fp32 to bf16.
+- `checksum` checks a live tensor after it is written, and `rounding` casts fp32 to bf16.
 
 Support:
 
@@ -26,7 +31,7 @@ Support:
 - `packing` is msgpack with a schema, `compression` is zstandard, and `limits` has the format's sizes.
 
 Every array is a NumPy array in host memory, and its type alias says what it holds: `dtypes` has bytes, lanes and
-positions, and `bulk` has rows of addresses.
+positions, and `rows` has rows of addresses.
 
 Of p2psync, this package may import only the single modules at the root. It knows nothing of torch or the network.
 """

@@ -1,11 +1,6 @@
-"""Writing changes to many segments in one kernel call.
-
-A segment's changes take about 20 µs to write, which is as long as Python takes to get to them. So segments and changes
-are described by rows of addresses. Whoever makes a row must keep the memory that it names alive until the call returns.
-"""
+"""Writing changes to many segments in one kernel call."""
 
 from collections.abc import Sequence
-from typing import TypeAlias
 
 import numpy as np
 
@@ -14,33 +9,23 @@ from p2psync.codec.checksum import WORD_KEYS, sum_bytes
 from p2psync.codec.dtypes import Array, ByteArray
 from p2psync.codec.jit import kernel
 from p2psync.codec.pool import for_each
+from p2psync.codec.rows import (
+    ADDRESS,
+    COUNT,
+    POSITIONS,
+    SIZE,
+    START,
+    VALUES,
+    WIDTH,
+    ChangeRows,
+    SegmentRows,
+    address_of,
+)
 from p2psync.codec.simd import array_at, copy_lanes
 from p2psync.errors import FormatError
 
-# int64, of shape (segments, 3): the address of a segment's bytes, their number, and their offset in their tensor.
-SegmentRows: TypeAlias = Array
-ADDRESS, SIZE, START = range(3)
-
-# int64, of shape (segments, 4): the addresses of a change's positions and values, their number, and a lane's bytes.
-# With a WIDTH of 0 there are no positions, and VALUES has COUNT bytes: either the whole segment, or none for no change.
-ChangeRows: TypeAlias = Array
-POSITIONS, VALUES, COUNT, WIDTH = range(4)
-
 _TASKS_PER_THREAD = 16
 _BATCH = 32
-
-
-def address_of(array: Array) -> int:
-    address: int = array.__array_interface__["data"][0]
-    return address
-
-
-def copies_of(segments: SegmentRows) -> ChangeRows:
-    """Changes that replace other segments with these."""
-    rows = np.zeros((len(segments), 4), np.int64)
-    rows[:, VALUES] = segments[:, ADDRESS]
-    rows[:, COUNT] = segments[:, SIZE]
-    return rows
 
 
 def write_changes(work: Sequence[tuple[ByteArray, Change]], threads: int) -> None:

@@ -1,6 +1,6 @@
 """What changed in one segment, uncoded: finding it by comparing lanes, and writing it back."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -44,15 +44,15 @@ class Change(NamedTuple):
 def find_change(old: ByteArray, new: ByteArray, layout: Layout) -> Change:
     """Returns the lanes that differ, in ascending order, in memory of their own."""
     old_lanes = layout.read(old)
-    positions, values = scratch_for_change(old_lanes)
+    positions, values = scratch_for_lanes(old_lanes.dtype)
     count = find_lanes(old_lanes, layout.read(new), positions, values)
     return Change(keep(positions[:count]), keep(values[:count]))
 
 
-def scratch_for_change(lanes: LaneArray) -> tuple[PositionArray, LaneArray]:
-    """Buffers for the positions and values of any change to these lanes, valid until this thread's next call."""
+def scratch_for_lanes(lane_type: np.dtype[Any]) -> tuple[PositionArray, LaneArray]:
+    """Buffers for the positions and values of any change to one segment, valid until this thread's next call."""
     positions = scratch("positions", SEGMENT_BYTES + WORD, np.uint32)
-    values = scratch("values", SEGMENT_BYTES).view(lanes.dtype)
+    values = scratch("values", SEGMENT_BYTES).view(lane_type)
     return positions, values
 
 

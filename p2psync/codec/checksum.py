@@ -25,6 +25,12 @@ def checksum(data: ByteArray, start: int) -> int:
     return int(sum_bytes(frozen(data), start, WORD_KEYS)) % MODULUS
 
 
+def sums_of_runs(sums: Array, bounds: Array) -> Array:
+    """Adds up segments' uint64 checksums to their tensors'. Tensor n has those from `bounds[n]` to `bounds[n + 1]`."""
+    running = np.concatenate([np.zeros(1, np.uint64), np.cumsum(sums, dtype=np.uint64)])
+    return np.diff(running[bounds])
+
+
 def block_key(block: Any) -> Any:
     """The key of a block of words. `block` must be a 64-bit integer that wraps: numba's, or a torch tensor of them."""
     mixed = (block + 1) * 0x2545F4914F6CDD1D

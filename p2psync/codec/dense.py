@@ -10,7 +10,7 @@ import numpy as np
 
 from p2psync.codec.compression import compress_plane, decompress
 from p2psync.codec.dtypes import LANE_TYPES, Array, ByteArray, LaneArray, Layout, as_bytes
-from p2psync.codec.jit import brief_kernel, kernel, unsigned, wide
+from p2psync.codec.jit import helper, kernel, unsigned, wide
 from p2psync.codec.scratch import scratch
 from p2psync.errors import FormatError
 
@@ -53,13 +53,18 @@ def decode(payload: bytes | memoryview, size: int) -> ByteArray:
     return lanes.view(np.uint8)
 
 
-def is_repetitive(segment: ByteArray, layout: Layout) -> bool:
-    """Whether a sample suggests that the segment would shrink far more than trained weights do."""
-    return _is_repetitive(layout.read(segment))
+@kernel
+def may_beat(sparse_bytes: int, lanes: LaneArray) -> bool:
+    """Whether a dense payload for these lanes might be no longer than their sparse one.
+
+    Trained weights never shrink to an eighth, so the usual segment is not worth compressing to compare.
+    """
+    return 8 * sparse_bytes > lanes.nbytes or _is_repetitive(lanes)
 
 
-@brief_kernel
+@helper
 def _is_repetitive(lanes: LaneArray) -> bool:
+    """Whether a sample suggests that the segment would shrink far more than trained weights do."""
     sample = lanes[:: len(lanes) // 32 | 1].copy()
     equal_pairs = 0
     for first in range(len(sample)):

@@ -5,13 +5,13 @@ A frame carries one segment to the next version. It is a header, with the hash o
 """
 
 import struct
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from enum import IntEnum
 from typing import BinaryIO, NamedTuple
 
 from p2psync.codec import dense, sparse
 from p2psync.codec.changes import Change
-from p2psync.codec.dtypes import ByteArray
+from p2psync.codec.dtypes import ByteArray, Layout
 from p2psync.codec.limits import MAX_PAYLOAD_BYTES, MAX_TABLE_BYTES
 from p2psync.codec.manifest import hash_segment
 from p2psync.codec.table import Segment, Table
@@ -40,19 +40,12 @@ class Frame(NamedTuple):
         return HEADER.pack(self.segment, self.codec, len(self.payload), self.digest) + self.payload
 
 
-def make_frame(index: int, segment: Segment, new: ByteArray, sparse_payload: bytes | None) -> Frame:
-    """Makes the frame for a segment's new bytes. It is dense if there is no sparse payload, or if that is smaller."""
-    digest = hash_segment(new)
-    layout = segment.layout
-    if sparse_payload is None:
-        return Frame(index, Codec.DENSE, digest, dense.encode(new, layout))
-    frame = Frame(index, Codec.SPARSE, digest, sparse_payload)
-    # Trained weights never shrink to an eighth, so the usual frame is not worth compressing to compare.
-    if 8 * len(frame.payload) > segment.size or dense.is_repetitive(new, layout):
-        whole = dense.encode(new, layout)
-        if len(whole) <= len(frame.payload):
-            return Frame(index, Codec.DENSE, digest, whole)
-    return frame
+def smaller_frame(index: int, layout: Layout, new: ByteArray, digest: bytes, sparse_payload: bytes | None) -> Frame:
+    """Makes a dense frame for a segment's new bytes, unless there is a sparse payload and that is smaller."""
+    whole = dense.encode(new, layout)
+    if sparse_payload is None or len(whole) <= len(sparse_payload):
+        return Frame(index, Codec.DENSE, digest, whole)
+    return Frame(index, Codec.SPARSE, digest, sparse_payload)
 
 
 def open_frame(frame: Frame, segment: Segment, old: ByteArray | None) -> tuple[Change, ByteArray]:
@@ -84,11 +77,11 @@ def encode_table(table: Table | None) -> bytes:
     return _TABLE_LENGTH.pack(len(block)) + block
 
 
-def read_table(body: BinaryIO, end: int) -> Table | None:
+def read_table(body: BinaryIO, end: int, parse: Callable[[bytes], Table] = Table.from_compressed) -> Table | None:
     (length,) = _TABLE_LENGTH.unpack(_read(body, _TABLE_LENGTH.size, end))
     if length > MAX_TABLE_BYTES:
         raise FormatError("the tensor table is damaged: it states an impossible size")
-    return Table.from_compressed(_read(body, length, end)) if length else None
+    return parse(_read(body, length, end)) if length else None
 
 
 def read_frames(body: BinaryIO, end: int, segments: int, after: int = -1) -> Iterator[Frame]:

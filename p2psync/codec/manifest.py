@@ -15,7 +15,11 @@ DIGEST_BYTES = 32
 
 
 def hash_segment(segment: ByteArray) -> bytes:
-    return blake3(segment.data).digest()
+    return hash_memory(segment.data)
+
+
+def hash_memory(segment: memoryview) -> bytes:
+    return blake3(segment).digest()
 
 
 def split_digests(joined: bytes) -> list[bytes]:

@@ -1,21 +1,26 @@
-"""Patch files, the unsigned patches that `diff` writes and `apply` reads. Both stream, a window at a time."""
+"""Patch files, the unsigned patches that `diff` writes and `apply` reads. Both stream, a batch at a time."""
 
 import io
 from collections.abc import Callable, Iterator
-from functools import partial
+from functools import lru_cache, partial
 from typing import BinaryIO
 
+import numpy as np
 from blake3 import blake3
 
-from p2psync.codec import sparse
-from p2psync.codec.changes import Change
+from p2psync.codec.batch_decoding import SegmentMismatchError, decode_batch
+from p2psync.codec.batch_encoding import EncodedBatch, EncodeOptions, encode_batch
+from p2psync.codec.change_batch import SEGMENT, ChangeBatch
 from p2psync.codec.choice import CodecName
 from p2psync.codec.dtypes import ByteArray
-from p2psync.codec.frames import HEADER, Frame, encode_table, make_frame, open_frame, read_frames, read_table
-from p2psync.codec.manifest import DIGEST_BYTES, Manifest, hash_segment, split_digests
+from p2psync.codec.frame_index import CODEC, NO_FRAME, FrameRows, ends_of, index_frames
+from p2psync.codec.frames import HEADER, Frame, encode_table, read_frames, read_table
+from p2psync.codec.loading import SegmentLoader
+from p2psync.codec.manifest import DIGEST_BYTES, Manifest, split_digests
 from p2psync.codec.packing import check_format
-from p2psync.codec.pool import ordered_map
-from p2psync.codec.table import Entry, Segment, Source, Table, describe_misfit, read_counterpart
+from p2psync.codec.pool import pipeline
+from p2psync.codec.rows import SIZE, at_addresses, bytes_in, copies_of, cut_into_batches
+from p2psync.codec.table import Entry, Source, Table, describe_misfit
 from p2psync.errors import FormatError, MismatchError
 
 MAGIC = b"P2PSYNC-PATCH\n"
@@ -23,41 +28,47 @@ FORMAT = 1
 
 Progress = Callable[[int], object]  # told the bytes of weights that each step covered
 
+_parse_table = lru_cache(maxsize=2)(Table.from_compressed)  # a run's patches all have one table
 
-def compare_segment(old: Source, new: Source, index: int, is_fast: bool) -> tuple[bytes, bytes, int]:
-    """Returns the new segment's hash, its encoded frame, and how many lanes differ. With none, the frame is empty."""
-    segment = new.table.segments[index]
-    after = new.read(index)
-    before = read_counterpart(old, segment)
-    payload = None
-    changed = segment.size // segment.layout.width
-    if before is not None:
-        payload, changed = sparse.encode_difference(before, after, segment.layout, is_fast)
-        if not changed:
-            return hash_segment(after), b"", 0
-    frame = make_frame(index, segment, after, payload)
-    return frame.digest, frame.encode(), changed
+
+def encode_differences(
+    old: Source, new: Source, take: Callable[[slice, EncodedBatch], object], threads: int, codec: CodecName = "small"
+) -> None:
+    """Compares and codes all of `new`, and gives each batch to `take` in order, with its segments' indices."""
+    table = new.table
+    old_loader = SegmentLoader(old, table)
+    new_loader = SegmentLoader(new, table)
+    indices = np.arange(len(table.segments))
+    options = EncodeOptions(is_fast=codec == "fast")
+
+    def encode(batch: slice) -> tuple[slice, EncodedBatch]:
+        after = new_loader.load(batch)
+        before = old_loader.load(batch)
+        return batch, encode_batch(indices[batch], before.rows, copies_of(after.rows), options)
+
+    pipeline(encode, cut_into_batches(table.rows[:, SIZE]), lambda result: take(*result), threads)
 
 
 def write_patch(
     old: Source, new: Source, out: BinaryIO, threads: int, codec: CodecName = "small", progress: Progress | None = None
 ) -> None:
     table = new.table
-    hashes = []
+    hashes: list[bytes] = []
     checksum = blake3()
 
     def write(data: bytes) -> None:
         checksum.update(data)
         out.write(data)
 
-    compare = partial(compare_segment, old, new, is_fast=codec == "fast")
+    def write_batch(batch: slice, encoded: EncodedBatch) -> None:
+        hashes.extend(encoded.digests)
+        write(b"".join(encoded.frames))
+        if progress:
+            progress(int(table.rows[batch, SIZE].sum()))
+
     has_same_table = old.table.digest == table.digest
     write(MAGIC + bytes([FORMAT]) + encode_table(table) + encode_table(None if has_same_table else old.table))
-    for index, (digest, frame, _) in enumerate(ordered_map(compare, range(len(table.segments)), threads)):
-        hashes.append(digest)
-        write(frame)
-        if progress:
-            progress(table.segments[index].size)
+    encode_differences(old, new, write_batch, threads, codec)
     write(b"".join(hashes[table.tensor_segments :]) + Manifest(table, hashes).root)
     out.write(checksum.digest())
 
@@ -82,19 +93,23 @@ class PatchReader:
         check_format(self.format, FORMAT, "the patch")
         self.root = self._check_and_read_root()
         file.seek(len(start))
-        table = read_table(file, self._frames_end)
+        table = read_table(file, self._frames_end, _parse_table)
         if table is None:
             raise FormatError("the patch is damaged: it has no tensor table")
         self.table = table
-        self.old_table = read_table(file, self._frames_end) or table
+        self.old_table = read_table(file, self._frames_end, _parse_table) or table
         self._frames_start = file.tell()
         file_hash_bytes = DIGEST_BYTES * (len(table.segments) - table.tensor_segments)
         self._frames_end -= file_hash_bytes
-        unbased = sum(len(span) for entry, span in table.spans.items() if self.old_table.counterpart(entry) is None)
-        if self._frames_end - self._frames_start < unbased * HEADER.size:  # each of those needs a frame
+        if self._frames_end - self._frames_start < self._count_new_segments() * HEADER.size:  # each needs a frame
             raise FormatError("the patch is cut short")
         file.seek(self._frames_end)
         self._file_hashes = split_digests(file.read(file_hash_bytes))
+
+    def _count_new_segments(self) -> int:
+        if self.old_table is self.table:
+            return 0
+        return sum(len(span) for entry, span in self.table.spans.items() if self.old_table.counterpart(entry) is None)
 
     def _check_and_read_root(self) -> bytes:
         self._file.seek(0)
@@ -117,59 +132,77 @@ class PatchReader:
         return self.table
 
     def replay(
-        self, old: Source, threads: int, sink: Callable[[int, ByteArray], object] | None = None
-    ) -> Iterator[tuple[int, Change | None]]:
-        """Yields each segment's index and its change, or None if it has none, and leaves `old` as it is.
+        self,
+        old: Source,
+        threads: int,
+        take: Callable[[ChangeBatch], object] | None = None,
+        sink: Callable[[int, ByteArray], object] | None = None,
+        progress: Progress | None = None,
+    ) -> None:
+        """Decodes and verifies the whole patch, and leaves `old` as it is.
 
-        The root is checked last, so only a replay that ends has been verified. `sink` gets each new segment, from any
-        thread.
+        `take` gets the changes in order, a batch at a time. `sink` gets each new segment and its index, from any
+        thread. The root is checked last, so nothing that they got has been verified until this returns.
         """
         if misfit := describe_misfit(self.old_table, old.table):
             raise MismatchError(f"the patch is for other weights: {misfit}")
-
-        def step(item: tuple[int, Frame | None]) -> tuple[Change | None, bytes]:
-            index, frame = item
-            segment = self.table.segments[index]
-            change = None
-            content = self._old_segment(old, segment)
-            try:
-                if frame is not None:
-                    change, content = open_frame(frame, segment, content)
-                if content is None:
-                    raise MismatchError("there is no such segment")
-            except MismatchError as error:
-                raise MismatchError(
-                    f"the patch is for other weights: {segment.entry.name!r} is not as it was when the patch was made."
-                    " Was the patch applied already, or an earlier one skipped?"
-                ) from error
-            if sink:
-                sink(index, content)
-            digest = hash_segment(content) if frame is None else frame.digest
-            return change, digest
-
-        hashes = []
         count = len(self.table_made_from(old).segments)
-        for index, (change, digest) in enumerate(ordered_map(step, self._frame_of_each_segment(count), threads)):
-            hashes.append(digest)
-            yield index, change
+        frames, bounds = self._frame_of_each_segment()
+        loader = SegmentLoader(old, self.table, self.table.indices_in(old.table, partial(self._old_entry, old.table)))
+        hashes: list[bytes] = []
+
+        def read(batch: slice) -> tuple[slice, bytes]:
+            self._file.seek(bounds[batch.start])
+            data = self._file.read(bounds[batch.stop] - bounds[batch.start])
+            if len(data) != bounds[batch.stop] - bounds[batch.start]:
+                raise FormatError("the patch is cut short")
+            return batch, data
+
+        def decode(item: tuple[slice, bytes]) -> tuple[slice, list[bytes], ChangeBatch | None]:
+            batch, data = item
+            before = loader.load(batch)
+            decoded = decode_batch(data, bounds[batch.start], frames[batch], before.rows)
+            if sink:
+                for index, row in enumerate(at_addresses(before.rows, decoded.addresses), batch.start):
+                    sink(index, bytes_in(row))
+            return batch, decoded.digests, decoded.changes.copy() if take else None
+
+        def collect(result: tuple[slice, list[bytes], ChangeBatch | None]) -> None:
+            batch, digests, changes = result
+            hashes.extend(digests)
+            if take and changes is not None:
+                take(changes)
+            if progress:
+                progress(int(self.table.rows[batch, SIZE].sum()))
+
+        try:
+            pipeline(decode, map(read, cut_into_batches(self.table.rows[:count, SIZE])), collect, threads)
+        except SegmentMismatchError as error:
+            name = self.table.segments[error.segment].entry.name
+            raise MismatchError(
+                f"the patch is for other weights: {name!r} is not as it was when the patch was made."
+                " Was the patch applied already, or an earlier one skipped?"
+            ) from error
         skipped_file_hashes = self._file_hashes[count - self.table.tensor_segments :]
         if Manifest(self.table, hashes + skipped_file_hashes).root != self.root:
             raise MismatchError("the patch is for other weights: they differ in something that it leaves unchanged")
 
-    def _old_segment(self, old: Source, segment: Segment) -> ByteArray | None:
-        """Reads a segment's old bytes. `old` may know a tied tensor by another of its names."""
-        entry = segment.entry
-        if not entry.is_file and old.table.tensor(entry.name) is None:
-            name = next(filter(old.table.tensor, self.old_table.names_of(entry.name)), entry.name)
-            segment = segment._replace(entry=Entry(name, entry.dtype, entry.shape))
-        return read_counterpart(old, segment)
+    def _old_entry(self, found: Table, entry: Entry) -> Entry | None:
+        """Returns what the old weights store for an entry. They may know a tied tensor by another of its names."""
+        if not entry.is_file and found.tensor(entry.name) is None:
+            name = next(filter(found.tensor, self.old_table.names_of(entry.name)), entry.name)
+            entry = Entry(name, entry.dtype, entry.shape)
+        return found.counterpart(entry)
 
-    def _frame_of_each_segment(self, count: int) -> Iterator[tuple[int, Frame | None]]:
-        frames = self.frames()
-        upcoming = next(frames, None)
-        for index in range(count):
-            if upcoming is not None and upcoming.segment == index:
-                yield index, upcoming
-                upcoming = next(frames, None)
-            else:
-                yield index, None
+    def _frame_of_each_segment(self) -> tuple[FrameRows, list[int]]:
+        """Returns a row for every segment, and the offsets in the file between which each one's frame lies."""
+        count = len(self.table.segments)
+        self._file.seek(self._frames_start)
+        present = index_frames(self._file, self._frames_end, count)
+        frames = np.zeros((count, 4), np.int64)
+        frames[:, SEGMENT] = np.arange(count)
+        frames[:, CODEC] = NO_FRAME
+        frames[present[:, SEGMENT]] = present
+        bounds = np.full(count + 1, self._frames_start)
+        bounds[present[:, SEGMENT] + 1] = ends_of(present)
+        return frames, np.maximum.accumulate(bounds).tolist()

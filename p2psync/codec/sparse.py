@@ -14,9 +14,9 @@ The plain functions take a segment's bytes. The kernels beneath them take its la
 import numpy as np
 
 from p2psync.codec import rice
-from p2psync.codec.changes import Change, find_lanes, scratch_for_change
+from p2psync.codec.changes import Change, find_lanes, scratch_for_lanes
 from p2psync.codec.dtypes import ByteArray, LaneArray, Layout, PositionArray, as_bytes
-from p2psync.codec.jit import kernel
+from p2psync.codec.jit import kernel, wide
 from p2psync.codec.ranks import DOWN, FLAT_BASE, ROWS, LevelStarts, RankRows, choose_base, from_ranks, to_ranks
 from p2psync.codec.rice import (
     BitStream,
@@ -36,7 +36,9 @@ from p2psync.errors import FormatError, MismatchError
 _MAX_BYTES_PER_CHANGE = 3 * rice.MAX_BITS_PER_NUMBER // 8 + 2
 _MAX_HEADER_BYTES = 1024
 _SIGN_SAMPLE = 512
-_DAMAGED = "a sparse frame is damaged"
+
+DAMAGED = "a sparse frame is damaged"
+NAMES_OTHER_WEIGHTS = "a sparse frame names weights that the segment does not have"
 
 
 def encode(old: ByteArray, positions: PositionArray, values: LaneArray, layout: Layout, is_fast: bool = False) -> bytes:
@@ -45,8 +47,8 @@ def encode(old: ByteArray, positions: PositionArray, values: LaneArray, layout: 
     `positions` must ascend, and each value must differ from the lane that it replaces.
     """
     lanes = layout.read(old)
-    stream = _scratch_for_stream(len(positions))
-    length = _encode(
+    stream = scratch_for_stream(len(positions))
+    length = encode_lanes(
         lanes,
         np.require(positions, requirements="W"),
         np.require(values, requirements="W"),
@@ -58,46 +60,27 @@ def encode(old: ByteArray, positions: PositionArray, values: LaneArray, layout: 
     return stream[:length].tobytes()
 
 
-def encode_difference(old: ByteArray, new: ByteArray, layout: Layout, is_fast: bool = False) -> tuple[bytes, int]:
-    """Compares two segments, and returns the payload and how many lanes differ.
-
-    It does both in one kernel call, because each return from a kernel must win back the GIL.
-    """
-    lanes = layout.read(old)
-    positions, values = scratch_for_change(lanes)
-    stream = _scratch_for_stream(len(lanes))
-    length, count = _encode_difference(lanes, layout.read(new), positions, values, *layout[1:], is_fast, stream)
-    return stream[:length].tobytes(), count
-
-
-def is_hopeless(old: ByteArray, new: ByteArray, layout: Layout) -> bool:
-    """Whether a sample shows unrelated weights: training flips few signs. Coding those sparsely is slow, and larger."""
-    step = len(old) // layout.width // _SIGN_SAMPLE | 1
-    flips = (layout.lanes(old)[::step] ^ layout.lanes(new)[::step]) >> (8 * layout.width - 1)
-    return len(flips) >= _SIGN_SAMPLE // 2 and 3 * int(np.count_nonzero(flips)) > len(flips)
-
-
 def decode(old: ByteArray, payload: bytes | memoryview, layout: Layout) -> tuple[Change, ByteArray]:
     """Returns the change and the new segment. The segment is a scratch buffer, valid until this thread's next call."""
     new = scratch("applied", len(old))
     lanes = layout.read(old)
-    positions, values = scratch_for_change(lanes)
-    is_readable, fits, count = _decode(_padded(payload), lanes, *layout[1:], positions, values, layout.lanes(new))
+    positions, values = scratch_for_lanes(lanes.dtype)
+    is_readable, fits, count = decode_lanes(_padded(payload), lanes, *layout[1:], positions, values, layout.lanes(new))
     if not is_readable:
-        raise FormatError(_DAMAGED)
+        raise FormatError(DAMAGED)
     if not fits:
-        raise MismatchError("a sparse frame names weights that the segment does not have")
+        raise MismatchError(NAMES_OTHER_WEIGHTS)
     return Change(keep(positions[:count]), keep(values[:count])), new
 
 
 def count_changes(payload: bytes | memoryview, lanes: int) -> int:
     count = _count(_padded(payload), lanes)
     if count < 0:
-        raise FormatError(_DAMAGED)
+        raise FormatError(DAMAGED)
     return count
 
 
-def _scratch_for_stream(changes: int) -> BitStream:
+def scratch_for_stream(changes: int) -> BitStream:
     """A buffer for the longest possible stream. Only the pages that get written take memory."""
     return scratch("stream", _MAX_HEADER_BYTES + _MAX_BYTES_PER_CHANGE * changes)
 
@@ -107,7 +90,18 @@ def _padded(payload: bytes | memoryview) -> BitStream:
 
 
 @kernel
-def _decode(
+def are_unrelated(old: LaneArray, new: LaneArray) -> bool:
+    """Whether a sample shows unrelated weights: training flips few signs. Coding those sparsely is slow, and larger."""
+    samples = 0
+    flips = 0
+    for at in range(0, len(old), len(old) // _SIGN_SAMPLE | 1):
+        samples += 1
+        flips += wide(old[at] ^ new[at]) >> (8 * old.itemsize - 1)
+    return samples >= _SIGN_SAMPLE // 2 and 3 * flips > samples
+
+
+@kernel
+def decode_lanes(
     stream: BitStream,
     old: LaneArray,
     shift: int,
@@ -133,7 +127,7 @@ def _count(stream: BitStream, lanes: int) -> int:
 
 
 @kernel
-def _encode_difference(
+def encode_lane_difference(
     old: LaneArray,
     new: LaneArray,
     positions: PositionArray,
@@ -145,11 +139,11 @@ def _encode_difference(
 ) -> tuple[int, int]:
     """Returns the stream's length, and how many lanes differ."""
     count = find_lanes(old, new, positions, values)
-    return _encode(old, positions[:count], values[:count], shift, mask, is_fast, stream), count
+    return encode_lanes(old, positions[:count], values[:count], shift, mask, is_fast, stream), count
 
 
 @kernel
-def _encode(
+def encode_lanes(
     old: LaneArray, positions: PositionArray, values: LaneArray, shift: int, mask: int, is_fast: bool, stream: BitStream
 ) -> int:
     """Returns the stream's length."""

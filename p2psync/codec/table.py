@@ -4,16 +4,17 @@ import math
 import operator
 import re
 from bisect import bisect_right
-from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import Annotated, NamedTuple, Protocol, SupportsIndex, overload
 
 import msgspec
+import numpy as np
 import zstandard
 from blake3 import blake3
 
 from p2psync.codec.compression import decompress
-from p2psync.codec.dtypes import BITS, ByteArray, Layout, layout_of
+from p2psync.codec.dtypes import BITS, Array, ByteArray, Layout, frozen, layout_of
 from p2psync.codec.limits import (
     MAX_DIMENSIONS,
     MAX_NAME_LENGTH,
@@ -26,10 +27,12 @@ from p2psync.codec.limits import (
     SEGMENT_BYTES,
 )
 from p2psync.codec.packing import Count, Packed, pack, unpack
+from p2psync.codec.rows import ADDRESS, SIZE, START, SegmentRows
 from p2psync.errors import FormatError
 
 FILE = "FILE"  # the dtype of a side file; its shape is its length
 TEMPLATES = "additional_chat_templates"  # the only folder that side files may be in
+NO_SEGMENT = -1  # in an array of indices
 
 _ALIGNMENT = 64
 _PLAIN_NAME = r"[A-Za-z0-9_][A-Za-z0-9_.+-]"
@@ -250,6 +253,46 @@ class Table:
     def tensor_segments(self) -> int:
         """The number of segments that belong to tensors. Those of side files come after them."""
         return next((self.spans[entry].start for entry in self.files.values()), len(self.segments))
+
+    @cached_property
+    def numbers(self) -> dict[Entry, int]:
+        """Each entry's index in `entries`."""
+        return {entry: number for number, entry in enumerate(self.entries)}
+
+    @cached_property
+    def first_segments(self) -> Array:
+        """int64: the index of each entry's first segment, in the order of `entries`, and then the number of all."""
+        return frozen(np.array([*(span.start for span in self.spans.values()), len(self.segments)], np.int64))
+
+    @cached_property
+    def entry_numbers(self) -> Array:
+        """int64: each segment's entry, as an index into `entries`."""
+        return frozen(np.repeat(np.arange(len(self.entries)), np.diff(self.first_segments)))
+
+    @cached_property
+    def rows(self) -> SegmentRows:
+        """The segments for the kernels, with each one's offset among all the entries in place of an address."""
+        wholes = [(self.offsets[entry], entry.size, 0, *layout_of(entry.dtype)) for entry in self.entries]
+        rows: SegmentRows = np.array(wholes, np.int64).reshape(-1, 6)[self.entry_numbers]
+        starts = (np.arange(len(rows)) - self.first_segments[self.entry_numbers]) * SEGMENT_BYTES
+        rows[:, ADDRESS] += starts
+        rows[:, SIZE] = np.minimum(rows[:, SIZE] - starts, SEGMENT_BYTES)
+        rows[:, START] = starts
+        return frozen(rows)
+
+    def indices_in(self, other: "Table", find: Callable[[Entry], Entry | None] | None = None) -> Array:
+        """Returns `other.index_of` for each of these segments, as int64, with `NO_SEGMENT` for None.
+
+        `find` gives the other table's entry for one of these, in place of `other.counterpart`.
+        """
+        own = np.arange(len(self.segments))
+        if other is self or other.entries == self.entries:
+            return own
+        counterparts = map(find or other.counterpart, self.entries)
+        firsts = [NO_SEGMENT if entry is None else other.spans[entry].start for entry in counterparts]
+        first_in_other = np.array(firsts, np.int64)[self.entry_numbers]
+        in_other = first_in_other + own - self.first_segments[self.entry_numbers]
+        return np.where(first_in_other == NO_SEGMENT, NO_SEGMENT, in_other)
 
     def tensor(self, name: str) -> Entry | None:
         """The stored tensor behind a name, tied or not."""

@@ -8,7 +8,6 @@ from typing import Literal, TypeAlias
 from p2psync.codec.packing import Packed
 from p2psync.ipc.status import Failure
 from p2psync.protocol.records import Position
-from p2psync.store.memory.changeset import ChangeSlot
 
 IPC_FORMAT = 1
 Purpose: TypeAlias = Literal["read", "apply", "publish", "publish_if_changed"]
@@ -32,7 +31,7 @@ class Submit(Packed, frozen=True, tag=True):
     """Comes with the file of its changes, which start from the loan's root. Answered by the new position."""
 
     table: bytes  # compressed; empty for the loan's
-    slots: list[tuple[int, ChangeSlot]]
+    slots: bytes  # from `ChangeSet.encode_slots`
     step: int | None
     codec: Literal["auto", "small", "fast"]
 
@@ -133,8 +132,8 @@ class Loan(Packed, frozen=True):
     root: bytes
     memory: bytes
     table: bytes  # compressed; empty if the client has this memory
-    checksums: list[int]
-    changes: list[list[tuple[int, ChangeSlot]]] | None  # from the client's root on, if they are still kept
+    checksums: bytes  # a uint64 for each entry of the table
+    changes: list[bytes] | None  # the slots of each, from the client's root on, if they are still kept
 
 
 class NodeReply(Packed, frozen=True):

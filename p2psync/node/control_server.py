@@ -231,8 +231,8 @@ class ControlServer:
                 if request.purpose == "publish_if_changed" and held is not None and is_unchanged:
                     await client.reply(held.position)
                     return
-                changes = ChangeSet(file, dict(submitted.slots))
                 table = await self._table_of(submitted)
+                changes = await in_thread(lambda: ChangeSet.decode(file, submitted.slots, len(table.segments)))
                 await writer.publish(table, changes, submitted.step, submitted.codec, client.reply)
 
     async def _table_of(self, submitted: Submit) -> Table:
@@ -248,7 +248,7 @@ class ControlServer:
         """
         current, changes = self._store.current_and_changes_since(request.root)
         if current is None:
-            return Loan(NOTHING, b"", b"", b"", [], None), []
+            return Loan(NOTHING, b"", b"", b"", b"", None), []
         seal, weights = current
         table = b""
         files = []
@@ -257,9 +257,9 @@ class ControlServer:
             files.append(weights.file)
         slots = None
         if changes is not None:
-            slots = [list(changeset.slots.items()) for changeset in changes]
+            slots = [changeset.encode_slots() for changeset in changes]
             files.extend(changeset.file for changeset in changes)
-        return Loan(seal.position, seal.root, weights.name, table, weights.entry_checksums(), slots), files
+        return Loan(seal.position, seal.root, weights.name, table, weights.entry_checksums().tobytes(), slots), files
 
 
 async def _receive_changes(client: _ClientConnection, reserve_space: ReserveSpace) -> tuple[Submit, RawFile]:

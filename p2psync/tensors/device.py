@@ -10,9 +10,9 @@ from collections.abc import Iterable
 import numpy as np
 import torch
 
-from p2psync.codec.bulk import address_of
 from p2psync.codec.dtypes import Array
 from p2psync.codec.limits import SEGMENT_BYTES
+from p2psync.codec.rows import address_of
 from p2psync.tensors import views
 
 SLAB_BYTES = 64 * SEGMENT_BYTES  # of a tensor at a time, which bounds the scratch memory on the device

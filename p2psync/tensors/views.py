@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from p2psync.codec.dtypes import Array
+from p2psync.codec.rows import START, address_of
 from p2psync.codec.table import Entry, Table
 from p2psync.errors import UsageError
 from p2psync.tensors import overlap
@@ -209,6 +210,11 @@ class TensorSource:
             content = bytes_of(self.tensors[entry.name])
             self._bytes[entry] = content
         return content
+
+    def segment_addresses(self) -> Array:
+        firsts = np.array([address_of(self.whole(entry)) for entry in self.table.entries], np.int64)
+        addresses: Array = firsts[self.table.entry_numbers] + self.table.rows[:, START]
+        return addresses
 
     def read(self, index: int) -> Array:
         entry, start, size, _, _ = self.table.segments[index]

@@ -13,6 +13,7 @@ from numba.core import event
 
 import p2psync
 from p2psync.codec import sparse
+from p2psync.codec.changes import find_change
 from p2psync.codec.dtypes import layout_of
 from p2psync.codec.jit import kernel
 from p2psync.codec.pool import for_each
@@ -63,11 +64,12 @@ def test_in_the_codec():
     new[::200] += 1
 
     def round_trip():
-        payload, changed = sparse.encode_difference(old, new, layout)
+        positions, values = find_change(old, new, layout)
+        payload = sparse.encode(old, positions, values, layout)
         change, decoded = sparse.decode(old, payload, layout)
         assert decoded.tobytes() == new.tobytes()
         assert sparse.encode(old, *change, layout) == payload
-        assert sparse.count_changes(payload, 4096) == changed
+        assert sparse.count_changes(payload, 4096) == len(positions)
 
     round_trip()
     turn = 0

@@ -287,6 +287,8 @@ def test_only_unrelated_weights_skip_the_sparse_codec():
     old, other = (torch.randn(100_000, generator=torch.Generator().manual_seed(seed)).bfloat16() for seed in (0, 1))
     layout = TensorSource({"w": old}).table.segments[0].layout
     before, stepped, replaced = (TensorSource({"w": it}).read(0) for it in (old, old + 0.1 * other, other))
-    assert not sparse.is_hopeless(before, stepped, layout)
-    assert sparse.is_hopeless(before, replaced, layout)
-    assert len(sparse.encode_difference(before, replaced, layout)[0]) > len(dense.encode(replaced, layout))
+    assert not sparse.are_unrelated(layout.read(before), layout.read(stepped))
+    assert sparse.are_unrelated(layout.read(before), layout.read(replaced))
+    assert len(sparse.encode(before, *find_change(before, replaced, layout), layout)) > len(
+        dense.encode(replaced, layout)
+    )

@@ -11,6 +11,7 @@ import numpy as np
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
 from p2psync.codec import dense
+from p2psync.codec.change_batch import ChangeBatch
 from p2psync.codec.changes import Change
 from p2psync.codec.table import Entry, Table
 from p2psync.errors import Error
@@ -18,7 +19,7 @@ from p2psync.protocol.addresses import address_at
 from p2psync.protocol.records import NOTHING, Header, Position, public_key_of, swarm_id
 from p2psync.store import retention
 from p2psync.store.home.home import Home
-from p2psync.store.memory.changeset import ChangeSet, ChangeWriter
+from p2psync.store.memory.changeset import ChangeWriter
 from p2psync.store.memory.draft import Draft
 from p2psync.store.memory.encoder import PatchEncoder
 from p2psync.store.store import SegmentSet, Store
@@ -39,8 +40,9 @@ def content_of(version, index):
 def publish(replica, version):
     parent, base = replica.current or (None, None)
     writer = ChangeWriter(replica.home.scratch, 1 << 20)
-    slots = {index: writer.append(Change(None, content_of(version, index))) for index in range(len(TABLE.segments))}
-    changes = ChangeSet(writer.file, slots)
+    contents = {index: Change(None, content_of(version, index)) for index in range(len(TABLE.segments))}
+    writer.add(ChangeBatch.of(contents))
+    changes = writer.changes()
     ancestry = (NOTHING, b"") if parent is None else (parent.position, parent.root)
     header = Header(swarm_id(ROOT), bytes([version]) * 16, Position(0, 0, version), *ancestry, TABLE.size)
     draft = Draft(base, TABLE, replica.home.scratch, changes)

@@ -8,6 +8,7 @@ import pytest
 
 import p2psync
 from p2psync.codec import sparse
+from p2psync.codec.changes import find_change
 from p2psync.codec.jit import kernel
 from p2psync.codec.simd import load_word
 from tests.fuzz.targets import SEGMENTS, TARGETS, changed, old_segment
@@ -18,7 +19,9 @@ with pytest.raises(IndexError):  # or the checks are not on, and the rest would 
 for number in range(len(SEGMENTS)):
     old, layout = old_segment(number)
     new = changed(old, 0.05)
-    assert np.array_equal(sparse.decode(old, sparse.encode_difference(old, new, layout)[0], layout)[1], new)
+    assert np.array_equal(
+        sparse.decode(old, sparse.encode(old, *find_change(old, new, layout), layout), layout)[1], new
+    )
 
 random = Random(0)
 for target, seeds in TARGETS.values():

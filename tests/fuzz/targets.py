@@ -82,8 +82,7 @@ def patch(data):
         reader = PatchReader(io.BytesIO(body + blake3(body).digest()))
         for each in reader.frames():
             count_changes(each, reader.table.segments[each.segment])
-        for _ in reader.replay(Arrays(OLD, {"tied": "w"}), threads=1):
-            pass
+        reader.replay(Arrays(OLD, {"tied": "w"}), threads=1)
 
 
 def patch_seeds():

@@ -11,6 +11,7 @@ from p2psync.checkpoint.out_folder import OutFolder
 from p2psync.checkpoint.reader import Checkpoint
 from p2psync.checkpoint.writer import write_checkpoint
 from p2psync.codec import dense
+from p2psync.codec.change_batch import ChangeBatch
 from p2psync.codec.changes import Change
 from p2psync.errors import CheckpointError, HomeError, NoRoomError
 from p2psync.protocol.records import NOTHING
@@ -234,9 +235,10 @@ def test_a_model_that_does_not_fit_is_refused_with_its_size(tmp_path, monkeypatc
 def test_changes_spill_to_disk_past_their_budget(tmp_path):
     writer = changeset.ChangeWriter(tmp_path, budget=1000)
     changes = [Change(np.arange(100, dtype=np.uint32), np.full(100, number, np.uint16)) for number in range(3)]
-    slots = {number: writer.append(change) for number, change in enumerate(changes)}
+    for number, change in enumerate(changes):
+        writer.add(ChangeBatch.of({number: change}))
     assert os.fstat(writer.file.descriptor).st_dev == tmp_path.stat().st_dev
-    read = changeset.ChangeSet(writer.file, slots).read
+    read = writer.changes().read
     assert all(np.array_equal(read(number), change) for number, change in enumerate(changes))
 
 

@@ -19,8 +19,7 @@ def run_apply(old: str, patch: Path, output: Path, threads: int | None) -> None:
             raise FormatError(f"{patch}: {error}") from error
         table = reader.table_made_from(before)
         with writing_checkpoint(output, table) as sink, bar("Applying", table.size) as progress:
-            for index, _ in reader.replay(before, threads or available_threads(), sink):
-                progress.advance(table.segments[index].size)
+            reader.replay(before, threads or available_threads(), sink=sink, progress=progress.advance)
     if reader.table.files and not (output.is_dir() and table.files):
         complain("the side files, such as the config, were left out: they need a folder as both OLD and NEW")
     say(f"Wrote {output}, and verified it against the patch")

@@ -4,9 +4,9 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
+from p2psync.codec.batch_encoding import EncodedBatch
 from p2psync.codec.frames import encode_table
-from p2psync.codec.patchfile import compare_segment
-from p2psync.codec.pool import ordered_map
+from p2psync.codec.patchfile import encode_differences
 from p2psync.codec.table import Source
 
 _NUMBERED = re.compile(r"(.*?(?:^|\.)[0-9]+)\.")
@@ -49,22 +49,21 @@ def layer_of(name: str) -> str:
 
 
 def measure_step(old: Source, new: Source, threads: int, progress: Callable[[int], object]) -> StepSizes:
-    def measure(index: int) -> Tally:
-        segment = table.segments[index]
-        _, frame, changed = compare_segment(old, new, index, is_fast=False)
-        return Tally(segment.size // segment.layout.width, changed, segment.size, len(frame))
+    def count(batch: slice, encoded: EncodedBatch) -> None:
+        for segment, frame, changed in zip(table.segments[batch], encoded.frames, encoded.lanes_changed, strict=True):
+            progress(segment.size)
+            if segment.entry.is_file:
+                step.whole.add(Tally(0, 0, segment.size, len(frame)))
+                continue
+            tally = Tally(segment.size // segment.layout.width, int(changed), segment.size, len(frame))
+            step.whole.add(tally)
+            step.layers.setdefault(layer_of(segment.entry.name), Tally()).add(tally)
+            if segment.entry.dtype in ("F32", "F64"):
+                step.wide.add(tally)
 
     table = new.table
     step = StepSizes()
     step.whole.patch_bytes = len(encode_table(None if table.digest == old.table.digest else table))
     step.unmatched = sum(old.table.counterpart(entry) is None for entry in table.tensors.values())
-    for segment, tally in zip(table.segments, ordered_map(measure, range(len(table.segments)), threads), strict=True):
-        progress(segment.size)
-        if segment.entry.is_file:
-            step.whole.add(Tally(0, 0, tally.dense_bytes, tally.patch_bytes))
-            continue
-        step.whole.add(tally)
-        step.layers.setdefault(layer_of(segment.entry.name), Tally()).add(tally)
-        if segment.entry.dtype in ("F32", "F64"):
-            step.wide.add(tally)
+    encode_differences(old, new, count, threads)
     return step

@@ -4,7 +4,7 @@ import logging
 import os
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from types import NoneType
@@ -15,7 +15,7 @@ from p2psync.client.local import shared_home
 from p2psync.client.local.checked_weights import CheckedWeights, damage_in
 from p2psync.client.local.process import NodeProcess
 from p2psync.codec.checksum import checksum
-from p2psync.codec.table import Table
+from p2psync.codec.table import Entry, Table
 from p2psync.errors import HomeInUseError, InviteError, UsageError, WaitTimeoutError
 from p2psync.ipc.connection import (
     NodeConnection,
@@ -27,7 +27,7 @@ from p2psync.ipc.connection import (
     deadline_for,
     status_if_running,
 )
-from p2psync.ipc.lease import Lease
+from p2psync.ipc.lease import Checksums, Lease
 from p2psync.ipc.requests import Borrow, Loan, Purpose, Suspect
 from p2psync.ipc.status import NodeStatus
 from p2psync.options.checks import listens_on_ports, unmet_options
@@ -173,11 +173,11 @@ class Session:
         assert lease.weights is not None
         return CheckedWeights(lease.weights, lease.checksums, self.report_damage)
 
-    def check_copy(self, lease: Lease) -> None:
-        """Check the leased weights for a reader that uses them in place. After damage, the node mends them."""
+    def check_copy(self, lease: Lease, entries: Iterable[Entry] | None = None) -> None:
+        """Check the leased weights, or some, for a reader that uses them in place. The node mends any damage."""
         assert lease.weights is not None
-        for entry, expected in lease.checksums.items():
-            if entry.size and checksum(lease.weights.read_whole(entry), 0) != expected:
+        for entry in lease.checksums if entries is None else entries:
+            if entry.size and checksum(lease.weights.read_whole(entry), 0) != lease.checksums[entry]:
                 self.report_damage()
                 raise damage_in(entry)
 
@@ -240,8 +240,10 @@ class Session:
                 self._mapped = reply.memory, weights
             elif not reply.memory:
                 weights = None
-            checksums = dict(zip(weights.table.entries if weights else [], reply.checksums, strict=True))
-            changes = [ChangeSet(file, dict(slots)) for file, slots in zip(files, reply.changes or [], strict=True)]
+            table = Table([]) if weights is None else weights.table
+            checksums = Checksums.decode(table, reply.checksums)
+            kept = zip(files, reply.changes or [], strict=True)
+            changes = [ChangeSet.decode(file, slots, len(table.segments)) for file, slots in kept]
             kept_changes = None if reply.changes is None else changes
             yield Lease(connection, reply.position, reply.root, weights, checksums, kept_changes)
 

@@ -40,6 +40,6 @@ class ChangeSubmitter:
         self._spent = capture.writer if capture.writer.is_in_memory else None
         is_same_table = lease.weights is not None and table is lease.weights.table
         new_table = b"" if is_same_table else table.compressed
-        request = Submit(new_table, list(changes.slots.items()), step, self._codec)
+        request = Submit(new_table, changes.encode_slots(), step, self._codec)
         position, _ = lease.connection.call(request, Position, [changes.file])
         return position, capture, fp32_share_changed

@@ -1,7 +1,7 @@
 """A Transformers model that holds one of the node's versions, and writing later versions into it."""
 
 from collections.abc import Hashable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -40,8 +40,7 @@ class VersionCopy:
         assert lease.weights is not None
         table = lease.weights.table
         state = copy_version(lease, available_threads())  # which checks each tensor
-        of_files = {entry: lease.checksums[entry] for entry in table.files.values()}
-        session.check_copy(replace(lease, checksums=of_files))
+        session.check_copy(lease, table.files.values())
         files = read_side_files(lease.weights)
         return cls(lease.position, lease.root, table, state, files, StartupFiles(lease), _structure_of(lease))
 

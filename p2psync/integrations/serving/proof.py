@@ -16,6 +16,7 @@ from pathlib import Path
 
 import numpy as np
 
+from p2psync.codec.change_batch import ChangeBatch
 from p2psync.codec.changes import Change
 from p2psync.codec.checksum import checksum
 from p2psync.codec.dtypes import Array
@@ -131,8 +132,9 @@ class Proof:
                     alteration.alter(index)
             except OSError as error:
                 raise ProofError(f"other weights cannot be written to {self._folder}: {error.strerror}") from error
-            checksums = version.checksums | {entry: checksum(weights.read_whole(entry), 0) for entry in entries}
-            yield replace(version, root=b"other", checksums=checksums, changes=[alteration.doing]), alteration.undoing
+            checksums = version.checksums.replacing({each: checksum(weights.read_whole(each), 0) for each in entries})
+            other = replace(version, root=b"other", checksums=checksums, changes=[alteration.doing.changes()])
+            yield other, alteration.undoing.changes()
 
 
 class _Alteration:
@@ -140,9 +142,8 @@ class _Alteration:
 
     def __init__(self, weights: MappedWeights, folder: Path) -> None:
         self._weights = weights
-        self._writer = ChangeWriter(folder, budget=0)
-        self.doing = ChangeSet(self._writer.file, {})
-        self.undoing = ChangeSet(self._writer.file, {})
+        self.doing = ChangeWriter(folder, budget=0)
+        self.undoing = ChangeWriter(folder, budget=0)
 
     def alter(self, index: int) -> None:
         segment = self._weights.table.segments[index]
@@ -151,15 +152,15 @@ class _Alteration:
         positions = np.flatnonzero(before != after).astype(np.uint32)
         if not len(positions):
             return
-        for changes, lanes in ((self.doing, after), (self.undoing, before)):
-            changes.slots[index] = self._writer.append(Change(positions, lanes[positions]))
-            changes.file = self._writer.file  # it moves to the disk at the first change
+        for writer, lanes in ((self.doing, after), (self.undoing, before)):
+            writer.add(ChangeBatch.of({index: Change(positions, lanes[positions])}))
         self._weights.file.write(segment.offset, after)
 
     def close(self) -> None:
-        for index in self.undoing.slots:
+        undoing = self.undoing.changes()
+        for index in undoing.segments.tolist():
             content = self._weights.read(index).copy()
-            self.undoing.read(index).write_to(content)
+            undoing.read(index).write_to(content)
             self._weights.file.write(self._weights.table.segments[index].offset, content)
 
 

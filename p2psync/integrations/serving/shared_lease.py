@@ -26,13 +26,13 @@ from typing import TypeVar
 import msgspec
 
 from p2psync.codec.packing import conform
-from p2psync.codec.table import Entry, Table
+from p2psync.codec.table import Table
 from p2psync.errors import EngineError, Error
 from p2psync.integrations.serving.messaging import receive, send
-from p2psync.ipc.lease import Lease
+from p2psync.ipc.lease import Checksums, Lease
 from p2psync.ipc.socket_path import socket_path
 from p2psync.store.home.home import Home
-from p2psync.store.memory.changeset import ChangeSet, ChangeSlot
+from p2psync.store.memory.changeset import ChangeSet
 from p2psync.store.memory.weights import MappedWeights
 from p2psync.system.files import RawFile
 
@@ -53,8 +53,8 @@ class _LeaseOffer(msgspec.Struct, frozen=True):
     """From `serve` to a worker. The node's memory is attached, and then one file for each of `changes`."""
 
     table: bytes
-    checksums: list[int]  # in the order of the table's entries
-    changes: list[list[tuple[int, ChangeSlot]]] | None
+    checksums: bytes  # a uint64 for each entry, in the order of the table's entries
+    changes: list[bytes] | None  # the slots of each
     task: object
 
 
@@ -71,7 +71,7 @@ class LentVersion:
     """The leased version, as a worker sees it. The weights may change once the worker's task has returned."""
 
     weights: MappedWeights
-    checksums: dict[Entry, int]
+    checksums: Checksums
     changes: list[ChangeSet] | None  # one for each version since the engine's last, or None if they are not known
 
 
@@ -124,8 +124,8 @@ class SharedLease:
         """
         assert lease.weights is not None
         table = lease.weights.table
-        checksums = [lease.checksums[entry] for entry in table.entries]
-        slots = None if lease.changes is None else [list(changes.slots.items()) for changes in lease.changes]
+        checksums = lease.checksums.in_order.tobytes()
+        slots = None if lease.changes is None else [changes.encode_slots() for changes in lease.changes]
         offer = _LeaseOffer(table.compressed, checksums, slots, task)
         files = [lease.weights.file, *(changes.file for changes in lease.changes or [])]
         self._loan = LeaseLoan(self._engine_name, lease.position.version, offer, files)
@@ -183,8 +183,9 @@ def run_offered_task(perform: Callable[[LentVersion, T], object], schema: type[T
 def _open_version(offer: _LeaseOffer, files: list[RawFile]) -> LentVersion:
     memory, *change_files = files
     table = _parse_table(offer.table)
-    checksums = dict(zip(table.entries, offer.checksums, strict=True))
+    checksums = Checksums.decode(table, offer.checksums)
     changes = None
     if offer.changes is not None:
-        changes = [ChangeSet(file, dict(slots)) for file, slots in zip(change_files, offer.changes, strict=True)]
+        kept = zip(change_files, offer.changes, strict=True)
+        changes = [ChangeSet.decode(file, slots, len(table.segments)) for file, slots in kept]
     return LentVersion(MappedWeights(table, memory, writable=False), checksums, changes)

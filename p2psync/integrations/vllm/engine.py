@@ -3,13 +3,13 @@
 import os
 import shutil
 from contextlib import ExitStack, closing, suppress
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 from p2psync.client.checkpoints import locate, open_checkpoint
 from p2psync.client.rollouts import payloads
 from p2psync.codec.dtypes import BITS
+from p2psync.codec.rows import WIDTH
 from p2psync.codec.table import Entry
 from p2psync.errors import EngineError, Error
 from p2psync.integrations.serving.adapter_base import name_of_base
@@ -197,7 +197,7 @@ class VllmEngine(Engine):
         """Checks those tensors, and the side files, in the node's memory against their checksums."""
         assert lease.weights is not None
         entries = [*tensors, *lease.weights.table.files.values()]
-        self._context.session.check_copy(replace(lease, checksums={entry: lease.checksums[entry] for entry in entries}))
+        self._context.session.check_copy(lease, entries)
 
 
 def _read_whole(lease: Lease, path: UpdatePath) -> list[Entry]:
@@ -206,5 +206,10 @@ def _read_whole(lease: Lease, path: UpdatePath) -> list[Entry]:
     table = lease.weights.table
     if path is not UpdatePath.SPARSE or lease.changes is None:
         return list(table.tensors.values())
-    slots = ((table.segments[index].entry, slot) for changes in lease.changes for index, slot in changes.slots.items())
-    return list({entry for entry, slot in slots if 8 * slot.width != BITS.get(entry.dtype)})
+    entries = set[Entry]()
+    for changes in lease.changes:
+        numbers = table.entry_numbers[changes.segments].tolist()
+        for number, width in set(zip(numbers, changes.slots[:, WIDTH].tolist(), strict=True)):
+            if 8 * width != BITS.get(table.entries[number].dtype):
+                entries.add(table.entries[number])
+    return list(entries)

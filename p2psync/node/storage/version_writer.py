@@ -100,7 +100,7 @@ class VersionWriter:
                 if current is None or not self._steps:
                     return
                 try:
-                    no_changes = await in_thread(lambda: ChangeSet(ChangeWriter(scratch, 0).file, {}))
+                    no_changes = await in_thread(lambda: ChangeWriter(scratch, 0).changes())
                     draft = await in_thread(partial(Draft, current.weights, current.weights.table, scratch))
                     await self._take_steps(_NewVersion(draft, no_changes, current.seal.step, "small", log_handover))
                 except OSError as error:  # the first version to be published begins the term as well

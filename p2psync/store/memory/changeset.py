@@ -1,43 +1,30 @@
 """The changes of one version, in a file that a node and a client can hand each other."""
 
+import mmap
 import os
 import tempfile
 from collections.abc import Callable
 from functools import cached_property
 from pathlib import Path
-from typing import NamedTuple, TypeAlias
+from typing import TypeAlias
 
 import numpy as np
 
-from p2psync.codec import bulk
-from p2psync.codec.changes import Change
+from p2psync.codec.change_batch import OFFSET, SEGMENT, ChangeBatch, Slots, change_in, joined_slots, rows_at, sizes_of
+from p2psync.codec.changes import POSITION_BYTES, Change
 from p2psync.codec.dtypes import LANE_TYPES, Array
-from p2psync.codec.packing import Count
+from p2psync.codec.limits import SEGMENT_BYTES
+from p2psync.codec.rows import ChangeRows, address_of
+from p2psync.errors import FormatError
 from p2psync.system.files import RawFile
-from p2psync.system.memory import growable_memory_file, map_memory
+from p2psync.system.memory import growable_memory_file
 
+_SLOT_BYTES = 4 * 8
 _COPY_BYTES = 8 << 20
 _RESERVE_BYTES = 8 << 20  # asked for beyond the need, so that not every segment asks
 
 # Reserves disk space for a nameless file to grow to a size, or raises.
 Reserve: TypeAlias = Callable[[RawFile, int], None]
-
-
-class ChangeSlot(NamedTuple):
-    """Where one segment's change is in the file: its uint32 positions and then its values, or else all its bytes."""
-
-    offset: Count
-    length: Count  # values; or bytes, for a whole segment
-    width: Count  # of a value; 0 for a whole segment
-
-    @property
-    def is_whole(self) -> bool:
-        return self.width == 0
-
-
-def _bytes_in(slot: ChangeSlot) -> int:
-    _, length, width = slot
-    return length * (4 + width) if width else length
 
 
 def memory_budget(model_bytes: int) -> int:
@@ -46,39 +33,75 @@ def memory_budget(model_bytes: int) -> int:
 
 
 class ChangeSet:
-    """A read-only view of one version's changes: a file, and a slot in it for each segment that changed."""
+    """A read-only view of one version's changes: a file, and a slot in it for each segment that changed.
 
-    def __init__(self, file: RawFile, slots: dict[int, ChangeSlot]) -> None:
+    It is a `ChangeBatch` whose bytes are in a file. The slots are in the order of their segments.
+    """
+
+    def __init__(self, file: RawFile, slots: Slots) -> None:
         self.file = file
         self.slots = slots
+        self.segments: Array = np.ascontiguousarray(slots[:, SEGMENT])
+
+    @classmethod
+    def decode(cls, file: RawFile, encoded_slots: bytes, segments: int) -> "ChangeSet":
+        """Takes the changes to a table of so many segments from another process. Kernels trust the slots, so check."""
+        if len(encoded_slots) % _SLOT_BYTES == 0:
+            slots = np.frombuffer(encoded_slots, np.int64).reshape(-1, 4)
+            file_size = file.size
+            is_sound = (
+                np.all(slots >= 0)
+                and np.all(slots <= (segments - 1, file_size, SEGMENT_BYTES, max(LANE_TYPES)))
+                and np.all(np.diff(slots[:, SEGMENT]) > 0)
+                and np.all(slots[:, OFFSET] + sizes_of(slots) <= file_size)
+            )
+            if is_sound:
+                return cls(file, slots)
+        raise FormatError("some changes lie outside their file or their table")
+
+    def encode_slots(self) -> bytes:
+        return self.slots.tobytes()
 
     @property
     def size(self) -> int:
-        return sum(_bytes_in(slot) for slot in self.slots.values())
+        return int(sizes_of(self.slots).sum())
+
+    def within(self, span: range) -> list[int]:
+        """Returns those of a run of segments that changed."""
+        first, stop = self.segments.searchsorted([span.start, span.stop])
+        changed: list[int] = self.segments[first:stop].tolist()
+        return changed
 
     def read(self, segment: int) -> Change:
-        offset, length, width = self.slots[segment]
-        if not width:
-            return Change(None, self.file.read_array(offset, length))
-        data = self.file.read_array(offset, length * (4 + width))
-        return Change(data[: 4 * length].view(np.uint32), data[4 * length :].view(LANE_TYPES[width]))
-
-    def rows(self, segments: int) -> Array:
-        """For `codec.bulk`: int64[segments, 4], with the addresses of positions and of values, a length and a width.
-
-        The addresses are valid for as long as this object lives.
-        """
-        rows = np.zeros((segments, 4), np.int64)
-        if self.slots:
-            offsets, lengths, widths = np.array(list(self.slots.values()), np.int64).T
-            starts = bulk.address_of(self._mapped) + offsets
-            rows[list(self.slots)] = np.stack([starts, starts + 4 * lengths * (widths > 0), lengths, widths], 1)
-        return rows
+        """Returns a copy of one change. The segment must be one that changed."""
+        found, offset, count, width = self.slots[self.segments.searchsorted(segment)].tolist()
+        assert found == segment
+        size = count * (POSITION_BYTES + width) if width else count
+        return change_in(self.file.read_array(offset, size), count, width)
 
     @cached_property
-    def _mapped(self) -> Array:
-        last = max(self.slots.values())
-        return map_memory(self.file, last.offset + _bytes_in(last), writable=False)
+    def batch(self) -> ChangeBatch:
+        """All the changes, mapped into memory."""
+        return ChangeBatch(self.slots, np.frombuffer(self._mapping, np.uint8))
+
+    def rows(self, segments: int) -> ChangeRows:
+        """Returns a row for every segment of a table. They are valid for as long as this object lives."""
+        rows = np.zeros((segments, 4), np.int64)
+        rows[self.segments] = rows_at(self.slots, address_of(self.batch.data))
+        return rows
+
+    def unmap_pages(self, used: slice) -> None:
+        """Lets go of the pages of some slots, so that reading a file as large as the model takes little memory."""
+        slots = self.slots[used]
+        start = int(slots[:, OFFSET].min()) // mmap.PAGESIZE * mmap.PAGESIZE
+        stop = int((slots[:, OFFSET] + sizes_of(slots)).max())
+        if isinstance(self._mapping, mmap.mmap) and stop > start:
+            self._mapping.madvise(mmap.MADV_DONTNEED, start, stop - start)
+
+    @cached_property
+    def _mapping(self) -> mmap.mmap | bytes:
+        size = int((self.slots[:, OFFSET] + sizes_of(self.slots)).max(initial=0))
+        return mmap.mmap(self.file.descriptor, size, access=mmap.ACCESS_READ) if size else b""
 
 
 class ChangeWriter:
@@ -98,20 +121,29 @@ class ChangeWriter:
         self._budget: int | None = None if in_memory is None else budget
         self.file: RawFile = in_memory or self._file_on_disk()
         self._size = 0
+        self._slots: list[Slots] = []
 
-    def append(self, change: Change) -> ChangeSlot:
-        end = self._size + change.nbytes
+    def add(self, changes: ChangeBatch) -> None:
+        """Writes a batch's changes, in one call. No segment may be added twice."""
+        if not len(changes.slots):
+            return
+        end = self._size + len(changes.data)
         if self._budget is None:
             self._reserve_up_to(self.file, end)
         elif end > self._budget:
             self._spill(end)
-        slot = ChangeSlot(self._size, len(change.values), 0 if change.positions is None else change.values.itemsize)
-        for array in change:
-            if array is not None:
-                self.file.write(self._size, array)
-                self._size += array.nbytes
-        self._size += -self._size % 4  # keeps the next positions aligned
-        return slot
+        self.file.write(self._size, changes.data)
+        slots = changes.slots.copy()
+        slots[:, OFFSET] += self._size
+        self._slots.append(slots)
+        self._size = end + -end % POSITION_BYTES  # keeps the next positions aligned
+
+    def changes(self, indices: Array | None = None) -> ChangeSet:
+        """Returns what has been added. `indices` gives the table's index for each of the batches' own numbers."""
+        slots = joined_slots(self._slots)
+        if indices is not None:
+            slots[:, SEGMENT] = indices[slots[:, SEGMENT]]
+        return ChangeSet(self.file, slots[slots[:, SEGMENT].argsort(kind="stable")])
 
     @property
     def is_in_memory(self) -> bool:

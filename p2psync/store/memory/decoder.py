@@ -3,13 +3,18 @@
 import io
 from pathlib import Path
 
-from p2psync.codec.frames import HEADER, read_frames, read_table
-from p2psync.codec.pool import ordered_map
+import numpy as np
+
+from p2psync.codec.change_batch import OFFSET, SEGMENT
+from p2psync.codec.frame_index import CODEC, DIGEST_AT, FrameRows, ends_of, index_frames
+from p2psync.codec.frames import HEADER, Codec, read_table
+from p2psync.codec.pool import pipeline
+from p2psync.codec.rows import SIZE, cut_into_batches
 from p2psync.errors import MismatchError
 from p2psync.protocol.records import Part, Seal
 from p2psync.store.disk.delta_chain import FrameIndex
 from p2psync.store.disk.patch_log import StoredPatch
-from p2psync.store.disk.snapshot import SealedManifest, read_frame_at
+from p2psync.store.disk.snapshot import SealedManifest
 from p2psync.store.memory.draft import Draft, ReserveSpill
 from p2psync.store.memory.weights import Weights
 
@@ -54,13 +59,16 @@ class PatchDecoder:
 
     def _decode_skipped(self) -> None:
         """Decode the frames that were passed over, where the base has gained their segments since."""
-        for index, place in list(self._skipped.items()):
+        for index, (offset, length) in list(self._skipped.items()):
             if self._draft is not None and self._draft.old(index) is not None:
-                self._draft.add(self._draft.decode(read_frame_at(self.patch.file, *place)))
+                data = self.patch.file.read(offset, length)
+                frames = index_frames(io.BytesIO(data), length, index + 1, after=index - 1)
+                self._decode_frames(self._draft, data, frames)
                 del self._skipped[index]
 
     def _decode(self, part: Part) -> None:
-        body = io.BytesIO(self.patch.read_part(part))
+        data = self.patch.read_part(part)
+        body = io.BytesIO(data)
         if self._draft is None:
             table = read_table(body, part.length)
             if table is None and self._base is not None:
@@ -69,12 +77,18 @@ class PatchDecoder:
                 raise MismatchError("a patch names no tensors, and there is no version before it")
             self._draft = Draft(self._base, table, self._spill_folder, reserve=self._reserve)
         draft = self._draft
-        offset = part.offset + body.tell()
-        frames = list(read_frames(body, part.length, len(draft.table.segments), self._last_segment))
-        for frame, update in zip(frames, ordered_map(draft.decode, frames, self._threads), strict=True):
-            draft.add(update)
-            length = HEADER.size + len(frame.payload)
-            if update.change is None:
-                self._skipped[frame.segment] = (offset, length)
-            offset += length
-            self._last_segment = frame.segment
+        frames = index_frames(body, part.length, len(draft.table.segments), self._last_segment)
+        if not len(frames):
+            return
+        self._last_segment = int(frames[-1, SEGMENT])
+        must_wait = draft.is_awaited(frames[:, SEGMENT]) & (frames[:, CODEC] != Codec.DENSE)
+        waiting = frames[must_wait]
+        for index, start, end in np.stack([waiting[:, SEGMENT], waiting[:, OFFSET], ends_of(waiting)], 1).tolist():
+            draft.pass_over(index, data[start + DIGEST_AT : start + HEADER.size])
+            self._skipped[index] = (part.offset + start, end - start)
+        self._decode_frames(draft, data, frames[~must_wait])
+
+    def _decode_frames(self, draft: Draft, data: bytes, frames: FrameRows) -> None:
+        old = draft.old_rows(frames[:, SEGMENT])
+        batches = cut_into_batches(old[:, SIZE])
+        pipeline(lambda batch: draft.decode(data, 0, frames[batch], old[batch]), batches, draft.add, self._threads)

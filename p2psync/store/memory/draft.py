@@ -4,16 +4,19 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple, TypeAlias
 
+import numpy as np
+
+from p2psync.codec.batch_decoding import decode_batch
 from p2psync.codec.bulk import write_rows
-from p2psync.codec.changes import Change
-from p2psync.codec.checksum import checksum
+from p2psync.codec.change_batch import SEGMENT, ChangeBatch
 from p2psync.codec.dtypes import Array
-from p2psync.codec.frames import Codec, Frame, open_frame
+from p2psync.codec.frame_index import FrameRows
 from p2psync.codec.manifest import Manifest
 from p2psync.codec.pool import for_each
-from p2psync.codec.table import Table
+from p2psync.codec.rows import ADDRESS, NOWHERE, SegmentRows
+from p2psync.codec.table import NO_SEGMENT, Table
 from p2psync.errors import MismatchError
-from p2psync.store.memory.changeset import ChangeSet, ChangeSlot, ChangeWriter, memory_budget
+from p2psync.store.memory.changeset import ChangeSet, ChangeWriter, memory_budget
 from p2psync.store.memory.weights import Weights
 from p2psync.system.files import RawFile
 
@@ -21,13 +24,13 @@ from p2psync.system.files import RawFile
 ReserveSpill: TypeAlias = Callable[[RawFile, int, int], None]
 
 
-class SegmentUpdate(NamedTuple):
-    """What one segment becomes in a draft."""
+class BatchUpdate(NamedTuple):
+    """What a batch of segments becomes in a draft."""
 
-    segment: int
-    digest: bytes
-    change: Change | None  # None where the base lacks the segment, so that only its hash moves on
-    checksum: int
+    indices: Array
+    digests: list[bytes]
+    checksums: Array
+    changes: ChangeBatch | None = None  # if the draft is to keep them
 
 
 class Draft:
@@ -57,64 +60,89 @@ class Draft:
         if self.is_in_place and given is None:
             on_spill = None if reserve is None else lambda file, size: reserve(file, size, table.size)
             self._writer = ChangeWriter(spill_folder, memory_budget(table.size), None, on_spill)
-        self._slots: dict[int, ChangeSlot] = {}
+        count = len(table.segments)
+        self._in_base = np.full(count, NO_SEGMENT) if base is None else table.indices_in(base.table)
         self._hashes: dict[int, bytes] = {}
-        self._checksums: dict[int, int] = {}
+        self._checksums = np.zeros(count, np.uint64)
+        self._is_updated = np.zeros(count, bool)
+        self._passed_over: set[int] = set()
 
     def old(self, index: int) -> Array | None:
         """Return a uint8 view of the base's form of a segment, or None if the base lacks it."""
-        at = self._index_in_base(index)
-        if self.base is None or at is None or at in self.base.missing:
+        at = int(self._in_base[index])
+        if self.base is None or at == NO_SEGMENT or at in self.base.missing:
             return None
         return self.base.read(at)
 
-    def is_intact(self, index: int) -> bool:
-        """Whether the old segment, which must exist, still has its checksum."""
-        at = self._index_in_base(index)
-        assert self.base is not None and at is not None
-        return checksum(self.base.read(at), self.table.segments[index].start) == self.base.checksums[at]
+    def old_rows(self, indices: Array) -> SegmentRows:
+        """Return the base's form of these segments, for the kernels. Those that it lacks are `NOWHERE`."""
+        rows: SegmentRows = self.table.rows[indices]
+        rows[:, ADDRESS] = NOWHERE
+        if self.base is not None:
+            is_there = (self._in_base[indices] != NO_SEGMENT) & ~self.is_awaited(indices)
+            rows[is_there, ADDRESS] = self.base.rows[self._in_base[indices[is_there]], ADDRESS]
+        return rows
 
-    def decode(self, frame: Frame) -> SegmentUpdate:
-        """Decode a frame and check its hash. A sparse frame is passed over if its old segment has not arrived."""
-        index = frame.segment
-        old = self.old(frame.segment)
-        if old is None and frame.codec is not Codec.DENSE and self._index_in_base(index) is not None:
-            return SegmentUpdate(index, frame.digest, None, 0)
-        change, new = open_frame(frame, self.table.segments[index], old)
-        return self.prepare(index, frame.digest, change, new)
+    def old_checksums(self, indices: Array) -> Array:
+        """Return the checksums that the `old_rows` should have, with 0 for those that the base lacks."""
+        checksums = np.zeros(len(indices), np.uint64)
+        if self.base is not None:
+            is_there = self.old_rows(indices)[:, ADDRESS] != NOWHERE
+            checksums[is_there] = self.base.checksums[self._in_base[indices[is_there]]]
+        return checksums
 
-    def prepare(self, index: int, digest: bytes, change: Change, new: Array) -> SegmentUpdate:
-        """Turn a segment's verified new bytes, and the change that leads to them, into an update."""
+    def is_awaited(self, indices: Array) -> Array:
+        """Return whether each of these segments is in the base's table, and has not arrived."""
+        if self.base is None or not self.base.missing:
+            return np.zeros(len(indices), bool)
+        return np.fromiter(map(self.base.missing.__contains__, self._in_base[indices].tolist()), bool, len(indices))
+
+    def decode(self, data: bytes, data_offset: int, frames: FrameRows, old: SegmentRows) -> BatchUpdate:
+        """Decode a batch of frames and check their hashes. The arguments are those of `decode_batch`."""
+        decoded = decode_batch(data, data_offset, frames, old, takes_checksums=True)
+        update = self.prepare(frames[:, SEGMENT], decoded.digests, decoded.addresses, decoded.checksums)
+        return update if self._writer is None else update._replace(changes=decoded.changes.copy())
+
+    def prepare(self, indices: Array, digests: list[bytes], addresses: Array, checksums: Array) -> BatchUpdate:
+        """Turn some segments' verified new bytes, which are at `addresses`, into an update."""
         if not self.is_in_place:
-            self._target.fill(index, new)
-            return SegmentUpdate(index, digest, change, self._target.checksums[index])
-        if change.positions is not None and change.nbytes >= len(new):
-            change = Change(None, new.copy())  # the whole segment is smaller
-        return SegmentUpdate(index, digest, change, checksum(new, self.table.segments[index].start))
+            self._target.fill_many(indices, addresses, checksums)
+        return BatchUpdate(indices, digests, checksums)
 
-    def add(self, update: SegmentUpdate) -> None:
-        self._hashes[update.segment] = update.digest
-        if update.change is not None:
-            self._checksums[update.segment] = update.checksum
-            if self._writer is not None:
-                self._slots[update.segment] = self._writer.append(update.change)
+    def add(self, update: BatchUpdate) -> None:
+        self._hashes.update(zip(update.indices.tolist(), update.digests, strict=True))
+        self._checksums[update.indices] = update.checksums
+        self._is_updated[update.indices] = True
+        if update.changes is not None:
+            self.keep(update.changes)
+
+    def keep(self, changes: ChangeBatch) -> None:
+        """Copy changes for the commit, unless the draft has no use for them."""
+        if self._writer is not None:
+            self._writer.add(changes)
+
+    def pass_over(self, index: int, digest: bytes) -> None:
+        """Move on only the hash of a segment that has not arrived. It may still be added later."""
+        self._hashes[index] = digest
+        self._passed_over.add(index)
 
     def manifest(self) -> Manifest:
         """Return the new version's manifest. Every update must have been added."""
-        hashes = []
-        for index, segment in enumerate(self.table.segments):
-            if index in self._hashes:
-                hashes.append(self._hashes[index])
-            elif self.base is not None and (at := self._index_in_base(index)) is not None:
-                hashes.append(self.base.hashes[at])
-            else:
-                raise MismatchError(f"a patch leaves out {segment.entry.name!r}, which the version before it lacks")
+        if self.base is not None and self.is_in_place:
+            carried = self.base.hashes
+        else:
+            old_hashes = [] if self.base is None else self.base.hashes
+            carried = [b"" if at == NO_SEGMENT else old_hashes[at] for at in self._in_base.tolist()]
+        hashes = list(map(self._hashes.get, range(len(carried)), carried))
+        if not all(hashes):
+            name = self.table.segments[hashes.index(b"")].entry.name
+            raise MismatchError(f"a patch leaves out {name!r}, which the version before it lacks")
         return Manifest(self.table, hashes)
 
     def changes(self) -> ChangeSet | None:
         """Return the changes that lead from the base to this version, or None if the table changed."""
         if self._writer is not None:
-            return ChangeSet(self._writer.file, self._slots)
+            return self._writer.changes()
         return self._given if self.is_in_place else None
 
     def commit(self, manifest: Manifest, threads: int) -> Weights:
@@ -123,9 +151,8 @@ class Draft:
         changes = self.changes()
         if changes is not None:
             write_rows(target.rows, [changes.rows(len(target.rows))], threads, with_checksums=False)
-            for index, value in self._checksums.items():
-                target.checksums[index] = value
-            target.missing = target.missing.union(self._hashes).difference(self._checksums)
+            np.copyto(target.checksums, self._checksums, where=self._is_updated)
+            target.missing = {index for index in target.missing | self._passed_over if not self._is_updated[index]}
         else:
             for_each(self._carry_over, sorted(target.missing.difference(self._hashes)), threads)
         target.hashes = list(manifest.hashes)
@@ -134,8 +161,3 @@ class Draft:
     def _carry_over(self, index: int) -> None:
         if (old := self.old(index)) is not None:
             self._target.fill(index, old)
-
-    def _index_in_base(self, index: int) -> int | None:
-        if self.is_in_place:
-            return index
-        return None if self.base is None else self.base.table.index_of(self.table.segments[index])

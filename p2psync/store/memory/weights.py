@@ -6,10 +6,11 @@ from functools import cached_property, partial
 
 import numpy as np
 
-from p2psync.codec import bulk
-from p2psync.codec.checksum import MODULUS, checksum
+from p2psync.codec.bulk import write_rows
+from p2psync.codec.checksum import checksum, sums_of_runs
 from p2psync.codec.dtypes import Array
 from p2psync.codec.manifest import hash_segment
+from p2psync.codec.rows import ADDRESS, SegmentRows, address_of, at_addresses, copies_of
 from p2psync.codec.table import Entry, Table
 from p2psync.errors import MismatchError
 from p2psync.store.disk.contents import Contents
@@ -34,11 +35,9 @@ class MappedWeights:
         return self._bytes[segment.offset : segment.offset + segment.size]
 
     @cached_property
-    def rows(self) -> Array:
-        """For `codec.bulk`: int64[segments, 3], with each segment's address, size and start in its entry."""
-        first = bulk.address_of(self._bytes)
-        rows = [(first + segment.offset, segment.size, segment.start) for segment in self.table.segments]
-        return np.array(rows, np.int64).reshape(-1, 3)
+    def rows(self) -> SegmentRows:
+        """The segments for the kernels. They are valid for as long as this object lives."""
+        return at_addresses(self.table.rows, address_of(self._bytes) + self.table.rows[:, ADDRESS])
 
     def read_whole(self, entry: Entry) -> Array:
         """Return an entry as a flat uint8 view, like `read`."""
@@ -56,7 +55,7 @@ class Weights(MappedWeights, Contents):
         super().__init__(table, shared_memory(table.padded_size), writable=True)
         self.name = secrets.token_bytes(8)  # tells a client whether its mapping is of this memory
         self.hashes = [b""] * len(table.segments)
-        self.checksums = [0] * len(table.segments)
+        self.checksums = np.zeros(len(table.segments), np.uint64)
         self.missing = set(range(len(table.segments)))
 
     def read_checked(self, index: int) -> Array:
@@ -70,9 +69,16 @@ class Weights(MappedWeights, Contents):
         self.checksums[index] = checksum(verified, self.table.segments[index].start)
         self.missing.discard(index)  # last, since another thread may serve it from here on
 
-    def entry_checksums(self) -> list[int]:
-        """Return the checksum of each tensor and side file, in the table's order."""
-        return [sum(self.checksums[span.start : span.stop]) % MODULUS for span in self.table.spans.values()]
+    def fill_many(self, indices: Array, addresses: Array, checksums: Array) -> None:
+        """Like `fill`, from the addresses of verified segments whose checksums are known."""
+        rows = self.rows[indices]
+        write_rows(rows, [copies_of(at_addresses(rows, addresses))], threads=1, with_checksums=False)
+        self.checksums[indices] = checksums
+        self.missing.difference_update(indices.tolist())
+
+    def entry_checksums(self) -> Array:
+        """Return the uint64 checksum of each tensor and side file, in the table's order."""
+        return sums_of_runs(self.checksums, self.table.first_segments)
 
     def _checked(self, index: int, content: Array, digest: bytes) -> Array:
         if hash_segment(content) != digest:

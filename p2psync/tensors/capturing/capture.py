@@ -5,13 +5,16 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
+
+from p2psync.codec.change_batch import ChangeBatch
 from p2psync.codec.changes import Change, find_change
 from p2psync.codec.dtypes import Array, layout_of
 from p2psync.codec.limits import SEGMENT_BYTES
 from p2psync.codec.pool import ordered_map
 from p2psync.codec.table import Entry, Table
 from p2psync.errors import UsageError
-from p2psync.store.memory.changeset import ChangeSet, ChangeSlot, ChangeWriter, memory_budget
+from p2psync.store.memory.changeset import ChangeSet, ChangeWriter, memory_budget
 from p2psync.store.memory.weights import MappedWeights
 from p2psync.system.files import RawFile
 from p2psync.tensors.capturing.items import CaptureItem, ComparedSegment, DeviceItem, HostItem, TieItem
@@ -60,7 +63,7 @@ class Capture:
         self._entries: list[Entry] = []
         self._ties: dict[str, str] = {}
         self._names: set[tuple[bool, str]] = set()  # a side file and a tensor may share a name
-        self._slots: list[tuple[Entry, int, ChangeSlot]] = []  # with each changed segment's number in its tensor
+        self._changed: list[tuple[Entry, int]] = []  # with each changed segment's number in its tensor
         self._fp32_bytes_changed = 0
 
     def add(self, items: Iterable[CaptureItem]) -> None:
@@ -77,7 +80,8 @@ class Capture:
             if is_nonfinite:
                 self.nonfinite[entry.name] = None
             if len(change.values):
-                self._slots.append((entry, start // SEGMENT_BYTES, self.writer.append(change)))
+                self.writer.add(ChangeBatch.of({len(self._changed): change}))
+                self._changed.append((entry, start // SEGMENT_BYTES))
             if entry.dtype == "F32":
                 self._fp32_bytes_changed += 4 * lanes_changed
 
@@ -86,8 +90,8 @@ class Capture:
             raise UsageError("there are no tensors to publish")
         old_table = None if self._base is None else self._base.table
         table = Table.reusing(old_table, self._entries, self._ties)
-        slots = {table.spans[entry][number]: slot for entry, number, slot in self._slots}
-        return Captured(table, ChangeSet(self.writer.file, slots), self._fp32_bytes_changed / max(table.size, 1))
+        indices = np.array([table.spans[entry][number] for entry, number in self._changed], np.int64)
+        return Captured(table, self.writer.changes(indices), self._fp32_bytes_changed / max(table.size, 1))
 
     def _reserve(self, file: RawFile, size: int) -> None:
         self._reserve_space(max(self._model_bytes, self._announced_bytes), size, file)

@@ -7,6 +7,7 @@ import torch
 
 from p2psync.codec import bulk
 from p2psync.codec.dtypes import Array
+from p2psync.codec.rows import COUNT, copies_of
 from p2psync.codec.table import Entry, Table
 from p2psync.ipc.lease import Lease
 from p2psync.tensors import views
@@ -47,7 +48,7 @@ class HostBatchWriter:
             steps = [changes.rows(self._segments_in_table) for changes in lease.changes]
             stale = self._write(stale, steps, expected, tied, threads)
         if len(stale):
-            stale = self._write(stale, [bulk.copies_of(lease.weights.rows)], expected, tied, threads)
+            stale = self._write(stale, [copies_of(lease.weights.rows)], expected, tied, threads)
         if len(stale):
             raise BadCopyError(self._names[self._tensor_numbers[stale[0]]])
 
@@ -58,7 +59,7 @@ class HostBatchWriter:
         """
         steps = [rows[self._table_indices[chosen]] for rows in steps]
         numbers = self._tensor_numbers[chosen]
-        written = {number for rows in steps for number in numbers[rows[:, bulk.COUNT] > 0].tolist()}
+        written = {number for rows in steps for number in numbers[rows[:, COUNT] > 0].tolist()}
         views.mark_changed(*(tensor for number in written for tensor in tied(self._names[number])))
         sums = np.zeros_like(expected)
         np.add.at(sums, numbers, bulk.write_rows(self._rows[chosen], steps, threads, with_checksums=True))

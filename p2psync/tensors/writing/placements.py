@@ -27,8 +27,8 @@ class NodeTensor(NamedTuple):
     def is_intact(self) -> bool:
         return checksum(self.content, 0) == self.checksum
 
-    def changed_segments(self, changes: ChangeSet) -> Iterator[int]:
-        return filter(changes.slots.__contains__, self.table.spans[self.entry])
+    def changed_segments(self, changes: ChangeSet) -> list[int]:
+        return changes.within(self.table.spans[self.entry])
 
 
 class Expected(NamedTuple):
@@ -85,11 +85,10 @@ class ShardPlacement:
             held = self._runs.within(segment.start, segment.start + segment.size)
             if held.start == held.stop:
                 continue
-            if changes.slots[index].is_whole:
+            positions, values = changes.read(index)
+            if positions is None:
                 yield held.start, Change(None, expected.content[held])
                 continue
-            positions, values = changes.read(index)
-            assert positions is not None
             is_held, offsets = self._runs.in_shard(positions.astype(np.int64) * values.itemsize + segment.start)
             if len(offsets):
                 lanes = (offsets - held.start) // values.itemsize

@@ -52,7 +52,7 @@ class Engine:
 
     def write_changes(self, lease):
         (changes,) = lease.changes
-        for index in changes.slots:
+        for index in changes.segments:
             entry, start, size, *_ = lease.weights.table.segments[index]
             changes.read(index).write_to(views.bytes_of(self.state[entry.name])[start : start + size])
         for entry, expected in lease.checksums.items():

@@ -12,6 +12,7 @@ from p2psync.codec.table import Entry, Table
 from p2psync.errors import EngineError
 from p2psync.integrations.serving import shared_lease
 from p2psync.integrations.serving.shared_lease import NoOfferError, SharedLease, run_offered_task
+from p2psync.ipc.lease import Checksums
 from p2psync.protocol.records import Position
 from p2psync.store.home.home import Home
 from p2psync.system.files import RawFile
@@ -33,7 +34,7 @@ def lease_of_ones(folder):
     table = Table([Entry("w", "F32", (4,))])
     (folder / "memory").write_bytes(torch.ones(4).numpy().tobytes().ljust(table.padded_size))
     weights = SimpleNamespace(table=table, file=RawFile.open(folder / "memory"))
-    checksums = dict.fromkeys(table.entries, 2**64 - 1)
+    checksums = Checksums.decode(table, bytes([255] * 8))
     return SimpleNamespace(weights=weights, position=Position(0, 0, 7), checksums=checksums, changes=None)
 
 

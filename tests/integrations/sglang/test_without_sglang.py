@@ -6,6 +6,7 @@ import shlex
 import socket
 import sys
 from concurrent.futures import ProcessPoolExecutor
+from dataclasses import replace
 from pathlib import Path
 from pkgutil import resolve_name
 
@@ -217,8 +218,9 @@ class TestOnANode:
 
     def test_a_tensor_that_fails_its_checksum_is_reported(self, lend, shared):
         with lend(TinyModel()) as lease:
-            lease.checksums[lease.weights.table.tensors["norm.weight"]] ^= 1
-            with shared.offering(lease, {}) as loan:
+            entry = lease.weights.table.tensors["norm.weight"]
+            wrong = lease.checksums.replacing({entry: lease.checksums[entry] ^ 1})
+            with shared.offering(replace(lease, checksums=wrong), {}) as loan:
                 load(TinyModel(), [])
                 with pytest.raises(EngineError, match=r"'norm\.weight' fails its checksum"):
                     loan.results(1, list[str])

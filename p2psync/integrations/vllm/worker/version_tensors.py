@@ -52,7 +52,7 @@ class VersionTensors:
         for changes in self._changes:
             indices = []
             new = []
-            for index in filter(changes.slots.__contains__, self.table.spans[entry]):
+            for index in changes.within(self.table.spans[entry]):
                 positions, values = changes.read(index)
                 if positions is None or 8 * values.itemsize != BITS[entry.dtype]:
                     return None
