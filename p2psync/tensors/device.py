@@ -5,7 +5,9 @@ the copies. Use these names through the module, or that would not reach them.
 """
 
 import ctypes
-from collections.abc import Iterable
+import traceback
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 
 import numpy as np
 import torch
@@ -13,6 +15,7 @@ import torch
 from p2psync.codec.dtypes import Array
 from p2psync.codec.limits import SEGMENT_BYTES
 from p2psync.codec.rows import address_of
+from p2psync.errors import NoRoomError
 from p2psync.tensors import views
 
 SLAB_BYTES = 64 * SEGMENT_BYTES  # of a tensor at a time, which bounds the scratch memory on the device
@@ -24,6 +27,22 @@ def is_on_device(tensor: torch.Tensor) -> bool:
 
 def is_writable_by_numpy(tensor: torch.Tensor) -> bool:
     return views.is_plain(tensor) and not is_on_device(tensor)
+
+
+@contextmanager
+def needing_memory(action: str, cure: str = "free 512 MB on it") -> Iterator[None]:
+    """Raises `NoRoomError` if the device runs out of memory in the block. `action` reads like "apply a version"."""
+    try:
+        yield
+    except torch.OutOfMemoryError as error:
+        traceback.clear_frames(error.__traceback__)  # or whoever holds the error would keep the scratch memory too
+        raise NoRoomError(f"the device has too little memory to {action}: {cure}, and call again") from error
+
+
+def host_buffer(size: int, target: torch.device) -> torch.Tensor:
+    """Returns uninitialised uint8 on the host. For CUDA it is pinned, so that a copy to or from it need not wait."""
+    with torch.inference_mode(False):  # a later call, outside that mode, must be able to write to it
+        return torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=target.type == "cuda")
 
 
 def to_host(tensor: torch.Tensor) -> Array:
