@@ -10,7 +10,8 @@ from p2psync.codec.patchfile import PatchReader, write_patch
 from p2psync.errors import MismatchError, UsageError
 from p2psync.system.memory import require_memory
 from p2psync.tensors import views
-from p2psync.tensors.views import Model, TensorSource, named_tensors
+from p2psync.tensors.tensor_source import TensorSource
+from p2psync.tensors.views import Model, named_tensors
 from p2psync.tensors.wrappers import named_as_in
 from p2psync.tensors.writing.patch_plan import PatchPlan
 

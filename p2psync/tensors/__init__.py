@@ -11,6 +11,8 @@ Each subpackage may import those above it in this list, except that `capturing` 
 The modules here are shared by those, and import none of them:
 
 - `views`: a tensor as a table entry and as bytes, and the checks that it can travel or be written.
+- `described`: the same for tens of thousands of tensors at once, with a table that is reused from call to call.
+- `tensor_source`: a mapping of tensors as weights that the codec reads.
 - `device`: copying bytes between the host and an accelerator.
 - `overlap`: whether tensors share memory.
 - `wrappers`: seeing through DDP, torch.compile and the like, to a model and its tensors' names.

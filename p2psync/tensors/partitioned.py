@@ -33,6 +33,11 @@ def check_whole_tensor(name: object, tensor: Any) -> None:
         raise UsageError(f"DeepSpeed ZeRO-3 leaves parameters such as {name!r} empty between steps: {ZERO3_CURE}")
 
 
+def may_be_cut_up(kinds: Collection[type], marks: Collection[str]) -> bool:
+    """Whether `check_whole_tensor` could refuse any of some tensors, given all their types and attributes' names."""
+    return "_fsdp_flattened" in marks or "ds_id" in marks or any(kind.__name__ == "ShardedTensor" for kind in kinds)
+
+
 def check_gathered(tensors: Collection[Entry]) -> None:
     """Raises if names and shapes show weights that are cut up. This is for state dicts, which have lost the marks."""
     for entry in tensors:

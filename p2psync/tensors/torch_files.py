@@ -20,7 +20,8 @@ from p2psync.codec.dtypes import Array
 from p2psync.codec.limits import SEGMENT_BYTES
 from p2psync.codec.table import Entry
 from p2psync.errors import CheckpointError, FormatError, UsageError
-from p2psync.tensors.views import TensorSource, entry_for, is_plain
+from p2psync.tensors.tensor_source import TensorSource
+from p2psync.tensors.views import entry_for, is_plain
 
 # The keys under which trainers nest a state dict.
 _STATE_KEYS = ("state_dict", "model", "model_state_dict", "model_state", "module")

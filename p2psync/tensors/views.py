@@ -7,11 +7,10 @@ import numpy as np
 import torch
 
 from p2psync.codec.dtypes import Array
-from p2psync.codec.rows import START, address_of
 from p2psync.codec.table import Entry, Table
 from p2psync.errors import UsageError
 from p2psync.tensors import overlap
-from p2psync.tensors.partitioned import check_gathered, check_whole_model, check_whole_tensor
+from p2psync.tensors.partitioned import check_whole_model, check_whole_tensor
 from p2psync.tensors.wrappers import state_of
 
 _TORCH_NAMES = {
@@ -39,6 +38,7 @@ _TORCH_NAMES = {
 _TORCH_DTYPES = {code: getattr(torch, name) for code, name in _TORCH_NAMES.items() if hasattr(torch, name)}
 _CODES = {dtype: code for code, dtype in _TORCH_DTYPES.items()}
 INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}  # by width in bytes
+WRAPPER_MARK = "__tensor_flatten__"  # the method of a tensor whose values are in other tensors
 
 Model = torch.nn.Module | Mapping[str, torch.Tensor]
 
@@ -62,7 +62,7 @@ def entry_for(name: object, tensor: object, dtype: torch.dtype | None = None) ->
     check_whole_tensor(name, tensor)
     if tensor.is_meta:
         raise UsageError(f"{name!r} is on the meta device, so it has no values")
-    if tensor.layout != torch.strided or tensor.is_nested or hasattr(tensor, "__tensor_flatten__"):
+    if tensor.layout != torch.strided or tensor.is_nested or hasattr(tensor, WRAPPER_MARK):
         raise UsageError(f"{name!r} is sparse, nested, sharded or otherwise wrapped: pass plain tensors")
     if _bytes_reached(tensor) > tensor.untyped_storage().nbytes():
         raise UsageError(f"{name!r} has had its storage freed, as by offloading or FSDP: load or gather it first")
@@ -179,43 +179,3 @@ def check_disjoint(live: Mapping[str, torch.Tensor], names: Iterable[str]) -> No
 def mark_changed(*changed: torch.Tensor) -> None:
     """Tells autograd, and whatever caches by `_version`, of writes through numpy, which torch cannot see."""
     torch.autograd.graph.increment_version([tensor for tensor in changed if not tensor.is_inference()])
-
-
-class TensorSource:
-    """A mapping of tensors, and any side files, as a `Source` that the codec reads by segment from any thread.
-
-    It keeps the tensors alive. Plain ones are read in their own memory, and others from a copy on the host.
-    """
-
-    def __init__(
-        self,
-        tensors: Mapping[str, torch.Tensor],
-        files: Mapping[Entry, bytes] | None = None,
-        likely_table: Table | None = None,
-    ) -> None:
-        self.tensors: dict[str, torch.Tensor] = held(tensors)
-        self.table = table_of(self.tensors, likely_table)
-        check_gathered(self.table.tensors.values())
-        # Copies are made now, on the caller's thread and CUDA stream. Mere views can wait for the pool.
-        copied = (entry for name, entry in self.table.tensors.items() if not is_plain(self.tensors[name]))
-        self._bytes = {entry: bytes_of(self.tensors[entry.name]) for entry in copied}
-        if files:
-            self.table = Table([*self.table.entries, *files], self.table.ties)
-            self._bytes |= {entry: np.frombuffer(content, np.uint8) for entry, content in files.items()}
-
-    def whole(self, entry: Entry) -> Array:
-        """Returns all of an entry's bytes, as `bytes_of` does."""
-        content = self._bytes.get(entry)
-        if content is None:
-            content = bytes_of(self.tensors[entry.name])
-            self._bytes[entry] = content
-        return content
-
-    def segment_addresses(self) -> Array:
-        firsts = np.array([address_of(self.whole(entry)) for entry in self.table.entries], np.int64)
-        addresses: Array = firsts[self.table.entry_numbers] + self.table.rows[:, START]
-        return addresses
-
-    def read(self, index: int) -> Array:
-        entry, start, size, _, _ = self.table.segments[index]
-        return self.whole(entry)[start : start + size]

@@ -13,6 +13,7 @@ from p2psync.cli.demo.policies import TransformersPolicy
 from p2psync.client.checkpoints import locate, open_checkpoint
 from p2psync.tensors import views
 from p2psync.tensors.capturing.items import HostItem, source_items
+from p2psync.tensors.tensor_source import TensorSource
 
 State = dict[str, torch.Tensor]
 
@@ -87,5 +88,5 @@ def _recorded() -> list[Path]:
             print(f"Recording step {step} of {_RECORDED_STEPS}: reward {trainer.step():.2f}", flush=True)
             if (path := BUILD / f"step-{step}.safetensors") in paths:
                 state = {name: weight.detach().bfloat16() for name, weight in policy.model.named_parameters()}
-                write_checkpoint(path, views.TensorSource(state))
+                write_checkpoint(path, TensorSource(state))
     return paths

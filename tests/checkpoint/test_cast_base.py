@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from p2psync.checkpoint.cast_base import read_cast_counterpart
-from p2psync.tensors.views import TensorSource
+from p2psync.tensors.tensor_source import TensorSource
 
 
 @pytest.mark.parametrize(

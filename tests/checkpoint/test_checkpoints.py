@@ -22,7 +22,7 @@ from p2psync.codec.manifest import Manifest, hash_segment
 from p2psync.codec.patchfile import PatchReader, write_patch
 from p2psync.codec.table import FILE, Entry, Table, describe_misfit, read_side_files
 from p2psync.protocol.invite import Invite
-from p2psync.tensors.views import TensorSource
+from p2psync.tensors.tensor_source import TensorSource
 from p2psync.tensors.writing.model_writer import ModelWriter
 from tests.support.weights import Run, TiedModel, assert_same, clone
 

@@ -10,7 +10,7 @@ from p2psync.store.memory import encoder
 from p2psync.store.memory.draft import Draft
 from p2psync.tensors.capturing.capture import Capture
 from p2psync.tensors.capturing.items import source_items
-from p2psync.tensors.views import TensorSource
+from p2psync.tensors.tensor_source import TensorSource
 from tests.support.lab import Lab, author, open_replica
 from tests.support.processes import PATIENCE
 from tests.support.weights import Run, assert_same

@@ -17,7 +17,7 @@ from p2psync.codec.dtypes import BITS, layout_of
 from p2psync.codec.limits import SEGMENT_BYTES
 from p2psync.codec.patchfile import MAGIC, PatchReader
 from p2psync.codec.table import Entry, Table
-from p2psync.tensors.views import TensorSource
+from p2psync.tensors.tensor_source import TensorSource
 from tests.support.weights import ALL_DTYPES, Run, TiedModel, assert_same, bits, clone, random_bits
 
 SHAPES = st.sampled_from([(1,), (63,), (64,), (65,), (0,), (3, 0, 2), (5, 7, 3), (16384,), (129, 131), (700, 801)])

@@ -17,7 +17,7 @@ from p2psync.store.jobs import Jobs
 from p2psync.store.store import SegmentSet, Store
 from p2psync.swarm.actions import Assemble, CheckSegment, Commit, EstimateFetch
 from p2psync.swarm.events import Outcome
-from p2psync.tensors.views import TensorSource
+from p2psync.tensors.tensor_source import TensorSource
 from tests.support import lab as lab_module
 from tests.support.lab import ROOT, Lab, author, holds, open_replica
 from tests.support.weights import Run

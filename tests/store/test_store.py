@@ -23,7 +23,7 @@ from p2psync.store.memory import changeset
 from p2psync.store.store import SegmentSet, Store
 from p2psync.swarm.events import Outcome
 from p2psync.system import memory
-from p2psync.tensors.views import TensorSource
+from p2psync.tensors.tensor_source import TensorSource
 from tests.support.lab import ROOT, author, holds, open_replica
 from tests.support.weights import Run
 

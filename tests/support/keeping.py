@@ -14,7 +14,7 @@ from p2psync.store.retention import Limits
 from p2psync.store.store import SegmentSet, Store
 from p2psync.swarm.actions import Assemble, CheckSegment, Commit, EstimateFetch
 from p2psync.swarm.events import Outcome
-from p2psync.tensors.views import TensorSource
+from p2psync.tensors.tensor_source import TensorSource
 from tests.support.lab import ROOT, author
 from tests.support.weights import Run
 

@@ -27,7 +27,7 @@ from p2psync.swarm.config import SwarmConfig
 from p2psync.swarm.swarm import Swarm
 from p2psync.tensors.capturing.capture import Capture
 from p2psync.tensors.capturing.items import source_items
-from p2psync.tensors.views import TensorSource
+from p2psync.tensors.tensor_source import TensorSource
 
 ROOT_KEY = Ed25519PrivateKey.from_private_bytes(bytes(32))
 ROOT = public_key_of(ROOT_KEY)

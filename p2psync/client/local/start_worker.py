@@ -58,7 +58,8 @@ def _as_safetensors(base: "PathLike | Model | None", home: Home) -> Iterator[str
             yield str(path.absolute())
             return
     else:
-        from p2psync.tensors.views import TensorSource, named_tensors
+        from p2psync.tensors.tensor_source import TensorSource
+        from p2psync.tensors.views import named_tensors
         from p2psync.tensors.wrappers import with_plain_names
 
         source = TensorSource(with_plain_names(base) if isinstance(base, Mapping) else named_tensors(base))

@@ -11,6 +11,7 @@ from p2psync.codec.dtypes import Array
 from p2psync.codec.table import Entry, Table
 from p2psync.errors import MismatchError
 from p2psync.tensors import views
+from p2psync.tensors.tensor_source import TensorSource
 from p2psync.tensors.writing.backends import overwrite
 
 
@@ -22,9 +23,7 @@ class PatchPlan:
     The caller puts `added` into its mapping, and takes `removed` out.
     """
 
-    def __init__(
-        self, live: views.TensorSource, old_table: Table, new_table: Table, changes: dict[int, Change]
-    ) -> None:
+    def __init__(self, live: TensorSource, old_table: Table, new_table: Table, changes: dict[int, Change]) -> None:
         """The tables are the patch's, and `changes` are keyed by their segment's index in the new one."""
         self._live = live
         self._old_table = old_table

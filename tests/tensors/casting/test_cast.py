@@ -24,7 +24,7 @@ from p2psync.integrations.peft import publish as publish_peft
 from p2psync.store.assembly import find_segment
 from p2psync.tensors import device
 from p2psync.tensors.huggingface import architecture, empty_model
-from p2psync.tensors.views import TensorSource
+from p2psync.tensors.tensor_source import TensorSource
 from tests.support.architectures import ROUTER, ROUTER_BIAS, SETTINGS, tiny
 from tests.support.processes import LOOPBACK, PATIENCE, eventually
 from tests.support.ranks import Job

@@ -13,7 +13,7 @@ from p2psync.client.cast_checkpoint import CastCheckpoint
 from p2psync.client.publishing.submit_changes import ChangeSubmitter
 from p2psync.tensors.casting.cast_config import stating_dtype
 from p2psync.tensors.casting.conversion import TORCH_FLOATS
-from p2psync.tensors.views import TensorSource
+from p2psync.tensors.tensor_source import TensorSource
 from tests.support.processes import PATIENCE, Nodes
 from tests.support.weights import assert_same, clone
 
