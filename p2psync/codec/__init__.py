@@ -16,6 +16,7 @@ The steps run on batches of segments, each in one kernel call that does not hold
 
 - `rows` describes segments and changes to a kernel, and `loading` makes such rows for any source of weights.
 - `batch_encoding` makes frames, `frame_index` finds them in a patch, and `batch_decoding` opens them.
+- `batch_comparing` finds a trainer's changes without coding them, and `nonfinite` notices NaNs and infinities in them.
 - `change_batch` holds a batch's changes, and `bulk` writes them.
 
 Built on those:

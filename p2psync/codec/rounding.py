@@ -6,7 +6,7 @@ from p2psync.codec.dtypes import ByteArray, LaneArray, frozen
 from p2psync.codec.jit import kernel
 from p2psync.codec.scratch import scratch
 
-_INFINITY = 0x7F800000
+FP32_INFINITY = 0x7F800000
 
 
 def round_to_bf16(masters: ByteArray) -> ByteArray | None:
@@ -15,12 +15,12 @@ def round_to_bf16(masters: ByteArray) -> ByteArray | None:
     Returns None if there is a NaN, and the caller then leaves the cast to torch.
     """
     rounded = scratch("rounded", len(masters) // 2)
-    largest = _round(frozen(masters.view(np.uint32)), rounded.view(np.uint16))
-    return rounded if largest <= _INFINITY else None
+    largest = round_lanes(frozen(masters.view(np.uint32)), rounded.view(np.uint16))
+    return rounded if largest <= FP32_INFINITY else None
 
 
 @kernel
-def _round(masters: LaneArray, rounded: LaneArray) -> int:
+def round_lanes(masters: LaneArray, rounded: LaneArray) -> int:
     """Rounds uint32 lanes into uint16 lanes, to nearest with ties to even. Returns the largest magnitude's bits."""
     largest = np.uint32(0)
     for index in range(len(masters)):

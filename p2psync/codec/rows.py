@@ -29,7 +29,7 @@ POSITIONS, VALUES, COUNT, WIDTH = range(4)
 
 # A batch is hashed after its kernel returns, so it should still be in the processor's last cache then.
 BATCH_BYTES = 4 * SEGMENT_BYTES
-_SEGMENT_OVERHEAD = 2048  # what a segment costs beside its bytes, which bounds the segments of a batch
+SEGMENT_OVERHEAD = 2048  # what a segment costs beside its bytes, which bounds the segments of a batch
 
 # All of the process's memory, so that `MEMORY[address : address + size]` is a buffer. Nothing is read until it is used.
 MEMORY = memoryview((ctypes.c_ubyte * (1 << 62)).from_address(0)).cast("B")
@@ -68,7 +68,7 @@ def cut_into_batches(sizes: Array, batch_bytes: int = BATCH_BYTES) -> list[slice
     """Cuts a run of segments into batches, each of fewer bytes than `batch_bytes` and one more segment."""
     if not len(sizes):
         return []
-    costs = sizes + _SEGMENT_OVERHEAD
+    costs = sizes + SEGMENT_OVERHEAD
     numbers = (np.cumsum(costs) - costs) // batch_bytes
     firsts = np.flatnonzero(np.diff(numbers)) + 1
     return [slice(first, stop) for first, stop in pairwise([0, *firsts.tolist(), len(sizes)])]

@@ -14,7 +14,7 @@ from p2psync.codec.packing import Packed
 from p2psync.codec.pool import ordered_map
 from p2psync.codec.table import Entry
 from p2psync.errors import UsageError
-from p2psync.tensors.capturing.items import Batch, Batches, CaptureItem, HostItem, ShardItem, TieItem
+from p2psync.tensors.capturing.items import Batch, Batches, CaptureItem, HostItem, ShardItem, TieItem, entries_of
 from p2psync.tensors.sharding.regions import Region, runs_of
 
 SLAB_BYTES = 8 * SEGMENT_BYTES  # of a tensor at a time, which bounds the messages and the first rank's memory
@@ -66,7 +66,8 @@ class ShardSender:
         self._threads = threads
         self.batches: Batches = lambda config: iter(())
         self._remaining: Iterator[Batch] = iter(())
-        self.batch: dict[str, CaptureItem | ShardItem] = {}
+        self.batch: list[CaptureItem | ShardItem] = []
+        self._shards: dict[str, ShardItem] = {}  # of the batch
         self._compared: set[str] = set()
         self._changed: dict[str, Array | None] = {}  # the lanes of each shard, or None to send all
         self._slabs: Iterator[SlabChanges] = iter(())
@@ -90,17 +91,20 @@ class ShardSender:
 
     def list_batch(self) -> list[ListedTensor] | None:
         """Move on to the next batch and list its tensors, or return None after the last."""
-        self.batch = {}
+        self.batch = []
+        self._shards = {}
         batch = next(self._remaining, None)
         if batch is None:
             for name in self._copies.keys() - self._compared:
                 del self._copies[name]
             return None
-        for item in batch:
-            name = item.alias if isinstance(item, TieItem) else item.entry.name
-            if self.batch.setdefault(name, item) is not item:
-                raise UsageError(f"{name!r} was given twice")
-        return [_listed(item) for item in self.batch.values()]
+        self.batch = list(batch)
+        self._shards = {item.entry.name: item for item in self.batch if isinstance(item, ShardItem)}
+        listing: dict[str, ListedTensor] = {}
+        for listed in chain.from_iterable(map(_listed, self.batch)):
+            if listing.setdefault(listed.name, listed) is not listed:
+                raise UsageError(f"{listed.name!r} was given twice")
+        return list(listing.values())
 
     def compare(self, names: list[str]) -> list[int | None]:
         """Bring the copies of these shards up to date. Return the checksum that each had, if there was a copy."""
@@ -126,9 +130,8 @@ class ShardSender:
         return slabs
 
     def _compare(self, name: str) -> int | None:
-        shard = self.batch[name]
+        shard = self._shards[name]
         copy = self._copies.pop(name, None)
-        assert isinstance(shard, ShardItem)
         if copy is None or (copy.entry, copy.region) != (shard.entry, shard.region):
             copy = ShardCopy(shard.entry, shard.region, np.empty(shard.region.size, np.uint8))
             before = None
@@ -141,10 +144,11 @@ class ShardSender:
         return before
 
 
-def _listed(item: CaptureItem | ShardItem) -> ListedTensor:
+def _listed(item: CaptureItem | ShardItem) -> list[ListedTensor]:
     if isinstance(item, TieItem):
-        return ListedTensor(item.alias, f"tied to {item.name!r}")
-    return ListedTensor(item.entry.name, item.entry.describe(), item.region if isinstance(item, ShardItem) else None)
+        return [ListedTensor(item.alias, f"tied to {item.name!r}")]
+    region = item.region if isinstance(item, ShardItem) else None
+    return [ListedTensor(entry.name, entry.describe(), region) for entry in entries_of(item)]
 
 
 def _update(content: Array, new: HostItem, threads: int) -> Array | None:

@@ -17,8 +17,8 @@ from p2psync.codec.limits import SEGMENT_BYTES
 from p2psync.codec.table import Entry
 from p2psync.errors import UsageError
 from p2psync.ipc.lease import Lease
-from p2psync.tensors.capturing.capture import compare_segment
-from p2psync.tensors.capturing.items import CaptureItem, ComparedSegment, DeviceItem, ShardItem
+from p2psync.tensors.capturing.items import CaptureItem, DeviceItems, ShardItem
+from p2psync.tensors.capturing.segment_by_segment import ComparedSegment, compare_segment, segment_by_segment
 from p2psync.tensors.sharding.regions import Region, Runs, runs_of
 
 _Owners = dict[Region, int]  # the rank that sends each shard of a tensor
@@ -42,16 +42,21 @@ class ShardMerger:
         arguments = config, are_copies_current
         self._ranks.ask_all("begin", type(None), partial(self._own.begin, *arguments), *arguments)
         while (listings := self._agreed_listings()) is not None:
-            items = self._own.batch.values()
+            items = self._own.batch
             owners = {each.entry: _owners(each.entry, listings) for each in items if isinstance(each, ShardItem)}
+            whole: list[CaptureItem] = [each for each in items if not isinstance(each, ShardItem)]
             if owners:
                 self._start(owners)
-            yield [
-                DeviceItem(each.entry, partial(self._merge, each.entry, owners[each.entry]))
-                if isinstance(each, ShardItem)
-                else each
-                for each in items
-            ]
+                whole.append(self._merged(owners))
+            yield whole
+
+    def _merged(self, owners: dict[Entry, _Owners]) -> DeviceItems:
+        entries = list(owners)
+
+        def merge_one(number: int, old: Array | None) -> Iterator[ComparedSegment]:
+            return self._merge(entries[number], owners[entries[number]], old)
+
+        return DeviceItems(entries, partial(segment_by_segment, entries, merge_one))
 
     def _agreed_listings(self) -> list[dict[str, ListedTensor]] | None:
         """Return each rank's next batch by name, or None after the last. Raise if the ranks' tensors differ."""

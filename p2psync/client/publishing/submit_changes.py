@@ -10,7 +10,7 @@ from p2psync.ipc.requests import NeedRoom, Submit
 from p2psync.protocol.records import Position
 from p2psync.store.memory.changeset import ChangeWriter
 from p2psync.system.files import RawFile
-from p2psync.tensors.capturing.capture import Capture
+from p2psync.tensors.capturing.capture import Capture, CaptureCache
 from p2psync.tensors.capturing.items import CaptureItem
 
 
@@ -21,6 +21,7 @@ class ChangeSubmitter:
         self._scratch = scratch
         self._codec = codec
         self._spent: ChangeWriter | None = None  # the node has done with it by the time it grants the next lease
+        self._cache = CaptureCache()
 
     def submit(
         self, lease: Lease, batches: Iterable[Iterable[CaptureItem]], step: int | None, threads: int
@@ -33,7 +34,7 @@ class ChangeSubmitter:
         def reserve_space(model_bytes: int, spill_bytes: int, file: RawFile | None) -> None:
             lease.connection.call(NeedRoom(model_bytes, spill_bytes), NoneType, [] if file is None else [file])
 
-        capture = Capture(lease.weights, self._scratch, threads, self._spent, reserve_space)
+        capture = Capture(lease.weights, self._scratch, threads, self._spent, reserve_space, self._cache)
         for items in batches:
             capture.add(items)
         table, changes, fp32_share_changed = capture.finish()

@@ -4,9 +4,10 @@ Weights become items, which pass through `version_checks` into a `Capture`.
 
 - `items`: the tensors, side files and ties that a capture takes, and the items of a checkpoint.
 - `live_weights`: `LiveWeightsReader` makes items of a Module, a mapping or a generator, and casts them as it goes.
-- `capture`: `Capture` compares items by segment, and collects the table and the changes.
+- `capture`: `Capture` has the items compared, and collects the table and the changes.
+- `entry_run`: the segments of many entries as arrays, which are kept from one version to the next.
+- `host_comparing`: compares what is on the host, a batch of segments at a time.
 - `device_baseline`: compares tensors on their own accelerator, so that only changes reach the host.
-- `nonfinite`: notices NaNs and infinities among the changed values.
 - `model_checks`: refuses a Module whose state dict is not the model.
 - `version_checks`: refuses a version whose names, shapes or side files show the same.
 

@@ -6,12 +6,14 @@ from typing import Literal
 import numpy as np
 import torch
 
+from p2psync.codec.change_batch import ChangeBatch
 from p2psync.codec.changes import POSITION_BYTES, Change
 from p2psync.codec.dtypes import BITS, LANE_TYPES, Array, layout_of
 from p2psync.codec.limits import SEGMENT_BYTES
 from p2psync.codec.table import Entry
+from p2psync.store.memory.weights import MappedWeights
 from p2psync.tensors import device, views
-from p2psync.tensors.capturing.items import ComparedSegment
+from p2psync.tensors.capturing.segment_by_segment import ComparedSegment, segment_by_segment
 
 BaselinePlace = Literal["host", "device"]
 
@@ -21,7 +23,7 @@ class DeviceBaseline:
 
     With the place "device", it owns a copy of each tensor there, from the last capture. With "host", or where it has no
     current copy, it streams the node's bytes to the device through one buffer. A publisher keeps one for its lifetime,
-    and `LiveWeightsReader` calls `begin`, then `compare` for each tensor, then `end`.
+    and `LiveWeightsReader` calls `begin`, then `compare` for each batch, then `end`.
     """
 
     def __init__(self, place: BaselinePlace) -> None:
@@ -41,6 +43,16 @@ class DeviceBaseline:
         self._previous = {}
 
     def compare(
+        self, entries: list[Entry], tensors: list[torch.Tensor], dtypes: list[torch.dtype], base: MappedWeights | None
+    ) -> Iterator[tuple[ChangeBatch, Array]]:
+        """The `compare` of `DeviceItems`. Each tensor is cast to its dtype, which gives its entry."""
+
+        def compare_one(number: int, old: Array | None) -> Iterator[ComparedSegment]:
+            return self._compare_one(entries[number], tensors[number], dtypes[number], old)
+
+        return segment_by_segment(entries, compare_one, base)
+
+    def _compare_one(
         self, entry: Entry, tensor: torch.Tensor, dtype: torch.dtype, old: Array | None
     ) -> Iterator[ComparedSegment]:
         """Yields each segment's change. `tensor` is cast to `dtype`, which gives `entry`. `old` is the node's copy."""

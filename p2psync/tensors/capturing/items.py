@@ -1,23 +1,15 @@
-"""What a `Capture` takes: items, each of which is a tensor, a side file or a tie, in batches."""
+"""What a `Capture` takes: items, each of which is some tensors, a side file or a tie, in batches."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import NamedTuple
 
 from p2psync.checkpoint.reader import file_entry
-from p2psync.codec.changes import Change
+from p2psync.codec.change_batch import ChangeBatch
 from p2psync.codec.dtypes import Array, as_bytes
 from p2psync.codec.limits import SEGMENT_BYTES
 from p2psync.codec.table import Entry, Source
+from p2psync.store.memory.weights import MappedWeights
 from p2psync.tensors.sharding.regions import Region
-
-
-class ComparedSegment(NamedTuple):
-    """How one segment differs from the node's."""
-
-    entry: Entry
-    start: int  # in bytes, within the tensor
-    change: Change
-    lanes_changed: int  # 0 if the node has no such tensor
 
 
 class HostItem(NamedTuple):
@@ -35,14 +27,25 @@ class HostItem(NamedTuple):
             whole[start : start + SEGMENT_BYTES] = self.read(start, min(SEGMENT_BYTES, len(whole) - start))
 
 
-class DeviceItem(NamedTuple):
-    """A tensor that is compared where it lies: on an accelerator, or on other ranks.
+class PlainItems(NamedTuple):
+    """Contiguous CPU tensors, which are compared in their own memory with no Python call for each."""
 
-    `compare` takes the node's bytes for the whole tensor, if the node has any. It runs on the caller's thread.
+    entries: list[Entry]
+    addresses: Array  # int64, for each entry
+    needs_rounding: Array  # bool, for each entry: it is bf16, and its tensor is fp32
+    item_for: Callable[[int], HostItem]  # reads one of them, by its place in `entries`. It keeps them all alive
+
+
+class DeviceItems(NamedTuple):
+    """All the tensors of a batch that are compared where they lie: on accelerators, or on other ranks.
+
+    `compare` takes the node's weights, if it has any, and runs on the caller's thread. It yields changes, whose
+    segments are numbered through `entries` in their order, each with the int64 number of lanes changed in each slot.
+    That is 0 where the node has no such tensor. What it yields need only be valid until it is asked for more.
     """
 
-    entry: Entry
-    compare: Callable[[Array | None], Iterator[ComparedSegment]]
+    entries: list[Entry]
+    compare: Callable[[MappedWeights | None], Iterator[tuple[ChangeBatch, Array]]]
 
 
 class TieItem(NamedTuple):
@@ -53,16 +56,20 @@ class TieItem(NamedTuple):
 
 
 class ShardItem(NamedTuple):
-    """One rank's shard of a tensor. The ranks' shards are merged into one `DeviceItem` before capture."""
+    """One rank's shard of a tensor. The ranks' shards are merged into `DeviceItems` before capture."""
 
     entry: Entry  # of the whole tensor
     region: Region
     load: Callable[[], HostItem]  # the shard's own bytes
 
 
-CaptureItem = HostItem | DeviceItem | TieItem
+CaptureItem = HostItem | PlainItems | DeviceItems | TieItem
 Batch = Iterable[CaptureItem | ShardItem]  # items that stay valid together, until the next batch is asked for
 Batches = Callable[[bytes | None], Iterator[Batch]]  # takes the version's config.json, which decides what is cast
+
+
+def entries_of(item: HostItem | PlainItems | DeviceItems | ShardItem) -> list[Entry]:
+    return [item.entry] if isinstance(item, HostItem | ShardItem) else item.entries
 
 
 def item_of(entry: Entry, content: Array) -> HostItem:

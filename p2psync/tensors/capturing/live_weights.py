@@ -13,7 +13,7 @@ from p2psync.codec.table import Entry
 from p2psync.errors import UsageError
 from p2psync.tensors import device, views, wrappers
 from p2psync.tensors.capturing.device_baseline import DeviceBaseline
-from p2psync.tensors.capturing.items import Batch, CaptureItem, DeviceItem, HostItem, ShardItem, TieItem, item_of
+from p2psync.tensors.capturing.items import Batch, DeviceItems, HostItem, ShardItem, TieItem, item_of
 from p2psync.tensors.casting.cast_plan import CastPlan
 from p2psync.tensors.casting.conversion import TORCH_FLOATS
 from p2psync.tensors.huggingface.architecture import Architecture, architecture_of_model, is_pretrained_model
@@ -101,6 +101,7 @@ class LiveWeightsReader:
         if self._plan is not None:
             self._plan.notice(entry for _, entry, _ in described)
         seen: dict[Hashable, str] = {}
+        on_device: list[tuple[Entry, torch.Tensor, torch.dtype]] = []
         for tensor, entry, shard in described:
             name = entry.name
             is_buffer = spares_buffers and not isinstance(tensor, torch.nn.Parameter)
@@ -111,13 +112,20 @@ class LiveWeightsReader:
                 yield TieItem(name, seen[identity])
                 continue
             seen[identity] = name
-            if shard is None:
-                yield self._item(entry, tensor, target)
-            elif shard.region.is_whole and self._has_node:
-                yield self._item(entry, shard.local, target)
-            else:
+            if shard is not None and not (shard.region.is_whole and self._has_node):
                 local, entry, region = shard if target is None else dtensors.shard_of(name, tensor, target)
-                yield ShardItem(entry, region, partial(_shard_on_host, name, local, target))
+                yield ShardItem(entry, region, partial(_on_host, name, local, target))
+                continue
+            whole = tensor if shard is None else shard.local
+            if device.is_on_device(whole):
+                on_device.append((views.entry_for(name, whole, target), whole, target or whole.dtype))
+            else:
+                yield _on_host(name, whole, target)
+        if on_device:
+            entries = [entry for entry, _, _ in on_device]
+            tensors = [tensor for _, tensor, _ in on_device]
+            dtypes = [dtype for _, _, dtype in on_device]
+            yield DeviceItems(entries, partial(self._baseline.compare, entries, tensors, dtypes))
 
     def _target_for(self, entry: Entry) -> torch.dtype | None:
         """Returns the dtype to cast a tensor to, or None if it travels as it is."""
@@ -125,15 +133,6 @@ class LiveWeightsReader:
             return None
         dtype = self._plan.dtype_for(entry)
         return None if dtype == entry.dtype else TORCH_FLOATS[dtype]
-
-    def _item(self, entry: Entry, tensor: torch.Tensor, target: torch.dtype | None) -> CaptureItem:
-        if device.is_on_device(tensor):
-            dtype = target or tensor.dtype
-            entry = views.entry_for(entry.name, tensor, dtype)
-            return DeviceItem(entry, partial(self._baseline.compare, entry, tensor, dtype))
-        if target is not None:
-            return _cast(entry.name, tensor, target)
-        return item_of(entry, views.bytes_of(tensor))
 
 
 def _described(name: str, tensor: Any) -> tuple[Entry, dtensors.LocalShard | None]:
@@ -144,7 +143,7 @@ def _described(name: str, tensor: Any) -> tuple[Entry, dtensors.LocalShard | Non
     return shard.entry, shard
 
 
-def _shard_on_host(name: str, tensor: torch.Tensor, target: torch.dtype | None) -> HostItem:
+def _on_host(name: str, tensor: torch.Tensor, target: torch.dtype | None) -> HostItem:
     if target is not None:
         return _cast(name, tensor, target)
     return item_of(views.entry_for(name, tensor), views.bytes_of(tensor))

@@ -9,7 +9,7 @@ from typing import Any
 
 from p2psync.codec.dtypes import as_bytes
 from p2psync.codec.table import Entry
-from p2psync.tensors.capturing.items import CaptureItem, HostItem, TieItem
+from p2psync.tensors.capturing.items import CaptureItem, HostItem, TieItem, entries_of
 from p2psync.tensors.errors import UnsignableError
 from p2psync.tensors.huggingface.config_json import CONFIG, parse_config
 from p2psync.tensors.partitioned import check_gathered
@@ -32,9 +32,9 @@ def checked_batches(batches: Iterable[Iterable[CaptureItem]]) -> Iterator[Iterab
     def noted(item: CaptureItem) -> CaptureItem:
         if isinstance(item, TieItem):
             return item
-        if not item.entry.is_file:
-            tensors.append(item.entry)
-        elif item.entry.name in (CONFIG, _ADAPTER_CONFIG) and isinstance(item, HostItem):
+        if not (isinstance(item, HostItem) and item.entry.is_file):
+            tensors.extend(entries_of(item))
+        elif item.entry.name in (CONFIG, _ADAPTER_CONFIG):
             configs[item.entry.name] = _settings_in(item)
         return item
 
