@@ -5,13 +5,15 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from p2psync.codec.dtypes import ByteArray, LaneArray, Layout, PositionArray, frozen
-from p2psync.codec.jit import kernel, unsigned
+from p2psync.codec.jit import helper, kernel, unsigned
 from p2psync.codec.limits import SEGMENT_BYTES
-from p2psync.codec.scratch import keep, scratch
-from p2psync.codec.simd import WORD, count_ones, differing_lanes, trailing_zeros
+from p2psync.codec.scratch import for_each_thread, keep, scratch
+from p2psync.codec.simd import WORD, count_ones, differing_lanes, read_ahead, trailing_zeros
 from p2psync.errors import FormatError
 
 POSITION_BYTES = 4
+
+_STRETCH = 64 * WORD  # lanes to compare before their values are gathered, while those are still in the nearest cache
 
 
 class Change(NamedTuple):
@@ -49,6 +51,7 @@ def find_change(old: ByteArray, new: ByteArray, layout: Layout) -> Change:
     return Change(keep(positions[:count]), keep(values[:count]))
 
 
+@for_each_thread
 def scratch_for_lanes(lane_type: np.dtype[Any]) -> tuple[PositionArray, LaneArray]:
     """Buffers for the positions and values of any change to one segment, valid until this thread's next call."""
     positions = scratch("positions", SEGMENT_BYTES + WORD, np.uint32)
@@ -59,27 +62,49 @@ def scratch_for_lanes(lane_type: np.dtype[Any]) -> tuple[PositionArray, LaneArra
 @kernel
 def find_lanes(old: LaneArray, new: LaneArray, found: PositionArray, values: LaneArray) -> int:
     """Writes the positions that differ to `found` and their new lanes to `values`, and returns how many."""
+    check_comparable(old, new, found, values)
+    count = 0
+    for start in range(0, len(old), _STRETCH):
+        stop = min(start + _STRETCH, len(old))
+        first = count
+        for at in range(start, stop - WORD + 1, WORD):
+            count = compare_word(old, new, at, found, count)
+        count = compare_tail(old, new, stop, found, count)
+        for index in range(first, count):
+            values[unsigned(index)] = new[found[unsigned(index)]]
+    return count
+
+
+@helper
+def check_comparable(old: LaneArray, new: LaneArray, found: PositionArray, values: LaneArray) -> None:
     if len(old) != len(new) or len(old) > min(len(found) - WORD, len(values)):
         raise ValueError("only two segments of one length can be compared")
-    count = 0
-    whole = len(old) - len(old) % WORD
-    for at in range(0, whole, WORD):
-        flags = differing_lanes(old, new, at)
-        slot = count
-        count = count + count_ones(flags)
-        # Four at a time, needed or not: a branch for each change would mispredict about once a word.
-        while True:
-            for _ in range(4):
-                found[unsigned(slot)] = at + trailing_zeros(flags)
-                slot = slot + 1
-                flags = flags & (flags - 1)
-            if flags == 0:
-                break
-    for at in range(whole, len(old)):
-        found[count] = at
-        count += old[at] != new[at]
-    for index in range(count):
-        values[index] = new[found[index]]
+
+
+@helper
+def compare_word(old: LaneArray, new: LaneArray, at: int, found: PositionArray, count: int) -> int:
+    """Appends the positions that differ in the word at `at` to the `count` in `found`, and returns the new count."""
+    read_ahead(old, at)
+    read_ahead(new, at)
+    flags = differing_lanes(old, new, at)
+    slot = count
+    new_count: int = count + count_ones(flags)
+    # Four at a time, needed or not: a branch for each change would mispredict about once a word.
+    while True:
+        for _ in range(4):
+            found[unsigned(slot)] = at + trailing_zeros(flags)
+            slot = slot + 1
+            flags = flags & (flags - 1)
+        if flags == 0:
+            return new_count
+
+
+@helper
+def compare_tail(old: LaneArray, new: LaneArray, stop: int, found: PositionArray, count: int) -> int:
+    """Like `compare_word`, for the lanes between the last whole word and `stop`."""
+    for at in range(stop - stop % WORD, stop):
+        found[unsigned(count)] = at
+        count += old[unsigned(at)] != new[unsigned(at)]
     return count
 
 

@@ -24,6 +24,8 @@ F = TypeVar("F", bound=Callable[..., Any])
 wide = cast(Callable[[Any], int], np.int64)
 unsigned = cast(Callable[[Any], int], np.uint64)
 
+_NO_WRAPPERS: dict[str, Any] = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True}  # they take long to compile
+
 
 def kernel(function: F, nogil: bool = True) -> F:
     """Compile on first use, release the GIL, and keep the machine code on disk."""
@@ -53,7 +55,12 @@ def brief_kernel(function: F) -> F:
 
 def helper(function: F) -> F:
     """A function that only kernels call. LLVM inlines it."""
-    return cast(F, numba.njit(error_model="numpy", forceinline=True)(function))
+    return cast(F, numba.njit(error_model="numpy", forceinline=True, **_NO_WRAPPERS)(function))
+
+
+def kernel_part(function: F) -> F:
+    """A part of one kernel, which numba pastes into it. As a `helper`, all that it calls would be compiled twice."""
+    return cast(F, numba.njit(error_model="numpy", inline="always")(function))
 
 
 def intrinsic(function: Callable[..., Any]) -> Callable[..., Any]:

@@ -10,167 +10,218 @@ Each change is one column of four rows, and the columns are grouped by level:
 - FLIP: 1 if the float's sign bit flips.
 - DOWN: 1 if the lane moves down.
 
-To count ranks, the kernels go through the segment one *tile* of 256 *words* at a time, where a word is 64 lanes. For
-the current tile, `levels` has each lane's level, and `tallies` has the count of each level before each word.
+To count ranks, the kernels go through the segment one tile at a time: see `tiles`. They compare or copy each word in
+the loop that surveys it, so that the CPU has work while it waits for memory.
 """
 
 from typing import TypeAlias
 
 import numpy as np
 
+from p2psync.codec.changes import check_comparable, compare_tail, compare_word
 from p2psync.codec.dtypes import Array, LaneArray, PositionArray
 from p2psync.codec.jit import helper, kernel, unsigned, wide
-from p2psync.codec.simd import LEVELS, WORD, copy_lanes, count_ones, lanes_at_level, nth_one, tally_levels
-
-Scale = tuple[int, int, int]  # exponent shift, exponent mask, base
+from p2psync.codec.simd import LEVELS, WORD, array_at, copy_lanes, copy_word, read_ahead, stack_bytes
+from p2psync.codec.tiles import (
+    INDEX_BYTES,
+    INDEX_ITEMS,
+    PLANE_BYTES,
+    PLANE_ITEMS,
+    TALLY_BYTES,
+    TALLY_ITEMS,
+    TILE,
+    Planes,
+    Scale,
+    Tallies,
+    finish_survey,
+    level_of,
+    locate,
+    make_query,
+    prepare_search,
+    rank_in_tile,
+    survey_word,
+)
 
 RankRows: TypeAlias = Array  # uint32, of shape (ROWS, changes)
 LevelStarts: TypeAlias = Array  # int64, of LEVELS + 1: the first column of each level, and then the number of changes
-_Levels: TypeAlias = Array  # uint8, one for each lane of a tile
-_Tallies: TypeAlias = Array  # int32, flat: a row of LEVELS counts for each word of a tile, and one for the tile's end
+Notes: TypeAlias = Array  # int64: for each change, in order of position, its old lane << 32 | its rank << 4 | its level
 
 GAP, SIZE, FLIP, DOWN = range(4)  # the rows
 ROWS = 4
 
 FLAT_BASE = 255  # puts every lane at level 0, where a rank is a position and nothing need be counted
 
-_TILE_WORDS = 256  # a tile's levels and tallies take 32 KiB, about one first-level cache
-_TILE = _TILE_WORDS * WORD
+_EXPONENTS = 256
+_LEVEL_TABLE_BYTES = 8 * LEVELS  # an int64 for each level
 
 
 @kernel
 def choose_base(old: LaneArray, shift: int, mask: int) -> int:
     """Put the top level just above nine tenths of the weights: the levels below it then tell the rest apart."""
-    seen = np.zeros(256, np.int32)
+    seen = array_at(stack_bytes(_EXPONENTS), _EXPONENTS, np.uint8)  # there are under 128 samples
+    seen[:] = 0
     samples = 0
+    top = 0
     for at in range(0, len(old), len(old) // 64 | 1):
-        exponent = wide(old[at]) >> shift & mask
-        seen[exponent] += 1
+        exponent = wide(old[unsigned(at)]) >> shift & mask
+        seen[unsigned(exponent)] += 1
         samples += exponent != 0
+        top = max(top, exponent)
     above = 0
-    top = 255
     while top > 0 and (above + seen[top]) * 10 <= samples:
         above = above + seen[top]
         top = top - 1
     return max(top + 1 - (LEVELS - 1), 0)
 
 
-@helper
-def _level_of(lane: int, scale: Scale) -> int:
-    shift, mask, base = scale
-    return min(max((wide(lane) >> shift & mask) - base, 0), LEVELS - 1)
+@kernel
+def compare_and_rank(
+    old: LaneArray, new: LaneArray, positions: PositionArray, values: LaneArray, scale: Scale
+) -> tuple[int, Notes]:
+    """Do `find_lanes` and `rank_changes` in one pass. Returns the count and the notes. Only kernels may call it."""
+    check_comparable(old, new, positions, values)
+    notes = np.empty(len(old), np.int64)  # only the pages that get written take memory
+    planes = array_at(stack_bytes(PLANE_BYTES), PLANE_ITEMS, np.int64)
+    tallies = array_at(stack_bytes(TALLY_BYTES), TALLY_ITEMS, np.int16)
+    earlier = array_at(stack_bytes(_LEVEL_TABLE_BYTES), LEVELS, np.int64)
+    earlier[:] = 0
+    count = 0
+    for start in range(0, len(old), TILE):
+        stop = min(start + TILE, len(old))
+        first = count
+        for at in range(start, stop - WORD + 1, WORD):
+            survey_word(old, at, scale, planes)
+            count = compare_word(old, new, at, positions, count)
+        count = compare_tail(old, new, stop, positions, count)
+        totals = finish_survey(old, start, stop, scale, planes, tallies)
+        for index in range(first, count):
+            position = positions[unsigned(index)]
+            values[unsigned(index)] = new[position]
+            notes[unsigned(index)] = _note(old, position, scale, planes, tallies, earlier)
+        for level in range(LEVELS):
+            earlier[level] += tallies[unsigned(totals + level)]
+    return count, notes
 
 
 @kernel
-def _survey(old: LaneArray, start: int, scale: Scale, levels: _Levels, tallies: _Tallies) -> None:
-    """Fill `levels` and `tallies` for the tile at `start`. Tiles go in order, since each adds to the last's tallies."""
-    for level in range(LEVELS):
-        tallies[level] = tallies[_TILE_WORDS * LEVELS + level]
-    words = min(len(old) - start, _TILE) // WORD
-    tally_levels(old, start, scale, levels, tallies, 0, words)
-    if words < _TILE_WORDS:
-        # The padding adds lanes after all real ones, so no real rank moves.
-        tail = np.zeros(WORD, old.dtype)
-        for at in range(start + words * WORD, len(old)):
-            tail[at % WORD] = old[at]
-        tally_levels(tail, 0, scale, levels, tallies, words, 1)
-        for at in range((words + 2) * LEVELS, len(tallies)):
-            tallies[at] = tallies[at - LEVELS]
-
-
-@helper
-def _tile_scratch() -> tuple[_Levels, _Tallies]:
-    return np.empty(_TILE, np.uint8), np.zeros((_TILE_WORDS + 1) * LEVELS, np.int32)
-
-
-@helper
-def _describe_step(old: LaneArray, position: int, value: int, scale: Scale, rows: RankRows, slot: int) -> None:
-    """Fill SIZE, FLIP and DOWN of column `slot`, for the step from the old lane at `position` to `value`."""
-    was = wide(old[position])
-    now = wide(value)
-    top_bit = 8 * old.itemsize - 1
-    # A float that crosses zero keeps about its size, so the sign bit is coded apart from the step.
-    flip = (was ^ now) >> top_bit & wide(scale[1] != 0)
-    step = ((now ^ flip << top_bit) - was) << (63 - top_bit) >> (63 - top_bit)
-    rows[SIZE, slot] = abs(step) - 1 + flip
-    rows[FLIP, slot] = flip
-    rows[DOWN, slot] = step < 0
-
-
-@helper
-def _take_step(old: LaneArray, position: int, rows: RankRows, slot: int) -> int:
-    """Undo `_describe_step`: return the new lane."""
-    flip = wide(rows[FLIP, slot]) & 1
-    down = -wide(rows[DOWN, slot])
-    step = ((wide(rows[SIZE, slot]) + 1 - flip) ^ down) - down
-    return (wide(old[unsigned(position)]) + step) ^ flip << (8 * old.itemsize - 1)
-
-
-@kernel
-def to_ranks(
-    old: LaneArray, positions: PositionArray, values: LaneArray, scale: Scale, starts: LevelStarts, rows: RankRows
-) -> None:
-    """Describe changes, given in ascending order, in `starts` and `rows`."""
-    if scale[2] == FLAT_BASE:
-        starts[0] = 0
-        starts[1:] = len(positions)
-        next_position = 0
-        for index in range(len(positions)):
-            gap = positions[index] - next_position
-            next_position = wide(positions[index]) + 1
-            rows[GAP, index] = gap
-            _describe_step(old, positions[index], values[index], scale, rows, index)
-        return
-    starts[:] = 0
-    for index in range(len(positions)):
-        starts[_level_of(old[positions[index]], scale) + 1] += 1
-    for level in range(LEVELS):
-        starts[level + 1] += starts[level]
-    slots = starts[:LEVELS].copy()
-    next_ranks = np.zeros(LEVELS, np.int64)
-    levels, tallies = _tile_scratch()
+def rank_changes(old: LaneArray, positions: PositionArray, scale: Scale) -> Notes:
+    """Returns the notes for positions that ascend. Only kernels may call it."""
+    notes = np.zeros(len(positions), np.int64)
+    planes = array_at(stack_bytes(PLANE_BYTES), PLANE_ITEMS, np.int64)
+    tallies = array_at(stack_bytes(TALLY_BYTES), TALLY_ITEMS, np.int16)
+    earlier = array_at(stack_bytes(_LEVEL_TABLE_BYTES), LEVELS, np.int64)
+    earlier[:] = 0
     index = 0
-    for start in range(0, len(old), _TILE):
+    for start in range(0, len(old), TILE):
         if index == len(positions):
             break
-        _survey(old, start, scale, levels, tallies)
-        while index < len(positions) and positions[unsigned(index)] < start + _TILE:
-            position = positions[unsigned(index)]
-            offset = wide(position) - start
-            word = offset >> 6
-            level = wide(levels[unsigned(offset)])
-            before = lanes_at_level(levels, word, level) & ((1 << (offset & 63)) - 1)
-            rank = tallies[unsigned(word * LEVELS + level)] + count_ones(before)
-            group = unsigned(level)
-            slot = unsigned(slots[group])
-            rows[GAP, slot] = rank - next_ranks[group]
-            _describe_step(old, position, values[unsigned(index)], scale, rows, slot)
-            slots[group] = wide(slot) + 1
-            next_ranks[group] = rank + 1
+        stop = min(start + TILE, len(old))
+        for at in range(start, stop - WORD + 1, WORD):
+            read_ahead(old, at)
+            survey_word(old, at, scale, planes)
+        totals = finish_survey(old, start, stop, scale, planes, tallies)
+        while index < len(positions) and positions[unsigned(index)] < stop:
+            notes[unsigned(index)] = _note(old, positions[unsigned(index)], scale, planes, tallies, earlier)
             index += 1
+        for level in range(LEVELS):
+            earlier[level] += tallies[unsigned(totals + level)]
+    return notes
+
+
+@helper
+def _note(old: LaneArray, position: int, scale: Scale, planes: Planes, tallies: Tallies, earlier: Array) -> int:
+    """Describe a lane of the surveyed tile. `earlier` counts the lanes at each level in the tiles before it."""
+    lane = wide(old[position])
+    level = level_of(lane, scale)
+    rank: int = earlier[unsigned(level)] + rank_in_tile(planes, tallies, wide(position) & (TILE - 1), level)
+    return lane << 32 | rank << 4 | level
 
 
 @kernel
-def _locate(levels: _Levels, tallies: _Tallies, cells: Array, ranks: Array, offsets: PositionArray) -> None:
-    """Write to `offsets` where in the tile the lanes of these ranks are.
+def group_by_level(notes: Notes, values: LaneArray, scale: Scale) -> tuple[LevelStarts, RankRows]:
+    """Sort the changes into rows. `values` has their new lanes. Only kernels may call it."""
+    count = len(values)
+    starts = np.zeros(LEVELS + 1, np.int64)
+    for index in range(count):
+        starts[unsigned((notes[index] & 15) + 1)] += 1
+    slots = array_at(stack_bytes(_LEVEL_TABLE_BYTES), LEVELS, np.int64)
+    for level in range(LEVELS):
+        slots[level] = starts[level]
+        starts[level + 1] += starts[level]
+    rows = np.empty((ROWS, count), np.uint32)
+    # Sorting indices and then gathering is faster than writing to 16 places in each of three rows.
+    order = rows[GAP]
+    for index in range(count):
+        group = unsigned(notes[index] & 15)
+        order[unsigned(slots[group])] = index
+        slots[group] += 1
+    for slot in range(count):
+        source = order[slot]
+        note = notes[source]
+        rows[DOWN, slot] = (note & 0xFFFFFFFF) >> 4
+        rows[SIZE, slot] = note >> 32
+        rows[FLIP, slot] = values[source]
+    _describe(starts, rows, 8 * values.itemsize, scale)
+    return starts, rows
 
-    Each of `cells` (uint32) starts as the level of one of `ranks` (int32), and ends as its index in `tallies`. All the
-    searches take each step together, since one search at a time would leave the CPU waiting on its loads.
+
+@kernel
+def flat_rows(
+    old: LaneArray, positions: PositionArray, values: LaneArray, scale: Scale
+) -> tuple[LevelStarts, RankRows]:
+    """Like `group_by_level`, for FLAT_BASE. Only kernels may call it."""
+    starts = np.full(LEVELS + 1, len(positions), np.int64)
+    starts[0] = 0
+    rows = np.empty((ROWS, len(positions)), np.uint32)
+    for index in range(len(positions)):
+        rows[DOWN, index] = positions[index]
+        rows[SIZE, index] = old[positions[index]]
+        rows[FLIP, index] = values[index]
+    _describe(starts, rows, 8 * values.itemsize, scale)
+    return starts, rows
+
+
+@kernel
+def _describe(starts: LevelStarts, rows: RankRows, lane_bits: int, scale: Scale) -> None:
+    """Finish rows that hold each change's rank in DOWN, its old lane in SIZE and its new lane in FLIP.
+
+    The loops over the columns do 32-bit arithmetic with no branch, so that LLVM makes them vector code.
     """
-    for halving in range(0, 8, 2):
-        stride = (_TILE_WORDS * LEVELS // 4) >> halving
-        for index in range(len(ranks)):
-            cell = wide(cells[index])
-            rank = ranks[index]
-            passed = 0
-            for quarter in (1, 2, 3):
-                passed += tallies[unsigned(cell + quarter * stride)] <= rank
-            cells[index] = cell + passed * stride
-    for index in range(len(ranks)):
-        cell = wide(cells[index])
-        word = cell >> 4
-        within = ranks[index] - tallies[unsigned(cell)]
-        offsets[index] = word * WORD + nth_one(lanes_at_level(levels, word, cell & 15), within)
+    gaps = rows[GAP]
+    sizes = rows[SIZE]
+    flips = rows[FLIP]
+    downs = rows[DOWN]
+    for slot in range(len(gaps) - 1):
+        gaps[slot + 1] = downs[slot + 1] - downs[slot] - 1
+    for level in range(LEVELS):
+        if starts[level] < starts[level + 1]:
+            gaps[starts[level]] = downs[starts[level]]
+    unused_bits = (32 - lane_bits) & 31
+    # A float that crosses zero keeps about its size, so the sign bit is coded apart from the step.
+    sign_bit = np.uint32(1 << 31 if scale[1] else 0)
+    for slot in range(len(gaps)):
+        was = np.uint32(sizes[slot] << unused_bits)
+        now = np.uint32(flips[slot] << unused_bits)
+        flip = np.uint32((was ^ now) & sign_bit)
+        step = np.int32((now ^ flip) - was)
+        sizes[slot] = (np.uint32(abs(step)) >> unused_bits) - 1 + (flip >> 31)
+        flips[slot] = flip >> 31
+        downs[slot] = step < 0
+
+
+@helper
+def _steps_of(rows: RankRows, lane_bits: int) -> Array:
+    """Overwrite SIZE with what each change adds to its lane, and return that row. To flip the top bit is to add it."""
+    sizes = rows[SIZE]
+    flips = rows[FLIP]
+    downs = rows[DOWN]
+    for slot in range(len(sizes)):
+        flip = wide(flips[slot]) & 1
+        down = -wide(downs[slot])
+        step = ((wide(sizes[slot]) + 1 - flip) ^ down) - down
+        sizes[slot] = step + (flip << (lane_bits - 1))
+    steps: Array = sizes
+    return steps
 
 
 @kernel
@@ -183,64 +234,72 @@ def from_ranks(
     values: LaneArray,
     new: LaneArray,
 ) -> bool:
-    """Undo `to_ranks`: fill `positions` and `values`, and write the whole new segment to `new`.
+    """Fill `positions` and `values` from the rows, which it overwrites, and write the whole new segment to `new`.
 
     The positions ascend from tile to tile, but not within one. Returns False if a rank names no lane of `old`.
     """
+    gaps = rows[GAP]
+    steps = _steps_of(rows, 8 * old.itemsize)
     if scale[2] == FLAT_BASE:
         copy_lanes(new, old, 0, len(old))
         position = -1
         for index in range(len(positions)):
-            position += wide(rows[GAP, index]) + 1
+            position += wide(gaps[index]) + 1
             if position >= len(old):
                 return False
-            value = _take_step(old, position, rows, index)
+            value = old[unsigned(position)] + steps[index]
             positions[index] = position
             values[index] = value
-            new[unsigned(position)] = values[index]
+            new[unsigned(position)] = value
         return wide(starts[1]) == len(positions)
-    slots = starts[:LEVELS].copy()
-    next_ranks = np.zeros(LEVELS, np.int64)
-    levels, tallies = _tile_scratch()
-    most = min(len(positions), _TILE)
-    cells = np.empty(most, np.uint32)
-    ranks = np.empty(most, np.int32)
-    sources = np.empty(most, np.uint32)
-    found = 0
-    for start in range(0, len(old), _TILE):
-        if found == len(positions):
+    planes = array_at(stack_bytes(PLANE_BYTES), PLANE_ITEMS, np.int64)
+    tallies = array_at(stack_bytes(TALLY_BYTES), TALLY_ITEMS, np.int16)
+    search_index = array_at(stack_bytes(INDEX_BYTES), INDEX_ITEMS, np.int16)
+    # For each level: its next column, and the rank in the current tile from which that column's gap counts.
+    slots = array_at(stack_bytes(_LEVEL_TABLE_BYTES), LEVELS, np.int64)
+    next_ranks = array_at(stack_bytes(_LEVEL_TABLE_BYTES), LEVELS, np.int64)
+    for level in range(LEVELS):
+        slots[level] = starts[level]
+        next_ranks[level] = 0
+    count = 0
+    for start in range(0, len(old), TILE):
+        if count == len(positions):
             copy_lanes(new, old, start, len(old) - start)
             break
-        _survey(old, start, scale, levels, tallies)
-        copy_lanes(new, old, start, min(len(old) - start, _TILE))
-        count = 0
+        stop = min(start + TILE, len(old))
+        for at in range(start, stop - WORD + 1, WORD):
+            read_ahead(old, at)
+            read_ahead(new, at)
+            copy_word(new, old, at)
+            survey_word(old, at, scale, planes)
+        copy_lanes(new, old, stop - stop % WORD, stop % WORD)
+        totals = finish_survey(old, start, stop, scale, planes, tallies)
+        prepare_search(tallies, totals, search_index)
+        # This tile's changes go to `positions` as queries and to `values` as steps, and are then finished in place.
+        first = count
         for level in range(LEVELS):
             slot = slots[level]
-            stop = starts[level + 1]
+            last_slot = starts[level + 1]
             next_rank = next_ranks[level]
-            ranks_so_far = tallies[_TILE_WORDS * LEVELS + level]
-            while slot < stop:
-                rank = next_rank + rows[GAP, unsigned(slot)]
-                if rank >= ranks_so_far:
+            total = wide(tallies[unsigned(totals + level)])
+            while slot < last_slot:
+                rank = next_rank + gaps[unsigned(slot)]
+                if rank >= total:
                     break
-                cells[unsigned(count)] = level
-                ranks[unsigned(count)] = rank
-                sources[unsigned(count)] = slot
+                positions[unsigned(count)] = make_query(search_index, level, rank)
+                values[unsigned(count)] = steps[unsigned(slot)]
                 slot = slot + 1
                 next_rank = rank + 1
                 count = count + 1
             slots[level] = slot
-            next_ranks[level] = next_rank
-        tile_positions = positions[found : found + count]
-        tile_values = values[found : found + count]
-        _locate(levels, tallies, cells, ranks[:count], tile_positions)
-        for index in range(count):
-            position = start + wide(tile_positions[index])
+            next_ranks[level] = next_rank - total
+        locate(planes, tallies, positions[first:count])
+        for index in range(first, count):
+            position = start + wide(positions[unsigned(index)])
             if position >= len(old):
                 return False
-            value = _take_step(old, position, rows, sources[index])
-            tile_positions[index] = position
-            tile_values[index] = value
-            new[unsigned(position)] = tile_values[index]
-        found += count
-    return found == len(positions)
+            value = old[unsigned(position)] + values[unsigned(index)]
+            positions[unsigned(index)] = position
+            values[unsigned(index)] = value
+            new[unsigned(position)] = value
+    return count == len(positions)

@@ -126,18 +126,24 @@ def _put_rice(stream: BitStream, place: int, numbers: Numbers) -> int:
 def _get_rice(stream: BitStream, place: int, end: int, numbers: Numbers) -> int:
     shift, place = get_bits(stream, place, end, 5)
     low = (1 << shift) - 1
+    if place > end:
+        return BAD
+    quotient = trailing_zeros(peek(stream, place))
     for index in range(len(numbers)):
         if place > end:
             return BAD
         window = peek(stream, place)
-        quotient = trailing_zeros(window)
         if quotient < ESCAPE:
             numbers[index] = quotient << shift | (window >> (quotient + 1) & low)
-            place += quotient + 1 + shift
+            width = quotient + 1 + shift
+            place += width
+            # This code left over ESCAPE bits of the window, so the next quotient need not wait for a load.
+            quotient = trailing_zeros(window >> width)
         else:
             length = window >> ESCAPE & 31
             numbers[index] = 1 << length | (window >> (ESCAPE + 5) & ((1 << length) - 1))
             place += ESCAPE + 5 + length
+            quotient = trailing_zeros(peek(stream, place))
     return place
 
 

@@ -14,8 +14,10 @@ from p2psync.codec.jit import helper, intrinsic
 
 WORD = 64  # lanes whose flags fit one machine word
 LEVELS = 16
+PLANES = 4  # the bits of a level
 
 _I8 = ir.IntType(8)
+_I16 = ir.IntType(16)
 _I32 = ir.IntType(32)
 _I64 = ir.IntType(64)
 
@@ -125,6 +127,18 @@ def nth_one(_: Any, word: Any, n: Any) -> Any:
 
 
 @intrinsic
+def pick(_: Any, condition: Any, if_true: Any, if_false: Any) -> Any:
+    """A conditional move. LLVM turns a plain conditional into a branch, which is slow if it goes either way."""
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        picked = builder.select(*arguments)
+        picked.set_metadata("unpredictable", builder.module.add_metadata([]))
+        return picked
+
+    return types.int64(types.boolean, types.int64, types.int64), emit
+
+
+@intrinsic
 def load_word(_: Any, data: Any, at: Any) -> Any:
     """Eight bytes of a uint8 array, from any offset, as one integer."""
 
@@ -176,6 +190,43 @@ def array_at(address: int, count: int, dtype: Any) -> Any:
 
 
 @intrinsic
+def stack_bytes(_: Any, size: Any) -> Any:
+    """The address of `size` uninitialised bytes, valid until the calling function returns. `size` is a constant."""
+    if not isinstance(size, types.IntegerLiteral):
+        return None  # numba then tries again, with the constant's value
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        memory = cgutils.alloca_once(builder, _I8, size.literal_value)
+        memory.align = _CACHE_LINE
+        return builder.ptrtoint(memory, _I64)
+
+    return types.int64(size), emit
+
+
+@intrinsic
+def read_ahead(_: Any, lanes: Any, at: Any) -> Any:
+    """Start to load a word that lies some way past `at`. The CPU's own prefetcher stops at the end of each page."""
+
+    def emit(*site: Any) -> Any:
+        call = _IntrinsicCall(*site)
+        call.prefetch(0, call.arguments[1], WORD)
+
+    return types.void(lanes, types.int64), emit
+
+
+@intrinsic
+def copy_word(_: Any, target: Any, source: Any, at: Any) -> Any:
+    """Copy the WORD lanes from `at` to the same places of `target`."""
+
+    def emit(*site: Any) -> Any:
+        call = _IntrinsicCall(*site)
+        at = call.arguments[2]
+        call.store(0, at, call.load(1, at, WORD))
+
+    return types.void(target, source, types.int64), emit
+
+
+@intrinsic
 def differing_lanes(_: Any, old: Any, new: Any, at: Any) -> Any:
     """A flag for each of the WORD lanes from `at` that differs."""
 
@@ -188,57 +239,96 @@ def differing_lanes(_: Any, old: Any, new: Any, at: Any) -> Any:
 
 
 @intrinsic
-def lanes_at_level(_: Any, levels: Any, word: Any, level: Any) -> Any:
-    """A flag for each lane of a word that has this level."""
+def count_at_most(_: Any, numbers: Any, at: Any, limit: Any) -> Any:
+    """How many of the 16 items from `at` of an int16 array are at most `limit`."""
 
     def emit(*site: Any) -> Any:
         call = _IntrinsicCall(*site)
-        found = call.load(0, call.builder.mul(call.arguments[1], _I64(WORD)), WORD)
-        return call.flags("==", found, call.splat(call.arguments[2], _I8, WORD))
+        builder = call.builder
+        _, at, limit = call.arguments
+        is_above = builder.icmp_signed(">", call.load(0, at, 16), call.splat(limit, _I16, 16))
+        return builder.sub(_I64(16), builder.ctpop(builder.zext(builder.bitcast(is_above, _I16), _I64)))
 
-    return types.int64(levels, types.int64, types.int64), emit
+    return types.int64(numbers, types.int64, types.int64), emit
 
 
 @intrinsic
-def tally_levels(_: Any, lanes: Any, at: Any, scale: Any, levels: Any, tallies: Any, first: Any, words: Any) -> Any:
-    """Read `words` words of lanes from `at`, and fill `levels` and `tallies` from word `first` on.
+def split_levels(_: Any, lanes: Any, at: Any, scale: Any, planes: Any, word: Any) -> Any:
+    """Write the levels of the WORD lanes from `at` to `planes`, as PLANES words of flags: one for each bit of a level.
 
-    `scale` is (exponent shift, exponent mask, base). `levels` gets a byte for each lane. Row w + 1 of `tallies`
-    becomes row w plus the number of lanes at each level in word w.
+    `scale` is (exponent shift, exponent mask, base). `planes` is int64, with PLANES items for each word.
     """
 
     def emit(*site: Any) -> Any:
         call = _IntrinsicCall(*site)
         builder = call.builder
-        _, at, scale, _, _, first, words = call.arguments
-        shift, mask, base = (builder.extract_value(scale, field) for field in range(3))
-        small = ir.VectorType(_I8, WORD)
-        shifts = call.splat(shift, call.lane_type(0), WORD)
-        masks = call.splat(mask, _I8, WORD)
-        bases = call.splat(base, _I8, WORD)
-        running = cgutils.alloca_once_value(builder, call.load(4, builder.mul(first, _I64(LEVELS)), LEVELS))
-        with cgutils.for_range(builder, words) as loop:
-            word = builder.add(first, loop.index)
-            start = builder.add(at, builder.mul(loop.index, _I64(WORD)))
-            call.prefetch(0, start, WORD)  # the next tile then loads while this one's changes are worked on
-            found = call.load(0, start, WORD)
-            exponents = builder.and_(builder.trunc(builder.lshr(found, shifts), small), masks)
-            found_levels = call.llvm("umin", call.llvm("usub.sat", exponents, bases), small([LEVELS - 1] * WORD))
-            call.store(3, builder.mul(word, _I64(WORD)), found_levels)
-            builder.store(builder.add(builder.load(running), _histogram(call, found_levels)), running)
-            call.store(4, builder.mul(builder.add(word, _I64(1)), _I64(LEVELS)), builder.load(running))
+        _, at, scale, _, word = call.arguments
+        shift, mask, base = cgutils.unpack_tuple(builder, scale)
+        target = builder.bitcast(call.pointer(3, builder.mul(word, _I64(PLANES)), PLANES), _I32.as_pointer())
+        count = WORD // 2  # half a word of levels fills an AVX2 register, whose flags then go straight to memory
+        small = ir.VectorType(_I8, count)
+        halves = [call.load(0, builder.add(at, _I64(half * count)), count) for half in range(2)]
+        for half, found in enumerate(halves):
+            shifted = builder.lshr(found, call.splat(shift, call.lane_type(0), count))
+            exponents = builder.and_(builder.trunc(shifted, small), call.splat(mask, _I8, count))
+            above_base = call.llvm("usub.sat", exponents, call.splat(base, _I8, count))
+            levels = call.llvm("uadd.sat", above_base, small([256 - LEVELS] * count))  # clamps the low four bits
+            for bit in range(PLANES):
+                is_set = builder.icmp_unsigned("!=", builder.and_(levels, small([1 << bit] * count)), small(None))
+                builder.store(builder.bitcast(is_set, _I32), builder.gep(target, [_I64(2 * bit + half)]))
 
-    scale_type = types.UniTuple(types.int64, 3)
-    return types.void(lanes, types.int64, scale_type, levels, tallies, types.int64, types.int64), emit
+    return types.void(lanes, types.int64, types.UniTuple(types.int64, 3), planes, types.int64), emit
 
 
-def _histogram(call: _IntrinsicCall, levels: Any) -> Any:
-    """Count all 16 levels at once: each bit of a level gives a word of flags, and a level is an AND of four words."""
+@intrinsic
+def lanes_at_level(_: Any, planes: Any, word: Any, level: Any) -> Any:
+    """A flag for each lane of a word that has this level. `planes` is from `split_levels`."""
+
+    def emit(*site: Any) -> Any:
+        call = _IntrinsicCall(*site)
+        builder = call.builder
+        _, word, level = call.arguments
+        found = call.load(0, builder.mul(word, _I64(PLANES)), PLANES)
+        bits = builder.and_(call.splat(level, _I64, PLANES), found.type([1 << bit for bit in range(PLANES)]))
+        is_clear = builder.sext(builder.icmp_unsigned("==", bits, found.type(None)), found.type)
+        signature = ir.FunctionType(_I64, [found.type])
+        and_all = cgutils.get_or_insert_function(builder.module, signature, f"llvm.vector.reduce.and.v{PLANES}i64")
+        return builder.call(and_all, [builder.xor(found, is_clear)])
+
+    return types.int64(planes, types.int64, types.int64), emit
+
+
+@intrinsic
+def tally_word(_: Any, planes: Any, tallies: Any, word: Any) -> Any:
+    """Make row `word` + 1 of `tallies` the row before it, plus the number of this word's lanes at each level.
+
+    `planes` is from `split_levels`. `tallies` is int16, with rows of LEVELS items.
+    """
+
+    def emit(*site: Any) -> Any:
+        call = _IntrinsicCall(*site)
+        builder = call.builder
+        word = call.arguments[2]
+        first = builder.mul(word, _I64(PLANES))
+        planes = [builder.bitcast(call.load(0, builder.add(first, _I64(bit)), 1), _I64) for bit in range(PLANES)]
+        row = builder.mul(word, _I64(LEVELS))
+        call.store(1, builder.add(row, _I64(LEVELS)), builder.add(call.load(1, row, LEVELS), _histogram(call, planes)))
+
+    return types.void(planes, tallies, types.int64), emit
+
+
+def _histogram(call: _IntrinsicCall, planes: list[Any]) -> Any:
+    """Count the lanes at each level, as 16 uint16. A level's lanes are an AND of the planes, some of them inverted.
+
+    Each round counts every fourth level, so that shifts alone put the counts in order.
+    """
     builder = call.builder
-    wide = ir.VectorType(_I64, LEVELS)
-    members = wide([-1] * LEVELS)
-    for bit in range(4):
-        plane = call.flags("!=", builder.and_(levels, levels.type([1 << bit] * WORD)), levels.type(None))
-        inverted_where_clear = wide([0 if level >> bit & 1 else -1 for level in range(LEVELS)])
-        members = builder.and_(members, builder.xor(call.splat(plane, _I64, LEVELS), inverted_where_clear))
-    return builder.trunc(call.llvm("ctpop", members), ir.VectorType(_I32, LEVELS))
+    four_words = ir.VectorType(_I64, 4)
+    counts = four_words(None)
+    for first in range(4):
+        members = four_words([-1] * 4)
+        for bit in reversed(range(PLANES)):  # the rounds share the high bits, so LLVM does those once
+            inverted_where_clear = four_words([0 if level >> bit & 1 else -1 for level in range(first, LEVELS, 4)])
+            members = builder.and_(members, builder.xor(call.splat(planes[bit], _I64, 4), inverted_where_clear))
+        counts = builder.or_(counts, builder.shl(call.llvm("ctpop", members), four_words([16 * first] * 4)))
+    return builder.bitcast(counts, ir.VectorType(_I16, LEVELS))

@@ -3,7 +3,7 @@
 Encoding has three steps, and decoding undoes the last two:
 
 1. `changes.find_lanes` gives the positions and new values of the lanes that differ.
-2. `ranks.to_ranks` groups them by the old lane's level, and describes each by a gap and a step.
+2. `ranks` groups them by the old lane's level, and describes each by a gap and a step.
 3. `_write` puts the base, each level's count, each level's lists and a sign bit for each change into a `rice` stream.
 
 The small codec picks a base that spreads the lanes over 16 levels. The fast codec puts them all at one level.
@@ -16,8 +16,20 @@ import numpy as np
 from p2psync.codec import rice
 from p2psync.codec.changes import Change, find_lanes, scratch_for_lanes
 from p2psync.codec.dtypes import ByteArray, LaneArray, Layout, PositionArray, as_bytes
-from p2psync.codec.jit import kernel, wide
-from p2psync.codec.ranks import DOWN, FLAT_BASE, ROWS, LevelStarts, RankRows, choose_base, from_ranks, to_ranks
+from p2psync.codec.jit import helper, kernel, wide
+from p2psync.codec.ranks import (
+    DOWN,
+    FLAT_BASE,
+    ROWS,
+    LevelStarts,
+    RankRows,
+    choose_base,
+    compare_and_rank,
+    flat_rows,
+    from_ranks,
+    group_by_level,
+    rank_changes,
+)
 from p2psync.codec.rice import (
     BitStream,
     get_bits,
@@ -138,8 +150,15 @@ def encode_lane_difference(
     stream: BitStream,
 ) -> tuple[int, int]:
     """Returns the stream's length, and how many lanes differ."""
-    count = find_lanes(old, new, positions, values)
-    return encode_lanes(old, positions[:count], values[:count], shift, mask, is_fast, stream), count
+    base = _base_for(old, shift, mask, is_fast)
+    scale = (shift, mask, base)
+    if base == FLAT_BASE:
+        count = find_lanes(old, new, positions, values)
+        starts, rows = flat_rows(old, positions[:count], values[:count], scale)
+    else:
+        count, notes = compare_and_rank(old, new, positions, values, scale)
+        starts, rows = group_by_level(notes, values[:count], scale)
+    return _write(base, starts, rows, stream), count
 
 
 @kernel
@@ -147,11 +166,18 @@ def encode_lanes(
     old: LaneArray, positions: PositionArray, values: LaneArray, shift: int, mask: int, is_fast: bool, stream: BitStream
 ) -> int:
     """Returns the stream's length."""
-    base = FLAT_BASE if is_fast or not mask else choose_base(old, shift, mask)
-    starts = np.empty(LEVELS + 1, np.int64)
-    rows = np.empty((ROWS, len(positions)), np.uint32)
-    to_ranks(old, positions, values, (shift, mask, base), starts, rows)
+    base = _base_for(old, shift, mask, is_fast)
+    scale = (shift, mask, base)
+    if base == FLAT_BASE:
+        starts, rows = flat_rows(old, positions, values, scale)
+    else:
+        starts, rows = group_by_level(rank_changes(old, positions, scale), values, scale)
     return _write(base, starts, rows, stream)
+
+
+@helper
+def _base_for(old: LaneArray, shift: int, mask: int, is_fast: bool) -> int:
+    return FLAT_BASE if is_fast or not mask else choose_base(old, shift, mask)
 
 
 @kernel

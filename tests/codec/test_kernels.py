@@ -29,7 +29,7 @@ def test_a_read_only_install_on_a_plain_cpu_with_bounds_checks(tmp_path):
 
 def test_kernels_come_from_the_cache():
     program = (
-        "from p2psync.codec import sparse, warmup; warmup.warm_up(); stats = sparse._decode.stats\n"
+        "from p2psync.codec import sparse, warmup; warmup.warm_up(); stats = sparse.decode_lanes.stats\n"
         "print(sum(stats.cache_hits.values()), sum(stats.cache_misses.values()))"
     )
     assert subprocess.check_output([sys.executable, "-c", program], text=True).split() == ["2", "0"]
