@@ -47,7 +47,8 @@ from p2psync.errors import (
 from p2psync.platforms import refuse_windows as _refuse_windows
 
 if TYPE_CHECKING:
-    from p2psync.client.patches import apply, diff
+    from p2psync.client.diff import diff
+    from p2psync.client.patches import apply
     from p2psync.client.publisher import Publisher
     from p2psync.client.subscriber import Subscriber
     from p2psync.protocol.records import Position
@@ -89,7 +90,7 @@ _MODULES = {
     "Rollout": "p2psync.protocol.rollouts",
     "Subscriber": "p2psync.client.subscriber",
     "apply": "p2psync.client.patches",
-    "diff": "p2psync.client.patches",
+    "diff": "p2psync.client.diff",
 }
 
 

@@ -1,7 +1,7 @@
 """What a trainer or an engine calls: the clients of a node.
 
 - `publisher`, `subscriber`: the two public classes. `common_api` has the members that they share.
-- `patches`: the public `diff` and `apply`, which need no node.
+- `diff`, `patches`: the public `diff` and `apply`, which need no node.
 - `arguments`: checks of the counts and timeouts that callers give.
 - `checkpoints`: finds a checkpoint by path or hub id, and opens it.
 - `cast_checkpoint`: reads a checkpoint as cast to the publisher's `dtype`.

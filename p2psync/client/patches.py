@@ -1,28 +1,19 @@
-"""`diff` and `apply`: the codec on mappings of tensors, with no swarm."""
+"""`apply`: writing a patch into a model or a mapping of tensors, with no swarm."""
 
 import io
 from collections.abc import MutableMapping
-from typing import get_args
 
-from p2psync.codec.changes import Change
-from p2psync.codec.choice import CodecName, check_codec
-from p2psync.codec.patchfile import PatchReader, write_patch
+from p2psync.codec.change_batch import ChangeBatch
+from p2psync.codec.patchfile import PatchReader
 from p2psync.errors import MismatchError, UsageError
 from p2psync.system.memory import require_memory
-from p2psync.tensors import views
+from p2psync.tensors import device
 from p2psync.tensors.tensor_source import TensorSource
 from p2psync.tensors.views import Model, named_tensors
 from p2psync.tensors.wrappers import named_as_in
+from p2psync.tensors.writing.live_checks import check_disjoint
 from p2psync.tensors.writing.patch_plan import PatchPlan
-
-
-def diff(old: Model, new: Model, threads: int = 1, *, codec: CodecName = "small") -> bytes:
-    """Return a patch that turns `old` into `new`, bit for bit. Tensors may be added, removed or resized."""
-    check_codec(codec, get_args(CodecName))
-    patch = io.BytesIO()
-    after = TensorSource(named_tensors(new))
-    write_patch(TensorSource(named_tensors(old), likely_table=after.table), after, patch, threads, codec)
-    return patch.getvalue()
+from p2psync.tensors.writing.slab_source import readable
 
 
 def apply(state: Model, patch: bytes, threads: int = 1) -> None:
@@ -31,17 +22,15 @@ def apply(state: Model, patch: bytes, threads: int = 1) -> None:
         raise UsageError(f"a patch is bytes, not {type(patch).__name__}")
     reader = PatchReader(io.BytesIO(patch))
     given = dict(named_tensors(state))
-    old = TensorSource(named_as_in(reader.old_table, given), likely_table=reader.old_table)
-    views.check_disjoint(old.tensors, old.table.tensors)
-    table = reader.table_made_from(old)
-    require_memory(table.size - old.table.size)  # a small patch can describe any amount of zeros
-    changes: dict[int, Change] = {}
-    reader.replay(old, threads, lambda batch: changes.update(batch.items()))
-    plan = PatchPlan(old, reader.old_table, table, changes)
+    old = TensorSource(named_as_in(reader.old_table, given), likely_table=reader.old_table, copies_devices=False)
+    names = old.described.structure.names
+    check_disjoint(old.described, old.numbers, names)
+    with device.needing_memory("apply a patch"):
+        plan = _verified_plan(reader, old, threads)
     if plan.added or plan.removed:
         if not isinstance(state, MutableMapping):
             raise MismatchError("the patch adds, removes or resizes tensors, so it needs a dict to work on")
-        if list(given) != list(old.tensors):
+        if list(given) != names:
             raise MismatchError(
                 "the patch adds, removes or resizes tensors, so it needs names with no wrapper's prefix"
             )
@@ -58,3 +47,12 @@ def apply(state: Model, patch: bytes, threads: int = 1) -> None:
     except (KeyboardInterrupt, SystemExit):
         write()  # no patch would fit a mixture, and every write can be repeated
         raise
+
+
+def _verified_plan(reader: PatchReader, old: TensorSource, threads: int) -> PatchPlan:
+    table = reader.table_made_from(old)
+    require_memory(table.size - old.table.size)  # a small patch can describe any amount of zeros
+    old_bytes = readable(old)
+    batches: list[ChangeBatch] = []
+    reader.replay(old_bytes, threads, batches.append)
+    return PatchPlan(old, old_bytes, reader.old_table, table, batches)

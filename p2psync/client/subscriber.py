@@ -136,14 +136,16 @@ class Subscriber(Client):
         end on one version: those whose node is behind wait for it, for up to `timeout`. With `distributed=False` a rank
         takes its own node's version, and talks to no other.
         """
-        from p2psync.tensors.sharding.dtensors import ranks_holding
+        from p2psync.tensors.sharding.dtensors import dtensor_numbers, ranks_holding
         from p2psync.tensors.views import named_tensors
 
         check_timeout(timeout)
         # FSDP2 reshards for a state dict, so parameters that a forward left gathered are gathered afresh for the next.
         live = dict(named_tensors(model))
-        members = tuple(ranks_holding(live) if distributed else ())
-        fill = partial(self._fill, live, timeout)
+        names = list(live)
+        sharded = {names[number]: live[names[number]] for number in dtensor_numbers(list(live.values()))}
+        members = tuple(ranks_holding(sharded) if distributed else ())
+        fill = partial(self._fill, live, sharded, timeout)
         if len(members) < 2:
             position = fill(full)
         else:
@@ -154,29 +156,29 @@ class Subscriber(Client):
         self._report_applied(position)  # only now does every rank hold it
         return position.version
 
-    def _fill(self, given: dict[str, Any], timeout: float | None, full: bool) -> Position:
+    def _fill(self, given: dict[str, Any], sharded: dict[str, Any], timeout: float | None, full: bool) -> Position:
         """Write the node's version into this process's tensors and shards, and return its position.
 
-        The time for the node counts from here, since a rank may have waited long for the others to make the call.
+        `sharded` has the DTensors among `given`. The time for the node counts from here, since a rank may have waited
+        long for the others to make the call.
         """
+        from p2psync.tensors.described import DescribedTensors
         from p2psync.tensors.sharding import dtensors
-        from p2psync.tensors.views import held
-        from p2psync.tensors.wrappers import named_as_in
         from p2psync.tensors.writing.model_writer import ModelWriter, layout_key
 
-        own, shards = dtensors.split(given)
-        live = held(own)
+        local, shards = dtensors.split(sharded)
+        # A copy of the values, since another thread may be applying to another model.
+        structures = {writer.structure for writer, _ in list(self._models.values())}
+        live = DescribedTensors.of(given | local if local else given, structures)
         key = layout_key(live), tuple((name, shard.region) for name, shard in shards.items())
         writer, root = self._models.pop(key, (None, b""))
         with self._lease_for_tensors("apply", b"" if full else root, deadline_for(timeout)) as lease:
             assert lease.weights is not None
-            named = named_as_in(lease.weights.table, live)
             if writer is None or writer.table is not lease.weights.table:
                 config = read_side_files(self._session.checked(lease)).get("config.json")
-                shards = {name: shards[old] for name, old in zip(named, live, strict=True) if old in shards}
-                writer = ModelWriter(named, lease.weights.table, lease.position.version, config, shards)
-            with dtensors.passing_on_changes(given):
-                writer.write(named, lease, self._threads)
+                writer = ModelWriter(live, lease.weights.table, lease.position.version, config, shards)
+            with dtensors.passing_on_changes(sharded):
+                writer.write(live, lease, self._threads)
         self._models[key] = writer, lease.root
         return lease.position
 

@@ -28,6 +28,7 @@ Built on those:
 Support:
 
 - `jit` compiles the numba kernels, `simd` has their vector steps, and `warmup` compiles them ahead of use.
+- `tiles` counts ranks for `ranks`, and `runs` has the index arithmetic of batches.
 - `pool` spreads segments over threads, and `scratch` has each thread's reusable buffers.
 - `packing` is msgpack with a schema, `compression` is zstandard, and `limits` has the format's sizes.
 

@@ -15,9 +15,9 @@ from p2psync.codec.checksum import WORD_KEYS, checksum, sum_bytes
 from p2psync.codec.dtypes import Array, ByteArray, LaneArray, PositionArray, as_bytes
 from p2psync.codec.frame_index import CODEC, DIGEST_AT, HEADER_BYTES, NO_FRAME, PAYLOAD_LENGTH, FrameRows
 from p2psync.codec.frames import Codec
-from p2psync.codec.jit import brief_kernel, helper, kernel, wide
+from p2psync.codec.jit import brief_kernel, helper, kernel, kernel_part, wide
 from p2psync.codec.limits import MAX_PAYLOAD_BYTES
-from p2psync.codec.manifest import DIGEST_BYTES, hash_memory
+from p2psync.codec.manifest import DIGEST_BYTES, hash_spans
 from p2psync.codec.rice import BitStream
 from p2psync.codec.rows import (
     ADDRESS,
@@ -83,10 +83,9 @@ def decode_batch(
     for lane_type in lane_types_in(old):
         positions, values = scratch_for_lanes(lane_type)
         used = _decode_rows(*inputs, positions, values, stream, space, changes, used, slots, results, sums)
-    digests: list[bytes] = []
+    outcomes = results.tolist()
     has_unchanged = False
-    for verdict, new, new_end, header in results.tolist():
-        row = len(digests)
+    for row, (verdict, new, new_end, header) in enumerate(outcomes):
         if verdict == _UNCHANGED:
             has_unchanged = True
         elif verdict == _DENSE:
@@ -96,10 +95,10 @@ def decode_batch(
             sums[row] = checksum(content, old[row, START]) if takes_checksums else 0
         elif verdict != _DECODED:
             raise _error_for(verdict, int(frames[row, SEGMENT]))
-        digest = hash_memory(MEMORY[new:new_end])
-        if verdict != _UNCHANGED and digest != data[header + DIGEST_AT : header + DIGEST_AT + DIGEST_BYTES]:
+    digests = hash_spans(results[:, _NEW : _NEW_END + 1])
+    for row, (verdict, _, _, header) in enumerate(outcomes):
+        if verdict != _UNCHANGED and digests[row] != data[header + DIGEST_AT : header + DIGEST_AT + DIGEST_BYTES]:
             raise SegmentMismatchError("a segment does not match its hash", int(frames[row, SEGMENT]))
-        digests.append(digest)
     if has_unchanged:
         slots = slots[results[:, _VERDICT] != _UNCHANGED]
     return DecodedBatch(ChangeBatch(slots, changes[:used]), digests, results[:, _NEW], sums)
@@ -189,7 +188,7 @@ def _decode_rows(
     return used
 
 
-@helper
+@kernel_part
 def _decode_sparse(
     payload: ByteArray, segment: Array, positions: PositionArray, values: LaneArray, stream: BitStream, new: LaneArray
 ) -> tuple[int, int]:

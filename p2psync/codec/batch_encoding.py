@@ -13,9 +13,9 @@ from p2psync.codec.changes import scratch_for_lanes
 from p2psync.codec.checksum import WORD_KEYS, sum_bytes
 from p2psync.codec.dtypes import Array, ByteArray, LaneArray, PositionArray
 from p2psync.codec.frames import HEADER, Codec, smaller_frame
-from p2psync.codec.jit import brief_kernel, helper, kernel, unsigned, wide
+from p2psync.codec.jit import brief_kernel, helper, kernel, kernel_part, unsigned, wide
 from p2psync.codec.limits import SEGMENT_BYTES
-from p2psync.codec.manifest import hash_memory
+from p2psync.codec.manifest import hash_spans
 from p2psync.codec.rice import BitStream
 from p2psync.codec.rows import (
     ADDRESS,
@@ -81,12 +81,13 @@ def encode_batch(indices: Array, old: SegmentRows, changes: ChangeRows, options:
     for lane_type in lane_types_in(old):
         positions, values = scratch_for_lanes(lane_type)
         _encode_rows(old, changes, *options, WORD_KEYS, positions, values, stream, space, results, sums)
+    outcomes = results.tolist()
+    if any(outcome[_VERDICT] == _MISFIT for outcome in outcomes):
+        raise FormatError("a change lies outside its segment")
+    digests = hash_spans(results[:, _NEW : _NEW_END + 1])
     frames: list[bytes] = []
-    digests = []
-    for index, (verdict, new, new_end, payload, payload_end, _) in zip(indices.tolist(), results.tolist(), strict=True):
-        if verdict == _MISFIT:
-            raise FormatError("a change lies outside its segment")
-        digest = hash_memory(MEMORY[new:new_end])
+    for index, digest, outcome in zip(indices.tolist(), digests, outcomes, strict=True):
+        verdict, new, new_end, payload, payload_end, _ = outcome
         if verdict == _SPARSE:
             frame = HEADER.pack(index, _SPARSE_CODEC, payload_end - payload, digest) + MEMORY[payload:payload_end]
         elif verdict == _UNCHANGED:
@@ -96,7 +97,6 @@ def encode_batch(indices: Array, old: SegmentRows, changes: ChangeRows, options:
             content = np.frombuffer(MEMORY[new:new_end], np.uint8)
             frame = smaller_frame(index, layout_in(old[len(frames)]), content, digest, rival).encode()
         frames.append(frame)
-        digests.append(digest)
     return EncodedBatch(frames, digests, results[:, _LANES], results[:, _NEW], sums[0], sums[1])
 
 
@@ -149,7 +149,7 @@ def _encode_rows(
         own_space += _space_for(size)
 
 
-@helper
+@kernel_part
 def _encode_row(
     segment: Array,
     change: Array,

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from p2psync.codec.changes import Change, scatter_lanes
+from p2psync.codec.changes import scatter_lanes
 from p2psync.codec.checksum import WORD_KEYS, sum_bytes
-from p2psync.codec.dtypes import Array, ByteArray
+from p2psync.codec.dtypes import Array
 from p2psync.codec.jit import kernel
 from p2psync.codec.pool import for_each
 from p2psync.codec.rows import (
@@ -19,32 +19,11 @@ from p2psync.codec.rows import (
     WIDTH,
     ChangeRows,
     SegmentRows,
-    address_of,
 )
 from p2psync.codec.simd import array_at, copy_lanes
 from p2psync.errors import FormatError
 
 _TASKS_PER_THREAD = 16
-_BATCH = 32
-
-
-def write_changes(work: Sequence[tuple[ByteArray, Change]], threads: int) -> None:
-    """Writes each change into the segment that it is paired with, in place."""
-
-    def write(first: int) -> None:
-        batch = work[first : first + _BATCH]
-        segments = np.array([(address_of(segment), len(segment), 0) for segment, _ in batch], np.int64)
-        changes = np.array([_row_of(change) for _, change in batch], np.int64)
-        write_rows(segments, [changes], threads=1, with_checksums=False)
-
-    for_each(write, range(0, len(work), _BATCH), threads)
-
-
-def _row_of(change: Change) -> tuple[int, int, int, int]:
-    positions, values = change
-    if positions is None:
-        return 0, address_of(values), len(values), 0
-    return address_of(positions), address_of(values), min(len(positions), len(values)), values.itemsize
 
 
 def write_rows(segments: SegmentRows, steps: Sequence[ChangeRows], threads: int, with_checksums: bool) -> Array:

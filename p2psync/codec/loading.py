@@ -1,11 +1,12 @@
 """Getting a source's segments into memory, a batch at a time, as rows for the kernels."""
 
+from functools import cached_property
 from typing import NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
 
 from p2psync.codec.dtypes import Array
-from p2psync.codec.rows import ADDRESS, NOWHERE, SIZE, SegmentRows, address_of, at_addresses
+from p2psync.codec.rows import ADDRESS, NOWHERE, SIZE, ChangeRows, SegmentRows, address_of, at_addresses, copies_of
 from p2psync.codec.table import NO_SEGMENT, Source, Table
 from p2psync.errors import MismatchError
 
@@ -38,6 +39,17 @@ class SegmentLoader:
         if addresses is not None:
             is_found = self._indices != NO_SEGMENT
             self._rows[is_found, ADDRESS] = addresses[self._indices[is_found]]
+
+    def load_as_changes(self, batch: slice) -> LoadedBatch:
+        """Like `load`, but its rows are `ChangeRows` that replace other segments with these."""
+        if self._is_resident:
+            return LoadedBatch(self._copies[batch], [])
+        rows, contents = self.load(batch)
+        return LoadedBatch(copies_of(rows), contents)
+
+    @cached_property
+    def _copies(self) -> ChangeRows:
+        return copies_of(self._rows)
 
     def load(self, batch: slice) -> LoadedBatch:
         """Returns a row for each of these segments of the table. One that the source lacks is `NOWHERE`."""

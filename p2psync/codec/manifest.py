@@ -3,11 +3,13 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import starmap
 
 from blake3 import blake3
 
-from p2psync.codec.dtypes import ByteArray
+from p2psync.codec.dtypes import Array, ByteArray
 from p2psync.codec.packing import Packed, pack, unpack
+from p2psync.codec.rows import MEMORY
 from p2psync.codec.table import Table
 from p2psync.errors import FormatError
 
@@ -15,11 +17,16 @@ DIGEST_BYTES = 32
 
 
 def hash_segment(segment: ByteArray) -> bytes:
-    return hash_memory(segment.data)
+    return blake3(segment.data).digest()
 
 
-def hash_memory(segment: memoryview) -> bytes:
-    return blake3(segment).digest()
+def hash_spans(spans: Array) -> list[bytes]:
+    """Hashes the memory between each pair of addresses. `spans` is int64, of shape (segments, 2).
+
+    Hashing a segment leaves the processor's caches cold for Python, so each step here is one loop with no bytecode.
+    """
+    views = list(map(MEMORY.__getitem__, starmap(slice, spans.tolist())))
+    return list(map(blake3.digest, list(map(blake3, views))))
 
 
 def split_digests(joined: bytes) -> list[bytes]:

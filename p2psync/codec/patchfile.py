@@ -19,12 +19,14 @@ from p2psync.codec.loading import SegmentLoader
 from p2psync.codec.manifest import DIGEST_BYTES, Manifest, split_digests
 from p2psync.codec.packing import check_format
 from p2psync.codec.pool import pipeline
-from p2psync.codec.rows import SIZE, at_addresses, bytes_in, copies_of, cut_into_batches
+from p2psync.codec.rows import SIZE, at_addresses, bytes_in, cut_into_batches
 from p2psync.codec.table import Entry, Source, Table, describe_misfit
 from p2psync.errors import FormatError, MismatchError
 
 MAGIC = b"P2PSYNC-PATCH\n"
 FORMAT = 1
+
+_WRITE_BYTES = 1 << 20  # at a time; BLAKE3 is several times slower on short inputs
 
 Progress = Callable[[int], object]  # told the bytes of weights that each step covered
 
@@ -42,9 +44,9 @@ def encode_differences(
     options = EncodeOptions(is_fast=codec == "fast")
 
     def encode(batch: slice) -> tuple[slice, EncodedBatch]:
-        after = new_loader.load(batch)
+        after = new_loader.load_as_changes(batch)
         before = old_loader.load(batch)
-        return batch, encode_batch(indices[batch], before.rows, copies_of(after.rows), options)
+        return batch, encode_batch(indices[batch], before.rows, after.rows, options)
 
     pipeline(encode, cut_into_batches(table.rows[:, SIZE]), lambda result: take(*result), threads)
 
@@ -52,25 +54,52 @@ def encode_differences(
 def write_patch(
     old: Source, new: Source, out: BinaryIO, threads: int, codec: CodecName = "small", progress: Progress | None = None
 ) -> None:
-    table = new.table
-    hashes: list[bytes] = []
-    checksum = blake3()
-
-    def write(data: bytes) -> None:
-        checksum.update(data)
-        out.write(data)
+    writer = PatchWriter(old.table, new.table, out)
 
     def write_batch(batch: slice, encoded: EncodedBatch) -> None:
-        hashes.extend(encoded.digests)
-        write(b"".join(encoded.frames))
+        writer.add(encoded.frames, encoded.digests)
         if progress:
-            progress(int(table.rows[batch, SIZE].sum()))
+            progress(int(new.table.rows[batch, SIZE].sum()))
 
-    has_same_table = old.table.digest == table.digest
-    write(MAGIC + bytes([FORMAT]) + encode_table(table) + encode_table(None if has_same_table else old.table))
     encode_differences(old, new, write_batch, threads, codec)
-    write(b"".join(hashes[table.tensor_segments :]) + Manifest(table, hashes).root)
-    out.write(checksum.digest())
+    writer.finish()
+
+
+class PatchWriter:
+    """Writes a patch file from frames that are coded already. The caller owns the open file."""
+
+    def __init__(self, old_table: Table, table: Table, out: BinaryIO) -> None:
+        self._table = table
+        self._out = out
+        self._hashes: list[bytes] = []
+        self._frames: list[bytes] = []  # not yet written
+        self._frame_bytes = 0
+        self._checksum = blake3()
+        has_same_table = old_table.digest == table.digest
+        self._write(MAGIC + bytes([FORMAT]) + encode_table(table) + encode_table(None if has_same_table else old_table))
+
+    def add(self, frames: list[bytes], digests: list[bytes]) -> None:
+        """Takes the table's next segments, as in an `EncodedBatch`."""
+        self._hashes.extend(digests)
+        self._frames += frames
+        self._frame_bytes += sum(map(len, frames))
+        if self._frame_bytes >= _WRITE_BYTES:
+            self._write_frames()
+
+    def finish(self) -> None:
+        self._write_frames()
+        file_hashes = self._hashes[self._table.tensor_segments :]
+        self._write(b"".join(file_hashes) + Manifest(self._table, self._hashes).root)
+        self._out.write(self._checksum.digest())
+
+    def _write_frames(self) -> None:
+        self._write(b"".join(self._frames))
+        self._frames = []
+        self._frame_bytes = 0
+
+    def _write(self, data: bytes) -> None:
+        self._checksum.update(data)
+        self._out.write(data)
 
 
 class PatchReader:

@@ -3,10 +3,12 @@
 import math
 import operator
 import re
+from array import array
 from bisect import bisect_right
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
-from typing import Annotated, NamedTuple, Protocol, SupportsIndex, overload
+from itertools import accumulate
+from typing import Annotated, NamedTuple, Protocol, SupportsIndex, TypeVar, overload
 
 import msgspec
 import numpy as np
@@ -27,8 +29,11 @@ from p2psync.codec.limits import (
     SEGMENT_BYTES,
 )
 from p2psync.codec.packing import Count, Packed, pack, unpack
-from p2psync.codec.rows import ADDRESS, SIZE, START, SegmentRows
+from p2psync.codec.rows import ADDRESS, NOWHERE, SIZE, START, SegmentRows
+from p2psync.codec.runs import cut_into_segments
 from p2psync.errors import FormatError
+
+T = TypeVar("T")
 
 FILE = "FILE"  # the dtype of a side file; its shape is its length
 TEMPLATES = "additional_chat_templates"  # the only folder that side files may be in
@@ -72,29 +77,34 @@ class Segment(NamedTuple):
 
 
 class Segments(Sequence[Segment]):
-    """A table's segments, by index. Each is worked out on demand, since a table of a few bytes can claim millions."""
+    """A table's segments, by index. Each is worked out on demand, since a table of a few bytes can claim millions.
 
-    def __init__(self) -> None:
-        self._firsts: list[int] = []  # the index of each entry's first segment
-        self._wholes: list[Segment] = []  # each entry, as if it were one segment
-        self._count = 0
+    `firsts` has the index of each entry's first segment, and `offsets` that of its first byte, with all entries laid
+    end to end and aligned. Both end with the total.
+    """
 
-    def add(self, entry: Entry, size: int, offset: int) -> range:
-        """Appends an entry's segments, and returns their indices."""
-        first = self._count
-        self._count += -(-size // SEGMENT_BYTES)
-        if self._count > MAX_SEGMENTS:
+    def __init__(self, entries: list[Entry]) -> None:
+        self._entries = entries
+        sizes = [entry.size for entry in entries]
+        counts = [-(-size // SEGMENT_BYTES) for size in sizes]
+        if sum(counts) > MAX_SEGMENTS:
             raise FormatError(f"the weights need more than {MAX_SEGMENTS:,} segments of 1 MiB")
-        if size:
-            self._firsts.append(first)
-            self._wholes.append(Segment(entry, 0, size, offset, layout_of(entry.dtype)))
-        return range(first, self._count)
+        self.size = sum(sizes)
+        self.firsts = array("q", accumulate(counts, initial=0))
+        self.offsets = array("q", accumulate((size + -size % _ALIGNMENT for size in sizes), initial=0))
+
+    @cached_property
+    def numbers(self) -> dict[Entry, int]:
+        return {entry: number for number, entry in enumerate(self._entries)}
+
+    def span_of(self, number: int) -> range:
+        return range(self.firsts[number], self.firsts[number + 1])
 
     def __len__(self) -> int:
-        return self._count
+        return self.firsts[-1]
 
     def __iter__(self) -> Iterator[Segment]:
-        return (_cut(whole, start) for whole in self._wholes for start in range(0, whole.size, SEGMENT_BYTES))
+        return map(self.__getitem__, range(len(self)))
 
     @overload
     def __getitem__(self, index: SupportsIndex) -> Segment: ...
@@ -104,17 +114,30 @@ class Segments(Sequence[Segment]):
 
     def __getitem__(self, index: SupportsIndex | slice) -> Segment | list[Segment]:
         if isinstance(index, slice):
-            return [self[each] for each in range(self._count)[index]]
-        number = range(self._count)[operator.index(index)]
-        place = bisect_right(self._firsts, number) - 1
-        return _cut(self._wholes[place], (number - self._firsts[place]) * SEGMENT_BYTES)
+            return [self[each] for each in range(len(self))[index]]
+        index = range(len(self))[operator.index(index)]
+        number = bisect_right(self.firsts, index) - 1  # the last such, since empty entries share the next one's index
+        entry = self._entries[number]
+        start = (index - self.firsts[number]) * SEGMENT_BYTES
+        size = min(SEGMENT_BYTES, entry.size - start)
+        return Segment(entry, start, size, self.offsets[number] + start, layout_of(entry.dtype))
 
 
-def _cut(whole: Segment, start: int) -> Segment:
-    entry, _, size, offset, layout = whole
-    if size <= SEGMENT_BYTES:
-        return whole
-    return Segment(entry, start, min(SEGMENT_BYTES, size - start), offset + start, layout)
+class _ByEntry(Mapping[Entry, T]):
+    """Gives by entry what is known by its number. A dict would take over 100 bytes for each of very many entries."""
+
+    def __init__(self, segments: Segments, look_up: Callable[[int], T]) -> None:
+        self._segments = segments
+        self._look_up = look_up
+
+    def __getitem__(self, entry: Entry) -> T:
+        return self._look_up(self._segments.numbers[entry])
+
+    def __iter__(self) -> Iterator[Entry]:
+        return iter(self._segments.numbers)
+
+    def __len__(self) -> int:
+        return len(self._segments.numbers)
 
 
 class _EncodedTable(Packed, frozen=True):
@@ -154,13 +177,11 @@ class Table:
         self.tensors = {entry.name: entry for entry in self.entries if not entry.is_file}
         self.files = {entry.name: entry for entry in self.entries if entry.is_file}
         self._check()
-        self.segments = Segments()
-        self.spans: dict[Entry, range] = {}  # the indices of each entry's segments
-        self.offsets: dict[Entry, int] = {}  # in bytes, with all entries laid end to end and aligned
-        self.size = 0  # in bytes
-        self.padded_size = 0  # with the gaps that align the entries
-        for entry in self.entries:
-            self._lay_out(entry)
+        self.segments = Segments(self.entries)
+        self.spans = _ByEntry(self.segments, self.segments.span_of)  # the indices of each entry's segments
+        self.offsets = _ByEntry(self.segments, self.segments.offsets.__getitem__)  # in bytes, as in `Segment`
+        self.size = self.segments.size  # in bytes
+        self.padded_size = self.segments.offsets[-1]  # with the gaps that align the entries
 
     def _check(self) -> None:
         if len(self.tensors) + len(self.files) != len(self.entries):
@@ -194,13 +215,6 @@ class Table:
             if len(entry.shape) != 1:
                 raise FormatError(f"the side file {name!r} has an impossible shape")
 
-    def _lay_out(self, entry: Entry) -> None:
-        size = entry.size
-        self.spans[entry] = self.segments.add(entry, size, self.padded_size)
-        self.offsets[entry] = self.padded_size
-        self.size += size
-        self.padded_size += size + -size % _ALIGNMENT
-
     @cached_property
     def encoded(self) -> bytes:
         try:
@@ -223,7 +237,7 @@ class Table:
     def reusing(cls, known: "Table | None", entries: list[Entry], ties: dict[str, str]) -> "Table":
         """Makes the table of these entries, or returns `known` if it is that table, to save laying it out again."""
         if known is not None:
-            has_same_entries = len(entries) == len(known.spans) and known.spans.keys() == set(entries)
+            has_same_entries = len(entries) == len(known.entries) and set(entries) == set(known.entries)
             if has_same_entries and known.ties == ties:
                 return known
         return cls(entries, ties)
@@ -234,12 +248,14 @@ class Table:
         unread = unpack(decompress(data, 1, MAX_TABLE_BYTES, what), _RawTable, what)
         entries = list[Entry]()
         ties = dict[str, str]()
+        forms = dict[tuple[str, tuple[int, ...]], tuple[str, tuple[int, ...]]]()  # which many entries then share
         dimensions = 0
         for row in unread.entries:
             entry = unpack(row, Entry, what)
             if entries and (entry.is_file, entry.name) <= (entries[-1].is_file, entries[-1].name):
                 raise FormatError(f"{what} is damaged: {entry.name!r} is repeated or out of order")
-            entries.append(entry)
+            dtype, shape = forms.setdefault((entry.dtype, entry.shape), (entry.dtype, entry.shape))
+            entries.append(Entry(entry.name, dtype, shape))
             dimensions += len(entry.shape)
             _check_counts(len(unread.entries) + len(unread.ties), dimensions)
         for row in unread.ties:
@@ -252,17 +268,17 @@ class Table:
     @property
     def tensor_segments(self) -> int:
         """The number of segments that belong to tensors. Those of side files come after them."""
-        return next((self.spans[entry].start for entry in self.files.values()), len(self.segments))
+        return self.segments.firsts[len(self.tensors)]
 
-    @cached_property
+    @property
     def numbers(self) -> dict[Entry, int]:
         """Each entry's index in `entries`."""
-        return {entry: number for number, entry in enumerate(self.entries)}
+        return self.segments.numbers
 
     @cached_property
     def first_segments(self) -> Array:
         """int64: the index of each entry's first segment, in the order of `entries`, and then the number of all."""
-        return frozen(np.array([*(span.start for span in self.spans.values()), len(self.segments)], np.int64))
+        return frozen(np.array(self.segments.firsts, np.int64))
 
     @cached_property
     def entry_numbers(self) -> Array:
@@ -272,12 +288,8 @@ class Table:
     @cached_property
     def rows(self) -> SegmentRows:
         """The segments for the kernels, with each one's offset among all the entries in place of an address."""
-        wholes = [(self.offsets[entry], entry.size, 0, *layout_of(entry.dtype)) for entry in self.entries]
-        rows: SegmentRows = np.array(wholes, np.int64).reshape(-1, 6)[self.entry_numbers]
-        starts = (np.arange(len(rows)) - self.first_segments[self.entry_numbers]) * SEGMENT_BYTES
-        rows[:, ADDRESS] += starts
-        rows[:, SIZE] = np.minimum(rows[:, SIZE] - starts, SEGMENT_BYTES)
-        rows[:, START] = starts
+        rows = segment_rows(self.entries)
+        rows[:, ADDRESS] = np.array(self.segments.offsets, np.int64)[self.entry_numbers] + rows[:, START]
         return frozen(rows)
 
     def indices_in(self, other: "Table", find: Callable[[Entry], Entry | None] | None = None) -> Array:
@@ -329,6 +341,17 @@ class Table:
                 return None
             span = self.spans[own]
         return span[segment.start // SEGMENT_BYTES]
+
+
+def segment_rows(entries: Sequence[Entry]) -> SegmentRows:
+    """Returns a row for each segment of these entries, in their order. The addresses are `NOWHERE`."""
+    facts = ((NOWHERE, entry.size, 0, *layout_of(entry.dtype)) for entry in entries)
+    wholes = np.fromiter(facts, np.dtype((np.int64, 6)), len(entries))
+    owners, starts, sizes = cut_into_segments(wholes[:, SIZE])
+    rows: SegmentRows = wholes[owners]
+    rows[:, START] = starts
+    rows[:, SIZE] = sizes
+    return rows
 
 
 def _check_counts(names: int, dimensions: int) -> None:

@@ -1,5 +1,6 @@
 """Memory that a node and its clients share by passing a file descriptor."""
 
+import ctypes
 import importlib
 import mmap
 import os
@@ -27,6 +28,13 @@ def require_memory(size: int) -> None:
     """
     if size > 0 and size > (available := available_memory()):
         raise NoRoomError(f"the weights need {size / 1e9:.2f} GB of memory, and {available / 1e9:.2f} GB is available")
+
+
+def release_freed_memory() -> None:
+    """Give the system back what has been freed. glibc keeps tens of MB after a version that went whole."""
+    trim = getattr(ctypes.CDLL(None), "malloc_trim", None)
+    if trim is not None:
+        trim(0)
 
 
 def growable_memory_file() -> RawFile | None:

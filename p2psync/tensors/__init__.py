@@ -5,6 +5,7 @@ Each subpackage may import those above it in this list, except that `capturing` 
 - `huggingface/`: what Transformers says of a model: its config files, its tensors' dtypes, its number of weights.
 - `sharding/`: which bytes of a DTensor one rank holds.
 - `casting/`: the dtype in which each tensor travels, and which tensors a worker may hold rounded.
+- `comparing/`: comparing tensors on their own device, a slab at a time.
 - `capturing/`: comparing a trainer's weights with the node's, and refusing what must not be published.
 - `writing/`: writing a version, or a patch, into live tensors in place.
 
@@ -14,6 +15,7 @@ The modules here are shared by those, and import none of them:
 - `described`: the same for tens of thousands of tensors at once, with a table that is reused from call to call.
 - `tensor_source`: a mapping of tensors as weights that the codec reads.
 - `device`: copying bytes between the host and an accelerator.
+- `boxes`: reaching part of a strided tensor without copying it.
 - `overlap`: whether tensors share memory.
 - `wrappers`: seeing through DDP, torch.compile and the like, to a model and its tensors' names.
 - `partitioned`: refusing weights that DeepSpeed ZeRO-3 or FSDP1 has not gathered.

@@ -5,7 +5,7 @@ Every property is read in one `map` over all the tensors. What follows from name
 """
 
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from functools import cached_property
+from functools import cached_property, lru_cache
 from operator import attrgetter, eq
 from types import SimpleNamespace
 from typing import Any, NamedTuple
@@ -16,11 +16,17 @@ import torch
 from p2psync.codec.dtypes import Array, ByteArray, frozen
 from p2psync.codec.table import Table
 from p2psync.errors import UsageError
-from p2psync.tensors import views
+from p2psync.tensors import device, views
 from p2psync.tensors.partitioned import may_be_cut_up
 
 _DTYPE = attrgetter("dtype")
 _SHAPE = attrgetter("shape")
+
+
+@lru_cache(1024)
+def _shared(shape: tuple[int, ...]) -> tuple[int, ...]:
+    """Returns one tuple for all equal shapes, since a model's layers repeat a few."""
+    return shape
 
 
 class TableOrder(NamedTuple):
@@ -42,7 +48,7 @@ class Structure:
         self.names = names
         self.entries = list(map(views.entry_for, names, tensors))  # of tied names too
         self.dtypes: list[torch.dtype] = list(map(_DTYPE, tensors))
-        self.shapes: list[tuple[int, ...]] = list(map(tuple, map(_SHAPE, tensors)))
+        self.shapes: list[tuple[int, ...]] = list(map(_shared, map(tuple, map(_SHAPE, tensors))))
         self.sizes = frozen(np.array([entry.size for entry in self.entries], np.int64))  # in bytes
         self.has_complex = any(dtype.is_complex for dtype in set(self.dtypes))
         self._latest: TableOrder | None = None
@@ -78,8 +84,9 @@ class DescribedTensors:
 
     - `tensors`: a plain one as it was given, and any other detached.
     - `addresses`: int64, of each one's first element, on its own device. That of an empty tensor means nothing.
-    - `is_cpu`, and `is_plain` as in `views.is_plain`: bool.
+    - `is_on_device`: bool.
     - `is_dense`: bool. Its memory holds just its bytes, in order, on whichever device.
+    - `is_plain`: bool. It is dense and on the host, so kernels can reach it by its address.
     """
 
     def __init__(self, names: list[str], tensors: list[Any], earlier: Iterable[Structure | None] = ()) -> None:
@@ -101,7 +108,7 @@ class DescribedTensors:
 
     @cached_property
     def devices(self) -> list[torch.device]:
-        if self.is_cpu.all():
+        if not self.is_on_device.any():
             return [torch.device("cpu")] * len(self.tensors)
         return list(map(attrgetter("device"), self.tensors))
 
@@ -142,13 +149,13 @@ class DescribedTensors:
         """
         _check_kinds(names, given)
         self._storages = list(map(torch.Tensor.untyped_storage, given))
-        self.is_cpu = _flags(attrgetter("is_cpu"), given)
+        self.is_on_device = _flags(device.is_on_device, given)
         self.is_dense = _flags(torch.Tensor.is_contiguous, given) & ~_flags(torch.Tensor.is_neg, given)
         fitting = (structure for structure in self._earlier if structure.fits(names, given))
         self.structure = next(fitting, None) or Structure(names, given)
         if self.structure.has_complex:
             self.is_dense &= ~_flags(torch.Tensor.is_conj, given)
-        self.is_plain = self.is_cpu & self.is_dense
+        self.is_plain = self.is_dense & ~self.is_on_device
         self.tensors: list[torch.Tensor] = _with_some_detached(given, ~self.is_plain)
         self.addresses = _integers(torch.Tensor.data_ptr, self.tensors)
         self._check_memory()
@@ -163,7 +170,7 @@ class DescribedTensors:
         reached = self.addresses + np.where(self.is_dense, self.structure.sizes, 1)
         is_within = (starts > 0) & (starts <= self.addresses) & (reached <= ends)
         is_sound = is_within | (self.structure.sizes == 0)
-        if not self.is_cpu.all():
+        if self.is_on_device.any():
             is_sound &= ~_flags(attrgetter("is_meta"), self.tensors)
         if not is_sound.all():
             raise UsageError(f"{names[is_sound.argmin()]!r} has no memory that holds its values: pass plain tensors")

@@ -1,4 +1,4 @@
-"""Copying bytes between the host and an accelerator, for `capturing/device_baseline.py` and `writing/backends.py`.
+"""Copying bytes between the host and an accelerator, for `comparing` and `writing`.
 
 Those use only device-neutral torch, so tests force their path on a CPU by replacing `is_on_device`, `SLAB_BYTES` and
 the copies. Use these names through the module, or that would not reach them.
@@ -8,6 +8,7 @@ import ctypes
 import traceback
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from functools import cache
 
 import numpy as np
 import torch
@@ -18,15 +19,11 @@ from p2psync.codec.rows import address_of
 from p2psync.errors import NoRoomError
 from p2psync.tensors import views
 
-SLAB_BYTES = 64 * SEGMENT_BYTES  # of a tensor at a time, which bounds the scratch memory on the device
+SLAB_BYTES = 64 * SEGMENT_BYTES  # of weights at a time, which bounds the scratch memory on the device
 
 
 def is_on_device(tensor: torch.Tensor) -> bool:
     return not tensor.is_cpu
-
-
-def is_writable_by_numpy(tensor: torch.Tensor) -> bool:
-    return views.is_plain(tensor) and not is_on_device(tensor)
 
 
 @contextmanager
@@ -61,13 +58,68 @@ def wait_for(written: Iterable[torch.Tensor]) -> None:
         torch.cuda.current_stream(device).synchronize()
 
 
-def flattened(tensor: torch.Tensor) -> torch.Tensor:
-    """Returns the tensor with one axis: a view if it is contiguous, and otherwise a copy on its device.
+def queue_copy(target: torch.Tensor, source: torch.Tensor) -> None:
+    """Copies between the device and pinned memory, on the current stream. Only a `Fence` tells when that has ended."""
+    has_fences = {target.device.type, source.device.type} <= {"cpu", "cuda"}
+    target.copy_(source, non_blocking=has_fences)
 
-    The stride is 1 even for a single element, as a view of another dtype needs.
-    """
-    contiguous = views.as_integers(tensor.resolve_conj().resolve_neg()).contiguous().view(tensor.dtype)
-    return contiguous.as_strided((tensor.numel(),), (1,))
+
+def queue_upload(content: Array, target: torch.device) -> torch.Tensor:
+    """Like `to_device`, but it does not wait. `content` is copied to pinned memory, and may change at once."""
+    source = from_numpy(np.ascontiguousarray(content))
+    staging = host_buffer(content.nbytes, target).view(source.dtype).view(source.shape).copy_(source)
+    uploaded = torch.empty(source.shape, dtype=source.dtype, device=target)
+    queue_copy(uploaded, staging)
+    return uploaded
+
+
+class Fence:
+    """Marks the work that is queued on a GPU's current stream so far. Other devices need none, and there it is idle."""
+
+    def __init__(self, target: torch.device) -> None:
+        self._target = target
+        self._event = torch.cuda.current_stream(target).record_event() if target.type == "cuda" else None
+
+    def wait(self) -> None:
+        """Waits until that work has ended. It returns at once if the host has since waited for later work."""
+        if self._event is not None:
+            self._event.synchronize()
+
+    def hold_back_stream(self) -> None:
+        """Makes whatever is queued on the current stream from now on wait for that work. The host does not wait."""
+        if self._event is not None:
+            torch.cuda.current_stream(self._target).wait_event(self._event)
+
+
+class Download:
+    """A contiguous tensor's bytes, on their way to pinned memory that this owns. The tensor may be freed at once."""
+
+    def __init__(self, tensor: torch.Tensor) -> None:
+        self._buffer = host_buffer(tensor.nbytes, tensor.device)
+        queue_copy(self._buffer, tensor.view(torch.uint8).view(-1))
+        self._arrival = Fence(tensor.device)
+
+    def result(self) -> Array:
+        """Returns the bytes as flat uint8, once they have arrived."""
+        self._arrival.wait()
+        return self._buffer.numpy()
+
+
+@contextmanager
+def side_stream(target: torch.device) -> Iterator[None]:
+    """Queues the block's work on a second stream, after what is on the current one so far and beside what follows."""
+    if target.type != "cuda":
+        yield
+        return
+    stream = _side_stream_of(target)
+    stream.wait_stream(torch.cuda.current_stream(target))
+    with torch.cuda.stream(stream):
+        yield
+
+
+@cache
+def _side_stream_of(target: torch.device) -> torch.cuda.Stream:
+    return torch.cuda.Stream(target)  # type: ignore[no-untyped-call]
 
 
 def from_numpy(content: Array) -> torch.Tensor:

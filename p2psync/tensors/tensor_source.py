@@ -32,7 +32,9 @@ class TensorSource:
         tensors: Mapping[str, torch.Tensor],
         files: Mapping[Entry, bytes] | None = None,
         likely_table: Table | None = None,
+        copies_devices: bool = True,
     ) -> None:
+        """Without `copies_devices`, the caller deals with tensors on a device: their segments must not be read here."""
         recent = _recent_structures.copy()  # another thread may add to it
         self.described = DescribedTensors.of(tensors, recent)
         structure = self.described.structure
@@ -43,7 +45,8 @@ class TensorSource:
             check_gathered(self.table.tensors.values())
             _checked_tables.add(self.table)
         # Copies are made now, on the caller's thread and CUDA stream.
-        copied = self.numbers[~self.described.is_plain[self.numbers]].tolist()
+        is_copied = ~self.described.is_plain & (copies_devices | ~self.described.is_on_device)
+        copied = self.numbers[is_copied[self.numbers]].tolist()
         self._copies = {structure.entries[number]: self.described.bytes_of(number) for number in copied}
         if files:
             self.table = Table([*self.table.entries, *files], self.table.ties)

@@ -1,6 +1,5 @@
 """Time and memory, and how they are printed."""
 
-import ctypes
 import gc
 import platform
 import time
@@ -11,6 +10,7 @@ import numba
 import torch
 
 from p2psync.codec.pool import available_threads
+from p2psync.system.memory import release_freed_memory
 
 
 def timed(work: Callable[[], object]) -> float:
@@ -54,7 +54,7 @@ def extra_memory(work: Callable[[], object]) -> int | None:
 def release_free_memory() -> None:
     """Gives freed pages back to the system. Otherwise they would be used again, unseen by a measurement."""
     gc.collect()
-    getattr(ctypes.CDLL(None), "malloc_trim", lambda _: 0)(0)
+    release_freed_memory()
 
 
 def _status_bytes(field: str) -> int:

@@ -18,7 +18,7 @@ from p2psync.store.memory.encoder import PatchEncoder
 from p2psync.store.store import SegmentSet, Store
 from p2psync.tensors.capturing.capture import Capture
 from p2psync.tensors.capturing.items import source_items
-from p2psync.tensors.views import TensorSource
+from p2psync.tensors.tensor_source import TensorSource
 from simulations.bench.steps import BUILD, State, Step
 
 _KEY = Ed25519PrivateKey.generate()

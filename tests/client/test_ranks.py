@@ -23,9 +23,12 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 import p2psync
 from p2psync.client.distributed import gloo, shard_changes
 from p2psync.client.rollouts.engine_session import EngineSession
+from p2psync.codec.rows import COUNT, WIDTH
 from p2psync.store.home.home import Home
 from p2psync.tensors import device
-from p2psync.tensors.writing import backends
+from p2psync.tensors.writing import batch_writer
+from p2psync.tensors.writing.backends import backend_for
+from tests.support.device_watch import DeviceWatch
 from tests.support.processes import LOOPBACK, PATIENCE, eventually, is_gone
 from tests.support.ranks import Job
 from tests.support.weights import assert_same
@@ -71,9 +74,9 @@ class Team:
         self.home = f"trainer-{size}"
         self.start()
 
-    def start(self):
+    def start(self, **options):
         group = None if self.size == 4 else self.group
-        self.publisher = p2psync.Publisher(self.home, LOOPBACK, dtype="bfloat16", linger=0, group=group)
+        self.publisher = p2psync.Publisher(self.home, LOOPBACK, dtype="bfloat16", linger=0, group=group, **options)
 
     def barrier(self):
         dist.barrier(self.group)
@@ -251,7 +254,64 @@ def test_any_axis_and_dtype_streams_in_bounded_pieces(run):
         assert sum(second) < sum(first) / 25
 
 
-def each_loses_its_copies(cause):
+@contextmanager
+def shards_on(place, team):
+    """Has the team compare on the CPU as usual, or on the device path with this baseline."""
+    if place == "cpu":
+        yield
+        return
+    team.publisher.close()
+    team.start(baseline=place)
+    with mock.patch.object(device, "is_on_device", return_value=True):
+        yield
+
+
+def each_compares_on_its_device(baseline):
+    team = team_of(2)
+    generator = torch.Generator().manual_seed(3)
+    whole = {f"layers.{number}": torch.randn(101, 99, generator=generator) for number in range(100)}
+    with shards_on(baseline, team):
+        for step in range(3):
+            whole = {name: nudged(tensor, step) for name, tensor in whole.items()}
+            shards = {name: team.cut(tensor, Shard(0)) for name, tensor in whole.items()}
+            with (
+                mock.patch.object(device, "Download", wraps=device.Download) as downloads,
+                mock.patch.object(device, "queue_copy", wraps=device.queue_copy) as copies,
+                mock.patch.object(team.publisher._publisher._copies._baseline, "compare", watching(team)) as compare,
+            ):
+                team.publish(shards)
+            team.check(whole)
+    down = sum(call.args[0].nbytes for call in downloads.call_args_list)
+    up = sum(call.args[0].nbytes for call in copies.call_args_list) - down
+    size = sum(shard.to_local().numel() * 2 for shard in shards.values())
+    return down / size, up / size, len(compare.watch.waits)
+
+
+def watching(team):
+    """Returns the shards' `compare` under a watch, which would count gloo's messages too if it were over all."""
+    real = team.publisher._publisher._copies._baseline.compare
+
+    def compare(*arguments):
+        with DeviceWatch() as compare.watch:
+            return list(real(*arguments))
+
+    return compare
+
+
+@pytest.mark.parametrize("baseline", ["host", "device"])
+def test_shards_are_compared_on_their_device_and_only_changes_reach_the_host(run, baseline):
+    for down, up, waits in run(2, each_compares_on_its_device, baseline):
+        assert 0 < down < 0.1
+        assert up == pytest.approx(1 if baseline == "host" else 0, abs=0.01)
+        assert waits == 2
+
+
+def each_loses_its_copies(cause, place):
+    with shards_on(place, team_of(2)):
+        return lose_copies(cause)
+
+
+def lose_copies(cause):
     team = team_of(2)
     whole = {name: torch.randn(401, 99, generator=torch.Generator().manual_seed(2)) for name in "ab"}
 
@@ -268,7 +328,7 @@ def each_loses_its_copies(cause):
         team.publisher.close()
         team.start()
     elif cause == "damage" and team.rank:
-        team.publisher._publisher._copies["b"].content[5] ^= 1
+        team.publisher._publisher._copies.by_name["b"].content[5] ^= 1
     elif cause == "another publisher":
         if team.rank == 0:
             with p2psync.Publisher(team.home, LOOPBACK, distributed=False) as other:
@@ -286,8 +346,9 @@ def each_loses_its_copies(cause):
 @pytest.mark.parametrize(
     ("cause", "in_full"), [("restart", 2), ("damage", 1), ("another publisher", 2), ("table", 1), ("resharding", 1)]
 )
-def test_a_copy_that_is_not_the_nodes_version_goes_in_full_once(run, cause, in_full):
-    assert run(2, each_loses_its_copies, cause)[1] == (in_full, 0)
+@pytest.mark.parametrize("place", ["cpu", "device"])
+def test_a_copy_that_is_not_the_nodes_version_goes_in_full_once(run, cause, in_full, place):
+    assert run(2, each_loses_its_copies, cause, place)[1] == (in_full, 0)
 
 
 def each_fails(fault, culprit):
@@ -439,13 +500,11 @@ def counting_copies():
     """The bytes that are written to shards whole, and not as changes."""
     sizes = []
 
-    def counted(write):
-        return lambda tensor, start, content: (sizes.append(len(content)), write(tensor, start, content))
+    def counted(route, live, extents, steps):
+        sizes.extend(int(step[step[:, WIDTH] == 0, COUNT].sum()) for step in steps)
+        return backend_for(route, live, extents, steps)
 
-    with (
-        mock.patch.object(backends.HostBackend, "write", counted(backends.HostBackend.write)),
-        mock.patch.object(backends.DeviceBackend, "write", counted(backends.DeviceBackend.write)),
-    ):
+    with mock.patch.object(batch_writer, "backend_for", counted):
         yield sizes
 
 

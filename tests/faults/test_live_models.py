@@ -12,8 +12,9 @@ from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoi
 
 import p2psync
 from p2psync.codec import bulk
+from p2psync.codec.limits import SEGMENT_BYTES
 from p2psync.tensors import device
-from p2psync.tensors.writing import backends, patch_plan
+from p2psync.tensors.writing import device_backend
 from tests.support.processes import PATIENCE, Nodes
 from tests.support.weights import Run, assert_same, bits, clone
 
@@ -130,7 +131,7 @@ def test_a_follower_takes_each_new_table_and_a_model_that_no_longer_fits_is_left
 def test_an_apply_that_is_cut_short_holds_no_lease_and_the_next_mends_it(pair, place, error, monkeypatch):
     run = Run()
     write_rows = bulk.write_rows
-    scatter = backends.DeviceBackend.scatter
+    write_back = device_backend.OpenWindow.write_back
     pair.send(run.state())
     pair.subscriber.apply(model := run.state())
     before = run.state()
@@ -143,13 +144,14 @@ def test_an_apply_that_is_cut_short_holds_no_lease_and_the_next_mends_it(pair, p
             raise error
         return sums
 
-    def first_segment_on_device(live, changes):
-        scatter(live, changes[:1])
+    def first_segment_on_device(window, is_changed):
+        window.content[SEGMENT_BYTES // 2 : SEGMENT_BYTES] = 0  # as if only a part had been written
+        write_back(window, is_changed)
         raise error
 
     with monkeypatch.context() as patch:
         patch.setattr(bulk, "write_rows", first_segment_on_host)
-        patch.setattr(backends.DeviceBackend, "scatter", first_segment_on_device)
+        patch.setattr(device_backend.OpenWindow, "write_back", first_segment_on_device)
         with pytest.raises(error) as still_referenced:
             pair.subscriber.apply(model)
     assert not any(torch.equal(model["embed"], whole["embed"]) for whole in (before, run.state()))
@@ -161,17 +163,18 @@ def test_an_apply_that_is_cut_short_holds_no_lease_and_the_next_mends_it(pair, p
 
 def test_a_patch_that_is_interrupted_leaves_no_mixture(monkeypatch):
     run = Run()
-    write_changes = patch_plan.write_changes
+    write_rows = bulk.write_rows
     state = run.state()
     new = run.step() | {"new": torch.ones(2)}
 
-    def interrupted(work, threads):
-        monkeypatch.undo()
-        write_changes(work[:1], threads)
-        raise KeyboardInterrupt
+    def interrupted(segments, steps, *others, **options):
+        write_rows(segments[:1], [rows[:1] for rows in steps], *others, **options)
+        if len(segments) > 1:  # the added tensor, which is filled while the patch is planned, has one
+            monkeypatch.undo()
+            raise KeyboardInterrupt
 
     patch = p2psync.diff(state, new)
-    monkeypatch.setattr(patch_plan, "write_changes", interrupted)
+    monkeypatch.setattr(bulk, "write_rows", interrupted)
     with pytest.raises(KeyboardInterrupt):
         p2psync.apply(state, patch)
     assert_same(state, new)

@@ -12,7 +12,7 @@ import torch
 import p2psync
 from p2psync.store.memory import changeset, draft
 from p2psync.system.files import RawFile
-from p2psync.tensors.capturing import capture
+from p2psync.tensors.capturing import capture, host_comparing
 from tests.support.keeping import Keeper, Trainer, bytes_in, rebuilds
 from tests.support.processes import PATIENCE
 from tests.support.weights import assert_same
@@ -141,7 +141,7 @@ def test_a_checkpoint_that_can_never_fit_is_refused_from_its_header(nodes, monke
         file.truncate(8 + len(header) + count * size)
     publisher = nodes.publisher(max_disk=limit)
     with monkeypatch.context() as patch:
-        patch.setattr(capture.Capture, "_examine", lambda *_: pytest.fail("a segment was read"))
+        patch.setattr(host_comparing.HostComparer, "_read_and_compare", lambda *_: pytest.fail("a segment was read"))
         with pytest.raises(p2psync.NoRoomError, match=cause):
             publisher.publish(nodes.folder / "huge.safetensors")
     assert publisher.publish({"w": torch.ones(3)}) == 1

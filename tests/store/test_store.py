@@ -13,7 +13,7 @@ from p2psync.checkpoint.writer import write_checkpoint
 from p2psync.codec import dense
 from p2psync.codec.change_batch import ChangeBatch
 from p2psync.codec.changes import Change
-from p2psync.errors import CheckpointError, HomeError, NoRoomError
+from p2psync.errors import CheckpointError, FormatError, HomeError, NoRoomError
 from p2psync.protocol.records import NOTHING
 from p2psync.store import retention
 from p2psync.store.disk import compaction
@@ -247,3 +247,15 @@ def test_a_folder_with_files_of_its_own_is_not_taken_for_a_home(tmp_path):
     with pytest.raises(HomeError, match="not a p2psync home"):
         Home(tmp_path).create()
     assert os.listdir(tmp_path) == ["scratch"]
+
+
+@pytest.mark.parametrize(
+    "slot",
+    [(2, 0, 1, 2), (-1, 0, 1, 2), (0, 4, 1, 2), (0, -4, 1, 2), (0, 0, 2**61, 4), (0, 0, 9, 0), (0, 0, 1, 8)],
+)
+def test_changes_from_another_process_must_lie_in_their_file_and_table(tmp_path, slot):
+    writer = changeset.ChangeWriter(tmp_path, budget=1000)
+    writer.add(ChangeBatch.of({1: Change(np.ones(1, np.uint32), np.ones(1, np.uint16))}))
+    assert changeset.ChangeSet.decode(writer.file, writer.changes().encode_slots(), segments=2).within(range(2)) == [1]
+    with pytest.raises(FormatError, match="outside their file or their table"):
+        changeset.ChangeSet.decode(writer.file, np.array(slot, np.int64).tobytes(), segments=2)

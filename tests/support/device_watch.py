@@ -61,6 +61,7 @@ class DeviceWatch(TorchDispatchMode):
     def __enter__(self):
         for name in (*_WAITING_FUNCTIONS, *_HOST_FUNCTIONS):
             self._patches.setattr(device, name, self._watching(name, getattr(device, name)))
+        self._watch_fences()
         self._methods.__enter__()
         return super().__enter__()
 
@@ -72,6 +73,22 @@ class DeviceWatch(TorchDispatchMode):
     def note_read(self, method, tensor):
         if self._inside is None and not _is_on_host(tensor):
             self.waits.append(method)
+
+    def _watch_fences(self):
+        """A fence costs no wait if the host has waited for later work since."""
+        waits = self.waits
+
+        class WatchedFence(device.Fence):
+            def __init__(self, target):
+                super().__init__(target)
+                self._waits_before = len(waits)
+
+            def wait(self):
+                if len(waits) == self._waits_before:
+                    waits.append("fence")
+                super().wait()
+
+        self._patches.setattr(device, "Fence", WatchedFence)
 
     def _watching(self, name, real):
         def watched(*arguments, **options):

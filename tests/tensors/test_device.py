@@ -2,6 +2,7 @@
 
 import mmap
 
+import numpy as np
 import pytest
 import torch
 
@@ -9,7 +10,9 @@ import p2psync
 from p2psync.codec.checksum import checksum
 from p2psync.codec.limits import SEGMENT_BYTES
 from p2psync.tensors import device
-from p2psync.tensors.writing import backends
+from p2psync.tensors.described import DescribedTensors
+from p2psync.tensors.writing.device_backend import DeviceBackend
+from p2psync.tensors.writing.extents import Extents
 from tests.support.processes import PATIENCE, Nodes
 from tests.support.weights import ALL_DTYPES, Run, TiedModel, assert_same, bits, random_bits
 
@@ -30,13 +33,13 @@ class Bus:
     def __init__(self, monkeypatch, name):
         self.name = name
         self.crossed = 0
-        for function in ("to_host", "from_numpy"):
+        for function in ("to_host", "to_device", "queue_copy"):
             monkeypatch.setattr(device, function, self._counting(getattr(device, function)))
 
     def _counting(self, real):
-        def counted(data):
+        def counted(data, *others):
             self.crossed += data.nbytes
-            return real(data)
+            return real(data, *others)
 
         return counted
 
@@ -111,7 +114,7 @@ def test_damage_in_the_trainers_node_is_never_signed(swarm, bus):
     assert_same(swarm.follower.state_dict(), run.state())
 
 
-@pytest.mark.filterwarnings("ignore:Most fp32")
+@pytest.mark.filterwarnings("ignore:Most fp32", "ignore:.*NaN or infinite")
 @pytest.mark.parametrize("baseline", ["host", "device"])
 def test_every_dtype_layout_and_share_of_change(swarm, bus, baseline):
     generator = torch.Generator().manual_seed(0)
@@ -151,7 +154,9 @@ def test_a_live_model_is_mended_and_torch_is_told(swarm, bus):
 @pytest.mark.parametrize("offset", [0, 1])
 def test_both_checksums_agree(bus, length, offset):
     data = random_bits((length + offset,), torch.uint8, torch.Generator().manual_seed(length))
-    assert backends.DeviceBackend(data.to(bus.name)[offset:]).checksum() == checksum(data[offset:].numpy(), 0)
+    live = DescribedTensors.of({"w": data.to(bus.name)[offset:]})
+    sums = DeviceBackend(live, Extents.of_whole(np.arange(1), np.array([length])), []).write_and_sum(threads=1)
+    assert int(sums.sum()) == checksum(data[offset:].numpy(), 0)
 
 
 def test_wrong_settings_are_refused_before_a_node_starts(tmp_path):

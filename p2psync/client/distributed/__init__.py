@@ -2,8 +2,9 @@
 
 - `ranks`: calls that all ranks make together.
 - `gloo`: the links that carry those calls. It imports torch, so it is loaded only when there are ranks.
-- `shard_changes`: each rank finds and sends the changes to its shards, for `publish`.
-- `shard_merging`: the first rank merges them into changes to whole tensors.
+- `shard_copies`: each rank compares its shards with private copies, for `publish`.
+- `shard_changes`: it sends what changed to the first rank.
+- `shard_merging`: the first rank merges that into changes to whole tensors, which `merged_segments` hands on.
 - `apply_together`: all ranks end `apply` on one version.
 
 Of `client`, it may import only `local`.

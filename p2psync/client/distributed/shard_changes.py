@@ -1,20 +1,17 @@
-"""One rank's side of `publish`: it compares its shards with private copies, and sends what changed."""
+"""One rank's side of `publish`: it has its shards compared with their copies, and sends what changed."""
 
 from collections.abc import Iterator
 from itertools import chain
-from typing import NamedTuple
 
 import numpy as np
 
 from p2psync.client.distributed.ranks import Handlers
-from p2psync.codec.changes import POSITION_BYTES, find_change
+from p2psync.client.distributed.shard_copies import ShardCopies, ShardCopy
 from p2psync.codec.dtypes import Array, layout_of
 from p2psync.codec.limits import SEGMENT_BYTES
 from p2psync.codec.packing import Packed
-from p2psync.codec.pool import ordered_map
-from p2psync.codec.table import Entry
 from p2psync.errors import UsageError
-from p2psync.tensors.capturing.items import Batch, Batches, CaptureItem, HostItem, ShardItem, TieItem, entries_of
+from p2psync.tensors.capturing.items import Batch, Batches, CaptureItem, ShardItem, TieItem, entries_of
 from p2psync.tensors.sharding.regions import Region, runs_of
 
 SLAB_BYTES = 8 * SEGMENT_BYTES  # of a tensor at a time, which bounds the messages and the first rank's memory
@@ -41,17 +38,6 @@ class SlabChanges(Packed, frozen=True):
     values: bytes
 
 
-class ShardCopy(NamedTuple):
-    """A rank's private copy of one shard, as last published. `content` is flat uint8, on the CPU."""
-
-    entry: Entry
-    region: Region
-    content: Array
-
-
-ShardCopies = dict[str, ShardCopy]
-
-
 class ShardSender:
     """Answers the first rank's questions about this rank's shards, during one `publish`.
 
@@ -68,7 +54,6 @@ class ShardSender:
         self._remaining: Iterator[Batch] = iter(())
         self.batch: list[CaptureItem | ShardItem] = []
         self._shards: dict[str, ShardItem] = {}  # of the batch
-        self._compared: set[str] = set()
         self._changed: dict[str, Array | None] = {}  # the lanes of each shard, or None to send all
         self._slabs: Iterator[SlabChanges] = iter(())
 
@@ -86,8 +71,7 @@ class ShardSender:
     def begin(self, config: bytes | None, are_copies_current: bool) -> None:
         """Start reading the weights. Only the first rank has the config, and knows if the copies are current."""
         self._remaining = self.batches(config)
-        if not are_copies_current:
-            self._copies.clear()
+        self._copies.begin(are_copies_current, self._threads)
 
     def list_batch(self) -> list[ListedTensor] | None:
         """Move on to the next batch and list its tensors, or return None after the last."""
@@ -95,8 +79,7 @@ class ShardSender:
         self._shards = {}
         batch = next(self._remaining, None)
         if batch is None:
-            for name in self._copies.keys() - self._compared:
-                del self._copies[name]
+            self._copies.end()
             return None
         self.batch = list(batch)
         self._shards = {item.entry.name: item for item in self.batch if isinstance(item, ShardItem)}
@@ -108,14 +91,15 @@ class ShardSender:
 
     def compare(self, names: list[str]) -> list[int | None]:
         """Bring the copies of these shards up to date. Return the checksum that each had, if there was a copy."""
-        self._changed = {}
-        self._compared.update(names)
-        return [self._compare(name) for name in names]
+        updates = self._copies.update([self._shards[name] for name in names])
+        self._changed = {name: update.changed_lanes() for name, update in zip(names, updates, strict=True)}
+        return [update.old_checksum for update in updates]
 
     def start_sending(self, in_full: list[str]) -> list[SlabChanges]:
         """Return the first changes of the compared shards. Those named in `in_full` are sent whole."""
+        self._copies.refill([self._shards[name] for name in in_full])
         self._changed |= dict.fromkeys(in_full)
-        self._slabs = chain(*(_slabs(self._copies[name], lanes) for name, lanes in self._changed.items()))
+        self._slabs = chain(*(_slabs(self._copies.by_name[name], lanes) for name, lanes in self._changed.items()))
         return self.next_slabs()
 
     def next_slabs(self) -> list[SlabChanges]:
@@ -129,47 +113,12 @@ class ShardSender:
                 break
         return slabs
 
-    def _compare(self, name: str) -> int | None:
-        shard = self._shards[name]
-        copy = self._copies.pop(name, None)
-        if copy is None or (copy.entry, copy.region) != (shard.entry, shard.region):
-            copy = ShardCopy(shard.entry, shard.region, np.empty(shard.region.size, np.uint8))
-            before = None
-            shard.load().read_into(copy.content)
-            self._changed[name] = None
-        else:
-            before = runs_of(shard.region).checksum(copy.content)
-            self._changed[name] = _update(copy.content, shard.load(), self._threads)
-        self._copies[name] = copy
-        return before
-
 
 def _listed(item: CaptureItem | ShardItem) -> list[ListedTensor]:
     if isinstance(item, TieItem):
         return [ListedTensor(item.alias, f"tied to {item.name!r}")]
     region = item.region if isinstance(item, ShardItem) else None
     return [ListedTensor(entry.name, entry.describe(), region) for entry in entries_of(item)]
-
-
-def _update(content: Array, new: HostItem, threads: int) -> Array | None:
-    """Write the new shard over `content`. Return the int64 lanes that changed, or None if sending all is cheaper."""
-    layout = layout_of(new.entry.dtype)
-
-    def update_segment(start: int) -> Array:
-        old = content[start : start + SEGMENT_BYTES]
-        change = find_change(old, new.read(start, len(old)), layout)
-        change.write_to(old)
-        assert change.positions is not None
-        return change.positions.astype(np.int64) + start // layout.width
-
-    found = []
-    count = 0
-    for lanes in ordered_map(update_segment, range(0, len(content), SEGMENT_BYTES), threads):
-        count += len(lanes)
-        is_sparse = count * (POSITION_BYTES + layout.width) < len(content)
-        if is_sparse:
-            found.append(lanes)
-    return np.concatenate(found) if is_sparse else None
 
 
 def _slabs(copy: ShardCopy, changed: Array | None) -> Iterator[SlabChanges]:

@@ -8,6 +8,7 @@ from typing import Any, cast
 
 import numpy as np
 
+from p2psync.client.distributed.merged_segments import ComparedSegment, compare_segment, segment_by_segment
 from p2psync.client.distributed.ranks import Ranks
 from p2psync.client.distributed.shard_changes import SLAB_BYTES, ListedTensor, ShardSender, SlabChanges
 from p2psync.codec.changes import Change
@@ -18,7 +19,6 @@ from p2psync.codec.table import Entry
 from p2psync.errors import UsageError
 from p2psync.ipc.lease import Lease
 from p2psync.tensors.capturing.items import CaptureItem, DeviceItems, ShardItem
-from p2psync.tensors.capturing.segment_by_segment import ComparedSegment, compare_segment, segment_by_segment
 from p2psync.tensors.sharding.regions import Region, Runs, runs_of
 
 _Owners = dict[Region, int]  # the rank that sends each shard of a tensor

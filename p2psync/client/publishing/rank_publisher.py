@@ -6,7 +6,8 @@ from types import NoneType
 from typing import Any, TypeVar
 
 from p2psync.client.distributed.ranks import Handlers, Ranks
-from p2psync.client.distributed.shard_changes import ShardCopies, ShardSender
+from p2psync.client.distributed.shard_changes import ShardSender
+from p2psync.client.distributed.shard_copies import ShardCopies
 from p2psync.client.distributed.shard_merging import ShardMerger
 from p2psync.client.publishing.local_publisher import LocalPublisher, Publication
 from p2psync.client.publishing.version_builder import ItemBatches, Submitted, VersionBuilder
@@ -50,7 +51,7 @@ class RankPublisher:
         """Run `configure` on every rank, so that a mistake on one raises on all, and then `start` on the first."""
         self._ranks = ranks
         self._builder = builder
-        self._copies: ShardCopies = {}
+        self._copies = ShardCopies(builder.baseline_place)
         self._is_closed = False
         self._local: LocalPublisher | None = None
         self.position: Position | None = None
@@ -111,7 +112,7 @@ class RankPublisher:
     def close(self) -> None:
         """Not a collective."""
         self._is_closed = True
-        self._copies = {}
+        self._copies.clear()
         self._ranks.close()
         if self._local is not None:
             self._local.close()

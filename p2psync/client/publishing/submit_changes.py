@@ -10,6 +10,7 @@ from p2psync.ipc.requests import NeedRoom, Submit
 from p2psync.protocol.records import Position
 from p2psync.store.memory.changeset import ChangeWriter
 from p2psync.system.files import RawFile
+from p2psync.system.memory import release_freed_memory
 from p2psync.tensors.capturing.capture import Capture, CaptureCache
 from p2psync.tensors.capturing.items import CaptureItem
 
@@ -43,4 +44,6 @@ class ChangeSubmitter:
         new_table = b"" if is_same_table else table.compressed
         request = Submit(new_table, changes.encode_slots(), step, self._codec)
         position, _ = lease.connection.call(request, Position, [changes.file])
+        if not is_same_table:
+            release_freed_memory()
         return position, capture, fp32_share_changed

@@ -26,7 +26,7 @@ from p2psync.tensors.huggingface.config_json import CONFIG
 if TYPE_CHECKING:
     import torch
 
-    from p2psync.tensors.capturing.device_baseline import DeviceBaseline
+    from p2psync.tensors.capturing.live_weights import LiveWeightsReader
 
 logger = logging.getLogger("p2psync.cast")  # its own, since the command line mutes the client's other warnings
 
@@ -49,13 +49,13 @@ class Submitted(NamedTuple):
 class VersionBuilder:
     """Reads and casts the weights of each version, has `ChangeSubmitter` submit them, and collects the warnings.
 
-    It owns the cast's settings and plan, and the private copy of the weights on a device. Each `Publisher` has one.
+    It owns the cast's settings and plan, and the reader with any copy of the weights. Each `Publisher` has one.
     `LocalPublisher` submits with it, and a rank without the node only takes `own_batches` from it.
     """
 
     def __init__(self, scratch: Path, codec: CodecSetting, baseline: Literal["host", "device"]) -> None:
         self._submitter = ChangeSubmitter(scratch, codec)
-        self._baseline_place = baseline
+        self.baseline_place = baseline
         self.threads = 1
         self.keep_dtype: list[str] = []
         self._dtype: str | torch.dtype | None = None
@@ -102,13 +102,13 @@ class VersionBuilder:
         """Return a function that, given the version's config, yields this process's items of the live weights."""
 
         def batches(config: bytes | None) -> Iterator[Batch]:
-            from p2psync.tensors.capturing.live_weights import LiveWeightsReader, plan_for
+            from p2psync.tensors.capturing.live_weights import plan_for
             from p2psync.tensors.capturing.model_checks import check_publishable
 
             check_publishable(weights)
             if self._target is not None:
                 self._plan = plan_for(weights, self._target, self.keep_dtype, config)
-            yield from LiveWeightsReader(self._plan, self._baseline, has_node).batches(weights, is_baseline_current)
+            yield from self._reader.batches(weights, self._plan, is_baseline_current, has_node, self.threads)
 
         return batches
 
@@ -160,10 +160,10 @@ class VersionBuilder:
         return [UserWarning(f"Most fp32 weights changed, so this patch is nearly as large as the model. {advice}")]
 
     @cached_property
-    def _baseline(self) -> "DeviceBaseline":
-        from p2psync.tensors.capturing.device_baseline import DeviceBaseline
+    def _reader(self) -> "LiveWeightsReader":
+        from p2psync.tensors.capturing.live_weights import LiveWeightsReader
 
-        return DeviceBaseline(self._baseline_place)
+        return LiveWeightsReader(self.baseline_place)
 
 
 def _nonfinite_warnings(position: Position, capture: Capture) -> list[Warning]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Hashable
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -19,6 +20,7 @@ from p2psync.integrations.transformers_checkpoint import write_side_files
 from p2psync.ipc.lease import Lease
 from p2psync.protocol.records import Position
 from p2psync.tensors.casting.roundable import describe_rounding, roundable
+from p2psync.tensors.described import DescribedTensors
 from p2psync.tensors.views import held
 from p2psync.tensors.writing.model_writer import ModelWriter, copy_version
 
@@ -70,12 +72,12 @@ class LiveModel:
         False if the model's tensors are not the version's. After a `ProofError` it takes no versions either.
         """
         try:
-            writer = ModelWriter(self._tensors, self._table, self.position.version, self._config)
+            writer = ModelWriter(self._live, self._table, self.position.version, self._config)
         except MismatchError:
             return False
         if proof is not None:
             try:
-                proof.run(lambda lease: writer.write(self._tensors, lease, available_threads()), self._probe)
+                proof.run(lambda lease: writer.write(self._live, lease, available_threads()), self._probe)
             except MismatchError as error:
                 raise ProofError(str(error)) from error
         self._writer = writer
@@ -91,13 +93,18 @@ class LiveModel:
                 return False
             try:
                 if self._writer.table is not lease.weights.table:
-                    self._writer = ModelWriter(self._tensors, lease.weights.table, lease.position.version, self._config)
-                self._writer.write(self._tensors, lease, available_threads())
+                    self._writer = ModelWriter(self._live, lease.weights.table, lease.position.version, self._config)
+                self._writer.write(self._live, lease, available_threads())
             except MismatchError:  # tensors that were equal, and so were tied on loading, have come apart
                 return False
         self.position = lease.position
         self._root = lease.root
         return True
+
+    @cached_property
+    def _live(self) -> DescribedTensors:
+        """Described once, since nothing else has this model, and so nothing moves its tensors."""
+        return DescribedTensors.of(self._tensors)
 
     def _probe(self) -> list[float]:
         return self.sampler.logprobs_of(probe_tokens(self.sampler.vocabulary, self.sampler.context))

@@ -12,9 +12,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from p2psync.tensors.views import as_integers
-from p2psync.tensors.writing.fused import ParameterSlice
+from p2psync.tensors.writing.fused import ParameterSlice, SliceWrite, SparseChanges, write_slices
 
 Loader = Callable[[Iterable[tuple[str, torch.Tensor]]], object]
+TensorUpdate = torch.Tensor | list[SparseChanges]  # all of a tensor on the host, or each version's changes in turn
 
 _PADDING = (torch.ops.aten.fill_.Scalar, torch.ops.aten.fill_.Tensor, torch.ops.aten.zero_.default)
 
@@ -39,14 +40,13 @@ class Placement:
         with torch.no_grad(), _LoadTracer(model, loaded) as tracer:
             load(loaded.items())
         self._slices = tracer.slices
-        self._lengths = {name: tensor.numel() for name, tensor in loaded.items()}
         reached = {_storage(each.target) for slices in self._slices.values() for each in slices}
         for name, parameter in model.named_parameters():
             if parameter.numel() and _storage(parameter) not in reached:
                 raise NotPlainError(f"{name!r} is not copied from the checkpoint")
         for name, slices in self._slices.items():
             for each in slices:
-                if not torch.equal(each.target, each.part_of(as_integers(loaded[name])).to(each.target.device)):
+                if not each.holds(as_integers(loaded[name])):
                     raise NotPlainError(f"{name!r} is altered after it is loaded")
         if not self.is_valid():
             raise NotPlainError("loading replaces parameters")
@@ -58,14 +58,19 @@ class Placement:
         """Whether every parameter is still in the memory where it was traced."""
         return _addresses(self._model) == self._addresses
 
-    def copy(self, name: str, whole: torch.Tensor) -> None:
-        for each in self._slices[name]:
-            each.copy(as_integers(whole))
+    def write(self, updates: Mapping[str, TensorUpdate], threads: int) -> None:
+        """Writes the updates to these tensors of the checkpoint, and returns once that is done.
 
-    def scatter(self, name: str, indices: torch.Tensor, values: torch.Tensor) -> None:
-        """Writes `values`, as integers, at flat int64 `indices`, none twice. Only they cross to the model's device."""
-        for each in self._slices[name]:
-            each.scatter(indices, values, self._lengths[name])
+        Raises `NoRoomError` if the model's device runs out of memory.
+        """
+        writes: list[SliceWrite] = []
+        for name, update in updates.items():
+            for each in self._slices[name]:
+                if isinstance(update, torch.Tensor):
+                    writes += each.copies(as_integers(update))
+                else:
+                    writes += [write for changes in update for write in each.scatters(changes)]
+        write_slices(writes, threads)
 
 
 class _LoadTracer(TorchDispatchMode):

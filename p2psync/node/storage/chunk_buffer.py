@@ -17,6 +17,8 @@ from p2psync.swarm.actions import KeepChunk
 
 MAX_UNWRITTEN_BYTES = 32 << 20
 MAX_CACHED_BYTES = 32 << 20
+_MIN_CACHED_BYTES = 8 << 20
+_CACHES_PER_MODEL = 32  # a thirty-second of the model is several usual patches
 
 _READ_AHEAD_BYTES = 1 << 20
 _IDLE_SECONDS = 5.0
@@ -50,6 +52,7 @@ class ChunkBuffer:
         self._has_space = trio.lowlevel.ParkingLot()
         self._cached: OrderedDict[_ChunkKey, bytes] = OrderedDict()  # the oldest first
         self._cached_bytes = 0
+        self._model_bytes = 0  # by the last patch that was written or read
         self._is_idle = True
         self._reading = trio.Lock()  # so that links which want the same chunks read them once
         self._failed: dict[bytes, _FailedPatch] = {}  # by attempt, until it is discarded; the disk queue's thread's own
@@ -62,6 +65,7 @@ class ChunkBuffer:
     def keep(self, chunk: KeepChunk, seal: Seal | None) -> None:
         """Make a chunk servable at once, and queue its write. `seal` is that of its position, if one is known."""
         size = len(chunk.data)
+        self._model_bytes = chunk.part.header.model_bytes
         self._unwritten[chunk.part.attempt, chunk.index] = chunk.data
         self._unwritten_bytes += size
         self._disk.submit(partial(self._write, chunk, seal), partial(self._note_written, chunk), size)
@@ -101,7 +105,8 @@ class ChunkBuffer:
             return
         self._cached[key] = data
         self._cached_bytes += len(data)
-        while self._cached_bytes > MAX_CACHED_BYTES:
+        limit = min(max(self._model_bytes // _CACHES_PER_MODEL, _MIN_CACHED_BYTES), MAX_CACHED_BYTES)
+        while self._cached_bytes > limit:
             _, oldest = self._cached.popitem(last=False)
             self._cached_bytes -= len(oldest)
 
@@ -159,6 +164,7 @@ class ChunkBuffer:
         part = None if patch is None else part_holding(patch.parts, index)
         if patch is None or part is None:
             return {}
+        self._model_bytes = part.header.model_bytes
         count = max(_READ_AHEAD_BYTES // part.chunk_bytes, 1)
         first = (index - part.first_chunk) // count * count
         chunks = {other: patch.read_chunk(other) for other in part.chunks[first : first + count]}

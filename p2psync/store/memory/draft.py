@@ -19,6 +19,7 @@ from p2psync.errors import MismatchError
 from p2psync.store.memory.changeset import ChangeSet, ChangeWriter, memory_budget
 from p2psync.store.memory.weights import Weights
 from p2psync.system.files import RawFile
+from p2psync.system.memory import release_freed_memory
 
 # Reserves disk space for a spill, or raises. It takes the file, its size to be, and the model's size.
 ReserveSpill: TypeAlias = Callable[[RawFile, int, int], None]
@@ -155,6 +156,7 @@ class Draft:
             target.missing = {index for index in target.missing | self._passed_over if not self._is_updated[index]}
         else:
             for_each(self._carry_over, sorted(target.missing.difference(self._hashes)), threads)
+            release_freed_memory()
         target.hashes = list(manifest.hashes)
         return target
 

@@ -15,7 +15,7 @@ class RecentChanges:
 
     def add(self, from_root: bytes, changes: ChangeSet, model_bytes: int) -> None:
         self._changes.append((from_root, changes))
-        budget = max(model_bytes // 12, 32 << 20)  # a live model that is further behind is copied whole
+        budget = max(model_bytes // 12, 8 << 20)  # a live model that is further behind is copied whole
         while len(self._changes) > MAX_RECENT_CHANGES or sum(kept.file.size for _, kept in self._changes) > budget:
             self._changes.popleft()
 

@@ -27,22 +27,22 @@ class MappedWeights:
     def __init__(self, table: Table, file: RawFile, writable: bool) -> None:
         self.table = table
         self.file = file
-        self._bytes = map_memory(file, table.padded_size, writable)
+        self.memory = map_memory(file, table.padded_size, writable)
 
     def read(self, index: int) -> Array:
         """Return a segment as a flat uint8 view. A commit writes to it, so a client may only read under a lease."""
         segment = self.table.segments[index]
-        return self._bytes[segment.offset : segment.offset + segment.size]
+        return self.memory[segment.offset : segment.offset + segment.size]
 
     @cached_property
     def rows(self) -> SegmentRows:
         """The segments for the kernels. They are valid for as long as this object lives."""
-        return at_addresses(self.table.rows, address_of(self._bytes) + self.table.rows[:, ADDRESS])
+        return at_addresses(self.table.rows, address_of(self.memory) + self.table.rows[:, ADDRESS])
 
     def read_whole(self, entry: Entry) -> Array:
         """Return an entry as a flat uint8 view, like `read`."""
         offset = self.table.offsets[entry]
-        return self._bytes[offset : offset + entry.size]
+        return self.memory[offset : offset + entry.size]
 
 
 class Weights(MappedWeights, Contents):

@@ -3,7 +3,9 @@
 Weights become items, which pass through `version_checks` into a `Capture`.
 
 - `items`: the tensors, side files and ties that a capture takes, and the items of a checkpoint.
-- `live_weights`: `LiveWeightsReader` makes items of a Module, a mapping or a generator, and casts them as it goes.
+- `live_weights`: `LiveWeightsReader` cuts a Module, a mapping or a generator into batches.
+- `live_casts`: the dtype in which each tensor of a batch travels.
+- `live_items`: the items of a batch, and its ties.
 - `capture`: `Capture` has the items compared, and collects the table and the changes.
 - `entry_run`: the segments of many entries as arrays, which are kept from one version to the next.
 - `host_comparing`: compares what is on the host, a batch of segments at a time.
@@ -11,6 +13,6 @@ Weights become items, which pass through `version_checks` into a `Capture`.
 - `model_checks`: refuses a Module whose state dict is not the model.
 - `version_checks`: refuses a version whose names, shapes or side files show the same.
 
-Only `live_weights`, `device_baseline` and `model_checks` import torch.
-It may import `casting`, `sharding`, `huggingface` and the modules directly in `tensors`, but not `writing`.
+Only the `live_` modules, `device_baseline` and `model_checks` import torch.
+It may import everything else in `tensors`, except `writing`.
 """

@@ -4,11 +4,12 @@ from functools import cached_property
 
 import numpy as np
 
-from p2psync.codec.dtypes import Array, layout_of
+from p2psync.codec.dtypes import Array
 from p2psync.codec.limits import SEGMENT_BYTES
 from p2psync.codec.nonfinite import nonfinite_bits_of
 from p2psync.codec.rows import ADDRESS, NOWHERE, SIZE, START, SegmentRows, at_addresses, cut_into_batches
-from p2psync.codec.table import NO_SEGMENT, Entry, Table
+from p2psync.codec.runs import cut_into_segments
+from p2psync.codec.table import NO_SEGMENT, Entry, Table, segment_rows
 from p2psync.store.memory.weights import MappedWeights
 
 
@@ -22,16 +23,9 @@ class EntryRun:
     def __init__(self, entries: list[Entry]) -> None:
         self.entries = entries.copy()
         self.names = [entry.name for entry in entries]
-        facts = [(NOWHERE, entry.size, 0, *layout_of(entry.dtype)) for entry in entries]
-        wholes = np.array(facts, np.int64).reshape(-1, 6)
-        self.size = int(wholes[:, SIZE].sum())  # in bytes
-        counts = -(-wholes[:, SIZE] // SEGMENT_BYTES)
-        self.entry_numbers = np.repeat(np.arange(len(entries)), counts)
-        # Each segment's number within its entry.
-        self._places = np.arange(len(self.entry_numbers)) - (np.cumsum(counts) - counts)[self.entry_numbers]
-        self.rows: SegmentRows = wholes[self.entry_numbers]
-        self.rows[:, START] = self._places * SEGMENT_BYTES
-        self.rows[:, SIZE] = np.minimum(self.rows[:, SIZE] - self.rows[:, START], SEGMENT_BYTES)
+        self.rows: SegmentRows = segment_rows(entries)
+        self.size = int(self.rows[:, SIZE].sum())  # in bytes
+        self.entry_numbers = cut_into_segments(np.array([entry.size for entry in entries], np.int64)).owners
         self._matched: tuple[Table, Array] | None = None
 
     @cached_property
@@ -56,7 +50,8 @@ class EntryRun:
             counterparts = map(table.counterpart, self.entries)
             firsts = [NO_SEGMENT if entry is None else table.spans[entry].start for entry in counterparts]
             by_segment = np.array(firsts, np.int64)[self.entry_numbers]
-            self._matched = table, np.where(by_segment == NO_SEGMENT, NO_SEGMENT, by_segment + self._places)
+            places = self.rows[:, START] // SEGMENT_BYTES
+            self._matched = table, np.where(by_segment == NO_SEGMENT, NO_SEGMENT, by_segment + places)
         return self._matched[1]
 
     def rows_in(self, base: MappedWeights | None) -> SegmentRows:

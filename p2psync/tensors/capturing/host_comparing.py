@@ -20,7 +20,7 @@ from p2psync.codec.dtypes import Array, ByteArray, layout_of
 from p2psync.codec.limits import SEGMENT_BYTES
 from p2psync.codec.nonfinite import nonfinite_bits_of
 from p2psync.codec.rows import ADDRESS, BATCH_BYTES, NOWHERE, SEGMENT_OVERHEAD, SIZE, START, SegmentRows, address_of
-from p2psync.codec.scratch import scratch
+from p2psync.codec.scratch import scratch, untouched_bytes
 from p2psync.codec.table import Entry
 from p2psync.errors import MismatchError
 from p2psync.store.memory.weights import MappedWeights
@@ -128,7 +128,7 @@ class HostComparer:
         try:
             space = self._free_spaces.pop()
         except IndexError:
-            space = np.empty(SPACE_BYTES, np.uint8)
+            space = untouched_bytes(SPACE_BYTES)
         compared = compare_batch(old, new, space)
         return FoundChanges(compared, numbers[compared.changes.slots[:, SEGMENT]], space)
 

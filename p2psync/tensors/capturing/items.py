@@ -1,7 +1,7 @@
 """What a `Capture` takes: items, each of which is some tensors, a side file or a tie, in batches."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from p2psync.checkpoint.reader import file_entry
 from p2psync.codec.change_batch import ChangeBatch
@@ -10,6 +10,9 @@ from p2psync.codec.limits import SEGMENT_BYTES
 from p2psync.codec.table import Entry, Source
 from p2psync.store.memory.weights import MappedWeights
 from p2psync.tensors.sharding.regions import Region
+
+if TYPE_CHECKING:
+    import torch
 
 
 class HostItem(NamedTuple):
@@ -55,12 +58,20 @@ class TieItem(NamedTuple):
     name: str
 
 
+class DeviceTensor(NamedTuple):
+    """A tensor on an accelerator. Casting it to `dtype` gives `entry`."""
+
+    entry: Entry
+    tensor: "torch.Tensor"
+    dtype: "torch.dtype"
+
+
 class ShardItem(NamedTuple):
     """One rank's shard of a tensor. The ranks' shards are merged into `DeviceItems` before capture."""
 
     entry: Entry  # of the whole tensor
     region: Region
-    load: Callable[[], HostItem]  # the shard's own bytes
+    source: DeviceTensor | Callable[[], HostItem]  # of the shard's own bytes
 
 
 CaptureItem = HostItem | PlainItems | DeviceItems | TieItem

@@ -1,21 +1,25 @@
 """Reading the live weights that `publish` is given as items to capture, and casting them on the way."""
 
-from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
-from functools import partial
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import repeat
 from typing import Any
 
+import numpy as np
 import torch
 
 from p2psync.checkpoint.tensor_names import ModuleRule, plain_names, without_markers
-from p2psync.codec.dtypes import BITS, Array
-from p2psync.codec.rounding import round_to_bf16
+from p2psync.codec.dtypes import Array
+from p2psync.codec.limits import SEGMENT_BYTES
+from p2psync.codec.rows import SEGMENT_OVERHEAD
 from p2psync.codec.table import Entry
 from p2psync.errors import UsageError
 from p2psync.tensors import device, views, wrappers
-from p2psync.tensors.capturing.device_baseline import DeviceBaseline
-from p2psync.tensors.capturing.items import Batch, DeviceItems, HostItem, ShardItem, TieItem, item_of
+from p2psync.tensors.capturing.device_baseline import BaselinePlace, DeviceBaseline
+from p2psync.tensors.capturing.items import Batch
+from p2psync.tensors.capturing.live_casts import LiveCasts
+from p2psync.tensors.capturing.live_items import live_items
 from p2psync.tensors.casting.cast_plan import CastPlan
-from p2psync.tensors.casting.conversion import TORCH_FLOATS
+from p2psync.tensors.described import DescribedTensors, Structure
 from p2psync.tensors.huggingface.architecture import Architecture, architecture_of_model, is_pretrained_model
 from p2psync.tensors.huggingface.config_files import config_files
 from p2psync.tensors.huggingface.config_json import CONFIG
@@ -23,6 +27,8 @@ from p2psync.tensors.sharding import dtensors
 
 # These hold all their tensors at once, where a lazy mapping or a generator may build each when it is asked for.
 _STORED_PAIRS: tuple[type[Iterable[Any]], ...] = (list, tuple, type({}.items()))
+
+_SMALL_ON_HOST = SEGMENT_BYTES // 4  # in bytes; copying a larger tensor takes longer than a batch of its own
 
 
 def plan_for(weights: object, dtype: str, keep_dtype: Sequence[str], config: bytes | None) -> CastPlan:
@@ -49,126 +55,130 @@ def plan_for(weights: object, dtype: str, keep_dtype: Sequence[str], config: byt
 
 
 class LiveWeightsReader:
-    """Turns a Module, a mapping or (name, tensor) pairs into batches of items. Each rank makes one for each version.
+    """Turns a Module, a mapping or (name, tensor) pairs into batches of items. Each rank's `VersionBuilder` has one.
 
-    It gives tensors their plain names, finds ties, and applies the cast plan. A contiguous CPU tensor is not copied:
-    its item reads the tensor's own memory, and casts a segment at a time.
+    It gives tensors their plain names, finds ties, and applies the cast plan. It owns the baseline of whole tensors on
+    a device, and keeps what follows from names, shapes and dtypes for the next version. Where the tensors lie is read
+    afresh each time.
     """
 
-    def __init__(self, plan: CastPlan | None, baseline: DeviceBaseline, has_node: bool = True) -> None:
-        """Without a plan, nothing is cast. `has_node` is False on a rank that sends its shards to another."""
-        self._plan = plan
-        self._baseline = baseline
-        self._has_node = has_node
+    def __init__(self, place: BaselinePlace) -> None:
+        self._baseline = DeviceBaseline(place)
+        self._casts: LiveCasts | None = None  # of the last version whose tensors all existed at once
+        self._plan: CastPlan | None = None  # this and the next are the current version's
+        self._has_node = True
 
-    def batches(self, weights: object, is_baseline_current: bool) -> Iterator[Batch]:
-        """Yields one batch if all the tensors exist at once, and otherwise a batch for each."""
-        self._baseline.begin(is_baseline_current)
-        pairs = weights.items() if isinstance(weights, Mapping) else weights
+    def batches(
+        self, weights: object, plan: CastPlan | None, is_baseline_current: bool, has_node: bool, threads: int
+    ) -> Iterator[Batch]:
+        """Yields one batch if all the tensors exist at once, and otherwise many.
+
+        Without a plan, nothing is cast. `has_node` is False on a rank that sends its shards to another.
+        """
+        self._plan = plan
+        self._has_node = has_node
+        self._baseline.begin(is_baseline_current, threads)
         if isinstance(weights, torch.nn.Module):
-            yield self._items(wrappers.state_of(weights).items(), spares_buffers=True)
-        elif isinstance(pairs, _STORED_PAIRS):
-            stored = list(map(_as_pair, pairs))
-            names = plain_names((name for name, _ in stored), ModuleRule.AT_START)
-            yield self._items(zip(names, (tensor for _, tensor in stored), strict=True))
+            state = wrappers.state_of(weights)
+            is_buffer = ~np.fromiter(map(isinstance, state.values(), repeat(torch.nn.Parameter)), np.bool_)
+            yield self._whole_version(list(state), list(state.values()), is_buffer)
         elif isinstance(weights, Mapping):
-            named = zip(plain_names(weights, ModuleRule.AT_START), weights, strict=True)
-            yield from self._one_by_one((name, weights[given]) for name, given in named)
+            names = plain_names(weights, ModuleRule.AT_START)
+            if isinstance(weights.items(), _STORED_PAIRS):
+                yield self._whole_version(names, list(weights.values()))
+            else:
+                yield from self._one_by_one((name, weights[given]) for name, given in zip(names, weights, strict=True))
+        elif isinstance(weights, _STORED_PAIRS):
+            pairs = list(map(_as_pair, weights))
+            names = plain_names((name for name, _ in pairs), ModuleRule.AT_START)
+            yield self._whole_version(names, [tensor for _, tensor in pairs])
         elif isinstance(weights, Iterable):
             # Whether every name starts with "module." is known only when it is too late.
-            given_pairs = map(_as_pair, weights)
-            yield from self._one_by_one((without_markers(name), tensor) for name, tensor in given_pairs)
+            yield from self._one_by_one((without_markers(name), tensor) for name, tensor in map(_as_pair, weights))
         else:
             kind = type(weights).__name__
             raise UsageError(f"expected a Module, a mapping, (name, tensor) pairs or a path, not {kind}")
         self._baseline.end()
 
+    def _whole_version(self, names: list[str], tensors: list[Any], is_spared: Array | None = None) -> Batch:
+        """Returns one batch. Tensors that share memory become ties, so all must stay alive and unchanged meanwhile."""
+        if is_spared is None:
+            is_spared = np.zeros(len(names), np.bool_)
+        casts = self._casts
+        live = _described(names, tensors, None if casts is None else casts.structure)
+        if casts is None or not casts.holds_for(live.structure, self._plan, is_spared):
+            casts = LiveCasts(live.structure, self._plan, is_spared)
+            self._casts = casts
+        elif self._plan is not None and casts.plan is not None:
+            self._plan.take_doubts_from(casts.plan)
+        return self._items(live, casts, tensors)
+
     def _one_by_one(self, pairs: Iterable[tuple[str, Any]]) -> Iterator[Batch]:
-        """Yields a batch for each tensor, with no ties, since asking for the next may free or refill the last."""
+        """Yields batches with no ties, since asking for the next tensor may free or refill the last.
+
+        A large tensor is a batch of its own. Small ones are copied, so that many share a batch and its wait.
+        """
         undecided = []
+        gathered: list[tuple[str, Any]] = []
+        gathered_bytes = 0
         for name, tensor in pairs:
-            entry, _ = _described(name, tensor)
+            entry = _whole_entry(name, tensor)
+            if self._plan is not None:
+                self._plan.notice([entry])
             if self._plan is not None and self._plan.is_undecided(entry):
-                undecided.append((name, tensor.detach().clone()))  # its layer's weights may come after it
+                undecided.append((name, _copy_of(tensor)))  # its layer's weights may come after it
+            elif not _is_small(entry, tensor):
+                yield self._part([(name, tensor)])
             else:
-                yield self._items([(name, tensor)])
-        if undecided:
-            yield self._items(undecided)
+                if gathered and gathered_bytes + entry.size > _gathered_limit():
+                    yield self._part(gathered)
+                    gathered = []
+                    gathered_bytes = 0
+                gathered.append((name, _copy_of(tensor)))
+                gathered_bytes += entry.size + SEGMENT_OVERHEAD
+        if gathered or undecided:
+            yield self._part(gathered + undecided)
 
-    def _items(self, pairs: Iterable[tuple[str, Any]], spares_buffers: bool = False) -> Batch:
-        """Yields one batch. Tensors that share memory become ties, so all must stay alive and unchanged meanwhile."""
-        described = [(tensor, *_described(name, tensor)) for name, tensor in pairs]
-        if self._plan is not None:
-            self._plan.notice(entry for _, entry, _ in described)
-        seen: dict[Hashable, str] = {}
-        on_device: list[tuple[Entry, torch.Tensor, torch.dtype]] = []
-        for tensor, entry, shard in described:
-            name = entry.name
-            is_buffer = spares_buffers and not isinstance(tensor, torch.nn.Parameter)
-            target = None if is_buffer else self._target_for(entry)
-            memory = views.identity_of(tensor) if shard is None else shard.identity
-            identity = memory, target  # names that are cast differently are no longer tied
-            if identity in seen:
-                yield TieItem(name, seen[identity])
-                continue
-            seen[identity] = name
-            if shard is not None and not (shard.region.is_whole and self._has_node):
-                local, entry, region = shard if target is None else dtensors.shard_of(name, tensor, target)
-                yield ShardItem(entry, region, partial(_on_host, name, local, target))
-                continue
-            whole = tensor if shard is None else shard.local
-            if device.is_on_device(whole):
-                on_device.append((views.entry_for(name, whole, target), whole, target or whole.dtype))
-            else:
-                yield _on_host(name, whole, target)
-        if on_device:
-            entries = [entry for entry, _, _ in on_device]
-            tensors = [tensor for _, tensor, _ in on_device]
-            dtypes = [dtype for _, _, dtype in on_device]
-            yield DeviceItems(entries, partial(self._baseline.compare, entries, tensors, dtypes))
+    def _part(self, pairs: list[tuple[str, Any]]) -> Batch:
+        """Yields a batch with some of a version's tensors. Once it is used up it holds none of them."""
+        tensors = [tensor for _, tensor in pairs]
+        live = _described([name for name, _ in pairs], tensors, None)
+        yield from self._items(live, LiveCasts(live.structure, self._plan, np.zeros(len(pairs), np.bool_)), tensors)
 
-    def _target_for(self, entry: Entry) -> torch.dtype | None:
-        """Returns the dtype to cast a tensor to, or None if it travels as it is."""
-        if self._plan is None:
-            return None
-        dtype = self._plan.dtype_for(entry)
-        return None if dtype == entry.dtype else TORCH_FLOATS[dtype]
+    def _items(self, live: DescribedTensors, casts: LiveCasts, given: list[Any]) -> Batch:
+        names = live.structure.names
+        shards = {}
+        for number in dtensors.dtensor_numbers(given):
+            shards[number] = dtensors.shard_of(names[number], given[number], casts.target_of(number))
+        return live_items(live, casts, shards, self._baseline, self._has_node)
 
 
-def _described(name: str, tensor: Any) -> tuple[Entry, dtensors.LocalShard | None]:
-    """Returns the whole tensor's entry, and this rank's shard if it is a DTensor."""
-    if not dtensors.is_dtensor(tensor):
-        return views.entry_for(name, tensor), None
-    shard = dtensors.shard_of(name, tensor)
-    return shard.entry, shard
+def _described(names: list[str], given: list[Any], earlier: Structure | None) -> DescribedTensors:
+    """Describes what this rank holds of each tensor."""
+    local = given.copy()
+    for number in dtensors.dtensor_numbers(given):
+        local[number] = given[number]._local_tensor.detach()
+    return DescribedTensors(names, local, [earlier])
 
 
-def _on_host(name: str, tensor: torch.Tensor, target: torch.dtype | None) -> HostItem:
-    if target is not None:
-        return _cast(name, tensor, target)
-    return item_of(views.entry_for(name, tensor), views.bytes_of(tensor))
+def _gathered_limit() -> int:
+    """Returns the most bytes of small tensors in one batch. Their copies count as the device's scratch memory."""
+    return device.SLAB_BYTES // 2
 
 
-def _cast(name: str, tensor: torch.Tensor, target: torch.dtype) -> HostItem:
-    """Returns an item that reads the tensor in `target`. One that is not plain is cast at once, and copied."""
-    entry = views.entry_for(name, tensor, target)
-    tensor = tensor.detach()
-    if not views.is_plain(tensor):
-        return item_of(entry, views.bytes_of(tensor.to(target)))
-    flat = tensor.as_strided((tensor.numel(),), (1,))
-    width = BITS[entry.dtype] // 8
-    has_kernel = (flat.dtype, entry.dtype) == (torch.float32, "BF16")
-    fp32_bytes = views.bytes_of(flat) if has_kernel else None
+def _whole_entry(name: str, tensor: Any) -> Entry:
+    return dtensors.shard_of(name, tensor).entry if dtensors.is_dtensor(tensor) else views.entry_for(name, tensor)
 
-    def read(start: int, size: int) -> Array:
-        # A segment at a time: the cast values are compared while they are still in the cache.
-        if fp32_bytes is not None:
-            rounded = round_to_bf16(fp32_bytes[2 * start : 2 * (start + size)])
-            if rounded is not None:
-                return rounded
-        return flat[start // width : (start + size) // width].to(target).view(torch.uint8).numpy()
 
-    return HostItem(entry, read, is_transient=True)
+def _is_small(entry: Entry, tensor: torch.Tensor) -> bool:
+    # Ranks must agree on their batches, even if they hold a tensor in different places.
+    may_have_ranks = torch.distributed.is_available() and torch.distributed.is_initialized()
+    return entry.size <= (_gathered_limit() if may_have_ranks or device.is_on_device(tensor) else _SMALL_ON_HOST)
+
+
+def _copy_of(tensor: torch.Tensor) -> torch.Tensor:
+    with device.needing_memory("publish"):
+        return tensor.detach().clone()
 
 
 def _as_pair(pair: object) -> tuple[Any, Any]:

@@ -28,13 +28,26 @@ class CastPlan:
     ) -> None:
         """`models` are live models of Transformers, by the prefix of their names. Without any, `config` is asked."""
         self.target = target
-        self._keep_dtype = keep_dtype
+        self._keep_dtype = tuple(keep_dtype)
         self._config = config
-        self._models = models
+        self._models = models or {}
         self._is_quantised = states_quantisation(parse_config(config))
         self._quantised_layers: set[str] = set()
         self.doubt: str | None = None  # why a tensor was rounded without Transformers' word for it
         self.is_blind = False  # one was rounded with no config to ask about
+
+    def decides_as(self, other: "CastPlan") -> bool:
+        """Whether both give the same tensors the same dtypes."""
+        if (self.target, self._keep_dtype, self._config) != (other.target, other._keep_dtype, other._config):
+            return False
+        if list(self._models) != list(other._models):
+            return False
+        return all(map(Architecture.answers_as, self._models.values(), other._models.values()))
+
+    def take_doubts_from(self, other: "CastPlan") -> None:
+        """For when the other's answers are used, and this one is not asked."""
+        self.doubt = other.doubt
+        self.is_blind = other.is_blind
 
     def notice(self, entries: Iterable[Entry]) -> None:
         """Notes which layers are quantised, since that tells which of their other tensors are scales."""

@@ -50,6 +50,11 @@ class Architecture:
         declared = self._tensors.get(in_memory)
         return None if declared is None else declared.dtype
 
+    def answers_as(self, other: "Architecture") -> bool:
+        """Whether both came of one inspection, and have the same patterns in the same order."""
+        has_same_patterns = list(self.overrides.items()) == list(other.overrides.items())
+        return self._tensors is other._tensors and has_same_patterns and self.doubt == other.doubt
+
     def overridden(self, overrides: Mapping[str, str], doubt: str | None) -> "Architecture":
         """Returns an architecture with another model's patterns, and this one's tensors."""
         return Architecture(overrides, self._tensors, self._rename, doubt)

@@ -1,7 +1,7 @@
 """Finding which part of a DTensor this rank holds. Nothing here communicates."""
 
 import sys
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -43,6 +43,13 @@ class _Cut(NamedTuple):
 def is_dtensor(tensor: object) -> bool:
     module = sys.modules.get("torch.distributed.tensor")  # slow to import, and whoever has a DTensor has done that
     return module is not None and isinstance(tensor, module.DTensor)
+
+
+def dtensor_numbers(values: Sequence[object]) -> list[int]:
+    """Returns the indices of the DTensors. Only one value of each type is looked at, since there may be very many."""
+    examples = dict(zip(map(type, values), values, strict=True))
+    kinds = {kind for kind, example in examples.items() if is_dtensor(example)}
+    return [number for number, value in enumerate(values) if type(value) in kinds] if kinds else []
 
 
 def shard_of(name: str, tensor: Any, dtype: torch.dtype | None = None) -> LocalShard:

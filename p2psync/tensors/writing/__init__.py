@@ -1,13 +1,24 @@
-"""Writing a version, or a patch, into live tensors in place.
+"""Writing a version, or a patch, into live tensors in place, by batches and not by tensors.
+
+What to write:
 
 - `model_writer`: `ModelWriter` checks that a model fits a version, and writes all of it. `Subscriber.apply` uses it.
-- `host_batch`: writes all whole, contiguous CPU tensors together, in one kernel call.
-- `tensor_writer`: `TensorWriter` writes any other tensor, given a placement and a backend.
-- `placements`: which of the version's bytes a live tensor holds: all, one rank's shard, or a rounded copy.
-- `backends`: how bytes reach a tensor's memory: through numpy on the host, or through torch on any device.
+- `batch_writer`: `BatchWriter` writes the changes to many tensors, checks them, and copies those that fail.
+- `placements`, `shard_placement`: which of the version's bytes live tensors hold: all, a rounded copy, or a shard.
 - `rounding`: which tensors a model holds in a narrower dtype than the version's, and the warning about them.
-- `fused`: writes into a part of an engine's fused or sharded parameter. vLLM uses it.
 - `patch_plan`: `PatchPlan` checks every write of `p2psync.apply` before it makes the first.
+- `slab_source`: brings the old bytes of tensors on a device to the host, where that patch is verified.
+- `fused`: writes into parts of an engine's fused or sharded parameters. vLLM uses it.
+- `live_checks`: whether many tensors can be written in place, and telling torch that they were.
+
+How it gets there:
+
+- `extents`: the runs of bytes, of at most a segment, in which tensors are written and checksummed.
+- `backends`: chooses between one kernel on the host and `device_backend`, which uses torch on any device.
+- `windows`: many extents as one flat buffer on their device.
+- `gathering`: joins many changes into one array of indices and one of values.
+- `staging`: carries those to the device, a slab at a time.
+- `device_checksums`: the checksum in torch operations.
 
 It may import `casting`, `sharding`, `huggingface` and the modules directly in `tensors`, but not `capturing`.
 """

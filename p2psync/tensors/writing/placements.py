@@ -1,119 +1,142 @@
-"""Which of a version's bytes a live tensor holds: the whole tensor, one rank's shard, or a rounded copy."""
+"""Which of a version's bytes some live tensors hold: whole tensors, one rank's shards, or rounded copies."""
 
-from collections.abc import Iterator
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from p2psync.codec.changes import Change
+from p2psync.codec import bulk
 from p2psync.codec.checksum import checksum
 from p2psync.codec.dtypes import Array
+from p2psync.codec.rows import ChangeRows, address_of, copies_of
+from p2psync.codec.runs import indices_in_runs, starts_of
 from p2psync.codec.table import Entry, Table
-from p2psync.store.memory.changeset import ChangeSet
+from p2psync.ipc.lease import Checksums
+from p2psync.store.memory.weights import MappedWeights
 from p2psync.tensors.casting.conversion import converted
+from p2psync.tensors.errors import BadCopyError
 from p2psync.tensors.sharding.regions import Region, runs_of
-
-PlacedChange = tuple[int, Change]  # with the byte offset in the live tensor from which it counts
-
-
-class NodeTensor(NamedTuple):
-    """One tensor of the node's version, for as long as the lease lasts."""
-
-    table: Table
-    entry: Entry
-    content: Array  # uint8, read-only, in the node's shared memory
-    checksum: int  # what `content` must have
-
-    def is_intact(self) -> bool:
-        return checksum(self.content, 0) == self.checksum
-
-    def changed_segments(self, changes: ChangeSet) -> list[int]:
-        return changes.within(self.table.spans[self.entry])
+from p2psync.tensors.writing.extents import Extents
 
 
-class Expected(NamedTuple):
-    """The bytes that a live tensor must hold after an update."""
+class NodeVersion(NamedTuple):
+    """The node's version, for as long as the lease lasts."""
 
-    content: Array  # uint8 on the host; may be a view of the node's memory
-    checksum: int
-    is_verified: bool  # if not, damage in the node's memory would be in `checksum` too
+    weights: MappedWeights
+    checksums: Checksums
+    steps: list[ChangeRows] | None  # for each version since the model's last, a row for each segment; None if unknown
+
+
+class Target(NamedTuple):
+    """One live tensor that is not empty, and what it holds of the version."""
+
+    name: str
+    number: int  # in the `DescribedTensors`
+    entry: Entry  # the version's
+    dtype: str  # the live tensor's
+    region: Region | None  # None if it is whole
+
+
+@dataclass
+class Update:
+    """What a placement's live tensors must come to hold, and the changes that should take them there."""
+
+    copies: ChangeRows  # for each extent, a change that replaces all of it
+    checksums: Array  # uint64, for each tensor: the sum of its extents' checksums
+    steps: list[ChangeRows] | None  # each has a row for each extent; None if the tensors must be copied
+    memory: list[Array] = field(default_factory=list)  # what the rows point into, other than the node's memory
 
 
 class TensorPlacement(Protocol):
-    """Maps a tensor of the node's, and its changes, onto one live tensor. It writes nothing itself."""
+    """Maps a version, and its changes, onto some live tensors. It writes nothing, and holds no tensor."""
 
-    uses_changes: bool
+    targets: Sequence[Target]
+    extents: Extents  # of all the targets, in their order
 
-    def expected(self, source: NodeTensor) -> Expected | None:
-        """Returns what the live tensor must hold, or None if the node's copy is found to be damaged."""
+    def update_for(self, version: NodeVersion, threads: int) -> Update:
+        """Raises `BadCopyError` if the node's copy is found to be damaged."""
 
-    def place(self, source: NodeTensor, changes: ChangeSet, expected: Expected) -> Iterator[PlacedChange]:
-        """Yields those of one version's changes that fall in the live tensor."""
+    def check_copied(self, version: NodeVersion, copied: Array, threads: int) -> None:
+        """Raises `BadCopyError` for damage that the update's checksums miss. `copied` has indices into `targets`."""
 
 
 class WholePlacement:
-    """The live tensor is the node's, bit for bit."""
+    """The live tensors are the node's, bit for bit."""
 
-    uses_changes = True
+    def __init__(self, table: Table, targets: Sequence[Target]) -> None:
+        self.targets = targets
+        self._entries = entry_numbers(table, targets)
+        self._segments = segments_of(table, self._entries)
+        sizes = np.array([target.entry.size for target in targets], np.int64)
+        self.extents = Extents.of_whole(live_numbers(targets), sizes)
 
-    def expected(self, source: NodeTensor) -> Expected:
-        return Expected(source.content, source.checksum, is_verified=True)
+    def update_for(self, version: NodeVersion, threads: int) -> Update:
+        copies = copies_of(version.weights.rows).take(self._segments, 0)
+        steps = None if version.steps is None else [step.take(self._segments, 0) for step in version.steps]
+        return Update(copies, version.checksums.in_order[self._entries], steps)
 
-    def place(self, source: NodeTensor, changes: ChangeSet, expected: Expected) -> Iterator[PlacedChange]:
-        for index in source.changed_segments(changes):
-            yield source.table.segments[index].start, changes.read(index)
-
-
-class ShardPlacement:
-    """The live tensor is one rank's shard, which is written with no help from the other ranks.
-
-    The node's checksum is of the whole tensor, so a shard is compared with its part of the node's copy.
-    """
-
-    uses_changes = True
-
-    def __init__(self, region: Region) -> None:
-        self._runs = runs_of(region)
-
-    def expected(self, source: NodeTensor) -> Expected:
-        content = self._runs.take(source.content)
-        return Expected(content, checksum(content, 0), is_verified=False)
-
-    def place(self, source: NodeTensor, changes: ChangeSet, expected: Expected) -> Iterator[PlacedChange]:
-        for index in source.changed_segments(changes):
-            segment = source.table.segments[index]
-            held = self._runs.within(segment.start, segment.start + segment.size)
-            if held.start == held.stop:
-                continue
-            positions, values = changes.read(index)
-            if positions is None:
-                yield held.start, Change(None, expected.content[held])
-                continue
-            is_held, offsets = self._runs.in_shard(positions.astype(np.int64) * values.itemsize + segment.start)
-            if len(offsets):
-                lanes = (offsets - held.start) // values.itemsize
-                yield held.start, Change(lanes.astype(np.uint32), values[is_held])
+    def check_copied(self, version: NodeVersion, copied: Array, threads: int) -> None:
+        """Does nothing, since the checksums were the node's own."""
 
 
 class RoundedPlacement:
-    """The live tensor, which is whole or the shard `region`, holds the node's values in the narrower `dtype`.
+    """The live tensors, which are whole or shards, hold the node's values in a narrower dtype.
 
-    The version's changes are to other bits, so each update rounds the node's copy afresh.
+    The version's changes are to other bits, so each update rounds the node's copy afresh, and a tensor is copied if it
+    differs from that.
     """
 
-    uses_changes = False
+    def __init__(self, table: Table, targets: Sequence[Target], live_sizes: Array) -> None:
+        """`live_sizes` has the bytes of each live tensor, by its number."""
+        self.targets = targets
+        self._entries = entry_numbers(table, targets)
+        numbers = live_numbers(targets)
+        self.extents = Extents.of_whole(numbers, live_sizes[numbers])
+        self._extent_counts = np.diff(self.extents.firsts(), append=len(self.extents.sizes))
 
-    def __init__(self, dtype: str, region: Region | None) -> None:
-        self._dtype = dtype
-        self._region = region
+    def update_for(self, version: NodeVersion, threads: int) -> Update:
+        contents = [_rounded(version.weights, target) for target in self.targets]
+        check_intact(version, self.targets, self._entries, threads)
+        addresses = np.array(list(map(address_of, contents)), np.int64)
+        rows = self.extents.rows_at(addresses.repeat(self._extent_counts) + self.extents.starts)
+        checksums = np.array([checksum(content, 0) for content in contents], np.uint64)
+        return Update(copies_of(rows), checksums, [], contents)
 
-    def expected(self, source: NodeTensor) -> Expected | None:
-        content = converted(source.content, source.entry.dtype, self._dtype)
-        if not source.is_intact():
-            return None
-        if self._region is not None:
-            content = runs_of(self._region).take(content)
-        return Expected(content, checksum(content, 0), is_verified=True)
+    def check_copied(self, version: NodeVersion, copied: Array, threads: int) -> None:
+        """Does nothing, since the node's copy was checked as it was rounded."""
 
-    def place(self, source: NodeTensor, changes: ChangeSet, expected: Expected) -> Iterator[PlacedChange]:
-        return iter(())
+
+def _rounded(weights: MappedWeights, target: Target) -> Array:
+    content = converted(weights.read_whole(target.entry), target.entry.dtype, target.dtype)
+    return content if target.region is None else runs_of(target.region).take(content)
+
+
+def live_numbers(targets: Sequence[Target]) -> Array:
+    return np.array([target.number for target in targets], np.int64)
+
+
+def entry_numbers(table: Table, targets: Sequence[Target]) -> Array:
+    return np.array([table.numbers[target.entry] for target in targets], np.int64)
+
+
+def segment_counts(table: Table, entries: Array) -> Array:
+    counts: Array = table.first_segments[entries + 1] - table.first_segments[entries]
+    return counts
+
+
+def segments_of(table: Table, entries: Array) -> Array:
+    """Returns the indices of all the segments of the entries with these numbers."""
+    counts = segment_counts(table, entries)
+    segments: Array = table.first_segments[entries].repeat(counts) + indices_in_runs(counts)
+    return segments
+
+
+def check_intact(version: NodeVersion, targets: Sequence[Target], entries: Array, threads: int) -> None:
+    """Raises `BadCopyError` unless the node's copy of each target, whose entry has this number, has its checksum."""
+    table = version.weights.table
+    sums = bulk.write_rows(version.weights.rows[segments_of(table, entries)], [], threads, with_checksums=True)
+    found = np.add.reduceat(sums, starts_of(segment_counts(table, entries)))
+    is_damaged = found != version.checksums.in_order[entries]
+    if is_damaged.any():
+        raise BadCopyError(targets[is_damaged.argmax()].name)

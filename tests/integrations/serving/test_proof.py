@@ -9,7 +9,6 @@ from p2psync.codec.checksum import checksum
 from p2psync.integrations.serving.proof import NoProofError, Proof, ProofError, probe_tokens
 from p2psync.integrations.serving.proof_weights import altered, part_of
 from p2psync.tensors import views
-from p2psync.tensors.writing.backends import overwrite
 from p2psync.tensors.writing.model_writer import copy_version
 
 pytestmark = pytest.mark.integrations
@@ -48,7 +47,7 @@ class Engine:
     def write_densely(self, lease, but=None):
         for name, entry in lease.weights.table.tensors.items():
             if name != but:
-                overwrite(self.state[name], lease.weights.read_whole(entry))
+                views.bytes_of(self.state[name])[:] = lease.weights.read_whole(entry)
 
     def write_changes(self, lease):
         (changes,) = lease.changes

@@ -11,12 +11,17 @@ from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
 
+import numpy as np
 import pytest
 import torch
 from msgspec.structs import replace
 
 import p2psync
 from p2psync.cli.handlers.engine_choice import choose_engine
+from p2psync.codec.change_batch import ChangeBatch
+from p2psync.codec.changes import Change, find_change
+from p2psync.codec.dtypes import layout_of
+from p2psync.codec.limits import SEGMENT_BYTES
 from p2psync.codec.table import FILE, Entry, Table
 from p2psync.errors import EngineError, UsageError
 from p2psync.integrations.serving.engine import RestartNeeded, ServeContext
@@ -27,8 +32,12 @@ from p2psync.integrations.vllm.placement import NotPlainError, Placement
 from p2psync.integrations.vllm.plugins import register_transfer
 from p2psync.integrations.vllm.version_checks import VllmVersion, find_rounded
 from p2psync.protocol.records import Position
-from p2psync.tensors.views import as_integers
+from p2psync.tensors import device
+from p2psync.tensors.views import as_integers, bytes_of
+from p2psync.tensors.writing.fused import SparseChanges
 from tests.integrations.serving.test_shared_lease import lease_of_ones, sharing
+from tests.support.device_watch import DeviceWatch
+from tests.support.device_weights import SCRATCH_BYTES, SLAB_BYTES, changed
 
 SETUP = messages.VllmSettings(1, 1, 1, 1, "bfloat16", None, None, "processed_logprobs")
 OURS = "[vllm.general_plugins]\np2psync = a:b\n[vllm.endpoint_plugins]\np2psync = a:c\n"
@@ -71,13 +80,33 @@ def test_a_placement_writes_what_the_loader_would(is_sparse):
         for name in ("q", "k", "v"):
             indices, values = torch.randperm(48)[:10], torch.randint(-200, 0, [10]).short()  # many are NaN
             as_integers(checkpoint[name]).view(-1)[indices] = values
-            if is_sparse:
-                placement.scatter(name, indices, values)
-            else:
-                placement.copy(name, checkpoint[name])
+            changes = ChangeBatch.of({0: Change(indices.numpy().astype(np.uint32), values.numpy())})
+            sparse = [SparseChanges(changes.rows(), np.array([0]), np.array([96]))]
+            placement.write({name: sparse if is_sparse else checkpoint[name]}, threads=2)
         assert bits(model) == bits(Sharded(checkpoint))
     model.turned.data = model.turned.data.clone()
     assert not placement.is_valid()
+
+
+@pytest.mark.parametrize("share", [0.1, 1])
+def test_a_large_head_is_written_in_bounded_memory_with_few_waits(monkeypatch, share):
+    monkeypatch.setattr(device, "SLAB_BYTES", SLAB_BYTES)
+    old = torch.zeros(10 * 1024, 1024, dtype=torch.bfloat16)
+    new = changed(old, share)
+    model = torch.nn.Linear(512, len(old), bias=False, dtype=torch.bfloat16)  # this worker has half of the columns
+    model.weight.data.zero_()
+    placement = Placement(model, lambda given: model.weight.data.copy_(dict(given)["w"][:, 512:]), {"w": old})
+    pairs = zip(*(bytes_of(each).reshape(-1, SEGMENT_BYTES) for each in (old, new)), strict=True)
+    changes = ChangeBatch.of({index: find_change(*pair, layout_of("BF16")) for index, pair in enumerate(pairs)})
+    bytes_of_new = bytes_of(new)
+    starts = np.arange(0, old.nbytes, SEGMENT_BYTES)
+    sparse = [SparseChanges(changes.rows(), starts, np.full(len(starts), SEGMENT_BYTES))]
+    with DeviceWatch() as watch:
+        on_host = device.from_numpy(bytes_of_new).view(new.dtype).view(new.shape)
+        placement.write({"w": sparse if share < 1 else on_host}, threads=2)
+    assert torch.equal(as_integers(model.weight), as_integers(new[:, 512:]))
+    assert 0 < watch.peak_bytes < SCRATCH_BYTES / 2
+    assert len(watch.waits) <= old.nbytes // SLAB_BYTES
 
 
 @pytest.mark.parametrize(

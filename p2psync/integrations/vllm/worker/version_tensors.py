@@ -7,9 +7,11 @@ import numpy as np
 import torch
 
 from p2psync.codec.dtypes import BITS
+from p2psync.codec.rows import COUNT, SIZE, START, WIDTH
 from p2psync.codec.table import Entry
 from p2psync.integrations.serving.shared_lease import LentVersion
 from p2psync.tensors.views import empty_for
+from p2psync.tensors.writing.fused import SparseChanges
 
 
 class VersionTensors:
@@ -23,7 +25,9 @@ class VersionTensors:
         self.entries = {name: self.table.tensors[stored] for name, stored in sorted(names.items())}
         # Copy on write: some of vLLM's loaders write to the tensors that they are given.
         self._memory = mmap.mmap(version.weights.file.descriptor, self.table.padded_size, access=mmap.ACCESS_COPY)
-        self._changes = version.changes
+        self._changes = version.changes  # which the rows point into
+        segments = len(self.table.segments)
+        self._steps = None if self._changes is None else [changes.rows(segments) for changes in self._changes]
 
     def tensor(self, entry: Entry) -> torch.Tensor:
         """Returns a CPU tensor in the entry's dtype and shape. It is a view of the node's memory, and not a copy."""
@@ -41,23 +45,21 @@ class VersionTensors:
         """Yields all tensors in the order of their names, which keeps the parts of a layer together."""
         return ((name, self.tensor(entry)) for name, entry in self.entries.items())
 
-    def changes_to(self, entry: Entry) -> list[tuple[torch.Tensor, torch.Tensor]] | None:
+    def changes_to(self, entry: Entry) -> list[SparseChanges] | None:
         """Returns a tensor's changes for each version in turn, or None if it must be copied whole.
 
-        Each is a pair of CPU tensors: flat int64 indices, and the new values as integers of the tensor's width.
+        They point into the lent version's memory, and copy none of it.
         """
-        if self._changes is None:
+        if self._steps is None:
             return None
+        span = self.table.spans[entry]
         steps = []
-        for changes in self._changes:
-            indices = []
-            new = []
-            for index in changes.within(self.table.spans[entry]):
-                positions, values = changes.read(index)
-                if positions is None or 8 * values.itemsize != BITS[entry.dtype]:
-                    return None
-                indices.append(positions.astype(np.int64) + self.table.segments[index].start // values.itemsize)
-                new.append(values.view(f"i{values.itemsize}"))
-            if indices:
-                steps.append((torch.from_numpy(np.concatenate(indices)), torch.from_numpy(np.concatenate(new))))
+        for rows in self._steps:
+            changed = span.start + np.flatnonzero(rows[span.start : span.stop, COUNT])
+            if np.any(8 * rows[changed, WIDTH] != BITS[entry.dtype]):  # dense, or in lanes that are not its elements
+                return None
+            if len(changed):
+                steps.append(
+                    SparseChanges(rows[changed], self.table.rows[changed, START], self.table.rows[changed, SIZE])
+                )
         return steps

@@ -9,11 +9,12 @@ from vllm.distributed.weight_transfer.base import WeightTransferEngine, WeightTr
 from vllm.model_executor.model_loader.reload import finalize_layerwise_reload, initialize_layerwise_reload
 
 from p2psync.codec.dtypes import CASTABLE
+from p2psync.codec.pool import available_threads
 from p2psync.errors import EngineError
 from p2psync.integrations.serving.shared_lease import LentVersion, run_offered_task
 from p2psync.integrations.serving.startup_files import MODEL_CONFIG
 from p2psync.integrations.vllm.messages import WorkerResult, WorkerTask
-from p2psync.integrations.vllm.placement import Placement
+from p2psync.integrations.vllm.placement import Placement, TensorUpdate
 from p2psync.integrations.vllm.version_checks import find_rounded
 from p2psync.integrations.vllm.worker.expert_packing import packing_experts
 from p2psync.integrations.vllm.worker.version_tensors import VersionTensors
@@ -137,13 +138,12 @@ class SwarmTransferEngine(WeightTransferEngine):  # type: ignore[misc]
 
 
 def _write_in_place(placement: Placement, version: VersionTensors) -> None:
+    updates: dict[str, TensorUpdate] = {}
     for name, entry in version.entries.items():
-        if name not in placement:
-            continue  # another worker's, or tied
-        if (steps := version.changes_to(entry)) is None:
-            placement.copy(name, version.tensor(entry))
-        for indices, values in steps or []:
-            placement.scatter(name, indices, values)
+        if name in placement:  # if not, it is another worker's, or tied
+            steps = version.changes_to(entry)
+            updates[name] = version.tensor(entry) if steps is None else steps
+    placement.write(updates, available_threads())
 
 
 def _what_is_derived(model: torch.nn.Module) -> str | None:

@@ -1,4 +1,4 @@
-"""Making the `compare` of `DeviceItems` out of a comparison that goes one tensor and one segment at a time."""
+"""Handing the segments that `ShardMerger` has merged, one by one, to a `Capture` as the `compare` of `DeviceItems`."""
 
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
