@@ -5,8 +5,8 @@ BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 
 .PHONY: setup demo test test-faults test-integrations test-mirror test-network test-operations test-verl test-vllm
-.PHONY: test-slow test-install fuzz fault-seeds soak lint format
-.PHONY: bench-codec bench-live bench-cases bench-scale bench-run bench-swarm bench-loop bench-lab
+.PHONY: test-gpu test-slow test-install fuzz fault-seeds soak lint format
+.PHONY: bench-codec bench-live bench-cases bench-scale bench-run bench-gpu bench-swarm bench-loop bench-lab
 
 setup: $(READY)
 
@@ -27,7 +27,7 @@ test: $(READY)
 test-faults: $(READY)
 	$(BIN)/pytest -m faults --numprocesses 2 --dist worksteal --timeout 400 $(ARGS)
 
-# TRL, PEFT, FSDP2 and the built-in server, on small models, and SGLang's source.
+# TRL, PEFT, FSDP2 and the built-in server, on small models, SGLang's source, and test-gpu's rehearsal.
 SGLANG_SOURCE ?= $(CURDIR)/build/sglang-source/sglang
 test-integrations: $(READY)
 	sh scripts/sglang-source.sh $(BIN)/python build/sglang-source
@@ -47,6 +47,10 @@ test-network: $(READY)
 test-operations: $(READY)
 	sh scripts/prometheus-prerequisites.sh build/prometheus
 	PATH="$$PATH:$(CURDIR)/build/prometheus/usr/bin" $(BIN)/pytest -m operations --numprocesses 2 --dist worksteal -rfEs --timeout 400 $(ARGS)
+
+# The device path on a GPU. Without one it says so, and runs nothing. See docs/gpu.md.
+test-gpu: $(READY)
+	$(BIN)/python -m tests.gpu $(ARGS)
 
 # Each builds an environment of its own, of several GB, under build/.
 test-verl:
@@ -82,7 +86,7 @@ fuzz: $(READY)
 	for target in frame patch table wire invite home; do $(BIN)/python -m tests.fuzz $$target $(FUZZ_SECONDS) || exit 1; done
 
 # docs/performance.md says what each measures. Run them while nothing else runs.
-bench-codec bench-live bench-cases bench-scale bench-run: bench-%: $(READY)
+bench-codec bench-live bench-cases bench-scale bench-run bench-gpu: bench-%: $(READY)
 	$(BIN)/python -m simulations.bench.$* $(ARGS)
 
 bench-swarm bench-loop bench-lab: bench-%: $(READY)

@@ -16,8 +16,8 @@ from simulations.bench.measuring import describe_machine, print_table
 from simulations.bench.node_encoding import node_encoding
 from simulations.bench.steps import Step, add_checkpoint_arguments, clone, copy_into, load_step
 
-_SAMPLES = 20_000  # a share of 2% is then within 0.2 points, 19 times in 20
-_CHECK_SAMPLES = 2_000
+_SAMPLES = 10_000  # a share of 2% is then within 0.3 points, 19 times in 20
+_CHECK_SAMPLES = 1_000
 _CHECK_TOLERANCE = 0.01
 _TARGET = "2%"
 

@@ -16,7 +16,7 @@ import numpy as np
 
 from p2psync.codec.jit import intrinsic
 
-_INTERVAL_SECONDS = 0.000_173  # not round, so that it keeps step with nothing
+_INTERVAL_SECONDS = 0.000_97  # more often would slow the Python code, and so raise its share
 
 _libc = ctypes.CDLL(None)
 _libc.signal.argtypes = [ctypes.c_int, ctypes.c_void_p]

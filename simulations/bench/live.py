@@ -46,7 +46,7 @@ def time_steps(old: State, new: State, steps: int, masters: torch.dtype = torch.
     model = clone(old)
     spare = clone(old)
     rows = []
-    with local_swarm() as (publisher, subscriber):
+    with local_swarm(threads=1) as (publisher, subscriber):
         for step in range(steps + 2):
             copy = timed(partial(copy_into, spare, new))  # at each step, so that it meets the same noise
             publish = timed(partial(publisher.publish, sources[step % 2]))

@@ -16,13 +16,13 @@ _SETTLE_SECONDS = 0.05  # for the nodes to go idle
 
 
 @contextmanager
-def local_swarm() -> Iterator[tuple[Publisher, Subscriber]]:
-    """Starts both nodes in temporary homes. The clients use one thread each; the nodes use their pools."""
+def local_swarm(threads: int | None) -> Iterator[tuple[Publisher, Subscriber]]:
+    """Starts both nodes in temporary homes. `threads` is for each client; the nodes use their pools."""
     BUILD.mkdir(parents=True, exist_ok=True)
     with (
         TemporaryDirectory(dir=BUILD) as homes,
-        Publisher(Path(homes, "trainer"), LOOPBACK, dtype="bfloat16", codec="small", threads=1) as publisher,
-        Subscriber(publisher.invite, Path(homes, "worker"), LOOPBACK, threads=1) as subscriber,
+        Publisher(Path(homes, "trainer"), LOOPBACK, dtype="bfloat16", codec="small", threads=threads) as publisher,
+        Subscriber(publisher.invite, Path(homes, "worker"), LOOPBACK, threads=threads) as subscriber,
     ):
         yield publisher, subscriber
 

@@ -94,7 +94,7 @@ def _processor_seconds(process: psutil.Process) -> float:
 
 def comparison_rows(label: str, trained_every: int, steps: int) -> Iterator[list[str]]:
     """Two swarms take turns, so that a noisy spell on a shared machine cannot favour one."""
-    with local_swarm() as first, local_swarm() as second:
+    with local_swarm(threads=None) as first, local_swarm(threads=None) as second:
         few_versions = time_versions(*first, [few_tensors(trained_every, version) for version in range(2)])
         many_versions = time_versions(*second, [many_tensors(trained_every, version) for version in range(2)])
         turns = [(next(few_versions), next(many_versions)) for _ in range(_UNTIMED_STEPS + steps)]

@@ -5,6 +5,7 @@ import re
 import subprocess
 import sys
 import tomllib
+from pathlib import Path
 
 import pytest
 
@@ -42,7 +43,13 @@ def test_a_test_may_skip_outside_ci_or_for_a_gpu(tmp_path):
 def test_a_make_target_selects_each_marker_that_the_quick_tests_leave_out():
     options = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["pytest"]["ini_options"]
     left_out = set(re.findall(r"not (\w+)", options["addopts"]))
-    assert left_out == set(re.findall(r"pytest -m (\w+)", (ROOT / "Makefile").read_text()))
+    # `python -m tests.gpu` selects the marker of its own name.
+    assert left_out == set(re.findall(r"(?:pytest -m |python -m tests\.(?=gpu))(\w+)", (ROOT / "Makefile").read_text()))
+
+
+def test_each_test_that_needs_a_gpu_is_where_its_make_target_looks():
+    marked = {path for path in ROOT.glob("tests/**/*.py") if re.search(r"mark\.gpu\b", path.read_text())}
+    assert {path.parent for path in marked - {Path(__file__)}} == {ROOT / "tests" / "gpu"}
 
 
 def test_a_make_target_names_each_file_that_needs_an_engine():
