@@ -14,8 +14,13 @@ os.environ["NUMBA_CACHE_DIR"] = str(folder.with_name("kernels"))  # the usual ca
 import atheris  # noqa: E402
 
 # numba cannot compile instrumented bytecode, so the modules with kernels give no coverage to steer by.
-KERNELS = ("bulk", "changes", "checksum", "dense", "ranks", "rice", "rounding", "simd", "sparse")
-with atheris.instrument_imports(include=["p2psync"], exclude=[f"p2psync.codec.{module}" for module in KERNELS]):
+CHECKOUT = Path(__file__).parents[2]
+KERNELS = [
+    ".".join(path.relative_to(CHECKOUT).with_suffix("").parts)
+    for path in CHECKOUT.glob("p2psync/**/*.py")
+    if b"from p2psync.codec.jit import" in path.read_bytes()
+]
+with atheris.instrument_imports(include=["p2psync"], exclude=KERNELS):
     # The module named after the target comes first, so that usually no other is loaded. sample.py is a script.
     modules = [path.stem for path in Path(__file__).parent.glob("[a-z]*.py") if path.stem != "sample"]
     targets = {}

@@ -1,18 +1,26 @@
 """What the fuzzer calls. Each target may raise p2psync.Error, and nothing else."""
 
 import io
+import re
 from contextlib import suppress
 from functools import cache
 
 import numpy as np
+import pytest
 import zstandard
 from blake3 import blake3
 
 from p2psync.codec import dense, sparse
+from p2psync.codec.batch_decoding import decode_batch
+from p2psync.codec.bulk import write_rows
 from p2psync.codec.changes import find_change
 from p2psync.codec.dtypes import layout_of
-from p2psync.codec.frames import count_changes
+from p2psync.codec.frame_index import index_frames
+from p2psync.codec.frames import Codec, Frame, count_changes
+from p2psync.codec.limits import MAX_PAYLOAD_BYTES
+from p2psync.codec.manifest import hash_segment
 from p2psync.codec.patchfile import MAGIC, PatchReader, write_patch
+from p2psync.codec.rows import address_of
 from p2psync.codec.table import Entry, Table
 from p2psync.errors import Error
 
@@ -36,18 +44,46 @@ def changed(old, share, seed=0):
 
 
 def frame(data):
-    """A byte that picks the old segment, one that picks the codec, and a payload. No hash stands in the way."""
+    """A byte that picks the old segment, one that picks the codec, and a payload. No hash stands in the way.
+
+    A frame that is read from the disk is decoded alone, and one that arrives in a batch. Both must agree.
+    """
     if len(data) < 2:
         return
     old, layout = old_segment(data[0])
-    with suppress(Error):
-        if data[1] % 2:
-            change, new = sparse.decode(old, data[2:], layout)
-            assert len(np.unique(change.positions)) == len(change.positions)
-            assert change.positions.max(initial=0) < len(old) // layout.width
-            assert np.array_equal(new.copy(), change.applied_to(old))
-        else:
-            assert len(dense.decode(data[2:], len(old))) == len(old)
+    codec = Codec(data[1] % 2)
+    payload = data[2:][:MAX_PAYLOAD_BYTES]
+    try:
+        new = _decoded_alone(old, layout, codec, payload)
+    except Error as error:
+        with pytest.raises(type(error), match=re.escape(str(error))):
+            _decoded_in_a_batch(old, layout, Frame(0, codec, bytes(32), payload))
+    else:
+        assert np.array_equal(new, _decoded_in_a_batch(old, layout, Frame(0, codec, hash_segment(new), payload)))
+
+
+def _decoded_alone(old, layout, codec, payload):
+    if codec is Codec.DENSE:
+        new = dense.decode(payload, len(old))
+        assert len(new) == len(old)
+        return new
+    change, scratch = sparse.decode(old, payload, layout)
+    new = scratch.copy()
+    assert len(np.unique(change.positions)) == len(change.positions)
+    assert change.positions.max(initial=0) < len(old) // layout.width
+    assert np.array_equal(new, change.applied_to(old))
+    return new
+
+
+def _decoded_in_a_batch(old, layout, frame):
+    """Decodes and commits the frame as a node does."""
+    body = frame.encode()
+    content = old.copy()
+    rows = np.array([(address_of(content), len(content), 0, *layout)], np.int64)
+    decoded = decode_batch(body, 0, index_frames(io.BytesIO(body), len(body), 1), rows, takes_checksums=True)
+    assert np.array_equal(content, old)
+    assert np.array_equal(write_rows(rows, [decoded.changes.rows()], 1, with_checksums=True), decoded.checksums)
+    return content
 
 
 def frame_seeds():
