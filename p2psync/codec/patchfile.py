@@ -204,8 +204,10 @@ class PatchReader:
             if progress:
                 progress(int(self.table.rows[batch, SIZE].sum()))
 
+        # A batch's frames are read at once, and a damaged one can be far longer than its segment.
+        sizes = np.maximum(self.table.rows[:count, SIZE], np.diff(bounds)[:count])
         try:
-            pipeline(decode, map(read, cut_into_batches(self.table.rows[:count, SIZE])), collect, threads)
+            pipeline(decode, map(read, cut_into_batches(sizes)), collect, threads)
         except SegmentMismatchError as error:
             name = self.table.segments[error.segment].entry.name
             raise MismatchError(

@@ -101,11 +101,12 @@ class _Crew(Generic[T, R]):
 
     def _next_result(self) -> tuple[int, R]:
         """Returns a helper's result if there is one, or else does an item, or else waits."""
+        numbered = None
         if self._finished.empty():
             with suppress(Empty):
                 numbered = self._waiting.get_nowait()
-                assert numbered is not None
-                return numbered[0], self._work(numbered[1])
+        if numbered is not None:
+            return numbered[0], self._work(numbered[1])
         outcome = self._finished.get()
         if isinstance(outcome, BaseException):
             raise outcome

@@ -2,6 +2,7 @@
 
 import io
 import threading
+from queue import Empty
 
 import numpy as np
 import pytest
@@ -15,10 +16,12 @@ from p2psync.codec.checksum import checksum
 from p2psync.codec.frame_index import index_frames
 from p2psync.codec.frames import HEADER, Codec, Frame, open_frame, read_frames
 from p2psync.codec.limits import SEGMENT_BYTES
+from p2psync.codec.patchfile import PatchReader, PatchWriter
 from p2psync.codec.pool import pipeline
 from p2psync.codec.rows import BATCH_BYTES, address_of, at_addresses, copies_of, cut_into_batches
 from p2psync.codec.table import NO_SEGMENT, Entry, Table
 from p2psync.errors import FormatError
+from tests.fuzz.targets import Arrays
 
 # Lanes of each width take turns, in segments that are tiny, odd, full and partial.
 TABLE = Table(
@@ -132,6 +135,21 @@ def test_batches_cover_every_segment_and_are_bounded():
     assert len(batches) < 20
 
 
+def test_long_frames_for_tiny_segments_are_not_all_read_at_once(tmp_path):
+    old = Arrays({Entry(f"{number:02}", "U8", (1,)): np.zeros(1, np.uint8) for number in range(64)})
+    with open(tmp_path / "patch", "w+b") as file:
+        writer = PatchWriter(old.table, old.table, file)
+        for index in range(64):
+            writer.add([Frame(index, Codec.DENSE, bytes(32), bytes(SEGMENT_BYTES)).encode()], [bytes(32)])
+        writer.finish()
+        reader = PatchReader(file)
+        lengths = []
+        file.read = lambda length, read=file.read: lengths.append(length) or read(length)
+        with pytest.raises(FormatError, match="damaged"):
+            reader.replay(old, threads=1)
+    assert max(lengths) < BATCH_BYTES + 2 * SEGMENT_BYTES
+
+
 def test_a_tables_arrays_say_what_its_segments_do():
     assert TABLE.rows.tolist() == [[each.offset, each.size, each.start, *each.layout] for each in TABLE.segments]
     assert [TABLE.entries[number] for number in TABLE.entry_numbers] == [each.entry for each in TABLE.segments]
@@ -155,3 +173,12 @@ def test_a_pipeline_keeps_the_order_and_stays_only_a_little_ahead(threads):
     assert taken == [-number for number in range(500)]
     with pytest.raises(ZeroDivisionError):
         pipeline(lambda number: 1 / (number - 77), range(500), taken.append, threads)
+
+
+@pytest.mark.timeout(30)
+def test_a_pipeline_does_not_take_an_error_of_the_work_for_its_own_empty_queue():
+    def work(_):
+        raise Empty
+
+    with pytest.raises(Empty):
+        pipeline(work, [0], print, threads=2)
