@@ -256,6 +256,6 @@ def test_a_folder_with_files_of_its_own_is_not_taken_for_a_home(tmp_path):
 def test_changes_from_another_process_must_lie_in_their_file_and_table(tmp_path, slot):
     writer = changeset.ChangeWriter(tmp_path, budget=1000)
     writer.add(ChangeBatch.of({1: Change(np.ones(1, np.uint32), np.ones(1, np.uint16))}))
-    assert changeset.ChangeSet.decode(writer.file, writer.changes().encode_slots(), segments=2).within(range(2)) == [1]
+    assert changeset.ChangeSet.decode(writer.file, writer.changes().encode_slots(), segments=2).segments.tolist() == [1]
     with pytest.raises(FormatError, match="outside their file or their table"):
         changeset.ChangeSet.decode(writer.file, np.array(slot, np.int64).tobytes(), segments=2)

@@ -66,12 +66,6 @@ class ChangeSet:
     def size(self) -> int:
         return int(sizes_of(self.slots).sum())
 
-    def within(self, span: range) -> list[int]:
-        """Returns those of a run of segments that changed."""
-        first, stop = self.segments.searchsorted([span.start, span.stop])
-        changed: list[int] = self.segments[first:stop].tolist()
-        return changed
-
     def read(self, segment: int) -> Change:
         """Returns a copy of one change. The segment must be one that changed."""
         found, offset, count, width = self.slots[self.segments.searchsorted(segment)].tolist()
