@@ -21,6 +21,9 @@ from p2psync.tensors import views
 
 SLAB_BYTES = 64 * SEGMENT_BYTES  # of weights at a time, which bounds the scratch memory on the device
 
+# Only torch's allocator raises `OutOfMemoryError`. Loading a kernel, making a stream and pinning memory fail like this.
+_DRIVER_OUT_OF_MEMORY = ("CUDA error: out of memory", "CUDA driver error: out of memory", "HIP error: out of memory")
+
 
 def is_on_device(tensor: torch.Tensor) -> bool:
     return not tensor.is_cpu
@@ -31,7 +34,11 @@ def needing_memory(action: str, cure: str = "free 512 MB on it") -> Iterator[Non
     """Raises `NoRoomError` if the device runs out of memory in the block. `action` reads like "apply a version"."""
     try:
         yield
-    except torch.OutOfMemoryError as error:
+    except RuntimeError as error:
+        if not isinstance(error, torch.OutOfMemoryError):
+            if not str(error).startswith(_DRIVER_OUT_OF_MEMORY):
+                raise
+            cure += ", call torch.cuda.empty_cache(), check that the host has memory to pin"
         traceback.clear_frames(error.__traceback__)  # or whoever holds the error would keep the scratch memory too
         raise NoRoomError(f"the device has too little memory to {action}: {cure}, and call again") from error
 

@@ -61,3 +61,14 @@ def test_running_out_of_memory_names_the_cure_and_frees_the_scratch():
         work()
     assert isinstance(caught.value.__cause__, torch.OutOfMemoryError)
     assert watch.live_bytes == 0
+
+
+def test_cuda_itself_running_out_of_memory_is_as_clear():
+    """That is no `OutOfMemoryError`. It happens when torch's cache holds the whole GPU and a kernel is first used."""
+    with pytest.raises(NoRoomError, match=r"to add: free 512 MB.*empty_cache"), device.needing_memory("add"):
+        raise RuntimeError("CUDA error: out of memory\nCUDA kernel errors might be asynchronously reported")
+
+
+def test_other_errors_of_cuda_are_not_taken_for_a_lack_of_memory():
+    with pytest.raises(RuntimeError, match="illegal memory access"), device.needing_memory("add"):
+        raise RuntimeError("CUDA error: an illegal memory access was encountered")
