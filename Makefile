@@ -52,7 +52,8 @@ test-operations: $(READY)
 test-gpu: $(READY)
 	$(BIN)/python -m tests.gpu $(ARGS)
 
-# Each builds an environment of its own, of several GB, under build/.
+# Each builds an environment of its own, of several GB, under build/. Its numba would overwrite .venv's cached kernels.
+test-verl test-vllm: export NUMBA_CACHE_DIR = $(CURDIR)/build/$@-kernels
 test-verl:
 	sh scripts/verl-test-env.sh $(PYTHON) build/verl-env
 	build/verl-env/bin/pytest -m engines tests/integrations/test_verl.py --timeout 900 $(ARGS)

@@ -264,6 +264,7 @@ class Publisher(Client):
 
     def close(self) -> None:
         """Seal what is pending, linger until the neighbours hold it, and stop the node if this client started it."""
+        self._builder.drop_baseline()
         self._publisher.close()
 
     def _status(self) -> NodeStatus:

@@ -10,7 +10,6 @@ from enum import IntEnum
 from typing import BinaryIO, NamedTuple
 
 from p2psync.codec import dense, sparse
-from p2psync.codec.changes import Change
 from p2psync.codec.dtypes import ByteArray, Layout
 from p2psync.codec.limits import MAX_PAYLOAD_BYTES, MAX_TABLE_BYTES
 from p2psync.codec.manifest import hash_segment
@@ -48,21 +47,14 @@ def smaller_frame(index: int, layout: Layout, new: ByteArray, digest: bytes, spa
     return Frame(index, Codec.SPARSE, digest, sparse_payload)
 
 
-def open_frame(frame: Frame, segment: Segment, old: ByteArray | None) -> tuple[Change, ByteArray]:
-    """Decodes a frame and checks its hash. Returns the change and the new segment.
-
-    The new segment may be a scratch buffer, which this thread's next call overwrites.
-    """
-    if frame.codec is Codec.DENSE:
-        new = dense.decode(frame.payload, segment.size)
-        change = Change(None, new)
-    elif old is None:
+def open_dense_frame(frame: Frame, segment: Segment) -> ByteArray:
+    """Decodes a frame that needs no old segment, checks its hash, and returns the new segment."""
+    if frame.codec is not Codec.DENSE:
         raise MismatchError("a sparse frame has no old segment to start from")
-    else:
-        change, new = sparse.decode(old, frame.payload, segment.layout)
+    new = dense.decode(frame.payload, segment.size)
     if hash_segment(new) != frame.digest:
         raise MismatchError("a segment does not match its hash")
-    return change, new
+    return new
 
 
 def count_changes(frame: Frame, segment: Segment) -> int:

@@ -1,6 +1,7 @@
 """How long a trainer and a live model on a GPU are held, beside plain copies: `make bench-gpu`."""
 
 import argparse
+import logging
 import statistics
 import time
 from collections.abc import Callable, Iterator
@@ -98,6 +99,7 @@ def _hold_rows(bench: GpuBench, baselines: Baselines) -> Iterator[list[str]]:
         return [name, milliseconds(seconds), *ratios, target or milliseconds(target_seconds), verdict]
 
     BUILD.mkdir(parents=True, exist_ok=True)
+    logging.getLogger("p2psync").setLevel(logging.ERROR)  # the second publisher shares the node on purpose
     with (
         TemporaryDirectory(dir=BUILD) as folder,
         Publisher(Path(folder, "home"), LOOPBACK, codec="small", linger=0, baseline="host") as publisher,

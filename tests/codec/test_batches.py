@@ -14,8 +14,9 @@ from p2psync.codec.change_batch import OFFSET, SEGMENT, ChangeBatch
 from p2psync.codec.changes import Change, find_change
 from p2psync.codec.checksum import checksum
 from p2psync.codec.frame_index import index_frames
-from p2psync.codec.frames import HEADER, Codec, Frame, open_frame, read_frames
+from p2psync.codec.frames import HEADER, Codec, Frame, open_dense_frame, read_frames
 from p2psync.codec.limits import SEGMENT_BYTES
+from p2psync.codec.manifest import hash_segment
 from p2psync.codec.patchfile import PatchReader, PatchWriter
 from p2psync.codec.pool import pipeline
 from p2psync.codec.rows import BATCH_BYTES, address_of, at_addresses, copies_of, cut_into_batches
@@ -69,7 +70,11 @@ def test_a_batch_makes_and_opens_the_frames_of_its_segments(share, is_fast):
             dense.encode(new[index], segment.layout),
         )
         assert frame.payload == min(reversed(rivals), key=len)
-        assert np.array_equal(open_frame(frame, segment, old[index])[1], new[index])
+        if frame.codec is Codec.DENSE:
+            assert np.array_equal(open_dense_frame(frame, segment), new[index])
+        else:
+            assert np.array_equal(sparse.decode(old[index], frame.payload, segment.layout)[1], new[index])
+        assert frame.digest == hash_segment(new[index])
     given = ChangeBatch.of(changes)
     assert encode_batch(INDICES, rows_of(old), given.rows(), options).frames == encoded.frames
 

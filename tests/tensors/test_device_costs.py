@@ -1,9 +1,11 @@
 """What `publish` and both kinds of `apply` would cost on a GPU: waits, operations and scratch memory."""
 
+import numpy as np
 import pytest
 import torch
 
 import p2psync
+from p2psync.tensors.writing.windows import OpenWindow
 from tests.support.device_watch import DeviceWatch
 from tests.support.device_weights import SCRATCH_BYTES, SLAB_BYTES, all_changed, changed, split_into
 from tests.support.processes import PATIENCE
@@ -95,6 +97,35 @@ def test_a_new_table_never_has_two_baselines_on_the_device(send):
         send(state)
         send(renamed)
     assert watch.peak_bytes < 12 * SLAB_BYTES + SCRATCH_BYTES
+
+
+def test_closing_frees_the_baseline(module_nodes, worker):
+    publisher = module_nodes.publisher(baseline="device")
+    state = split_into(3)
+    with DeviceWatch() as watch:
+        publisher.publish(state)
+    assert watch.live_bytes > 2 * SLAB_BYTES
+    publisher.close()
+    assert watch.live_bytes == 0
+
+
+def test_a_patch_that_runs_out_of_memory_while_writing_is_written_again(monkeypatch):
+    """As when CUDA has no room to load a kernel, which giving back torch's cached memory cures."""
+    old = {"sparse": torch.randn(999), "whole": torch.randn(99)}
+    new = small_step(old, 0)
+    patch = p2psync.diff(old, new)
+    write_back = OpenWindow.write_back
+
+    def fail_halfway(window, is_changed):
+        write_back(window, is_changed & (np.arange(len(is_changed)) == 0))
+        raise RuntimeError("CUDA error: out of memory")
+
+    monkeypatch.setattr(OpenWindow, "write_back", fail_halfway)
+    with pytest.raises(p2psync.NoRoomError, match="partly written"):
+        p2psync.apply(clone(old), patch)
+    monkeypatch.setattr(torch.cuda, "empty_cache", lambda: monkeypatch.setattr(OpenWindow, "write_back", write_back))
+    p2psync.apply(old, patch)
+    assert_same(old, new)
 
 
 def small_step(state, seed):

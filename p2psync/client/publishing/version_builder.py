@@ -112,6 +112,10 @@ class VersionBuilder:
 
         return batches
 
+    def drop_baseline(self) -> None:
+        """Free any copy of the weights on a device."""
+        vars(self).pop("_reader", None)
+
     def _checkpoint_batches(self, path: Any, files: Mapping[str, bytes]) -> ItemBatches:
         """Yield a single list, whose entries tell the version's size before any item is read."""
         source = open_checkpoint(path)

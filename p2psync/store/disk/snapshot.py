@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from p2psync.codec.dtypes import Array
-from p2psync.codec.frames import HEADER, Codec, Frame, open_frame, read_frame
+from p2psync.codec.frames import HEADER, Codec, Frame, open_dense_frame, read_frame
 from p2psync.codec.limits import MAX_PAYLOAD_BYTES
 from p2psync.codec.manifest import Manifest
 from p2psync.codec.packing import Packed, pack, unpack
@@ -107,7 +107,7 @@ class Packs:
         if place is None:
             return None
         try:
-            return open_frame(read_frame_at(*place)._replace(digest=digest), segment, None)[1]
+            return open_dense_frame(read_frame_at(*place)._replace(digest=digest), segment)
         except (Error, OSError) as error:
             self._report_damage(place.pack, segment, error)
             with self._changing:

@@ -10,14 +10,15 @@ from p2psync.codec.change_batch import OFFSET, SEGMENT, ChangeBatch, joined_slot
 from p2psync.codec.dtypes import Array, ByteArray
 from p2psync.codec.rows import COUNT, SIZE, START, ChangeRows, address_of, at_addresses, copies_of
 from p2psync.codec.table import Entry, Source, Table
-from p2psync.errors import MismatchError
-from p2psync.tensors import views
+from p2psync.errors import MismatchError, NoRoomError
+from p2psync.tensors import device, views
 from p2psync.tensors.tensor_source import TensorSource
 from p2psync.tensors.writing.backends import Backend, backend_for, routes_of
 from p2psync.tensors.writing.extents import Extents
 from p2psync.tensors.writing.live_checks import check_writable, mark_changed
 
 _NO_TENSOR = -1
+_PARTLY_WRITTEN = "the device ran out of memory, and the patch is partly written: load the old weights again"
 
 
 class PatchPlan:
@@ -59,8 +60,19 @@ class PatchPlan:
 
     def write(self, threads: int) -> None:
         mark_changed(self._live, self._written)
-        for backend in self._backends:
-            backend.write(threads)
+        try:
+            self._write(threads)
+        except NoRoomError:  # the scratch memory is held, but CUDA itself may need more, as to load a kernel
+            torch.cuda.empty_cache()
+            try:
+                self._write(threads)
+            except NoRoomError as error:
+                raise NoRoomError(_PARTLY_WRITTEN) from error
+
+    def _write(self, threads: int) -> None:
+        with device.needing_memory("apply a patch"):
+            for backend in self._backends:
+                backend.write(threads)
 
     def _plan(self, entry: Entry) -> None:
         """Gives a tensor to each name of `entry`: the live one if that fits, and otherwise one that they share."""
