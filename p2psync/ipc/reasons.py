@@ -86,17 +86,6 @@ def engine_failures(status: NodeStatus) -> str:
     return f"; at {node_label(failed[0].name, failed[0].id)}{others}, the {failed[0].explanation}"
 
 
-def why_not_ready(status: NodeStatus) -> str:
-    """Return why `ready` is false, for the answer of `/readyz`."""
-    if status.reason == _NAMES[Reason.ENGINE_FAILED]:
-        return f"the node holds version {status.version}, and its {status.explanation}"
-    if status.version and not status.is_revoked:
-        return f"the node holds version {status.version}, and its engine serves none yet"
-    if status.role == "trainer" and not status.problem and not status.head:
-        return "nothing has been published yet"
-    return why_behind(status)
-
-
 def why_behind(status: NodeStatus) -> str:
     """Return what the node holds and why it has nothing newer, for the message of a wait that has run out."""
     held = f"the node holds version {status.version}" if status.version else "the node holds no version"

@@ -9,6 +9,7 @@ Start with `node_monitor`, which watches the driver and owns the state of the ne
 The other modules:
 
 - `diagnosis` ranks the causes that can hold a node up. It is a pure function of facts that the monitor collects.
+- `readiness` says whether the node is ready, and why not.
 - `status_builder` puts all of this into the `NodeStatus` that clients get.
 - `metrics` turns a `NodeStatus` into Prometheus metrics.
 - `metrics_server` serves those and the health checks over HTTP. It alone runs outside the network loop, in a thread.

@@ -16,9 +16,9 @@ import trio
 
 from p2psync.bounded import BoundedDict
 from p2psync.errors import NetworkError
-from p2psync.ipc.reasons import why_not_ready
 from p2psync.ipc.status import NodeStatus
 from p2psync.node.monitoring.metrics import exposition
+from p2psync.node.monitoring.readiness import why_not_ready
 from p2psync.protocol.addresses import parse_address
 from p2psync.system.listening import address_of, open_port
 

@@ -10,6 +10,7 @@ from p2psync.ipc.requests import IPC_FORMAT
 from p2psync.ipc.status import NodeStatus, PeerInfo
 from p2psync.node.driver import Driver
 from p2psync.node.monitoring.node_monitor import NodeMonitor
+from p2psync.node.monitoring.readiness import is_ready
 from p2psync.protocol.records import NOTHING
 from p2psync.swarm.status import NeighbourStatus
 
@@ -52,7 +53,7 @@ def status_of(driver: Driver, monitor: NodeMonitor, metrics: str | None) -> Node
         id=swarm.peer_id,
         name=vitals.name,
         pid=os.getpid(),
-        ready=seal is not None and not is_revoked and (view.serving != NOTHING or not monitor.has_engine),
+        ready=is_ready(seal, is_revoked, monitor.has_engine, view.serving),
         version=held.version,
         position=None if seal is None else seal.position,
         root=None if seal is None else seal.root.hex(),
