@@ -1,6 +1,5 @@
 """Turning a live model, a checkpoint or a kept version into the items of the next version, cast as asked."""
 
-import logging
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import cached_property
@@ -10,27 +9,23 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 from p2psync.client.cast_checkpoint import CastCheckpoint
 from p2psync.client.checkpoints import open_checkpoint
 from p2psync.client.publishing.submit_changes import ChangeSubmitter
+from p2psync.client.publishing.version_warnings import VersionWarnings
 from p2psync.codec.choice import CodecSetting
 from p2psync.codec.dtypes import float_dtype
 from p2psync.errors import UsageError
 from p2psync.ipc.lease import Lease
 from p2psync.protocol.records import Position
 from p2psync.store.disk.kept_versions import KeptVersion
-from p2psync.tensors.capturing.capture import Capture
 from p2psync.tensors.capturing.items import Batch, Batches, CaptureItem, HostItem, ShardItem, file_items, source_items
 from p2psync.tensors.capturing.version_checks import checked_batches
 from p2psync.tensors.casting.cast_config import stating_dtype
-from p2psync.tensors.casting.cast_plan import CastPlan, describe_doubt
+from p2psync.tensors.casting.cast_plan import CastPlan
 from p2psync.tensors.huggingface.config_json import CONFIG
 
 if TYPE_CHECKING:
     import torch
 
     from p2psync.tensors.capturing.live_weights import LiveWeightsReader
-
-logger = logging.getLogger("p2psync.cast")  # its own, since the command line mutes the client's other warnings
-
-_NO_CONFIG = "these weights have no config to ask Transformers about"
 
 
 ItemBatches = Iterator[Iterable[CaptureItem]]  # each batch must be captured whole before the next is asked for
@@ -60,10 +55,9 @@ class VersionBuilder:
         self.keep_dtype: list[str] = []
         self._dtype: str | torch.dtype | None = None
         self._baseline_at: Position | None = None  # the version that private copies hold, on a device or of shards
-        self._has_warned_of_fp32 = False
         self._target: str | None = None  # `dtype`, as safetensors names it
         self._plan: CastPlan | None = None  # of the latest version, if that was cast
-        self._doubts: set[str] = set()  # those that the user has been told
+        self._warnings = VersionWarnings()
 
     @property
     def dtype(self) -> "str | torch.dtype | None":
@@ -90,13 +84,16 @@ class VersionBuilder:
         batches = checked_batches(batches)
         position, capture, fp32_share_changed = self._submitter.submit(lease, batches, step, self.threads)
         self._baseline_at = None if is_checkpoint else position
-        warnings = _nonfinite_warnings(position, capture) + self._fp32_warnings(fp32_share_changed)
-        return Submitted(position, warnings + self._cast_warnings())
+        warnings = self._warnings.of_nonfinite(position.version, capture.nonfinite)
+        if self._dtype is None:
+            warnings += self._warnings.of_uncast_fp32(fp32_share_changed)
+        warnings += self._warnings.of_cast(self._plan, bool(self.keep_dtype))
+        return Submitted(position, warnings)
 
     def submit_kept(self, lease: Lease, kept: KeptVersion) -> Submitted:
         """Submit a kept version as it was signed, with no cast and no added file. Private copies become stale."""
         position, capture, _ = self._submitter.submit(lease, [source_items(kept)], kept.seal.step, self.threads)
-        return Submitted(position, _nonfinite_warnings(position, capture))
+        return Submitted(position, self._warnings.of_nonfinite(position.version, capture.nonfinite))
 
     def own_batches(self, weights: Any, is_baseline_current: bool, has_node: bool) -> Batches:
         """Return a function that, given the version's config, yields this process's items of the live weights."""
@@ -139,44 +136,11 @@ class VersionBuilder:
             files = files | {CONFIG: stating_dtype(files[CONFIG], self._target)}
         return file_items(files)
 
-    def _cast_warnings(self) -> list[Warning]:
-        """Say once that tensors were rounded without Transformers' word for it."""
-        if self._plan is None:
-            return []
-        # Weights with no config may well be no model of Transformers, so that is only logged.
-        if self._plan.is_blind and not self.keep_dtype and self._is_new(_NO_CONFIG):
-            logger.warning("%s, or send the model's config.json, in its folder or in files", describe_doubt(_NO_CONFIG))
-        doubt = self._plan.doubt
-        if doubt is not None and self._is_new(doubt):
-            return [UserWarning(describe_doubt(doubt))]
-        return []
-
-    def _is_new(self, doubt: str) -> bool:
-        is_new = doubt not in self._doubts
-        self._doubts.add(doubt)
-        return is_new
-
-    def _fp32_warnings(self, share_changed: float) -> list[Warning]:
-        if self._dtype is not None or share_changed <= 0.5 or self._has_warned_of_fp32:
-            return []
-        self._has_warned_of_fp32 = True
-        advice = "If the workers run in bf16, pass dtype='bfloat16': patches then shrink about a hundredfold."
-        return [UserWarning(f"Most fp32 weights changed, so this patch is nearly as large as the model. {advice}")]
-
     @cached_property
     def _reader(self) -> "LiveWeightsReader":
         from p2psync.tensors.capturing.live_weights import LiveWeightsReader
 
         return LiveWeightsReader(self.baseline_place)
-
-
-def _nonfinite_warnings(position: Position, capture: Capture) -> list[Warning]:
-    if not capture.nonfinite:
-        return []
-    first, *others = capture.nonfinite
-    where = f"{first!r} and {len(others)} more" if others else repr(first)
-    message = f"Version {position.version} has new NaN or infinite values in tensor {where}."
-    return [RuntimeWarning(f"{message} They are sent as they are.")]
 
 
 def whole_items(own: Batches, config: bytes | None, lease: Lease, is_baseline_current: bool) -> ItemBatches:
