@@ -16,8 +16,12 @@ if os.environ.get("PLAIN_GEMM"):
 if os.environ.get("BROKEN") == "packing":  # as vLLM's reload is by itself
     expert_packing._packing_after = lambda method: nullcontext()
 if os.environ.get("BROKEN") == "scatter":
-    scatter = Placement.scatter
-    Placement.scatter = lambda self, name, *rest: "mlp" in name or scatter(self, name, *rest)
+    write = Placement.write
+
+    def write_without_sparse_mlp(self, updates, threads):
+        write(self, {name: it for name, it in updates.items() if not ("mlp" in name and isinstance(it, list))}, threads)
+
+    Placement.write = write_without_sparse_mlp
 
 
 def or_fail(read):
