@@ -13,6 +13,7 @@ import psutil
 import p2psync
 from p2psync.cli.ui.output import size
 from simulations.bench.local_swarm import LOOPBACK, PATIENCE
+from simulations.bench.measuring import release_free_memory
 from simulations.bench.steps import BUILD, State
 
 MEMORY_TITLE = "Memory of a node and its client; in brackets, as a share of 1.15 models + 300 MB"
@@ -74,6 +75,7 @@ def _memory(pid: int | None) -> int:
 
 def _be_client(role: str, make_state: Callable[[int], State], homes: Path, pipe: Connection) -> None:
     states = [make_state(version) for version in range(2 if role == "trainer" else 1)]
+    release_free_memory()  # or what loading freed would hide what p2psync takes
     pipe.send("the model is loaded")
     step = pipe.recv()
     client = (
