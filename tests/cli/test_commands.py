@@ -96,6 +96,7 @@ def test_a_damaged_checkpoint_is_named(tmp_path, damage, message):
         open_checkpoint(tmp_path / "model")
 
 
+@pytest.mark.operations
 def test_a_worker_starts_before_the_trainer_and_both_stop_cleanly(nodes, tmp_path):
     run = Run()
     address = f"127.0.0.1:{free_port()}"
@@ -169,6 +170,7 @@ def test_watch_publishes_in_order_and_each_checkpoint_once(nodes, tmp_path):
     expect(trainer, 4, resumed)
 
 
+@pytest.mark.operations
 def test_bad_input_gets_one_line(nodes, tmp_path):
     nodes.run("init", "--home", "trainer", "--address", f"127.0.0.1:{free_port()}")
     join = ["join", "trainer/invite", "--home", "worker", "--listen", "none"]

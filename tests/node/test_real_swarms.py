@@ -78,6 +78,7 @@ def test_newcomers_join_while_versions_keep_coming_and_after_the_trainer_has_gon
     assert_same(second.state_dict(), state)
 
 
+@pytest.mark.faults
 def test_restarted_nodes_go_on_from_their_homes(nodes):
     run = Run()
     publisher = nodes.publisher()
@@ -150,6 +151,7 @@ def test_without_linux_only_calls(nodes, monkeypatch, tmp_path):
         assert "libtorch" not in mapped
 
 
+@pytest.mark.faults
 def test_a_relay_joins_nodes_that_only_dial_out_and_serves_newcomers_from_disk(nodes):
     address = f"127.0.0.1:{free_port()}"
     run = Run()

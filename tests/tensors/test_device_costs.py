@@ -11,7 +11,7 @@ from tests.support.device_weights import SCRATCH_BYTES, SLAB_BYTES, all_changed,
 from tests.support.processes import PATIENCE
 from tests.support.weights import assert_same, clone
 
-pytestmark = pytest.mark.usefixtures("on_device")
+pytestmark = [pytest.mark.faults, pytest.mark.usefixtures("on_device")]
 
 SLABS = 4
 

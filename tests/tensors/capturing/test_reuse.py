@@ -12,7 +12,7 @@ from tests.support.device_weights import all_changed, odd_views, odd_weights
 from tests.support.processes import PATIENCE
 from tests.support.weights import assert_same, clone
 
-pytestmark = pytest.mark.filterwarnings("ignore:Most fp32", "ignore:.*NaN or infinite")
+pytestmark = [pytest.mark.faults, pytest.mark.filterwarnings("ignore:Most fp32", "ignore:.*NaN or infinite")]
 
 
 @pytest.fixture(scope="module")
