@@ -52,6 +52,11 @@ def promote_whatever_is_whole(self):
         self._promote()
 
 
+def commit_only_the_hashes(self, manifest, threads):
+    self._target.hashes = list(manifest.hashes)
+    return self._target
+
+
 GUARDS = {
     "two seals are compared": (seal_history, "conflict", lambda earlier, later: False),
     "a fork halts a node": (swarm.Swarm, "_is_halted", lambda self: False),
@@ -60,7 +65,7 @@ GUARDS = {
     "a takeover syncs first": (publisher_term.PublisherTerm, "_has_synced", lambda self: True),
     "a number is reserved": (lab.Home, "save_position", lambda *arguments: None),
     "a damaged home does not go back": (store.Store, "_promote_if_whole", promote_whatever_is_whole),
-    "a patch is decoded onto its parent": (decoder.Draft, "commit", lambda self, manifest, threads: self._target),
+    "a patch is decoded onto its parent": (decoder.Draft, "commit", commit_only_the_hashes),
 }
 
 
