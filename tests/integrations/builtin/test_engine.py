@@ -169,7 +169,7 @@ def test_versions_that_it_cannot_run_are_clear_errors(rig, tmp_path):
 
 def test_after_a_failed_update_it_answers_nobody_until_reloaded(rig, monkeypatch):
     def half_written(self, live, *_):
-        live["lm_head.weight"].zero_()
+        live.tensors[live.structure.numbers["lm_head.weight"]].zero_()
         raise RuntimeError("out of memory")
 
     rig.publish(trained := tiny_model())
