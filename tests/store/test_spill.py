@@ -51,7 +51,7 @@ def nudged(state):
 
 
 @pytest.mark.parametrize(("factor", "dense_versions"), [(2.1, 0), (3.05, 4)])
-def test_a_trainer_stays_under_each_documented_threshold(nodes, factor, dense_versions):
+def test_a_trainer_stays_under_each_documented_threshold(nodes, monkeypatch, factor, dense_versions):
     limit = int(factor * MODEL_BYTES) + SMALL_FILES
     publisher = nodes.publisher(max_disk=limit, keep_versions=20)
     home = nodes.folder / "trainer"
@@ -64,11 +64,20 @@ def test_a_trainer_stays_under_each_documented_threshold(nodes, factor, dense_ve
         return bytes_in(home) + nameless_bytes(home)
 
     def sample():
-        while not is_over.wait(0.001):
-            spills.append(nameless_bytes(home))
-            totals.append(min(used(), used()))  # one count beside a compaction adds up files that never met
+        spills.append(nameless_bytes(home))
+        totals.append(min(used(), used()))  # one count beside a compaction adds up files that never met
 
-    sampler = threading.Thread(target=sample)
+    def keep_sampling():
+        while not is_over.wait(0.001):
+            sample()
+
+    def write_and_sample(file, offset, data):
+        write(file, offset, data)
+        sample()  # a spill may come and go between two turns of the thread
+
+    write = RawFile.write
+    monkeypatch.setattr(RawFile, "write", write_and_sample)
+    sampler = threading.Thread(target=keep_sampling)
     sampler.start()
     try:
         model = noise()
