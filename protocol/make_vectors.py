@@ -24,6 +24,7 @@ from p2psync.protocol.records import NOTHING, Position
 
 ROOT_SEED = bytes(range(32))
 NODE_SEED = bytes(range(32, 64))
+OBSERVED = "/ip4/198.51.100.1/tcp/40001"
 SECRET = bytes(range(64, 96))
 
 
@@ -119,6 +120,11 @@ def swarm_vectors() -> dict[str, object]:
         messages.CallData(call.raw),
         messages.AnswerData(answer.raw),
         messages.Outdated(report.raw),
+        messages.Profile(2, True, True, sender[-8:], True, False),
+        messages.Introduce(receiver),
+        messages.Introduction(receiver, OBSERVED, "/ip4/198.51.100.2/tcp/40002"),
+        messages.NoIntroduction(receiver, True),
+        messages.PunchMore(OBSERVED, [10001, 10002]),
     ]
     return {
         "root_seed": ROOT_SEED.hex(),
@@ -129,7 +135,7 @@ def swarm_vectors() -> dict[str, object]:
         "hello": {
             "from": sender,
             "to": receiver,
-            "bytes": handshake.make_hello(invite, sender, receiver, b"boot").hex(),
+            "bytes": handshake.make_hello(invite, sender, receiver, b"boot", OBSERVED).hex(),
         },
         "table": table.encoded.hex(),
         "segments": [content.tobytes().hex() for content in contents],

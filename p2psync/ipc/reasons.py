@@ -38,6 +38,13 @@ _WORDS: dict[int, str] = {
     Reason.MIRROR: "its mirror fails",
     Reason.REPLACED: "another trainer has taken over",
     Reason.NO_TRAINER: "no route to the trainer",
+    Reason.NO_PATH: "no peer can send it the weights",
+}
+REACH_WORDS = {
+    "reachable": "reachable: other nodes dial it",
+    "punched": "punched: it connects to other nodes behind NAT through holes",
+    "strict": "strict: it can only dial out, so it needs reachable nodes",
+    "unknown": "not known: no node has dialled it, and no hole has been punched to it",
 }
 
 OWN_REASONS = tuple(_NAMES.values())

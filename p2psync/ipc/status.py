@@ -64,6 +64,9 @@ class PeerInfo(msgspec.Struct, frozen=True):
     version: int
     connections: int
     rtt_ms: float
+    connected_by: str | None = None  # "dialled", "accepted" or "punched"
+    same_site: bool = False
+    holds_weights: bool = True
 
 
 class NodeInfo(msgspec.Struct, frozen=True, gc=False):
@@ -82,6 +85,7 @@ class NodeInfo(msgspec.Struct, frozen=True, gc=False):
     down_bytes_per_s: int
     reason: str | None
     explanation: str | None
+    holds_weights: bool = True
 
 
 class MirrorInfo(msgspec.Struct, frozen=True):
@@ -144,6 +148,8 @@ class NodeStatus(msgspec.Struct, frozen=True):
     failure: Failure | None
     mirror: MirrorInfo | None = None
     is_revoked: bool = False
+    reach: str = "unknown"  # or "reachable", "punched" or "strict"
+    holds_weights: bool = True
 
     def raise_if_useless(self) -> None:
         """Raise the node's failure, for a caller that waits for no version in particular.

@@ -183,6 +183,8 @@ class Driver:
                 self._chunks.discard(attempt)
             case actions.Dial(address):
                 self._nursery.start_soon(self.network.dial, address)
+            case actions.Punch():
+                self._nursery.start_soon(self.network.punch, action)
             case actions.Disconnect(peer, reason, is_routine):
                 level = logging.DEBUG if is_routine else logging.WARNING
                 logger.log(level, "dropped %s: %s", peer, reason, extra=log_event("dropped", peer=peer))
@@ -226,6 +228,7 @@ def _swarm_config(
         identity,
         first_serial=first_serial,
         role=resources.role,
+        holds_weights=settings.holds_weights,
         has_base=settings.base is not None,
         listening=resources.announced or resources.listening,
         local=[] if resources.announced else dialable(resources.listening),

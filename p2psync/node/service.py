@@ -15,6 +15,7 @@ import trio
 from p2psync.checkpoint.reader import Checkpoint
 from p2psync.codec.pool import available_threads
 from p2psync.codec.warmup import warm_up
+from p2psync.errors import HomeError
 from p2psync.ipc.logs import event
 from p2psync.node.control_server import ControlServer
 from p2psync.node.driver import Driver
@@ -53,7 +54,12 @@ def run_node(
     limits = Limits(settings.options.keep_versions, settings.options.max_disk)
     resident = SegmentSet.NONE if settings.is_relay else SegmentSet.ALL
     store = Store(resources.home, resources.invite.root_key, available_threads(), resident, base, limits)
-    threading.Thread(target=warm_up, daemon=True).start()
+    if settings.holds_weights:
+        threading.Thread(target=warm_up, daemon=True).start()
+    elif store.state().tip is not None:
+        raise HomeError(
+            f"{resources.home} holds weights, which a relay with --no-weights would not: give it another --home"
+        )
     trio.run(_serve, settings, resources, store, metrics_server, on_ready, on_stop)
 
 

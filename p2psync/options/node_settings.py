@@ -103,5 +103,6 @@ class Settings:
     options: NodeOptions = field(default_factory=NodeOptions)
     base: str | None = None  # a safetensors file or folder
     is_relay: bool = False
+    holds_weights: bool = True  # false for a relay that only introduces
     trainer: TrainerSettings = TrainerSettings()
     has_engine: bool = False  # the node is not ready until that serves

@@ -13,6 +13,11 @@ _LABEL = re.compile(r"[A-Za-z0-9_-]{1,63}")
 _PEER_ID_LENGTHS = {"12D3KooW": 52, "16Uiu2": 53, "Qm": 46}  # for Ed25519, secp256k1 and RSA keys
 _SECRET = re.compile(r"p2psync[0-9]+_[a-z2-7]{8}|[a-z2-7]{64}", re.IGNORECASE)
 _MAX_LENGTH = 400
+# Not `ipaddress`'s `is_private`, which leaves out carrier-grade NAT, and takes in the ranges for documentation.
+_PRIVATE_NETWORKS = tuple(
+    map(ipaddress.ip_network, ("10.0.0.0/8", "172.16.0.0/12", "192.168.0.0/16", "100.64.0.0/10", "fc00::/7"))
+)
+_CLOSE_PREFIX_BITS = {4: 16, 6: 48}
 
 
 class Address(NamedTuple):
@@ -42,6 +47,34 @@ class Address(NamedTuple):
 def is_loopback(host: str) -> bool:
     ip = _as_ip(host)
     return host == "localhost" if ip is None else ip.is_loopback
+
+
+@lru_cache(maxsize=4096)
+def is_private(host: str) -> bool:
+    """Whether it is an IP address that only has meaning inside one network."""
+    ip = _as_ip(host)
+    return ip is not None and any(ip in network for network in _PRIVATE_NETWORKS)
+
+
+def are_close(host: str, other: str) -> bool:
+    """Whether two IP addresses begin alike, as those of one site mostly do."""
+    prefix = _prefix_of(host)
+    return prefix is not None and prefix == _prefix_of(other)
+
+
+def may_name(naming_host: str, address: Address) -> bool:
+    """Whether a peer at that host could have seen a connection come from this address.
+
+    One out on the internet has no business with this node's own machine or network.
+    """
+    ip = _as_ip(address.host)
+    if ip is None or not address.port or getattr(ip, "ipv4_mapped", None):
+        return False
+    if ip.is_loopback:
+        return is_loopback(naming_host)
+    if ip.is_unspecified or ip.is_multicast or ip.is_link_local or ip.is_reserved:
+        return False
+    return not is_private(address.host) or is_private(naming_host)
 
 
 def address_at(host: str, port: int) -> Address:
@@ -86,6 +119,21 @@ def parse_dialable(text: str) -> Address:
     if address.is_wildcard or address.port == 0:
         raise NetworkError(f"{str(text)!r} cannot be dialled: give the host's own address and a port other than 0")
     return address
+
+
+@lru_cache(maxsize=4096)
+def parse_if_valid(text: str) -> Address | None:
+    """Parse an address that a peer has named, less its peer id. None may be a transport from a later release."""
+    try:
+        return parse_address(text).without_peer()
+    except NetworkError:
+        return None
+
+
+@lru_cache(maxsize=4096)
+def _prefix_of(host: str) -> tuple[int, int] | None:
+    ip = _as_ip(host)
+    return None if ip is None else (ip.version, int(ip) >> ip.max_prefixlen - _CLOSE_PREFIX_BITS[ip.version])
 
 
 def _is_host_name(host: str) -> bool:

@@ -34,6 +34,7 @@ class Reason(IntEnum):
     REPLACED = 17
     NO_TRAINER = 18
     ENGINE_FAILED = 19
+    NO_PATH = 20
 
 
 class Condition(NamedTuple):

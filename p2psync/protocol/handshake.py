@@ -10,7 +10,10 @@ from p2psync.errors import InviteError
 from p2psync.protocol.invite import Invite
 
 FORMATS = (1,)
-FEATURES: tuple[str, ...] = ()
+PUNCH = "punch"
+SITES = "sites"
+PASS_ON = "pass-on"
+FEATURES = (PUNCH, SITES, PASS_ON)
 MAX_HELLO_BYTES = 4096
 
 
@@ -21,13 +24,14 @@ class Hello(Packed, frozen=True):
     features: tuple[str, ...]
     proof: bytes  # empty in a refusal
     boot: Annotated[bytes, msgspec.Meta(max_length=16)]  # new at each start, so that dead connections can be told
+    observed: Annotated[str, msgspec.Meta(max_length=400)] = ""  # the address at which the sender sees the receiver
 
 
 REFUSAL = pack(Hello(FORMATS, (), b"", b""))
 
 
-def make_hello(invite: Invite, sender: str, receiver: str, boot: bytes) -> bytes:
-    return pack(Hello(FORMATS, FEATURES, _proof(invite, sender, receiver), boot))
+def make_hello(invite: Invite, sender: str, receiver: str, boot: bytes, observed: str = "") -> bytes:
+    return pack(Hello(FORMATS, FEATURES, _proof(invite, sender, receiver), boot, observed))
 
 
 def check_hello(data: bytes, invite: Invite, sender: str, receiver: str) -> Hello:

@@ -19,14 +19,18 @@ MAX_SEAL_BYTES = 4096
 MAX_ADDRESSES = 8  # in one list
 MAX_CALL_RECORD_BYTES = 68 << 10
 NO_ROUTE = 32  # hops to the trainer that stand for none
+NO_WEIGHTS_HOPS = 16  # the fewest that a relay without weights claims, so that any other route is shorter
+SITE_NAME_LENGTH = 8
 
 _PARTS_PER_MESSAGE = 256
 
 T = TypeVar("T")
 Items: TypeAlias = Annotated[list[T], msgspec.Meta(max_length=MAX_ITEMS)]
-Addresses: TypeAlias = Annotated[
-    list[Annotated[str, msgspec.Meta(max_length=400)]], msgspec.Meta(max_length=MAX_ADDRESSES)
-]
+AddressText: TypeAlias = Annotated[str, msgspec.Meta(max_length=400)]
+Addresses: TypeAlias = Annotated[list[AddressText], msgspec.Meta(max_length=MAX_ADDRESSES)]
+PeerId: TypeAlias = Annotated[str, msgspec.Meta(max_length=64)]
+SiteName: TypeAlias = Annotated[str, msgspec.Meta(max_length=SITE_NAME_LENGTH)]
+Port: TypeAlias = Annotated[int, msgspec.Meta(ge=1024, le=65535)]
 
 
 Key: TypeAlias = Annotated[bytes, msgspec.Meta(min_length=16, max_length=32)]  # an attempt, or a table's digest
@@ -71,10 +75,13 @@ class Status(Packed, frozen=True, tag=0):
 class PeerRecord(Packed, frozen=True):
     """Another node that the receiver could dial. The specification calls it a lead."""
 
-    peer: Annotated[str, msgspec.Meta(max_length=64)]
+    peer: PeerId
     addresses: Addresses
     age: Count | None  # seconds since it was known to accept connections; None if nobody has dialled it yet
     uplink: Count = 0
+    reach: Count = 0  # a `Reach`, of which a later release may know more
+    site: SiteName = ""
+    can_introduce: bool = False  # the sender would answer an `Introduce` for it
 
 
 class Peers(Packed, frozen=True, tag=1):
@@ -196,10 +203,11 @@ class Reports(Packed, frozen=True, tag=13):
 
 
 class Pushing(Packed, frozen=True, tag=14):
-    """The trainer's promise to send these chunks without being asked."""
+    """A promise to send these chunks without being asked, from the trainer or one of its neighbours."""
 
     attempt: Attempt
     indexes: Items[ChunkIndex]
+    is_only_copy: bool = False  # the trainer sends them to nobody else, so the receiver should pass them on
 
 
 class Ping(Packed, frozen=True, tag=15):
@@ -239,6 +247,45 @@ class Outdated(Packed, frozen=True, tag=20):
     report: Annotated[bytes, msgspec.Meta(max_length=MAX_REPORT_BYTES)]
 
 
+class Profile(Packed, frozen=True, tag=21):
+    """What seldom changes about the sender. It is sent on connecting, on a change, and with each `Peers`."""
+
+    reach: Count = 0  # a `Reach`
+    punches: bool = False  # it may be introduced
+    holds_weights: bool = True
+    site: SiteName = ""
+    imports: bool = False  # it has a neighbour outside its site to fetch pieces from
+    is_near: bool = False  # it takes the receiver to be in its site
+
+
+class Introduce(Packed, frozen=True, tag=22):
+    """Asks to be introduced to one of the receiver's neighbours."""
+
+    peer: PeerId
+
+
+class Introduction(Packed, frozen=True, tag=23):
+    """Says that this peer is about to punch a hole to the receiver, which should do the same."""
+
+    peer: PeerId
+    address: AddressText  # at which the sender sees that peer
+    own_address: AddressText  # and the receiver, which tells it from which port to dial
+
+
+class NoIntroduction(Packed, frozen=True, tag=24):
+    """Says that the receiver cannot be introduced to this peer."""
+
+    peer: PeerId
+    needs_other_ip_version: bool = False  # one of them is connected to the sender by IPv4, and the other by IPv6
+
+
+class PunchMore(Packed, frozen=True, tag=25):
+    """Says that the sender, whose NAT keeps ports, is punching further connections from these."""
+
+    address: AddressText  # of the receiver, as one of their connections has it
+    ports: Annotated[list[Port], msgspec.Meta(max_length=16)]
+
+
 Message: TypeAlias = (
     Status
     | Peers
@@ -261,6 +308,11 @@ Message: TypeAlias = (
     | CallData
     | AnswerData
     | Outdated
+    | Profile
+    | Introduce
+    | Introduction
+    | NoIntroduction
+    | PunchMore
 )
 
 _BY_TAG: dict[int, Any] = {kind.__struct_config__.tag: kind for kind in get_args(Message)}

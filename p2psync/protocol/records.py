@@ -160,6 +160,7 @@ class Report(Record, frozen=True):
     held_mark: Mark = b""
     serving_mark: Mark = b""
     is_contested: bool = False  # it has lately raised its serial past a report that it did not make in this run
+    holds_weights: bool = True  # false for a relay that only introduces, and so never lags
 
 
 R = TypeVar("R", bound=Record)

@@ -106,7 +106,7 @@ def _tree(scenario: Scenario, receivers: list[Group], fan_out: int) -> list[floa
     """
     size = scenario.patch * _WIRE_BYTES_PER_BYTE
     chunk = min(chunk_size_for(scenario.patch), scenario.patch)
-    order = sorted(receivers, key=lambda group: (group.nat, -group.upload))
+    order = sorted(receivers, key=lambda group: (bool(group.nat), -group.upload))
     parents = [(0, scenario.source, math.inf, 0.0)]
     seconds = []
     placed = 0

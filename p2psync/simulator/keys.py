@@ -5,7 +5,7 @@ from typing import get_args
 
 from p2psync.codec.limits import MAX_SEGMENTS, SEGMENT_BYTES
 from p2psync.options.toml_files import Parser, flag, of_type, one_of, text, whole
-from p2psync.simulator.scenario import Behaviour
+from p2psync.simulator.scenario import Behaviour, NatKind
 from p2psync.units import parse_bytes, parse_rate, parse_seconds, parse_share
 
 MAX_NODES = 10_000
@@ -23,6 +23,14 @@ def _within(parse: Callable[[object], float], least: str, most: str) -> Callable
 
 def _size(value: object) -> int:
     return round(_within(parse_bytes, "1 B", f"{MAX_MODEL_BYTES >> 30} GiB")(value))
+
+
+def _nat(value: object) -> NatKind:
+    if value == "punchable":
+        return "punchable"
+    if not isinstance(value, bool):
+        raise ValueError('false, "punchable", or true for a strict NAT')
+    return value
 
 
 def _two_regions(value: object) -> frozenset[str]:
@@ -43,7 +51,7 @@ LINK_KEYS: dict[str, Parser] = {
     "buffer": _within(parse_seconds, "1 ms", "5 s"),
     "max_upload": _rate,
     "max_download": _rate,
-    "nat": flag,
+    "nat": _nat,
 }
 RUN_KEYS: dict[str, Parser] = {
     "description": text,
@@ -57,6 +65,7 @@ RUN_KEYS: dict[str, Parser] = {
     "corrupt": parse_share,
     "reset_every": _period,
     "slow_start_after_idle": flag,
+    "introducer": flag,
     "seed": whole(0, 2**63 - 1),
 }
 SOURCE_KEYS = LINK_KEYS | {"region": text}
@@ -72,3 +81,4 @@ GROUP_KEYS = SOURCE_KEYS | {
     "cut_until": _moment,
 }
 DISTANCE_KEYS: dict[str, Parser] = {"between": _two_regions, "rtt": _delay}
+REGION_KEYS: dict[str, Parser] = {"name": text, "uplink": _rate, "downlink": _rate}

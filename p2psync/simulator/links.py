@@ -55,12 +55,13 @@ class HostLinks:
 
 
 class Route(NamedTuple):
-    """The path between two hosts."""
+    """The path from one host to another."""
 
     rtt: float
     jitter: float
     loss: float
     slow_start_after_idle: bool
+    shared: tuple[LinkQueue, ...] = ()  # the links of regions that lie on the way
 
 
 @dataclass(slots=True)
@@ -96,7 +97,8 @@ class Pipe:
         self._deliver = deliver
         self._one_way = route.rtt / 2
         self._timeout = route.rtt + _MIN_TIMEOUT
-        self._burst = max(int(min(sender.up.rate, receiver.down.rate) * route.rtt / 5), _MIN_BURST)
+        narrowest = min(queue.rate for queue in (sender.up, *route.shared, receiver.down))
+        self._burst = max(int(narrowest * route.rtt / 5), _MIN_BURST)
         self._cubic = Cubic()
         self._bulk: deque[_Bulk] = deque()
         self._urgent: list[tuple[int, Any]] = []
@@ -198,7 +200,11 @@ class Pipe:
             wire += lost * wire // packets
             losses = max(losses, self._recovery(lost, is_bulk))
         first_bit = (up.free_at if up.free_at > now else now) + self._one_way
-        arrival = up.carry(wire, now) + self._one_way
+        left_at = up.carry(wire, now)
+        for queue in route.shared:
+            losses = losses or int(is_bulk and queue.free_at - now > self._sender.buffer)
+            left_at = max(left_at, queue.carry(wire, now))
+        arrival = left_at + self._one_way
         if route.jitter:
             arrival += self._random.random() * route.jitter
         if arrival > self._arrives_at:  # jitter does not reorder a connection

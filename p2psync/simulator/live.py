@@ -78,6 +78,8 @@ def _check(scenario: Scenario) -> None:
                 raise ScenarioError(f"--live cannot do {key!r}, which the group {group.name!r} has: only links")
     if scenario.source.nat:
         raise ScenarioError("--live cannot do 'nat' for the source")
+    if scenario.shared_links or scenario.introducer:
+        raise ScenarioError("--live cannot do a [[region]] or an 'introducer': only each node's own link")
 
 
 def _options_of(group: Group, scenario: Scenario) -> NodeOptions:
@@ -88,7 +90,7 @@ def _options_of(group: Group, scenario: Scenario) -> NodeOptions:
     uplinks = scenario.source.uplink + sum(it.uplink * it.count for it in scenario.groups)
     downlink = group.downlink if group.downlink < min(uplinks, 2 * scenario.source.uplink) else None
     max_download = min(filter(None, [downlink, group.max_download]), default=None)
-    listen = [] if group.nat else _LOOPBACK
+    listen = [] if group.nat is True else _LOOPBACK
     return NodeOptions(listen, max_upload=group.max_upload, max_download=max_download, faults=faults)
 
 

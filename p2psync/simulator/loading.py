@@ -15,15 +15,16 @@ from p2psync.simulator.keys import (
     LINK_KEYS,
     MAX_MODEL_BYTES,
     MAX_NODES,
+    REGION_KEYS,
     RUN_KEYS,
     SOURCE_KEYS,
 )
-from p2psync.simulator.scenario import Group, Scenario
+from p2psync.simulator.scenario import Group, Scenario, SharedLink
 
 _DEFAULT_NODES = 20
 _PATCHES_IN_A_MODEL = 100
 _HALF = 0.5 + 1e-9  # rounds a half up, even one that floats have made a hair less
-_TABLES = ("source", "group", "distance")
+_TABLES = ("source", "group", "distance", "region")
 
 
 def shipped() -> dict[str, Path]:
@@ -70,7 +71,9 @@ def _build(name: str, document: dict[str, Any], overrides: Mapping[str, Any]) ->
         top.setdefault("patch", max(top["model"] // _PATCHES_IN_A_MODEL, 1))
     top.setdefault("patch", Scenario.patch)
     top.setdefault("model", min(top["patch"] * _PATCHES_IN_A_MODEL, MAX_MODEL_BYTES))
-    distances = _distances(document, [source, *groups])
+    regions = _regions(document, [source, *groups])
+    distances = _distances(document, regions)
+    top["shared_links"] = _shared_links(document, regions)
     scenario = Scenario(name, source=source, groups=groups, distances={} if "rtt" in forced else distances, **top)
     _check_run(scenario)
     return scenario
@@ -149,10 +152,29 @@ def _check_group(table: dict[str, Any]) -> None:
         raise ScenarioError(f"'vanishes' in {where} must come after 'joins', and cannot go with 'lifetime'")
 
 
-def _distances(document: dict[str, Any], groups: list[Group]) -> dict[frozenset[str], float]:
+def _regions(document: dict[str, Any], groups: list[Group]) -> set[str]:
+    named = {table.get("region", "") for table in document.get("group", [])} | {group.region for group in groups}
+    _check_spellings(sorted(filter(None, named)))
+    return named
+
+
+def _shared_links(document: dict[str, Any], regions: set[str]) -> dict[str, SharedLink]:
+    links = {}
+    for number, table in enumerate(_array(document, "region"), 1):
+        where = f"[[region]] {number}"
+        parsed = _parse(table, REGION_KEYS, where)
+        name = parsed.pop("name", "")
+        if not name or name not in regions:
+            named = ", ".join(sorted(filter(None, regions))) or "none"
+            raise ScenarioError(f"'name' in {where} must be the 'region' of a group or of the source: {named}")
+        if name in links:
+            raise ScenarioError(f"{where} is the second for {name!r}: a region has one shared link")
+        links[name] = SharedLink(**parsed)
+    return links
+
+
+def _distances(document: dict[str, Any], regions: set[str]) -> dict[frozenset[str], float]:
     distances = {}
-    regions = {table.get("region") for table in document.get("group", [])} | {group.region for group in groups}
-    _check_spellings(sorted(filter(None, regions)))
     for number, table in enumerate(_array(document, "distance"), 1):
         where = f"[[distance]] {number}"
         parsed = _parse(table, DISTANCE_KEYS, where)

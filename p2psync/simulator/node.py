@@ -13,16 +13,17 @@ from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 from p2psync.protocol import messages
 from p2psync.protocol.addresses import Address
 from p2psync.protocol.conditions import Condition, Reason, Vitals
+from p2psync.protocol.handshake import FEATURES
 from p2psync.protocol.messages import in_messages
 from p2psync.protocol.records import NOTHING, Seal
 from p2psync.simulator.behaviours import UNPROMPTED_SECONDS, Misbehaviour
 from p2psync.simulator.links import HostLinks, LinkQueue
-from p2psync.simulator.network import CLOSED, ConnectionEnd, SimulatedNetwork
+from p2psync.simulator.network import CLOSED, PORT, ConnectionEnd, SimulatedNetwork
 from p2psync.simulator.scenario import Group
 from p2psync.simulator.store import DAMAGED, SimulatedStore
 from p2psync.simulator.versions import DIGEST, SignedPatch, Versions
 from p2psync.swarm import actions, events
-from p2psync.swarm.config import SwarmConfig
+from p2psync.swarm.config import Role, SwarmConfig
 from p2psync.swarm.swarm import Swarm
 
 _LENGTH_BYTES = 4
@@ -48,6 +49,7 @@ class Traffic:
 
     chunk_bytes_sent: int = 0
     data_bytes_received: int = 0  # in chunks and segments, needed or not
+    imported_bytes: int = 0  # of those, from other regions
     control_bytes_received: int = 0
 
 
@@ -64,33 +66,37 @@ class SimulatedNode:
         group: Group,
         start: Seal | None,
         on_version: Callable[["SimulatedNode"], None],
-        is_source: bool = False,
+        role: Role = "follower",
     ) -> None:
         self._network = network
         self._clock = network.clock
         self._versions = versions
         self._on_version = on_version
         self._random = network.random
-        self._is_source = is_source
+        self._role = role
+        self.features = frozenset(FEATURES)
         self.group = group
-        self.host = f"node-{len(network.by_host)}"
-        self.address = Address("dns", self.host, 4001)
+        self.name = f"node-{len(network.by_host)}"
+        self.local_host, self.public_host = network.hosts_for(group)
+        self.address = Address("ip6", self.local_host, PORT)
         self.links = HostLinks(LinkQueue(group.uplink), LinkQueue(group.downlink), group.buffer)
         self.store = SimulatedStore(versions, start)
         self.traffic = Traffic()
         self.version = 0 if start is None else start.position.version
         self._ends: dict[str, list[ConnectionEnd]] = {}
         self._tick_at = math.inf
-        network.by_host[self.host] = self
+        network.by_host[self.local_host] = self
 
     def start(self, entry: list[Address]) -> None:
         """Makes the swarm, which dials `entry`. A node behind NAT does not know it, and gives out its address too."""
         config = SwarmConfig(
             self._versions.root_key,
-            Ed25519PrivateKey.from_private_bytes(self.host.encode().ljust(32)),
+            Ed25519PrivateKey.from_private_bytes(self.name.encode().ljust(32)),
             first_serial=0,
-            role="trainer" if self._is_source else "follower",
-            listening=[self.address],
+            role=self._role,
+            holds_weights=self._role != "relay",
+            listening=[self.address._replace(host="::")],
+            local=[self.address],
             given_peers=[address for address in entry if address != self.address],
             max_upload=self.group.max_upload,
             max_download=self.group.max_download,
@@ -146,15 +152,18 @@ class SimulatedNode:
         elif payload is CLOSED:
             self._detach(end)
         elif not drop or self._random.random() >= drop:
-            self._receive_data(end.peer, payload)
+            self._receive_data(end, payload)
 
     def _tick(self) -> None:
         if self._clock.now >= self._tick_at:
             self._tick_at = math.inf
             self.handle(events.Tick())
 
-    def _receive_data(self, peer: str, data: _Data) -> None:
+    def _receive_data(self, end: ConnectionEnd, data: _Data) -> None:
+        peer = end.peer
         message, size, is_damaged = data
+        if end.is_from_elsewhere and isinstance(message, messages.Chunk | messages.SegmentData):
+            self.traffic.imported_bytes += size
         self.traffic.control_bytes_received += _size_of(message)
         if isinstance(message, messages.Chunk):
             self.traffic.data_bytes_received += size
@@ -174,7 +183,8 @@ class SimulatedNode:
         end.close()
         if not ends:
             del self._ends[end.peer]
-        self.handle(events.Disconnected(end.peer, len(ends)), *(events.Sent(end.peer, *piece, 0) for piece in unsent))
+        closed = events.Disconnected(end.peer, len(ends), end.endpoints)
+        self.handle(closed, *(events.Sent(end.peer, *piece, 0) for piece in unsent))
 
     def _send(self, peer: str, batch: list[messages.Message]) -> None:
         ends = self._ends.get(peer)
@@ -205,6 +215,8 @@ class SimulatedNode:
                 self._clock.at(self._clock.now, self._work, action)
             case actions.Dial(address):
                 self._network.dial(self, address)
+            case actions.Punch():
+                self._network.punch(self, action)
             case actions.Disconnect(peer):
                 for end in self._ends.pop(peer, []):
                     end.close()

@@ -47,6 +47,7 @@ class Result:
     received_bytes: int
     useful_bytes: int
     left: dict[str, str] = field(default_factory=dict)  # the nodes that did not converge, and why
+    region_copies: dict[str, float] = field(default_factory=dict)  # of what each region needed, that entered it
 
     @property
     def worst(self) -> Spread:

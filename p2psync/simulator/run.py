@@ -6,7 +6,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from random import Random
 
-from p2psync.protocol.messages import NO_ROUTE
+from p2psync.protocol.addresses import Address
+from p2psync.protocol.messages import NO_ROUTE, NO_WEIGHTS_HOPS
 from p2psync.protocol.parts import chunk_size_for
 from p2psync.simulator.clock import Clock
 from p2psync.simulator.network import SimulatedNetwork
@@ -60,19 +61,15 @@ class Run:
         self._network = SimulatedNetwork(scenario, self.clock, self._random)
         versions = Versions(scenario.model)
         self._versions = versions
-        self.source = SimulatedNode(
-            self._network, versions, scenario.source, versions.first, lambda _: None, is_source=True
-        )
+        self.source = SimulatedNode(self._network, versions, scenario.source, versions.first, lambda _: None, "trainer")
+        self.introducer: SimulatedNode | None = None
         self.lives: dict[SimulatedNode, _Lifetime] = {}
         self._published_at = [_FORMING_SECONDS + number * (scenario.step or 0) for number in range(scenario.patches)]
         self._last_planned = self._published_at[-1]
         self._cut(self.source)
         for group in scenario.groups:
             self._populate(group)
-        # The invite names the source, or if that cannot be dialled, one node that can and is there from the start.
-        public = [node for node, life in self.lives.items() if not (node.group.nat or life.is_newcomer)]
-        public.sort(key=lambda node: (-self.lives[node].leaves_at, node.group.behaviour != "honest"))
-        self._entry = [node.address for node in ([self.source] if not scenario.source.nat else public[:1])]
+        self._entry = self._invite_addresses()
         for node in (self.source, *self.lives):
             is_first = node is self.source or node.address in self._entry
             self.clock.at(0.0 if is_first else self.lives[node].joins_at, node.start, self._entry)
@@ -99,6 +96,19 @@ class Run:
         result = self._result()
         self._audit(result)
         return result
+
+    def _invite_addresses(self) -> list[Address]:
+        """The introducer's, or else the source's. If that cannot be dialled, that of one node which can."""
+        if self._scenario.introducer:
+            group = Group("introducer", rtt=self._scenario.source.rtt)
+            self.introducer = SimulatedNode(self._network, self._versions, group, None, lambda _: None, "relay")
+            self.clock.at(0.0, self.introducer.start, [])
+            return [self.introducer.address]
+        if not self._scenario.source.nat:
+            return [self.source.address]
+        public = [node for node, life in self.lives.items() if not (node.group.nat or life.is_newcomer)]
+        public.sort(key=lambda node: (-self.lives[node].leaves_at, node.group.behaviour != "honest"))
+        return [node.address for node in public[:1]]
 
     def _populate(self, group: Group) -> None:
         for number in range(group.count):
@@ -174,9 +184,21 @@ class Run:
             received_bytes=control + sum(node.traffic.data_bytes_received for node in nodes),
             useful_bytes=sum(it.useful_bytes for it in counters),
             left={
-                f"{life.node.host} ({life.node.group.name})": self._why_left(life.node) for life in self._unfinished()
+                f"{life.node.name} ({life.node.group.name})": self._why_left(life.node) for life in self._unfinished()
             },
+            region_copies=self._region_copies(),
         )
+
+    def _region_copies(self) -> dict[str, float]:
+        """The bytes that entered each region, over one copy of each patch and, if it had newcomers, of the weights."""
+        scenario = self._scenario
+        copies = {}
+        for region in sorted({group.region for group in scenario.groups} - {""}):
+            lives = [life for life in self.lives.values() if life.node.group.region == region]
+            needed = self._versions.snapshot_bytes if any(life.is_newcomer for life in lives) else 0
+            needed += scenario.patch * scenario.patches
+            copies[region] = sum(life.node.traffic.imported_bytes for life in lives) / needed
+        return copies
 
     def _spread(self, version: int, published_at: float) -> Spread:
         """Times the honest nodes that held a version when it was published, less those that left without it."""
@@ -191,7 +213,18 @@ class Run:
                 helpers.append(life.node.group)
         times = sorted(at - published_at for life in counted if (at := life.time_of(version)) is not None)
         groups = [life.node.group for life in counted]
-        return Spread(len(counted), bound_seconds(self._scenario.patch, self._scenario.source, groups, helpers), times)
+        bound = bound_seconds(self._scenario.patch, self._scenario.source, groups, helpers)
+        return Spread(len(counted), max(bound, self._shared_links_seconds(groups)), times)
+
+    def _shared_links_seconds(self, receivers: list[Group]) -> float:
+        """How long one copy of the patch takes through the narrowest shared link that it must cross."""
+        scenario = self._scenario
+        home = scenario.source.region
+        elsewhere = {group.region for group in receivers} - {home}
+        rates = [link.downlink for region, link in scenario.shared_links.items() if region in elsewhere]
+        if elsewhere and home in scenario.shared_links:
+            rates.append(scenario.shared_links[home].uplink)
+        return scenario.patch / min(rates, default=math.inf)
 
     def _newcomers(self) -> Spread | None:
         lives = [it for it in self.lives.values() if it.is_newcomer and it.node.group.behaviour == "honest"]
@@ -217,6 +250,8 @@ class Run:
             return "it could not reach any peer, or keep a connection to one"
         if status.hops == NO_ROUTE:
             return "none of its neighbours has a route to the source"
+        if status.hops >= NO_WEIGHTS_HOPS:
+            return "it only reaches the source through the introducer, which holds no weights"
         return "its neighbours did not deliver what it asked for"
 
     def _audit(self, result: Result) -> None:
@@ -229,7 +264,7 @@ class Run:
                 (links.delivered_to, node.group.downlink),
             ]:
                 if carried > rate * seconds + _AUDIT_SLACK_BYTES:
-                    raise AssertionError(f"a link of {node.host} carried {carried / seconds:,.0f} of {rate:,.0f} B/s")
+                    raise AssertionError(f"a link of {node.name} carried {carried / seconds:,.0f} of {rate:,.0f} B/s")
         # A limit lets a first burst through, and segments may be fewer bytes than a patch.
         is_limited = any(it.max_upload or it.max_download for it in (self._scenario.source, *self._scenario.groups))
         is_bounded = not is_limited and self._scenario.patch < self._versions.snapshot_bytes

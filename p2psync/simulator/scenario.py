@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 Behaviour = Literal["honest", "slow", "lying", "corrupt", "silent", "boasting", "trickling", "greedy", "flooding"]
+NatKind = bool | Literal["punchable"]  # True is a strict NAT
 
 
 @dataclass(frozen=True)
@@ -21,7 +22,7 @@ class Group:
     max_upload: float | None = None
     max_download: float | None = None
     region: str = ""
-    nat: bool = False
+    nat: NatKind = False
     behaviour: Behaviour = "honest"
     joins: float | None = None  # with an empty home
     vanishes: float | None = None
@@ -40,6 +41,14 @@ class Group:
 
 
 @dataclass(frozen=True)
+class SharedLink:
+    """The one link between a region and the rest. Its nodes reach each other without it, and share any NAT."""
+
+    uplink: float = 1e12 / 8
+    downlink: float = 1e12 / 8
+
+
+@dataclass(frozen=True)
 class Scenario:
     """The nodes, their links and the patches of one run. docs/simulation.md explains each field."""
 
@@ -48,6 +57,8 @@ class Scenario:
     source: Group = Group("source")
     groups: tuple[Group, ...] = (Group(count=30),)
     distances: dict[frozenset[str], float] = field(default_factory=dict)
+    shared_links: dict[str, SharedLink] = field(default_factory=dict)  # by region
+    introducer: bool = False  # the invite names a relay without weights
     patch: int = 140_000_000
     model: int = 14_000_000_000
     patches: int = 1

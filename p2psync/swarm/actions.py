@@ -20,6 +20,17 @@ class Dial(Struct, frozen=True):
     address: Address
 
 
+class Punch(Struct, frozen=True):
+    """Dial a peer from this local address, while it dials back. Answered by `Connected` or `PunchFailed`.
+
+    Of the two nodes, the one with the lower peer id leads the handshakes.
+    """
+
+    peer: str
+    local: Address  # another connection may be using it
+    remote: Address
+
+
 class Disconnect(Struct, frozen=True):
     """Close after sending what is queued. The swarm has already forgotten the peer."""
 
@@ -232,6 +243,7 @@ Upload: TypeAlias = ServePiece | ServeParts | ServeManifest | Forward
 Job: TypeAlias = Decode | Commit | EstimateFetch | Assemble | CheckSegment
 Action: TypeAlias = (
     Dial
+    | Punch
     | Disconnect
     | Send
     | GossipSeal

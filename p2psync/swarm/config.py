@@ -32,6 +32,7 @@ class SwarmConfig:
     identity: Ed25519PrivateKey
     first_serial: int  # above that of any report from an earlier run
     role: Role = "follower"
+    holds_weights: bool = True  # false for a relay that only introduces, and passes on reports and calls
     has_base: bool = False
     listening: Sequence[Address] = ()  # as told to others; a wildcard stands for wherever they see this node
     local: Sequence[Address] = ()  # for others behind the same NAT

@@ -21,12 +21,36 @@ class Tick(Struct, frozen=True):
 # The network
 
 
+class Origin(Enum):
+    """How a connection came about. The names, in lower case, are public."""
+
+    DIALLED = auto()
+    ACCEPTED = auto()
+    PUNCHED = auto()
+
+
+class Endpoints(Struct, frozen=True):
+    """The two ends of one TCP connection."""
+
+    origin: Origin
+    local: Address
+    remote: Address
+    observed: Address | None  # the local end as the peer sees it; a node of release 0.1.0 does not say
+
+    @property
+    def keeps_port(self) -> bool:
+        """Whether any NAT on this node's side has left the port as it is."""
+        return self.observed is not None and self.observed.port == self.local.port
+
+
 class Connected(Struct, frozen=True):
     """A peer proved the secret on a new connection, which may not be its first."""
 
     peer: str
     host: str
     dialled: Address | None
+    endpoints: Endpoints | None = None  # None if the driver has no sockets
+    features: frozenset[str] = frozenset()  # that both hellos name
 
 
 class DialFault(Enum):
@@ -45,11 +69,20 @@ class DialFailed(Struct, frozen=True):
     reason: str
 
 
+class PunchFailed(Struct, frozen=True):
+    """A `Punch` led to no connection."""
+
+    peer: str
+    local: Address
+    remote: Address
+
+
 class Disconnected(Struct, frozen=True):
     """One of a peer's connections ended."""
 
     peer: str
     remaining: int = 0
+    endpoints: Endpoints | None = None
 
 
 class Sent(Struct, frozen=True):
@@ -284,6 +317,7 @@ Event: TypeAlias = (
     Tick
     | Connected
     | DialFailed
+    | PunchFailed
     | Disconnected
     | Sent
     | Received

@@ -8,8 +8,9 @@ from msgspec import Struct
 
 from p2psync.errors import Error
 from p2psync.protocol.addresses import Address
+from p2psync.protocol.reach import Reach
 from p2psync.protocol.records import Part, Position, Seal
-from p2psync.swarm.events import StoreState
+from p2psync.swarm.events import Origin, StoreState
 
 
 @dataclass
@@ -53,6 +54,9 @@ class NeighbourStatus(Struct, frozen=True):
     connections: int
     rtt: float  # seconds
     is_silent: bool
+    origin: Origin | None  # of its oldest connection
+    is_mate: bool  # it is in this node's site
+    holds_weights: bool
 
 
 class PatchProgress(Struct, frozen=True):
@@ -108,6 +112,8 @@ class SwarmStatus(Struct, frozen=True, kw_only=True):
     last_skip: Skip | None
 
     # Peers
+    reach: Reach
+    holds_weights: bool
     neighbours: tuple[NeighbourStatus, ...]
     hops: int  # to the trainer, or `NO_ROUTE`
     untried_addresses: int  # that have neither answered nor failed yet
@@ -115,6 +121,7 @@ class SwarmStatus(Struct, frozen=True, kw_only=True):
     is_invite_refused: bool  # by every given peer, so that waiting for one is pointless
     is_cut_off: bool  # it has neighbours, and for a while none has had a route to the trainer
     why_cut_off: str | None  # None too if versions come all the same
+    why_stranded: str | None  # its only routes lead through relays without weights, and no version comes
     uplink_bytes_per_second: float
 
     # Reports

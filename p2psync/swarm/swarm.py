@@ -25,6 +25,7 @@ from p2psync.swarm import events
 from p2psync.swarm.actions import Action, Disconnect, GossipSeal, ServeManifest, StatusChanged
 from p2psync.swarm.config import SwarmConfig
 from p2psync.swarm.peers.connection_scaling import ConnectionScaler
+from p2psync.swarm.peers.introductions import introduce
 from p2psync.swarm.peers.mesh import Mesh
 from p2psync.swarm.peers.pings import Prober
 from p2psync.swarm.rpc.calls import Calls
@@ -42,6 +43,7 @@ from p2psync.swarm.sync.seal_history import SealHistory
 from p2psync.swarm.sync.version_marks import VersionMarks
 from p2psync.swarm.transfer.announcing import Announcer
 from p2psync.swarm.transfer.chunks import ChunkExchange
+from p2psync.swarm.transfer.passing_on import ChunkPasser
 from p2psync.swarm.transfer.segments import SegmentFetcher
 from p2psync.swarm.transfer.super_seeding import SuperSeeder
 from p2psync.swarm.transfer.uploads import Uploader
@@ -75,27 +77,28 @@ class Swarm:
     def __init__(self, config: SwarmConfig, random: Random, now: float) -> None:
         upload_limit = RateLimiter(config.max_upload, lookahead=_BUSY_SECONDS)
         download_limit = RateLimiter(config.max_download, lookahead=_DOWNLOAD_LOOKAHEAD_SECONDS)
-        state = SwarmState(random, now, upload_limit, download_limit)
+        peer_id = peer_id_of(public_key_of(config.identity))
+        state = SwarmState(random, now, upload_limit, download_limit, peer_id, config.holds_weights)
         self._state = state
-        self._peer_id = peer_id_of(public_key_of(config.identity))
         self._root_key = config.root_key
         self._tick_at = now
         self._review_at = now
 
         # Whom to be connected to
-        self._mesh = Mesh(state, self._peer_id, config)
+        self._mesh = Mesh(state, config)
         self._prober = Prober(state)
         self._scaler = ConnectionScaler(state)
 
         # Moving chunks and segments
-        self._chunks = ChunkExchange(state)
+        self._passer = ChunkPasser(state)
+        self._chunks = ChunkExchange(state, self._passer)
         self._segments = SegmentFetcher(state)
         self._seeder = SuperSeeder(state)
-        self._uploader = Uploader(state, self._seeder)
+        self._uploader = Uploader(state, self._seeder, self._passer)
         self._announcer = Announcer(state, self._chunks, self._segments)
 
         # Which versions count, and how to reach the newest
-        history = SealHistory()
+        history = SealHistory(keeps_newest=not config.holds_weights)
         history.recall(config.evidence)
         self._history = history
         self._term = None if config.term is None else PublisherTerm(state, history, config.term)
@@ -118,7 +121,7 @@ class Swarm:
     @property
     def deadline(self) -> float:
         """When the next `Tick` is due. Any event may move it."""
-        deadline = min(self._tick_at, self._announcer.deadline, self._reporter.deadline)
+        deadline = min(self._tick_at, self._announcer.deadline, self._reporter.deadline, self._uploader.deadline)
         return deadline if self._publishing is None else min(deadline, self._publishing.deadline)
 
     def handle(self, event: events.Event, now: float) -> list[Action]:
@@ -165,13 +168,16 @@ class Swarm:
             may_assemble=self._planner.may_assemble,
             shortfall=self._planner.shortfall,
             last_skip=self._planner.last_skip,
-            neighbours=tuple(map(_status_of, state.neighbours.values())),
+            reach=self._mesh.reachability.reach,
+            holds_weights=state.holds_weights,
+            neighbours=tuple(_status_of(it, it.peer in state.site.mates) for it in state.neighbours.values()),
             hops=self._reporter.hops,
             untried_addresses=self._mesh.untried(),
             why_alone=why_alone,
             is_invite_refused=is_invite_refused,
             is_cut_off=self._mesh.is_cut_off,
             why_cut_off=self._mesh.why_cut_off(),
+            why_stranded=self._mesh.why_stranded(),
             uplink_bytes_per_second=state.uplink.bytes_per_second,
             report_serial=self._reporter.serial,
             has_twin=self._reporter.has_twin,
@@ -187,7 +193,7 @@ class Swarm:
 
     @property
     def peer_id(self) -> str:
-        return self._peer_id
+        return self._state.own_id
 
     @property
     def is_halted(self) -> bool:
@@ -248,12 +254,16 @@ class Swarm:
             case events.ChunkArrived():
                 if neighbour := self._heard_from(event.peer):
                     self._chunks.handle_chunk(neighbour, event)
+                    if self._passer.has_waiting:
+                        self._uploader.pump()
                     self._planner.advance()
             case events.Sent():
                 self._handle_sent(event)
             case events.Tick():
                 if self._state.now >= self._tick_at:
                     self._tick()
+                elif self._state.now >= self._uploader.deadline:
+                    self._uploader.pump()
                 if self._publishing is not None and self._state.now >= self._publishing.deadline:
                     self._publishing.tick()
             case events.SegmentArrived():
@@ -268,12 +278,11 @@ class Swarm:
             case events.DialFailed():
                 self._note_status_change()
                 self._mesh.contacts.handle_dial_failed(event)
-            case events.Disconnected(peer, remaining):
+            case events.PunchFailed():
+                self._mesh.puncher.handle_failed(event)
+            case events.Disconnected():
                 self._note_status_change()
-                if not remaining:
-                    self._remove(peer)
-                elif neighbour := self._state.neighbours.get(peer):
-                    neighbour.connections = remaining
+                self._handle_disconnected(event)
             case events.Heard():
                 self._seals.add([event.seal], None)
                 self._planner.plan()
@@ -375,6 +384,16 @@ class Swarm:
                 self._reporter.handle_outdated(neighbour, message)
             case messages.Widen():
                 self._scaler.handle_widen(neighbour, message)
+            case messages.Profile():
+                neighbour.profile = message
+            case messages.Introduce():
+                introduce(state, neighbour, message)
+            case messages.Introduction():
+                self._mesh.puncher.handle_introduction(neighbour, message)
+            case messages.NoIntroduction():
+                self._mesh.puncher.handle_no_introduction(neighbour, message)
+            case messages.PunchMore():
+                self._scaler.handle_punch_more(neighbour, message)
             case messages.CallData():
                 self._calls.handle_call(neighbour, message)
             case messages.AnswerData():
@@ -391,6 +410,7 @@ class Swarm:
             self._review_at = state.now + _REVIEW_SECONDS
             self._review()
         for fetcher in (self._chunks, self._segments):
+            fetcher.review_imports()
             fetcher.ask_again_for_stragglers()
             fetcher.request_from_all()
         self._calls.release()
@@ -436,6 +456,8 @@ class Swarm:
     def _handle_connected(self, event: events.Connected) -> None:
         if crowding := self._mesh.crowding_out(event):
             self._remove(crowding.peer, Disconnect(crowding.peer, "its host has most of this node's neighbours"))
+        elif visitor := self._mesh.longest_visitor(event):
+            self._remove(visitor.peer, Disconnect(visitor.peer, "others wait to be introduced", is_routine=True))
         if refusal := self._mesh.admit(event):
             self._state.actions.append(Disconnect(event.peer, refusal, is_routine=True))
             return
@@ -448,11 +470,17 @@ class Swarm:
         self._chunks.handle_connected(neighbour)
         self._segments.handle_connected(neighbour)
 
+    def _handle_disconnected(self, event: events.Disconnected) -> None:
+        if not event.remaining:
+            self._remove(event.peer)
+        elif neighbour := self._state.neighbours.get(event.peer):
+            neighbour.connections = event.remaining
+            neighbour.endpoints = [it for it in neighbour.endpoints if it != event.endpoints]
+
     def _handle_renamed(self, event: events.Renamed) -> None:
         for peer in list(self._state.neighbours):
             self._remove(peer)
-        self._peer_id = peer_id_of(public_key_of(event.identity))
-        self._mesh.take_id(self._peer_id)
+        self._state.own_id = peer_id_of(public_key_of(event.identity))
         self._reporter.take_identity(event.identity)
         self._calls.take_identity(event.identity)
 
@@ -510,7 +538,7 @@ class Swarm:
         records = [open_record(raw, self._root_key) for raw in message.records]
         if seals := [record for record in records if isinstance(record, Seal)]:
             self._seals.add(seals, neighbour)
-        for part in records:
+        for part in records if self._state.holds_weights else []:
             if isinstance(part, Part) and part.position > self._state.tip and not self._seals.is_abandoned(part):
                 self._chunks.add_part(part, neighbour, self._heads.last_sent.hops)
         self._planner.plan()
@@ -550,9 +578,15 @@ class Swarm:
         self._heads.share()
 
 
-def _status_of(neighbour: Neighbour) -> NeighbourStatus:
-    address = neighbour.addresses[0] if neighbour.addresses else None
-    held = neighbour.status.held
+def _status_of(neighbour: Neighbour, is_mate: bool) -> NeighbourStatus:
     return NeighbourStatus(
-        neighbour.peer, address, held, neighbour.connections, neighbour.round_trip.rtt, neighbour.is_silent
+        peer=neighbour.peer,
+        address=neighbour.addresses[0] if neighbour.addresses else None,
+        held=neighbour.status.held,
+        connections=neighbour.connections,
+        rtt=neighbour.round_trip.rtt,
+        is_silent=neighbour.is_silent,
+        origin=neighbour.endpoints[0].origin if neighbour.endpoints else None,
+        is_mate=is_mate,
+        holds_weights=neighbour.profile.holds_weights,
     )

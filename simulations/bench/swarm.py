@@ -6,12 +6,16 @@ import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
+from itertools import combinations
+from multiprocessing import get_context
+from unittest import mock
 
 from p2psync.codec.pool import available_threads
 from p2psync.simulator.loading import load_scenario
 from p2psync.simulator.results import Result
 from p2psync.simulator.run import simulate
 from p2psync.simulator.scenario import Group, Scenario
+from simulations.bench.introducer import visit_introducer
 from simulations.bench.loopback import loopback
 from simulations.bench.plain_tcp import LOSSY_LINK, one_tcp_connection
 from simulations.bench.spread import spread
@@ -25,7 +29,7 @@ _REAL_VERSIONS = 3
 
 
 def _over_seeds(scenario: Scenario) -> list[Result]:
-    with ProcessPoolExecutor(available_threads()) as pool:
+    with ProcessPoolExecutor(available_threads(), get_context("fork")) as pool:
         results = list(pool.map(simulate, [replace(scenario, seed=seed) for seed in _SEEDS]))
     if left := [result.left for result in results if result.left]:
         raise SystemExit(f"nodes were left behind: {left}")
@@ -73,6 +77,42 @@ def spot() -> None:
         print(f"{name}: {_describe(results)}; the median patch {median:.2f}; newcomers ready in {ready:.0f} s")
 
 
+def punchable() -> None:
+    hidden = Group(nat="punchable")
+    scenario = Scenario(source=hidden, groups=(replace(hidden, count=40),), introducer=True)
+    print("40 nodes and their source, all behind punchable NAT:", _describe(_over_seeds(scenario)))
+
+
+def strict() -> None:
+    results = _over_seeds(Scenario(groups=(Group(count=27, nat="punchable"), Group(), Group(count=12, nat=True))))
+    # The strict nodes are the last by far, since they cannot be done in under six times the bound.
+    others = max(it.worst.seconds[27] / it.worst.bound for it in results)
+    print(f"40 nodes, of which 12 are strict: {_describe(results)}; the other 28 in {others:.2f}")
+
+
+def crowd() -> None:
+    hidden = Group(nat="punchable")
+    scenario = Scenario(source=hidden, groups=(replace(hidden, count=1000),), introducer=True, patch=10_000_000)
+    result = simulate(replace(scenario, patches=2, warm_up=1, step=60))
+    print(f"1,000 nodes behind NAT, with one relay without weights: {_describe([result])}; {len(result.left)} left")
+
+
+def sites() -> None:
+    near = Group(rtt=0.002)
+    for sizes in [(5, 5, 5, 5), (12, 12), (20, 20)]:
+        groups = tuple(replace(near, count=size, region=f"region {number}") for number, size in enumerate(sizes))
+        pairs = combinations(["", *(group.region for group in groups)], 2)
+        scenario = Scenario(
+            source=near, groups=groups, distances={frozenset(pair): 0.08 for pair in pairs}, patch=30_000_000
+        )
+        with_sites = _over_seeds(scenario)
+        with mock.patch("p2psync.swarm.peers.mesh.find_site"):  # the simulations' processes are forks of this one
+            without = _over_seeds(scenario)
+        for name, results in [(f"{len(sizes)} regions of {sizes[0]} nodes", with_sites), ("  with no sites", without)]:
+            entered = max(copies for it in results for copies in it.region_copies.values())
+            print(f"{name}: {_describe(results)}; {entered:.2f} copies entered a region")
+
+
 def _real(network: Network, patch_bytes: int, with_libtorrent: bool = False) -> list[Delivery]:
     """Also simulates the same links, and the same run of versions."""
     with open_testbed(network) as testbed:
@@ -114,6 +154,32 @@ def uneven() -> None:
     _real(Network(50, (50, 30, 20, 20, 10), rtt_ms=40), 15_000_000)
 
 
+def _real_only(title: str, network: Network) -> None:
+    print(title)
+    with open_testbed(network) as testbed:
+        for delivery in spread(testbed, 10_000_000, _REAL_VERSIONS):
+            print(f"  {delivery}")
+
+
+def nat() -> None:
+    six = Network(20, (20,) * 6, nat=True, relay="with weights")
+    _real_only("A source and 6 real receivers, each behind its own NAT, and a relay:", six)
+    twelve = Network(20, (20,) * 12, nat=True, relay="without weights")
+    _real_only("A source and 12 real receivers, each behind its own NAT, and a relay without weights:", twelve)
+
+
+def site() -> None:
+    office = Network(20, (20,) * 8, nat=True, relay="without weights", site=5)
+    _real_only("8 real receivers behind NAT, of which 5 share one router:", office)
+    region = Network(20, (20,) * 12, rtt_ms=40, site=10)
+    _real_only("12 real receivers with public addresses, of which 10 are 40 ms from the rest:", region)
+
+
+def introducer() -> None:
+    visit = visit_introducer(1000)
+    print(f"A real relay without weights introduced {visit.introduced:,} members in {visit.peak_bytes / 1e6:.0f} MB")
+
+
 def local() -> None:
     for it in loopback():
         rates = [("finished", it.encoded_mb_per_s), ("still being encoded", it.encoding_mb_per_s)]
@@ -121,9 +187,23 @@ def local() -> None:
         print(f"Loopback, beside a stock stream's {it.stock_mb_per_s:.0f} MB/s: a patch that is {ours}")
 
 
-_NEED_ROOT = [twelve, lossy, uneven]
+_NEED_ROOT = [twelve, lossy, uneven, nat, site]
 _CASES: dict[str, Callable[[], None]] = {
-    case.__name__: case for case in [even, mixed, vanishing, spot, thousand, *_NEED_ROOT, local]
+    case.__name__: case
+    for case in [
+        even,
+        mixed,
+        vanishing,
+        spot,
+        thousand,
+        punchable,
+        strict,
+        crowd,
+        sites,
+        *_NEED_ROOT,
+        introducer,
+        local,
+    ]
 }
 
 

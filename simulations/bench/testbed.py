@@ -6,13 +6,14 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import Literal
 
 from p2psync.simulator.results import bound_seconds
 from p2psync.simulator.scenario import Group
 from simulations.netlab.availability import why_unavailable
 from simulations.netlab.host import Host
 from simulations.netlab.lab import open_lab
-from simulations.netlab.link import Link
+from simulations.netlab.link import Link, Nat
 
 POLL_SECONDS = 0.02
 
@@ -29,6 +30,9 @@ class Network:
     rtt_ms: float = 0.0  # between any two hosts, with empty queues
     loss: float = 0.0  # in each direction
     congestion: str = "cubic"
+    nat: bool = False  # each host, or the site, has a router of its own that does NAT
+    relay: Literal["with weights", "without weights"] | None = None  # on a public host with the source's uplink
+    site: int = 0  # how many of the last receivers share one router, and its uplink
 
     def bound_seconds(self, size: int) -> float:
         """No scheme spreads `size` bytes sooner. Headers are not counted: they alone make TCP take 1.046 times this."""
@@ -45,6 +49,7 @@ class Testbed:
     network: Network
     source: Host
     receivers: list[Host]
+    relay: Host | None = None
 
 
 @dataclass(frozen=True)
@@ -56,6 +61,7 @@ class Delivery:
     bound_seconds: float
     source_copies: float
     overhead: float  # duplicate and control bytes, as a share of all that the receivers received
+    site_copies: float  # that passed the site's router inward, with all headers
 
     @property
     def ratio(self) -> float:
@@ -69,7 +75,7 @@ class Delivery:
         return (
             f"{self.patch_bytes / 1e6:.2f} MB in {self.seconds:.2f} s, {self.ratio:.2f} times the bound; "
             f"the source sent {self.source_copies:.2f} copies; {self.overhead:.1%} duplicate and control bytes"
-        )
+        ) + (f"; {self.site_copies:.2f} copies entered the site" if self.site_copies else "")
 
 
 @dataclass(frozen=True)
@@ -78,12 +84,14 @@ class Traffic:
 
     source_sent: int
     receivers_received: int
+    into_site: int = 0
 
 
 def delivery_of(network: Network, seconds: float, patch_bytes: int, before: Traffic, after: Traffic) -> Delivery:
     copies = (after.source_sent - before.source_sent) / patch_bytes
     useful = len(network.receivers_mbit) * patch_bytes / (after.receivers_received - before.receivers_received)
-    return Delivery(seconds, patch_bytes, network.bound_seconds(patch_bytes), copies, 1 - useful)
+    site_copies = (after.into_site - before.into_site) / patch_bytes
+    return Delivery(seconds, patch_bytes, network.bound_seconds(patch_bytes), copies, 1 - useful, site_copies)
 
 
 @contextmanager
@@ -91,12 +99,18 @@ def open_testbed(network: Network) -> Iterator[Testbed]:
     if reason := why_unavailable():
         raise SystemExit(reason)
     with open_lab() as lab:
-        links = (
-            Link(uplink, network.downlink_mbit, network.loss, network.rtt_ms / 2)
-            for uplink in (network.source_mbit, *network.receivers_mbit)
-        )
-        source, *receivers = (lab.add_host(link, ip=[4], congestion=network.congestion) for link in links)
-        yield Testbed(network, source, receivers)
+
+        def add(uplink: float, is_behind_nat: bool) -> Host:
+            link = Link(uplink, network.downlink_mbit, network.loss, network.rtt_ms / 2)
+            return lab.add_host(link, ip=[4], nat=Nat() if is_behind_nat else None, congestion=network.congestion)
+
+        source = add(network.source_mbit, network.nat)
+        with_a_router = len(network.receivers_mbit) - max(network.site - 1, 0)
+        receivers = [add(uplink, network.nat) for uplink in network.receivers_mbit[:with_a_router]]
+        first_of_site = receivers[-1]
+        receivers += [lab.add_beside(first_of_site, network.congestion) for _ in range(network.site - 1)]
+        relay = None if network.relay is None else add(network.source_mbit, is_behind_nat=False)
+        yield Testbed(network, source, receivers, relay)
 
 
 def wait_for(is_done: Callable[[], object], what: str, poll_seconds: float = POLL_SECONDS) -> None:

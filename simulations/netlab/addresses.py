@@ -34,3 +34,5 @@ class Hop(NamedTuple):
 MODEM_INSIDE = Hop("203.0.113.1", "fe80::1")
 MODEM_OUTSIDE = Hop("203.0.113.2", "fe80::2")
 CORE = Hop("203.0.113.3", "fe80::3")
+CARRIER = Hop("203.0.113.4", "fe80::4")  # the inside of the outer of two NATs
+BEHIND_TWO_NATS = "203.0.113.100"  # a host's address there

@@ -54,11 +54,8 @@ class Core:
     def plug_in(self, number: int, modem: Namespace, link: Link) -> None:
         """Gives the modem its device `wan`."""
         port = f"port{number}"
-        self._namespace.ip(
-            f"link add {port} up type veth peer name wan netns {modem.name}",
-            *CORE.assignments(port),
-            *(MODEM_OUTSIDE.route(public_address(number, version), port) for version in PUBLIC_RANGES),
-        )
+        self._namespace.ip(f"link add {port} up type veth peer name wan netns {modem.name}", *CORE.assignments(port))
+        self.route(number, through=number)
         cap_rate(self._namespace, port, link.downlink_mbit)
         by_chance = f"numgen random mod {_LOSS_RESOLUTION} < {round(link.loss * _LOSS_RESOLUTION)}"
         self._namespace.nft(f"add counter inet lab {port}")
@@ -66,6 +63,11 @@ class Core:
             self._namespace.nft(f"add rule inet lab loss iifname {port} {by_chance} counter name {port} drop")
         if link.delay_ms:
             self._delay(number, link)
+
+    def route(self, number: int, through: int) -> None:
+        """Sends what is for one host's public addresses to the modem of another, or to its own."""
+        routes = (MODEM_OUTSIDE.route(public_address(number, version), f"port{through}") for version in PUBLIC_RANGES)
+        self._namespace.ip(*routes)
 
     def lost(self, number: int) -> Lost:
         listing = self._namespace.run("nft", "--json", "list", "counter", "inet", "lab", f"port{number}")

@@ -25,6 +25,7 @@ class Host:
     own_addresses: dict[IpVersion, str]  # on its interface
     link: Link
     namespace: Namespace
+    modem: Namespace  # the router that is joined to the core
     _names_folder: Path
     _cleanup: ExitStack
 

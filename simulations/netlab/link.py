@@ -25,6 +25,10 @@ class Link:
 
 @dataclass(frozen=True)
 class Nat:
-    """Masquerades IPv4, and drops what nobody inside asked for."""
+    """Masquerades IPv4, and lets in nothing that nobody inside asked for."""
 
     forwards: tuple[tuple[int, int], ...] = ()  # pairs of a public TCP port and the host's
+    keeps_ports: bool = True  # or else each connection gets a random one, and no hole can be punched
+    resets: bool = False  # it answers an unasked packet with a reset, and does not just drop it
+    is_double: bool = False  # a carrier's NAT of the same kind lies beyond the home's
+    idle_seconds: int | None = None  # after which it forgets a connection, and does not take it up again

@@ -41,7 +41,8 @@ class Busy:
         self.vitals = Vitals
         self.on_report = lambda report: None
         role = "trainer" if state == "seeding" else "follower"
-        self.swarm = Swarm(SwarmConfig(VERSIONS.root_key, IDENTITY, 0, role), Random(0), self.now)
+        listening = [address_at("0.0.0.0", 1)]
+        self.swarm = Swarm(SwarmConfig(VERSIONS.root_key, IDENTITY, 0, role, listening=listening), Random(0), self.now)
         self.neighbours = self.swarm._state.neighbours
         self.store = SimulatedStore(VERSIONS, None)
         for patch in LOGGED if state in ("following", "seeding") else []:

@@ -6,6 +6,7 @@ from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
 from p2psync.errors import Error
 from p2psync.protocol import handshake, messages, records
+from p2psync.protocol.addresses import address_at
 from p2psync.protocol.call_records import Answer, Call
 from p2psync.protocol.invite import Invite
 from p2psync.simulator.versions import DIGEST
@@ -15,6 +16,8 @@ from tests.faults.busy import GOOD, LOGGED, NEXT, PEERS, STATES, VERSIONS, Busy,
 
 INVITE = Invite(VERSIONS.root_key, bytes(32))
 ROOT_KEY = Ed25519PrivateKey.from_private_bytes(bytes(32))  # the simulator's
+OBSERVED, REMOTE = (address_at(f"198.51.100.{number}", 40000) for number in (1, 2))
+PUNCHED = events.Endpoints(events.Origin.PUNCHED, address_at("192.168.1.2", 40000), REMOTE, OBSERVED)
 PAUSES = (0, 0.001, 0.3, 3)
 BETWEEN = b"\xc1\xc1"  # no msgpack value starts so; unlike a length, it survives an insertion
 
@@ -24,6 +27,9 @@ def wire(data):
     if not data:
         return
     busy = Busy(STATES[data[0] % len(STATES)])
+    for peer in PEERS:  # with a punched connection each, so that introductions and punches are within reach
+        busy.neighbours[peer].endpoints.append(PUNCHED)
+        busy.neighbours[peer].features = frozenset(handshake.FEATURES)
     for step in filter(None, data[1:].split(BETWEEN)):
         peer = PEERS[step[0] % len(PEERS)]
         raw = step[1:]
@@ -38,7 +44,7 @@ def wire(data):
             message = messages.decode_message(raw)
         if message is not None:
             if peer not in busy.neighbours:
-                busy.handle(events.Connected(peer, peer, None))
+                busy.handle(events.Connected(peer, peer, None, PUNCHED, frozenset(handshake.FEATURES)))
             busy.hear(peer, message)
         busy.wait(PAUSES[step[0] // len(PEERS) % len(PAUSES)])
     busy.wait(1)
@@ -66,6 +72,9 @@ def wire_seeds():
         [messages.Records([NEXT.seal.raw]), messages.GetParts(attempt, 1), messages.GetSeals(records.NOTHING)],
         [messages.GetManifest(False), messages.ManifestData(LOGGED[-1].seal.raw, b"")],
         [messages.Peers(["/ip4/0.0.0.0/tcp/1"], [lead], True, True), messages.Reports([report_of(1)])],
+        [messages.Profile(2, True, True, "site", True, True), messages.Introduce(PEERS[0])],
+        [messages.Introduction("somebody", str(REMOTE), str(OBSERVED)), messages.NoIntroduction("somebody", True)],
+        [messages.PunchMore(str(OBSERVED), [2000, 2001])],
         [messages.Ping(5), messages.Pong(100_000_000, 7), messages.Widen(4), messages.Outdated(report_of(1))],
     ]
     signed = [handshake.make_hello(INVITE, "sender", "receiver", b"boot"), NEXT.seal.raw, report_of(1)]

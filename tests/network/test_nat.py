@@ -12,6 +12,9 @@ PUBLIC_PORT = 14001
 FORWARDING = Nat(forwards=((PUBLIC_PORT, PORT),))
 
 
+STRICT = Nat(keeps_ports=False)
+
+
 def trainer_behind_nat(lab, swarm):
     """The trainer, and the relay that is the invite's only address."""
     hidden = lab.add_host(nat=Nat())
@@ -22,11 +25,11 @@ def trainer_behind_nat(lab, swarm):
     return trainer, swarm.relay(public, "--listen", EVERYWHERE)
 
 
-def test_a_swarm_behind_nat_converges_through_one_relay(lab, swarm):
+def test_a_swarm_behind_strict_nat_converges_through_one_relay(lab, swarm):
     trainer, relay = trainer_behind_nat(lab, swarm)
-    workers = [swarm.worker(lab.add_host(nat=Nat())) for _ in range(2)]
+    workers = [swarm.worker(lab.add_host(nat=STRICT)) for _ in range(2)]
     swarm.follow(*workers)
-    workers.append(swarm.worker(lab.add_host(nat=Nat())))  # a newcomer, whose whole weights only the relay can serve
+    workers.append(swarm.worker(lab.add_host(nat=STRICT)))  # a newcomer, whose whole weights only the relay can serve
     swarm.follow(*workers, versions=1)
     for node in (trainer, *workers):
         assert [peer["id"] for peer in node.status()["peers"]] == [relay.status()["id"]]
@@ -35,7 +38,7 @@ def test_a_swarm_behind_nat_converges_through_one_relay(lab, swarm):
 def test_nodes_behind_nat_dial_a_worker_that_they_learn_of_at_the_relay(lab, swarm):
     trainer, relay = trainer_behind_nat(lab, swarm)
     reachable = swarm.worker(lab.add_host())
-    hidden = swarm.worker(lab.add_host(nat=Nat()))
+    hidden = swarm.worker(lab.add_host(nat=STRICT))
     swarm.follow(reachable, hidden, versions=1)
     eventually(lambda: hidden.neighbour(reachable) and trainer.neighbour(reachable))
     relay.stop()
@@ -46,7 +49,7 @@ def test_a_worker_is_dialled_at_the_address_that_it_announces(lab, swarm):
     swarm.trainer(lab.add_host())
     host = lab.add_host(nat=FORWARDING)
     forwarded = swarm.worker(host, "--listen", EVERYWHERE, "--announce", host.endpoint(PUBLIC_PORT))
-    hidden = swarm.worker(lab.add_host(nat=Nat()))  # cannot be dialled, so it must be the one to dial
+    hidden = swarm.worker(lab.add_host(nat=STRICT))  # cannot be dialled or punched, so it must be the one to dial
     eventually(lambda: hidden.neighbour(forwarded))
     swarm.follow(forwarded, hidden)
 

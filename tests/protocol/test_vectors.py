@@ -78,11 +78,14 @@ def test_invite_and_hello():
     subkey = hmac.digest(hmac.digest(swarm, secret, "sha256"), b"p2psync handshake\x01", "sha256")  # RFC 5869
     proof = hmac.digest(subkey, f"{hello['from']} {hello['to']}".encode(), "sha256")
     assert (swarm.hex(), text) == (SWARM["swarm_id"], SWARM["invite"])
-    assert msgpack.packb([[1], [], proof, b"boot"]).hex() == hello["bytes"]
+    observed = "/ip4/198.51.100.1/tcp/40001"
+    assert msgpack.packb([[1], ["punch", "sites", "pass-on"], proof, b"boot", observed]).hex() == hello["bytes"]
 
     invite = Invite.decode(text)
     assert invite.encode() == text
-    assert handshake.make_hello(invite, hello["from"], hello["to"], b"boot").hex() == hello["bytes"]
+    assert handshake.make_hello(invite, hello["from"], hello["to"], b"boot", observed).hex() == hello["bytes"]
+    of_first_release = handshake.check_hello(msgpack.packb([[1], [], proof, b""]), invite, hello["from"], hello["to"])
+    assert (of_first_release.features, of_first_release.observed) == ((), "")
     with pytest.raises(p2psync.InviteError, match="upgrade p2psync on this node"):
         handshake.check_hello(msgpack.packb([[2], [], proof, b""]), invite, hello["from"], hello["to"])
 
@@ -105,7 +108,7 @@ def test_a_signed_version():
         ("seal", ROOT_KEY, [header, root, 1, len(body), len(body), 6, 7, b""]),
         ("grant", ROOT_KEY, [swarm, 1, node]),
         ("handover", NODE_KEY, [successor, root, 1, 4, len(body) + 4, 0, 7, digest(unhex(SWARM["seal"]))]),
-        ("report", NODE_KEY, [swarm, node, 5, [0, 0, 1], 10**6, False, [0, 0, 0], 0, vitals, mark, b"", False]),
+        ("report", NODE_KEY, [swarm, node, 5, [0, 0, 1], 10**6, False, [0, 0, 0], 0, vitals, mark, b"", False, True]),
         ("call", ROOT_KEY, [swarm, bytes(range(16)), node, 0, 1, b"ask", 5, 0, 0, b""]),
         ("answer", NODE_KEY, [swarm, bytes(range(16)), node, 0, 1, b"tell"]),
     ]:

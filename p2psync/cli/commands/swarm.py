@@ -147,9 +147,16 @@ def serve(
 @app.command(cls=SettingsCommand)
 @with_node_flags
 def relay(
-    invite: InviteText = None, home: HomeOption = DEFAULT_HOME, *, options: NodeOptions, config: Config = None
+    invite: InviteText = None,
+    home: HomeOption = DEFAULT_HOME,
+    no_weights: Annotated[
+        bool, setting("no_weights", None, "Only introduce nodes, and hold no weights.", "--no-weights")
+    ] = False,
+    *,
+    options: NodeOptions,
+    config: Config = None,
 ) -> None:
-    """Serve a swarm from disk, for nodes behind NAT to meet."""
+    """Introduce nodes behind NAT to each other, and serve them the weights from disk."""
     from p2psync.cli.handlers.relay import run_relay
 
-    run_relay(invite, home, options)
+    run_relay(invite, home, options, holds_weights=not no_weights)

@@ -6,17 +6,19 @@ from collections.abc import Iterator
 from contextlib import suppress
 
 from p2psync.cli.doctor.check import Check
-from p2psync.cli.ui.output import counted, size
+from p2psync.cli.ui.output import size
+from p2psync.cli.ui.status_page import count_peers
 from p2psync.errors import Error
 from p2psync.ipc.connection import status_unless_hung
-from p2psync.ipc.node_label import node_label
-from p2psync.ipc.reasons import PASSING_REASONS, why_behind
+from p2psync.ipc.node_label import ID_TAIL, node_label
+from p2psync.ipc.reasons import PASSING_REASONS, REACH_WORDS, why_behind
 from p2psync.ipc.status import NodeStatus
 from p2psync.store.disk.audit import Audit
 from p2psync.store.home.home import Home
 
 _TROUBLE = re.compile(r' (WARNING|ERROR) |"level":"(warning|error)"')
 _MAX_QUOTED = 400
+_MAX_NEIGHBOURS_LISTED = 32
 
 
 def check_home(home: Home, audit: Audit, status: NodeStatus | None) -> Iterator[Check]:
@@ -58,13 +60,29 @@ def _check_status(status: NodeStatus) -> Iterator[Check]:
     running = f"a {status.role} runs as process {status.pid}"
     if status.problem is not None:
         yield Check("problem", "node", f"{running}: {status.problem}")
+    elif not status.holds_weights:
+        yield Check("ok", "node", f"{running}, without weights, and with {count_peers(status.peers)}")
     elif status.role != "trainer" and not status.holds(max(status.head, 1)):
         yield Check("note", "node", f"{running}: {why_behind(status)}")
     else:
-        peers = counted(len(status.peers), "peer")
-        yield Check("ok", "node", f"{running}, at version {status.version}, with {peers}")
+        yield Check("ok", "node", f"{running}, at version {status.version}, with {count_peers(status.peers)}")
+    yield from _check_connections(status)
     held_up = [node for node in (*status.nodes, *status.silent_nodes) if node.reason not in {None, *PASSING_REASONS}]
     if status.role == "trainer" and held_up:
         first = f"{node_label(held_up[0].name, held_up[0].id)}: {held_up[0].explanation}"
         more = f"; and {len(held_up) - 1} more" if len(held_up) > 1 else ""
         yield Check("note", "node", f"held up in the swarm: {first}{more}", "'p2psync status' lists them")
+
+
+def _check_connections(status: NodeStatus) -> Iterator[Check]:
+    if status.reach == "strict" and status.addresses:
+        advice = "To let it exchange chunks with more nodes, forward a port to it, and give that as --announce"
+        yield Check("note", "node", f"its reach is {REACH_WORDS[status.reach]}", advice)
+    else:
+        yield Check("ok", "node", f"its reach is {REACH_WORDS[status.reach]}")
+    for peer in status.peers[:_MAX_NEIGHBOURS_LISTED]:
+        where = "" if peer.address is None else f" at {peer.address}"
+        site = ", and is in this node's site" if peer.same_site else ""
+        yield Check(
+            "ok", "peer", f"{peer.id[-ID_TAIL:]}{where} is a neighbour: {peer.connected_by or 'connected'}{site}"
+        )

@@ -80,4 +80,4 @@ def _show_progress(status: NodeStatus, progress: Bar) -> None:
     elif status.patch_bytes_wanted:
         progress.set("Fetching a patch", status.patch_bytes_here, status.patch_bytes_wanted)
     else:
-        progress.set(None if status.version else "Waiting for the first version")
+        progress.set(None if status.version or not status.holds_weights else "Waiting for the first version")

@@ -110,6 +110,9 @@ def _show(scenario: Scenario, result: Result, schemes: list[Scheme]) -> None:
     output.show(output.table_of(["time to", "nodes", "half", "99%", "all", "bound", "ratio"], rows))
     say("")
     say(f"Copies sent by the source: {result.source_copies:.2f}")
+    if result.region_copies:
+        entered = ", ".join(f"{output.printable(name)} {copies:.2f}" for name, copies in result.region_copies.items())
+        say(f"Copies that entered each region: {entered}")
     say(f"Retransmissions: {result.retransmissions:,}")
     share = result.wasted_bytes / max(result.received_bytes, 1)
     say(f"Wasted on duplicates and control: {size(result.wasted_bytes)}, {share:.1%} of the bytes received")
@@ -160,6 +163,7 @@ def _as_json(scenario: Scenario, result: Result, schemes: list[Scheme]) -> dict[
         "patch_bytes": scenario.patch,
         **_spread_json(result.worst),
         "source_copies": result.source_copies,
+        "region_copies": result.region_copies,
         "retransmissions": result.retransmissions,
         "received_bytes": result.received_bytes,
         "wasted_bytes": result.wasted_bytes,

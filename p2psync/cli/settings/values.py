@@ -58,6 +58,7 @@ SETTINGS: dict[str, Parser] = {
     "keep_dtype": _globs,
     "codec": one_of(get_args(CodecSetting)),
     "key": _path,
+    "no_weights": flag,
     "rollouts": flag,
     "http": text,
     "api_key": text,

@@ -9,8 +9,8 @@ from rich.cells import cell_len, set_cell_size
 
 from p2psync.cli.ui.output import counted, printable, size
 from p2psync.ipc.node_label import ID_TAIL, node_label
-from p2psync.ipc.reasons import LAG_RANGES, PASSING_REASONS, SILENT, count_by_lag, mbit
-from p2psync.ipc.status import MirrorInfo, NodeInfo, NodeStatus, PatchInfo, SpreadInfo
+from p2psync.ipc.reasons import LAG_RANGES, PASSING_REASONS, REACH_WORDS, SILENT, count_by_lag, mbit
+from p2psync.ipc.status import MirrorInfo, NodeInfo, NodeStatus, PatchInfo, PeerInfo, SpreadInfo
 
 _LABEL_CELLS = 9
 _WIDE_CELLS = 110
@@ -25,6 +25,8 @@ def page_of(status: NodeStatus, width: int | None, height: int | None) -> list[s
     """Lays a status out in at most `width` cells and about `height` lines. None is no limit."""
     lines = [line for label, text in _facts(status) if text for line in _wrapped(label, printable(text), width)]
     nodes = _nodes(status, width) if status.role == "trainer" else _peers(status, width)
+    if status.role == "trainer" and height is None and status.peers:
+        nodes += ["", *_peers(status, width)]
     patches = _patches(status)
     if height is not None:
         spare_lines = height - len(lines) - bool(patches) - bool(nodes)  # each table has an empty line above it
@@ -38,16 +40,27 @@ def page_of(status: NodeStatus, width: int | None, height: int | None) -> list[s
     return lines if width is None else [_cut(line, width) for line in lines]
 
 
+def count_peers(peers: Sequence[PeerInfo]) -> str:
+    """Like "12 peers (3 dialled, 9 punched; 4 in its site)"."""
+    ways = Counter(peer.connected_by for peer in peers if peer.connected_by)
+    mates = sum(peer.same_site for peer in peers)
+    details = ", ".join(f"{count} {way}" for way, count in sorted(ways.items()))
+    details += f"; {mates} in its site" if mates else ""
+    return counted(len(peers), "peer") + (details and f" ({details})")
+
+
 def _facts(status: NodeStatus) -> list[tuple[str, str | None]]:
     serving = f", serving {status.serving}" if status.serving else ""
     rates = f"{mbit(status.up_bytes_per_s)} Mbit/s up, {mbit(status.down_bytes_per_s)} down"
     totals = f"{size(status.bytes_sent)} sent, {size(status.bytes_received)} received"
+    held = status.version or "none"
     facts = [
         (status.role, f"{node_label(status.name, status.id)}, {'ready' if status.ready else 'not ready'}"),
-        ("version", f"{status.version or 'none'} (head {status.head or 'none'}){serving}"),
+        ("version", f"{held if status.holds_weights else 'no weights'} (head {status.head or 'none'}){serving}"),
         ("why", status.problem or status.explanation),
         ("address", " ".join(address.partition("/p2p/")[0] for address in status.addresses) or "dials out only"),
-        ("traffic", f"{counted(len(status.peers), 'peer')}; {rates}; {totals}"),
+        ("reach", REACH_WORDS[status.reach]),
+        ("traffic", f"{count_peers(status.peers)}; {rates}; {totals}"),
         ("disk", f"{size(status.disk_bytes)}; keeps {counted(status.kept_versions, 'version')}"),
         ("mirror", None if status.mirror is None else _describe_mirror(status.mirror)),
         ("metrics", status.metrics and f"{status.metrics}/metrics"),
@@ -129,10 +142,16 @@ def _worst_first(node: NodeInfo) -> tuple[int, float, int, str, str]:
 
 def _peers(status: NodeStatus, width: int | None) -> list[str]:
     rows = [
-        [_id(peer.id, width), peer.address or "dials out only", str(peer.version or "-"), f"{peer.rtt_ms:.0f} ms"]
+        [
+            _id(peer.id, width),
+            peer.address or "dials out only",
+            (peer.connected_by or "-") + (", site" if peer.same_site else ""),
+            str(peer.version or "-"),
+            f"{peer.rtt_ms:.0f} ms",
+        ]
         for peer in sorted(status.peers, key=lambda peer: (peer.version, peer.id))
     ]
-    return _columns(["peer", "address", "holds", "round trip"], rows, 2, 2)
+    return _columns(["peer", "address", "link", "holds", "round trip"], rows, 2, 3)
 
 
 def _columns(headings: Sequence[str], rows: Sequence[Sequence[str]], gap: int, texts: int = 1) -> list[str]:

@@ -29,12 +29,15 @@ def join(
     is_shared: bool = False,
     has_engine: bool = False,
     timeout: float | None = None,
+    holds_weights: bool = True,
 ) -> Session:
     """Return a session with the home's node. `timeout` bounds the wait for the answer of one that already runs."""
     decoded = read_invite(invite)
     place = Home(home)
     with _as_safetensors(base, place) as base_path:
-        settings = Settings(str(place), decoded.encode(), options, base_path, is_relay, has_engine=has_engine)
+        settings = Settings(
+            str(place), decoded.encode(), options, base_path, is_relay, holds_weights, has_engine=has_engine
+        )
         session = Session(place, settings, may_attach, is_shared, deadline_for(timeout))
     if session.status().role == "relay" and not is_relay:
         raise HomeError(f"a relay runs in {place}, and holds no weights to read: use another home")

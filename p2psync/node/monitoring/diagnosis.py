@@ -99,12 +99,16 @@ def _network_fault(node: NodeFacts) -> Diagnosis | None:
         return Diagnosis(condition, f"{shortfall}, so it skips versions")
     if swarm.why_cut_off is not None and not node.has_mirror:
         return Diagnosis(Condition(Reason.NO_TRAINER), swarm.why_cut_off)
+    if swarm.why_stranded is not None and not node.has_mirror:
+        return Diagnosis(Condition(Reason.NO_PATH), swarm.why_stranded)
     return None
 
 
 def _download(node: NodeFacts) -> Diagnosis | None:
     """What the node still lacks of the newest version."""
     swarm = node.swarm
+    if not swarm.holds_weights:
+        return None
     segments = swarm.store.segments
     missing = min(swarm.segments_missing, segments)
     is_publishing = swarm.term is not None and swarm.term.is_active  # its own next version is nothing to fetch

@@ -90,7 +90,7 @@ class NodeTable:
         vitals = report.vitals
         vetted = self._swarm.vetted(report)
         version = vetted.held.version
-        lag = max(status.head.version - version, 0)
+        lag = max(status.head.version - version, 0) if report.holds_weights else 0
         reason = name_of(vitals.condition)
         explanation = words_for(vitals)
         if is_silent:
@@ -119,6 +119,7 @@ class NodeTable:
             down_bytes_per_s=vitals.down,
             reason=reason,
             explanation=explanation,
+            holds_weights=report.holds_weights,
         )
 
 

@@ -53,7 +53,7 @@ def status_of(driver: Driver, monitor: NodeMonitor, metrics: str | None) -> Node
         id=swarm.peer_id,
         name=vitals.name,
         pid=os.getpid(),
-        ready=is_ready(seal, is_revoked, monitor.has_engine, view.serving),
+        ready=not view.holds_weights or is_ready(seal, is_revoked, monitor.has_engine, view.serving),
         version=held.version,
         position=None if seal is None else seal.position,
         root=None if seal is None else seal.root.hex(),
@@ -61,7 +61,7 @@ def status_of(driver: Driver, monitor: NodeMonitor, metrics: str | None) -> Node
         is_revoked=is_revoked,
         skipped=None if skip is None else (skip.before.version, skip.after.version),
         head=view.head.version,
-        lag=max(view.head.version - version_of(held), 0),
+        lag=max(view.head.version - version_of(held), 0) if view.holds_weights else 0,
         serving=view.serving.version,
         fork=None if view.fork is None else view.fork[0].position.version,
         secret_generation=driver.resources.invite.secret_generation,
@@ -94,10 +94,21 @@ def status_of(driver: Driver, monitor: NodeMonitor, metrics: str | None) -> Node
         problem=diagnosis.problem,
         failure=diagnosis.failure,
         mirror=None if driver.mirror is None else driver.mirror.info(),
+        reach=view.reach.name.lower(),
+        holds_weights=view.holds_weights,
     )
 
 
 def _peer_info(neighbour: NeighbourStatus, version: int) -> PeerInfo:
     address = None if neighbour.address is None else str(neighbour.address)
     rtt_ms = round(1e3 * neighbour.rtt, 1)
-    return PeerInfo(neighbour.peer, address, version, neighbour.connections, rtt_ms)
+    return PeerInfo(
+        id=neighbour.peer,
+        address=address,
+        version=version,
+        connections=neighbour.connections,
+        rtt_ms=rtt_ms,
+        connected_by=None if neighbour.origin is None else neighbour.origin.name.lower(),
+        same_site=neighbour.is_mate,
+        holds_weights=neighbour.holds_weights,
+    )

@@ -1,8 +1,8 @@
 """The node's TCP connections to other nodes, on top of py-libp2p.
 
-A socket becomes a neighbour in four steps, one module each:
+A socket becomes a neighbour in four steps:
 
-- `tcp` opens a socket to an address.
+- `tcp` opens a socket to an address, or `punching` opens one through two NATs.
 - `host` upgrades it to an encrypted, multiplexed libp2p connection.
 - `connection_manager` runs those steps, has both ends prove the swarm's secret, and keeps each neighbour's links.
 - `link` sends and receives the swarm's messages on one proven connection.

@@ -5,7 +5,8 @@ import math
 import secrets
 import socket
 from collections.abc import Awaitable, Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from typing import cast
 
 import trio
@@ -22,18 +23,20 @@ from p2psync.node.net.channel.stream import Stream
 from p2psync.node.net.fault_injection import FaultInjector
 from p2psync.node.net.host import Host, close_connection, lean_stream
 from p2psync.node.net.link import Link, TrafficCounter, framed, read_frame
-from p2psync.node.net.tcp import open_tcp
+from p2psync.node.net.punching import punch_tcp, share_port
+from p2psync.node.net.tcp import endpoints_of, open_tcp
 from p2psync.node.net.uploads import UploadAnswer
 from p2psync.protocol import handshake
-from p2psync.protocol.addresses import Address
+from p2psync.protocol.addresses import Address, parse_if_valid
+from p2psync.protocol.handshake import Hello
 from p2psync.protocol.invite import Invite
-from p2psync.protocol.limits import MAX_CONNECTIONS_PER_PEER
+from p2psync.protocol.limits import MAX_CONNECTIONS_PER_PEER, PUNCH_SECONDS
 from p2psync.protocol.messages import Chunk, Message, SegmentData
 from p2psync.protocol.records import hash_chunk
 from p2psync.protocol.untrusted import as_line
 from p2psync.swarm import events
-from p2psync.swarm.actions import ServePiece, Upload
-from p2psync.swarm.events import Connected, DialFailed, DialFault, Event
+from p2psync.swarm.actions import Punch, ServePiece, Upload
+from p2psync.swarm.events import Connected, DialFailed, DialFault, Event, Origin, PunchFailed
 
 logger = logging.getLogger(__name__)
 
@@ -52,6 +55,15 @@ class _OwnAddress(Exception):
     """A dial reached a node with this node's peer id: the node itself, or a twin."""
 
 
+@dataclass
+class _Inbound:
+    """A socket on which the other end leads the handshakes."""
+
+    tcp: trio.SocketStream
+    origin: Origin
+    peer: str | None = None  # once it is a link
+
+
 class ConnectionManager:
     """Turns sockets into links to neighbours, and picks the link for each outgoing message.
 
@@ -59,7 +71,7 @@ class ConnectionManager:
     and messages through `report`. `serve` reads the data for an upload, and each chunk first waits for
     `wait_for_space`.
 
-    `dial` and `listen` only obtain sockets; `run_outbound` and `run_inbound` take any connected socket from there.
+    `dial`, `punch` and `listen` only obtain sockets; `run_outbound` and `run_inbound` take them from there.
     The outbound end opens a control stream, both ends send a hello that proves the secret, and the outbound end opens
     a bulk stream. An inbound connection is a *stranger* until its hello is checked, then *proven*, and a `Link` once
     its bulk stream has come. Strangers are limited in number and in time.
@@ -86,7 +98,7 @@ class ConnectionManager:
         self._dials: set[trio.CancelScope] = set()  # those that are still in their handshake
         self._links: dict[str, list[Link]] = {}  # by peer id; the first carries the control messages
         self._proven: dict[IMuxedConn, trio.MemorySendChannel[INetStream]] = {}  # inbound; takes the bulk stream
-        self._inbound: dict[IMuxedConn, trio.SocketStream] = {}
+        self._inbound: dict[IMuxedConn, _Inbound] = {}
         # When there are too many, the oldest connection is ended, or idle ones could keep members out.
         self._strangers = BoundedDict[trio.SocketStream, trio.CancelScope](
             _MAX_STRANGERS, on_evict=lambda _, scope: scope.cancel()
@@ -141,49 +153,70 @@ class ConnectionManager:
         except Exception as error:
             self._report(_dial_failure(address, error))
         else:
-            await self.run_outbound(tcp, address)
+            if failure := await self.run_outbound(tcp, address):
+                self._report(failure)
 
-    async def run_outbound(self, tcp: trio.SocketStream, address: Address) -> None:
+    async def punch(self, punch: Punch) -> None:
+        """Opens a socket to a peer that dials back and runs the connection to its end, or reports `PunchFailed`."""
+        has_linked = False
+        tcp = None
+        with trio.move_on_after(PUNCH_SECONDS), suppress(NetworkError):
+            tcp = await punch_tcp(punch.local, punch.remote)
+        if tcp is not None:
+            async with tcp:
+                if self._host.peer_id < punch.peer:
+                    has_linked = not await self.run_outbound(
+                        tcp, punch.remote._replace(peer=punch.peer), Origin.PUNCHED
+                    )
+                else:
+                    has_linked = await self.run_inbound(tcp, Origin.PUNCHED) == punch.peer
+        if not has_linked:
+            self._report(PunchFailed(punch.peer, punch.local, punch.remote))
+
+    async def run_outbound(
+        self, tcp: trio.SocketStream, address: Address, origin: Origin = Origin.DIALLED
+    ) -> DialFailed | None:
         """Leads the handshakes on a connected socket, runs the link to its end, and closes the socket.
 
-        Reports `DialFailed` if a handshake fails.
+        Returns the failure if a handshake fails.
         """
         connection = None
         try:
-            remote_host = tcp.socket.getpeername()[0]
+            share_port(tcp)
             with self._dialling_handshake():
                 connection = await self._host.upgrade_outbound(tcp)
-                link = await self._open_link(connection, address)
+                link, hello = await self._open_link(connection, tcp, address)
+            connected = _connected(link.peer, tcp, origin, hello, address if origin is Origin.DIALLED else None)
         except Exception as error:  # libp2p has no common base for what a broken or foreign connection raises
-            failure = _dial_failure(address, error)
+            return _dial_failure(address, error)
         else:
-            await self._run_link(link, remote_host, address)
-            return
+            await self._run_link(link, connected)
+            return None
         finally:
             if connection is not None:
                 await close_connection(connection.muxed_conn)
             await trio.aclose_forcefully(tcp)
-        self._report(failure)
 
-    async def run_inbound(self, tcp: trio.SocketStream) -> None:
-        """Answers the handshakes on a connected socket, and returns when the connection ends.
+    async def run_inbound(self, tcp: trio.SocketStream, origin: Origin = Origin.ACCEPTED) -> str | None:
+        """Answers the handshakes on a connected socket. When the connection ends, returns the peer that it linked.
 
         libp2p calls `_accept_control` and `_accept_bulk` for the peer's streams. The caller closes the socket.
         """
         connection = None
+        inbound = _Inbound(tcp, origin)
         try:
-            with trio.move_on_after(_STRANGER_SECONDS) as scope:
+            # What fails here is a port scan, or anything else that is not libp2p.
+            with suppress(Exception), trio.move_on_after(_STRANGER_SECONDS) as scope:
                 self._strangers[tcp] = scope
                 connection = cast(Connection, await self._host.upgrade_inbound(tcp))
-                self._inbound[connection] = tcp
+                self._inbound[connection] = inbound
                 await connection.wait_closed()
-        except Exception:  # a port scan, or anything else that is not libp2p
-            return
         finally:
             self._strangers.pop(tcp, None)
             if connection is not None:
                 del self._inbound[connection]
                 await close_connection(connection)
+        return inbound.peer
 
     @contextmanager
     def _dialling_handshake(self) -> Iterator[None]:
@@ -197,19 +230,19 @@ class ConnectionManager:
         if scope.cancel_called:
             raise trio.TooSlowError
 
-    async def _open_link(self, connection: SwarmConn, address: Address) -> Link:
+    async def _open_link(self, connection: SwarmConn, tcp: trio.SocketStream, address: Address) -> tuple[Link, Hello]:
         """Exchanges hellos on a new control stream, and then opens the bulk stream."""
         peer = str(connection.muxed_conn.peer_id)
         if address.peer not in (None, peer) and peer != self._host.peer_id:
             raise NetworkError(f"the node there is {peer}, not {address.peer}")
         control = lean_stream(await self._host.open_stream(connection, CONTROL_PROTOCOL))
-        await control.write(framed(self._hello_to(peer)))
-        boot = await self._read_hello(control, peer)
+        await control.write(framed(self._hello_to(peer, tcp)))
+        hello = await self._read_hello(control, peer)
         if peer == self._host.peer_id:
-            self.has_met_twin |= boot != self._boot
+            self.has_met_twin |= hello.boot != self._boot
             raise _OwnAddress
         bulk = lean_stream(await self._host.open_stream(connection, BULK_PROTOCOL))
-        return Link(peer, boot, control, bulk, self.traffic, self._faults)
+        return Link(peer, hello.boot, control, bulk, self.traffic, self._faults), hello
 
     async def _accept_control(self, stream: INetStream) -> None:
         """Checks an inbound peer's hello, answers it, waits for the bulk stream, and runs the link to its end."""
@@ -220,22 +253,24 @@ class ConnectionManager:
         if connection in self._proven or connection not in self._inbound:
             await stream.reset()
             return
+        inbound = self._inbound[connection]
         try:
             with trio.fail_after(_HANDSHAKE_SECONDS):
                 try:
-                    boot = await self._read_hello(control, peer)
+                    hello = await self._read_hello(control, peer)
                 except Error as error:
                     logger.info("refused %s: %s", peer, as_line(error), extra=log_event("refused", peer=peer))
                     await stream.write(framed(handshake.REFUSAL))
                     await trio.sleep(1)  # closing at once could discard the refusal
                     return
                 self._proven[connection] = offer_bulk
-                stranger_scope = self._strangers.pop(self._inbound[connection])
+                stranger_scope = self._strangers.pop(inbound.tcp)
                 stranger_scope.deadline = math.inf
-                await stream.write(framed(self._hello_to(peer)))
+                await stream.write(framed(self._hello_to(peer, inbound.tcp)))
                 bulk = lean_stream(await offered_bulk.receive())
-            remote_host = self._inbound[connection].socket.getpeername()[0]
-            await self._run_link(Link(peer, boot, control, bulk, self.traffic, self._faults), remote_host, None)
+            connected = _connected(peer, inbound.tcp, inbound.origin, hello, None)
+            inbound.peer = peer
+            await self._run_link(Link(peer, hello.boot, control, bulk, self.traffic, self._faults), connected)
         finally:
             self._proven.pop(connection, None)
             await close_connection(connection)
@@ -249,17 +284,19 @@ class ConnectionManager:
         self._proven[connection].send_nowait(stream)
         await cast(Connection, connection).wait_closed()  # libp2p forgets a stream whose handler returns
 
-    def _hello_to(self, peer: str) -> bytes:
-        return handshake.make_hello(self._invite, self._host.peer_id, peer, self._boot)
+    def _hello_to(self, peer: str, tcp: trio.SocketStream) -> bytes:
+        _, remote = endpoints_of(tcp)
+        return handshake.make_hello(self._invite, self._host.peer_id, peer, self._boot, str(remote))
 
-    async def _read_hello(self, control: Stream, peer: str) -> bytes:
-        """Checks the peer's proof of the secret, and returns its boot id."""
+    async def _read_hello(self, control: Stream, peer: str) -> Hello:
+        """Checks the peer's proof of the secret."""
         data = await read_frame(control, handshake.MAX_HELLO_BYTES)
-        return handshake.check_hello(data, self._invite, peer, self._host.peer_id).boot
+        return handshake.check_hello(data, self._invite, peer, self._host.peer_id)
 
-    async def _run_link(self, link: Link, remote_host: str, dialled: Address | None) -> None:
+    async def _run_link(self, link: Link, connected: Connected) -> None:
         """Registers a link and runs it. It replaces links from the peer's earlier runs, and any over the limit."""
         peer = link.peer
+        link.endpoints = connected.endpoints
         for older in self._links.get(peer, [])[::-1]:
             if older.boot != link.boot or len(self._links.get(peer, [])) >= _MAX_LINKS_PER_PEER:
                 older.abort()
@@ -278,7 +315,7 @@ class ConnectionManager:
             report(_arrival_of(message, peer))
 
         try:
-            self._report(Connected(peer, remote_host, dialled))
+            self._report(connected)
             await link.run(deliver, self._serve, report)
         except* FormatError as group:
             logger.warning("dropped %s: %s", peer, as_line(group.exceptions[0]), extra=log_event("dropped", peer=peer))
@@ -294,10 +331,16 @@ class ConnectionManager:
             links.remove(link)
             if not links:
                 del self._links[link.peer]
-            self._report(events.Disconnected(link.peer, len(links)))
+            self._report(events.Disconnected(link.peer, len(links), link.endpoints))
             for request in link.uploads:
                 if isinstance(request, ServePiece):
                     self._report(events.Sent(link.peer, request.key, request.index, 0))
+
+
+def _connected(peer: str, tcp: trio.SocketStream, origin: Origin, hello: Hello, dialled: Address | None) -> Connected:
+    local, remote = endpoints_of(tcp)
+    endpoints = events.Endpoints(origin, local, remote, parse_if_valid(hello.observed))
+    return Connected(peer, remote.host, dialled, endpoints, frozenset(hello.features) & frozenset(handshake.FEATURES))
 
 
 def _dial_failure(address: Address, error: Exception) -> DialFailed:

@@ -22,7 +22,7 @@ from p2psync.protocol.messages import (
     encode_message,
 )
 from p2psync.swarm.actions import Forward, ServePiece, Upload
-from p2psync.swarm.events import Sent
+from p2psync.swarm.events import Endpoints, Sent
 from p2psync.throttling import TokenBucket
 
 _LENGTH_BYTES = 4
@@ -83,6 +83,7 @@ class Link:
     ) -> None:
         self.peer = peer
         self.boot = boot
+        self.endpoints: Endpoints | None = None
         self.heard_at = trio.current_time()  # on the control stream
         self.uploads: deque[Upload] = deque()  # the first is under way
         self.manifests = ExpectedManifests()

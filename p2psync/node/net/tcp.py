@@ -6,7 +6,7 @@ import socket
 import trio
 
 from p2psync.errors import NetworkError
-from p2psync.protocol.addresses import Address
+from p2psync.protocol.addresses import Address, address_at
 
 _NEXT_ADDRESS_SECONDS = 0.25
 _FAMILIES = {"dns4": socket.AF_INET, "dns6": socket.AF_INET6}
@@ -23,6 +23,11 @@ async def open_tcp(address: Address) -> trio.SocketStream:
         raise NetworkError(f"the name {address.host} does not resolve") from error
     except OSError as error:
         raise NetworkError(_describe(error)) from error
+
+
+def endpoints_of(tcp: trio.SocketStream) -> tuple[Address, Address]:
+    """The local and the remote address of a connected socket."""
+    return address_at(*tcp.socket.getsockname()[:2]), address_at(*tcp.socket.getpeername()[:2])
 
 
 def _describe(error: OSError) -> str:

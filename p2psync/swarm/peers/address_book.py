@@ -5,6 +5,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from p2psync.protocol.addresses import Address
+from p2psync.protocol.messages import PeerRecord
+from p2psync.protocol.reach import Reach
 from p2psync.swarm.events import DialFailed, DialFault
 from p2psync.swarm.state.swarm_state import Neighbour, SwarmState
 from p2psync.throttling import Backoff
@@ -20,48 +22,75 @@ _FIRST_PARTING_SECONDS = 20.0
 _MAX_PARTING_SECONDS = 600.0
 
 
-@dataclass(slots=True)
-class Contact:
-    """One address, with what is known of the node there and of the dials to it."""
+@dataclass(slots=True, kw_only=True, eq=False)
+class Prospect:
+    """One way to connect to a node, with what is known of that node and of the earlier tries."""
 
-    address: Address
-    given: bool  # by the user or the invite, so never given up
     peer: str | None = None
-    dialled_at: float | None = None  # while a dial is under way
+    given: bool = False  # by the user or the invite, so never given up
+    dialled_at: float | None = None  # while a try is under way
     dial_backoff: Backoff = field(default_factory=lambda: Backoff(_FIRST_BACKOFF, _MAX_BACKOFF))
     retry_at: float = 0.0
+    uplink: int = 0  # bytes a second; 0 if it is not known
+    reach: Reach = Reach.UNKNOWN
+    site: str = ""
+    is_close: bool = False  # it has an address that begins like one of this node's
+    is_behind_same_nat: bool = False  # and this is the way to it on the inside
+    parting_backoff: Backoff = field(default_factory=lambda: Backoff(_FIRST_PARTING_SECONDS, _MAX_PARTING_SECONDS))
+    unwelcome_until: float = 0.0  # after one of the two nodes sent the other away for having too many neighbours
+
+    @property
+    def rank(self) -> int:
+        """Prospects with a lower rank are tried first."""
+        return self.dial_backoff.failures
+
+    def describe(self, lead: PeerRecord, is_close: bool) -> None:
+        """Take over what a neighbour says of the node."""
+        self.uplink = lead.uplink or self.uplink
+        self.reach = Reach.of(lead.reach) or self.reach
+        self.site = lead.site or self.site
+        self.is_close |= is_close
+
+
+@dataclass(slots=True, kw_only=True, eq=False)
+class Contact(Prospect):
+    """An address to dial."""
+
+    address: Address
     failure: DialFailed | None = None  # of the last dial
     learnt_at: float = 0.0  # when a neighbour last named it
     reachable_at: float = -math.inf  # when it was last known to accept connections
-    uplink: int = 0  # bytes a second; 0 if it is not known
-    parting_backoff: Backoff = field(default_factory=lambda: Backoff(_FIRST_PARTING_SECONDS, _MAX_PARTING_SECONDS))
-    unwelcome_until: float = 0.0  # after one of the two nodes sent the other away for having too many neighbours
     only_from: str | None = None  # the one neighbour that has named it, until a dial succeeds
+
+    @property
+    def rank(self) -> int:
+        """A node that says it is behind NAT is still dialled in the end, or it could never learn that it is not."""
+        is_hidden = self.reach in (Reach.PUNCHED, Reach.STRICT) and not self.is_behind_same_nat
+        return self.dial_backoff.failures + is_hidden
 
 
 class AddressBook:
     """A bounded set of contacts: the given addresses, those from the last run, and those that neighbours have named.
 
-    `PeerExchange` adds to it, `Mesh` chooses from it, and the outcome of each dial sets when the next may be made.
+    `PeerExchange` adds to it, `Dialler` chooses from it, and the outcome of each dial sets when the next may be made.
     """
 
-    def __init__(self, state: SwarmState, own_id: str, given: Iterable[Address], known: Iterable[Address]) -> None:
+    def __init__(self, state: SwarmState, given: Iterable[Address], known: Iterable[Address]) -> None:
         self._state = state
-        self.own_id = own_id
-        self.by_address = {address: Contact(address, given=False) for address in known}
-        self.by_address |= {address: Contact(address, given=True, peer=address.peer) for address in given}
+        self.by_address = {address: Contact(address=address) for address in known}
+        self.by_address |= {address: Contact(address=address, given=True, peer=address.peer) for address in given}
         self.given = [contact for contact in self.by_address.values() if contact.given]
 
-    def learn(self, source: Neighbour, peer: str, address: Address, reachable_at: float, uplink: int) -> None:
-        """Add or update an address that the neighbour `source` has named."""
+    def learn(self, source: Neighbour, peer: str, address: Address, reachable_at: float) -> Contact | None:
+        """Add or update an address that the neighbour `source` has named. Returns None if the book has no room."""
         state = self._state
         contact = self.by_address.get(address)
         if contact is None:
             if len(self.by_address) >= MAX_CONTACTS and not self._evict_stalest():
-                return
+                return None
             # Two nodes that hear of each other at once would both dial; a random wait lets one of them win.
             retry_at = state.now + state.random.uniform(0.0, _FIRST_BACKOFF)
-            contact = Contact(address, given=False, peer=peer, retry_at=retry_at)
+            contact = Contact(address=address, peer=peer, retry_at=retry_at)
             self.by_address[address] = contact
             self._note_lead(source, contact)
         elif not contact.given and (contact.peer != peer or reachable_at > contact.reachable_at + _MAX_BACKOFF):
@@ -70,9 +99,9 @@ class AddressBook:
             contact.retry_at = min(contact.retry_at, state.now + _MAX_BACKOFF)
         if contact.only_from != source.peer:
             contact.only_from = None
-        contact.uplink = uplink or contact.uplink
         contact.learnt_at = state.now
         contact.reachable_at = max(contact.reachable_at, reachable_at)
+        return contact
 
     def handle_connected(self, address: Address, peer: str) -> None:
         if contact := self.by_address.get(address):
@@ -89,7 +118,7 @@ class AddressBook:
             contact.failure = event
             self._back_off(contact)
             if event.fault is DialFault.OWN_ADDRESS:
-                contact.peer = self.own_id
+                contact.peer = self._state.own_id
                 contact.failure = None
             elif not contact.given and contact.dial_backoff.failures >= _FAILURES_TO_SUSPEND:
                 contact.retry_at = self._state.now + _SUSPENDED_SECONDS

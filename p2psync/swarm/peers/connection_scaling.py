@@ -5,9 +5,11 @@ Loss or distance holds one TCP connection to a rate of its own, whatever the lin
 
 from dataclasses import dataclass
 
+from p2psync.protocol.addresses import parse_if_valid
 from p2psync.protocol.limits import MAX_CONNECTIONS_PER_PEER
-from p2psync.protocol.messages import Widen
-from p2psync.swarm.actions import Dial
+from p2psync.protocol.messages import PunchMore, Widen
+from p2psync.swarm.actions import Dial, Punch
+from p2psync.swarm.events import Endpoints, Origin
 from p2psync.swarm.peers.pings import has_clear_connection
 from p2psync.swarm.state.swarm_state import Neighbour, SwarmState
 
@@ -17,6 +19,7 @@ _BUSY_SHARE = 0.7
 _WORTHWHILE_GAIN = 1.25
 _REST_SECONDS = 120.0
 _DIAL_GAP_SECONDS = 1.0
+_SPARE_PORTS = range(10_000, 32_768)  # below those that systems hand out, so seldom in use
 # What holds back a connection that is both near and fast is a processor.
 _NEAR_RTT = 0.005
 _FAST_BYTES_PER_SECOND = 1e6
@@ -48,6 +51,7 @@ class ConnectionScaler:
     """Doubles the data connections to a neighbour while they are busy, and the last increase raised the rate.
 
     The sender measures and decides. The end that dialled opens the connections, if need be when a `Widen` asks it to.
+    Between two NATs, an end whose router keeps ports picks new ones, since only it knows how they look from outside.
     `Swarm` calls it for each piece that has left.
     """
 
@@ -77,11 +81,29 @@ class ConnectionScaler:
     def handle_widen(self, neighbour: Neighbour, message: Widen) -> None:
         state = self._state
         scaling = self._scaling_of(neighbour)
-        if neighbour.dialled is not None and state.now >= scaling.dial_at:
-            scaling.dial_at = state.now + _DIAL_GAP_SECONDS + 10 * neighbour.round_trip.rtt
-            more = min(message.connections, MAX_CONNECTIONS_PER_PEER) - neighbour.connections
-            if more > 0 and neighbour.limits.extra_dials.take(state.now, more):
-                state.actions += [Dial(neighbour.dialled)] * more
+        if not _can_widen(neighbour) or state.now < scaling.dial_at:
+            return
+        scaling.dial_at = state.now + _DIAL_GAP_SECONDS + 10 * neighbour.round_trip.rtt
+        more = min(message.connections, MAX_CONNECTIONS_PER_PEER) - neighbour.connections
+        if more <= 0 or not neighbour.limits.extra_dials.take(state.now, more):
+            return
+        if neighbour.dialled is not None:
+            state.actions += [Dial(neighbour.dialled)] * more
+            return
+        first = _punched(neighbour)[0]
+        ports = state.random.sample(_SPARE_PORTS, more)
+        state.send(neighbour.peer, PunchMore(str(first.remote), ports))
+        state.actions += [Punch(neighbour.peer, first.local._replace(port=port), first.remote) for port in ports]
+
+    def handle_punch_more(self, neighbour: Neighbour, message: PunchMore) -> None:
+        """The neighbour only names ports. Their host is the one that its connection comes from."""
+        state = self._state
+        own = parse_if_valid(message.address)
+        known = next((it for it in _punched(neighbour) if it.observed == own), None)
+        ports = message.ports[: max(MAX_CONNECTIONS_PER_PEER - neighbour.connections, 0)]
+        if known is not None and neighbour.limits.extra_dials.take(state.now, len(ports)):
+            self._scaling_of(neighbour).dial_at = state.now + _DIAL_GAP_SECONDS + 10 * neighbour.round_trip.rtt
+            state.actions += [Punch(neighbour.peer, known.local, known.remote._replace(port=port)) for port in ports]
 
     def handle_disconnected(self, neighbour: Neighbour) -> None:
         self._scalings.pop(neighbour.peer, None)
@@ -105,7 +127,16 @@ class ConnectionScaler:
         scaling.earlier_connections = neighbour.data_connections
         scaling.earlier_rate = rate
         request = Widen(min(max(4, 2 * neighbour.data_connections) + 1, MAX_CONNECTIONS_PER_PEER))  # one is for control
-        if neighbour.dialled is None:  # only the end that dialled is sure to be able to again
-            state.send(neighbour.peer, request)
-        else:
+        if _can_widen(neighbour):
             self.handle_widen(neighbour, request)
+        else:
+            state.send(neighbour.peer, request)
+
+
+def _can_widen(neighbour: Neighbour) -> bool:
+    """Only the end that dialled is sure to be able to again."""
+    return neighbour.dialled is not None or any(it.keeps_port for it in _punched(neighbour)[:1])
+
+
+def _punched(neighbour: Neighbour) -> list[Endpoints]:
+    return [it for it in neighbour.endpoints if it.origin is Origin.PUNCHED]

@@ -2,12 +2,14 @@
 
 import math
 from collections.abc import Sequence
-from functools import lru_cache
 
-from p2psync.errors import NetworkError
-from p2psync.protocol.addresses import Address, address_at, is_loopback, parse_address
+from p2psync.protocol.addresses import Address, address_at, are_close, is_loopback, parse_if_valid
 from p2psync.protocol.messages import MAX_ADDRESSES, PeerRecord, Peers
+from p2psync.protocol.reach import Reach
 from p2psync.swarm.peers.address_book import AddressBook
+from p2psync.swarm.peers.hole_punching import HolePuncher
+from p2psync.swarm.peers.introductions import can_be_introduced
+from p2psync.swarm.peers.reachability import Reachability
 from p2psync.swarm.state.swarm_state import Neighbour, SwarmState
 
 _LEADS = 16  # nodes named in one message
@@ -15,33 +17,44 @@ _MAX_AGE_SECONDS = 60.0
 
 
 class PeerExchange:
-    """Writes and reads `Peers` messages for `Mesh`, and puts the addresses that it learns in the address book."""
+    """Writes and reads `Peers` messages for `Mesh`. What it learns goes to the address book and the hole puncher."""
 
     def __init__(
-        self, state: SwarmState, contacts: AddressBook, own: Sequence[Address], local: Sequence[Address]
+        self,
+        state: SwarmState,
+        contacts: AddressBook,
+        puncher: HolePuncher,
+        reachability: Reachability,
+        own: Sequence[Address],
+        local: Sequence[Address],
     ) -> None:
         self._state = state
         self._contacts = contacts
+        self._puncher = puncher
+        self._reachability = reachability
         self._own = list(map(str, own[:MAX_ADDRESSES]))
         self._local = list(map(str, local[:MAX_ADDRESSES]))
-        self.is_reachable = False  # some peer has dialled this node
 
     def send(self, receiver: Neighbour, is_parting: bool = False) -> None:
         """Tell a neighbour this node's own addresses, and those of some neighbours and of some nodes further off.
 
-        With neighbours alone the mesh would close into cliques.
+        With neighbours alone the mesh would close into cliques. The receiver's likely mates come first.
         """
         state = self._state
         others = [it for it in state.neighbours.values() if it is not receiver and it.addresses and not it.is_silent]
+        others = [it for it in others if it.profile.holds_weights]
         state.random.shuffle(others)
-        untried = [it for it in others if not it.is_reachable]
-        tried = [it for it in others if it.is_reachable]
-        far = self._far_leads(receiver)
-        places = _LEADS - len(far)
-        near = untried[: max(places // 2, places - len(tried))]
-        near += tried[: places - len(near)]
+        near = [it for it in others if self._may_be_mates(it, receiver)][: _LEADS // 2]
+        chosen = {it.peer for it in near}
+        untried = [it for it in others if not it.is_reachable and it.peer not in chosen]
+        tried = [it for it in others if it.is_reachable and it.peer not in chosen]
+        far = self._far_leads(receiver)[: (_LEADS - len(near)) // 2]
+        places = _LEADS - len(far) - len(near)
+        near += untried[: max(places // 2, places - len(tried))]
+        near += tried[: _LEADS - len(far) - len(near)]
         leads = [_lead_to(neighbour, receiver) for neighbour in near]
-        state.send(receiver.peer, Peers(self._own, leads + far, self.is_reachable, is_parting, self._local))
+        is_reachable = self._reachability.reach is Reach.REACHABLE
+        state.send(receiver.peer, Peers(self._own, leads + far, is_reachable, is_parting, self._local))
 
     def handle_peers(self, neighbour: Neighbour, message: Peers) -> None:
         now = self._state.now
@@ -54,13 +67,31 @@ class PeerExchange:
         neighbour.local_addresses = _usable(message.local, is_local)
         neighbour.is_reachable = neighbour.dialled is not None or message.is_reachable
         reachable_at = now if neighbour.is_reachable else -math.inf
-        for address in own:
-            self._contacts.learn(neighbour, neighbour.peer, address, reachable_at, uplink=0)
+        for address in own if neighbour.profile.holds_weights else []:
+            self._contacts.learn(neighbour, neighbour.peer, address, reachable_at)
         for lead in message.others[:_LEADS]:
-            if lead.peer != self._contacts.own_id:
-                reachable_at = -math.inf if lead.age is None else now - lead.age
-                for address in _usable(lead.addresses, is_local):
-                    self._contacts.learn(neighbour, lead.peer, address, reachable_at, lead.uplink)
+            if lead.peer != self._state.own_id:
+                self._learn(neighbour, lead, _usable(lead.addresses, is_local))
+
+    def _learn(self, source: Neighbour, lead: PeerRecord, addresses: list[Address]) -> None:
+        reachable_at = -math.inf if lead.age is None else self._state.now - lead.age
+        inner = {it.local.host for it in source.endpoints}
+        outer = {it.observed.host for it in source.endpoints if it.observed is not None} - inner
+        is_close = any(are_close(it.host, host) for it in addresses for host in inner | outer)
+        shares_nat = any(it.host in outer for it in addresses)
+        for address in addresses:
+            if contact := self._contacts.learn(source, lead.peer, address, reachable_at):
+                contact.describe(lead, is_close)
+                contact.is_behind_same_nat |= shares_nat and address.host not in outer
+        if lead.can_introduce:
+            self._puncher.learn(source, lead, is_close)
+
+    def _may_be_mates(self, one: Neighbour, other: Neighbour) -> bool:
+        site = self._state.site
+        if one.peer in site.mates and other.peer in site.mates:
+            return site.has_border
+        is_same_name = bool(one.profile.site) and one.profile.site == other.profile.site
+        return is_same_name or are_close(one.host, other.host)
 
     def _far_leads(self, receiver: Neighbour) -> list[PeerRecord]:
         """A random few of the nodes that are not neighbours, and have lately accepted connections."""
@@ -71,23 +102,29 @@ class PeerExchange:
             if not contact.peer or contact.peer == receiver.peer or contact.peer in state.neighbours:
                 continue
             age = state.now - contact.reachable_at
-            if contact.failure is None and age < _MAX_AGE_SECONDS:
+            if contact.failure is None and age < _MAX_AGE_SECONDS and not contact.is_behind_same_nat:
                 address = str(contact.address.without_peer())
-                leads.append(PeerRecord(contact.peer, [address], int(age) + 1, contact.uplink))
-        return leads[: _LEADS // 2]
+                lead = PeerRecord(
+                    contact.peer, [address], int(age) + 1, contact.uplink, int(contact.reach), contact.site
+                )
+                leads.append(lead)
+        return leads
 
 
 def _lead_to(neighbour: Neighbour, receiver: Neighbour) -> PeerRecord:
     """Describe a neighbour to the receiver."""
     # Two nodes that connect from one address are behind one NAT, and can reach each other inside it.
-    is_same_site = neighbour.host == receiver.host and not is_loopback(neighbour.host)
-    local = neighbour.local_addresses if is_same_site else []
-    addresses = dict.fromkeys([*local, *neighbour.addresses])
+    is_behind_same_nat = neighbour.host == receiver.host and not is_loopback(neighbour.host)
+    local = neighbour.local_addresses if is_behind_same_nat else []
+    addresses = dict.fromkeys([*local[: MAX_ADDRESSES - 1], *neighbour.addresses])
     return PeerRecord(
         neighbour.peer,
         list(map(str, addresses))[:MAX_ADDRESSES],
         0 if neighbour.is_reachable else None,
         neighbour.status.uplink,
+        neighbour.profile.reach,
+        neighbour.profile.site,
+        can_be_introduced(neighbour),
     )
 
 
@@ -98,7 +135,7 @@ def _usable(texts: list[str], is_local: bool, wildcard_host: str | None = None) 
     """
     usable = []
     for text in texts:
-        address = _parse(text)
+        address = parse_if_valid(text)
         if address is None:
             continue
         if address.is_wildcard and wildcard_host is not None:
@@ -109,11 +146,3 @@ def _usable(texts: list[str], is_local: bool, wildcard_host: str | None = None) 
         if address.port and not address.is_wildcard and (is_local or not address.is_loopback):
             usable.append(address)
     return usable
-
-
-@lru_cache(maxsize=4096)
-def _parse(text: str) -> Address | None:
-    try:
-        return parse_address(text).without_peer()
-    except NetworkError:
-        return None  # perhaps a transport from a later release

@@ -4,6 +4,7 @@ from p2psync.protocol.messages import Ping, Pong
 from p2psync.swarm.state.swarm_state import Neighbour, SwarmState
 
 _IDLE_SECONDS = 5.0
+_FIRST_SAMPLES = 3  # a second apart, since one that met a busy processor would put a mate outside the site
 _MIN_GAP_SECONDS = 0.04
 _MOST_GAP_SECONDS = 0.25
 _MAX_ROUND_TRIP = 60.0
@@ -41,7 +42,8 @@ class Prober:
 
     def ping_the_overdue(self) -> None:
         for neighbour in self._state.neighbours.values():
-            if self._state.now > neighbour.round_trip.pinged_at + _IDLE_SECONDS:
+            round_trip = neighbour.round_trip
+            if 0 < round_trip.samples < _FIRST_SAMPLES or self._state.now > round_trip.pinged_at + _IDLE_SECONDS:
                 self.ping(neighbour)
 
     def probe_if_due(self) -> None:

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from p2psync.protocol.conditions import Reason, Vitals
 from p2psync.protocol.limits import HEARD_SECONDS, MAX_REPORTS
-from p2psync.protocol.messages import MAX_ITEMS, NO_ROUTE, Outdated, Reports
+from p2psync.protocol.messages import MAX_ITEMS, NO_ROUTE, NO_WEIGHTS_HOPS, Outdated, Reports
 from p2psync.protocol.records import NOTHING, Position, Report, open_report, public_key_of, sign, swarm_id
 from p2psync.swarm.actions import MeasureVitals, ReportReceived
 from p2psync.swarm.config import SwarmConfig
@@ -65,7 +65,9 @@ class Reporter:
         if self._is_trainer:
             return 0
         upstream = self._upstream()
-        return NO_ROUTE if upstream is None else upstream.status.hops + 1
+        if upstream is None:
+            return NO_ROUTE
+        return max(upstream.status.hops + 1, 0 if self._state.holds_weights else NO_WEIGHTS_HOPS)
 
     def recent(self) -> list[tuple[float, Report]]:
         """The reports that passed through here lately, and their ages. At the trainer, that is the whole swarm."""
@@ -196,6 +198,7 @@ class Reporter:
             held_mark=self._marks.mark_at(state.store.held),
             serving_mark=self._marks.mark_at(self.serving),
             is_contested=self._contest.is_contested(state.now),
+            holds_weights=state.holds_weights,
         )
 
     def _expire(self) -> None:

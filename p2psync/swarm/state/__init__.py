@@ -6,6 +6,7 @@
 - `outbox`: what one neighbour has asked of this node, and what is on its way there.
 - `uplink`: the congestion window that all uploads share.
 - `round_trip` and `throughput`: the measured delay to a neighbour, and the rate at which patches arrive.
+- `site`: which neighbours are in this node's site.
 - `peer_limits`: the rate limits against a neighbour that floods this node.
 - `ban_score`: when a neighbour has sent enough bad data to be banned.
 - `delivery_failures`: how often each peer has failed this node.

@@ -24,6 +24,7 @@ class PatchTransfer(Pieces):
         self.parts: list[Part] = []  # in order, perhaps with gaps
         self.leading_parts = 0  # how many are here before the first gap
         self.is_own = False  # this node is encoding it
+        self.only_copies = 0  # the chunks that the trainer has promised to this node alone
         self.bytes_here = 0
         self.parts_decoded = 0
         self.progress_at = now  # when a part or a chunk last arrived

@@ -24,6 +24,10 @@ class PeerRateLimits:
     new_reporters: TokenBucket = field(default_factory=partial(TokenBucket, 100, 4000))
     peer_lists: TokenBucket = field(default_factory=partial(TokenBucket, 2, 16))
     extra_dials: TokenBucket = field(default_factory=partial(TokenBucket, 0.5, 48))
+    introductions_asked: TokenBucket = field(default_factory=partial(TokenBucket, 2, 48))
+    punches: TokenBucket = field(
+        default_factory=partial(TokenBucket, 0.5, 32)
+    )  # that it brought about, and that failed
     repeats: TokenBucket = field(default_factory=partial(TokenBucket, 2, 64))  # of pieces that it has been sent
     late_chunks: TokenBucket = field(default_factory=partial(TokenBucket, 1, 64))
 

@@ -38,6 +38,10 @@ class Pieces:
         self.denied: defaultdict[str, int] = defaultdict(int)  # claimed, but then refused for good
         self.avoided: defaultdict[str, int] = defaultdict(int)  # late, bad or put off there, so best asked elsewhere
         self.held_by_more_than = [0] * _RARITY_LEVELS  # at `n`, the pieces with more than `n` holders
+        self._uncounted: set[str] = set()
+        self.in_site = 0  # those that a mate offers; `SiteImports` sets this and the next two
+        self.own_turn = -1  # for which this node is the first in its site's line
+        self.overdue = 0  # for which it has waited long enough on its mates
 
     @property
     def lacking(self) -> int:
@@ -49,10 +53,22 @@ class Pieces:
         """The set of known pieces that are neither here nor requested."""
         return self.known & ~(self.have | self.requested)
 
-    def add_holder(self, peer: str, pieces: int) -> None:
-        """Record that a peer has these pieces. Each new one rises to the first level of rarity that lacks it."""
+    @property
+    def importable(self) -> int:
+        """The set of pieces that may be asked for outside this node's site."""
+        return self.own_turn & ~self.in_site | self.overdue
+
+    def lift_site_limits(self) -> None:
+        self.in_site = 0
+        self.own_turn = -1
+
+    def add_holder(self, peer: str, pieces: int, counts: bool = True) -> None:
+        """Record that a peer has these pieces. If it `counts`, each new one rises to the next level of rarity."""
         carry = pieces & ~self.holders[peer]
         self.holders[peer] |= carry
+        if not counts:
+            self._uncounted.add(peer)
+            return
         levels = self.held_by_more_than
         for level, held in enumerate(levels):
             levels[level] = held | carry
@@ -65,6 +81,7 @@ class Pieces:
         return sum(held >> index & 1 for held in self.held_by_more_than)
 
     def forget_peer(self, peer: str) -> None:
+        self._uncounted.discard(peer)
         self.told.pop(peer, None)
         self.denied.pop(peer, None)
         self.avoided.pop(peer, None)
@@ -73,7 +90,7 @@ class Pieces:
             self.holders = defaultdict(int)
             self.held_by_more_than = [0] * _RARITY_LEVELS
             for other, pieces in holders.items():
-                self.add_holder(other, pieces)
+                self.add_holder(other, pieces, counts=other not in self._uncounted)
 
     def pick_rare(self, choices: int, random: Random, reach: int) -> int:
         """Pick one of the rarest of `choices`, from a random start within `reach` of the first.

@@ -29,10 +29,15 @@ class RoundTrip:
 
     def __init__(self) -> None:
         self.rtt = _GUESSED_RTT  # with no queue on the way
-        self.is_measured = False
+        self.least = math.inf  # of all time, so that a long spell of queues does not move a neighbour out of the site
+        self.samples = 0
         self.pinged_at = -math.inf
         self._round_trips = _RecentMinimum()
         self._one_ways = _RecentMinimum()
+
+    @property
+    def is_measured(self) -> bool:
+        return self.samples > 0
 
     def measure(self, sent_at: float, their_clock: float, now: float) -> float:
         """Record an answered ping, and return the seconds that it spent in queues on its way there.
@@ -40,6 +45,7 @@ class RoundTrip:
         That is its one-way delay less the least recent one, so the offset between the two clocks cancels out.
         """
         self.rtt = self._round_trips.add(now - sent_at, now)
-        self.is_measured = True
+        self.least = min(self.least, self.rtt)
+        self.samples += 1
         one_way = their_clock - sent_at
         return one_way - self._one_ways.add(one_way, now)

@@ -4,22 +4,24 @@ from collections import deque
 from dataclasses import dataclass, field
 from random import Random
 
-from p2psync.protocol.addresses import Address
-from p2psync.protocol.messages import Message, Status
+from p2psync.protocol.addresses import Address, is_private
+from p2psync.protocol.messages import Message, Profile, Status
 from p2psync.protocol.records import NOTHING, Position, Seal
 from p2psync.swarm.actions import Action, Send
-from p2psync.swarm.events import StoreState
+from p2psync.swarm.events import Endpoints, StoreState
 from p2psync.swarm.state.ban_score import BanScore
 from p2psync.swarm.state.outbox import Outbox
 from p2psync.swarm.state.peer_limits import PeerRateLimits
 from p2psync.swarm.state.requests import Requests
 from p2psync.swarm.state.round_trip import RoundTrip
+from p2psync.swarm.state.site import Site
 from p2psync.swarm.state.throughput import Throughput
 from p2psync.swarm.state.uplink import Uplink
 from p2psync.swarm.status import Counters
 from p2psync.throttling import RateLimiter
 
 STATUS_SECONDS = 1.0
+FEW_NEIGHBOURS = 5
 
 _PINGS_REMEMBERED = 256
 
@@ -34,8 +36,15 @@ class Neighbour:
     dialled: Address | None = None  # where this node reached it
     is_reachable: bool = False  # somebody has dialled it
     is_silent: bool = False  # it has missed a status, so nothing is entrusted to it until it speaks again
+    connected_at: float = 0.0
     connections: int = 1
+    endpoints: list[Endpoints] = field(default_factory=list)  # of those connections, the oldest first
+    features: frozenset[str] = frozenset()
     status: Status = field(default_factory=Status)
+    profile: Profile = field(default_factory=Profile)
+    profile_sent: Profile | None = None
+    seems_near: bool = False  # from this end; a mate finds the same
+    is_doubted: bool = False  # it has failed to deliver, so its site does not count on what it claims to have
     addresses: list[Address] = field(default_factory=list)
     local_addresses: list[Address] = field(default_factory=list)
     round_trip: RoundTrip = field(default_factory=RoundTrip)
@@ -52,6 +61,15 @@ class Neighbour:
     def data_connections(self) -> int:
         """The connections that carry pieces. Of three or more, the first is left to control messages."""
         return self.connections - (self.connections > 2)
+
+    @property
+    def has_few_sources(self) -> bool:
+        """Whether it depends on the few neighbours that it has, and is a poor way to the rest of the swarm."""
+        return self.status.neighbours < FEW_NEIGHBOURS
+
+    def public_addresses(self) -> list[Address]:
+        """Where it may be dialled, with those of its interfaces that are not private."""
+        return [*self.addresses, *(it for it in self.local_addresses if not is_private(it.host))]
 
 
 @dataclass
@@ -74,6 +92,8 @@ class SwarmState:
     now: float
     upload_limit: RateLimiter
     download_limit: RateLimiter
+    own_id: str
+    holds_weights: bool
     takes_pushes: bool = False  # the trainer may send it chunks unasked
     is_halted: bool = False  # the weights must stay as they are, so a skip that was under way must not finish
     has_news: bool = False  # of pieces, that some neighbour may not have been told
@@ -81,6 +101,7 @@ class SwarmState:
     mirrored: Position = NOTHING  # the newest version that the mirror was seen to have
     store: StoreState = field(default_factory=StoreState)
     neighbours: dict[str, Neighbour] = field(default_factory=dict)
+    site: Site = field(default_factory=Site)
     counters: Counters = field(default_factory=Counters)
     throughput: Throughput = field(default_factory=Throughput)
     uplink: Uplink = field(default_factory=Uplink)

@@ -39,6 +39,10 @@ class Uplink:
         self.pieces_in_flight = 0
         self.bytes_in_flight = 0
         self.is_wanted = False  # something has had to wait for the window since the last sample
+        self.paced_until = 0.0  # no piece should start before this
+        self._clear_seconds = math.inf  # for which the window has been the limit, since a queue was last seen
+        self._busy_since = 0.0
+        self._burst_bytes = 0  # started since then
         self._window = float(_FIRST_WINDOW)
         self._samples: deque[float] = deque(maxlen=_SAMPLES)
         self._sampled_at = 0.0
@@ -76,8 +80,12 @@ class Uplink:
             self.queue_seconds = 0.0
             self._sampled_at = now
             self._start_counting(now)
+            self._busy_since = now
+            self._burst_bytes = 0
         self.pieces_in_flight += 1
         self.bytes_in_flight += size
+        if self.bytes_per_second and now < self._busy_since + self.rtt:
+            self._pace(size)
 
     def remove(self, size: int) -> None:
         self.pieces_in_flight -= 1
@@ -106,6 +114,9 @@ class Uplink:
         self._was_queued &= self.is_queued
         if self.is_queued:
             self.queued_at = now
+            self._clear_seconds = 0.0
+        elif self.is_wanted:  # an uplink with little to send has no queue either, and is no faster for that
+            self._clear_seconds += now - self._sampled_at
         target = self._target
         window = self._window
         bdp = self.bytes_per_second * (self.rtt + target)
@@ -115,13 +126,19 @@ class Uplink:
             window *= 1 - _FALL_GAIN * share * (queue - target) / (self.rtt + queue)
             if bdp:
                 window = min(window, _MOST_BDPS * bdp + 2 * self.piece_bytes)
-        elif self.is_wanted and now > self.queued_at + max(_CLEAR_SECONDS, 8 * self.rtt):
+        elif self.is_wanted and self._clear_seconds > max(_CLEAR_SECONDS, 8 * self.rtt):
             window *= 1 + _SEARCH_GAIN * share
         elif self.is_wanted:
             window += _RISE_GAIN * share * (target - queue) * self.bytes_per_second
         self._window = min(max(window, _LEAST_BDPS * bdp, self.piece_bytes), _MAX_WINDOW)
         self._sampled_at = now
         self.is_wanted = False
+
+    def _pace(self, size: int) -> None:
+        """Spread the first window over a round trip. No receipts do that yet, and all at once it would be dropped."""
+        self._burst_bytes += size
+        seconds = self._burst_bytes / self.bytes_per_second - _MOST_TARGET
+        self.paced_until = self._busy_since + min(seconds, self.rtt)
 
     def _start_counting(self, now: float) -> None:
         self._counting_since = now

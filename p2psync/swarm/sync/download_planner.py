@@ -114,6 +114,8 @@ class DownloadPlanner:
         """Decides anew what to fetch. Call it after anything that may change the answer."""
         state = self._state
         state.is_halted = self._is_halted()
+        if not state.holds_weights:
+            return
         self._review_lag()
         if state.now < self._paused_until:
             return

@@ -174,7 +174,8 @@ class PublisherTerm:
             return False
         offered = max([state.mirrored, *(it.status.held for it in state.neighbours.values())])
         goal = min(offered, self._history.head_position)  # a claim counts as far as a seal backs it
-        if goal == NOTHING and held == NOTHING:
+        only_meets_relays = {it.profile.holds_weights for it in state.neighbours.values()} == {False}
+        if goal == NOTHING and (held == NOTHING or only_meets_relays):
             goal = self._history.head_position  # whoever holds it has yet to connect
         if self._first_goal == NOTHING:
             self._first_goal = goal

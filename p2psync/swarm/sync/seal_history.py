@@ -27,7 +27,9 @@ class SealHistory:
     each new tip, and the other parts only read it.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, keeps_newest: bool = False) -> None:
+        """`keeps_newest` is for a node whose tip never moves, and which only needs seals to tell forks."""
+        self._keeps_newest = keeps_newest
         self.head: Seal | None = None
         self.fork: tuple[Seal, Seal] | None = None  # in the head's term
         self.forked_terms: set[Term] = set()  # with those whose fork a takeover has ended
@@ -153,7 +155,8 @@ class SealHistory:
         insort(self._order, position)
         self._children.setdefault(seal.header.parent, []).append(seal)
         if len(self.seals) > MAX_SEALS:
-            self._remove(self._order[-1])  # the farthest is needed last, and can be asked for again
+            # Elsewhere the farthest is needed last, and can be asked for again.
+            self._remove(self._order[0 if self._keeps_newest else -1])
         return True
 
     def _begin_term(self, seal: Seal) -> None:

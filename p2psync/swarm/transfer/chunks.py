@@ -2,7 +2,7 @@
 
 from collections import deque
 
-from p2psync.protocol.messages import NO_ROUTE, GetParts, Have, Pushing, Records, in_messages
+from p2psync.protocol.messages import NO_ROUTE, GetParts, Have, Pushing, Records, Status, in_messages
 from p2psync.protocol.parts import part_holding
 from p2psync.protocol.records import ATTEMPT_BYTES, Header, Part
 from p2psync.swarm.actions import Discard, KeepChunk, ServeParts
@@ -11,6 +11,7 @@ from p2psync.swarm.state.patch_transfer import PatchTransfer
 from p2psync.swarm.state.requests import Requests
 from p2psync.swarm.state.swarm_state import Neighbour, SwarmState
 from p2psync.swarm.transfer.fetching import Fetcher
+from p2psync.swarm.transfer.passing_on import ChunkPasser
 
 MAX_TRANSFERS = 32
 
@@ -31,8 +32,9 @@ class ChunkExchange(Fetcher[PatchTransfer]):
 
     reach = 64  # so that parts become whole roughly in order, and are decoded while later ones arrive
 
-    def __init__(self, state: SwarmState) -> None:
+    def __init__(self, state: SwarmState, passer: ChunkPasser) -> None:
         super().__init__(state)
+        self._passer = passer
         self.transfers: dict[bytes, PatchTransfer] = {}  # by attempt
         self._early: deque[ChunkArrived] = deque(maxlen=_MAX_EARLY_CHUNKS)  # pushed, and faster than their part
 
@@ -47,6 +49,9 @@ class ChunkExchange(Fetcher[PatchTransfer]):
         is_left_alone = neighbour.status.is_seeding(pieces.header.position) and self._state.takes_pushes
         return 0 if is_left_alone else self._held_by(neighbour, pieces)
 
+    def is_fetched_by(self, status: Status, pieces: PatchTransfer) -> bool:
+        return status.takes_pushes and status.tip < pieces.header.position
+
     def has_source(self, transfer: PatchTransfer) -> bool:
         """Whether any neighbour has a chunk of this patch that is not here."""
         return any(self._held_by(it, transfer) & ~transfer.have for it in self._state.neighbours.values())
@@ -55,7 +60,8 @@ class ChunkExchange(Fetcher[PatchTransfer]):
         """Whether the chunks that three or more neighbours have, and that are not yet requested, would take long."""
         state = self._state
         common_bytes = sum(
-            (it.held_by_more_than[2] & ~(it.have | it.requested)).bit_count() * it.piece_bytes for it in self.wanted
+            (it.held_by_more_than[2] & it.unasked & (it.importable | it.in_site)).bit_count() * it.piece_bytes
+            for it in self.wanted
         )
         rate = state.throughput.bytes_per_second
         return bool(rate) and common_bytes / rate > max(_LAG_SECONDS, 12 * state.uplink.rtt)
@@ -75,6 +81,7 @@ class ChunkExchange(Fetcher[PatchTransfer]):
             transfer.missing_since = self._state.now
             self._ask_if_stuck(transfer)
         if fresh:
+            self.review_imports()
             self.request_from_all()
 
     def drop(self, attempt: bytes) -> None:
@@ -103,7 +110,8 @@ class ChunkExchange(Fetcher[PatchTransfer]):
         for neighbour in state.neighbours.values():
             status = neighbour.status
             is_downstream = status.hops > hops or status.hops == NO_ROUTE or sender is None
-            if neighbour is not sender and is_downstream and max(status.held, status.log_through) < part.position:
+            lacks_it = neighbour.profile.holds_weights and max(status.held, status.log_through) < part.position
+            if neighbour is not sender and is_downstream and lacks_it:
                 state.send(neighbour.peer, Records([part.raw]))
         if sender is None:
             transfer.is_own = True
@@ -138,12 +146,12 @@ class ChunkExchange(Fetcher[PatchTransfer]):
         is_unknown = transfer is None or message.goes_beyond(transfer.known)
         if transfer is not None:
             claimed = message.among(transfer.known)
-            transfer.add_holder(neighbour.peer, claimed)
+            self._add_holder(neighbour, transfer, claimed)
             if is_unknown or claimed & ~(transfer.have | transfer.requested):
                 self.request_from(neighbour)
         # Parts only travel away from the trainer, so a chunk that came another way may be here first.
         is_past = transfer is None and self._is_past(message.key)
-        if not is_unknown or is_past or len(message.key) != ATTEMPT_BYTES:
+        if not is_unknown or is_past or len(message.key) != ATTEMPT_BYTES or not state.holds_weights:
             return
         if state.now > neighbour.parts_asked_at + _ASK_SECONDS:
             neighbour.parts_asked_at = state.now
@@ -153,15 +161,15 @@ class ChunkExchange(Fetcher[PatchTransfer]):
     def handle_status(self, neighbour: Neighbour) -> None:
         for transfer in self.wanted:
             if transfer.seal is not None and neighbour.status.has_patch(transfer.header.position):
-                transfer.add_holder(neighbour.peer, transfer.known)
+                self._add_holder(neighbour, transfer, transfer.known)
         self.request_from(neighbour)
 
     def handle_pushing(self, neighbour: Neighbour, message: Pushing) -> None:
-        """Count the chunks that the trainer promises as requested from it, so that nobody else is asked for them.
+        """Count the chunks that a neighbour promises as requested from it, so that nobody else is asked for them.
 
-        Any neighbour can say that it is the trainer, so one that lets its promises lapse is no longer believed.
+        Any neighbour can claim to be that near the trainer, so one that lets its promises lapse is no longer believed.
         """
-        is_believed = neighbour.status.hops == 0 and neighbour.limits.late_chunks.has_some(self._state.now)
+        is_believed = neighbour.status.hops <= 1 and neighbour.limits.late_chunks.has_some(self._state.now)
         transfer = self.transfers.get(message.attempt)
         if not is_believed or transfer is None:
             return
@@ -169,6 +177,8 @@ class ChunkExchange(Fetcher[PatchTransfer]):
             is_needed = transfer.unasked >> index & 1 and not transfer.avoided[neighbour.peer] >> index & 1
             if is_needed and len(neighbour.chunks.pending) < _MAX_PROMISES:
                 transfer.requested |= 1 << index
+                if message.is_only_copy and neighbour.status.hops == 0:
+                    transfer.only_copies |= 1 << index
                 neighbour.chunks.sent((message.attempt, index), self._state.now)
 
     def handle_chunk(self, neighbour: Neighbour, event: ChunkArrived) -> None:
@@ -206,6 +216,8 @@ class ChunkExchange(Fetcher[PatchTransfer]):
         peer = neighbour.peer
         status = neighbour.status
         has_told = False
+        if not neighbour.profile.holds_weights:
+            return False
         for transfer in self.transfers.values():
             news = transfer.have & ~transfer.told[peer]
             if not news:
@@ -255,7 +267,7 @@ class ChunkExchange(Fetcher[PatchTransfer]):
         state.counters.useful_bytes += size
         transfer.have |= bit
         state.has_news = True
-        transfer.add_holder(neighbour.peer, bit)
+        self._add_holder(neighbour, transfer, bit)
         if not transfer.bytes_here:
             state.throughput.fade()
         transfer.bytes_here += size
@@ -263,6 +275,8 @@ class ChunkExchange(Fetcher[PatchTransfer]):
         transfer.progress_at = state.now
         transfer.ask_at = state.now + _ASK_SECONDS
         state.actions.append(KeepChunk(part, chunk.index, chunk.data))
+        if transfer.only_copies & bit and neighbour.status.hops == 0:
+            self._passer.add(transfer, chunk.index)
         return True
 
     def _take_early_chunks(self, part: Part) -> None:

@@ -5,10 +5,11 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Generic, TypeVar
 
-from p2psync.protocol.messages import Get, Got, Have, Refusal
+from p2psync.protocol.messages import Get, Got, Have, Refusal, Status
 from p2psync.swarm.state.pieces import Pieces, lowest_of
 from p2psync.swarm.state.requests import Requests
 from p2psync.swarm.state.swarm_state import Neighbour, SwarmState
+from p2psync.swarm.transfer.site_imports import SiteImports
 
 P = TypeVar("P", bound=Pieces)
 
@@ -27,6 +28,7 @@ class Fetcher(ABC, Generic[P]):
     def __init__(self, state: SwarmState) -> None:
         self._state = state
         self.wanted: Sequence[P] = []  # the most urgent first
+        self._imports = SiteImports(state, self.offered_by, self.requests_to)
 
     @abstractmethod
     def find(self, key: bytes) -> P | None:
@@ -40,6 +42,32 @@ class Fetcher(ABC, Generic[P]):
     def offered_by(self, neighbour: Neighbour, pieces: P) -> int:
         """The set of pieces that the neighbour may be asked for now."""
 
+    @abstractmethod
+    def is_fetched_by(self, status: Status, pieces: P) -> bool:
+        """Whether a node with this status is fetching these pieces too, and as fast as it can."""
+
+    def review_imports(self) -> None:
+        """Work out anew which pieces may be asked for outside this node's site."""
+        state = self._state
+        self._imports.forget_all_but({pieces.key for pieces in self.wanted})
+        mates = [it for it in map(state.neighbours.get, state.site.mates) if it and not it.is_silent]
+        for pieces in self.wanted:
+            if not mates or not state.site.has_border or state.pin is not None:
+                pieces.lift_site_limits()
+                continue
+            importers = [it.peer for it in mates if it.profile.imports and self.is_fetched_by(it.status, pieces)]
+            own = Status(held=state.store.held, tip=state.tip, takes_pushes=state.takes_pushes)
+            if self.is_fetched_by(own, pieces) or not importers:
+                importers.append(state.own_id)
+            self._imports.review(pieces, importers)
+
+    def askable_of(self, neighbour: Neighbour, pieces: P) -> int:
+        """What it offers, less what this node should get inside its site, or should ask of another holder."""
+        askable = self.offered_by(neighbour, pieces)
+        if askable and neighbour.peer not in self._state.site.mates:
+            askable &= pieces.importable
+        return askable and askable & ~pieces.avoided[neighbour.peer]
+
     def free_slots(self) -> int:
         """How many more requests may be out to all neighbours together."""
         return 1 << 30
@@ -52,9 +80,7 @@ class Fetcher(ABC, Generic[P]):
         if slots <= 0 or neighbour.is_silent:
             return
         for pieces in self.wanted:
-            choices = self.offered_by(neighbour, pieces) & ~(pieces.have | pieces.requested)
-            if choices:
-                choices &= ~pieces.avoided[neighbour.peer]
+            choices = self.askable_of(neighbour, pieces) & ~(pieces.have | pieces.requested)
             if not choices:
                 continue
             choices &= ~self._sooner_elsewhere(neighbour, pieces)
@@ -67,7 +93,9 @@ class Fetcher(ABC, Generic[P]):
                 requests.sent((pieces.key, index), state.now)
                 picked.append(index)
             if picked:
-                state.send(neighbour.peer, Get(pieces.key, picked, pieces.lacking, pieces.count_holders(picked[0])))
+                is_import = state.site.has_border and neighbour.peer not in state.site.mates
+                holders = 1 if is_import else pieces.count_holders(picked[0])  # a whole site waits for an import
+                state.send(neighbour.peer, Get(pieces.key, picked, pieces.lacking, holders))
                 slots -= len(picked)
 
     def request_from_all(self) -> None:
@@ -97,6 +125,13 @@ class Fetcher(ABC, Generic[P]):
             if pieces := self.find(key):
                 pieces.requested &= ~(1 << index)
 
+    def _add_holder(self, neighbour: Neighbour, pieces: P, held: int) -> None:
+        """Rarity is judged within the site, since a holder outside is of no use for a piece that is inside."""
+        site = self._state.site
+        pieces.add_holder(neighbour.peer, held, counts=not site.has_border or neighbour.peer in site.mates)
+        if site.has_border and neighbour.peer in site.mates and not neighbour.is_doubted:
+            pieces.in_site |= held & self.offered_by(neighbour, pieces)
+
     def _receive(self, neighbour: Neighbour, key: bytes, index: int, size: int) -> bool:
         """Send a piece's receipt and settle its request. Return whether it had been asked for, or promised."""
         state = self._state
@@ -109,6 +144,7 @@ class Fetcher(ABC, Generic[P]):
         if was_asked:  # or a neighbour could use up the limit with pieces that nobody wants
             state.download_limit.spend(size, state.now)
             neighbour.limits.earn(size)
+            neighbour.is_doubted = False
         return was_asked
 
     def _expire(self) -> None:
@@ -140,7 +176,7 @@ class Fetcher(ABC, Generic[P]):
             requests = self.requests_to(neighbour)
             cutoff = now - max(2 * usual, 5 * neighbour.round_trip.rtt, 0.25)
             for key, index in [piece for piece, asked_at in requests.pending.items() if asked_at < cutoff]:
-                offers = (self.offered_by(other, pieces) & ~pieces.avoided[other.peer] for other in idle)
+                offers = (self.askable_of(other, pieces) for other in idle)
                 if key == pieces.key and any(offer >> index & 1 for offer in offers):
                     requests.give_up((key, index))
                     pieces.requested &= ~(1 << index)
@@ -149,6 +185,7 @@ class Fetcher(ABC, Generic[P]):
     def _ask_elsewhere(self, neighbour: Neighbour, pieces: P, index: int) -> None:
         if not pieces.have >> index & 1:
             self._state.counters.retransmissions += 1
+            neighbour.is_doubted = True
             self._avoid(neighbour, pieces, index)
 
     def _avoid(self, neighbour: Neighbour, pieces: P, index: int) -> None:
@@ -157,7 +194,7 @@ class Fetcher(ABC, Generic[P]):
         neighbours = self._state.neighbours.values()
         pieces.avoided[neighbour.peer] |= bit
         awake = (other for other in neighbours if not other.is_silent)
-        if not any(self.offered_by(other, pieces) & ~pieces.avoided[other.peer] & bit for other in awake):
+        if not any(self.askable_of(other, pieces) & bit for other in awake):
             for other in neighbours:  # every holder has had its turn: start over
                 pieces.avoided[other.peer] &= ~bit
 
@@ -189,7 +226,7 @@ class Fetcher(ABC, Generic[P]):
         for other in self._state.neighbours.values():
             requests = self.requests_to(other)
             if 0 < 2 * requests.delay < delay and not other.is_silent:
-                elsewhere |= self.offered_by(other, pieces) & ~pieces.avoided[other.peer]
+                elsewhere |= self.askable_of(other, pieces)
                 deliverable += requests.window * (delay / requests.delay - 1)
         return elsewhere if elsewhere and unasked.bit_count() < deliverable else 0
 

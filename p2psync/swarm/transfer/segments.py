@@ -1,7 +1,7 @@
 """Downloading the segments that the tip lacks, each whole from one neighbour, and announcing them."""
 
 from p2psync.codec.limits import MAX_PAYLOAD_BYTES
-from p2psync.protocol.messages import Get, Have
+from p2psync.protocol.messages import Get, Have, Status
 from p2psync.protocol.records import MAX_CHUNKS, NOTHING
 from p2psync.swarm.actions import CheckSegment
 from p2psync.swarm.events import Outcome, SegmentArrived, SegmentChecked
@@ -60,6 +60,9 @@ class SegmentFetcher(Fetcher[Pieces]):
         held = pieces.known if is_whole else pieces.holders[neighbour.peer]
         return held & ~pieces.denied[neighbour.peer]
 
+    def is_fetched_by(self, status: Status, pieces: Pieces) -> bool:
+        return status.held < status.tip and status.tip >= self._state.store.oldest_usable
+
     def free_slots(self) -> int:
         neighbours = self._state.neighbours.values()
         asked = sum(len(neighbour.segments.pending) for neighbour in neighbours)
@@ -88,6 +91,7 @@ class SegmentFetcher(Fetcher[Pieces]):
                 present[-1 - index] = ord("0")
             pieces.known = (1 << holding.segments) - 1
             pieces.have = int(present, 2)
+            self.review_imports()
             self.tick()
 
     def handle_connected(self, neighbour: Neighbour) -> None:
@@ -103,7 +107,7 @@ class SegmentFetcher(Fetcher[Pieces]):
     def handle_have(self, neighbour: Neighbour, message: Have) -> None:
         pieces = self.find(message.key)
         if self.wanted and pieces is not None:
-            pieces.add_holder(neighbour.peer, message.pieces & pieces.known)
+            self._add_holder(neighbour, pieces, message.pieces & pieces.known)
             self.request_from(neighbour)
 
     def handle_segment(self, neighbour: Neighbour, event: SegmentArrived) -> None:

@@ -14,6 +14,7 @@ from p2psync.swarm.state.pieces import Pieces, indexes_of, lowest_of
 from p2psync.swarm.state.swarm_state import Neighbour, SwarmState
 
 _SMALL_BYTES = 1 << 20
+_FEWEST_TAKERS = 3  # with fewer, their uplinks would limit the swarm
 _MAX_SEEDS = 4  # past this many versions the links are too slow for the patch rate, and nodes must choose
 
 
@@ -104,7 +105,7 @@ class SuperSeeder:
         takers = self._takers()
         if not takers:
             self._seeds.clear()
-        prompt = [taker for taker in takers if not taker.outbox.is_stalling] or takers
+        prompt = self._best_placed([taker for taker in takers if not taker.outbox.is_stalling] or takers)
         idle = [taker for taker in prompt if taker.outbox.can_send(taker.data_connections)]
         if not idle:
             return None
@@ -112,8 +113,15 @@ class SuperSeeder:
         index = lowest_of(seed.unsent)
         seed.unsent &= ~(1 << index)
         seed.pushed[best.peer] |= 1 << index
-        self._state.send(best.peer, Pushing(seed.key, [index]))
+        self._state.send(best.peer, Pushing(seed.key, [index], is_only_copy=True))
         return best, (seed.key, index)
+
+    def _best_placed(self, takers: list[Neighbour]) -> list[Neighbour]:
+        """Prefer mates, or chunks would leave the site only to enter it again, and nodes that have others to feed."""
+        site = self._state.site
+        mates = [it for it in takers if site.has_border and it.peer in site.mates]
+        connected = [it for it in takers if not it.has_few_sources]
+        return next((them for them in (mates, connected) if len(them) >= _FEWEST_TAKERS), takers)
 
     def _takers(self) -> list[Neighbour]:
         return [it for it in self._state.neighbours.values() if it.status.takes_pushes and not it.is_silent]

@@ -1,5 +1,6 @@
 """Scheduling uploads: whose request is served next, and which are refused so that they are made elsewhere."""
 
+import math
 import statistics
 from collections import Counter
 from dataclasses import dataclass, field
@@ -12,6 +13,7 @@ from p2psync.swarm.actions import ServePiece
 from p2psync.swarm.events import Sent
 from p2psync.swarm.state.outbox import PieceInFlight, QueuedRequest
 from p2psync.swarm.state.swarm_state import Neighbour, SwarmState
+from p2psync.swarm.transfer.passing_on import ChunkPasser
 from p2psync.swarm.transfer.super_seeding import SuperSeeder
 
 MAX_QUEUED = 256  # requests from one neighbour
@@ -20,9 +22,11 @@ _REQUESTS_TURN = 8  # one piece in this many goes to a request, even while first
 _SEGMENTS_SHARE = 1 / 10  # of the uplink, while a patch is on its way
 _MOST_RESERVED_SECONDS = 1.0
 _KEYS_COUNTED = 8
+_PACING_SECONDS = 0.005  # waking for each piece would cost more
 _MIN_RECEIPT_SECONDS = 0.5
 _LONGEST_GUESS_SECONDS = 8.0
 _LACKING_FLOOR = 10  # pieces; against this, how much more a neighbour lacks than the one that lacks least
+_FEW_SOURCES_WEIGHT = 8
 _CONSIDERED = 8  # of each neighbour's requests, the oldest
 _MOST_PASSED_OVER = 64  # what neighbours say of their needs decides the order, but never starves one
 
@@ -39,15 +43,17 @@ class _Served:
 class Uploader:
     """Fills the uplink's window with the most useful pieces, within the user's upload limit.
 
-    It chooses among the requests in each neighbour's `Outbox` and the `SuperSeeder`'s pushes. A piece starts with a
-    `ServePiece` action, has left at the `Sent` event, and ends with the neighbour's `Got` or is written off as lost.
-    `Swarm` calls it for those events and messages, and at each tick.
+    It chooses among the requests in each neighbour's `Outbox` and the pushes of `SuperSeeder` and `ChunkPasser`. A
+    piece starts with a `ServePiece` action, has left at the `Sent` event, and ends with the neighbour's `Got`
+    or is written off as lost. `Swarm` calls it for those events and messages, and at each tick.
     """
 
-    def __init__(self, state: SwarmState, seeder: SuperSeeder) -> None:
+    def __init__(self, state: SwarmState, seeder: SuperSeeder, passer: ChunkPasser) -> None:
         self._state = state
+        self._passer = passer
         self._seeder = seeder
         self._served = BoundedDict[bytes, _Served](_KEYS_COUNTED)
+        self.deadline = math.inf  # when to `pump` again, if no event does
         self._turn = 0  # pieces started
         self._patch_until = 0.0  # until then, segments get only their share of the uplink
         self._segment_due_at = 0.0  # when that share next allows one
@@ -134,7 +140,11 @@ class Uploader:
         """Start pieces until the window is full, the upload limit is reached or nothing waits."""
         state = self._state
         uplink = state.uplink
+        self.deadline = math.inf
         while state.upload_limit.allows(state.now):
+            if state.now < uplink.paced_until:
+                self.deadline = uplink.paced_until + _PACING_SECONDS
+                return
             if not uplink.can_send:
                 uplink.is_wanted = uplink.is_wanted or self._has_waiting()
                 return
@@ -171,7 +181,7 @@ class Uploader:
         if choice is None and self._turn % _REQUESTS_TURN == 0:
             choice = self._best_request(of_segments=False)
         if choice is None:
-            choice = self._seeder.next_push()
+            choice = self._seeder.next_push() or self._passer.next_push()
         if choice is None:
             choice = self._best_request(of_segments=False)
         if choice is None and now > self._patch_until:
@@ -179,7 +189,10 @@ class Uploader:
         return choice
 
     def _best_request(self, of_segments: bool) -> tuple[Neighbour, Piece] | None:
-        """A piece that few others have and this node has seldom sent, for a neighbour that lacks much and is fast."""
+        """A piece that few others have and this node has seldom sent, for a neighbour that lacks much and is fast.
+
+        One that has hardly anybody else to ask, like a node behind a strict NAT, goes before those that have.
+        """
         best = None
         best_score = -1.0
         own_rate = self._state.uplink.bytes_per_second
@@ -194,6 +207,8 @@ class Uploader:
             rate = neighbour.status.uplink
             speed = min(max(rate / own_rate, 0.1), 10) if rate and own_rate else 1
             need = (outbox.lacking - least + _LACKING_FLOOR) * speed**0.5
+            if neighbour.has_few_sources:
+                need *= _FEW_SOURCES_WEIGHT
             if not neighbour.limits.repeats.has_some(self._state.now):
                 need = 0  # it keeps asking for what it has been given, so it gets what nobody else wants
             elif outbox.passed_over >= _MOST_PASSED_OVER:

@@ -45,7 +45,7 @@ class Trainer:
         rows = self.rows()
         facts = {"role": "trainer", "name": "trainer-0", "id": self.busy.swarm.peer_id, "ready": True, "head": HEAD}
         facts |= {"version": HEAD, "patches": patches, "patch": patches[-1], "counters": vars(Counters())}
-        facts |= {"nodes": rows.heard, "silent_nodes": rows.silent}
+        facts |= {"nodes": rows.heard, "silent_nodes": rows.silent, "reach": "reachable", "holds_weights": True}
         return NodeStatus(**{name: empty.get(kind) for name, kind in kinds.items()} | facts)
 
 

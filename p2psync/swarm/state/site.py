@@ -1,0 +1,18 @@
+"""Which neighbours share this node's site: its data centre, its region, or the network behind its router."""
+
+from dataclasses import dataclass, field
+
+
+@dataclass
+class Site:
+    """This node's view of its site. `SiteFinder` keeps it up to date, and the rest of the core only reads it."""
+
+    name: str = ""  # the same at all members that are each other's neighbours; empty if it has no mates
+    mates: frozenset[str] = frozenset()  # the neighbours in it, by peer id
+    has_outside: bool = False  # some neighbour that holds weights is not in it
+    names: frozenset[str] = field(default_factory=frozenset)  # that it or any mate goes by
+
+    @property
+    def has_border(self) -> bool:
+        """Whether it matters where a piece comes from. It does not if the whole swarm is one site, or has none."""
+        return self.has_outside and bool(self.mates)

@@ -1,0 +1,126 @@
+"""What a node does with introductions and with requests for them, honest or not."""
+
+from random import Random
+
+import pytest
+from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
+
+from p2psync.protocol import messages
+from p2psync.protocol.addresses import parse_address
+from p2psync.protocol.handshake import FEATURES
+from p2psync.protocol.reach import Reach
+from p2psync.swarm import actions, events
+from p2psync.swarm.config import SwarmConfig
+from p2psync.swarm.events import Origin
+from p2psync.swarm.swarm import Swarm
+from tests.support.lab import ROOT
+
+LOCAL = parse_address("192.168.1.2:40000")
+OBSERVED = parse_address("198.51.100.1:40000")
+OTHER = parse_address("198.51.100.9:50000")
+
+
+class Node:
+    def __init__(self, listening=("0.0.0.0:4001",)):
+        config = SwarmConfig(ROOT, Ed25519PrivateKey.generate(), 0, listening=list(map(parse_address, listening)))
+        self.swarm = Swarm(config, Random(0), 0.0)
+        self.now = 0.0
+
+    def connect(self, peer, remote, origin, local=LOCAL, observed=OBSERVED):
+        endpoints = events.Endpoints(origin, local, remote, observed)
+        dialled = remote if origin is Origin.DIALLED else None
+        self.swarm.handle(events.Connected(peer, remote.host, dialled, endpoints, frozenset(FEATURES)), self.now)
+        self.hear(peer, messages.Profile(punches=True))
+
+    def hear(self, peer, message):
+        return self.swarm.handle(events.Received(peer, message), self.now)
+
+    def punches_after(self, peer, message):
+        return [action for action in self.hear(peer, message) if isinstance(action, actions.Punch)]
+
+
+def introduced(**options):
+    node = Node(**options)
+    node.connect("introducer", parse_address("203.0.113.5:4001"), Origin.DIALLED)
+    return node
+
+
+def test_an_introducer_names_only_the_addresses_that_it_sees():
+    node = Node()
+    node.connect("one", OBSERVED, Origin.ACCEPTED)
+    node.connect("other", OTHER, Origin.ACCEPTED)
+    node.hear("one", messages.Peers(["/ip4/192.0.2.77/tcp/22"], []))
+    assert node.hear("one", messages.Introduce("other")) == [
+        actions.Send("other", messages.Introduction("one", str(OBSERVED), str(OTHER))),
+        actions.Send("one", messages.Introduction("other", str(OTHER), str(OBSERVED))),
+    ]
+    for nobody in ("one", "a stranger"):
+        assert node.hear("one", messages.Introduce(nobody)) == [actions.Send("one", messages.NoIntroduction(nobody))]
+    answered = sum(bool(node.hear("one", messages.Introduce("other"))) for _ in range(500))
+    assert answered < 50
+
+
+def test_a_punch_leaves_from_the_port_that_the_introducer_has_seen():
+    node = introduced()
+    introduction = messages.Introduction("other", str(OTHER), str(OBSERVED))
+    assert node.punches_after("introducer", introduction) == [actions.Punch("other", LOCAL, OTHER)]
+    assert node.punches_after("introducer", introduction) == []
+    assert node.punches_after("introducer", messages.Introduction("third", str(OTHER), str(OTHER))) == []
+
+
+def test_a_node_that_does_not_listen_does_not_punch():
+    node = introduced(listening=())
+    assert node.punches_after("introducer", messages.Introduction("other", str(OTHER), str(OBSERVED))) == []
+    assert node.swarm.status().reach is Reach.STRICT
+
+
+@pytest.mark.parametrize(
+    "address",
+    [
+        "127.0.0.1:22",
+        "192.168.1.1:80",
+        "10.0.0.1:80",
+        "169.254.1.1:80",
+        "224.0.0.1:80",
+        "255.255.255.255:80",
+        "0.0.0.0:80",
+        "198.51.100.9:0",
+        "[::ffff:127.0.0.1]:22",
+        "[2001:db8::1]:80",
+        "host.example:80",
+        "nonsense",
+    ],
+)
+def test_an_introducer_cannot_aim_a_node_at_its_own_network(address):
+    assert introduced().punches_after("introducer", messages.Introduction("other", address, str(OBSERVED))) == []
+
+
+def test_false_introductions_are_limited_to_one_in_two_seconds():
+    node = introduced()
+    made = 0
+    for number in range(1000):
+        node.now = number / 10
+        made += len(
+            node.punches_after("introducer", messages.Introduction(f"peer-{number}", str(OTHER), str(OBSERVED)))
+        )
+    assert 50 <= made <= 32 + 50 + 1
+
+
+def test_further_punches_only_go_to_the_host_of_a_punched_neighbour():
+    node = introduced()
+    more = messages.PunchMore(str(OBSERVED), list(range(2000, 2016)))
+    assert node.punches_after("introducer", more) == []
+    node.connect("other", OTHER, Origin.PUNCHED)
+    punches = [punch for _ in range(100) for punch in node.punches_after("other", more)]
+    assert {punch.remote.host for punch in punches} == {OTHER.host}
+    assert 15 <= len(punches) <= 64
+
+
+def test_a_dial_from_its_own_network_does_not_make_a_node_reachable():
+    node = Node()
+    node.connect("mate", parse_address("192.168.1.3:50000"), Origin.ACCEPTED, observed=LOCAL)
+    assert node.swarm.status().reach is Reach.REACHABLE  # by all that it knows of
+    node.connect("introducer", parse_address("203.0.113.5:4001"), Origin.DIALLED)
+    assert node.swarm.status().reach is Reach.UNKNOWN
+    node.connect("other", OTHER, Origin.ACCEPTED)
+    assert node.swarm.status().reach is Reach.REACHABLE
