@@ -248,7 +248,7 @@ class Outdated(Packed, frozen=True, tag=20):
 
 
 class Profile(Packed, frozen=True, tag=21):
-    """What seldom changes about the sender. It is sent on connecting, on a change, and with each `Peers`."""
+    """What seldom changes about the sender. It is sent on connecting, on a change, and again from time to time."""
 
     reach: Count = 0  # a `Reach`
     punches: bool = False  # it may be introduced

@@ -87,7 +87,7 @@ class Swarm:
         # Whom to be connected to
         self._mesh = Mesh(state, config)
         self._prober = Prober(state)
-        self._scaler = ConnectionScaler(state)
+        self._scaler = ConnectionScaler(state, self._mesh.puncher.limit)
 
         # Moving chunks and segments
         self._passer = ChunkPasser(state)
@@ -454,11 +454,11 @@ class Swarm:
             raise PeerFault("it sends a flood of messages")
 
     def _handle_connected(self, event: events.Connected) -> None:
-        if crowding := self._mesh.crowding_out(event):
-            self._remove(crowding.peer, Disconnect(crowding.peer, "its host has most of this node's neighbours"))
-        elif visitor := self._mesh.longest_visitor(event):
-            self._remove(visitor.peer, Disconnect(visitor.peer, "others wait to be introduced", is_routine=True))
-        if refusal := self._mesh.admit(event):
+        if leaving := self._mesh.crowding_out(event):
+            self._remove(leaving.peer, Disconnect(leaving.peer, "its host has most of this node's neighbours"))
+        elif leaving := self._mesh.longest_visitor(event):
+            self._remove(leaving.peer, Disconnect(leaving.peer, "others wait to be introduced", is_routine=True))
+        if refusal := self._mesh.admit(event, has_place=leaving is not None):
             self._state.actions.append(Disconnect(event.peer, refusal, is_routine=True))
             return
         neighbour = self._state.neighbours[event.peer]

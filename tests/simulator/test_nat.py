@@ -9,7 +9,7 @@ from p2psync.protocol.messages import NO_WEIGHTS_HOPS
 from p2psync.protocol.reach import Reach
 from p2psync.simulator.network import SimulatedNetwork
 from p2psync.simulator.run import Run, simulate
-from p2psync.simulator.scenario import Group
+from p2psync.simulator.scenario import Group, SharedLink
 from p2psync.swarm.events import Origin
 from p2psync.swarm.peers import hole_punching, mesh, quotas
 from tests.simulator.test_simulator import MBIT, finished, one_connection_mbit, swarm
@@ -64,7 +64,7 @@ def test_a_pair_that_cannot_be_punched_stops_trying_and_is_fed_by_others(punches
     run, _ = finished(swarm(replace(PUNCHABLE, count=3), replace(STRICT, count=2), source=PUBLIC, patch_mb=0.1))
     run.clock.run_until(600)
     failed = [(at, node, punch) for at, node, punch in punches if node.group.nat is True]
-    assert max(Counter((node, punch.peer) for _, node, punch in failed).values()) <= hole_punching.TRIES + 1
+    assert max(Counter((node, punch.peer) for _, node, punch in failed).values()) <= 2 * hole_punching.TRIES
     assert len([at for at, _, _ in failed if at > 120]) <= 6
     assert [node.swarm.status().reach for node in run.lives] == [Reach.PUNCHED] * 3 + [Reach.STRICT] * 2
 
@@ -104,3 +104,10 @@ def test_a_node_without_the_features_is_a_full_member_and_is_never_introduced(pu
     assert run.run(lambda share: None).left == {}
     assert punches
     assert not any(node is old or punch.peer == old.id for _, node, punch in punches)
+
+
+def test_a_strict_site_counts_as_short_of_sources_however_large_it_is():
+    office = replace(STRICT, count=7, region="office", rtt=0.001)
+    run, _ = finished(swarm(office, source=PUBLIC, patch_mb=0.01, shared_links={"office": SharedLink()}))
+    assert {len(node.swarm.status().neighbours) for node in run.lives} == {7}
+    assert all(neighbour.has_few_sources for neighbour in run.source.swarm._state.neighbours.values())

@@ -2,12 +2,18 @@
 
 from dataclasses import replace
 from itertools import combinations
+from random import Random
 
 import pytest
 
 from p2psync.simulator.run import Run
 from p2psync.simulator.scenario import Group, SharedLink
 from p2psync.swarm.peers import mesh
+from p2psync.swarm.state.pieces import Pieces
+from p2psync.swarm.state.site import Site
+from p2psync.swarm.state.swarm_state import Neighbour, SwarmState
+from p2psync.swarm.transfer.site_imports import SiteImports
+from p2psync.throttling import RateLimiter
 from tests.simulator.test_simulator import MBIT, finished, swarm
 
 SOURCE = Group(uplink=20 * MBIT, rtt=0.002)
@@ -94,3 +100,18 @@ def test_near_homes_are_not_held_to_each_others_slow_uplinks(monkeypatch):
     scenario = regions(homes, source=replace(SOURCE, uplink=500 * MBIT), apart=0.04, patch_mb=20)
     _, result = finished(scenario)
     assert result.worst.seconds[-1] < 1.5 * without_sites(monkeypatch, scenario).worst.seconds[-1]  # and not 3.5
+
+
+def test_an_import_that_is_stuck_does_not_keep_a_node_from_taking_over_the_rest():
+    state = SwarmState(Random(0), 0.0, RateLimiter(None, 1), RateLimiter(None, 1), "own", True)
+    state.neighbours = {peer: Neighbour(peer, peer, 0.0) for peer in ("mate", "outsider")}
+    state.site = Site("site", frozenset({"mate"}), True)
+    pieces = Pieces(b"patch")
+    pieces.known = (1 << 64) - 1
+    imports = SiteImports(state, lambda it, _: pieces.known if it.peer == "outsider" else 0, lambda it: it.chunks)
+    imports.review(pieces, ["own", "mate"])
+    assert 16 < (pieces.importable & pieces.known).bit_count() < 48
+    for _ in range(40):
+        state.now += 0.1
+        imports.review(pieces, ["own", "mate"])
+    assert pieces.importable & pieces.known == pieces.known

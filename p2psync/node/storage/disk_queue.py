@@ -13,7 +13,7 @@ from p2psync.node.storage.threads import in_thread
 T = TypeVar("T")
 
 _BATCH_BYTES = 4 << 20
-_BATCH_SECONDS = 0.05
+_BATCH_SECONDS = 0.25  # nothing waits for this: chunks are served from memory, and jobs hurry the batch
 
 
 @dataclass

@@ -12,6 +12,7 @@ from p2psync.swarm.actions import Dial, Punch
 from p2psync.swarm.events import Endpoints, Origin
 from p2psync.swarm.peers.pings import has_clear_connection
 from p2psync.swarm.state.swarm_state import Neighbour, SwarmState
+from p2psync.throttling import TokenBucket
 
 _TRIAL_SECONDS = 1.0
 _TRIAL_ROUND_TRIPS = 16
@@ -55,8 +56,9 @@ class ConnectionScaler:
     `Swarm` calls it for each piece that has left.
     """
 
-    def __init__(self, state: SwarmState) -> None:
+    def __init__(self, state: SwarmState, punch_limit: TokenBucket) -> None:
         self._state = state
+        self._punch_limit = punch_limit
         self._scalings: dict[str, _Scaling] = {}
 
     def handle_sent(self, neighbour: Neighbour, size: int, seconds: float) -> None:
@@ -90,6 +92,8 @@ class ConnectionScaler:
         if neighbour.dialled is not None:
             state.actions += [Dial(neighbour.dialled)] * more
             return
+        if not self._punch_limit.take(state.now, more):
+            return
         first = _punched(neighbour)[0]
         ports = state.random.sample(_SPARE_PORTS, more)
         state.send(neighbour.peer, PunchMore(str(first.remote), ports))
@@ -101,7 +105,8 @@ class ConnectionScaler:
         own = parse_if_valid(message.address)
         known = next((it for it in _punched(neighbour) if it.observed == own), None)
         ports = message.ports[: max(MAX_CONNECTIONS_PER_PEER - neighbour.connections, 0)]
-        if known is not None and neighbour.limits.extra_dials.take(state.now, len(ports)):
+        limits = neighbour.limits.extra_dials, self._punch_limit
+        if known is not None and all(limit.take(state.now, len(ports)) for limit in limits):
             self._scaling_of(neighbour).dial_at = state.now + _DIAL_GAP_SECONDS + 10 * neighbour.round_trip.rtt
             state.actions += [Punch(neighbour.peer, known.local, known.remote._replace(port=port)) for port in ports]
 

@@ -20,7 +20,8 @@ class CutOffDetector:
         self.has_route_for_weights = False  # one that leads through no relay without weights
         self.still_gets_versions = False  # though it is cut off, as from a neighbour that reads a mirror
         self._routed_at = state.now  # when it last had a route, or was alone, which is another problem
-        self._supplied_at = state.now  # when it last had a route for weights, or no route at all
+        self._supplied_at = state.now  # when it last had a way to the weights, or no route at all
+        self._is_fed = False  # by a neighbour, though with no route for weights: that may read a mirror
         self._newest_head = NOTHING  # of any neighbour so far
 
     @property
@@ -29,7 +30,7 @@ class CutOffDetector:
 
     @property
     def is_stranded(self) -> bool:
-        """Whether, for a while, all its routes have led through relays without weights."""
+        """Whether, for a while, all its routes have led through relays without weights, and no version has come."""
         return self._state.now >= self._supplied_at + _STRANDED_SECONDS
 
     def update(self, hops: int) -> None:
@@ -43,5 +44,8 @@ class CutOffDetector:
         elif head > self._newest_head and self.is_cut_off:
             self.still_gets_versions = True
         self._newest_head = max(head, self._newest_head)
-        if self.has_route_for_weights or not self.has_route or not state.holds_weights:
+        is_offered_more = any(neighbour.status.held > state.store.held for neighbour in state.neighbours.values())
+        self._is_fed = (self._is_fed or is_offered_more) and not self.has_route_for_weights
+        is_supplied = self.has_route_for_weights or is_offered_more or (self._is_fed and state.store.held >= head)
+        if is_supplied or not self.has_route or not state.holds_weights:
             self._supplied_at = state.now

@@ -53,8 +53,8 @@ class Dialler:
         state = self._state
         site = state.site
         self._lacks_route = needs.lacks_route
-        self._under_way = [it for it in self._under_way if self._is_younger(it, 20 * _HOPEFUL_SECONDS)]
-        hopeful = [it for it in self._under_way if self._is_younger(it, _HOPEFUL_SECONDS)]
+        self._under_way = [it for it in dict.fromkeys(self._under_way) if it.dialled_at is not None]
+        hopeful = [it for it in self._under_way if state.now < (it.dialled_at or 0) + _HOPEFUL_SECONDS]
         self._taken = {state.own_id, *state.neighbours, *(it.peer for it in hopeful if it.peer)}
 
         def is_mate(prospect: Prospect) -> bool:
@@ -126,6 +126,3 @@ class Dialler:
         elif isinstance(prospect, Contact):
             state.actions.append(Dial(prospect.address))
         return True
-
-    def _is_younger(self, prospect: Prospect, seconds: float) -> bool:
-        return prospect.dialled_at is not None and self._state.now < prospect.dialled_at + seconds

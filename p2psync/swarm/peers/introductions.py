@@ -1,5 +1,6 @@
 """Introducing two neighbours to each other, so that they can punch a hole."""
 
+from p2psync.protocol.addresses import is_private
 from p2psync.protocol.handshake import PUNCH
 from p2psync.protocol.messages import Introduce, Introduction, NoIntroduction
 from p2psync.swarm.events import Endpoints, Origin
@@ -14,7 +15,7 @@ def introduce(state: SwarmState, asker: Neighbour, message: Introduce) -> None:
     if not asker.limits.introductions_asked.take(state.now):
         return
     other = state.neighbours.get(message.peer)
-    if other is None or other is asker or not (can_be_introduced(asker) and can_be_introduced(other)):
+    if other is None or other is asker or not (can_introduce(other, to=asker) and can_introduce(asker, to=other)):
         state.send(asker.peer, NoIntroduction(message.peer))
         return
     of_asker = _by_ip_version(asker)
@@ -31,7 +32,10 @@ def introduce(state: SwarmState, asker: Neighbour, message: Introduce) -> None:
     state.send(asker.peer, Introduction(other.peer, other_address, asker_address))
 
 
-def can_be_introduced(neighbour: Neighbour) -> bool:
+def can_introduce(neighbour: Neighbour, to: Neighbour) -> bool:
+    """A private address means nothing to a node that is not on that network."""
+    if is_private(neighbour.host) != is_private(to.host):
+        return False
     is_willing = PUNCH in neighbour.features and neighbour.profile.punches
     return is_willing and not neighbour.is_silent and bool(_by_ip_version(neighbour))
 

@@ -43,7 +43,7 @@ class Mesh:
         for contact in self.contacts.given:
             if config.role == "follower" and contact.peer == state.own_id:
                 contact.peer = None  # it may be the node whose home this one is a copy of, which only a dial can show
-        self.reachability = Reachability(listens=bool(config.listening))
+        self.reachability = Reachability(config.listening)
         self.puncher = HolePuncher(state, self.reachability, [*config.local, *config.listening[:1]])
         self._exchange = PeerExchange(
             state, self.contacts, self.puncher, self.reachability, config.listening, config.local
@@ -57,8 +57,11 @@ class Mesh:
         self._forgive_at = state.now + _FORGIVE_SECONDS
         self._ever_admitted = False
 
-    def admit(self, event: Connected) -> str | None:
-        """Make the peer a neighbour, or count another connection to one. If it is refused, return the reason."""
+    def admit(self, event: Connected, has_place: bool) -> str | None:
+        """Make the peer a neighbour, or count another connection to one. If it is refused, return the reason.
+
+        `has_place` says that another neighbour has just left for it.
+        """
         state = self._state
         endpoints = [] if event.endpoints is None else [event.endpoints]
         if event.dialled is not None:
@@ -79,7 +82,7 @@ class Mesh:
         neighbour.features = event.features
         if event.dialled is not None:
             neighbour.addresses.append(event.dialled.without_peer())
-        is_full = self._is_full
+        is_full = self._is_full and not has_place
         share_profile(state, self.reachability, [neighbour])
         self._exchange.send(neighbour, is_parting=is_full)
         if is_full:
@@ -132,7 +135,7 @@ class Mesh:
         """
         state = self._state
         self._cut_off.update(hops)
-        self.puncher.is_stranded = self._cut_off.is_stranded
+        self.puncher.tick(self._cut_off.is_stranded)
         awake = [neighbour for neighbour in state.neighbours.values() if not neighbour.is_silent]
         self._review_site(awake)
         quotas = Quotas(state, awake)
@@ -179,9 +182,7 @@ class Mesh:
 
     def why_stranded(self) -> str | None:
         """The problem to show for a node that hears from the trainer, but to which no peer can bring the weights."""
-        state = self._state
-        is_supplied = any(neighbour.status.held > state.store.held for neighbour in state.neighbours.values())
-        if is_supplied or not self._cut_off.is_stranded:
+        if not self._cut_off.is_stranded:
             return None
         if self.reachability.reach is Reach.STRICT:
             cause = "this node can only dial out, and reaches no node that has them"

@@ -8,7 +8,7 @@ from p2psync.protocol.messages import MAX_ADDRESSES, PeerRecord, Peers
 from p2psync.protocol.reach import Reach
 from p2psync.swarm.peers.address_book import AddressBook
 from p2psync.swarm.peers.hole_punching import HolePuncher
-from p2psync.swarm.peers.introductions import can_be_introduced
+from p2psync.swarm.peers.introductions import can_introduce
 from p2psync.swarm.peers.reachability import Reachability
 from p2psync.swarm.state.swarm_state import Neighbour, SwarmState
 
@@ -124,7 +124,7 @@ def _lead_to(neighbour: Neighbour, receiver: Neighbour) -> PeerRecord:
         neighbour.status.uplink,
         neighbour.profile.reach,
         neighbour.profile.site,
-        can_be_introduced(neighbour),
+        can_introduce(neighbour, to=receiver),
     )
 
 

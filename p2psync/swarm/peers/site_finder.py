@@ -15,9 +15,9 @@ _MOST_NEAR = 0.025
 
 def find_site(state: SwarmState) -> None:
     """Judge each neighbour anew, and update `state.site`. Two nodes are mates if each finds the other near."""
-    holders = [it for it in state.neighbours.values() if it.profile.holds_weights and it.round_trip.is_measured]
     if not state.holds_weights:
         return
+    holders = [it for it in state.neighbours.values() if it.profile.holds_weights and it.round_trip.is_measured]
     shortest = min((it.round_trip.least for it in holders), default=0.0)
     radius = min(_NEAR_FACTOR * shortest + _NEAR_SLACK, _MOST_NEAR)
     near = [it for it in holders if it.round_trip.least <= radius]

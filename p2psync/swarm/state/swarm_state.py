@@ -54,6 +54,7 @@ class Neighbour:
     limits: PeerRateLimits = field(default_factory=PeerRateLimits)
     pings: deque[int] = field(default_factory=lambda: deque(maxlen=_PINGS_REMEMBERED))  # that await an answer
     leads: deque[Address] = field(default_factory=deque)  # that this node first heard of from it
+    punch_leads: deque[str] = field(default_factory=deque)  # the same for nodes that it can introduce
     ban_score: BanScore = field(default_factory=BanScore)
     parts_asked_at: float = float("-inf")
 

@@ -21,6 +21,7 @@ _STRIPES = 256  # piece `i` is in stripe `i % _STRIPES`
 _RANKS = (1, 2, 4)  # how many members may import a piece that has waited for 0, 1 and 2 rounds; later, all may
 _LEAST_ROUND_SECONDS = 0.4
 _STARVED_ROUNDS = 3
+_MOST_HELD_ROUNDS = 3  # after that, its own imports are stuck, and not just slow
 _MUCH_FASTER = 3
 _POOR_BYTES_PER_SECOND = 250e3  # for one request
 _FEWEST_TO_JUDGE = 32  # pieces
@@ -37,6 +38,7 @@ class _Waiting:
     given_up: int = 0  # on getting them from such mates
     have: int = 0  # when the last round began
     starved_rounds: int = 0
+    held_rounds: int = 0  # since this node last got a piece of its own turn
 
 
 class SiteImports(Generic[P]):
@@ -82,20 +84,29 @@ class SiteImports(Generic[P]):
         turns = _turns(state.own_id, frozenset(importers), pieces.known.bit_length() // _STRIPES + 2)
         if state.now >= waiting.round_at + round_seconds:
             self._doubt_if_starved(waiting, pieces, [it for it, offer in inside if offer & on_offer])
-            # While this node's own imports take longer than a round, its mates' likely do too.
-            if not waiting.by_rounds[0] & turns[0] & ~pieces.in_site:
-                self._next_round(waiting, pieces, on_offer & ~well_held)
-            waiting.given_up |= waiting.held_badly & ~pieces.have
-            waiting.held_badly = 0 if well_held else on_offer & pieces.in_site
-            self._is_site_slow = 2 * waiting.given_up.bit_count() > pieces.known.bit_count() > _FEWEST_TO_JUDGE
-            waiting.round_at = state.now
-            waiting.absent = on_offer & ~pieces.in_site
+            self._end_round(waiting, pieces, turns[0], on_offer, well_held)
         pieces.own_turn = turns[0]
         pieces.overdue = waiting.by_rounds[-1] | waiting.given_up & ~well_held
         for turn, waited in zip(turns[1:], waiting.by_rounds[1:], strict=False):
             pieces.overdue |= turn & waited
 
-    def _next_round(self, waiting: _Waiting, pieces: Pieces, newest: int) -> None:
+    def _end_round(self, waiting: _Waiting, pieces: Pieces, own_turn: int, on_offer: int, well_held: int) -> None:
+        has_imported = pieces.have & ~waiting.have & own_turn
+        waiting.held_rounds = 0 if has_imported else waiting.held_rounds + 1
+        # While this node's own imports take longer than a round, its mates' likely do too.
+        is_late_itself = waiting.by_rounds[0] & own_turn & ~pieces.in_site
+        if not is_late_itself or waiting.held_rounds > _MOST_HELD_ROUNDS:
+            self._age(waiting, pieces, on_offer & ~well_held)
+
+        waiting.given_up |= waiting.held_badly & ~pieces.have
+        self._is_site_slow = 2 * waiting.given_up.bit_count() > pieces.known.bit_count() > _FEWEST_TO_JUDGE
+
+        waiting.round_at = self._state.now
+        waiting.have = pieces.have
+        waiting.absent = on_offer & ~pieces.in_site
+        waiting.held_badly = 0 if well_held else on_offer & pieces.in_site
+
+    def _age(self, waiting: _Waiting, pieces: Pieces, newest: int) -> None:
         """While absent pieces keep arriving, only the second in line helps: the site's own link may be the limit."""
         by_rounds = [newest, *waiting.by_rounds[:-1]]
         if waiting.absent & (pieces.in_site | pieces.have):
@@ -106,7 +117,6 @@ class SiteImports(Generic[P]):
         """Stop counting on the mates that claim pieces which never come, until they next deliver one."""
         is_starved = bool(claimants) and pieces.have == waiting.have
         waiting.starved_rounds = waiting.starved_rounds + 1 if is_starved else 0
-        waiting.have = pieces.have
         if waiting.starved_rounds >= _STARVED_ROUNDS:
             for mate in claimants:
                 mate.is_doubted = True

@@ -207,7 +207,7 @@ class Uploader:
             rate = neighbour.status.uplink
             speed = min(max(rate / own_rate, 0.1), 10) if rate and own_rate else 1
             need = (outbox.lacking - least + _LACKING_FLOOR) * speed**0.5
-            if neighbour.has_few_sources:
+            if neighbour.has_few_sources and neighbour.peer not in self._state.site.mates:
                 need *= _FEW_SOURCES_WEIGHT
             if not neighbour.limits.repeats.has_some(self._state.now):
                 need = 0  # it keeps asking for what it has been given, so it gets what nobody else wants
