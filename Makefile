@@ -41,7 +41,7 @@ test-mirror: $(READY)
 # Real nodes in network namespaces, which need Linux and root, and js-libp2p. What cannot run skips, and says why.
 test-network: $(READY)
 	sh scripts/network-prerequisites.sh
-	$(BIN)/pytest -m network --numprocesses 2 --dist worksteal -rfEs --timeout 400 $(ARGS)
+	$(BIN)/pytest -m network --numprocesses 3 --dist worksteal -rfEs --timeout 400 $(ARGS)
 
 # Commands as an operator runs them, beside a real Prometheus. What lacks its program skips, and says why.
 test-operations: $(READY)

@@ -20,3 +20,4 @@ class DialResult(msgspec.Struct, frozen=True):
     has_route: bool | None = None  # to the trainer
     fault: str | None = None
     is_refusal: bool = False  # a node answered, and would not have this invite
+    holds_weights: bool = True

@@ -44,7 +44,7 @@ REACH_WORDS = {
     "reachable": "reachable: other nodes dial it",
     "punched": "punched: it connects to other nodes behind NAT through holes",
     "strict": "strict: it can only dial out, so it needs reachable nodes",
-    "unknown": "not known: no node has dialled it, and no hole has been punched to it",
+    "unknown": "of unknown reach: no node has dialled it, and no hole has been punched to it",
 }
 
 OWN_REASONS = tuple(_NAMES.values())

@@ -57,9 +57,7 @@ def run_node(
     if settings.holds_weights:
         threading.Thread(target=warm_up, daemon=True).start()
     elif store.state().tip is not None:
-        raise HomeError(
-            f"{resources.home} holds weights, which a relay with --no-weights would not: give it another --home"
-        )
+        raise HomeError(f"{resources.home} holds weights, so a relay with --no-weights needs another --home")
     trio.run(_serve, settings, resources, store, metrics_server, on_ready, on_stop)
 
 

@@ -1,17 +1,18 @@
 """Other ways to send the same version over the same links, and what each does to a training run.
 
 These are worked out, not simulated, and in their favour: perfect pipelining, no slow start, no control messages, and
-as many connections as loss calls for. They pay only for TCP's headers and for distance.
+as many connections as loss calls for. They pay only for TCP's headers, for distance and for shared links.
 """
 
 import heapq
 import math
+from collections import Counter
 from dataclasses import dataclass, replace
 
 from p2psync.protocol.parts import chunk_size_for
 from p2psync.simulator.congestion import MSS
 from p2psync.simulator.links import PACKET_OVERHEAD
-from p2psync.simulator.results import Result, Spread
+from p2psync.simulator.results import Result, Spread, shared_link_seconds
 from p2psync.simulator.scenario import Group, Scenario
 
 _WIRE_BYTES_PER_BYTE = 1 + PACKET_OVERHEAD / MSS
@@ -82,6 +83,7 @@ def _one_server(scenario: Scenario, receivers: list[Group], size: int) -> list[f
     source = scenario.source
     waiting = sorted(receivers, key=lambda group: group.download)
     left = [size * _WIRE_BYTES_PER_BYTE] * len(waiting)
+    shared = shared_link_seconds(scenario, Counter(group.region for group in receivers), size * _WIRE_BYTES_PER_BYTE)
     now = 0.0
     seconds = []
     while waiting:
@@ -95,7 +97,8 @@ def _one_server(scenario: Scenario, receivers: list[Group], size: int) -> list[f
         now += passed
         while left and left[-1] < 1:
             left.pop()
-            seconds.append(now + scenario.rtt_between(source, waiting.pop()) / 2)
+            group = waiting.pop()
+            seconds.append(max(now, shared[group.region]) + scenario.rtt_between(source, group) / 2)
     return seconds
 
 
@@ -107,6 +110,9 @@ def _tree(scenario: Scenario, receivers: list[Group], fan_out: int) -> list[floa
     size = scenario.patch * _WIRE_BYTES_PER_BYTE
     chunk = min(chunk_size_for(scenario.patch), scenario.patch)
     order = sorted(receivers, key=lambda group: (bool(group.nat), -group.upload))
+    shared = shared_link_seconds(
+        scenario, dict.fromkeys((group.region for group in receivers), 1), size, is_relayed=True
+    )
     parents = [(0, scenario.source, math.inf, 0.0)]
     seconds = []
     placed = 0
@@ -116,7 +122,7 @@ def _tree(scenario: Scenario, receivers: list[Group], fan_out: int) -> list[floa
         for child in children:
             rate = min(parent_rate, parent.upload / len(children), child.download)
             start = parent_start + scenario.rtt_between(parent, child) / 2
-            seconds.append(start + size / rate)
+            seconds.append(start + max(size / rate, shared[child.region]))
             placed += 1
             heapq.heappush(parents, (placed, child, rate, start + chunk / rate))
     return sorted(seconds)

@@ -166,7 +166,7 @@ def _shared_links(document: dict[str, Any], regions: set[str]) -> dict[str, Shar
         name = parsed.pop("name", "")
         if not name or name not in regions:
             named = ", ".join(sorted(filter(None, regions))) or "none"
-            raise ScenarioError(f"'name' in {where} must be the 'region' of a group or of the source: {named}")
+            raise ScenarioError(f"'name' in {where} must be a group's or the source's region. Those are: {named}")
         if name in links:
             raise ScenarioError(f"{where} is the second for {name!r}: a region has one shared link")
         links[name] = SharedLink(**parsed)

@@ -1,10 +1,11 @@
 """What a run measured, and the least time that any scheme could have taken."""
 
 import math
-from collections.abc import Iterable
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
-from p2psync.simulator.scenario import Group
+from p2psync.simulator.scenario import Group, Scenario, SharedLink
 
 
 def bound_seconds(size: float, source: Group, receivers: list[Group], helpers: Iterable[Group] = ()) -> float:
@@ -14,6 +15,22 @@ def bound_seconds(size: float, source: Group, receivers: list[Group], helpers: I
     uplinks = source.upload + sum(group.upload for group in (*receivers, *helpers))
     slowest = min(group.download for group in receivers)
     return max(size / source.upload, size / slowest, len(receivers) * size / uplinks)
+
+
+def shared_link_seconds(
+    scenario: Scenario, copies: Mapping[str, int], size: float, is_relayed: bool = False
+) -> dict[str, float]:
+    """For each region, the least time in which its number of `copies` can cross the shared links on the way.
+
+    If they are relayed, only one need leave the source's region.
+    """
+    home = scenario.source.region
+    links = defaultdict(lambda: SharedLink(math.inf, math.inf), scenario.shared_links)
+    leaving = 1 if is_relayed else sum(count for region, count in copies.items() if region != home)
+    return {
+        region: 0.0 if region == home else size * max(leaving / links[home].uplink, count / links[region].downlink)
+        for region, count in copies.items()
+    }
 
 
 @dataclass

@@ -12,7 +12,7 @@ from p2psync.protocol.parts import chunk_size_for
 from p2psync.simulator.clock import Clock
 from p2psync.simulator.network import SimulatedNetwork
 from p2psync.simulator.node import SimulatedNode, Traffic
-from p2psync.simulator.results import Result, Spread, bound_seconds
+from p2psync.simulator.results import Result, Spread, bound_seconds, shared_link_seconds
 from p2psync.simulator.scenario import Group, Scenario
 from p2psync.simulator.versions import Versions
 
@@ -214,17 +214,9 @@ class Run:
         times = sorted(at - published_at for life in counted if (at := life.time_of(version)) is not None)
         groups = [life.node.group for life in counted]
         bound = bound_seconds(self._scenario.patch, self._scenario.source, groups, helpers)
-        return Spread(len(counted), max(bound, self._shared_links_seconds(groups)), times)
-
-    def _shared_links_seconds(self, receivers: list[Group]) -> float:
-        """How long one copy of the patch takes through the narrowest shared link that it must cross."""
-        scenario = self._scenario
-        home = scenario.source.region
-        elsewhere = {group.region for group in receivers} - {home}
-        rates = [link.downlink for region, link in scenario.shared_links.items() if region in elsewhere]
-        if elsewhere and home in scenario.shared_links:
-            rates.append(scenario.shared_links[home].uplink)
-        return scenario.patch / min(rates, default=math.inf)
+        regions = dict.fromkeys((group.region for group in groups), 1)
+        shared = shared_link_seconds(self._scenario, regions, self._scenario.patch, is_relayed=True)
+        return Spread(len(counted), max([bound, *shared.values()]), times)
 
     def _newcomers(self) -> Spread | None:
         lives = [it for it in self.lives.values() if it.is_newcomer and it.node.group.behaviour == "honest"]
@@ -243,7 +235,7 @@ class Run:
         if node.links.cut_off_until(self.source.links, self.clock.now) is not None:
             return "it is cut off from the source"
         if not self._entry:
-            return "every node that is there from the start is behind NAT, so none can be dialled"
+            return "every node that is there from the start is behind NAT, so none can be dialled: try an introducer"
         if status.counters.bans:
             return "what its neighbours sent kept failing its hash"
         if not neighbours:

@@ -127,8 +127,10 @@ def test_a_swarm_behind_nat_needs_its_introducer_only_to_meet(lab, swarm):
     checks = json.loads(command_output(strict, "doctor", "--json"))["checks"]
     assert any("run a relay without --no-weights" in it["message"] for it in checks if it["state"] == "problem")
     assert any("strict" in it["message"] for it in checks)
+    assert any("is a relay without weights" in it["message"] for it in checks)
     eventually(lambda: {node["reason"] for node in trainer.status()["nodes"]} == {None, "no_path"})
-    strict.stop()
+    swarm.converge(swarm.worker(lab.add_host(DISTANT)), strict)  # a public worker, which joins over IPv6
+    assert strict.status()["reason"] != "no_path"
 
     relay.process.kill()
     swarm.follow(*workers, versions=1)

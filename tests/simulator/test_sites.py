@@ -6,6 +6,7 @@ from random import Random
 
 import pytest
 
+from p2psync.simulator.compare import compare
 from p2psync.simulator.run import Run
 from p2psync.simulator.scenario import Group, SharedLink
 from p2psync.swarm.peers import mesh
@@ -54,7 +55,7 @@ def test_a_site_behind_one_nat_is_found_by_its_address_and_its_line_is_used_once
     office = replace(EAST, nat=True, uplink=1000 * MBIT)
     line = {"east": SharedLink(5 * MBIT, 10 * MBIT)}
     _, result = finished(regions(office, replace(SOURCE, count=3), apart=0.002, shared_links=line, patch_mb=4))
-    assert result.worst.bound == 4e6 / (10 * MBIT)
+    assert result.worst.bound == pytest.approx(4e6 / (10 * MBIT))
     assert result.region_copies["east"] < 1.25
     assert 1.04 < result.worst.ratio < 1.5
 
@@ -115,3 +116,9 @@ def test_an_import_that_is_stuck_does_not_keep_a_node_from_taking_over_the_rest(
         state.now += 0.1
         imports.review(pieces, ["own", "mate"])
     assert pieces.importable & pieces.known == pieces.known
+
+
+def test_the_other_schemes_pay_for_a_shared_link_too():
+    scenario = regions(replace(EAST, count=4), shared_links={"east": SharedLink(downlink=2 * MBIT)}, patch_mb=2)
+    ours, tree, server, _ = (scheme.spread.ratio for scheme in compare(scenario, finished(scenario)[1]))
+    assert 1 < tree < ours < 4 < server

@@ -224,3 +224,13 @@ def test_a_full_relay_without_weights_admits_whoever_it_has_made_room_for(monkey
     node.connect("newcomer", OTHER, Origin.ACCEPTED)
     assert node.swarm.is_neighbour("newcomer")
     assert len(node.swarm.status().neighbours) == 6
+
+
+def test_a_neighbour_that_came_by_ipv6_is_named_with_its_public_ipv4_address_too():
+    node = Node()
+    node.connect("public", parse_address("[2001:db8::6]:50000"), Origin.ACCEPTED)
+    interfaces = ["/ip4/198.51.100.6/tcp/4001", "/ip4/10.0.0.6/tcp/4001", "/ip6/2001:db8::6/tcp/4001"]
+    node.hear("public", messages.Peers(["/ip4/0.0.0.0/tcp/4001", "/ip6/::/tcp/4001"], [], local=interfaces))
+    done = node.swarm.handle(events.Connected("other", OTHER.host, None), node.now)
+    (peers,) = [it.message for it in done if isinstance(it, actions.Send) and isinstance(it.message, messages.Peers)]
+    assert [lead.addresses for lead in peers.others] == [[interfaces[0], interfaces[2]]]

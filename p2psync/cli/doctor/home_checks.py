@@ -30,7 +30,7 @@ def check_home(home: Home, audit: Audit, status: NodeStatus | None) -> Iterator[
             yield Check("problem", "home", finding.problem, finding.advice)
     if audit.position is not None:
         yield Check("ok", "home", f"version {audit.position.version} on disk matches its signed root")
-    elif not audit.findings:
+    elif not audit.findings and (status is None or status.holds_weights):
         yield Check("note", "home", "it holds no version yet")
     if audit.kept:
         space = f"{size(audit.disk_bytes)}, with {size(shutil.disk_usage(home.path).free)} free"
@@ -77,9 +77,9 @@ def _check_status(status: NodeStatus) -> Iterator[Check]:
 def _check_connections(status: NodeStatus) -> Iterator[Check]:
     if status.reach == "strict" and status.addresses:
         advice = "To let it exchange chunks with more nodes, forward a port to it, and give that as --announce"
-        yield Check("note", "node", f"its reach is {REACH_WORDS[status.reach]}", advice)
+        yield Check("note", "node", f"it is {REACH_WORDS[status.reach]}", advice)
     else:
-        yield Check("ok", "node", f"its reach is {REACH_WORDS[status.reach]}")
+        yield Check("ok", "node", f"it is {REACH_WORDS[status.reach]}")
     for peer in status.peers[:_MAX_NEIGHBOURS_LISTED]:
         where = "" if peer.address is None else f" at {peer.address}"
         site = ", and is in this node's site" if peer.same_site else ""

@@ -52,6 +52,7 @@ def check_dials(
             yield Check("ok", "peer", f"{address} is this node, and can be dialled from this host")
         else:
             held = "has not said what it holds" if it.version is None else f"holds version {it.version}"
+            held = held if it.holds_weights else "is a relay without weights"
             yield Check("ok", "peer", f"{address} accepts the invite, and {held}")
     if is_alone and not dials:
         advice = "Give a --peer or a --mirror, or have another node dial this one"

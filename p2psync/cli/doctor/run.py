@@ -15,6 +15,7 @@ from p2psync.cli.doctor.network_checks import MAX_DIALS, check_dials, check_mirr
 from p2psync.cli.ui import output
 from p2psync.codec.pool import available_threads
 from p2psync.errors import Error, HomeError
+from p2psync.ipc.status import NodeStatus
 from p2psync.node.membership import accept_invite
 from p2psync.options.invite_files import read_invite
 from p2psync.options.peer_lists import split_addresses
@@ -53,7 +54,7 @@ def run_doctor(
         if found.small_files_parse:
             checks += _check_invite(home, invite)
         with output.bar("Dialling", is_hidden=as_json):
-            dials = dial(invite, _addresses(home, invite, given_peers))
+            dials = dial(invite, _addresses(home, invite, given_peers, status))
             of_mirror = [] if mirror is None else [check_mirror(mirror, invite)]
         has_mirror = any(check.state == "ok" for check in of_mirror) or bool(status and status.mirror)
         named = {*given_peers, *invite.addresses}
@@ -84,10 +85,15 @@ def _check_invite(home: Home, invite: Invite) -> Iterator[Check]:
         yield Check("note", "invite", "its addresses only work on this host", advice)
 
 
-def _addresses(home: Home, invite: Invite, given: list[Address]) -> list[Address]:
-    """The addresses that a node would dial. Of two that differ only in the peer id, the first is kept."""
+def _addresses(home: Home, invite: Invite, given: list[Address], status: NodeStatus | None) -> list[Address]:
+    """The addresses that a node would dial. Of two that differ only in the peer id, the first is kept.
+
+    A neighbour that the running node did not need to dial may well be behind NAT, and is none the worse for it.
+    """
+    undialled = {it.address for it in status.peers if it.connected_by in ("accepted", "punched")} if status else set()
+    remembered = [address for address in home.peers() if str(address) not in undialled]
     by_place: dict[Address, Address] = {}
-    for address in (*given, *invite.addresses, *home.peers()):
+    for address in (*given, *invite.addresses, *remembered):
         by_place.setdefault(address.without_peer(), address)
     return list(by_place.values())[:MAX_DIALS]
 

@@ -67,7 +67,7 @@ def _facts(status: NodeStatus) -> list[tuple[str, str | None]]:
     ]
     if status.role != "trainer":
         return facts
-    by_lag = zip(LAG_RANGES, count_by_lag(status.nodes), strict=True)
+    by_lag = zip(LAG_RANGES, count_by_lag(node for node in status.nodes if node.holds_weights), strict=True)
     lags = ", ".join(f"{count:,} at lag {lag}" for lag, count in by_lag if count)
     reasons = Counter(node.reason for node in (*status.nodes, *status.silent_nodes) if node.reason)
     return [
@@ -146,7 +146,7 @@ def _peers(status: NodeStatus, width: int | None) -> list[str]:
             _id(peer.id, width),
             peer.address or "dials out only",
             (peer.connected_by or "-") + (", site" if peer.same_site else ""),
-            str(peer.version or "-"),
+            str(peer.version or "-") if peer.holds_weights else "no weights",
             f"{peer.rtt_ms:.0f} ms",
         ]
         for peer in sorted(status.peers, key=lambda peer: (peer.version, peer.id))

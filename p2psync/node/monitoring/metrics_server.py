@@ -134,6 +134,9 @@ class MetricsServer:
             if path == "/healthz":
                 return _text(HTTPStatus.OK, "live")
             if status.ready:
-                return _text(HTTPStatus.OK, f"ready at version {status.version}")
+                return _text(
+                    HTTPStatus.OK,
+                    f"ready at version {status.version}" if status.holds_weights else "ready, without weights",
+                )
             return _text(HTTPStatus.SERVICE_UNAVAILABLE, f"not ready: {why_not_ready(status)}")
         return _text(HTTPStatus.SERVICE_UNAVAILABLE, f"the node's loop has not answered for {_LOOP_SECONDS:g} s")

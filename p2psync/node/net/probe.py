@@ -10,6 +10,7 @@ from random import Random
 import msgspec
 import trio
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
+from msgspec.structs import replace
 
 from p2psync.ipc.probe_records import DialRequest, DialResult
 from p2psync.node.net.connection_manager import ConnectionManager
@@ -42,8 +43,10 @@ async def _dial(invite: Invite, address: str) -> DialResult:
             case events.Connected(peer):
                 found = DialResult(address, peer)
                 visit.deadline = trio.current_time() + _STATUS_SECONDS
-            case events.Received(peer, messages.Status(head, held, hops=hops)):
-                found = DialResult(address, peer, held.version, head.version, hops < messages.NO_ROUTE)
+            case events.Received(_, messages.Profile(holds_weights=holds_weights)):
+                found = replace(found, holds_weights=holds_weights)
+            case events.Received(_, messages.Status(head, held, hops=hops)):
+                found = replace(found, version=held.version, head=head.version, has_route=hops < messages.NO_ROUTE)
                 visit.cancel()
 
     host = Host(Ed25519PrivateKey.generate(), [])

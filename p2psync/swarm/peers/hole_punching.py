@@ -155,7 +155,7 @@ class HolePuncher:
                 prospect.introducers.remove(introducer.peer)
         if message.needs_other_ip_version:
             unused = self._ip_versions - {it.local.kind for it in _punchable(introducer)}
-            address = next((it for it in introducer.public_addresses() if it.kind in unused), None)
+            address = next((it for it in introducer.addresses if it.kind in unused), None)
             if address is not None and introducer.limits.extra_dials.take(state.now, 8):
                 state.actions.append(Dial(address._replace(peer=introducer.peer)))
 

@@ -188,7 +188,10 @@ class Mesh:
             cause = "this node can only dial out, and reaches no node that has them"
         else:
             cause = "no hole can be punched to a node that has them"
-        cure = "run a relay without --no-weights, forward a port to the trainer or to a worker, or use a mirror"
+        cure = (
+            "run a relay without --no-weights, forward a port to the trainer or to a worker and --announce it, "
+            "or use a mirror. Nodes of release 0.1.0 do not punch"
+        )
         return f"no peer can send this node the weights: {cause}. To cure that, {cure}"
 
     def untried(self) -> int:

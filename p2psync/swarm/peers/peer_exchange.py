@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 
-from p2psync.protocol.addresses import Address, address_at, are_close, is_loopback, parse_if_valid
+from p2psync.protocol.addresses import Address, address_at, are_close, is_loopback, is_private, parse_if_valid
 from p2psync.protocol.messages import MAX_ADDRESSES, PeerRecord, Peers
 from p2psync.protocol.reach import Reach
 from p2psync.swarm.peers.address_book import AddressBook
@@ -61,10 +61,10 @@ class PeerExchange:
         is_local = is_loopback(neighbour.host)
         if not neighbour.limits.peer_lists.take(now):
             return
-        own = _usable(message.own, is_local, wildcard_host=neighbour.host)
+        neighbour.local_addresses = _usable(message.local, is_local)
+        own = _usable(message.own, is_local, wildcard_hosts=_hosts_of(neighbour))
         dialled = [] if neighbour.dialled is None else [neighbour.dialled.without_peer()]
         neighbour.addresses = list(dict.fromkeys([*dialled, *own]))[:MAX_ADDRESSES]
-        neighbour.local_addresses = _usable(message.local, is_local)
         neighbour.is_reachable = neighbour.dialled is not None or message.is_reachable
         reachable_at = now if neighbour.is_reachable else -math.inf
         for address in own if neighbour.profile.holds_weights else []:
@@ -128,21 +128,27 @@ def _lead_to(neighbour: Neighbour, receiver: Neighbour) -> PeerRecord:
     )
 
 
-def _usable(texts: list[str], is_local: bool, wildcard_host: str | None = None) -> list[Address]:
+def _hosts_of(neighbour: Neighbour) -> list[str]:
+    """Where its connections come from, and its public interfaces of an IP version that none of those uses."""
+    seen = list(dict.fromkeys([neighbour.host, *(it.remote.host for it in neighbour.endpoints)]))
+    kinds = {address_at(host, 0).kind for host in seen}
+    if is_loopback(neighbour.host):
+        return seen
+    return seen + [it.host for it in neighbour.local_addresses if it.kind not in kinds and not is_private(it.host)]
+
+
+def _usable(texts: list[str], is_local: bool, wildcard_hosts: Sequence[str] = ()) -> list[Address]:
     """Parse a peer's addresses, and keep those that this node could dial.
 
-    A loopback address means something only if the peer `is_local`. A wildcard stands for `wildcard_host`.
+    A loopback address means something only if the peer `is_local`. A wildcard stands for those of `wildcard_hosts` that
+    have its IP version.
     """
-    usable = []
-    for text in texts:
-        address = parse_if_valid(text)
-        if address is None:
-            continue
-        if address.is_wildcard and wildcard_host is not None:
-            seen = address_at(wildcard_host, address.port)
-            if seen.kind != address.kind:
-                continue
-            address = seen
-        if address.port and not address.is_wildcard and (is_local or not address.is_loopback):
-            usable.append(address)
-    return usable
+    addresses = []
+    for address in filter(None, map(parse_if_valid, texts)):
+        if address.is_wildcard:
+            seen = (address_at(host, address.port) for host in wildcard_hosts)
+            addresses += [it for it in seen if it.kind == address.kind]
+        else:
+            addresses.append(address)
+    usable = [it for it in addresses if it.port and not it.is_wildcard and (is_local or not it.is_loopback)]
+    return usable[:MAX_ADDRESSES]

@@ -4,7 +4,7 @@ from collections import deque
 from dataclasses import dataclass, field
 from random import Random
 
-from p2psync.protocol.addresses import Address, is_private
+from p2psync.protocol.addresses import Address
 from p2psync.protocol.messages import Message, Profile, Status
 from p2psync.protocol.records import NOTHING, Position, Seal
 from p2psync.swarm.actions import Action, Send
@@ -67,10 +67,6 @@ class Neighbour:
     def has_few_sources(self) -> bool:
         """Whether it depends on the few neighbours that it has, and is a poor way to the rest of the swarm."""
         return self.status.neighbours < FEW_NEIGHBOURS
-
-    def public_addresses(self) -> list[Address]:
-        """Where it may be dialled, with those of its interfaces that are not private."""
-        return [*self.addresses, *(it for it in self.local_addresses if not is_private(it.host))]
 
 
 @dataclass
