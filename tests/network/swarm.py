@@ -11,10 +11,12 @@ import p2psync
 from p2psync.ipc.connection import status_if_running
 from p2psync.protocol.invite import Invite
 from p2psync.store.home.home import Home
+from simulations.netlab.link import Nat
 from tests.support.processes import PATIENCE, eventually
 
 PORT = 4001
 EVERYWHERE = f"0.0.0.0:{PORT}"
+STRICT = Nat(keeps_ports=False)  # no hole can be punched, so data must go by way of a reachable node
 
 
 class Node:

@@ -3,16 +3,13 @@
 import pytest
 
 from simulations.netlab.link import Nat
-from tests.network.swarm import EVERYWHERE, PORT
+from tests.network.swarm import EVERYWHERE, PORT, STRICT
 from tests.support.processes import eventually
 
 pytestmark = pytest.mark.network
 
 PUBLIC_PORT = 14001
 FORWARDING = Nat(forwards=((PUBLIC_PORT, PORT),))
-
-
-STRICT = Nat(keeps_ports=False)
 
 
 def trainer_behind_nat(lab, swarm):

@@ -1,7 +1,6 @@
 """Holes through real routers: first between bare sockets, and then between nodes."""
 
 import json
-import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -16,7 +15,7 @@ from p2psync.protocol.limits import PUNCH_SECONDS
 from simulations.netlab.link import Link, Nat
 from simulations.netlab.modem import forget_connections
 from tests.network.swarm import PORT
-from tests.support.processes import eventually
+from tests.support.processes import PATIENCE, eventually
 
 pytestmark = pytest.mark.network
 
@@ -97,9 +96,9 @@ def way_between(node, other):
 
 
 def command_output(node, *arguments):
-    with node.host.entered():
-        command = [sys.executable, "-m", "p2psync", *arguments, "--home", node.home]
-        return subprocess.run(command, capture_output=True, text=True).stdout
+    log = node.folder / arguments[0]
+    node.host.start([sys.executable, "-m", "p2psync", *arguments, "--home", node.home], log).wait(PATIENCE)
+    return log.read_text()
 
 
 def test_a_swarm_behind_nat_needs_its_introducer_only_to_meet(lab, swarm):
@@ -124,7 +123,7 @@ def test_a_swarm_behind_nat_needs_its_introducer_only_to_meet(lab, swarm):
     assert status["disk_bytes"] + status["bytes_received"] < swarm.model_bytes / 2
 
     eventually(lambda: strict.status()["reason"] == "no_path" and strict.status()["reach"] == "strict")
-    checks = json.loads(command_output(strict, "doctor", "--json"))["checks"]
+    checks = json.loads(command_output(strict, "doctor", "--json").splitlines()[0])["checks"]
     assert any("run a relay without --no-weights" in it["message"] for it in checks if it["state"] == "problem")
     assert any("strict" in it["message"] for it in checks)
     assert any("is a relay without weights" in it["message"] for it in checks)

@@ -7,7 +7,7 @@ import pytest
 import p2psync
 from p2psync.codec.limits import SEGMENT_BYTES
 from simulations.netlab.link import Nat
-from tests.network.swarm import EVERYWHERE, PORT
+from tests.network.swarm import EVERYWHERE, PORT, STRICT
 
 pytestmark = pytest.mark.network
 
@@ -39,11 +39,11 @@ def seconds_for_new_weights(swarm, *workers):
     [("worker", "--max-upload"), ("worker", "--max-download"), ("relay", "--max-upload"), ("relay", "--max-download")],
 )
 def test_a_node_in_the_middle_keeps_to_its_limit(lab, swarm, middle, flag):
-    hidden = lab.add_host(nat=Nat())
+    hidden = lab.add_host(nat=STRICT)
     public = lab.add_host()
     swarm.init(hidden, public.endpoint(PORT))
     getattr(swarm, middle)(public, "--listen", EVERYWHERE, flag, RATE)
-    last = swarm.worker(lab.add_host(nat=Nat()))
+    last = swarm.worker(lab.add_host(nat=STRICT))
     swarm.trainer(hidden)
     assert seconds_for_new_weights(swarm, last) > least_seconds(swarm.model_bytes)
     swarm.follow(last, versions=1)
@@ -51,7 +51,7 @@ def test_a_node_in_the_middle_keeps_to_its_limit(lab, swarm, middle, flag):
 
 def test_a_trainer_shares_its_limit_among_its_neighbours(lab, swarm):
     swarm.trainer(lab.add_host(), "--max-upload", RATE)
-    workers = [swarm.worker(lab.add_host(nat=Nat())) for _ in range(2)]  # which cannot help each other
+    workers = [swarm.worker(lab.add_host(nat=STRICT)) for _ in range(2)]  # which cannot help each other
     assert seconds_for_new_weights(swarm, *workers) > least_seconds(2 * swarm.model_bytes)
     swarm.follow(*workers, versions=1)
 

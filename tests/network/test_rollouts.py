@@ -4,8 +4,7 @@ import pytest
 import torch
 
 import p2psync
-from simulations.netlab.link import Nat
-from tests.network.swarm import EVERYWHERE, PORT
+from tests.network.swarm import EVERYWHERE, PORT, STRICT
 from tests.support.models import nudge, tiny_model
 from tests.support.processes import PATIENCE
 
@@ -13,12 +12,12 @@ pytestmark = pytest.mark.network
 
 
 def test_rollouts_reach_workers_behind_nat_from_a_trainer_behind_nat(lab, swarm):
-    hidden = lab.add_host(nat=Nat())
+    hidden = lab.add_host(nat=STRICT)
     public = lab.add_host()
     model = tiny_model()
     swarm.init(hidden, public.endpoint(PORT))
     relay = swarm.relay(public, "--listen", EVERYWHERE)
-    workers = [swarm.server(lab.add_host(nat=Nat()), "--rollouts", "--http", "none") for _ in range(2)]
+    workers = [swarm.server(lab.add_host(nat=STRICT), "--rollouts", "--http", "none") for _ in range(2)]
     with hidden.entered():
         publisher = p2psync.Publisher(swarm.invite.parent)
     with publisher:

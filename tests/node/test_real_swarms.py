@@ -172,6 +172,11 @@ def test_a_relay_joins_nodes_that_only_dial_out_and_serves_newcomers_from_disk(n
     assert_same(late.state_dict(), state)
     with pytest.raises(p2psync.HomeError, match="a relay runs in"):
         nodes.subscriber(invite, "relay")
+    relay.terminate()
+    relay.wait(PATIENCE)
+    without_weights = "relay", "trainer/invite", "--home", "relay", "--listen", LOOPBACK, "--no-weights"
+    assert "needs another --home" in nodes.fails(*without_weights)
+    assert "no use for a mirror" in nodes.fails(*without_weights, "--mirror", "bucket")
 
 
 def test_bad_network_options_are_refused_before_a_node_starts(nodes):

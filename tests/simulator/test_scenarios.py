@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from p2psync.errors import ScenarioError
-from p2psync.simulator.keys import DISTANCE_KEYS, GROUP_KEYS, RUN_KEYS
+from p2psync.simulator.keys import DISTANCE_KEYS, GROUP_KEYS, REGION_KEYS, RUN_KEYS
 from p2psync.simulator.loading import load_scenario, shipped
 
 MANUAL = (Path(__file__).parents[2] / "docs" / "simulation.md").read_text()
@@ -22,6 +22,7 @@ def load(tmp_path, text, **overrides):
 
 def test_the_shipped_scenarios_load_by_name():
     promised = {"data-centre", "three-continents", "home-links", "lossy-edge", "partition", "newcomers", "7b"}
+    promised |= {"home-nat", "three-regions"}
     assert promised <= shipped().keys()
     assert all(load_scenario(name).description for name in shipped())
     assert (load_scenario("7b").model, load_scenario("7b").patch) == (14e9, 140e6)
@@ -30,7 +31,7 @@ def test_the_shipped_scenarios_load_by_name():
 
 
 def test_the_manual_has_every_key_and_an_example_that_loads(tmp_path):
-    assert [key for key in RUN_KEYS | GROUP_KEYS | DISTANCE_KEYS if f"`{key}" not in MANUAL] == []
+    assert [key for key in RUN_KEYS | GROUP_KEYS | DISTANCE_KEYS | REGION_KEYS if f"`{key}" not in MANUAL] == []
     scenario = load(tmp_path, re.search(r"```toml\n(.*?)```", MANUAL, re.DOTALL)[1])
     office, rest = scenario.groups
     assert (office.count, office.uplink, office.rtt, office.loss, office.nat) == (4, 2.5e6, 0.03, 0.005, True)
@@ -72,6 +73,9 @@ def test_flags_reach_every_link_and_keep_proportions(tmp_path):
         ('[[group]]\ncount = 2\ncut_until = "3 s"', r"'cut_until'.*after a 'cut_from'"),
         ('[[group]]\ncount = 2\nvanishes = "3 s"', r"at least one node must stay"),
         ('[[distance]]\nbetween = ["a", "b"]\nrtt = "1 ms"', r"'between'.*names 'a'"),
+        ('nat = "strict"', r"'nat' must be false, \"punchable\", or true for a strict NAT"),
+        ('[source]\nregion = "a"\n[[region]]\nname = "b"', r"'name' in \[\[region\]\] 1 must be.*Those are: a"),
+        ('[source]\nregion = "a"\n[[region]]\nname = "a"\n[[region]]\nname = "a"', "has one shared link"),
     ],
 )
 def test_a_mistake_names_the_file_the_key_and_what_is_allowed(tmp_path, text, complaint):

@@ -50,7 +50,7 @@ class PunchProspect(Prospect):
         self.introducers = [*others, peer] if is_preferred else [peer, *others]
 
 
-class _Attempt(NamedTuple):
+class _PunchUnderWay(NamedTuple):
     """A punch that is under way."""
 
     introducer: str
@@ -73,7 +73,7 @@ class HolePuncher:
         self._ip_versions = {address.kind for address in local}
         self._prospects = BoundedDict[str, PunchProspect](MAX_CONTACTS)
         self._asked: dict[PunchProspect, str] = {}  # whose introducer has yet to answer, and which that is
-        self._attempts: dict[Punch, _Attempt] = {}
+        self._attempts: dict[Punch, _PunchUnderWay] = {}
         self.limit = TokenBucket(_FAILURES_PER_SECOND, _FAILURES_AT_ONCE)  # each punch takes a token
         self._strict_backoff = Backoff(_FIRST_STRICT_SECONDS, _REST_SECONDS)
         self._strict_until = 0.0
@@ -139,7 +139,7 @@ class HolePuncher:
         if through is not None and punch in self._attempts and asked_for is not None:  # both asked at once
             self._attempts[punch] = self._attempts[punch]._replace(asked_for=asked_for)
         elif through is not None and punch is not None and self._may_start(introducer, punch):
-            self._attempts[punch] = _Attempt(introducer.peer, through, asked_for)
+            self._attempts[punch] = _PunchUnderWay(introducer.peer, through, asked_for)
             state.actions.append(punch)
         elif asked_for is not None:
             self._back_off(asked_for)
