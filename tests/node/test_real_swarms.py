@@ -174,7 +174,7 @@ def test_a_relay_joins_nodes_that_only_dial_out_and_serves_newcomers_from_disk(n
         nodes.subscriber(invite, "relay")
     relay.terminate()
     relay.wait(PATIENCE)
-    without_weights = "relay", "trainer/invite", "--home", "relay", "--listen", LOOPBACK, "--no-weights"
+    without_weights = "relay", "trainer/invite", "--home", "relay", "--listen", address, "--no-weights"
     assert "needs another --home" in nodes.fails(*without_weights)
     assert "no use for a mirror" in nodes.fails(*without_weights, "--mirror", "bucket")
 
