@@ -85,7 +85,7 @@ class ConnectionScaler:
         scaling = self._scaling_of(neighbour)
         if not _can_widen(neighbour) or state.now < scaling.dial_at:
             return
-        scaling.dial_at = state.now + _DIAL_GAP_SECONDS + 10 * neighbour.round_trip.rtt
+        scaling.dial_at = state.now + _dial_gap(neighbour)
         more = min(message.connections, MAX_CONNECTIONS_PER_PEER) - neighbour.connections
         if more <= 0 or not neighbour.limits.extra_dials.take(state.now, more):
             return
@@ -107,7 +107,7 @@ class ConnectionScaler:
         ports = message.ports[: max(MAX_CONNECTIONS_PER_PEER - neighbour.connections, 0)]
         limits = neighbour.limits.extra_dials, self._punch_limit
         if known is not None and all(limit.take(state.now, len(ports)) for limit in limits):
-            self._scaling_of(neighbour).dial_at = state.now + _DIAL_GAP_SECONDS + 10 * neighbour.round_trip.rtt
+            self._scaling_of(neighbour).dial_at = state.now + _dial_gap(neighbour)
             state.actions += [Punch(neighbour.peer, known.local, known.remote._replace(port=port)) for port in ports]
 
     def handle_disconnected(self, neighbour: Neighbour) -> None:
@@ -136,6 +136,11 @@ class ConnectionScaler:
             self.handle_widen(neighbour, request)
         else:
             state.send(neighbour.peer, request)
+
+
+def _dial_gap(neighbour: Neighbour) -> float:
+    """Long enough for new connections to finish their handshakes."""
+    return _DIAL_GAP_SECONDS + 10 * neighbour.round_trip.rtt
 
 
 def _can_widen(neighbour: Neighbour) -> bool:

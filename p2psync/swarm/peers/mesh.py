@@ -228,10 +228,9 @@ class Mesh:
         earlier = state.site
         find_site(state)
         share_profile(state, self.reachability, awake)
-        if state.site.has_border:
-            for neighbour in awake:
-                if neighbour.peer in state.site.mates and neighbour.peer not in earlier.mates:
-                    self._exchange.send(neighbour)
+        for neighbour in awake:
+            if neighbour.peer in state.site.within_border and neighbour.peer not in earlier.mates:
+                self._exchange.send(neighbour)
 
     def _needs(self, quotas: Quotas, is_lagging: bool) -> Needs:
         state = self._state
@@ -254,9 +253,9 @@ class Mesh:
         """A neighbour that has no way to the weights yet may be waiting for an introduction."""
         state = self._state
         self._exchange_turn += 1
-        waiting = [it for it in awake if it.status.hops >= NO_WEIGHTS_HOPS and it.profile.holds_weights]
         receivers = [awake[self._exchange_turn % len(awake)]]
-        if waiting and not state.holds_weights:
+        if not state.holds_weights:
+            waiting = [it for it in awake if it.status.hops >= NO_WEIGHTS_HOPS and it.profile.holds_weights]
             receivers += state.random.sample(waiting, min(len(waiting), _WAITING_TOLD))
         for receiver in receivers:
             receiver.profile_sent = None  # in case it was lost

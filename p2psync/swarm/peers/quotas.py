@@ -43,8 +43,8 @@ class Quotas:
         self._state = state
         site = state.site
         holders = [it for it in awake if it.profile.holds_weights]
-        mates = [it for it in holders if site.has_border and it.peer in site.mates]
-        outside = [it for it in holders if not (site.has_border and it.peer in site.mates)]
+        mates = [it for it in holders if it.peer in site.within_border]
+        outside = [it for it in holders if it.peer not in site.within_border]
         target = self._target(holders) if state.holds_weights else _KEPT_WITHOUT_WEIGHTS
         self.mates = NeighbourQuota(mates, MOST_MATES if site.has_border else 0)
         self.strict = NeighbourQuota([it for it in outside if it.profile.reach == Reach.STRICT], target)

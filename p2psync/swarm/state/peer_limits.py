@@ -25,9 +25,7 @@ class PeerRateLimits:
     peer_lists: TokenBucket = field(default_factory=partial(TokenBucket, 2, 16))
     extra_dials: TokenBucket = field(default_factory=partial(TokenBucket, 0.5, 48))
     introductions_asked: TokenBucket = field(default_factory=partial(TokenBucket, 2, 48))
-    punches: TokenBucket = field(
-        default_factory=partial(TokenBucket, 0.5, 32)
-    )  # that it brought about, and that failed
+    punches: TokenBucket = field(default_factory=partial(TokenBucket, 0.5, 32))  # failed ones that it brought about
     repeats: TokenBucket = field(default_factory=partial(TokenBucket, 2, 64))  # of pieces that it has been sent
     late_chunks: TokenBucket = field(default_factory=partial(TokenBucket, 1, 64))
 

@@ -16,3 +16,8 @@ class Site:
     def has_border(self) -> bool:
         """Whether it matters where a piece comes from. It does not if the whole swarm is one site, or has none."""
         return self.has_outside and bool(self.mates)
+
+    @property
+    def within_border(self) -> frozenset[str]:
+        """The mates, if there is a border. Without one, they are neighbours like any other."""
+        return self.mates if self.has_outside else frozenset()

@@ -64,7 +64,7 @@ class HeadExchange:
             self._due_at = state.now + STATUS_SECONDS
             self._prober.ping_the_overdue()
             # Only those that can bring it a patch: a site with one way in has few sources, however large it is.
-            mates = state.site.mates if state.site.has_border else ()
+            mates = state.site.within_border
             sources = [it for it in state.neighbours.values() if it.profile.holds_weights and it.peer not in mates]
             awake = sum(not neighbour.is_silent for neighbour in sources)
             status = replace(status, uplink=int(state.uplink.bytes_per_second), neighbours=awake)

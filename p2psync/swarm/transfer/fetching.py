@@ -129,7 +129,7 @@ class Fetcher(ABC, Generic[P]):
         """Rarity is judged within the site, since a holder outside is of no use for a piece that is inside."""
         site = self._state.site
         pieces.add_holder(neighbour.peer, held, counts=not site.has_border or neighbour.peer in site.mates)
-        if site.has_border and neighbour.peer in site.mates and not neighbour.is_doubted:
+        if neighbour.peer in site.within_border and not neighbour.is_doubted:
             pieces.in_site |= held & self.offered_by(neighbour, pieces)
 
     def _receive(self, neighbour: Neighbour, key: bytes, index: int, size: int) -> bool:

@@ -119,7 +119,7 @@ class SuperSeeder:
     def _best_placed(self, takers: list[Neighbour]) -> list[Neighbour]:
         """Prefer mates, or chunks would leave the site only to enter it again, and nodes that have others to feed."""
         site = self._state.site
-        mates = [it for it in takers if site.has_border and it.peer in site.mates]
+        mates = [it for it in takers if it.peer in site.within_border]
         connected = [it for it in takers if not it.has_few_sources]
         return next((them for them in (mates, connected) if len(them) >= _FEWEST_TAKERS), takers)
 
