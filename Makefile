@@ -6,7 +6,7 @@ READY := $(VENV)/.ready
 
 .PHONY: setup demo test test-faults test-integrations test-mirror test-network test-operations test-verl test-vllm
 .PHONY: test-gpu test-slow test-install fuzz fault-seeds soak lint format
-.PHONY: bench-codec bench-live bench-cases bench-scale bench-run bench-gpu bench-swarm bench-loop bench-lab
+.PHONY: bench-codec bench-live bench-models bench-cases bench-scale bench-run bench-gpu bench-swarm bench-loop bench-lab
 
 setup: $(READY)
 
@@ -28,9 +28,9 @@ test-faults: $(READY)
 	$(BIN)/pytest -m faults --numprocesses 2 --dist worksteal --timeout 400 $(ARGS)
 
 # TRL, PEFT, FSDP2 and the built-in server, on small models, SGLang's source, and test-gpu's rehearsal.
-SGLANG_SOURCE ?= $(CURDIR)/build/sglang-source/sglang
+SGLANG_SOURCE ?= $(CURDIR)/build/sglang-0.5.23/sglang:$(CURDIR)/build/sglang-1.0.1/sglang
 test-integrations: $(READY)
-	sh scripts/sglang-source.sh $(BIN)/python build/sglang-source
+	for release in 0.5.23 1.0.1; do sh scripts/sglang-source.sh $(BIN)/python build/sglang-$$release $$release; done
 	SGLANG_SOURCE="$(SGLANG_SOURCE)" $(BIN)/pytest -m integrations --numprocesses 2 --dist worksteal --timeout 600 $(ARGS)
 
 # Nodes with a mirror. The S3 server is SeaweedFS, from conda-forge; without it those tests skip, and say why.
@@ -87,7 +87,7 @@ fuzz: $(READY)
 	for target in frame patch table wire invite home; do $(BIN)/python -m tests.fuzz $$target $(FUZZ_SECONDS) || exit 1; done
 
 # docs/performance.md says what each measures. Run them while nothing else runs.
-bench-codec bench-live bench-cases bench-scale bench-run bench-gpu: bench-%: $(READY)
+bench-codec bench-live bench-models bench-cases bench-scale bench-run bench-gpu: bench-%: $(READY)
 	$(BIN)/python -m simulations.bench.$* $(ARGS)
 
 bench-swarm bench-loop bench-lab: bench-%: $(READY)

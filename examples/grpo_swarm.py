@@ -16,24 +16,20 @@ from collections import Counter
 from contextlib import ExitStack
 from pathlib import Path
 
-import tokenizers
 import torch
 import torch.distributed as dist
 import transformers
 from datasets import Dataset
+from local_swarm import DIGITS, LOOPBACK, Policy, start_worker, stop_workers, tiny_policy
 from matplotlib.figure import Figure
 from trl import GRPOConfig, GRPOTrainer
 
 import p2psync
 from p2psync.integrations.trl import PublishCallback, rollout_func
 
-LOOPBACK = "127.0.0.1:0"
-DIGITS = "0123456789"
 LENGTH = 8  # of a completion, in tokens
 ROLLOUTS = 80  # in a step, over all ranks
 WORKERS = 2
-
-Policy = tuple[transformers.PreTrainedModel, transformers.PreTrainedTokenizerBase]
 
 
 def read_options() -> argparse.Namespace:
@@ -47,20 +43,6 @@ def read_options() -> argparse.Namespace:
     if options.steps < 1 or not (options.kill_at is None or 1 <= options.kill_at <= options.steps):
         parser.error("--steps must be 1 or more, and --kill-at one of those steps")
     return options
-
-
-def tiny_policy() -> Policy:
-    """A random Llama that reads and writes digits, and nothing else."""
-    words = {word: number for number, word in enumerate(["<pad>", "<end>", *DIGITS])}
-    core = tokenizers.Tokenizer(tokenizers.models.WordLevel(words, unk_token="<pad>"))
-    core.normalizer = tokenizers.normalizers.Replace(tokenizers.Regex(r"\D"), " ")
-    core.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
-    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=core, pad_token="<pad>", eos_token="<end>")
-    sizes = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2, "num_attention_heads": 4}
-    tokens = {"vocab_size": len(words), "pad_token_id": 0, "eos_token_id": 1, "bos_token_id": None}
-    config = transformers.LlamaConfig(initializer_range=0.1, **sizes, **tokens)
-    torch.manual_seed(0)
-    return transformers.LlamaForCausalLM(config), tokenizer
 
 
 def pretrained_policy(name: str) -> Policy:
@@ -82,7 +64,7 @@ class Reward:
 
 
 class Workers(transformers.TrainerCallback):
-    """Runs the `p2psync serve` processes, kills one if asked to, and prints each step's reward.
+    """Waits for the `p2psync serve` processes, kills one if asked to, and prints each step's reward.
 
     Only rank 0 starts processes. Every rank has this callback, because all must make the same calls to the publisher.
     """
@@ -91,23 +73,6 @@ class Workers(transformers.TrainerCallback):
         self.publisher = publisher
         self.kill_at = kill_at
         self.processes: list[subprocess.Popen] = []
-
-    def start(self, folder: Path) -> None:
-        for number in range(WORKERS):
-            command = ["serve", folder / "trainer" / "invite", "--home", folder / f"worker-{number}"]
-            command += ["--rollouts", "--http", "none", "--listen", LOOPBACK]
-            environment = {"OMP_NUM_THREADS": "1"} | dict(os.environ)
-            self.processes.append(
-                subprocess.Popen(
-                    [sys.executable, "-m", "p2psync", *command], stdout=subprocess.DEVNULL, env=environment
-                )
-            )
-
-    def stop(self) -> None:
-        for process in self.processes:
-            process.terminate()
-        for process in self.processes:
-            process.wait()
 
     def on_train_begin(self, args, state, control, **_) -> None:
         self.publisher.wait(nodes=WORKERS, timeout=600, serving=True)
@@ -156,9 +121,9 @@ def train(options: argparse.Namespace, folder: Path, cleanup: ExitStack) -> None
     publisher = cleanup.enter_context(p2psync.Publisher(folder / "trainer", listen=LOOPBACK, linger=0))
     workers = Workers(publisher, options.kill_at)
     reward = Reward()
-    cleanup.callback(workers.stop)
+    cleanup.callback(stop_workers, workers.processes)
     if is_first:
-        workers.start(folder)
+        workers.processes += [start_worker(folder, f"worker-{number}") for number in range(WORKERS)]
 
     model, tokenizer = pretrained_policy(options.model) if options.model else tiny_policy()
     tasks = [{"prompt": f"Write this digit again and again: {digit}", "digit": digit} for digit in DIGITS]

@@ -1,6 +1,6 @@
 """Lossless sparse weight sync for RL post-training, over a libp2p swarm.
 
-This module has the public names: `Publisher`, `Subscriber`, `diff`, `apply`, two records and the errors. Each package
+This module has the public names: `Publisher`, `Subscriber`, `diff`, `apply`, three records and the errors. Each package
 below may import only those that come after it. docs/glossary.md defines the words, and docs/design.md has the reasons.
 
 - `cli`: the `p2psync` command.
@@ -40,6 +40,7 @@ from p2psync.errors import (
     NoRoomError,
     NotKeptError,
     NotReadyError,
+    QueueFullError,
     ReplacedError,
     UsageError,
     WaitTimeoutError,
@@ -53,6 +54,7 @@ if TYPE_CHECKING:
     from p2psync.client.subscriber import Subscriber
     from p2psync.protocol.records import Position
     from p2psync.protocol.rollouts import Rollout
+    from p2psync.tensors.sharding.slices import Slice
 
 __version__ = "0.1.0"
 
@@ -74,8 +76,10 @@ __all__ = [
     "NotReadyError",
     "Position",
     "Publisher",
+    "QueueFullError",
     "ReplacedError",
     "Rollout",
+    "Slice",
     "Subscriber",
     "UsageError",
     "WaitTimeoutError",
@@ -88,6 +92,7 @@ _MODULES = {
     "Position": "p2psync.protocol.records",
     "Publisher": "p2psync.client.publisher",
     "Rollout": "p2psync.protocol.rollouts",
+    "Slice": "p2psync.tensors.sharding.slices",
     "Subscriber": "p2psync.client.subscriber",
     "apply": "p2psync.client.patches",
     "diff": "p2psync.client.diff",

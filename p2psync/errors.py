@@ -65,6 +65,10 @@ class EngineError(Error):
     """An inference engine has ended, or cannot take a version or a request."""
 
 
+class QueueFullError(Error):
+    """The trainer's node already has as many calls for rollouts as it takes."""
+
+
 class MissingExtraError(Error, ImportError):
     """An integration's own packages are not installed."""
 

@@ -4,6 +4,8 @@
 - `writer`: writing a checkpoint whole or not at all.
 - `out_folder`: the folder that `join --out` keeps at the newest version.
 - `weight_files`: which files of a folder hold the weights.
+- `trainer_layouts`: where in a step's folder a trainer saves its model, and the step in a folder's name.
+- `dcp_metadata`: where a torch.distributed.checkpoint folder has each tensor.
 - `side_files`: which other files travel with them.
 - `file_access`: reading those files, with errors that name the cure.
 - `file_names`: what a file's name says about it.

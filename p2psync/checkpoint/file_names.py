@@ -56,6 +56,9 @@ def is_piece_of_something_else(name: str, model: str = "model") -> bool:
 
 
 TORCH_SUFFIXES = (".pt", ".pth", ".bin")
+DCP_METADATA = ".metadata"  # of a torch.distributed.checkpoint folder, whose other files have the next suffix
+DCP_SUFFIX = ".distcp"
+STATE_KEYS = ("state_dict", "model", "model_state_dict", "model_state", "module")  # trainers nest a state dict in these
 WEIGHT_SUFFIXES = (".safetensors", *TORCH_SUFFIXES)
 _STATE_NAME = re.compile(
     r"(?<![a-z])(optim|optimi[sz]ers?|scheduler|scaler|sampler|rng|random_states?|training_args|trainer_state)(?![a-z])"
@@ -65,6 +68,10 @@ SECRET_NAME = re.compile(r"^\.|(?<![a-z])(invite|secrets?|credentials?|passwords
 
 def may_hold_weights(name: str) -> bool:
     return name.endswith(WEIGHT_SUFFIXES) and not (_STATE_NAME.search(name.lower()) or SECRET_NAME.search(name.lower()))
+
+
+def is_dcp_file(name: str) -> bool:
+    return name == DCP_METADATA or name.endswith(DCP_SUFFIX)
 
 
 def is_shard(name: str) -> bool:

@@ -12,6 +12,7 @@ from p2psync.checkpoint.file_access import reading, refuse_lfs_pointer
 from p2psync.checkpoint.side_files import side_files
 from p2psync.checkpoint.tensor_names import checkpoint_renames
 from p2psync.checkpoint.ties import HEAD, find_ties
+from p2psync.checkpoint.trainer_layouts import model_folder
 from p2psync.checkpoint.weight_files import weight_files
 from p2psync.codec.dtypes import BITS, Array, as_bytes
 from p2psync.codec.limits import MAX_RANK
@@ -120,7 +121,9 @@ class Checkpoint:
     ) -> None:
         promised = only or weight_files(path)
         self.weight_files = list(promised)
-        self._files = side_files(path) if path.is_dir() and only is None else {}
+        self._files: dict[str, bytes] = {}
+        if path.is_dir() and only is None:
+            self._files = side_files(model_folder(path)) or side_files(path)
         saved, stated = _open_shards(path, promised, open_shard)
         try:
             names = checkpoint_renames([*saved, *stated])

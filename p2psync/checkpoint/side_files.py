@@ -3,6 +3,7 @@
 import os
 import re
 import warnings
+from collections.abc import Mapping
 from fnmatch import fnmatchcase
 from pathlib import Path
 
@@ -126,3 +127,10 @@ def _modules_used_by(name: str, content: bytes) -> list[bytes]:
         return [word for found in _LOCAL_IMPORT.findall(content) for word in re.findall(rb"\w+", b" ".join(found))]
     maps = _AUTO_MAP.findall(content) if name.endswith("config.json") else []
     return [module for classes in maps for module in _AUTO_CLASS.findall(classes)]
+
+
+def write_side_files(folder: Path, files: Mapping[str, bytes]) -> None:
+    """Writes the files into a folder, since Transformers reads a config or a tokenizer only from disk."""
+    for name, content in files.items():
+        (folder / name).parent.mkdir(exist_ok=True)
+        (folder / name).write_bytes(content)

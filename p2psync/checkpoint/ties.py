@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Callable, Hashable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 
 from blake3 import blake3
 
@@ -47,6 +47,12 @@ def find_ties(entries: Iterable[Entry], read: Reader, stated: Mapping[str, str])
     for name in sorted(firsts, key=_rank):
         stored.setdefault(firsts[name], name)
     return {name: stored[first] for name, first in firsts.items() if name != stored[first]}
+
+
+def table_of_groups(groups: Iterable[Sequence[Entry]]) -> Table:
+    """Make the table in which each group's first entry is stored, and its others are tied to that. It may have none."""
+    filled = list(filter(None, groups))
+    return Table([first for first, *_ in filled], {each.name: first.name for first, *rest in filled for each in rest})
 
 
 def with_implied_head(table: Table, config: bytes | None) -> Table:

@@ -4,10 +4,13 @@ import os
 from collections.abc import Mapping
 from pathlib import Path, PurePosixPath
 
+from p2psync.checkpoint.dcp_metadata import dcp_weights
 from p2psync.checkpoint.file_access import parse_json, read_whole, reading
 from p2psync.checkpoint.file_names import (
+    DCP_METADATA,
     TORCH_SUFFIXES,
     indexed_name,
+    is_dcp_file,
     is_piece_of_something_else,
     is_provisional,
     is_shard,
@@ -15,6 +18,7 @@ from p2psync.checkpoint.file_names import (
     shard_count,
     unsharded,
 )
+from p2psync.checkpoint.trainer_layouts import is_dcp, model_folder
 from p2psync.errors import CheckpointError
 
 _MAX_INDEX_BYTES = 200_000_000
@@ -32,7 +36,13 @@ def weight_files(path: Path) -> dict[Path, list[str]]:
     if not os.path.isdir(path):
         if is_shard(path.name):
             raise CheckpointError(f"{path} is one shard of a model: name the folder that has them all, and their index")
+        if is_dcp_file(path.name):
+            raise CheckpointError(f"{path} is one file of a torch.distributed.checkpoint: name its folder")
         return {path: []}
+    path = model_folder(path)
+    if is_dcp(path):
+        data = {chunk.file for tensor in dcp_weights(path).values() for chunk in tensor.chunks}
+        return {path / name: [] for name in [DCP_METADATA, *sorted(data)]}
     with reading(path):
         names = sorted(os.listdir(path))
     has_adapter = "adapter_config.json" in names
@@ -89,6 +99,8 @@ def _only_weights(folder: Path, names: list[str], indexed: list[str]) -> str:
     if len(loose) != 1:
         found = f"{len(loose)} files of weights and no index that ties them together" if loose else "no weights"
         hint = f". If {names[0]} holds them, name that file" if names and not loose else ""
+        if folder.name == "huggingface" and not names:
+            hint = ". verl saves them there if hf_model is among actor_rollout_ref.actor.checkpoint.save_contents"
         raise CheckpointError(f"{folder} is not a checkpoint: it has {found}{hint}")
     return loose[0]
 
@@ -99,6 +111,11 @@ def _shards(index: Path) -> dict[Path, list[str]]:
     places = document.get("weight_map") if isinstance(document, Mapping) else None
     if not (places and isinstance(places, Mapping) and all(isinstance(name, str) for name in places.values())):
         raise CheckpointError(f"{index} is damaged: it has no 'weight_map' from tensors to shards")
+    notes = document.get("metadata") if isinstance(document, Mapping) else None
+    if isinstance(notes, Mapping) and "base_version" in notes:
+        raise CheckpointError(
+            f"{index.parent} holds slime's differences, and no weights: use --update-weight-mode full"
+        )
     promised: dict[str, list[str]] = {}
     for tensor, name in places.items():
         promised.setdefault(name, []).append(tensor)

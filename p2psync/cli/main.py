@@ -22,6 +22,8 @@ for group in (evaluation, swarm, operations, patches):
     app.add_typer(group.app)
 app.add_typer(keys.app, name="key")
 
+_WITH_OWN_SIGNALS = ("publish", "join", "relay", "serve", "gateway", "status")
+
 
 def _show_version(wanted: bool) -> None:
     if wanted:
@@ -37,7 +39,7 @@ def _options(
     ] = False,
 ) -> None:
     """Runs before every command."""
-    if context.invoked_subcommand not in ("publish", "join", "relay", "serve", "status"):  # which see to it themselves
+    if context.invoked_subcommand not in _WITH_OWN_SIGNALS:
         stop_on_signals()
 
 

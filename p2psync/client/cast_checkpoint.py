@@ -2,12 +2,10 @@
 
 from collections.abc import Sequence
 
-import numpy as np
-
 from p2psync.checkpoint.reader import file_entry
+from p2psync.checkpoint.ties import table_of_groups
 from p2psync.codec.dtypes import BITS, Array, as_bytes
-from p2psync.codec.limits import SEGMENT_BYTES
-from p2psync.codec.table import Entry, Source, Table
+from p2psync.codec.table import Entry, Source, read_range
 from p2psync.tensors.casting.cast_config import stating_dtype
 from p2psync.tensors.casting.cast_plan import CastPlan
 from p2psync.tensors.huggingface.config_json import CONFIG
@@ -25,22 +23,17 @@ class CastCheckpoint:
         files = dict(table.files)
         self._config = b""
         if CONFIG in files:
-            config = self._read_range(files[CONFIG], 0, files[CONFIG].size).tobytes()
+            config = read_range(source, files[CONFIG]).tobytes()
             self._config = stating_dtype(config, dtype)
             files[CONFIG] = file_entry(CONFIG, self._config)
         self.plan = CastPlan(dtype, keep_dtype, config)
         self.plan.notice(table.entries)
-        entries = list(files.values())
-        ties = {}
+        groups: dict[tuple[str, str], list[Entry]] = {}  # names stay tied only if they get the same dtype
         for stored in table.tensors.values():
-            first_names: dict[str, str] = {}  # names stay tied only if they get the same dtype
             for name in table.names_of(stored.name):
                 wanted = self.plan.dtype_for(Entry(name, stored.dtype, stored.shape))
-                if first_names.setdefault(wanted, name) == name:
-                    entries.append(Entry(name, wanted, stored.shape))
-                else:
-                    ties[name] = first_names[wanted]
-        self.table = Table(entries, ties)
+                groups.setdefault((stored.name, wanted), []).append(Entry(name, wanted, stored.shape))
+        self.table = table_of_groups([*groups.values(), *([file] for file in files.values())])
 
     def read(self, index: int) -> Array:
         entry, start, size, *_ = self.table.segments[index]
@@ -49,15 +42,9 @@ class CastCheckpoint:
         stored = entry if entry.is_file else self._source.table.tensor(entry.name)
         assert stored is not None
         if stored.dtype == entry.dtype:
-            return self._read_range(stored, start, size)
+            return read_range(self._source, stored, start, size)
         from p2psync.tensors.casting.conversion import converted  # torch takes seconds to import
 
         stored_start = start * BITS[stored.dtype] // BITS[entry.dtype]
         stored_size = size * BITS[stored.dtype] // BITS[entry.dtype]
-        return converted(self._read_range(stored, stored_start, stored_size), stored.dtype, entry.dtype)
-
-    def _read_range(self, entry: Entry, start: int, size: int) -> Array:
-        covering = self._source.table.spans[entry][start // SEGMENT_BYTES : -(-(start + size) // SEGMENT_BYTES)]
-        parts = [self._source.read(index) for index in covering]
-        content = parts[0] if len(parts) == 1 else np.concatenate([as_bytes(b""), *parts])
-        return content[start % SEGMENT_BYTES :][:size]
+        return converted(read_range(self._source, stored, stored_start, stored_size), stored.dtype, entry.dtype)

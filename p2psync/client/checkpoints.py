@@ -5,10 +5,11 @@ import re
 import warnings
 from pathlib import Path
 
-from p2psync.checkpoint.file_names import TORCH_SUFFIXES
+from p2psync.checkpoint.file_names import DCP_METADATA, TORCH_SUFFIXES, is_dcp_file
 from p2psync.checkpoint.reader import Checkpoint, CheckpointShard, WeightFile, open_safetensors
 from p2psync.checkpoint.rival_weights import check_other_weights
 from p2psync.checkpoint.side_files import SIDE_FILES
+from p2psync.checkpoint.trainer_layouts import model_folder
 from p2psync.checkpoint.weight_files import weight_files
 from p2psync.codec.table import Source
 from p2psync.errors import CheckpointError
@@ -34,7 +35,7 @@ def locate(checkpoint: PathLike) -> Path:
 
 
 def needs_torch(path: Path) -> bool:
-    return any(file.suffix in TORCH_SUFFIXES for file in weight_files(path))
+    return any(file.suffix in TORCH_SUFFIXES or file.name == DCP_METADATA for file in weight_files(path))
 
 
 def open_checkpoint(checkpoint: PathLike) -> Source:
@@ -45,10 +46,11 @@ def open_checkpoint(checkpoint: PathLike) -> Source:
     file_with_hole = next(filter(has_hole, files), None)  # before anything is read, which may hide a hole
     opened = Checkpoint(path, _open_shard)
     if path.is_dir():
-        refuse_open_writers(path / name for name in opened.table.files)
+        folder = model_folder(path)
+        refuse_open_writers(place / name for name in opened.table.files for place in {path, folder})
         if (path / _INCOMPLETE_MARKER).exists():
             raise CheckpointError(f"{path} is not finished: its trainer has left {_INCOMPLETE_MARKER} in it")
-        check_other_weights(path, opened, _open_shard)
+        check_other_weights(folder, opened, _open_shard)
     if file_with_hole is not None:
         meaning = "it is unfinished, unless its file system stores zeros so"
         warnings.warn(f"{file_with_hole} has holes, which read as zeros: {meaning}", stacklevel=2)
@@ -56,6 +58,12 @@ def open_checkpoint(checkpoint: PathLike) -> Source:
 
 
 def _open_shard(file: WeightFile) -> CheckpointShard:
+    if file.path.name == DCP_METADATA:
+        from p2psync.tensors.dcp_files import open_dcp
+
+        return open_dcp(file)
+    if is_dcp_file(file.path.name):
+        return CheckpointShard([], {})  # its tensors came with the metadata
     if file.path.suffix not in TORCH_SUFFIXES:
         return open_safetensors(file)
     from p2psync.tensors.torch_files import open_torch  # torch takes seconds to import

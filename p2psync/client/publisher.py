@@ -3,21 +3,23 @@
 import os
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
+from concurrent.futures import Future
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, get_args
 
 from p2psync.checkpoint.side_files import side_files
-from p2psync.client.arguments import check_count, check_timeout
 from p2psync.client.checkpoints import PathLike
 from p2psync.client.common_api import Client
 from p2psync.client.distributed.ranks import ranks_of
+from p2psync.client.owners.nodes import NodePer
 from p2psync.client.publishing.local_publisher import LocalPublisher, Publication
 from p2psync.client.publishing.node_casting import casting_of
 from p2psync.client.publishing.rank_publisher import RankPublisher
 from p2psync.client.publishing.version_builder import Submitted, VersionBuilder
 from p2psync.client.publishing.wait_for_workers import WaitGoal, version_at, workers
-from p2psync.client.rollouts.prompts import PromptSet, read_prompts, read_sampling
+from p2psync.client.rollouts.prompts import read_call
 from p2psync.codec.choice import CodecSetting, check_codec
 from p2psync.codec.pool import available_threads, check_threads
 from p2psync.errors import UsageError
@@ -29,19 +31,24 @@ from p2psync.protocol.records import Position
 from p2psync.protocol.rollouts import Rollout
 from p2psync.store.home.home import Home
 from p2psync.store.retention import KeepVersions
+from p2psync.tensors.quantising.formats import QuantizeName
 
 if TYPE_CHECKING:
     import torch
     from torch.distributed import ProcessGroup
 
+    from p2psync.tensors.sharding.slices import Slice
     from p2psync.tensors.views import Model
+
+    Held = torch.Tensor | Slice
+    Publishable = Model | Mapping[str, Held] | Iterable[tuple[str, Held]] | PathLike
 
 
 class Publisher(Client):
     """Publishes versions of a model to the swarm of `home`, which is made if the home has none.
 
-    Under torch.distributed, every rank constructs it and calls `publish`, `rollback`, `wait` and `generate`. The first
-    rank runs the node. The other members may be used on any one rank.
+    Under torch.distributed, every rank constructs it and calls `publish`, `rollback`, `wait` and `generate`. By default
+    the first rank runs the node. The other members may be used on any one rank.
 
     Args:
         listen: Where the node accepts peers. By default every interface, on port 4001 if that is free.
@@ -49,6 +56,7 @@ class Publisher(Client):
         peers: Addresses to dial.
         dtype: Tensors get the dtype that `from_pretrained(dtype=...)` would give them. A Module's buffers, quantisation
             scales, and names that match a glob in `keep_dtype` are not cast.
+        quantize: Publish linear layers and experts as "fp8", "fp8-block" or "int4", but for those in `keep_dtype`.
         invite, key: To publish to a swarm that exists: its invite, and the file of its root key or a trainer key.
             By default the home's own.
         takeover: Replace that swarm's trainer. The first `publish` waits until this node has the swarm's weights.
@@ -67,6 +75,9 @@ class Publisher(Client):
         keep_versions, max_disk: How many versions the home keeps, and a size like "50 GB" that it stays under.
         chunk_loss: The share of outgoing chunks to drop or corrupt, to try a bad network.
         group: The ranks that publish together. By default all of them.
+        node_per: "job" for one node, on the first rank. With "host" or "rank" each host or rank runs a node that holds
+            and encodes its part of the weights, and ranks may hold different tensors.
+        weights_on_disk: Keep each node's copy of the weights in a mapped file in its home, and not in memory.
         distributed: False to publish from this process alone, though it is one of several ranks.
     """
 
@@ -83,6 +94,7 @@ class Publisher(Client):
         codec: CodecSetting = "auto",
         baseline: Literal["host", "device"] = "host",
         keep_dtype: str | Iterable[str] = (),
+        quantize: QuantizeName | None = None,
         files: PathLike | Mapping[str, bytes] | None = None,
         linger: float = 10.0,
         threads: int | None = None,
@@ -99,28 +111,34 @@ class Publisher(Client):
         chunk_loss: float = 0.0,
         group: "ProcessGroup | None" = None,
         distributed: bool = True,
+        node_per: NodePer = "job",
+        weights_on_disk: bool = False,
     ) -> None:
         self._home = Home(home)
         self._skips_unchanged = False
-        self.files = dict(files) if isinstance(files, Mapping) else {}
+        self.files = files if isinstance(files, Mapping) else None
         ranks = ranks_of(group, distributed)
-        self._builder = VersionBuilder(self._home.scratch, codec, baseline)
+        self._builder = VersionBuilder(self._home.scratch, codec, baseline, has_ranks=ranks is not None)
+        has_owners = ranks is not None and node_per != "job"
 
-        def configure() -> None:
+        def configure() -> NodePer:
             """Check and apply the keywords that every rank needs."""
             check_codec(codec, get_args(CodecSetting))
             if baseline not in ("host", "device"):
                 raise UsageError(f"baseline must be 'host' or 'device', not {baseline!r}")
+            if node_per not in get_args(NodePer):
+                raise UsageError(f"node_per must be 'job', 'host' or 'rank', not {node_per!r}")
             if not linger >= 0:
                 raise UsageError(f"linger must be a number of seconds from 0 up, not {linger!r}")
             self._builder.dtype = dtype
+            self._builder.quantize = quantize
             self._builder.keep_dtype[:] = as_list(keep_dtype)
             self._builder.threads = available_threads() if threads is None else check_threads(threads)
+            return node_per
 
         def start() -> LocalPublisher:
             """Start the node. Under ranks only the first does, since the others' hosts may lack these files."""
-            if not isinstance(files, Mapping | None):
-                self.files = side_files(Path(files))
+            self.files = files
             options = node_options(
                 listen=listen,
                 peers=peers,
@@ -135,10 +153,17 @@ class Publisher(Client):
                 log_level=log_level,
                 keep_versions=keep_versions,
                 max_disk=max_disk,
+                weights_on_disk=weights_on_disk,
             )
+            if has_owners and options.listen == []:
+                raise UsageError(
+                    "the trainer's other nodes dial the first rank's, so on that rank listen needs an address"
+                )
             swarm = None if invite is None else read_invite(invite).encode()
             casting = casting_of(self._builder)
-            trainer = TrainerSettings(swarm, _key_file(key), takeover, casting.dtype, casting.keep_dtype)
+            trainer = TrainerSettings(
+                swarm, _key_file(key), takeover, casting.dtype, casting.keep_dtype, casting.quantize, has_owners
+            )
             settings = Settings(str(self._home), None, options, trainer=trainer)
             local = LocalPublisher(self._home, settings, self._builder, linger)
             self._session = local.session
@@ -148,13 +173,31 @@ class Publisher(Client):
         if ranks is None:
             configure()
             self._publisher = start()
+        elif has_owners:
+            from p2psync.client.owners.owners_publisher import OwnersPublisher
+            from p2psync.client.owners.participant import Participant
+
+            own = Participant(self._home, ranks, self._builder, lambda: node_options(listen=listen).listen, linger)
+            self._publisher = OwnersPublisher(self._home, ranks, self._builder, configure, start, node_per, own)
         else:
-            self._publisher = RankPublisher(ranks, self._builder, configure, start)
+            self._publisher = RankPublisher(self._home, ranks, self._builder, configure, start)
 
     @property
     def invite(self) -> str:
         """One line of text that lets a node join. It is a secret: whoever has it can read the weights."""
         return self._publisher.invite
+
+    @property
+    def files(self) -> dict[str, bytes]:
+        """The side files of later versions. It may be set to a folder too."""
+        return self._files
+
+    @files.setter
+    def files(self, files: PathLike | Mapping[str, bytes] | None) -> None:
+        found = dict(files or {}) if isinstance(files, Mapping | None) else side_files(Path(files))
+        if text := next((name for name, content in found.items() if isinstance(content, str)), None):
+            raise UsageError(f"files must have bytes, and {text!r} is a str: encode it")
+        self._files = found
 
     @property
     def dtype(self) -> "str | torch.dtype | None":
@@ -177,6 +220,16 @@ class Publisher(Client):
         self._publisher.share_casting()
 
     @property
+    def quantize(self) -> QuantizeName | None:
+        """The format that later versions are quantised to."""
+        return self._builder.quantize
+
+    @quantize.setter
+    def quantize(self, name: QuantizeName | None) -> None:
+        self._builder.quantize = name
+        self._publisher.share_casting()
+
+    @property
     def distributed(self) -> bool:
         """Whether other ranks publish together with this one."""
         return isinstance(self._publisher, RankPublisher)
@@ -192,7 +245,7 @@ class Publisher(Client):
         """The full name of `version`, or None if there is none yet."""
         return self._publisher.position
 
-    def publish(self, weights: "Model | Iterable[tuple[str, torch.Tensor]] | PathLike", step: int | None = None) -> int:
+    def publish(self, weights: "Publishable", step: int | None = None) -> int:
         """Capture the weights as the next version, and return its number.
 
         The caller may change the weights as soon as this returns. Encoding and sending go on in the node.
@@ -229,6 +282,30 @@ class Publisher(Client):
         nodes = workers(self._status())
         return {node.id: max(self.version - version_at(node, serving), 0) for node in nodes}
 
+    def submit(
+        self,
+        prompts: Iterable[Any],
+        max_lag: int = 0,
+        *,
+        seed: int | Iterable[int] | None = None,
+        batch_size: int | None = None,
+        timeout: float | None = 600.0,
+        **sampling: Any,
+    ) -> Future[list[Rollout]]:
+        """Ask the swarm's engines for `n` rollouts of each prompt, and return at once. They come back in that order.
+
+        Any thread of any rank may call it, by itself. Cancelling the future stops the engines' work.
+
+        Args:
+            prompts: Each is text, token ids, or chat messages.
+            max_lag: How many versions older than the one that was last published by now the weights may be.
+            seed: One for each prompt, or one to count up from.
+            batch_size: Prompts in a request. By default the scheduler chooses, and also splits a large `n`.
+            timeout: The longest wait for the next request to come back.
+            sampling: n, max_tokens, temperature, stop and others. docs/integrations/rollouts.md lists them.
+        """
+        return self._publisher.submit(read_call(prompts, max_lag, seed, batch_size, timeout, sampling))
+
     def generate(
         self,
         prompts: Iterable[Any],
@@ -239,28 +316,11 @@ class Publisher(Client):
         timeout: float | None = 600.0,
         **sampling: Any,
     ) -> list[Rollout]:
-        """Ask the swarm's engines for `n` rollouts of each prompt, which come back in that order.
+        """Like `submit`, but wait for the rollouts.
 
-        Under torch.distributed, each rank gets the rollouts of its own prompts.
-
-        Args:
-            prompts: Each is text, token ids, or chat messages.
-            max_lag: How many versions older than the last published one the weights may be.
-            seed: One for each prompt, or one to count up from.
-            batch_size: Prompts in a request. By default two requests for each that the engines take at once.
-            timeout: The longest wait for the next request to come back.
-            sampling: n, max_tokens, temperature, top_p, top_k and stop_token_ids.
+        Under torch.distributed every rank calls it, and each gets the rollouts of its own prompts.
         """
-
-        def read() -> PromptSet:
-            options = read_sampling(sampling)
-            lag = check_count("max_lag", max_lag)
-            if batch_size is not None and not check_count("batch_size", batch_size):
-                raise UsageError("batch_size must be 1 or more")
-            check_timeout(timeout)
-            return PromptSet(read_prompts(prompts, seed, options.n), options, lag)
-
-        return self._publisher.generate(read, batch_size, timeout)
+        return self._publisher.generate(partial(read_call, prompts, max_lag, seed, batch_size, timeout, sampling))
 
     def close(self) -> None:
         """Seal what is pending, linger until the neighbours hold it, and stop the node if this client started it."""

@@ -1,7 +1,7 @@
 """`Subscriber`, a worker's public interface."""
 
 import weakref
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
@@ -18,15 +18,16 @@ from p2psync.client.local.start_worker import join
 from p2psync.client.rollouts.engine_session import EngineSession
 from p2psync.codec.pool import available_threads, check_threads
 from p2psync.codec.table import read_side_files
-from p2psync.errors import NodeError
+from p2psync.errors import MismatchError, NodeError
 from p2psync.ipc.connection import ANSWER_SECONDS, NodeSilentError, deadline_for
 from p2psync.ipc.lease import Lease
 from p2psync.ipc.reasons import why_behind
 from p2psync.ipc.requests import Purpose
-from p2psync.options.checks import Addresses, Location, Rate, Size, node_options
+from p2psync.options.checks import Addresses, Location, Rate, Size, check_only, node_options
 from p2psync.options.node_settings import LogFormat, LogLevel
 from p2psync.protocol.records import Position
 from p2psync.store.retention import KeepVersions
+from p2psync.tensors.huggingface.config_json import ADAPTER_CONFIG
 
 if TYPE_CHECKING:
     import torch
@@ -45,6 +46,8 @@ class Subscriber(Client):
         listen: Where the node accepts peers. By default every interface, on a free port. An empty list only dials out.
         peers: Addresses to dial, besides those in the invite.
         base: A checkpoint or a model that the trainer may have started from. What matches in it is not downloaded.
+        only: Globs for the tensors that the node fetches and holds. By default it holds all.
+        weights_on_disk: Keep the node's copy in a mapped file in its home, and not in memory.
         threads: For writing to a model. By default one for each core.
         announce: Where others can dial this node, if that is not where it listens, as behind a forwarded port.
         max_upload, max_download: A rate like "50 Mbit/s", or a number of bytes a second.
@@ -64,6 +67,8 @@ class Subscriber(Client):
         peers: Addresses = (),
         base: "PathLike | Model | None" = None,
         *,
+        only: str | Iterable[str] | None = None,
+        weights_on_disk: bool = False,
         threads: int | None = None,
         announce: Addresses = (),
         max_upload: Rate = None,
@@ -95,8 +100,9 @@ class Subscriber(Client):
             log_level=log_level,
             keep_versions=keep_versions,
             max_disk=max_disk,
+            weights_on_disk=weights_on_disk,
         )
-        self._session = join(invite, home, options, base, is_shared=is_one_of_several())
+        self._session = join(invite, home, options, base, is_shared=is_one_of_several(), only=check_only(only))
         self._ranks: dict[tuple[int, ...], Ranks] = {}
         self._close_session = weakref.finalize(self, self._session.close)
         self._engine_session: EngineSession | None = None
@@ -122,7 +128,9 @@ class Subscriber(Client):
     def wait(self, version: int = 1, timeout: float | None = None) -> int:
         """Wait until the node holds `version` or a later one, and return the one that it holds."""
         goal = check_count("version", version)
-        return self._session.wait_until(lambda status: status.holds(goal), timeout, why_behind).version
+        status = self._session.wait_until(lambda status: status.holds(goal), timeout, why_behind)
+        self._session.check_globs(status)
+        return status.version
 
     def apply(
         self, model: "Model", full: bool = False, *, distributed: bool = True, timeout: float | None = 600.0
@@ -136,16 +144,16 @@ class Subscriber(Client):
         end on one version: those whose node is behind wait for it, for up to `timeout`. With `distributed=False` a rank
         takes its own node's version, and talks to no other.
         """
-        from p2psync.tensors.sharding.dtensors import dtensor_numbers, ranks_holding
+        from p2psync.tensors.sharding.dtensors import ranks_holding, sharded_numbers
         from p2psync.tensors.views import named_tensors
 
         check_timeout(timeout)
         # FSDP2 reshards for a state dict, so parameters that a forward left gathered are gathered afresh for the next.
         live = dict(named_tensors(model))
         names = list(live)
-        sharded = {names[number]: live[names[number]] for number in dtensor_numbers(list(live.values()))}
+        sharded = {names[number]: live[names[number]] for number in sharded_numbers(list(live.values()))}
         members = tuple(ranks_holding(sharded) if distributed else ())
-        fill = partial(self._fill, live, sharded, timeout)
+        fill = partial(self._fill, model, live, sharded, timeout)
         if len(members) < 2:
             position = fill(full)
         else:
@@ -156,7 +164,9 @@ class Subscriber(Client):
         self._report_applied(position)  # only now does every rank hold it
         return position.version
 
-    def _fill(self, given: dict[str, Any], sharded: dict[str, Any], timeout: float | None, full: bool) -> Position:
+    def _fill(
+        self, model: "Model", given: dict[str, Any], sharded: dict[str, Any], timeout: float | None, full: bool
+    ) -> Position:
         """Write the node's version into this process's tensors and shards, and return its position.
 
         `sharded` has the DTensors among `given`. The time for the node counts from here, since a rank may have waited
@@ -174,13 +184,25 @@ class Subscriber(Client):
         writer, root = self._models.pop(key, (None, b""))
         with self._lease_for_tensors("apply", b"" if full else root, deadline_for(timeout)) as lease:
             assert lease.weights is not None
-            if writer is None or writer.table is not lease.weights.table:
-                config = read_side_files(self._session.checked(lease)).get("config.json")
-                writer = ModelWriter(live, lease.weights.table, lease.position.version, config, shards)
+            is_adapter = ADAPTER_CONFIG in lease.weights.table.files  # whose scale or state may have changed in place
+            if writer is None or writer.table is not lease.weights.table or is_adapter:
+                files = read_side_files(self._session.checked(lease))
+                with self._naming_the_globs():
+                    writer = ModelWriter(live, lease.weights.table, lease.position.version, files, shards, model)
             with dtensors.passing_on_changes(sharded):
                 writer.write(live, lease, self._threads)
         self._models[key] = writer, lease.root
         return lease.position
+
+    @contextmanager
+    def _naming_the_globs(self) -> Iterator[None]:
+        """On a partial node, a model that fits the whole version seems to have tensors too many."""
+        try:
+            yield
+        except MismatchError as error:
+            if only := self._session.status().only:
+                raise MismatchError(f"{error}. This node holds only {' '.join(only)}") from None
+            raise
 
     def state_dict(self) -> dict[str, "torch.Tensor"]:
         """A copy of the node's version, on the CPU. Tied names share a tensor."""

@@ -22,6 +22,7 @@ The steps run on batches of segments, each in one kernel call that does not hold
 Built on those:
 
 - `patchfile` writes and reads the standalone patch of `diff` and `apply`.
+- `shares` says which segments a partial node holds, and `segment_set` is a set of segments as a bitmap.
 - `choice` times the small codec and the fast one, and picks between them.
 - `checksum` checks a live tensor after it is written, and `rounding` casts fp32 to bf16.
 

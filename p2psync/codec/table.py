@@ -306,6 +306,11 @@ class Table:
         in_other = first_in_other + own - self.first_segments[self.entry_numbers]
         return np.where(first_in_other == NO_SEGMENT, NO_SEGMENT, in_other)
 
+    def describe_segments(self, mask: Array) -> str:
+        """Names the entries that these segments are in, for a message. `mask` has a bool for each, and some are set."""
+        first, *others = np.unique(self.entry_numbers[mask]).tolist()
+        return repr(self.entries[first].name) + (f" and {len(others):,} more tensors" if others else "")
+
     def tensor(self, name: str) -> Entry | None:
         """The stored tensor behind a name, tied or not."""
         return self.tensors.get(self.ties.get(name, name))
@@ -403,6 +408,15 @@ def read_counterpart(source: Source | None, segment: Segment) -> ByteArray | Non
         return None
     index = source.table.index_of(segment)
     return None if index is None else source.read(index)
+
+
+def read_range(source: Source, entry: Entry, start: int = 0, size: int | None = None) -> ByteArray:
+    """Reads `size` bytes from `start` of one of the source's entries, or by default all of it."""
+    size = entry.size - start if size is None else size
+    covering = source.table.spans[entry][start // SEGMENT_BYTES : -(-(start + size) // SEGMENT_BYTES)]
+    parts = [source.read(index) for index in covering]
+    content = parts[0] if len(parts) == 1 else np.concatenate([np.empty(0, np.uint8), *parts])
+    return content[start % SEGMENT_BYTES :][:size]
 
 
 def read_side_files(source: Source) -> dict[str, bytes]:

@@ -4,7 +4,8 @@ For trainers, and public:
 
 - `trl/`: a callback for Transformers' Trainer, and rollouts and weight transfer for TRL.
 - `peft/`: publishing a PEFT model.
-- `verl`: verl's checkpoint engine.
+- `verl`: verl's checkpoint engine, and `verl_shards`: its ranks' shards as slices.
+- `gateway/`: the swarm's engines as one OpenAI-compatible server.
 
 For `p2psync serve`:
 
@@ -13,9 +14,10 @@ For `p2psync serve`:
 
 Helpers:
 
-- `extras`: the error for an optional dependency that is missing.
+- `openai_api/`: the HTTP API of the built-in server and of the gateway.
+- `generation/`: prompts, stop strings and streams, alike for all engines.
 - `tensor_stream`: a version as a stream of checked tensors.
-- `transformers_checkpoint`: configs, tied heads and buffers, so that Transformers can load what is published.
+- `transformers_checkpoint`: configs and tied heads, so that Transformers can load what is published.
 
 This package may import `client` and the packages beneath it, but not `node`. Only `cli` imports it.
 """

@@ -1,24 +1,14 @@
-"""What a Transformers model needs beside its weights, for others to load it: configs, its tied head and its buffers."""
+"""What a Transformers model needs beside its weights, for others to load it: its configs and its tied head."""
 
-import glob
 import json
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any
 
-from p2psync.checkpoint.tensor_names import without_markers
 from p2psync.client.publisher import Publisher
 from p2psync.tensors.huggingface.config_json import CONFIG, parse_config
 
 _TIES = "tie_word_embeddings"
-
-
-def write_side_files(folder: Path, files: Mapping[str, bytes]) -> None:
-    """Writes the files into a folder, since Transformers reads a config or a tokenizer only from disk."""
-    for name, content in files.items():
-        (folder / name).parent.mkdir(exist_ok=True)
-        (folder / name).write_bytes(content)
 
 
 def tied_head(model: Any) -> str | None:
@@ -63,18 +53,3 @@ def _untied(content: bytes) -> bytes:
     if not config or untied == config:
         return content
     return f"{json.dumps(untied, indent=2)}\n".encode()
-
-
-@contextmanager
-def with_kept_dtypes(publisher: Publisher, names: Iterable[str]) -> Iterator[None]:
-    """Spares the named tensors from the cast during the block.
-
-    It is for buffers. The publisher leaves a module's uncast, but among named pairs it cannot tell them from
-    parameters.
-    """
-    own = publisher.keep_dtype
-    publisher.keep_dtype = [*own, *(glob.escape(without_markers(name)) for name in names)]
-    try:
-        yield
-    finally:
-        publisher.keep_dtype = own

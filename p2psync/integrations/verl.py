@@ -8,22 +8,25 @@ worker, and the next step begins only when all have ended. So a step's version i
 import asyncio
 import fcntl
 import inspect
+import logging
 import socket
 from collections import deque
 from collections.abc import AsyncIterator, Callable, Generator, Iterable, Mapping
-from contextlib import closing
+from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from p2psync.client.arguments import check_timeout
+from p2psync.client.distributed.ranks import is_one_of_several
 from p2psync.client.publisher import Publisher
 from p2psync.client.subscriber import Subscriber
 from p2psync.errors import MismatchError, NodeError, UsageError
-from p2psync.integrations.extras import require
-from p2psync.integrations.tensor_stream import checked_copies
+from p2psync.integrations.tensor_stream import plain_copies
+from p2psync.integrations.verl_shards import exported_slices, training_engine, why_gathered
 from p2psync.protocol.invite import Invite
+from p2psync.system.extras import require
 
 require("verl", "verl")
 
@@ -31,6 +34,8 @@ from verl.checkpoint_engine import CheckpointEngine, CheckpointEngineRegistry  #
 from verl.utils import device  # noqa: E402
 
 __all__ = ["SwarmCheckpointEngine"]
+
+logger = logging.getLogger("p2psync")
 
 _Pair = tuple[str, torch.Tensor]
 _Arguments = dict[str, list[Any]]
@@ -62,20 +67,23 @@ class SwarmCheckpointEngine(CheckpointEngine):  # type: ignore[misc]
         self._home = Path(home).expanduser().absolute()
         self._timeout = timeout
         self._publisher_options = _checked_options(
-            "publisher", publisher, Publisher, {"home", "distributed", "takeover"}
+            "publisher", publisher, Publisher, {"home", "distributed", "group", "takeover"}
         )
-        self._subscriber_options = _checked_options("subscriber", subscriber, Subscriber, {"home", "invite"})
+        self._subscriber_options = _checked_options("subscriber", subscriber, Subscriber, {"home", "invite", "only"})
         self._publisher: Publisher | None = None
+        self._sharded_engine: Any = None  # verl's training engine, if every rank publishes its shards of that
         self._follower: _StreamingSubscriber | None = None
         self._stream: Generator[_Pair, None, None] | None = None
         self._last_version = 0  # before this step
 
     def prepare(self) -> dict[str, Any]:
         self.finalize()  # which verl skips after a failed step
-        if not self._is_master:
+        if self._publisher is not None and not _can_publish(self._publisher):
+            self._drop_publisher()
+        if self._publisher is None:
+            self._start_publisher()
+        if self._publisher is None or not self._is_master:
             return {}
-        if self._publisher is None or not _has_node(self._publisher):
-            self._publisher = Publisher(self._home / "trainer", distributed=False, **self._publisher_options)
         status = self._publisher.status()
         return {"invite": self._publisher.invite, "last_version": max(status["version"], status["reserved"])}
 
@@ -105,17 +113,20 @@ class SwarmCheckpointEngine(CheckpointEngine):  # type: ignore[misc]
 
     async def send_weights(self, weights: Iterable[_Pair], global_steps: int | None = None) -> dict[str, int]:
         """Returns metrics for verl's logger."""
-        pairs = iter(weights)
+        if self._is_master and self._publisher is None:
+            raise UsageError("prepare must come before send_weights")
+        if self._publisher is None:
+            deque(weights, maxlen=0)  # each item is a collective, in which this rank must take part
+            return {}
         try:
-            if not self._is_master:
-                return {}
-            if self._publisher is None:
-                raise UsageError("prepare must come before send_weights")
             # Not on another thread, which would have another current CUDA device.
-            version = self._publisher.publish(pairs, global_steps)
-        finally:
-            deque(pairs, maxlen=0)  # each item is a collective, so a rank that stops early hangs the others
-        await asyncio.to_thread(self._publisher.wait, version, 0, self._timeout)  # for no nodes: only for the seal
+            version = self._publish(self._publisher, weights, global_steps)
+            await asyncio.to_thread(self._publisher.wait, version, 0, self._timeout)  # for no nodes: only the seal
+        except NodeError:  # which every rank gets, so all start again at the next step
+            self._drop_publisher()
+            raise
+        if not self._is_master:
+            return {}
         patch = self._publisher.status()["patch"]
         return {f"p2psync/{name}": patch[name] for name in ("version", "patch_bytes", "dense_bytes")}
 
@@ -140,6 +151,35 @@ class SwarmCheckpointEngine(CheckpointEngine):  # type: ignore[misc]
             self._stream.close()
             self._stream = None
 
+    def _start_publisher(self) -> None:
+        """Makes one on every trainer rank if they can publish their shards, and else on the master alone."""
+        engine = training_engine()
+        has_ranks = engine is not None and is_one_of_several()
+        obstacle = why_gathered(engine) if has_ranks else None
+        if obstacle and self._publisher_options.get("node_per", "job") != "job":
+            raise UsageError(f"take node_per out of p2psync.publisher: verl must gather each tensor, as {obstacle}")
+        if obstacle and self._is_master:
+            logger.info("rank 0 gathers each tensor from verl, as %s", obstacle)
+        is_sharded = has_ranks and not obstacle
+        self._sharded_engine = engine if is_sharded else None
+        if is_sharded or self._is_master:
+            self._publisher = Publisher(self._home / "trainer", distributed=is_sharded, **self._publisher_options)
+
+    def _drop_publisher(self) -> None:
+        if self._publisher is not None:
+            with suppress(NodeError):
+                self._publisher.close()
+        self._publisher = None
+
+    def _publish(self, publisher: Publisher, gathered: Iterable[_Pair], step: int | None) -> int:
+        if self._sharded_engine is not None:
+            return publisher.publish(exported_slices(self._sharded_engine, publisher), step)
+        pairs = iter(gathered)
+        try:
+            return publisher.publish(pairs, step)
+        finally:
+            deque(pairs, maxlen=0)  # a rank that stopped early would hang the others
+
 
 class _StreamingSubscriber(Subscriber):
     """A rollout worker's subscriber, which gives one step's weights as a stream. `SwarmCheckpointEngine` owns it."""
@@ -159,10 +199,20 @@ class _StreamingSubscriber(Subscriber):
                     f"step {step} should be version {version}, but the swarm is at version {held}, of step "
                     f"{patch and patch.step}: does another job publish from the same home?"
                 )
-            yield from checked_copies(lease.weights, lease.checksums)
+            # verl quantises whatever it is given for a quantised engine, and would spoil weights that already are.
+            yield from plain_copies(lease.weights, lease.checksums)
 
 
-def _has_node(client: Publisher | Subscriber) -> bool:
+def _can_publish(publisher: Publisher) -> bool:
+    """Whether its node still runs. It asks `wait`, which gives every rank the same answer."""
+    try:
+        publisher.wait(0, nodes=0, timeout=0)
+    except NodeError:
+        return False
+    return True
+
+
+def _has_node(client: Subscriber) -> bool:
     """Whether the client's node still runs. It ends with the worker that started it, as when verl drops a replica."""
     try:
         client.status()

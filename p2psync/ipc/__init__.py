@@ -1,7 +1,9 @@
 """What a node and the clients on its host share: the requests between them, and the forms of its status and log.
 
 - `requests`: what a client may ask, and the replies.
-- `connection`: a client's end of one request. The node's end is `node/control_server.py`.
+- `jobs`: what a client and the trainer's scheduler say to each other.
+- `payloads`: the bytes in the scheduler's calls, which an engine's process reads.
+- `connection`: a client's end of one request. The node's end is `node/control/`.
 - `framing`: how a message and its file descriptors cross the socket.
 - `socket_path`: where that socket is.
 - `lease`: a client's hold on the node's weights.

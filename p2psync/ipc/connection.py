@@ -13,7 +13,7 @@ from p2psync.codec.packing import conform, unpack
 from p2psync.errors import FormatError, NodeError, WaitTimeoutError
 from p2psync.ipc.fork_safety import kept_from_children
 from p2psync.ipc.framing import MessageReader, attachment, framed
-from p2psync.ipc.requests import GetOptions, GetStatus, NodeReply
+from p2psync.ipc.requests import GetOptions, GetStatus, NodeReply, Schedule
 from p2psync.ipc.socket_path import socket_path
 from p2psync.ipc.status import NodeStatus
 from p2psync.options.node_settings import NodeOptions
@@ -24,6 +24,7 @@ ANSWER_SECONDS = 10.0
 
 _GRACE_SECONDS = 3.0  # for a busy node to answer a caller whose own time is up
 _BACKLOG_SECONDS = 0.05
+_READ_BYTES = 1 << 18
 _LONGEST_SECONDS = 1e6  # a socket takes no endless timeout
 
 T = TypeVar("T")
@@ -106,14 +107,39 @@ class NodeConnection:
 
     def is_hung_up(self) -> bool:
         """Whether the node has closed its end. Ask only between calls, when it has nothing else to say."""
-        poll = select.poll()
-        poll.register(self._socket, select.POLLIN)
-        return bool(poll.poll(0))
+        return self._is_readable(0)
 
     def hang_up(self) -> None:
         """End the connection, from any thread. A call that is under way raises."""
         with suppress(OSError):
             self._socket.shutdown(socket.SHUT_RDWR)  # a child forked outside Python would keep the lease
+
+    def send(self, data: bytes) -> None:
+        """Send bytes on a connection that has no deadline. Another thread may `receive` meanwhile."""
+        try:
+            self._socket.sendall(data)
+        except OSError as error:
+            raise NodeGoneError(self._home) from error
+
+    def receive(self, seconds: float) -> bytes:
+        """Return the bytes that have come, or none after that time."""
+        try:
+            if not self._is_readable(seconds):
+                return b""
+            data = self._socket.recv(_READ_BYTES)
+        except (OSError, ValueError) as error:
+            raise NodeGoneError(self._home) from error
+        if not data:
+            raise NodeGoneError(self._home)
+        return data
+
+    def close(self) -> None:
+        self.__exit__(None, None, None)
+
+    def _is_readable(self, seconds: float) -> bool:
+        poll = select.poll()
+        poll.register(self._socket, select.POLLIN)
+        return bool(poll.poll(1000 * seconds))
 
     def call(
         self, request: object, schema: type[T], files: Sequence[RawFile] = (), deadline: float | None = None
@@ -139,6 +165,13 @@ def ask(home: Home, request: object, schema: type[T], deadline: float | None = N
     """Make one request on a connection of its own."""
     with NodeConnection(home, deadline) as connection:
         return connection.call(request, schema, deadline=deadline)[0]
+
+
+def scheduler_line(home: Home) -> NodeConnection:
+    """Connect to the scheduler in a trainer's node."""
+    connection = NodeConnection(home)
+    connection.send(framed(Schedule()))
+    return connection
 
 
 def ask_status(home: Home, unless_serial: int = -1, deadline: float | None = None) -> NodeStatus:

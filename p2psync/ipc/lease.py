@@ -1,11 +1,12 @@
 """A client's hold on the node's weights."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
 from p2psync.codec.dtypes import Array
+from p2psync.codec.segment_set import SegmentSet
 from p2psync.codec.table import Entry, Table
 from p2psync.ipc.connection import NodeConnection
 from p2psync.protocol.records import Position
@@ -54,3 +55,4 @@ class Lease:
     weights: MappedWeights | None  # read-only; None for a publisher whose node has no version yet
     checksums: Checksums
     changes: list[ChangeSet] | None  # from the root that the client holds, if the node still keeps them
+    present: SegmentSet = field(default_factory=SegmentSet)  # the segments that an owner has

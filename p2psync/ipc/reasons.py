@@ -39,6 +39,7 @@ _WORDS: dict[int, str] = {
     Reason.REPLACED: "another trainer has taken over",
     Reason.NO_TRAINER: "no route to the trainer",
     Reason.NO_PATH: "no peer can send it the weights",
+    Reason.NO_HOLDER: "no peer holds {first} of its segments",
 }
 REACH_WORDS = {
     "reachable": "reachable: other nodes dial it",

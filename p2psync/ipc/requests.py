@@ -5,12 +5,17 @@ With `tag=True`, a class's name travels as its tag, so renaming the class change
 
 from typing import Literal, TypeAlias
 
+import msgspec
+
 from p2psync.codec.packing import Packed
+from p2psync.codec.shares import Share
 from p2psync.ipc.status import Failure
-from p2psync.protocol.records import Position
+from p2psync.protocol.offers import Offer
+from p2psync.protocol.records import IndexedHeader, Position
 
 IPC_FORMAT = 1
-Purpose: TypeAlias = Literal["read", "apply", "publish", "publish_if_changed"]
+# "compare" is for an owner's ranks, and lends its tip even if that lacks segments.
+Purpose: TypeAlias = Literal["read", "apply", "publish", "publish_if_changed", "compare"]
 
 
 class GetStatus(Packed, frozen=True, tag=True):
@@ -27,6 +32,14 @@ class Borrow(Packed, frozen=True, tag=True):
     purpose: Purpose  # to publish, there need be no version yet, and a `Submit` may follow
 
 
+class EncodingOrder(Packed, frozen=True):
+    """What a signer has the first rank pass on to the owners."""
+
+    header: IndexedHeader
+    swarm_bytes_per_second: int | None
+    owners: int
+
+
 class Submit(Packed, frozen=True, tag=True):
     """Comes with the file of its changes, which start from the loan's root. Answered by the new position."""
 
@@ -34,6 +47,7 @@ class Submit(Packed, frozen=True, tag=True):
     slots: bytes  # from `ChangeSet.encode_slots`
     step: int | None
     codec: Literal["auto", "small", "fast"]
+    order: EncodingOrder | None = None  # for an owner
 
 
 class NeedRoom(Packed, frozen=True, tag=True):
@@ -47,10 +61,11 @@ class NeedRoom(Packed, frozen=True, tag=True):
 
 
 class Casting(Packed, frozen=True):
-    """The `dtype` and `keep_dtype` of whoever started a trainer's node. They hold for checkpoints handed to it."""
+    """The form of the weights that whoever started a trainer's node chose. It holds for checkpoints handed to it."""
 
     dtype: str | None = None
     keep_dtype: tuple[str, ...] = ()
+    quantize: str | None = None
 
 
 class SetCasting(Packed, frozen=True, tag=True):
@@ -91,13 +106,25 @@ class Serves(Packed, frozen=True, tag=True):
 
     position: Position
     failure: str = ""  # why the engine serves nothing, if it is not just loading
+    offer: Offer = msgspec.field(default_factory=Offer)
 
 
-class MakeCall(Packed, frozen=True, tag=True):
-    """Answered by the node's payload, which is empty if the call was lost. Closing the connection hangs up."""
+class Schedule(Packed, frozen=True, tag=True):
+    """Turns the connection into a line to a trainer's scheduler, for the messages of `jobs`. It has no `NodeReply`."""
 
-    node: str
-    payload: bytes
+
+class GetSideFiles(Packed, frozen=True, tag=True):
+    """Answered by a trainer's `SideFiles`."""
+
+    known: bytes  # the digest in the last answer
+
+
+class SideFiles(Packed, frozen=True):
+    """The config and the tokenizer of a trainer's version."""
+
+    version: int  # or 0
+    digest: bytes
+    files: dict[str, bytes] | None  # unless the client knows them
 
 
 class TakeCall(Packed, frozen=True, tag=True):
@@ -110,6 +137,52 @@ class CallResult(Packed, frozen=True, tag=True):
     payload: bytes
 
 
+class Sign(Packed, frozen=True, tag=True):
+    """Asks a signer for its turn to publish. Answered by the seal that it holds, or by no bytes.
+
+    An `Announce` may follow on the same connection.
+    """
+
+
+class Announce(Packed, frozen=True, tag=True):
+    """Has the signer reserve the next version. Answered by an `EncodingOrder`, which a `Confirm` must follow."""
+
+    table: bytes  # compressed; empty for that of the version before
+    step: int | None
+    owners: tuple[str, ...]  # by peer id
+
+
+class Confirm(Packed, frozen=True, tag=True):
+    """Says that every owner has its changes. Answered by None."""
+
+
+class GetSignerInfo(Packed, frozen=True, tag=True):
+    """Answered by a `SignerInfo`."""
+
+    with_manifest: bool
+
+
+class SignerInfo(Packed, frozen=True):
+    """What owners need of their signer."""
+
+    addresses: list[str]  # of its interfaces, whatever it announces
+    seal: bytes  # empty if it holds no version
+    manifest: bytes
+
+
+class Align(Packed, frozen=True, tag=True):
+    """Moves an owner to its signer's version. Answered by False if it needs the manifest for that, and lacks it."""
+
+    seal: bytes
+    manifest: bytes
+
+
+class Own(Packed, frozen=True, tag=True):
+    """Gives an owner its share. Answered by None, and its status then says what it still has to fetch."""
+
+    share: Share
+
+
 NodeRequest: TypeAlias = (
     GetStatus
     | GetOptions
@@ -120,8 +193,13 @@ NodeRequest: TypeAlias = (
     | Suspect
     | Flush
     | Attend
-    | MakeCall
+    | Schedule
+    | GetSideFiles
     | TakeCall
+    | Sign
+    | GetSignerInfo
+    | Align
+    | Own
 )
 
 
@@ -134,6 +212,7 @@ class Loan(Packed, frozen=True):
     table: bytes  # compressed; empty if the client has this memory
     checksums: bytes  # a uint64 for each entry of the table
     changes: list[bytes] | None  # the slots of each, from the client's root on, if they are still kept
+    present: bytes = b""  # from an owner, the bitmap of the segments that it has
 
 
 class NodeReply(Packed, frozen=True):

@@ -67,6 +67,7 @@ class PeerInfo(msgspec.Struct, frozen=True):
     connected_by: str | None = None  # "dialled", "accepted" or "punched"
     same_site: bool = False
     holds_weights: bool = True
+    share: float = 1.0  # of the segments that it holds
 
 
 class NodeInfo(msgspec.Struct, frozen=True, gc=False):
@@ -86,6 +87,8 @@ class NodeInfo(msgspec.Struct, frozen=True, gc=False):
     reason: str | None
     explanation: str | None
     holds_weights: bool = True
+    share_bytes: int | None = None  # of the weights that it holds, if it is partial
+    owner: bool = False
 
 
 class MirrorInfo(msgspec.Struct, frozen=True):
@@ -150,6 +153,10 @@ class NodeStatus(msgspec.Struct, frozen=True):
     is_revoked: bool = False
     reach: str = "unknown"  # or "reachable", "punched" or "strict"
     holds_weights: bool = True
+    only: list[str] | None = None
+    unmatched_globs: list[str] = []  # of `only`, in the held version
+    share_bytes: int | None = None  # of the weights that it holds, if it is partial
+    has_owners: bool = False
 
     def raise_if_useless(self) -> None:
         """Raise the node's failure, for a caller that waits for no version in particular.

@@ -10,7 +10,8 @@ It starts in this order:
 While it runs:
 
 - `driver` gives events to the core, and carries out the core's actions.
-- `control_server` answers clients on the Unix socket, and `rpc_router` passes rollout calls to and from them.
+- `control/` answers clients on the Unix socket, and `rpc_router` passes rollout calls to and from them.
+- `scheduling` shares a trainer's prompts among the swarm's engines.
 - `identity` deals with a twin, a node with the same peer id.
 - `net` has the connections to other nodes, and `storage` runs the store's jobs and the disk queue.
 - `log_queue` writes the log in a thread.

@@ -2,13 +2,16 @@
 
 import logging
 from collections import deque
+from collections.abc import Callable
 from functools import partial
 from random import Random
 from typing import Protocol, assert_never
 
 import trio
+from blake3 import blake3
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
+from p2psync.codec.packing import pack
 from p2psync.ipc.logs import event as log_event
 from p2psync.node.mirror.encrypted_bucket import EncryptedBucket
 from p2psync.node.mirror.manager import MirrorManager
@@ -21,12 +24,14 @@ from p2psync.node.resources import NodeResources
 from p2psync.node.rpc_router import RpcRouter
 from p2psync.node.storage.executor import StoreExecutor
 from p2psync.node.storage.home_writer import HomeWriter
+from p2psync.node.storage.share_writer import ShareWriter
 from p2psync.node.storage.version_writer import VersionWriter
 from p2psync.options.node_settings import Settings
 from p2psync.protocol.conditions import Vitals
-from p2psync.protocol.messages import Ping, Pong
+from p2psync.protocol.messages import OWNER, SIGNER, Ping, Pong
 from p2psync.protocol.records import Report, Seal, public_key_of
 from p2psync.store.home.evidence import load_evidence
+from p2psync.store.owner_store import OwnerStore
 from p2psync.store.store import Store
 from p2psync.swarm import actions, events
 from p2psync.swarm.config import SwarmConfig, TermConfig
@@ -44,9 +49,6 @@ class DriverObserver(Protocol):
 
     def note(self, event: events.Event) -> None:
         """Hears of each event, after the swarm has handled it."""
-
-    def note_report(self, report: Report) -> None:
-        """Hears of each `ReportReceived`."""
 
     def vitals(self) -> Vitals:
         """Answers `MeasureVitals`."""
@@ -69,7 +71,11 @@ class Driver:
         self._nursery = nursery
         invite = resources.invite
         identity = resources.home.identity()
-        self.swarm = Swarm(_swarm_config(settings, resources, identity, first_serial), Random(), trio.current_time())
+        self.swarm = Swarm(
+            _swarm_config(settings, resources, identity, first_serial, store.share is not None),
+            Random(),
+            trio.current_time(),
+        )
         self.executor = StoreExecutor(store, self.report)
         self._chunks = self.executor.chunks
         self.home_writer = HomeWriter(resources.home, invite, self.executor.disk_queue, self.executor.jobs.note)
@@ -78,21 +84,29 @@ class Driver:
         self.host = Host(identity, self.addresses)
         self._uploads = Uploads(store, self._chunks.read, invite.root_key, self.faults)
         self.network = ConnectionManager(
-            self.host, invite, self.report, self._uploads.serve, self.faults, self._chunks.wait_for_space
+            self.host,
+            invite,
+            self.report,
+            self._uploads.serve,
+            self.faults,
+            self._chunks.wait_for_space,
+            lambda: self.swarm.needs_format_2,
         )
         self.gossip = Gossip(self.host, invite, self.swarm.is_neighbour)
         self.rpc_router = RpcRouter(self.report)
         credentials = resources.credentials
         self.signing_key = b"" if credentials is None else public_key_of(credentials.key)  # the public half
         self.version_writer = None
-        if credentials is not None and store.is_in_memory:
+        if credentials is not None:
             self.version_writer = VersionWriter(self.executor, store, self.swarm, self.report)
+        self.share_writer = ShareWriter(self.executor, store, self.report) if isinstance(store, OwnerStore) else None
         self.mirror = None
         if resources.mirror is not None:
             bucket = EncryptedBucket(resources.mirror, invite)
             self.mirror = MirrorManager(
                 bucket, self.swarm, self.executor, self.version_writer, self.report, self._wait_for_change, nursery
             )
+        self.report_listeners: list[Callable[[Report], None]] = []  # which hear of each `ReportReceived`
         self.serial = 0  # counts the changes of the status
         self.changed = trio.Event()  # set at the next change, and then replaced
         self._events: deque[events.Event] = deque()  # the first is being handled
@@ -167,6 +181,7 @@ class Driver:
                 self._chunks.keep(action, self.swarm.seal_at(part.position))
             case (
                 actions.Decode()
+                | actions.Select()
                 | actions.Commit()
                 | actions.EstimateFetch()
                 | actions.Assemble()
@@ -178,7 +193,10 @@ class Driver:
                 self.serial += 1
                 self.changed = trio.Event()
             case actions.ReportReceived(report):
-                self._observer.note_report(report)
+                for listener in self.report_listeners:
+                    listener(report)
+            case actions.Carry():
+                self._nursery.start_soon(self._uploads.carry, action, self.report)
             case actions.Discard(attempt):
                 self._chunks.discard(attempt)
             case actions.Dial(address):
@@ -200,9 +218,19 @@ class Driver:
             case actions.BeginTerm():
                 assert self.version_writer is not None
                 self._nursery.start_soon(self.version_writer.begin_term)
-            case actions.Refuse() | actions.Reserve() | actions.Encode() | actions.CommitDraft():
-                assert self.version_writer is not None
-                self.version_writer.add_step(action)
+            case (
+                actions.Refuse()
+                | actions.Reserve()
+                | actions.Encode()
+                | actions.ComputeRoot()
+                | actions.RecordSeal()
+                | actions.WritePart()
+                | actions.Prepare()
+                | actions.CommitDraft()
+            ):
+                writer = self.version_writer or self.share_writer
+                assert writer is not None
+                writer.steps.add(action)
             case actions.FetchFromMirror(verdict):
                 assert self.mirror is not None
                 self.mirror.note_verdict(verdict)
@@ -219,7 +247,7 @@ class Driver:
 
 
 def _swarm_config(
-    settings: Settings, resources: NodeResources, identity: Ed25519PrivateKey, first_serial: int
+    settings: Settings, resources: NodeResources, identity: Ed25519PrivateKey, first_serial: int, is_partial: bool
 ) -> SwarmConfig:
     home = resources.home
     root_key = resources.invite.root_key
@@ -230,6 +258,9 @@ def _swarm_config(
         role=resources.role,
         holds_weights=settings.holds_weights,
         has_base=settings.base is not None,
+        is_partial=is_partial,
+        share_name=_share_name(settings),
+        signer=None if settings.owner is None else settings.owner.signer,
         listening=resources.announced or resources.listening,
         local=[] if resources.announced else dialable(resources.listening),
         given_peers=resources.peers,
@@ -241,10 +272,20 @@ def _swarm_config(
     )
 
 
+def _share_name(settings: Settings) -> str:
+    if settings.owner is not None:
+        return OWNER
+    if settings.trainer.has_owners:
+        return SIGNER
+    return "" if settings.only is None else blake3(pack(settings.only)).hexdigest(4)
+
+
 def _term_config(settings: Settings, resources: NodeResources) -> TermConfig | None:
     """Returns None unless the node is a trainer."""
     if resources.credentials is None:
         return None
     home = resources.home
     is_guest = settings.trainer.invite is not None or not home.made_its_swarm()
-    return TermConfig(resources.credentials, home.position("reserved"), settings.trainer.takeover, is_guest)
+    return TermConfig(
+        resources.credentials, home.position("reserved"), settings.trainer.takeover, is_guest, bool(home.owner_homes())
+    )

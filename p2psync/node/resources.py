@@ -60,6 +60,10 @@ def acquire_resources(settings: Settings) -> NodeResources:
     else:
         role = "relay" if settings.is_relay else "follower"
         peers = list(invite.addresses)
+        if settings.owner is not None:
+            role = "owner"
+            peers = []  # it is told its signer's addresses, and learns the rest from there
+            home.save_invite(invite)  # before it stores any weights
     if listeners:
         home.save_port(address_of(listeners[0]).port)
     peers = [*map(parse_dialable, settings.options.peers), *peers]

@@ -1,13 +1,14 @@
-"""Routes rollout calls between the swarm and this host's clients: a trainer makes them, and an engine answers them."""
+"""Routes rollout calls between the swarm and this host: the scheduler makes them, and an engine answers them."""
 
 import secrets
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import assert_never
 
 import trio
 
+from p2psync.protocol.offers import Offer
 from p2psync.protocol.records import ATTEMPT_BYTES, NOTHING, Position
 from p2psync.swarm import actions, events
 
@@ -20,13 +21,15 @@ class _ServingClient:
     slots: int  # how many calls it answers at once
     serving: Position = NOTHING
     failure: str = ""
+    offer: Offer = field(default_factory=Offer)
 
 
 class RpcRouter:
-    """Matches the swarm's calls with the clients that make or answer them, and tells the swarm what this host serves.
+    """Matches the swarm's calls with whoever makes or answers them, and tells the swarm what this host serves.
 
     An outgoing call lasts for one `call`. An incoming call is *waiting* until a client takes it with `next_call`, and
-    is then *running* until `answer`. The driver passes it the swarm's actions, and the control server calls the rest.
+    is then *running* until `answer`. The driver passes it the swarm's actions, the scheduler makes calls, and the
+    control server does the rest.
     """
 
     def __init__(self, report: Callable[[events.Event], None]) -> None:
@@ -93,14 +96,15 @@ class RpcRouter:
         self._report(events.Performed(call_id, payload))
 
     @contextmanager
-    def serving_client(self, is_engine: bool, slots: int) -> Iterator[Callable[[Position, str], None]]:
-        """Counts a client for the block, and gives the function that takes its version and its failure.
+    def serving_client(self, is_engine: bool, slots: int) -> Iterator[Callable[[Position, str, Offer], None]]:
+        """Counts a client for the block, and gives the function that takes its version, its failure and its offer.
 
         When the last client with slots leaves, the waiting calls are answered as lost.
         """
         client = _ServingClient(is_engine, slots)
 
-        def serves(position: Position, failure: str) -> None:
+        def serves(position: Position, failure: str, offer: Offer) -> None:
+            client.offer = offer
             client.serving = position
             client.failure = failure
             self._report_serving()
@@ -121,4 +125,5 @@ class RpcRouter:
         if not counted:
             counted = [client for client in self._clients if client.serving != NOTHING]
         serving = min((client.serving for client in counted), default=NOTHING)
-        self._report(events.Serving(serving, sum(client.slots for client in counted)))
+        offer = next((client.offer for client in counted if client.slots), Offer())
+        self._report(events.Serving(serving, sum(client.slots for client in counted), offer))

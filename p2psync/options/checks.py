@@ -76,6 +76,24 @@ def _parse_keep_versions(count: object) -> object:
     return count
 
 
+def _parse_switch(value: object) -> bool:
+    if not isinstance(value, bool):
+        raise ValueError("true or false")
+    return value
+
+
+def check_only(globs: str | Iterable[str] | None) -> tuple[str, ...] | None:
+    """Returns a partial worker's globs in one order, so that workers with the same ones know each other."""
+    if globs is None:
+        return None
+    listed = list(globs) if isinstance(globs, Iterable) and not isinstance(globs, str | bytes) else [globs]
+    if not listed or not all(isinstance(glob, str) and glob.strip() for glob in listed):
+        raise UsageError(
+            f"only must have one or more globs for tensors' names, like 'model.layers.0.*'; {globs!r} does not"
+        )
+    return tuple(sorted({glob.strip() for glob in listed}))
+
+
 def check_mirror(location: str | os.PathLike[str]) -> str:
     return MirrorLocation.parse(location).url
 
@@ -109,6 +127,7 @@ PARSERS: dict[str, Parser] = {
     "mirror": check_mirror,
     "keep_versions": _parse_keep_versions,
     "max_disk": _parse_size_limit,
+    "weights_on_disk": _parse_switch,
     "metrics": check_metrics,
     "name": check_name,
     "log_format": one_of(get_args(LogFormat)),

@@ -15,7 +15,7 @@ NONE = "none"  # as a setting's value, turns off what a weaker source has set
 class Flag(NamedTuple):
     """How the command line offers one of the `NodeOptions`."""
 
-    metavar: str | None  # None for a choice, whose words are shown
+    metavar: str | None  # None for a switch, or for a choice, whose words are shown
     help: str
     takes_none: bool = False  # `NONE` turns the option off
     is_repeatable: bool = False
@@ -66,6 +66,9 @@ class NodeOptions:
     ] = None
     # In bytes
     max_disk: Annotated[int | None, Flag("SIZE", "Keep the home under this, like 50GB.", takes_none=True)] = None
+    weights_on_disk: Annotated[
+        bool, Flag(None, "Keep the weights in a mapped file in the home, and not in memory.")
+    ] = False
     metrics: Annotated[
         str | None, Flag("ADDR", "Serve Prometheus metrics and health checks here.", takes_none=True)
     ] = None
@@ -90,8 +93,18 @@ class TrainerSettings:
     invite: str | None = None  # None for the home's own
     key: str | None = None  # a file; None for the home's own
     takeover: bool = False
-    dtype: str | None = None  # this and the next hold for checkpoints that other clients submit to the node
+    dtype: str | None = None  # this and the next two hold for checkpoints that other clients submit to the node
     keep_dtype: tuple[str, ...] = ()
+    quantize: str | None = None
+    has_owners: bool = False  # it only signs
+
+
+@dataclass(frozen=True)
+class OwnerSettings:
+    """What only an owner is told."""
+
+    signer: str  # its peer id
+    owners: int  # how many the job has
 
 
 @dataclass(frozen=True)
@@ -106,3 +119,5 @@ class Settings:
     holds_weights: bool = True  # false for a relay that only introduces
     trainer: TrainerSettings = TrainerSettings()
     has_engine: bool = False  # the node is not ready until that serves
+    only: tuple[str, ...] | None = None  # globs for the tensors that a worker holds; None for all
+    owner: OwnerSettings | None = None

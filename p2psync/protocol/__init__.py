@@ -7,7 +7,9 @@
 - `credentials`: the key that a trainer signs with.
 - `parts`: cutting a patch into parts and chunks, and sealing it.
 - `conditions`: the reason codes and the other vitals in a report.
-- `call_records` and `rollouts`: the trainer's calls to one node, and their payloads.
+- `call_records`: the trainer's calls to one node.
+- `rollouts`, `exchanges` and `offers`: what the trainer asks of an engine, how, and what an engine says it can do.
+- `request_checks`: what a request needs of an engine, and what it may not bring there.
 - `untrusted`: guards for a peer's bytes and text.
 - `limits`: numbers that several packages must agree on.
 - `mirror`: the objects in a mirror.

@@ -35,6 +35,7 @@ class Reason(IntEnum):
     NO_TRAINER = 18
     ENGINE_FAILED = 19
     NO_PATH = 20
+    NO_HOLDER = 21
 
 
 class Condition(NamedTuple):

@@ -9,7 +9,7 @@ from p2psync.codec.packing import Packed, pack, unpack
 from p2psync.errors import InviteError
 from p2psync.protocol.invite import Invite
 
-FORMATS = (1,)
+FORMATS = (1, 2)
 PUNCH = "punch"
 SITES = "sites"
 PASS_ON = "pass-on"
@@ -27,17 +27,20 @@ class Hello(Packed, frozen=True):
     observed: Annotated[str, msgspec.Meta(max_length=400)] = ""  # the address at which the sender sees the receiver
 
 
-REFUSAL = pack(Hello(FORMATS, (), b"", b""))
+def make_refusal(formats: tuple[int, ...] = FORMATS) -> bytes:
+    return pack(Hello(formats, (), b"", b""))
 
 
-def make_hello(invite: Invite, sender: str, receiver: str, boot: bytes, observed: str = "") -> bytes:
-    return pack(Hello(FORMATS, FEATURES, _proof(invite, sender, receiver), boot, observed))
+def make_hello(
+    invite: Invite, sender: str, receiver: str, boot: bytes, observed: str = "", formats: tuple[int, ...] = FORMATS
+) -> bytes:
+    return pack(Hello(formats, FEATURES, _proof(invite, sender, receiver), boot, observed))
 
 
-def check_hello(data: bytes, invite: Invite, sender: str, receiver: str) -> Hello:
+def check_hello(data: bytes, invite: Invite, sender: str, receiver: str, formats: tuple[int, ...] = FORMATS) -> Hello:
     """Decode a peer's hello. Raises `InviteError` if it shares no format with this node, or its proof is wrong."""
     hello = unpack(data, Hello, "the handshake")
-    if not set(hello.formats) & set(FORMATS):
+    if not set(hello.formats) & set(formats):
         older = "this node" if max(hello.formats, default=0) > max(FORMATS) else "that node"
         raise InviteError(f"it speaks another format of the protocol: upgrade p2psync on {older}")
     if not hmac.compare_digest(hello.proof, _proof(invite, sender, receiver)):

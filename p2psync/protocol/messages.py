@@ -4,8 +4,10 @@ from typing import Annotated, Any, Literal, TypeAlias, TypeVar, cast, get_args
 
 import msgspec
 
+from p2psync.codec.limits import MAX_SEGMENTS
 from p2psync.codec.packing import Count, Digest, Packed, conform, pack
 from p2psync.errors import FormatError
+from p2psync.protocol.parts import PartPlan
 from p2psync.protocol.records import NOTHING, Attempt, ChunkIndex, Mark, Part, Position
 from p2psync.protocol.untrusted import MAX_ITEMS as MAX_ITEMS
 from p2psync.protocol.untrusted import unpack_small
@@ -21,6 +23,10 @@ MAX_CALL_RECORD_BYTES = 68 << 10
 NO_ROUTE = 32  # hops to the trainer that stand for none
 NO_WEIGHTS_HOPS = 16  # the fewest that a relay without weights claims, so that any other route is shorter
 SITE_NAME_LENGTH = 8
+MAX_REASON_LENGTH = 1000
+# The share names of a trainer's own nodes. A partial worker's is a hash of its globs, and a whole node has none.
+OWNER = "owner"
+SIGNER = "signer"
 
 _PARTS_PER_MESSAGE = 256
 
@@ -30,6 +36,8 @@ AddressText: TypeAlias = Annotated[str, msgspec.Meta(max_length=400)]
 Addresses: TypeAlias = Annotated[list[AddressText], msgspec.Meta(max_length=MAX_ADDRESSES)]
 PeerId: TypeAlias = Annotated[str, msgspec.Meta(max_length=64)]
 SiteName: TypeAlias = Annotated[str, msgspec.Meta(max_length=SITE_NAME_LENGTH)]
+ShareName: TypeAlias = Annotated[str, msgspec.Meta(max_length=8)]
+Bitmap: TypeAlias = Annotated[bytes, msgspec.Meta(max_length=MAX_SEGMENTS // 8)]
 Port: TypeAlias = Annotated[int, msgspec.Meta(ge=1024, le=65535)]
 
 
@@ -58,6 +66,13 @@ class Status(Packed, frozen=True, tag=0):
     neighbours: Count = 0
     head_mark: Mark = b""  # tells two seals at one position apart
     is_forked: bool = False
+    holdings_mark: Mark = b""  # of its `Holdings`, if it is partial. It then has only the pieces that it announces
+    is_owner: bool = False
+    reaches_all: bool = False  # every segment can be had by way of it
+
+    @property
+    def is_partial(self) -> bool:
+        return bool(self.holdings_mark)
 
     def is_seeding(self, position: Position) -> bool:
         """Whether the sender is still pushing the first copies of the version at this position."""
@@ -65,10 +80,10 @@ class Status(Packed, frozen=True, tag=0):
 
     def has_patch(self, position: Position) -> bool:
         """Whether the sender can serve the whole patch that leads to this position."""
-        return self.log_after < position <= self.log_through
+        return self.log_after < position <= self.log_through and not self.holdings_mark
 
     def can_continue(self, position: Position) -> bool:
-        """Whether the sender can serve the patch that leads on from this position."""
+        """Whether the sender has logged the patch that leads on from this position, or its share of that."""
         return self.log_after <= position < self.log_through
 
 
@@ -82,6 +97,7 @@ class PeerRecord(Packed, frozen=True):
     reach: Count = 0  # a `Reach`, of which a later release may know more
     site: SiteName = ""
     can_introduce: bool = False  # the sender would answer an `Introduce` for it
+    share_name: ShareName = ""
 
 
 class Peers(Packed, frozen=True, tag=1):
@@ -148,6 +164,7 @@ class Get(Packed, frozen=True, tag=6):
     indexes: Items[ChunkIndex]
     lacking: ChunkIndex  # how many of this key's pieces the sender has yet to get
     holders: ChunkIndex = 1  # how many of its neighbours have the rarest of these
+    is_errand: bool = False  # no neighbour offers some of these, so the receiver should fetch any that it lacks
 
 
 class Chunk(Packed, frozen=True, tag=7):
@@ -157,13 +174,18 @@ class Chunk(Packed, frozen=True, tag=7):
     index: ChunkIndex
     data: bytes
 
+    @property
+    def key(self) -> bytes:
+        return self.attempt
+
 
 class Refusal(Packed, frozen=True, tag=8):
     """Says that a requested piece will not come."""
 
     key: Key
     index: ChunkIndex
-    reason: Literal["missing", "busy", "lost"] = "missing"  # lost: it was sent, and no `Got` came
+    # lost: it was sent, and no `Got` came. early: it is an errand's, and its owner has yet to push its first copy.
+    reason: Literal["missing", "busy", "lost", "early"] = "missing"
 
 
 class GetManifest(Packed, frozen=True, tag=9):
@@ -194,6 +216,10 @@ class SegmentData(Packed, frozen=True, tag=12):
     index: ChunkIndex
     position: Position  # NOTHING, with no payload, if the sender cannot serve it
     payload: bytes
+
+    @property
+    def key(self) -> bytes:
+        return self.table
 
 
 class Reports(Packed, frozen=True, tag=13):
@@ -256,6 +282,7 @@ class Profile(Packed, frozen=True, tag=21):
     site: SiteName = ""
     imports: bool = False  # it has a neighbour outside its site to fetch pieces from
     is_near: bool = False  # it takes the receiver to be in its site
+    share_name: ShareName = ""  # the same at nodes that hold the same part
 
 
 class Introduce(Packed, frozen=True, tag=22):
@@ -286,6 +313,56 @@ class PunchMore(Packed, frozen=True, tag=25):
     ports: Annotated[list[Port], msgspec.Meta(max_length=16)]
 
 
+class Holdings(Packed, frozen=True, tag=26):
+    """Which segments of its tip's table a partial node holds."""
+
+    table: Annotated[bytes, msgspec.Meta(max_length=32)] = b""  # empty if it has no version
+    wanted: Bitmap = b""  # its share
+    offered: Bitmap = b""  # those that it can serve
+
+
+class GetHoldings(Packed, frozen=True, tag=27):
+    """Asks for the `Holdings` that the receiver's status names."""
+
+
+class Poll(Packed, frozen=True, tag=28):
+    """The signer asks an owner how far it has come with an attempt. With a seal, it asks it to prepare that."""
+
+    attempt: Attempt
+    seal: Annotated[bytes, msgspec.Meta(max_length=MAX_SEAL_BYTES)] = b""
+
+
+class Encoded(Packed, frozen=True, tag=29):
+    """An owner has a part for the signer to sign, or with no plan has no more."""
+
+    attempt: Attempt
+    number: Count  # of this owner's parts before it
+    plan: PartPlan | None
+    hashes: bytes = b""  # a row of the hash list for each of its frames
+    changed: Count = 0  # with no plan: the lanes that all its frames change
+
+
+class Signed(Packed, frozen=True, tag=30):
+    """Answers an `Encoded` that has a plan."""
+
+    number: Count
+    part: bytes
+
+
+class Prepared(Packed, frozen=True, tag=31):
+    """An owner has its share of the attempt on disk, where a restart finds it."""
+
+    attempt: Attempt
+
+
+class Abort(Packed, frozen=True, tag=32):
+    """The signer or an owner has given an attempt up, and it will never be sealed."""
+
+    attempt: Attempt
+    reason: Annotated[str, msgspec.Meta(max_length=MAX_REASON_LENGTH)]
+
+
+SigningMessage: TypeAlias = Poll | Encoded | Signed | Prepared | Abort
 Message: TypeAlias = (
     Status
     | Peers
@@ -313,6 +390,9 @@ Message: TypeAlias = (
     | Introduction
     | NoIntroduction
     | PunchMore
+    | Holdings
+    | GetHoldings
+    | SigningMessage
 )
 
 _BY_TAG: dict[int, Any] = {kind.__struct_config__.tag: kind for kind in get_args(Message)}

@@ -3,6 +3,8 @@
 Also here are the positions that order versions, and the functions that sign records and verify them.
 """
 
+import struct
+from enum import IntEnum
 from functools import lru_cache
 from typing import Annotated, ClassVar, NamedTuple, TypeAlias, TypeVar
 
@@ -12,17 +14,21 @@ from blake3 import blake3
 from cryptography.exceptions import InvalidSignature
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey, Ed25519PublicKey
 
+from p2psync.codec.limits import MAX_PAYLOAD_BYTES
 from p2psync.codec.packing import Count, Digest, Packed, check_format, conform, pack, unpack, unpack_untyped
 from p2psync.errors import FormatError
 from p2psync.protocol.conditions import Vitals
+from p2psync.protocol.offers import Offer
 
-FORMAT = 1
+FORMAT = 2  # the newest that this release reads
 MIN_CHUNK_BYTES = 16 << 10
 MAX_CHUNK_BYTES = 1 << 20
+MAX_INDEXED_CHUNK_BYTES = MAX_PAYLOAD_BYTES + 64  # one frame, with its header
 MAX_CHUNKS = 1 << 22
 
 ATTEMPT_BYTES = 16
 MARK_BYTES = 8
+CHUNK_ROW = struct.Struct("<III")  # of an indexed part: where a chunk ends in the part, and its first and last segment
 
 Attempt = Annotated[bytes, msgspec.Meta(min_length=ATTEMPT_BYTES, max_length=ATTEMPT_BYTES)]
 Mark = Annotated[bytes, msgspec.Meta(max_length=MARK_BYTES)]  # the start of a seal's digest; empty if not known
@@ -57,10 +63,25 @@ class Header(Packed, frozen=True):
     grant: bytes = b""  # of the key that signs; empty in generation 0, where the root key does
 
 
+class IndexedHeader(Header, frozen=True):
+    """The header of an indexed patch, or format 2: several nodes may encode it, and a node may fetch some of it."""
+
+    table: Digest = bytes(32)  # the digest of the version's table
+
+
+class PartKind(IntEnum):
+    """What a part of an indexed patch holds."""
+
+    TABLE = 0
+    FRAMES = 1
+    HASHES = 2  # of every segment that changed, for the nodes that do not fetch its frame
+
+
 class Record(Packed, frozen=True):
     """Something signed. Make one with an empty `raw` and pass it to `sign`; read one with an `open_` function."""
 
     KIND: ClassVar[str]  # signed with the fields, so it never changes
+    FORMAT: ClassVar[int] = 1
 
     raw: bytes  # the signed form, which is what travels; it is not itself one of the signed fields
 
@@ -77,6 +98,10 @@ class VersionRecord(Record, frozen=True):
     @property
     def attempt(self) -> bytes:
         return self.header.attempt
+
+    @property
+    def is_indexed(self) -> bool:
+        return isinstance(self.header, IndexedHeader)
 
 
 class Part(VersionRecord, frozen=True):
@@ -110,6 +135,41 @@ class Part(VersionRecord, frozen=True):
         return self.offset + start, min(self.chunk_bytes, self.length - start)
 
 
+class IndexedPart(Part, frozen=True):
+    """A part of an indexed patch. Its chunks differ in length, and each chunk of frames holds whole ones."""
+
+    FORMAT: ClassVar[int] = 2
+
+    header: IndexedHeader
+    chunk_bytes: Annotated[int, msgspec.Meta(ge=1, le=MAX_INDEXED_CHUNK_BYTES)]  # of the longest
+    kind: PartKind
+    rows: bytes  # a `CHUNK_ROW` for each chunk
+
+    def __post_init__(self) -> None:
+        chunks = len(self.digests) // 32
+        if not chunks or len(self.digests) % 32 or len(self.rows) != CHUNK_ROW.size * chunks:
+            raise ValueError("a part needs one hash and one row for each chunk")
+        start = 0
+        for end, first, last in CHUNK_ROW.iter_unpack(self.rows):
+            if not 0 < end - start <= self.chunk_bytes or first > last:
+                raise ValueError("a chunk has an impossible extent")
+            start = end
+        if start != self.length or (self.kind is PartKind.TABLE) != (self.index == 0):
+            raise ValueError("a part's chunks must cover it, and the table must come first")
+
+    def extent_of(self, chunk: int) -> tuple[int, int]:
+        start = 0 if chunk == self.first_chunk else self._row(chunk - 1)[0]
+        return self.offset + start, self._row(chunk)[0] - start
+
+    def span_of(self, chunk: int) -> tuple[int, int]:
+        """The segments of a chunk's first and last frame."""
+        _, first, last = self._row(chunk)
+        return first, last
+
+    def _row(self, chunk: int) -> tuple[int, ...]:
+        return CHUNK_ROW.unpack_from(self.rows, CHUNK_ROW.size * (chunk - self.first_chunk))
+
+
 class Seal(VersionRecord, frozen=True):
     """The record that completes a version. No node switches to a version until its weights hash to this root."""
 
@@ -131,6 +191,14 @@ class Seal(VersionRecord, frozen=True):
     def mark(self) -> bytes:
         """Enough of the digest to tell two seals at one position apart."""
         return self.digest[:MARK_BYTES]
+
+
+class IndexedSeal(Seal, frozen=True):
+    """The seal of an indexed patch."""
+
+    FORMAT: ClassVar[int] = 2
+
+    header: IndexedHeader
 
 
 class Grant(Record, frozen=True):
@@ -161,6 +229,8 @@ class Report(Record, frozen=True):
     serving_mark: Mark = b""
     is_contested: bool = False  # it has lately raised its serial past a report that it did not make in this run
     holds_weights: bool = True  # false for a relay that only introduces, and so never lags
+    offer: Offer = msgspec.field(default_factory=Offer)
+    share_bytes: Count | None = None  # of the weights that a partial node holds. With `is_relay`, it is an owner
 
 
 R = TypeVar("R", bound=Record)
@@ -200,17 +270,21 @@ def hash_chunk(data: bytes | memoryview) -> bytes:
 def sign(record: R, key: Ed25519PrivateKey) -> R:
     """Return a copy of the record whose `raw` is its signed form."""
     kind = record.KIND
-    body = pack(msgspec.structs.astuple(record)[1:])
-    signature = key.sign(_signed_bytes(FORMAT, kind, body))
-    return msgspec.structs.replace(record, raw=pack(_Envelope(FORMAT, kind, body, signature)))
+    fields = msgspec.structs.astuple(record)[1:]
+    if isinstance(record, Report) and record.share_bytes is None:  # its last fields are left out while they say nothing
+        fields = fields[: -2 if record.offer == Offer() else -1]
+    body = pack(fields)
+    signature = key.sign(_signed_bytes(record.FORMAT, kind, body))
+    return msgspec.structs.replace(record, raw=pack(_Envelope(record.FORMAT, kind, body, signature)))
 
 
 @lru_cache(maxsize=1024)  # each neighbour may pass on the same record
 def open_record(raw: bytes, root_key: bytes) -> Part | Seal:
     """Decode a part or a seal, and verify that a trainer of this swarm signed it. Raises `FormatError`."""
     envelope = _open_envelope(raw)
-    is_part = envelope.kind == Part.KIND
-    record: Part | Seal = _decode_body(raw, envelope, Part) if is_part else _decode_body(raw, envelope, Seal)
+    part, seal = (IndexedPart, IndexedSeal) if envelope.format == IndexedPart.FORMAT else (Part, Seal)
+    record: Part | Seal
+    record = _decode_body(raw, envelope, part) if envelope.kind == Part.KIND else _decode_body(raw, envelope, seal)
     verify_trainers(record, record.position.generation, record.header.grant, root_key)
     if record.header.swarm != swarm_id(root_key):
         raise FormatError("a record belongs to another swarm")
@@ -275,6 +349,7 @@ def _open_envelope(raw: bytes) -> _Envelope:
 def _decode_body(raw: bytes, envelope: _Envelope, schema: type[R]) -> R:
     kind = schema.KIND
     fields = unpack_untyped(envelope.body, "a record")
+    check_format(envelope.format, schema.FORMAT, "a record")
     if envelope.kind != kind or not isinstance(fields, list):
         raise FormatError(f"a record is not the {kind} that it should be")
     return conform([raw, *fields], schema, f"a {kind}")

@@ -5,6 +5,7 @@
     run             running a scenario, and timing the patches
     node            the driver of one simulated node
     store           its store, which holds no data
+    shares          the part of the model that a node holds
     versions        the signed records of the simulated trainer
     behaviours      what faulty nodes send
     network         dialling and connections

@@ -5,6 +5,7 @@ from typing import get_args
 
 from p2psync.codec.limits import MAX_SEGMENTS, SEGMENT_BYTES
 from p2psync.options.toml_files import Parser, flag, of_type, one_of, text, whole
+from p2psync.protocol.limits import MAX_OWNERS
 from p2psync.simulator.scenario import Behaviour, NatKind
 from p2psync.units import parse_bytes, parse_rate, parse_seconds, parse_share
 
@@ -68,8 +69,9 @@ RUN_KEYS: dict[str, Parser] = {
     "introducer": flag,
     "seed": whole(0, 2**63 - 1),
 }
-SOURCE_KEYS = LINK_KEYS | {"region": text}
+SOURCE_KEYS = LINK_KEYS | {"region": text, "count": whole(1, MAX_OWNERS)}
 GROUP_KEYS = SOURCE_KEYS | {
+    "parts": whole(1, 64),
     "name": text,
     "count": whole(0, MAX_NODES),
     "share": parse_share,

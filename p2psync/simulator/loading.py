@@ -7,6 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from p2psync.codec.limits import SEGMENT_BYTES
 from p2psync.errors import ScenarioError
 from p2psync.options.toml_files import Parser, read_toml, suggestion
 from p2psync.simulator.keys import (
@@ -82,6 +83,11 @@ def _build(name: str, document: dict[str, Any], overrides: Mapping[str, Any]) ->
 def _check_run(scenario: Scenario) -> None:
     if scenario.patch > scenario.model:
         raise ScenarioError(f"'patch' must be at most 'model', which is {scenario.model / 1e6:,g} MB")
+    most = max(scenario.source.count, *(group.parts for group in scenario.groups))
+    if scenario.has_shares and scenario.model < most * SEGMENT_BYTES:
+        raise ScenarioError(f"'model' must have at least 1 MiB for each of {most} parts")
+    if scenario.source.count > 1 and scenario.source.nat and scenario.source.region not in scenario.shared_links:
+        raise ScenarioError("a source with several hosts behind NAT needs a [[region]], in which they reach each other")
     if scenario.patches > 1 and scenario.step is None:
         raise ScenarioError("'patches' above 1 needs 'step', the time between them, like \"60 s\"")
     if scenario.patches == 1 and any(group.lifetime for group in scenario.groups):

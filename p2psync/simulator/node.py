@@ -10,16 +10,19 @@ from typing import Any, NamedTuple, assert_never
 import msgspec
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
+from p2psync.bounded import BoundedDict
 from p2psync.protocol import messages
 from p2psync.protocol.addresses import Address
 from p2psync.protocol.conditions import Condition, Reason, Vitals
 from p2psync.protocol.handshake import FEATURES
+from p2psync.protocol.limits import MAX_ERRANDS
 from p2psync.protocol.messages import in_messages
-from p2psync.protocol.records import NOTHING, Seal
+from p2psync.protocol.records import NOTHING, Position, Seal
 from p2psync.simulator.behaviours import UNPROMPTED_SECONDS, Misbehaviour
 from p2psync.simulator.links import HostLinks, LinkQueue
 from p2psync.simulator.network import CLOSED, PORT, ConnectionEnd, SimulatedNetwork
 from p2psync.simulator.scenario import Group
+from p2psync.simulator.shares import SimulatedShare
 from p2psync.simulator.store import DAMAGED, SimulatedStore
 from p2psync.simulator.versions import DIGEST, SignedPatch, Versions
 from p2psync.swarm import actions, events
@@ -67,7 +70,10 @@ class SimulatedNode:
         start: Seal | None,
         on_version: Callable[["SimulatedNode"], None],
         role: Role = "follower",
+        share: SimulatedShare | None = None,
     ) -> None:
+        self.share = share
+        self._carried = BoundedDict[messages.Piece, Position](2 * MAX_ERRANDS)  # with the version of a segment
         self._network = network
         self._clock = network.clock
         self._versions = versions
@@ -80,14 +86,14 @@ class SimulatedNode:
         self.local_host, self.public_host = network.hosts_for(group)
         self.address = Address("ip6", self.local_host, PORT)
         self.links = HostLinks(LinkQueue(group.uplink), LinkQueue(group.downlink), group.buffer)
-        self.store = SimulatedStore(versions, start)
+        self.store = SimulatedStore(versions, start, share)
         self.traffic = Traffic()
         self.version = 0 if start is None else start.position.version
         self._ends: dict[str, list[ConnectionEnd]] = {}
         self._tick_at = math.inf
         network.by_host[self.local_host] = self
 
-    def start(self, entry: list[Address]) -> None:
+    def start(self, entry: list[Address], signer: str | None = None) -> None:
         """Makes the swarm, which dials `entry`. A node behind NAT does not know it, and gives out its address too."""
         config = SwarmConfig(
             self._versions.root_key,
@@ -101,6 +107,9 @@ class SimulatedNode:
             max_upload=self.group.max_upload,
             max_download=self.group.max_download,
             fixed_vitals=_VITALS,
+            is_partial=self.share is not None,
+            share_name="" if self.share is None else self.share.name,
+            signer=signer,
         )
         self.swarm = Swarm(config, Random(self._random.random()), self._clock.now)
         self.id = self.swarm.peer_id
@@ -109,10 +118,15 @@ class SimulatedNode:
         if self._misbehaviour.sends_unprompted:
             self._send_unprompted()
 
-    def publish(self, patch: SignedPatch) -> None:
+    def produce(self, patch: SignedPatch) -> None:
+        """Starts to seed the parts that this node has encoded."""
+        self.store.arriving.add(patch.seal.attempt)
+        for part, owner in zip(patch.parts, patch.owners, strict=True):
+            if owner == (None if self.share is None else self.share.owner):
+                self.handle(events.Produced(part))
+
+    def commit(self, patch: SignedPatch) -> None:
         self.store.commit(patch.seal)
-        for part in patch.parts:
-            self.handle(events.Produced(part))
         self.handle(events.Produced(patch.seal))
         self.handle(self.store.state())
 
@@ -167,7 +181,8 @@ class SimulatedNode:
         self.traffic.control_bytes_received += _size_of(message)
         if isinstance(message, messages.Chunk):
             self.traffic.data_bytes_received += size
-            self.handle(events.ChunkArrived(peer, message, DAMAGED if is_damaged else DIGEST))
+            chunk = msgspec.structs.replace(message, data=DAMAGED) if is_damaged else message
+            self.handle(events.ChunkArrived(peer, chunk, DAMAGED if is_damaged else DIGEST))
         elif isinstance(message, messages.SegmentData):
             self.traffic.data_bytes_received += size
             segment = msgspec.structs.replace(message, payload=DAMAGED) if is_damaged else message
@@ -211,8 +226,16 @@ class SimulatedNode:
                 self.store.arriving.add(part.attempt)
             case actions.Discard(attempt):
                 self.store.arriving.discard(attempt)
-            case actions.Commit() | actions.EstimateFetch() | actions.Assemble() | actions.CheckSegment():
+            case (
+                actions.Commit()
+                | actions.Select()
+                | actions.EstimateFetch()
+                | actions.Assemble()
+                | actions.CheckSegment()
+            ):
                 self._clock.at(self._clock.now, self._work, action)
+            case actions.Carry():
+                self._clock.at(self._clock.now, self._carry, action)
             case actions.Dial(address):
                 self._network.dial(self, address)
             case actions.Punch():
@@ -236,6 +259,8 @@ class SimulatedNode:
                 raise NotImplementedError("nothing monitors a simulated node")
             case actions.BeginTerm() | actions.Refuse() | actions.Reserve() | actions.Encode() | actions.CommitDraft():
                 raise NotImplementedError("a simulated trainer's versions come signed")
+            case actions.ComputeRoot() | actions.RecordSeal() | actions.WritePart() | actions.Prepare():
+                raise NotImplementedError("a simulated owner's parts come signed")
             case actions.FetchFromMirror():
                 raise NotImplementedError("a simulated swarm has no mirror")
             case _:
@@ -249,6 +274,16 @@ class SimulatedNode:
             self.version = self.store.held.position.version
             self._on_version(self)
 
+    def _carry(self, order: actions.Carry) -> None:
+        piece = order.piece
+        is_damaged = (piece.data if isinstance(piece, messages.Chunk) else piece.payload) == DAMAGED
+        if not is_damaged:
+            self._carried[piece.key, piece.index] = (
+                piece.position if isinstance(piece, messages.SegmentData) else NOTHING
+            )
+        outcome = events.Outcome.BAD if is_damaged else events.Outcome.DONE
+        self.handle(events.Carried(order.peer, piece.key, piece.index, outcome))
+
     def _serve_piece(self, request: actions.ServePiece) -> None:
         peer = request.peer
         key = request.key
@@ -258,12 +293,12 @@ class SimulatedNode:
         if self.links.is_gone:
             return
         if messages.is_table(key):
-            position = self.store.position_of_segment(index)
+            position = max(self.store.position_of_segment(index), self._carried.get((key, index), NOTHING))
             size = 0 if position == NOTHING else self._versions.segment_bytes
             self._send_data(
                 peer, _Data(messages.SegmentData(key, index, position, b""), size, is_damaged), (key, index)
             )
-        elif self.store.has_patch(key):
+        elif self.store.has_chunk(key, index) or (key, index) in self._carried:
             size = self._versions.chunk_bytes(key, index)
             self._send_data(peer, _Data(messages.Chunk(key, index, b""), size, is_damaged), (key, index))
         else:

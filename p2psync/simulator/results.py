@@ -1,7 +1,7 @@
 """What a run measured, and the least time that any scheme could have taken."""
 
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
@@ -10,15 +10,22 @@ from p2psync.simulator.scenario import Group, Scenario, SharedLink
 
 def bound_seconds(size: float, source: Group, receivers: list[Group], helpers: Iterable[Group] = ()) -> float:
     """No scheme gets `size` bytes to these receivers sooner. `helpers` need not receive, but may upload."""
+    sources = source.upload * (source.count + (source.count > 1))  # a signer could pass chunks on too
     if not receivers:
-        return size / source.upload
-    uplinks = source.upload + sum(group.upload for group in (*receivers, *helpers))
-    slowest = min(group.download for group in receivers)
-    return max(size / source.upload, size / slowest, len(receivers) * size / uplinks)
+        return size / sources
+    uplinks = sources + sum(group.upload for group in (*receivers, *helpers))
+    slowest = min(group.download * group.parts for group in receivers)
+    copies = sum(1 / group.parts for group in receivers)
+    return size * max(share_needed(receivers) / sources, 1 / slowest, copies / uplinks)
+
+
+def share_needed(receivers: list[Group]) -> float:
+    """Returns a share of each patch that these nodes need at the least, between them. It takes one group for each."""
+    return max(min(count / group.parts, 1.0) for group, count in Counter(receivers).items())
 
 
 def shared_link_seconds(
-    scenario: Scenario, copies: Mapping[str, int], size: float, is_relayed: bool = False
+    scenario: Scenario, copies: Mapping[str, float], size: float, is_relayed: bool = False
 ) -> dict[str, float]:
     """For each region, the least time in which its number of `copies` can cross the shared links on the way.
 
@@ -26,7 +33,8 @@ def shared_link_seconds(
     """
     home = scenario.source.region
     links = defaultdict(lambda: SharedLink(math.inf, math.inf), scenario.shared_links)
-    leaving = 1 if is_relayed else sum(count for region, count in copies.items() if region != home)
+    away = [count for region, count in copies.items() if region != home]
+    leaving = max(away, default=0) if is_relayed else sum(away)
     return {
         region: 0.0 if region == home else size * max(leaving / links[home].uplink, count / links[region].downlink)
         for region, count in copies.items()

@@ -4,17 +4,21 @@ import gc
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import cache, partial
 from random import Random
 
 from p2psync.protocol.addresses import Address
-from p2psync.protocol.messages import NO_ROUTE, NO_WEIGHTS_HOPS
+from p2psync.protocol.messages import NO_ROUTE, NO_WEIGHTS_HOPS, Records
 from p2psync.protocol.parts import chunk_size_for
 from p2psync.simulator.clock import Clock
 from p2psync.simulator.network import SimulatedNetwork
 from p2psync.simulator.node import SimulatedNode, Traffic
-from p2psync.simulator.results import Result, Spread, bound_seconds, shared_link_seconds
+from p2psync.simulator.results import Result, Spread, bound_seconds, share_needed, shared_link_seconds
 from p2psync.simulator.scenario import Group, Scenario
+from p2psync.simulator.shares import SIGNERS_SHARE, SimulatedShare, owners_share, workers_share
 from p2psync.simulator.versions import Versions
+from p2psync.swarm.config import Role
+from p2psync.swarm.events import Received
 
 _JOINING_SECONDS = 5.0  # in which the first nodes start
 _FORMING_SECONDS = 20.0  # before the first publication
@@ -59,23 +63,30 @@ class Run:
         self.clock = Clock()
         self._random = Random(scenario.seed)
         self._network = SimulatedNetwork(scenario, self.clock, self._random)
-        versions = Versions(scenario.model)
+        hosts = scenario.source.count
+        versions = Versions(scenario.model, hosts if scenario.has_shares else 0)
         self._versions = versions
-        self.source = SimulatedNode(self._network, versions, scenario.source, versions.first, lambda _: None, "trainer")
+        self.source = self._trainers_node("trainer", SIGNERS_SHARE if hosts > 1 else None)
+        shares = [owners_share(number, hosts, versions.segments) for number in range(hosts if hosts > 1 else 0)]
+        self.owners = [self._trainers_node("owner", share) for share in shares]
+        self._shares = cache(partial(workers_share, segments=versions.segments))
         self.introducer: SimulatedNode | None = None
         self.lives: dict[SimulatedNode, _Lifetime] = {}
         self._published_at = [_FORMING_SECONDS + number * (scenario.step or 0) for number in range(scenario.patches)]
         self._last_planned = self._published_at[-1]
-        self._cut(self.source)
+        for node in (self.source, *self.owners):
+            self._cut(node)
         for group in scenario.groups:
             self._populate(group)
         self._entry = self._invite_addresses()
         for node in (self.source, *self.lives):
             is_first = node is self.source or node.address in self._entry
             self.clock.at(0.0 if is_first else self.lives[node].joins_at, node.start, self._entry)
+        for owner in self.owners:
+            self.clock.at(0.0, lambda owner=owner: owner.start([self.source.address], self.source.id))
         self.clock.at(_FORMING_SECONDS, self._start_counting)
         for moment in self._published_at:
-            self.clock.at(moment, lambda: self.source.publish(versions.add(scenario.patch)))
+            self.clock.at(moment, self._publish)
 
     def run(self, on_progress: Callable[[float], None]) -> Result:
         """Runs until every honest node that stays has the last version, or until nothing moves any more."""
@@ -97,6 +108,23 @@ class Run:
         self._audit(result)
         return result
 
+    def _trainers_node(self, role: Role, share: SimulatedShare | None) -> SimulatedNode:
+        versions = self._versions
+        return SimulatedNode(
+            self._network, versions, self._scenario.source, versions.first, lambda _: None, role, share
+        )
+
+    def _publish(self) -> None:
+        """Encoding takes no time, nor does the signer's exchange with its owners."""
+        patch = self._versions.add(self._scenario.patch)
+        for node in (self.source, *self.owners):
+            node.produce(patch)
+        for part, owner in zip(patch.parts, patch.owners, strict=True):
+            if owner is not None:
+                self.source.handle(Received(self.owners[owner].id, Records([part.raw])))
+        for node in (self.source, *self.owners):
+            node.commit(patch)
+
     def _invite_addresses(self) -> list[Address]:
         """The introducer's, or else the source's. If that cannot be dialled, that of one node which can."""
         if self._scenario.introducer:
@@ -113,17 +141,18 @@ class Run:
     def _populate(self, group: Group) -> None:
         for number in range(group.count):
             joins_at = _JOINING_SECONDS * self._random.random() if group.joins is None else self._moment(group.joins)
-            life = self._add(group, joins_at, is_newcomer=group.joins is not None)
+            life = self._add(group, number, joins_at, is_newcomer=group.joins is not None)
             if group.lifetime is not None:  # their ages are spread evenly, as in a fleet that has run for long
                 replaced_at = max(joins_at, _FORMING_SECONDS) + group.lifetime * (number + 0.5) / group.count
                 while replaced_at < min(self._published_at[-1], life.leaves_at):
                     self._plan_exit(life, replaced_at)
-                    life = self._add(group, replaced_at, is_newcomer=True)
+                    life = self._add(group, number, replaced_at, is_newcomer=True)
                     replaced_at += group.lifetime
 
-    def _add(self, group: Group, joins_at: float, is_newcomer: bool) -> _Lifetime:
+    def _add(self, group: Group, number: int, joins_at: float, is_newcomer: bool) -> _Lifetime:
         start = None if is_newcomer else self._versions.first
-        node = SimulatedNode(self._network, self._versions, group, start, self._note_version)
+        share = None if group.parts == 1 else self._shares(number % group.parts, group.parts)
+        node = SimulatedNode(self._network, self._versions, group, start, self._note_version, share=share)
         life = _Lifetime(node, joins_at, is_newcomer)
         self.lives[node] = life
         self._cut(node)
@@ -159,12 +188,13 @@ class Run:
         return [life for life in self._stayers() if life.node.version <= self._scenario.patches]
 
     def _useful_work(self) -> int:
-        snapshot = self._versions.snapshot_bytes
-        patches = self._scenario.nodes * self._scenario.patch * self._scenario.patches
-        return patches + snapshot * sum(life.is_newcomer for life in self.lives.values())
+        patches = self._scenario.patch * self._scenario.patches
+        copies = sum(group.count / group.parts for group in self._scenario.groups)
+        newcomers = sum(life.is_newcomer / node.group.parts for node, life in self.lives.items())
+        return max(int(copies * patches + newcomers * self._versions.snapshot_bytes), 1)
 
     def _start_counting(self) -> None:
-        for node in (self.source, *self.lives):
+        for node in (self.source, *self.owners, *self.lives):
             node.traffic = Traffic()
             node.links.delivered_from = 0
             node.links.delivered_to = 0
@@ -173,13 +203,14 @@ class Run:
         scenario = self._scenario
         nodes = self._started()
         counters = [node.swarm.counters() for node in nodes]
-        control = sum(node.traffic.control_bytes_received for node in (self.source, *nodes))
+        control = sum(node.traffic.control_bytes_received for node in (self.source, *self.owners, *nodes))
+        sent = sum(node.traffic.chunk_bytes_sent for node in (self.source, *self.owners))
         # The swarm forms with version 1, so the first patch makes version 2.
         spreads = [self._spread(version, at) for version, at in enumerate(self._published_at, 2)]
         return Result(
             patches=spreads[scenario.warm_up :],
             newcomers=self._newcomers(),
-            source_copies=self.source.traffic.chunk_bytes_sent / (scenario.patch * scenario.patches),
+            source_copies=sent / (scenario.patch * scenario.patches),
             retransmissions=sum(it.retransmissions for it in counters),
             received_bytes=control + sum(node.traffic.data_bytes_received for node in nodes),
             useful_bytes=sum(it.useful_bytes for it in counters),
@@ -214,7 +245,9 @@ class Run:
         times = sorted(at - published_at for life in counted if (at := life.time_of(version)) is not None)
         groups = [life.node.group for life in counted]
         bound = bound_seconds(self._scenario.patch, self._scenario.source, groups, helpers)
-        regions = dict.fromkeys((group.region for group in groups), 1)
+        regions = {
+            name: share_needed([it for it in groups if it.region == name]) for name in {it.region for it in groups}
+        }
         shared = shared_link_seconds(self._scenario, regions, self._scenario.patch, is_relayed=True)
         return Spread(len(counted), max([bound, *shared.values()]), times)
 
@@ -226,7 +259,9 @@ class Run:
         snapshot = self._versions.snapshot_bytes
         uplinks = sum(group.upload * group.count for group in (self._scenario.source, *self._scenario.groups))
         crowd = max(sum(other.joins_at == life.joins_at for other in lives) for life in lives)
-        bound = max(snapshot / min(life.node.group.download for life in lives), crowd * snapshot / uplinks)
+        groups = [life.node.group for life in lives]
+        slowest = min(group.download * group.parts for group in groups)
+        bound = snapshot * max(1 / slowest, crowd / max(group.parts for group in groups) / uplinks)
         return Spread(len(lives), bound, sorted(life.reached[0][1] - life.joins_at for life in lives if life.reached))
 
     def _why_left(self, node: SimulatedNode) -> str:
@@ -249,7 +284,7 @@ class Run:
     def _audit(self, result: Result) -> None:
         """Checks the model itself: a link that carried more than its rate would make every figure too good."""
         seconds = self.clock.now - _FORMING_SECONDS
-        for node in (self.source, *self.lives):
+        for node in (self.source, *self.owners, *self.lives):
             links = node.links
             for carried, rate in [
                 (links.delivered_from, node.group.uplink),

@@ -29,6 +29,7 @@ class Group:
     lifetime: float | None = None  # after which each is replaced by a newcomer
     cut_from: float | None = None
     cut_until: float | None = None
+    parts: int = 1  # each node holds one of so many equal parts of the model, in turn
 
     @property
     def upload(self) -> float:
@@ -73,6 +74,11 @@ class Scenario:
     @property
     def nodes(self) -> int:
         return sum(group.count for group in self.groups)
+
+    @property
+    def has_shares(self) -> bool:
+        """Whether any node holds only part of the model, so that patches have format 2."""
+        return self.source.count > 1 or any(group.parts > 1 for group in self.groups)
 
     def rtt_between(self, one: Group, other: Group) -> float:
         return self.distances.get(frozenset((one.region, other.region)), max(one.rtt, other.rtt))

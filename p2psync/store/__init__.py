@@ -2,6 +2,9 @@
 
 - `store`: `Store`, which says which version a node holds and moves it on. Start here.
 - `jobs`: doing what the swarm asks of the store, and answering with events.
+- `owner_store`, `signing`: what an owner and a signer do beyond that.
+- `indexed_parts`: cutting a patch of format 2 into parts.
+- `carried`: pieces that were fetched on an errand.
 - `assembly`: putting a version together from segments, to skip ahead or to repair.
 - `damage`: finding segments that no longer match their hashes.
 - `compactors`: when a new snapshot is written, and from what.

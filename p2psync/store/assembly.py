@@ -35,15 +35,24 @@ def _claims(weights: Contents, segment: Segment, digest: bytes) -> bool:
     return index is not None and weights.has(index) and weights.hashes[index] == digest
 
 
+def _may_have(weights: Contents, segment: Segment) -> bool:
+    index = weights.table.index_of(segment)
+    return index is not None and weights.has(index)
+
+
 def _read_if_possible(source: Source, segment: Segment) -> Array | None:
+    if isinstance(source, Contents) and source.selection.share is not None and not _may_have(source, segment):
+        return None
     try:
         return read_cast_counterpart(source, segment)
     except (CheckpointError, MismatchError, OSError):  # files that changed on disk are merely of no help
         return None
 
 
-def cost_of_assembling(manifest: Manifest, sources: Sequence[Source], snapshot: Snapshot, threads: int) -> int:
-    """Estimate the bytes that would have to be fetched. Similar local segments show how well they compress."""
+def cost_of_assembling(
+    manifest: Manifest, indices: list[int], sources: Sequence[Source], snapshot: Snapshot, threads: int
+) -> int:
+    """Estimate the bytes to fetch of these segments. Similar local ones show how well they compress."""
     segments = manifest.table.segments
     own = [source for source in sources if isinstance(source, Contents)]  # their hashes will do for an estimate
     others = [source for source in sources if not isinstance(source, Contents)]
@@ -55,8 +64,8 @@ def cost_of_assembling(manifest: Manifest, sources: Sequence[Source], snapshot: 
             return False
         return find_segment(others, segment, digest) is None
 
-    flags = ordered_map(is_lacking, range(len(segments)), threads)
-    lacking = [segment for segment, flag in zip(segments, flags, strict=True) if flag]
+    flags = ordered_map(is_lacking, indices, threads)
+    lacking = [segments[index] for index, flag in zip(indices, flags, strict=True) if flag]
     plain = 1
     packed = 1
     for segment in lacking[:: len(lacking) // _COST_SAMPLES + 1]:
@@ -84,12 +93,28 @@ def gather(weights: Weights, manifest: Manifest, sources: Sequence[Source], snap
                 snapshot.add(index, digest, dense.encode(content, segment.layout))
             weights.fill(index, content)
 
-    for_each(take, range(len(manifest.hashes)), threads)
+    for_each(take, weights.selection.indices.tolist(), threads)
+    weights.hashes = list(manifest.hashes)
     load_from_snapshot(weights, snapshot, threads)
 
 
-def copy_to_snapshot(manifest: Manifest, sources: Sequence[Source], snapshot: Snapshot, threads: int) -> None:
-    """Add the manifest's segments that the snapshot lacks and a source has."""
+def fill_in(weights: Contents, sources: Sequence[Source], snapshot: Snapshot, threads: int) -> None:
+    """Fill in the missing segments that the sources have, and add them to the snapshot."""
+
+    def take(index: int) -> None:
+        segment = weights.table.segments[index]
+        digest = weights.hashes[index]
+        if (content := find_segment(sources, segment, digest)) is not None:
+            snapshot.add(index, digest, dense.encode(content, segment.layout))
+            weights.fill(index, content)
+
+    for_each(take, sorted(weights.missing), threads)
+
+
+def copy_to_snapshot(
+    manifest: Manifest, indices: list[int], sources: Sequence[Source], snapshot: Snapshot, threads: int
+) -> None:
+    """Add those of these segments that the snapshot lacks and a source has."""
 
     def copy(index: int) -> None:
         segment = manifest.table.segments[index]
@@ -100,7 +125,7 @@ def copy_to_snapshot(manifest: Manifest, sources: Sequence[Source], snapshot: Sn
         if content is not None:
             snapshot.add(index, digest, dense.encode(content, segment.layout))
 
-    for_each(copy, range(len(manifest.hashes)), threads)
+    for_each(copy, indices, threads)
 
 
 def load_from_snapshot(weights: Weights, snapshot: Snapshot, threads: int) -> None:

@@ -7,15 +7,15 @@ from typing import assert_never
 
 from p2psync.bounded import BoundedDict
 from p2psync.codec.manifest import Manifest
+from p2psync.codec.segment_set import SegmentSet
 from p2psync.errors import Error, FormatError, MismatchError, NoRoomError, NotReadyError
-from p2psync.protocol.records import Header, Position, Seal, follows
+from p2psync.protocol.records import Header, IndexedHeader, Part, Position, Seal, follows
 from p2psync.store.disk.patch_log import StoredPatch
 from p2psync.store.disk.snapshot import SealedManifest
 from p2psync.store.home.disk_budget import CompactionNeededError
-from p2psync.store.memory.draft import Draft
 from p2psync.store.store import Store
-from p2psync.swarm.actions import Assemble, CheckSegment, Commit, Decode, EstimateFetch, Job
-from p2psync.swarm.events import Event, FetchEstimated, Outcome, SegmentChecked, Settled
+from p2psync.swarm.actions import Assemble, CheckSegment, Commit, Decode, EstimateFetch, Job, Select
+from p2psync.swarm.events import Event, FetchEstimated, Outcome, SegmentChecked, Selected, Settled
 
 logger = logging.getLogger(__name__)
 
@@ -39,9 +39,9 @@ class Jobs:
     def do(self, job: Job) -> list[Event]:
         return self._reporting(lambda: self._do(job))
 
-    def commit(self, draft: Draft, sealed: SealedManifest) -> list[Event]:
-        """Commit a trainer's own version, which is already recorded on disk."""
-        return self._reporting(lambda: self._commit(lambda: self.store.commit(draft, sealed)))
+    def commit(self, move_tip: Callable[[], object]) -> list[Event]:
+        """Change the weights for a trainer, while no client reads them."""
+        return self._reporting(lambda: self._commit(move_tip))
 
     def maintain(self) -> list[Event]:
         """Do a short piece of compacting and repair. Call it again until `is_maintained`, which an error also sets."""
@@ -97,8 +97,10 @@ class Jobs:
                 if patch := self._next_patch(part.header):
                     self.store.decode_ahead(patch, part.index)
                 return None
-            case Commit(seal):
-                return Settled(seal.attempt, self._attempt(lambda: self._apply_patch(seal)))
+            case Commit(seal, parts):
+                return Settled(seal.attempt, self._attempt(lambda: self._apply_patch(seal, parts)))
+            case Select(header):
+                return Selected(header.table, self._select(header))
             case EstimateFetch():
                 return FetchEstimated(job.peer, job.seal, self._estimate_fetch(job))
             case Assemble(seal, ready_at, manifest):
@@ -125,11 +127,21 @@ class Jobs:
             return None
         return self.store.log.find(header.attempt)
 
-    def _apply_patch(self, seal: Seal) -> Outcome:
+    def _select(self, header: IndexedHeader) -> SegmentSet | None:
+        patch = self.store.log.find(header.attempt)
+        try:
+            table = None if patch is None else patch.read_table()
+        except (FormatError, OSError):
+            return None
+        return None if table is None or table.digest != header.table else self.store.select(table).segments
+
+    def _apply_patch(self, seal: Seal, parts: tuple[Part, ...]) -> Outcome:
         patch = self._next_patch(seal.header)
         if patch is None:
             self.store.forget_decoded()
             return Outcome.DONE
+        if seal.is_indexed:
+            patch.parts = list(parts)  # with those of which this node has no chunk
         try:
             verified = self.store.verify(seal, patch)
         except (FormatError, MismatchError, NoRoomError) as error:
@@ -141,7 +153,7 @@ class Jobs:
         self._commit(verified.commit)
         return Outcome.DONE
 
-    def _commit(self, move_tip: Callable[[], None]) -> None:
+    def _commit(self, move_tip: Callable[[], object]) -> None:
         with self._without_readers():
             move_tip()
         self.last_error = None
@@ -170,7 +182,7 @@ class Jobs:
         may_go_back = mirrored is not None and store.tip is not None and bool(store.tip.weights.missing)
         if store.tip is None or store.tip.seal.position < seal.position or may_go_back:
             logger.info("fetching the segments of version %d", seal.position.version)
-            store.require_disk(manifest.table.size)  # before the current version is withdrawn for it
+            store.require_disk(store.select(manifest.table).footprint)  # before the current version is withdrawn for it
             if store.current is not None and not store.has_memory_to_assemble(sealed.manifest.table):
                 logger.warning(
                     "there is no memory for two versions, so this node is not ready until it has the new one"

@@ -1,7 +1,8 @@
 """When to write a new snapshot, and which patches and versions to keep."""
 
 import re
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
+from operator import attrgetter
 from typing import Literal, NamedTuple, TypeAlias
 
 from p2psync.protocol.records import NOTHING, Position, Seal
@@ -54,25 +55,33 @@ class Retention(NamedTuple):
 
 NO_LIMITS = Limits()
 
+BytesOf: TypeAlias = Callable[[Seal], int]  # how much of a patch a home has
+_ALL_BYTES: BytesOf = attrgetter("patch_bytes")
+
 
 def needs_compaction(
-    log: tuple[Seal, ...], base: Position, snapshot_bytes: int, model_bytes: int, keep: int | None = None
+    log: tuple[Seal, ...],
+    base: Position,
+    snapshot_bytes: int,
+    model_bytes: int,
+    keep: int | None = None,
+    bytes_of: BytesOf = _ALL_BYTES,
 ) -> bool:
     """Whether the patches after the base would make a restart too slow, or take too much disk."""
     replayed = [seal for seal in log if seal.position > base]
-    needed_bytes = snapshot_bytes + sum(seal.patch_bytes for seal in replayed)
+    needed_bytes = snapshot_bytes + sum(map(bytes_of, replayed))
     most = REPLAY_LIMIT if keep is None else min(REPLAY_LIMIT, max(4 * keep, _LEAST_REPLAY))
     return len(replayed) >= most or needed_bytes > 2.5 * model_bytes + _SLACK_BYTES
 
 
 def patches_to_keep(
-    log: tuple[Seal, ...], base: Position, model_bytes: int, keep: int | None = None
+    log: tuple[Seal, ...], base: Position, model_bytes: int, keep: int | None = None, bytes_of: BytesOf = _ALL_BYTES
 ) -> tuple[Seal, ...]:
     """Choose the patches that a restart needs, and before those as many as cost a newcomer less than a snapshot."""
     total = 0
     most = min(LOG_LIMIT, keep or LOG_LIMIT)
     for count, seal in enumerate(reversed(log)):
-        total += seal.patch_bytes
+        total += bytes_of(seal)
         is_useful = seal.header.parent != NOTHING and total <= _SNAPSHOT_SHARE * model_bytes and count < most
         if not (is_useful or seal.position > base or count < ALWAYS_KEPT):
             return log[len(log) - count :]

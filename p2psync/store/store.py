@@ -3,48 +3,42 @@
 import logging
 import threading
 from collections.abc import Callable, Iterable
-from enum import Enum, auto
 from functools import partial
 from typing import NamedTuple, cast
 
 from p2psync.codec import dense
 from p2psync.codec.dtypes import Array
 from p2psync.codec.manifest import Manifest
+from p2psync.codec.segment_set import SegmentSet
+from p2psync.codec.shares import Selection, Share, select
 from p2psync.codec.table import Source, Table
 from p2psync.errors import Error, MismatchError
 from p2psync.protocol.messages import ManifestData, SegmentData
 from p2psync.protocol.records import NOTHING, Position, Seal
-from p2psync.store.assembly import Assembly, copy_to_snapshot, cost_of_assembling, gather, load_from_snapshot
+from p2psync.store.assembly import Assembly, copy_to_snapshot, cost_of_assembling, fill_in, gather, load_from_snapshot
 from p2psync.store.compactors import DiskCompactor, MemoryCompactor
 from p2psync.store.damage import DamageFinder
 from p2psync.store.disk.contents import Contents, Version
 from p2psync.store.disk.delta_chain import DeltaChain, FrameIndex
 from p2psync.store.disk.disk_store import DiskStore
 from p2psync.store.disk.disk_weights import DiskWeights
+from p2psync.store.disk.kept_versions import copies_of
 from p2psync.store.disk.patch_log import StoredPatch
 from p2psync.store.disk.patch_outline import PatchOutline, read_outline
 from p2psync.store.disk.replay import replay
 from p2psync.store.disk.snapshot import SealedManifest
-from p2psync.store.home.disk_budget import require_disk
 from p2psync.store.home.home import Home
 from p2psync.store.memory.changeset import ChangeSet
 from p2psync.store.memory.decoder import PatchDecoder
 from p2psync.store.memory.draft import Draft
 from p2psync.store.memory.recent_changes import RecentChanges
+from p2psync.store.memory.residence import Residence, WeightsAllocator
 from p2psync.store.memory.weights import Weights
-from p2psync.store.retention import NO_LIMITS, Limits, Retention
-from p2psync.swarm.events import Outcome, StoreState
-from p2psync.system import memory
+from p2psync.store.retention import ALWAYS_KEPT, NO_LIMITS, Limits, Retention
+from p2psync.swarm.events import Outcome, ShareState, StoreState
 from p2psync.system.files import RawFile
 
 logger = logging.getLogger(__name__)
-
-
-class SegmentSet(Enum):
-    """Some of a version's segments, named in a way that holds for any table."""
-
-    ALL = auto()
-    NONE = auto()
 
 
 class VerifiedPatch(NamedTuple):
@@ -55,9 +49,9 @@ class VerifiedPatch(NamedTuple):
 
 
 class Store:
-    """Holds the swarm's weights on disk, and the `resident` segments in shared memory too.
+    """Holds the swarm's weights on disk, or its `share` of them, and decoded at their `residence` too.
 
-    A worker or trainer keeps all segments resident, as `Weights`, and decodes each patch into them. A relay keeps none:
+    A worker or trainer keeps them decoded, as `Weights`, and decodes each patch into them. A relay does not:
     it checks a patch by its headers, and its `DiskWeights` rebuild a segment whenever it is read.
 
     The store is in one of three states:
@@ -78,17 +72,23 @@ class Store:
         home: Home,
         root_key: bytes,
         threads: int,
-        resident: SegmentSet,
+        residence: Residence,
         base_model: Source | None = None,
         limits: Limits = NO_LIMITS,
+        share: Share | None = None,
     ) -> None:
         """Open a locked home, replay it, and remove what a crash or damage has made useless."""
         self.home = home
         self.threads = threads
-        self.resident = resident
+        self.root_key = root_key
+        self.residence = residence
         self.limits = limits
-        self.disk = DiskStore(home, root_key, limits)
+        self.disk = DiskStore(home, root_key, limits, residence is Residence.MAPPED_FILE)
+        self.disk.change_share(share)
         self.quota = self.disk.quota
+        self.allocator = WeightsAllocator(residence, home.scratch, self.disk)
+        self.allocator.share = share
+        self.allocator.is_trainers = home.position("reserved") != NOTHING or home.made_its_swarm()
         self.log = self.disk.log
         self.log.admit = lambda header, size: self.disk.admit(self.tip, header, size)
         self.current: Version[Contents] | None = None
@@ -106,9 +106,12 @@ class Store:
         self._switching = threading.Lock()  # held while `tip`, `current` or the bytes in memory change
         self._scrubbed = 0
         self._replay()
+        self._take_from_owners()
         self._repair_home()
         if self.tip is not None:
-            self.require_disk(self.tip.weights.table.size)  # before anything is evicted for a limit that is a mistake
+            # Before anything is evicted for a limit that is a mistake.
+            self.require_disk(self.tip.weights.selection.footprint)
+            self.disk.require_room_for_earlier_share(self.tip.seal)
         self.disk.settle_retention()
         self.quota.free_up()
 
@@ -117,7 +120,11 @@ class Store:
     @property
     def is_in_memory(self) -> bool:
         """Whether its versions are `Weights`, which clients can map, or else `DiskWeights`."""
-        return self.resident is not SegmentSet.NONE
+        return self.residence is not Residence.NOWHERE
+
+    @property
+    def share(self) -> Share | None:
+        return self.allocator.share
 
     @property
     def held(self) -> Seal | None:
@@ -130,6 +137,10 @@ class Store:
         return self._in_memory(self.current)
 
     @property
+    def tip_in_memory(self) -> Version[Weights] | None:
+        return self._in_memory(self.tip)
+
+    @property
     def kept(self) -> list[Position]:
         return self.disk.kept
 
@@ -140,7 +151,7 @@ class Store:
     @property
     def tip_segments(self) -> int:
         tip = self.tip
-        return 0 if tip is None else len(tip.weights.hashes)
+        return 0 if tip is None else len(tip.weights.selection.indices)
 
     @property
     def oldest_usable(self) -> Position:
@@ -156,6 +167,14 @@ class Store:
         seal, weights = self.tip
         log = self.log.run_ending_at(seal)
         origin = self.disk.snapshot.origin
+        share = None
+        if self.share is not None:
+            chunks = {logged.attempt: self.log.chunks_of(logged) for logged in log}
+            share = ShareState(
+                weights.selection.segments, SegmentSet.of(self._offered(weights)), weights.selection.size, chunks
+            )
+        elif holes := [at for at, logged in enumerate(log) if self.log.has_holes(logged)]:
+            log = log[holes[-1] + 1 :]  # from when this home was partial; a whole node promises every chunk
         return StoreState(
             held=NOTHING if self.current is None else self.current.seal.position,
             tip=seal,
@@ -165,7 +184,11 @@ class Store:
             oldest_usable=self.oldest_usable,
             log=log,
             has_origin=origin is not None and bool(log) and log[0].header.parent <= origin.seal.position,
+            share=share,
         )
+
+    def _offered(self, weights: Contents) -> Array:
+        return weights.present()
 
     def _in_memory(self, version: Version[Contents] | None) -> Version[Weights] | None:
         assert self.is_in_memory
@@ -197,10 +220,13 @@ class Store:
                 return current, []
             return current, self._recent.since(root)
 
+    def _servable(self) -> list[Version[Contents] | None]:
+        return [self.tip, self.current]
+
     def _read_to_serve(self, table: bytes, index: int) -> tuple[Version[Contents], Array] | None:
         """Return a version that has this segment, and a copy of it that matches its hash."""
         with self._switching:
-            for version in (self.tip, self.current):
+            for version in self._servable():
                 if version is not None and version.weights.table.digest == table and version.weights.has(index):
                     read = version.weights.prepare_read(index)
                     break
@@ -218,24 +244,29 @@ class Store:
 
     def require_disk(self, model_bytes: int) -> None:
         """Raise `NoRoomError` if `max_disk` is too small for a model of this size."""
-        require_disk(self.limits.max_disk, model_bytes)
+        self.disk.require(model_bytes)
 
     def require_memory(self, model_bytes: int) -> None:
-        """Raise `NoRoomError` if the resident segments of a model of this size would not fit."""
+        """Raise `NoRoomError` if decoded weights of this size would not fit."""
         if self.is_in_memory:
-            memory.require_memory(model_bytes)
+            self.allocator.require(model_bytes)
 
     def require_capacity_to_publish(self, model_bytes: int) -> None:
         """Raise `NoRoomError` if a version of at least this size cannot be held, before the rest of it is read."""
         self.require_disk(model_bytes)
-        if self.current is None or model_bytes > self.current.weights.table.size:  # so it needs memory of its own
+        if self.current is None or model_bytes > self.current.weights.selection.size:  # so it needs memory of its own
             self.require_memory(model_bytes)
 
     def has_memory_to_assemble(self, table: Table) -> bool:
         """Whether a version with this table fits in memory without the current one being withdrawn first."""
         if not self.is_in_memory or self._unfinished_weights_for(table) is not None:
             return True
-        return table.padded_size <= memory.available_memory()
+        return self.allocator.fits(self.select(table).size)
+
+    def admit_whole_patch(self, seal: Seal) -> None:
+        """Raise at once if a patch will not fit. How much a partial node takes of an indexed one only shows later."""
+        if self.share is None or not seal.is_indexed:
+            self.log.admit(seal.header, seal.patch_bytes)
 
     def compact_to_fit(self, patch_bytes: int) -> None:
         """Compact now, if a patch of this size would otherwise have to wait. A trainer's own patch cannot wait."""
@@ -257,6 +288,12 @@ class Store:
         self.reserve_spill(file, size, model_bytes)
 
     # Applying a patch that follows the tip
+
+    def select(self, table: Table) -> Selection:
+        return select(table, self.share)
+
+    def new_draft(self, base: Weights | None, table: Table, given: ChangeSet | None = None) -> Draft:
+        return Draft(base, table, self.home.scratch, given, self.reserve_spill, self.allocator)
 
     def decode_ahead(self, patch: StoredPatch, last_part: int) -> None:
         """Decode a patch's first parts while the rest arrives, which leaves less for `verify`."""
@@ -290,7 +327,9 @@ class Store:
         with self._switching:
             weights = draft.commit(sealed.manifest, self.threads)
             self.tip = Version(sealed.seal, weights)
-            if before is not None and before is self.current and draft.is_in_place:
+            if before is not None and before is self.current and draft.is_in_place and weights.missing:
+                self.current = None  # the patch was fetched for a smaller share
+            elif before is not None and before is self.current and draft.is_in_place:
                 self.current = self.tip
                 self.floor = max(self.floor, sealed.seal.position)
                 self._note_if_whole()
@@ -311,9 +350,10 @@ class Store:
 
     def _decoder_for(self, patch: StoredPatch) -> PatchDecoder:
         if self._decoder is None or self._decoder.patch is not patch:
-            tip = self._in_memory(self.tip)
+            tip = self.tip_in_memory
             base = None if tip is None else tip.weights
-            self._decoder = PatchDecoder(patch, base, self.home.scratch, self.reserve_spill, self.threads)
+            table = None if base is None else base.table
+            self._decoder = PatchDecoder(patch, table, partial(self.new_draft, base), self.threads)
         return self._decoder
 
     def _remember_changes(self, from_root: bytes, draft: Draft) -> None:
@@ -322,19 +362,19 @@ class Store:
         if changes is None or takes_disk_budget:
             self._recent.clear()
         else:
-            self._recent.add(from_root, changes, draft.table.size)
+            self._recent.add(from_root, changes, 0 if self.allocator.is_on_disk else draft.selection.size)
 
     def _verify_by_headers(self, seal: Seal, patch: StoredPatch) -> VerifiedPatch:
         base = None
         if self.tip is not None and seal.header.parent != NOTHING:
             base = cast(DiskWeights, self.tip.weights)
-        outline = read_outline(patch.file, seal, base)
+        outline = read_outline(patch, seal, base)
         return VerifiedPatch(SealedManifest(seal, outline.manifest), partial(self._commit_outline, seal, outline, base))
 
     def _commit_outline(self, seal: Seal, outline: PatchOutline, base: DiskWeights | None) -> None:
         if base is None:
             self._compactor.abandon()  # nothing before this patch is needed any more
-        weights = DiskWeights.after_patch(outline, base, self.log, self.disk.snapshot)
+        weights = DiskWeights.after_patch(outline, base, self.log, self.disk.snapshot, self.share)
         keeps_table = outline.frames.parents is None
         self._move_tip(Version(seal, weights), self.oldest_usable if keeps_table else seal.position)
 
@@ -342,11 +382,12 @@ class Store:
 
     def estimate_fetch(self, manifest: Manifest) -> int:
         """Estimate the bytes that skipping ahead to this version would download."""
-        return cost_of_assembling(manifest, self._local_sources(), self.disk.snapshot, self.threads)
+        indices = self.select(manifest.table).indices.tolist()
+        return cost_of_assembling(manifest, indices, self._local_sources(), self.disk.snapshot, self.threads)
 
     def assemble(self, sealed: SealedManifest, ready_at: Position = NOTHING) -> None:
         """Skip ahead, beginning with the segments that are at hand. No version before `ready_at` becomes current."""
-        self.require_disk(sealed.manifest.table.size)
+        self.require_disk(self.select(sealed.manifest.table).footprint)
         self._compactor.abandon()
         tip = Version(sealed.seal, self._gather(sealed.manifest))
         self.disk.rebase(sealed, self.floor)
@@ -367,15 +408,16 @@ class Store:
         """Make the weights of a version from the local sources and the snapshot, as far as they have its segments."""
         snapshot = self.disk.snapshot
         if not self.is_in_memory:
-            copy_to_snapshot(manifest, self._local_sources(), snapshot, self.threads)
-            return DiskWeights.at_base(manifest, self.log, snapshot)
+            indices = self.select(manifest.table).indices.tolist()
+            copy_to_snapshot(manifest, indices, self._local_sources(), snapshot, self.threads)
+            return DiskWeights.at_base(manifest, self.log, snapshot, self.share)
         weights = self._unfinished_weights_for(manifest.table)
         sources = self._local_sources() if self.has_memory_to_assemble(manifest.table) else []
         with self._switching:  # what stands if the rest fails; and weights that are used again must not be served
             self.tip = self.current
             self._assembly = None
         if weights is None:
-            weights = Weights(manifest.table)
+            weights = self.allocator.allocate(manifest.table)
         gather(weights, manifest, sources, snapshot, self.threads)
         return weights
 
@@ -388,7 +430,7 @@ class Store:
 
     def _unfinished_weights_for(self, table: Table) -> Weights | None:
         """Return the memory of the assembly that is under way, if it has this table and so can be used again."""
-        tip = self._in_memory(self.tip)
+        tip = self.tip_in_memory
         if self._assembly is None or tip is None or tip.weights.table.digest != table.digest:
             return None
         return tip.weights
@@ -443,8 +485,8 @@ class Store:
     def scrub(self) -> None:
         """Check the next segment in turn, so that damage shows before anyone asks. Any thread may call it."""
         tip = self.tip
-        if tip is not None and tip.weights.hashes:
-            self._read_to_serve(tip.weights.table.digest, self._scrubbed % len(tip.weights.hashes))
+        if tip is not None and len(indices := tip.weights.selection.indices):
+            self._read_to_serve(tip.weights.table.digest, int(indices[self._scrubbed % len(indices)]))
             self._scrubbed += 1
 
     def find_damage(self) -> list[int]:
@@ -474,7 +516,7 @@ class Store:
         """Whether a compaction must wait for the commit of the patch that is being decoded."""
         if self._decoder is None or not self.quota.nameless_bytes:
             return False
-        return not self.disk.can_compact_beside_a_spill(tip, tip.weights.table.size)
+        return not self.disk.can_compact_beside_a_spill(tip, tip.weights.selection.footprint)
 
     # Starting
 
@@ -494,10 +536,23 @@ class Store:
     def _load(self, manifest: Manifest) -> Contents:
         """Make the weights of a version from the snapshot alone."""
         if not self.is_in_memory:
-            return DiskWeights.at_base(manifest, self.log, self.disk.snapshot)
-        weights = Weights(manifest.table)
+            return DiskWeights.at_base(manifest, self.log, self.disk.snapshot, self.share)
+        weights = self.allocator.allocate(manifest.table)
         gather(weights, manifest, [], self.disk.snapshot, self.threads)
         return weights
+
+    def _take_from_owners(self) -> None:
+        """Make up for what a trainer's home lacks from the folders of the owners that it has had."""
+        folders = self.home.owner_homes()
+        if not folders or self.tip is None:
+            return
+        # The job may have died before these had spread, and come back with fewer owners.
+        self.log.borrow([folder / "log" for folder in folders], self.log.seals[-ALWAYS_KEPT:])
+        if self.tip.weights.missing:
+            fill_in(
+                self.tip.weights, copies_of(self.tip.seal, self.home, self.root_key), self.disk.snapshot, self.threads
+            )
+            self._promote_if_whole()
 
     def _repair_home(self) -> None:
         """Remove the files that the replay could not use. Their names may be all that shows the floor, so save that."""

@@ -8,8 +8,8 @@ from msgspec import Struct
 
 from p2psync.errors import Error
 from p2psync.protocol.addresses import Address
-from p2psync.protocol.messages import Message, SegmentData
-from p2psync.protocol.records import Header, Part, Position, Report, Seal
+from p2psync.protocol.messages import Chunk, Message, SegmentData
+from p2psync.protocol.records import Header, IndexedHeader, Part, Position, Report, Seal
 
 # The network
 
@@ -145,6 +145,23 @@ class CheckSegment(Struct, frozen=True):
     segment: SegmentData
 
 
+class Select(Struct, frozen=True):
+    """This patch's first part is here, and has a new table. Find this node's share of it. Answered by `Selected`."""
+
+    header: IndexedHeader
+
+
+class Carry(Struct, frozen=True):
+    """Check a piece that was fetched for a neighbour, and serve it for a while. Answered by `Carried`.
+
+    It does not change the store, and must not wait for the jobs that do.
+    """
+
+    peer: str
+    piece: Chunk | SegmentData
+    part: Part | None  # of a chunk, unless its patch is in the log
+
+
 # A trainer's own versions
 
 
@@ -153,7 +170,7 @@ class BeginTerm(Struct, frozen=True):
 
 
 class Refuse(Struct, frozen=True):
-    """This trainer may not publish."""
+    """This trainer may not publish, or another of its nodes has given the version up."""
 
     error: Error
 
@@ -168,6 +185,7 @@ class Encode(Struct, frozen=True):
     """Encode and sign the patch into the log.
 
     Answered by `Produced` for each part, and for the seal once all is on disk. If that fails, answer with `Lost`.
+    A signer has the owners encode, and answers with `OwnersStarted`.
     """
 
     header: Header
@@ -178,6 +196,35 @@ class Encode(Struct, frozen=True):
 
 class CommitDraft(Struct, frozen=True):
     """Make the version that was just sealed the held one. Answered by `StoreState`."""
+
+
+class ComputeRoot(Struct, frozen=True):
+    """All the owners have encoded their segments, which have these new hashes. Answered by `RootComputed`."""
+
+    hash_list: bytes
+
+
+class RecordSeal(Struct, frozen=True):
+    """Every owner has its share on disk, so log the version. Answered by `Produced`, with the seal."""
+
+    seal: Seal
+    parts: tuple[Part, ...]
+
+
+class WritePart(Struct, frozen=True):
+    """The signer has signed this owner's last part, so write its bytes. Answered by `Produced`."""
+
+    part: Part
+
+
+class Prepare(Struct, frozen=True):
+    """Verify this owner's share of a patch, and make it durable. Answered by `SharePrepared`.
+
+    The seal is not announced yet, and may never be, so it must reach neither the log nor any peer.
+    """
+
+    seal: Seal
+    parts: tuple[Part, ...]
 
 
 # The mirror
@@ -237,10 +284,10 @@ class StatusChanged(Struct, frozen=True):
     """Whoever waits on the node's status may now have what they wait for."""
 
 
-PublishStep: TypeAlias = Refuse | Reserve | Encode | CommitDraft
+PublishStep: TypeAlias = Refuse | Reserve | Encode | ComputeRoot | RecordSeal | WritePart | Prepare | CommitDraft
 CallAction: TypeAlias = Perform | Abandon | Return
 Upload: TypeAlias = ServePiece | ServeParts | ServeManifest | Forward
-Job: TypeAlias = Decode | Commit | EstimateFetch | Assemble | CheckSegment
+Job: TypeAlias = Decode | Select | Commit | EstimateFetch | Assemble | CheckSegment
 Action: TypeAlias = (
     Dial
     | Punch
@@ -250,6 +297,7 @@ Action: TypeAlias = (
     | Remember
     | KeepChunk
     | Discard
+    | Carry
     | Upload
     | Job
     | CallAction

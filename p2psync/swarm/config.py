@@ -11,7 +11,7 @@ from p2psync.protocol.conditions import Vitals
 from p2psync.protocol.credentials import Credentials
 from p2psync.protocol.records import Position, Seal
 
-Role: TypeAlias = Literal["trainer", "follower", "relay"]
+Role: TypeAlias = Literal["trainer", "follower", "relay", "owner"]
 
 
 @dataclass(frozen=True)
@@ -22,6 +22,7 @@ class TermConfig:
     reserved: Position  # the last one that its home stored for a `Reserve`
     takeover: bool
     is_guest: bool  # its home did not make the swarm, so having no past does not show that the swarm has none
+    has_had_owners: bool = False  # so its home may lack weights that their nodes, or workers, can still send
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,9 @@ class SwarmConfig:
     role: Role = "follower"
     holds_weights: bool = True  # false for a relay that only introduces, and passes on reports and calls
     has_base: bool = False
+    is_partial: bool = False  # its store has a share
+    share_name: str = ""  # as in `Profile`. `SIGNER` makes a trainer one that has owners
+    signer: str | None = None  # an owner's, by peer id
     listening: Sequence[Address] = ()  # as told to others; a wildcard stands for wherever they see this node
     local: Sequence[Address] = ()  # for others behind the same NAT
     given_peers: Sequence[Address] = ()

@@ -4,12 +4,15 @@ from enum import Enum, auto
 from typing import TypeAlias
 
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
-from msgspec import Struct
+from msgspec import Struct, field
 
+from p2psync.codec.segment_set import SegmentSet
 from p2psync.protocol.addresses import Address
 from p2psync.protocol.conditions import Vitals
 from p2psync.protocol.messages import Chunk, Message, SegmentData
-from p2psync.protocol.records import NOTHING, Part, Position, Seal
+from p2psync.protocol.offers import Offer
+from p2psync.protocol.parts import UnsignedPart
+from p2psync.protocol.records import NOTHING, IndexedHeader, Part, Position, Seal
 
 # Time
 
@@ -51,6 +54,7 @@ class Connected(Struct, frozen=True):
     dialled: Address | None
     endpoints: Endpoints | None = None  # None if the driver has no sockets
     features: frozenset[str] = frozenset()  # that both hellos name
+    format: int = 2  # the highest that both name
 
 
 class DialFault(Enum):
@@ -132,6 +136,15 @@ class Renamed(Struct, frozen=True):
 # The store
 
 
+class ShareState(Struct, frozen=True):
+    """What a partial node's store has of its tip's table, and of its log."""
+
+    wanted: SegmentSet
+    offered: SegmentSet  # what it can serve
+    size: int  # of the wanted segments, in bytes
+    log_chunks: dict[bytes, int]  # by attempt, the chunks that it can serve of each logged patch
+
+
 class StoreState(Struct, frozen=True):
     """What the node's store now has."""
 
@@ -143,6 +156,7 @@ class StoreState(Struct, frozen=True):
     oldest_usable: Position = NOTHING  # segments from here on can be rolled forward to the tip
     log: tuple[Seal, ...] = ()  # an unbroken run of patches that ends at the tip
     has_origin: bool = False
+    share: ShareState | None = None
 
 
 class Outcome(Enum):
@@ -184,6 +198,22 @@ class SegmentChecked(Struct, frozen=True):
     mirrored_bytes: int = 0  # its size, if it came from the mirror
 
 
+class Selected(Struct, frozen=True):
+    """The answer to `Select`."""
+
+    table: bytes
+    segments: SegmentSet | None  # None if the table cannot be read
+
+
+class Carried(Struct, frozen=True):
+    """The answer to `Carry`."""
+
+    peer: str
+    key: bytes
+    index: int
+    outcome: Outcome
+
+
 # A trainer's own versions
 
 
@@ -205,6 +235,8 @@ class PublishRequested(Struct, frozen=True):
     held: Seal | None
     floor: Position  # the newest position that the home has ever held
     model_bytes: int
+    table: bytes = bytes(32)  # its digest
+    owners: tuple[str, ...] = ()  # at a signer, by peer id
 
 
 class Reserved(Struct, frozen=True):
@@ -219,6 +251,49 @@ class Produced(Struct, frozen=True):
 
 class PublishEnded(Struct, frozen=True):
     """The driver has no more to do for the last `HandoverRequested` or `PublishRequested`, whatever came of it."""
+
+    failure: str = ""  # of a signer or an owner, for the others to hear
+
+
+# A trainer that has owners
+
+
+class OwnersStarted(Struct, frozen=True):
+    """A signer's answer to `Encode`: every owner has its changes. Answered in time by `ComputeRoot` or `Refuse`."""
+
+    owners: tuple[str, ...]
+    table: UnsignedPart
+    wanted: SegmentSet | None  # of the new table, unless the signer wants all
+    step: int | None
+
+
+class RootComputed(Struct, frozen=True):
+    """The answer to `ComputeRoot`. Answered in time by `RecordSeal` or `Refuse`."""
+
+    root: bytes
+    hash_list: tuple[UnsignedPart, ...]
+
+
+class EncodingBegun(Struct, frozen=True):
+    """An owner has its changes for this attempt. The store does not change, except by it, until `PublishEnded`."""
+
+    header: IndexedHeader
+
+
+class PartEncoded(Struct, frozen=True):
+    """An owner's next part. Answered by `WritePart`, or by `Refuse`."""
+
+    part: UnsignedPart
+
+
+class ShareEncoded(Struct, frozen=True):
+    """An owner has no more parts. Answered by `Prepare`, or by `Refuse`."""
+
+    changed: int  # lanes
+
+
+class SharePrepared(Struct, frozen=True):
+    """The answer to `Prepare`. Answered by `CommitDraft` once the signer announces the seal, or by `Refuse`."""
 
 
 # The mirror
@@ -302,6 +377,7 @@ class Serving(Struct, frozen=True):
 
     position: Position
     slots: int
+    offer: Offer = field(default_factory=Offer)
 
 
 class VitalsMeasured(Struct, frozen=True):
@@ -311,7 +387,8 @@ class VitalsMeasured(Struct, frozen=True):
 
 
 MirrorEvent: TypeAlias = Mirrored | MirroredParts | MirroredChunks | MirroredSnapshot | MirrorOffered | MirrorTraffic
-PublishEvent: TypeAlias = HandoverRequested | PublishRequested | Reserved | PublishEnded
+PublishEvent: TypeAlias = HandoverRequested | PublishRequested | Reserved | OwnersStarted | RootComputed | PublishEnded
+OwnerEvent: TypeAlias = EncodingBegun | PartEncoded | ShareEncoded | SharePrepared
 CallEvent: TypeAlias = Calling | HungUp | Performed
 Event: TypeAlias = (
     Tick
@@ -336,4 +413,7 @@ Event: TypeAlias = (
     | CallEvent
     | MirrorEvent
     | PublishEvent
+    | OwnerEvent
+    | Selected
+    | Carried
 )

@@ -57,13 +57,14 @@ class NeighbourStatus(Struct, frozen=True):
     origin: Origin | None  # of its oldest connection
     is_mate: bool  # it is in this node's site
     holds_weights: bool
+    share_of_segments: float | None = None  # that it holds, if it is partial
 
 
 class PatchProgress(Struct, frozen=True):
     """How much of one patch has arrived. `known` and `have` are sets of chunks, with bit i for chunk i."""
 
     parts: tuple[Part, ...]
-    known: int  # the chunks that those parts list
+    known: int  # the chunks that those parts list, and that this node wants
     have: int
     lacks_parts: bool
     is_complete: bool
@@ -107,6 +108,7 @@ class SwarmStatus(Struct, frozen=True, kw_only=True):
     patch_bytes_here: int
     unusable_patches: tuple[Seal, ...]  # came whole, but their versions must come as segments all the same
     is_store_working: bool  # the next step waits for a job of the store
+    unheld: int  # a bit for each segment of the tip's table that this node waits for, and that no peer offers
     may_assemble: bool  # a `MirroredSnapshot` would be taken now
     shortfall: Shortfall | None
     last_skip: Skip | None

@@ -22,7 +22,7 @@ from p2psync.protocol.records import (
 )
 from p2psync.protocol.untrusted import as_line
 from p2psync.swarm import events
-from p2psync.swarm.actions import Action, Disconnect, GossipSeal, ServeManifest, StatusChanged
+from p2psync.swarm.actions import Action, Disconnect, GossipSeal, Send, ServeManifest, StatusChanged
 from p2psync.swarm.config import SwarmConfig
 from p2psync.swarm.peers.connection_scaling import ConnectionScaler
 from p2psync.swarm.peers.introductions import introduce
@@ -36,6 +36,7 @@ from p2psync.swarm.status import Counters, NeighbourStatus, PatchProgress, Swarm
 from p2psync.swarm.sync.download_planner import DownloadPlanner
 from p2psync.swarm.sync.head_exchange import HeadExchange
 from p2psync.swarm.sync.mirror_fallback import MirrorFallback
+from p2psync.swarm.sync.owning import Owning
 from p2psync.swarm.sync.publisher_term import PublisherTerm
 from p2psync.swarm.sync.publishing import PublishSequence
 from p2psync.swarm.sync.seal_exchange import SealExchange
@@ -43,6 +44,8 @@ from p2psync.swarm.sync.seal_history import SealHistory
 from p2psync.swarm.sync.version_marks import VersionMarks
 from p2psync.swarm.transfer.announcing import Announcer
 from p2psync.swarm.transfer.chunks import ChunkExchange
+from p2psync.swarm.transfer.errands import ErrandRunner
+from p2psync.swarm.transfer.holdings import HoldingsExchange
 from p2psync.swarm.transfer.passing_on import ChunkPasser
 from p2psync.swarm.transfer.segments import SegmentFetcher
 from p2psync.swarm.transfer.super_seeding import SuperSeeder
@@ -79,7 +82,10 @@ class Swarm:
         download_limit = RateLimiter(config.max_download, lookahead=_DOWNLOAD_LOOKAHEAD_SECONDS)
         peer_id = peer_id_of(public_key_of(config.identity))
         state = SwarmState(random, now, upload_limit, download_limit, peer_id, config.holds_weights)
+        state.is_partial = config.is_partial
+        state.share_name = config.share_name
         self._state = state
+        self._old_neighbours: set[str] = set()  # that speak only format 1
         self._root_key = config.root_key
         self._tick_at = now
         self._review_at = now
@@ -96,6 +102,8 @@ class Swarm:
         self._seeder = SuperSeeder(state)
         self._uploader = Uploader(state, self._seeder, self._passer)
         self._announcer = Announcer(state, self._chunks, self._segments)
+        self._holdings = HoldingsExchange(state)
+        self._carrier = ErrandRunner(state, self._chunks, self._uploader)
 
         # Which versions count, and how to reach the newest
         history = SealHistory(keeps_newest=not config.holds_weights)
@@ -104,7 +112,9 @@ class Swarm:
         self._term = None if config.term is None else PublisherTerm(state, history, config.term)
         self._marks = VersionMarks(history, self._term)
         self._seals = SealExchange(state, history, self._chunks)
-        self._heads = HeadExchange(state, history, self._seeder, self._prober, lambda: self._reporter.hops)
+        self._heads = HeadExchange(
+            state, history, self._seeder, self._prober, self._holdings, lambda: self._reporter.hops
+        )
         self._planner = DownloadPlanner(state, history, self._chunks, config.has_base, self._is_halted)
         self._mirror = MirrorFallback(state, history, self._mesh, self._chunks, self._segments, self._planner)
 
@@ -115,8 +125,16 @@ class Swarm:
         # A trainer's own versions
         self._publishing = None
         if self._term is not None:
-            throughput = self._reporter.swarm_throughput
-            self._publishing = PublishSequence(state, swarm_id(config.root_key), self._term, self._mesh, throughput)
+            self._publishing = PublishSequence(
+                state,
+                swarm_id(config.root_key),
+                self._term,
+                self._mesh,
+                self._chunks,
+                self._seeder,
+                self._reporter.audience,
+            )
+        self._owning = None if config.signer is None else Owning(state, self._chunks, config.root_key, config.signer)
 
     @property
     def deadline(self) -> float:
@@ -134,6 +152,8 @@ class Swarm:
             peer = cast(events.Received, event).peer
             self._mesh.ban(peer)
             self._remove(peer, Disconnect(peer, f"banned: {as_line(fault)}"))
+        if state.own_transfer is not None:
+            self._duty.review()
         if state.uplink.pieces_in_flight:
             self._prober.probe_if_due()
             if self._tick_at > now + _BUSY_SECONDS:
@@ -145,6 +165,8 @@ class Swarm:
             self._reporter.pass_on()
         if state.has_news:
             self._announcer.after_event()
+        if self._old_neighbours and self.needs_format_2:
+            self._drop_old_neighbours()
         actions = state.actions
         state.actions = []
         return actions
@@ -165,12 +187,13 @@ class Swarm:
             patch_bytes_here=sum(transfer.bytes_here for transfer in self._chunks.wanted),
             unusable_patches=tuple(self._planner.unusable_patches),
             is_store_working=self._planner.is_working,
+            unheld=self._segments.orphans.unheld or self._chunks.unheld_segments(),
             may_assemble=self._planner.may_assemble,
             shortfall=self._planner.shortfall,
             last_skip=self._planner.last_skip,
             reach=self._mesh.reachability.reach,
             holds_weights=state.holds_weights,
-            neighbours=tuple(_status_of(it, it.peer in state.site.mates) for it in state.neighbours.values()),
+            neighbours=tuple(_status_of(it, state) for it in state.neighbours.values()),
             hops=self._reporter.hops,
             untried_addresses=self._mesh.untried(),
             why_alone=why_alone,
@@ -199,6 +222,14 @@ class Swarm:
     def is_halted(self) -> bool:
         """Whether the weights must stay as they are: after a fork, or at a trainer that has a rival."""
         return self._state.is_halted
+
+    @property
+    def needs_format_2(self) -> bool:
+        """Whether this node is partial, or has records that a node of format 1 could not read."""
+        state = self._state
+        seals = filter(None, (self._history.head, state.store.tip, *state.store.log))
+        has_indexed = any(it.table is not None for it in self._chunks.transfers.values())
+        return state.is_partial or state.is_trainers or has_indexed or any(seal.is_indexed for seal in seals)
 
     def is_neighbour(self, peer: str) -> bool:
         return peer in self._state.neighbours
@@ -233,7 +264,7 @@ class Swarm:
             return None
         return PatchProgress(
             parts=tuple(transfer.parts),
-            known=transfer.known,
+            known=transfer.known & ~transfer.unwanted,
             have=transfer.have,
             lacks_parts=transfer.lacks_parts,
             is_complete=transfer.is_complete,
@@ -246,13 +277,21 @@ class Swarm:
 
     # The rest routes events to the parts.
 
+    @property
+    def _duty(self) -> PublishSequence | Owning:
+        """The part that makes versions, at one of the trainer's nodes."""
+        duty = self._publishing or self._owning
+        assert duty is not None
+        return duty
+
     def _dispatch(self, event: events.Event) -> None:
         match event:
             case events.Received():
                 if neighbour := self._heard_from(event.peer):
                     self._handle_message(neighbour, event.message)
             case events.ChunkArrived():
-                if neighbour := self._heard_from(event.peer):
+                neighbour = self._heard_from(event.peer)
+                if neighbour and not self._carrier.takes_piece(neighbour, event.chunk, len(event.chunk.data)):
                     self._chunks.handle_chunk(neighbour, event)
                     if self._passer.has_waiting:
                         self._uploader.pump()
@@ -267,8 +306,14 @@ class Swarm:
                 if self._publishing is not None and self._state.now >= self._publishing.deadline:
                     self._publishing.tick()
             case events.SegmentArrived():
-                if neighbour := self._heard_from(event.peer):
+                neighbour = self._heard_from(event.peer)
+                if neighbour and not self._carrier.takes_piece(neighbour, event.segment, event.size):
                     self._handle_segment(neighbour, event)
+            case events.Carried():
+                self._carrier.handle_carried(event)
+            case events.Selected():
+                self._chunks.handle_selected(event)
+                self._planner.plan()
             case events.SegmentChecked():
                 self._segments.handle_checked(event)
                 self._mirror.handle_checked(event)
@@ -306,6 +351,7 @@ class Swarm:
             case events.Serving():
                 self._reporter.serving = event.position
                 self._reporter.slots = event.slots
+                self._reporter.offer = event.offer
                 self._reporter.tick()
             case events.Renamed():
                 self._handle_renamed(event)
@@ -327,9 +373,18 @@ class Swarm:
                 self._mirror.handle_traffic(event)
             case events.VitalsMeasured():
                 self._reporter.send_own_report(event.vitals)
-            case events.HandoverRequested() | events.PublishRequested() | events.Reserved() | events.PublishEnded():
+            case events.HandoverRequested() | events.PublishRequested() | events.Reserved():
                 assert self._publishing is not None
                 self._publishing.handle(event)
+            case events.OwnersStarted() | events.RootComputed():
+                assert self._publishing is not None
+                self._publishing.handle(event)
+                self._uploader.pump()
+            case events.EncodingBegun() | events.PartEncoded() | events.ShareEncoded() | events.SharePrepared():
+                assert self._owning is not None
+                self._owning.handle(event)
+            case events.PublishEnded():
+                self._duty.handle(event)
             case _:
                 assert_never(event)
 
@@ -341,8 +396,9 @@ class Swarm:
                 if is_table(message.key):
                     if message.first < state.store.segments:
                         self._segments.handle_have(neighbour, message)
-                elif not self._seeder.handle_have(neighbour, message):
+                elif not self._seeder.handle_have(neighbour, message) or state.is_trainers:
                     self._chunks.handle_have(neighbour, message)
+                self._carrier.handle_have(neighbour, message)
             case messages.Get():
                 self._handle_get(neighbour, message)
             case messages.Got():
@@ -356,7 +412,8 @@ class Swarm:
                 self._handle_status(neighbour, message)
             case messages.Refusal():
                 fetcher = self._segments if is_table(message.key) else self._chunks
-                fetcher.handle_refusal(neighbour, message)
+                if not self._carrier.takes_refusal(neighbour, message):
+                    fetcher.handle_refusal(neighbour, message)
             case messages.Pushing():
                 self._charge(neighbour, len(message.indexes))
                 self._chunks.handle_pushing(neighbour, message)
@@ -398,6 +455,13 @@ class Swarm:
                 self._calls.handle_call(neighbour, message)
             case messages.AnswerData():
                 self._calls.handle_answer(neighbour, message)
+            case messages.GetHoldings():
+                self._holdings.handle_get(neighbour)
+            case messages.Holdings():
+                self._holdings.handle_holdings(neighbour, message)
+                self._segments.request_from(neighbour)
+            case messages.Poll() | messages.Signed() | messages.Encoded() | messages.Prepared() | messages.Abort():
+                self._handle_signing(peer, message)
             case messages.Chunk() | messages.SegmentData():
                 raise TypeError("chunks and segments have events of their own")
             case _:
@@ -410,13 +474,17 @@ class Swarm:
             self._review_at = state.now + _REVIEW_SECONDS
             self._review()
         for fetcher in (self._chunks, self._segments):
+            fetcher.review_orphans()
             fetcher.review_imports()
             fetcher.ask_again_for_stragglers()
             fetcher.request_from_all()
+        state.is_starved = bool(self._chunks.orphans.unheld or self._segments.orphans.unheld)
+        self._carrier.hops = self._heads.last_sent.hops
+        self._carrier.tick()
         self._calls.release()
         self._uploader.tick()
         is_busy = self._chunks.wanted or self._segments.wanted or self._uploader.is_active or self._calls.has_backlog
-        self._tick_at = state.now + _BUSY_SECONDS if is_busy else self._review_at
+        self._tick_at = state.now + _BUSY_SECONDS if is_busy or self._carrier.is_active else self._review_at
 
     def _review(self) -> None:
         """Drops silent and surplus neighbours, and gives every part its turn on the timer."""
@@ -433,6 +501,8 @@ class Swarm:
         self._planner.plan()
         self._chunks.tick()
         self._segments.tick()
+        if self._owning is not None:
+            self._owning.tick()
         self._calls.tick()
         self._reporter.tick()
         self._heads.share()
@@ -464,6 +534,8 @@ class Swarm:
         neighbour = self._state.neighbours[event.peer]
         if neighbour.connections > 1:
             return
+        if not neighbour.speaks_format_2:
+            self._old_neighbours.add(event.peer)
         self._seals.tell(neighbour)
         self._state.send(event.peer, self._heads.current())
         self._prober.ping(neighbour)
@@ -489,9 +561,24 @@ class Swarm:
         if neighbour := self._state.neighbours.pop(peer, None):
             for part in (self._chunks, self._segments, self._planner, self._uploader, self._scaler, self._calls):
                 part.handle_disconnected(neighbour)
+            self._carrier.handle_disconnected(neighbour)
+            self._old_neighbours.discard(peer)
             self._seeder.take_back(peer)
             if hang_up:
                 self._state.actions.append(hang_up)
+
+    def _drop_old_neighbours(self) -> None:
+        """They are sent nothing more. When one dials again, the handshake tells it to upgrade."""
+        state = self._state
+        state.actions = [it for it in state.actions if not (isinstance(it, Send) and it.peer in self._old_neighbours)]
+        for peer in sorted(self._old_neighbours):
+            self._remove(peer, Disconnect(peer, "the swarm now needs format 2: upgrade p2psync on that node"))
+
+    def _handle_signing(self, peer: str, message: messages.SigningMessage) -> None:
+        if self._owning is not None and isinstance(message, messages.Poll | messages.Signed | messages.Abort):
+            self._owning.handle_message(peer, message)
+        elif self._publishing and isinstance(message, messages.Encoded | messages.Prepared | messages.Abort):
+            self._publishing.handle_message(peer, message)
 
     def _handle_get(self, neighbour: Neighbour, message: messages.Get) -> None:
         """Queues the pieces that it asks for: if their patch is not in transit, the store may have them.
@@ -499,8 +586,10 @@ class Swarm:
         A `Get` of no pieces asks which segments this node has.
         """
         transfer = self._chunks.find(message.key)
-        if message.indexes:
-            self._charge(neighbour, len(message.indexes))
+        self._charge(neighbour, len(message.indexes))
+        if message.indexes and message.is_errand and self._state.holds_weights:
+            self._carrier.handle_get(neighbour, message)
+        elif message.indexes:
             self._uploader.handle_get(neighbour, message, _EVERYTHING if transfer is None else transfer.have)
         elif neighbour.limits.answer_bytes.take(self._state.now, self._state.store.segments / 2):
             self._segments.tell_all(neighbour, message.key)
@@ -524,6 +613,7 @@ class Swarm:
         if status.held != earlier.held or status.head != earlier.head:
             self._note_status_change()
         self._seals.tell(neighbour)
+        self._holdings.handle_status(neighbour)
         # A new uplink or number of neighbours alone changes no plan.
         if status != earlier and replace(status, uplink=earlier.uplink, neighbours=earlier.neighbours) != earlier:
             self._planner.plan()
@@ -550,8 +640,7 @@ class Swarm:
 
     def _handle_produced(self, record: Part | Seal) -> None:
         if isinstance(record, Part):
-            self._chunks.add_part(record, None, 0)
-            self._seeder.add(record)
+            self._seeder.add(record, self._chunks.add_own_part(record))
             self._seeder.push_to_all_if_small()
             self._uploader.pump()
             self._heads.share()
@@ -564,6 +653,7 @@ class Swarm:
 
     def _handle_store_state(self, store: events.StoreState) -> None:
         self._state.store = store
+        self._holdings.handle_store_state()
         if store.tip is not None:
             if store.held == store.tip.position:
                 self._marks.add([*store.log, store.tip])
@@ -578,7 +668,8 @@ class Swarm:
         self._heads.share()
 
 
-def _status_of(neighbour: Neighbour, is_mate: bool) -> NeighbourStatus:
+def _status_of(neighbour: Neighbour, state: SwarmState) -> NeighbourStatus:
+    share = neighbour.holdings.wanted.bits.bit_count() / max(state.store.segments, 1)
     return NeighbourStatus(
         peer=neighbour.peer,
         address=neighbour.addresses[0] if neighbour.addresses else None,
@@ -587,6 +678,7 @@ def _status_of(neighbour: Neighbour, is_mate: bool) -> NeighbourStatus:
         rtt=neighbour.round_trip.rtt,
         is_silent=neighbour.is_silent,
         origin=neighbour.endpoints[0].origin if neighbour.endpoints else None,
-        is_mate=is_mate,
+        is_mate=neighbour.peer in state.site.mates,
         holds_weights=neighbour.profile.holds_weights,
+        share_of_segments=min(share, 1.0) if neighbour.status.is_partial else None,
     )

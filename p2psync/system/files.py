@@ -4,7 +4,9 @@ import errno
 import fcntl
 import os
 import re
+import resource
 import secrets
+import tempfile
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -100,6 +102,12 @@ class RawFile:
     def create(cls, path: Path, mode: int = 0o600) -> "RawFile":
         return cls.open(path, os.O_RDWR | os.O_CREAT | os.O_TRUNC, mode)
 
+    @classmethod
+    def nameless(cls, folder: Path) -> "RawFile":
+        """Create a file that no folder lists, so that its space is freed however this process ends."""
+        with tempfile.TemporaryFile(dir=folder) as file:
+            return cls(os.dup(file.fileno()))
+
     @property
     def size(self) -> int:
         return os.fstat(self.descriptor).st_size
@@ -126,6 +134,11 @@ class RawFile:
             view = view[written:]
             offset += written
 
+    def allocate(self, offset: int, length: int) -> None:
+        """Claim disk space now, where the system can. A mapped file that meets a full disk later kills its writer."""
+        if length and hasattr(os, "posix_fallocate"):
+            os.posix_fallocate(self.descriptor, offset, length)
+
     def try_lock(self) -> bool:
         """Take an exclusive lock if it is free. It is held until the file closes, or its process ends."""
         try:
@@ -136,3 +149,11 @@ class RawFile:
 
     def sync(self) -> None:
         sync_descriptor(self.descriptor)
+
+
+def allow_open_files(count: int) -> None:
+    """Raise the soft limit on open files. The usual one, 1024 on Linux and 256 on macOS, is too low for a server."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = count if hard == resource.RLIM_INFINITY else min(count, hard)
+    if soft != resource.RLIM_INFINITY and soft < wanted:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))

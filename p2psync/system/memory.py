@@ -21,13 +21,14 @@ def available_memory() -> int:
     return max(min([on_host, *free_under_limits()]), 0)
 
 
-def require_memory(size: int) -> None:
+def require_memory(size: int, cure: str = "") -> None:
     """Raise `NoRoomError` unless `size` bytes are available.
 
     Pages are only claimed when written, so without this check the kernel would kill the node halfway.
     """
     if size > 0 and size > (available := available_memory()):
-        raise NoRoomError(f"the weights need {size / 1e9:.2f} GB of memory, and {available / 1e9:.2f} GB is available")
+        shortage = f"the weights need {size / 1e9:.2f} GB of memory, and {available / 1e9:.2f} GB is available"
+        raise NoRoomError(f"{shortage}: {cure}" if cure else shortage)
 
 
 def release_freed_memory() -> None:
@@ -44,8 +45,7 @@ def growable_memory_file() -> RawFile | None:
 
 
 def shared_memory(size: int) -> RawFile:
-    """Create a nameless file of this size in memory."""
-    require_memory(size)
+    """Create a nameless file of this size in memory. Only the pages that are used take any."""
     file = growable_memory_file()
     if file is None:
         # multiprocessing.shared_memory wraps these two calls, but it starts a tracker process and hides the descriptor.

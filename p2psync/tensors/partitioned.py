@@ -1,4 +1,4 @@
-"""Refusing weights that DeepSpeed ZeRO-3 or FSDP1 has cut up. Unlike DTensors, the parts do not say where they go."""
+"""Refusing weights that FSDP1 has cut up, and those of DeepSpeed ZeRO-3 except in a Module that is published."""
 
 from collections.abc import Collection
 from typing import TYPE_CHECKING, Any
@@ -10,18 +10,22 @@ from p2psync.tensors.errors import UnsignableError
 if TYPE_CHECKING:
     import torch
 
-ZERO3_CURE = "use ZeRO-2 or FSDP2, or gather the parameters first, with deepspeed.zero.GatheredParameters"
+ZERO3_CURE = (
+    "give publish the model itself, on every rank. For any other use, gather the parameters first, "
+    "with deepspeed.zero.GatheredParameters"
+)
 FSDP1_CURE = "use FSDP2 (fully_shard), or give the whole model's state_dict() as a FULL_STATE_DICT"
 
 
-def check_whole_model(model: "torch.nn.Module") -> None:
+def check_whole_model(model: "torch.nn.Module", takes_zero3: bool = False) -> None:
     """Raises if any parameter is cut up. It talks to no other rank, so call it before `state_dict`, which may."""
     for path, module in model.named_modules():
         # FSDP1 takes such a layer's parameters away, so there would be none left to show it.
         if vars(module).get("_fsdp_use_orig_params") is False:
             raise UsageError(f"FSDP1 keeps this model's parameters as flat shards: {FSDP1_CURE}")
         for name, parameter in module._parameters.items():
-            check_whole_tensor(f"{path}.{name}".removeprefix("."), parameter)
+            if not (takes_zero3 and "ds_id" in getattr(parameter, "__dict__", ())):
+                check_whole_tensor(f"{path}.{name}".removeprefix("."), parameter)
 
 
 def check_whole_tensor(name: object, tensor: Any) -> None:

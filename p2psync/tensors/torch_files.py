@@ -14,7 +14,7 @@ from typing import Any
 import torch
 
 from p2psync.checkpoint.file_access import reading
-from p2psync.checkpoint.file_names import is_training_state
+from p2psync.checkpoint.file_names import STATE_KEYS, is_training_state
 from p2psync.checkpoint.reader import CheckpointShard, SavedTensor, WeightFile
 from p2psync.codec.dtypes import Array
 from p2psync.codec.limits import SEGMENT_BYTES
@@ -23,8 +23,6 @@ from p2psync.errors import CheckpointError, FormatError, UsageError
 from p2psync.tensors.tensor_source import TensorSource
 from p2psync.tensors.views import entry_for, is_plain
 
-# The keys under which trainers nest a state dict.
-_STATE_KEYS = ("state_dict", "model", "model_state_dict", "model_state", "module")
 _MAX_NESTING = 4
 _ZIP_HEADER = struct.Struct("<26xHH")  # it ends with the lengths of the name and the padding that follow it
 _REFUSED_TYPE = re.compile(r"GLOBAL ([\w.]{1,200})")
@@ -168,7 +166,7 @@ def _unwrapped(state: object, path: Path) -> Mapping[str, Any]:
     for _ in range(_MAX_NESTING):
         if not isinstance(state, Mapping):
             break
-        keys = [key for key in _STATE_KEYS if _may_hold_tensors(state.get(key))]
+        keys = [key for key in STATE_KEYS if _may_hold_tensors(state.get(key))]
         if not keys:
             break
         if len(keys) > 1:
@@ -186,5 +184,5 @@ def _unwrapped(state: object, path: Path) -> Mapping[str, Any]:
 def _may_hold_tensors(value: object) -> bool:
     if not isinstance(value, Mapping):
         return False
-    is_wrapper = any(isinstance(value.get(key), Mapping) for key in _STATE_KEYS)
+    is_wrapper = any(isinstance(value.get(key), Mapping) for key in STATE_KEYS)
     return is_wrapper or any(isinstance(each, torch.Tensor) for each in value.values())

@@ -53,8 +53,8 @@ def named_tensors(model: object) -> Mapping[str, Any]:
     raise UsageError(f"expected a torch Module or a mapping of names to tensors, not {type(model).__name__}")
 
 
-def entry_for(name: object, tensor: object, dtype: torch.dtype | None = None) -> Entry:
-    """Returns a tensor's table entry, or raises if it cannot travel. `dtype` is what it will be cast to."""
+def entry_for(name: object, tensor: object) -> Entry:
+    """Returns a tensor's table entry, or raises if it cannot travel."""
     if not isinstance(name, str):
         raise UsageError(f"tensor names must be strings, and {name!r} is not")
     if not isinstance(tensor, torch.Tensor):
@@ -66,11 +66,16 @@ def entry_for(name: object, tensor: object, dtype: torch.dtype | None = None) ->
         raise UsageError(f"{name!r} is sparse, nested, sharded or otherwise wrapped: pass plain tensors")
     if _bytes_reached(tensor) > tensor.untyped_storage().nbytes():
         raise UsageError(f"{name!r} has had its storage freed, as by offloading or FSDP: load or gather it first")
-    code = _CODES.get(dtype or tensor.dtype)
+    code = _CODES.get(tensor.dtype)
     shape = tuple(tensor.shape)
     if code is None or (code == "F4" and not shape):
         raise UsageError(f"{name!r} has the dtype {tensor.dtype}, which safetensors cannot hold")
     return Entry(name, code, stored_shape(code, shape))
+
+
+def code_of(dtype: torch.dtype) -> str:
+    """Returns safetensors' name for a dtype that has one."""
+    return _CODES[dtype]
 
 
 def stored_shape(dtype: str, shape: tuple[int, ...]) -> tuple[int, ...]:

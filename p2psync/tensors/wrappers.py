@@ -28,6 +28,11 @@ def unwrapped(model: object) -> object:
     return model
 
 
+def has_peft_config(model: object) -> bool:
+    """Whether it has an adapter that PEFT knows of, as a PeftModel does, or a Transformers model that loaded one."""
+    return bool(getattr(unwrapped(model), "peft_config", None))
+
+
 def state_of(model: torch.nn.Module) -> dict[str, Any]:
     """Returns the state dict as it would be with no wrapper at any depth.
 

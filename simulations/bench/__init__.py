@@ -5,6 +5,7 @@
   `gil_sampler`, and runs a node's encoder through `node_encoding`.
 - One host: `live` and `engine_pause`, with `vllm_on_cpu` and `plain_gemm` for vLLM. `live` includes
   `many_tensors`, which also runs alone. Both use the nodes from `local_swarm`, and `host_memory`.
+- Models: `models`, for quantised publishing. It includes `mixtures`, which also runs alone.
 - A GPU: `gpu`, with `gpu_model` and `gpu_baselines`. `rehearsal` lets it, and the GPU's tests, run on a CPU.
 - The network: `swarm`, `spread`, `loop` and `loopback`. They use the baselines in `torrent`, `plain_tcp` and
   `stock_stream`, and the hosts from `testbed`. `lab` checks the test network itself.

@@ -13,6 +13,7 @@ import torch
 
 from p2psync import Publisher, Subscriber
 from p2psync.client.local.start_worker import join
+from p2psync.client.rollouts.asker import Asker
 from p2psync.integrations.serving.engine import ServeContext
 from p2psync.integrations.vllm.engine import VllmEngine
 from p2psync.options.node_settings import NodeOptions
@@ -49,10 +50,10 @@ def pauses(model: str, share: float, rounds: int, flags: list[str]) -> tuple[lis
             subscriber.wait(publisher.publish(state), timeout=600)
             engine.update()
             updates.append(engine.last_pause)
-            answers.append(engine.generate(_PROBE))
+            answers.append(engine.generate(_PROBE, Asker()))
             engine.reload()
             reloads.append(engine.last_pause)
-            if engine.generate(_PROBE) != answers[-1]:
+            if engine.generate(_PROBE, Asker()) != answers[-1]:
                 raise AssertionError("an update and a reload of one version give different logprobs")
     if len({tuple(answer[0].logprobs) for answer in answers}) == 1 < rounds:
         raise AssertionError("the updates have not changed the logprobs")

@@ -41,24 +41,24 @@ def host_memory(make_state: Callable[[int], State], steps: int) -> dict[str, int
             processes[role].start()
         for pipe in pipes.values():
             pipe.recv()
-        before = {role: _memory(process.pid) for role, process in processes.items()}
+        before = {role: memory_of(process.pid) for role, process in processes.items()}
         peaks = dict.fromkeys(pipes, 0)
         for step in range(steps + 1):
             for pipe in pipes.values():
                 pipe.send(step)
                 while not pipe.poll(0.02):
                     for role, process in processes.items():
-                        peaks[role] = max(peaks[role], _memory(process.pid) - before[role])
+                        peaks[role] = max(peaks[role], memory_of(process.pid) - before[role])
                 pipe.recv()
         for role, process in processes.items():
-            peaks[role] = max(peaks[role], _memory(process.pid) - before[role])
+            peaks[role] = max(peaks[role], memory_of(process.pid) - before[role])
         for role in ("worker", "trainer"):
             pipes[role].send(None)
             processes[role].join()
     return peaks
 
 
-def _memory(pid: int | None) -> int:
+def memory_of(pid: int | None) -> int:
     """Proportional set size, but with all of each shared memory file: that size leaves out pages that nobody maps."""
     process = psutil.Process(pid)
     private = 0

@@ -2,6 +2,7 @@
 
 One trainer takes each step once, and gets the same rollouts from two swarms in turn, one on shaped links and one on
 links with no limit. So both figures share the training time, and a noisy spell cannot favour one.
+It then runs `overlap` and `gateway`.
 """
 
 import argparse
@@ -22,6 +23,7 @@ from p2psync.cli.demo.grpo import ANSWER_TOKENS, Trainer
 from p2psync.cli.demo.policies import TransformersPolicy
 from p2psync.client.checkpoints import locate
 from p2psync.protocol.rollouts import Rollout
+from simulations.bench import gateway, overlap
 from simulations.bench.measuring import describe_machine, print_table, timed
 from simulations.netlab.host import Host
 from simulations.netlab.lab import Lab, open_lab
@@ -124,10 +126,16 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default=DEMO_MODEL)
     parser.add_argument("--steps", type=int, default=10)
+    parser.add_argument("--only", choices=["links", "overlap", "gateway"])
     arguments = parser.parse_args()
     os.environ["OMP_NUM_THREADS"] = "1"  # for the workers, which share the machine
     print(describe_machine())
-    measure(locate(arguments.model), arguments.steps)
+    if arguments.only in (None, "links"):
+        measure(locate(arguments.model), arguments.steps)
+    if arguments.only in (None, "overlap"):
+        overlap.measure(arguments.steps)
+    if arguments.only in (None, "gateway"):
+        gateway.measure()
 
 
 if __name__ == "__main__":

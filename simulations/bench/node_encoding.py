@@ -15,7 +15,8 @@ from p2psync.store.home.home import Home
 from p2psync.store.memory.changeset import ChangeSet
 from p2psync.store.memory.draft import Draft
 from p2psync.store.memory.encoder import PatchEncoder
-from p2psync.store.store import SegmentSet, Store
+from p2psync.store.memory.residence import Residence
+from p2psync.store.store import Store
 from p2psync.tensors.capturing.capture import Capture
 from p2psync.tensors.capturing.items import source_items
 from p2psync.tensors.tensor_source import TensorSource
@@ -31,7 +32,7 @@ def node_encoding(step: Step) -> Iterator[Callable[[], object]]:
     with TemporaryDirectory(dir=BUILD) as folder:
         home = Home(Path(folder))
         home.create()
-        store = Store(home, public_key_of(_KEY), 1, SegmentSet.ALL)
+        store = Store(home, public_key_of(_KEY), 1, Residence.MEMORY)
 
         draft, changes = _capture(store, step.old)
         header = _next_header(store, draft)

@@ -9,6 +9,7 @@ import time
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import partial
+from itertools import chain
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -22,8 +23,10 @@ from p2psync.tensors.views import bytes_of
 from simulations.bench import live
 from simulations.bench.host_memory import MEMORY_HEADINGS, MEMORY_TITLE, host_memory, memory_row
 from simulations.bench.measuring import describe_machine, milliseconds, print_table
+from simulations.bench.small_workers import worker_rows
 from simulations.bench.steps import BUILD
 from simulations.bench.synthetic import LargeModel
+from simulations.bench.trainer_hosts import trainer_rows
 
 _HIGHEST_USUAL_SHARE = 0.02
 
@@ -86,6 +89,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--swarm-gb", type=float, nargs="*", default=[0.27, 2.7])
     parser.add_argument("--offline-gb", type=float, nargs="*", default=[0.27, 2.7, 14])
+    parser.add_argument("--trainer-gb", type=float, nargs="*", default=[8])
+    parser.add_argument("--worker-gb", type=float, nargs="*", default=[4.3])
     arguments = parser.parse_args()
     torch.set_num_threads(1)
     BUILD.mkdir(parents=True, exist_ok=True)
@@ -96,6 +101,9 @@ def main() -> None:
     print_table(MEMORY_TITLE, MEMORY_HEADINGS, map(memory_in_a_swarm, in_swarm))
     headings = ["Model", "Patch", "`diff`", "Its memory", "`apply`", "Its memory", "Comparing two files"]
     print_table("Synthetic steps on disk", headings, offline([1e9 * gigabytes for gigabytes in arguments.offline_gb]))
+    rows = [trainer_rows(1e9 * gigabytes) for gigabytes in arguments.trainer_gb]
+    rows += [worker_rows(1e9 * gigabytes) for gigabytes in arguments.worker_gb]
+    print_table("Nodes that hold a part", ["Measure", "With parts", "Baseline", "Ratio"], chain.from_iterable(rows))
 
 
 if __name__ == "__main__":

@@ -42,10 +42,14 @@ def add_checkpoint_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("checkpoints", nargs="*", type=Path, help=help_text)
 
 
-def load_step(checkpoints: list[Path]) -> Step:
+def step_paths(checkpoints: list[Path]) -> list[Path]:
     if len(checkpoints) == 1:
         raise SystemExit("give at least two checkpoints, or none")
-    old, new = (checkpoints or _recorded())[-2:]
+    return (checkpoints or _recorded())[-2:]
+
+
+def load_step(checkpoints: list[Path]) -> Step:
+    old, new = step_paths(checkpoints)
     step = Step(f"{old.name} to {new.name}", load(old), load(new))
     layouts = [{name: (tensor.dtype, tensor.shape) for name, tensor in state.items()} for state in step[1:]]
     if layouts[0] != layouts[1] or {dtype for dtype, _ in layouts[0].values()} != {torch.bfloat16}:

@@ -5,6 +5,7 @@ of one size to all, as Adam does, and the weights are the masters cast to the dt
 """
 
 import math
+from functools import cached_property
 
 import torch
 
@@ -84,3 +85,12 @@ class LargeModel:
 
     def state(self, version: int) -> State:
         return {name: self.tensor(name, version) for name in self.names}
+
+    def overlapping_state(self, version: int) -> State:
+        """Like `state`, as views of one buffer, so that a model of any size takes 128 MB for each version."""
+        doubled = self._doubled[version % 2]
+        return {name: doubled[1000 * number :][: self.shape[0]] for number, name in enumerate(self.names)}
+
+    @cached_property
+    def _doubled(self) -> list[torch.Tensor]:
+        return [weights.repeat(2) for weights in self._pair]

@@ -20,11 +20,9 @@ from p2psync.checkpoint.writer import write_checkpoint
 from p2psync.client.checkpoints import open_checkpoint
 from p2psync.codec.manifest import Manifest, hash_segment
 from p2psync.codec.patchfile import PatchReader, write_patch
-from p2psync.codec.table import FILE, Entry, Table, describe_misfit, read_side_files
+from p2psync.codec.table import FILE, Entry, Table, describe_misfit
 from p2psync.protocol.invite import Invite
-from p2psync.tensors.described import DescribedTensors
 from p2psync.tensors.tensor_source import TensorSource
-from p2psync.tensors.writing.model_writer import ModelWriter
 from tests.support.weights import Run, TiedModel, assert_same, clone
 
 pytestmark = pytest.mark.usefixtures("no_fsync")
@@ -260,15 +258,6 @@ def test_a_tie_between_unlike_names_is_kept(tmp_path):
     model.unembed = model.wte.weight
     save_model(model, str(tmp_path / "model.safetensors"))
     assert open_checkpoint(tmp_path).table.ties == {"unembed": "wte.weight"}
-
-
-def test_names_that_changed_on_saving_get_advice(tmp_path):
-    source = open_checkpoint(save(tmp_path, {"embed_out.weight": torch.ones(2)}))
-    config = read_side_files(source)["config.json"]
-    with pytest.raises(p2psync.MismatchError, match="publish the live model"):
-        ModelWriter(DescribedTensors.of({HEAD: torch.ones(2)}), source.table, 1, config)
-    with pytest.raises(p2psync.MismatchError, match=r"not F32 \[2\]$"):
-        ModelWriter(DescribedTensors.of({"embed_out.weight": torch.ones(3)}), source.table, 1, config)
 
 
 def index_with(folder, **places):

@@ -135,6 +135,7 @@ def test_nothing_is_signed_if_the_node_stops_once_its_key_has_been_checked(nodes
     monkeypatch.setattr(publish, "exit_on_signals", lambda **_: None)
     monkeypatch.setattr(publish, "until_stopped", lambda **_: nullcontext())
     monkeypatch.setattr(logging.getLogger("p2psync"), "filters", [])
+    form = publish.VersionForm()
     with pytest.raises(p2psync.NodeError, match="has just stopped"):
-        publish.run_publish([str(checkpoint)], home, None, None, [], "auto", NodeOptions(), None, home / "k", False, ())
+        publish.run_publish([str(checkpoint)], home, None, form, NodeOptions(), None, home / "k", False, ())
     assert nodes.publisher().status()["reserved"] == 0

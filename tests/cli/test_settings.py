@@ -168,10 +168,8 @@ def test_a_bad_variable_is_told_what_it_may_be(arguments_of, name, value, allowe
 def test_variables_lose_the_spaces_around_them_and_may_start_at_the_users_home(arguments_of, config):
     given = {"LOG_LEVEL": "error\r", "NAME": " ", "WATCH": "~/run\n", "KEEP_DTYPE": "a*,b* , c*", "PEER": f"{A} , {B}"}
     environment = {f"P2PSYNC_{name}": value for name, value in given.items()}
-    _, _, watch, _, keep_dtype, _, options, *_ = arguments_of(
-        "publish", "--config", config('name = "filed"'), **environment
-    )
-    assert (watch, keep_dtype) == (Path.home() / "run", ["a*", "b*", "c*"])
+    _, _, watch, form, options, *_ = arguments_of("publish", "--config", config('name = "filed"'), **environment)
+    assert (watch, form.keep_dtype) == (Path.home() / "run", ["a*", "b*", "c*"])
     assert (options.log_level, options.name, options.peers) == ("error", "filed", [A, B])
 
 
@@ -209,7 +207,7 @@ def test_every_node_option_has_a_parser_and_a_keyword():
 
 def test_every_flag_of_a_node_is_a_setting_or_an_order_for_one_run():
     commands = get_command(app).commands
-    flags = {flag.name for name in ("publish", "join", "relay", "serve") for flag in commands[name].params}
+    flags = {flag.name for name in ("publish", "join", "relay", "serve", "gateway") for flag in commands[name].params}
     assert flags - set(SETTINGS) == {"config", "checkpoints", "words", "takeover", "until", "timeout"}
     assert set(SETTINGS) <= flags
 

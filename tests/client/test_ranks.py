@@ -6,7 +6,7 @@ A function whose name starts with `each_` runs on every rank of a group.
 import os
 import re
 import signal
-from contextlib import contextmanager, nullcontext
+from contextlib import closing, contextmanager, nullcontext
 from functools import cache
 from pathlib import Path
 from unittest import mock
@@ -30,7 +30,7 @@ from p2psync.tensors.writing import batch_writer
 from p2psync.tensors.writing.backends import backend_for
 from tests.support.device_watch import DeviceWatch
 from tests.support.processes import LOOPBACK, PATIENCE, eventually, is_gone
-from tests.support.ranks import Job
+from tests.support.ranks import SharedJob
 from tests.support.weights import assert_same
 
 pytestmark = pytest.mark.integrations
@@ -41,21 +41,15 @@ PAGE = Path(__file__).parents[2] / "docs" / "integrations" / "distributed.md"
 
 
 @pytest.fixture(scope="module")
-def jobs():
-    started = []
-    yield started
-    for job in started:
-        job.close()
+def shared_job(tmp_path_factory):
+    with closing(SharedJob(tmp_path_factory, each_makes_meshes)) as shared:
+        yield shared
 
 
 @pytest.fixture
-def run(jobs, tmp_path_factory):
-    if not jobs or not jobs[-1].is_in_step:
-        for job in jobs:
-            job.close()
-        jobs.append(Job(tmp_path_factory.mktemp("ranks"), 4))
-        jobs[-1].run(each_makes_meshes)
-    return lambda size, function, *arguments: jobs[-1].run(function, *arguments, ranks=MEMBERS[size])
+def run(shared_job):
+    job = shared_job.in_step()
+    return lambda size, function, *arguments: job.run(function, *arguments, ranks=MEMBERS[size])
 
 
 def each_makes_meshes():
@@ -464,7 +458,7 @@ def each_generates():
     asked = []
     team.publish({"a": torch.ones(3)})
 
-    def echo(request):
+    def echo(request, asker):
         asked.extend(request.prompts)
         return [p2psync.Rollout([0], [seed], [-1.0], each.text, "stop", position) for each, seed in request.samples()]
 
@@ -479,15 +473,17 @@ def each_generates():
         same = team.publisher.generate(["same"], seed=5)
         with pytest.raises(p2psync.UsageError, match="same max_lag and sampling"):
             team.publisher.generate(["same"], n=1 + team.rank)
+        alone = team.publisher.submit(["alone"], seed=7).result(PATIENCE) if team.rank else []
+        dist.new_group([0, 1], backend="gloo")  # for which the first rank waits in the store meanwhile
         team.barrier()
-    return [(each.text, *each.completion_ids) for each in own + same], len(asked)
+    return [(each.text, *each.completion_ids) for each in own + same + alone], len(asked)
 
 
 def test_each_rank_gets_the_rollouts_of_its_own_prompts(run):
     (first, asked), (second, _) = run(2, each_generates)
     assert first == [("rank 0", 10), ("rank 0", 11), ("same", 5)]
-    assert second == [("rank 1", 10), ("rank 1", 11), ("rank 1", 12), ("rank 1", 13), ("same", 5)]
-    assert asked == 4
+    assert second == [("rank 1", 10), ("rank 1", 11), ("rank 1", 12), ("rank 1", 13), ("same", 5), ("alone", 7)]
+    assert asked == 5
 
 
 @cache

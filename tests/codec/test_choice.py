@@ -48,11 +48,11 @@ def test_the_trainer_learns_the_swarms_throughput(tmp_path, rate):
     trainer = lab.add("trainer")
     _ = lab.add("a", ["trainer"])
     lab.run(2)
-    assert trainer.swarm._reporter.swarm_throughput() is None
+    assert trainer.swarm._reporter.audience().bytes_per_second is None
     trainer.publish(Run().state())
     lab.converge()
     lab.run(20)  # idle time must not count
-    assert trainer.swarm._reporter.swarm_throughput() == pytest.approx(rate, rel=0.1)
+    assert trainer.swarm._reporter.audience().bytes_per_second == pytest.approx(rate, rel=0.1)
 
 
 @pytest.mark.operations

@@ -14,7 +14,8 @@ from p2psync.store import retention
 from p2psync.store.disk import compaction
 from p2psync.store.home.home import Home
 from p2psync.store.jobs import Jobs
-from p2psync.store.store import SegmentSet, Store
+from p2psync.store.memory.residence import Residence
+from p2psync.store.store import Store
 from p2psync.swarm.actions import Assemble, CheckSegment, Commit, EstimateFetch
 from p2psync.swarm.events import Outcome
 from p2psync.tensors.tensor_source import TensorSource
@@ -34,8 +35,8 @@ LIMITS = retention.NO_LIMITS
 def open_store(folder, base=None):
     home = Home(folder)
     home.create()
-    resident = SegmentSet.NONE if folder.name == "relay" else SegmentSet.ALL
-    return Store(home, ROOT, 1, resident, limits=LIMITS)
+    residence = Residence.NOWHERE if folder.name == "relay" else Residence.MEMORY
+    return Store(home, ROOT, 1, residence, limits=LIMITS)
 
 
 def is_exact(store, state):
@@ -81,7 +82,7 @@ class Story:
             seal = author(source, self.states[version], bytes([version]) * 16)
             patch = source.log.find(seal.attempt)
             holding = source.state()
-            self.patches[version] = seal, [(part, patch.read_part(part)) for part in patch.parts]
+            self.patches[version] = seal, [(part, patch.file.read(part.offset, part.length)) for part in patch.parts]
             self.manifests[version] = source.serve_manifest(origin=False).manifest
             self.segments[version] = [source.serve_segment(holding.table, at) for at in range(holding.segments)]
             while source.maintain():

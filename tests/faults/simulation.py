@@ -1,8 +1,10 @@
 """One seeded run of mishaps, on the real protocol and real homes in virtual time.
 
-`python -m tests.faults.simulation FIRST [COUNT]` replays a seed, or runs many.
+`python -m tests.faults.simulation FIRST [COUNT]` replays a seed, or runs many. With an odd seed, the trainer has owners
+and some workers are partial.
 """
 
+import gc
 import logging
 import os
 import shutil
@@ -14,14 +16,13 @@ from unittest import mock
 
 import torch
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
-from msgspec.structs import replace
 
 from p2psync.errors import ForkError, ReplacedError
-from p2psync.protocol import messages
 from p2psync.protocol.credentials import Credentials
-from p2psync.protocol.records import NOTHING, Grant, Part, Position, Seal, public_key_of, sign, swarm_id
+from p2psync.protocol.records import NOTHING, Grant, Part, Seal, public_key_of, sign, swarm_id
 from p2psync.store import retention
-from tests.faults.world import World
+from tests.faults.owners_story import OwnersStory
+from tests.faults.world import World, faulty
 from tests.support.lab import ROOT, ROOT_KEY, ROOTS
 from tests.support.weights import bits, clone
 
@@ -153,24 +154,7 @@ class Story:
         self.world.split([])
 
     def turn_a_worker_faulty(self):
-        name = self.random.choice(WORKERS)
-        random = self.random
-        far = Position(9, 9, 9)
-        fault = random.choice(["bad data", "false head", "withholds"])
-
-        def tamper(sender, receiver, message):
-            if sender.name != name:
-                return message
-            if fault == "bad data" and isinstance(message, messages.Chunk):
-                return replace(message, data=random.randbytes(len(message.data)))
-            if fault == "bad data" and isinstance(message, messages.SegmentData):
-                return replace(message, payload=message.payload[::-1])
-            if fault == "false head" and isinstance(message, messages.Status):
-                return replace(message, held=far, tip=far, log_through=far)
-            is_data = isinstance(message, messages.Chunk | messages.SegmentData | messages.ManifestData)
-            return None if fault == "withholds" and is_data else message
-
-        self.world.tamper = tamper
+        self.world.tamper = faulty(self.random.choice(WORKERS), self.random)
         self.publish()
 
     def lose_the_trainers_home(self):
@@ -328,7 +312,7 @@ def run_seed(seed):
         mock.patch.object(retention, "REPLAY_LIMIT", 5),
     ):
         try:
-            story = Story(Path(folder), seed)
+            story = (OwnersStory if seed % 2 else Story)(Path(folder), seed)
             story.tell()
         except Exception as error:
             error.add_note(f"after {story and story.told}; replay it: python -m tests.faults.simulation {seed}")
@@ -342,6 +326,7 @@ def main(first, count=1):
         print(dict(run_seed(first)))
         return 0
     logging.disable()
+    gc.freeze()  # or each collection walks all of torch
     seen = Counter()
     failed = 0
     for seed in range(first, first + count):

@@ -168,9 +168,9 @@ def test_a_file_that_peers_cannot_repair_is_read_right_or_named(tmp_path, name):
 def test_a_home_that_lost_its_format_file_says_how_to_mend_it(story):
     folder = lived(story, "follower").folder
     (folder / "format").unlink()
-    with pytest.raises(HomeError, match="write 'p2psync home 1' to its 'format' file"):
+    with pytest.raises(HomeError, match="write 'p2psync home 2' to its 'format' file"):
         open_store(folder)
-    (folder / "format").write_text("p2psync home 1")
+    (folder / "format").write_text("p2psync home 2")
     story.check(folder, LAST, may_be_unready=False)
 
 

@@ -9,7 +9,8 @@ from p2psync.simulator.versions import DIGEST
 from p2psync.store import store
 from p2psync.store.memory import decoder
 from p2psync.swarm import actions, events, swarm
-from p2psync.swarm.sync import publisher_term, seal_history
+from p2psync.swarm.sync import publisher_term, seal_history, signing
+from p2psync.swarm.transfer import errands
 from tests.faults.busy import LOGGED, Busy
 from tests.faults.simulation import run_seed
 from tests.support import lab
@@ -43,8 +44,9 @@ def test_a_skip_that_is_under_way_stops_at_a_fork(is_forked):
     assert any(it.key == DIGEST and it.indexes for it in busy.take(messages.Get)) != is_forked
 
 
-def test_a_seed_replays_exactly():
-    assert run_seed(7) == run_seed(7)
+@pytest.mark.parametrize("seed", [7, 8])
+def test_a_seed_replays_exactly(seed):
+    assert run_seed(seed) == run_seed(seed)
 
 
 def promote_whatever_is_whole(self):
@@ -57,6 +59,10 @@ def commit_only_the_hashes(self, manifest, threads):
     return self._target
 
 
+def prepared_from_the_start(self, name, value):
+    vars(self)[name] = True if name == "is_prepared" else value
+
+
 GUARDS = {
     "two seals are compared": (seal_history, "conflict", lambda earlier, later: False),
     "a fork halts a node": (swarm.Swarm, "_is_halted", lambda self: False),
@@ -66,6 +72,8 @@ GUARDS = {
     "a number is reserved": (lab.Home, "save_position", lambda *arguments: None),
     "a damaged home does not go back": (store.Store, "_promote_if_whole", promote_whatever_is_whole),
     "a patch is decoded onto its parent": (decoder.Draft, "commit", commit_only_the_hashes),
+    "every owner is prepared before a seal": (signing._OwnerProgress, "__setattr__", prepared_from_the_start),
+    "errands are run": (errands.ErrandRunner, "handle_get", lambda *arguments: None),
 }
 
 

@@ -247,6 +247,22 @@ def test_neighbours_that_only_claim_to_be_ahead_cost_one_turn_each(tmp_path, sma
     assert sorted(asked[: len(liars)]) == liars
 
 
+def test_a_withheld_patch_is_waited_for_only_once(tmp_path, small_world):
+    lab = Training(tmp_path, ["starved", "a", "b"])
+    starved = lab.nodes["starved"]
+    unanswered = []
+
+    def withhold(sender, receiver, message):
+        if receiver is starved and isinstance(message, messages.ManifestData) and not unanswered:
+            return unanswered.append(sender.name)
+        return None if receiver is starved and isinstance(message, messages.Chunk) else message
+
+    lab.tamper = withhold
+    lab.train(1)
+    lab.run(200, until=lambda: starved.version == lab.trainer.version)
+    assert unanswered
+
+
 def test_a_manifest_that_comes_late_still_counts(tmp_path, small_world):
     lab = Training(tmp_path, "abcd")
 

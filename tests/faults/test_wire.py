@@ -179,7 +179,7 @@ def test_a_proof_that_was_overheard_admits_nobody_else(target, watched):
             members = handshake.make_hello(target.invite, str(member.host.get_id()), str(member.node), b"boot")
         for proof in (members, nodes_own):
             async with visiting(target) as stranger:
-                assert await stranger.say_hello(proof) == handshake.REFUSAL
+                assert await stranger.say_hello(proof) == handshake.make_refusal()
 
     trio.run(visit)
 

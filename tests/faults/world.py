@@ -2,10 +2,15 @@
 
 import errno
 from collections import Counter, deque
+from functools import partial
 
-from p2psync.protocol.records import NOTHING, Part, Seal
+from msgspec.structs import replace
+
+from p2psync.protocol import messages
+from p2psync.protocol.records import NOTHING, Part, Position, Seal
 from p2psync.store.home.home import Home
-from p2psync.store.store import SegmentSet, Store
+from p2psync.store.memory.residence import Residence
+from p2psync.store.store import Store
 from p2psync.swarm import actions, events
 from p2psync.swarm.config import TermConfig
 from tests.support.lab import ROOT, Lab, LabNode, draft_of, encode, holds
@@ -13,6 +18,26 @@ from tests.support.lab import ROOT, Lab, LabNode, draft_of, encode, holds
 
 class Killed(Exception):
     pass
+
+
+def faulty(name, random):
+    """A `tamper` with which one node sends bad data, a false head or no data."""
+    far = Position(9, 9, 9)
+    fault = random.choice(["bad data", "false head", "withholds"])
+
+    def tamper(sender, receiver, message):
+        if sender.name != name:
+            return message
+        if fault == "bad data" and isinstance(message, messages.Chunk):
+            return replace(message, data=random.randbytes(len(message.data)))
+        if fault == "bad data" and isinstance(message, messages.SegmentData):
+            return replace(message, payload=message.payload[::-1])
+        if fault == "false head" and isinstance(message, messages.Status):
+            return replace(message, held=far, tip=far, log_through=far)
+        is_data = isinstance(message, messages.Chunk | messages.SegmentData | messages.ManifestData)
+        return None if fault == "withholds" and is_data else message
+
+    return tamper
 
 
 class World(Lab):
@@ -39,6 +64,8 @@ class World(Lab):
 
 
 class Host(LabNode):
+    is_hidden = False  # only the trainer's own nodes can reach it
+
     def __init__(self, world, name, peers, base, credentials, takeover, is_relay):
         self.credentials = credentials
         self.is_relay = is_relay
@@ -52,31 +79,49 @@ class Host(LabNode):
     def role(self):
         return "relay" if self.is_relay else "follower" if self.credentials is None else "trainer"
 
-    def open_store(self, base):
+    def make_store(self, base):
         home = Home(self.lab.folder / self.name)
         home.create()
-        store = Store(home, ROOT, 1, SegmentSet.NONE) if self.is_relay else super().open_store(base)
+        return Store(home, ROOT, 1, Residence.NOWHERE) if self.is_relay else super().open_store(base)
+
+    def open_store(self, base):
+        store = self.make_store(base)
         record = store.record
 
         def record_if_there_is_room(*arguments):
-            if self.is_disk_full:
-                raise OSError(errno.ENOSPC, "No space left on device")
+            self.require_room()
             record(*arguments)
 
         store.record = record_if_there_is_room
         return store
 
+    def require_room(self):
+        if self.is_disk_full:
+            raise OSError(errno.ENOSPC, "No space left on device")
+
+    def reserve(self, position):
+        handed_out = self.lab.reserved.setdefault(self.name, set())
+        assert position not in handed_out, "a number was used twice"
+        handed_out.add(position)
+        self.replica.home.save_position("reserved", position)
+        self.handle(events.Reserved())
+
     def term_config(self):
         if self.credentials is None:
             return None
-        reserved = self.replica.home.position("reserved")
-        return TermConfig(self.credentials, reserved, self._takeover, is_guest=self.name != "trainer1")
+        home = self.replica.home
+        is_guest = self.name != "trainer1"
+        return TermConfig(
+            self.credentials, home.position("reserved"), self._takeover, is_guest, bool(home.owner_homes())
+        )
 
     @property
     def term(self):
         return self.swarm.term_status()
 
     def can_reach(self, other):
+        if (self.is_hidden or other.is_hidden) and not {self.role, other.role} <= {"trainer", "owner"}:
+            return False
         return (self.name in self.lab.cut_off) == (other.name in self.lab.cut_off)
 
     def check(self, held):
@@ -105,7 +150,11 @@ class Host(LabNode):
             return self.term.obstacle
         draft, changes = draft_of(self.replica, state)
         attempt = self.lab.random.randbytes(16)
-        self.handle(events.PublishRequested(attempt, self.replica.held, self.replica.floor, draft.table.size))
+        self.handle(
+            events.PublishRequested(
+                attempt, self.replica.held, self.replica.floor, draft.table.size, draft.table.digest
+            )
+        )
         if isinstance(self._steps[0], actions.Reserve):
             handed_out = self.lab.reserved.setdefault(self.name, set())
             assert self._steps[0].position not in handed_out, "a number was used twice"
@@ -156,7 +205,7 @@ class Host(LabNode):
                         self.lab.signed[sealed.seal.digest] = state
                         announce(sealed.seal)
                     case actions.CommitDraft():
-                        self._report(self.jobs.commit(draft, sealed))
+                        self._report(self.jobs.commit(partial(self.replica.commit, draft, sealed)))
                         result = sealed.seal
         except Killed:
             self.stop()

@@ -22,7 +22,8 @@ from p2psync.store.home.home import Home
 from p2psync.store.memory.changeset import ChangeWriter
 from p2psync.store.memory.draft import Draft
 from p2psync.store.memory.encoder import PatchEncoder
-from p2psync.store.store import SegmentSet, Store
+from p2psync.store.memory.residence import Residence
+from p2psync.store.store import Store
 from tests.support.disk import quick_folder
 
 KEY = Ed25519PrivateKey.from_private_bytes(bytes(32))  # fixed, so that a saved input means the same in every run
@@ -57,7 +58,7 @@ def whole_home():
     """A folder to work in, and the files of a home with a snapshot of version 2 and patches on either side of it."""
     folder = quick_folder()
     (made := Home(folder.name)).create()
-    replica = Store(made, ROOT, 1, SegmentSet.ALL)
+    replica = Store(made, ROOT, 1, Residence.MEMORY)
     for version in range(1, LAST + 1):
         publish(replica, version)
         with mock.patch.object(retention, "REPLAY_LIMIT", 2 if version == 2 else 99):
@@ -80,13 +81,13 @@ def home(data):
         folder, files = whole_home()
         path = list(files)[data[0] % len(files)]
         place = Home(folder.name)
-        for resident in SegmentSet:
+        for residence in Residence:
             for each, content in (files | {path: data[1:]}).items():
                 Path(each).write_bytes(content)
             if path.parent == place.path and not path.name.startswith("floor"):
                 read_small_files(place)
                 return
-            check(Store(place, ROOT, 1, resident))
+            check(Store(place, ROOT, 1, residence))
 
 
 def read_small_files(place):

@@ -76,6 +76,14 @@ def wire_seeds():
         [messages.Introduction("somebody", str(REMOTE), str(OBSERVED)), messages.NoIntroduction("somebody", True)],
         [messages.PunchMore(str(OBSERVED), [2000, 2001])],
         [messages.Ping(5), messages.Pong(100_000_000, 7), messages.Widen(4), messages.Outdated(report_of(1))],
+        [
+            messages.Status(head, head, head, holdings_mark=b"12345678"),
+            messages.Holdings(DIGEST, b"\7", b"\3"),
+            messages.GetHoldings(),
+        ],
+        [messages.Get(attempt, [0, 1], 9, is_errand=True), messages.Get(DIGEST, [1], 1, is_errand=True)],
+        [messages.Poll(attempt), messages.Encoded(attempt, 0, None), messages.Signed(0, NEXT.parts[0].raw)],
+        [messages.Prepared(attempt), messages.Abort(attempt, "why")],
     ]
     signed = [handshake.make_hello(INVITE, "sender", "receiver", b"boot"), NEXT.seal.raw, report_of(1)]
     for state in range(len(STATES)):

@@ -15,7 +15,7 @@ CHECKOUT = Path(__file__).parents[2]
 PROJECT = tomllib.loads((CHECKOUT / "pyproject.toml").read_text())["project"]
 PYTHONS = [line.split()[-1] for line in PROJECT["classifiers"] if "Python :: 3." in line]
 # Those that share an environment. vLLM, SGLang and verl each need their own.
-EXTRAS = ["demo", "http", "peft", "s3", "serve", "trl"]
+EXTRAS = ["demo", "gateway", "http", "peft", "quantize", "s3", "serve", "trl"]
 KEPT_IN = Path(os.environ.get("INSTALL_ENVS", CHECKOUT / "build" / "install-envs")).absolute()
 UV = shutil.which("uv", path=Path(sys.executable).parent) or "uv"
 # uv writes no bytecode, so Python must be free to: otherwise each process compiles torch and libp2p anew.

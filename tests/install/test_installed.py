@@ -37,8 +37,9 @@ CORE_TESTS = [
 ]
 CORE_TESTS += ["-k", "not demo and not example and not every_flag"]
 EXTRA_TESTS = ["tests/integrations/builtin/test_http.py", "tests/integrations/builtin/test_engine.py"]
-# It expects a full reload, because later Transformers rename a tensor of GPT-NeoX. 5.0 takes that version in place.
-EXTRA_TESTS += ["--deselect", EXTRA_TESTS[1] + "::test_each_version_equals_a_fresh_load[settings5-True-False]"]
+EXTRA_TESTS += ["tests/integrations/models/test_names.py", "tests/integrations/models/test_quantised.py"]
+EXTRA_TESTS += ["tests/integrations/trl/test_callback_and_transfer.py", "tests/integrations/trl/test_on_policy.py"]
+EXTRA_TESTS += ["tests/integrations/trl/test_async_grpo.py", "tests/integrations/gateway/test_with_a_model.py"]
 
 
 def pinned(*names):
@@ -90,8 +91,18 @@ def test_the_sdist_on_the_oldest_python_and_the_lowest_versions(sdist, suite, tm
 
 def test_the_lowest_versions_of_the_extras(wheel, suite):
     environment = Environment("lowest-extras", PYTHONS[0])
-    environment.install(wheel, "lowest-direct", EXTRAS, TEST_TOOLS + pinned("openai"))
+    old_arrow = "pyarrow>=21"  # newer ones need NumPy 2, and do not say so
+    environment.install(wheel, "lowest-direct", EXTRAS, [*TEST_TOOLS, *pinned("openai"), old_arrow])
     assert_at_lower_bounds(environment, [line for extra in EXTRAS for line in PROJECT["optional-dependencies"][extra]])
+    # That Transformers cannot itself load quantised experts or towers, nor generate with OLMo Hybrid's cache.
+    its_own_limits = "not (transformers_loads_it or loads_in_transformers or (updated_in_place and OlmoHybrid))"
+    its_own_limits += " and not a_tokenizers_own_template"  # its tokenizers have no response template
+    assert_passes(environment, suite, "-m", "not slow", "-k", its_own_limits, *EXTRA_TESTS)
+
+
+def test_the_newest_versions_of_the_extras(wheel, suite):
+    environment = Environment("newest-extras", PYTHONS[-1])
+    environment.install(wheel, "highest", EXTRAS, TEST_TOOLS + pinned("openai"))
     assert_passes(environment, suite, "-m", "not slow", *EXTRA_TESTS)
 
 

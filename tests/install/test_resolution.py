@@ -4,10 +4,11 @@ import tomllib
 
 import pytest
 
-from tests.install.environments import CHECKOUT, EXTRAS, PYTHONS, UV, attempt
+from tests.install.environments import CHECKOUT, EXTRAS, PROJECT, PYTHONS, UV, attempt, lower_bounds, uv
 
 pytestmark = pytest.mark.slow
 
+GPU_HOST = "x86_64-manylinux_2_35"
 PURE_PYTHON = {"python-baseconv", "varint"}  # they have no wheel, and need no compiler
 
 
@@ -37,6 +38,20 @@ def test_only_fastecdsa_is_compiled(platform, python):
 @pytest.mark.parametrize("python", PYTHONS)
 def test_windows_needs_no_compiler_to_get_as_far_as_the_advice(python):
     assert to_compile("x86_64-pc-windows-msvc", python) == set()
+
+
+@pytest.mark.parametrize("engine", ["vllm", "sglang", "verl"])
+@pytest.mark.parametrize("end", ["oldest", "newest"])
+def test_an_engine_resolves_beside_p2psync_at_both_ends_of_its_range(tmp_path, engine, end):
+    """They need a GPU to run. The newest that p2psync accepts must be the newest that installs."""
+    oldest = lower_bounds(PROJECT["optional-dependencies"][engine])[engine]
+    (tmp_path / "alone.txt").write_text(engine)
+    alone = uv("pip", "compile", tmp_path / "alone.txt", "--python-platform", GPU_HOST, "--python-version", PYTHONS[1])
+    newest = next(line for line in alone.splitlines() if line.startswith(f"{engine}=="))
+    (tmp_path / "pin.txt").write_text(newest if end == "newest" else f"{engine}=={oldest}")
+    options = f"--extra={engine}", "--constraints", tmp_path / "pin.txt"
+    result = resolve(GPU_HOST, PYTHONS[1], *options)
+    assert result.returncode == 0, result.stderr
 
 
 def test_intel_macs_have_no_torch():

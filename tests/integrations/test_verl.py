@@ -94,8 +94,9 @@ def node_statuses(job):
     return {path.name.partition("-")[0]: status for path in homes if (status := status_if_running(Home(path)))}
 
 
-def step(job, number):
-    sent, _ = job.trainer.train()
+def step(job, number, uncast=()):
+    gathered, _ = job.trainer.train()
+    sent = {name: tensor if name in uncast else tensor.bfloat16() for name, tensor in gathered.items()}
     metrics = job.manager.update_weights(number)
     for replica in job.manager.replicas:
         assert_same(replica.group.weights()[0], sent)
@@ -121,7 +122,18 @@ def test_a_server_that_stops_reading_does_not_hold_up_the_next_step(job):
     step(job, 11)
 
 
+@pytest.mark.parametrize(("node_per", "cut_axis"), [("job", 0), ("rank", 0), ("job", 1)])
+def test_shards_of_experts_arrive_as_verl_would_gather_them(job, node_per, cut_axis):
+    router = "model.layers.0.mlp.gate.weight"
+    job.trainer.start_over(job.actors.tiny_mixture, cut_axis=cut_axis, node_per=node_per, keep_dtype=[router])
+    step(job, 15, uncast=[router])
+    metrics = step(job, 16, uncast=[router])
+    assert metrics["p2psync/patch_bytes"] < metrics["p2psync/dense_bytes"] / 10
+    assert "model.layers.0.mlp.experts.2.up_proj.weight" in job.manager.replicas[0].group.weights()[0]
+
+
 def test_a_failure_on_rank_0_leaves_no_rank_in_a_collective(job, ray):
+    job.trainer.start_over(engine=job.actors.GatheringEngine)
     step(job, 20)
     job.trainer.yield_first([("odd", "no tensor")])
     master, other = job.trainer.update_weights(global_steps=21, mode="p2psync")
@@ -189,6 +201,29 @@ def test_a_worker_takes_no_version_but_that_of_its_step(engine):
     receiver._follower.wait(3, PATIENCE)
     with pytest.raises(p2psync.Error, match="should be version 2, but the swarm is at version 3"):
         asyncio.run(receive(7))
+
+
+def test_quantised_weights_reach_the_rollout_workers(engine, tmp_path):
+    from tests.support.zoo import model_of
+
+    model = model_of("MixtralForCausalLM")
+    model.config.save_pretrained(tmp_path / "base")
+    options = {"listen": LOOPBACK, "linger": 0, "dtype": "bfloat16", "quantize": "fp8-block"}
+    sender = engine(is_master=True, publisher=options | {"files": str(tmp_path / "base")})
+    receiver = engine(timeout=PATIENCE)
+    _, arguments = sender.build_topology(1, 1, [sender.prepare(), receiver.prepare()])
+    receiver.init_process_group(**{name: values[0] for name, values in arguments.items()})
+
+    async def transfer():
+        await sender.send_weights(model.state_dict().items(), 1)
+        return {name: tensor async for name, tensor in receiver.receive_weights(1)}
+
+    state = asyncio.run(transfer())
+    name = "model.layers.1.block_sparse_moe.experts.3.w2.weight"
+    assert state[name].dtype == torch.bfloat16 and not any("scale" in name for name in state)
+    trained = model.model.layers[1].mlp.experts.down_proj[3]
+    torch.testing.assert_close(state[name].float(), trained, rtol=0.07, atol=1e-4)
+    assert state[name].unique().numel() < 256 < trained.bfloat16().unique().numel()
 
 
 def test_bad_options_are_refused_as_the_job_starts(engine):

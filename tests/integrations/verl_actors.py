@@ -1,18 +1,24 @@
 """verl's own workers around a tiny model. Ray's processes import this, and only where verl is installed."""
 
 import os
+from contextlib import nullcontext
+from itertools import chain
 from types import SimpleNamespace
+from unittest import mock
 
 import ray
 import torch
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
-from transformers import LlamaConfig, LlamaForCausalLM
+from torch.distributed.tensor import DTensor, Shard
+from transformers import LlamaConfig, LlamaForCausalLM, Qwen3MoeConfig, Qwen3MoeForCausalLM
 from verl.checkpoint_engine import CheckpointEngineRegistry, CheckpointEngineWorker
 from verl.single_controller.base import Worker
 from verl.single_controller.base.decorator import Dispatch, register
 from verl.single_controller.ray import RayClassWithInitArgs, RayResourcePool, RayWorkerGroup
 from verl.utils.distributed import initialize_global_process_group_ray
+from verl.workers.engine.fsdp import transformer_impl
+from verl.workers.engine.fsdp.transformer_impl import FSDPEngine
 from verl.workers.engine_workers import ActorRolloutRefWorker
 
 
@@ -21,48 +27,88 @@ def tiny_model():
     return LlamaForCausalLM(LlamaConfig(vocab_size=1001, tie_word_embeddings=True, **sizes))
 
 
+def tiny_mixture():
+    sizes = {"hidden_size": 64, "moe_intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 4}
+    return Qwen3MoeForCausalLM(Qwen3MoeConfig(vocab_size=1001, num_experts=3, num_experts_per_tok=2, **sizes))
+
+
+class CpuEngine(FSDPEngine):
+    """verl's FSDP engine with both of its exports. Its constructor and its training loop need a GPU."""
+
+    def __init__(self, model):
+        self.module = model
+        self.model_config = SimpleNamespace(lora={}, hf_config=model.config)
+        self._uses_fsdp2_cpu_offload_policy = False
+        self._is_offload_param = False
+        self._qat_enabled = False
+        transformer_impl.get_device_id = lambda: "cpu"
+        transformer_impl.log_gpu_memory_usage = lambda *args, **kwargs: None
+
+
+class GatheringEngine:
+    """Stands for an engine whose shards p2psync cannot place, such as Megatron."""
+
+    def __init__(self, model):
+        self.module = model
+        self.first = []
+
+    def get_per_tensor_param(self):
+        gathered = ((name, value.full_tensor()) for name, value in self.module.state_dict().items())
+        return chain(self.first, gathered), None
+
+
 class Trainer(ActorRolloutRefWorker):
-    """Keeps verl's `update_weights` and `execute_checkpoint_engine`. Its training engines need a GPU."""
+    """Keeps verl's `update_weights` and `execute_checkpoint_engine`."""
 
     def __init__(self, config):
         Worker.__init__(self)
         initialize_global_process_group_ray(backend="cpu:gloo")
+        self._options = config.engine_kwargs[config.backend]
+        self.checkpoint_engine = None
+        self.start_over()
+
+    @register(dispatch_mode=Dispatch.ONE_TO_ALL)
+    def start_over(self, make_model=tiny_model, engine=CpuEngine, cut_axis=0, **options):
+        if self.checkpoint_engine is not None:
+            self.checkpoint_engine._drop_publisher()
         torch.manual_seed(0)
-        self.model = fully_shard(tiny_model(), mesh=init_device_mesh("cpu", (self.world_size,)))
-        self.optimizer = torch.optim.AdamW(self.model.parameters(), lr=1e-6)
-        self.actor = SimpleNamespace(engine=self)
-        self.first = []
-        options = config.engine_kwargs[config.backend]
-        self.checkpoint_engine = CheckpointEngineRegistry.new(
-            config.backend, is_master=self.rank == 0, bucket_size=1 << 20, **options
+        mesh = init_device_mesh("cpu", (self.world_size,))
+        self.model = fully_shard(
+            make_model(), mesh=mesh, shard_placement_fn=lambda it: Shard(cut_axis if it.dim() == 3 else 0)
         )
-
-    def get_per_tensor_param(self):
-        def gathered():
-            yield from self.first
-            for name, value in self.model.state_dict().items():
-                yield name, value.full_tensor()
-
-        return gathered(), None
+        self.optimizer = torch.optim.AdamW(self.model.parameters(), lr=1e-6)
+        self.actor = SimpleNamespace(engine=engine(self.model))
+        given = {**self._options, "publisher": {**self._options["publisher"], **options}}
+        self.checkpoint_engine = CheckpointEngineRegistry.new(
+            "p2psync", is_master=self.rank == 0, bucket_size=1, **given
+        )
 
     @register(dispatch_mode=Dispatch.ONE_TO_ALL)
     def train(self):
+        """Returns what verl's own gather makes of the new weights."""
         tokens = torch.randint(1001, (2, 16))
         self.model(tokens, labels=tokens).loss.backward()
         self.optimizer.step()
         self.optimizer.zero_grad()
-        return {name: value.full_tensor().bfloat16() for name, value in self.model.state_dict().items()}
+        gathered = self.actor.engine.get_per_tensor_param()[0]
+        return {name: value.clone() for name, value in gathered if name != "odd"}
+
+    @register(dispatch_mode=Dispatch.ONE_TO_ALL, blocking=False)
+    async def update_weights(self, *arguments, **options):
+        is_sharded = isinstance(self.actor.engine, CpuEngine)
+        with mock.patch.object(DTensor, "full_tensor", side_effect=AssertionError) if is_sharded else nullcontext():
+            return await super().update_weights(*arguments, **options)
 
     @register(dispatch_mode=Dispatch.ONE_TO_ALL)
     def yield_first(self, pairs):
-        self.first = pairs
+        self.actor.engine.first = pairs
 
 
 class Server:
     """Stands where verl has its adapter to vLLM or SGLang."""
 
     def __init__(self):
-        self.model = tiny_model().bfloat16()
+        self.weights = {}
         self.unfinished = None
         self.stops_early = False
 
@@ -73,7 +119,7 @@ class Server:
             self.stops_early = False
             await anext(weights)
             raise RuntimeError("the server gave up")
-        self.model.load_state_dict({name: tensor async for name, tensor in weights}, assign=True)
+        self.weights = {name: tensor async for name, tensor in weights}
 
 
 class Rollout(CheckpointEngineWorker):
@@ -82,7 +128,7 @@ class Rollout(CheckpointEngineWorker):
 
     @register(dispatch_mode=Dispatch.ONE_TO_ALL)
     def weights(self):
-        return self.server_adapter.model.state_dict()
+        return self.server_adapter.weights
 
     @register(dispatch_mode=Dispatch.ONE_TO_ALL)
     def stop_early(self):

@@ -2,6 +2,7 @@
 
 from contextlib import asynccontextmanager
 from dataclasses import replace
+from types import SimpleNamespace
 
 import msgspec
 import pytest
@@ -22,7 +23,7 @@ from p2psync.protocol import handshake, messages, records
 from p2psync.protocol.invite import Invite
 from p2psync.store.disk.patch_log import PatchLog
 from p2psync.store.home.home import Home
-from tests.support.processes import PATIENCE, Nodes
+from tests.support.processes import PATIENCE, Nodes, eventually
 from tests.support.weights import Run, assert_same
 
 HUNG_UP = (StreamError, EOFError)
@@ -136,12 +137,43 @@ def test_a_peer_without_the_secret_is_refused(target, how):
                 answer = await visitor.greet(replace(target.invite, secret=bytes(32)))
             else:
                 answer = await visitor.greet(target.invite, claimed_id=records.peer_id_of(bytes(32)))
-            assert answer == handshake.REFUSAL
+            assert answer == handshake.make_refusal()
             with pytest.raises(HUNG_UP):
                 await visitor.receive()
 
     trio.run(visit)
     target.assert_unmoved()
+
+
+@pytest.mark.faults
+def test_a_node_of_format_1_is_a_member_until_the_swarm_needs_more(nodes):
+    run = Run()
+    publisher = nodes.publisher()
+    publisher.publish(run.state())
+    invite = Invite.decode(publisher.invite)
+
+    async def greet_in_format_1(visitor):
+        ours = str(visitor.host.get_id())
+        answer = await visitor.say_hello(handshake.make_hello(invite, ours, str(visitor.node), b"boot", formats=(1,)))
+        handshake.check_hello(answer, invite, str(visitor.node), ours, formats=(1,))
+
+    def publish_for_a_partial_worker():
+        nodes.subscriber(publisher.invite, only="embed").wait(1, PATIENCE)
+        eventually(lambda: publisher.status()["nodes"])
+        publisher.publish(run.step())
+
+    async def visit():
+        async with visiting(SimpleNamespace(node=publisher)) as old:
+            await greet_in_format_1(old)
+            await old.host.new_stream(old.node, [BULK_PROTOCOL])
+            await old.receive()
+            await trio.to_thread.run_sync(publish_for_a_partial_worker)
+            await old.expect_hang_up()
+        async with visiting(SimpleNamespace(node=publisher)) as old:
+            with pytest.raises(p2psync.InviteError, match="speaks another format of the protocol: upgrade p2psync"):
+                await greet_in_format_1(old)
+
+    trio.run(visit)
 
 
 def test_a_subscriber_with_a_wrong_secret_is_told_and_keeps_its_home_free(target, nodes):

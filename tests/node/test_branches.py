@@ -144,7 +144,7 @@ def test_generate_takes_no_rollout_of_an_earlier_trainer_that_the_row_does_not_v
     rivals = Position(0, 0, 2)
     positions = iter([rivals, ancestor])
 
-    def generate(request):
+    def generate(request, asker):
         return [Rollout([1], [2], [-1.0], "", "length", next(positions))]
 
     with closing(EngineSession(Home(nodes.folder / "worker"), is_engine=True, generate=generate)) as engine:

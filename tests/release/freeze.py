@@ -6,16 +6,20 @@ The keys and the invite belong to a swarm that exists nowhere else, and protect 
 import shutil
 import subprocess
 import sys
+from contextlib import closing
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import msgpack
 import torch
+import torch.distributed as dist
 from safetensors.torch import save_file
 
 import p2psync
+from tests.client.owners.trainer import Trainer, each_makes_groups
 from tests.support.processes import LOOPBACK, PATIENCE, eventually, free_port
+from tests.support.ranks import Job
 from tests.support.weights import Run
 
 FROZEN = Path(__file__).with_name("frozen")
@@ -69,7 +73,7 @@ def _watch(folder):
     record.write_bytes(msgpack.packb({"file:///checkpoints/version-1.safetensors": done}))  # not this host's path
 
 
-def _make(folder):
+def _make_format_1(folder):
     run = Run(shapes={"embed": (40, 64), "layer.weight": (33, 17)})
     files = {"config.json": CONFIG}
     trainer = partial(
@@ -92,7 +96,33 @@ def _make(folder):
     _command(folder, "diff", "version-2.safetensors", "version-3.safetensors", "-o", "2-to-3.patch")
 
 
+def _state_of_format_2(version):
+    run = Run(shapes={"first": (130, 128), "second": (130, 128)})
+    return [run.step(1e-5) for _ in range(version)][-1]
+
+
+def _stage_of_format_2(version):
+    name = ("first", "second")[dist.get_rank()]
+    return {name: _state_of_format_2(version)[name]}
+
+
+def _make_format_2(folder):
+    """A trainer with two owners, a partial worker and a mirror."""
+    with (
+        TemporaryDirectory() as meeting,
+        closing(Job(Path(meeting), 4)) as job,
+        closing(Trainer(job, folder / "trainer")) as trainer,
+    ):
+        job.run(each_makes_groups)
+        trainer.start("ab", files={"config.json": CONFIG}, mirror=folder / "mirror")
+        with p2psync.Subscriber(trainer.invite, folder / "partial", LOOPBACK, only="second") as worker:
+            for version in (1, 2, 3):
+                worker.wait(trainer.publish(_stage_of_format_2, version), PATIENCE)
+                save_file(_state_of_format_2(version), folder / f"version-{version}.safetensors")
+        eventually(lambda: trainer.status()["mirror"]["version"] == 3)
+
+
 if __name__ == "__main__":
     with TemporaryDirectory() as scratch:
-        _make(Path(scratch))
+        {"1": _make_format_1, "2": _make_format_2}[sys.argv[1]](Path(scratch))
         shutil.copytree(scratch, FROZEN / sys.argv[1], ignore=shutil.ignore_patterns(*_OF_THAT_RUN_ALONE))

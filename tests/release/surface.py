@@ -20,7 +20,7 @@ import p2psync
 from p2psync.cli.commands.swarm import Codec
 from p2psync.cli.main import app
 from p2psync.cli.settings.values import SETTINGS
-from p2psync.integrations import peft, trl
+from p2psync.integrations import gateway, peft, trl
 from p2psync.ipc.reasons import NODE_REASONS
 from p2psync.ipc.status import NodeStatus
 from p2psync.options.node_settings import LogFormat, LogLevel
@@ -43,7 +43,7 @@ def current():
 
 
 def _python():
-    for module in (p2psync, trl):
+    for module in (p2psync, trl, gateway):
         for name in module.__all__:
             yield from _object(f"{module.__name__}.{name}", getattr(module, name))
     yield from _object("p2psync.integrations.peft.publish", peft.publish)
@@ -125,9 +125,9 @@ def _machine_readable():
             yield from _json_fields(f"{words[0]} --json: ", json.loads(printed))
     # Other tests hold these pages to what the nodes really serve and log.
     monitoring = prose("docs/monitoring.md")
-    server = prose("docs/integrations/server.md")
+    server = prose("docs/integrations/gateway.md").replace("`GET ", "`").replace("`POST ", "`")
     yield from (f"metric {name}" for name in re.findall(r"`(p2psync_[\w{},]+)`", monitoring))
-    yield from (f"route {route}" for route in re.findall(r"`(/[a-z0-9/]+)`", monitoring + server))
+    yield from (f"route {route}" for route in re.findall(r"`(/[a-z0-9/_]+)`", monitoring + server))
     yield from (f"reason {reason}" for reason in NODE_REASONS)
     yield from (f"scenario {name}" for name in shipped())
     yield from (f"scenario key {key}" for key in {*RUN_KEYS, *GROUP_KEYS, *DISTANCE_KEYS})

@@ -28,15 +28,16 @@ from tests.support.processes import LOOPBACK, PATIENCE, eventually, without_addr
 from tests.support.weights import assert_same
 
 
-@pytest.fixture(params=sorted(path.name for path in FROZEN.iterdir() if path.is_dir()))
-def stored(request, tmp_path):
+def copy_of(format_, folder):
     """A copy, less the addresses of the run that made it: other tests may have those ports now."""
-    shutil.copytree(FROZEN / request.param, tmp_path, dirs_exist_ok=True)
-    for home in ("trainer", "follower", "relay"):
-        for name in ("peers", "port"):
-            (tmp_path / home / name).unlink(missing_ok=True)
-    (tmp_path / "invite").write_text(without_addresses((tmp_path / "trainer/invite").read_text()))
-    return tmp_path
+    shutil.copytree(FROZEN / str(format_), folder, dirs_exist_ok=True, ignore=shutil.ignore_patterns("peers", "port"))
+    (folder / "invite").write_text(without_addresses((folder / "trainer/invite").read_text()))
+    return folder
+
+
+@pytest.fixture
+def stored(tmp_path):
+    return copy_of(1, tmp_path)
 
 
 def weights(stored, version):
@@ -124,6 +125,25 @@ def test_the_mirror_is_as_its_specification_says(stored):
     assert patches[-1][0] == head and len(read(f"{stem(head)}.patch")[0]) == open_seal(head, invite.root_key).parts
     (payloads,) = read(f"{stem(snapshots[0][0])}.snapshot.0")
     assert len(payloads) == 6  # five tensors that are not empty, and the config
+
+
+def test_the_home_of_a_trainer_with_owners(nodes):
+    stored = copy_of(2, nodes.folder)
+    nodes.run("export", 2, "--home", "trainer", "-o", "second")
+    assert_same(load_file(stored / "second/model.safetensors"), weights(stored, 2))
+    publisher = nodes.publisher()
+    partial = nodes.subscriber(stored / "invite", "partial", only="second", peers=publisher.addresses)
+    assert_same(partial.state_dict(), {"second": weights(stored, 3)["second"]})
+    assert partial.wait(publisher.rollback(1), PATIENCE) == 4
+    assert_same(partial.state_dict(), {"second": weights(stored, 1)["second"]})
+
+
+def test_a_mirror_of_indexed_patches(nodes):
+    stored = copy_of(2, nodes.folder)
+    subscriber = nodes.subscriber(stored / "invite", "new", listen=[], mirror=stored / "mirror")
+    subscriber.wait(3, PATIENCE)
+    assert_same(subscriber.state_dict(), weights(stored, 3))
+    assert subscriber.files() == {"config.json": CONFIG}
 
 
 def test_a_newer_home_patch_or_invite_says_to_upgrade(nodes, stored):

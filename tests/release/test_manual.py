@@ -101,7 +101,8 @@ def test_commands_are_accepted_by_the_parser(monkeypatch):
 
 
 def test_python_blocks_compile():
-    found = [code for page in PAGES for code in blocks(page, "python") if not code.startswith("p2psync.Publisher(home")]
+    signatures = "p2psync.Publisher(home", "p2psync.Subscriber(invite, home"
+    found = [code for page in PAGES for code in blocks(page, "python") if not code.startswith(signatures)]
     assert len(found) > 10
     for code in found:
         ast.parse(code)

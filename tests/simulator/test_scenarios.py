@@ -10,6 +10,7 @@ import pytest
 from p2psync.errors import ScenarioError
 from p2psync.simulator.keys import DISTANCE_KEYS, GROUP_KEYS, REGION_KEYS, RUN_KEYS
 from p2psync.simulator.loading import load_scenario, shipped
+from p2psync.simulator.run import simulate
 
 MANUAL = (Path(__file__).parents[2] / "docs" / "simulation.md").read_text()
 SMALL = ("--nodes", 4, "--patch-mb", 2)
@@ -22,7 +23,7 @@ def load(tmp_path, text, **overrides):
 
 def test_the_shipped_scenarios_load_by_name():
     promised = {"data-centre", "three-continents", "home-links", "lossy-edge", "partition", "newcomers", "7b"}
-    promised |= {"home-nat", "three-regions"}
+    promised |= {"home-nat", "three-regions", "trillion"}
     assert promised <= shipped().keys()
     assert all(load_scenario(name).description for name in shipped())
     assert (load_scenario("7b").model, load_scenario("7b").patch) == (14e9, 140e6)
@@ -121,3 +122,13 @@ def test_live_nodes_keep_to_their_links_and_mend_their_losses(nodes):
     assert result["p50_s"] > result["bound_s"] == 1
     assert result["retransmissions"] > 0
     assert "cut_from" in nodes.fails("simulate", "partition", "--nodes", 3, "--live")
+
+
+def test_owners_send_one_copy_to_regions_whose_nodes_hold_parts(tmp_path):
+    text = shipped()["trillion"].read_text().replace("count = 16", "count = 4").replace("parts = 4", "parts = 2")
+    result = simulate(
+        load(tmp_path, text.replace("10 Gbit/s", "100 Mbit/s"), patch=50_000_000, model=5 * 10**9, patches=1, warm_up=0)
+    )
+    assert result.left == {} and result.worst.bound == pytest.approx(4) and result.worst.ratio < 2
+    assert result.source_copies < 1.5 and max(result.region_copies.values()) < 1.2
+    assert result.useful_bytes < 0.55 * 12 * 50e6

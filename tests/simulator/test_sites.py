@@ -109,7 +109,9 @@ def test_an_import_that_is_stuck_does_not_keep_a_node_from_taking_over_the_rest(
     state.site = Site("site", frozenset({"mate"}), True)
     pieces = Pieces(b"patch")
     pieces.known = (1 << 64) - 1
-    imports = SiteImports(state, lambda it, _: pieces.known if it.peer == "outsider" else 0, lambda it: it.chunks)
+    imports = SiteImports(
+        state, lambda it, _: pieces.known if it.peer == "outsider" else 0, lambda it: it.chunks, lambda *_: -1
+    )
     imports.review(pieces, ["own", "mate"])
     assert 16 < (pieces.importable & pieces.known).bit_count() < 48
     for _ in range(40):

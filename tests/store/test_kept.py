@@ -14,8 +14,9 @@ from p2psync.store.disk import compaction
 from p2psync.store.disk.audit import audit
 from p2psync.store.disk.kept_versions import open_kept
 from p2psync.store.home.home import Home
+from p2psync.store.memory.residence import Residence
 from p2psync.store.pins import Pins
-from p2psync.store.store import SegmentSet, Store
+from p2psync.store.store import Store
 from p2psync.units import parse_bytes
 from tests.support.disk import read_image
 from tests.support.keeping import Keeper, Trainer, bytes_in, rebuilds
@@ -53,10 +54,10 @@ def flip(path, offset):
     path.write_bytes(data)
 
 
-@pytest.mark.parametrize("resident", SegmentSet)
+@pytest.mark.parametrize("residence", Residence)
 @pytest.mark.parametrize("keep", [1, 3, 11])
-def test_the_newest_versions_outlast_compactions_and_restarts(trainer, tmp_path, short_log, resident, keep):
-    node = Keeper(tmp_path / "node", resident, keep_versions=keep)
+def test_the_newest_versions_outlast_compactions_and_restarts(trainer, tmp_path, short_log, residence, keep):
+    node = Keeper(tmp_path / "node", residence, keep_versions=keep)
     for version in range(1, 25):
         if version == 9:
             trainer.run.masters["added"] = torch.ones(5)
@@ -75,9 +76,9 @@ def test_the_newest_versions_outlast_compactions_and_restarts(trainer, tmp_path,
     assert len(node.store.log.seals) <= max(keep, 10)
 
 
-@pytest.mark.parametrize("resident", SegmentSet)
-def test_versions_outlast_a_skip_and_a_trainer_that_starts_from_nothing(trainer, tmp_path, resident):
-    node = Keeper(tmp_path / "node", resident, keep_versions=6)
+@pytest.mark.parametrize("residence", Residence)
+def test_versions_outlast_a_skip_and_a_trainer_that_starts_from_nothing(trainer, tmp_path, residence):
+    node = Keeper(tmp_path / "node", residence, keep_versions=6)
     advance(trainer, 3, node)
     advance(trainer, 4)
     node.skip_to(trainer)
@@ -134,13 +135,14 @@ def test_a_disk_without_hard_links_only_keeps_fewer(trainer, short_log, monkeypa
 
 
 @pytest.mark.operations
-@pytest.mark.parametrize("resident", SegmentSet)
+@pytest.mark.parametrize("residence", Residence)
 @pytest.mark.parametrize(("rate", "share"), [(3e-6, 2.25), (3e-5, 3.0), (0.02, 2.7)])
-def test_a_home_stays_under_its_limit_after_every_write(tmp_path, monkeypatch, resident, rate, share):
+def test_a_home_stays_under_its_limit_after_every_write(tmp_path, monkeypatch, residence, rate, share):
     monkeypatch.setattr(compaction, "_STEP_BYTES", 1)
     limit = int(share * LARGE_BYTES)
+    mapped = LARGE_BYTES if residence is Residence.MAPPED_FILE else 0  # a file with no name, which `bytes_in` misses
     trainer = Trainer(tmp_path / "trainer", LARGE)
-    node = Keeper(tmp_path / "node", resident, max_disk=limit, keep_versions=50)
+    node = Keeper(tmp_path / "node", residence, max_disk=limit + mapped, keep_versions=50)
     pins = Pins(node.store, ROOT)
     sizes = []
     bases = set()
@@ -188,15 +190,15 @@ def test_old_patches_give_way_first_then_pins_then_kept_versions(tmp_path, short
     assert trainer.kept() == [15, 16]
 
 
-@pytest.mark.parametrize("resident", SegmentSet)
-def test_a_limit_that_is_too_small_names_one_that_will_do(tmp_path, resident):
+@pytest.mark.parametrize("residence", Residence)
+def test_a_limit_that_is_too_small_names_one_that_will_do(tmp_path, residence):
     trainer = Trainer(tmp_path / "trainer", LARGE)
-    node = Keeper(tmp_path / "node", resident, max_disk=3_000_000)
+    node = Keeper(tmp_path / "node", residence, max_disk=3_000_000)
     seal = trainer.publish()
     with pytest.raises(NoRoomError, match=r"max_disk is 3,000,000 bytes, but weights of 2\.00 MB need") as refusal:
         node.follow(trainer, seal)
     least, ample = (int(parse_bytes(text)) for text in re.findall(r"[0-9.]+ MB", str(refusal.value))[1:])
-    node = Keeper(node.home.path, resident, max_disk=least)
+    node = Keeper(node.home.path, residence, max_disk=least)
     node.follow(trainer, seal)
     advance(trainer, 2, node)
     seal = trainer.publish(0.02)
@@ -204,8 +206,8 @@ def test_a_limit_that_is_too_small_names_one_that_will_do(tmp_path, resident):
         node.follow(trainer, seal)
     assert node.store.held.position.version == 3
     with pytest.raises(NoRoomError, match="weights of"):
-        Keeper(node.home.path, resident, max_disk=3_000_000)
-    Keeper(node.home.path, resident, max_disk=ample).follow(trainer, seal)
+        Keeper(node.home.path, residence, max_disk=3_000_000)
+    Keeper(node.home.path, residence, max_disk=ample).follow(trainer, seal)
 
 
 def test_an_audit_of_a_sound_home_finds_nothing_and_changes_nothing(trainer, short_log):
@@ -252,7 +254,7 @@ def test_a_damaged_segment_is_never_read_as_a_kept_version(trainer):
 
 def test_a_home_of_a_newer_format_is_left_as_it_is(trainer):
     advance(trainer, 2)
-    (trainer.home / "format").write_text("p2psync home 2\nwith more to say\n")
+    (trainer.home / "format").write_text("p2psync home 3\nwith more to say\n")
     before = read_image(trainer.home.path)
     for use in (Home.lock, Home.create, open_kept):
         with pytest.raises(FormatError, match="upgrade p2psync"):
@@ -265,6 +267,12 @@ def test_a_start_removes_a_lent_folder_only_once_its_client_is_gone(trainer):
     (abandoned := trainer.home / ".lent-0123").mkdir()
     with trainer.home.lend_folder() as folder:
         (abandoned / "lock").touch()
-        Store(trainer.home, ROOT, 1, SegmentSet.ALL)
+        Store(trainer.home, ROOT, 1, Residence.MEMORY)
         assert (folder.exists(), abandoned.exists()) == (True, False)
     assert not folder.exists()
+
+
+def test_a_folder_of_the_users_named_share_is_no_share(trainer):
+    advance(trainer, 2)
+    (trainer.home / "share").mkdir()
+    assert Keeper(trainer.home.path).store.held.position.version == 2

@@ -21,7 +21,8 @@ from p2psync.store.disk import compaction
 from p2psync.store.home.home import Home
 from p2psync.store.jobs import Jobs
 from p2psync.store.memory import weights
-from p2psync.store.store import SegmentSet, Store
+from p2psync.store.memory.residence import Residence
+from p2psync.store.store import Store
 from p2psync.swarm.actions import Assemble, CheckSegment, Commit, EstimateFetch
 from p2psync.swarm.events import Outcome
 from p2psync.system.files import RawFile
@@ -40,7 +41,7 @@ SMALL_STEP = 1e-6  # changes every segment, with a sparse frame
 def open_archive(folder):
     home = Home(folder)
     home.create()
-    return Store(home, ROOT, 1, SegmentSet.NONE)
+    return Store(home, ROOT, 1, Residence.NOWHERE)
 
 
 def is_segment_of(segment, state):
@@ -95,7 +96,7 @@ class Follower:
         theirs = self.trainer.replica.log.find(seal.attempt)
         patch = self.store.log.arriving(seal.attempt)
         for part in theirs.parts:
-            patch.write(part, part.offset, theirs.read_part(part))
+            patch.write(part, part.offset, theirs.file.read(part.offset, part.length))
 
     def commit(self, seal):
         outcome = self.jobs.do(Commit(seal, ()))[-1].outcome

@@ -27,7 +27,7 @@ SMALL_FILES = 330_000  # that docs/versions.md adds to each threshold
 def early_spills(monkeypatch):
     """As for a large model: a sixteenth of it stays in memory."""
     for module in (capture, draft):
-        monkeypatch.setattr(module, "memory_budget", lambda model_bytes: MODEL_BYTES // 16)
+        monkeypatch.setattr(module, "memory_budget", lambda *_: MODEL_BYTES // 16)
     monkeypatch.setattr(changeset, "_RESERVE_BYTES", 1 << 16)
 
 

@@ -13,6 +13,7 @@ from p2psync.checkpoint.writer import write_checkpoint
 from p2psync.codec import dense
 from p2psync.codec.change_batch import ChangeBatch
 from p2psync.codec.changes import Change
+from p2psync.codec.table import Entry, Table
 from p2psync.errors import CheckpointError, FormatError, HomeError, NoRoomError
 from p2psync.protocol.records import NOTHING
 from p2psync.store import retention
@@ -20,7 +21,8 @@ from p2psync.store.disk import compaction
 from p2psync.store.disk.snapshot import SealedManifest
 from p2psync.store.home.home import Home
 from p2psync.store.memory import changeset
-from p2psync.store.store import SegmentSet, Store
+from p2psync.store.memory.residence import Residence
+from p2psync.store.store import Store
 from p2psync.swarm.events import Outcome
 from p2psync.system import memory
 from p2psync.tensors.tensor_source import TensorSource
@@ -127,7 +129,7 @@ def test_a_base_model_that_shrinks_on_disk_is_only_of_no_help(tmp_path):
     publish(source, Run().state())
     write_checkpoint(path, source.current.weights)
     (home := Home(tmp_path / "new")).create()
-    replica = Store(home, ROOT, 1, SegmentSet.ALL, Checkpoint(path))
+    replica = Store(home, ROOT, 1, Residence.MEMORY, Checkpoint(path))
     os.truncate(path, 1000)
     assert replica.estimate_fetch(source.current.weights.manifest()) > 10**6
     start_assembling(replica, source)
@@ -173,7 +175,7 @@ def test_a_segment_that_arrives_while_its_frame_is_passed_over_is_still_moved_on
     theirs = source.log.find(seal.attempt)
     patch = replica.log.arriving(seal.attempt)
     for part in theirs.parts:
-        patch.write(part, part.offset, theirs.read_part(part))
+        patch.write(part, part.offset, theirs.file.read(part.offset, part.length))
     replica.decode_ahead(patch, seal.parts - 1)
     replica.offer_segment(old_segments[0])
     verified = replica.verify(seal, patch)
@@ -228,8 +230,8 @@ def test_a_newcomer_never_serves_a_segment_that_is_missing_or_damaged(tmp_path):
 
 def test_a_model_that_does_not_fit_is_refused_with_its_size(tmp_path, monkeypatch):
     monkeypatch.setattr(memory, "available_memory", lambda: 10**9)
-    with pytest.raises(NoRoomError, match=r"need 14\.00 GB of memory, and 1\.00 GB"):
-        memory.shared_memory(14 * 10**9)
+    with pytest.raises(NoRoomError, match=r"need 14\.00 GB of memory, and 1\.00 GB.*--weights-on-disk.*--only"):
+        open_replica(tmp_path).new_draft(None, Table([Entry("w", "BF16", (7 * 10**9,))]))
 
 
 def test_changes_spill_to_disk_past_their_budget(tmp_path):

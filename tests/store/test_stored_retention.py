@@ -6,7 +6,7 @@ from unittest import mock
 import pytest
 
 from p2psync.store.retention import Limits
-from p2psync.store.store import SegmentSet
+from p2psync.store.store import Residence
 from tests.support.keeping import Keeper, Trainer
 
 DENSE = 1.0
@@ -29,9 +29,9 @@ def trainer(tmp_path, no_fsync):
     return Trainer(tmp_path / "trainer", {"w": (400, 1000)})
 
 
-@pytest.mark.parametrize("resident", SegmentSet)
-def test_a_start_without_the_setting_keeps_to_the_stored_one(tmp_path, trainer, resident):
-    node = Keeper(tmp_path / "node", resident, keep_versions=100)
+@pytest.mark.parametrize("residence", Residence)
+def test_a_start_without_the_setting_keeps_to_the_stored_one(tmp_path, trainer, residence):
+    node = Keeper(tmp_path / "node", residence, keep_versions=100)
     feed(node, trainer, 14)
     restart(node)
     feed(node, trainer, 6)

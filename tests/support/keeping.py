@@ -10,8 +10,9 @@ from p2psync.store.disk.kept_versions import kept_seals, open_kept
 from p2psync.store.home.disk_budget import CompactionNeededError
 from p2psync.store.home.home import Home
 from p2psync.store.jobs import Jobs
+from p2psync.store.memory.residence import Residence
 from p2psync.store.retention import Limits
-from p2psync.store.store import SegmentSet, Store
+from p2psync.store.store import Store
 from p2psync.swarm.actions import Assemble, CheckSegment, Commit, EstimateFetch
 from p2psync.swarm.events import Outcome
 from p2psync.tensors.tensor_source import TensorSource
@@ -41,16 +42,16 @@ def rebuilds(home, version, state):
 
 
 class Keeper:
-    def __init__(self, folder, resident=SegmentSet.ALL, **limits):
+    def __init__(self, folder, residence=Residence.MEMORY, **limits):
         self.home = Home(folder)
-        self.resident = resident
+        self.residence = residence
         self.limits = Limits(**limits)
         self.home.create()
         self.home.save_invite(INVITE)
         self.restart()
 
     def restart(self):
-        self.store = Store(self.home, ROOT, 1, self.resident, limits=self.limits)
+        self.store = Store(self.home, ROOT, 1, self.residence, limits=self.limits)
         self.jobs = Jobs(self.store, nullcontext)
 
     def kept(self):
@@ -85,7 +86,9 @@ class Keeper:
         theirs = trainer.store.log.find(seal.attempt)
         try:
             for part in theirs.parts:
-                self.store.log.arriving(seal.attempt).write(part, part.offset, theirs.read_part(part))
+                self.store.log.arriving(seal.attempt).write(
+                    part, part.offset, theirs.file.read(part.offset, part.length)
+                )
         except Exception:
             self.store.log.discard(seal.attempt)
             raise

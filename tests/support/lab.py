@@ -16,12 +16,14 @@ from p2psync.protocol.addresses import address_at
 from p2psync.protocol.conditions import Vitals
 from p2psync.protocol.credentials import Credentials
 from p2psync.protocol.records import NOTHING, Header, hash_chunk, public_key_of, swarm_id
+from p2psync.store.carried import CarriedPieces
 from p2psync.store.home.evidence import load_evidence, save_evidence
 from p2psync.store.home.home import Home
 from p2psync.store.jobs import Jobs
 from p2psync.store.memory.draft import Draft
 from p2psync.store.memory.encoder import PatchEncoder
-from p2psync.store.store import SegmentSet, Store
+from p2psync.store.memory.residence import Residence
+from p2psync.store.store import Store
 from p2psync.swarm import actions, events
 from p2psync.swarm.config import SwarmConfig
 from p2psync.swarm.swarm import Swarm
@@ -37,7 +39,7 @@ ROOTS = Credentials(ROOT_KEY)
 def open_replica(folder, base=None):
     home = Home(folder)
     home.create()
-    return Store(home, ROOT, 1, SegmentSet.ALL, None if base is None else TensorSource(base))
+    return Store(home, ROOT, 1, Residence.MEMORY, None if base is None else TensorSource(base))
 
 
 def draft_of(replica, state):
@@ -74,7 +76,7 @@ def author(replica, state, attempt, announce=lambda record: None, version=None, 
 def holds(replica, state):
     source = TensorSource(state)
     weights = replica.current.weights
-    same = (np.array_equal(weights.read(index), source.read(index)) for index in range(len(source.table.segments)))
+    same = (np.array_equal(weights.read(index), source.read(index)) for index in weights.selection.indices.tolist())
     return weights.table.digest == source.table.digest and all(same)
 
 
@@ -135,6 +137,7 @@ class LabNode:
             given_peers=[address_at(peer, 1) for peer in peers],
             evidence=load_evidence(self.replica.home, ROOT),
             term=self.term_config(),
+            **self.share_config(),
         )
         self.swarm = Swarm(member, Random(lab.random.random()), lab.now)
         self.id = self.swarm.peer_id
@@ -145,6 +148,7 @@ class LabNode:
         self.received_bytes = 0
         self.version = 0
         self.jobs = Jobs(self.replica, nullcontext)
+        self._carried = CarriedPieces(self.replica)
         self._queue = deque()
         self._uplink_free_at = 0.0
         self._tick_at = float("inf")
@@ -156,6 +160,9 @@ class LabNode:
 
     def term_config(self):
         return None
+
+    def share_config(self):
+        return {}
 
     def open_store(self, base):
         return open_replica(self.lab.folder / self.name, base)
@@ -243,6 +250,9 @@ class LabNode:
                     self._send(peer, manifest)
             case actions.KeepChunk(part, index, data):
                 log.arriving(part.attempt).write(part, part.extent_of(index)[0], data)
+            case actions.Carry(peer, piece, part):
+                carried = events.Carried(peer, piece.key, piece.index, self._carried.add(piece, part))
+                self.lab.after(0, lambda: self.handle(carried))
             case actions.Discard(attempt):
                 log.discard(attempt)
             case actions.Remember(seals):
@@ -260,12 +270,14 @@ class LabNode:
                 self.lab.after(self.lab.random.uniform(0, 0.02), self._work)
 
     def _serve_piece(self, peer, key, index):
-        if messages.is_table(key):
+        if piece := self._carried.find(key, index):
+            data = piece.payload if messages.is_table(key) else piece.data
+        elif messages.is_table(key):
             piece = self.replica.serve_segment(key, index)
             data = piece.payload
             self.lab.after(0, lambda: self.is_running and self._report([]))
         else:
-            data = (patch := self.replica.log.find(key)) and patch.read_chunk(index)
+            data = (patch := self.replica.log.find_chunk(key, index)) and patch.read_chunk(index)
             piece = messages.Chunk(key, index, data) if data else None
         for message in self.lab.faults.pass_through(piece) if piece else [messages.Refusal(key, index)]:
             self._send(peer, message, is_bulk=True)

@@ -48,13 +48,15 @@ class Nodes:
         self._clients = []
         self._commands = []
 
-    def publisher(self, name="trainer", listen=LOOPBACK, **options):
-        self._clients.append(client := p2psync.Publisher(self.folder / name, listen, **{"linger": 0} | options))
+    def keep(self, client):
+        self._clients.append(client)
         return client
 
+    def publisher(self, name="trainer", listen=LOOPBACK, **options):
+        return self.keep(p2psync.Publisher(self.folder / name, listen, **{"linger": 0} | options))
+
     def subscriber(self, invite, name="worker", listen=LOOPBACK, **options):
-        self._clients.append(client := p2psync.Subscriber(invite, self.folder / name, listen, **options))
-        return client
+        return self.keep(p2psync.Subscriber(invite, self.folder / name, listen, **options))
 
     def subscribers(self, invite, count, **options):
         with ThreadPoolExecutor(count) as pool:

@@ -47,6 +47,26 @@ class Job:
             process.join()
 
 
+class SharedJob:
+    """Four ranks for many tests, which are started anew after a test that has left them out of step."""
+
+    def __init__(self, tmp_path_factory, each_prepares):
+        self._folders = tmp_path_factory
+        self._each_prepares = each_prepares
+        self._job = None
+
+    def in_step(self):
+        if self._job is None or not self._job.is_in_step:
+            self.close()
+            self._job = Job(self._folders.mktemp("ranks"), 4)
+            self._job.run(self._each_prepares)
+        return self._job
+
+    def close(self):
+        if self._job is not None:
+            self._job.close()
+
+
 def _serve(pipe, folder, rank, size):
     os.environ.update(GLOO_SOCKET_IFNAME="lo0" if os.uname().sysname == "Darwin" else "lo", OMP_NUM_THREADS="1")
     os.chdir(folder)

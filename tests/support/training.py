@@ -9,16 +9,18 @@ import transformers
 from tests.support.models import tiny_model, tiny_tokenizer
 
 ROOT = Path(__file__).parents[2]
+_CHECKPOINTING = ("activation_checkpointing", "gradient_checkpointing")
 QUIET = {
     "use_cpu": True,
     "bf16": False,
-    "activation_checkpointing": False,
     "learning_rate": 1e-3,
     "logging_steps": 1,
     "save_strategy": "no",
     "report_to": "none",
     "disable_tqdm": True,
 }
+# TRL turns it on by default. Transformers renamed it within the range that p2psync accepts.
+QUIET[next(name for name in _CHECKPOINTING if hasattr(transformers.TrainingArguments, name))] = False
 PROMPTS = ["one", "two and", "three é", "4"]
 
 

@@ -45,7 +45,7 @@ def test_the_tightest_limit_at_or_above_the_process_counts(tmp_path, monkeypatch
     lay_out(tmp_path, monkeypatch, kind, own, limits, top)
     assert memory.available_memory() == room
     with pytest.raises(NoRoomError):
-        memory.shared_memory(room + 1)
+        memory.require_memory(room + 1)
 
 
 def test_without_a_limit_or_without_cgroups_the_hosts_memory_counts(tmp_path, monkeypatch):

@@ -1,4 +1,4 @@
-"""ZeRO-3 and FSDP1 on every path. FSDP1 is real, on two ranks. ZeRO-3's marks are put on as DeepSpeed puts them."""
+"""Where ZeRO-3 and FSDP1 are refused. FSDP1 is real, on two ranks. ZeRO-3's marks are put on as DeepSpeed puts them."""
 
 from contextlib import closing
 from types import SimpleNamespace
@@ -30,7 +30,7 @@ def under_zero3(model, is_gathered=False):
     return model
 
 
-def test_zero3_is_refused_on_every_path(nodes):
+def test_zero3_is_refused_on_every_path_but_publishing_the_model(nodes):
     from p2psync.integrations.peft import publish
     from p2psync.integrations.trl import WeightTransfer
 
@@ -43,8 +43,6 @@ def test_zero3_is_refused_on_every_path(nodes):
     patch = p2psync.diff(layers(), layers())
     planned = SimpleNamespace(state=SimpleNamespace(deepspeed_plugin=SimpleNamespace(zero_stage=3)))
     paths = [
-        lambda: publisher.publish(model),
-        lambda: publisher.publish(torch.nn.ModuleList([layers(), torch.nn.DataParallel(model)])),
         lambda: publisher.publish(model.named_parameters()),
         lambda: publisher.publish(dict(model.named_parameters())),
         lambda: publisher.publish(model.state_dict()),
@@ -62,7 +60,7 @@ def test_zero3_is_refused_on_every_path(nodes):
         lambda: p2psync.Subscriber(publisher.invite, nodes.folder / "based", listen=[], base=model.state_dict()),
     ]
     for path in paths:
-        with pytest.raises(p2psync.UsageError, match=r"ZeRO-3.*use ZeRO-2 or FSDP2"):
+        with pytest.raises(p2psync.UsageError, match=r"ZeRO-3.*(GatheredParameters|use ZeRO-2 or FSDP2)"):
             path()
     assert publisher.status()["reserved"] == 1
 

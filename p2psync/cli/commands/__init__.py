@@ -1,6 +1,6 @@
 """Each command's arguments, flags and help. A command imports its handler when it runs, which keeps `--help` quick.
 
-- `swarm`: `init`, `invite`, `publish`, `join`, `serve` and `relay`.
+- `swarm`: `init`, `invite`, `publish`, `join`, `serve`, `gateway` and `relay`.
 - `operations`: `status`, `doctor`, `export` and `rollback`.
 - `keys`: `key delegate`, `key replace` and `key rotate-secret`.
 - `patches`: `diff`, `apply` and `inspect`.

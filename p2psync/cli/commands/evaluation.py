@@ -1,10 +1,20 @@
 """Commands for seeing whether p2psync would help."""
 
+from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from p2psync.cli.commands.flags import DTYPE_HELP, KEEP_DTYPE_HELP, Json, Plot, Threads
+from p2psync.cli.commands.flags import (
+    DTYPE_HELP,
+    FILES_HELP,
+    KEEP_DTYPE_HELP,
+    QUANTIZE_HELP,
+    Json,
+    Plot,
+    Quantize,
+    Threads,
+)
 
 app = typer.Typer()
 DEMO_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -30,6 +40,8 @@ def profile(
     ],
     dtype: Annotated[str | None, typer.Option(metavar="TYPE", help=DTYPE_HELP)] = None,
     keep_dtype: Annotated[list[str] | None, typer.Option(metavar="GLOB", help=KEEP_DTYPE_HELP)] = None,
+    quantize: Annotated[Quantize | None, typer.Option(help=QUANTIZE_HELP)] = None,
+    files: Annotated[Path | None, typer.Option(metavar="DIR", help=FILES_HELP)] = None,
     step_s: Annotated[float, typer.Option(metavar="T", help="The time of a training step, in seconds.")] = 30.0,
     json: Json = False,
     plot: Plot = None,
@@ -38,7 +50,7 @@ def profile(
     """See how much patches would save on the checkpoints of your run."""
     from p2psync.cli.profile.run import run_profile
 
-    run_profile(checkpoints, dtype, step_s, json, plot, threads, keep_dtype or [])
+    run_profile(checkpoints, dtype, step_s, json, plot, threads, keep_dtype or [], quantize, files)
 
 
 @app.command()

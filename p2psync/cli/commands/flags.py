@@ -1,7 +1,7 @@
 """Flags that several commands take."""
 
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import typer
 
@@ -9,8 +9,11 @@ from p2psync.cli.settings.command import setting
 
 DEFAULT_HOME = Path("~/.p2psync")
 DTYPE_HELP = "Cast floats to this, like bfloat16."
-KEEP_DTYPE_HELP = "Do not cast these names. Repeatable."
+KEEP_DTYPE_HELP = "Do not cast or quantise these. Repeatable."
+QUANTIZE_HELP = "Quantise linear layers and experts."
+FILES_HELP = "A config and tokenizer for those that lack them."
 
+Quantize = Literal["fp8", "fp8-block", "int4"]  # as in `quantising.formats`, which is too slow to import for --help
 HomeOption = Annotated[
     Path, setting("home", "DIR", "The node's keys and weights.", "--home", show_default=True, show_envvar=True)
 ]

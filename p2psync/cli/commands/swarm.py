@@ -10,8 +10,11 @@ import typer
 from p2psync.cli.commands.flags import (
     DEFAULT_HOME,
     DTYPE_HELP,
+    FILES_HELP,
     KEEP_DTYPE_HELP,
+    QUANTIZE_HELP,
     HomeOption,
+    Quantize,
     SigningKey,
     invite_argument,
 )
@@ -55,6 +58,8 @@ def publish(
     watch: Annotated[Path | None, setting("watch", "DIR", "Publish checkpoints as they appear here.")] = None,
     dtype: Annotated[str | None, setting("dtype", "TYPE", DTYPE_HELP)] = None,
     keep_dtype: Annotated[list[str] | None, setting("keep_dtype", "GLOB", KEEP_DTYPE_HELP)] = None,
+    quantize: Annotated[Quantize | None, setting("quantize", None, QUANTIZE_HELP)] = None,
+    files: Annotated[Path | None, setting("files", "DIR", FILES_HELP)] = None,
     codec: Annotated[
         Codec, setting("codec", None, "Fewest bytes, least work, or the soonest there.", show_default=True)
     ] = "auto",
@@ -76,12 +81,10 @@ def publish(
 
     If a node already runs in the home, submit them to it and exit.
     """
-    from p2psync.cli.handlers.publish import run_publish
+    from p2psync.cli.handlers.publish import VersionForm, run_publish
 
-    paths = checkpoints or []
-    run_publish(
-        paths, home, watch, dtype, keep_dtype or [], codec, options, invite, key, takeover, typed_flags(context)
-    )
+    form = VersionForm(dtype, keep_dtype or [], quantize, files, codec)
+    run_publish(checkpoints or [], home, watch, form, options, invite, key, takeover, typed_flags(context))
 
 
 @app.command(cls=SettingsCommand)
@@ -90,6 +93,7 @@ def join(
     invite: InviteText = None,
     home: HomeOption = DEFAULT_HOME,
     base: Base = None,
+    only: Annotated[list[str] | None, setting("only", "GLOB", "Hold only the tensors that match. Repeatable.")] = None,
     out: Annotated[Path | None, setting("out", "DIR", "Keep a checkpoint at DIR/current.")] = None,
     until: Annotated[int | None, typer.Option(min=1, metavar="N", help="Exit at version N or later.")] = None,
     timeout: Annotated[
@@ -102,7 +106,7 @@ def join(
     """Follow a swarm."""
     from p2psync.cli.handlers.join import run_join
 
-    run_join(invite, home, base, out, until, timeout, options)
+    run_join(invite, home, base, only, out, until, timeout, options)
 
 
 @app.command(cls=SettingsCommand)
@@ -142,6 +146,23 @@ def serve(
     typed_invite, command = split_words(words or [], sys.argv)
     make_engine = partial(choose_engine, command, http, api_key, device, no_api_key)
     run_serve(invite if typed_invite is None else typed_invite, home, base, rollouts, make_engine, options)
+
+
+@app.command(cls=SettingsCommand)
+def gateway(
+    home: HomeOption = DEFAULT_HOME,
+    http: Annotated[str | None, setting("http", "ADDR", "Default: 127.0.0.1:8000.")] = None,
+    max_lag: Annotated[
+        int, setting("max_lag", "N", "How many versions old the weights may be.", min=0, show_default=True)
+    ] = 0,
+    api_key: Annotated[str | None, setting("api_key", "KEY", "That clients must send.", show_envvar=True)] = None,
+    config: Config = None,
+) -> None:
+    """Answer as one vLLM server beside the trainer, from all the swarm's engines."""
+    exit_on_signals()
+    from p2psync.cli.handlers.gateway import run_gateway
+
+    run_gateway(home, http, max_lag, api_key)
 
 
 @app.command(cls=SettingsCommand)

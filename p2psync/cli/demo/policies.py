@@ -1,16 +1,18 @@
 """The models that the demo trains: any chat model from Transformers, or a toy that needs only torch."""
 
 import importlib.util
-import random
 from abc import ABC, abstractmethod
 from pathlib import Path
 from typing import Any, Self
 
 import torch
+from msgspec.structs import replace
 from torch import nn
 
+from p2psync.client.rollouts.asker import Asker
 from p2psync.errors import CheckpointError, UsageError
-from p2psync.integrations.builtin.sampler import Sample, Sampler, extend
+from p2psync.integrations.builtin.drawing import Sample, extend
+from p2psync.integrations.builtin.sampler import Sampler
 from p2psync.protocol.records import NOTHING, Position
 from p2psync.protocol.rollouts import Request, Rollout
 
@@ -131,12 +133,12 @@ class ToyPolicy(Policy):
     def rollouts(self, request: Request, position: Position = NOTHING) -> list[Rollout]:
         """The demo's prompts are all of one length, so they need no padding."""
         seeded = enumerate(request.samples())
-        samples = [Sample(index, prompt.tokens or [], random.Random(seed)) for index, (prompt, seed) in seeded]
+        samples = [Sample(index, prompt.tokens or [], request, None, Asker(), seed) for index, (prompt, seed) in seeded]
         while active := [sample for sample in samples if sample.finish_reason is None]:
             logits = self.logits(torch.tensor([sample.prompt + sample.tokens for sample in active]), 1)
-            extend(active, logits[:, 0].float(), request.sampling, {self._SYMBOLS.index(".")})
+            extend(active, logits[:, 0].float(), {self._SYMBOLS.index(".")}, position)
         texts = ("".join(self._SYMBOLS[token] for token in sample.tokens).removesuffix(".") for sample in samples)
-        return [sample.rollout(text, position) for sample, text in zip(samples, texts, strict=True)]
+        return [replace(sample.rollout(), text=text) for sample, text in zip(samples, texts, strict=True)]
 
 
 def require_transformers() -> None:

@@ -17,13 +17,13 @@ import msgspec
 import torch
 
 import p2psync
+from p2psync.checkpoint.side_files import write_side_files
 from p2psync.cli.demo.digest import model_digest
 from p2psync.cli.demo.grpo import ANSWER_TOKENS
 from p2psync.cli.demo.policies import Policy, ToyPolicy, TransformersPolicy
 from p2psync.cli.signals import stop_on_signals
 from p2psync.client.local.process import python_running
 from p2psync.client.rollouts.engine_session import EngineSession
-from p2psync.integrations.transformers_checkpoint import write_side_files
 from p2psync.ipc.status import Failure
 from p2psync.protocol.records import NOTHING
 from p2psync.protocol.rollouts import Prompt, Request, Rollout, Sampling
@@ -102,7 +102,7 @@ class _WorkerEngine:
         self._subscriber = subscriber
         self._policy: Policy | None = None
         self._lock = threading.Lock()  # a request that another node has answered first may still be running
-        self._session = EngineSession(Home(setup.home), True, self._generate)
+        self._session = EngineSession(Home(setup.home), True, lambda request, _: self._generate(request))
 
     def apply(self, at_least: int) -> Applied:
         subscriber = self._subscriber

@@ -8,12 +8,14 @@ from contextlib import suppress
 from p2psync.cli.doctor.check import Check
 from p2psync.cli.ui.output import size
 from p2psync.cli.ui.status_page import count_peers
-from p2psync.errors import Error
+from p2psync.errors import Error, NotKeptError
 from p2psync.ipc.connection import status_unless_hung
 from p2psync.ipc.node_label import ID_TAIL, node_label
 from p2psync.ipc.reasons import PASSING_REASONS, REACH_WORDS, why_behind
 from p2psync.ipc.status import NodeStatus
+from p2psync.protocol.records import Position
 from p2psync.store.disk.audit import Audit
+from p2psync.store.disk.kept_versions import open_kept
 from p2psync.store.home.home import Home
 
 _TROUBLE = re.compile(r' (WARNING|ERROR) |"level":"(warning|error)"')
@@ -29,12 +31,24 @@ def check_home(home: Home, audit: Audit, status: NodeStatus | None) -> Iterator[
         else:
             yield Check("problem", "home", finding.problem, finding.advice)
     if audit.position is not None:
-        yield Check("ok", "home", f"version {audit.position.version} on disk matches its signed root")
+        what = "version" if home.share().share is None else "its share of version"
+        yield Check("ok", "home", f"{what} {audit.position.version} on disk matches its signed root")
+        if home.owner_homes() and not audit.findings:
+            yield from _check_owners_folders(home, audit.position)
     elif not audit.findings and (status is None or status.holds_weights):
         yield Check("note", "home", "it holds no version yet")
     if audit.kept:
         space = f"{size(audit.disk_bytes)}, with {size(shutil.disk_usage(home.path).free)} free"
-        yield Check("ok", "home", f"it keeps versions {audit.kept[0].version} to {audit.kept[-1].version} in {space}")
+        first = audit.kept[0].version
+        kept = f"version {first}" if len(audit.kept) == 1 else f"versions {first} to {audit.kept[-1].version}"
+        yield Check("ok", "home", f"it keeps {kept} in {space}")
+
+
+def _check_owners_folders(home: Home, position: Position) -> Iterator[Check]:
+    try:
+        open_kept(home, position)
+    except NotKeptError as error:
+        yield Check("note", "home", str(error), "That is usual if the trainer's hosts share no disk")
 
 
 def ask_node(home: Home) -> tuple[NodeStatus | None, list[Check]]:
@@ -57,7 +71,7 @@ def _last_warning(home: Home) -> str | None:
 
 
 def _check_status(status: NodeStatus) -> Iterator[Check]:
-    running = f"a {status.role} runs as process {status.pid}"
+    running = f"{'an' if status.role == 'owner' else 'a'} {status.role} runs as process {status.pid}"
     if status.problem is not None:
         yield Check("problem", "node", f"{running}: {status.problem}")
     elif not status.holds_weights:

@@ -21,8 +21,12 @@ def choose_engine(
         raise UsageError("the engine's command needs {model}, which stands for the verified checkpoint")
     program = [Path(word).name for word in command[:4]]
     if any(word.partition(".")[0] == "vllm" for word in program):
+        from p2psync.integrations.vllm.command import VllmCommand
         from p2psync.integrations.vllm.engine import VllmEngine
+        from p2psync.integrations.vllm.hosts.headless_engine import HeadlessEngine
 
+        if (parsed := VllmCommand(command)).number("--node-rank", 0):
+            return HeadlessEngine(parsed)
         return VllmEngine(command, api_key, is_open_allowed)
     if any(word.partition(".")[0] == "sglang" for word in program):
         from p2psync.integrations.sglang.engine import SglangEngine

@@ -45,6 +45,7 @@ def follow(session: Session, folder: OutFolder | None, until: int | None, timeou
             status.raise_if_useless()
         elif status.failure is not None and not status.holds(until):
             raise status.failure.as_error()
+        session.check_globs(status)
         _show_progress(status, progress)
         if folder is not None and (status.position or NOTHING) > written:
             progress.set(f"Writing {folder.current}")

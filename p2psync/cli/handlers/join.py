@@ -9,13 +9,15 @@ from p2psync.cli.signals import exit_on_signals, until_stopped
 from p2psync.cli.ui.narration import announce
 from p2psync.cli.ui.output import bar, complain
 from p2psync.client.local.start_worker import join
-from p2psync.options.node_settings import NodeOptions
+from p2psync.options.checks import check_only
+from p2psync.options.node_settings import NONE, NodeOptions
 
 
 def run_join(
     invite: str | None,
     home: Path,
     base: str | None,
+    only: list[str] | None,
     out: Path | None,
     until: int | None,
     timeout: float | None,
@@ -23,11 +25,12 @@ def run_join(
 ) -> None:
     is_endless = until is None  # or else a script may take success to mean that the version is there
     exit_on_signals(is_success=is_endless)
+    globs = None if not only or only == [NONE] else check_only(only)
     decoded = invite_for(invite, home)
     folder = None if out is None else OutFolder(out)
     with (
         until_stopped(is_success=is_endless),
-        closing(join(decoded.encode(), home, options, base, may_attach=False, timeout=timeout)) as session,
+        closing(join(decoded.encode(), home, options, base, may_attach=False, timeout=timeout, only=globs)) as session,
     ):
         announce(session.status())
         if not (decoded.addresses or options.peers or options.mirror):

@@ -4,6 +4,7 @@ import logging
 import warnings
 from collections.abc import Collection, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 from p2psync.cli.handlers.publish_loop import keep_serving, publish_one
 from p2psync.cli.handlers.running_node import check_same_node, check_signing_key, options_to_submit_with
@@ -19,17 +20,29 @@ from p2psync.ipc.connection import ask_status, status_if_running
 from p2psync.options.node_settings import FLAGS, NodeOptions
 from p2psync.store.home.home import Home
 from p2psync.store.home.keys import key_in
+from p2psync.tensors.quantising.formats import QuantizeName
 
 _LINGER_SECONDS = 5.0  # `docker stop` kills after 10
+
+
+class VersionForm(NamedTuple):
+    """The flags that say what each version is made into. They are the `Publisher`'s arguments of the same names."""
+
+    dtype: str | None = None
+    keep_dtype: Sequence[str] = ()
+    quantize: QuantizeName | None = None
+    files: Path | None = None
+    codec: CodecSetting = "auto"
+
+
+_AS_IT_IS = VersionForm()
 
 
 def run_publish(
     checkpoints: list[str],
     path: Path,
     watch: Path | None,
-    dtype: str | None,
-    keep_dtype: list[str],
-    codec: CodecSetting,
+    form: VersionForm,
     options: NodeOptions,
     invite: str | None,
     key: Path | None,
@@ -57,7 +70,7 @@ def run_publish(
     is_endless = watcher is not None or running is None
     with (
         until_stopped(is_success=is_endless),
-        open_publisher(path, options, dtype, keep_dtype, codec, invite, key, takeover) as publisher,
+        open_publisher(path, options, form, invite, key, takeover) as publisher,
     ):
         narrator = Narrator(publisher.version)
         if running is not None:
@@ -76,9 +89,7 @@ def run_publish(
 def open_publisher(
     path: Path,
     options: NodeOptions,
-    dtype: str | None = None,
-    keep_dtype: Sequence[str] = (),
-    codec: CodecSetting = "auto",
+    form: VersionForm = _AS_IT_IS,
     invite: str | None = None,
     key: Path | None = None,
     takeover: bool = False,
@@ -88,12 +99,10 @@ def open_publisher(
     logging.getLogger("p2psync").addFilter(lambda record: record.levelno >= logging.ERROR)
     return Publisher(
         path,
-        dtype=dtype,
         invite=invite,
         key=key,
         takeover=takeover,
-        codec=codec,
-        keep_dtype=keep_dtype,
         linger=_LINGER_SECONDS,
+        **form._asdict(),
         **{name: getattr(options, name) for name in FLAGS},
     )

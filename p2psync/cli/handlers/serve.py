@@ -11,9 +11,10 @@ from p2psync.cli.ui.output import say
 from p2psync.client.local.start_worker import join
 from p2psync.client.subscriber import Subscriber
 from p2psync.errors import UsageError
-from p2psync.integrations.serving.engine import Engine, ServeContext
+from p2psync.integrations.serving.engine import Engine, ServeContext, ShareNeeded
 from p2psync.integrations.serving.supervisor import Supervisor
 from p2psync.options.node_settings import NodeOptions
+from p2psync.store.home.home import Home
 
 
 def run_serve(
@@ -24,15 +25,28 @@ def run_serve(
     make_engine: Callable[[], Engine],
     options: NodeOptions,
 ) -> None:
+    def serve(supervisor: Supervisor, only: tuple[str, ...] | None) -> None:
+        # The engine, which may be listening already, closes whatever happens, and before the node that it reads from.
+        with ExitStack() as clients, closing(supervisor):
+            text = invite_for(invite, home).encode()
+            session = join(text, home, options, base, may_attach=False, has_engine=True, only=only)
+            clients.callback(session.close)
+            subscriber = clients.enter_context(Subscriber(text, home, only=only))
+            announce(session.status())
+            supervisor.run(
+                ServeContext(session, subscriber, base, rollouts, say, invite=text), Narrator().tell_connection
+            )
+
     supervisor = Supervisor(make_engine)
-    # The engine, which may be listening already, closes whatever happens, and before the node that it reads from.
-    with until_stopped(), ExitStack() as clients, closing(supervisor):
-        text = invite_for(invite, home).encode()
-        session = clients.enter_context(closing(join(text, home, options, base, may_attach=False, has_engine=True)))
-        subscriber = clients.enter_context(Subscriber(text, home))
-        context = ServeContext(session, subscriber, base, rollouts, say)
-        announce(session.status())
-        supervisor.run(context, Narrator().tell_connection)
+    only = supervisor.first_share(Home(home))
+    with until_stopped():
+        while True:
+            try:
+                serve(supervisor, only)
+            except ShareNeeded as needed:
+                say("Starting the node again, to hold the layers that this host runs")
+                only = needed.only
+                supervisor = Supervisor(make_engine)
 
 
 def split_words(words: list[str], argv: list[str]) -> tuple[str | None, list[str]]:

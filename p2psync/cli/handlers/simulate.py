@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from p2psync.cli.ui import output
 from p2psync.cli.ui.output import bar, complain, say, size
 from p2psync.cli.ui.plots import check_plot_path
-from p2psync.errors import NotConvergedError
+from p2psync.errors import NotConvergedError, UsageError
 from p2psync.simulator.compare import Scheme, compare
 from p2psync.simulator.keys import LINK_KEYS, RUN_KEYS
 from p2psync.simulator.loading import load_scenario, shipped
@@ -38,6 +38,8 @@ def run_simulate(
     name: str | None, flags: list[ScenarioFlag], with_others: bool, is_live: bool, as_json: bool, picture: Path | None
 ) -> None:
     scenario = load_scenario(name or ("small" if is_live else None), _overrides(flags))
+    if scenario.has_shares and (is_live or with_others):
+        raise UsageError("--live and --compare need a source with one host, and nodes that hold the whole model")
     if picture is not None:
         check_plot_path(picture)
     if not as_json:

@@ -1,7 +1,7 @@
 """Making the patch between two checkpoints, and keeping only its sizes."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Container, Iterable
 from dataclasses import dataclass, field
 
 from p2psync.codec.batch_encoding import EncodedBatch
@@ -32,6 +32,13 @@ class Tally:
         self.patch_bytes += other.patch_bytes
 
 
+def total_of(tallies: Iterable[Tally]) -> Tally:
+    total = Tally()
+    for tally in tallies:
+        total.add(tally)
+    return total
+
+
 @dataclass
 class StepSizes:
     """The tallies of the patch between two checkpoints."""
@@ -39,6 +46,7 @@ class StepSizes:
     whole: Tally = field(default_factory=Tally)  # with the side files' bytes, and a table that changed
     layers: dict[str, Tally] = field(default_factory=dict)
     wide: Tally = field(default_factory=Tally)  # of the tensors in fp32 or fp64
+    chosen: Tally = field(default_factory=Tally)  # of the tensors that `measure_step` was asked about
     unmatched: int = 0  # tensors that the checkpoint before has not, in this dtype and shape
 
 
@@ -48,7 +56,9 @@ def layer_of(name: str) -> str:
     return numbered[1] if numbered else name.rpartition(".")[0] or name
 
 
-def measure_step(old: Source, new: Source, threads: int, progress: Callable[[int], object]) -> StepSizes:
+def measure_step(
+    old: Source, new: Source, threads: int, progress: Callable[[int], object], chosen: Container[str] = ()
+) -> StepSizes:
     def count(batch: slice, encoded: EncodedBatch) -> None:
         for segment, frame, changed in zip(table.segments[batch], encoded.frames, encoded.lanes_changed, strict=True):
             progress(segment.size)
@@ -60,6 +70,8 @@ def measure_step(old: Source, new: Source, threads: int, progress: Callable[[int
             step.layers.setdefault(layer_of(segment.entry.name), Tally()).add(tally)
             if segment.entry.dtype in ("F32", "F64"):
                 step.wide.add(tally)
+            if segment.entry.name in chosen:
+                step.chosen.add(tally)
 
     table = new.table
     step = StepSizes()

@@ -4,7 +4,8 @@ from dataclasses import asdict, dataclass
 from functools import cached_property
 from typing import Any
 
-from p2psync.cli.profile.measure import StepSizes, Tally
+from p2psync.cli.profile.measure import StepSizes, Tally, total_of
+from p2psync.cli.profile.quantisation import QuantisationReport
 from p2psync.cli.ui.ordering import natural_order
 from p2psync.cli.ui.output import size
 
@@ -16,13 +17,11 @@ class ProfileReport:
     names: list[str]  # one more than the steps
     steps: list[StepSizes]
     step_seconds: float
+    quantisation: QuantisationReport | None = None
 
     @cached_property
     def total(self) -> Tally:
-        total = Tally()
-        for step in self.steps:
-            total.add(step.whole)
-        return total
+        return total_of(step.whole for step in self.steps)
 
     @cached_property
     def layers(self) -> dict[str, Tally]:
@@ -48,7 +47,8 @@ class ProfileReport:
             }
             for old, new, step in zip(self.names, self.names[1:], self.steps, strict=False)
         ]
-        return {"step_s": self.step_seconds, "steps": steps}
+        quantisation = {} if self.quantisation is None else {"quantize": self.quantisation.as_json()}
+        return {"step_s": self.step_seconds, "steps": steps} | quantisation
 
 
 def rate(bits_per_second: float) -> str:

@@ -4,27 +4,30 @@ import json
 import math
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from itertools import pairwise
 from pathlib import Path
 
 from p2psync.checkpoint.file_names import is_shard, may_hold_weights
+from p2psync.checkpoint.side_files import side_files
+from p2psync.checkpoint.trainer_layouts import step_of
 from p2psync.checkpoint.weight_files import weight_files
-from p2psync.cli.profile.measure import StepSizes, Tally, measure_step
+from p2psync.cli.profile.measure import StepSizes, Tally, measure_step, total_of
+from p2psync.cli.profile.quantisation import QuantisationReport, measure_error
 from p2psync.cli.profile.report import ProfileReport, rate
 from p2psync.cli.ui import output
 from p2psync.cli.ui.ordering import natural_order
 from p2psync.cli.ui.plots import check_plot_path
-from p2psync.client.cast_checkpoint import CastCheckpoint
-from p2psync.client.checkpoints import locate, open_checkpoint
+from p2psync.client.checkpoints import locate
+from p2psync.client.published_checkpoint import PublishedForm, open_as_published
 from p2psync.codec.dtypes import float_dtype
 from p2psync.codec.pool import available_threads
-from p2psync.codec.table import Source
 from p2psync.errors import CheckpointError, UsageError
-from p2psync.tensors.casting.cast_plan import describe_doubt
+from p2psync.tensors.casting.cast_plan import describe_doubt, describe_unused_globs
+from p2psync.tensors.huggingface.config_json import CONFIG, config_of
+from p2psync.tensors.quantising.formats import QuantizeName, check_quantize
 
 _MAX_LAYER_ROWS = 100
-_STEP_NUMBER = re.compile(r"(?:checkpoint|step)[-_]?([0-9]{1,12})")
 
 
 def run_profile(
@@ -35,29 +38,33 @@ def run_profile(
     plot_path: Path | None,
     threads: int | None,
     keep_dtype: Sequence[str] = (),
+    quantize: QuantizeName | None = None,
+    files: Path | None = None,
 ) -> None:
     if not 0 < step_seconds < math.inf:
         raise UsageError(f"--step-s must be a number of seconds above 0, not {step_seconds:g}")
     if plot_path is not None:
         check_plot_path(plot_path)
     target = None if dtype is None else float_dtype(dtype)
+    check_quantize(quantize)
+    config = None if files is None else side_files(files).get(CONFIG)
     names, paths = _checkpoints(given)
-
     doubts: set[str] = set()
 
-    def opened(path: Path) -> Source:
-        if target is None:
-            return open_checkpoint(path)
-        cast = CastCheckpoint(open_checkpoint(path), target, keep_dtype)
-        if cast.plan.doubt is not None:
-            doubts.add(describe_doubt(cast.plan.doubt))
-        return cast
+    def opened(path: Path) -> PublishedForm:
+        form = open_as_published(path, target, quantize, keep_dtype, config)
+        if form.cast is not None and form.cast.doubt is not None:
+            doubts.add(describe_doubt(form.cast.doubt))
+        if form.quantised is not None:
+            doubts.update(form.quantised.plan.warnings())
+        if target or quantize:
+            doubts.update(describe_unused_globs(keep_dtype, form.source.table, config_of(form.source) or config))
+        return form
 
-    sizes = [opened(path).table.size for path in paths]  # so that a fault in the last is found at once
+    sizes = [_bytes_compared(opened(path)) for path in paths]  # so that a fault in the last is found at once
     with output.bar("Comparing", sum(sizes[1:]), is_hidden=as_json) as progress:
-        pairs = pairwise(map(opened, paths))
-        steps = [measure_step(old, new, threads or available_threads(), progress.advance) for old, new in pairs]
-    report = ProfileReport(names, steps, step_seconds)
+        steps, quantisation = _measure(map(opened, paths), threads or available_threads(), progress.advance)
+    report = ProfileReport(names, steps, step_seconds, quantisation)
     if as_json:
         print(json.dumps(report.as_json()))
     else:
@@ -68,6 +75,36 @@ def run_profile(
         from p2psync.cli.profile.plot import plot
 
         plot(plot_path, report)
+
+
+def _bytes_compared(form: PublishedForm) -> int:
+    return form.source.table.size + (0 if form.quantised is None else form.quantised.source.table.size)
+
+
+def _measure(
+    forms: Iterable[PublishedForm], threads: int, progress: Callable[[int], object]
+) -> tuple[list[StepSizes], QuantisationReport | None]:
+    """Measures each step. One that is quantised is also measured as it would be otherwise."""
+    steps = []
+    plain_steps = []
+    for old, new in pairwise(forms):
+        layers = [] if new.quantised is None else new.quantised.layers
+        stored = {entry.name for layer in layers for entry in layer.entries}
+        steps.append(measure_step(old.source, new.source, threads, progress, stored))
+        if old.quantised is not None and new.quantised is not None:
+            weights = {layer.name for layer in layers}
+            plain_steps.append(measure_step(old.quantised.source, new.quantised.source, threads, progress, weights))
+    if new.quantised is None:
+        return steps, None
+    return steps, QuantisationReport(
+        format=new.quantised.plan.format,
+        steps=len(steps),
+        whole=total_of(step.whole for step in steps),
+        plain_whole=total_of(step.whole for step in plain_steps),
+        layers=total_of(step.chosen for step in steps),
+        plain_layers=total_of(step.chosen for step in plain_steps),
+        error=measure_error(new.quantised),
+    )
 
 
 def _checkpoints(given: list[str]) -> tuple[list[str], list[Path]]:
@@ -112,6 +149,8 @@ def _show(report: ProfileReport) -> None:
     output.show(output.table_of(["step to", "changed", "patch", "dense", "smaller", "bandwidth"], rows))
     largest = max((step.whole for step in report.steps), key=lambda tally: tally.patch_bytes)
     output.say("")
+    for line in [] if report.quantisation is None else report.quantisation.lines():
+        output.say(line)
     output.say(f"Patches are {_times(total)} smaller than the dense weights, with the small codec.")
     output.say(
         f"To keep up with a step every {report.step_seconds:g} s, a node needs "
@@ -142,7 +181,7 @@ def _advice(names: list[str], steps: list[StepSizes]) -> list[str]:
     if unmatched:
         name, count = unmatched[0]
         advice.append(f"{count} tensors of {name} differ in name, dtype or shape from those before, and count in full")
-    numbers = [int(found[1]) for name in names if (found := _STEP_NUMBER.search(name))]
+    numbers = [step for name in names if (step := step_of(Path(name))) is not None]
     gap = max((later - earlier for earlier, later in pairwise(numbers)), default=1)
     if gap > 1:
         advice.append(f"by their names, these are up to {gap} steps apart. The patch of one step is usually smaller")

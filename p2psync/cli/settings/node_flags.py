@@ -81,6 +81,9 @@ def _declare_flags() -> Iterator[tuple[str, Any, object]]:
         if name == "peers":
             yield "peer", Peer, None
             yield "peers", PeerFile, None
+        elif isinstance(getattr(NodeOptions, name, None), bool):
+            switch = flag_of(name)
+            yield name, Annotated[bool, setting(name, None, flag.help, f"{switch}/--no-{switch[2:]}")], False
         elif flag.metavar is None:
             choices = get_args(NodeOptions.__annotations__[name])[0]
             yield (

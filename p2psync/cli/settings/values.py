@@ -1,6 +1,7 @@
 """Every setting's name, and the check of a value that comes from a variable or from the settings file."""
 
 import os
+import re
 from pathlib import Path
 from typing import Any, get_args
 
@@ -10,6 +11,7 @@ from p2psync.options.checks import PARSERS
 from p2psync.options.node_settings import FLAGS, NONE
 from p2psync.options.peer_lists import split_addresses
 from p2psync.options.toml_files import Parser, flag, of_type, one_of, text, whole
+from p2psync.tensors.quantising.formats import QuantizeName
 
 _SECRETS = ("invite", "api_key", "mirror")
 
@@ -38,9 +40,9 @@ def _path(value: object) -> Path:
 
 
 def _globs(value: object) -> list[str]:
-    """One text, as in a variable, has commas or spaces between them."""
+    """One text, as in a variable, has commas or spaces between them, outside any brackets."""
     globs: str | list[str] = _glob_texts(value)
-    return globs.replace(",", " ").split() if isinstance(globs, str) else globs
+    return re.findall(r"(?:\[[^\]]*\]|[^,\s])+", globs) if isinstance(globs, str) else globs
 
 
 SETTINGS: dict[str, Parser] = {
@@ -51,11 +53,15 @@ SETTINGS: dict[str, Parser] = {
     "peers": _path,
     "mirror": text,  # checked by the commands that use it, since that may need an extra to be installed
     "keep_versions": lambda value: value if value == "default" else whole(1, 1_000_000)(value),
+    "weights_on_disk": flag,
     "base": text,
+    "only": _globs,
     "out": _path,
     "watch": _path,
     "dtype": text,
     "keep_dtype": _globs,
+    "quantize": one_of(get_args(QuantizeName)),
+    "files": _path,
     "codec": one_of(get_args(CodecSetting)),
     "key": _path,
     "no_weights": flag,
@@ -64,6 +70,7 @@ SETTINGS: dict[str, Parser] = {
     "api_key": text,
     "no_api_key": flag,
     "device": text,
+    "max_lag": whole(0, 1_000_000),
 }
 
 

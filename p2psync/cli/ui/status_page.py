@@ -57,6 +57,7 @@ def _facts(status: NodeStatus) -> list[tuple[str, str | None]]:
     facts = [
         (status.role, f"{node_label(status.name, status.id)}, {'ready' if status.ready else 'not ready'}"),
         ("version", f"{held if status.holds_weights else 'no weights'} (head {status.head or 'none'}){serving}"),
+        ("holds", _describe_share(status)),
         ("why", status.problem or status.explanation),
         ("address", " ".join(address.partition("/p2p/")[0] for address in status.addresses) or "dials out only"),
         ("reach", REACH_WORDS[status.reach]),
@@ -75,6 +76,15 @@ def _facts(status: NodeStatus) -> list[tuple[str, str | None]]:
         ("swarm", counted(len(status.nodes), "node") + (lags and f": {lags}")),
         ("held up", ", ".join(f"{count:,} {reason}" for reason, count in reasons.most_common())),
     ]
+
+
+def _describe_share(status: NodeStatus) -> str | None:
+    if status.has_owners:
+        return f"the key; its weights are at {counted(sum(node.owner for node in status.nodes), 'owner')}"
+    if status.only is None:
+        return None if status.share_bytes is None else f"{size(status.share_bytes)} of the weights"
+    unmatched = f"; nothing matches {' '.join(status.unmatched_globs)}" if status.unmatched_globs else ""
+    return f"{size(status.share_bytes or 0)} of the weights: {textwrap.shorten(' '.join(status.only), 200)}{unmatched}"
 
 
 def _describe_mirror(mirror: MirrorInfo) -> str:
@@ -111,8 +121,8 @@ def _nodes(status: NodeStatus, width: int | None) -> list[str]:
         [
             _shortened(printable(node.name), name_cells) or "-",
             _id(node.id, width),
-            str(node.version or "-"),
-            "relay" if node.relay else str(node.serving or "-"),
+            str(node.version or "-") + ("" if node.share_bytes is None else "*"),
+            "owner" if node.owner else "relay" if node.relay else str(node.serving or "-"),
             str(node.lag),
             mbit(node.up_bytes_per_s),
             mbit(node.down_bytes_per_s),

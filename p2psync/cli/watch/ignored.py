@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from p2psync.cli.ui.output import complain
-from p2psync.cli.watch.listing import Stamp, stamp_of, weights_in, why_ignored
+from p2psync.cli.watch.listing import Stamp, inner_checkpoint, stamp_of, weights_in, why_ignored
 
 
 class IgnoredPaths:
@@ -24,6 +24,16 @@ class IgnoredPaths:
             if stamp != old_stamp:
                 since = now
             self.paths[path] = stamp, since
-            if now - since >= self._still_seconds and weights_in(stamp) and path not in self._told:
-                self._told.add(path)
-                complain(f"ignoring {path}: {why_ignored(path)}")
+            if now - since >= self._still_seconds and path not in self._told:
+                self._tell(path, stamp)
+
+    def _tell(self, path: Path, stamp: Stamp) -> None:
+        if weights_in(stamp):
+            complain(f"ignoring {path}: {why_ignored(path)}")
+        elif inner := inner_checkpoint(path):
+            complain(
+                f"ignoring {path}: its checkpoints, like {inner.name}, are a level deeper. To publish them, watch it"
+            )
+        else:
+            return
+        self._told.add(path)

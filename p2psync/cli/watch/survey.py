@@ -9,7 +9,9 @@ from typing import NamedTuple
 import numpy as np
 from blake3 import blake3
 
+from p2psync.checkpoint.dcp_metadata import dcp_weights
 from p2psync.checkpoint.file_access import reading
+from p2psync.checkpoint.trainer_layouts import is_dcp, model_folder
 from p2psync.checkpoint.weight_files import weight_files
 from p2psync.cli.watch.missing_weights import what_the_config_misses
 from p2psync.client.checkpoints import open_checkpoint
@@ -105,20 +107,31 @@ def open_and_survey(path: Path) -> OpenedCheckpoint:
 def read_weights(path: Path) -> tuple[ContentId, list[FileSketch]]:
     digest = blake3()
     sketches = []
+    blocks = _blocks_with_weights(model_folder(path))
     for file in weight_files(path):
         with reading(file):
-            sketches.append(_sketch(file, digest))
+            sketches.append(_sketch(file, digest, blocks.get(file.name)))
     return ContentId(digest.digest(), [sketch.inode for sketch in sketches]), sketches
 
 
-def _sketch(path: Path, digest: blake3) -> FileSketch:
-    """Reads a whole file, and adds its bytes to `digest`."""
+def _blocks_with_weights(folder: Path) -> dict[str, set[int]]:
+    """For files that also hold an optimizer's state, which is several times larger, returns the blocks to read."""
+    blocks: dict[str, set[int]] = {}
+    if is_dcp(folder):
+        for chunk in (chunk for tensor in dcp_weights(folder).values() for chunk in tensor.chunks):
+            starts = range(chunk.offset - chunk.offset % _BLOCK_BYTES, chunk.offset + chunk.length, _BLOCK_BYTES)
+            blocks.setdefault(chunk.file, set()).update(starts)
+    return blocks
+
+
+def _sketch(path: Path, digest: blake3, blocks: set[int] | None) -> FileSketch:
+    """Reads the blocks that start at these offsets, or else the whole file, and adds their bytes to `digest`."""
     file = RawFile.open(path, os.O_RDONLY | os.O_NONBLOCK)
     found = os.fstat(file.descriptor)
     samples = _samples(file, found.st_size)
     zero_pages = 0
     unwritten_pages = 0
-    for start in range(0, found.st_size, _BLOCK_BYTES):
+    for start in range(0, found.st_size, _BLOCK_BYTES) if blocks is None else sorted(blocks):
         block = file.read(start, _BLOCK_BYTES)
         digest.update(block)
         zeros = _count_zero_pages(block)

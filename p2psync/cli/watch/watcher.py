@@ -16,7 +16,16 @@ from p2psync.cli.ui.output import complain
 from p2psync.cli.watch.doubts import DOUBT_SECONDS, Doubt, DoubtTimer
 from p2psync.cli.watch.evidence import Evidence
 from p2psync.cli.watch.ignored import IgnoredPaths
-from p2psync.cli.watch.listing import Stamp, inode_of, numbered_in, side_files_in, stamp_of, weights_in, why_ignored
+from p2psync.cli.watch.listing import (
+    Stamp,
+    has_number,
+    inode_of,
+    possible_checkpoints,
+    side_files_in,
+    stamp_of,
+    weights_in,
+    why_ignored,
+)
 from p2psync.cli.watch.markers import has_marker
 from p2psync.cli.watch.moved_runs import MoveDetector
 from p2psync.cli.watch.record import RecordEntry, WatchRecord
@@ -99,7 +108,7 @@ class Watcher:
 
     def mark_done(self, path: Path, version: int = 0) -> None:
         """Records that what `next_ready` returned has been published as `version`."""
-        for unfinished in self._ignored.paths:
+        for unfinished in filter(has_number, self._ignored.paths):
             finished = self._folder / UNFINISHED.sub("", unfinished.name)
             is_earlier = natural_order(finished.name) < natural_order(path.name)
             if is_earlier and not os.path.lexists(finished) and self._record.get(finished) is None:
@@ -123,10 +132,10 @@ class Watcher:
                 self._remember(path, is_overtaken=not self._is_only_touched(path))
 
     def _find_candidates(self, now: float) -> list[Path]:
-        numbered = numbered_in(self._folder)
-        ignored = list(filter(why_ignored, numbered))
+        paths = possible_checkpoints(self._folder)
+        ignored = list(filter(why_ignored, paths))
         self._ignored.update(ignored, now)
-        stamps = {path: stamp_of(path) for path in numbered if path not in ignored}
+        stamps = {path: stamp_of(path) for path in paths if path not in ignored}
         last = self._record.last()
         last_path = None if last is None else last.path
         candidates = [path for path in stamps if self._is_new(path, stamps[path], is_last=path == last_path)]
@@ -247,7 +256,7 @@ def _holds_the_model(path: Path, names: set[bytes]) -> bool:
     try:
         files = list(weight_files(path))
         if path.is_dir():
-            files += [file for rival in rivals_of(path, files) for file in rival]
+            files += [file for rival in rivals_of(files[0].parent, files) for file in rival]
     except CheckpointError:
         return True
     return not names.isdisjoint(os.fsencode(file.name) for file in files)

@@ -6,6 +6,7 @@
 - `shard_changes`: it sends what changed to the first rank.
 - `shard_merging`: the first rank merges that into changes to whole tensors, which `merged_segments` hands on.
 - `apply_together`: all ranks end `apply` on one version.
+- `scheduler_relay`: lets each rank reach the scheduler in the first rank's node, with no collective.
 
-Of `client`, it may import only `local`.
+Of `client`, it may import only `local` and `rollouts`.
 """

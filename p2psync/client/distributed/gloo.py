@@ -38,9 +38,20 @@ class GlooLinks:
             store = PrefixStore(name, dist.distributed_c10d._get_default_store())
             own = PrefixStore(str(store.add(f"groups of {self.rank}", 1)), store)
             self._group: Any = dist.ProcessGroupGloo(own, self.rank, len(members), timedelta(seconds=seconds))
+            self._store: Any = PrefixStore("lines", own)
         except RuntimeError as error:
             advice = "every rank must make this call, unless it is given distributed=False"
             raise NetworkError(f"the ranks did not meet: {advice} ({error})") from error
+
+    def open_store(self) -> Any:
+        """Returns a store that these ranks share, for what is no collective.
+
+        It has a connection of its own where torch can make one, since a wait in the store holds up all who share that.
+        """
+        try:
+            return self._store.clone() if hasattr(self._store, "clone") else self._store
+        except RuntimeError as error:
+            raise NetworkError(f"the job's store cannot be reached ({error})") from error
 
     def send(self, rank: int, data: bytes, seconds: float) -> None:
         with self._talking_to(rank):

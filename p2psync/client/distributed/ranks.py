@@ -72,6 +72,7 @@ class Ranks:
         self.members = members
         self._links = GlooLinks(members, _ARRIVAL_SECONDS)
         self._call_lock = threading.Lock()
+        self.open_store = self._links.open_store
         self.rank = self._links.rank
         self.is_first = self.rank == 0
         self.others = range(1, len(members))
@@ -102,6 +103,13 @@ class Ranks:
     def ask(self, rank: int, topic: str, schema: type[T]) -> T:
         self._send(rank, _RankMessage(topic, []))
         return _opened(self._receive(rank, _ARRIVAL_SECONDS), schema)
+
+    def send_to(self, rank: int, data: bytes) -> None:
+        """Send bytes to any rank, while both are answering one question. It returns once that has taken them."""
+        self._links.send(rank, data, _ARRIVAL_SECONDS)
+
+    def receive_from(self, rank: int) -> memoryview:
+        return self._links.receive(rank, _ARRIVAL_SECONDS)
 
     def close(self) -> None:
         """Close this rank's links, which is not a collective. A rank that waits for this one raises."""
@@ -149,7 +157,7 @@ class Ranks:
     def _failure_of(self, error: BaseException) -> Failure:
         rank = self.members[self.rank]
         if isinstance(error, Error):
-            kind = type(error).__name__
+            kind = Failure.of(error).kind
             text = str(error)
         else:
             kind = "Error"

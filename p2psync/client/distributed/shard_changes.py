@@ -11,7 +11,7 @@ from p2psync.codec.dtypes import Array, layout_of
 from p2psync.codec.limits import SEGMENT_BYTES
 from p2psync.codec.packing import Packed
 from p2psync.errors import UsageError
-from p2psync.tensors.capturing.items import Batch, Batches, CaptureItem, ShardItem, TieItem, entries_of
+from p2psync.tensors.capturing.items import Batch, Batches, CaptureItem, ShardItem, SharedMaxima, TieItem, entries_of
 from p2psync.tensors.sharding.regions import Region, runs_of
 
 SLAB_BYTES = 8 * SEGMENT_BYTES  # of a tensor at a time, which bounds the messages and the first rank's memory
@@ -25,6 +25,9 @@ class ListedTensor(Packed, frozen=True):
     name: str
     description: str  # which all ranks must agree on
     region: Region | None = None
+
+
+MAXIMA = ListedTensor("", "a step of quantising")  # is listed alone, in place of a batch
 
 
 class SlabChanges(Packed, frozen=True):
@@ -42,8 +45,9 @@ class ShardSender:
     """Answers the first rank's questions about this rank's shards, during one `publish`.
 
     `ShardMerger` calls `begin`, and then for each batch `list_batch`, `compare`, `start_sending`, and `next_slabs` as
-    often as needed. It calls the first rank's directly, and the others through `handlers`. `RankPublisher` makes one on
-    every rank, and sets its `batches`.
+    often as needed. In place of a batch there may be `MAXIMA`, for which it calls `tell_maxima` and `take_maxima`.
+    It calls the first rank's directly, and the others through `handlers`. `RankPublisher` makes one on every rank, and
+    sets its `batches`.
     """
 
     def __init__(self, copies: ShardCopies, threads: int) -> None:
@@ -51,7 +55,7 @@ class ShardSender:
         self._copies = copies
         self._threads = threads
         self.batches: Batches = lambda config: iter(())
-        self._remaining: Iterator[Batch] = iter(())
+        self._remaining: Iterator[Batch | SharedMaxima] = iter(())
         self.batch: list[CaptureItem | ShardItem] = []
         self._shards: dict[str, ShardItem] = {}  # of the batch
         self._changed: dict[str, Array | None] = {}  # the lanes of each shard, or None to send all
@@ -63,6 +67,8 @@ class ShardSender:
         return {
             "begin": self.begin,
             "list_batch": self.list_batch,
+            "tell_maxima": self.tell_maxima,
+            "take_maxima": self.take_maxima,
             "compare": self.compare,
             "start_sending": self.start_sending,
             "next_slabs": self.next_slabs,
@@ -81,13 +87,24 @@ class ShardSender:
         if batch is None:
             self._copies.end()
             return None
+        if isinstance(batch, SharedMaxima):
+            self._maxima = batch
+            return [MAXIMA]
         self.batch = list(batch)
         self._shards = {item.entry.name: item for item in self.batch if isinstance(item, ShardItem)}
         listing: dict[str, ListedTensor] = {}
         for listed in chain.from_iterable(map(_listed, self.batch)):
             if listing.setdefault(listed.name, listed) is not listed:
-                raise UsageError(f"{listed.name!r} was given twice")
+                cure = "" if listed.region is None else ": several slices of one tensor need node_per='host'"
+                raise UsageError(f"{listed.name!r} was given twice{cure}")
         return list(listing.values())
+
+    def tell_maxima(self) -> tuple[bytes, bytes]:
+        """Return the keys of the blocks that this rank holds a part of, and the maxima of those parts."""
+        return self._maxima.blocks.tobytes(), self._maxima.maxima.tobytes()
+
+    def take_maxima(self, maxima: bytes) -> None:
+        self._maxima.take(np.frombuffer(maxima, np.int32))
 
     def compare(self, names: list[str]) -> list[int | None]:
         """Bring the copies of these shards up to date. Return the checksum that each had, if there was a copy."""

@@ -1,7 +1,7 @@
 """The first rank's side of `publish`: the ranks' shards become changes to whole tensors, a slab at a time."""
 
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 from itertools import pairwise
 from typing import Any, cast
@@ -10,7 +10,7 @@ import numpy as np
 
 from p2psync.client.distributed.merged_segments import ComparedSegment, compare_segment, segment_by_segment
 from p2psync.client.distributed.ranks import Ranks
-from p2psync.client.distributed.shard_changes import SLAB_BYTES, ListedTensor, ShardSender, SlabChanges
+from p2psync.client.distributed.shard_changes import MAXIMA, SLAB_BYTES, ListedTensor, ShardSender, SlabChanges
 from p2psync.codec.changes import Change
 from p2psync.codec.checksum import MODULUS
 from p2psync.codec.dtypes import Array, as_bytes, layout_of
@@ -42,6 +42,9 @@ class ShardMerger:
         arguments = config, are_copies_current
         self._ranks.ask_all("begin", type(None), partial(self._own.begin, *arguments), *arguments)
         while (listings := self._agreed_listings()) is not None:
+            if listings[0] == {MAXIMA.name: MAXIMA}:
+                self._share_maxima()
+                continue
             items = self._own.batch
             owners = {each.entry: _owners(each.entry, listings) for each in items if isinstance(each, ShardItem)}
             whole: list[CaptureItem] = [each for each in items if not isinstance(each, ShardItem)]
@@ -49,6 +52,16 @@ class ShardMerger:
                 self._start(owners)
                 whole.append(self._merged(owners))
             yield whole
+
+    def _share_maxima(self) -> None:
+        """Tell each rank the maxima of the quantised blocks that it shares with others."""
+        told = self._ranks.ask_all("tell_maxima", tuple[bytes, bytes], self._own.tell_maxima)
+        keys = [np.frombuffer(blocks, np.int64) for blocks, _ in told]
+        blocks, places = np.unique(np.concatenate(keys), return_inverse=True)
+        if len(blocks):
+            maxima = np.zeros(len(blocks), np.int32)
+            np.maximum.at(maxima, places, np.frombuffer(b"".join(own for _, own in told), np.int32))
+            self._ask("take_maxima", type(None), [maxima[blocks.searchsorted(own)].tobytes() for own in keys])
 
     def _merged(self, owners: dict[Entry, _Owners]) -> DeviceItems:
         entries = list(owners)
@@ -70,7 +83,8 @@ class ShardMerger:
                 there = other.get(name, "missing")
                 raise UsageError(
                     f"the ranks disagree: {name!r} is {here} on rank {self._ranks.members[0]}, and {there} on rank"
-                    f" {rank}. To publish from one rank alone, make the Publisher there with distributed=False"
+                    f" {rank}. For ranks that hold different tensors, as pipeline stages do, pass node_per='host'. To"
+                    " publish from one rank alone, make the Publisher there with distributed=False"
                 )
         return None if answers[0] is None else listings
 
@@ -91,9 +105,9 @@ class ShardMerger:
         in_full = [[name for name in held if name in stale] for held in names]
         self._arrived = list(map(deque, self._ask("start_sending", list[SlabChanges], in_full)))
 
-    def _ask(self, topic: str, schema: Any, names: list[list[str]]) -> list[Any]:
-        own = partial(self._own.handlers[topic], names[0])
-        return self._ranks.ask_each(topic, schema, own, {rank: [names[rank]] for rank in self._ranks.others})
+    def _ask(self, topic: str, schema: Any, by_rank: Sequence[object]) -> list[Any]:
+        own = partial(self._own.handlers[topic], by_rank[0])
+        return self._ranks.ask_each(topic, schema, own, {rank: [by_rank[rank]] for rank in self._ranks.others})
 
     def _matches_node(self, entry: Entry, sums: list[int | None]) -> bool:
         weights = self._lease.weights
@@ -157,6 +171,7 @@ def _owners(entry: Entry, listings: list[dict[str, ListedTensor]]) -> _Owners:
     do_overlap = any(one[1] > other[0] for axis in axes for one, other in pairwise(axis))
     if do_overlap or sum(region.size for region in owners) != entry.size:
         advice = "the publisher's group must have every rank that it is sharded over, and all must shard it alike"
+        advice += ". Slices that form no grid need node_per='host'"
         raise UsageError(f"the ranks' shards do not make up {entry.name!r}: {advice}")
     return owners
 

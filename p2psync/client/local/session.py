@@ -15,6 +15,7 @@ from p2psync.client.local import shared_home
 from p2psync.client.local.checked_weights import CheckedWeights, damage_in
 from p2psync.client.local.process import NodeProcess
 from p2psync.codec.checksum import checksum
+from p2psync.codec.segment_set import SegmentSet
 from p2psync.codec.table import Entry, Table
 from p2psync.errors import HomeInUseError, InviteError, UsageError, WaitTimeoutError
 from p2psync.ipc.connection import (
@@ -62,11 +63,12 @@ class Session:
         may_attach: bool = True,
         is_shared: bool = False,
         deadline: float | None = None,
+        may_start: bool = True,
     ) -> None:
         """Start a node with `settings`, or attach to one that runs and agrees with them.
 
         With `is_shared`, the ranks on this host use one node, and when its starter leaves another starts it again.
-        `deadline` is for the answer of a node that already runs.
+        `deadline` is for the answer of a node that already runs. Without `may_start`, any node in the home will do.
         """
         self.home = home
         self.is_shared = is_shared
@@ -79,6 +81,10 @@ class Session:
         self._owner = os.getpid()
         self._mapped: tuple[bytes, MappedWeights] | None = None  # the name of the node's memory, and its mapping
         self._is_closed = False
+        self._warned_globs: list[str] = []
+        if not may_start:
+            self.status(deadline=deadline)
+            return
         home.create()
         running = self._find_or_start(settings, deadline)
         if running is not None:
@@ -88,10 +94,13 @@ class Session:
         """Raise if the running node will not do, and warn of the options in which it differs."""
         home = self.home
         settings = self._settings
-        needs_own_node = not may_attach or settings.trainer.takeover or settings.trainer.key
+        needs_own_node = (
+            not may_attach or settings.trainer.takeover or settings.trainer.key or settings.trainer.has_owners
+        )
         if needs_own_node or not listens_on_ports(running.addresses, settings.options):
             raise home.in_use()
         _check_membership(running, settings, home)
+        _check_share(running, settings, home)
         if self._may_restart_node:
             return
         if unmet := unmet_options(settings.options, ask_options(home, deadline)):
@@ -162,6 +171,29 @@ class Session:
     def ask(self, request: object, schema: type[T], deadline: float | None = None) -> T:
         with self._noting_loss():
             return ask(self.home, request, schema, deadline)
+
+    @contextmanager
+    def connect(self) -> Iterator[NodeConnection]:
+        """Hold a connection for a request that has several steps."""
+        self.check_open()
+        with self._noting_loss(), NodeConnection(self.home) as connection:
+            yield connection
+
+    def check_globs(self, status: NodeStatus) -> None:
+        """Raise if a partial node's globs match no tensor of its version, and warn once of any that matches none."""
+        unmatched = status.unmatched_globs
+        problem = (
+            f"no tensor of version {status.version} matches {', '.join(map(repr, unmatched))} in only (--only): "
+            "give each glob by itself, and for a whole name, as in '*.layers.[0-3].*'"
+        )
+        if unmatched and unmatched == [glob for glob in status.only or [] if not glob.startswith("!")]:
+            raise UsageError(problem)
+        if unmatched and unmatched != self._warned_globs:
+            self._warned_globs = unmatched
+            logger.warning("%s", problem)
+
+    def forget_mapping(self) -> None:
+        self._mapped = None
 
     def resume_node(self) -> None:
         """Resume the node, if this client started it and it has been suspended, as by SIGSTOP."""
@@ -245,7 +277,9 @@ class Session:
             kept = zip(files, reply.changes or [], strict=True)
             changes = [ChangeSet.decode(file, slots, len(table.segments)) for file, slots in kept]
             kept_changes = None if reply.changes is None else changes
-            yield Lease(connection, reply.position, reply.root, weights, checksums, kept_changes)
+            yield Lease(
+                connection, reply.position, reply.root, weights, checksums, kept_changes, SegmentSet(reply.present)
+            )
 
     @contextmanager
     def _noting_loss(self) -> Iterator[None]:
@@ -276,3 +310,13 @@ def _check_membership(running: NodeStatus, settings: Settings, home: Home) -> No
         raise InviteError(f"the invite is for another swarm than that of the node in {home}: use another home")
     if running.secret_generation != invite.secret_generation:
         raise InviteError(f"the node in {home} runs with another secret than the invite's: restart it with the newer")
+
+
+def _check_share(running: NodeStatus, settings: Settings, home: Home) -> None:
+    """Raise unless the running node holds the tensors that were asked for. With none named, any will do."""
+    held = None if running.only is None else tuple(running.only)
+    if settings.only not in (None, held):
+        has = "every tensor" if held is None else f"only {', '.join(held)}"
+        raise UsageError(f"the node in {home} holds {has}: give each share of the weights a home of its own")
+    if settings.only != held:
+        logger.warning("the node in %s holds only %s, and so does this client", home, ", ".join(held or ()))

@@ -5,9 +5,11 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
+from p2psync.checkpoint.trainer_layouts import is_dcp, model_folder
 from p2psync.checkpoint.writer import write_checkpoint
 from p2psync.client.checkpoints import PathLike, locate, needs_torch, open_checkpoint
 from p2psync.client.local.session import Session
+from p2psync.client.published_checkpoint import open_as_published
 from p2psync.codec.table import Source
 from p2psync.errors import HomeError
 from p2psync.ipc.connection import deadline_for
@@ -30,13 +32,14 @@ def join(
     has_engine: bool = False,
     timeout: float | None = None,
     holds_weights: bool = True,
+    only: tuple[str, ...] | None = None,
 ) -> Session:
     """Return a session with the home's node. `timeout` bounds the wait for the answer of one that already runs."""
     decoded = read_invite(invite)
     place = Home(home)
     with _as_safetensors(base, place) as base_path:
         settings = Settings(
-            str(place), decoded.encode(), options, base_path, is_relay, holds_weights, has_engine=has_engine
+            str(place), decoded.encode(), options, base_path, is_relay, holds_weights, has_engine=has_engine, only=only
         )
         session = Session(place, settings, may_attach, is_shared, deadline_for(timeout))
     if session.status().role == "relay" and not is_relay:
@@ -60,12 +63,14 @@ def _as_safetensors(base: "PathLike | Model | None", home: Home) -> Iterator[str
         if not needs_torch(path):
             yield str(path.absolute())
             return
+        if is_dcp(model_folder(path)):
+            source = open_as_published(path, None, None, (), None).source
     else:
+        from p2psync.tensors.huggingface.saved_names import saved_tensors
         from p2psync.tensors.tensor_source import TensorSource
-        from p2psync.tensors.views import named_tensors
         from p2psync.tensors.wrappers import with_plain_names
 
-        source = TensorSource(with_plain_names(base) if isinstance(base, Mapping) else named_tensors(base))
+        source = TensorSource(with_plain_names(base) if isinstance(base, Mapping) else saved_tensors(base))
     with home.lend_folder() as folder:
         write_checkpoint(folder / "base", source)
         yield str(folder / "base")

@@ -72,6 +72,8 @@ def _linger(session: Session, seconds: float) -> None:
             return
         is_alone_so_far = status.version and status.dialling and not status.peers
         has_spread = all(peer.version >= status.version for peer in status.peers)
+        if status.has_owners:  # a neighbour may hold the version with only part of what the others need
+            has_spread &= all(node.version >= status.version for node in status.nodes if node.holds_weights)
         is_mirrored = status.mirror is None or status.mirror.version >= status.version
         if not is_alone_so_far and has_spread and is_mirrored:
             return

@@ -4,20 +4,24 @@ import logging
 import os
 import weakref
 from collections.abc import Callable, Mapping
+from concurrent.futures import Future
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from p2psync.checkpoint.reader import file_entry
+from p2psync.checkpoint.trainer_layouts import step_of
 from p2psync.client.arguments import check_count
 from p2psync.client.local.session import Session
 from p2psync.client.publishing.flush_and_linger import LastPublished, close_trainer
 from p2psync.client.publishing.node_casting import casting_as_the_node, share_casting
 from p2psync.client.publishing.version_builder import GatherItems, Submitted, VersionBuilder, whole_items
 from p2psync.client.publishing.wait_for_workers import WaitGoal, wait_for_workers
-from p2psync.client.rollouts.dispatch import Dispatch, EngineHistory
+from p2psync.client.rollouts.job_client import JobSubmitter, result_of
 from p2psync.client.rollouts.prompts import PromptSet
 from p2psync.codec.table import Table
-from p2psync.errors import UsageError
+from p2psync.ipc.connection import scheduler_line
 from p2psync.ipc.lease import Lease
 from p2psync.ipc.requests import Purpose
 from p2psync.ipc.status import NodeStatus
@@ -43,6 +47,12 @@ class Publication(NamedTuple):
     def is_checkpoint(self) -> bool:
         return isinstance(self.weights, str | os.PathLike)
 
+    def checked_step(self) -> int | None:
+        """Return the version's step, after the checks that come before any weight is read."""
+        step = None if self.step is None else check_count("step", self.step)
+        Table(file_entry(*file) for file in self.files.items())  # which refuses too many
+        return step_of(Path(self.weights)) if step is None and self.is_checkpoint else step
+
 
 class LocalPublisher:
     """Does the work of a `Publisher` in one process, and knows nothing of ranks.
@@ -55,10 +65,11 @@ class LocalPublisher:
         """Start the trainer's node, or attach to the one that runs in `home`."""
         self._home = home
         self._builder = builder
-        self._engine_history = EngineHistory()
+        self._jobs = JobSubmitter(home, partial(scheduler_line, home))
         self._last_published = LastPublished()
         self.session = Session(home, settings)
         self._close = weakref.finalize(self, close_trainer, self.session, self._last_published, linger)
+        self._close_jobs = weakref.finalize(self, self._jobs.close)
         status = self.session.status()
         if status.role != "trainer":
             raise home.cannot_publish()
@@ -82,7 +93,7 @@ class LocalPublisher:
         return self.session.status()
 
     def share_casting(self) -> None:
-        """Tell the node that `dtype` or `keep_dtype` has changed."""
+        """Tell the node that `dtype`, `keep_dtype` or `quantize` has changed."""
         share_casting(self.session, self._builder)
 
     def publish(self, publication: Publication, gather: GatherItems = whole_items) -> Submitted:
@@ -90,8 +101,7 @@ class LocalPublisher:
         files = publication.files
 
         def submit(lease: Lease) -> Submitted:
-            step = None if publication.step is None else check_count("step", publication.step)
-            Table(file_entry(*file) for file in files.items())  # refuses too many, before any weight is read
+            step = publication.checked_step()
             with self._casting_for(publication):
                 return self._builder.submit(lease, publication.weights, files, step, gather)
 
@@ -104,24 +114,29 @@ class LocalPublisher:
 
         return self._with_lease("publish", submit)
 
+    def warn_if_unsealed(self, held: Position) -> None:
+        if self.position is not None and held < self.position:
+            logger.warning("%s", self.status().problem or f"version {self.version} was never sealed")
+
+    def note_published(self, position: Position) -> None:
+        self.position = position
+        self._last_published.position = position
+
     def wait(self, version: int | None, goal: WaitGoal, timeout: float | None) -> int:
         wanted = self.version if version is None else check_count("version", version)
         return wait_for_workers(self.session, wanted, goal, timeout)
 
-    def generate(
-        self, read_prompts: Callable[[], PromptSet], batch_size: int | None, timeout: float | None
-    ) -> list[Rollout]:
+    def submit(self, asked: PromptSet) -> Future[list[Rollout]]:
+        self.session.check_open()
+        return self._jobs.submit(asked.request, asked.terms(self.position))
+
+    def generate(self, read_prompts: Callable[[], PromptSet]) -> list[Rollout]:
         """`read_prompts` checks the caller's arguments. It is a function so that ranks can run it in step."""
-        asked = read_prompts()
-        if self.position is None:
-            raise UsageError("there is no version to generate with: publish one first")
-        if not asked.prompts:
-            return []
-        dispatch = Dispatch(self.session, _oldest_within(self.position, asked.max_lag), timeout, self._engine_history)
-        return dispatch.run(asked.prompts, asked.sampling, batch_size)
+        return result_of(self.submit(read_prompts()))
 
     def close(self) -> None:
         """Only the first call acts, so that a second cannot stop the node while the first waits for the seal."""
+        self._close_jobs()
         self._close()
 
     def _casting_for(self, publication: Publication) -> AbstractContextManager[None]:
@@ -131,18 +146,7 @@ class LocalPublisher:
 
     def _with_lease(self, purpose: Purpose, submit: Callable[[Lease], Submitted]) -> Submitted:
         with self.session.lease(purpose) as lease:
-            if self.position is not None and lease.position < self.position:
-                logger.warning("%s", self.status().problem or f"version {self.version} was never sealed")
+            self.warn_if_unsealed(lease.position)
             submitted = submit(lease)
-            self.position = submitted.position
-            self._last_published.position = submitted.position
+            self.note_published(submitted.position)
         return submitted
-
-
-def _oldest_within(last: Position, max_lag: int) -> Position:
-    """Return the earliest position whose rollouts are recent enough."""
-    version = max(last.version - max_lag, 1)
-    if max_lag == 0:
-        return Position(*last.term, version)
-    # Older versions may be of an earlier term. The node leaves out engines whose weights were superseded.
-    return Position(last.generation, 0, version)

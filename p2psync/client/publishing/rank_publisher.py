@@ -1,26 +1,31 @@
 """Publishing from all the ranks of a torch.distributed job, of which only the first has a node."""
 
+import weakref
 from collections.abc import Callable
+from concurrent.futures import Future
 from contextlib import suppress
-from types import NoneType
+from functools import partial
 from typing import Any, TypeVar
 
 from p2psync.client.distributed.ranks import Handlers, Ranks
+from p2psync.client.distributed.scheduler_relay import RelayedLine, SchedulerRelay
 from p2psync.client.distributed.shard_changes import ShardSender
 from p2psync.client.distributed.shard_copies import ShardCopies
 from p2psync.client.distributed.shard_merging import ShardMerger
 from p2psync.client.publishing.local_publisher import LocalPublisher, Publication
 from p2psync.client.publishing.version_builder import ItemBatches, Submitted, VersionBuilder
 from p2psync.client.publishing.wait_for_workers import WaitGoal
+from p2psync.client.rollouts.job_client import JobSubmitter
 from p2psync.client.rollouts.prompts import PromptSet
 from p2psync.client.rollouts.rank_prompts import generate_together
 from p2psync.codec.packing import Packed, conform
 from p2psync.errors import NodeError, UsageError
-from p2psync.ipc.connection import ANSWER_SECONDS, NodeSilentError, deadline_for
+from p2psync.ipc.connection import ANSWER_SECONDS, NodeSilentError, deadline_for, scheduler_line
 from p2psync.ipc.lease import Lease
 from p2psync.ipc.status import NodeStatus
 from p2psync.protocol.records import Position
 from p2psync.protocol.rollouts import Rollout
+from p2psync.store.home.home import Home
 from p2psync.tensors.capturing.items import Batches
 
 T = TypeVar("T")
@@ -46,9 +51,18 @@ class RankPublisher:
     """
 
     def __init__(
-        self, ranks: Ranks, builder: VersionBuilder, configure: Callable[[], None], start: Callable[[], LocalPublisher]
+        self,
+        home: Home,
+        ranks: Ranks,
+        builder: VersionBuilder,
+        configure: Callable[[], object],
+        start: Callable[[], LocalPublisher],
+        handlers: Handlers | None = None,
     ) -> None:
-        """Run `configure` on every rank, so that a mistake on one raises on all, and then `start` on the first."""
+        """Run `configure` on every rank, so that a mistake on one raises on all, and then `start` on the first.
+
+        `configure` returns the rank's `node_per`.
+        """
         self._ranks = ranks
         self._builder = builder
         self._copies = ShardCopies(builder.baseline_place)
@@ -57,12 +71,20 @@ class RankPublisher:
         self.position: Position | None = None
 
         def start_on_first_rank() -> str:
-            ranks.ask_all(_CONFIGURE, NoneType, configure)
+            first, *others = ranks.ask_all(_CONFIGURE, object, configure)
+            if differing := [rank for rank, other in zip(ranks.members[1:], others, strict=True) if other != first]:
+                raise UsageError(f"ranks {ranks.members[0]} and {differing[0]} must be given the same node_per")
             self._local = start()
             self._last_status = self._local.first_status
+            self._after_start(self._local)
             return self._local.invite
 
-        self._invite = self._together("Publisher", start_on_first_rank, str, {_CONFIGURE: configure})
+        self._invite = self._together(
+            "Publisher", start_on_first_rank, str, {**(handlers or {}), _CONFIGURE: configure}
+        )
+        self._relayed_jobs = JobSubmitter(home, lambda: RelayedLine(ranks.open_store()))
+        relay = SchedulerRelay(ranks.open_store(), partial(scheduler_line, home)) if ranks.is_first else None
+        self._close_relay = weakref.finalize(self, (relay or self._relayed_jobs).close)
 
     @property
     def invite(self) -> str:
@@ -95,13 +117,18 @@ class RankPublisher:
     def wait(self, version: int | None, goal: WaitGoal, timeout: float | None) -> int:
         return self._together("wait", lambda: self._first.wait(version, goal, timeout), int)
 
-    def generate(
-        self, read_prompts: Callable[[], PromptSet], batch_size: int | None, timeout: float | None
-    ) -> list[Rollout]:
+    def submit(self, asked: PromptSet) -> Future[list[Rollout]]:
+        """Not a collective."""
+        self._check_open()
+        if self._local is not None:
+            return self._local.submit(asked)
+        return self._relayed_jobs.submit(asked.request, asked.terms(self.position))
+
+    def generate(self, read_prompts: Callable[[], PromptSet]) -> list[Rollout]:
         """Return the rollouts of this rank's own prompts."""
 
         def generate(joined: PromptSet) -> list[Rollout]:
-            return self._first.generate(lambda: joined, batch_size, timeout)
+            return self._first.generate(lambda: joined)
 
         def generate_for_all() -> list[list[Rollout]]:
             return generate_together(self._ranks.ask_all(_READ_PROMPTS, PromptSet, read_prompts), generate)
@@ -112,10 +139,14 @@ class RankPublisher:
     def close(self) -> None:
         """Not a collective."""
         self._is_closed = True
+        self._close_relay()
         self._copies.clear()
         self._ranks.close()
         if self._local is not None:
             self._local.close()
+
+    def _after_start(self, local: LocalPublisher) -> None:
+        """Runs on the first rank once it has its node, while the others answer with the constructor's `handlers`."""
 
     @property
     def _first(self) -> LocalPublisher:

@@ -1,8 +1,14 @@
-"""What `publish` warns of: new NaNs and infinities, fp32 weights that make large patches, and doubts about a cast."""
+"""What `publish` warns of: new NaNs and infinities, fp32 weights that make large patches, and doubts about a form."""
 
 import logging
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
-from p2psync.tensors.casting.cast_plan import CastPlan, describe_doubt
+from p2psync.codec.table import Table
+from p2psync.tensors.casting.cast_plan import CastPlan, describe_doubt, describe_unused_globs
+
+if TYPE_CHECKING:
+    from p2psync.tensors.quantising.plan import QuantisationPlan
 
 logger = logging.getLogger("p2psync.cast")  # its own, since the command line mutes the client's other warnings
 
@@ -40,6 +46,14 @@ class VersionWarnings:
         if plan.doubt is not None and self._is_new(plan.doubt):
             return [UserWarning(describe_doubt(plan.doubt))]
         return []
+
+    def of_quantising(self, plan: "QuantisationPlan | None") -> list[Warning]:
+        return [] if plan is None else [UserWarning(line) for line in plan.warnings() if self._is_new(line)]
+
+    def of_unused_globs(self, globs: Sequence[str], table: Table, config: bytes | None) -> list[Warning]:
+        """Say once of each glob in `keep_dtype` that it names no tensor, as after a slip of the pen."""
+        unchecked = [glob for glob in globs if self._is_new(f"keep_dtype {glob}")]
+        return [UserWarning(line) for line in describe_unused_globs(unchecked, table, config)]
 
     def _is_new(self, subject: str) -> bool:
         is_new = subject not in self._told

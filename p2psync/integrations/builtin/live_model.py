@@ -8,19 +8,21 @@ from tempfile import TemporaryDirectory
 
 import torch
 
+from p2psync.checkpoint.side_files import write_side_files
 from p2psync.client.local.session import Session
 from p2psync.codec.pool import available_threads
 from p2psync.codec.table import Table, read_side_files
-from p2psync.errors import EngineError, MismatchError
+from p2psync.errors import MismatchError
 from p2psync.integrations.builtin import loading
 from p2psync.integrations.builtin.sampler import Sampler
+from p2psync.integrations.generation.tokenizer import load_tokenizer
 from p2psync.integrations.serving.proof import Proof, ProofError, probe_tokens
-from p2psync.integrations.serving.startup_files import ADAPTER_CONFIG, MODEL_CONFIG, StartupFiles
-from p2psync.integrations.transformers_checkpoint import write_side_files
+from p2psync.integrations.serving.startup_files import StartupFiles
 from p2psync.ipc.lease import Lease
 from p2psync.protocol.records import Position
-from p2psync.tensors.casting.roundable import describe_rounding, roundable
 from p2psync.tensors.described import DescribedTensors
+from p2psync.tensors.huggingface.config_json import ADAPTER_CONFIG, CONFIG
+from p2psync.tensors.quantising.dequantising import quantised_layers
 from p2psync.tensors.views import held
 from p2psync.tensors.writing.model_writer import ModelWriter, copy_version
 
@@ -59,9 +61,9 @@ class LiveModel:
         self._structure = copy.structure
         self._startup_files = copy.startup_files
         self._table = copy.table
-        self._config = copy.files.get(MODEL_CONFIG)
+        self._configs = {name: copy.files[name] for name in (CONFIG, ADAPTER_CONFIG) if name in copy.files}
+        self._layers = quantised_layers(copy.table, copy.files.get(CONFIG))
         self._writer: ModelWriter | None = None
-        self.rounding: str | None = None  # a line for the user, if it holds tensors less precisely than the version
         with TemporaryDirectory(prefix="p2psync-serve-") as temporary:
             write_side_files(Path(temporary), copy.files)
             self._build(Path(temporary), copy.state, base, device)
@@ -72,7 +74,7 @@ class LiveModel:
         False if the model's tensors are not the version's. After a `ProofError` it takes no versions either.
         """
         try:
-            writer = ModelWriter(self._live, self._table, self.position.version, self._config)
+            writer = self._writer_for(self._table, self.position)
         except MismatchError:
             return False
         if proof is not None:
@@ -93,7 +95,7 @@ class LiveModel:
                 return False
             try:
                 if self._writer.table is not lease.weights.table:
-                    self._writer = ModelWriter(self._live, lease.weights.table, lease.position.version, self._config)
+                    self._writer = self._writer_for(lease.weights.table, lease.position)
                 self._writer.write(self._live, lease, available_threads())
             except MismatchError:  # tensors that were equal, and so were tied on loading, have come apart
                 return False
@@ -109,26 +111,17 @@ class LiveModel:
     def _probe(self) -> list[float]:
         return self.sampler.logprobs_of(probe_tokens(self.sampler.vocabulary, self.sampler.context))
 
-    def _note_rounding(self, names: list[str]) -> None:
-        if not names:
-            return
-        allowed = roundable(self._table, self._config)
-        if refused := set(names) - allowed.keys():
-            raise EngineError(
-                f"Transformers would round {min(refused)!r}, which it renames on loading: "
-                "publish the live model, or publish in one dtype"
-            )
-        self.rounding = describe_rounding("The built-in server", names, allowed[names[0]])
+    def _writer_for(self, table: Table, position: Position) -> ModelWriter:
+        return ModelWriter(self._live, table, position.version, self._configs, model=self.sampler.model)
 
     def _build(self, folder: Path, state: loading.Tensors, base: str | None, device: torch.device) -> None:
         is_adapter = (folder / ADAPTER_CONFIG).exists()
         if is_adapter:
             model, base_folder = loading.load_adapted(folder, state, base)
-            tokenizer = loading.load_tokenizer(folder, base_folder)
+            tokenizer = load_tokenizer(folder, base_folder)
         else:
-            model, rounded = loading.load_whole(folder, state)
-            self._note_rounding(rounded)
-            tokenizer = loading.load_tokenizer(folder)
+            model = loading.load_whole(folder, state, self._layers.values())
+            tokenizer = load_tokenizer(folder)
         with loading.explained(f"the model does not run on {device}"), torch.no_grad():
             model.to(device)  # not frozen: torch would pick other kernels, and give other bits than a plain load
             trial = torch.zeros(1, 2, dtype=torch.long, device=device)
@@ -138,7 +131,7 @@ class LiveModel:
                 loading.cast_between_layers(model)
                 model(input_ids=trial)
             self.sampler = Sampler(model, tokenizer)
-        self._tensors = held(loading.adapter_tensors(model, set(state)) if is_adapter else model.state_dict())
+        self._tensors = held(model.state_dict())
 
 
 def _structure_of(lease: Lease) -> Hashable:

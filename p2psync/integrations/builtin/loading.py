@@ -1,8 +1,9 @@
 """Building a model of Transformers from a version. No code comes from the version, or from a hub."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
+from functools import reduce
 from pathlib import Path
 from typing import Any
 
@@ -11,13 +12,23 @@ import transformers
 
 from p2psync.client.checkpoints import locate
 from p2psync.errors import EngineError, Error
-from p2psync.integrations.extras import require
 from p2psync.integrations.serving.adapter_base import check_initialisation, name_of_base
+from p2psync.system.extras import require
+from p2psync.tensors import views
+from p2psync.tensors.casting.scales import is_scale
+from p2psync.tensors.huggingface import conversions
+from p2psync.tensors.huggingface.adapters import adapter_names
+from p2psync.tensors.huggingface.config_json import QUANTISATION
+from p2psync.tensors.quantising.dequantising import dequantised
+from p2psync.tensors.quantising.formats import QuantisedLayer
+from p2psync.tensors.rearranging.cutting import view_for
+from p2psync.tensors.rearranging.name_map import Shape
+from p2psync.tensors.sharding.regions import whole_region
 
 Tensors = dict[str, torch.Tensor]
 
 _LOCAL = {"local_files_only": True, "trust_remote_code": False}
-_TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt", "tekken.json", "spiece.model")
+_QUANTISED_CURE = "publish plain weights, with quantize if you like, or serve it with vLLM"
 _PLAIN_FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 
 
@@ -33,8 +44,8 @@ def explained(what: str) -> Iterator[None]:
         raise EngineError(f"{what}: {cause}") from error
 
 
-def load_whole(folder: Path, state: Tensors) -> tuple[Any, list[str]]:
-    """Returns the model, and the names of the tensors that it may hold rounded.
+def load_whole(folder: Path, state: Tensors, layers: Collection[QuantisedLayer]) -> Any:
+    """Returns the model, with the version's quantised `layers` as plain weights.
 
     `folder` has the side files. The model takes over the memory of `state` where it can.
     """
@@ -42,18 +53,29 @@ def load_whole(folder: Path, state: Tensors) -> tuple[Any, list[str]]:
         raise EngineError(
             "the version has no config.json: publish a model of Transformers or its folder, or pass files="
         )
-    config = _read_config(folder)
+    config = _read_config(folder, is_dequantised=bool(layers))
+    parts = {entry.name for layer in layers for entry in layer.entries}
     sizes = Counter[torch.dtype]()
     for name, tensor in state.items():
-        if tensor.is_floating_point() and tensor.dtype not in _PLAIN_FLOATS:
-            raise EngineError(f"the version is quantised ({name!r} is {tensor.dtype}), and Transformers would alter it")
+        if name in parts:
+            continue
+        if (tensor.is_floating_point() and tensor.dtype not in _PLAIN_FLOATS) or (layers and is_scale(name)):
+            raise EngineError(f"{name!r} is quantised in a way that the built-in server cannot read: {_QUANTISED_CURE}")
         sizes[tensor.dtype] += tensor.numel() * tensor.is_floating_point()
     dtype = max(sizes, key=sizes.__getitem__, default=torch.float32)
+    for layer in layers:
+        _dequantise(state, layer, dtype)
     model = _load(None, config, state_dict=dict(state), dtype=dtype)
-    live = model.state_dict(keep_vars=True)
-    _keep_dtypes(live, state)
+    _keep_dtypes(model, state)
     _read_generation_config(model, folder)
-    return model, _find_rounded(live, state, dtype)
+    return model
+
+
+def _dequantise(state: Tensors, layer: QuantisedLayer, dtype: torch.dtype) -> None:
+    """Replaces a layer's tensors with the weights that they stand for."""
+    parts = {entry: state.pop(entry.name) for entry in layer.entries}
+    content = dequantised(layer, lambda entry: views.bytes_of(parts[entry]), views.code_of(dtype))
+    state[layer.name] = torch.from_numpy(content).view(dtype).view(layer.shape)
 
 
 def load_adapted(folder: Path, state: Tensors, base: str | None) -> tuple[Any, Path]:
@@ -79,40 +101,14 @@ def load_adapted(folder: Path, state: Tensors, base: str | None) -> tuple[Any, P
         config.inference_mode = True
         config.base_model_name_or_path = None
         model = peft.get_peft_model(model, config).eval()
-    live = adapter_tensors(model, set(state))
+    own = model.state_dict(keep_vars=True)
+    live = {stored: own[name] for name, stored in adapter_names(model, _shapes_of(own), state).items()}
     for key in sorted(live.keys() | state.keys()):
         if key not in live or key not in state or live[key].shape != state[key].shape:
             shapes = [list(each[key].shape) if key in each else "absent" for each in (state, live)]
             raise EngineError(f"the adapter does not fit the base {name}: {key!r} is {shapes[0]}, not {shapes[1]}")
         live[key].data = state[key]
     return model, base_folder
-
-
-def adapter_tensors(model: Any, published: set[str]) -> Tensors:
-    """Returns the model's own tensors, under their names in an adapter's file. That may hold embeddings too."""
-    import peft
-
-    def saved(with_embeddings: bool) -> Tensors:
-        own = model.state_dict(keep_vars=True)
-        by_address = {tensor.data_ptr(): tensor for tensor in own.values()}
-        named = peft.get_peft_model_state_dict(model, own, save_embedding_layers=with_embeddings)
-        if copied := [name for name, tensor in named.items() if tensor.data_ptr() not in by_address]:
-            raise EngineError(f"PEFT converts {copied[0]!r} on saving, so the built-in server cannot write to it")
-        return {name: by_address[tensor.data_ptr()] for name, tensor in named.items()}
-
-    live = saved(False)
-    if published <= live.keys():
-        return live
-    return live | {name: tensor for name, tensor in saved(True).items() if name in published}
-
-
-def load_tokenizer(*folders: Path) -> Any:
-    """Loads the tokenizer of the first folder that has one. From a config alone, Transformers would make one up."""
-    for folder in folders:
-        if any((folder / name).exists() for name in _TOKENIZER_FILES):
-            with explained("Transformers cannot load the tokenizer"):
-                return transformers.AutoTokenizer.from_pretrained(folder, **_LOCAL)
-    return None
 
 
 def cast_between_layers(model: Any) -> None:
@@ -127,13 +123,16 @@ def cast_between_layers(model: Any) -> None:
             layer.register_forward_pre_hook(cast)
 
 
-def _read_config(folder: Path) -> Any:
+def _read_config(folder: Path, is_dequantised: bool = False) -> Any:
     with explained("Transformers cannot read the config, and never runs a model's own code here"):
         config = transformers.AutoConfig.from_pretrained(folder, **_LOCAL)
-    if any(getattr(each, "quantization_config", None) for each in (config, config.get_text_config())):
-        raise EngineError("the model is quantised, and Transformers would alter its weights")
+    for each in (config, config.get_text_config()):
+        if vars(each).pop(QUANTISATION, None) and not is_dequantised:
+            raise EngineError(
+                f"the model is quantised in a way that the built-in server cannot read: {_QUANTISED_CURE}"
+            )
     is_encoder = type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING and not getattr(config, "is_decoder", False)
-    if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING or config.is_encoder_decoder or is_encoder:
+    if _class_for(config) is None or config.is_encoder_decoder or is_encoder:
         raise EngineError(f"a model of type {config.model_type!r} is not a causal language model")
     # Either can name code on a hub.
     config._attn_implementation = None
@@ -141,8 +140,16 @@ def _read_config(folder: Path) -> Any:
     return config
 
 
+def _class_for(config: Any) -> Any:
+    """Returns the class that generates text for a config, or None. A multimodal model is given no images."""
+    mappings = transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING, transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+    kinds = [mapping[type(config)] for mapping in mappings if type(config) in mapping]
+    named = [kind for kind in kinds if kind.__name__ in (config.architectures or [])]
+    return next(iter(named or kinds[::-1]), None)
+
+
 def _load(folder: Path | None, config: Any, **options: Any) -> Any:
-    kind = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
+    kind = _class_for(config)
     if kind.config_class is config.sub_configs.get("text_config"):
         config = config.get_text_config()
     with explained(f"Transformers cannot load the version as a {kind.__name__}"):
@@ -160,31 +167,28 @@ def _load(folder: Path | None, config: Any, **options: Any) -> Any:
     return model.eval()
 
 
-def _keep_dtypes(live: Tensors, state: Tensors) -> None:
-    """Puts back the version's own tensors where Transformers has cast them: most to one dtype, and some to fp32."""
-    for name in live.keys() & state.keys():
-        if live[name].dtype != state[name].dtype and live[name].shape == state[name].shape:
-            live[name].data = state[name]
+def _keep_dtypes(model: Any, state: Tensors) -> None:
+    """Puts back the version's own values where Transformers has cast them: most to one dtype, and some to fp32."""
+    live = model.state_dict(keep_vars=True)
+    if len({tensor.dtype for tensor in [*live.values(), *state.values()] if tensor.is_floating_point()}) == 1:
+        return
+    names = conversions.on_loading(model, _shapes_of(state), _shapes_of(live)).names
+    for name, stored in names.renames.items():
+        if live[name].dtype != state[stored].dtype:
+            live[name].data = state[stored]
+    for name, pieces in names.pieces.items():
+        dtype = reduce(torch.promote_types, {state[piece.stored].dtype for piece in pieces})
+        if live[name].dtype != dtype:
+            exact = torch.empty(live[name].shape, dtype=dtype)
+            held = whole_region(tuple(exact.shape), exact.itemsize)
+            for _, stored, boxes in pieces:
+                part = state[stored][tuple(slice(run.start, run.stop, run.step) for run in boxes.stored)]
+                view_for(boxes, names.stored_shapes[stored], held, exact.stride()).of(exact).copy_(part)
+            live[name].data = exact
 
 
-def _find_rounded(live: Tensors, state: Tensors, dtype: torch.dtype) -> list[str]:
-    """Returns the tensors that Transformers may have rounded to `dtype`. It renamed them, so none can be put back."""
-    renamed = [name for name in state.keys() - live.keys() if state[name].is_floating_point()]
-    wider = [name for name in renamed if torch.promote_types(state[name].dtype, dtype) != dtype]
-    kept = {live[name].data_ptr() for name in live.keys() & state.keys()}
-    before = _count_floats(state[name] for name in wider)
-    after = _count_floats(live[name] for name in live.keys() - state.keys() if live[name].data_ptr() not in kept)
-    is_converted = bool(after)  # or else it only ignores them
-    return wider if is_converted and any(after[each] != before[each] for each in before) else []
-
-
-def _count_floats(tensors: Iterable[torch.Tensor]) -> Counter[torch.dtype]:
-    """Counts the values in each dtype, which renaming, stacking and splitting do not change. Ties count once."""
-    counts = Counter[torch.dtype]()
-    for tensor in {each.data_ptr(): each for each in tensors}.values():
-        if tensor.is_floating_point():
-            counts[tensor.dtype] += tensor.numel()
-    return counts
+def _shapes_of(tensors: Tensors) -> dict[str, Shape]:
+    return {name: tuple(tensor.shape) for name, tensor in tensors.items()}
 
 
 def _read_generation_config(model: Any, folder: Path) -> None:

@@ -10,7 +10,7 @@ from p2psync.integrations.builtin.live_model import LiveModel, VersionCopy
 from p2psync.integrations.serving.engine import ServeContext
 from p2psync.integrations.serving.engine_folder import engine_folder
 from p2psync.integrations.serving.proof import NoProofError, Proof, ProofError
-from p2psync.integrations.serving.startup_files import ADAPTER_CONFIG, MODEL_CONFIG
+from p2psync.tensors.huggingface.config_json import ADAPTER_CONFIG, CONFIG
 
 
 class ModelBuilder:
@@ -31,8 +31,6 @@ class ModelBuilder:
                 break
             del model
             gc.collect()  # two models may not fit
-        if model.rounding is not None:
-            self._say_once(context, model.rounding)
         return model
 
     def _load_and_prove(self, context: ServeContext) -> LiveModel | None:
@@ -66,7 +64,7 @@ class ModelBuilder:
                 return None
         if not is_in_place:
             self._say_once(
-                context, "Transformers converts this model's tensors on loading, so each version is loaded in full"
+                context, "Transformers alters this model's tensors on loading, so each version is loaded in full"
             )
         self._is_in_place = {architecture: is_in_place}
         return model
@@ -88,5 +86,5 @@ def _is_key_replaced(model: LiveModel, context: ServeContext) -> bool:
 
 def _architecture_of(copy: VersionCopy) -> Hashable:
     """All that decides how the model holds its weights."""
-    configs = copy.files.get(MODEL_CONFIG), copy.files.get(ADAPTER_CONFIG)
+    configs = copy.files.get(CONFIG), copy.files.get(ADAPTER_CONFIG)
     return tuple(copy.table.tensors.values()), tuple(copy.table.ties.items()), configs

@@ -3,6 +3,7 @@
 import gc
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any, NamedTuple
 
 import torch
 
@@ -17,8 +18,15 @@ from p2psync.tensors.errors import BadCopyError
 _LOADING = "the server holds no version just now: it is loading one"
 
 
+class ServedModel(NamedTuple):
+    """What may be known of the model without borrowing it."""
+
+    position: Position
+    context: int
+
+
 class SharedModel:
-    """Owns the current `LiveModel`. Requests borrow it, and `BuiltInEngine` updates it between two of them."""
+    """Owns the current `LiveModel`. Requests borrow it, and `BuiltInEngine` updates it between two batches."""
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
@@ -26,13 +34,14 @@ class SharedModel:
         self._lock = ModelLock()
         self._model: LiveModel | None = None
         self._is_closed = False
-        self._position: Position | None = None  # None while it answers nobody
+        self._served: ServedModel | None = None  # None while it answers nobody
+        self.tokenizer: Any = None  # of the last model that it has held
 
-    def version(self) -> int:
-        """Returns the version that is served, without waiting for the lock. Raises `NotReadyError` if none is."""
-        if (position := self._position) is None:
+    def served(self) -> ServedModel:
+        """Returns what is served, without waiting for the lock. Raises `NotReadyError` if nothing is."""
+        if (served := self._served) is None:
             raise NotReadyError(_LOADING)
-        return position.version
+        return served
 
     @contextmanager
     def borrow(self) -> Iterator[LiveModel]:
@@ -60,6 +69,7 @@ class SharedModel:
                         gc.collect()
                     model = self._builder.build(context)
                 self._model = model
+                self.tokenizer = model.sampler.tokenizer
             except BadCopyError as error:
                 context.session.report_damage()
                 raise NotReadyError(str(error)) from error
@@ -68,7 +78,8 @@ class SharedModel:
             except RuntimeError as error:  # from torch, as when memory runs out
                 raise EngineError(f"the weights cannot be written to {self._device}: {error}") from error
             finally:
-                self._position = None if self._model is None else self._model.position
+                held = self._model
+                self._served = None if held is None else ServedModel(held.position, held.sampler.context)
             return model.position
 
     def close(self) -> None:
@@ -77,6 +88,6 @@ class SharedModel:
         with self._lock.take(is_urgent=True):
             had_model = self._model is not None
             self._model = None
-            self._position = None
+            self._served = None
         if had_model:
             gc.collect()  # a model refers to itself, and the next engine needs its memory

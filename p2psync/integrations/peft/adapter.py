@@ -1,29 +1,25 @@
 """Publishing an adapter without its base, and refusing one that would be wrong on that base."""
 
 import json
-import math
 from collections.abc import Iterator
 from typing import Any
 from weakref import WeakKeyDictionary, WeakSet
 
 import torch
 from peft import PeftMixedModel, PeftModel, get_peft_model_state_dict
-from peft.tuners.lora import LoraLayer
 from peft.tuners.tuners_utils import BaseTunerLayer
 from peft.utils.other import AuxiliaryTrainingWrapper
 
 from p2psync.checkpoint.tensor_names import without_markers
 from p2psync.client.publisher import Publisher
 from p2psync.errors import UsageError
-from p2psync.integrations.peft.models import active_adapters, base_of, is_narrow, whole_copy
+from p2psync.integrations.peft.models import base_of, is_narrow, whole_copy
 from p2psync.integrations.peft.stored_base import differs_from_stored
 from p2psync.integrations.transformers_checkpoint import with_side_files
 from p2psync.tensors.capturing.version_checks import check_adapter_config
-from p2psync.tensors.huggingface.config_json import parse_config
+from p2psync.tensors.huggingface.adapters import ADAPTER_PREFIX, SCALE_SETTINGS, active_adapters, describe_rescaling
+from p2psync.tensors.huggingface.config_json import ADAPTER_CONFIG, parse_config
 
-ADAPTER_CONFIG = "adapter_config.json"
-_SCALE_SETTINGS = ("r", "lora_alpha", "rank_pattern", "alpha_pattern", "use_rslora", "use_dora")
-_PREFIX = "base_model.model."  # of the names in an adapter's file
 _saves_embeddings: WeakKeyDictionary[torch.nn.Module, bool] = WeakKeyDictionary()
 _has_the_stored_base: WeakSet[torch.nn.Module] = WeakSet()
 
@@ -40,12 +36,13 @@ def publish_adapter(publisher: Publisher, model: Any, step: int | None) -> int:
     config = _adapter_config(model)
     weights = _adapter_weights(model)
     for name in _trained_base_weights(base_of(model)):
-        if _PREFIX + name not in weights:
+        if ADAPTER_PREFIX + name not in weights:
             raise UsageError(
                 f"{name!r} of the base is being trained, and the adapter does not hold it: "
                 "name its layer in modules_to_save, freeze it, or publish merged weights"
             )
-    _check_scaling(model)
+    if fault := describe_rescaling(model, _only_adapter(model)):  # workers work each scale out from the config
+        raise UsageError(f"{fault}: publish merged weights")
     content = json.dumps(config, indent=2, sort_keys=True, default=sorted).encode()  # the default is for sets
     # Only some ranks may have the base's files, or the publisher's. An error from within `publish` reaches all.
     fault = _fault_of_base(model, config) or _fault_of_given_config(publisher.files.get(ADAPTER_CONFIG), config)
@@ -69,7 +66,7 @@ def _adapter_weights(model: Any) -> dict[str, torch.Tensor]:
 
     if model not in _saves_embeddings:  # PEFT asks the hub whether the vocabulary has grown, so it is asked once
         _saves_embeddings[model] = len(state("auto")) > len(state(False))
-    prefix = "" if isinstance(model, PeftModel) else _PREFIX
+    prefix = "" if isinstance(model, PeftModel) else ADAPTER_PREFIX
     return {prefix + without_markers(name): tensor for name, tensor in state(_saves_embeddings[model]).items()}
 
 
@@ -84,30 +81,13 @@ def _adapter_config(model: Any) -> dict[str, Any]:
     return config | {"base_model_name_or_path": str(base), "inference_mode": True}
 
 
-def _check_scaling(model: Any) -> None:
-    """Refuses a layer's scale that was set by hand. Workers work each out from the config, so they would miss it."""
-    adapter = _only_adapter(model)
-    config = model.peft_config[adapter]
-    if config.peft_type != "LORA":  # others that share its layers scale them in their own way
-        return
-    for name, layer in model.named_modules():
-        if isinstance(layer, LoraLayer) and adapter in layer.scaling:
-            rank = layer.r[adapter]
-            stated = layer.lora_alpha[adapter] / (math.sqrt(rank) if config.use_rslora else rank)
-            if not math.isclose(layer.scaling[adapter], stated):
-                raise UsageError(
-                    f"{name!r} is scaled by {layer.scaling[adapter]:g}, and the adapter's config gives {stated:g}, "
-                    "as under rescale_adapter_scale: publish merged weights"
-                )
-
-
 def _fault_of_given_config(content: bytes | None, config: dict[str, Any]) -> str | None:
     """Says how an adapter_config.json in the publisher's files contradicts the adapter, if it does.
 
     That file replaces the model's own. It may be an earlier adapter's, from a folder given for its tokenizer.
     """
     given = parse_config(content)
-    for key in _SCALE_SETTINGS:
+    for key in SCALE_SETTINGS:
         if key in given and (given[key] or None) != (config.get(key) or None):
             return (
                 f"the {ADAPTER_CONFIG} in the publisher's files has {key}={given[key]!r}, and this adapter has "

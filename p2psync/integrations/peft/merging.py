@@ -1,7 +1,6 @@
 """Publishing an adapter merged into its base, one layer at a time, without altering the model."""
 
 import copy
-import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -11,10 +10,12 @@ from peft.utils.other import AuxiliaryTrainingWrapper
 
 from p2psync.client.publisher import Publisher
 from p2psync.errors import UsageError
-from p2psync.integrations.peft.adapter import ADAPTER_CONFIG
-from p2psync.integrations.peft.models import active_adapters, base_of, is_narrow, whole_copy
-from p2psync.integrations.transformers_checkpoint import tied_head, with_kept_dtypes, with_side_files
+from p2psync.integrations.peft.models import base_of, is_narrow, whole_copy
+from p2psync.integrations.transformers_checkpoint import tied_head, with_side_files
+from p2psync.tensors.capturing.live_plan import ModelPairs
+from p2psync.tensors.huggingface.adapters import active_adapters
 from p2psync.tensors.huggingface.config_files import config_files
+from p2psync.tensors.huggingface.config_json import ADAPTER_CONFIG
 
 ADAPTER_ADVICE = "publish the adapter alone, with merge=False"
 
@@ -25,12 +26,10 @@ def publish_merged(publisher: Publisher, model: Any, step: int | None) -> int:
         raise UsageError("the publisher's files have an adapter_config.json: merged weights would pass for an adapter")
     base = base_of(model)
     head = tied_head(base)
-    with (
-        with_side_files(publisher, config_files(base), has_own_head=head is None),
-        with_kept_dtypes(publisher, _buffer_names(base)),
-    ):
+    with with_side_files(publisher, config_files(base), has_own_head=head is None):
         # Pairs cannot be tied. Loaders take a tied head from the embeddings, so it need not travel twice.
-        return publisher.publish((pair for pair in _merged_weights(base) if pair[0] != head), step)
+        pairs = (pair for pair in _merged_weights(base) if pair[0] != head)
+        return publisher.publish(ModelPairs(base, pairs), step)
 
 
 def obstacle_to_merging(model: Any) -> str | None:
@@ -47,10 +46,6 @@ def obstacle_to_merging(model: Any) -> str | None:
             if getattr(config, option, None):
                 return f"it uses {option}"
     return None
-
-
-def _buffer_names(base: Any) -> list[str]:
-    return [re.sub(r"\.(base_layer|original_module)(?=\.)", "", name) for name, _ in base.named_buffers()]
 
 
 def _merged_weights(module: torch.nn.Module, prefix: str = "") -> Iterator[tuple[str, torch.Tensor]]:

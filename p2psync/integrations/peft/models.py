@@ -1,10 +1,10 @@
-"""Looking into a PEFT model: its base, its active adapters and its tensors."""
+"""Looking into a PEFT model: its base and its tensors."""
 
 from typing import Any
 
 import torch
 from peft import PeftMixedModel, PeftModel
-from peft.tuners.tuners_utils import BaseTuner, BaseTunerLayer
+from peft.tuners.tuners_utils import BaseTuner
 
 
 def base_of(model: Any) -> Any:
@@ -13,14 +13,6 @@ def base_of(model: Any) -> Any:
         return model.get_base_model()
     tuner = model.base_model if isinstance(model, PeftMixedModel) else model
     return tuner.model if isinstance(tuner, BaseTuner) else model
-
-
-def active_adapters(model: Any) -> list[str]:
-    if isinstance(model, PeftModel):
-        return list(model.active_adapters)
-    # From the layers, since `inject_adapter_in_model` leaves no other record.
-    layers = [module for module in model.modules() if isinstance(module, BaseTunerLayer)]
-    return list(dict.fromkeys(name for layer in layers for name in layer.active_adapters))
 
 
 def is_narrow(weight: torch.Tensor) -> bool:

@@ -10,7 +10,7 @@ from p2psync.integrations.peft.adapter import publish_adapter
 from p2psync.integrations.peft.merging import ADAPTER_ADVICE, obstacle_to_merging, publish_merged
 from p2psync.tensors.capturing.model_checks import is_adapted
 from p2psync.tensors.partitioned import check_whole_model
-from p2psync.tensors.wrappers import unwrapped
+from p2psync.tensors.wrappers import has_peft_config, unwrapped
 
 
 def publish(publisher: Publisher, model: torch.nn.Module, step: int | None = None, *, merge: bool | None = None) -> int:
@@ -22,7 +22,7 @@ def publish(publisher: Publisher, model: torch.nn.Module, step: int | None = Non
     """
     check_whole_model(model)
     inner: Any = unwrapped(model)
-    if not getattr(inner, "peft_config", None):
+    if not has_peft_config(inner):
         if is_adapted(inner):
             raise UsageError(
                 "only a part of this model is a PEFT model: give get_peft_model the whole, with target_modules that "

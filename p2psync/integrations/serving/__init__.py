@@ -12,6 +12,7 @@
 - `watchdog`: ends the engine if `serve` is killed.
 - `engine_folder`: writes the checkpoint that an engine starts from.
 - `startup_files`: decides whether a changed config or tokenizer needs a restart.
+- `quantised_versions`: refuses fp8 that an engine would quantise again.
 - `adapter_base`: finds and checks the base model of an adapter.
 - `api_keys`: requires a key of an engine that listens beyond loopback, and checks bearer tokens.
 

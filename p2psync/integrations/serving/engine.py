@@ -5,11 +5,14 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from p2psync.client.local.session import Session
+from p2psync.client.rollouts.asker import Asker
+from p2psync.client.rollouts.engine_session import ONE_AT_A_TIME
 from p2psync.client.subscriber import Subscriber
 from p2psync.errors import EngineError
 from p2psync.integrations.serving.failed_proof import FailedProof
 from p2psync.protocol.records import Position
 from p2psync.protocol.rollouts import Request, Rollout
+from p2psync.store.home.home import Home
 
 
 @dataclass(frozen=True)
@@ -22,6 +25,14 @@ class ServeContext:
     takes_rollouts: bool
     say: Callable[[str], None]
     failed_proof: FailedProof = field(default_factory=FailedProof)
+    invite: str = ""
+
+
+class ShareNeeded(Exception):
+    """The engine needs a node that holds other tensors, or with None all. `serve` starts both again."""
+
+    def __init__(self, only: tuple[str, ...] | None) -> None:
+        self.only = only
 
 
 class RestartNeeded(EngineError):
@@ -47,7 +58,13 @@ class Engine(ABC):
     `reload` return the position that the engine then serves.
     """
 
-    slots = 1  # how many requests for rollouts it takes at once
+    slots = 1  # how many requests it takes at once from a trainer of release 0.1.0
+    offer = ONE_AT_A_TIME  # which is reported with each version
+    answers_requests = True  # false on the hosts of an engine that only run some of its workers
+
+    def first_share(self, home: Home) -> tuple[str, ...] | None:
+        """Returns the globs with which its node starts, or None for a node that holds every tensor."""
+        return None
 
     @abstractmethod
     def start(self, context: ServeContext) -> Position:
@@ -72,10 +89,10 @@ class Engine(ABC):
         """Raises if the engine has ended."""
 
     @abstractmethod
-    def generate(self, request: Request) -> list[Rollout]:
+    def generate(self, request: Request, asker: Asker) -> list[Rollout]:
         """Returns one rollout for each of `request.samples()`. Any thread may call it.
 
-        Raises `UsageError` for a request that the engine will never accept.
+        Raises `UsageError` for a request that the engine will never accept, and `PromptError` if one prompt is why.
         """
 
     @abstractmethod

@@ -7,7 +7,6 @@ must give the reference logprobs again.
 
 import os
 import random
-import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import replace
@@ -59,8 +58,12 @@ class Proof:
     it hands to `Write` are of that copy, with checksums and changes like the node's. Their connection is not for use.
     """
 
-    def __init__(self, lease: Lease, folder: Path) -> None:
-        """`lease` is the one that the engine loads from, and has been checked. It may end once this returns."""
+    def __init__(self, lease: Lease, folder: Path, whole: str = "") -> None:
+        """`lease` is the one that the engine loads from, and has been checked. It may end once this returns.
+
+        `whole` is a name under which all its parts can be altered together.
+        """
+        self._whole = whole
         self._folder = folder
         self._version: Lease | None = None
         self._why_no_copy = "it is closed"
@@ -71,18 +74,25 @@ class Proof:
         except OSError as error:
             self._why_no_copy = f"a copy of the version cannot be written to {folder}: {error.strerror}"
 
+    @property
+    def version(self) -> Lease:
+        if self._version is None:
+            raise NoProofError(self._why_no_copy)
+        return self._version
+
+    def parts(self) -> list[str]:
+        return [] if self._version is None else list(_parts_of(self._version))
+
     def begin(self, measure: Measure) -> Lease:
         """Measures the reference logprobs, unless that is done, and returns a lease of the version.
 
         `run` calls it. So must an engine that prepares a path in a way that could alter its weights, before that.
         """
-        if self._version is None:
-            raise NoProofError(self._why_no_copy)
-        if not _parts_of(self._version):
+        if not _parts_of(self.version):
             raise NoProofError("the version has no weights that can be altered")
         if self._reference is None:
             self._measure_reference(measure)
-        return self._version
+        return self.version
 
     def run(self, write: Write, measure: Measure) -> None:
         """Proves the path that `write` takes, and leaves the engine at the version again, or raises `ProofError`.
@@ -91,8 +101,8 @@ class Proof:
         then write all weights and ignore the changes.
         """
         version = self.begin(measure)
-        for part, entries in _parts_of(version).items():
-            with self._altering(version, entries) as (other, undoing):
+        for part in self.parts():
+            with self.altering(part) as (other, undoing):
                 write(other)
                 if self._distance_from_reference(measure) <= self._tolerance:
                     raise ProofError(f"writing other weights to the model's {part} did not move its logprobs")
@@ -122,8 +132,10 @@ class Proof:
         return _distance(self._reference, np.array(measure(), np.float64))
 
     @contextmanager
-    def _altering(self, version: Lease, entries: list[Entry]) -> Iterator[tuple[Lease, ChangeSet]]:
-        """Alters those tensors in the copy for a while. Gives a lease of that, and the changes that lead back."""
+    def altering(self, part: str) -> Iterator[tuple[Lease, ChangeSet]]:
+        """Alters a part's tensors in the copy for a while. Gives a lease of that, and the changes that lead back."""
+        version = self.version
+        entries = [entry for name, own in _parts_of(version).items() if part in (name, self._whole) for entry in own]
         weights = version.weights
         assert weights is not None
         with closing(_Alteration(weights, self._folder)) as alteration:
@@ -168,8 +180,7 @@ def _copy_to_disk(lease: Lease, folder: Path) -> MappedWeights:
     assert lease.weights is not None
     table = lease.weights.table
     folder.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryFile(dir=folder) as temporary:
-        file = RawFile(os.dup(temporary.fileno()))
+    file = RawFile.nameless(folder)
     os.ftruncate(file.descriptor, max(table.padded_size, 1))
     for index, segment in enumerate(table.segments):
         file.write(segment.offset, lease.weights.read(index))

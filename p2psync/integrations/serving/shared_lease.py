@@ -87,12 +87,17 @@ class LeaseLoan:
 
     def results(self, workers: int, schema: type[T]) -> list[T]:
         """Returns each worker's result. Raises `EngineError` unless exactly that many reported, all with success."""
+        results = self.each_result(schema)
+        if len(results) != workers:
+            raise EngineError(f"{len(results)} of {self.engine_name}'s {workers} workers took version {self.version}")
+        return results
+
+    def each_result(self, schema: type[T]) -> list[T]:
+        """Like `results`, for however many workers have reported."""
         for outcome in self.outcomes:
             if outcome.error is not None:
                 raise EngineError(f"{self.engine_name} cannot take version {self.version}: {outcome.error}")
         by_worker = {outcome.pid: outcome.result for outcome in self.outcomes}
-        if len(by_worker) != workers:
-            raise EngineError(f"{len(by_worker)} of {self.engine_name}'s {workers} workers took version {self.version}")
         return [conform(result, schema, "a worker's result") for result in by_worker.values()]
 
 

@@ -8,16 +8,15 @@ from typing import Any
 from p2psync.checkpoint.side_files import SIDE_FILES
 from p2psync.errors import EngineError
 from p2psync.ipc.lease import Lease
+from p2psync.tensors.huggingface.config_json import ADAPTER_CONFIG, CONFIG
 
-MODEL_CONFIG = "config.json"
-ADAPTER_CONFIG = "adapter_config.json"
 GENERATION_CONFIG = "generation_config.json"
 
-_CONFIGS = {MODEL_CONFIG, ADAPTER_CONFIG, GENERATION_CONFIG}
+_CONFIGS = {CONFIG, ADAPTER_CONFIG, GENERATION_CONFIG}
 # A trainer changes these as it goes, and nothing that an engine answers depends on them.
 _IGNORED_IN_CONFIGS = re.compile(r"_.*|transformers_version|use_cache|(torch_)?dtype|(bos|pad)_token_id")
 _IGNORED_KEYS = {
-    MODEL_CONFIG: _IGNORED_IN_CONFIGS,
+    CONFIG: _IGNORED_IN_CONFIGS,
     GENERATION_CONFIG: _IGNORED_IN_CONFIGS,
     "tokenizer.json": re.compile("padding|truncation"),  # those of the tokenizer's last call
     "tokenizer_config.json": re.compile(
@@ -104,6 +103,6 @@ def _without_ignored_keys(name: str, value: Any) -> Any:
     if not isinstance(value, dict):
         return value
     kept = {key: item for key, item in value.items() if not _IGNORED_KEYS[name].fullmatch(key)}
-    if name != MODEL_CONFIG:
+    if name != CONFIG:
         return kept
     return {key: _without_ignored_keys(name, item) for key, item in kept.items()}

@@ -5,14 +5,16 @@ import time
 from collections.abc import Callable
 from contextlib import closing
 
+from p2psync.client.rollouts.asker import Asker
 from p2psync.client.rollouts.engine_session import EngineSession
 from p2psync.errors import EngineError, Error, MissingExtraError, NotReadyError, UsageError
-from p2psync.integrations.serving.engine import Engine, Overtaken, RestartNeeded, ServeContext
+from p2psync.integrations.serving.engine import Engine, Overtaken, RestartNeeded, ServeContext, ShareNeeded
 from p2psync.ipc.connection import NodeGoneError
 from p2psync.ipc.logs import event
 from p2psync.ipc.status import NodeStatus
 from p2psync.protocol.records import Position
 from p2psync.protocol.rollouts import Request, Rollout
+from p2psync.store.home.home import Home
 from p2psync.throttling import Backoff
 
 logger = logging.getLogger("p2psync")
@@ -46,6 +48,9 @@ class Supervisor:
         self._was_overtaken = False  # in the latest start
         self._kept_until = 0.0  # before which the engine is not given a later version
 
+    def first_share(self, home: Home) -> tuple[str, ...] | None:
+        return self._engine.first_share(home)
+
     def run(self, context: ServeContext, observe: Callable[[NodeStatus], None]) -> None:
         """Serves until it is interrupted, the node has gone, or the engine's command proves to be at fault.
 
@@ -53,8 +58,11 @@ class Supervisor:
         """
         self._context = context
         self._observe = observe
-        generate = self._generate if context.takes_rollouts else None
-        with closing(EngineSession(context.session.home, True, generate, self._engine.slots)) as self._engine_session:
+        generate = self._generate if context.takes_rollouts and self._engine.answers_requests else None
+        self._engine_session = EngineSession(
+            context.session.home, True, generate, self._engine.slots, self._engine.offer
+        )
+        with closing(self._engine_session):
             _wait_for_the_head(context, observe)
             pause = 0.0
             while True:
@@ -66,10 +74,10 @@ class Supervisor:
     def close(self) -> None:
         self._engine.close()
 
-    def _generate(self, request: Request) -> list[Rollout]:
+    def _generate(self, request: Request, asker: Asker) -> list[Rollout]:
         if self._serving is None:
             raise EngineError("the engine serves no version now")
-        return self._engine.generate(request)
+        return self._engine.generate(request, asker)
 
     def _serve_until_it_ends(self) -> float:
         """Starts the engine, and updates it until it must be replaced. Returns the pause before the next start."""
@@ -77,7 +85,7 @@ class Supervisor:
         try:
             self._start()
             self._follow()
-        except NodeGoneError:
+        except (NodeGoneError, ShareNeeded):
             raise
         except Exception as error:  # whatever a version makes an engine's libraries raise
             if stop := _find_stop(error):
@@ -154,6 +162,7 @@ class Supervisor:
     def _report(self, serving: Position | None, failure: str = "") -> None:
         self._serving = serving
         self._tried = serving or self._tried
+        self._engine_session.offer = self._engine.offer
         self._engine_session.serves(serving, failure)
 
     def _note_failure(self, error: Exception) -> float:

@@ -11,7 +11,7 @@ from p2psync.integrations.sglang.gate_setup import UserKeys
 from p2psync.integrations.sglang.routes import LOADER
 
 _OLDEST = (0, 5, 23)
-_TOO_NEW = (0, 6)
+_TOO_NEW = (1, 1)
 _DTYPE_ALIASES = {"half": "float16", "float": "float32"}
 # Those that read the weights in {model} as they are. The others make them up, alter them or fetch them from elsewhere.
 LOAD_FORMATS = ("auto", "safetensors", "fastsafetensors", "instanttensor", "runai_streamer", "layered", "mistral")
@@ -32,6 +32,7 @@ FIXED: dict[str, tuple[object, str]] = {
     "modelopt_checkpoint_restore_path": (None, _ALTERS),
     "quantize_and_serve": (False, _ALTERS),
     "dp_size": (1, _ONE_GROUP),
+    "attn_dp_size": (1, _ONE_GROUP),
     "pp_size": (1, _ONE_GROUP),
     "nnodes": (1, _ONE_GROUP),
     "disaggregation_mode": ("null", _ONE_GROUP),
@@ -50,6 +51,9 @@ FIXED: dict[str, tuple[object, str]] = {
     "enable_paged_experts": (False, _OLD_COPY),
     "kt_weight_path": (None, _OLD_COPY),
     "dwdp_size": (1, _OLD_COPY),
+    "dense_dwdp_size": (None, _OLD_COPY),
+    "shared_experts_dwdp_size": (None, _OLD_COPY),
+    "enable_hi_engram": (False, _OLD_COPY),
     "enable_elastic_expert_backup": (False, _OLD_COPY),
     "ple_offload_backend": ("pinned", "every SGLang with the same model path would share that file of weights"),
     "enable_eplb": (False, _MOVED_EXPERTS),
@@ -66,6 +70,11 @@ FIXED_FOR_ROLLOUTS: dict[str, tuple[object, str]] = {
     "enable_watermark": (False, "rollouts must be sampled as the trainer asks"),
     "allow_auto_truncate": (False, "a rollout must be of its whole prompt"),
     "skip_tokenizer_init": (False, "rollouts need the tokenizer"),
+}
+_LONG_NAMES = {
+    "dp_size": ["--data-parallel-size"],
+    "attn_dp_size": ["--attention-data-parallel-size"],
+    "pp_size": ["--pipeline-parallel-size"],
 }
 
 
@@ -126,9 +135,8 @@ def _settings_parser() -> _RaisingParser:
     parser.add_argument("--load-format", default="auto")
     parser.add_argument("--custom-weight-loader", nargs="*", default=[])
     parser.add_argument("--config")
-    long_names = {"dp_size": ["--data-parallel-size"], "pp_size": ["--pipeline-parallel-size"]}
     for name, (value, _) in (FIXED | FIXED_FOR_ROLLOUTS).items():
-        flags = [_flag(name), *long_names.get(name, [])]
+        flags = [_flag(name), *_LONG_NAMES.get(name, [])]
         if value is False:
             parser.add_argument(*flags, action="store_true")
         else:
@@ -151,7 +159,7 @@ def find_refused(settings: Mapping[str, Any], takes_rollouts: bool) -> str | Non
 def check_release(release: str) -> None:
     numbers = tuple(int(part) for part in release.partition("+")[0].split(".")[:3] if part.isdecimal())
     if not _OLDEST <= numbers < _TOO_NEW:
-        raise UsageError(f"SGLang {release} is not supported: install 0.5.23 or a later 0.5")
+        raise UsageError(f"SGLang {release} is not supported: install one from 0.5.23 to 1.0")
 
 
 def _flag(name: str) -> str:

@@ -9,6 +9,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from p2psync.client.rollouts.asker import Asker
 from p2psync.errors import EngineError, UsageError
 from p2psync.integrations.serving.engine import Engine, Overtaken, RestartNeeded, ServeContext
 from p2psync.integrations.serving.engine_folder import engine_folder, remove_models, write_model
@@ -20,6 +21,7 @@ from p2psync.integrations.sglang.command import SglangCommand, check_release, fi
 from p2psync.integrations.sglang.gate_setup import GateCommand, GateSetup
 from p2psync.integrations.sglang.updater import SglangUpdater
 from p2psync.integrations.sglang.version_checks import SglangVersion
+from p2psync.protocol.offers import Ability, Offer
 from p2psync.protocol.records import NOTHING, Position
 from p2psync.protocol.rollouts import Request, Rollout
 from p2psync.store.home.home import position_name
@@ -28,6 +30,8 @@ from p2psync.tensors.casting.roundable import describe_rounding
 _START_SECONDS = 3600.0
 _POLL_SECONDS = 0.05
 _UNSTATED_VOCABULARY = 256
+_ABILITIES = Ability.EXCHANGES | Ability.CONSTRAINTS | Ability.PREFIX_CACHE | Ability.BATCHES_SEEDED
+_USUAL_CAPACITY = 256  # SGLang queues what it has no room for
 # With the first, logprobs would ignore the temperature. The second picks a server with other routes.
 ENVIRONMENT = {"SGLANG_RETURN_ORIGINAL_LOGPROB": "0", "SGLANG_RUST_SERVER": "0"}
 COMMAND_CHECKS = ("prepare_server_args",)
@@ -41,6 +45,7 @@ class SglangEngine(Engine):
     """
 
     slots = 4
+    offer = Offer(_ABILITIES, _USUAL_CAPACITY)
 
     def __init__(self, command: list[str], api_key: str | None = None, is_open_allowed: bool = False) -> None:
         self._command = SglangCommand(command, api_key, is_open_allowed)
@@ -104,10 +109,11 @@ class SglangEngine(Engine):
         if self._process is not None:
             self._process.check()
 
-    def generate(self, request: Request) -> list[Rollout]:
+    def generate(self, request: Request, asker: Asker) -> list[Rollout]:
         if self._started_with is None or self._serving == NOTHING:
             raise EngineError("SGLang holds no version just now")
-        return rollouts.generate(self._client, request, self._started_with.config, self._serving)
+        limits = rollouts.ModelLimits(self._started_with.vocabulary or None, self.offer.context)
+        return rollouts.generate(self._client, request, limits, self._serving, asker)
 
     def close(self) -> None:
         if self._process is not None:
@@ -119,7 +125,7 @@ class SglangEngine(Engine):
 
     def _launch(self, words: list[str], model: Path, folder: Path) -> dict[str, Any]:
         """Starts SGLang, and returns its settings once it has loaded `model` and warmed up."""
-        assert self._context is not None
+        assert self._context is not None and self._started_with is not None
         flags, environment = self._gate_setup.prepare(folder / "access")
         self._shared_lease = SharedLease(self._context.session.home, "SGLang")
         environment |= ENVIRONMENT | self._shared_lease.environment
@@ -131,10 +137,14 @@ class SglangEngine(Engine):
         if not self._client.has_gate():
             raise UsageError("SGLang has not loaded p2psync's plugin: install p2psync into SGLang's environment")
         # The command has been checked, so SGLang has derived any such setting from the version.
-        if refusal := find_refused(settings, self._context.takes_rollouts):
+        is_as_published = self._started_with.is_block_fp8 and settings.get("quantization") == "fp8"
+        derived = settings | {"quantization": None} if is_as_published else settings
+        if refusal := find_refused(derived, self._context.takes_rollouts):
             raise EngineError(refusal)
         if self._context.takes_rollouts and not settings.get("enable_deterministic_inference"):
             self._context.say("SGLang ignores the seeds of rollouts unless it has --enable-deterministic-inference")
+        capacity = min(settings.get("max_running_requests") or _USUAL_CAPACITY, _USUAL_CAPACITY)
+        self.offer = Offer(_ABILITIES, capacity, settings.get("max_req_input_len") or 0)
         self._wait_for(routes.READY)
         return settings
 

@@ -27,12 +27,18 @@ def install() -> None:
     add_own_check = auth.add_api_key_middleware
     level_of = auth._get_auth_level_from_app_and_scope
 
-    def add_both(app: Any, *, api_key: str, admin_api_key: str) -> None:
+    def add_both(app: Any, **keys: Any) -> None:
         def is_admin_route(scope: Scope) -> bool:
             return bool(level_of(app, scope) != auth.AuthLevel.NORMAL)
 
-        add_own_check(app, api_key=api_key, admin_api_key=admin_api_key)
-        app.add_middleware(Gate, users, api_key, admin_api_key, is_admin_route)
+        def make_gate(inner: ASGIApp) -> Gate:
+            # From release 1.0 on, SGLang adds its check before it has read its keys, and says how to get them later.
+            get_keys = keys.get("get_keys", lambda: (keys["api_key"], keys["admin_api_key"]))
+            secret, admin_secret = get_keys()
+            return Gate(inner, users, secret, admin_secret, is_admin_route)
+
+        add_own_check(app, **keys)
+        app.add_middleware(make_gate)
 
     auth.add_api_key_middleware = add_both
 

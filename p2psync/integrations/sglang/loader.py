@@ -1,6 +1,7 @@
 """SGLang's custom weight loader, which runs in each of its workers."""
 
 import logging
+import math
 import sys
 from collections import defaultdict
 from collections.abc import Mapping
@@ -21,7 +22,8 @@ logger = logging.getLogger("p2psync")
 MEDIA_MODULE = "sglang.srt.managers.mm_schedule"
 
 _FLOATS = {"BF16", "F16", "F32"}
-_UNWRITTEN = -47_104.0  # exact in each of those, and far from any trained weight
+_MARKED = _FLOATS | {"F8_E4M3"}
+_UNWRITTEN = -47_104.0  # exact in each of the floats, and far from any trained weight
 
 
 def load(model: Any, named_tensors: object) -> None:
@@ -40,6 +42,7 @@ def _load(model: Any, version: LentVersion, roundable: Mapping[str, str]) -> lis
 
     `roundable` gives the tensors that may be held in a narrower dtype, each with that dtype.
     """
+    _check_fp8_is_as_loaded(model)
     parameters = {name: value.data for name, value in model.named_parameters()}
     entries = [entry_for(name, value) for name, value in parameters.items()]
     rounded = _check_dtypes(version.weights.table, entries, roundable)
@@ -47,18 +50,38 @@ def _load(model: Any, version: LentVersion, roundable: Mapping[str, str]) -> lis
     marked = _matrices_to_mark(entries)
     with torch.inference_mode():
         for name in marked:
-            _first_element(parameters[name]).fill_(_UNWRITTEN)
+            _first_element(parameters[name]).copy_(_mark_for(parameters[name]))
     with torch.no_grad():
         model.load_weights(checked_copies(version.weights, version.checksums))
     for name, value in model.named_parameters():
-        if name in marked and _first_element(value) == _UNWRITTEN:
+        if name in marked and _is_marked(value.data):
             raise EngineError(f"the version has no tensor for the model's {name!r}: is it of another architecture?")
     _clear_media_cache()
     return rounded
 
 
+def _check_fp8_is_as_loaded(model: Any) -> None:
+    """Raises if SGLang has quantised block fp8 again and packed its scales, as it does for DeepGEMM on Blackwell."""
+    for name, value in model.named_parameters():
+        if name.endswith("weight_scale_inv") and (getattr(value, "format_ue8m0", False) or value.dtype == torch.int32):
+            raise EngineError(
+                f"it has repacked {name!r} for this GPU, and cannot reload that: "
+                "set SGLANG_ENABLE_JIT_DEEPGEMM=0, publish unquantised weights, or use vLLM"
+            )
+
+
 def _first_element(tensor: torch.Tensor) -> torch.Tensor:
     return tensor[(0,) * tensor.dim()]
+
+
+def _mark_for(tensor: torch.Tensor) -> torch.Tensor:
+    """Every number in fp8 is a likely weight, so its mark is a NaN, which no quantised weight is."""
+    return torch.tensor(math.nan if tensor.dtype == torch.float8_e4m3fn else _UNWRITTEN).to(tensor.dtype)
+
+
+def _is_marked(tensor: torch.Tensor) -> bool:
+    first = _first_element(tensor).float().item()
+    return math.isnan(first) if tensor.dtype == torch.float8_e4m3fn else first == _UNWRITTEN
 
 
 def _matrices_to_mark(entries: list[Entry]) -> set[str]:
@@ -71,7 +94,7 @@ def _matrices_to_mark(entries: list[Entry]) -> set[str]:
     def is_scale(name: str) -> bool:
         return scales.is_scale(name) or (scales.may_be_scale(name) and scales.layer_of(name) in quantised)
 
-    matrices = (entry for entry in entries if len(entry.shape) > 1 and entry.size and entry.dtype in _FLOATS)
+    matrices = (entry for entry in entries if len(entry.shape) > 1 and entry.size and entry.dtype in _MARKED)
     return {entry.name for entry in matrices if not is_scale(entry.name)}
 
 

@@ -2,6 +2,8 @@
 
 - `callback`: `PublishCallback`, which publishes from any Trainer's loop and logs the swarm's metrics.
 - `rollouts`: `rollout_func`, which has the swarm generate for GRPOTrainer.
+- `generation_settings`: GRPOTrainer's settings as sampling options.
+- `logprob_gap`: logs how far quantised workers' logprobs are from the trainer's.
 - `weight_transfer`: `WeightTransfer`, for AsyncGRPOTrainer.
 - `tokenizer_files`: saves the tokenizer again only when it has changed.
 
@@ -9,7 +11,7 @@ It may import Transformers, `tensors`, `client` and the packages beneath those. 
 a PEFT model, and never imports TRL.
 """
 
-from p2psync.integrations.extras import require
+from p2psync.system.extras import require
 
 require("trl", "transformers")
 

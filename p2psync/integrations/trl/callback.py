@@ -7,7 +7,7 @@ from contextlib import suppress
 from typing import Any, Literal
 
 import torch
-from transformers import TrainerCallback
+from transformers import Trainer, TrainerCallback
 from transformers.trainer_callback import CallbackHandler
 
 from p2psync.client.publisher import Publisher, skipping_unchanged
@@ -15,7 +15,7 @@ from p2psync.errors import UsageError, WaitTimeoutError
 from p2psync.integrations.transformers_checkpoint import with_side_files
 from p2psync.integrations.trl.tokenizer_files import TokenizerFiles
 from p2psync.tensors.capturing.model_checks import is_adapted
-from p2psync.tensors.wrappers import unwrapped
+from p2psync.tensors.wrappers import has_peft_config
 
 MOST_STEPS_IN_A_PATCH = 32  # with every="auto", so that nodes which are stuck do not starve the others
 
@@ -61,6 +61,12 @@ class PublishCallback(TrainerCallback):  # type: ignore[misc]
         self._tokenizer_files = TokenizerFiles()
         self._metrics_logger = _MetricsLogger()
 
+    def on_init_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        """Lets the swarm's `rollout_func`, which TRL calls only later, look at the trainer's settings."""
+        trainer = _calling(Trainer)
+        if check := getattr(getattr(trainer, "rollout_func", None), "check_trainer", None):
+            check(trainer)
+
     def on_train_begin(
         self, args: Any, state: Any, control: Any, model: Any = None, processing_class: Any = None, **_: Any
     ) -> None:
@@ -104,7 +110,7 @@ class PublishCallback(TrainerCallback):  # type: ignore[misc]
             self._publish(model, tokenizer, step)
 
     def _publish(self, model: Any, tokenizer: Any, step: int) -> None:
-        has_adapter = is_adapted(model) or getattr(unwrapped(model), "peft_config", None)
+        has_adapter = is_adapted(model) or has_peft_config(model)
         with with_side_files(self.publisher, self._tokenizer_files.of(tokenizer)):
             if has_adapter or self._merge is not None:
                 from p2psync.integrations import peft
@@ -122,6 +128,14 @@ class PublishCallback(TrainerCallback):  # type: ignore[misc]
         except WaitTimeoutError:
             return True
         return False
+
+
+def _calling(kind: type) -> Any:
+    """Looks up the stack for an object of this kind. A callback is given neither its trainer nor its fellows."""
+    frame = inspect.currentframe()
+    while frame is not None and not isinstance(frame.f_locals.get("self"), kind):
+        frame = frame.f_back
+    return None if frame is None else frame.f_locals["self"]
 
 
 def _metrics(status: dict[str, Any], version: int) -> dict[str, float]:
@@ -148,17 +162,10 @@ class _MetricsLogger(TrainerCallback):  # type: ignore[misc]
         self.metrics: dict[str, float] = {}
 
     def move_to_front(self) -> None:
-        """Makes this the trainer's first callback, or reporters such as TensorBoard would miss what it adds to a log.
-
-        A callback is given neither the trainer nor its list of callbacks, which is why this looks up the stack.
-        """
-        frame = inspect.currentframe()
-        while frame is not None:
-            if isinstance(handler := frame.f_locals.get("self"), CallbackHandler):
-                # A new list, as the old one is being walked.
-                handler.callbacks = [self, *(other for other in handler.callbacks if other is not self)]
-                return
-            frame = frame.f_back
+        """Makes this the trainer's first callback, or reporters such as TensorBoard would miss what it adds."""
+        if handler := _calling(CallbackHandler):
+            # A new list, as the old one is being walked.
+            handler.callbacks = [self, *(other for other in handler.callbacks if other is not self)]
 
     def on_log(self, args: Any, state: Any, control: Any, logs: dict[str, float], **_: Any) -> None:
         metrics = self.metrics

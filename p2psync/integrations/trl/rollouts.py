@@ -9,14 +9,13 @@ from p2psync.client.arguments import check_count
 from p2psync.client.publisher import Publisher
 from p2psync.errors import MismatchError, UsageError
 from p2psync.integrations.trl.callback import PublishCallback
+from p2psync.integrations.trl.generation_settings import check_trainer, sampling_of
+from p2psync.integrations.trl.logprob_gap import log_logprob_gap
 from p2psync.protocol.rollouts import Rollout
 
 T = TypeVar("T")
 
 _MOST_TRIES = 3  # of one generation, while other versions keep taking the policy's place
-_SAMPLING_NAMES = {"max_new_tokens": "max_tokens", "temperature": "temperature", "top_p": "top_p", "top_k": "top_k"}
-_IGNORED_OPTIONS = {"pad_token_id", "bos_token_id", "cache_implementation", "use_cache"}
-_NEUTRAL = {"min_p": 0, "repetition_penalty": 1, "num_beams": 1, "num_return_sequences": 1, "min_new_tokens": 0}
 
 
 def rollout_func(
@@ -42,10 +41,12 @@ class SwarmRollouts:
 
     def __call__(self, prompts: list[Any], trainer: Any) -> dict[str, list[Any]]:
         """TRL has repeated each prompt for its group already, so each gets one rollout."""
-        sampling = _sampling_of(trainer)
+        sampling = sampling_of(trainer)
         # The trainer's own tokens: it may have a chat template, and options for it, that the workers lack.
         everyone, own = _gathered(trainer._tokenize_prompts(prompts)[0])
         rollouts = self._generate_on_policy(trainer, everyone, sampling)[own]
+        if self._publisher.quantize is not None:
+            log_logprob_gap(trainer, rollouts, sampling)
         return {
             "prompt_ids": [rollout.prompt_ids for rollout in rollouts],
             "completion_ids": [rollout.completion_ids for rollout in rollouts],
@@ -53,6 +54,11 @@ class SwarmRollouts:
             "p2psync_version": [rollout.version for rollout in rollouts],
             "p2psync_node": [rollout.node for rollout in rollouts],
         }
+
+    def check_trainer(self, trainer: Any) -> None:
+        """`PublishCallback` calls it as the trainer is built, so that a run fails before it has begun."""
+        self._callback_of(trainer)
+        check_trainer(trainer)
 
     def _generate_on_policy(self, trainer: Any, prompts: list[list[int]], sampling: dict[str, Any]) -> list[Rollout]:
         callback = self._callback_of(trainer)
@@ -72,8 +78,8 @@ class SwarmRollouts:
     def _was_overtaken(self, rollouts: list[Rollout]) -> bool:
         """Whether an engine may have used a later version than the policy's, such as a rollback. All ranks agree.
 
-        A rollout names only the oldest weights that made it. But no engine can have a version before the trainer's
-        node has reserved its number.
+        A worker of release 0.1.0 names only the oldest weights that made a rollout. But no engine can have a version
+        before the trainer's node has reserved its number.
         """
         version = self._publisher.version
         is_last = self._publisher.status()["reserved"] <= version
@@ -94,29 +100,6 @@ class SwarmRollouts:
         number = last_number + 1 if step == last_step else 0
         self._calls[is_training] = step, number
         return int.from_bytes(blake3(repr((trainer.args.seed, is_training, step, number)).encode()).digest(7))
-
-
-def _sampling_of(trainer: Any) -> dict[str, Any]:
-    """Returns the trainer's generation settings as options of `Publisher.generate`, or raises if one has none."""
-    if trainer.use_vllm:
-        raise UsageError("the swarm's engines generate, so set use_vllm=False")
-    if trainer.tools:
-        raise UsageError("tools and environments cannot be used: TRL would generate the later turns by itself")
-    if trainer._is_vlm:
-        raise UsageError("the swarm takes text only: for a text task, pass the tokenizer as processing_class")
-    given = {name: value for name, value in trainer.generation_kwargs.items() if value is not None}
-    stop = given.pop("eos_token_id", [])
-    is_sampled = given.pop("do_sample", True)
-    for name, value in given.items():
-        if name not in _SAMPLING_NAMES and name not in _IGNORED_OPTIONS and value != _NEUTRAL.get(name):
-            raise UsageError(
-                f"{name}={value!r} cannot be sent to the swarm, which takes only {', '.join(_SAMPLING_NAMES)}"
-            )
-    if "max_new_tokens" not in given:
-        raise UsageError("the swarm needs a limit to generate up to: set max_completion_length")
-    sampling = {_SAMPLING_NAMES[name]: value for name, value in given.items() if name in _SAMPLING_NAMES}
-    sampling["stop_token_ids"] = [stop] if isinstance(stop, int) else [token for token in stop if token is not None]
-    return sampling if is_sampled else sampling | {"temperature": 0.0}
 
 
 def _gathered(items: list[T]) -> tuple[list[T], slice]:

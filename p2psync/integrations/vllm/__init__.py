@@ -8,6 +8,8 @@ In `serve`:
 - `process`: one running vLLM, and the requests that `serve` sends it.
 - `update_paths`: chooses between sparse, dense and adapter updates, by the proof.
 - `version_checks`: whether vLLM can hold a version exactly, and whether it needs a restart for it.
+- `own_copy`: checks the node's memory before the workers read it.
+- `hosts/`: a vLLM that has several hosts.
 
 In vLLM's own processes:
 

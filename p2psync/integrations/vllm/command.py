@@ -18,18 +18,24 @@ LOOPBACK = "127.0.0.1"
 
 _OFFLOADS = "an update may not reach offloaded weights"
 _NEEDS_HTTP = "p2psync works through vLLM's HTTP server"
+_ONE_SERVER = "p2psync pauses and updates vLLM through one API server"
 # Each is refused unless its value is zero or it is turned off.
 REFUSED_FLAGS = {
     "--weight-transfer-config": "p2psync sets it",
     "--grpc": _NEEDS_HTTP,
     "--headless": _NEEDS_HTTP,
+    "--model-share-config": "other engines would copy its weights, or it theirs, apart from the swarm's versions",
+    "--data-parallel-multi-port-external-lb": _ONE_SERVER,
     "--cpu-offload-gb": _OFFLOADS,
     "--offload-group-size": _OFFLOADS,
     "--enable-eplb": "an update would write experts to where they were before the balancer moved them",
 }
+_WHOLE_FLAGS = ("--model",)  # which are the start of longer ones, and no abbreviation of those
+_SHORT_FLAGS = {"-n": "--nnodes", "-r": "--node-rank", "-pp": "--pipeline-parallel-size", "-dp": "--data-parallel-size"}
 REFUSED_LOAD_FORMATS = {
     "ipc_cache": "those weights are shared with other engines, and are not the swarm's",
     "modelexpress": "those weights may come from other engines, and not from the swarm",
+    "model_share": "those weights come from other engines, and not from the swarm",
     "dummy": "vLLM must load the version by itself, for updates to be compared with that",
 }
 
@@ -42,7 +48,8 @@ class VllmCommand:
         self._settings = _read_config_file(words) + _read_flags(words)  # the last that names a flag counts
         for flag, reason in REFUSED_FLAGS.items():
             values = self.values(flag)
-            if values is not None and not _is_zero(values):
+            is_allowed = flag == "--headless" and self.number("--node-rank", 0) > 0
+            if values is not None and not _is_zero(values) and not is_allowed:
                 raise refusal(flag, reason)
         check_load_format(self.value("--load-format") or "auto")
         plugins = self._assigned("VLLM_PLUGINS")
@@ -54,7 +61,7 @@ class VllmCommand:
     def values(self, flag: str) -> list[str] | None:
         """Returns the words after a flag, or None if it is absent or turned off. Like vLLM, it takes abbreviations."""
         for name, values in reversed(self._settings):
-            if flag.startswith(name):
+            if flag.startswith(name) and (name == flag or name not in _WHOLE_FLAGS):
                 return values
             if name.startswith("--no-") and flag.startswith(name.replace("--no-", "--", 1)):
                 return None
@@ -62,6 +69,16 @@ class VllmCommand:
 
     def value(self, flag: str) -> str | None:
         return next(iter(self.values(flag) or []), None)
+
+    def number(self, flag: str, default: int) -> int:
+        given = self.value(flag)
+        if given is not None and not (given.isdecimal() and int(given) >= min(default, 1)):
+            raise UsageError(f"vLLM's {flag} must be a whole number from {min(default, 1)} up, and {given!r} is not")
+        return default if given is None else int(given)
+
+    def variable(self, name: str) -> str | None:
+        """Returns the value that an environment variable will have in vLLM."""
+        return self._assigned(name) or os.environ.get(name)
 
     @property
     def host(self) -> str | None:
@@ -73,7 +90,7 @@ class VllmCommand:
 
     @property
     def has_own_key(self) -> bool:
-        return bool(self.values("--api-key") or self._assigned(KEY_VARIABLE) or os.environ.get(KEY_VARIABLE))
+        return bool(self.values("--api-key") or self.variable(KEY_VARIABLE))
 
     def _assigned(self, variable: str) -> str | None:
         """Returns the value that the command gives a variable, as in `env NAME=VALUE vllm serve`."""
@@ -98,8 +115,9 @@ def _read_flags(words: list[str]) -> list[tuple[str, list[str]]]:
     """Returns each long flag from vLLM's name on, with the words after it."""
     settings: list[tuple[str, list[str]]] = []
     for word in words[find_vllm(words) :]:
-        if word.startswith("--") and len(word) > 2:
-            name, has_value, value = word.partition("=")
+        name, has_value, value = word.partition("=")
+        name = _SHORT_FLAGS.get(name, name)
+        if name.startswith("--") and len(name) > 2:
             settings.append((_plain_name(name), [value] if has_value else []))
         elif word.startswith("-"):
             settings.append((word, []))
@@ -151,11 +169,10 @@ def check_settings(settings: VllmSettings, model: str, takes_rollouts: bool, is_
     check_load_format(settings.load_format)
     if os.path.realpath(settings.model) != os.path.realpath(model):
         raise UsageError(f"vLLM has loaded {settings.model!r}: give it {{model}} as its model")
-    if max(settings.replicas, settings.hosts, settings.api_servers) > 1:
-        raise UsageError(
-            "vLLM must run one replica and one API server, on this host. For data parallelism, "
-            "run a 'p2psync serve' for each replica"
-        )
+    if settings.has_unknown_hosts:
+        raise UsageError("vLLM has replicas on other hosts: give it --nnodes, and run a 'p2psync serve' on each host")
+    if settings.api_servers > 1:
+        raise refusal("--api-server-count", _ONE_SERVER)
     if settings.has_outside_cache:  # some connectors ignore a reset, and vLLM takes that for success
         raise UsageError("a connector or an offloaded cache could answer for old weights: run vLLM without it")
     if takes_rollouts and settings.logprobs_mode != "processed_logprobs":

@@ -2,15 +2,12 @@
 
 import os
 import shutil
-from contextlib import ExitStack, closing, suppress
+from contextlib import AbstractContextManager, ExitStack, closing, suppress
 from functools import partial
 from pathlib import Path
 
 from p2psync.client.checkpoints import locate, open_checkpoint
-from p2psync.client.rollouts import payloads
-from p2psync.codec.dtypes import BITS
-from p2psync.codec.rows import WIDTH
-from p2psync.codec.table import Entry
+from p2psync.client.rollouts.asker import Asker
 from p2psync.errors import EngineError, Error
 from p2psync.integrations.serving.adapter_base import name_of_base
 from p2psync.integrations.serving.api_keys import check_api_key, check_exposure
@@ -21,25 +18,38 @@ from p2psync.integrations.serving.proof import NoProofError, Proof
 from p2psync.integrations.serving.startup_files import GENERATION_CONFIG
 from p2psync.integrations.vllm import launch, messages, update_paths
 from p2psync.integrations.vllm.command import KEY_VARIABLE, VllmCommand, check_settings
+from p2psync.integrations.vllm.hosts.layout import HostLayout
+from p2psync.integrations.vllm.hosts.other_hosts import HostsProof, OtherHosts
+from p2psync.integrations.vllm.own_copy import checked_names
 from p2psync.integrations.vllm.process import VllmProcess
 from p2psync.integrations.vllm.update_paths import UpdatePath
 from p2psync.integrations.vllm.version_checks import VllmVersion
 from p2psync.ipc.lease import Lease
+from p2psync.protocol.offers import Ability, Offer
 from p2psync.protocol.records import Position
 from p2psync.protocol.rollouts import Request, Rollout
+from p2psync.store.home.home import Home
 from p2psync.tensors.casting.roundable import describe_rounding
+
+_ABILITIES = (
+    Ability.EXCHANGES | Ability.TRUNCATION | Ability.CONSTRAINTS | Ability.PREFIX_CACHE | Ability.BATCHES_SEEDED
+)
+_MOST_CAPACITY = 512  # each request has a thread and a socket here
 
 
 class VllmEngine(Engine):
     """Starts vLLM on the node's version, proves a path for updates, and keeps it current by that path.
 
-    It owns a `VllmProcess`, and the files in the home's engine folder. The supervisor makes one for each start.
+    It owns a `VllmProcess`, the links to any other hosts, and the files in the home's engine folder. The supervisor
+    makes one for each start.
     """
 
-    slots = 16  # vLLM batches all that it is given
+    slots = 16
+    offer = Offer(_ABILITIES | Ability.IMAGES, capacity=slots)  # until it has started, and says more
 
     def __init__(self, command: list[str], api_key: str | None = None, is_open_allowed: bool = False) -> None:
         self._command = VllmCommand(command)
+        self._layout = HostLayout(self._command)
         check_api_key(api_key)
         if self._command.host is not None:
             check_exposure(self._command.host, api_key is not None or self._command.has_own_key, is_open_allowed)
@@ -58,6 +68,9 @@ class VllmEngine(Engine):
     def last_pause(self) -> float:
         """In seconds, for which the last update or reload held requests up."""
         return 0.0 if self._process is None else self._process.last_pause
+
+    def first_share(self, home: Home) -> tuple[str, ...] | None:
+        return self._layout.first_share(home)
 
     def start(self, context: ServeContext) -> Position:
         self._context = context
@@ -78,10 +91,10 @@ class VllmEngine(Engine):
         if self._process is not None:
             self._process.check()
 
-    def generate(self, request: Request) -> list[Rollout]:
+    def generate(self, request: Request, asker: Asker) -> list[Rollout]:
         if self._process is None:
             raise EngineError("vLLM has not started yet")
-        return self._process.call(messages.Generate(payloads.encode(request)), list[Rollout])
+        return self._process.generate(request, asker)
 
     def close(self) -> None:
         self._cleanup.close()
@@ -89,22 +102,35 @@ class VllmEngine(Engine):
     def _load(self) -> Position:
         """Has a new vLLM load the node's version by itself, and proves an update path unless a recent proof failed."""
         session = self._context.session
+        with session.lease() as lease:
+            self._layout.check_share(session, lease)
+        self._hosts = self._cleanup.enter_context(closing(OtherHosts(self._layout, self._context)))
+        self._hosts.meet()
         remove_models(session.home)
         self._cleanup.callback(remove_models, session.home)
         with ExitStack() as proving:
             proof = None
-            with session.lease("apply") as lease:
+            with self._holding(b"") as lease:
+                self._layout.check_share(session, lease)
+                absent_layers = self._layout.absent_layers(lease)
                 checkpoint = write_model(session.home, lease)
                 self._started_with = VllmVersion(lease)
+                if self._started_with.is_adapter and self._layout.count > 1:
+                    raise EngineError("a vLLM on several hosts cannot follow an adapter: publish the merged model")
                 self._root = lease.root
-                if self._context.failed_proof.count_start(self._started_with.architecture) is None:
-                    proof = proving.enter_context(closing(Proof(lease, engine_folder(session.home))))
-            process, settings = self._launch(checkpoint)
+                will_prove = self._context.failed_proof.count_start(self._started_with.architecture) is None
+                others_parts = self._hosts.launch(will_prove)
+                if will_prove:
+                    proof = HostsProof(lease, engine_folder(session.home), self._layout, self._hosts)
+                    proving.callback(proof.close)
+                    proof.others_parts = others_parts
+            process, settings = self._launch(checkpoint, absent_layers)
             if self._started_with.is_adapter:
                 process.load_first_adapter(checkpoint)
             else:
                 self._check_dtypes(process)
             if proof is not None:
+                proof.hosts_to_prove = self._layout.count if self._layout.count > 1 and settings.replicas == 1 else 0
                 self._prove(process, settings, proof)
         return lease.position
 
@@ -121,7 +147,7 @@ class VllmEngine(Engine):
                 self._context.failed_proof.note(version.architecture, str(error))
                 raise RestartNeeded("the proof may have left other weights in vLLM") from error
 
-    def _launch(self, checkpoint: Path) -> tuple[VllmProcess, messages.VllmSettings]:
+    def _launch(self, checkpoint: Path, absent_layers: list[int]) -> tuple[VllmProcess, messages.VllmSettings]:
         version = self._started_with
         model = self._find_base() if version.is_adapter else checkpoint
         flags = launch.flags_for(self._context.takes_rollouts, version.adapter_rank if version.is_adapter else None)
@@ -137,11 +163,15 @@ class VllmEngine(Engine):
         self._context.say(f"Starting vLLM {self._installation.vllm} on version {version.version}")
         words = with_model(launch.with_flags(self._command, flags), model)
         self._process = self._cleanup.enter_context(
-            closing(VllmProcess(self._context.session, words, self._environment))
+            closing(VllmProcess(self._context.session, words, self._environment, self._hosts, absent_layers))
         )
         settings = self._process.wait_until_loaded()
         check_settings(settings, str(model), self._context.takes_rollouts, self._is_open_allowed)
         version.check_precision(settings)
+        abilities = _ABILITIES | Ability.IMAGES if settings.takes_images else _ABILITIES
+        self.offer = Offer(abilities, min(settings.capacity, _MOST_CAPACITY), settings.context)
+        if settings.draft == "stays":
+            self._context.say("vLLM's draft model keeps the weights that it has started with")
         return self._process, settings
 
     def _find_base(self) -> Path:
@@ -155,11 +185,8 @@ class VllmEngine(Engine):
 
     def _check_dtypes(self, process: VllmProcess) -> None:
         """Has the workers compare dtypes, which only they know. Any version with the same tensors will do for that."""
-        with self._context.session.lease() as lease:
-            self._check_copy(lease, [])
-            model = VllmVersion(lease)
-            self._started_with.check_tensors(model)
-            results = process.lend(lease, self._started_with.names_in(model), "check")
+        with self._holding(b"") as lease:
+            results = process.lend(lease, self._checked_names(lease, "check"), "check")
         rounded = {name: dtype for result in results for name, dtype in result.rounded.items()}
         if rounded:
             self._context.say(describe_rounding("vLLM", rounded, rounded[min(rounded)]))
@@ -172,7 +199,7 @@ class VllmEngine(Engine):
         assert self._process is not None
         self._root = b""
         try:
-            with self._context.session.lease("apply", held) as lease:
+            with self._holding(held) as lease:
                 if lease.root != held:
                     self._write(self._process, lease)
                 else:
@@ -188,28 +215,20 @@ class VllmEngine(Engine):
     def _write(self, process: VllmProcess, lease: Lease) -> None:
         if self._path is UpdatePath.RESTART:
             raise RestartNeeded(f"vLLM must load version {lease.position.version} by itself, as updates are not proved")
-        self._check_copy(lease, _read_whole(lease, self._path))
-        model = VllmVersion(lease)
-        self._started_with.check_successor(model, lease)
-        update_paths.write(process, self._path, self._started_with.names_in(model), lease)
+        names = self._checked_names(lease, "sparse" if self._path is UpdatePath.SPARSE else "dense")
+        update_paths.write(process, self._path, names, lease)
 
-    def _check_copy(self, lease: Lease, tensors: list[Entry]) -> None:
-        """Checks those tensors, and the side files, in the node's memory against their checksums."""
-        assert lease.weights is not None
-        entries = [*tensors, *lease.weights.table.files.values()]
-        self._context.session.check_copy(lease, entries)
+    def _checked_names(self, lease: Lease, action: messages.Action) -> dict[str, str]:
+        names = checked_names(self._context.session, self._started_with, lease, action)
+        self._hosts.check_held(action)
+        return names
 
+    def _holding(self, engines_root: bytes) -> AbstractContextManager[Lease]:
+        """Keeps the node of every host at one version. vLLM goes on serving while a host catches up."""
 
-def _read_whole(lease: Lease, path: UpdatePath) -> list[Entry]:
-    """The tensors that workers will read from the node's memory. Changes were verified as they were decoded."""
-    assert lease.weights is not None
-    table = lease.weights.table
-    if path is not UpdatePath.SPARSE or lease.changes is None:
-        return list(table.tensors.values())
-    entries = set[Entry]()
-    for changes in lease.changes:
-        numbers = table.entry_numbers[changes.segments].tolist()
-        for number, width in set(zip(numbers, changes.slots[:, WIDTH].tolist(), strict=True)):
-            if 8 * width != BITS.get(table.entries[number].dtype):
-                entries.add(table.entries[number])
-    return list(entries)
+        def on_wait(needed: Position) -> None:
+            self.check()
+            if self._process is not None and needed.term != self._process.position.term:
+                self._process.pause()  # what it serves may have come from a key that has been replaced
+
+        return self._hosts.holding(engines_root, on_wait)

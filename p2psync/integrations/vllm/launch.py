@@ -14,7 +14,8 @@ from p2psync.errors import EngineError, UsageError
 from p2psync.integrations.vllm.command import LOOPBACK, VllmCommand, find_vllm
 from p2psync.integrations.vllm.plugin_env import PLUGIN_NAME
 
-SUPPORTED = ("0.32", "0.33")
+SUPPORTED = ("0.32", "0.33", "0.34", "0.35", "0.36")
+COMMAND_CHECKS = ("parse_args", "validate_parsed_serve_args", "setup_server", "from_cli_args")
 
 _ADAPTER_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # that --max-lora-rank takes
 _SURVEY_SECONDS = 120
@@ -58,7 +59,7 @@ def survey(command: list[str]) -> Installation:
     if found.vllm is None:
         raise UsageError(f"vLLM is not installed in {where}: install p2psync's 'vllm' extra there")
     if ".".join(re.findall("[0-9]+", found.vllm)[:2]) not in SUPPORTED:
-        raise UsageError(f"{where} has vLLM {found.vllm}, and p2psync supports {' and '.join(SUPPORTED)}")
+        raise UsageError(f"{where} has vLLM {found.vllm}, and p2psync supports {SUPPORTED[0]} to {SUPPORTED[-1]}")
     if found.p2psync != p2psync.__version__:
         has = f"p2psync {found.p2psync}" if found.p2psync else "no p2psync"
         raise UsageError(f"{where} has {has}, and vLLM needs its plug-ins: install p2psync {p2psync.__version__} there")
@@ -79,6 +80,7 @@ def environment(installation: Installation) -> dict[str, str]:
 def flags_for(takes_rollouts: bool, adapter_rank: int | None) -> dict[str, list[str]]:
     """Returns the flags that p2psync adds, each with its values. `adapter_rank` is None for a whole model."""
     flags = {"--served-model-name": [PLUGIN_NAME], "--host": [LOOPBACK]}
+    flags["--api-server-count"] = ["1"]  # or there is one for each replica
     if takes_rollouts:
         flags["--logprobs-mode"] = ["processed_logprobs"]
     if adapter_rank is None:
@@ -88,6 +90,13 @@ def flags_for(takes_rollouts: bool, adapter_rank: int | None) -> dict[str, list[
     else:
         raise EngineError(f"the adapter has rank {adapter_rank}, and vLLM takes at most {_ADAPTER_RANKS[-1]}")
     return flags
+
+
+def headless_flags(takes_rollouts: bool) -> dict[str, list[str]]:
+    """Like `flags_for`, on a host that has no API server."""
+    flags = flags_for(takes_rollouts, None)
+    del flags["--api-server-count"]
+    return flags | {"--headless": []}
 
 
 def with_flags(command: VllmCommand, flags: dict[str, list[str]]) -> list[str]:

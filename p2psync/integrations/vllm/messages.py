@@ -7,9 +7,11 @@ import msgspec
 
 from p2psync.errors import EngineError
 from p2psync.protocol.records import Position
+from p2psync.protocol.rollouts import Delta, Reply
 
-# What a worker does with a version: compare dtypes with its own, find where it lies in the parameters, or write it.
-Action: TypeAlias = Literal["check", "place", "sparse", "dense"]
+# What a worker does with a version: compare dtypes with its own, find where it lies in the parameters, write it in one
+# of two ways, or load its draft model from it.
+Action: TypeAlias = Literal["check", "place", "sparse", "dense", "draft"]
 
 
 class Describe(msgspec.Struct, frozen=True, tag=True):
@@ -22,6 +24,8 @@ class Pause(msgspec.Struct, frozen=True, tag=True):
 
 class WriteWeights(msgspec.Struct, frozen=True, tag=True):
     """Has each worker do the `WorkerTask` that is on offer with the shared lease."""
+
+    is_for_draft: bool = False
 
 
 class LoadAdapter(msgspec.Struct, frozen=True, tag=True):
@@ -37,9 +41,17 @@ class Resume(msgspec.Struct, frozen=True, tag=True):
 
 
 class Generate(msgspec.Struct, frozen=True, tag=True):
-    """Asks for a list of rollouts."""
+    """Asks for rollouts. Each answer is a `Generated`, and hanging up cancels it."""
 
     request: bytes  # as it travels in the swarm
+    is_streamed: bool = False
+
+
+class Generated(msgspec.Struct, frozen=True):
+    """A delta, or else the reply, which is the last answer."""
+
+    delta: Delta | None = None
+    reply: Reply | None = None
 
 
 class Probe(msgspec.Struct, frozen=True, tag=True):
@@ -65,9 +77,9 @@ class ControlEnvelope(msgspec.Struct, frozen=True):
 class VllmSettings(msgspec.Struct, frozen=True):
     """How vLLM has set itself up, from flags, a config file and its defaults."""
 
-    workers: int
+    workers: int  # of all replicas
     replicas: int
-    hosts: int
+    has_unknown_hosts: bool  # replicas on hosts that --nnodes does not count
     api_servers: int
     dtype: str  # as torch names it
     adapter_dtype: str | None
@@ -82,6 +94,9 @@ class VllmSettings(msgspec.Struct, frozen=True):
     has_key: bool = False
     vocabulary: int = 0
     context: int = 0
+    capacity: int = 1  # how many samples its replicas generate at once
+    takes_images: bool = False
+    draft: Literal["follows", "stays"] | None = None  # whether its draft model can be loaded from each version
 
 
 class WorkerTask(msgspec.Struct, frozen=True):
@@ -89,6 +104,7 @@ class WorkerTask(msgspec.Struct, frozen=True):
 
     action: Action
     names: dict[str, str]  # from those in the checkpoint that vLLM started with, to those of the table's tensors
+    absent_layers: list[int] = []  # that this host's node leaves to other hosts
 
 
 class WorkerResult(msgspec.Struct, frozen=True):

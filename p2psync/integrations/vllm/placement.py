@@ -90,7 +90,8 @@ class _LoadTracer(TorchDispatchMode):
         storages = [_storage(each) for each in tree_leaves([args, kwargs]) if isinstance(each, torch.Tensor)]
         known = (self._sources.get(each) or self._targets.get(each) for each in storages)
         names = list(filter(None, known))
-        if func.is_view or not names:
+        is_index = func is torch.ops.aten._local_scalar_dense.default and not args[0].is_floating_point()
+        if func.is_view or not names or (is_index and storages[0] in self._targets):  # as in a map of experts
             return func(*args, **kwargs or {})
         writes_parameter = storages[0] in self._targets
         is_copy = func is torch.ops.aten.copy_.default and writes_parameter and storages[1] in self._sources

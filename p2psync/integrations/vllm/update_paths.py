@@ -26,7 +26,7 @@ def write(process: VllmProcess, path: UpdatePath, names: dict[str, str], lease: 
     if path is UpdatePath.ADAPTER:
         process.load_adapter(lease)
     else:
-        process.lend(lease, names, "sparse" if path is UpdatePath.SPARSE else "dense")
+        process.write(lease, names, "sparse" if path is UpdatePath.SPARSE else "dense")
 
 
 def prove_a_path(

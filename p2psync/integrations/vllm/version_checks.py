@@ -10,9 +10,11 @@ from p2psync.codec.table import Entry, Table, describe_misfit
 from p2psync.errors import EngineError
 from p2psync.integrations.serving.adapter_base import check_initialisation
 from p2psync.integrations.serving.engine import RestartNeeded
-from p2psync.integrations.serving.startup_files import ADAPTER_CONFIG, MODEL_CONFIG, StartupFiles, read_config
+from p2psync.integrations.serving.quantised_versions import check_fp8_scales
+from p2psync.integrations.serving.startup_files import StartupFiles, read_config
 from p2psync.integrations.vllm.messages import VllmSettings
 from p2psync.ipc.lease import Lease
+from p2psync.tensors.huggingface.config_json import ADAPTER_CONFIG, CONFIG
 
 _BASE = "base_model_name_or_path"
 _ADAPTER_TENSOR = re.compile(r"base_model\.model\.(.+)\.lora_([AB])\.weight")
@@ -56,11 +58,13 @@ class VllmVersion:
         self.table = lease.weights.table
         self.version = lease.position.version
         self.is_adapter = ADAPTER_CONFIG in self.table.files
-        self.config = read_config(lease, ADAPTER_CONFIG if self.is_adapter else MODEL_CONFIG)
+        self.config = read_config(lease, ADAPTER_CONFIG if self.is_adapter else CONFIG)
         if self.is_adapter:
             check_initialisation(self.config)
         self._files = StartupFiles(lease)
         self._check_head(lease)
+        check_fp8_scales(self.table, "vLLM")
+        self._check_expert_layout()
 
     @property
     def architecture(self) -> Hashable:
@@ -140,6 +144,20 @@ class VllmVersion:
     def _restart_for(self, difference: str | None) -> None:
         if difference:
             raise RestartNeeded(f"version {self.version} differs from what vLLM started with: {difference}")
+
+    def _check_expert_layout(self) -> None:
+        """Raises for Qwen3-VL-MoE's experts as Transformers 5 holds them. vLLM always transposes them."""
+        text = self.config.get("text_config")
+        if self.config.get("model_type") != "qwen3_vl_moe" or not isinstance(text, dict):
+            return
+        hidden = text.get("hidden_size")
+        for name, entry in self.table.tensors.items():
+            axis = 1 if name.endswith("experts.gate_up_proj") else 2 if name.endswith("experts.down_proj") else None
+            if axis is not None and len(entry.shape) == 3 and entry.shape[axis] != hidden:
+                raise EngineError(
+                    f"vLLM would misread {name!r}, since it expects Qwen3-VL-MoE's experts transposed: publish a "
+                    "state dict in which each experts.gate_up_proj and experts.down_proj is tensor.mT"
+                )
 
     def _check_head(self, lease: Lease) -> None:
         """Raises if the config ties the head to the embedding, but no other tensor has the head's contents."""

@@ -61,11 +61,11 @@ class AsyncBucket:
             await self._wait_for_quota(Direction.DOWN, len(body))
         return await self.in_thread(partial(decode, body))
 
-    async def write(self, name: str, body: bytes) -> None:
+    async def write(self, name: str, body: bytes, format_: int = 1) -> None:
         """Upload an object, once the rate limit allows it."""
         if name != HEAD:  # a new head must not wait, since the writer has just checked the old one
             await self._wait_for_quota(Direction.UP, len(body))
-        await self.in_thread(partial(self._bucket.write, name, body))
+        await self.in_thread(partial(self._bucket.write, name, body, format_))
         self.bytes_sent += len(body) + OVERHEAD
 
     async def list_sizes(self) -> dict[str, int]:

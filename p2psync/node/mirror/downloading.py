@@ -76,7 +76,7 @@ class MirrorDownloader:
     async def _require_disk_for(self, seal: Seal) -> None:
         """Raise if `max_disk` leaves no space for this patch."""
         await self._executor.disk_queue.flush()  # or patches that were given up would still count
-        await in_thread(partial(self._store.log.admit, seal.header, seal.patch_bytes))
+        await in_thread(partial(self._store.admit_whole_patch, seal))
 
     async def _download_parts(self, seal: Seal) -> None:
         name = name_of(self._invite, seal, "patch")
@@ -89,7 +89,7 @@ class MirrorDownloader:
         progress = self.progress_if_wanted(seal)
         if progress is None or progress.lacks_parts:
             return False
-        return not all(progress.have >> index & 1 for _, index in places)
+        return any((progress.known & ~progress.have) >> index & 1 for _, index in places)
 
     async def _download_chunks(self, seal: Seal, block_number: int, places: list[ChunkPlace]) -> None:
         name = name_of(self._invite, seal, "patch", block_number)
@@ -154,7 +154,7 @@ class MirrorDownloader:
         tip = self._store.tip
         if tip is None:
             return False
-        return not all(tip.weights.has(index) for index in indexes)
+        return not tip.weights.missing.isdisjoint(indexes)
 
     async def _store_segments(self, segments: list[SegmentData]) -> set[Outcome]:
         """Have the store check and keep each segment that its tip lacks, and return the outcomes."""
@@ -165,7 +165,7 @@ class MirrorDownloader:
                 tip = self._store.tip
                 if self._swarm.is_halted or tip is None or tip.seal.position < segment.position:
                     return {Outcome.RETRY}
-                if tip.weights.has(segment.index):
+                if segment.index not in tip.weights.missing:
                     continue
                 events = await in_thread(partial(executor.jobs.do, CheckSegment(_SOURCE, segment)))
                 for event in events:

@@ -43,9 +43,9 @@ class EncryptedBucket:
             raise FormatError(f"its object {name} is longer than it can be")
         return self._cipher.decrypt(name, data)
 
-    def write(self, name: str, body: bytes) -> None:
+    def write(self, name: str, body: bytes, format_: int = 1) -> None:
         """Encrypt a body and store it, whole or not at all."""
-        data = self._cipher.encrypt(name, body, secrets.token_bytes(SALT_BYTES))
+        data = self._cipher.encrypt(name, body, secrets.token_bytes(SALT_BYTES), format_)
         with self._as_network_error("written"):
             self._bucket.write(name, data)
 

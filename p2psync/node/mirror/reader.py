@@ -159,7 +159,7 @@ class MirrorReader:
         tip = self._store.tip
         if tip is None:
             return 0.0
-        return len(tip.weights.missing) / max(len(tip.weights.hashes), 1)
+        return len(tip.weights.missing) / max(self._store.tip_segments, 1)
 
     async def _load_index(self, head: Head) -> None:
         """Download a head's index, and forget the costs of the snapshots that it no longer lists."""

@@ -256,9 +256,9 @@ class MirrorWriter:
             self._written = _WrittenIndex(head, chain.index)
             self._check_head_at = _AT_ONCE
         if trio.current_time() >= self._check_head_at:
-            await self._update_head(self._written.head)
+            await self._update_head(self._written.head, max(seal.FORMAT for seal in chain.index.seals))
 
-    async def _update_head(self, head: Head) -> None:
+    async def _update_head(self, head: Head, format_: int) -> None:
         """Write the head, unless the mirror has it already or has a later one.
 
         No back end offers a compare-and-swap, so the stored head is read just before it is replaced.
@@ -271,7 +271,7 @@ class MirrorWriter:
             self._sweep_at = _AT_ONCE  # whatever happened to the head may have happened to the other objects
         is_later = stored is not None and stored.seal.position > head.seal.position
         if stored != head and not is_later:
-            await self._bucket.write(HEAD, encode_head(head))
+            await self._bucket.write(HEAD, encode_head(head), format_)
             self._bucket.head = head
             stored = head
         if stored == head and head not in self._recent_heads:

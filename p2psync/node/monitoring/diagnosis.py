@@ -29,6 +29,8 @@ class NodeFacts:
     mirror_problem: str | None  # only if the node needs the mirror now
     has_engine: bool
     has_engine_failed: bool
+    is_owner: bool = False
+    unheld: str | None = None  # names the tensors of `SwarmStatus.unheld`
 
 
 @dataclass(frozen=True)
@@ -97,6 +99,9 @@ def _network_fault(node: NodeFacts) -> Diagnosis | None:
     if (shortfall := swarm.shortfall) is not None:
         condition = Condition(Reason.TOO_SLOW, int(shortfall.received), int(shortfall.published))
         return Diagnosis(condition, f"{shortfall}, so it skips versions")
+    if node.unheld is not None and not node.has_mirror:
+        problem = f"no peer that this node can reach holds {node.unheld}: start the trainer, or a node that has them"
+        return Diagnosis(Condition(Reason.NO_HOLDER, swarm.unheld.bit_count()), problem)
     if swarm.why_cut_off is not None and not node.has_mirror:
         return Diagnosis(Condition(Reason.NO_TRAINER), swarm.why_cut_off)
     if swarm.why_stranded is not None and not node.has_mirror:
@@ -109,9 +114,10 @@ def _download(node: NodeFacts) -> Diagnosis | None:
     swarm = node.swarm
     if not swarm.holds_weights:
         return None
-    segments = swarm.store.segments
+    segments = swarm.store.segments if swarm.store.share is None else swarm.store.share.wanted.bits.bit_count()
     missing = min(swarm.segments_missing, segments)
     is_publishing = swarm.term is not None and swarm.term.is_active  # its own next version is nothing to fetch
+    is_publishing |= node.is_owner
     if missing and node.is_repairing:
         return Diagnosis(Condition(Reason.DAMAGED, missing, segments))
     if missing:

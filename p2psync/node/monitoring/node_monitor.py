@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import trio
 
+from p2psync.codec.segment_set import SegmentSet
 from p2psync.node.driver import Driver
 from p2psync.node.monitoring.diagnosis import Diagnosis, NodeFacts, diagnose
 from p2psync.node.monitoring.node_table import NodeTable
@@ -13,7 +14,7 @@ from p2psync.node.monitoring.problem_log import ProblemLog
 from p2psync.node.monitoring.recent_patches import RecentPatches
 from p2psync.options.node_settings import Settings
 from p2psync.protocol.conditions import MAX_CAUSE_BYTES, MAX_NAME_BYTES, Condition, Vitals, shortened
-from p2psync.protocol.records import Part, Report
+from p2psync.protocol.records import Part, Position, Report
 from p2psync.store.disk.contents import Contents, Version
 from p2psync.swarm import events
 from p2psync.swarm.status import SwarmStatus
@@ -41,6 +42,8 @@ class NodeMonitor:
         self._driver = driver
         self._swarm = driver.swarm
         self.has_engine = settings.has_engine
+        self.only = settings.only
+        self.has_owners = settings.trainer.has_owners
         name = settings.options.name or socket.gethostname().partition(".")[0]
         self._name = shortened(name, MAX_NAME_BYTES)
         self.patches = RecentPatches()
@@ -68,8 +71,12 @@ class NodeMonitor:
             self.note_held(self._driver.executor.store.current)
             self._problem_log.note_skip(self._swarm.status().last_skip)
         elif isinstance(event, events.Produced) and isinstance(event.record, Part) and event.record.index == 0:
-            reports = [report for _, report in self._swarm.reports()]
-            self.patches.begin(event.record.position, reports, trio.current_time())
+            self._begin_spread(event.record.position)
+        elif isinstance(event, events.OwnersStarted) and self._driver.version_writer is not None:
+            self._begin_spread(self._driver.version_writer.in_progress)
+
+    def _begin_spread(self, position: Position) -> None:
+        self.patches.begin(position, [report for _, report in self._swarm.reports()], trio.current_time())
 
     def note_report(self, report: Report) -> None:
         now = trio.current_time()
@@ -99,11 +106,12 @@ class NodeMonitor:
         driver = self._driver
         writer = driver.version_writer
         mirror = driver.mirror
+        encoder = writer or driver.share_writer
         facts = NodeFacts(
             swarm=swarm,
             is_trainer=writer is not None,
             trainer_failure=None if writer is None else writer.failure,
-            publish_error=None if writer is None else writer.fault,
+            publish_error=None if encoder is None else encoder.fault,
             store_error=driver.executor.jobs.last_error,
             is_repairing=driver.executor.jobs.is_repairing,
             seconds_blocked=max(trio.current_time() - driver.executor.leases.blocking_since, 0.0),
@@ -111,8 +119,16 @@ class NodeMonitor:
             mirror_problem=None if mirror is None else mirror.node_problem(swarm, swarm.why_alone),
             has_engine=self.has_engine,
             has_engine_failed=bool(driver.rpc_router.engine_failure),
+            is_owner=driver.share_writer is not None,
+            unheld=self._describe_unheld(swarm),
         )
         return diagnose(facts)
+
+    def _describe_unheld(self, swarm: SwarmStatus) -> str | None:
+        tip = self._driver.executor.store.tip
+        if not swarm.unheld or tip is None or tip.weights.table.digest != swarm.store.table:
+            return None
+        return tip.weights.table.describe_segments(SegmentSet.of_bits(swarm.unheld).mask(swarm.store.segments))
 
     def _sample_traffic(self) -> _TrafficSample:
         peers = self._driver.network.traffic

@@ -120,6 +120,8 @@ class NodeTable:
             reason=reason,
             explanation=explanation,
             holds_weights=report.holds_weights,
+            share_bytes=report.share_bytes,
+            owner=report.is_relay and report.share_bytes is not None,
         )
 
 

@@ -30,7 +30,7 @@ async def next_status(driver: Driver, monitor: NodeMonitor, metrics: str | None,
 def status_of(driver: Driver, monitor: NodeMonitor, metrics: str | None) -> NodeStatus:
     """Return the status now. `metrics` is the URL of the metrics server, if there is one."""
     swarm = driver.swarm
-    version_writer = driver.version_writer
+    encoder = driver.version_writer or driver.share_writer
     faults = driver.faults
     view = swarm.status()
     current = driver.executor.store.current
@@ -68,7 +68,7 @@ def status_of(driver: Driver, monitor: NodeMonitor, metrics: str | None) -> Node
         reserved=0 if view.term is None else view.term.reserved.version,
         patch=None if seal is None else patches[-1],
         patches=patches,
-        codec=None if version_writer is None else version_writer.codec,
+        codec=None if encoder is None else encoder.codec,
         addresses=[str(address._replace(peer=swarm.peer_id)) for address in driver.addresses],
         metrics=metrics,
         peers=[_peer_info(it, version_of(it.held)) for it in view.neighbours],
@@ -96,6 +96,10 @@ def status_of(driver: Driver, monitor: NodeMonitor, metrics: str | None) -> Node
         mirror=None if driver.mirror is None else driver.mirror.info(),
         reach=view.reach.name.lower(),
         holds_weights=view.holds_weights,
+        only=None if monitor.only is None else list(monitor.only),
+        unmatched_globs=[] if current is None else list(current.weights.selection.unmatched_globs),
+        share_bytes=None if view.store.share is None else view.store.share.size,
+        has_owners=monitor.has_owners,
     )
 
 
@@ -111,4 +115,5 @@ def _peer_info(neighbour: NeighbourStatus, version: int) -> PeerInfo:
         connected_by=None if neighbour.origin is None else neighbour.origin.name.lower(),
         same_site=neighbour.is_mate,
         holds_weights=neighbour.holds_weights,
+        share=1.0 if neighbour.share_of_segments is None else round(neighbour.share_of_segments, 4),
     )

@@ -85,7 +85,9 @@ class ConnectionManager:
         serve: Callable[[Upload], Awaitable[UploadAnswer]],
         faults: FaultInjector,
         wait_for_space: Callable[[], Awaitable[None]] = trio.lowlevel.checkpoint,
+        needs_format_2: Callable[[], bool] = lambda: False,
     ) -> None:
+        self._needs_format_2 = needs_format_2
         self.traffic = TrafficCounter()
         self._faults = faults
         self._host = host
@@ -260,7 +262,7 @@ class ConnectionManager:
                     hello = await self._read_hello(control, peer)
                 except Error as error:
                     logger.info("refused %s: %s", peer, as_line(error), extra=log_event("refused", peer=peer))
-                    await stream.write(framed(handshake.REFUSAL))
+                    await stream.write(framed(handshake.make_refusal(self._formats)))
                     await trio.sleep(1)  # closing at once could discard the refusal
                     return
                 self._proven[connection] = offer_bulk
@@ -284,14 +286,18 @@ class ConnectionManager:
         self._proven[connection].send_nowait(stream)
         await cast(Connection, connection).wait_closed()  # libp2p forgets a stream whose handler returns
 
+    @property
+    def _formats(self) -> tuple[int, ...]:
+        return handshake.FORMATS[1:] if self._needs_format_2() else handshake.FORMATS
+
     def _hello_to(self, peer: str, tcp: trio.SocketStream) -> bytes:
         _, remote = endpoints_of(tcp)
-        return handshake.make_hello(self._invite, self._host.peer_id, peer, self._boot, str(remote))
+        return handshake.make_hello(self._invite, self._host.peer_id, peer, self._boot, str(remote), self._formats)
 
     async def _read_hello(self, control: Stream, peer: str) -> Hello:
         """Checks the peer's proof of the secret."""
         data = await read_frame(control, handshake.MAX_HELLO_BYTES)
-        return handshake.check_hello(data, self._invite, peer, self._host.peer_id)
+        return handshake.check_hello(data, self._invite, peer, self._host.peer_id, self._formats)
 
     async def _run_link(self, link: Link, connected: Connected) -> None:
         """Registers a link and runs it. It replaces links from the peer's earlier runs, and any over the limit."""
@@ -340,7 +346,8 @@ class ConnectionManager:
 def _connected(peer: str, tcp: trio.SocketStream, origin: Origin, hello: Hello, dialled: Address | None) -> Connected:
     local, remote = endpoints_of(tcp)
     endpoints = events.Endpoints(origin, local, remote, parse_if_valid(hello.observed))
-    return Connected(peer, remote.host, dialled, endpoints, frozenset(hello.features) & frozenset(handshake.FEATURES))
+    features = frozenset(hello.features) & frozenset(handshake.FEATURES)
+    return Connected(peer, remote.host, dialled, endpoints, features, max({*hello.formats} & {*handshake.FORMATS}))
 
 
 def _dial_failure(address: Address, error: Exception) -> DialFailed:

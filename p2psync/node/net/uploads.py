@@ -7,9 +7,11 @@ import trio
 
 from p2psync.node.net.fault_injection import FaultInjector
 from p2psync.protocol.messages import Chunk, Message, Refusal, in_messages, is_table
+from p2psync.store.carried import CarriedPieces
 from p2psync.store.pins import Pins
 from p2psync.store.store import Store
-from p2psync.swarm.actions import Forward, ServeManifest, ServeParts, ServePiece, Upload
+from p2psync.swarm.actions import Carry, Forward, ServeManifest, ServeParts, ServePiece, Upload
+from p2psync.swarm.events import Carried
 
 T = TypeVar("T")
 
@@ -40,6 +42,7 @@ class Uploads:
         self._read_chunk = read_chunk
         self._store = store
         self._pins = Pins(store, root_key)
+        self._carried = CarriedPieces(store)
         self._faults = faults
         self._threads = trio.CapacityLimiter(store.threads)
 
@@ -47,10 +50,19 @@ class Uploads:
         while True:
             await trio.sleep(_EXPIRY_CHECK_SECONDS)
             await trio.to_thread.run_sync(self._pins.expire, trio.current_time())
+            await trio.to_thread.run_sync(self._carried.expire)
+
+    async def carry(self, order: Carry, report: Callable[[Carried], None]) -> None:
+        piece = order.piece
+        outcome = await self._in_thread(lambda: self._carried.add(piece, order.part))
+        report(Carried(order.peer, piece.key, piece.index, outcome))
 
     async def serve(self, request: Upload) -> UploadAnswer:
         now = trio.current_time()
         match request:
+            case ServePiece(_, key, index) if (piece := self._carried.find(key, index)) is not None:
+                size = len(piece.data if isinstance(piece, Chunk) else piece.payload)
+                return UploadAnswer(self._faults.pass_through(piece), size)
             case ServePiece(peer, table, index) if is_table(table):
                 segment = await self._in_thread(lambda: self._pins.serve_segment(peer, table, index, now))
                 return UploadAnswer(self._faults.pass_through(segment), len(segment.payload))

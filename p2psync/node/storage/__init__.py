@@ -6,6 +6,8 @@
 - `home_writer`: saving the invite and the evidence, before anything relies on them.
 - `leases`: keeping commits out while clients read the weights.
 - `version_writer`: encoding, signing and committing a trainer's next version.
+- `share_writer`: the same for an owner's share of it.
+- `steps`, `spills`: what those two share: the swarm's steps, and space for a client's changes.
 - `threads`: running one blocking call beside the network loop.
 
 It may import `store`, `swarm`, `ipc` and the packages below them, but no other part of `node`.

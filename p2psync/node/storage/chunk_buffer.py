@@ -146,11 +146,11 @@ class ChunkBuffer:
         """Write a chunk. A patch that will not fit in memory or on disk is refused now, not after its download."""
         store = self._store
         part = chunk.part
-        is_first_version = part.header.parent == NOTHING and store.tip is None
+        is_first_version = part.header.parent == NOTHING and store.tip is None and store.share is None
         if is_first_version and not store.log.is_arriving(part.attempt):
             store.require_memory(part.header.model_bytes)
         if seal is not None and seal.attempt == part.attempt:
-            store.log.admit(part.header, seal.patch_bytes)
+            store.admit_whole_patch(seal)
         offset, _ = part.extent_of(chunk.index)
         store.log.arriving(part.attempt).write(part, offset, chunk.data)
 
@@ -160,12 +160,14 @@ class ChunkBuffer:
 
     def _read_around(self, attempt: bytes, index: int) -> dict[int, bytes]:
         """Read a chunk with those beside it in its part, and return the ones that match their hashes, by index."""
-        patch = self._store.log.find(attempt)
+        patch = self._store.log.find_chunk(attempt, index)
         part = None if patch is None else part_holding(patch.parts, index)
         if patch is None or part is None:
             return {}
         self._model_bytes = part.header.model_bytes
         count = max(_READ_AHEAD_BYTES // part.chunk_bytes, 1)
         first = (index - part.first_chunk) // count * count
-        chunks = {other: patch.read_chunk(other) for other in part.chunks[first : first + count]}
+        chunks = {
+            other: patch.read_chunk(other) for other in part.chunks[first : first + count] if patch.have >> other & 1
+        }
         return {other: data for other, data in chunks.items() if data is not None}

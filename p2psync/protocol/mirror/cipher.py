@@ -9,7 +9,7 @@ from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 from p2psync.errors import FormatError
 from p2psync.protocol.invite import Invite
 
-FORMAT = 1
+FORMAT = 2  # the newest that this release reads
 SALT_BYTES = 32
 
 _MARK = b"P2PSYNCM"
@@ -36,12 +36,12 @@ class MirrorCipher:
         self._key = invite.subkey("mirror")
         self._generation = invite.secret_generation
         self._fingerprint = invite.subkey("mirror fingerprint")[:8]
-        label = _LABEL.pack(_MARK, FORMAT, self._generation, self._fingerprint)
-        self._label = label + blake3(label).digest(_CHECK_BYTES)
 
-    def encrypt(self, name: str, body: bytes, salt: bytes) -> bytes:
+    def encrypt(self, name: str, body: bytes, salt: bytes, format_: int = 1) -> bytes:
         """Encrypt a body. The salt must be fresh random bytes: one name may be written again with other content."""
-        return self._label + salt + self._keyed(salt).encrypt(_NONCE, body, self._label + name.encode())
+        fields = _LABEL.pack(_MARK, format_, self._generation, self._fingerprint)
+        label = fields + blake3(fields).digest(_CHECK_BYTES)
+        return label + salt + self._keyed(salt).encrypt(_NONCE, body, label + name.encode())
 
     def decrypt(self, name: str, data: bytes) -> bytes:
         """Return an object's body. Raises `FormatError`, which is a `SupersededError` if a newer writer made it."""
@@ -49,7 +49,7 @@ class MirrorCipher:
         salt = data[_LABEL_BYTES : _LABEL_BYTES + SALT_BYTES]
         rest = memoryview(data)[_LABEL_BYTES + SALT_BYTES :]
         try:
-            return self._keyed(salt).decrypt(_NONCE, rest, self._label + name.encode())
+            return self._keyed(salt).decrypt(_NONCE, rest, data[:_LABEL_BYTES] + name.encode())
         except InvalidTag:
             raise FormatError(f"its object {name} is damaged") from None
 
@@ -57,7 +57,7 @@ class MirrorCipher:
         return AESGCM(blake3(salt, key=self._key).digest())
 
     def _check_label(self, name: str, label: bytes) -> None:
-        """Raise unless the label is of this format and this secret.
+        """Raise unless the label is of a known format and of this secret.
 
         Its checksum keeps a flipped bit from passing for a newer format or secret, which would stop the writer.
         """

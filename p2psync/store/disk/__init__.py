@@ -4,6 +4,7 @@
 - `eviction`: the order in which files are removed to stay within it.
 - `snapshot`: packs of compressed segments, and the manifest of the version that they start from.
 - `patch_log`: signed patches, both those that are arriving and those that were applied.
+- `patch_file`: reading one patch's file.
 - `replay`: the order in which a snapshot and a log rebuild versions.
 - `compaction`: writing a new snapshot, a few segments at a time.
 - `contents`: a version's table, hashes and missing segments, whether its bytes are on disk or in memory.

@@ -73,6 +73,10 @@ class _Auditor:
             for folder in reversed(kept_folders(home)):
                 self._run_check(folder, _KEPT_ADVICE, partial(self._check_kept_folder, folder, root_key))
         result.kept = sorted(self._kept)
+        for owner in home.owner_homes():
+            of_owner = audit(owner, self._threads, self._on_progress)
+            result.findings += of_owner.findings
+            result.disk_bytes += of_owner.disk_bytes
         return result
 
     def _is_known_format(self) -> bool:
@@ -117,7 +121,7 @@ class _Auditor:
 
     def _check_newest(self, root_key: bytes) -> None:
         result = self._result
-        reader = HomeReader(self._home / "snapshot", self._home / "log", root_key)
+        reader = HomeReader(self._home / "snapshot", self._home / "log", root_key, self._home.share().share)
         versions = list(reader.versions())
         self._rebuild_newest(reader, versions)
         self._report_files(reader, _FETCH_ADVICE)
@@ -132,7 +136,7 @@ class _Auditor:
             self._add_finding(reader.snapshot if lacking else reader.log, problem, _FETCH_ADVICE)
 
     def _check_kept_folder(self, folder: Path, root_key: bytes) -> None:
-        reader = HomeReader(folder, folder, root_key)
+        reader = HomeReader(folder, folder, root_key, self._home.share().share)
         versions = list(reader.versions())
         try:
             listed = {seal.position for seal in read_list(folder, root_key)}
@@ -144,7 +148,11 @@ class _Auditor:
             listed = set()
         self._rebuild_newest(reader, versions)
         self._report_files(reader, _KEPT_ADVICE)
-        if lost := sorted(listed - self._kept):
+        rebuilt = set(self._kept)
+        # The folder may be of an earlier share, and then nothing says which segments it should have.
+        if self._home.has_share and listed - rebuilt and versions and self._rebuilds(versions[-1]):
+            rebuilt.update(version.seal.position for version in versions)
+        if lost := sorted(listed - rebuilt):
             self._add_finding(
                 folder, f"{folder} cannot rebuild {len(lost)} of its versions, from {lost[0].version} on", _KEPT_ADVICE
             )
@@ -166,6 +174,8 @@ class _Auditor:
 
     def _rebuilds(self, version: DiskVersion) -> bool:
         table = version.weights.table
+        selection = version.weights.selection
+        present = version.weights.present()
 
         def is_intact(index: int) -> bool:
             try:
@@ -177,12 +187,13 @@ class _Auditor:
 
         def with_progress() -> Iterator[bool]:
             done = 0
-            for index, passed in enumerate(ordered_map(is_intact, range(len(table.segments)), self._threads)):
+            indices = present.nonzero()[0].tolist()
+            for index, passed in zip(indices, ordered_map(is_intact, indices, self._threads), strict=True):
                 done += table.segments[index].size
-                self._on_progress(done, table.size)
+                self._on_progress(done, selection.size)
                 yield passed
 
-        suspects = [index for index in map(table.index_of, self._broken) if index is not None]
+        suspects = [index for index in map(table.index_of, self._broken) if index is not None and present[index]]
         return all(map(is_intact, suspects)) and all(with_progress())
 
     def _report_files(self, reader: HomeReader, advice: str) -> None:

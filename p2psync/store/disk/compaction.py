@@ -3,6 +3,8 @@
 import threading
 from collections.abc import Callable
 
+import numpy as np
+
 from p2psync.codec import dense
 from p2psync.codec.dtypes import Array
 from p2psync.codec.pool import for_each
@@ -40,6 +42,7 @@ class Compaction:
         self._disk = disk
         self._threads = threads
         self._cost = cost
+        self._indices: list[int] = np.flatnonzero(version.weights.selection.mask).tolist()
         self._next = 0
         self._pack = disk.snapshot.start_replacement()
         self._adding = threading.Lock()
@@ -52,13 +55,13 @@ class Compaction:
         segments = self.weights.table.segments
         first = self._next
         size = 0
-        while self._next < len(segments) and size * self._cost < _STEP_BYTES:
-            size += segments[self._next].size
+        while self._next < len(self._indices) and size * self._cost < _STEP_BYTES:
+            size += segments[self._indices[self._next]].size
             self._next += 1
         try:
-            for_each(self._write, range(first, self._next), self._threads)
+            for_each(self._write, self._indices[first : self._next], self._threads)
             self._pack.sync()  # or the last step would wait for the whole model
-            if self._next < len(segments):
+            if self._next < len(self._indices):
                 return False
             self._disk.replace_snapshot(self._pack, self.start, tip, whole_from)
         except (MismatchError, OSError):

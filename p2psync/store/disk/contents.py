@@ -6,6 +6,7 @@ from typing import Generic, NamedTuple, TypeVar
 
 from p2psync.codec.dtypes import Array
 from p2psync.codec.manifest import Manifest
+from p2psync.codec.shares import Selection
 from p2psync.codec.table import Table
 from p2psync.protocol.records import Seal
 
@@ -13,19 +14,26 @@ from p2psync.protocol.records import Seal
 class Contents(ABC):
     """One version's table, the hash of each segment, and the segments that have not arrived.
 
-    `Weights` has the bytes in shared memory, and `DiskWeights` reads them from a home's files. Every segment that is
-    not `missing` matches its hash, unless it was damaged since.
+    `Weights` has the bytes in shared memory, and `DiskWeights` reads them from a home's files. Every segment of the
+    `selection` that is not `missing` matches its hash, unless it was damaged since. Of the others it has only hashes.
     """
 
     table: Table
     hashes: list[bytes]
-    missing: set[int]
+    selection: Selection
+    missing: set[int]  # of the selection
 
     def manifest(self) -> Manifest:
         return Manifest(self.table, list(self.hashes))
 
     def has(self, index: int) -> bool:
-        return 0 <= index < len(self.hashes) and index not in self.missing
+        return 0 <= index < len(self.hashes) and bool(self.selection.mask[index]) and index not in self.missing
+
+    def present(self) -> Array:
+        """Return `has` for each segment."""
+        mask = self.selection.mask.copy()
+        mask[list(self.missing)] = False
+        return mask
 
     @abstractmethod
     def read(self, index: int) -> Array:

@@ -31,7 +31,7 @@ class FrameIndex(NamedTuple):
     """
 
     position: Position
-    offsets: Array  # int64[segments]: the offset of each segment's frame, or 0 if it has none
+    offsets: Array  # int64[segments]: the offset of each segment's frame, or 0 if it has none. See `frame_in`
     # int32[segments]: each segment's index in the table before, or NO_PARENT. None if the table did not change.
     parents: Array | None = None
 

@@ -1,11 +1,14 @@
 """The files that hold a node's weights: adding to them, dropping them, and keeping them within `max_disk`."""
 
+import math
 from contextlib import suppress
 
 from p2psync.codec.limits import SEGMENT_BYTES
+from p2psync.codec.shares import Share
 from p2psync.protocol.records import NOTHING, Header, Position, Seal
 from p2psync.store.disk.contents import Contents, Version
 from p2psync.store.disk.eviction import Eviction
+from p2psync.store.disk.home_reader import HomeReader
 from p2psync.store.disk.patch_log import PatchLog, StoredPatch
 from p2psync.store.disk.retained_versions import RetainedVersions
 from p2psync.store.disk.snapshot import ReplacementPack, SealedManifest, Snapshot
@@ -15,10 +18,11 @@ from p2psync.store.home.disk_budget import (
     DiskNeeds,
     bytes_for_next_patches,
     describe_refusal,
+    least_disk,
     require_disk,
 )
-from p2psync.store.home.home import Home
-from p2psync.store.home.quota import Quota
+from p2psync.store.home.home import Home, StoredShare
+from p2psync.store.home.quota import SMALL_FILE_BYTES, Quota, measure
 from p2psync.store.retention import Limits, Retention, needs_compaction, patches_to_keep, versions_to_keep
 
 
@@ -29,10 +33,13 @@ class DiskStore:
     changes the store, and pass in the tip and the floor. Any thread may call `admit` and read `kept`.
     """
 
-    def __init__(self, home: Home, root_key: bytes, limits: Limits) -> None:
+    def __init__(self, home: Home, root_key: bytes, limits: Limits, has_mapped_file: bool = False) -> None:
         home.clear_leftovers()
         self._home = home
+        self._root_key = root_key
         self._limits = limits
+        self._has_mapped_file = has_mapped_file
+        self._stored_share = home.share()
         self.quota = Quota(home, limits.max_disk)
         self._retained = RetainedVersions(home, root_key)
         self.log = PatchLog(home, root_key, self.quota)
@@ -52,10 +59,26 @@ class DiskStore:
     def patches_after_base(self) -> list[Seal]:
         return [seal for seal in self.log.seals if seal.position > self.snapshot.base_position]
 
+    def change_share(self, share: Share | None) -> None:
+        """Hold another part of the weights from now on. The versions so far are kept with the part that they had."""
+        old = self._stored_share
+        self.quota.has_holes = share is not None
+        if share == old.share:
+            return
+        reader = HomeReader(self._home / "snapshot", self._home / "log", self._root_key, old.share)
+        seals = [it.seal for it in reader.whole_versions() if old.since < it.seal.position <= reader.newest_named]
+        if seals:
+            self._link_into_kept(seals)
+        self._whole = ()
+        since = seals[-1].position if seals else old.since
+        self._stored_share = StoredShare(share, NOTHING if share is None else since)
+        self._home.save_share(self._stored_share)
+
     # Adding versions
 
     def append(self, sealed: SealedManifest, patch: StoredPatch, floor: Position) -> None:
         """Make a verified patch durable."""
+        self._allow(sealed.seal)
         if sealed.seal.header.parent == NOTHING:
             self._retain(sealed.seal)
             self.snapshot.set_origin(sealed)
@@ -65,8 +88,15 @@ class DiskStore:
         self._can_shrink = True
         self.awaited_bytes = 0
 
+    def prepare(self, seal: Seal, patch: StoredPatch) -> None:
+        """Make an owner's verified share of a patch durable, without logging it."""
+        self._allow(seal)
+        self.snapshot.sync()
+        self.log.prepare(seal, patch)
+
     def rebase(self, sealed: SealedManifest, floor: Position) -> None:
         """Make a restart begin at this version, to which the node is skipping. The log is then of no use."""
+        self._allow(sealed.seal)
         if sealed.seal.header.parent == NOTHING:
             self.snapshot.set_origin(sealed)
         if sealed.seal.position < floor:  # the names of the files will no longer show how far this node had come
@@ -79,10 +109,14 @@ class DiskStore:
 
     def note_whole(self, seal: Seal) -> None:
         """Count a version as one that the files can rebuild."""
-        if seal in self._whole[-1:]:
+        if seal in self._whole[-1:] or seal.position <= self._stored_share.since:
             return
         earlier = () if seal.header.parent == NOTHING else self._whole
         self._whole = (*earlier, seal)
+
+    def _allow(self, seal: Seal) -> None:
+        if seal.is_indexed:
+            self._home.raise_format()
 
     def _copy_floor(self, on_disk: Position, floor: Position) -> None:
         """Record the newest version, or a home that lost its file would pass for a whole one of the version before."""
@@ -94,8 +128,10 @@ class DiskStore:
     def is_compaction_due(self, tip: Version[Contents]) -> bool:
         log = self.log.run_ending_at(tip.seal)
         snapshot = self.snapshot
-        size = tip.weights.table.size
-        is_long = needs_compaction(log, snapshot.base_position, snapshot.size, size, self.retention.number)
+        size = tip.weights.selection.footprint
+        is_long = needs_compaction(
+            log, snapshot.base_position, snapshot.size, size, self.retention.number, self.log.bytes_of
+        )
         return is_long or self.is_short_of_space(tip)
 
     def replace_snapshot(self, pack: ReplacementPack, base: SealedManifest, tip: Seal, whole_from: Position) -> None:
@@ -109,7 +145,8 @@ class DiskStore:
         """Remove the patches and the retained versions that are no longer to be kept."""
         log = self.log.run_ending_at(tip.seal)
         base = self.snapshot.base_position
-        self.log.keep_only(patches_to_keep(log, base, tip.weights.table.size, self.retention.number))
+        size = tip.weights.selection.footprint
+        self.log.keep_only(patches_to_keep(log, base, size, self.retention.number, self.log.bytes_of))
         self._prune_retained(tip.seal)
 
     def settle_retention(self) -> None:
@@ -130,9 +167,10 @@ class DiskStore:
         They lose those before `staying_from`, or all if that is None.
         """
         wanted = self._prune_retained(tip) - {seal.position for seal in self._retained.seals}
-        if not any(staying_from is None or position < staying_from for position in wanted):
-            return
-        seals = list(self._whole)
+        if any(staying_from is None or position < staying_from for position in wanted):
+            self._link_into_kept(list(self._whole))
+
+    def _link_into_kept(self, seals: list[Seal]) -> None:
         base = self.snapshot.base_position
         patches = [seal for seal in self.log.run_ending_at(seals[-1]) if seal.position > base]
         list_bytes = sum(len(seal.raw) + 8 for seal in seals)
@@ -148,15 +186,37 @@ class DiskStore:
 
     # The disk budget
 
+    def require(self, model_bytes: int) -> None:
+        """Raise `NoRoomError` if `max_disk` is too small for weights of this size."""
+        require_disk(self._limits.max_disk, model_bytes, model_bytes if self._has_mapped_file else 0)
+
+    def require_room_for_earlier_share(self, tip: Seal) -> None:
+        """Raise if the limit would evict a trainer's last version before its new nodes have taken it over."""
+        limit = self._limits.max_disk
+        share = self._stored_share.share
+        if limit is None or share is None or share.globs or tip.position > self._stored_share.since:
+            return
+        if (used := measure(self._home) + SMALL_FILE_BYTES) > limit:
+            raise DiskLimitError(
+                f"max_disk is {limit:,} bytes, but {self._home} needs {used:,} until the trainer's other nodes have "
+                f"their shares of version {tip.position.version}: publish one version with a higher limit"
+            )
+
+    def spare_for_mapping(self, model_bytes: int) -> float:
+        """Return how many more bytes of mapped files the limit allows, beside what such weights need at the least."""
+        limit = self._limits.max_disk
+        return math.inf if limit is None else limit - least_disk(model_bytes) - self.quota.mapped_bytes
+
     def admit(self, tip: Version[Contents] | None, header: Header, size: int) -> None:
         """Raise unless a patch may grow to `size`. It must leave space for a compaction, or the log cannot shrink."""
         limit = self._limits.max_disk
         if limit is None:
             return
-        require_disk(limit, header.model_bytes)
+        model_bytes = header.model_bytes if self._stored_share.share is None else 0  # a share's size is the tip's
+        self.require(model_bytes)
         in_transit = self.log.in_transit()
-        others = sum(patch.file.size for attempt, patch in in_transit.items() if attempt != header.attempt)
-        needs = self._needs(tip, header.model_bytes)
+        others = sum(patch.written for attempt, patch in in_transit.items() if attempt != header.attempt)
+        needs = self._needs(tip, model_bytes)
         if needs.with_patches(size + others) <= limit:
             return
         self.awaited_bytes = size + others
@@ -167,15 +227,15 @@ class DiskStore:
             raise CompactionNeededError(
                 f"max_disk leaves no room for the patch of version {version} until a compaction"
             )
-        raise DiskLimitError(describe_refusal(limit, version, needs.model_bytes))
+        raise DiskLimitError(describe_refusal(limit, version, needs.model_bytes, self.quota.mapped_bytes))
 
     def fits(self, tip: Version[Contents], patch_bytes: int) -> bool:
         limit = self._limits.max_disk
-        return limit is None or self._needs(tip, tip.weights.table.size).with_patches(patch_bytes) <= limit
+        return limit is None or self._needs(tip, 0).with_patches(patch_bytes) <= limit
 
     def is_short_of_space(self, tip: Version[Contents]) -> bool:
         """Whether `max_disk` calls for a compaction."""
-        ahead = bytes_for_next_patches(self.log.seals, tip.weights.table.size)
+        ahead = bytes_for_next_patches(self.log.seals, tip.weights.selection.footprint, self.log.bytes_of)
         return self._can_shrink and not self.fits(tip, max(self.awaited_bytes, ahead))
 
     def can_compact_beside_a_spill(self, tip: Version[Contents] | None, model_bytes: int) -> bool:
@@ -183,13 +243,14 @@ class DiskStore:
         limit = self._limits.max_disk
         if limit is None:
             return True
-        in_transit = sum(patch.file.size for patch in self.log.in_transit().values())
+        in_transit = sum(patch.written for patch in self.log.in_transit().values())
         return self._needs(tip, model_bytes).with_patches(in_transit + 2 * model_bytes) <= limit
 
     def _needs(self, tip: Version[Contents] | None, model_bytes: int) -> DiskNeeds:
         to_come = 0
         if tip is not None:
-            model_bytes = max(model_bytes, tip.weights.table.size)
-            to_come = min(len(tip.weights.missing) * SEGMENT_BYTES, tip.weights.table.size)
-        replayed = sum(seal.patch_bytes for seal in self.patches_after_base())
-        return DiskNeeds(model_bytes, self.snapshot.size + replayed + to_come)
+            model_bytes = max(model_bytes, tip.weights.selection.footprint)
+            to_come = min(len(tip.weights.missing) * SEGMENT_BYTES, tip.weights.selection.size)
+        replayed = sum(map(self.log.bytes_of, self.patches_after_base()))
+        mapped = self.quota.mapped_bytes or (model_bytes if self._has_mapped_file else 0)
+        return DiskNeeds(model_bytes, self.snapshot.size + replayed + to_come + mapped)

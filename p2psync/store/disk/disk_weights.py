@@ -4,9 +4,12 @@ from collections import deque
 from collections.abc import Callable
 from functools import partial
 
+import numpy as np
+
 from p2psync.codec.dtypes import Array
 from p2psync.codec.frames import Codec, Frame
 from p2psync.codec.manifest import Manifest
+from p2psync.codec.shares import Share, select
 from p2psync.errors import FormatError, MismatchError
 from p2psync.store.disk.contents import Contents
 from p2psync.store.disk.delta_chain import DeltaChain, FrameReader, roll
@@ -21,27 +24,36 @@ class DiskWeights(Contents):
     own, so this one can be read for as long as its files are kept.
     """
 
-    def __init__(self, manifest: Manifest, chain: DeltaChain, snapshot: Packs, missing: set[int] | None = None) -> None:
+    def __init__(
+        self,
+        manifest: Manifest,
+        chain: DeltaChain,
+        snapshot: Packs,
+        share: Share | None,
+        missing: set[int] | None = None,
+    ) -> None:
         """`missing` are the segments that the chain does not lead to, by default all. The snapshot may have some."""
         self.table = manifest.table
         self.hashes = list(manifest.hashes)
+        self.selection = select(manifest.table, share)
         self.chain = chain
         self._snapshot = snapshot
-        candidates = range(len(self.hashes)) if missing is None else missing
-        self.missing = {index for index in candidates if not snapshot.has(self.hashes[index])}
+        candidates = self.selection.indices if missing is None else np.fromiter(missing, np.int64, len(missing))
+        wanted = candidates[self.selection.mask[candidates]].tolist()
+        self.missing = {index for index in wanted if not snapshot.has(self.hashes[index])}
 
     @classmethod
-    def at_base(cls, manifest: Manifest, log: FrameReader, snapshot: Packs) -> "DiskWeights":
+    def at_base(cls, manifest: Manifest, log: FrameReader, snapshot: Packs, share: Share | None) -> "DiskWeights":
         """Return a version that has only the segments which the snapshot holds."""
-        return cls(manifest, DeltaChain(log, manifest.hashes), snapshot)
+        return cls(manifest, DeltaChain(log, manifest.hashes), snapshot, share)
 
     @classmethod
     def after_patch(
-        cls, outline: PatchOutline, parent: "DiskWeights | None", log: FrameReader, snapshot: Packs
+        cls, outline: PatchOutline, parent: "DiskWeights | None", log: FrameReader, snapshot: Packs, share: Share | None
     ) -> "DiskWeights":
         """Return the version that a logged patch makes of its parent."""
         chain = DeltaChain(log, ()) if parent is None else parent.chain
-        return cls(outline.manifest, chain.then(outline.frames), snapshot, outline.missing)
+        return cls(outline.manifest, chain.then(outline.frames), snapshot, share, outline.missing)
 
     def read(self, index: int) -> Array:
         """Rebuild a segment. Raises `MismatchError` unless the files lead to its hash."""

@@ -6,11 +6,13 @@ from pathlib import Path
 from typing import TypeAlias, TypeVar
 
 from p2psync.codec.frames import Frame
+from p2psync.codec.shares import Share
 from p2psync.errors import Error, FormatError, HomeError
 from p2psync.protocol.records import NOTHING, Position, Seal
 from p2psync.store.disk.contents import Version
 from p2psync.store.disk.disk_weights import DiskWeights
-from p2psync.store.disk.patch_log import frame_in, is_as_signed, patch_path, read_trailer
+from p2psync.store.disk.patch_file import PatchFile, frame_in, read_logged
+from p2psync.store.disk.patch_log import PREPARED, patch_path
 from p2psync.store.disk.patch_outline import read_outline
 from p2psync.store.disk.replay import replay
 from p2psync.store.disk.snapshot import Packs, SealedManifest, base_path, pack_numbers, pack_path, read_sealed
@@ -31,8 +33,9 @@ class HomeReader:
     `damaged` and left as they are.
     """
 
-    def __init__(self, snapshot: Path, log: Path, root_key: bytes) -> None:
-        """Open the files in these two folders, which may be the same."""
+    def __init__(self, snapshot: Path, log: Path, root_key: bytes, share: Share | None = None) -> None:
+        """Open the files in these two folders, which may be the same. Versions count as whole if they have `share`."""
+        self._share = share
         self.snapshot = snapshot
         self.log = log
         self._root_key = root_key
@@ -54,20 +57,26 @@ class HomeReader:
 
     def check_patches(self) -> None:
         """Read every patch against its signed hashes, and add those that fail to `damaged`."""
-        for position, file in self._patches.items():
-            if not is_as_signed(file, self._root_key):
+        for position, patch in self._patches.items():
+            if not self._is_as_signed(patch):
                 self.damaged.setdefault(patch_path(self.log, position), "it does not match its signed hashes")
 
     def read_frame(self, position: Position, offset: int) -> Frame:
-        return frame_in(self._patches[position], offset)
+        return frame_in(self._patches[position].file, offset)
+
+    def _is_as_signed(self, patch: PatchFile) -> bool:
+        try:
+            return read_logged(patch.file, self._root_key)[1].is_as_signed()
+        except FormatError:
+            return False
 
     def _start_from(self, base: SealedManifest) -> DiskVersion:
-        return Version(base.seal, DiskWeights.at_base(base.manifest, self, self.packs))
+        return Version(base.seal, DiskWeights.at_base(base.manifest, self, self.packs, self._share))
 
     def _apply(self, parent: DiskVersion | None, seal: Seal) -> DiskVersion:
         before = None if parent is None else parent.weights
         outline = read_outline(self._patches[seal.position], seal, before)
-        return Version(seal, DiskWeights.after_patch(outline, before, self, self.packs))
+        return Version(seal, DiskWeights.after_patch(outline, before, self, self.packs, self._share))
 
     def _note_damage(self, seal: Seal, error: Error) -> None:
         self.damaged[patch_path(self.log, seal.position)] = str(error)
@@ -78,7 +87,7 @@ class HomeReader:
     def _open(self, bases: list[Position], packs: list[int]) -> None:
         self.damaged: dict[Path, str] = {}  # with the reason
         self.packs = Packs()
-        self._patches = dict[Position, RawFile]()
+        self._patches = dict[Position, PatchFile]()
         self._base: SealedManifest | None = None
         for number in packs:
             self._unless_damaged(pack_path(self.snapshot, number), self._open_pack)
@@ -91,6 +100,11 @@ class HomeReader:
         self._seals = [seal for seal in seals if seal is not None]
         # As for a node, a file that cannot be read shows how far it had come, and one under a wrong name does not.
         self.newest_named = max([start, *self._patches, *self._unreadable(bases, later)])
+        # An owner may have died between the signer's logging this version and its own. Only the signer's log can tell.
+        for position in named_positions(self.log, PREPARED):
+            if position > self.newest_named:
+                prepared = self._unless_damaged(patch_path(self.log, position, PREPARED), self._open_patch)
+                self._seals += [] if prepared is None else [prepared]
 
     def _unreadable(self, bases: list[Position], patches: list[Position]) -> list[Position]:
         names = {path.stem for path, reason in self.damaged.items() if reason != _MISNAMED}
@@ -105,10 +119,9 @@ class HomeReader:
         return sealed
 
     def _open_patch(self, path: Path) -> Seal:
-        file = RawFile.open(path)
-        seal = read_trailer(file, self._root_key)[0]
+        seal, patch = read_logged(RawFile.open(path), self._root_key, needs_parts=False)
         _check_name(path, seal)
-        self._patches[seal.position] = file
+        self._patches[seal.position] = patch
         return seal
 
     def _unless_damaged(self, path: Path, read: Callable[[Path], T]) -> T | None:

@@ -1,78 +1,33 @@
 """Signed patches on disk: those still arriving, and the log of those that were applied."""
 
-import io
 import logging
-import struct
+import os
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
-from functools import lru_cache
+from functools import lru_cache, reduce
+from itertools import product
+from operator import or_
 from pathlib import Path
 
-from p2psync.codec.frames import HEADER, Frame, read_frame
-from p2psync.codec.limits import MAX_PAYLOAD_BYTES
-from p2psync.codec.packing import Packed, pack, unpack
+from p2psync.bounded import BoundedDict
+from p2psync.codec.frames import Frame
 from p2psync.errors import FormatError
 from p2psync.protocol.parts import part_holding
-from p2psync.protocol.records import NOTHING, Header, Part, Position, Seal, hash_chunk, open_record, open_seal
+from p2psync.protocol.records import NOTHING, Header, Part, Position, Seal
+from p2psync.store.disk.patch_file import ALL_CHUNKS, PatchFile, frame_in, read_logged
 from p2psync.store.home.home import Home, named_positions, position_name
 from p2psync.store.home.quota import Quota
+from p2psync.store.retention import LOG_LIMIT
 from p2psync.system.files import RawFile, is_shortage, make_folder, sync_folder
 
 logger = logging.getLogger(__name__)
 
-_TAIL = struct.Struct("<Q8s")  # the length of the trailer before it, and a mark
-_MARK = b"P2PSYNC1"
+PREPARED = "prepared"  # the suffix of a patch that an owner has synced, and whose seal may or may not be announced
 
 
-class _Trailer(Packed, frozen=True):
-    """What follows the body of a logged patch: its signed records."""
-
-    seal: bytes
-    parts: list[bytes]
-
-
-def patch_path(folder: Path, position: Position) -> Path:
-    return folder / f"{position_name(position)}.patch"
-
-
-def read_trailer(file: RawFile, root_key: bytes) -> tuple[Seal, list[bytes]]:
-    """Return a logged patch's checked seal, and the records of its parts, which are not checked yet."""
-    end = file.size - _TAIL.size
-    length = 0
-    mark = b""
-    if end >= 0:
-        length, mark = _TAIL.unpack(file.read(end, _TAIL.size))
-    if mark != _MARK or length > end:
-        raise FormatError("it does not end as a logged patch does")
-    trailer = unpack(file.read(end - length, length), _Trailer, "its trailer")
-    return open_seal(trailer.seal, root_key), trailer.parts
-
-
-def is_as_signed(file: RawFile, root_key: bytes) -> bool:
-    """Whether every chunk of a logged patch matches its signed hash."""
-    try:
-        parts = _open_parts(read_trailer(file, root_key)[1], root_key)
-    except FormatError:
-        return False
-    for part in parts:
-        for index in part.chunks:
-            if hash_chunk(file.read(*part.extent_of(index))) != part.digest_of(index):
-                return False
-    return True
-
-
-def _open_parts(raws: list[bytes], root_key: bytes) -> list[Part]:
-    records = [open_record(raw, root_key) for raw in raws]
-    return [record for record in records if isinstance(record, Part)]
-
-
-def frame_in(file: RawFile, offset: int) -> Frame:
-    """Read the frame that starts at `offset`, taking its length from its header."""
-    header = file.read(offset, HEADER.size)
-    length = HEADER.unpack(header)[2] if len(header) == HEADER.size else 0
-    data = header + file.read(offset + HEADER.size, min(length, MAX_PAYLOAD_BYTES))
-    return read_frame(io.BytesIO(data), len(data))
+def patch_path(folder: Path, position: Position, suffix: str = "patch") -> Path:
+    return folder / f"{position_name(position)}.{suffix}"
 
 
 @contextmanager
@@ -85,31 +40,28 @@ def _unreadable_as_damage(position: Position) -> Iterator[None]:
         raise FormatError(f"the patch of version {position.version} cannot be read: {error.strerror}") from error
 
 
-class StoredPatch:
-    """One patch's file, with the signed parts of it that are known. `PatchLog` makes these."""
+class StoredPatch(PatchFile):
+    """A patch of this home's, to which chunks can be written. `PatchLog` makes these."""
 
-    def __init__(self, file: RawFile, parts: list[Part], log: "PatchLog") -> None:
-        self.file = file
-        self.parts = parts
+    def __init__(self, file: RawFile, parts: list[Part], have: int, log: "PatchLog") -> None:
+        super().__init__(file, parts, have)
+        self.written = 0  # bytes, or in format 1 how far they reach
         self._log = log
+        self._writing = threading.Lock()  # an owner's encoder writes beside the disk queue
 
     def write(self, part: Part, offset: int, data: bytes) -> None:
-        """Write bytes of `part` at an offset in the patch. Raises if `max_disk` does not allow them."""
-        self._log.admit(part.header, max(offset + len(data), self.file.size))
-        self._log.quota.write(self.file, offset, data)
-        if part_holding(self.parts, part.first_chunk) is None:
-            self.parts = sorted([*self.parts, part], key=lambda part: part.index)
-
-    def read_chunk(self, index: int) -> bytes | None:
-        """Return a chunk, or None if it does not match its signed hash: serving that would earn a ban."""
-        part = part_holding(self.parts, index)
-        if part is None:
-            return None
-        data = self.file.read(*part.extent_of(index))
-        return data if hash_chunk(data) == part.digest_of(index) else None
-
-    def read_part(self, part: Part) -> bytes:
-        return self.file.read(part.offset, part.length)
+        """Write whole chunks of `part` at an offset in the patch. Raises if `max_disk` does not allow them."""
+        with self._writing:
+            written = self.written + len(data) if part.is_indexed else max(offset + len(data), self.written)
+            self._log.admit(part.header, written)
+            self._log.quota.write(self.file, offset, data)
+            self.written = written
+            if part.is_indexed:
+                self.have |= sum(1 << at for at in part.chunks if 0 <= part.extent_of(at)[0] - offset < len(data))
+            else:
+                self.have = ALL_CHUNKS  # it is only logged once it has them
+            if part_holding(self.parts, part.first_chunk) is None:
+                self.parts = sorted([*self.parts, part], key=lambda part: part.index)
 
 
 class PatchLog:
@@ -126,6 +78,7 @@ class PatchLog:
         # Raises if the disk budget does not let a patch grow to this size. The store replaces it.
         self.admit: Callable[[Header, int], None] = lambda header, size: None
         self._changing = threading.Lock()
+        self._creating = threading.Lock()  # an owner's encoder and the disk queue write one patch
         self._folder = home / "log"
         self._scratch = home.scratch
         self._root_key = root_key
@@ -137,13 +90,17 @@ class PatchLog:
         self.seals: tuple[Seal, ...] = ()  # of the logged patches, oldest first
         self.newest_named = NOTHING  # even a file that cannot be read shows how far this node had come
         self._unreadable: list[Position] = []
+        self._holed: dict[bytes, tuple[int, int]] = {}  # by attempt, the chunks and the bytes of patches with holes
+        self._chunk_counts = BoundedDict[bytes, int](2 * LOG_LIMIT)  # by attempt, of the others
+        self._lent: dict[bytes, list[PatchFile]] = {}  # by attempt, other folders' files of patches with holes
         self._load()
 
     def arriving(self, attempt: bytes) -> StoredPatch:
         """Return the patch of this attempt, and create its file if it is new."""
-        if attempt not in self._arriving:
-            self._arriving[attempt] = StoredPatch(RawFile.create(self._scratch / attempt.hex()), [], self)
-        return self._arriving[attempt]
+        with self._creating:
+            if attempt not in self._arriving:
+                self._arriving[attempt] = StoredPatch(RawFile.create(self._scratch / attempt.hex()), [], 0, self)
+            return self._arriving[attempt]
 
     def is_arriving(self, attempt: bytes) -> bool:
         return attempt in self._arriving
@@ -171,6 +128,35 @@ class PatchLog:
                 return self._open(position)[1]
         return None
 
+    def find_chunk(self, attempt: bytes, index: int) -> PatchFile | None:
+        """Return a file that should have this chunk."""
+        files = (self.find(attempt), *self._lent.get(attempt, ()))
+        return next((patch for patch in files if patch is not None and patch.have >> index & 1), None)
+
+    def borrow(self, folders: Iterable[Path], seals: Iterable[Seal]) -> None:
+        """Serve these patches' chunks from other logs too, for as long as this log has the patches."""
+        for seal, folder, suffix in product(seals, folders, ("patch", PREPARED)):
+            with suppress(OSError, FormatError):
+                found, patch = read_logged(RawFile.open(patch_path(folder, seal.position, suffix)), self._root_key)
+                if found == seal:
+                    self._lent.setdefault(seal.attempt, []).append(patch)
+
+    def has_holes(self, seal: Seal) -> bool:
+        return seal.attempt in self._holed
+
+    def chunks_of(self, seal: Seal) -> int:
+        """Return the set of a logged patch's chunks that can be served."""
+        if (holed := self._holed.get(seal.attempt)) is not None:
+            return reduce(or_, (it.have for it in self._lent.get(seal.attempt, ())), holed[0])
+        if seal.attempt not in self._chunk_counts:
+            patch = self.find(seal.attempt)
+            self._chunk_counts[seal.attempt] = patch.parts[-1].chunks.stop if patch and patch.parts else 0
+        return (1 << self._chunk_counts[seal.attempt]) - 1
+
+    def bytes_of(self, seal: Seal) -> int:
+        """Return how much of a logged patch is on disk."""
+        return self._holed.get(seal.attempt, (ALL_CHUNKS, seal.patch_bytes))[1]
+
     def open_logged(self, position: Position) -> StoredPatch:
         """Open a logged patch. Raises `FormatError` if it is damaged, and `OSError` only for a shortage."""
         with _unreadable_as_damage(position):
@@ -185,19 +171,49 @@ class PatchLog:
             return frame_in(RawFile.open(self.path_of(position)), offset)
 
     def append(self, seal: Seal, patch: StoredPatch) -> None:
-        """Move a patch that has arrived whole into the log, and make it durable."""
-        trailer = pack(_Trailer(seal.raw, [part.raw for part in patch.parts]))
-        self.quota.write(patch.file, seal.patch_bytes, trailer + _TAIL.pack(len(trailer), _MARK))
-        patch.file.sync()
+        """Move a patch that has arrived, or was prepared, into the log, and make it durable."""
+        self._finish(seal, patch)
         if seal.attempt in self._positions:
             return
-        arrived = self._scratch / seal.attempt.hex()
-        logged = self.path_of(seal.position)
-        if arrived.exists() or not logged.exists():  # or else this is a second try, after the sync below failed
-            arrived.replace(logged)
-        sync_folder(self._folder)
+        self._move(seal, self.path_of(seal.position))
         with self._changing:
+            self._note_holes(seal, patch)
             self._set((*self.seals, seal))
+
+    def prepare(self, seal: Seal, patch: StoredPatch) -> None:
+        """Make an owner's share of a patch durable, beside the log and in place of any earlier one."""
+        self.drop_prepared()
+        self._finish(seal, patch)
+        self._move(seal, patch_path(self._folder, seal.position, PREPARED))
+
+    def open_prepared(self, seal: Seal) -> StoredPatch | None:
+        """Return the patch that an earlier run prepared for this seal, if there is one."""
+        with suppress(OSError, FormatError):
+            file = RawFile.open(patch_path(self._folder, seal.position, PREPARED), os.O_RDWR)
+            found, patch = read_logged(file, self._root_key)
+            if found == seal:
+                return StoredPatch(file, patch.parts, patch.have, self)
+        return None
+
+    def drop_prepared(self) -> None:
+        for position in named_positions(self._folder, PREPARED):
+            patch_path(self._folder, position, PREPARED).unlink(missing_ok=True)
+
+    def _finish(self, seal: Seal, patch: StoredPatch) -> None:
+        self.quota.write(patch.file, seal.patch_bytes, patch.trailer(seal))
+        patch.file.sync()
+
+    def _move(self, seal: Seal, target: Path) -> None:
+        arrived = self._scratch / seal.attempt.hex()
+        prepared = patch_path(self._folder, seal.position, PREPARED)
+        source = prepared if not arrived.exists() and prepared.exists() else arrived
+        if source.exists() or not target.exists():  # or else this is a second try, after the sync below failed
+            source.replace(target)
+        sync_folder(self._folder)
+
+    def _note_holes(self, seal: Seal, patch: PatchFile) -> None:
+        if patch.has_holes:
+            self._holed[seal.attempt] = patch.have, patch.size
 
     def drop_unreadable(self) -> None:
         """Remove the damaged files. Their names show how far the node had come, so save the floor first."""
@@ -212,7 +228,7 @@ class PatchLog:
         dropped = set()
         for seal in self.seals:
             if size > 0 and seal.position <= last:
-                size -= seal.patch_bytes
+                size -= self.bytes_of(seal)
                 dropped.add(seal.position)
         self._drop(dropped)
         return bool(dropped)
@@ -241,12 +257,14 @@ class PatchLog:
     def _set(self, seals: tuple[Seal, ...]) -> None:
         self.seals = seals
         self._positions = {seal.attempt: seal.position for seal in seals}
+        self._holed = {attempt: it for attempt, it in self._holed.items() if attempt in self._positions}
+        self._lent = {attempt: it for attempt, it in self._lent.items() if attempt in self._positions}
 
     def _load(self) -> None:
         seals = []
         for position in named_positions(self._folder, "patch"):
             try:
-                seal = self._read(position, with_parts=False)[0]
+                seal, patch = self._read(position, with_parts=False)
             except (OSError, FormatError) as error:
                 if is_shortage(error):
                     raise
@@ -258,10 +276,10 @@ class PatchLog:
                     self._unreadable.append(position)
                     continue
                 seals.append(seal)
+                self._note_holes(seal, patch)
             self.newest_named = position
         self._set(tuple(seals))
 
     def _read(self, position: Position, with_parts: bool = True) -> tuple[Seal, StoredPatch]:
-        file = RawFile.open(self.path_of(position))
-        seal, parts = read_trailer(file, self._root_key)
-        return seal, StoredPatch(file, _open_parts(parts, self._root_key) if with_parts else [], self)
+        seal, patch = read_logged(RawFile.open(self.path_of(position)), self._root_key, with_parts)
+        return seal, StoredPatch(patch.file, patch.parts, patch.have, self)

@@ -10,9 +10,10 @@ from p2psync.codec.limits import MAX_PAYLOAD_BYTES
 from p2psync.codec.manifest import Manifest
 from p2psync.codec.table import Table
 from p2psync.errors import FormatError, MismatchError
-from p2psync.protocol.records import Seal
+from p2psync.protocol.records import IndexedPart, PartKind, Seal
 from p2psync.store.disk.contents import Contents
 from p2psync.store.disk.delta_chain import NO_PARENT, FrameIndex
+from p2psync.store.disk.patch_file import PatchFile
 from p2psync.system.files import RawFile
 
 
@@ -21,15 +22,15 @@ class PatchOutline(NamedTuple):
 
     manifest: Manifest
     frames: FrameIndex
-    missing: set[int]  # the segments that the base lacks, and that the patch does not bring whole
+    missing: set[int]  # the segments to which the base and the frames in the file do not lead
 
 
-def read_outline(file: RawFile, seal: Seal, base: Contents | None) -> PatchOutline:
+def read_outline(patch: PatchFile, seal: Seal, base: Contents | None) -> PatchOutline:
     """Read a patch's headers, and check the hashes that they give against the signed root.
 
     Whether a frame really leads to its hash only shows when it is decoded.
     """
-    with open(file.descriptor, "rb", buffering=0, closefd=False) as body:  # all others read by offset
+    with open(patch.file.descriptor, "rb", buffering=0, closefd=False) as body:  # all others read by offset
         body.seek(0)
         table = read_table(body, seal.patch_bytes)
         first_frame = body.tell()
@@ -43,16 +44,29 @@ def read_outline(file: RawFile, seal: Seal, base: Contents | None) -> PatchOutli
     else:
         in_base, hashes, missing = _carry_over(base, table)
         parents = np.array(in_base, np.int32)
-    offsets = {}
-    for offset, index, is_dense, digest in _headers(file, first_frame, seal.patch_bytes, len(hashes)):
-        offsets[index] = offset
+    listed, stand_ins = patch.read_hash_list(len(hashes))
+    offsets = dict(zip(listed.segments.tolist(), stand_ins.tolist(), strict=True))
+    for index, digest in zip(offsets, listed.digests, strict=True):
         hashes[index] = digest
-        if is_dense:
-            missing.discard(index)
+    for start, end in _runs_of_frames(patch, seal, first_frame):
+        for offset, index, is_dense, digest in _headers(patch.file, start, end, len(hashes)):
+            offsets[index] = offset
+            hashes[index] = digest
+            if is_dense:
+                missing.discard(index)
+    missing.update(index for index, offset in offsets.items() if offset < 0)
     manifest = Manifest(table, hashes)
     if not all(hashes) or manifest.root != seal.root:
         raise MismatchError(f"the patch of version {seal.position.version} does not lead to its signed root")
     return PatchOutline(manifest, FrameIndex.of(seal.position, len(hashes), offsets, parents), missing)
+
+
+def _runs_of_frames(patch: PatchFile, seal: Seal, first_frame: int) -> list[tuple[int, int]]:
+    """Return where each run of ascending frames in the file starts and ends."""
+    if not seal.is_indexed:
+        return [(first_frame, seal.patch_bytes)]
+    parts = [part for part in patch.parts if isinstance(part, IndexedPart) and part.kind is PartKind.FRAMES]
+    return [(offset, offset + length) for part in parts for offset, length in patch.runs_in(part)]
 
 
 def _carry_over(base: Contents | None, table: Table) -> tuple[list[int], list[bytes], set[int]]:

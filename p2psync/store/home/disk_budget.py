@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from p2psync.errors import NodeError, NoRoomError
 from p2psync.protocol.records import NOTHING, Seal
 from p2psync.store.home.quota import SMALL_FILE_BYTES
+from p2psync.store.retention import BytesOf
 
 _PATCHES_AHEAD = 4  # that may arrive while a compaction runs
 
@@ -29,22 +30,28 @@ class DiskNeeds:
         return self.stored + size + _whole_copy(self.model_bytes) + SMALL_FILE_BYTES
 
 
-def require_disk(limit: int | None, model_bytes: int) -> None:
-    """Raise `DiskLimitError` unless the limit allows two snapshots, for a compaction, and some patches."""
-    least = DiskNeeds(model_bytes, _whole_copy(model_bytes)).with_patches(model_bytes // 16)
+def least_disk(model_bytes: int) -> int:
+    """Return the space for two snapshots, as during a compaction, and for some patches."""
+    return DiskNeeds(model_bytes, _whole_copy(model_bytes)).with_patches(model_bytes // 16)
+
+
+def require_disk(limit: int | None, model_bytes: int, mapped_bytes: int = 0) -> None:
+    """Raise `DiskLimitError` unless the limit allows `least_disk`, beside a mapped file of the weights."""
+    least = least_disk(model_bytes) + mapped_bytes
     if limit is not None and limit < least:
         needs = f"weights of {_text(model_bytes)} need at least {_text(least)} of disk"
-        raise DiskLimitError(_too_small(limit, needs, model_bytes))
+        needs += ", with their mapped file" if mapped_bytes else ""
+        raise DiskLimitError(_too_small(limit, needs, model_bytes, mapped_bytes))
 
 
-def describe_refusal(limit: int, version: int, model_bytes: int) -> str:
+def describe_refusal(limit: int, version: int, model_bytes: int, mapped_bytes: int) -> str:
     """Word the refusal of a patch. It gives no size for the patch, since that may not be known yet."""
-    return _too_small(limit, f"the patch of version {version} needs more", model_bytes)
+    return _too_small(limit, f"the patch of version {version} needs more", model_bytes, mapped_bytes)
 
 
-def bytes_for_next_patches(log: tuple[Seal, ...], model_bytes: int) -> int:
+def bytes_for_next_patches(log: tuple[Seal, ...], model_bytes: int, bytes_of: BytesOf) -> int:
     """Estimate the space to keep free for the next patches, from the last ones."""
-    recent = [seal.patch_bytes for seal in log[-_PATCHES_AHEAD:] if seal.header.parent != NOTHING]
+    recent = [bytes_of(seal) for seal in log[-_PATCHES_AHEAD:] if seal.header.parent != NOTHING]
     largest = max(recent, default=0)
     return max(largest, min(_PATCHES_AHEAD * largest, model_bytes // 4))
 
@@ -54,8 +61,8 @@ def _whole_copy(model_bytes: int) -> int:
     return model_bytes + model_bytes // 64 + (64 << 10)
 
 
-def _too_small(limit: int, needs: str, model_bytes: int) -> str:
-    ample = DiskNeeds(model_bytes, _whole_copy(model_bytes)).with_patches(_whole_copy(model_bytes))
+def _too_small(limit: int, needs: str, model_bytes: int, mapped_bytes: int) -> str:
+    ample = DiskNeeds(model_bytes, _whole_copy(model_bytes)).with_patches(_whole_copy(model_bytes)) + mapped_bytes
     advice = f"; {_text(ample)} leaves room for any patch" if ample > limit else ""
     return f"max_disk is {limit:,} bytes, but {needs}{advice}"
 

@@ -13,8 +13,9 @@ from typing import Literal, TypeVar
 from blake3 import blake3
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
-from p2psync.codec.packing import check_format
-from p2psync.errors import Error, HomeError, HomeInUseError, InviteError
+from p2psync.codec.packing import Packed, check_format, pack, unpack
+from p2psync.codec.shares import Share
+from p2psync.errors import Error, FormatError, HomeError, HomeInUseError, InviteError
 from p2psync.protocol.addresses import Address, parse_dialable
 from p2psync.protocol.invite import Invite
 from p2psync.protocol.records import NOTHING, Position, public_key_of
@@ -25,7 +26,7 @@ from p2psync.system.text_files import decode_text
 
 logger = logging.getLogger(__name__)
 
-FORMAT = 1
+FORMAT = 2  # the newest that this release reads. A home has format 1 until it needs more
 
 T = TypeVar("T")
 
@@ -33,6 +34,7 @@ _MARK = re.compile(r"p2psync home ([0-9]{1,9})(\s.*)?", re.DOTALL)  # a later fo
 _POSITION = re.compile("-".join(["(0|[1-9][0-9]{0,17})"] * 3))
 _POSITION_BYTES = 80  # a copy is written over in place, so all have one length
 _MAX_SERIAL = 2**63 - 2**56  # a report's must stay below 2^63
+_OWNERS = "nodes"
 _LENT_FOLDERS = ".lent-*"
 _OWN_NAMES = {
     "format",
@@ -50,6 +52,8 @@ _OWN_NAMES = {
     "floor",
     "watched",
     "keep_versions",
+    "share",
+    _OWNERS,
 }
 
 
@@ -91,6 +95,13 @@ def _parse_serial(text: str) -> int:
     return int(text)
 
 
+class StoredShare(Packed, frozen=True):
+    """What the `share` file says."""
+
+    share: Share | None = None
+    since: Position = NOTHING  # the versions up to this one were stored for another share
+
+
 class Home:
     """A home's path, its lock, and the small files in it.
 
@@ -102,6 +113,7 @@ class Home:
         self.path = Path(path).expanduser().resolve()
         self.scratch = self.path / "scratch"  # emptied at each start
         self._lock: RawFile | None = None
+        self._has_raised_format = False
 
     def __str__(self) -> str:
         return str(self.path)
@@ -129,10 +141,16 @@ class Home:
                     f"{self} is not a p2psync home, and has a {min(clashes)!r} of its own: pick another folder. "
                     f"If it was one, write 'p2psync home {FORMAT}' to its 'format' file"
                 )
-            self._write("format", f"p2psync home {FORMAT}")
+            self._write("format", "p2psync home 1")
         except OSError as error:
             reason = "it is a file" if isinstance(error, FileExistsError) else error.strerror
             raise HomeError(f"{self} cannot be used as a home: {reason}") from error
+
+    def raise_format(self) -> None:
+        """Call it before writing what release 0.1.0 would misread: a share, or an indexed patch."""
+        if not self._has_raised_format:
+            self._write("format", f"p2psync home {FORMAT}")
+            self._has_raised_format = True
 
     def lock(self) -> None:
         """Lock the home until this object or its process ends. Raises `HomeInUseError` if a node runs in it."""
@@ -251,6 +269,39 @@ class Home:
         """Store a retention. If that fails, none is left: the old one might remove versions that this one keeps."""
         (self / "keep_versions").unlink(missing_ok=True)
         self._write("keep_versions", str(retention))
+
+    @property
+    def has_share(self) -> bool:
+        return (self / "share").is_file()
+
+    def share(self) -> StoredShare:
+        """Return the share that the home's files hold. If that file is damaged, they are taken to hold everything."""
+        try:
+            return unpack((self / "share").read_bytes(), StoredShare, "it")
+        except (FileNotFoundError, NotADirectoryError, IsADirectoryError, FormatError):
+            return StoredShare()
+
+    def save_share(self, stored: StoredShare) -> None:
+        self.raise_format()
+        write_whole(self / "share", pack(stored))
+
+    def owner_home(self, number: int) -> "Home":
+        """Return the folder of one of the trainer's owners."""
+        return Home(self.path / _OWNERS / str(number))
+
+    def owner_homes(self) -> list["Home"]:
+        """Return those of all the owners that a trainer has had, as far as they are on this disk."""
+        numbers = [int(path.name) for path in self.path.glob(f"{_OWNERS}/*") if re.fullmatch("[0-9]{1,9}", path.name)]
+        return list(map(self.owner_home, sorted(numbers)))
+
+    @property
+    def is_owners(self) -> bool:
+        share = self.share().share
+        return share is not None and share.globs is None
+
+    def trainers_home(self) -> "Home":
+        """Return the home that this owner's folder is in."""
+        return Home(self.path.parents[1])
 
     def position(self, name: str) -> Position:
         """Return the later of a saved position and its copy.

@@ -12,6 +12,7 @@ from p2psync.system.files import RawFile
 
 SMALL_FILE_BYTES = 128 << 10  # set aside for the keys, the invite and the like
 
+_PAGE_BYTES = 8192  # that a write into a hole may take beyond its length
 # A file only moves on to a later one of these, so one that moves during a count is not missed.
 _FOLDERS = ("scratch", "log", "snapshot", "kept")
 
@@ -19,20 +20,22 @@ _FOLDERS = ("scratch", "log", "snapshot", "kept")
 def measure(home: Home) -> int:
     """Count the bytes in the folders that hold weights. A file with several names counts once."""
     sizes: dict[int, int] = {}
+    has_holes = home.has_share
     for name in _FOLDERS:
-        sizes.update(_sizes_by_inode(str(home / name)))
+        sizes.update(_sizes_by_inode(str(home / name), has_holes))
     return sum(sizes.values())
 
 
-def _sizes_by_inode(folder: str) -> Iterator[tuple[int, int]]:
+def _sizes_by_inode(folder: str, has_holes: bool) -> Iterator[tuple[int, int]]:
+    """Blocks are counted only where files have holes, since some file systems are slow to allot them."""
     with suppress(FileNotFoundError, NotADirectoryError, PermissionError), os.scandir(folder) as entries:
         for entry in entries:
             with suppress(FileNotFoundError):
                 if entry.is_dir(follow_symlinks=False):
-                    yield from _sizes_by_inode(entry.path)
+                    yield from _sizes_by_inode(entry.path, has_holes)
                 else:
                     found = entry.stat(follow_symlinks=False)
-                    yield found.st_ino, found.st_size
+                    yield found.st_ino, min(found.st_size, 512 * found.st_blocks) if has_holes else found.st_size
 
 
 class Quota:
@@ -50,6 +53,8 @@ class Quota:
         self._at_most: int | None = None  # the last count, and all that was written since
         self._growing = threading.RLock()
         self._nameless = WeakKeyDictionary[RawFile, int]()  # the size that each may grow to
+        self._mapped = WeakKeyDictionary[RawFile, int]()  # the files of weights that are kept on disk
+        self.has_holes = False  # whether the files that are written may have
         self.used = 0  # bytes, as of the last `update_used`; reading it touches no disk
 
     def update_used(self) -> None:
@@ -58,6 +63,14 @@ class Quota:
     @property
     def nameless_bytes(self) -> int:
         return sum(self._nameless.copy().values())
+
+    @property
+    def mapped_bytes(self) -> int:
+        return sum(self._mapped.copy().values())
+
+    def reserve_mapped(self, nameless: RawFile, size: int) -> None:
+        """Count a mapped file of weights at this size, until it is closed."""
+        self.grow(size, lambda: self._mapped.update({nameless: size}))
 
     def reserve(self, nameless: RawFile, size: int) -> None:
         """Count a file that no folder lists at this size, until it is released or closed."""
@@ -70,7 +83,8 @@ class Quota:
         self._nameless.pop(nameless, None)
 
     def write(self, file: RawFile, offset: int, data: bytes | Array) -> None:
-        self.grow(offset + len(data) - file.size, lambda: file.write(offset, data))
+        growth = len(data) + _PAGE_BYTES if self.has_holes else offset + len(data) - file.size
+        self.grow(growth, lambda: file.write(offset, data))
 
     def grow(self, size: int, write: Callable[[], object]) -> None:
         """Free up `size` bytes, and then call `write`, which may use them."""
@@ -95,4 +109,4 @@ class Quota:
             self._at_most += size
 
     def _measure(self) -> int:
-        return measure(self._home) + self.nameless_bytes
+        return measure(self._home) + self.nameless_bytes + self.mapped_bytes

@@ -1,8 +1,6 @@
 """The changes of one version, in a file that a node and a client can hand each other."""
 
 import mmap
-import os
-import tempfile
 from collections.abc import Callable
 from functools import cached_property
 from pathlib import Path
@@ -14,7 +12,7 @@ from p2psync.codec.change_batch import OFFSET, SEGMENT, ChangeBatch, Slots, chan
 from p2psync.codec.changes import POSITION_BYTES, Change
 from p2psync.codec.dtypes import LANE_TYPES, Array
 from p2psync.codec.limits import SEGMENT_BYTES
-from p2psync.codec.rows import ChangeRows, address_of
+from p2psync.codec.rows import WIDTH, ChangeRows, address_of
 from p2psync.errors import FormatError
 from p2psync.system.files import RawFile
 from p2psync.system.memory import growable_memory_file
@@ -27,9 +25,12 @@ _RESERVE_BYTES = 8 << 20  # asked for beyond the need, so that not every segment
 Reserve: TypeAlias = Callable[[RawFile, int], None]
 
 
-def memory_budget(model_bytes: int) -> int:
-    """Return the bytes of changes that may stay in memory: enough for a step that changes 2% of bf16 weights."""
-    return max(model_bytes // 16, 64 << 20)
+def memory_budget(model_bytes: int, is_on_disk: bool = False) -> int:
+    """Return the bytes of changes that may stay in memory: enough for a step that changes 2% of bf16 weights.
+
+    Weights are on disk where memory is short, so their changes get only the least.
+    """
+    return max(0 if is_on_disk else model_bytes // 16, 64 << 20)
 
 
 class ChangeSet:
@@ -62,9 +63,17 @@ class ChangeSet:
     def encode_slots(self) -> bytes:
         return self.slots.tobytes()
 
+    def renumbered(self, indices: Array) -> "ChangeSet":
+        """Returns the same changes for another table. `indices` gives each segment's index there."""
+        return ChangeSet(self.file, _renumbered(self.slots.copy(), indices))
+
     @property
     def size(self) -> int:
         return int(sizes_of(self.slots).sum())
+
+    def is_sparse(self, segment: int) -> bool:
+        """Whether a change has positions. The segment must be one that changed."""
+        return bool(self.slots[self.segments.searchsorted(segment), WIDTH])
 
     def read(self, segment: int) -> Change:
         """Returns a copy of one change. The segment must be one that changed."""
@@ -113,7 +122,7 @@ class ChangeWriter:
         self._reserved = 0
         in_memory = spent.file if spent is not None and spent.is_in_memory else growable_memory_file()
         self._budget: int | None = None if in_memory is None else budget
-        self.file: RawFile = in_memory or self._file_on_disk()
+        self.file: RawFile = in_memory or RawFile.nameless(spill_folder)
         self._size = 0
         self._slots: list[Slots] = []
 
@@ -134,10 +143,7 @@ class ChangeWriter:
 
     def changes(self, indices: Array | None = None) -> ChangeSet:
         """Returns what has been added. `indices` gives the table's index for each of the batches' own numbers."""
-        slots = joined_slots(self._slots)
-        if indices is not None:
-            slots[:, SEGMENT] = indices[slots[:, SEGMENT]]
-        return ChangeSet(self.file, slots[slots[:, SEGMENT].argsort(kind="stable")])
+        return ChangeSet(self.file, _renumbered(joined_slots(self._slots), indices))
 
     @property
     def is_in_memory(self) -> bool:
@@ -149,13 +155,16 @@ class ChangeWriter:
             self._reserved = end + _RESERVE_BYTES
 
     def _spill(self, end: int) -> None:
-        on_disk = self._file_on_disk()
+        on_disk = RawFile.nameless(self._spill_folder)
         self._reserve_up_to(on_disk, end)
         for offset in range(0, self._size, _COPY_BYTES):
             on_disk.write(offset, self.file.read(offset, min(_COPY_BYTES, self._size - offset)))
         self.file = on_disk
         self._budget = None
 
-    def _file_on_disk(self) -> RawFile:
-        with tempfile.TemporaryFile(dir=self._spill_folder) as file:
-            return RawFile(os.dup(file.fileno()))
+
+def _renumbered(slots: Slots, indices: Array | None) -> Slots:
+    if indices is not None:
+        slots[:, SEGMENT] = indices[slots[:, SEGMENT]]
+    in_order: Slots = slots[slots[:, SEGMENT].argsort(kind="stable")]
+    return in_order

@@ -1,6 +1,7 @@
 """The next version, built and verified beside the weights that readers see."""
 
 from collections.abc import Callable
+from itertools import compress
 from pathlib import Path
 from typing import NamedTuple, TypeAlias
 
@@ -15,8 +16,9 @@ from p2psync.codec.manifest import Manifest
 from p2psync.codec.pool import for_each
 from p2psync.codec.rows import ADDRESS, NOWHERE, SegmentRows
 from p2psync.codec.table import NO_SEGMENT, Table
-from p2psync.errors import MismatchError
+from p2psync.errors import FormatError, MismatchError
 from p2psync.store.memory.changeset import ChangeSet, ChangeWriter, memory_budget
+from p2psync.store.memory.residence import WeightsAllocator
 from p2psync.store.memory.weights import Weights
 from p2psync.system.files import RawFile
 from p2psync.system.memory import release_freed_memory
@@ -49,18 +51,23 @@ class Draft:
         spill_folder: Path,
         given: ChangeSet | None = None,
         reserve: ReserveSpill | None = None,
+        allocator: WeightsAllocator | None = None,
     ) -> None:
         """`given` already holds the changes that will be added, which saves writing them again."""
         self.base = base
         self.table = table
         self.is_in_place = base is not None and base.table.digest == table.digest
-        self._target = base if base is not None and self.is_in_place else Weights(table)
+        allocate = Weights if allocator is None else allocator.allocate
+        self._target = base if base is not None and self.is_in_place else allocate(table)
+        self.selection = self._target.selection
         self._given = given
         self.owns_changes = given is None
         self._writer: ChangeWriter | None = None
         if self.is_in_place and given is None:
-            on_spill = None if reserve is None else lambda file, size: reserve(file, size, table.size)
-            self._writer = ChangeWriter(spill_folder, memory_budget(table.size), None, on_spill)
+            footprint = self.selection.footprint
+            on_spill = None if reserve is None else lambda file, size: reserve(file, size, footprint)
+            budget = memory_budget(self.selection.size, allocator is not None and allocator.is_on_disk)
+            self._writer = ChangeWriter(spill_folder, budget, None, on_spill)
         count = len(table.segments)
         self._in_base = np.full(count, NO_SEGMENT) if base is None else table.indices_in(base.table)
         self._hashes: dict[int, bytes] = {}
@@ -71,7 +78,7 @@ class Draft:
     def old(self, index: int) -> Array | None:
         """Return a uint8 view of the base's form of a segment, or None if the base lacks it."""
         at = int(self._in_base[index])
-        if self.base is None or at == NO_SEGMENT or at in self.base.missing:
+        if self.base is None or not self.base.has(at):
             return None
         return self.base.read(at)
 
@@ -93,10 +100,13 @@ class Draft:
         return checksums
 
     def is_awaited(self, indices: Array) -> Array:
-        """Return whether each of these segments is in the base's table, and has not arrived."""
-        if self.base is None or not self.base.missing:
+        """Return whether each of these segments is in the base's table, and the base does not have it."""
+        if self.base is None or not self.base.hashes or (not self.base.missing and self.base.selection.share is None):
             return np.zeros(len(indices), bool)
-        return np.fromiter(map(self.base.missing.__contains__, self._in_base[indices].tolist()), bool, len(indices))
+        in_base = self._in_base[indices]
+        is_missing = np.fromiter(map(self.base.missing.__contains__, in_base.tolist()), bool, len(indices))
+        is_awaited: Array = is_missing | (in_base != NO_SEGMENT) & ~self.base.selection.mask[in_base]
+        return is_awaited
 
     def decode(self, data: bytes, data_offset: int, frames: FrameRows, old: SegmentRows) -> BatchUpdate:
         """Decode a batch of frames and check their hashes. The arguments are those of `decode_batch`."""
@@ -111,6 +121,8 @@ class Draft:
         return BatchUpdate(indices, digests, checksums)
 
     def add(self, update: BatchUpdate) -> None:
+        if self._is_updated[update.indices].any():
+            raise FormatError("a patch has two frames for one segment")
         self._hashes.update(zip(update.indices.tolist(), update.digests, strict=True))
         self._checksums[update.indices] = update.checksums
         self._is_updated[update.indices] = True
@@ -122,10 +134,16 @@ class Draft:
         if self._writer is not None:
             self._writer.add(changes)
 
-    def pass_over(self, index: int, digest: bytes) -> None:
-        """Move on only the hash of a segment that has not arrived. It may still be added later."""
-        self._hashes[index] = digest
-        self._passed_over.add(index)
+    def pass_over(self, indices: Array, digests: list[bytes]) -> Array:
+        """Move on only the hashes of those of these segments that have not been added. They may still be added later.
+
+        Returns whether each one is of the selection, and so will be missing unless it is added.
+        """
+        is_passed = ~self._is_updated[indices]
+        self._hashes.update(compress(zip(indices.tolist(), digests, strict=True), is_passed.tolist()))
+        is_needed: Array = is_passed & self.selection.mask[indices]
+        self._passed_over.update(indices[is_needed].tolist())
+        return is_needed
 
     def manifest(self) -> Manifest:
         """Return the new version's manifest. Every update must have been added."""

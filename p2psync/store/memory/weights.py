@@ -10,7 +10,8 @@ from p2psync.codec.bulk import write_rows
 from p2psync.codec.checksum import checksum, sums_of_runs
 from p2psync.codec.dtypes import Array
 from p2psync.codec.manifest import hash_segment
-from p2psync.codec.rows import ADDRESS, SegmentRows, address_of, at_addresses, copies_of
+from p2psync.codec.rows import ADDRESS, NOWHERE, SegmentRows, address_of, at_addresses, copies_of
+from p2psync.codec.shares import Share, select
 from p2psync.codec.table import Entry, Table
 from p2psync.errors import MismatchError
 from p2psync.store.disk.contents import Contents
@@ -49,14 +50,31 @@ class Weights(MappedWeights, Contents):
     """The node's own weights: it creates the shared memory, and keeps each segment's hash and checksum.
 
     `Store` owns them, and a commit changes them in place unless the table changes. All segments start as missing.
+    Segments are numbered as in `table`, and laid out as in `view`, which is the table that clients get.
     """
 
-    def __init__(self, table: Table) -> None:
-        super().__init__(table, shared_memory(table.padded_size), writable=True)
+    def __init__(self, table: Table, share: Share | None = None, file: RawFile | None = None) -> None:
+        """`file` has the size of the selection's view. By default it is new shared memory."""
+        self.selection = select(table, share)
+        self.view = self.selection.view_of(table)
+        super().__init__(self.view, file or shared_memory(self.view.padded_size), writable=True)
+        self.table = table
         self.name = secrets.token_bytes(8)  # tells a client whether its mapping is of this memory
         self.hashes = [b""] * len(table.segments)
         self.checksums = np.zeros(len(table.segments), np.uint64)
-        self.missing = set(range(len(table.segments)))
+        self.missing = set(self.selection.indices.tolist())
+
+    def read(self, index: int) -> Array:
+        segment = self.view.segments[self.selection.in_view[index]]
+        return self.memory[segment.offset : segment.offset + segment.size]
+
+    @cached_property
+    def rows(self) -> SegmentRows:
+        """The segments for the kernels. Those outside the selection are `NOWHERE`."""
+        indices = self.selection.indices
+        addresses = np.full(len(self.hashes), NOWHERE)
+        addresses[indices] = address_of(self.memory) + self.view.rows[self.selection.in_view[indices], ADDRESS]
+        return at_addresses(self.table.rows, addresses)
 
     def read_checked(self, index: int) -> Array:
         return self._checked(index, self.read(index), self.hashes[index])
@@ -77,8 +95,9 @@ class Weights(MappedWeights, Contents):
         self.missing.difference_update(indices.tolist())
 
     def entry_checksums(self) -> Array:
-        """Return the uint64 checksum of each tensor and side file, in the table's order."""
-        return sums_of_runs(self.checksums, self.table.first_segments)
+        """Return the uint64 checksum of each tensor and side file, in the view's order."""
+        checksums = self.checksums if self.view is self.table else self.checksums[self.selection.indices]
+        return sums_of_runs(checksums, self.view.first_segments)
 
     def _checked(self, index: int, content: Array, digest: bytes) -> Array:
         if hash_segment(content) != digest:

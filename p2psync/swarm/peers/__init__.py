@@ -2,6 +2,7 @@
 
 - `mesh`: whom to admit, how many more neighbours to seek, and when to send some away.
 - `quotas`: how many neighbours of each kind a node should have.
+- `kin`: the neighbours that a node needs for their shares.
 - `dialler`: whom to connect to next.
 - `bans`: which peers and hosts are refused for having broken the rules.
 - `cut_off`: noticing that no neighbour has a route to the trainer.

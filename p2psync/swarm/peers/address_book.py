@@ -34,6 +34,7 @@ class Prospect:
     uplink: int = 0  # bytes a second; 0 if it is not known
     reach: Reach = Reach.UNKNOWN
     site: str = ""
+    share_name: str = ""
     is_close: bool = False  # it has an address that begins like one of this node's
     is_behind_same_nat: bool = False  # and this is the way to it on the inside
     parting_backoff: Backoff = field(default_factory=lambda: Backoff(_FIRST_PARTING_SECONDS, _MAX_PARTING_SECONDS))
@@ -49,6 +50,7 @@ class Prospect:
         self.uplink = lead.uplink or self.uplink
         self.reach = Reach.of(lead.reach) or self.reach
         self.site = lead.site or self.site
+        self.share_name = lead.share_name or self.share_name
         self.is_close |= is_close
 
 

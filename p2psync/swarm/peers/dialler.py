@@ -8,6 +8,7 @@ from p2psync.swarm.actions import Dial
 from p2psync.swarm.peers.address_book import MAX_CONTACTS, AddressBook, Contact, Prospect
 from p2psync.swarm.peers.bans import Bans
 from p2psync.swarm.peers.hole_punching import HolePuncher, PunchProspect
+from p2psync.swarm.peers.kin import Kin
 from p2psync.swarm.state.swarm_state import SwarmState
 from p2psync.throttling import TokenBucket
 
@@ -28,6 +29,7 @@ class Needs(NamedTuple):
     scouts: bool  # it should look for members of its site that it does not know of
     lacks_route: bool
     fastest_first: bool
+    kin: Kin | None = None
 
 
 class Dialler:
@@ -65,9 +67,18 @@ class Dialler:
         self._seek(needs.mates - hopeful_mates, is_mate, fastest_first=False)
         others = needs.others - (len(hopeful) - hopeful_mates) - given
         self._seek(others, lambda it: not is_mate(it), needs.fastest_first)
+        if needs.kin is not None and needs.kin.may_lack_any:
+            self._seek_kin(needs.kin, hopeful, is_mate)
         if needs.scouts and state.now >= self._scout_at and self._scout_limit.has_some(state.now):
             self._scout_at = state.now + _SCOUT_GAP_SECONDS
             self._scout()
+
+    def _seek_kin(self, kin: Kin, hopeful: list[Prospect], is_mate: Callable[[Prospect], bool]) -> None:
+        for prospect in hopeful:
+            kin.add(prospect.share_name)
+        for prospect in sorted(self._choices(lambda it: not is_mate(it)), key=lambda it: it.rank):
+            if kin.lacks(prospect.share_name) and self._connect(prospect):
+                kin.add(prospect.share_name)
 
     def _scout(self) -> None:
         """Connect to one member of a site that this node has not met, or to a node with an address like its own."""

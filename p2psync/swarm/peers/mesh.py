@@ -24,6 +24,7 @@ MAX_NEIGHBOURS = 256  # for a relay whose workers can reach nobody else
 _BUSY_TRIM_SECONDS = 60.0
 _EXTRA_WITHOUT_A_ROUTE = 32  # neighbours beyond the limit, or waiting workers could keep a restarted trainer out
 _DIALS_WHILE_LAGGING = 3
+_MOST_WHILE_STARVED = 128  # neighbours of a node that looks for the holder of some part
 _EXCHANGE_SECONDS = 1.0  # with one neighbour at a time
 _WAITING_TOLD = 8  # and with this many more, at a relay without weights
 _FORGIVE_SECONDS = 5.0
@@ -80,9 +81,10 @@ class Mesh:
         neighbour.connected_at = state.now
         neighbour.endpoints = endpoints
         neighbour.features = event.features
+        neighbour.speaks_format_2 = event.format >= 2
         if event.dialled is not None:
             neighbour.addresses.append(event.dialled.without_peer())
-        is_full = self._is_full and not has_place
+        is_full = self._is_full and not has_place and event.peer not in state.colleagues
         share_profile(state, self.reachability, [neighbour])
         self._exchange.send(neighbour, is_parting=is_full)
         if is_full:
@@ -150,7 +152,7 @@ class Mesh:
         if state.uplink.pieces_in_flight and state.now < self._trimmed_at + _BUSY_TRIM_SECONDS:
             return []  # a change in the middle of a patch trades a warm connection for a cold one
         self._trimmed_at = state.now
-        parting = [] if is_lagging else quotas.surplus(hops)
+        parting = [] if is_lagging or state.is_starved else quotas.surplus(hops)
         for neighbour in parting:
             self._say_goodbye(neighbour)
         return parting
@@ -243,11 +245,13 @@ class Mesh:
         lacks_route = not self._cut_off.has_route_for_weights
         if is_lagging and count + len(quotas.mates.members) < 2 * USUAL_NEIGHBOURS:
             others = max(others, _DIALS_WHILE_LAGGING)
+        if state.is_starved and len(state.neighbours) < _MOST_WHILE_STARVED:
+            others = max(others, _DIALS_WHILE_LAGGING)
         if lacks_route and count < int(SURPLUS * quotas.others.target):
             others = max(others, 1)
         # One member scouts for a whole site, and its mates hear of those that it finds.
         is_scout = not site.mates or (state.own_id.endswith(site.name) and len(site.mates) < MOST_MATES)
-        return Needs(quotas.mates.lacking, others, is_scout and site.has_outside, lacks_route, is_lagging)
+        return Needs(quotas.mates.lacking, others, is_scout and site.has_outside, lacks_route, is_lagging, quotas.kin)
 
     def _exchange_with_next(self, awake: list[Neighbour]) -> None:
         """A neighbour that has no way to the weights yet may be waiting for an introduction."""

@@ -68,7 +68,8 @@ class PeerExchange:
         neighbour.is_reachable = neighbour.dialled is not None or message.is_reachable
         reachable_at = now if neighbour.is_reachable else -math.inf
         for address in own if neighbour.profile.holds_weights else []:
-            self._contacts.learn(neighbour, neighbour.peer, address, reachable_at)
+            if contact := self._contacts.learn(neighbour, neighbour.peer, address, reachable_at):
+                contact.share_name = neighbour.profile.share_name
         for lead in message.others[:_LEADS]:
             if lead.peer != self._state.own_id:
                 self._learn(neighbour, lead, _usable(lead.addresses, is_local))
@@ -105,7 +106,14 @@ class PeerExchange:
             if contact.failure is None and age < _MAX_AGE_SECONDS and not contact.is_behind_same_nat:
                 address = str(contact.address.without_peer())
                 lead = PeerRecord(
-                    contact.peer, [address], int(age) + 1, contact.uplink, int(contact.reach), contact.site
+                    contact.peer,
+                    [address],
+                    int(age) + 1,
+                    contact.uplink,
+                    int(contact.reach),
+                    contact.site,
+                    False,
+                    contact.share_name,
                 )
                 leads.append(lead)
         return leads
@@ -125,6 +133,7 @@ def _lead_to(neighbour: Neighbour, receiver: Neighbour) -> PeerRecord:
         neighbour.profile.reach,
         neighbour.profile.site,
         can_introduce(neighbour, to=receiver),
+        neighbour.profile.share_name,
     )
 
 

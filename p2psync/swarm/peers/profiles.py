@@ -10,7 +10,13 @@ def share_profile(state: SwarmState, reachability: Reachability, neighbours: lis
     site = state.site
     far, near = (
         Profile(
-            int(reachability.reach), reachability.punches, state.holds_weights, site.name, site.has_outside, is_near
+            int(reachability.reach),
+            reachability.punches,
+            state.holds_weights,
+            site.name,
+            site.has_outside,
+            is_near,
+            state.share_name,
         )
         for is_near in (False, True)
     )

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from p2psync.protocol.limits import USUAL_NEIGHBOURS
 from p2psync.protocol.messages import NO_WEIGHTS_HOPS
 from p2psync.protocol.reach import Reach
+from p2psync.swarm.peers.kin import Kin
 from p2psync.swarm.state.swarm_state import Neighbour, SwarmState
 
 SURPLUS = 1.34  # times a target; above this, neighbours are sent away
@@ -42,9 +43,10 @@ class Quotas:
     def __init__(self, state: SwarmState, awake: list[Neighbour]) -> None:
         self._state = state
         site = state.site
+        self.kin = Kin(state, awake)
         holders = [it for it in awake if it.profile.holds_weights]
         mates = [it for it in holders if it.peer in site.within_border]
-        outside = [it for it in holders if it.peer not in site.within_border]
+        outside = [it for it in holders if it.peer not in site.within_border and it.peer not in self.kin.members]
         target = self._target(holders) if state.holds_weights else _KEPT_WITHOUT_WEIGHTS
         self.mates = NeighbourQuota(mates, MOST_MATES if site.has_border else 0)
         self.strict = NeighbourQuota([it for it in outside if it.profile.reach == Reach.STRICT], target)
@@ -71,7 +73,7 @@ class Quotas:
 
     def _can_do_without(self, neighbour: Neighbour) -> bool:
         is_busy = neighbour.chunks.pending or neighbour.segments.pending or neighbour.outbox.flights
-        return not (neighbour.has_few_sources or is_busy)
+        return not (neighbour.has_few_sources or is_busy or neighbour.peer in self.kin.members)
 
     def _target(self, holders: list[Neighbour]) -> int:
         """More than usual if this node's uplink is over twice its neighbours' median."""

@@ -9,11 +9,13 @@ from msgspec.structs import replace
 from p2psync.protocol.conditions import Reason, Vitals
 from p2psync.protocol.limits import HEARD_SECONDS, MAX_REPORTS
 from p2psync.protocol.messages import MAX_ITEMS, NO_ROUTE, NO_WEIGHTS_HOPS, Outdated, Reports
+from p2psync.protocol.offers import Offer
 from p2psync.protocol.records import NOTHING, Position, Report, open_report, public_key_of, sign, swarm_id
 from p2psync.swarm.actions import MeasureVitals, ReportReceived
 from p2psync.swarm.config import SwarmConfig
 from p2psync.swarm.rpc.twins import IdentityContest, TwinWatch
 from p2psync.swarm.state.swarm_state import Neighbour, SwarmState
+from p2psync.swarm.sync.publishing import Audience
 from p2psync.swarm.sync.version_marks import VersionMarks
 
 _REFRESH_SECONDS = 5.0
@@ -33,7 +35,7 @@ class Reporter:
         self._marks = marks
         self.take_identity(config.identity)
         self._is_trainer = config.role == "trainer"
-        self._is_relay = config.role == "relay"
+        self._is_relay = config.role in ("relay", "owner")
         self.serial = config.first_serial  # of its latest report
         self.twins = TwinWatch()  # among the nodes whose reports pass through here
         self._warned_at: dict[bytes, int] = {}  # by key, the serial of the last report whose sender was told it lost
@@ -43,9 +45,10 @@ class Reporter:
         self._serials: deque[tuple[float, int]] = deque()  # of its own latest reports
         self.serving = NOTHING
         self.slots = 0
+        self.offer = Offer()
         self._fixed_vitals = config.fixed_vitals
         self._to_pass_on: dict[bytes, Report] = {}
-        self._reported: tuple[str, Position, Position, int] | None = None  # to whom, and what
+        self._reported: tuple[str, Position, Position, int, Offer] | None = None  # to whom, and what
         self._refresh_at = 0.0
         self.deadline = math.inf  # for passing reports on
 
@@ -94,10 +97,11 @@ class Reporter:
         """Whether this node made a report with this serial lately. A call names one, against replays."""
         return any(serial == own and self._state.now < at + _FRESH_SECONDS for at, own in self._serials)
 
-    def swarm_throughput(self) -> int | None:
-        """The bytes a second at which patches reach the slow end of the swarm. One node in ten may be slower."""
-        rates = sorted(it.bytes_per_second for _, it in self.recent() if it.bytes_per_second and not it.is_relay)
-        return rates[len(rates) // 10] if rates else None
+    def audience(self) -> Audience:
+        """Its rate is that at which patches reach the slow end of the swarm. One node in ten may be slower."""
+        workers = [report for _, report in self.recent() if not report.is_relay]
+        rates = sorted(it.bytes_per_second for it in workers if it.bytes_per_second)
+        return Audience(rates[len(rates) // 10] if rates else None, any(it.share_bytes is not None for it in workers))
 
     def handle_reports(self, neighbour: Neighbour, message: Reports) -> None:
         now = self._state.now
@@ -161,7 +165,7 @@ class Reporter:
             self._to_pass_on.clear()
             self._reported = None
             return
-        news = upstream.peer, state.store.held, self.serving, self.slots
+        news = upstream.peer, state.store.held, self.serving, self.slots, self.offer
         if is_due or news != self._reported:
             self._reported = news
             if self._fixed_vitals is None:
@@ -184,6 +188,7 @@ class Reporter:
 
     def _own_report(self, vitals: Vitals) -> Report:
         state = self._state
+        share_bytes = 0 if state.store.share is None else state.store.share.size
         return Report(
             raw=b"",
             swarm=self._swarm,
@@ -199,6 +204,8 @@ class Reporter:
             serving_mark=self._marks.mark_at(self.serving),
             is_contested=self._contest.is_contested(state.now),
             holds_weights=state.holds_weights,
+            offer=self.offer,
+            share_bytes=share_bytes if state.is_partial else None,
         )
 
     def _expire(self) -> None:

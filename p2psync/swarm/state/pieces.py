@@ -3,6 +3,7 @@
 Throughout the core, a set of pieces is an integer, in which bit `i` stands for piece `i`.
 """
 
+import math
 from collections import defaultdict
 from collections.abc import Iterator
 from random import Random
@@ -30,6 +31,7 @@ class Pieces:
     def __init__(self, key: bytes) -> None:
         self.key = key  # an attempt, or a table's digest
         self.known = 0  # those whose hash is signed
+        self.unwanted = 0  # of those, the ones outside this node's share
         self.have = 0
         self.requested = 0
         self.piece_bytes = 1 << 20
@@ -42,16 +44,24 @@ class Pieces:
         self.in_site = 0  # those that a mate offers; `SiteImports` sets this and the next two
         self.own_turn = -1  # for which this node is the first in its site's line
         self.overdue = 0  # for which it has waited long enough on its mates
+        self.orphans = 0  # that no neighbour offers, and for which it sends errands; see `OrphanFinder`
+        self.quiet_since = math.inf  # since when no piece has come or been asked for
+        self.early_at = -math.inf  # when a carrier last said that an orphan is on its way
+
+    @property
+    def needed(self) -> int:
+        """The set of wanted pieces that are not here."""
+        return self.known & ~(self.have | self.unwanted)
 
     @property
     def lacking(self) -> int:
-        """How many known pieces are not here."""
-        return (self.known & ~self.have).bit_count()
+        """How many wanted pieces are not here."""
+        return self.needed.bit_count()
 
     @property
     def unasked(self) -> int:
-        """The set of known pieces that are neither here nor requested."""
-        return self.known & ~(self.have | self.requested)
+        """The set of wanted pieces that are neither here nor requested."""
+        return self.known & ~(self.have | self.requested | self.unwanted)
 
     @property
     def importable(self) -> int:

@@ -3,14 +3,17 @@
 from collections import deque
 from dataclasses import dataclass, field
 from random import Random
+from typing import NamedTuple
 
+from p2psync.codec.segment_set import SegmentSet
 from p2psync.protocol.addresses import Address
-from p2psync.protocol.messages import Message, Profile, Status
+from p2psync.protocol.messages import OWNER, SIGNER, Message, Profile, Status
 from p2psync.protocol.records import NOTHING, Position, Seal
 from p2psync.swarm.actions import Action, Send
 from p2psync.swarm.events import Endpoints, StoreState
 from p2psync.swarm.state.ban_score import BanScore
 from p2psync.swarm.state.outbox import Outbox
+from p2psync.swarm.state.patch_transfer import PatchTransfer
 from p2psync.swarm.state.peer_limits import PeerRateLimits
 from p2psync.swarm.state.requests import Requests
 from p2psync.swarm.state.round_trip import RoundTrip
@@ -24,6 +27,15 @@ STATUS_SECONDS = 1.0
 FEW_NEIGHBOURS = 5
 
 _PINGS_REMEMBERED = 256
+
+
+class PeerHoldings(NamedTuple):
+    """A partial neighbour's last `Holdings`."""
+
+    mark: bytes = b""
+    table: bytes = b""
+    wanted: SegmentSet = SegmentSet()
+    offered: SegmentSet = SegmentSet()
 
 
 @dataclass(slots=True)
@@ -40,9 +52,11 @@ class Neighbour:
     connections: int = 1
     endpoints: list[Endpoints] = field(default_factory=list)  # of those connections, the oldest first
     features: frozenset[str] = frozenset()
+    speaks_format_2: bool = True
     status: Status = field(default_factory=Status)
     profile: Profile = field(default_factory=Profile)
     profile_sent: Profile | None = None
+    holdings: PeerHoldings = field(default_factory=PeerHoldings)
     seems_near: bool = False  # from this end; a mate finds the same
     is_doubted: bool = False  # it has failed to deliver, so its site does not count on what it claims to have
     addresses: list[Address] = field(default_factory=list)
@@ -68,6 +82,22 @@ class Neighbour:
         """Whether it depends on the few neighbours that it has, and is a poor way to the rest of the swarm."""
         return self.status.neighbours < FEW_NEIGHBOURS
 
+    def segments_of(self, table: bytes) -> int:
+        """The set of a table's segments that it has, if it holds a version: all, unless it is partial."""
+        if not self.status.is_partial:
+            return -1
+        return self.holdings.offered.bits if self.holdings.table == table else 0
+
+    def chunks_wanted(self, transfer: PatchTransfer, if_unknown: int = 0) -> int:
+        """The set of a patch's chunks that it fetches. Until it has a new table, its frames are unknown."""
+        if not self.status.is_partial or transfer.table is None:
+            return -1
+        if self.status.is_owner:
+            return transfer.common
+        if self.holdings.table != transfer.table:
+            return transfer.common | if_unknown
+        return transfer.chunks_for(self.holdings.wanted)
+
 
 @dataclass
 class Pin:
@@ -91,6 +121,11 @@ class SwarmState:
     download_limit: RateLimiter
     own_id: str
     holds_weights: bool
+    is_partial: bool = False
+    share_name: str = ""
+    colleagues: tuple[str, ...] = ()  # a signer's owners, or an owner's signer
+    own_transfer: PatchTransfer | None = None  # of the version that a signer or an owner is helping to make
+    is_starved: bool = False  # it waits for pieces that no neighbour has
     takes_pushes: bool = False  # the trainer may send it chunks unasked
     is_halted: bool = False  # the weights must stay as they are, so a skip that was under way must not finish
     has_news: bool = False  # of pieces, that some neighbour may not have been told
@@ -107,6 +142,16 @@ class SwarmState:
     @property
     def tip(self) -> Position:
         return NOTHING if self.store.tip is None else self.store.tip.position
+
+    @property
+    def is_trainers(self) -> bool:
+        """Whether it is a signer or an owner."""
+        return self.share_name in (SIGNER, OWNER)
+
+    @property
+    def share_of_segments(self) -> float:
+        share = self.store.share
+        return 1.0 if share is None else share.wanted.bits.bit_count() / max(self.store.segments, 1)
 
     def send(self, peer: str, message: Message) -> None:
         self.actions.append(Send(peer, message))

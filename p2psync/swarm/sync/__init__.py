@@ -10,6 +10,7 @@
 - `mirror_fallback`: when to turn from peers to the mirror, and taking in what was read there.
 - `publisher_term`: whether a trainer may publish, and at which position. Takeovers and handovers are decided here.
 - `publishing`: the order of the steps in which a trainer makes a version.
+- `signing`, `owning`: the signer's and an owner's side of a version that owners encode.
 
 It may import the swarm's `state`, `peers` and `transfer`, its events, actions, config and status, and the layers below.
 """

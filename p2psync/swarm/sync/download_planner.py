@@ -8,9 +8,9 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from p2psync.protocol.messages import GetManifest, GetSeals
-from p2psync.protocol.records import NOTHING, Position, Seal, follows
-from p2psync.swarm.actions import Assemble, Commit, Decode, EstimateFetch
+from p2psync.protocol.messages import OWNER, GetManifest, GetSeals
+from p2psync.protocol.records import NOTHING, IndexedHeader, Position, Seal, follows
+from p2psync.swarm.actions import Assemble, Commit, Decode, EstimateFetch, Select
 from p2psync.swarm.events import FetchEstimated, MirroredSnapshot, Outcome, Settled
 from p2psync.swarm.state.ban_score import PeerFault
 from p2psync.swarm.state.delivery_failures import DeliveryFailures
@@ -21,6 +21,7 @@ from p2psync.swarm.sync.lag_detector import LagDetector
 from p2psync.swarm.sync.pinning import Pinning
 from p2psync.swarm.sync.seal_history import SealHistory
 from p2psync.swarm.transfer.chunks import ChunkExchange
+from p2psync.swarm.transfer.holdings import offers_all
 
 _PATCHES_AT_ONCE = 4
 _ASK_SEALS_SECONDS = 1.0
@@ -86,6 +87,7 @@ class DownloadPlanner:
         self._failures = DeliveryFailures()  # for requests that came to nothing
         self._lag = LagDetector()
         self._pinning = Pinning(state)
+        self._selecting: PatchTransfer | None = None
         self._last_held = NOTHING
         self._skipping_to = NOTHING
         self.last_skip: Skip | None = None
@@ -116,6 +118,9 @@ class DownloadPlanner:
         state.is_halted = self._is_halted()
         if not state.holds_weights:
             return
+        if state.own_transfer is not None or state.share_name == OWNER:  # an owner follows nobody
+            self._chunks.want([] if state.own_transfer is None else [state.own_transfer])
+            return
         self._review_lag()
         if state.now < self._paused_until:
             return
@@ -131,9 +136,10 @@ class DownloadPlanner:
         # A first request takes about a round trip, and whatever was fetched meanwhile might be wasted.
         is_first = self._manifest_seconds == _FIRST_MANIFEST_SECONDS
         is_waiting = self._request is not None and is_first and not self._failures.of(self._request.peer)
+        is_waiting = is_waiting and not self._is_stalled  # a patch that is wanted anew would get its whole time again
         is_following = (line[-1].position if line else state.tip) >= self._history.head_position
-        is_free = len(line) < _PATCHES_AT_ONCE and not self._is_on_base and state.download_limit.rate is None
-        state.takes_pushes = is_following and is_free and not is_waiting
+        is_free = len(line) < _PATCHES_AT_ONCE and not self._needs_manifest and state.download_limit.rate is None
+        state.takes_pushes = is_following and is_free and not is_waiting and not state.is_trainers
         self._chunks.want([] if is_waiting else self._transfers_along(line))
         self._ask_seals(line)
         self.advance()
@@ -142,19 +148,34 @@ class DownloadPlanner:
         """Gives the store whatever it can now do with the next patch."""
         state = self._state
         wanted = self._chunks.wanted
-        if self._is_busy or not wanted or not follows(wanted[0].header, state.store.tip):
+        if (
+            self._is_busy
+            or not wanted
+            or state.own_transfer is not None
+            or not follows(wanted[0].header, state.store.tip)
+        ):
             return
         transfer = wanted[0]
+        if not transfer.is_selected:
+            self._ask_for_share(transfer)
+            return
         if transfer.seal is not None and transfer.is_complete:
             self._is_busy = True
             state.actions.append(Commit(transfer.seal, tuple(transfer.parts)))
             return
         while transfer.parts_decoded < transfer.leading_parts:
             part = transfer.parts[transfer.parts_decoded]
-            if bits_of(part.chunks) & ~transfer.have:
+            if bits_of(part.chunks) & transfer.needed:
                 break
             transfer.parts_decoded += 1
             state.actions.append(Decode(part))
+
+    def _ask_for_share(self, transfer: PatchTransfer) -> None:
+        """Has the store read a new table as soon as it is here, since only that says which frames to fetch."""
+        has_table = transfer.leading_parts and not bits_of(transfer.parts[0].chunks) & transfer.needed
+        if has_table and transfer is not self._selecting and isinstance(transfer.header, IndexedHeader):
+            self._selecting = transfer
+            self._state.actions.append(Select(transfer.header))
 
     def handle_store_state(self) -> None:
         """Notes the end of a skip, for `last_skip`."""
@@ -244,13 +265,43 @@ class DownloadPlanner:
             self._end_request()
 
     @property
+    def _is_stalled(self) -> bool:
+        """Whether the next patch has stood still for as long as any may."""
+        wanted = self._chunks.wanted
+        return bool(wanted) and self._state.now >= wanted[0].progress_at + _STALLED_SECONDS
+
+    @property
     def _is_on_base(self) -> bool:
         """Whether it has a base model and no version. It then needs a manifest first: it may hold most segments."""
         return self._has_base and self._state.store.tip is None
 
     @property
+    def _needs_manifest(self) -> bool:
+        """Whether it starts from no patch. A partial node's first version, too, is cheaper as segments."""
+        return self._is_on_base or (self._state.is_partial and self._state.store.tip is None)
+
+    @property
     def _may_ask_pin(self) -> bool:
-        return self.shortfall is not None and self._pinning.may_ask
+        if self.shortfall is None or not self._pinning.may_ask:
+            return False
+        return any(self._have_share([neighbour]) for neighbour in self._state.neighbours.values())
+
+    def _have_share(self, neighbours: list[Neighbour]) -> bool:
+        """Whether these neighbours hold, between them, all that this node wants."""
+        store = self._state.store
+        wanted = (1 << store.segments) - 1 if store.share is None else store.share.wanted.bits
+        return offers_all(self._state, neighbours, -1 if store.tip is None else wanted)
+
+    def _could_finish_skip(self, ahead: list[Neighbour]) -> bool:
+        """A skip gives up the log, and perhaps the held weights. While an owner is gone, it might never end."""
+        store = self._state.store
+        has_other_table = any(it.holdings.table not in (b"", store.table) for it in ahead)
+        is_reachable = any(it.status.reaches_all for it in ahead)
+        return store.held == NOTHING or is_reachable or has_other_table or self._have_share(ahead)
+
+    def _share_of(self, seal: Seal) -> float:
+        """How much of a patch like this one the node fetches."""
+        return self._state.share_of_segments if seal.is_indexed else 1.0
 
     @property
     def _needs_pin(self) -> bool:
@@ -263,7 +314,7 @@ class DownloadPlanner:
         if head is None or state.store.held >= head.position or self._is_halted():
             self._lag.reset()
         else:
-            self._lag.observe(state.now, head, state.counters.useful_bytes)
+            self._lag.observe(state.now, head, state.counters.useful_bytes, self._share_of(head))
         self._pinning.review()
         if state.pin is not None and (self._is_halted() or not self._history.counts(state.pin.seal)):
             state.pin = None
@@ -274,7 +325,7 @@ class DownloadPlanner:
 
     def _line(self) -> list[Seal]:
         """The next few seals whose patches could be applied."""
-        line = [] if self._is_on_base else self._history.line_from(self._state.store.tip, _PATCHES_AT_ONCE)
+        line = [] if self._needs_manifest else self._history.line_from(self._state.store.tip, _PATCHES_AT_ONCE)
         return [] if line and line[0].attempt == self._bad_attempt else line
 
     def _transfers_along(self, line: list[Seal]) -> list[PatchTransfer]:
@@ -283,7 +334,7 @@ class DownloadPlanner:
         for seal in line:
             transfers.append(self._chunks.transfer_for(seal.header))
             transfers[-1].seal = seal
-        if len(line) < _PATCHES_AT_ONCE and not self._is_on_base:
+        if len(line) < _PATCHES_AT_ONCE and not self._needs_manifest:
             last = line[-1] if line else self._state.store.tip
             unsealed = [
                 transfer
@@ -299,7 +350,7 @@ class DownloadPlanner:
         state = self._state
         ahead = [it for it in state.neighbours.values() if it.status.held > state.tip]
         ahead = [it for it in ahead if not self._history.is_superseded(it.status.held)]
-        if not ahead or not self._is_worth_a_manifest(line):
+        if not ahead or not self._is_worth_a_manifest(line) or not self._could_finish_skip(ahead):
             self._unneeded_at = state.now
         elif not min(map(self._distrust, ahead)) or state.now > self._unneeded_at + _GRACE_SECONDS:
             self._ask_manifest(ahead, newest_offer=None)
@@ -321,7 +372,7 @@ class DownloadPlanner:
         if not self._can_get_next_patch(line) or (tip is not None and goal.total_bytes < tip.total_bytes):
             return math.inf
         here = sum(transfer.bytes_here for transfer in self._chunks.transfers.values())
-        return goal.total_bytes - (0 if tip is None else tip.total_bytes) - here
+        return (goal.total_bytes - (0 if tip is None else tip.total_bytes)) * self._share_of(goal) - here
 
     def _can_get_next_patch(self, line: list[Seal]) -> bool:
         state = self._state
@@ -360,7 +411,9 @@ class DownloadPlanner:
 
     def _ask_manifest(self, candidates: list[Neighbour], newest_offer: tuple[Seal, int] | None) -> None:
         state = self._state
-        asks_pin = newest_offer is None and self._may_ask_pin
+        could_pin = [it for it in candidates if self._have_share([it])]
+        asks_pin = newest_offer is None and self._may_ask_pin and bool(could_pin)
+        candidates = could_pin if asks_pin else candidates
         lowest = min(map(self._distrust, candidates))
         neighbour = state.random.choice([it for it in candidates if self._distrust(it) == lowest])
         after_tip = state.tip._replace(version=state.tip.version + 1)  # a pin may be an older one that is shared

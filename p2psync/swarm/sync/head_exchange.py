@@ -4,11 +4,12 @@ from collections.abc import Callable
 
 from msgspec.structs import replace
 
-from p2psync.protocol.messages import Status
+from p2psync.protocol.messages import OWNER, Status
 from p2psync.protocol.records import NOTHING
 from p2psync.swarm.peers.pings import Prober
 from p2psync.swarm.state.swarm_state import STATUS_SECONDS, SwarmState
 from p2psync.swarm.sync.seal_history import SealHistory
+from p2psync.swarm.transfer.holdings import HoldingsExchange, offers_all
 from p2psync.swarm.transfer.super_seeding import SuperSeeder
 from p2psync.throttling import TokenBucket
 
@@ -24,8 +25,15 @@ class HeadExchange:
     """
 
     def __init__(
-        self, state: SwarmState, history: SealHistory, seeder: SuperSeeder, prober: Prober, hops: Callable[[], int]
+        self,
+        state: SwarmState,
+        history: SealHistory,
+        seeder: SuperSeeder,
+        prober: Prober,
+        holdings: HoldingsExchange,
+        hops: Callable[[], int],
     ) -> None:
+        self._holdings = holdings
         self._state = state
         self._history = history
         self._seeder = seeder
@@ -40,6 +48,7 @@ class HeadExchange:
         state = self._state
         history = self._history
         store = state.store
+        hops = self._hops()
         return Status(
             head=history.head_position,
             held=store.held,
@@ -47,14 +56,26 @@ class HeadExchange:
             log_after=store.log[0].header.parent if store.log else NOTHING,
             log_through=store.log[-1].position if store.log else NOTHING,
             has_origin=store.has_origin,
-            hops=self._hops(),
+            hops=hops,
             takes_pushes=state.takes_pushes,
             seeding=self._seeder.position,
             uplink=self.last_sent.uplink,
             neighbours=self.last_sent.neighbours,
             head_mark=b"" if history.head is None else history.head.mark,
             is_forked=history.fork is not None,
+            holdings_mark=self._holdings.mark,
+            is_owner=state.share_name == OWNER,
+            reaches_all=state.is_partial and self._reaches_all(hops),
         )
+
+    def _reaches_all(self, hops: int) -> bool:
+        """Whether a partial node's errands can get any segment."""
+        state = self._state
+        holders = [it for it in state.neighbours.values() if not it.is_silent and it.status.held != NOTHING]
+        if hops:
+            return any(it.status.hops < hops and (it.status.reaches_all or not it.status.is_partial) for it in holders)
+        own = 0 if state.store.share is None else state.store.share.offered.bits
+        return offers_all(state, holders, (1 << state.store.segments) - 1 & ~own)
 
     def share(self) -> None:
         """Sends the status to every neighbour, if it has changed or is due."""

@@ -44,8 +44,11 @@ class LagDetector:
         self._losing = 0
         self._gaining = 0
 
-    def observe(self, now: float, head: Seal, received: int) -> None:
-        """Takes a sample, with all useful bytes so far. A span ends at a publication, unless those have stopped."""
+    def observe(self, now: float, head: Seal, received: int, share: float = 1.0) -> None:
+        """Takes a sample, with all useful bytes so far. A span ends at a publication, unless those have stopped.
+
+        `share` is how much of each patch this node fetches.
+        """
         start = self._start
         sample = _LagSample(now, head, received)
         has_moved = head is not self._head
@@ -60,7 +63,9 @@ class LagDetector:
         elif self.shortfall is None or seconds < 2 * self._span_seconds:
             return
         self._start = sample
-        self._judge(head.total_bytes - start.head.total_bytes, received - start.received, seconds, versions)
+        self._judge(
+            int((head.total_bytes - start.head.total_bytes) * share), received - start.received, seconds, versions
+        )
 
     def _judge(self, published: int, received: int, seconds: float, versions: int) -> None:
         self._deficit = max(self._deficit + published - received, 0)

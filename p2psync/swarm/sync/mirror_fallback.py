@@ -89,7 +89,7 @@ class MirrorFallback:
 
     def _bytes_lacking(self, head: Seal) -> int:
         tip = self._state.store.tip
-        model_bytes = head.header.model_bytes
+        model_bytes = int(head.header.model_bytes * self._state.share_of_segments)
         if tip is None or self._segments.remaining:
             return model_bytes
         return min(max(head.total_bytes - tip.total_bytes, 0), model_bytes)
@@ -127,7 +127,7 @@ class MirrorFallback:
         state = self._state
         for part, index, data in event.chunks:
             transfer = self.wanted(part.attempt)
-            if transfer and (transfer.known & ~transfer.have) >> index & 1:
+            if transfer and transfer.needed >> index & 1:
                 transfer.have |= 1 << index
                 transfer.progress_at = state.now
                 state.has_news = True

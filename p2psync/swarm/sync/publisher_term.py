@@ -47,6 +47,7 @@ class PublisherTerm:
         self.reserved = config.reserved
         self.phase = TermPhase.LISTENING
         self._basis = _basis_of(config)
+        self._has_had_owners = config.has_had_owners
         self._needs_news = config.takeover or (config.is_guest and config.reserved == NOTHING)
         self._reserved_at_start = config.reserved
         self._inherited = config.reserved
@@ -69,7 +70,9 @@ class PublisherTerm:
 
     def listen(self, untried_addresses: int) -> None:
         """Moves on to HANDOVER once it knows enough to publish, or to say why not. Call it until it has."""
-        if self._has_listened(untried_addresses) and (self._basis is _Basis.OWN_PAST or self._has_synced()):
+        lacks_own_weights = self._has_had_owners and bool(self._state.store.missing)
+        must_sync = self._basis is not _Basis.OWN_PAST or lacks_own_weights
+        if self._has_listened(untried_addresses) and (not must_sync or self._has_synced()):
             self.phase = TermPhase.HANDOVER
 
     def activate(self) -> None:

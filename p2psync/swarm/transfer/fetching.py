@@ -9,6 +9,7 @@ from p2psync.protocol.messages import Get, Got, Have, Refusal, Status
 from p2psync.swarm.state.pieces import Pieces, lowest_of
 from p2psync.swarm.state.requests import Requests
 from p2psync.swarm.state.swarm_state import Neighbour, SwarmState
+from p2psync.swarm.transfer.orphans import OrphanFinder
 from p2psync.swarm.transfer.site_imports import SiteImports
 
 P = TypeVar("P", bound=Pieces)
@@ -28,7 +29,8 @@ class Fetcher(ABC, Generic[P]):
     def __init__(self, state: SwarmState) -> None:
         self._state = state
         self.wanted: Sequence[P] = []  # the most urgent first
-        self._imports = SiteImports(state, self.offered_by, self.requests_to)
+        self._imports = SiteImports(state, self.offered_by, self.requests_to, self.wanted_by)
+        self.orphans = OrphanFinder(state, self.held_by)
 
     @abstractmethod
     def find(self, key: bytes) -> P | None:
@@ -39,12 +41,23 @@ class Fetcher(ABC, Generic[P]):
         """The neighbour's requests for this kind of piece."""
 
     @abstractmethod
+    def held_by(self, neighbour: Neighbour, pieces: P) -> int:
+        """The set of pieces that the neighbour is thought to have."""
+
+    @abstractmethod
+    def wanted_by(self, neighbour: Neighbour, pieces: P) -> int:
+        """The set of pieces that are known to be in the neighbour's share."""
+
+    @abstractmethod
     def offered_by(self, neighbour: Neighbour, pieces: P) -> int:
         """The set of pieces that the neighbour may be asked for now."""
 
     @abstractmethod
     def is_fetched_by(self, status: Status, pieces: P) -> bool:
         """Whether a node with this status is fetching these pieces too, and as fast as it can."""
+
+    def review_orphans(self) -> None:
+        self.orphans.review(self.wanted)
 
     def review_imports(self) -> None:
         """Work out anew which pieces may be asked for outside this node's site."""
@@ -80,7 +93,7 @@ class Fetcher(ABC, Generic[P]):
         if slots <= 0 or neighbour.is_silent:
             return
         for pieces in self.wanted:
-            choices = self.askable_of(neighbour, pieces) & ~(pieces.have | pieces.requested)
+            choices = self.askable_of(neighbour, pieces) & ~(pieces.have | pieces.requested | pieces.unwanted)
             if not choices:
                 continue
             choices &= ~self._sooner_elsewhere(neighbour, pieces)
@@ -95,7 +108,8 @@ class Fetcher(ABC, Generic[P]):
             if picked:
                 is_import = state.site.has_border and neighbour.peer not in state.site.mates
                 holders = 1 if is_import else pieces.count_holders(picked[0])  # a whole site waits for an import
-                state.send(neighbour.peer, Get(pieces.key, picked, pieces.lacking, holders))
+                is_errand = bool(self.orphans.carried_by(neighbour, pieces))
+                state.send(neighbour.peer, Get(pieces.key, picked, pieces.lacking, holders, is_errand))
                 slots -= len(picked)
 
     def request_from_all(self) -> None:
@@ -113,11 +127,16 @@ class Fetcher(ABC, Generic[P]):
             return
         pieces.requested &= ~(1 << refusal.index)
         if refusal.reason == "busy":
+            if self.orphans.carried_by(neighbour, pieces) >> refusal.index & 1:
+                self.orphans.note_busy(neighbour)
             self._avoid(neighbour, pieces, refusal.index)
+        elif refusal.reason == "early":
+            self.orphans.note_early(pieces)
         elif was_lost:
             self._ask_elsewhere(neighbour, pieces, refusal.index)
         else:
-            pieces.denied[neighbour.peer] |= 1 << refusal.index
+            is_orphan = pieces.orphans >> refusal.index & 1  # to try the others one by one would only flood it
+            pieces.denied[neighbour.peer] |= pieces.orphans if is_orphan else 1 << refusal.index
         self.request_from_all()
 
     def handle_disconnected(self, neighbour: Neighbour) -> None:
@@ -140,6 +159,7 @@ class Fetcher(ABC, Generic[P]):
         state.send(neighbour.peer, Got(key, index))
         if pieces is not None and (key, index) in requests.pending:
             pieces.requested &= ~(1 << index)
+            pieces.quiet_since = state.now
         was_asked = requests.answered((key, index), state.now, neighbour.round_trip.rtt, neighbour.data_connections)
         if was_asked:  # or a neighbour could use up the limit with pieces that nobody wants
             state.download_limit.spend(size, state.now)
@@ -204,7 +224,7 @@ class Fetcher(ABC, Generic[P]):
             for piece in [piece for piece in pending if piece[0] == key]:
                 del pending[piece]
 
-    def _tell(self, peer: str, pieces: P, news: int) -> None:
+    def _tell(self, peer: str, pieces: Pieces, news: int) -> None:
         """Announce the set `news` to a peer, which then counts as told of all that is here."""
         key = pieces.key
         pieces.told[peer] = pieces.have

@@ -42,6 +42,7 @@ class ChunkPasser:
     def add(self, transfer: PatchTransfer, index: int) -> None:
         state = self._state
         takers = [it for it in state.neighbours.values() if self._takes(it, transfer)]
+        takers = [it for it in takers if it.chunks_wanted(transfer) >> index & 1]
         if takers:
             state.random.shuffle(takers)
             until = state.now + min(it.round_trip.rtt for it in takers) / 2

@@ -56,9 +56,20 @@ class SegmentFetcher(Fetcher[Pieces]):
         pin = state.pin
         if pin is not None and (pin.peer != neighbour.peer or pin.seal.position != state.tip):
             return 0
-        is_whole = status.held >= state.store.oldest_usable
-        held = pieces.known if is_whole else pieces.holders[neighbour.peer]
+        return self.held_by(neighbour, pieces) | self.orphans.carried_by(neighbour, pieces)
+
+    def held_by(self, neighbour: Neighbour, pieces: Pieces) -> int:
+        status = neighbour.status
+        held = pieces.holders[neighbour.peer]
+        # A partial node's holdings are those of its tip, whole or not.
+        if (status.tip if status.is_partial else status.held) >= self._state.store.oldest_usable:
+            held |= pieces.known & neighbour.segments_of(pieces.key)
         return held & ~pieces.denied[neighbour.peer]
+
+    def wanted_by(self, neighbour: Neighbour, pieces: Pieces) -> int:
+        if not neighbour.status.is_partial:
+            return -1
+        return neighbour.holdings.wanted.bits if neighbour.holdings.table == pieces.key else 0
 
     def is_fetched_by(self, status: Status, pieces: Pieces) -> bool:
         return status.held < status.tip and status.tip >= self._state.store.oldest_usable
@@ -90,7 +101,8 @@ class SegmentFetcher(Fetcher[Pieces]):
             for index in holding.missing:
                 present[-1 - index] = ord("0")
             pieces.known = (1 << holding.segments) - 1
-            pieces.have = int(present, 2)
+            pieces.unwanted = 0 if holding.share is None else pieces.known & ~holding.share.wanted.bits
+            pieces.have = int(present, 2) & ~pieces.unwanted
             self.review_imports()
             self.tick()
 
@@ -171,6 +183,8 @@ class SegmentFetcher(Fetcher[Pieces]):
         if not self.wanted or neighbour.status.held >= neighbour.status.tip:
             return False
         news = pieces.have & ~(pieces.told[peer] | pieces.holders[peer])
+        if news and neighbour.holdings.table == pieces.key:
+            news &= self.wanted_by(neighbour, pieces)
         if news:
             self._tell(peer, pieces, news)
         return bool(news)

@@ -52,7 +52,9 @@ class SiteImports(Generic[P]):
         state: SwarmState,
         offered_by: Callable[[Neighbour, P], int],
         requests_to: Callable[[Neighbour], Requests],
+        wanted_by: Callable[[Neighbour, P], int],
     ) -> None:
+        self._wanted_by = wanted_by
         self._state = state
         self._offered_by = offered_by
         self._requests_to = requests_to
@@ -77,11 +79,11 @@ class SiteImports(Generic[P]):
         patience = max(round_seconds, pieces.piece_bytes / _POOR_BYTES_PER_SECOND)
         pieces.in_site = _union(inside)
         well_held = _union([(it, offer) for it, offer in inside if self._delivers_well(it, fastest, patience)])
-        on_offer = _union(outside) & ~pieces.have
+        on_offer = _union(outside) & ~(pieces.have | pieces.unwanted)
 
         waiting = self._waiting.setdefault(pieces.key, _Waiting(state.now))
         waiting.by_rounds = [it & on_offer & ~well_held for it in waiting.by_rounds]
-        turns = _turns(state.own_id, frozenset(importers), pieces.known.bit_length() // _STRIPES + 2)
+        turns = self._turns(pieces, importers)
         if state.now >= waiting.round_at + round_seconds:
             self._doubt_if_starved(waiting, pieces, [it for it, offer in inside if offer & on_offer])
             self._end_round(waiting, pieces, turns[0], on_offer, well_held)
@@ -89,6 +91,22 @@ class SiteImports(Generic[P]):
         pieces.overdue = waiting.by_rounds[-1] | waiting.given_up & ~well_held
         for turn, waited in zip(turns[1:], waiting.by_rounds[1:], strict=False):
             pieces.overdue |= turn & waited
+
+    def _turns(self, pieces: P, importers: list[str]) -> list[int]:
+        """For each of `_RANKS`, the pieces for which this node is among that many first of those who want them."""
+        state = self._state
+        repeats = pieces.known.bit_length() // _STRIPES + 2
+        mates = list(filter(None, map(state.neighbours.get, importers)))
+        if not any(mate.status.is_partial for mate in mates):
+            return _turns_among_whole(state.own_id, frozenset(importers), repeats)
+        behind = [0] * max(_RANKS)  # at `n`, the pieces for which more than `n` mates are ahead in line
+        for mate in mates:
+            is_ahead = ~_turns_among_whole(state.own_id, frozenset([state.own_id, mate.peer]), repeats)[0]
+            carry = self._wanted_by(mate, pieces) & (is_ahead if state.own_id in importers else -1)
+            for level, pieces_behind in enumerate(behind):
+                behind[level] |= carry
+                carry &= pieces_behind
+        return [pieces.known & ~behind[most - 1] for most in _RANKS]
 
     def _end_round(self, waiting: _Waiting, pieces: Pieces, own_turn: int, on_offer: int, well_held: int) -> None:
         has_imported = pieces.have & ~waiting.have & own_turn
@@ -142,8 +160,8 @@ def _union(offers: list[tuple[Neighbour, int]]) -> int:
     return pieces
 
 
-@lru_cache(maxsize=256)
-def _turns(own_id: str, importers: frozenset[str], repeats: int) -> list[int]:
+@lru_cache(maxsize=2048)
+def _turns_among_whole(own_id: str, importers: frozenset[str], repeats: int) -> list[int]:
     """For each of `_RANKS`, the pieces for which this node is among that many first in line."""
     own = _scores(own_id)
     others = [_scores(peer) for peer in importers if peer != own_id]

@@ -4,12 +4,14 @@ That way none of its uplink goes to a second copy while a first one waits.
 """
 
 from collections import defaultdict
+from functools import reduce
+from operator import or_
 
 from p2psync.bounded import BoundedDict
 from p2psync.protocol.messages import Have, Piece, Pushing
 from p2psync.protocol.records import NOTHING, Part, Position
 from p2psync.swarm.state.outbox import QueuedRequest
-from p2psync.swarm.state.patch_transfer import bits_of
+from p2psync.swarm.state.patch_transfer import PatchTransfer, bits_of
 from p2psync.swarm.state.pieces import Pieces, indexes_of, lowest_of
 from p2psync.swarm.state.swarm_state import Neighbour, SwarmState
 
@@ -21,9 +23,10 @@ _MAX_SEEDS = 4  # past this many versions the links are too slow for the patch r
 class _Seed(Pieces):
     """One patch of the trainer's: the chunks that are still to be pushed, and those that went to each neighbour."""
 
-    def __init__(self, part: Part) -> None:
-        super().__init__(part.attempt)
-        self.position = part.position
+    def __init__(self, transfer: PatchTransfer) -> None:
+        super().__init__(transfer.key)
+        self.transfer = transfer
+        self.position = transfer.header.position
         self.unsent = 0
         self.piece_bytes = 0
         self.pushed: defaultdict[str, int] = defaultdict(int)
@@ -34,7 +37,7 @@ class _Seed(Pieces):
 
 
 class SuperSeeder:
-    """Chooses the neighbour for the first copy of each chunk. It has work only at the trainer.
+    """Chooses the neighbour for the first copy of each chunk. It has work only at the trainer's nodes.
 
     `Swarm` gives it new parts and the neighbours' announcements. `Uploader` asks it for a push when the uplink is free.
     """
@@ -51,13 +54,13 @@ class SuperSeeder:
                 return seed.position
         return NOTHING
 
-    def add(self, part: Part) -> None:
+    def add(self, part: Part, transfer: PatchTransfer) -> None:
         if part.attempt not in self._seeds:
-            self._seeds[part.attempt] = _Seed(part)
+            self._seeds[part.attempt] = _Seed(transfer)
         seed = self._seeds[part.attempt]
         seed.known |= bits_of(part.chunks)
         seed.unsent |= bits_of(part.chunks)
-        seed.piece_bytes = max(seed.piece_bytes, min(part.chunk_bytes, part.length))
+        seed.piece_bytes = max(seed.piece_bytes, min(transfer.piece_bytes, part.length))
         self._state.uplink.piece_bytes = seed.piece_bytes
 
     def drop(self, attempt: bytes) -> None:
@@ -91,11 +94,11 @@ class SuperSeeder:
             size = seed.unsent.bit_count() * seed.piece_bytes
             if size > _SMALL_BYTES or size * len(takers) > state.uplink.free_bytes + seed.piece_bytes:
                 return
-            indexes = list(indexes_of(seed.unsent))
-            seed.unsent = 0
             for taker in takers:
-                state.send(taker.peer, Pushing(seed.key, indexes))
-                taker.outbox.chunks |= {(seed.key, index): QueuedRequest(state.now, 1) for index in indexes}
+                if indexes := list(indexes_of(seed.unsent & taker.chunks_wanted(seed.transfer))):
+                    state.send(taker.peer, Pushing(seed.key, indexes))
+                    taker.outbox.chunks |= {(seed.key, index): QueuedRequest(state.now, 1) for index in indexes}
+            seed.unsent = 0
 
     def next_push(self) -> tuple[Neighbour, Piece] | None:
         """Promise the oldest unsent chunk to the idle neighbour that passes its chunks on best, and return both."""
@@ -105,16 +108,28 @@ class SuperSeeder:
         takers = self._takers()
         if not takers:
             self._seeds.clear()
-        prompt = self._best_placed([taker for taker in takers if not taker.outbox.is_stalling] or takers)
-        idle = [taker for taker in prompt if taker.outbox.can_send(taker.data_connections)]
+        choices = self._choices(seed, takers)
+        idle = [it for it in takers if choices[it.peer] and it.outbox.can_send(it.data_connections)]
         if not idle:
             return None
         best = min(idle, key=lambda it: (seed.unshared_by(it.peer), -it.status.uplink, seed.pushed[it.peer]))
-        index = lowest_of(seed.unsent)
+        index = lowest_of(choices[best.peer])
         seed.unsent &= ~(1 << index)
         seed.pushed[best.peer] |= 1 << index
         self._state.send(best.peer, Pushing(seed.key, [index], is_only_copy=True))
         return best, (seed.key, index)
+
+    def _choices(self, seed: _Seed, takers: list[Neighbour]) -> dict[str, int]:
+        """By peer, the unsent chunks that it wants and that no better taker does. Those that none wants stay here."""
+        prompt = [taker for taker in takers if not taker.outbox.is_stalling] or takers
+        choices: dict[str, int] = {}
+        left = seed.unsent
+        for tier in (self._best_placed(prompt), prompt, takers):
+            wants = {it.peer: left and left & it.chunks_wanted(seed.transfer) for it in tier if it.peer not in choices}
+            choices |= wants
+            left &= ~reduce(or_, wants.values(), 0)
+        seed.unsent &= ~left
+        return choices
 
     def _best_placed(self, takers: list[Neighbour]) -> list[Neighbour]:
         """Prefer mates, or chunks would leave the site only to enter it again, and nodes that have others to feed."""

@@ -175,8 +175,8 @@ class Uploader:
         Segments and requested chunks each have a small share in which they go first, so that neither starves.
         """
         now = self._state.now
-        choice = None
-        if now >= self._segment_due_at:
+        choice = self._colleagues_request()
+        if choice is None and now >= self._segment_due_at:
             choice = self._best_request(of_segments=True)
         if choice is None and self._turn % _REQUESTS_TURN == 0:
             choice = self._best_request(of_segments=False)
@@ -187,6 +187,13 @@ class Uploader:
         if choice is None and now > self._patch_until:
             choice = self._best_request(of_segments=True)
         return choice
+
+    def _colleagues_request(self) -> tuple[Neighbour, Piece] | None:
+        """A chunk for another of the trainer's nodes. The seal waits for those, and they do not cross the uplink."""
+        for neighbour in filter(None, map(self._state.neighbours.get, self._state.colleagues)):
+            if neighbour.outbox.chunks and neighbour.outbox.can_send(neighbour.data_connections):
+                return neighbour, next(iter(neighbour.outbox.chunks))
+        return None
 
     def _best_request(self, of_segments: bool) -> tuple[Neighbour, Piece] | None:
         """A piece that few others have and this node has seldom sent, for a neighbour that lacks much and is fast.

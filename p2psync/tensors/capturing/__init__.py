@@ -4,6 +4,8 @@ Weights become items, which pass through `version_checks` into a `Capture`.
 
 - `items`: the tensors, side files and ties that a capture takes, and the items of a checkpoint.
 - `live_weights`: `LiveWeightsReader` cuts a Module, a mapping or a generator into batches.
+- `live_plan`: what is done to those tensors on the way.
+- `quantised_layers`: picks out the tensors that are quantised, and cuts them into batches of their own.
 - `live_casts`: the dtype in which each tensor of a batch travels.
 - `live_items`: the items of a batch, and its ties.
 - `capture`: `Capture` has the items compared, and collects the table and the changes.
@@ -13,6 +15,6 @@ Weights become items, which pass through `version_checks` into a `Capture`.
 - `model_checks`: refuses a Module whose state dict is not the model.
 - `version_checks`: refuses a version whose names, shapes or side files show the same.
 
-Only the `live_` modules, `device_baseline` and `model_checks` import torch.
+Only the `live_` modules, `quantised_layers`, `device_baseline` and `model_checks` import torch.
 It may import everything else in `tensors`, except `writing`.
 """

@@ -100,6 +100,7 @@ class Capture:
         if all(entry.is_file for entry in self._entries):
             raise UsageError("there are no tensors to publish")
         table, whole = self._laid_out()
+        self.table = table
         fp32_lanes_changed = 0
         if self._found:
             segments, lanes_changed, is_nonfinite = map(np.concatenate, zip(*self._found, strict=True))

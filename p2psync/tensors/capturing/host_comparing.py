@@ -82,9 +82,12 @@ class HostComparer:
 
         return (partial(compare, batch) for batch in run.batches)
 
-    def tasks_for_item(self, item: HostItem, first: int) -> Iterator[HostTask]:
-        """Yields a task for each batch that this item fills. Its last segments may wait for `remaining_tasks`."""
-        old_address = self._old_address(item.entry)
+    def tasks_for_item(self, item: HostItem, first: int, old_address: int | None = None) -> Iterator[HostTask]:
+        """Yields a task for each batch that this item fills. Its last segments may wait for `remaining_tasks`.
+
+        `old_address` is that of the bytes to compare with, by default the node's.
+        """
+        old_address = self._old_address(item.entry) if old_address is None else old_address
         whole_size = item.entry.size
         for number, start in enumerate(range(0, whole_size, SEGMENT_BYTES), first):
             size = min(SEGMENT_BYTES, whole_size - start)

@@ -1,6 +1,6 @@
 """What a `Capture` takes: items, each of which is some tensors, a side file or a tie, in batches."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 from p2psync.checkpoint.reader import file_entry
@@ -13,6 +13,9 @@ from p2psync.tensors.sharding.regions import Region
 
 if TYPE_CHECKING:
     import torch
+
+
+BLOCK_KEY_BITS = 40  # the low bits of a shared block's key, which are its number in its layer
 
 
 class HostItem(NamedTuple):
@@ -49,6 +52,8 @@ class DeviceItems(NamedTuple):
 
     entries: list[Entry]
     compare: Callable[[MappedWeights | None], Iterator[tuple[ChangeBatch, Array]]]
+    tensors: "Sequence[torch.Tensor]" = ()  # if they are this process's own
+    dtypes: "Sequence[torch.dtype]" = ()  # to which they are cast
 
 
 class TieItem(NamedTuple):
@@ -74,9 +79,20 @@ class ShardItem(NamedTuple):
     source: DeviceTensor | Callable[[], HostItem]  # of the shard's own bytes
 
 
+class SharedMaxima(NamedTuple):
+    """A step between two batches, in which ranks that share a quantised layer's blocks agree on their maxima."""
+
+    blocks: Array  # int64: a key for each block of which this rank holds only a part
+    maxima: Array  # int32: of those parts
+    take: Callable[[Array], None]  # the maxima of the whole blocks, which it must be given before the next step
+    layers: Sequence[
+        tuple[str, Region]
+    ] = ()  # what this rank holds of each; a key's high bits are a place in this list
+
+
 CaptureItem = HostItem | PlainItems | DeviceItems | TieItem
 Batch = Iterable[CaptureItem | ShardItem]  # items that stay valid together, until the next batch is asked for
-Batches = Callable[[bytes | None], Iterator[Batch]]  # takes the version's config.json, which decides what is cast
+Batches = Callable[[bytes | None], Iterator[Batch | SharedMaxima]]  # takes the version's config.json, to plan by
 
 
 def entries_of(item: HostItem | PlainItems | DeviceItems | ShardItem) -> list[Entry]:

@@ -59,7 +59,7 @@ def live_items(
         entries = list(compress(casts.entries, chosen))
         tensors = list(compress(live.tensors, chosen))
         dtypes = list(compress(casts.dtypes, chosen))
-        yield DeviceItems(entries, partial(baseline.compare_with_node, entries, tensors, dtypes))
+        yield DeviceItems(entries, partial(baseline.compare_with_node, entries, tensors, dtypes), tensors, dtypes)
 
 
 def _ties(live: DescribedTensors, casts: LiveCasts, shards: Mapping[int, LocalShard]) -> dict[int, int]:

@@ -15,7 +15,7 @@ def check_publishable(weights: object) -> None:
     """Raises for such a Module, and passes anything else. Each rank calls it with the live weights of `publish`."""
     if not isinstance(weights, torch.nn.Module):
         return
-    check_whole_model(weights)
+    check_whole_model(weights, takes_zero3=True)
     if is_adapted(weights):
         raise UsageError(
             "this model has a PEFT adapter, and under PEFT's names its tensors would load as a random model: "

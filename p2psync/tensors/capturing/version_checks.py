@@ -10,8 +10,9 @@ from typing import Any
 from p2psync.codec.dtypes import as_bytes
 from p2psync.codec.table import Entry
 from p2psync.tensors.capturing.items import CaptureItem, HostItem, TieItem, entries_of
+from p2psync.tensors.casting import scales
 from p2psync.tensors.errors import UnsignableError
-from p2psync.tensors.huggingface.config_json import CONFIG, parse_config
+from p2psync.tensors.huggingface.config_json import ADAPTER_CONFIG, CONFIG, parse_config, states_quantisation
 from p2psync.tensors.partitioned import check_gathered
 
 PEFT_CURE = "use p2psync.integrations.peft.publish(publisher, model)"
@@ -21,7 +22,6 @@ _STARTS_THAT_ALTER_THE_BASE = ("pissa", "olora", "corda", "astra", "loftq", "lor
 _PEFT_PREFIX = "base_model.model."
 _ADAPTER_LAYER = re.compile(r"\.(base_layer|lora_A|lora_B)\.")
 _IN_AN_ADAPTER = re.compile(r"base_model\.|prompt_|lora_|ia3_")  # PEFT saves nearly every name with the first
-_ADAPTER_CONFIG = "adapter_config.json"
 
 
 def checked_batches(batches: Iterable[Iterable[CaptureItem]]) -> Iterator[Iterable[CaptureItem]]:
@@ -34,19 +34,29 @@ def checked_batches(batches: Iterable[Iterable[CaptureItem]]) -> Iterator[Iterab
             return item
         if not (isinstance(item, HostItem) and item.entry.is_file):
             tensors.extend(entries_of(item))
-        elif item.entry.name in (CONFIG, _ADAPTER_CONFIG):
-            configs[item.entry.name] = _settings_in(item)
+        else:
+            configs.update(configs_among([item]))
         return item
 
     for batch in batches:
         # A list stays one, since its entries tell the version's size before any item is read.
         yield list(map(noted, batch)) if isinstance(batch, list) else map(noted, batch)
+    check_version(tensors, configs)
+
+
+def configs_among(files: Iterable[HostItem]) -> dict[str, dict[str, Any]]:
+    return {it.entry.name: _settings_in(it) for it in files if it.entry.name in (CONFIG, ADAPTER_CONFIG)}
+
+
+def check_version(tensors: Collection[Entry], configs: Mapping[str, Mapping[str, Any]]) -> None:
+    """Raises if a version with these tensors and these parsed configs must not be signed."""
     check_gathered(tensors)
-    if _ADAPTER_CONFIG in configs:
-        check_adapter_config(configs[_ADAPTER_CONFIG])
+    if ADAPTER_CONFIG in configs:
+        check_adapter_config(configs[ADAPTER_CONFIG])
         _check_is_an_adapter(tensors)
     elif CONFIG in configs:
         _check_no_adapter_names(tensors, configs[CONFIG])
+        _check_is_quantised_as_stated(tensors, configs[CONFIG])
 
 
 def check_adapter_config(config: Mapping[str, Any]) -> None:
@@ -69,8 +79,8 @@ def _check_is_an_adapter(tensors: Collection[Entry]) -> None:
     """Raises for a whole model with an adapter's config: loaders would take its base, and pass over these tensors."""
     if not any(_IN_AN_ADAPTER.search(entry.name) for entry in tensors):
         raise UnsignableError(
-            f"these weights are no adapter, so with an {_ADAPTER_CONFIG} workers would load its base instead: "
-            f"leave {_ADAPTER_CONFIG} out of files"
+            f"these weights are no adapter, so with an {ADAPTER_CONFIG} workers would load its base instead: "
+            f"leave {ADAPTER_CONFIG} out of files"
         )
 
 
@@ -82,6 +92,17 @@ def _check_no_adapter_names(tensors: Iterable[Entry], config: Mapping[str, Any])
                 f"{entry.name!r} is a name of PEFT's, so with a whole model's config.json this version would load as "
                 f"a random model: {PEFT_CURE}, or leave config.json out"
             )
+
+
+def _check_is_quantised_as_stated(tensors: Iterable[Entry], config: Mapping[str, Any]) -> None:
+    """Raises for plain weights with a quantised model's config: loaders would make up their scales."""
+    if states_quantisation(config) and not any(
+        scales.is_quantised(each) or scales.is_scale(each.name) for each in tensors
+    ):
+        raise UnsignableError(
+            f"{CONFIG} has a quantization_config, and these weights are not quantised, so they would load as another "
+            "model: send the unquantised model's config, or set quantize (--quantize)"
+        )
 
 
 def _settings_in(item: HostItem) -> dict[str, Any]:

@@ -1,12 +1,12 @@
 """Deciding the dtype that each tensor travels in. Dtypes have safetensors' names."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from fnmatch import fnmatchcase
 
 from p2psync.codec.dtypes import BITS, CASTABLE
-from p2psync.codec.table import Entry
+from p2psync.codec.table import Entry, Table
 from p2psync.tensors.casting import scales
 from p2psync.tensors.huggingface.architecture import Architecture, architecture_of
+from p2psync.tensors.huggingface.blueprint import is_named_by
 from p2psync.tensors.huggingface.config_json import parse_config, states_quantisation
 
 _UNKNOWN = Architecture()
@@ -83,7 +83,8 @@ class CastPlan:
         return declared is not None and declared.is_buffer
 
     def _is_kept(self, name: str) -> bool:
-        return any(fnmatchcase(name, pattern) for pattern in self._keep_dtype)
+        architecture, own_name = self._locate(name)
+        return is_named_by(self._keep_dtype, name, architecture.config if own_name == name else None)
 
     def _is_of_the_architecture(self, name: str) -> bool:
         """Whether Transformers' model has this tensor. That model is built unquantised, so it has no scales."""
@@ -107,3 +108,12 @@ def describe_doubt(doubt: str) -> str:
         f"{doubt}, so the cast may round tensors that must stay in fp32, such as the router of a mixture of experts."
         " Name any such in keep_dtype (--keep-dtype)"
     )
+
+
+def describe_unused_globs(globs: Iterable[str], table: Table, config: bytes | None) -> list[str]:
+    """Returns a line for each glob of `keep_dtype` that matches none of a version's tensors, under either name."""
+    return [
+        f"{glob!r} in keep_dtype (--keep-dtype) matches no tensor: it must match a whole name, as '*.norm.*' would"
+        for glob in globs
+        if not any(is_named_by([glob], name, config) for name in table.names())
+    ]

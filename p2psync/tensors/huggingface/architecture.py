@@ -8,7 +8,9 @@ from functools import lru_cache
 from typing import Any, NamedTuple
 
 from p2psync.codec.dtypes import CASTABLE, float_dtype
+from p2psync.tensors.huggingface.blueprint import config_naming
 from p2psync.tensors.huggingface.config_json import parse_config
+from p2psync.tensors.huggingface.conversions import renamer
 
 
 class DeclaredTensor(NamedTuple):
@@ -31,12 +33,14 @@ class Architecture:
         tensors: Mapping[str, DeclaredTensor] = {},
         rename: Callable[[str], str] = str,
         doubt: str | None = None,
+        config: bytes | None = None,
     ) -> None:
         """`overrides` are Transformers' patterns for the names that it loads in another dtype, each with that dtype."""
         self.overrides = overrides
         self._tensors = tensors
         self._rename = lru_cache(maxsize=None)(rename)
         self.doubt = doubt
+        self.config = config  # that it was built from
 
     def declared(self, name: str) -> DeclaredTensor | None:
         return self._tensors.get(self._rename(name))
@@ -57,7 +61,7 @@ class Architecture:
 
     def overridden(self, overrides: Mapping[str, str], doubt: str | None) -> "Architecture":
         """Returns an architecture with another model's patterns, and this one's tensors."""
-        return Architecture(overrides, self._tensors, self._rename, doubt)
+        return Architecture(overrides, self._tensors, self._rename, doubt, self.config)
 
 
 @lru_cache(8)
@@ -82,8 +86,7 @@ def architecture_of_model(model: Any, dtype: str) -> Architecture:
     native = next(filter(is_native, type(model).__mro__), None)
     if native is None or native.__name__.endswith("PreTrainedModel"):
         return Architecture(_overrides_of(model, dtype), doubt=f"{type(model).__name__} is not a class of Transformers")
-    config = model.config.to_dict() | {"architectures": [native.__name__]}
-    known = architecture_of(json.dumps(config, default=str).encode(), dtype)
+    known = architecture_of(config_naming(model, native), dtype)
     return known.overridden(_overrides_of(model, dtype), known.doubt)
 
 
@@ -142,7 +145,7 @@ def _inspect_empty_model(model_class: Any, config: Mapping[str, Any], dtype: str
     in_other_dtypes = (name for name, declared in tensors.items() if declared.dtype not in (dtype, None))
     if any(by_pattern.dtype_of(name) is None for name in in_other_dtypes):
         tensors = _declared_tensors(empty_model.build(model_class, config, torch_dtype, is_exact=True))
-    return Architecture(overrides, tensors, _renamer(model, tensors))
+    return Architecture(overrides, tensors, _renamer(model, tensors), config=json.dumps(config).encode())
 
 
 def _overrides_of(model: Any, dtype: str) -> dict[str, str]:
@@ -170,19 +173,12 @@ def _declared_tensors(model: Any) -> dict[str, DeclaredTensor]:
 
 def _renamer(model: Any, tensors: dict[str, DeclaredTensor]) -> Callable[[str], str]:
     """Returns a map from any name of a tensor to the one that it is loaded under. For a tie, that is its source's."""
-    from transformers.conversion_mapping import get_model_conversion_mapping
-    from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
-
-    transforms = get_model_conversion_mapping(model)
-    renamings = [each for each in transforms if isinstance(each, WeightRenaming)]
-    converters = [each for each in transforms if isinstance(each, WeightConverter)]
-    prefix = model.base_model_prefix
+    loaded_as = renamer(model, tensors)
     ties = dict(model.all_tied_weights_keys)
 
     def rename(name: str) -> str:
-        if name not in tensors:
-            name = rename_source_key(name, renamings, converters, prefix, tensors)[0]
-        return str(ties.get(name, name))
+        in_memory = loaded_as(name)
+        return str(ties.get(in_memory, in_memory))
 
     return rename
 

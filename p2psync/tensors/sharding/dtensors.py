@@ -1,5 +1,7 @@
 """Finding which part of a DTensor this rank holds. Nothing here communicates."""
 
+import math
+import operator
 import sys
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -8,27 +10,29 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from msgspec.structs import replace
 
 from p2psync.codec.dtypes import Array
 from p2psync.codec.table import Entry
 from p2psync.errors import UsageError
 from p2psync.tensors import views
-from p2psync.tensors.sharding.regions import Region
+from p2psync.tensors.sharding.regions import Region, ranges_of
+from p2psync.tensors.sharding.slices import Slice
 
 
 class LocalShard(NamedTuple):
-    """This rank's part of a DTensor, and where it lies in the whole."""
+    """This rank's part of a tensor, and where it lies in the whole. It may stand in for a DTensor."""
 
-    local: torch.Tensor  # detached, in the DTensor's own memory
+    local: torch.Tensor  # detached
     entry: Entry  # of the whole tensor
     region: Region
+    identity: Hashable  # equal for tied tensors, even on a rank whose shard is empty and so has no address
+    parts: int  # among how many ranks the memory is divided. All ranks agree on it
 
-    @property
-    def identity(self) -> Hashable:
-        """A key that is equal for tied tensors, even on a rank whose shard is empty and so has no address."""
-        if self.local.numel() or not self.entry.size:
-            return views.identity_of(self.local), self.region
-        return self.local.untyped_storage()._cdata, self.local.storage_offset(), self.region
+    def cast_to(self, dtype: torch.dtype) -> "LocalShard":
+        """Returns the shard with the entry and the region that it will have once `local` has been cast."""
+        entry = replace(self.entry, dtype=views.code_of(dtype))
+        return self._replace(entry=entry, region=replace(self.region, itemsize=dtype.itemsize))
 
 
 class _Cut(NamedTuple):
@@ -45,36 +49,91 @@ def is_dtensor(tensor: object) -> bool:
     return module is not None and isinstance(tensor, module.DTensor)
 
 
-def dtensor_numbers(values: Sequence[object]) -> list[int]:
-    """Returns the indices of the DTensors. Only one value of each type is looked at, since there may be very many."""
+def is_sharded(value: object) -> bool:
+    return isinstance(value, LocalShard | Slice) or is_dtensor(value)
+
+
+def sharded_numbers(values: Sequence[object]) -> list[int]:
+    """Returns the indices of DTensors and shards. One value of each type is looked at, since there may be very many."""
     examples = dict(zip(map(type, values), values, strict=True))
-    kinds = {kind for kind, example in examples.items() if is_dtensor(example)}
+    kinds = {kind for kind, example in examples.items() if is_sharded(example)}
     return [number for number, value in enumerate(values) if type(value) in kinds] if kinds else []
 
 
-def shard_of(name: str, tensor: Any, dtype: torch.dtype | None = None) -> LocalShard:
-    """Returns this rank's shard of a DTensor. The entry and the region are for `dtype`, if it is to be cast."""
-    local = tensor._local_tensor.detach()
-    shape = tuple(tensor.shape)
-    mesh = tensor.device_mesh
-    own = views.entry_for(name, local, dtype)
+def local_of(value: Any) -> torch.Tensor:
+    """Returns what this rank holds of a tensor, a DTensor or a shard."""
+    if isinstance(value, LocalShard):
+        return value.local
+    if isinstance(value, Slice):
+        return value.tensor.detach() if isinstance(value.tensor, torch.Tensor) else value.tensor
+    local: torch.Tensor = value._local_tensor if is_dtensor(value) else value
+    return local.detach()
+
+
+def whole_entry(name: str, value: Any) -> Entry:
+    """Returns the entry of a tensor, or of the whole of a sharded one. Raises if it cannot travel."""
+    return shard_of(name, value).entry if is_sharded(value) else views.entry_for(name, value)
+
+
+def shard_of(name: str, tensor: Any) -> LocalShard:
+    """Returns this rank's shard of a DTensor. One that is a shard already only takes the name."""
+    if isinstance(tensor, LocalShard):
+        return tensor if tensor.entry.name == name else tensor._replace(entry=replace(tensor.entry, name=name))
+    if isinstance(tensor, Slice):
+        return _shard_of_slice(name, tensor)
+    return shard_on_mesh(
+        name, tensor._local_tensor.detach(), tuple(tensor.shape), tensor.device_mesh, tensor.placements
+    )
+
+
+def shard_on_mesh(name: str, local: torch.Tensor, shape: tuple[int, ...], mesh: Any, placements: Any) -> LocalShard:
+    """Returns the shard that a DTensor with these properties has on this rank."""
+    own = views.entry_for(name, local)
     entry = Entry(name, own.dtype, views.stored_shape(own.dtype, shape))
-    itemsize = (dtype or local.dtype).itemsize
     coordinate = mesh.get_coordinate()
     if coordinate is None:
         raise UsageError(f"{name!r} is on a device mesh that this rank is not in")
     cuts = []
-    for placement, count, number in zip(tensor.placements, mesh.shape, coordinate, strict=True):
+    for placement, count, number in zip(placements, mesh.shape, coordinate, strict=True):
         if type(placement).__name__ in ("Shard", "_StridedShard"):
             stripes = int(getattr(placement, "split_factor", 1))
             cuts.append(_Cut(placement.dim % len(shape), stripes, count, number))
         elif not placement.is_replicate():
             raise UsageError(f"{name!r} is placed as {placement!r}: redistribute it to Shard or Replicate first")
-    region = _region(shape, itemsize, tuple(cuts))
+    region = _region(shape, local.itemsize, tuple(cuts))
     if region.local_shape != tuple(local.shape) and (region.size or local.numel()):
         found = f"a shard of shape {list(local.shape)}, where its placements give {list(region.local_shape)}"
         raise UsageError(f"{name!r} has {found}: shards must be cut as torch.chunk cuts them")
-    return LocalShard(local, entry, region)
+    memory: Hashable = views.identity_of(local)
+    if entry.size and not local.numel():
+        memory = local.untyped_storage()._cdata, local.storage_offset()
+    return LocalShard(local, entry, region, (memory, region), math.prod(cut.chunks for cut in cuts))
+
+
+def _shard_of_slice(name: str, part: Slice) -> LocalShard:
+    own = views.entry_for(name, part.tensor)
+    local = part.tensor.detach()
+    try:
+        shape = tuple(map(operator.index, part.shape))
+        starts = tuple(map(operator.index, part.offset))
+    except TypeError:
+        raise UsageError(f"the Slice of {name!r} needs a whole number for each axis, in its shape and offset") from None
+    fits = len(shape) == len(starts) == local.dim()
+    if not fits or not all(0 <= at <= size - held for at, held, size in zip(starts, local.shape, shape, strict=True)):
+        where = f"{list(local.shape)} at offset {list(starts)}"
+        raise UsageError(f"the Slice of {name!r} is {where}, which does not lie in a tensor of shape {list(shape)}")
+    ranges = tuple(((start, start + held),) if held else () for start, held in zip(starts, local.shape, strict=True))
+    region = Region(shape, local.itemsize, ranges)
+    identity = (views.identity_of(local), region) if local.numel() else name
+    return LocalShard(local, Entry(name, own.dtype, views.stored_shape(own.dtype, shape)), region, identity, 1)
+
+
+def copy_of(name: str, value: Any) -> Any:
+    """Returns a tensor, a DTensor or a shard with memory of its own."""
+    if isinstance(value, LocalShard | Slice):
+        shard = shard_of(name, value)
+        return shard._replace(local=shard.local.clone(), identity=object())
+    return value.detach().clone()
 
 
 def ranks_holding(live: Mapping[str, Any]) -> list[int]:
@@ -110,7 +169,7 @@ def _region(shape: tuple[int, ...], itemsize: int, cuts: tuple[_Cut, ...]) -> Re
     for axis, stripes, count, number in cuts:
         indices = held.get(axis, np.arange(shape[axis]))
         held[axis] = np.concatenate([_chunk(_chunk(indices, stripes, each), count, number) for each in range(stripes)])
-    ranges = (_ranges(held[axis]) if axis in held else ((0, size),) for axis, size in enumerate(shape))
+    ranges = (ranges_of(held[axis]) if axis in held else ((0, size),) for axis, size in enumerate(shape))
     return Region(shape, itemsize, tuple(ranges))
 
 
@@ -118,8 +177,3 @@ def _chunk(indices: Array, count: int, number: int) -> Array:
     """Cuts as `torch.chunk` does, so the last chunks may be short or empty."""
     size = -(-len(indices) // count)
     return indices[number * size : (number + 1) * size]
-
-
-def _ranges(indices: Array) -> tuple[tuple[int, int], ...]:
-    runs = np.split(indices, np.flatnonzero(np.diff(indices) != 1) + 1)
-    return tuple((int(run[0]), int(run[-1]) + 1) for run in runs if len(run))

@@ -32,6 +32,20 @@ class Region(Packed, frozen=True):
     def is_whole(self) -> bool:
         return self.local_shape == self.shape
 
+    def indices(self, axis: int) -> Array:
+        """Returns the indices that it holds on one axis, as ascending int64."""
+        return np.concatenate([np.empty(0, np.int64), *(np.arange(start, stop) for start, stop in self.ranges[axis])])
+
+
+def ranges_of(indices: Array) -> tuple[tuple[int, int], ...]:
+    """Returns ascending indices as one axis of a `Region`."""
+    runs = np.split(indices, np.flatnonzero(np.diff(indices) != 1) + 1)
+    return tuple((int(run[0]), int(run[-1]) + 1) for run in runs if len(run))
+
+
+def whole_region(shape: tuple[int, ...], itemsize: int) -> Region:
+    return Region(shape, itemsize, tuple(((0, size),) for size in shape))
+
 
 class Runs:
     """A region that is not empty, as runs of bytes, which come in the same order in the shard and in the tensor.
@@ -62,6 +76,28 @@ class Runs:
     def within(self, start: int, stop: int) -> slice:
         """Returns the bytes of the shard that lie in this range of the tensor."""
         return slice(self._held_before(start), self._held_before(stop))
+
+    def held_before(self, offsets: Array) -> Array:
+        """Returns how many of the shard's bytes lie before each of these offsets in the tensor."""
+        runs = np.maximum(np.searchsorted(self._starts, offsets, "right") - 1, 0)
+        held: Array = self._shard_starts[runs] + np.clip(offsets - self._starts[runs], 0, self._sizes[runs])
+        return held
+
+    def start_if_unbroken(self, held: slice) -> int | None:
+        """Returns where these bytes of the shard start in the tensor, unless other bytes lie between them there."""
+        first, last = self.in_tensor(np.array([held.start, held.stop - 1])).tolist()
+        return int(first) if last - first == held.stop - 1 - held.start else None
+
+    def put_range(self, part: Array, held_start: int, slab: Array, start: int) -> None:
+        """Like `put`, for the bytes of the shard from `held_start` on, which need not be all that it has of `slab`."""
+        first, last = np.searchsorted(self._shard_starts, [held_start, held_start + len(part) - 1], "right") - 1
+        runs = slice(first, last + 1)
+        begins = np.maximum(self._shard_starts[runs], held_start)
+        sizes = np.minimum(self._shard_starts[runs] + self._sizes[runs], held_start + len(part)) - begins
+        places = begins - self._shard_starts[runs] + self._starts[runs] - start
+        if places[0] < 0 or places[-1] + sizes[-1] > len(slab) or sizes.sum() != len(part):
+            raise ValueError("a part of a shard lies outside its slab")
+        _copy_runs(slab, frozen(places), frozen(part), frozen(begins - held_start), frozen(sizes))
 
     def in_tensor(self, offsets: Array) -> Array:
         """Returns where these offsets in the shard lie in the tensor."""

@@ -2,10 +2,12 @@
 
 What to write:
 
-- `model_writer`: `ModelWriter` checks that a model fits a version, and writes all of it. `Subscriber.apply` uses it.
+- `model_writer`: `ModelWriter` writes all of a version into a model. `Subscriber.apply` uses it.
+- `readings`: the ways in which the version's names may correspond to the model's.
+- `fitting`: tries those, and says what each live tensor holds, or why the model does not fit.
 - `batch_writer`: `BatchWriter` writes the changes to many tensors, checks them, and copies those that fail.
-- `placements`, `shard_placement`: which of the version's bytes live tensors hold: all, a rounded copy, or a shard.
-- `rounding`: which tensors a model holds in a narrower dtype than the version's, and the warning about them.
+- `placements`, `shard_placement`: which of the version's bytes live tensors hold: all, a converted copy, or a shard.
+- `rounding`: the warning for a model that holds tensors in a narrower dtype than the version's, or dequantised.
 - `patch_plan`: `PatchPlan` checks every write of `p2psync.apply` before it makes the first.
 - `slab_source`: brings the old bytes of tensors on a device to the host, where that patch is verified.
 - `fused`: writes into parts of an engine's fused or sharded parameters. vLLM uses it.
@@ -20,5 +22,5 @@ How it gets there:
 - `staging`: carries those to the device, a slab at a time.
 - `device_checksums`: the checksum in torch operations.
 
-It may import `casting`, `sharding`, `huggingface` and the modules directly in `tensors`, but not `capturing`.
+It may import everything else in `tensors`, except `capturing` and `comparing`.
 """

@@ -1,7 +1,8 @@
-"""Which of a version's bytes some live tensors hold: whole tensors, one rank's shards, or rounded copies."""
+"""Which of a version's bytes some live tensors hold: whole tensors, one rank's shards, or converted copies."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -9,6 +10,7 @@ import numpy as np
 from p2psync.codec import bulk
 from p2psync.codec.checksum import checksum
 from p2psync.codec.dtypes import Array
+from p2psync.codec.pool import ordered_map
 from p2psync.codec.rows import ChangeRows, address_of, copies_of
 from p2psync.codec.runs import indices_in_runs, starts_of
 from p2psync.codec.table import Entry, Table
@@ -16,6 +18,8 @@ from p2psync.ipc.lease import Checksums
 from p2psync.store.memory.weights import MappedWeights
 from p2psync.tensors.casting.conversion import converted
 from p2psync.tensors.errors import BadCopyError
+from p2psync.tensors.quantising.dequantising import dequantised
+from p2psync.tensors.quantising.formats import QuantisedLayer
 from p2psync.tensors.sharding.regions import Region, runs_of
 from p2psync.tensors.writing.extents import Extents
 
@@ -36,6 +40,16 @@ class Target(NamedTuple):
     entry: Entry  # the version's
     dtype: str  # the live tensor's
     region: Region | None  # None if it is whole
+    layer: QuantisedLayer | None = None  # if `entry` is not stored, and stands for this layer's weights
+
+    @property
+    def is_converted(self) -> bool:
+        return self.layer is not None or self.dtype != self.entry.dtype
+
+    @property
+    def sources(self) -> list[Entry]:
+        """The version's tensors that it follows from."""
+        return [self.entry] if self.layer is None else [self.layer.values, self.layer.scales]
 
 
 @dataclass
@@ -80,35 +94,39 @@ class WholePlacement:
         """Does nothing, since the checksums were the node's own."""
 
 
-class RoundedPlacement:
-    """The live tensors, which are whole or shards, hold the node's values in a narrower dtype.
+class ConvertedPlacement:
+    """The live tensors, which are whole or shards, hold the node's values in another dtype, or dequantised.
 
-    The version's changes are to other bits, so each update rounds the node's copy afresh, and a tensor is copied if it
-    differs from that.
+    The version's changes are to other bits, so each update converts the node's copy afresh, and a tensor is copied if
+    it differs from that.
     """
 
     def __init__(self, table: Table, targets: Sequence[Target], live_sizes: Array) -> None:
         """`live_sizes` has the bytes of each live tensor, by its number."""
         self.targets = targets
-        self._entries = entry_numbers(table, targets)
+        self._sources = [target._replace(entry=entry) for target in targets for entry in target.sources]
+        self._entries = entry_numbers(table, self._sources)
         numbers = live_numbers(targets)
         self.extents = Extents.of_whole(numbers, live_sizes[numbers])
         self._extent_counts = np.diff(self.extents.firsts(), append=len(self.extents.sizes))
 
     def update_for(self, version: NodeVersion, threads: int) -> Update:
-        contents = [_rounded(version.weights, target) for target in self.targets]
-        check_intact(version, self.targets, self._entries, threads)
+        contents = list(ordered_map(partial(_converted, version.weights), self.targets, threads))
+        check_intact(version, self._sources, self._entries, threads)
         addresses = np.array(list(map(address_of, contents)), np.int64)
         rows = self.extents.rows_at(addresses.repeat(self._extent_counts) + self.extents.starts)
         checksums = np.array([checksum(content, 0) for content in contents], np.uint64)
         return Update(copies_of(rows), checksums, [], contents)
 
     def check_copied(self, version: NodeVersion, copied: Array, threads: int) -> None:
-        """Does nothing, since the node's copy was checked as it was rounded."""
+        """Does nothing, since the node's copy was checked as it was converted."""
 
 
-def _rounded(weights: MappedWeights, target: Target) -> Array:
-    content = converted(weights.read_whole(target.entry), target.entry.dtype, target.dtype)
+def _converted(weights: MappedWeights, target: Target) -> Array:
+    if target.layer is None:
+        content = converted(weights.read_whole(target.entry), target.entry.dtype, target.dtype)
+    else:
+        content = dequantised(target.layer, weights.read_whole, target.dtype)
     return content if target.region is None else runs_of(target.region).take(content)
 
 

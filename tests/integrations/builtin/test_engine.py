@@ -10,13 +10,16 @@ import pytest
 import torch
 import transformers
 
+from p2psync.client.rollouts.asker import Asker
 from p2psync.errors import EngineError, NotReadyError, UsageError
 from p2psync.integrations.builtin.engine import BuiltInEngine
-from p2psync.integrations.builtin.http import server
 from p2psync.integrations.builtin.sampler import Sampler
+from p2psync.integrations.openai_api import server
 from p2psync.integrations.serving.engine import ServeContext
 from p2psync.protocol.rollouts import Prompt, Request, Sampling
 from p2psync.tensors.writing.model_writer import ModelWriter
+from tests.integrations.models.test_quantised import plain_twin
+from tests.support import zoo
 from tests.support.models import SIZES, nudge, save_tiny, tiny_model
 from tests.support.processes import PATIENCE
 
@@ -39,8 +42,9 @@ def rig(swarm):
     engine = BuiltInEngine("127.0.0.1:0", None, "cpu")
     said = []
 
-    def publish(weights, dtype=None, files=None):
+    def publish(weights, dtype=None, files=None, quantize=None):
         publisher.dtype = dtype
+        publisher.quantize = quantize
         publisher.files = files or {}
         subscriber.wait(publisher.publish(weights), PATIENCE)
 
@@ -58,21 +62,12 @@ def rig(swarm):
 def assert_same(rig, fresh):
     with torch.no_grad():
         assert torch.equal(rig.model()(TOKENS).logits, fresh(TOKENS).logits)
-    assert rig.engine.generate(REQUEST) == Sampler(fresh).rollouts(REQUEST, rig.subscriber.position)
+    assert rig.engine.generate(REQUEST, Asker()) == Sampler(fresh).rollouts(REQUEST, rig.subscriber.position)
 
 
-@pytest.mark.parametrize(
-    ("settings", "is_folder", "is_in_place"),
-    [
-        ({"tie_word_embeddings": True}, False, True),
-        ({"tie_word_embeddings": True}, True, True),
-        (MIXTRAL, False, True),
-        (MIXTRAL, True, False),
-        ({"kind": "gpt_neox"}, False, True),
-        ({"kind": "gpt_neox"}, True, False),
-    ],
-)
-def test_each_version_equals_a_fresh_load(rig, tmp_path, settings, is_folder, is_in_place):
+@pytest.mark.parametrize("is_folder", [False, True])
+@pytest.mark.parametrize("settings", [{"tie_word_embeddings": True}, MIXTRAL, {"kind": "gpt_neox"}])
+def test_each_version_equals_a_fresh_load(rig, tmp_path, settings, is_folder):
     trained = tiny_model(**settings)
     served = []
     for step in range(3):
@@ -82,8 +77,34 @@ def test_each_version_equals_a_fresh_load(rig, tmp_path, settings, is_folder, is
         rig.subscriber.save(saved := tmp_path / f"saved-{step}")
         assert_same(rig, transformers.AutoModelForCausalLM.from_pretrained(saved, dtype=torch.bfloat16))
         served.append(rig.model())
-    assert (served[0] is served[2]) == is_in_place
-    assert sum("loaded in full" in line for line in rig.said) == (not is_in_place)
+    assert served[0] is served[2] and not any("loaded in full" in line for line in rig.said)
+
+
+@pytest.mark.parametrize("architecture", zoo.SETTINGS)
+def test_every_architecture_is_updated_in_place(rig, tmp_path, architecture):
+    trained = zoo.model_of(architecture)
+    rig.publish(trained, "bfloat16")
+    rig.start()
+    first = rig.model()
+    nudge(trained, 1).save_pretrained(tmp_path / "step")
+    rig.publish(trained, "bfloat16")
+    rig.engine.update()
+    assert rig.model() is first
+    assert_same(rig, zoo.loaded_like(trained, tmp_path / "step", dtype=torch.bfloat16))
+
+
+@pytest.mark.filterwarnings("ignore:.*its last blocks are partial")
+@pytest.mark.parametrize("quantize", ["fp8", "fp8-block", "int4"])
+@pytest.mark.parametrize("architecture", ["Qwen3ForCausalLM", "MixtralForCausalLM"])
+def test_quantised_versions_are_served_dequantised_and_updated_in_place(rig, tmp_path, architecture, quantize):
+    trained = zoo.model_of(architecture, dtype=torch.bfloat16)
+    served = []
+    for step in range(2):
+        rig.publish(nudge(trained, step), quantize=quantize)
+        rig.engine.update() if step else rig.start()
+        assert_same(rig, plain_twin(trained, rig.subscriber.state_dict(), tmp_path / str(step)))
+        served.append(rig.model())
+    assert served[0] is served[1]
 
 
 def test_mixed_dtypes_are_kept(rig):
@@ -92,7 +113,7 @@ def test_mixed_dtypes_are_kept(rig):
     rig.publish(trained)
     rig.start()
     torch.testing.assert_close(rig.model().state_dict(), trained.state_dict(), rtol=0, atol=0)
-    assert len(rig.engine.generate(REQUEST)) == 4
+    assert len(rig.engine.generate(REQUEST, Asker())) == 4
 
 
 def test_a_new_config_table_or_tokenizer_rebuilds_the_model(rig, tmp_path):
@@ -104,10 +125,10 @@ def test_a_new_config_table_or_tokenizer_rebuilds_the_model(rig, tmp_path):
         assert_same(rig, trained)
     text = Request([Prompt(0, text="ab")], Sampling(max_tokens=1))
     with pytest.raises(UsageError, match="no tokenizer"):
-        rig.engine.generate(text)
+        rig.engine.generate(text, Asker())
     rig.publish(save_tiny(tmp_path, trained))
     rig.engine.update()
-    assert len(rig.engine.generate(text)[0].prompt_ids) == 2
+    assert len(rig.engine.generate(text, Asker())[0].prompt_ids) == 2
 
 
 @pytest.mark.parametrize(
@@ -136,7 +157,7 @@ def test_an_adapter_loads_onto_its_base_and_updates_in_place(rig, tmp_path, sett
             assert torch.equal(rig.model()(TOKENS).logits, fresh(TOKENS).logits)
         served.append(rig.model())
     assert served[0] is served[2]
-    assert rig.engine.generate(Request([Prompt(0, text="ab")], Sampling(max_tokens=3)))[0].text
+    assert rig.engine.generate(Request([Prompt(0, text="ab")], Sampling(max_tokens=3)), Asker())[0].text
 
 
 def test_versions_that_it_cannot_run_are_clear_errors(rig, tmp_path):
@@ -147,10 +168,11 @@ def test_versions_that_it_cannot_run_are_clear_errors(rig, tmp_path):
         return {"config.json": json.dumps(config | changes).encode()}
 
     code = {"mine.py": f"open({str(tmp_path / 'ran')!r}, 'w')".encode()}
+    packed = {"lm_head.qweight": torch.ones(8, 8, dtype=torch.int32)}
     eight_bits = {"lm_head.weight": state["lm_head.weight"].to(torch.float8_e4m3fn)}
     for weights, side_files, cause in [
         (state, {}, "no config.json"),
-        (state, files(quantization_config={"quant_method": "gptq"}), "quantised"),
+        (state | packed, files(quantization_config={"quant_method": "gptq"}), "quantised"),
         (state | eight_bits, files(), "quantised"),
         (transformers.BertForMaskedLM(transformers.BertConfig(**SIZES)), {}, "not a causal"),
         (transformers.LlamaForSequenceClassification(tiny_model().config), {}, "not those of a LlamaForCausalLM"),
@@ -180,7 +202,7 @@ def test_after_a_failed_update_it_answers_nobody_until_reloaded(rig, monkeypatch
         with pytest.raises(EngineError, match="out of memory"):
             rig.engine.update()
     with pytest.raises(NotReadyError):
-        rig.engine.generate(REQUEST)
+        rig.engine.generate(REQUEST, Asker())
     with openai.OpenAI(base_url=rig.engine.http_server.url, api_key="none", max_retries=0) as client:
         for ask in (client.models.list, lambda: client.completions.create(model="m", prompt=[5])):
             with pytest.raises(openai.InternalServerError, match="503"):

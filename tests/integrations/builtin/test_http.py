@@ -99,9 +99,9 @@ def test_a_streamed_chat_is_the_whole_one_in_pieces(server):
     assert {chunk.weight_version for chunk in chunks} == {whole.weight_version}
     prompt = tiny_tokenizer().encode("<s>user: Hello</s><s>assistant: ")
     for choice in whole.choices:
-        pieces = [chunk.choices[0] for chunk in chunks if chunk.choices[0].index == choice.index]
+        opening, *pieces = [chunk.choices[0] for chunk in chunks if chunk.choices[0].index == choice.index]
         assert "".join(piece.delta.content for piece in pieces) == choice.message.content
-        assert (pieces[0].delta.role, pieces[-1].finish_reason) == ("assistant", choice.finish_reason)
+        assert (opening.delta.role, pieces[-1].finish_reason) == ("assistant", choice.finish_reason)
         assert [piece.logprobs.content[0] for piece in pieces] == choice.logprobs.content
         assert [each.logprob for each in choice.logprobs.content] == logprobs_of(server.model, prompt, choice.token_ids)
         assert {len(each.top_logprobs) for each in choice.logprobs.content} == {2}
@@ -120,9 +120,10 @@ def test_a_stop_string_ends_the_text_before_it(server):
 @pytest.mark.parametrize(
     ("options", "cause"),
     [
-        ({"presence_penalty": 1}, "presence_penalty"),
-        ({"extra_body": {"min_p": 0.1}}, "min_p"),
-        ({"n": 129}, r"\$\.n"),
+        ({"logit_bias": {"5": 1}}, "logit_bias"),
+        ({"extra_body": {"min_p": 2}}, "min_p"),
+        ({"extra_body": {"structured_outputs": {"regex": "a"}}}, "no structured output"),
+        ({"n": 129}, "128 choices"),
         ({"prompt": ["a", "b"], "n": 65}, "128 choices"),
         ({"prompt": [1, "a"]}, "prompt must be"),
         ({"prompt": []}, "empty"),
@@ -154,6 +155,28 @@ def test_bad_parameters_are_refused(server, options, cause):
 def test_bad_bodies_and_paths_are_refused(server, path, body, status):
     found, content = fetch(server, path, body)
     assert found == status and content["error"]["message"]
+
+
+def test_what_rl_clients_send_is_taken(server):
+    neutral = {"repetition_penalty": 1.0, "top_k": -1, "min_p": 0.0, "cache_salt": "v1", "skip_special_tokens": True}
+    asked = {"return_token_ids": True, "return_tokens_as_token_ids": True, "prompt_logprobs": 0}
+    (choice,) = complete(server, prompt=[5, 6, 7], logprobs=0, extra_body=neutral | asked).choices
+    assert choice.token_ids == complete(server, prompt=[5, 6, 7]).choices[0].token_ids
+    assert choice.prompt_token_ids == [5, 6, 7]
+    assert choice.logprobs.tokens == [f"token_id:{token}" for token in choice.token_ids]
+    first, second, third = choice.prompt_logprobs
+    assert first is None and [second["6"]["logprob"], third["7"]["logprob"]] == logprobs_of(server.model, [5], [6, 7])
+
+
+def test_a_seed_gives_the_same_bits_among_other_requests(server):
+    def logprobs(**options):
+        return complete(server, max_tokens=30, logprobs=0, **options).choices[0].logprobs.token_logprobs
+
+    alone = logprobs()
+    with ThreadPoolExecutor(16) as pool:
+        others = [pool.submit(logprobs, prompt="a" * length, seed=None) for length in range(1, 13)]
+        seeded = [pool.submit(logprobs) for _ in range(4)]
+    assert all(each.result() for each in others) and [each.result() for each in seeded] == [alone] * 4
 
 
 def test_only_health_needs_no_key(server):

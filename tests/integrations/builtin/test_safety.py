@@ -15,11 +15,12 @@ import transformers
 from safetensors.torch import load_file
 
 from p2psync.checkpoint.side_files import side_files
+from p2psync.client.rollouts.asker import Asker
 from p2psync.errors import EngineError, NotReadyError, UsageError
 from p2psync.integrations.builtin.engine import BuiltInEngine
-from p2psync.integrations.builtin.http import server
 from p2psync.integrations.builtin.live_model import LiveModel
 from p2psync.integrations.builtin.sampler import Sampler
+from p2psync.integrations.openai_api import server
 from p2psync.integrations.serving import api_keys
 from p2psync.integrations.serving.engine import ServeContext
 from p2psync.protocol.rollouts import Prompt, Request, Sampling
@@ -190,7 +191,7 @@ def test_a_new_stop_token_template_or_vocabulary_reaches_the_running_server(rig,
         tokenizer.save_pretrained(tmp_path)
         rig.publish(model, files=side_files(tmp_path) | files)
         rig.engine.update()
-        return rig.engine.generate(chat)[0]
+        return rig.engine.generate(chat, Asker())[0]
 
     rig.publish(model)
     rig.start()
@@ -216,7 +217,7 @@ def test_a_version_that_lacks_tensors_is_served_to_nobody(rig, tmp_path, lost):
         with pytest.raises(EngineError):
             attempt()
         with pytest.raises(NotReadyError):
-            rig.engine.generate(REQUEST)
+            rig.engine.generate(REQUEST, Asker())
     rig.publish(state, files=files)
     rig.engine.reload()
     assert_same(rig, load(folder))
@@ -252,7 +253,7 @@ def test_an_adapter_for_one_revision_of_its_base_is_put_on_no_other(rig, tmp_pat
     with pytest.raises(EngineError, match=r"revision 'step-100'.*--base"):
         rig.start()
     rig.start(str(base))
-    assert len(rig.engine.generate(REQUEST)) == 4
+    assert len(rig.engine.generate(REQUEST, Asker())) == 4
 
 
 def test_a_fresh_adapter_passes_the_proof(rig, tmp_path):
@@ -264,8 +265,8 @@ def test_a_fresh_adapter_passes_the_proof(rig, tmp_path):
 
 @pytest.mark.parametrize("kind", ["deepseek_v3", "minimax_m2"])
 @pytest.mark.parametrize("bias_dtype", [torch.float32, torch.bfloat16])
-def test_routers_in_fp32_are_served_as_transformers_loads_them(rig, tmp_path, kind, bias_dtype):
-    """MiniMax-M2's bias is renamed and rounded on loading. Any is in bf16 in a version that release 0.1.0 has cast."""
+def test_routers_in_fp32_are_served_exactly(rig, tmp_path, kind, bias_dtype):
+    """MiniMax-M2's bias is renamed, and Transformers rounds it. Release 0.1.0 has cast any such bias to bf16."""
     settings = {"num_experts_per_tok": 1, "num_local_experts": 4, "head_dim": 8, "num_key_value_heads": 4}
     if kind == "deepseek_v3":
         settings = {"num_experts_per_tok": 1, "n_routed_experts": 4, "n_group": 1, "topk_group": 1}
@@ -281,15 +282,19 @@ def test_routers_in_fp32_are_served_as_transformers_loads_them(rig, tmp_path, ki
         rig.engine.update() if step else rig.start()
         rig.subscriber.save(tmp_path / f"step-{step}")
         fresh = load(tmp_path / f"step-{step}", dtype=torch.bfloat16)
+        routers = [layer for layer in fresh.modules() if "e_score_correction_bias" in layer.state_dict(keep_vars=True)]
+        for router, name in zip(routers, sorted(biases), strict=True):
+            router.e_score_correction_bias.data = state[name]
         torch.testing.assert_close(rig.model().state_dict(), fresh.state_dict(), rtol=0, atol=0, check_dtype=False)
         with torch.no_grad():
             assert torch.equal(rig.model()(TOKENS).logits, fresh(TOKENS).logits)
-    assert sum("rounded" in line for line in rig.said) == (kind == "minimax_m2" and bias_dtype == torch.float32)
+    assert not any("rounded" in line for line in rig.said)
 
 
 def test_no_other_tensor_is_rounded(rig, tmp_path):
     state = load_file(save_tiny(tmp_path, tiny_model(dtype=torch.bfloat16, **MIXTRAL)) / "model.safetensors")
     name = "model.layers.0.block_sparse_moe.gate.weight"
-    rig.publish(state | {name: torch.rand(2, 32)}, files={"config.json": (tmp_path / "config.json").read_bytes()})
-    with pytest.raises(EngineError, match=f"would round '{name}'"):
-        rig.start()
+    router = torch.rand(2, 32)
+    rig.publish(state | {name: router}, files={"config.json": (tmp_path / "config.json").read_bytes()})
+    rig.start()
+    assert torch.equal(rig.model().model.layers[0].mlp.gate.weight, router)

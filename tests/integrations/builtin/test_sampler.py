@@ -8,9 +8,9 @@ import torch
 import transformers
 
 from p2psync.errors import EngineError, UsageError
-from p2psync.integrations.builtin.http.text_stream import TextStream
 from p2psync.integrations.builtin.model_lock import ModelLock
 from p2psync.integrations.builtin.sampler import Sampler
+from p2psync.integrations.generation.text_stream import TextStream
 from p2psync.protocol.rollouts import Prompt, Request, Sampling
 from tests.support.models import END, tiny_model, tiny_tokenizer
 from tests.support.processes import eventually

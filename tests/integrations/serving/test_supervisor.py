@@ -56,7 +56,7 @@ class Staged(Engine):
         if self.is_dead:
             raise p2psync.EngineError("it was killed")
 
-    def generate(self, request):
+    def generate(self, request, asker):
         raise NotImplementedError
 
     def close(self):

@@ -18,19 +18,26 @@ def main(source, flags):
         sys.modules[name].__path__ = [str(Path(source, *name.split(".")[1:]))]
     if importlib.util.find_spec("fastapi") is None:
         sys.modules["fastapi.responses"] = types.SimpleNamespace(ORJSONResponse=JSONResponse)
+    sys.modules["sglang.srt.utils.json_response"] = types.SimpleNamespace(ORJSONResponse=JSONResponse)
     from sglang.srt.plugins import load_plugins
     from sglang.srt.utils.server_args_config_parser import ConfigArgumentMerger
 
     load_plugins()
-    from sglang.srt.utils.auth import AuthLevel, add_api_key_middleware, auth_level
+    from sglang.srt.utils import auth
 
     parser = argparse.ArgumentParser()
     parser.add_argument("--api-key")
     parser.add_argument("--admin-api-key")
     secrets = vars(parser.parse_args(ConfigArgumentMerger(parser).merge_config_with_args(flags)))
-    admin_route = Route("/flush_cache", auth_level(AuthLevel.ADMIN_OPTIONAL)(lambda _: JSONResponse({})))
+    admin_route = Route("/flush_cache", lambda _: JSONResponse({}))
     app = Starlette(routes=[admin_route, Route("/{path}", lambda _: JSONResponse(secrets))])
-    add_api_key_middleware(app, **secrets)
+    if hasattr(auth, "auth_level"):
+        auth.auth_level(auth.AuthLevel.ADMIN_OPTIONAL)(admin_route.endpoint)
+        auth.add_api_key_middleware(app, **secrets)
+    else:  # from 1.0 on, a file gives each route's level, and the keys are known only later
+        keys = []
+        auth.add_api_key_middleware(app, get_keys=lambda: keys)
+        keys += secrets["api_key"], secrets["admin_api_key"]
 
     def get(path, key=""):
         return TestClient(app).get(path, headers={"Authorization": f"Bearer {key}"})

@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 import torch
 
+from p2psync.client.rollouts.asker import Asker
 from p2psync.errors import EngineError, UsageError
 from p2psync.integrations.serving.engine import Overtaken, RestartNeeded, ServeContext
 from p2psync.integrations.sglang import routes, updater
@@ -60,7 +61,7 @@ class Rig:
             return self.fetch(*arguments, **options)[0]
 
     def assert_serves(self, model):
-        (rollout,) = self.engine.generate(Request([Prompt(5, [3])], Sampling()))
+        (rollout,) = self.engine.generate(Request([Prompt(5, [3])], Sampling()), Asker())
         assert rollout.logprobs == [model.logprobs([3])[-1, 5].item()]
         assert rollout.version == self.publisher.version
 
@@ -114,7 +115,7 @@ def test_an_overtaken_start_answers_nobody_unless_it_is_told_to(rig):
         starting.result()
     assert rig.status("/generate", body=ASK) == 503
     overtaken.value.serve_loaded()
-    (rollout,) = rig.engine.generate(Request([Prompt(5, [3])], Sampling()))
+    (rollout,) = rig.engine.generate(Request([Prompt(5, [3])], Sampling()), Asker())
     assert rollout.logprobs == [first.logprobs([3])[-1, 5].item()]
     assert rollout.position == overtaken.value.loaded == loaded
 

@@ -12,6 +12,7 @@ from p2psync.errors import EngineError
 from p2psync.integrations.serving.engine import RestartNeeded
 from p2psync.integrations.sglang import loader
 from p2psync.integrations.sglang.version_checks import SglangVersion
+from p2psync.tensors.huggingface.saved_names import saved_tensors
 from tests.integrations.sglang.stand_in import TinyModel
 from tests.integrations.sglang.test_without_sglang import (
     CONFIG,
@@ -68,7 +69,7 @@ def test_only_what_transformers_keeps_in_fp32_may_be_rounded(lend, shared):
     config = tiny_model(kind="deepseek_v3", first_k_dense_replace=0, n_routed_experts=8, moe_intermediate_size=8)
     files = {"config.json": json.dumps(config.config.to_dict() | {"architectures": ["DeepseekV3ForCausalLM"]}).encode()}
     bias = "model.layers.0.mlp.gate.e_score_correction_bias"
-    state = {name: each.bfloat16() for name, each in config.state_dict().items()} | {bias: torch.rand(8)}
+    state = {name: each.bfloat16() for name, each in saved_tensors(config).items()} | {bias: torch.rand(8)}
     held = {name: torch.zeros_like(each, dtype=torch.bfloat16) for name, each in state.items()}
     engine = SimpleNamespace(
         named_parameters=held.items, load_weights=lambda pairs: [held[name].copy_(each) for name, each in pairs]
@@ -104,6 +105,39 @@ def test_no_mark_lands_in_a_scale(lend, shared):
         loader.load(model, [])
         loan.results(1, list[str])
     assert all(torch.equal(scale, torch.ones(2, 2)) for scale in made_by_the_engine)
+
+
+def test_of_quantised_versions_only_block_fp8_is_taken(lend):
+    state = {"w.weight": torch.ones(256, 256).to(torch.float8_e4m3fn), "w.weight_scale_inv": torch.ones(2, 2)}
+    state["norm.weight"] = torch.ones(2).bfloat16()
+
+    def files(**settings):
+        return {"config.json": json.dumps({"quantization_config": settings}).encode()}
+
+    with lend(state, files(quant_method="fp8", weight_block_size=[128, 128])) as lease:
+        assert SglangVersion(lease).dtype == "bfloat16"
+    for method in ("fp8", "compressed-tensors"):
+        with lend(state, files(quant_method=method)) as lease, pytest.raises(EngineError, match="quantize='fp8-block'"):
+            SglangVersion(lease)
+
+
+def test_fp8_that_sglang_has_repacked_is_refused(lend, shared):
+    model = TinyModel()
+    model.mlp.up_proj.weight_scale_inv = torch.nn.Parameter(torch.ones(2, 2))
+    model.mlp.up_proj.weight_scale_inv.format_ue8m0 = True
+    with lend(TinyModel()) as lease, shared.offering(lease, {}) as loan:
+        loader.load(model, [])
+        with pytest.raises(EngineError, match="SGLANG_ENABLE_JIT_DEEPGEMM=0"):
+            loan.results(1, list[str])
+
+
+def test_an_fp8_layer_that_the_version_lacks_is_noticed(lend, shared):
+    model = TinyModel()
+    model.extra = torch.nn.Parameter(torch.ones(4, 4).to(torch.float8_e4m3fn), requires_grad=False)
+    with lend(TinyModel()) as lease, shared.offering(lease, {}) as loan:
+        loader.load(model, [])
+        with pytest.raises(EngineError, match="no tensor for the model's 'extra'"):
+            loan.results(1, list[str])
 
 
 def test_a_load_drops_what_the_old_weights_made_of_images(lend, shared, monkeypatch):

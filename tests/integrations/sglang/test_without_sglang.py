@@ -16,6 +16,7 @@ import torch
 
 from p2psync.cli.handlers.engine_choice import choose_engine
 from p2psync.cli.handlers.serve import split_words
+from p2psync.client.rollouts.asker import Asker
 from p2psync.errors import EngineError, UsageError
 from p2psync.integrations.serving.shared_lease import SOCKET_VARIABLE
 from p2psync.integrations.sglang import command as sglang_command
@@ -106,21 +107,29 @@ def test_a_port_in_use_and_a_missing_program_are_refused():
 
 
 def test_releases():
-    for release in ("0.5.23", "0.5.23.post1", "0.5.30+cu130"):
+    for release in ("0.5.23", "0.5.23.post1", "0.5.30+cu130", "1.0.1"):
         sglang_command.check_release(release)
-    for release in ("0.5.9", "0.6.0", "0.6.0rc1", "None"):
+    for release in ("0.5.9", "1.1.0", "1.1.0rc1", "None"):
         with pytest.raises(UsageError, match="not supported"):
             sglang_command.check_release(release)
 
 
 @pytest.mark.parametrize(
     ("tokens", "sampling", "message"),
-    [([1], {"top_p": 0.9}, "top_p"), ([1], {"top_k": 5}, "top_k"), ([], {}, "no tokens"), ([50], {}, "token 50")],
+    [
+        ([1], {"top_p": 0.9}, "top_p"),
+        ([1], {"top_k": 5}, "top_k"),
+        ([], {}, "is empty"),
+        ([1], {"min_p": 0.1}, "min_p"),
+        ([1], {"stop_token_ids": (50,)}, "below 50"),
+        ([1, 2, 3], {}, "context of 3"),
+        ([50], {}, "token 50"),
+    ],
 )
 def test_requests_that_sglang_must_not_get(tokens, sampling, message):
     request = Request([Prompt(0, tokens)], Sampling(**sampling))
     with pytest.raises(UsageError, match=message):
-        rollouts.generate(None, request, {"vocab_size": 50}, Position(0, 0, 1))
+        rollouts.generate(None, request, rollouts.ModelLimits(50, 3), Position(0, 0, 1), Asker())
 
 
 def test_a_rollout_names_the_oldest_version_that_made_a_token():
@@ -133,6 +142,7 @@ def test_a_rollout_names_the_oldest_version_that_made_a_token():
 
     rollout = read("stop", ("0-0-8", 0, 0), ("0-0-9", 0, 1), ("0-0-10", 1, 2))
     assert (rollout.version, rollout.completion_ids, rollout.logprobs) == (9, [4, 2], [-0.5, -1.5])
+    assert rollout.last_version == 10
     assert read("length").version == 7
     with pytest.raises(EngineError, match="gave up"):
         read("abort")
@@ -231,7 +241,11 @@ class TestOnANode:
             (torch.ones(2, 2).bfloat16(), {"adapter_config.json": b"{}"}, "is an adapter"),
             (torch.ones(2, 2).bfloat16(), {}, "has no config.json"),
             (torch.ones(2, 2).bfloat16(), {"config.json": b"7"}, "not a JSON object"),
-            (torch.ones(2, 2).bfloat16(), {"config.json": b'{"quantization_config": {"bits": 4}}'}, "quantised"),
+            (
+                torch.ones(2, 2, dtype=torch.int32),
+                {"config.json": b'{"quantization_config": {"bits": 4}}'},
+                "quantised",
+            ),
             (torch.ones(2, 2, dtype=torch.int8), CONFIG, "quantised"),
         ],
     )

@@ -11,6 +11,8 @@ import torch
 import transformers
 import trl
 from accelerate import Accelerator
+from packaging.version import Version
+from safetensors.torch import load_file
 
 import p2psync
 from p2psync.integrations.trl import PublishCallback, WeightTransfer
@@ -18,6 +20,7 @@ from p2psync.integrations.trl import callback as callback_module
 from tests.support.models import nudge, tiny_model, tiny_tokenizer
 from tests.support.processes import LOOPBACK, PATIENCE
 from tests.support.training import ROOT, copy_of, differing, grpo_parts, plain_trainer, snippets_of
+from tests.support.zoo import model_of
 
 pytestmark = pytest.mark.integrations
 
@@ -173,13 +176,6 @@ def test_a_wrong_interval_is_refused(swarm, every):
         PublishCallback(swarm.publisher, every)
 
 
-def test_parameters_that_deepspeed_has_partitioned_are_refused(swarm, tmp_path):
-    trainer = plain_trainer(tmp_path, [PublishCallback(swarm.publisher)])
-    trainer.model.lm_head.weight.ds_id = 0
-    with pytest.raises(p2psync.Error, match="ZeRO-3"):
-        trainer.train()
-
-
 WITHOUT_TRL = """
 import pathlib, sys
 sys.modules["transformers"] = sys.modules["trl"] = sys.modules["peft"] = None
@@ -202,17 +198,17 @@ def test_a_plain_trainer_needs_neither_trl_nor_peft(nodes):
     assert "needs transformers: install p2psync's 'trl' extra" in out and out.endswith("version 4\n")
 
 
-def async_trainer(model, reward=None, config=None, dataset=None, *, weight_transfer):
+def async_trainer(model, reward=None, config=None, dataset=None, *, weight_transfer=None):
     """TRL's class with only what its weight sync uses, since its constructor and its steps need CUDA."""
     from trl.experimental.async_grpo import AsyncGRPOTrainer
 
     def train():
-        weight_transfer.init_weight_transfer()
+        trainer.weight_transfer.init_weight_transfer()
         trainer._sync_weight()
         nudge(model, 1)
         trainer.state.global_step += 1
         trainer._sync_weight()
-        weight_transfer.destroy()
+        trainer.weight_transfer.destroy()
 
     trainer = object.__new__(AsyncGRPOTrainer)
     vars(trainer).update(model=model, processing_class=tiny_tokenizer(), weight_transfer=weight_transfer, train=train)
@@ -226,7 +222,8 @@ def test_the_transfer_adds_what_trl_leaves_out(swarm):
     model.model.layers[0].requires_grad_(False)
     model.register_buffer("router_bias", torch.rand(5))
     trainer = async_trainer(model, weight_transfer=(transfer := WeightTransfer(swarm.publisher, nodes=0)))
-    assert not any("layers.0" in name for name, _ in trainer._streaming_iter())
+    sends_frozen = any("layers.0" in name for name, _ in trainer._streaming_iter())
+    assert sends_frozen == (Version(trl.__version__) >= Version("1.20"))
     transfer.attach(trainer)
     trainer.train()
     expected = copy_of(model, torch.bfloat16) | {"router_bias": model.router_bias}
@@ -241,12 +238,34 @@ def test_the_transfer_takes_what_trl_has_merged(swarm):
     torch.testing.assert_close(swarm.state(), copy_of(model.merge_and_unload(), torch.bfloat16))
 
 
+@pytest.mark.parametrize(
+    "architecture",
+    ["MixtralForCausalLM", "LlavaForConditionalGeneration", "MiniMaxM2ForCausalLM", "HrmTextForCausalLM"],
+)
+def test_the_transfer_publishes_a_checkpoints_names(swarm, tmp_path, architecture):
+    """TRL streams the names in memory, or from 1.20 on those of a checkpoint."""
+    model = model_of(architecture, dtype=torch.bfloat16)
+    for name, parameter in model.named_parameters():
+        parameter.requires_grad_("vision_tower" not in name and ".gate." not in name)
+    WeightTransfer(swarm.publisher, nodes=0).attach(trainer := async_trainer(model))
+    trainer.train()
+    model.save_pretrained(tmp_path)
+    torch.testing.assert_close(swarm.state(), load_file(tmp_path / "model.safetensors"), atol=0, rtol=0)
+
+
+def test_every_rank_refuses_trls_own_sync_of_an_adapter():
+    trainer = async_trainer(tiny_model())
+    trainer._lora_sync = True
+    with pytest.raises(p2psync.UsageError, match="without --enable-lora"):
+        WeightTransfer(None).attach(trainer)
+
+
 def test_the_transfer_resumes_only_once_an_engine_serves(swarm):
     transfer = WeightTransfer(swarm.publisher, timeout=0.2)
     transfer.attach(trainer := async_trainer(tiny_model(), weight_transfer=transfer))
     with pytest.raises(TimeoutError, match="0 of the 1 nodes needed serve"):
         trainer.train()
-    assert trainer.model_version == 0
+    assert trainer.state.global_step == 0
 
 
 def test_a_transfer_that_fails_still_drains_the_iterator(swarm):

@@ -13,6 +13,7 @@ import p2psync
 from p2psync.client.rollouts.prompts import read_prompts, read_sampling
 from p2psync.integrations.builtin.sampler import Sampler
 from p2psync.integrations.trl import PublishCallback, rollout_func
+from p2psync.integrations.trl.generation_settings import sampling_of
 from p2psync.protocol.rollouts import Request
 from tests.support.models import END, tiny_model, tiny_tokenizer
 from tests.support.processes import LOOPBACK, PATIENCE
@@ -62,6 +63,7 @@ class FromCheckpoints(p2psync.Publisher):
 
     version = 0
     dtype = "bfloat16"
+    quantize = None
 
     def __init__(self, folder):
         self.folder = folder
@@ -171,15 +173,22 @@ def test_the_trainers_sampling_settings_are_sent(publisher, tmp_path):
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ({"min_p": 0.1}, "min_p=0.1 cannot be sent"),
-        ({"repetition_penalty": 1.1}, "repetition_penalty=1.1 cannot be sent"),
+        ({"min_p": 1.5}, "min_p"),
+        ({"generation_kwargs": {"typical_p": 0.5}}, "typical_p=0.5 cannot be sent"),
         ({"generation_kwargs": {"suppress_tokens": [5]}}, "suppress_tokens=.* cannot be sent"),
         ({"max_completion_length": None}, "set max_completion_length"),
     ],
 )
-def test_settings_that_cannot_be_sent_are_refused(publisher, tmp_path, settings, message):
+def test_settings_that_cannot_be_sent_are_refused_as_the_trainer_is_built(publisher, tmp_path, settings, message):
     with pytest.raises(p2psync.Error, match=message):
-        Watched(publisher, grpo_parts(tmp_path, **settings)).train()
+        Watched(publisher, grpo_parts(tmp_path, **settings))
+
+
+def test_every_sampling_setting_of_trls_is_passed_on(tmp_path):
+    shared = {"temperature": 0.5, "top_p": 0.9, "top_k": 7, "min_p": 0.1, "repetition_penalty": 1.1}
+    more = {"min_new_tokens": 2, "stop_strings": ["a"]}
+    trainer = trl.GRPOTrainer(**grpo_parts(tmp_path, generation_kwargs=more, **shared))
+    assert sampling_of(trainer) == shared | {"max_tokens": 6, "min_tokens": 2, "stop": ["a"], "stop_token_ids": [2]}
 
 
 def test_rollouts_without_the_callback_are_refused(publisher, tmp_path):

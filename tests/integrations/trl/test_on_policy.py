@@ -92,6 +92,26 @@ def test_a_rollback_between_publishing_and_generating(publisher, trainer, module
             on_policy_version(trainer)
 
 
+@pytest.mark.parametrize(
+    "sampling", [{}, {"temperature": 0.7, "top_k": 200, "top_p": 0.95, "min_p": 0.01, "repetition_penalty": 1.2}]
+)
+def test_quantised_rollouts_log_their_gap_from_the_policy(nodes, tmp_path, sampling):
+    publisher = nodes.publisher(quantize="int4")
+    nodes.start("serve", "trainer/invite", "--home", "a", "--listen", LOOPBACK, "--rollouts", "--http", "none")
+    options = {"callbacks": [PublishCallback(publisher)], "rollout_func": rollout_func(publisher, timeout=2 * PATIENCE)}
+    trainer = trl.GRPOTrainer(**grpo_parts(tmp_path, max_steps=1, logging_steps=1, **sampling), **options)
+    trainer.train()
+    assert 0 < trainer.state.log_history[0]["p2psync/logprob_gap"] < 1
+
+    output = trainer.rollout_func(["two and"], trainer)
+    (prompt,), (completion,) = output["prompt_ids"], output["completion_ids"]
+    logits = trainer.model(torch.tensor([prompt + completion])).logits[0, len(prompt) - 1 : -1].float()
+    own = (logits / sampling.get("temperature", 1)).log_softmax(-1)[range(len(completion)), completion]
+    uncut = (own - torch.tensor(output["logprobs"][0])).abs().mean().item()
+    logged = trainer._metrics["train" if trainer.model.training else "eval"]["p2psync/logprob_gap"][-1]
+    assert (logged == pytest.approx(uncut, abs=1e-3)) == (not sampling)
+
+
 def test_the_transfer_sends_what_trl_leaves_out_as_it_is_now(nodes):
     publisher = nodes.publisher()
     model = tiny_model().bfloat16()

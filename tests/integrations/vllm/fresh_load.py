@@ -12,14 +12,17 @@ from vllm.distributed.weight_transfer.factory import WeightTransferEngineFactory
 from vllm.lora.request import LoRARequest
 
 
-def answer(out, prompt, options, adapters):
+def answer(out, prompt, options, adapters, messages):
     engine = LLM(**options)
     assert "p2psync" not in WeightTransferEngineFactory._registry
     answers = []
     for number, path in enumerate(adapters or [None], 1):
         adapter = path and LoRARequest(str(number), number, path)
         sampling = SamplingParams(max_tokens=8, temperature=0, logprobs=0, ignore_eos=True)
-        (done,) = engine.generate({"prompt_token_ids": prompt}, sampling, lora_request=adapter, use_tqdm=False)
+        if messages:
+            (done,) = engine.chat(messages, sampling, use_tqdm=False)
+        else:
+            (done,) = engine.generate({"prompt_token_ids": prompt}, sampling, lora_request=adapter, use_tqdm=False)
         tokens = list(done.outputs[0].token_ids)
         logprobs = done.outputs[0].logprobs
         answers.append([tokens, [each[token].logprob for token, each in zip(tokens, logprobs, strict=True)]])

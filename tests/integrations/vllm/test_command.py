@@ -9,7 +9,9 @@ from p2psync.integrations.vllm.command import VllmCommand, check_settings
 from p2psync.integrations.vllm.engine import VllmEngine
 
 SERVE = ["vllm", "serve", "{model}"]
-SETUP = messages.VllmSettings(1, 1, 1, 1, "bfloat16", None, None, "processed_logprobs", model="/m", host="127.0.0.1")
+SETUP = messages.VllmSettings(
+    1, 1, False, 1, "bfloat16", None, None, "processed_logprobs", model="/m", host="127.0.0.1"
+)
 
 
 @pytest.fixture(autouse=True)
@@ -38,6 +40,7 @@ def config_flag(tmp_path):
         "--load-format ipc_cache",
         "--load_format=IPC_CACHE",
         "--load-f dummy",
+        "--model-share-config.peers=host:1",
     ],
 )
 def test_what_would_keep_old_weights_is_refused_in_any_spelling(flags):
@@ -108,7 +111,8 @@ def test_block_fp8_is_not_quantised_again(monkeypatch):
         ({"host": ""}, "--no-api-key"),
         ({"model": "/other"}, "has loaded '/other'"),
         ({"has_outside_cache": True}, "could answer for old weights"),
-        ({"replicas": 2}, "one replica"),
+        ({"has_unknown_hosts": True}, "give it --nnodes"),
+        ({"api_servers": 2}, "take --api-server-count out"),
         ({"logprobs_mode": "raw_logprobs"}, "--rollouts needs"),
     ],
 )

@@ -21,6 +21,7 @@ import torch
 
 import p2psync
 from p2psync.checkpoint.side_files import side_files
+from p2psync.integrations.gateway import Gateway
 from p2psync.integrations.serving import messaging
 from p2psync.integrations.vllm import messages
 from p2psync.ipc.requests import NodeReply
@@ -50,6 +51,7 @@ FLAGS = ["--enforce-eager", *(f"--{name.replace('_', '-')}={value}" for name, va
 MODULE = [sys.executable, "-m", "vllm.entrypoints.openai.api_server", "--model", "{model}"]
 VOCABULARY = 5000  # so that the embedding has more than one segment
 PROMPT = [3 + number * 7 % 400 for number in range(300)]  # fills blocks of the prefix cache
+IMAGE_TOKENS = dict(enumerate(["<|image_pad|>", "<|video_pad|>", "<|vision_start|>", "<|vision_end|>"], 4990))
 # Which tensors each checkpoint changes, and what share of their weights. The first is only there for vLLM to start on.
 STEPS = [("", 0.0), ("", 0.02), ("", 0.02), ("k_proj", 0.1), ("embed_tokens", 0.1), ("", 1.0)]
 
@@ -72,7 +74,10 @@ def save(model, path):
     from tokenizers import Tokenizer, models, pre_tokenizers
     from transformers import PreTrainedTokenizerFast
 
-    words = Tokenizer(models.WordLevel({f"w{number}": number for number in range(VOCABULARY)}, unk_token="w0"))
+    special = IMAGE_TOKENS if hasattr(model.config, "vision_config") else {}
+    vocabulary = {special.get(number, f"w{number}"): number for number in range(VOCABULARY)}
+    words = Tokenizer(models.WordLevel(vocabulary, unk_token="w0"))
+    words.add_special_tokens(list(special.values()))
     words.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
     template = "{% for message in messages %}w5 {{ message.content }} {% endfor %}w6"
     PreTrainedTokenizerFast(tokenizer_object=words, chat_template=template).save_pretrained(path)
@@ -99,11 +104,16 @@ def checkpoints(tmp_path_factory):
     return paths
 
 
-def fresh_answers(folder, models, adapters=(), **options):
+def messages_about(image):
+    return [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": image}}]}]
+
+
+def fresh_answers(folder, models, adapters=(), image=None, **options):
     options |= OPTIONS | {"enforce_eager": True, "generation_config": "vllm"}
+    options |= {"limit_mm_per_prompt": {"video": 0}} if image else {}
     jobs = [
         {"out": str(folder / f"fresh-{at}"), "prompt": PROMPT, "options": options | {"model": str(model)}}
-        | {"adapters": list(map(str, adapters))}
+        | {"adapters": list(map(str, adapters)), "messages": image and messages_about(image)}
         for at, model in enumerate(models)
     ]
     command = [sys.executable, "-m", "tests.integrations.vllm.fresh_load"]
@@ -121,10 +131,10 @@ def name_the_build_vllm(folder):
 
 
 class Served:
-    def __init__(self, nodes, first, command, *flags, is_plain=False, files=(), broken="", key=None):
+    def __init__(self, nodes, first, command, *flags, is_plain=False, files=(), broken="", key=None, quantize=None):
         self.nodes = nodes
         self.port = free_port()
-        self.publisher = nodes.publisher()
+        self.publisher = nodes.publisher(quantize=quantize)
         self.faults = nodes.folder / "faults"
         self.log = nodes.folder / "log"
         self.faults.mkdir()
@@ -140,11 +150,16 @@ class Served:
             "tests.integrations.vllm.staged_faults.Faults",
             "--enable-prompt-tokens-details",
         ]
-        arguments = ["trainer/invite", "--home", "worker", "--listen", LOOPBACK, "--rollouts", "--", *command]
+        self._command = command
+        self._environment = os.environ | environment
         (nodes.folder / "trainer" / "invite").write_text(self.publisher.invite)
-        with open(self.log, "w") as log:
-            self.process = nodes.start("serve", *arguments, env=os.environ | environment, stdout=log, stderr=log)
-        self.wait_for(lambda: "Starting vLLM" in self.said())
+        self.process = self.start_host("worker", self.log)
+        self.wait_for(lambda: "Starting vLLM" in self.said() or "other hosts" in self.said())
+
+    def start_host(self, home, log_path, *flags):
+        arguments = ["trainer/invite", "--home", home, "--listen", LOOPBACK, "--rollouts", "--", *self._command, *flags]
+        with open(log_path, "a") as log:
+            return self.nodes.start("serve", *arguments, env=self._environment, stdout=log, stderr=log)
 
     def said(self):
         return self.log.read_text()
@@ -154,6 +169,10 @@ class Served:
         while not check():
             assert self.process.poll() is None and time.monotonic() < give_up_at, self.said()[-6000:]
             time.sleep(0.05)
+
+    def wait_until_listening(self):
+        self.wait_for(lambda: self.is_listening() or "The engine serves nothing" in self.said())
+        assert self.is_listening(), self.said()[-6000:]
 
     def is_listening(self):
         with socket.socket() as line:
@@ -168,10 +187,18 @@ class Served:
     def complete(self, **options):
         body = {"model": "p2psync", "prompt": PROMPT, "max_tokens": 8, "temperature": 0, "logprobs": 0}
         body |= {"ignore_eos": True, "return_token_ids": True} | options
-        url = f"http://127.0.0.1:{self.port}/v1/completions"
+        return json.loads(self.call("/v1/completions", json.dumps(body).encode()))
+
+    def call(self, path, body=None):
         direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-        with direct.open(urllib.request.Request(url, json.dumps(body).encode(), self.headers)) as reply:
-            return json.load(reply)
+        with direct.open(urllib.request.Request(f"http://127.0.0.1:{self.port}{path}", body, self.headers)) as reply:
+            return reply.read().decode()
+
+    def answer_about(self, image):
+        body = {"model": "p2psync", "messages": messages_about(image), "max_tokens": 8, "temperature": 0}
+        body |= {"logprobs": True, "ignore_eos": True, "return_token_ids": True}
+        (choice,) = json.loads(self.call("/v1/chat/completions", json.dumps(body).encode()))["choices"]
+        return [choice["token_ids"], [each["logprob"] for each in choice["logprobs"]["content"]]]
 
     def answer(self, **options):
         (choice,) = self.complete(**options)["choices"]
@@ -251,6 +278,59 @@ def check_rollouts(served, checkpoint):
             publisher.generate([prompt])
 
 
+def check_later_options(served, checkpoint):
+    from transformers import AutoModelForCausalLM
+
+    def generate(**options):
+        return served.publisher.generate([[7, 8, 9]], **{"max_tokens": 8, "seed": 1} | options)[0]
+
+    plain = generate(prompt_logprobs=True, top_logprobs=2, top_k=-1)
+    model = AutoModelForCausalLM.from_pretrained(checkpoint, dtype=torch.float32)
+    expected = model(torch.tensor([[7, 8, 9]])).logits[0].log_softmax(-1)
+    assert plain.prompt_logprobs == pytest.approx(expected[[0, 1], [8, 9]].tolist(), abs=0.15)
+    assert [token for token, _ in plain.top_logprobs[0]] == expected[2].topk(2).indices.tolist()
+    words = plain.text.split()
+    stopped = generate(stop=f" {words[3]}")
+    assert (stopped.text.split(), stopped.completion_ids) == (words[:3], plain.completion_ids[:4])
+    assert generate(min_p=1.0).logprobs == [0.0] * 8
+    assert plain.completion_ids[0] not in generate(stop_token_ids=plain.completion_ids[:1], min_tokens=3).completion_ids
+    assert len(set(generate(repetition_penalty=100, temperature=0, max_tokens=40).completion_ids)) == 40
+
+
+def check_the_gateway(served, checkpoint):
+    import openai
+
+    with (
+        Gateway(served.nodes.folder / "trainer", "127.0.0.1:0") as gateway,
+        openai.OpenAI(base_url=gateway.url, api_key="none", max_retries=0) as client,
+    ):
+        assert [model.max_model_len for model in client.models.list()] == [OPTIONS["max_model_len"]]
+        options = {"model": "m", "prompt": [7, 8], "seed": 1, "extra_body": {"ignore_eos": True}}
+        whole = client.completions.create(max_tokens=30, **options).choices[0]
+        chunks = list(client.completions.create(max_tokens=30, stream=True, **options))
+        assert len(chunks) > 1 and "".join(chunk.choices[0].text for chunk in chunks) == whole.text
+        with client.completions.create(max_tokens=1000, stream=True, **options) as stream:
+            first = next(stream).weight_version
+            last = served.publish(checkpoint)
+            assert [chunk.weight_version for chunk in stream][-1] == last == first + 1
+        before = finished_requests(served)
+        with client.completions.create(max_tokens=1000, stream=True, **options) as abandoned:
+            next(abandoned)
+        eventually(lambda: vllm_metric(served, "num_requests_running") == 0)
+        assert client.completions.create(max_tokens=1, **options).choices[0].finish_reason == "length"
+        eventually(lambda: finished_requests(served) > before)
+        assert finished_requests(served) == before + 1
+
+
+def vllm_metric(served, name, label=""):
+    with urllib.request.urlopen(f"http://127.0.0.1:{served.port}/metrics") as reply:
+        return sum(map(float, re.findall(rf"^vllm:{name}{{.*{label}.*}} (\S+)", reply.read().decode(), re.MULTILINE)))
+
+
+def finished_requests(served):
+    return vllm_metric(served, "request_success_total", 'finished_reason="length"')
+
+
 def check_the_secret(served):
     with socket.socket(socket.AF_UNIX) as line:
         line.connect(str(socket_path(Home(served.nodes.folder / "worker")).with_suffix(".vllm")))
@@ -264,6 +344,13 @@ def keep_a_request_through_an_update(served, checkpoint):
         long = pool.submit(served.complete, max_tokens=700)
         served.publish(checkpoint)
         assert len(long.result()["choices"][0]["token_ids"]) == 700
+
+
+def test_later_options_and_the_gateway(nodes, checkpoints):
+    served = Served(nodes, checkpoints[5], MODULE, "--dtype=float32")
+    served.wait_until_listening()
+    check_later_options(served, checkpoints[5])
+    check_the_gateway(served, checkpoints[4])
 
 
 def test_dense_updates_and_rollouts(nodes, checkpoints):

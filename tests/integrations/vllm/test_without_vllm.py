@@ -39,7 +39,7 @@ from tests.integrations.serving.test_shared_lease import lease_of_ones, sharing
 from tests.support.device_watch import DeviceWatch
 from tests.support.device_weights import SCRATCH_BYTES, SLAB_BYTES, changed
 
-SETUP = messages.VllmSettings(1, 1, 1, 1, "bfloat16", None, None, "processed_logprobs")
+SETUP = messages.VllmSettings(1, 1, False, 1, "bfloat16", None, None, "processed_logprobs")
 OURS = "[vllm.general_plugins]\np2psync = a:b\n[vllm.endpoint_plugins]\np2psync = a:c\n"
 THEIRS = "[console_scripts]\nvllm = vllm.entrypoints.cli.main:main\n[vllm.platform_plugins]\nother = a:b\n"
 
@@ -162,6 +162,25 @@ def test_a_setup_that_would_not_serve_the_trainers_weights_is_refused(model, cha
         model.check_precision(replace(SETUP, **changes))
 
 
+def test_fp8_with_one_scale_for_a_layer_that_vllm_joins_is_refused():
+    layer = {"q_proj.weight": ("F8_E4M3", (4, 4))}
+    version(layer | {"q_proj.weight_scale": ("F32", (4, 1))})
+    version(layer | {"q_proj.weight_scale_inv": ("F32", (1, 1))}, quantization_config={"weight_block_size": [128, 128]})
+    with pytest.raises(EngineError, match=r"quantise 'q_proj.weight' again.*quantize='fp8'"):
+        version(layer | {"q_proj.weight_scale": ("F32", (1,))})
+
+
+@pytest.mark.parametrize("width", [2, 3, 4])  # at 2 and at 4, one of the two tensors is square
+def test_experts_that_vllm_would_transpose_wrongly_are_refused(width):
+    def experts(gate_up, down):
+        tensors = {"mlp.experts.gate_up_proj": ("BF16", (8, *gate_up)), "mlp.experts.down_proj": ("BF16", (8, *down))}
+        return version(tensors, model_type="qwen3_vl_moe", text_config={"hidden_size": 4})
+
+    experts((4, 2 * width), (width, 4))
+    with pytest.raises(EngineError, match="would misread"):
+        experts((2 * width, 4), (4, width))
+
+
 def test_one_fp32_parameter_does_not_excuse_the_rounding_of_another():
     held = {"mlp.gate.correction": "float32", "norm.weight": "bfloat16"}
     assert find_rounded({"moe.correction": Entry("moe.correction", "F32", (2,))}, held, "bfloat16") == {}
@@ -227,7 +246,8 @@ def test_the_users_flags_stand():
     command = launch.with_flags(
         VllmCommand(["vllm", "--served_model_name=mine", "--host=::1"]), launch.flags_for(False, 20)
     )
-    assert command == ["vllm", "--served_model_name=mine", "--host=::1", "--enable-lora", "--max-lora-rank", "32"]
+    assert command[:3] == ["vllm", "--served_model_name=mine", "--host=::1"]
+    assert command[3:] == ["--api-server-count", "1", "--enable-lora", "--max-lora-rank", "32"]
     for flag in ("--weight-transfer-config.backend=nccl", "--grpc"):
         with pytest.raises(UsageError, match="out of vLLM's command"):
             VllmEngine(["vllm", "serve", "{model}", flag])
@@ -249,7 +269,7 @@ def environment_with(folder, **distributions):
     ("installed", "message"),
     [
         ({}, "vLLM is not installed"),
-        ({"vllm": ("0.31.2", THEIRS)}, "has vLLM 0.31.2, and p2psync supports 0.32 and 0.33"),
+        ({"vllm": ("0.31.2", THEIRS)}, "has vLLM 0.31.2, and p2psync supports 0.32 to 0.36"),
         ({"vllm": ("0.33.0+cu130", THEIRS)}, "has no p2psync"),
         ({"vllm": ("0.33.0", THEIRS), "p2psync": ("0.0.1", OURS)}, "has p2psync 0.0.1"),
     ],
@@ -310,8 +330,12 @@ def transfer(monkeypatch):
         "WeightTransferUpdateInfo": object,
     }
     reloading = dict.fromkeys(["initialize_layerwise_reload", "finalize_layerwise_reload"], lambda *_: None)
+    reload = SimpleNamespace(layerwise=SimpleNamespace(**reloading), sanitize=None)
     monkeypatch.setitem(sys.modules, "vllm.distributed.weight_transfer.base", SimpleNamespace(**bases))
-    monkeypatch.setitem(sys.modules, "vllm.model_executor.model_loader.reload", SimpleNamespace(**reloading))
+    monkeypatch.setitem(sys.modules, "vllm.model_executor.model_loader.reload", reload)
+    for name in ("reloading", "first_parameters"):
+        monkeypatch.setitem(sys.modules, f"p2psync.integrations.vllm.worker.{name}", None)  # so that it is undone
+        del sys.modules[f"p2psync.integrations.vllm.worker.{name}"]
     spec = importlib.util.find_spec("p2psync.integrations.vllm.worker.weight_transfer")
     spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
     return module

@@ -80,7 +80,7 @@ def test_no_changed_byte_passes_or_is_taken_for_a_newer_writer():
         MirrorCipher(INVITE).decrypt("another name", data)
 
 
-def test_other_secrets_and_formats_are_told_apart(monkeypatch):
+def test_other_secrets_and_formats_are_told_apart():
     ours = MirrorCipher(INVITE)
     for generation in (1, 2):
         newer = MirrorCipher(replace(INVITE, secret=b"x" * 32, secret_generation=generation))
@@ -89,9 +89,7 @@ def test_other_secrets_and_formats_are_told_apart(monkeypatch):
     with pytest.raises(FormatError, match="before the swarm's secret was rotated") as error:
         newer.decrypt(HEAD, ours.encrypt(HEAD, b"", SALT))
     assert not isinstance(error.value, SupersededError)
-    with monkeypatch.context() as patch:
-        patch.setattr(cipher, "FORMAT", 2)
-        data = MirrorCipher(INVITE).encrypt(HEAD, b"", SALT)
+    data = MirrorCipher(INVITE).encrypt(HEAD, b"", SALT, cipher.FORMAT + 1)
     with pytest.raises(SupersededError, match="upgrade p2psync"):
         ours.decrypt(HEAD, data)
 

@@ -14,7 +14,8 @@ from p2psync.protocol.invite import Invite
 from p2psync.protocol.parts import PartCutter
 from p2psync.protocol.records import MIN_CHUNK_BYTES, NOTHING, Header, Position, swarm_id
 from p2psync.store.home.home import Home
-from p2psync.store.store import SegmentSet, Store
+from p2psync.store.memory.residence import Residence
+from p2psync.store.store import Store
 from p2psync.swarm.actions import KeepChunk
 from p2psync.swarm.events import Lost
 from tests.support.lab import ROOT, ROOTS
@@ -33,7 +34,7 @@ def chunks_of(version):
 async def running(folder, events):
     home = Home(folder)
     home.create()
-    executor = StoreExecutor(Store(home, ROOT, 1, SegmentSet.NONE), events.append)
+    executor = StoreExecutor(Store(home, ROOT, 1, Residence.NOWHERE), events.append)
     async with trio.open_nursery() as nursery:
         nursery.start_soon(executor.disk_queue.run)
         yield executor

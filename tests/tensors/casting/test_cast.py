@@ -15,6 +15,7 @@ import transformers
 from safetensors.torch import load_file
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.distributed.fsdp import fully_shard
+from transformers.core_model_loading import revert_weight_conversion
 
 import p2psync
 from p2psync.cli.profile.run import run_profile
@@ -54,6 +55,10 @@ def loaded(folder):
     return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16)
 
 
+def as_saved(model):
+    return revert_weight_conversion(model, model.state_dict())
+
+
 def config_of(folder, **changes):
     return {"config.json": json.dumps(json.loads((folder / "config.json").read_text()) | changes).encode()}
 
@@ -66,13 +71,13 @@ def test_every_route_gives_the_dtypes_of_from_pretrained(swarm, tmp_path, name, 
     model.save_pretrained(masters := tmp_path / "masters")
     oracle = type(model).from_pretrained(masters, dtype=dtype)
     oracle.save_pretrained(tmp_path / "oracle")
+    checkpoint = load_file(tmp_path / "oracle/model.safetensors")
     files = config_of(masters)
-    assert_same(send(swarm, model, dtype), oracle.state_dict())
-    assert_same(send(swarm, model.state_dict(), dtype, files=files), oracle.state_dict())
-    assert_same(send(swarm, iter(model.state_dict().items()), dtype, files=files), oracle.state_dict())
-    as_saved = load_file(tmp_path / "oracle/model.safetensors")
-    assert_same(send(swarm, masters / "model.safetensors", dtype, files=files), as_saved)
-    assert_same(send(swarm, masters, dtype), as_saved)
+    assert_same(send(swarm, model, dtype), as_saved(oracle))
+    assert_same(send(swarm, model.state_dict(), dtype, files=files), as_saved(oracle))
+    assert_same(send(swarm, iter(model.state_dict().items()), dtype, files=files), as_saved(oracle))
+    assert_same(send(swarm, masters / "model.safetensors", dtype, files=files), checkpoint)
+    assert_same(send(swarm, masters, dtype), checkpoint)
     swarm.follower.save(tmp_path / "received")
     assert_same(type(model).from_pretrained(tmp_path / "received").state_dict(), oracle.state_dict())
 
@@ -93,7 +98,7 @@ def test_a_model_is_found_inside_wrappers_and_other_modules(swarm, saved):
 
 def test_a_narrow_router_is_widened_and_a_live_buffer_is_not(swarm):
     model = tiny().bfloat16()
-    assert_same(send(swarm, model), model.state_dict() | {ROUTER: model.state_dict()[ROUTER].float()})
+    assert_same(send(swarm, model), as_saved(model) | {ROUTER: model.state_dict()[ROUTER].float()})
 
 
 def test_a_layer_that_only_the_checkpoint_has_follows_the_architectures_patterns(swarm, saved):
@@ -247,7 +252,7 @@ def test_damage_in_the_nodes_memory_is_not_rounded_into_a_model(swarm):
 def test_a_merged_adapter_keeps_the_router(swarm, saved):
     model = peft.get_peft_model(tiny(), peft.LoraConfig(target_modules=["o_proj"]))  # which starts as no change
     swarm.follower.wait(publish_peft(swarm.publisher(dtype="bfloat16"), model), PATIENCE)
-    assert_same(swarm.follower.state_dict(), loaded(saved).state_dict())
+    assert_same(swarm.follower.state_dict(), as_saved(loaded(saved)))
 
 
 def each_publishes_and_fills_shards(folder):
@@ -266,7 +271,7 @@ def each_publishes_and_fills_shards(folder):
     ):
         for weights in (trainer, trainer.state_dict(), iter(trainer.state_dict().items())):
             subscriber.wait(publisher.publish(weights), PATIENCE)
-            assert_same(subscriber.state_dict(), expected)
+            assert_same(subscriber.state_dict(), as_saved(loaded(folder)))
             served.get_parameter(ROUTER).detach().zero_()
             subscriber.apply(served)
             state = served.state_dict()

@@ -13,7 +13,7 @@ from p2psync.tensors.errors import BadCopyError
 from p2psync.tensors.sharding.regions import Region
 from p2psync.tensors.writing.backends import HOST
 from p2psync.tensors.writing.batch_writer import BatchWriter
-from p2psync.tensors.writing.placements import NodeVersion, RoundedPlacement, Target, WholePlacement
+from p2psync.tensors.writing.placements import ConvertedPlacement, NodeVersion, Target, WholePlacement
 from p2psync.tensors.writing.shard_placement import ShardPlacement
 
 WEIGHTS = torch.arange(1.0, 25).view(4, 6) / 7
@@ -28,9 +28,9 @@ def targets(dtype, region=None):
 PLACEMENTS = {  # each with what the live tensor must come to hold
     "whole": (WholePlacement(TABLE, targets("F32")), WEIGHTS),
     "shard": (ShardPlacement(TABLE, targets("F32", Region((4, 6), 4, COLUMNS))), WEIGHTS[:, 2:5]),
-    "rounded": (RoundedPlacement(TABLE, targets("BF16"), np.array([48])), WEIGHTS.bfloat16()),
+    "rounded": (ConvertedPlacement(TABLE, targets("BF16"), np.array([48])), WEIGHTS.bfloat16()),
     "rounded shard": (
-        RoundedPlacement(TABLE, targets("BF16", Region((4, 6), 2, COLUMNS)), np.array([24])),
+        ConvertedPlacement(TABLE, targets("BF16", Region((4, 6), 2, COLUMNS)), np.array([24])),
         WEIGHTS[:, 2:5].bfloat16(),
     ),
 }

@@ -1,93 +1,128 @@
-"""Generating in vLLM's API server: rollouts for the trainer, and the probe for the proof."""
+"""Generating rollouts for the trainer, in vLLM's API server."""
 
 import asyncio
+import math
 import secrets
 from collections.abc import Callable
+from contextlib import aclosing
 from typing import Any
 
+from msgspec.structs import asdict, replace
 from vllm.exceptions import VLLMClientError
 from vllm.inputs import tokens_input
-from vllm.pooling_params import PoolingParams
-from vllm.sampling_params import SamplingParams
+from vllm.renderers import ChatParams
+from vllm.sampling_params import RequestOutputKind, SamplingParams, StructuredOutputsParams
 
+from p2psync.client.rollouts.asker import Asker
 from p2psync.errors import EngineError, UsageError
+from p2psync.integrations.generation.growing_rollout import GrowingRollout
+from p2psync.integrations.generation.prompt_tokens import blaming_prompt, template_options, tokens_of
+from p2psync.integrations.vllm.api_server.message_parsing import parse_message
 from p2psync.protocol.records import Position
-from p2psync.protocol.rollouts import Prompt, Request, Rollout, Sampling
+from p2psync.protocol.request_checks import has_images
+from p2psync.protocol.rollouts import Alternatives, Prompt, Request, Rollout, Sampling
+
+_AS_THEY_ARE = (
+    *("max_tokens", "min_tokens", "temperature", "top_p", "top_k", "min_p", "ignore_eos"),
+    *("repetition_penalty", "presence_penalty", "frequency_penalty"),
+)
 
 
-async def generate(client: Any, request: Request, serving: Callable[[], Position]) -> list[Rollout]:
-    """Samples all of a request's rollouts at once. `serving` gives the position of the weights at any moment."""
-    tokens = {id(prompt): _tokens_of(client, prompt) for prompt in request.prompts}
-    tasks = [
-        asyncio.create_task(_sample(client, tokens[id(prompt)], request.sampling, seed, serving))
-        for prompt, seed in request.samples()
-    ]
-    try:
-        return await asyncio.gather(*tasks)
-    except VLLMClientError as error:
-        raise UsageError(f"vLLM refuses the request: {error}") from error
-    finally:
-        for task in tasks:
-            task.cancel()
+class Generator:
+    """Samples through vLLM's engine client. `ControlHandler` owns it."""
+
+    def __init__(self, client: Any, state: Any, serving: Callable[[], Position]) -> None:
+        """`state` is that of vLLM's app. `serving` gives the position of the weights at any moment."""
+        self._client = client
+        self._state = state
+        self._serving = serving
+
+    async def generate(self, request: Request, asker: Asker) -> list[Rollout]:
+        """Samples all of a request's rollouts at once. Cancelling the task ends vLLM's work on them."""
+        inputs = []
+        for number, prompt in enumerate(request.prompts):
+            with blaming_prompt(number):
+                inputs.append(await self._input_for(prompt, request.sampling))
+        n = request.sampling.n
+        tasks = [
+            asyncio.create_task(self._sample(index, inputs[index // n], request, seed, asker))
+            for index, (_, seed) in enumerate(request.samples())
+        ]
+        try:
+            return await asyncio.gather(*tasks)
+        finally:
+            for task in tasks:
+                task.cancel()
+
+    async def _input_for(self, prompt: Prompt, sampling: Sampling) -> Any:
+        renderer = self._client.renderer
+        if not has_images(prompt.messages):
+            return tokens_input(tokens_of(prompt, sampling, renderer.tokenizer))
+        options = ChatParams(chat_template_kwargs=template_options(sampling) | {"tokenize": False})
+        try:
+            _, (rendered,) = await renderer.render_chat_async([prompt.messages], options)
+        except Exception as error:  # the template, the processor and the image's decoder each raise their own
+            raise UsageError(f"vLLM cannot read the messages or their images: {error}") from error
+        return rendered
+
+    async def _sample(self, index: int, given: Any, request: Request, seed: int, asker: Asker) -> Rollout:
+        sampling = request.sampling
+        tokenizer = self._client.renderer.tokenizer
+        growing = GrowingRollout(index, list(given["prompt_token_ids"]), request, tokenizer, asker)
+        with blaming_prompt(index // sampling.n):
+            try:
+                room = self._client.model_config.max_model_len - len(growing.prompt)
+                outputs = self._client.generate(
+                    given, _options(sampling, seed, room), f"p2psync-{secrets.token_hex(8)}"
+                )
+                async with aclosing(outputs):  # which aborts the request, as after a stop string
+                    async for output in outputs:
+                        self._take(output, growing)
+                        if growing.is_over:
+                            break
+            except VLLMClientError as error:
+                raise UsageError(f"vLLM refuses the request: {error}") from error
+        if growing.finish_reason is None:
+            raise EngineError("vLLM gave up a rollout before its end")
+        rollout = growing.rollout()
+        if not request.parses_message:
+            return rollout
+        return replace(rollout, message=parse_message(self._state, tokenizer, sampling, rollout))
+
+    def _take(self, output: Any, growing: GrowingRollout) -> None:
+        if output.prompt_logprobs and growing.prompt_logprobs is None:
+            scored = zip(growing.prompt[1:], output.prompt_logprobs[1:], strict=True)
+            growing.prompt_logprobs = [choices[token].logprob for token, choices in scored]
+        completion = output.outputs[0]
+        ending = completion.finish_reason if completion.finish_reason in ("stop", "length") else None
+        for number, token in enumerate(completion.token_ids, 1):
+            choices = completion.logprobs[number - 1]
+            likeliest = _likeliest(choices, growing.sampling.top_logprobs)
+            is_last = number == len(completion.token_ids)
+            # The position is read at each token, since a request may wait through an update.
+            growing.add(token, choices[token].logprob, likeliest, self._serving(), ending if is_last else None)
+            if growing.is_over:
+                return
 
 
-async def probe(client: Any, tokens: list[int]) -> list[float]:
-    """The logprobs of the tokens, and of two that follow, since decoding has kernels of its own.
-
-    A reward or embedding model has no logprobs, so its output stands in for them.
-    """
-    prompt = tokens_input(tokens)
-    name = f"p2psync-{secrets.token_hex(8)}"
-    if client.model_config.runner_type == "pooling":
-        options = PoolingParams(task=min(await client.get_supported_tasks()), skip_reading_prefix_cache=True)
-        pooled = [output async for output in client.encode(prompt, options, name)][-1]
-        return list(pooled.outputs.data.float().flatten().tolist())
-    options = SamplingParams(
-        max_tokens=2, temperature=0, ignore_eos=True, logprobs=0, prompt_logprobs=0, detokenize=False
-    )
-    done = [output async for output in client.generate(prompt, options, name)][-1]
-    scored = [*tokens[1:], *done.outputs[0].token_ids]
-    choices = [*done.prompt_logprobs[1:], *done.outputs[0].logprobs]
-    return [each[token].logprob for token, each in zip(scored, choices, strict=True)]
-
-
-def _tokens_of(client: Any, prompt: Prompt) -> list[int]:
-    if prompt.tokens is not None:
-        return prompt.tokens
-    tokenizer = client.renderer.tokenizer
-    if tokenizer is None:
-        raise UsageError("vLLM has no tokenizer, so prompts must be token ids")
-    if prompt.messages is None:
-        return list(tokenizer.encode(prompt.text or "", add_special_tokens=True))
-    try:
-        text = tokenizer.apply_chat_template(prompt.messages, add_generation_prompt=True, tokenize=False)
-    except Exception as error:  # a template raises what it likes
-        raise UsageError(f"the chat template cannot take these messages: {error}") from error
-    return list(tokenizer.encode(text, add_special_tokens=False))
-
-
-async def _sample(
-    client: Any, prompt: list[int], sampling: Sampling, seed: int, serving: Callable[[], Position]
-) -> Rollout:
-    # Only the HTTP routes fill in defaults from the model's generation config.
-    options = SamplingParams(
-        max_tokens=sampling.max_tokens,
-        temperature=sampling.temperature,
-        top_p=sampling.top_p,
-        top_k=sampling.top_k,
+def _options(sampling: Sampling, seed: int, room: int) -> SamplingParams:
+    """Only the HTTP routes fill in defaults from the model's generation config."""
+    options = {name: getattr(sampling, name) for name in _AS_THEY_ARE}
+    options["max_tokens"] = min(sampling.max_tokens, max(room, sampling.min_tokens, 1))
+    constraint = sampling.structured_outputs
+    return SamplingParams(
+        **options,
         stop_token_ids=list(sampling.stop_token_ids),
         seed=seed,
-        logprobs=0,
+        logprobs=sampling.top_logprobs,
+        prompt_logprobs=0 if sampling.prompt_logprobs else None,
+        structured_outputs=None if constraint is None else StructuredOutputsParams(**asdict(constraint)),
         detokenize=False,
+        output_kind=RequestOutputKind.DELTA,
     )
-    position = None
-    async for output in client.generate(tokens_input(prompt), options, f"p2psync-{secrets.token_hex(8)}"):
-        position = position or serving()  # at its first token: it may have waited through an update
-        completion = output.outputs[0]
-    if position is None or completion.finish_reason not in ("stop", "length"):
-        raise EngineError("vLLM gave up a rollout before its end")
-    tokens = list(completion.token_ids)
-    tokenizer = client.renderer.tokenizer
-    logprobs = [choices[token].logprob for token, choices in zip(tokens, completion.logprobs, strict=True)]
-    text = "" if tokenizer is None else tokenizer.decode(tokens, skip_special_tokens=True)
-    return Rollout(prompt, tokens, logprobs, text, completion.finish_reason, position)
+
+
+def _likeliest(choices: Any, count: int) -> Alternatives:
+    """vLLM has the token that was drawn among these, however unlikely it was."""
+    possible = [(token, each.logprob) for token, each in choices.items() if each.logprob > -math.inf] if count else []
+    return sorted(possible, key=lambda pair: -pair[1])[:count]
