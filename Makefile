@@ -4,6 +4,9 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 
+# The tests start thousands of processes, and without cached bytecode each would compile the package anew.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: setup demo test test-faults test-integrations test-mirror test-network test-operations test-verl test-vllm
 .PHONY: test-gpu test-slow test-install fuzz fault-seeds soak lint format
 .PHONY: bench-codec bench-live bench-models bench-cases bench-scale bench-run bench-gpu bench-swarm bench-loop bench-lab

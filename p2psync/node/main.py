@@ -4,6 +4,7 @@ The client that starts it writes the settings as one line on stdin. One reply on
 it is not. `sys.argv[2]` is the descriptor of a pipe, on which that client reads warnings.
 """
 
+import gc
 import logging
 import os
 import sys
@@ -50,8 +51,12 @@ class _NodeMain:
                 from p2psync.node.monitoring.metrics_server import MetricsServer
 
                 metrics_server = MetricsServer(options.metrics)
+            # Modules live as long as the node. Walking their objects would slow its start, and later stall its loop.
+            gc.disable()
             from p2psync.node.service import run_node  # slow to import, so mistakes in the settings are told first
 
+            gc.freeze()
+            gc.enable()
             self._log = LogQueue(log)
             log_only_to(self._log)
             close_in_background()
