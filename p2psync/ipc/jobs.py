@@ -117,7 +117,7 @@ class PartialResult:
     """Collects a job's rollouts, which come in any order."""
 
     def __init__(self, request: Request) -> None:
-        self._missing = len(request.prompts) * request.sampling.n
+        self._missing = request.sample_count
         self._parts: list[JobRollouts] = []
 
     def add(self, part: JobRollouts) -> list[Rollout] | None:

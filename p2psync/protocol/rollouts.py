@@ -93,6 +93,10 @@ class Request(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omit_defa
     continues_prompt: bool = False  # the text is decoded after the prompt's, and so keeps a space at its start
     parses_message: bool = False  # the engine should look for tool calls, if it has a parser of its own
 
+    @property
+    def sample_count(self) -> int:
+        return len(self.prompts) * self.sampling.n
+
     def samples(self) -> Iterator[tuple[Prompt, int]]:
         """The prompt and the seed of each rollout, in order."""
         return ((prompt, prompt.seed + number) for prompt in self.prompts for number in range(self.sampling.n))

@@ -18,7 +18,7 @@ from p2psync.codec.limits import SEGMENT_BYTES
 from p2psync.codec.table import Entry
 from p2psync.errors import UsageError
 from p2psync.ipc.lease import Lease
-from p2psync.tensors.capturing.items import CaptureItem, DeviceItems, ShardItem
+from p2psync.tensors.capturing.items import CaptureItem, DeviceItems, ShardItem, joined_maxima
 from p2psync.tensors.sharding.regions import Region, Runs, runs_of
 
 _Owners = dict[Region, int]  # the rank that sends each shard of a tensor
@@ -57,10 +57,9 @@ class ShardMerger:
         """Tell each rank the maxima of the quantised blocks that it shares with others."""
         told = self._ranks.ask_all("tell_maxima", tuple[bytes, bytes], self._own.tell_maxima)
         keys = [np.frombuffer(blocks, np.int64) for blocks, _ in told]
-        blocks, places = np.unique(np.concatenate(keys), return_inverse=True)
+        parts = np.frombuffer(b"".join(own for _, own in told), np.int32)
+        blocks, maxima = joined_maxima(np.concatenate(keys), parts)
         if len(blocks):
-            maxima = np.zeros(len(blocks), np.int32)
-            np.maximum.at(maxima, places, np.frombuffer(b"".join(own for _, own in told), np.int32))
             self._ask("take_maxima", type(None), [maxima[blocks.searchsorted(own)].tobytes() for own in keys])
 
     def _merged(self, owners: dict[Entry, _Owners]) -> DeviceItems:

@@ -6,7 +6,7 @@ from itertools import pairwise
 import numpy as np
 
 from p2psync.client.owners.listings import Holder, Holders, JoinedListings
-from p2psync.client.owners.pieces import HeldRegion
+from p2psync.client.owners.pieces import HeldRegion, equal_runs
 from p2psync.codec.dtypes import Array
 from p2psync.codec.limits import SEGMENT_BYTES
 from p2psync.codec.packing import Packed
@@ -105,11 +105,11 @@ class Assignment:
     def _give_orders(self, entry: Entry, before: "Assignment | None") -> None:
         span = self.table.spans[entry]
         owners = self.owners[span.start : span.stop]
-        edges = [0, *(np.flatnonzero(np.diff(owners)) + 1).tolist(), len(span)]
+        runs = equal_runs(owners)
         for region, replicas in self.joined.holders[entry].items():
             portions: dict[Holder, list[Portion]] = {holder: [] for holder in replicas}
             bounds = HeldRegion(entry, region).segment_bounds()
-            for first, stop in pairwise(edges):
+            for first, stop in runs:
                 if size := int(bounds[stop] - bounds[first]):
                     portion = Portion(first, stop, int(owners[first]))
                     sender = self._sender(replicas, portion, HeldRegion(entry, region), before)
@@ -148,8 +148,7 @@ def standing_owners(table: Table, known: Array, count: int) -> Array:
     """Returns owners for a version that is read from disk, which should move no segment: the known ones, or any."""
     owners = known.copy()
     owners[table.tensor_segments :] = 0
-    edges = [0, *(np.flatnonzero(np.diff(owners)) + 1).tolist(), len(owners)]
-    open_runs = [(first, stop, np.arange(count)) for first, stop in pairwise(edges) if owners[first] == NO_OWNER]
+    open_runs = [(first, stop, np.arange(count)) for first, stop in equal_runs(owners) if owners[first] == NO_OWNER]
     _share_out(owners, table.rows[:, SIZE], open_runs, count)
     return owners
 

@@ -11,7 +11,7 @@ from p2psync.client.arguments import check_count
 from p2psync.client.distributed.ranks import Ranks
 from p2psync.client.owners.assignment import NO_OWNER, Assignment, owners_before, standing_owners
 from p2psync.client.owners.listings import JoinedListings
-from p2psync.client.owners.nodes import NodePer, owners_of_ranks
+from p2psync.client.owners.nodes import NodePer, leaders_of, owners_of_ranks
 from p2psync.client.owners.participant import Findings, Founding, Orders, Participant, ReadingOrder
 from p2psync.client.owners.pieces import whole_piece
 from p2psync.client.owners.questions import Questions
@@ -78,7 +78,7 @@ class Coordinator:
         self._assigned_for = ""  # the kind of source that the ranks have orders for
         self._copies_at: Position | None = None  # the version that the ranks' private copies hold
         self._owner_of_rank = owners_of_ranks(self._questions.ask_all(Participant.tell_host, None), node_per)
-        self._leaders = [self._owner_of_rank.index(owner) for owner in range(max(self._owner_of_rank) + 1)]
+        self._leaders = leaders_of(self._owner_of_rank)
         signer = local.session.ask(GetSignerInfo(with_manifest=False), SignerInfo)
         options = local.session.ask(GetOptions(), NodeOptions)
         founding = Founding(self._owner_of_rank, local.invite, local.first_status.id, signer.addresses, options)

@@ -46,6 +46,11 @@ def owners_of_ranks(hosts: list[str], node_per: NodePer) -> list[int]:
     return owners
 
 
+def leaders_of(owner_of_rank: list[int]) -> list[int]:
+    """Returns the rank that runs each owner."""
+    return [owner_of_rank.index(owner) for owner in range(max(owner_of_rank) + 1)]
+
+
 def options_of_owner(number: int, signers: NodeOptions, listen: list[str] | None, signer_at: list[str]) -> NodeOptions:
     """Returns the signer's options as they hold for an owner. Its ports follow the signer's, in the owners' order."""
 

@@ -133,7 +133,7 @@ class Participant:
         """Returns the owner's peer id, on the rank that runs it."""
         owners = founding.owner_of_rank
         self._owner = owners[self._ranks.rank]
-        self._leaders = [owners.index(owner) for owner in range(max(owners) + 1)]
+        self._leaders = nodes.leaders_of(owners)
         self._is_leader = self._leaders[self._owner] == self._ranks.rank
         self._root_key = Invite.decode(founding.invite).root_key
         options = nodes.options_of_owner(self._owner, founding.options, self._listen(), founding.addresses)

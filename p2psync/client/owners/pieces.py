@@ -1,6 +1,7 @@
 """Pieces: what one rank holds of one tensor or side file."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import pairwise
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
@@ -56,6 +57,13 @@ class LivePiece(NamedTuple):
 
 
 PieceBatch: TypeAlias = Iterable[LivePiece | TieItem]
+
+
+def equal_runs(values: Array) -> list[tuple[int, int]]:
+    """Returns where each run of equal values starts and stops."""
+    if not len(values):
+        return []
+    return list(pairwise([0, *(np.flatnonzero(np.diff(values)) + 1).tolist(), len(values)]))
 
 
 def bytes_region(entry: Entry, start: int, stop: int) -> Region:

@@ -1,7 +1,6 @@
 """Sending each rank's changes to the ranks that submit them to their owners."""
 
 from collections.abc import Callable, Iterator, Sequence
-from itertools import pairwise
 
 import numpy as np
 from msgspec.structs import replace
@@ -9,6 +8,7 @@ from msgspec.structs import replace
 from p2psync.client.distributed.ranks import Ranks
 from p2psync.client.owners.assignment import PieceOrders
 from p2psync.client.owners.merging import Fragment, OwnerChanges
+from p2psync.client.owners.pieces import equal_runs
 from p2psync.client.owners.spans import Span, changed_numbers
 from p2psync.codec.changes import Change
 from p2psync.codec.dtypes import Array, layout_of
@@ -148,6 +148,6 @@ def _cut_change(span: Span, start: int, change: Change, bounds: Array) -> Iterat
         return
     width = layout_of(held.entry.dtype).width
     places, offsets = np.divmod(held.runs.in_tensor(start + change.positions.astype(np.int64) * width), SEGMENT_BYTES)
-    for first, last in pairwise([0, *(np.flatnonzero(np.diff(places)) + 1).tolist(), len(places)]):
+    for first, last in equal_runs(places):
         positions = (offsets[first:last] // width).astype(np.uint32)
         yield Fragment(int(places[first]), positions.tobytes(), change.values[first:last].tobytes())

@@ -7,7 +7,7 @@ import numpy as np
 
 from p2psync.codec.dtypes import Array
 from p2psync.codec.packing import Packed
-from p2psync.tensors.capturing.items import BLOCK_KEY_BITS
+from p2psync.tensors.capturing.items import BLOCK_KEY_BITS, joined_maxima
 from p2psync.tensors.sharding.regions import Region
 
 
@@ -61,8 +61,5 @@ class MaximaBoard:
     def _maxima_of(self, name: str) -> tuple[Array, Array]:
         if name not in self._joined:
             keys, values = map(np.concatenate, zip(*self._told[name], strict=True))
-            blocks, places = np.unique(keys, return_inverse=True)
-            maxima = np.zeros(len(blocks), np.int32)
-            np.maximum.at(maxima, places, values)
-            self._joined[name] = blocks, maxima
+            self._joined[name] = joined_maxima(keys, values)
         return self._joined[name]

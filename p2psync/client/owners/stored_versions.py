@@ -3,11 +3,10 @@
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import partial
-from itertools import pairwise
 
 import numpy as np
 
-from p2psync.client.owners.pieces import HeldRegion, LivePiece, bytes_region, whole_piece
+from p2psync.client.owners.pieces import HeldRegion, LivePiece, bytes_region, equal_runs, whole_piece
 from p2psync.codec.dtypes import Array
 from p2psync.codec.limits import SEGMENT_BYTES
 from p2psync.codec.table import Entry, Source, Table, read_range
@@ -48,7 +47,7 @@ def pieces_of(source: Source, is_read: Array, has_ties: bool) -> Iterator[LivePi
         if own.all() and (len(own) or has_ties):
             yield whole_piece(HostItem(entry, _reader(source, entry, 0)))
             continue
-        for first, stop in pairwise([0, *(np.flatnonzero(np.diff(own)) + 1).tolist(), len(own)] if len(own) else []):
+        for first, stop in equal_runs(own):
             if own[first]:
                 start = first * SEGMENT_BYTES
                 held = HeldRegion(entry, bytes_region(entry, start, min(stop * SEGMENT_BYTES, entry.size)))

@@ -21,5 +21,5 @@ def generate_together(by_rank: list[PromptSet], generate: Callable[[PromptSet], 
     prompts = [prompt for request in distinct for prompt in request.prompts]
     joined = Request(prompts, sampling, may_share_batch=all(request.may_share_batch for request in distinct))
     rollouts = iter(generate(replace(first, request=joined)))
-    shares = [list(islice(rollouts, len(request.prompts) * sampling.n)) for request in distinct]
+    shares = [list(islice(rollouts, request.sample_count)) for request in distinct]
     return [shares[distinct.index(request)] for request in requests]

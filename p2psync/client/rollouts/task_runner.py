@@ -25,10 +25,6 @@ class _WaitingTask(NamedTuple):
     asker: Asker
     on_reply: Callable[[Reply], None]
 
-    @property
-    def samples(self) -> int:
-        return len(self.request.prompts) * self.request.sampling.n
-
 
 class TaskRunner:
     """Gives each request a thread on which to call the engine, in the order of arrival. `EngineSession` owns it."""
@@ -51,7 +47,7 @@ class TaskRunner:
     def _admit(self) -> None:
         while self._waiting and self._running < self.capacity:
             task = self._waiting.popleft()
-            self._running += task.samples
+            self._running += task.request.sample_count
             self._admitted.put(task)
             if self._idle_threads:
                 self._idle_threads -= 1
@@ -71,7 +67,7 @@ class TaskRunner:
     def _run(self, task: _WaitingTask) -> None:
         reply = None if task.asker.is_cancelled else self._reply_to(task)
         with self._lock:
-            self._running -= task.samples
+            self._running -= task.request.sample_count
             self._idle_threads += 1
             self._admit()
         if reply is not None and not task.asker.is_cancelled:

@@ -29,7 +29,7 @@ class _BatchMember:
 
     @property
     def rows(self) -> int:
-        return len(self.request.prompts) * self.request.sampling.n
+        return self.request.sample_count
 
 
 class Batcher:

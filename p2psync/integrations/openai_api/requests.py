@@ -162,7 +162,7 @@ def parse_request(body: bytes, is_chat: bool, most_choices: int) -> CompletionRe
             parsed = _chat(msgspec.convert(own, _ChatBody), sampling)
         else:
             parsed = _completion(msgspec.convert(own, _CompletionBody), sampling, most_choices)
-    _check_choices(parsed.request.sampling.n, most_choices)
+    _check_choices(parsed.request.sample_count, most_choices)
     return parsed
 
 
@@ -212,7 +212,6 @@ def _completion(body: _CompletionBody, sampling: dict[str, Any], most_choices: i
     _check_choices(len(prompts), most_choices)
     options = {"max_tokens": _COMPLETION_TOKENS} | sampling | {"top_logprobs": body.logprobs}
     request = _request(body, prompts, options, continues_prompt=True)
-    _check_choices(len(prompts) * request.sampling.n, most_choices)
     return CompletionRequest(False, request, body, body.logprobs is not None)
 
 

@@ -72,5 +72,5 @@ class KnownEngine:
         if not self.has_exchanges:
             return 1
         if request.may_share_batch or self.abilities & Ability.BATCHES_SEEDED:
-            return min(len(request.prompts) * request.sampling.n, self.capacity)
+            return min(request.sample_count, self.capacity)
         return self.capacity  # it runs alone

@@ -35,7 +35,7 @@ class JobSlice:
 
     @property
     def samples(self) -> int:
-        return len(self.request.prompts) * self.request.sampling.n
+        return self.request.sample_count
 
     def name_prompts(self, index: int | None) -> str:
         """Names one of its prompts, or else all, by their indices in the job."""

@@ -3,6 +3,8 @@
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
+import numpy as np
+
 from p2psync.checkpoint.reader import file_entry
 from p2psync.codec.change_batch import ChangeBatch
 from p2psync.codec.dtypes import Array, as_bytes
@@ -93,6 +95,14 @@ class SharedMaxima(NamedTuple):
 CaptureItem = HostItem | PlainItems | DeviceItems | TieItem
 Batch = Iterable[CaptureItem | ShardItem]  # items that stay valid together, until the next batch is asked for
 Batches = Callable[[bytes | None], Iterator[Batch | SharedMaxima]]  # takes the version's config.json, to plan by
+
+
+def joined_maxima(keys: Array, parts: Array) -> tuple[Array, Array]:
+    """Returns the distinct keys of some blocks, in order, and for each the largest of its parts' maxima."""
+    blocks, places = np.unique(keys, return_inverse=True)
+    maxima = np.zeros(len(blocks), np.int32)
+    np.maximum.at(maxima, places, parts)
+    return blocks, maxima
 
 
 def entries_of(item: HostItem | PlainItems | DeviceItems | ShardItem) -> list[Entry]:
